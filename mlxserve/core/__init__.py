@@ -1,0 +1,1 @@
+"""Plain data that both processes share. Light imports only."""

@@ -1,0 +1,35 @@
+"""The one error type that users see, whichever dialect or command they came through."""
+
+from enum import StrEnum
+
+
+class Fault(StrEnum):
+    """What went wrong. Each dialect maps these to its own statuses."""
+
+    INVALID = "invalid_request"
+    UNSUPPORTED = "unsupported"
+    CONTEXT_EXCEEDED = "context_length_exceeded"
+    MODEL_NOT_FOUND = "model_not_found"
+    BROKEN_CHECKPOINT = "broken_checkpoint"
+    UNAVAILABLE = "unavailable"
+    INTERNAL = "internal_error"
+
+
+class ServeError(Exception):
+    """The message names the field or file, the cause, and the setting that lifts a limit."""
+
+    def __init__(self, message: str, fault: Fault = Fault.INVALID, field: str | None = None):
+        super().__init__(message)
+        self.message = message
+        self.fault = fault
+        self.field = field
+
+
+def describe(error: BaseException, limit: int = 400) -> str:
+    """Any exception as one bounded line."""
+    text = " ".join(str(error).split())
+    if not isinstance(error, ServeError):
+        text = f"{type(error).__name__}: {text}".removesuffix(": ")
+        if len(text) > limit:
+            text = text[:limit] + "..."
+    return text

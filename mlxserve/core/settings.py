@@ -1,0 +1,159 @@
+"""Every setting, declared once. A field is a flag, an MLXSERVE_* variable and a TOML key."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from typing import Any
+
+from mlxserve.core.units import parse_duration, parse_size
+
+
+@dataclass(frozen=True)
+class Option:
+    help: str
+    parse: Callable[[str], Any]
+    metavar: str | None
+    short: str | None = None
+    repeatable: bool = False
+    per_model: bool = False
+    server_only: bool = False
+
+
+def _setting(default: Any, *args: Any, **kwargs: Any) -> Any:
+    return field(default=default, metadata={"option": Option(*args, **kwargs)})
+
+
+def integer(low: int, high: int | None = None) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if text.strip().isdecimal() and low <= int(text) and (high is None or int(text) <= high):
+            return int(text)
+        raise ValueError(
+            f"expected a whole number from {low} " + (f"to {high}" if high else "upwards")
+        )
+
+    return parse
+
+
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(f"expected one of {', '.join(choices)}")
+        return text.lower()
+
+    return parse
+
+
+def _switch(text: str) -> bool:
+    on, off = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+    return _one_of(*on, *off)(text) in on
+
+
+@dataclass(frozen=True)
+class Settings:
+    model: str | None = _setting(
+        None,
+        "a model's folder, its name in a models folder, or a Hugging Face id",
+        str,
+        "MODEL",
+        short="-m",
+    )
+    models_dir: tuple[str, ...] = _setting(
+        (),
+        "a folder of models; may be repeated (default: the Hugging Face cache)",
+        str,
+        "DIR",
+        repeatable=True,
+    )
+    host: str = _setting("127.0.0.1", "the address to listen on", str, "HOST", server_only=True)
+    port: int = _setting(
+        8080,
+        "the port to listen on; 0 picks a free one",
+        integer(0, 65535),
+        "PORT",
+        server_only=True,
+    )
+    models_max: int | None = _setting(
+        None,
+        "the most models in memory at once (default, or 0: as many as fit)",
+        integer(0),
+        "N",
+        server_only=True,
+    )
+    memory_limit: int | None = _setting(
+        None,
+        "the memory that models are fitted into (default: 60% of RAM up to 16 GB, else 66%)",
+        parse_size,
+        "SIZE",
+    )
+    queue_timeout: float = _setting(
+        60.0,
+        "seconds that a request waits for a busy model to make room for its own",
+        parse_duration,
+        "TIME",
+        server_only=True,
+    )
+    stall_timeout: float = _setting(
+        120.0,
+        "seconds that a model may have work and make no progress before /health fails",
+        parse_duration,
+        "TIME",
+        server_only=True,
+    )
+    log_level: str = _setting(
+        "info",
+        "debug, info, warning or error",
+        _one_of("debug", "info", "warning", "error"),
+        "LEVEL",
+    )
+    context_length: int | None = _setting(
+        None,
+        "the most tokens in a prompt and its reply together (default: the checkpoint's)",
+        integer(2),
+        "N",
+        per_model=True,
+    )
+    max_batch: int = _setting(
+        32, "the most sequences that a model runs at once", integer(1), "N", per_model=True
+    )
+    prefix_cache_size: int | None = _setting(
+        None,
+        "memory for a model's cached prompts; 0 for none (default: from the memory limit)",
+        parse_size,
+        "SIZE",
+        per_model=True,
+    )
+    dtype: str = _setting(
+        "auto",
+        "checkpoint, float32, or auto: float32 on a CPU if it fits, else the checkpoint's",
+        _one_of("auto", "checkpoint", "float32"),
+        "TYPE",
+        per_model=True,
+    )
+    wired_limit: int | None = _setting(
+        None,
+        "memory that macOS may not page out, for each model (default: its weights)",
+        parse_size,
+        "SIZE",
+        per_model=True,
+    )
+    trust_remote_code: bool = _setting(
+        False, "run Python code that comes with a checkpoint", _switch, None, per_model=True
+    )
+
+    @property
+    def memory_bytes(self) -> int:
+        if self.memory_limit is not None:
+            return self.memory_limit
+        ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return int(ram * (0.6 if ram <= 16 * 2**30 else 0.66))
+
+
+OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Settings)}
+
+
+def flag_name(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def variable_name(name: str) -> str:
+    return "MLXSERVE_" + name.upper()

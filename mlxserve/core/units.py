@@ -1,0 +1,30 @@
+"""Sizes and durations as people write them."""
+
+import re
+
+_QUANTITY = re.compile(r"\s*(\d+(?:\.\d*)?|\.\d+)\s*([a-z]*)\s*", re.IGNORECASE)
+_SECONDS = {"": 1, "ms": 0.001, "s": 1, "m": 60, "min": 60, "h": 3600}
+# GB and GiB both mean 2**30, as they do when a Mac reports its memory.
+_BYTES = {"": 1, "b": 1} | {
+    prefix + suffix: 1024**power
+    for power, prefix in enumerate("kmgt", start=1)
+    for suffix in ("", "b", "ib")
+}
+
+
+def parse_size(text: str) -> int:
+    match = _QUANTITY.fullmatch(text)
+    if not match or match[2].lower() not in _BYTES:
+        raise ValueError("expected a size such as 512MB or 16GB")
+    return int(float(match[1]) * _BYTES[match[2].lower()])
+
+
+def parse_duration(text: str) -> float:
+    match = _QUANTITY.fullmatch(text)
+    if not match or match[2].lower() not in _SECONDS:
+        raise ValueError("expected a duration such as 30, 30s or 5m")
+    return float(match[1]) * _SECONDS[match[2].lower()]
+
+
+def format_size(size: int) -> str:
+    return f"{size / 2**30:.1f} GB" if size >= 2**30 else f"{size / 2**20:.0f} MB"

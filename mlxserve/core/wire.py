@@ -1,0 +1,115 @@
+"""What the front and a worker say over their socket pair.
+
+A frame is a 4-byte length and MessagePack. The front sends (channel, command); the worker sends
+a list of (channel, answer), one list a step for all its sequences. A channel is one conversation:
+a command and its answer, or Prepare, Start and the events that follow.
+"""
+
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+from mlxserve.core.errors import Fault
+from mlxserve.core.events import Event
+from mlxserve.core.request import ChatPrompt, Request, Sampling
+from mlxserve.core.settings import Settings
+
+HEADER_BYTES = 4
+
+
+class Open(Struct, tag=True):
+    """Check a checkpoint and read its tokenizer, but not its weights."""
+
+    path: str
+    settings: Settings
+
+
+class Opened(Struct, tag=True):
+    weight_bytes: int
+    context_length: int
+    chat_template: str | None
+    sampling: Sampling
+
+
+class Load(Struct, tag=True):
+    """Bring the weights into memory and start the engine."""
+
+
+class Loaded(Struct, tag=True):
+    device: str
+    dtype: str
+    # Why the model decodes one sequence at a time, if it does.
+    unbatched_because: str | None
+
+
+class Prepare(Struct, tag=True):
+    """Validate and tokenize a request, and hold it until Start or Cancel."""
+
+    request: Request
+
+
+class Prepared(Struct, tag=True):
+    prompt_tokens: int
+
+
+class Start(Struct, tag=True):
+    pass
+
+
+class Cancel(Struct, tag=True):
+    pass
+
+
+class Render(Struct, tag=True):
+    prompt: ChatPrompt
+
+
+class Tokenize(Struct, tag=True):
+    text: str
+    add_special: bool
+
+
+class Detokenize(Struct, tag=True):
+    tokens: list[int]
+
+
+class Text(Struct, tag=True):
+    text: str
+
+
+class Tokens(Struct, tag=True):
+    tokens: list[int]
+    pieces: list[bytes]
+
+
+class Failed(Struct, tag=True):
+    message: str
+    fault: Fault
+    field: str | None
+
+
+class Stats(Struct, frozen=True):
+    running: int = 0
+    waiting: int = 0
+    prefix_cache_bytes: int = 0
+    peak_memory_bytes: int = 0
+
+
+Command = Open | Load | Prepare | Start | Cancel | Render | Tokenize | Detokenize
+Answer = Opened | Loaded | Prepared | Text | Tokens | Failed | Event
+
+
+class Report(Struct):
+    answers: list[tuple[int, Answer]]
+    # Only the engine sends these, so their arrival also shows that it is making progress.
+    stats: Stats | None = None
+
+
+decode_command = msgspec.msgpack.Decoder(tuple[int, Command]).decode
+decode_report = msgspec.msgpack.Decoder(Report).decode
+
+
+def frame(message: Any) -> bytes:
+    payload = msgspec.msgpack.encode(message)
+    return len(payload).to_bytes(HEADER_BYTES) + payload
