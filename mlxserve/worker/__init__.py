@@ -1,0 +1,1 @@
+"""The process that holds one model. Everything that touches MLX is in here."""

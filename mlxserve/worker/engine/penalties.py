@@ -1,0 +1,44 @@
+"""One sequence's logit bias and penalties.
+
+The counts live on the device, because a step is launched before the last token has been read.
+"""
+
+import mlx.core as mx
+
+from mlxserve.worker.engine.sequence import Sequence
+
+
+class Penalties:
+    def __init__(self, sequence: Sequence, vocabulary: int) -> None:
+        self._sampling = sequence.sampling
+        self._in_prompt = mx.zeros(vocabulary, mx.bool_)
+        self._in_prompt[mx.array(sequence.tokens[: sequence.prompt_length])] = True
+        self._bias = mx.zeros(vocabulary)
+        if bias := {token: by for token, by in sequence.logit_bias.items() if token < vocabulary}:
+            self._bias[mx.array(list(bias))] = mx.array(list(bias.values()))
+        self.counts = mx.zeros(vocabulary)
+
+    @staticmethod
+    def wanted_by(sequence: Sequence) -> bool:
+        sampling = sequence.sampling
+        return bool(
+            sequence.logit_bias
+            or sampling.repetition_penalty != 1
+            or sampling.presence_penalty
+            or sampling.frequency_penalty
+        )
+
+    def apply(self, logits: mx.array) -> mx.array:
+        """Repetition counts the prompt, as in transformers; the others don't, as at OpenAI."""
+        sampling = self._sampling
+        logits = logits.astype(mx.float32)
+        sampled = self.counts > 0
+        if (factor := sampling.repetition_penalty) != 1:
+            damped = mx.where(logits > 0, logits / factor, logits * factor)
+            logits = mx.where(sampled | self._in_prompt, damped, logits)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            logits -= sampling.presence_penalty * sampled + sampling.frequency_penalty * self.counts
+        return logits + self._bias
+
+    def count(self, token: mx.array) -> None:
+        self.counts = self.counts.at[token].add(1)

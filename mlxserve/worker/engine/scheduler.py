@@ -1,0 +1,104 @@
+"""Decides who runs, and with whom. Plain Python: no arrays, no clock and no model.
+
+A sequence waits, is admitted, catches up with its prompt in one-row chunks, and then decodes in a
+rectangular group, which costs its rows times its longest row.
+"""
+
+from dataclasses import dataclass
+
+from mlxserve.worker.engine.sequence import Sequence, shared_length
+
+# A group's longest row is at most twice its shortest, plus this many tokens.
+GROUP_SLACK = 1024
+# A shorter shared prefix is not worth waiting for.
+MIN_SHARED = 8
+# The oldest prompt gets at least one chunk in this many, so short ones cannot starve it.
+FAIR_TURN = 4
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch: int
+    cache_bytes: int
+    token_bytes: int = 0
+    state_bytes: int = 0
+    needs_snapshots: bool = False
+
+
+class Scheduler:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._chunks = 0
+        self.waiting: list[Sequence] = []
+        self.running: list[Sequence] = []
+
+    def add(self, sequence: Sequence) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        self.running = [each for each in self.running if each is not sequence]
+
+    def retire(self) -> list[Sequence]:
+        """Drop what needs no further step, and return those of them that hold a cache."""
+        self.waiting = [each for each in self.waiting if not each.finished]
+        done = [each for each in self.running if each.finished or each.launched >= each.max_tokens]
+        self.running = [each for each in self.running if each not in done]
+        return done
+
+    def admit(self) -> Sequence | None:
+        """The next sequence that may start, in order of arrival."""
+        if len(self.running) >= self._limits.max_batch:
+            return None
+        for sequence in self.waiting:
+            if self._follows_another(sequence):
+                continue
+            if self.running and self._bytes([*self.running, sequence]) > self._limits.cache_bytes:
+                return None
+            self.waiting.remove(sequence)
+            self.running.append(sequence)
+            return sequence
+        return None
+
+    def next_chunk(self, budget: int) -> tuple[Sequence, int] | None:
+        """Who prefills next, and how many tokens. A short prompt goes ahead of a long one."""
+        behind = [each for each in self.running if each.to_prefill]
+        if not behind:
+            return None
+        self._chunks += 1
+        fair = self._chunks % FAIR_TURN == 0
+        sequence = behind[0] if fair else min(behind, key=lambda each: each.to_prefill)
+        to_marks = [mark - sequence.computed for mark in sequence.marks if mark > sequence.computed]
+        return sequence, min(budget, sequence.to_prefill, *to_marks)
+
+    def decode_groups(self) -> list[list[Sequence]]:
+        ready = [each for each in self.running if not each.to_prefill]
+        # A prompt of one token has no cache yet to join with others, so its first step is alone.
+        fresh = [[each] for each in ready if not each.computed]
+        return fresh + _by_length([each for each in ready if each.computed])
+
+    def _follows_another(self, sequence: Sequence) -> bool:
+        """Whether a running prefill is about to put this prompt's start in the prefix cache."""
+        for leader in self.running:
+            if leader.to_prefill >= MIN_SHARED:
+                shared = shared_length(sequence.tokens, leader.tokens)
+                shared = min(shared, sequence.prompt_length - 1, leader.prompt_length - 1)
+                if shared >= leader.computed + MIN_SHARED:
+                    if self._limits.needs_snapshots:
+                        leader.marks.add(shared)
+                    return True
+        return False
+
+    def _bytes(self, sequences: list[Sequence]) -> int:
+        padded = sum(len(group) * len(group[-1].tokens) for group in _by_length(sequences))
+        return padded * self._limits.token_bytes + len(sequences) * self._limits.state_bytes
+
+
+def _by_length(sequences: list[Sequence]) -> list[list[Sequence]]:
+    """Keep very unequal rows apart: a title request must not be padded to an agent's context."""
+    groups: list[list[Sequence]] = []
+    for sequence in sorted(sequences, key=lambda each: len(each.tokens)):
+        if groups and len(sequence.tokens) <= 2 * len(groups[-1][0].tokens) + GROUP_SLACK:
+            groups[-1].append(sequence)
+        else:
+            groups.append([sequence])
+    return groups

@@ -1,0 +1,54 @@
+"""Answers all that needs no weights, on a side thread, so that decoding never waits for it."""
+
+from pathlib import Path
+
+from mlxserve.core import wire
+from mlxserve.core.settings import Settings
+from mlxserve.worker.models.checkpoint import inspect
+from mlxserve.worker.output.reply import Reply
+from mlxserve.worker.prompt.chat import render_chat
+from mlxserve.worker.prompt.prompter import Prompter
+
+# Float32 weights "fit" if they leave this share of the memory limit for caches.
+_CACHE_SHARE = 0.4
+
+
+class Intake:
+    """An open checkpoint."""
+
+    def __init__(self, path: str, settings: Settings, on_cpu: bool) -> None:
+        self.settings = settings
+        self.checkpoint = checkpoint = inspect(Path(path), settings.trust_remote_code)
+        self._prompter = Prompter(checkpoint, settings)
+        # On the CPU only float32 reaches BLAS, which is tens of times faster than the other types.
+        fits = checkpoint.float32_bytes <= settings.memory_bytes * (1 - _CACHE_SHARE)
+        self.float32 = settings.dtype == "float32" or (settings.dtype == "auto" and on_cpu and fits)
+        self.weight_bytes = checkpoint.float32_bytes if self.float32 else checkpoint.stored_bytes
+        self.prepared: dict[int, Reply] = {}
+
+    def describe(self) -> wire.Opened:
+        return wire.Opened(
+            weight_bytes=self.weight_bytes,
+            context_length=self._prompter.context_length,
+            chat_template=self._prompter.tokenizer.template,
+            sampling=self.checkpoint.sampling,
+        )
+
+    def answer(self, channel: int, command: wire.Command) -> wire.Answer | None:
+        tokenizer = self._prompter.tokenizer
+        match command:
+            case wire.Prepare(request):
+                reply = Reply(request, self._prompter, self.checkpoint.sampling)
+                self.prepared[channel] = reply
+                return wire.Prepared(reply.prompt_tokens)
+            case wire.Cancel():
+                self.prepared.pop(channel, None)
+            case wire.Render(prompt):
+                return wire.Text(render_chat(prompt, tokenizer))
+            case wire.Tokenize(text, add_special):
+                tokens = tokenizer.encode(text, add_special)
+                return wire.Tokens(tokens, [tokenizer.piece(token) for token in tokens])
+            case wire.Detokenize(tokens):
+                self._prompter.check_tokens(tokens, "tokens")
+                return wire.Text(tokenizer.decode(tokens))
+        return None

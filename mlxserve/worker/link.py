@@ -1,0 +1,40 @@
+"""The worker's end of the socket pair."""
+
+import contextlib
+import logging
+import socket
+import threading
+from collections.abc import Iterator
+
+from mlxserve.core import wire
+from mlxserve.core.errors import Fault, ServeError, describe
+
+log = logging.getLogger(__name__)
+
+
+class Link:
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._sending = threading.Lock()
+
+    def commands(self) -> Iterator[tuple[int, wire.Command]]:
+        """Ends when the front closes its end, or dies."""
+        with self._socket.makefile("rb") as stream, contextlib.suppress(ConnectionError):
+            while len(header := stream.read(wire.HEADER_BYTES)) == wire.HEADER_BYTES:
+                size = int.from_bytes(header)
+                if len(payload := stream.read(size)) < size:
+                    return
+                yield wire.decode_command(payload)
+
+    def send(self, answers: list[tuple[int, wire.Answer]], stats: wire.Stats | None = None) -> None:
+        data = wire.frame(wire.Report(answers, stats))
+        # If the front has gone, the reading side finds out and ends the process.
+        with self._sending, contextlib.suppress(ConnectionError):
+            self._socket.sendall(data)
+
+
+def failure(error: Exception) -> wire.Failed:
+    log.debug("a request failed", exc_info=error)
+    if isinstance(error, ServeError):
+        return wire.Failed(error.message, error.fault, error.field)
+    return wire.Failed(f"the model failed ({describe(error)})", Fault.INTERNAL, None)

@@ -1,0 +1,1 @@
+"""Checkpoints, and the adapters over the libraries that supply architectures."""

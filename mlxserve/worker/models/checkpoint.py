@@ -1,0 +1,87 @@
+"""Checks a checkpoint and reads its settings, before any loader sees it."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from safetensors import SafetensorError, safe_open
+
+from mlxserve.core.checkpoint import broken, read_json, weight_files
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.request import Sampling
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    config: dict[str, Any]
+    sampling: Sampling
+    end_tokens: frozenset[int]
+    stored_bytes: int
+    float32_bytes: int
+
+
+def inspect(folder: Path, trust_remote_code: bool) -> Checkpoint:
+    config = read_json(folder / "config.json")
+    if not isinstance(config.get("model_type"), str):
+        raise broken(folder / "config.json", "has no `model_type`")
+    if not trust_remote_code:
+        _refuse_own_code(folder, config)
+    generation = read_json(folder / "generation_config.json", required=False)
+    files = weight_files(folder)
+    return Checkpoint(
+        folder=folder,
+        config=config,
+        sampling=_default_sampling(folder, generation),
+        end_tokens=_end_tokens(generation, config, config.get("text_config") or {}),
+        stored_bytes=sum(file.stat().st_size for file in files),
+        float32_bytes=4 * sum(_count_parameters(file, config) for file in files),
+    )
+
+
+def _refuse_own_code(folder: Path, config: dict[str, Any]) -> None:
+    """Refuse only what cannot load without its code: many merely mention some in `auto_map`."""
+    tokenizer = read_json(folder / "tokenizer_config.json", required=False)
+    if config.get("model_file"):
+        file = "config.json"
+    elif tokenizer.get("auto_map") and not (folder / "tokenizer.json").exists():
+        file = "tokenizer_config.json"
+    else:
+        return
+    raise ServeError(
+        f"{folder / file} asks to run the checkpoint's own Python code; "
+        "allow that with --trust-remote-code",
+        Fault.UNSUPPORTED,
+    )
+
+
+def _default_sampling(folder: Path, generation: dict[str, Any]) -> Sampling:
+    values = {key: value for key, value in generation.items() if value is not None}
+    if values.get("do_sample") is False:
+        values["temperature"] = 0.0
+    try:
+        return msgspec.convert(values, Sampling, strict=False)
+    except msgspec.ValidationError as error:
+        raise broken(folder / "generation_config.json", str(error)) from None
+
+
+def _end_tokens(*tables: dict[str, Any]) -> frozenset[int]:
+    listed = [table.get("eos_token_id") for table in tables]
+    flat = [token for each in listed for token in (each if isinstance(each, list) else [each])]
+    return frozenset(token for token in flat if isinstance(token, int))
+
+
+def _count_parameters(file: Path, config: dict[str, Any]) -> int:
+    """Reading the header also finds a file that is cut short."""
+    bits = (config.get("quantization") or {}).get("bits", 4)
+    per_element = {"U32": 32 / bits, "I32": 32 / bits, "U8": 8 / bits}
+    try:
+        with safe_open(file, framework="numpy") as tensors:
+            slices = [tensors.get_slice(name) for name in tensors.keys()]  # noqa: SIM118
+            return int(
+                sum(math.prod(s.get_shape()) * per_element.get(s.get_dtype(), 1) for s in slices)
+            )
+    except (SafetensorError, OSError) as error:
+        raise broken(file, f"is truncated or damaged ({error})") from None

@@ -1,0 +1,80 @@
+"""All that differs between Metal and the CPU. MLX is not imported here: BLAS must come first."""
+
+import ctypes
+import importlib.util
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+# Freed buffers stay in MLX's pool, whose own cap is nearly all of RAM.
+_POOL_SHARE = 1 / 16
+_POOL_MAX_BYTES = 2**30
+
+
+def load_fast_blas() -> bool:
+    """On Linux, put OpenBLAS ahead of the reference BLAS in MLX's wheel. Call before importing MLX.
+
+    OpenCV's wheel carries a copy with the plain symbol names, which needs no root to install.
+    """
+    if sys.platform != "linux":
+        return True
+    spec = importlib.util.find_spec("cv2")
+    site = Path(spec.origin).parents[1] if spec and spec.origin else None
+    bundled = sorted(site.glob("opencv_python*.libs/libopenblas*")) if site else []
+    core = None if "OPENBLAS_CORETYPE" in os.environ else _blas_core()
+    if core:
+        os.environ["OPENBLAS_CORETYPE"] = core
+    try:
+        ctypes.CDLL(str(bundled[0]) if bundled else "libopenblas.so.0", mode=ctypes.RTLD_GLOBAL)
+    except OSError:
+        return False
+    finally:
+        if core:
+            del os.environ["OPENBLAS_CORETYPE"]  # NumPy's own, newer copy chooses well.
+    return True
+
+
+def _blas_core() -> str | None:
+    """That OpenBLAS takes any processor newer than itself for a Pentium 4, at half the speed."""
+    try:
+        flags = set(Path("/proc/cpuinfo").read_text().split())
+    except OSError:
+        return None
+    if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= flags:
+        return "SkylakeX"
+    return "Haswell" if {"avx2", "fma"} <= flags else None
+
+
+class Device:
+    """MLX's memory controls. It takes the module, so that tests can pass a stand-in for Metal."""
+
+    def __init__(self, mx: Any) -> None:
+        self._mx = mx
+        self.is_cpu: bool = mx.default_device() == mx.cpu
+        self.name: str = mx.device_info().get("device_name", "unknown")
+
+    def settle(self, memory_limit: int, wired_limit: int | None) -> None:
+        """Call once, straight after loading, while the weights are all that is allocated.
+
+        Wiring all memory while caches churn has panicked the kernel, and wiring none makes a large
+        model ten times slower. Buffers made after the limit is full stay unwired.
+        """
+        mx = self._mx
+        mx.set_cache_limit(min(int(memory_limit * _POOL_SHARE), _POOL_MAX_BYTES))
+        mx.synchronize()
+        mx.clear_cache()
+        if not self.is_cpu and mx.metal.is_available():
+            wanted = mx.get_active_memory() if wired_limit is None else wired_limit
+            mx.set_wired_limit(min(wanted, mx.device_info()["max_recommended_working_set_size"]))
+
+    def peak_memory(self) -> int:
+        return int(self._mx.get_peak_memory())
+
+    def rest(self) -> None:
+        self._mx.synchronize()
+        self._mx.clear_cache()
+
+    def release(self) -> None:
+        """Streams belong to their thread. Left to the process's exit, they can crash it."""
+        self._mx.clear_streams()

@@ -1,0 +1,1 @@
+"""From a request to tokens. Runs on a side thread, and needs no weights."""

@@ -1,0 +1,92 @@
+"""The one path from any prompt to the tokens that the engine runs."""
+
+from dataclasses import dataclass
+
+from mlxserve.core.checkpoint import text_setting, trained_context
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt
+from mlxserve.core.settings import Settings
+from mlxserve.worker.models.checkpoint import Checkpoint
+from mlxserve.worker.prompt.chat import render_chat
+from mlxserve.worker.prompt.infill import infill_tokens
+from mlxserve.worker.prompt.tokenizer import Tokenizer
+
+# For a checkpoint that states no context anywhere, as recurrent ones may not.
+_FALLBACK_CONTEXT = 32768
+# Tokenizers with no limit of their own report an enormous one.
+_PLAUSIBLE_CONTEXT = 2**24
+
+
+@dataclass(frozen=True)
+class PreparedPrompt:
+    tokens: list[int]
+    boundaries: list[int]
+    end_tokens: frozenset[int]
+    # Whether the reply opens a text of its own, or continues the prompt's.
+    opens_text: bool
+
+
+class Prompter:
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        self.tokenizer = tokenizer = Tokenizer(checkpoint.folder, settings.trust_remote_code)
+        self._vocabulary = text_setting(checkpoint.config, "vocab_size") or tokenizer.size
+        own_end = set() if tokenizer.end_token is None else {tokenizer.end_token}
+        self._end_tokens = checkpoint.end_tokens | own_end
+        stated = trained_context(checkpoint.config)
+        if stated is None and tokenizer.max_length <= _PLAUSIBLE_CONTEXT:
+            stated = tokenizer.max_length
+        limits = [limit for limit in (stated, settings.context_length) if limit]
+        self.context_length = min(limits, default=_FALLBACK_CONTEXT)
+        self._context_can_grow = self.context_length != stated
+
+    def prepare(self, prompt: Prompt) -> PreparedPrompt:
+        end_tokens = self._end_tokens
+        match prompt:
+            case ChatPrompt():
+                tokens = self.tokenizer.encode(render_chat(prompt, self.tokenizer))
+            case TextPrompt(text, suffix) if suffix:
+                tokens, endings = infill_tokens(text, suffix, self.tokenizer)
+                end_tokens |= endings
+            case TextPrompt(text):
+                tokens = self._encode_raw(text)
+            case TokenPrompt():
+                tokens = prompt.tokens
+        is_chat = isinstance(prompt, ChatPrompt)
+        self._check(tokens, "messages" if is_chat else "prompt")
+        return PreparedPrompt(tokens, self._boundaries(tokens), end_tokens, opens_text=is_chat)
+
+    def check_tokens(self, tokens: list[int], field: str) -> None:
+        """The device checks no bounds, so a stray id would read or write other memory."""
+        for token in (min(tokens, default=0), max(tokens, default=0)):
+            if not 0 <= token < self._vocabulary:
+                raise ServeError(
+                    f"`{field}` holds the token id {token}, "
+                    f"but this model's ids run from 0 to {self._vocabulary - 1}",
+                    field=field,
+                )
+
+    def _encode_raw(self, text: str) -> list[int]:
+        tokens = self.tokenizer.encode(text, add_special=True)
+        # Text that was already templated brings its own start token.
+        start = [self.tokenizer.start_token]
+        doubled = tokens[:2] == start * 2 and self.tokenizer.encode("", True)[:1] == start
+        return tokens[1:] if doubled else tokens
+
+    def _check(self, tokens: list[int], field: str) -> None:
+        if not tokens:
+            raise ServeError(f"`{field}` comes to no tokens at all", field=field)
+        if len(tokens) >= self.context_length:
+            advice = " or raise --context-length" if self._context_can_grow else ""
+            raise ServeError(
+                f"the prompt has {len(tokens)} tokens, but this model's maximum context length is "
+                f"{self.context_length} tokens, reply included: shorten it{advice}",
+                Fault.CONTEXT_EXCEEDED,
+                field,
+            )
+        self.check_tokens(tokens, field)
+
+    def _boundaries(self, tokens: list[int]) -> list[int]:
+        """Where messages end: after a control token that follows more than a role's name."""
+        control = self.tokenizer.control_tokens | self._end_tokens
+        marks = [index + 1 for index, token in enumerate(tokens) if token in control]
+        return [end for start, end in zip([0, *marks], marks, strict=False) if end - start > 3]

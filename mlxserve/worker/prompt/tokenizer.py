@@ -1,0 +1,99 @@
+"""A checkpoint's tokenizer and chat template."""
+
+import re
+from collections.abc import Callable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mlx_lm.utils import load_tokenizer
+from transformers import AutoTokenizer
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from mlxserve.core.checkpoint import broken, read_json
+from mlxserve.core.errors import describe
+
+_BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+_BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
+_VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken", "tekken.json")
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
+        self._folder = folder
+        self._options = {"trust_remote_code": trust_remote_code}
+        # Given no vocabulary at all, transformers builds an empty tokenizer without complaint.
+        if not trust_remote_code and not any(any(folder.glob(name)) for name in _VOCABULARY_FILES):
+            raise broken(folder / "tokenizer.json", "is missing")
+        try:
+            self._inner: Any = AutoTokenizer.from_pretrained(folder, **self._options)
+        except Exception as error:
+            for file in sorted(folder.glob("[!.]*token*.json")):
+                read_json(file)
+            raise broken(
+                folder / "tokenizer.json", f"cannot be loaded ({describe(error)})"
+            ) from error
+        self._pieces: dict[int, bytes] = {}
+        self._anchor = self.encode("a")[-1:]
+        self._anchor_length = len(self.decode(self._anchor))
+        self.size = len(self._inner)
+        self.end_token: int | None = self._inner.eos_token_id
+        self.start_token: int | None = self._inner.bos_token_id
+        self.max_length: int = self._inner.model_max_length
+        self.control_tokens = frozenset(
+            token for token, added in self._inner.added_tokens_decoder.items() if added.special
+        )
+        # SentencePiece puts a space before a text's first word, and takes it off when decoding.
+        self.adds_leading_space = b"".join(map(self.piece, self.encode("a"))) == b" a"
+
+    @property
+    def template(self) -> str | None:
+        template = self._inner.chat_template
+        return template.get("default") if isinstance(template, dict) else template or None
+
+    @cached_property
+    def apply_template(self) -> Callable[..., str] | None:
+        """The checkpoint's own template, or else the one that mlx-lm keeps for its family."""
+        source = self._inner
+        if not self.template or "chat_template_type" in source.init_kwargs:
+            source = load_tokenizer(self._folder, self._options)
+            if not source.has_chat_template:
+                return None
+        render: Callable[..., str] = source.apply_chat_template
+        return render
+
+    def encode(self, text: str, add_special: bool = False) -> list[int]:
+        return list(self._inner.encode(text, add_special_tokens=add_special, verbose=False))
+
+    def decode(self, tokens: list[int]) -> str:
+        return str(self._inner.decode(tokens, clean_up_tokenization_spaces=False))
+
+    def find(self, name: str) -> int | None:
+        token: int | None = self._inner.convert_tokens_to_ids(name)
+        return token if token is not None and self._name(token) == name else None
+
+    def piece(self, token: int) -> bytes:
+        """The bytes that a token adds in the middle of a text, which may be part of a character."""
+        if token not in self._pieces:
+            self._pieces[token] = self._find_piece(token)
+        return self._pieces[token]
+
+    def _find_piece(self, token: int) -> bytes:
+        name = self._name(token)
+        if name is None:
+            return b""
+        text = self.decode([*self._anchor, token])[self._anchor_length :]
+        if "\ufffd" in text:
+            if byte := _BYTE_PIECE.fullmatch(name):
+                return bytes.fromhex(byte[1])
+            if all(character in _BYTE_OF_CHARACTER for character in name):
+                return bytes(_BYTE_OF_CHARACTER[character] for character in name)
+        return text.encode()
+
+    def _name(self, token: int) -> str | None:
+        # A model's output layer is often padded past the end of its vocabulary.
+        try:
+            name: str | None = self._inner.convert_ids_to_tokens(token)
+        except (IndexError, KeyError):
+            return None
+        return name

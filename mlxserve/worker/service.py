@@ -1,0 +1,70 @@
+"""A loaded model: feeds requests to its engine, and sends what comes out."""
+
+from mlxserve.core import wire
+from mlxserve.core.events import Started
+from mlxserve.worker.engine.engine import Engine
+from mlxserve.worker.engine.sequence import Sequence
+from mlxserve.worker.intake import Intake
+from mlxserve.worker.link import Link, failure
+from mlxserve.worker.models.text import TextModel
+from mlxserve.worker.output.reply import Reply
+from mlxserve.worker.platform import Device
+
+# The caches' share when the weights leave them less: a model that is alone always gets to run.
+_MIN_SPARE_BYTES = 2**29
+
+
+class Service:
+    def __init__(self, intake: Intake, device: Device, link: Link) -> None:
+        settings = intake.settings
+        model = TextModel(intake.checkpoint, intake.float32, settings.trust_remote_code)
+        device.settle(settings.memory_bytes, settings.wired_limit)
+        spare = max(settings.memory_bytes - intake.weight_bytes, _MIN_SPARE_BYTES)
+        prefix_bytes = settings.prefix_cache_size
+        if prefix_bytes is None:
+            prefix_bytes = min(spare // 2, settings.memory_bytes // 4)
+        self.engine = Engine(model, settings.max_batch, spare // 2, prefix_bytes)
+        self._device = device
+        self._link = link
+        self._replies: dict[int, Reply] = {}
+        self._channels: dict[Sequence, int] = {}
+
+    def describe(self) -> wire.Loaded:
+        traits = self.engine.traits
+        return wire.Loaded(self._device.name, traits.dtype, traits.unbatched_because)
+
+    def start(self, channel: int, reply: Reply) -> None:
+        self._replies[channel] = reply
+        for sequence in reply.sequences:
+            self._channels[sequence] = channel
+            self.engine.add(sequence)
+        self._link.send([(channel, Started())])
+
+    def close(self, channel: int) -> None:
+        if reply := self._replies.pop(channel, None):
+            reply.cancel()
+            for sequence in reply.sequences:
+                del self._channels[sequence]
+
+    def step(self) -> None:
+        outcome = self.engine.step()
+        answers: list[tuple[int, wire.Answer]] = []
+        for sequence, error in outcome.failed:
+            if (channel := self._channels.get(sequence)) is not None:
+                answers.append((channel, failure(error)))
+                self.close(channel)
+        for sampled in outcome.sampled:
+            if (channel := self._channels.get(sampled.sequence)) is not None:
+                reply = self._replies[channel]
+                answers += [(channel, event) for event in reply.take(sampled)]
+                if reply.complete:
+                    self.close(channel)
+        self._link.send(answers, self._stats())
+
+    def _stats(self) -> wire.Stats:
+        return wire.Stats(
+            running=len(self.engine.scheduler.running),
+            waiting=len(self.engine.scheduler.waiting),
+            prefix_cache_bytes=self.engine.prefixes.bytes,
+            peak_memory_bytes=self._device.peak_memory(),
+        )
