@@ -1,0 +1,97 @@
+"""What every route shares: reading a body, answering in JSON, errors and disconnects."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, TypeVar
+
+import msgspec
+from starlette.requests import ClientDisconnect
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from mlxserve.core.errors import Fault, ServeError, describe
+from mlxserve.router.router import Router
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Handler = Callable[[Router, HttpRequest], Awaitable[ASGIApp]]
+
+STATUS = {
+    Fault.INVALID: 400,
+    Fault.UNSUPPORTED: 400,
+    Fault.CONTEXT_EXCEEDED: 400,
+    Fault.MODEL_NOT_FOUND: 404,
+    Fault.BROKEN_CHECKPOINT: 500,
+    Fault.INTERNAL: 500,
+    Fault.UNAVAILABLE: 503,
+}
+_HEADERS = {
+    # OpenAI's clients otherwise retry any 500, and the file would be just as broken.
+    Fault.BROKEN_CHECKPOINT: {"x-should-retry": "false"},
+    Fault.UNAVAILABLE: {"retry-after": "1"},
+}
+
+
+class Endpoint:
+    """Runs a handler and its response, and cancels both the moment that the client leaves."""
+
+    def __init__(self, router: Router, handler: Handler) -> None:
+        self._router = router
+        self._handler = handler
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = HttpRequest(scope, receive)
+        try:
+            await request.body()
+        except ClientDisconnect:
+            return
+        async with asyncio.TaskGroup() as tasks:
+            answering = tasks.create_task(self._answer(request, send))
+            # With the body read, the only message left to receive is the disconnect.
+            leaving = asyncio.ensure_future(receive())
+            leaving.add_done_callback(lambda _: answering.cancel())
+            answering.add_done_callback(lambda _: leaving.cancel())
+
+    async def _answer(self, request: HttpRequest, send: Send) -> None:
+        try:
+            response = await self._handler(self._router, request)
+        except ServeError as error:
+            response = error_response(error)
+        except Exception as error:
+            log.exception("%s failed", request.url.path)
+            response = error_response(ServeError(describe(error), Fault.INTERNAL))
+        await response(request.scope, request.receive, send)
+
+
+def decode(body: bytes, shape: type[T]) -> T:
+    try:
+        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=shape)
+    except msgspec.ValidationError as error:
+        cause, _, path = str(error).partition(" - at `")
+        field = path.rpartition("$")[2].strip(".`")
+        raise ServeError(f"`{field}`: {cause}" if field else cause, field=field or None) from None
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise ServeError(f"the body is not valid JSON in UTF-8: {error}") from None
+
+
+def json_response(
+    content: Any, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def error_body(error: ServeError) -> dict[str, Any]:
+    """OpenAI's shape, which llama-server's routes use as well."""
+    kind = "invalid_request_error" if STATUS[error.fault] < 500 else "server_error"
+    return {
+        "error": {"message": error.message, "type": kind, "param": error.field, "code": error.fault}
+    }
+
+
+def error_response(error: ServeError, status: int | None = None) -> Response:
+    return json_response(
+        error_body(error), status or STATUS[error.fault], _HEADERS.get(error.fault)
+    )

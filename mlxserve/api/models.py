@@ -1,0 +1,120 @@
+"""The router's own routes, in llama-server's shapes."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from typing import Any
+
+import msgspec
+from starlette.requests import Request as HttpRequest
+from starlette.responses import Response
+
+from mlxserve import __version__
+from mlxserve.api import sse
+from mlxserve.api.http import decode, error_response, json_response
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.router.router import Router, Status
+
+_KEEP_ALIVE_SECONDS = 15
+
+
+class Named(msgspec.Struct, kw_only=True):
+    model: str | None = None
+
+
+async def list_models(router: Router, request: HttpRequest) -> Response:
+    catalog = await router.rescan()
+    data = [_model(router, router.status(entry)) for entry in catalog.entries]
+    return json_response({"object": "list", "data": data, "warnings": catalog.warnings})
+
+
+async def get_model(router: Router, request: HttpRequest) -> Response:
+    entry = await router.find(request.path_params["name"])
+    return json_response(_model(router, router.status(entry)))
+
+
+async def load(router: Router, request: HttpRequest) -> Response:
+    await router.load(await router.find(decode(await request.body(), Named).model))
+    return json_response({"success": True})
+
+
+async def unload(router: Router, request: HttpRequest) -> Response:
+    await router.unload(await router.find(decode(await request.body(), Named).model))
+    return json_response({"success": True})
+
+
+async def watch(router: Router, request: HttpRequest) -> sse.EventStream:
+    async def frames() -> AsyncGenerator[bytes, None]:
+        with router.watch() as changes:
+            yield b": watching\n\n"
+            while True:
+                try:
+                    async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+                        status = await changes.get()
+                except TimeoutError:
+                    yield b": watching\n\n"
+                    continue
+                if status is None:
+                    return
+                data = {"status": status.state} | _failure(status)
+                yield sse.data({"model": status.entry.id, "event": "model_status", "data": data})
+
+    return sse.EventStream(frames())
+
+
+async def health(router: Router, request: HttpRequest) -> Response:
+    if problems := router.problems():
+        return error_response(ServeError("; ".join(problems), Fault.UNAVAILABLE))
+    return json_response({"status": "ok"})
+
+
+async def props(router: Router, request: HttpRequest) -> Response:
+    content: dict[str, Any] = {
+        "role": "server" if router.only else "router",
+        "build_info": f"mlxserve {__version__}",
+        "models_autoload": True,
+        "max_instances": router.settings.models_max or 0,
+    }
+    name = request.query_params.get("model")
+    if name or router.only:
+        entry = await router.find(name)
+        opened = await router.describe(entry)
+        content |= {
+            "model_alias": entry.id,
+            "model_path": str(entry.path),
+            "total_slots": router.config.settings(entry.names).max_batch,
+            "chat_template": opened.chat_template,
+            "default_generation_settings": {
+                "n_ctx": opened.context_length,
+                "params": opened.sampling,
+            },
+        }
+    return json_response(content)
+
+
+def _model(router: Router, status: Status) -> dict[str, Any]:
+    entry = status.entry
+    limits = (entry.context_length, router.config.settings(entry.names).context_length)
+    content: dict[str, Any] = {
+        "id": entry.id,
+        "object": "model",
+        "created": entry.created,
+        "owned_by": "mlxserve",
+        "aliases": entry.aliases,
+        "context_length": min(filter(None, limits), default=None),
+        "status": {"value": status.state} | _failure(status),
+    }
+    if status.opened:
+        content["context_length"] = status.opened.context_length
+        content["worker"] = {"pid": status.pid, "weight_bytes": status.opened.weight_bytes}
+    if status.loaded and status.stats:
+        content["worker"] |= msgspec.structs.asdict(status.stats) | {
+            "device": status.loaded.device,
+            "dtype": status.loaded.dtype,
+            "batching": status.loaded.unbatched_because is None,
+            "unbatched_because": status.loaded.unbatched_because,
+        }
+    return content
+
+
+def _failure(status: Status) -> dict[str, Any]:
+    return {"failed": True, "error": status.failure} if status.failure else {}

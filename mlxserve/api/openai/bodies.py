@@ -1,0 +1,182 @@
+"""OpenAI's request bodies, and their translation to the neutral Request."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from msgspec import Meta, Struct
+
+from mlxserve.api.http import decode
+from mlxserve.api.openai.unsupported import refuse_unsupported, unsupported
+from mlxserve.core.errors import ServeError
+from mlxserve.core.request import (
+    ChatPrompt,
+    Message,
+    Prompt,
+    Request,
+    Sampling,
+    TextPrompt,
+    TokenPrompt,
+)
+
+MAX_CHOICES = 128
+
+TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+# llama-server's clients say "no limit" with -1.
+Limit = Annotated[int, Meta(ge=-1, lt=2**31)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Factor = Annotated[float, Meta(ge=0.01, le=10)]
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+
+
+class StreamOptions(Struct):
+    include_usage: bool | None = None
+
+
+class Body(Struct, kw_only=True):
+    """What chat and text completions have in common."""
+
+    model: str | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
+    max_tokens: Limit | None = None
+    max_completion_tokens: Limit | None = None
+    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    top_p: Share | None = None
+    top_k: Limit | None = None
+    min_p: Share | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: Factor | None = None
+    repeat_penalty: Factor | None = None
+    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    seed: Annotated[int, Meta(ge=-(2**63))] | None = None
+    stop: str | list[str] | None = None
+    ignore_eos: bool | None = None
+
+    def _request(self, prompts: list[Prompt], logprobs: int | None) -> Request:
+        given = {name: getattr(self, name) for name in Sampling.__struct_fields__}
+        given["repetition_penalty"] = self.repetition_penalty or self.repeat_penalty
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
+        if self.seed is not None and self.seed >= 2**64:
+            raise ServeError("`seed` must fit in 64 bits", field="seed")
+        return Request(
+            prompts=prompts,
+            n=self.n or 1,
+            sampling={name: value for name, value in given.items() if value is not None},
+            logit_bias={_token_id(key): by for key, by in (self.logit_bias or {}).items()},
+            # To llama-server's clients, -1 means a random seed.
+            seed=None if self.seed == -1 else self.seed,
+            max_tokens=self._token_limit(),
+            stop=[stop for stop in stops if stop],
+            ignore_eos=bool(self.ignore_eos),
+            logprobs=logprobs,
+        )
+
+    def _token_limit(self) -> int | None:
+        name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        limit: int | None = getattr(self, name)
+        if limit == 0:
+            raise ServeError(f"`{name}` must be at least 1", field=name)
+        return None if limit == -1 else limit
+
+
+def _token_id(key: str) -> int:
+    if not key.isdecimal() or len(key) > 9:
+        raise ServeError(f"`logit_bias` takes token ids as keys, not {key!r}", field="logit_bias")
+    return int(key)
+
+
+class Part(Struct):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+
+
+class ChatMessage(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[Part] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Any] | None = None
+    function_call: Any = None
+
+    def neutral(self, where: str) -> Message:
+        if self.role == "tool" or self.role == "function":
+            raise unsupported(f"{where}.role", f" as {self.role!r}: tools are not available")
+        if self.tool_calls or self.function_call:
+            raise unsupported(f"{where}.tool_calls", ": tools are not available")
+        if self.content is None and self.role != "assistant":
+            raise ServeError(f"`{where}.content` is required", field=f"{where}.content")
+        if isinstance(self.content, list):
+            parts = enumerate(self.content)
+            text = "".join(_text(part, f"{where}.content[{index}]") for index, part in parts)
+        else:
+            text = self.content or ""
+        return Message(self.role, text, self.name, self.reasoning_content)
+
+
+def _text(part: Part, where: str) -> str:
+    if part.type not in ("text", "refusal"):
+        raise unsupported(where, f": only text parts are, and this is {part.type!r}")
+    text: str | None = getattr(part, part.type)
+    if text is None:
+        raise ServeError(f"`{where}.{part.type}` is required", field=f"{where}.{part.type}")
+    return text
+
+
+class ChatBody(Body, kw_only=True):
+    messages: list[ChatMessage]
+    logprobs: bool | None = None
+    top_logprobs: Alternatives | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+
+    def chat_prompt(self) -> ChatPrompt:
+        if not self.messages:
+            raise ServeError("`messages` is empty: it needs at least one", field="messages")
+        messages = [each.neutral(f"messages[{index}]") for index, each in enumerate(self.messages)]
+        return ChatPrompt(messages, self.chat_template_kwargs or {})
+
+    def request(self) -> Request:
+        if self.top_logprobs and not self.logprobs:
+            raise ServeError("`top_logprobs` needs `logprobs` to be true", field="top_logprobs")
+        return self._request(
+            [self.chat_prompt()], self.top_logprobs or 0 if self.logprobs else None
+        )
+
+
+class CompletionBody(Body, kw_only=True):
+    prompt: str | list[str | TokenId | list[TokenId]]
+    suffix: str | None = None
+    logprobs: Alternatives | None = None
+    echo: bool | None = None
+
+    def request(self) -> Request:
+        prompts = self._prompts()
+        if len(prompts) * (self.n or 1) > MAX_CHOICES:
+            raise ServeError(f"`prompt` times `n` is over {MAX_CHOICES} choices", field="prompt")
+        if self.echo:
+            raise unsupported("echo")
+        return self._request(prompts, self.logprobs)
+
+    def _prompts(self) -> list[Prompt]:
+        items = [self.prompt] if isinstance(self.prompt, str) else self.prompt
+        ids = [item for item in items if isinstance(item, int)]
+        several = [item for item in items if not isinstance(item, int)]
+        if ids and several:
+            raise ServeError("`prompt` mixes token ids with whole prompts", field="prompt")
+        if self.suffix and not all(isinstance(item, str) for item in items):
+            raise ServeError("`suffix` needs `prompt` to be text", field="suffix")
+        return [
+            TextPrompt(item, self.suffix) if isinstance(item, str) else TokenPrompt(item)
+            for item in several or [ids]
+        ]
+
+
+B = TypeVar("B", bound=Body)
+
+
+def read_body(body: bytes, shape: type[B]) -> B:
+    parsed = decode(body, shape)
+    refuse_unsupported(body)
+    return parsed

@@ -1,0 +1,1 @@
+"""A benchmark of any OpenAI-compatible server, as its clients see it."""

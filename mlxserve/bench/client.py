@@ -1,0 +1,86 @@
+"""Times one streamed chat completion, using only what every OpenAI-compatible server offers."""
+
+import json
+import os
+import time
+from dataclasses import dataclass
+
+import httpx
+
+from mlxserve.core.errors import ServeError, describe
+
+
+@dataclass(frozen=True)
+class Timed:
+    sent_at: float
+    first_at: float
+    last_at: float
+    prompt_tokens: int
+    completion_tokens: int
+
+    @property
+    def first_token_seconds(self) -> float:
+        return self.first_at - self.sent_at
+
+
+class Client:
+    def __init__(self, url: str, model: str | None) -> None:
+        key = os.environ.get("MLXSERVE_BENCH_API_KEY")
+        self.http = httpx.AsyncClient(
+            base_url=url.rstrip("/").removesuffix("/v1"),
+            headers={"authorization": f"Bearer {key}"} if key else {},
+            timeout=httpx.Timeout(1800, connect=10),
+            limits=httpx.Limits(max_connections=None),
+            trust_env=False,
+        )
+        self.model = model
+
+    async def chat(self, question: str, max_tokens: int) -> Timed:
+        body = {
+            "messages": [{"role": "user", "content": question}],
+            "max_tokens": max_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+            "stream": True,
+            "stream_options": {"include_usage": True},
+        } | ({"model": self.model} if self.model else {})
+        try:
+            return await self._stream(body)
+        except httpx.HTTPError as error:
+            raise ServeError(f"no answer from {self.http.base_url} ({describe(error)})") from error
+
+    async def mlx_peak_memory(self) -> int | None:
+        """Only mlxserve reports it. On a Mac, resident memory can leave out the GPU's buffers."""
+        try:
+            models = (await self.http.get("/v1/models")).json()["data"]
+            return max(
+                int(each["worker"]["peak_memory_bytes"]) for each in models if "worker" in each
+            )
+        except (httpx.HTTPError, KeyError, TypeError, ValueError):
+            return None
+
+    async def _stream(self, body: dict[str, object]) -> Timed:
+        arrivals, usage = [], None
+        sent_at = time.perf_counter()
+        async with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
+            if response.is_error:
+                text = (await response.aread()).decode(errors="replace")[:400]
+                raise ServeError(f"the server answered {response.status_code}: {text}")
+            async for line in response.aiter_lines():
+                payload = line.removeprefix("data:").strip()
+                if not line.startswith("data:") or payload == "[DONE]":
+                    continue
+                chunk = json.loads(payload)
+                if chunk.get("error"):
+                    raise ServeError(f"the server failed in mid-stream: {chunk['error']}")
+                usage = chunk.get("usage") or usage
+                for choice in chunk.get("choices") or []:
+                    delta = choice.get("delta") or {}
+                    text_keys = ("content", "reasoning_content", "reasoning")
+                    # A reply may be all markup, which some servers hide: its end counts as well.
+                    if any(map(delta.get, text_keys)) or choice.get("finish_reason"):
+                        arrivals.append(time.perf_counter())
+        if not arrivals or not usage:
+            raise ServeError("the server's stream had no tokens or no usage, so it cannot be timed")
+        counts = usage["prompt_tokens"], usage["completion_tokens"]
+        return Timed(sent_at, arrivals[0], arrivals[-1], *counts)

@@ -1,0 +1,72 @@
+"""Results as JSON, or as a table."""
+
+import os
+import platform
+import statistics
+import subprocess
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import psutil
+from rich.console import Console
+from rich.table import Table
+
+from mlxserve.bench.workloads import Figure, Workloads
+
+
+def summarise(workloads: Workloads, memory: dict[str, int | None]) -> dict[str, Any]:
+    figures = list(workloads.figures.values())
+    figures += [Figure(name, "MB", [size / 2**20]) for name, size in memory.items() if size]
+    return {
+        "prompt_tokens": round(statistics.mean(workloads.prompt_tokens)),
+        "reply_tokens": round(statistics.mean(workloads.reply_tokens)),
+        "figures": {
+            each.name: {"unit": each.unit, "median": each.median, "runs": each.runs}
+            for each in figures
+        },
+    }
+
+
+def machine() -> str:
+    return (
+        f"{_processor()}, {os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GB, "
+        f"{platform.system()} {platform.mac_ver()[0] or platform.machine()}, mlx {version('mlx')}"
+    )
+
+
+def _processor() -> str:
+    if platform.system() == "Darwin":
+        command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
+    return next(names, platform.machine())
+
+
+def print_table(model: str, results: dict[str, dict[str, Any]]) -> None:
+    """A column for each server, with the median and the range. Two also get their ratio."""
+    summaries = list(results.values())
+    racing = len(summaries) == 2
+    table = Table("", *results, *["ratio"] * racing, box=None)
+    for name, figure in summaries[0]["figures"].items():
+        row = [summary["figures"].get(name) for summary in summaries]
+        ratio = [f"{row[0]['median'] / row[1]['median']:.2f}"] if racing and all(row) else []
+        table.add_row(f"{name} ({figure['unit']})", *map(_cell, row), *ratio)
+    for key, label in (("prompt_tokens", "long prompt"), ("reply_tokens", "mean reply")):
+        table.add_row(f"{label} (tokens)", *(str(summary[key]) for summary in summaries))
+    console = Console(markup=False, highlight=False, emoji=False)
+    console.print(f"{model}\n{machine()}\n", soft_wrap=True)
+    console.print(table)
+
+
+def _cell(figure: dict[str, Any] | None) -> str:
+    if figure is None:
+        return ""
+    runs = figure["runs"]
+    spread = f" ({_number(min(runs))} to {_number(max(runs))})" if len(runs) > 1 else ""
+    return _number(figure["median"]) + spread
+
+
+def _number(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"

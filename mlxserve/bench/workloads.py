@@ -1,0 +1,83 @@
+"""What is measured. Every prompt opens with words of its own, so only the cached run is cached."""
+
+import asyncio
+import random
+import statistics
+from dataclasses import dataclass
+
+from mlxserve.bench.client import Client
+
+# Common words, each of which is one token in most vocabularies.
+_WORDS = (
+    "river stone market window garden letter morning bridge forest winter island kitchen village "
+    "mountain paper doctor engine summer train music light water field house road horse city ship"
+)
+
+
+@dataclass(frozen=True)
+class Plan:
+    streams: list[int]
+    prompt_tokens: int
+    reply_tokens: int
+
+
+@dataclass
+class Figure:
+    name: str
+    unit: str
+    runs: list[float]
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.runs)
+
+
+class Workloads:
+    """Two servers given the same seed get the same prompts."""
+
+    def __init__(self, client: Client, plan: Plan, seed: int | None = None) -> None:
+        self._client = client
+        self._plan = plan
+        self._random = random.Random(seed)
+        self.figures: dict[str, Figure] = {}
+        # The lengths as the server counted them: not every server honours `ignore_eos`.
+        self.prompt_tokens: list[int] = []
+        self.reply_tokens: list[int] = []
+
+    async def warm_up(self) -> None:
+        await asyncio.gather(*(self._client.chat(self._story(), 8) for _ in range(2)))
+
+    async def run_once(self) -> None:
+        await self._long_prompt()
+        for count in self._plan.streams:
+            await self._streams(count)
+
+    async def _long_prompt(self) -> None:
+        document = self._words(self._plan.prompt_tokens)
+        cold = await self._client.chat(f"{document}\n\nWhich word comes first?", 1)
+        cached = await self._client.chat(f"{document}\n\nName the last word.", 1)
+        self.prompt_tokens.append(cold.prompt_tokens)
+        self._record("prefill", "tokens/s", cold.prompt_tokens / cold.first_token_seconds)
+        self._record("first token, cold", "s", cold.first_token_seconds)
+        self._record("first token, cached", "s", cached.first_token_seconds)
+
+    async def _streams(self, count: int) -> None:
+        replies = await asyncio.gather(
+            *(self._client.chat(self._story(), self._plan.reply_tokens) for _ in range(count))
+        )
+        tokens = [reply.completion_tokens for reply in replies]
+        self.reply_tokens += tokens
+        if count == 1 and tokens[0] > 1:
+            seconds = replies[0].last_at - replies[0].first_at
+            self._record("decode", "tokens/s", (tokens[0] - 1) / seconds)
+        seconds = max(each.last_at for each in replies) - min(each.sent_at for each in replies)
+        self._record(f"{count} stream{'s' * (count > 1)}", "tokens/s", sum(tokens) / seconds)
+
+    def _story(self) -> str:
+        return f"{self._words(4)}: write a long story, in ten chapters, that uses these words."
+
+    def _words(self, count: int) -> str:
+        return " ".join(self._random.choices(_WORDS.split(), k=count))
+
+    def _record(self, name: str, unit: str, value: float) -> None:
+        self.figures.setdefault(name, Figure(name, unit, [])).runs.append(value)

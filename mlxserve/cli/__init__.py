@@ -1,0 +1,1 @@
+"""The `mlxserve` command: one file for each subcommand."""

@@ -1,0 +1,116 @@
+"""Parses the command line. A command's module is imported only to run it, so --help is quick."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from typing import NoReturn
+
+from mlxserve import __version__
+from mlxserve.core.config import DEFAULT_FILE, load_config
+from mlxserve.core.errors import ServeError, describe
+from mlxserve.core.settings import OPTIONS, Settings, flag_name, integer
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see `{self.prog} --help`)\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="mlxserve", description="An inference server for Apple Silicon, on MLX.")
+    parser.add_argument("--version", action="version", version=f"mlxserve {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+
+    def command(name: str, summary: str) -> argparse.ArgumentParser:
+        # An abbreviation that works today could become ambiguous in a later release.
+        return commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+
+    serve = command("serve", "Serve one model, or folders of them, over HTTP.")
+
+    run = command("run", "Answer one prompt.")
+    run.add_argument("-p", "--prompt", help="the question (default: standard input)")
+    run.add_argument("--system", metavar="TEXT", help="a system prompt")
+    run.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
+    run.add_argument("-n", "--max-tokens", type=int, metavar="N", help="the longest reply")
+    run.add_argument("--temp", type=float, metavar="T", help="the temperature; 0 is greedy")
+    run.add_argument("--seed", type=int, metavar="N", help="makes a sampled reply repeatable")
+    run.add_argument("--json", action="store_true", help="print the completion object")
+
+    bench = command("bench", "Measure a server as its clients see it.")
+    bench.add_argument("--url", help="an OpenAI-compatible server (default: start our own)")
+    bench.add_argument("--pid", type=_count, help="that server's process, to measure its memory")
+    bench.add_argument(
+        "--streams", type=_counts, default="1,4,16", metavar="N,N", help="(default: %(default)s)"
+    )
+    for flag, default, meaning in [
+        ("--prompt-tokens", 1000, "the long prompt's rough length"),
+        ("--reply-tokens", 128, "each reply's length"),
+        ("--repeats", 3, "how many runs each median is taken from"),
+    ]:
+        text = f"{meaning} (default: {default})"
+        bench.add_argument(flag, type=_count, default=default, metavar="N", help=text)
+    bench.add_argument("--json", action="store_true", help="print JSON, not a table")
+
+    for each in (serve, run, bench):
+        _add_settings(each, for_server=each is serve)
+    return parser
+
+
+def _count(text: str) -> int:
+    try:
+        return integer(1)(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{error}, not {text!r}") from None
+
+
+def _counts(text: str) -> list[int]:
+    return [_count(each) for each in text.split(",")]
+
+
+def _add_settings(parser: argparse.ArgumentParser, for_server: bool) -> None:
+    group = parser.add_argument_group(
+        "settings", "Each is also an MLXSERVE_* variable, and a key of the settings file."
+    )
+    group.add_argument("--config", metavar="FILE", help=f"the settings file ({DEFAULT_FILE})")
+    for name, option in OPTIONS.items():
+        if option.server_only and not for_server:
+            continue
+        flags = [*filter(None, [option.short]), flag_name(name)]
+        default = getattr(Settings(), name)
+        text = option.help.replace("%", "%%") + (f" (default: {default})" if default else "")
+        if option.metavar is None:
+            group.add_argument(*flags, action=argparse.BooleanOptionalAction, help=text)
+        else:
+            action = "append" if option.repeatable else "store"
+            group.add_argument(*flags, action=action, metavar=option.metavar, help=text)
+
+
+def main() -> NoReturn:
+    try:
+        arguments = build_parser().parse_args()
+        config = load_config(vars(arguments), os.environ)
+        logging.basicConfig(format="%(message)s")
+        level = config.settings().log_level.upper()
+        # Only a server keeps a log. The other commands report their own errors, once.
+        shown = arguments.command == "serve" or level == "DEBUG"
+        logging.getLogger("mlxserve").setLevel(level if shown else logging.CRITICAL)
+        importlib.import_module(f"mlxserve.cli.{arguments.command}").main(arguments, config)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        _fail("interrupted", 130)
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python must not flush again at exit.
+        os._exit(141)
+    except Exception as error:
+        if not isinstance(error, ServeError):
+            logging.getLogger(__name__).debug("the command failed", exc_info=True)
+        _fail(describe(error), 1)
+    sys.exit(0)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(f"mlxserve: {message}", file=sys.stderr, flush=True)
+    # Not sys.exit, which would wait for the threads of an interrupted download.
+    os._exit(status)

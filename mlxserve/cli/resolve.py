@@ -1,0 +1,69 @@
+"""Turns MODEL into a folder. Only a command line can name a path or cause a download."""
+
+import logging
+import re
+import sys
+from pathlib import Path
+
+from mlxserve.core.checkpoint import weight_files
+from mlxserve.core.errors import ServeError, describe
+from mlxserve.core.settings import Settings
+from mlxserve.router.catalog import Entry, hub_cache, scan
+
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_NEEDED = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "model*.safetensors"]
+
+
+def resolve_model(settings: Settings) -> Entry:
+    name = settings.model
+    if not name:
+        raise ServeError(
+            "name a model with -m: a folder, a name in --models-dir or a Hugging Face id"
+        )
+    path = Path(name).expanduser()
+    if path.is_dir():
+        found = scan([path]).entries
+        if len(found) > 1:
+            raise ServeError(f"{name} holds {len(found)} models: name one, or use --models-dir")
+        return found[0] if found else Entry.at(path.resolve().name, path)
+    if path.exists():
+        raise ServeError(f"{name} is a file: name the folder of a safetensors checkpoint")
+
+    if entry := scan(settings.models_dir).find(name):
+        return entry
+    entry = scan([hub_cache()]).find(name)
+    if entry and _is_whole(entry.path):
+        return entry
+    if entry or _HUB_ID.fullmatch(name):
+        return _download(entry.id if entry else name, settings.trust_remote_code)
+    if name.startswith((".", "/", "~")):
+        raise ServeError(f"the folder {name} does not exist")
+    raise scan([*settings.models_dir, hub_cache()]).not_found(name)
+
+
+def _is_whole(snapshot: Path) -> bool:
+    """An interrupted download leaves some of the files, and is resumed."""
+    try:
+        weight_files(snapshot)
+    except ServeError:
+        return False
+    vocabulary = any(snapshot.glob("tokenizer.json")) or any(snapshot.glob("*.model"))
+    return vocabulary and all(
+        (snapshot / each).exists() for each in ("config.json", "tokenizer_config.json")
+    )
+
+
+def _download(repository: str, with_code: bool) -> Entry:
+    from huggingface_hub import snapshot_download
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    patterns = [*_NEEDED, "*.py"] if with_code else _NEEDED
+    try:
+        folder = snapshot_download(repository, allow_patterns=patterns, ignore_patterns=["*/*"])
+    except Exception as error:
+        raise ServeError(
+            f"{repository} is not a local model, and downloading it from Hugging Face failed "
+            f"({describe(error, 200)})"
+        ) from error
+    print(f"Downloaded {repository}", file=sys.stderr)
+    return Entry.at(repository, Path(folder))

@@ -1,0 +1,112 @@
+"""`mlxserve serve`."""
+
+import argparse
+import asyncio
+import contextlib
+import errno
+import logging
+import socket
+
+import uvicorn
+
+from mlxserve.api.app import create_app
+from mlxserve.cli.resolve import resolve_model
+from mlxserve.core.config import Config
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.router.catalog import Entry
+from mlxserve.router.resident import State
+from mlxserve.router.router import Router
+
+log = logging.getLogger(__name__)
+
+
+def main(arguments: argparse.Namespace, config: Config) -> None:
+    settings = config.settings()
+    # Before any download, so that a port in use fails at once.
+    with _listen(settings.host, settings.port) as listener:
+        only = resolve_model(settings) if settings.model else None
+        asyncio.run(_serve(listener, Router(config, only)))
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=1024)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ServeError(f"port {port} is in use: choose another with --port") from None
+        raise ServeError(f"cannot listen on --host {host} --port {port}: {error}") from None
+    # Connections inherit this. Without it, a token can wait 40 ms for the last one's ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, router: Router) -> None:
+        super().__init__(
+            uvicorn.Config(
+                create_app(router),
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                # Longer than clients keep an idle connection, so none is closed as they reuse it.
+                timeout_keep_alive=120,
+                timeout_graceful_shutdown=5,
+            )
+        )
+        self._router = router
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        # First, so that open streams end with an error event and are not waited for.
+        await self._router.close()
+        await super().shutdown(sockets)
+
+
+async def _serve(listener: socket.socket, router: Router) -> None:
+    server = _Server(router)
+    host, port = listener.getsockname()[:2]
+    address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+    tending = asyncio.create_task(
+        _keep_loaded(router, router.only, address) if router.only else _announce(router, address)
+    )
+
+    def stop_if_failed(task: asyncio.Task[None]) -> None:
+        server.should_exit |= not task.cancelled() and task.exception() is not None
+
+    tending.add_done_callback(stop_if_failed)
+    try:
+        await server.serve([listener])
+        if tending.done():
+            tending.result()
+    finally:
+        tending.cancel()
+        await router.close()
+
+
+async def _announce(router: Router, address: str) -> None:
+    catalog = await router.rescan()
+    for warning in catalog.warnings:
+        log.warning("%s", warning)
+    log.info("Serving %d model(s) at %s", len(catalog.entries), address)
+    router.keep_spare()
+
+
+async def _keep_loaded(router: Router, entry: Entry, address: str) -> None:
+    """A model that cannot load at the start ends the server. One that dies later is reloaded.
+
+    Until then /health fails, so a load balancer would never send the request that reloads it.
+    """
+    log.info("Serving %s at %s", entry.id, address)
+    try:
+        await router.load(entry)
+    except ServeError as error:
+        if error.fault is not Fault.UNAVAILABLE:
+            raise
+    with router.watch() as changes:
+        previous = State.LOADED
+        while status := await changes.get():
+            if status.failure and previous is State.LOADED:
+                with contextlib.suppress(ServeError):
+                    await router.load(entry)
+            previous = status.state

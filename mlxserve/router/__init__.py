@@ -1,0 +1,1 @@
+"""Which models exist, which are in memory, and the processes that hold them."""

@@ -1,0 +1,145 @@
+"""Finds models on disk and gives them names. It reads folders only, and never loads anything."""
+
+import difflib
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mlxserve.core.checkpoint import read_json, trained_context
+from mlxserve.core.errors import Fault, ServeError
+
+_HUB_PREFIX = "models--"
+
+
+@dataclass
+class Entry:
+    id: str
+    # The folder's own links are resolved, its files' are not: in a hub cache they lead to blobs.
+    path: Path
+    aliases: list[str] = field(default_factory=list)
+    created: int = 0
+    context_length: int | None = None
+
+    @classmethod
+    def at(cls, name: str, folder: Path) -> "Entry":
+        try:
+            context = trained_context(read_json(folder / "config.json"))
+        except ServeError:
+            context = None  # It is still listed, and a request for it names the fault.
+        return cls(name, folder.resolve(), [], int(folder.stat().st_mtime), context)
+
+    @property
+    def names(self) -> list[str]:
+        return [self.id, *self.aliases]
+
+
+@dataclass(frozen=True)
+class Catalog:
+    entries: list[Entry]
+    # Why a folder gave no models.
+    warnings: list[str] = field(default_factory=list)
+
+    def find(self, name: str) -> Entry | None:
+        exact = (entry for entry in self.entries if name in entry.names)
+        folded = name.casefold()
+        loose = (entry for entry in self.entries if folded in map(str.casefold, entry.names))
+        return next(exact, None) or next(loose, None)
+
+    def not_found(self, name: str) -> ServeError:
+        ids = [entry.id for entry in self.entries]
+        if near := _near_names(name[:200], ids):
+            advice = f"did you mean {', '.join(near)}?"
+        elif ids:
+            advice = f"it has {', '.join(ids[:5])}" + (" and more" if ids[5:] else "")
+        else:
+            advice = "it is empty"
+        message = "; ".join([f"no model {name[:200]!r} in the catalog", *self.warnings, advice])
+        return ServeError(message, Fault.MODEL_NOT_FOUND, "model")
+
+
+def _near_names(name: str, ids: list[str]) -> list[str]:
+    def closeness(candidate: str) -> float:
+        wanted, whole = name.casefold(), candidate.casefold()
+        if wanted in whole:
+            return 1.0
+        forms = (whole, whole.rpartition("/")[2])
+        return max(difflib.SequenceMatcher(None, wanted, form).ratio() for form in forms)
+
+    return [each for each in sorted(ids, key=closeness, reverse=True)[:3] if closeness(each) >= 0.6]
+
+
+def hub_cache() -> Path:
+    """Where huggingface_hub keeps its downloads. Asking it would cost a slow import."""
+    if folder := os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE"):
+        return Path(folder).expanduser()
+    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    return Path(os.environ.get("HF_HOME") or f"{caches}/huggingface").expanduser() / "hub"
+
+
+def scan(roots: Iterable[str | Path]) -> Catalog:
+    # By inode, since links and a file system that ignores case give one folder many paths.
+    entries: dict[tuple[int, int], Entry] = {}
+    taken: set[str] = set()
+    warnings: list[str] = []
+    for root in (Path(each).expanduser().absolute() for each in roots):
+        for name, folder in _models_in(root, warnings):
+            try:
+                status = folder.stat()
+                entry = entries.get((status.st_dev, status.st_ino))
+                if entry is None:
+                    while name in taken:
+                        name = f"{root.name}/{name}"
+                    entries[status.st_dev, status.st_ino] = Entry.at(name, folder)
+                elif name not in taken:
+                    entry.aliases.append(name)
+                taken.add(name)
+            except OSError:
+                continue  # It was removed during the scan.
+    return Catalog(sorted(entries.values(), key=lambda entry: entry.id.casefold()), warnings)
+
+
+def _models_in(
+    folder: Path, warnings: list[str], parents: tuple[str, ...] = ()
+) -> Iterator[tuple[str, Path]]:
+    try:
+        if folder.name.startswith(_HUB_PREFIX):
+            if snapshot := _current_snapshot(folder):
+                yield folder.name.removeprefix(_HUB_PREFIX).replace("--", "/"), snapshot
+            return
+        children = sorted(child for child in folder.iterdir() if not child.name.startswith("."))
+        if _is_model(children):
+            yield "/".join(parents) or folder.resolve().name, folder
+        elif len(parents) < 2:
+            # Real folders first, so that a link to a model becomes its alias and not its id.
+            for child in sorted(filter(Path.is_dir, children), key=Path.is_symlink):
+                yield from _models_in(child, warnings, (*parents, child.name))
+    except FileNotFoundError:
+        warnings.append(f"the folder {folder} does not exist")
+    except OSError as error:
+        warnings.append(f"the folder {folder} cannot be read ({error.strerror})")
+
+
+def _is_model(children: list[Path]) -> bool:
+    """Half a checkpoint counts, so that a request for it can name what is missing."""
+    if any(child.match("model*.safetensors") for child in children):
+        return True
+    # A stray config.json must not hide the models beside it, and GGUF cannot be served.
+    return any(child.name == "config.json" for child in children) and not any(
+        child.suffix == ".gguf"
+        or child.name.startswith(_HUB_PREFIX)
+        or (child.is_dir() and any(child.glob("**/model*.safetensors")))
+        for child in children
+    )
+
+
+def _current_snapshot(repository: Path) -> Path | None:
+    """The one that `refs/main` names, or else the newest, if it has weights."""
+    snapshots = [
+        each for each in repository.glob("snapshots/*") if any(each.glob("model*.safetensors"))
+    ]
+    main = repository / "refs" / "main"
+    revision = main.read_text(errors="replace").strip() if main.is_file() else None
+    return max(
+        snapshots, key=lambda each: (each.name == revision, each.stat().st_mtime), default=None
+    )

@@ -1,0 +1,164 @@
+"""The front's handle on a worker process."""
+
+import asyncio
+import contextlib
+import itertools
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from typing import TypeVar
+
+from mlxserve.core import wire
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.events import Done
+
+T = TypeVar("T")
+# A worker that is told to stop exits by itself within a step. This is for one that is frozen.
+_KILL_SECONDS = 3.0
+
+
+class Channel:
+    """One conversation with a worker."""
+
+    def __init__(self, worker: "WorkerHandle", number: int) -> None:
+        self._worker = worker
+        self._number = number
+        self.inbox: asyncio.Queue[wire.Answer] = asyncio.Queue()
+
+    def send(self, command: wire.Command) -> None:
+        self._worker.send(self._number, command)
+
+    async def receive(self) -> wire.Answer:
+        answer = await self.inbox.get()
+        if isinstance(answer, wire.Failed):
+            raise ServeError(answer.message, answer.fault, answer.field)
+        return answer
+
+    async def ask(self, command: wire.Command, expected: type[T]) -> T:
+        self.send(command)
+        answer = await self.receive()
+        assert isinstance(answer, expected)
+        return answer
+
+
+class WorkerHandle:
+    """Making one never suspends, so the router can do it between a look-up and its lease."""
+
+    def __init__(self, log_level: str) -> None:
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                # -P keeps files in the current folder from shadowing modules.
+                [sys.executable, "-P", "-m", "mlxserve.worker", str(theirs.fileno()), log_level],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                # Standard output belongs to the answer, and Ctrl-C to the front.
+                stdout=sys.__stderr__,
+                start_new_session=True,
+            )
+        self.pid = self._process.pid
+        self.name = "a spare worker"
+        self.stats = wire.Stats()
+        self._numbers = itertools.count()
+        self._channels: dict[int, Channel] = {}
+        self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
+        # The channels that the engine owes tokens to, and when it was last seen to move.
+        self._generating: set[int] = set()
+        self._progressed_at = 0.0
+        self._ending: wire.Failed | None = None
+        # Its result says why the process ended.
+        self.exited: asyncio.Task[str] = asyncio.create_task(self._converse())
+
+    @property
+    def stalled_seconds(self) -> float:
+        return time.monotonic() - self._progressed_at if self._generating else 0.0
+
+    @contextlib.contextmanager
+    def channel(self) -> Iterator[Channel]:
+        """Leaving the block, for whatever reason, frees all that the worker holds for it."""
+        number = next(self._numbers)
+        channel = self._channels[number] = Channel(self, number)
+        if self._ending:
+            channel.inbox.put_nowait(self._ending)
+        try:
+            yield channel
+        finally:
+            del self._channels[number]
+            self._generating.discard(number)
+            self.send(number, wire.Cancel())
+
+    async def ask(self, command: wire.Command, expected: type[T]) -> T:
+        with self.channel() as channel:
+            return await channel.ask(command, expected)
+
+    def send(self, channel: int, command: wire.Command) -> None:
+        try:
+            data = wire.frame((channel, command))
+        except (OverflowError, RecursionError, UnicodeError) as error:
+            raise ServeError(f"the request holds a value that cannot be used: {error}") from None
+        if isinstance(command, wire.Start):
+            if not self._generating:
+                self._progressed_at = time.monotonic()
+            self._generating.add(channel)
+        self._outbox.put_nowait(data)
+
+    def stop(self, reason: str, kill: bool = False) -> None:
+        self._end(wire.Failed(reason, Fault.UNAVAILABLE, None))
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+        if kill:
+            self._process.kill()
+
+    def _end(self, failure: wire.Failed) -> None:
+        if self._ending is None:
+            self._ending = failure
+            for channel in self._channels.values():
+                channel.inbox.put_nowait(failure)
+
+    async def _converse(self) -> str:
+        reader, writer = await asyncio.open_unix_connection(sock=self._socket)
+        writing = asyncio.create_task(self._write(writer))
+        try:
+            with contextlib.suppress(asyncio.IncompleteReadError, OSError):
+                while True:
+                    size = int.from_bytes(await reader.readexactly(wire.HEADER_BYTES))
+                    self._deliver(wire.decode_report(await reader.readexactly(size)))
+        finally:
+            writing.cancel()
+            writer.transport.abort()
+            cause = _describe_exit(await asyncio.to_thread(self._reap))
+            message = f"the worker for {self.name} {cause}"
+            self._end(wire.Failed(f"{message}; the next request reloads it", Fault.INTERNAL, None))
+        return message
+
+    async def _write(self, writer: asyncio.StreamWriter) -> None:
+        while (data := await self._outbox.get()) and not writer.is_closing():
+            writer.write(data)
+
+    def _deliver(self, report: wire.Report) -> None:
+        if report.stats is not None:
+            self.stats = report.stats
+            self._progressed_at = time.monotonic()
+        for number, answer in report.answers:
+            # A client that is slow to read its finished reply is no sign of a stuck engine.
+            if isinstance(answer, Done | wire.Failed):
+                self._generating.discard(number)
+            if channel := self._channels.get(number):
+                channel.inbox.put_nowait(answer)
+
+    def _reap(self) -> int:
+        try:
+            return self._process.wait(_KILL_SECONDS)
+        except subprocess.TimeoutExpired:
+            self._process.kill()
+            return self._process.wait()
+
+
+def _describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
+    return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"

@@ -1,0 +1,69 @@
+"""A model that has a worker."""
+
+import asyncio
+import time
+from enum import StrEnum
+from typing import TypeVar
+
+from mlxserve.core import wire
+from mlxserve.core.settings import Settings
+from mlxserve.router.catalog import Entry
+from mlxserve.router.handle import WorkerHandle
+
+T = TypeVar("T")
+
+# What a model is taken to need beyond its weights: the process itself, and caches to work with.
+_PROCESS_BYTES = 2**28
+_CACHE_SHARE = 0.25
+
+
+class State(StrEnum):
+    # The worker holds only the tokenizer, which is enough to validate and count a prompt.
+    UNLOADED = "unloaded"
+    LOADING = "loading"
+    LOADED = "loaded"
+
+
+class Resident:
+    def __init__(self, entry: Entry, worker: WorkerHandle, settings: Settings) -> None:
+        self.entry = entry
+        self.worker = worker
+        worker.name = entry.id
+        self.state = State.UNLOADED
+        self.leases = 0
+        self.served = False
+        self.last_used = time.monotonic()
+        # Set by an unload: it takes no new leases, and stops when the last one ends.
+        self.draining = False
+        self.opened = asyncio.create_task(
+            worker.ask(wire.Open(str(entry.path), settings), wire.Opened)
+        )
+        # Set once there is room for the weights, or none is needed because the worker has gone.
+        self.granted = asyncio.Event()
+        self.loaded = asyncio.create_task(self._load())
+        self._predecessors: list[WorkerHandle] = []
+
+    @property
+    def footprint(self) -> int:
+        return int(self.opened.result().weight_bytes * (1 + _CACHE_SHARE)) + _PROCESS_BYTES
+
+    @property
+    def idle(self) -> bool:
+        return self.state is State.LOADED and not self.leases
+
+    def grant(self, after: list[WorkerHandle]) -> None:
+        """Load the weights, once these workers have exited and given back their memory."""
+        self.state = State.LOADING
+        self._predecessors = after
+        self.granted.set()
+
+    async def _load(self) -> wire.Loaded:
+        await self.granted.wait()
+        while self._predecessors:
+            await asyncio.shield(self._predecessors.pop().exited)
+        return await self.worker.ask(wire.Load(), wire.Loaded)
+
+
+def result_of(task: asyncio.Task[T]) -> T | None:
+    """A task's result if it has one yet, or None."""
+    return task.result() if task.done() and not task.cancelled() and not task.exception() else None

@@ -1,0 +1,169 @@
+"""The front's one way to a model. Every dialect and command comes through here."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from mlxserve.core import wire
+from mlxserve.core.config import Config
+from mlxserve.core.errors import ServeError
+from mlxserve.core.events import Done, Event, Heartbeat
+from mlxserve.core.request import Request
+from mlxserve.router.catalog import Catalog, Entry, hub_cache, scan
+from mlxserve.router.residency import Residency
+from mlxserve.router.resident import Resident, State, result_of
+
+T = TypeVar("T")
+
+HEARTBEAT_SECONDS = 5.0
+# A stream's first event commits it to a 200. A wait for room stays silent for this long, so that
+# with the default --queue-timeout it can still end in a real 503.
+SILENT_QUEUE_SECONDS = 65.0
+
+
+@dataclass(frozen=True)
+class Status:
+    entry: Entry
+    state: State
+    failure: str | None
+    pid: int | None = None
+    opened: wire.Opened | None = None
+    loaded: wire.Loaded | None = None
+    stats: wire.Stats | None = None
+
+
+class Router:
+    """With `only`, the catalog is that one model, and it answers to any name."""
+
+    def __init__(self, config: Config, only: Entry | None = None) -> None:
+        self.config = config
+        self.settings = config.settings()
+        self.only = only
+        self._catalog = Catalog([only] if only else [])
+        self._residency = Residency(config, self._announce)
+        self._watchers: set[asyncio.Queue[Status | None]] = set()
+        self.keep_spare = self._residency.keep_spare
+
+    async def rescan(self) -> Catalog:
+        if not self.only:
+            found = await asyncio.to_thread(scan, self.settings.models_dir or [hub_cache()])
+            # A model whose folder has gone stays listed while it is in memory, to be unloaded.
+            paths = {entry.path for entry in found.entries}
+            held = [each for each in self._residency.residents if each.state is not State.UNLOADED]
+            gone = {each.entry.path: each.entry for each in held if each.entry.path not in paths}
+            names = {entry.id for entry in gone.values()}
+            entries = [entry for entry in found.entries if entry.id not in names]
+            self._catalog = Catalog([*entries, *gone.values()], found.warnings)
+        return self._catalog
+
+    async def find(self, name: str | None) -> Entry:
+        if self.only:
+            return self.only
+        known = self._catalog.find(name) if name else None
+        if known and self.status(known).state is not State.UNLOADED:
+            return known
+        catalog = await self.rescan()
+        if not name:
+            if len(catalog.entries) == 1:
+                return catalog.entries[0]
+            raise ServeError("`model` is required: GET /v1/models lists the names", field="model")
+        if entry := catalog.find(name):
+            return entry
+        raise catalog.not_found(name)
+
+    async def generate(self, entry: Entry, request: Request) -> AsyncGenerator[Event, None]:
+        """Closing the generator, at any point, cancels the request."""
+        with self._residency.lease(entry) as resident, resident.worker.channel() as channel:
+            await asyncio.shield(resident.opened)
+            # Before any weights: a bad request gets its status, and evicts nothing.
+            await channel.ask(wire.Prepare(request), wire.Prepared)
+            if resident.state is not State.LOADED:
+                async with contextlib.aclosing(self._wait_until_loaded(resident)) as heartbeats:
+                    async for heartbeat in heartbeats:
+                        yield heartbeat
+            channel.send(wire.Start())
+            event: wire.Answer | None = None
+            while not isinstance(event, Done):
+                try:
+                    async with asyncio.timeout(HEARTBEAT_SECONDS):
+                        event = await channel.receive()
+                except TimeoutError:
+                    event = Heartbeat()
+                assert isinstance(event, Event)
+                yield event
+
+    async def ask(self, entry: Entry, command: wire.Command, expected: type[T]) -> T:
+        """Put a question to a model's tokenizer. Its weights are not loaded for it."""
+        with self._residency.lease(entry) as resident:
+            await asyncio.shield(resident.opened)
+            return await resident.worker.ask(command, expected)
+
+    async def describe(self, entry: Entry) -> wire.Opened:
+        with self._residency.lease(entry) as resident:
+            return await asyncio.shield(resident.opened)
+
+    async def load(self, entry: Entry) -> None:
+        with self._residency.lease(entry) as resident:
+            await asyncio.shield(resident.opened)
+            await self._load(resident)
+
+    async def unload(self, entry: Entry) -> None:
+        await self._residency.unload(entry)
+
+    def status(self, entry: Entry) -> Status:
+        failure = self._residency.failures.get(entry.path)
+        for each in self._residency.of(entry):
+            if each.state is not State.UNLOADED:
+                details = result_of(each.opened), result_of(each.loaded), each.worker.stats
+                return Status(entry, each.state, failure, each.worker.pid, *details)
+        return Status(entry, State.UNLOADED, failure)
+
+    def problems(self) -> list[str]:
+        """Why requests would not be answered. A router has replaced any worker that died."""
+        problems = [
+            f"{each.entry.id} has made no progress for {each.worker.stalled_seconds:.0f} s"
+            for each in self._residency.residents
+            if each.worker.stalled_seconds > self.settings.stall_timeout
+        ]
+        if self.only and (failure := self.status(self.only).failure):
+            problems.append(failure)
+        return problems
+
+    @contextlib.contextmanager
+    def watch(self) -> Iterator[asyncio.Queue[Status | None]]:
+        """Each change of a model's state, and then None when the router closes."""
+        changes: asyncio.Queue[Status | None] = asyncio.Queue()
+        self._watchers.add(changes)
+        try:
+            yield changes
+        finally:
+            self._watchers.remove(changes)
+
+    async def close(self) -> None:
+        await self._residency.close()
+        for changes in self._watchers:
+            changes.put_nowait(None)
+
+    async def _load(self, resident: Resident) -> None:
+        await self._residency.wait_for_room(resident)
+        await asyncio.shield(resident.loaded)
+
+    async def _wait_until_loaded(self, resident: Resident) -> AsyncGenerator[Heartbeat, None]:
+        silent_until = time.monotonic() + SILENT_QUEUE_SECONDS
+        loading = asyncio.create_task(self._load(resident))
+        try:
+            while not (await asyncio.wait([loading], timeout=HEARTBEAT_SECONDS))[0]:
+                if resident.granted.is_set() or time.monotonic() > silent_until:
+                    yield Heartbeat()
+            loading.result()
+        finally:
+            # If it failed while the caller was away, nobody is left to tell.
+            result_of(loading)
+            loading.cancel()
+
+    def _announce(self, entry: Entry) -> None:
+        for changes in self._watchers:
+            changes.put_nowait(self.status(entry))
