@@ -1,6 +1,10 @@
 """Checks a checkpoint and reads its settings, before any loader sees it."""
 
+import contextlib
+import glob
 import math
+import tempfile
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +31,9 @@ def inspect(folder: Path, trust_remote_code: bool) -> Checkpoint:
     config = read_json(folder / "config.json")
     if not isinstance(config.get("model_type"), str):
         raise broken(folder / "config.json", "has no `model_type`")
+    for key in ("quantization", "text_config"):
+        if not isinstance(config.get(key) or {}, dict):
+            raise broken(folder / "config.json", f"`{key}` is not a JSON object")
     if not trust_remote_code:
         _refuse_own_code(folder, config)
     generation = read_json(folder / "generation_config.json", required=False)
@@ -39,6 +46,18 @@ def inspect(folder: Path, trust_remote_code: bool) -> Checkpoint:
         stored_bytes=sum(file.stat().st_size for file in files),
         float32_bytes=4 * sum(_count_parameters(file, config) for file in files),
     )
+
+
+@contextlib.contextmanager
+def loadable(folder: Path) -> Iterator[Path]:
+    """The loaders take a path for a pattern, and find no weights in a folder like `Qwen [4bit]`."""
+    if glob.escape(str(folder)) == str(folder):
+        yield folder
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        link = Path(scratch) / "model"
+        link.symlink_to(folder.absolute())
+        yield link
 
 
 def _refuse_own_code(folder: Path, config: dict[str, Any]) -> None:
