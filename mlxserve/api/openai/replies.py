@@ -14,6 +14,7 @@ from mlxserve.core.events import (
     Finished,
     FinishReason,
     Logprob,
+    Started,
 )
 from mlxserve.core.request import Request
 
@@ -47,6 +48,9 @@ class Replies(ABC):
 
     def chunks(self, event: Event) -> list[Json]:
         match event:
+            case Started():
+                # The official client counts twice any log-probability in a choice's first chunk.
+                return [self._chunk(index, "", [], None) for index in sorted(self._open)]
             case Delta(index, text, logprobs):
                 return [self._chunk(index, text, logprobs, None)]
             case Finished(index, reason):
