@@ -92,10 +92,7 @@ def main() -> NoReturn:
         arguments = build_parser().parse_args()
         config = load_config(vars(arguments), os.environ)
         logging.basicConfig(format="%(message)s")
-        level = config.settings().log_level.upper()
-        # Only a server keeps a log. The other commands report their own errors, once.
-        shown = arguments.command == "serve" or level == "DEBUG"
-        logging.getLogger("mlxserve").setLevel(level if shown else logging.CRITICAL)
+        logging.getLogger("mlxserve").setLevel(config.settings().log_level.upper())
         importlib.import_module(f"mlxserve.cli.{arguments.command}").main(arguments, config)
         sys.stdout.flush()
     except KeyboardInterrupt:

@@ -13,7 +13,6 @@ from mlxserve.api.app import create_app
 from mlxserve.cli.resolve import resolve_model
 from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.router.catalog import Entry
 from mlxserve.router.resident import State
 from mlxserve.router.router import Router
 
@@ -67,9 +66,7 @@ async def _serve(listener: socket.socket, router: Router) -> None:
     server = _Server(router)
     host, port = listener.getsockname()[:2]
     address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    tending = asyncio.create_task(
-        _keep_loaded(router, router.only, address) if router.only else _announce(router, address)
-    )
+    tending = asyncio.create_task(_tend(router, address))
 
     def stop_if_failed(task: asyncio.Task[None]) -> None:
         server.should_exit |= not task.cancelled() and task.exception() is not None
@@ -84,29 +81,38 @@ async def _serve(listener: socket.socket, router: Router) -> None:
         await router.close()
 
 
-async def _announce(router: Router, address: str) -> None:
+async def _tend(router: Router, address: str) -> None:
+    """Log each change of a model's state. With -m, also reload the model if its worker dies.
+
+    Until then /health fails, so a load balancer would never send the request that reloads it.
+    """
+    with router.watch() as changes:
+        await _start(router, address)
+        previous = State.UNLOADED
+        while status := await changes.get():
+            died = status.state is State.UNLOADED and status.failure
+            if died:
+                log.warning("%s", status.failure)
+            else:
+                log.info("%s: %s", status.entry.id, status.state)
+            if router.only and died and previous is State.LOADED:
+                with contextlib.suppress(ServeError):
+                    await router.load(router.only)
+            previous = status.state
+
+
+async def _start(router: Router, address: str) -> None:
+    if router.only:
+        log.info("Serving %s at %s", router.only.id, address)
+        try:
+            await router.load(router.only)
+        except ServeError as error:
+            # A model that cannot load ends the server. A load that was only interrupted does not.
+            if error.fault is not Fault.UNAVAILABLE:
+                raise
+        return
     catalog = await router.rescan()
     for warning in catalog.warnings:
         log.warning("%s", warning)
     log.info("Serving %d model(s) at %s", len(catalog.entries), address)
     router.keep_spare()
-
-
-async def _keep_loaded(router: Router, entry: Entry, address: str) -> None:
-    """A model that cannot load at the start ends the server. One that dies later is reloaded.
-
-    Until then /health fails, so a load balancer would never send the request that reloads it.
-    """
-    log.info("Serving %s at %s", entry.id, address)
-    try:
-        await router.load(entry)
-    except ServeError as error:
-        if error.fault is not Fault.UNAVAILABLE:
-            raise
-    with router.watch() as changes:
-        previous = State.LOADED
-        while status := await changes.get():
-            if status.failure and previous is State.LOADED:
-                with contextlib.suppress(ServeError):
-                    await router.load(entry)
-            previous = status.state

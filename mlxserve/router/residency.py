@@ -7,7 +7,6 @@ stopped before has exited, so there are never two copies.
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,8 +18,6 @@ from mlxserve.router.catalog import Entry
 from mlxserve.router.handle import WorkerHandle
 from mlxserve.router.resident import Resident, State
 from mlxserve.router.room import make_room
-
-log = logging.getLogger(__name__)
 
 SHUTTING_DOWN = "the server is shutting down"
 
@@ -124,7 +121,6 @@ class Residency:
         elif task is resident.loaded and resident in self.residents:
             resident.state = State.LOADED
             self.failures.pop(resident.entry.path, None)
-            log.info("loaded %s (%s)", resident.entry.id, task.result().dtype)
             self._on_change(resident.entry)
         self._tidy()
 
@@ -136,7 +132,6 @@ class Residency:
 
     def _fail(self, resident: Resident, reason: str) -> None:
         if resident in self.residents:
-            log.warning("%s", reason)
             self.failures[resident.entry.path] = reason
             self._stop(resident, reason)
 
@@ -187,8 +182,6 @@ class Residency:
         return True
 
     def _unload(self, resident: Resident) -> None:
-        if resident.state is not State.UNLOADED:
-            log.info("unloaded %s", resident.entry.id)
         self._stop(resident, f"{resident.entry.id} was unloaded")
 
     def _no_room(self, resident: Resident) -> ServeError:
