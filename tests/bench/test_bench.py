@@ -1,0 +1,38 @@
+"""That the benchmark runs and reports. What it reports is never asserted."""
+
+import json
+
+from tests.support.server import mlxserve
+
+SMALL = ["--prompt-tokens", 20, "--reply-tokens", 16, "--repeats", 2]
+
+
+def test_it_starts_a_server_and_reports_every_figure(models):
+    report = json.loads(mlxserve("bench", "-m", models / "llama", *SMALL, "--json").stdout)
+    figures = report["figures"]
+    assert list(figures) == [
+        "prefill",
+        "first token, cold",
+        "first token, cached",
+        "decode",
+        "1 stream",
+        "4 streams",
+        "16 streams",
+        "peak memory",
+        "peak MLX memory",
+    ]
+    assert len(figures["16 streams"]["runs"]) == 2
+    assert (report["model"], report["reply_tokens"]) == ("llama", 16)
+    assert "cores" in report["machine"]
+
+
+def test_a_table_for_a_server_that_is_running(server):
+    result = mlxserve("bench", "--url", f"{server.url}/v1", "-m", "llama", "--streams", 3, *SMALL)
+    assert "3 streams (tokens/s)" in result.stdout
+    assert "first token, cached (s)" in result.stdout
+
+
+def test_a_refusal_is_passed_on(server):
+    result = mlxserve("bench", "--url", server.url, "-m", "absent")
+    assert result.returncode == 1
+    assert "answered 404" in result.stderr

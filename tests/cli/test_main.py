@@ -1,0 +1,80 @@
+"""Whatever goes wrong, a command prints one line and exits non-zero."""
+
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from mlxserve.bench.process import free_port
+from tests.support import checkpoints
+from tests.support.server import Server, mlxserve
+
+
+def assert_fails(result, cause):
+    assert result.returncode != 0
+    assert result.stdout == ""
+    (line,) = result.stderr.splitlines()
+    assert cause in line
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("", "COMMAND"),
+        ("serve --prot 1", "--prot"),
+        ("serve --port http", "--port: expected a whole number"),
+        ("run -p Hi", "name a model with -m"),
+        ("run -m llama", "give a prompt"),
+        ("run -m lama -p Hi", "did you mean llama"),
+        ("run -m ./absent -p Hi", "the folder ./absent does not exist"),
+        ("run -m {models} -p Hi", "name one"),
+        ("run -m {models}/llama/config.json -p Hi", "is a file"),
+        ("run -m org/absent -p Hi", "downloading it from Hugging Face failed"),
+        ("run -m llama -p Hi --temp 9", "--temp: Expected"),
+        ("run -m llama -p Hi -n 0", "--max-tokens must be at least 1"),
+        ("run -m llama -p Hello --context-length 8", "has 24 tokens"),
+        ("bench --streams 1,x", "--streams"),
+    ],
+)
+def test_a_mistake(models, arguments, cause):
+    words = [word.format(models=models) for word in arguments.split()]
+    assert_fails(mlxserve(*words, MLXSERVE_MODELS_DIR=models, HF_HUB_OFFLINE=1), cause)
+
+
+def test_a_port_in_use():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert_fails(mlxserve("serve", "--port", port), f"port {port} is in use")
+
+
+def test_a_benchmark_with_nobody_listening():
+    assert_fails(mlxserve("bench", "--url", f"http://127.0.0.1:{free_port()}"), "no answer from")
+
+
+@pytest.mark.parametrize("command", [["run", "-p", "Hi"], ["serve", "--port", 0], ["bench"]])
+def test_a_broken_checkpoint(models, tmp_path, command):
+    folder = checkpoints.copy(models / "llama", tmp_path / "broken")
+    (folder / "model.safetensors").write_bytes(b"")
+    result = mlxserve(*command, "-m", folder)
+    lines = [line for line in result.stderr.splitlines() if not line.startswith("Serving")]
+    result.stderr = "\n".join(lines)
+    assert_fails(result, "model.safetensors: is truncated")
+
+
+def test_ctrl_c_ends_a_server(tmp_path):
+    with Server("--models-dir", tmp_path) as server:
+        server.http.get("/health")
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait() == 130
+        assert server.log.splitlines()[1:] == ["mlxserve: interrupted"]
+
+
+def test_help_imports_no_library():
+    command = [sys.executable, "-X", "importtime", "-m", "mlxserve", "serve", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "--models-dir" in result.stdout
+    assert "argparse" in imported
+    assert not imported & {"asyncio", "httpx", "mlx", "msgspec", "numpy", "rich", "uvicorn"}

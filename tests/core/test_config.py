@@ -1,0 +1,113 @@
+import os
+
+import pytest
+
+from mlxserve.cli.main import build_parser
+from mlxserve.core.config import load_config
+from mlxserve.core.errors import ServeError
+from mlxserve.core.settings import OPTIONS, Settings, flag_name, variable_name
+
+# A value for each setting as it is written, and as it is understood.
+EXAMPLES = {
+    "model": ("org/name", "org/name"),
+    "models_dir": ("/models", ("/models",)),
+    "host": ("::1", "::1"),
+    "port": ("0", 0),
+    "models_max": ("2", 2),
+    "memory_limit": ("1.5GB", 3 * 2**29),
+    "queue_timeout": ("2m", 120),
+    "stall_timeout": ("500ms", 0.5),
+    "log_level": ("DEBUG", "debug"),
+    "context_length": ("4096", 4096),
+    "max_batch": ("4", 4),
+    "prefix_cache_size": ("512 MiB", 2**29),
+    "dtype": ("float32", "float32"),
+    "wired_limit": ("0", 0),
+    "trust_remote_code": ("true", True),
+}
+
+
+@pytest.fixture
+def configured(tmp_path):
+    def configure(*flags, file="", encoding="utf-8", **variables):
+        path = tmp_path / "config.toml"
+        path.write_bytes(file.encode(encoding))
+        arguments = build_parser().parse_args(["serve", "--config", str(path), *flags])
+        return load_config(vars(arguments), variables)
+
+    return configure
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_each_setting_is_a_flag_a_variable_and_a_key(configured, name):
+    text, value = EXAMPLES[name]
+    flags = [flag_name(name), text] if OPTIONS[name].metavar else [flag_name(name)]
+    expected = Settings(**{name: value})
+    assert expected != Settings()
+    assert configured(*flags).settings() == expected
+    assert configured(**{variable_name(name): text}).settings() == expected
+    assert configured(file=f'{name} = "{text}"').settings() == expected
+
+
+def test_flag_beats_variable_beats_section_beats_file(configured):
+    file = 'max_batch = 1\n[models."Org/Qwen3.5"]\nmax-batch = 2'
+
+    def batch(*flags, **variables):
+        return configured(*flags, file=file, **variables).settings(["org/qwen3.5"]).max_batch
+
+    assert configured(file=file).settings(["other"]).max_batch == 1
+    assert batch() == 2
+    assert batch(MLXSERVE_MAX_BATCH="3") == 3
+    assert batch("--max-batch", "4", MLXSERVE_MAX_BATCH="3") == 4
+
+
+def test_a_flag_turns_off_what_the_file_turned_on(configured):
+    config = configured("--no-trust-remote-code", file="trust_remote_code = true")
+    assert config.settings().trust_remote_code is False
+
+
+def test_several_folders(configured, tmp_path):
+    both = ("/a", "/b")
+    assert configured("--models-dir", "/a", "--models-dir", "/b").settings().models_dir == both
+    assert configured(MLXSERVE_MODELS_DIR=os.pathsep.join(both)).settings().models_dir == both
+    beside_the_file = configured(file='models_dir = ["/a", "b"]').settings().models_dir
+    assert beside_the_file == ("/a", str(tmp_path / "b"))
+
+
+def test_a_file_saved_on_windows(configured):
+    config = configured(file="# é\r\nport = 9\r\n", encoding="utf-8-sig")
+    assert config.settings().port == 9
+
+
+def test_the_default_file_is_read_if_it_exists(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert load_config({}, {}).settings() == Settings()
+    (tmp_path / ".config" / "mlxserve").mkdir(parents=True)
+    (tmp_path / ".config" / "mlxserve" / "config.toml").write_text("port = 9")
+    assert load_config({}, {}).settings().port == 9
+
+
+@pytest.mark.parametrize(
+    ("file", "message"),
+    [
+        ("port = ", "not valid TOML"),
+        ("prot = 1", "unknown setting `prot`; did you mean `port`"),
+        ("port = 70000", "`port`: expected a whole number from 0 to 65535, not 70000"),
+        ("port = [1]", "a single value"),
+        ('memory_limit = "lots"', "a size such as"),
+        ("max_batch = 1\nmax-batch = 2", "set twice"),
+        ("models = 1", "one section a model"),
+        ("[models.a]\nport = 1", "for the whole server"),
+        ("[models.qwen3.5]\nmax_batch = 1", "needs quotes"),
+    ],
+)
+def test_a_mistake_names_the_file_and_the_cause(configured, file, message):
+    with pytest.raises(ServeError, match=rf"config\.toml.*{message}"):
+        configured(file=file)
+
+
+def test_a_bad_variable_or_an_absent_file_is_named(configured):
+    with pytest.raises(ServeError, match="MLXSERVE_PORT: expected"):
+        configured(MLXSERVE_PORT="http")
+    with pytest.raises(ServeError, match=r"cannot read the settings file absent\.toml"):
+        load_config({}, {"MLXSERVE_CONFIG": "absent.toml"})

@@ -1,0 +1,145 @@
+"""Workers that die or freeze, and clients that leave."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from tests.support.server import Server, eventually
+
+
+def gone(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+@contextlib.contextmanager
+def leaving(server, **body):
+    """A request whose client hangs up when the block ends."""
+    content = json.dumps({"ignore_eos": True} | body)
+    head = f"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {len(content)}\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as connection:
+        connection.sendall((head + content).encode())
+        yield
+
+
+@pytest.fixture(scope="module")
+def single(models):
+    with Server("-m", models / "llama", "--max-batch", 1, "--stall-timeout", 3) as server:
+        server.chat("any")
+        yield server
+
+
+def counts(server):
+    worker = server.worker("llama")
+    return worker["running"], worker["waiting"]
+
+
+def test_a_dead_worker_fails_only_its_own_requests_and_is_reloaded(server):
+    with (
+        server.endless("qwen3") as first,
+        server.endless("qwen3") as second,
+        server.endless("llama") as other,
+        ThreadPoolExecutor() as pool,
+    ):
+        whole = pool.submit(server.chat, "qwen3", max_tokens=None, ignore_eos=True)
+        eventually(lambda: server.worker("qwen3")["running"] == 3)
+        os.kill(server.worker("qwen3")["pid"], signal.SIGKILL)
+        for stream in (first, second):
+            with pytest.raises(openai.APIError, match="worker for qwen3 was ended by signal 9"):
+                list(stream)
+        with pytest.raises(openai.InternalServerError, match="signal 9"):
+            whole.result()
+        assert server.models()["qwen3"]["status"]["failed"]
+        assert server.worker("llama")["running"] == 1
+        assert next(other).choices
+    assert server.chat("qwen3").choices
+    assert server.models()["qwen3"]["status"] == {"value": "loaded"}
+
+
+def test_one_model_is_loaded_at_the_start_and_answers_to_any_name(single):
+    assert single.states() == {"llama": "loaded"}
+    assert single.chat("gpt-4o").model == "llama"
+    assert single.http.post("/v1/completions", json={"prompt": "a", "max_tokens": 1}).is_success
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_frees_a_sequence_that_is_decoding_or_queued(single, stream):
+    with leaving(single, prompt="a", stream=stream):
+        eventually(lambda: counts(single) == (1, 0))
+        with leaving(single, prompt="b", stream=stream):
+            eventually(lambda: counts(single) == (1, 1))
+        eventually(lambda: counts(single) == (1, 0))
+    eventually(lambda: counts(single) == (0, 0))
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_disconnect_ends_a_prefill_and_what_was_computed_is_kept(single, stream):
+    prompt = str(stream) * 100_000
+    with leaving(single, prompt=prompt[:400_000], stream=stream):
+        eventually(lambda: counts(single) == (1, 0))
+    eventually(lambda: counts(single) == (0, 0))
+    assert single.complete("llama", prompt[:100], max_tokens=1).timings["cache_n"] == 99
+
+
+def test_a_frozen_engine_fails_health_while_its_streams_get_heartbeats(single):
+    with single.endless("llama"), single.chat("llama", stream=True) as queued:
+        next(queued)
+        with frozen(single.worker("llama")["pid"]):
+            heartbeat = next(queued).choices[0]
+            assert (heartbeat.delta.content, heartbeat.finish_reason) == (None, None)
+            health = single.http.get("/health")
+            assert health.status_code == 503
+            assert "llama has made no progress" in health.json()["error"]["message"]
+        eventually(lambda: single.http.get("/health").status_code == 200)
+
+
+def test_health_fails_while_the_one_model_is_dead_and_it_comes_back_unasked(single):
+    os.kill(single.worker("llama")["pid"], signal.SIGKILL)
+    eventually(lambda: single.http.get("/health").status_code == 503)
+    eventually(lambda: single.http.get("/health").status_code == 200)
+    assert single.states() == {"llama": "loaded"}
+
+
+@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+def test_workers_end_with_the_front(models, how):
+    with Server("--models-dir", models) as server:
+        server.chat("llama")
+        with server.endless("llama") as stream:
+            workers = psutil.Process(server.process.pid).children()
+            assert len(workers) == 2, "the model's, and a spare"
+            server.process.send_signal(how)
+            if how != signal.SIGKILL:
+                with pytest.raises(openai.APIError, match="shutting down"):
+                    list(stream)
+            server.process.wait()
+        eventually(lambda: all(map(gone, workers)))
+
+
+def test_the_front_maps_neither_mlx_nor_a_tokenizer(server):
+    if not hasattr(psutil.Process, "memory_maps"):
+        pytest.skip("psutil cannot list a process's libraries here")
+
+    def libraries(pid):
+        paths = [each.path for each in psutil.Process(pid).memory_maps()]
+        return {name for name in ("libmlx", "tokenizers") if any(name in path for path in paths)}
+
+    server.chat("llama")
+    assert libraries(server.worker("llama")["pid"]) == {"libmlx", "tokenizers"}
+    assert libraries(server.process.pid) == set()

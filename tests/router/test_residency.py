@@ -1,0 +1,151 @@
+"""Loading, evicting and unloading, on a real server."""
+
+import contextlib
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import psutil
+import pytest
+
+from tests.support import checkpoints
+from tests.support.server import Server, eventually
+
+
+def loaded(server):
+    return {name for name, state in server.states().items() if state != "unloaded"}
+
+
+@contextlib.contextmanager
+def watching(server):
+    """Gives a function that reads the next changes from /models/sse."""
+    with server.http.stream("GET", "/models/sse") as response:
+        events = (json.loads(line[5:]) for line in response.iter_lines() if line[:5] == "data:")
+        changes = ((each["model"], each["data"]["status"]) for each in events)
+        yield lambda count: [next(changes) for _ in range(count)]
+
+
+@pytest.fixture(scope="module")
+def folder(models, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("catalog")
+    for name in "abc":
+        checkpoints.copy(models / "llama", folder / name)
+    (folder / "alias").symlink_to(folder / "a")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def _two_slots(folder):
+    with Server("--models-dir", folder, "--models-max", 2) as server:
+        yield server
+
+
+@pytest.fixture
+def router(_two_slots):
+    for name in loaded(_two_slots):
+        _two_slots.http.post("/models/unload", json={"model": name}).raise_for_status()
+    return _two_slots
+
+
+def test_requests_under_any_name_share_one_load_whatever_rescans_meanwhile(router):
+    with watching(router) as changes, ThreadPoolExecutor(6) as pool:
+        replies = [pool.submit(router.chat, name) for name in ("a", "A", "alias") * 2]
+        eventually(lambda: router.models() and all(each.done() for each in replies))
+        assert {each.result().model for each in replies} == {"a"}
+        router.http.post("/models/unload", json={"model": "ALIAS"})
+        assert changes(3) == [("a", "loading"), ("a", "loaded"), ("a", "unloaded")]
+
+
+def test_load_and_unload_start_and_end_a_process(router):
+    assert router.http.post("/models/load", json={"model": "b"}).json() == {"success": True}
+    assert router.states() == {"a": "unloaded", "b": "loaded", "c": "unloaded"}
+    pid = router.worker("b")["pid"]
+    assert psutil.Process(pid).ppid() == router.process.pid
+    assert router.http.post("/models/unload", json={"model": "b"}).json() == {"success": True}
+    assert not psutil.pid_exists(pid)
+    assert loaded(router) == set()
+
+
+def test_the_least_recently_used_idle_model_makes_way(router):
+    for name in "abac":
+        router.chat(name)
+    assert loaded(router) == {"a", "c"}
+    with router.endless("a"):
+        router.chat("c")
+        router.chat("b")
+        assert loaded(router) == {"a", "b"}
+
+
+def test_a_bad_request_or_the_tokenizer_loads_and_evicts_nothing(router):
+    router.chat("a")
+    router.chat("b")
+    with pytest.raises(openai.BadRequestError):
+        router.complete("c", [9999], stream=True)
+    assert router.http.post("/tokenize", json={"model": "c", "content": "A"}).json()["tokens"] == [
+        65
+    ]
+    assert loaded(router) == {"a", "b"}
+
+
+def test_a_request_waits_for_a_busy_model_to_finish(router):
+    with router.endless("a"), router.endless("b") as busy, ThreadPoolExecutor() as pool:
+        waiting = pool.submit(router.chat, "c")
+        router.http.post("/tokenize", json={"model": "c", "content": ""})
+        for _ in range(50):
+            next(busy)
+        assert not waiting.done()
+        assert loaded(router) == {"a", "b"}
+        busy.close()
+        assert waiting.result().model == "c"
+        assert loaded(router) == {"a", "c"}
+
+
+def test_a_request_during_an_unload_never_makes_a_second_copy(router):
+    with router.endless("a") as busy, watching(router) as changes, ThreadPoolExecutor() as pool:
+        first = router.worker("a")["pid"]
+        unloading = pool.submit(router.http.post, "/models/unload", json={"model": "a"})
+        for _ in range(200):
+            next(busy)
+        asking = pool.submit(router.chat, "a")
+        router.http.post("/tokenize", json={"model": "a", "content": ""})
+        assert not unloading.done()
+        assert not asking.done()
+        assert router.worker("a")["pid"] == first
+        busy.close()
+        assert unloading.result().status_code == 200
+        assert asking.result().model == "a"
+        assert changes(3) == [("a", "unloaded"), ("a", "loading"), ("a", "loaded")]
+        assert not psutil.pid_exists(first)
+
+
+def test_models_come_and_go_without_a_restart(router, folder):
+    checkpoints.copy(folder / "a", folder / "org" / "new")
+    assert router.chat("org/new").model == router.client.models.retrieve("org/new").id == "org/new"
+    shutil.rmtree(folder / "org")
+    assert router.chat("org/new").choices
+    router.http.post("/models/unload", json={"model": "org/new"})
+    assert [each.id for each in router.client.models.list()] == ["a", "b", "c"]
+
+
+@pytest.mark.parametrize(("flag", "value"), [("--models-max", 1), ("--memory-limit", "300MB")])
+def test_after_the_queue_timeout_a_503_names_the_holder_and_the_setting(folder, flag, value):
+    with Server("--models-dir", folder, flag, value, "--queue-timeout", 0.2) as server:
+        with server.endless("a"):
+            for stream in (False, True):
+                with pytest.raises(openai.APIStatusError, match=f"held by a.*{flag}") as raised:
+                    server.chat("b", stream=stream)
+                assert raised.value.status_code == 503
+        eventually(lambda: not server.worker("a")["running"])
+        server.chat("b")
+        assert loaded(server) == {"b"}
+
+
+def test_an_absent_folder_is_a_message_and_may_appear_later(models, tmp_path):
+    with Server("--models-dir", tmp_path / "usb") as server:
+        assert "usb does not exist" in server.log
+        assert "usb does not exist" in server.http.get("/models").json()["warnings"][0]
+        with pytest.raises(openai.NotFoundError, match="usb does not exist"):
+            server.chat("a")
+        checkpoints.copy(models / "llama", tmp_path / "usb" / "a")
+        assert server.states() == {"a": "unloaded"}

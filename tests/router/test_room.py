@@ -1,0 +1,29 @@
+from dataclasses import dataclass
+
+from mlxserve.router.room import make_room
+
+
+@dataclass
+class Holder:
+    last_used: float
+    footprint: int
+    idle: bool = True
+
+
+BUSY, OLD, NEW = Holder(0, 4, idle=False), Holder(1, 2), Holder(2, 3)
+
+
+def test_only_as_many_as_needed_go_and_the_oldest_first():
+    holders = [NEW, BUSY, OLD]
+    assert make_room(holders, 1, memory=10, models_max=None) == []
+    assert make_room(holders, 3, memory=10, models_max=None) == [OLD]
+    assert make_room(holders, 6, memory=10, models_max=0) == [OLD, NEW]
+    assert make_room(holders, 1, memory=10, models_max=3) == [OLD]
+
+
+def test_nothing_goes_if_a_busy_model_would_have_to():
+    assert make_room([NEW, BUSY, OLD], 7, memory=10, models_max=None) is None
+
+
+def test_a_model_past_the_limit_runs_alone():
+    assert make_room([NEW, OLD], 99, memory=10, models_max=None) == [OLD, NEW]

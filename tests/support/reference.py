@@ -1,0 +1,42 @@
+"""What mlx-lm's own loop makes of a prompt: one sequence, on its own caches."""
+
+import functools
+
+import mlx.core as mx
+import numpy as np
+from mlx_lm.generate import generate_step
+from mlx_lm.utils import load_model
+
+# Float32 rounding stays under a tenth of this. A wrong position or key is a hundred times over.
+TOLERANCE = 5e-4
+
+
+@functools.cache
+def plain_model(folder):
+    model, _ = load_model(folder)
+    model.set_dtype(mx.float32)
+    return model
+
+
+def logprobs(folder, prompt, reply):
+    """[token of the reply, vocabulary], with the loop made to say that reply."""
+    forced = iter([*reply, 0])
+    steps = generate_step(
+        mx.array(prompt),
+        plain_model(folder),
+        max_tokens=len(reply),
+        sampler=lambda _: mx.array([next(forced)]),
+    )
+    return np.array([row.tolist() for _, row in steps])
+
+
+def greedy(folder, prompt, count):
+    steps = generate_step(mx.array(prompt), plain_model(folder), max_tokens=count)
+    return [token for token, _ in steps]
+
+
+def error(folder, prompt, reply, scored):
+    """The largest difference from it, given each step's (token, log-probability) pairs."""
+    expected = logprobs(folder, prompt, reply)
+    pairs = zip(expected, scored, strict=True)
+    return max(abs(row[token] - value) for row, step in pairs for token, value in step)

@@ -1,0 +1,112 @@
+"""The installed command, as a user runs it."""
+
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import httpx
+import openai
+
+COMMAND = str(Path(sys.executable).with_name("mlxserve"))
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def environment(**changes):
+    """Without the settings of whoever runs the tests."""
+    kept = {key: value for key, value in os.environ.items() if not key.startswith("MLXSERVE_")}
+    return kept | {"MLXSERVE_CONFIG": os.devnull} | {k: str(v) for k, v in changes.items()}
+
+
+def mlxserve(*arguments, stdin="", **variables):
+    command = [COMMAND, *map(str, arguments)]
+    env = environment(**variables)
+    return subprocess.run(command, input=stdin, capture_output=True, text=True, env=env)
+
+
+def eventually(condition, seconds=60):
+    """The condition's first true value. The limit is only there to end a test that has failed."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+class Server:
+    def __init__(self, *arguments, **variables):
+        self._command = [COMMAND, "serve", "--port", "0", *map(str, arguments)]
+        self._env = environment(**variables)
+
+    def __enter__(self):
+        with contextlib.ExitStack() as stack:
+            self._log = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "log"
+            with self._log.open("w") as log:
+                self.process = subprocess.Popen(self._command, stderr=log, env=self._env)
+            stack.enter_context(self.process)
+            stack.callback(self.process.terminate)
+            self.url = eventually(self._address)
+            self.http = httpx.Client(base_url=self.url, timeout=120, trust_env=False)
+            self.client = openai.OpenAI(
+                base_url=f"{self.url}/v1",
+                api_key="unused",
+                max_retries=0,
+                timeout=120,
+                _strict_response_validation=True,
+            )
+            stack.enter_context(self.http)
+            stack.enter_context(self.client)
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *details):
+        log = self.log
+        self._stack.close()
+        assert "Traceback" not in log, log
+
+    def _address(self):
+        assert self.process.poll() is None, self.log
+        found = re.search(r" at (http://\S+)\n", self.log)
+        return found and found[1]
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def chat(self, model, messages=HELLO, **options):
+        """Every option goes in the body as it is, whether or not the client knows it."""
+        stream = options.pop("stream", False)
+        body = {"max_tokens": 4} | options
+        return self.client.chat.completions.create(
+            model=model, messages=messages, stream=stream, extra_body=body
+        )
+
+    def complete(self, model, prompt, **options):
+        return self.client.completions.create(model=model, prompt=prompt, extra_body=options)
+
+    def endless(self, model):
+        """A stream that is being decoded, and keeps its model busy until it is closed."""
+        stream = self.chat(model, stream=True, max_tokens=None, ignore_eos=True, logprobs=True)
+        next(chunk for chunk in stream if chunk.choices[0].logprobs)
+        return stream
+
+    def events(self, path, **body):
+        """The data lines of a stream, as they were sent."""
+        response = self.http.post(path, json=body | {"stream": True})
+        assert response.status_code == 200, response.text
+        lines = [line.removeprefix("data: ") for line in response.text.split("\n\n") if line]
+        return [line if line == "[DONE]" else json.loads(line) for line in lines]
+
+    def models(self):
+        return {each["id"]: each for each in self.http.get("/models").json()["data"]}
+
+    def states(self):
+        return {name: each["status"]["value"] for name, each in self.models().items()}
+
+    def worker(self, model):
+        return self.models()[model].get("worker", {})

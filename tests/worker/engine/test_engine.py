@@ -1,0 +1,199 @@
+import gc
+import io
+
+import mlx.core as mx
+import numpy as np
+import pytest
+
+from mlxserve.worker.engine import pace
+from mlxserve.worker.engine.batch import Batch, Flight
+from mlxserve.worker.engine.cache import BatchCache
+from tests.support.checkpoints import FAMILIES, UNBATCHED
+from tests.support.engine import Rig, reply, text_model, tokens
+from tests.support.reference import TOLERANCE
+
+layer_kinds = pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3.5"])
+
+
+@pytest.fixture
+def passes(models, monkeypatch):
+    """The shape of each forward pass of the Llama."""
+    model, shapes = text_model(models / "llama", True), []
+    forward = model.forward
+
+    def recording(tokens, cache):
+        shapes.append(tokens.shape)
+        return forward(tokens, cache)
+
+    monkeypatch.setattr(model, "forward", recording)
+    return shapes
+
+
+def test_a_step_is_launched_before_the_last_one_is_read(models, monkeypatch):
+    rig, order = Rig(models / "llama"), []
+    rig.step_until(rig.add(tokens(5), 50), 2)
+    launch, read = Batch.launch, Flight.read
+    monkeypatch.setattr(Batch, "launch", lambda self: order.append("launch") or launch(self))
+    monkeypatch.setattr(Flight, "read", lambda self: order.append("read") or read(self))
+    rig.step(3)
+    assert order == ["launch", "read"] * 3
+
+
+def test_seeds_penalties_and_logprobs_share_one_pass(models, passes):
+    rig = Rig(models / "llama")
+    options = [{}, {"seed": 5}, {"presence_penalty": 1}, {"logit_bias": {1: 2}}, {"top_p": 0.5}]
+    sequences = [rig.add(tokens(5, row), 50, **each) for row, each in enumerate(options)]
+    rig.step_until(sequences[-1], 2)
+    passes.clear()
+    rig.step(3)
+    assert passes == [(5, 1)] * 3
+
+
+def test_decoding_goes_on_between_the_chunks_of_a_prefill(models, monkeypatch):
+    monkeypatch.setattr(pace, "SHARED_SECONDS", 0.002)
+    rig = Rig(models / "llama")
+    decoding = rig.add(tokens(5), 10_000)
+    rig.step_until(decoding, 2)
+    long = rig.add(tokens(1500, 1))
+    progress = set()
+    while long.to_prefill:
+        rig.step()
+        progress.add((long.computed, decoding.generated))
+    assert len({computed for computed, _ in progress}) > 3
+    assert len({generated for _, generated in progress}) > 3
+
+
+def test_every_forward_pass_is_bounded_however_fast_the_device(models, passes, monkeypatch):
+    monkeypatch.setattr(pace, "ALONE_SECONDS", 1e6)
+    Rig(models / "llama").run(tokens(5000))
+    assert max(count for _, count in passes) == pace.MAX_TOKENS
+
+
+def test_chunks_shrink_as_the_context_grows():
+    assert pace.bounded(2048, 0) == 2048
+    assert pace.bounded(2048, 100_000) == 328
+    assert pace.bounded(2048, 10_000_000) == pace.MIN_TOKENS
+
+
+@layer_kinds
+def test_a_cancelled_prefill_is_resumed_by_its_retry(models, family, monkeypatch):
+    monkeypatch.setattr(pace, "ALONE_SECONDS", 0.002)
+    rig = Rig(models / family)
+    first = rig.add(tokens(900))
+    while not first.computed:
+        rig.step()
+    first.finished = True
+    rig.step()
+    assert not rig.engine.busy
+    retry = rig.run(tokens(900))
+    assert 0 < retry.cached == first.computed < 899
+    assert rig.error(retry) < TOLERANCE
+
+
+def test_a_cancelled_sequence_is_gone_within_a_step(models):
+    rig = Rig(models / "llama", max_batch=1)
+    decoding, queued = rig.add(tokens(5), 1000), rig.add(tokens(5, 1))
+    rig.step_until(decoding, 3)
+    decoding.finished = queued.finished = True
+    rig.step()
+    assert not rig.engine.busy
+    assert (decoding.generated, queued.generated) == (3, 0)
+
+
+@layer_kinds
+def test_prompts_that_arrive_together_compute_their_shared_start_once(models, family):
+    rig = Rig(models / family)
+    sequences = [rig.add(tokens(90) + [row] * 10, seed=row) for row in range(4)]
+    rig.drain()
+    assert [each.cached for each in sequences] == [0, 90, 90, 90]
+    assert rig.error(*sequences) < TOLERANCE
+
+
+@layer_kinds
+def test_a_system_prompt_is_shared_and_a_branch_resumes_at_a_message_boundary(models, family):
+    rig = Rig(models / family)
+    system, question, answer = tokens(50), [1] * 45, [2] * 200
+    rig.run(system + question + answer + [3] * 20, boundaries=[50, 95, 295])
+    other = rig.run(system + [4] * 30, boundaries=[50])
+    branch = rig.run(system + question + [5] * 30, boundaries=[50, 95])
+    assert (other.cached, branch.cached) == (50, 95)
+    assert rig.error(other, branch) < TOLERANCE
+
+
+def test_no_prefix_cache_means_no_hits(models):
+    rig = Rig(models / "llama", prefix_bytes=0)
+    first, second = rig.run(tokens(50)), rig.run(tokens(50))
+    assert (second.cached, rig.engine.prefixes.bytes) == (0, 0)
+    assert reply(first) == reply(second)
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *UNBATCHED])
+def test_nothing_piles_up_behind_the_cache(models, family):
+    """Metal allows 499,000 buffers. A lazy graph that grows by a node a token runs out of them."""
+
+    def pending_and_alive():
+        gc.collect()
+        mx.synchronize()
+        graph = io.StringIO()
+        arrays = [each for each in gc.get_objects() if isinstance(each, mx.array)]
+        held = [array for batch in rig.engine._batches.values() for array in batch.cache.arrays()]
+        mx.export_to_dot(graph, *held, *arrays)
+        return graph.getvalue().count("shape=rectangle"), len(arrays) + len(held)
+
+    rig = Rig(models / family)
+    sequences = [rig.add(tokens(5 + row), 1000, frequency_penalty=0.1) for row in range(3)]
+    rig.step_until(sequences[0], 10)
+    before = pending_and_alive()
+    rig.step(60)
+    assert pending_and_alive() == before
+
+
+@pytest.mark.parametrize("lengths", [(20,), (20, 20), (20, 31)])
+def test_an_append_writes_in_place(models, lengths):
+    def addresses():
+        mx.eval(cache.arrays())
+        mx.synchronize()
+        return [np.asarray(array).ctypes.data for array in cache.arrays()]
+
+    model = text_model(models / "llama")
+    rows = [BatchCache(model) for _ in lengths]
+    for row, length in zip(rows, lengths, strict=True):
+        row.forward(mx.array([tokens(length)]))
+    cache = BatchCache(model)
+    cache.gather([(row, [0]) for row in rows])
+    before = addresses()
+    for _ in range(3):
+        cache.forward(mx.ones((len(lengths), 1), mx.int32))
+        assert addresses() == before
+
+
+class TestADeviceError:
+    def test_in_prefill_fails_only_that_sequence(self, models, monkeypatch):
+        rig = Rig(models / "llama")
+        bystander = rig.add(tokens(5), 20)
+        rig.step_until(bystander, 2)
+        doomed = rig.add(tokens(50, 1))
+        with monkeypatch.context() as patch:
+            patch.setattr(Batch, "prefill", self.raise_device_error)
+            with pytest.raises(RuntimeError, match="METAL"):
+                rig.step(3)
+        rig.drain()
+        assert (doomed.finished, doomed.generated, bystander.generated) == (True, 0, 20)
+        assert rig.error(bystander) < TOLERANCE
+
+    def test_that_surfaces_late_fails_the_batch_and_empties_the_cache(self, models, monkeypatch):
+        rig = Rig(models / "llama", max_batch=2)
+        *running, queued = [rig.add(tokens(30, row), 20) for row in range(3)]
+        rig.step_until(running[1], 2)
+        assert rig.engine.prefixes.bytes
+        with monkeypatch.context() as patch:
+            patch.setattr(Flight, "read", self.raise_device_error)
+            outcome = rig.engine.step()
+        assert [sequence for sequence, _ in outcome.failed] == running
+        assert rig.engine.prefixes.bytes == 0
+        rig.drain()
+        assert rig.error(queued) < TOLERANCE
+
+    @staticmethod
+    def raise_device_error(*arguments):
+        raise RuntimeError("[METAL] Command buffer execution failed")
