@@ -1,6 +1,7 @@
 """Starts a server to measure, and watches its memory."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import tempfile
@@ -26,7 +27,9 @@ def launch(command: list[str], port: int, env: Mapping[str, str] | None = None) 
     """Run a server for the length of the block. Gives its process id, once it is listening."""
     with (
         tempfile.TemporaryFile() as output,
-        subprocess.Popen(command, stdout=output, stderr=output, env=env) as server,
+        subprocess.Popen(
+            command, stdout=output, stderr=output, env={**os.environ, **(env or {})}
+        ) as server,
     ):
         try:
             while server.poll() is None and not _listening(port):

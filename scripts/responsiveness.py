@@ -1,0 +1,75 @@
+"""Measure how quick and small the front process stays, whatever its workers are doing.
+
+uv run scripts/responsiveness.py [-m MODEL]
+"""
+
+import argparse
+import os
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import psutil
+
+from mlxserve.bench.process import free_port, launch
+from mlxserve.bench.report import machine
+from mlxserve.cli.resolve import resolve_model
+from mlxserve.core.settings import Settings
+
+COMMAND = str(Path(sys.executable).with_name("mlxserve"))
+POLL_SECONDS = 0.02
+
+
+def timed(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return (time.perf_counter() - began) * 1000
+
+
+def health_during(http: httpx.Client, path: str, body: dict[str, object]) -> list[float]:
+    with ThreadPoolExecutor(1) as pool:
+        work = pool.submit(http.post, path, json=body)
+        times = []
+        while not work.done():
+            times.append(timed(lambda: http.get("/health").raise_for_status()))
+            time.sleep(POLL_SECONDS)
+        work.result().raise_for_status()
+    return times
+
+
+def one_launch(folder: Path) -> dict[str, list[float]]:
+    port = free_port()
+    command = [COMMAND, "serve", "--models-dir", str(folder), "--port", str(port)]
+    with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as http:
+        began = time.perf_counter()
+        with launch(command, port, {"MLXSERVE_CONFIG": os.devnull}) as pid:
+            http.get("/health").raise_for_status()
+            figures = {"launch to /health (ms)": [(time.perf_counter() - began) * 1000]}
+            figures["/health during a load (ms)"] = health_during(http, "/models/load", {})
+            long = {"prompt": "river " * 1000, "max_tokens": 1}
+            figures["/health during a prefill (ms)"] = health_during(http, "/v1/completions", long)
+            figures["front process, idle (MB)"] = [psutil.Process(pid).memory_info().rss / 2**20]
+    figures["mlxserve --help (ms)"] = [timed(lambda: subprocess.check_output([COMMAND, "--help"]))]
+    return figures
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--repeats", type=int, default=5, metavar="N")
+    arguments = parser.parse_args()
+    entry = resolve_model(Settings(model=arguments.model))
+    runs = [one_launch(entry.path) for _ in range(arguments.repeats)]
+    print(f"{entry.id}\n{machine()}\n\n{'':32}{'median':>8}{'worst':>8}{'samples':>9}")
+    for name in runs[0]:
+        values = [value for run in runs for value in run[name]]
+        print(f"{name:32}{statistics.median(values):8.1f}{max(values):8.1f}{len(values):9}")
+
+
+if __name__ == "__main__":
+    main()
