@@ -1,9 +1,11 @@
 """Turns MODEL into a folder. Only a command line can name a path or cause a download."""
 
+import contextlib
 import logging
 import re
 import sys
 from pathlib import Path
+from typing import Any
 
 from mlxserve.core.checkpoint import weight_files
 from mlxserve.core.errors import ServeError, describe
@@ -55,11 +57,22 @@ def _is_whole(snapshot: Path) -> bool:
 
 def _download(repository: str, with_code: bool) -> Entry:
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils.tqdm import tqdm
+
+    class Bar(tqdm):
+        """The hub leaves its bars open, and they would be drawn again after the answer."""
+
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
+            bars.callback(self.close)
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     patterns = [*_NEEDED, "*.py"] if with_code else _NEEDED
     try:
-        folder = snapshot_download(repository, allow_patterns=patterns, ignore_patterns=["*/*"])
+        with contextlib.ExitStack() as bars:
+            folder = snapshot_download(
+                repository, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Bar
+            )
     except Exception as error:
         raise ServeError(
             f"{repository} is not a local model, and downloading it from Hugging Face failed "
