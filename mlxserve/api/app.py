@@ -1,5 +1,7 @@
 """The table of routes."""
 
+from collections import Counter
+
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
@@ -14,6 +16,7 @@ from mlxserve.router.router import Router
 
 ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/v1/chat/completions", openai.chat_completions),
+    ("POST", "/v1/chat/completions/input_tokens", tokens.input_tokens),
     ("POST", "/v1/completions", openai.completions),
     ("GET", "/v1/models", models.list_models),
     ("GET", "/v1/models/{name:path}", models.get_model),
@@ -30,10 +33,14 @@ ROUTES: list[tuple[str, str, Handler]] = [
 
 
 def create_app(router: Router) -> Starlette:
+    statuses: Counter[int] = Counter()
     routes = [
-        Route(path, Endpoint(router, handler), methods=[method]) for method, path, handler in ROUTES
+        Route(path, Endpoint(router, handler, statuses), methods=[method])
+        for method, path, handler in ROUTES
     ]
-    return Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
+    app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
+    app.state.statuses = statuses
+    return app
 
 
 async def _no_such_route(request: HttpRequest, error: Exception) -> Response:

@@ -1,7 +1,11 @@
 """What every route shares: reading a body, answering in JSON, errors and disconnects."""
 
 import asyncio
+import contextlib
 import logging
+import re
+from codecs import BOM_UTF8
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
@@ -9,7 +13,7 @@ import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mlxserve.core.errors import Fault, ServeError, describe
 from mlxserve.router.router import Router
@@ -17,7 +21,17 @@ from mlxserve.router.router import Router
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Handler = Callable[[Router, HttpRequest], Awaitable[ASGIApp]]
+# nginx's status for a client that left before its answer.
+CLIENT_LEFT = 499
+
+
+class Call(HttpRequest):
+    """A request whose body has been read, into one buffer that grew in place."""
+
+    content: bytearray
+
+
+Handler = Callable[[Router, Call], Awaitable[ASGIApp]]
 
 STATUS = {
     Fault.INVALID: 400,
@@ -38,24 +52,38 @@ _HEADERS = {
 class Endpoint:
     """Runs a handler and its response, and cancels both the moment that the client leaves."""
 
-    def __init__(self, router: Router, handler: Handler) -> None:
+    def __init__(self, router: Router, handler: Handler, statuses: Counter[int]) -> None:
         self._router = router
+        self._statuses = statuses
         self._handler = handler
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = HttpRequest(scope, receive)
-        try:
-            await request.body()
-        except ClientDisconnect:
-            return
+        request, status, answered = Call(scope, receive), 0, False
+
+        async def noting(message: Message) -> None:
+            nonlocal status, answered
+            status = message.get("status", status)
+            answered = "body" in message and not message.get("more_body")
+            await send(message)
+
+        with contextlib.suppress(ClientDisconnect):
+            request.content = bytearray()
+            async for chunk in request.stream():
+                request.content += chunk
+            await self._answer_unless_left(request, noting)
+        self._statuses[status if answered else CLIENT_LEFT] += 1
+        if not answered and request.method == "POST":
+            log.info("%d POST %s: the client left", CLIENT_LEFT, request.url.path)
+
+    async def _answer_unless_left(self, request: Call, send: Send) -> None:
         async with asyncio.TaskGroup() as tasks:
             answering = tasks.create_task(self._answer(request, send))
             # With the body read, the only message left to receive is the disconnect.
-            leaving = asyncio.ensure_future(receive())
+            leaving = asyncio.ensure_future(request.receive())
             leaving.add_done_callback(lambda _: answering.cancel())
             answering.add_done_callback(lambda _: leaving.cancel())
 
-    async def _answer(self, request: HttpRequest, send: Send) -> None:
+    async def _answer(self, request: Call, send: Send) -> None:
         try:
             response = await self._handler(self._router, request)
         except ServeError as error:
@@ -66,10 +94,14 @@ class Endpoint:
         await response(request.scope, request.receive, send)
 
 
-def decode(body: bytes, shape: type[T]) -> T:
+def decode(body: bytes | bytearray, shape: type[T], strict: bool = True) -> T:
+    text = memoryview(body)[len(BOM_UTF8) if body.startswith(BOM_UTF8) else 0 :]
     try:
-        return msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"), type=shape)
+        return msgspec.json.decode(text, type=shape, strict=strict)
     except msgspec.ValidationError as error:
+        if strict and re.match(r"Expected `int.*got `float`", str(error)):
+            # Languages with one type of number write 40 as 40.0.
+            return decode(body, shape, strict=False)
         cause, _, path = str(error).partition(" - at `")
         field = path.rpartition("$")[2].strip(".`")
         raise ServeError(f"`{field}`: {cause}" if field else cause, field=field or None) from None

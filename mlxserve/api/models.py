@@ -5,13 +5,14 @@ from collections.abc import AsyncGenerator
 from typing import Any
 
 import msgspec
-from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
 from mlxserve import __version__
 from mlxserve.api import sse
-from mlxserve.api.http import decode, error_response, json_response
+from mlxserve.api.http import Call, decode, error_response, json_response
+from mlxserve.core import wire
 from mlxserve.core.errors import Fault, ServeError
+from mlxserve.router.catalog import Entry
 from mlxserve.router.router import Router, Status
 
 _KEEP_ALIVE_SECONDS = 15
@@ -21,28 +22,28 @@ class Named(msgspec.Struct, kw_only=True):
     model: str | None = None
 
 
-async def list_models(router: Router, request: HttpRequest) -> Response:
+async def list_models(router: Router, request: Call) -> Response:
     catalog = await router.rescan()
     data = [_model(router, router.status(entry)) for entry in catalog.entries]
     return json_response({"object": "list", "data": data, "warnings": catalog.warnings})
 
 
-async def get_model(router: Router, request: HttpRequest) -> Response:
+async def get_model(router: Router, request: Call) -> Response:
     entry = await router.find(request.path_params["name"])
     return json_response(_model(router, router.status(entry)))
 
 
-async def load(router: Router, request: HttpRequest) -> Response:
-    await router.load(await router.find(decode(await request.body(), Named).model))
+async def load(router: Router, request: Call) -> Response:
+    await router.load(await router.find(decode(request.content, Named).model))
     return json_response({"success": True})
 
 
-async def unload(router: Router, request: HttpRequest) -> Response:
-    await router.unload(await router.find(decode(await request.body(), Named).model))
+async def unload(router: Router, request: Call) -> Response:
+    await router.unload(await router.find(decode(request.content, Named).model))
     return json_response({"success": True})
 
 
-async def watch(router: Router, request: HttpRequest) -> sse.EventStream:
+async def watch(router: Router, request: Call) -> sse.EventStream:
     async def frames() -> AsyncGenerator[bytes, None]:
         with router.watch() as changes:
             yield b": watching\n\n"
@@ -61,27 +62,37 @@ async def watch(router: Router, request: HttpRequest) -> sse.EventStream:
     return sse.EventStream(frames())
 
 
-async def health(router: Router, request: HttpRequest) -> Response:
+async def health(router: Router, request: Call) -> Response:
     if problems := router.problems():
         return error_response(ServeError("; ".join(problems), Fault.UNAVAILABLE))
     return json_response({"status": "ok"})
 
 
-async def props(router: Router, request: HttpRequest) -> Response:
+async def props(router: Router, request: Call) -> Response:
+    budget = router.media.budget
     content: dict[str, Any] = {
         "role": "server" if router.only else "router",
         "build_info": f"mlxserve {__version__}",
         "models_autoload": True,
         "max_instances": router.settings.models_max or 0,
+        "responses": request.app.state.statuses,
+        "media": {
+            "limit_bytes": budget.limit,
+            "reserved_bytes": budget.reserved,
+            "waiting": budget.waiting,
+        },
     }
     name = request.query_params.get("model")
     if name or router.only:
         entry = await router.find(name)
         opened = await router.describe(entry)
+        inputs = _inputs(entry, opened)
         content |= {
             "model_alias": entry.id,
             "model_path": str(entry.path),
             "total_slots": router.config.settings(entry.names).max_batch,
+            "modalities": {"vision": "image" in inputs, "video": "video" in inputs, "audio": False},
+            "input_modalities": inputs,
             "chat_template": opened.chat_template,
             "default_generation_settings": {
                 "n_ctx": opened.context_length,
@@ -101,6 +112,10 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
         "owned_by": "mlxserve",
         "aliases": entry.aliases,
         "context_length": min(filter(None, limits), default=None),
+        "architecture": {
+            "input_modalities": _inputs(entry, status.opened),
+            "output_modalities": ["text"],
+        },
         "status": {"value": status.state} | _failure(status),
     }
     if status.opened:
@@ -114,6 +129,12 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
             "unbatched_because": status.loaded.unbatched_because,
         }
     return content
+
+
+def _inputs(entry: Entry, opened: wire.Opened | None) -> list[str]:
+    """A worker may have found that a processor which is there does not work."""
+    blind = entry.blind_because or (opened and isinstance(opened.sight, str))
+    return ["text"] if blind else ["text", "image", "video"]
 
 
 def _failure(status: Status) -> dict[str, Any]:

@@ -1,11 +1,10 @@
-"""llama-server's tokenizer routes. None of them loads a model's weights."""
+"""The routes that tokenize and count. None of them loads a model's weights."""
 
 from typing import Any
 
-from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 
-from mlxserve.api.http import decode, json_response
+from mlxserve.api.http import Call, decode, json_response
 from mlxserve.api.models import Named
 from mlxserve.api.openai.bodies import ChatBody, TokenId, read_body
 from mlxserve.core import wire
@@ -22,8 +21,8 @@ class DetokenizeBody(Named, kw_only=True):
     tokens: list[TokenId]
 
 
-async def tokenize(router: Router, request: HttpRequest) -> Response:
-    body = decode(await request.body(), TokenizeBody)
+async def tokenize(router: Router, request: Call) -> Response:
+    body = decode(request.content, TokenizeBody)
     command = wire.Tokenize(body.content, body.add_special)
     answer = await router.ask(await router.find(body.model), command, wire.Tokens)
     if not body.with_pieces:
@@ -32,19 +31,25 @@ async def tokenize(router: Router, request: HttpRequest) -> Response:
     return json_response({"tokens": [{"id": id, "piece": _show(piece)} for id, piece in pairs]})
 
 
-async def detokenize(router: Router, request: HttpRequest) -> Response:
-    body = decode(await request.body(), DetokenizeBody)
+async def detokenize(router: Router, request: Call) -> Response:
+    body = decode(request.content, DetokenizeBody)
     answer = await router.ask(
         await router.find(body.model), wire.Detokenize(body.tokens), wire.Text
     )
     return json_response({"content": answer.text})
 
 
-async def apply_template(router: Router, request: HttpRequest) -> Response:
-    body = read_body(await request.body(), ChatBody)
-    command = wire.Render(body.chat_prompt())
-    answer = await router.ask(await router.find(body.model), command, wire.Text)
-    return json_response({"prompt": answer.text})
+async def apply_template(router: Router, request: Call) -> Response:
+    body = read_body(request.content, ChatBody)
+    return json_response(
+        {"prompt": await router.render(await router.find(body.model), body.request())}
+    )
+
+
+async def input_tokens(router: Router, request: Call) -> Response:
+    body = read_body(request.content, ChatBody)
+    count = await router.count(await router.find(body.model), body.request())
+    return json_response({"input_tokens": count})
 
 
 def _show(piece: bytes) -> Any:

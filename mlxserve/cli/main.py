@@ -1,6 +1,7 @@
 """Parses the command line. A command's module is imported only to run it, so --help is quick."""
 
 import argparse
+import functools
 import importlib
 import logging
 import os
@@ -11,6 +12,7 @@ from mlxserve import __version__
 from mlxserve.core.config import DEFAULT_FILE, load_config
 from mlxserve.core.errors import ServeError, describe
 from mlxserve.core.settings import OPTIONS, Settings, flag_name, integer
+from mlxserve.core.units import format_size
 
 
 class _Parser(argparse.ArgumentParser):
@@ -31,6 +33,15 @@ def build_parser() -> argparse.ArgumentParser:
 
     run = command("run", "Answer one prompt.")
     run.add_argument("-p", "--prompt", help="the question (default: standard input)")
+    for kind in ("image", "video"):
+        run.add_argument(
+            f"--{kind}",
+            dest="media",
+            action="append",
+            type=functools.partial(_tagged, kind),
+            metavar="FILE",
+            help="a file or URL to show ahead of the question; may be repeated",
+        )
     run.add_argument("--system", metavar="TEXT", help="a system prompt")
     run.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
     run.add_argument("-n", "--max-tokens", type=int, metavar="N", help="the longest reply")
@@ -58,6 +69,10 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _tagged(kind: str, location: str) -> tuple[str, str]:
+    return kind, location
+
+
 def _count(text: str) -> int:
     try:
         return integer(1)(text)
@@ -79,6 +94,7 @@ def _add_settings(parser: argparse.ArgumentParser, for_server: bool) -> None:
             continue
         flags = [*filter(None, [option.short]), flag_name(name)]
         default = getattr(Settings(), name)
+        default = format_size(default) if default and option.metavar == "SIZE" else default
         text = option.help.replace("%", "%%") + (f" (default: {default})" if default else "")
         if option.metavar is None:
             group.add_argument(*flags, action=argparse.BooleanOptionalAction, help=text)

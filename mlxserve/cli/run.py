@@ -3,53 +3,67 @@
 import argparse
 import asyncio
 import contextlib
+import dataclasses
 import json
 import sys
+from collections.abc import AsyncIterable, AsyncIterator
 
 from mlxserve.api.openai.bodies import ChatBody, CompletionBody, read_body
 from mlxserve.api.openai.replies import ChatReplies, CompletionReplies
 from mlxserve.cli.resolve import resolve_model
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
-from mlxserve.core.events import Delta, Done, collect
+from mlxserve.core.events import Delta, Done, Event, Started, collect
 from mlxserve.core.request import Request
+from mlxserve.media.loader import Loader
 from mlxserve.router.catalog import Entry
 from mlxserve.router.router import Router
 
-_FLAGS = {"temperature": "--temp", "max_tokens": "--max-tokens", "seed": "--seed"}
-
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
-    request = _request(arguments)
-    entry = resolve_model(config.settings())
-    asyncio.run(_run(Router(config, entry), entry, request, arguments))
+    try:
+        request = _request(arguments)
+        entry = resolve_model(config.settings())
+        # Whoever types a file or a URL may read it.
+        settings = dataclasses.replace(config.settings(), allow_private_urls=True)
+        router = Router(config, Loader(settings, allowlist=None), entry)
+        asyncio.run(_run(router, entry, request, arguments))
+    except ServeError as error:
+        raise ServeError(_in_flags(error, arguments)) from error
 
 
 def _request(arguments: argparse.Namespace) -> Request:
     """Built as a body, so that flags have the ranges and the meanings of the API's fields."""
-    text = arguments.prompt
+    text, media = arguments.prompt, arguments.media or []
     if text is None and not sys.stdin.isatty():
         text = sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
-    if not text:
+    if not text and not media:
         raise ServeError("give a prompt with -p, or on standard input")
-    if arguments.raw and arguments.system:
-        raise ServeError("--system needs the chat template, which --raw turns off")
+    if arguments.raw and (arguments.system or media):
+        raise ServeError("--system, --image and --video need the template, which --raw turns off")
     system = [{"role": "system", "content": arguments.system}] if arguments.system else []
+    parts = [{"type": f"{kind}_url", f"{kind}_url": location} for kind, location in media]
+    question = {"role": "user", "content": [*parts, {"type": "text", "text": text or ""}]}
     body = {
         "prompt": text,
-        "messages": [*system, {"role": "user", "content": text}],
+        "messages": [*system, question],
         "temperature": arguments.temp,
         "max_tokens": arguments.max_tokens,
         "seed": arguments.seed,
     }
     encoded = json.dumps(body).encode()
-    try:
-        if arguments.raw:
-            return read_body(encoded, CompletionBody).request()
-        return read_body(encoded, ChatBody).request()
-    except ServeError as error:
-        flag = _FLAGS.get(error.field or "", "the prompt")
-        raise ServeError(error.message.replace(f"`{error.field}`", flag)) from None
+    if arguments.raw:
+        return read_body(encoded, CompletionBody).request()
+    return read_body(encoded, ChatBody).request()
+
+
+def _in_flags(error: ServeError, arguments: argparse.Namespace) -> str:
+    """The message, with what the user typed in the place of the body's field."""
+    typed = {"temperature": "--temp", "max_tokens": "--max-tokens", "seed": "--seed"} | {
+        f"messages[{int(bool(arguments.system))}].content[{index}]": f"--{kind} {location[:200]}"
+        for index, (kind, location) in enumerate(arguments.media or [])
+    }
+    return error.message.replace(f"`{error.field}`", typed.get(error.field or "", "the prompt"))
 
 
 async def _run(
@@ -60,24 +74,34 @@ async def _run(
         events = await stack.enter_async_context(
             contextlib.aclosing(router.generate(entry, request))
         )
-        if arguments.json:
-            choices, done = await collect(events)
-            replies = (CompletionReplies if arguments.raw else ChatReplies)(entry.id, request)
-            print(json.dumps(replies.whole(choices, done), ensure_ascii=False, indent=2))
-            _report(done)
-            return
-        line_open = False
-        try:
-            async for event in events:
-                if isinstance(event, Delta):
-                    print(event.text, end="", flush=True)
-                    line_open = not event.text.endswith("\n")
-                elif isinstance(event, Done):
-                    done = event
-        finally:
-            if line_open:
-                print(flush=True)
-        _report(done)
+        choices, done = await collect(_shown(events, with_text=not arguments.json))
+    if arguments.json:
+        replies = (CompletionReplies if arguments.raw else ChatReplies)(entry.id, request)
+        print(json.dumps(replies.whole(choices, done), ensure_ascii=False, indent=2))
+    _report(done)
+
+
+async def _shown(events: AsyncIterable[Event], with_text: bool) -> AsyncIterator[Event]:
+    line_open = False
+    try:
+        async for event in events:
+            if isinstance(event, Started):
+                for number, times in enumerate(event.clips, start=1):
+                    print(f"clip {number}: {_spacing(times)}", file=sys.stderr)
+            elif isinstance(event, Delta) and with_text:
+                print(event.text, end="", flush=True)
+                line_open = not event.text.endswith("\n")
+            yield event
+    finally:
+        if line_open:
+            print(flush=True)
+
+
+def _spacing(times: list[float]) -> str:
+    if len(times) == 1:
+        return f"1 frame, at {times[0]:.1f} s"
+    apart = (times[-1] - times[0]) / (len(times) - 1)
+    return f"{len(times)} frames, {apart:.2f} s apart, from {times[0]:.1f} to {times[-1]:.1f} s"
 
 
 def _report(done: Done) -> None:

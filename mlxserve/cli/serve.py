@@ -13,6 +13,8 @@ from mlxserve.api.app import create_app
 from mlxserve.cli.resolve import resolve_model
 from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError
+from mlxserve.media.allowlist import Allowlist
+from mlxserve.media.loader import Loader
 from mlxserve.router.resident import State
 from mlxserve.router.router import Router
 
@@ -24,7 +26,10 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     # Before any download, so that a port in use fails at once.
     with _listen(settings.host, settings.port) as listener:
         only = resolve_model(settings) if settings.model else None
-        asyncio.run(_serve(listener, Router(config, only)))
+        allowlist = Allowlist(settings.video_dir_allowlist)
+        for warning in allowlist.warnings:
+            log.warning("%s", warning)
+        asyncio.run(_serve(listener, Router(config, Loader(settings, allowlist), only)))
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -46,10 +46,10 @@ def load_config(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Config:
     if not isinstance(models, dict) or not all(isinstance(each, dict) for each in models.values()):
         raise ServeError(f'{path}: `models` holds one section a model, such as [models."org/name"]')
     file = _parse_table(table, str(path), per_model=False)
-    if "models_dir" in file:
+    for name in file.keys() & {"models_dir", "video_dir_allowlist"}:
         # The file must mean the same wherever the server is started from.
-        file["models_dir"] = tuple(
-            str(path.parent / Path(folder).expanduser()) for folder in file["models_dir"]
+        file[name] = tuple(
+            str(path.parent / Path(each).expanduser()) for each in file[name] if each
         )
     sections = {
         name.casefold(): _parse_table(section, f'{path}, [models."{name}"]', per_model=True)

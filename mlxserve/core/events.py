@@ -27,6 +27,9 @@ class Heartbeat(Struct, frozen=True, tag=True):
 class Started(Struct, frozen=True, tag=True):
     """The model is loaded and its engine has the request."""
 
+    # For each clip, the times of the frames that the model sees.
+    clips: list[list[float]] = []
+
 
 class Delta(Struct, frozen=True, tag=True):
     choice: int

@@ -1,15 +1,20 @@
 """The neutral request, which every dialect and the CLI translate into."""
 
-from typing import Any, Literal
+from collections.abc import Iterable
+from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from mlxserve.core.parts import Part, Source
+
+T = TypeVar("T")
 Role = Literal["system", "developer", "user", "assistant"]
 
 
 class Message(Struct, frozen=True):
     role: Role
-    text: str
+    parts: list[Part]
     name: str | None = None
     reasoning: str | None = None
 
@@ -57,3 +62,24 @@ class Request(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     # How many alternatives to report beside each token's log-probability; None for neither.
     logprobs: int | None = None
+
+    def parts(self, kind: type[T]) -> list[T]:
+        chats = (prompt for prompt in self.prompts if isinstance(prompt, ChatPrompt))
+        parts = (part for chat in chats for message in chat.messages for part in message.parts)
+        return [part for part in parts if isinstance(part, kind)]
+
+    def with_media(self, decoded: Iterable[Part]) -> "Request":
+        """The same request, with these in the places of its sources."""
+        remaining = iter(decoded)
+
+        def swapped(message: Message) -> Message:
+            parts = [next(remaining) if isinstance(p, Source) else p for p in message.parts]
+            return replace(message, parts=parts)
+
+        prompts = [
+            replace(each, messages=list(map(swapped, each.messages)))
+            if isinstance(each, ChatPrompt)
+            else each
+            for each in self.prompts
+        ]
+        return replace(self, prompts=prompts)

@@ -1,11 +1,16 @@
 """Every setting, declared once. A field is a flag, an MLXSERVE_* variable and a TOML key."""
 
+import contextlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from mlxserve.core.units import parse_duration, parse_size
+
+# The most frames of one clip, and the most frames a second, that anyone may ask for.
+MAX_FRAMES = 256
+MAX_FPS = 120
 
 
 @dataclass(frozen=True)
@@ -41,6 +46,13 @@ def _one_of(*choices: str) -> Callable[[str], str]:
         return text.lower()
 
     return parse
+
+
+def _rate(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) <= MAX_FPS:
+            return float(text)
+    raise ValueError(f"expected a number above 0, up to {MAX_FPS}")
 
 
 def _switch(text: str) -> bool:
@@ -99,6 +111,33 @@ class Settings:
         "TIME",
         server_only=True,
     )
+    video_dir_allowlist: tuple[str, ...] = _setting(
+        (),
+        "a folder whose clips and pictures a request may name; may be repeated (default: none)",
+        str,
+        "DIR",
+        repeatable=True,
+        server_only=True,
+    )
+    allow_private_urls: bool = _setting(
+        False,
+        "download media from loopback, private and link-local addresses too",
+        _switch,
+        None,
+        server_only=True,
+    )
+    media_memory: int | None = _setting(
+        None,
+        "memory for all requests' decoded media (default: a quarter of the memory limit)",
+        parse_size,
+        "SIZE",
+    )
+    media_max_size: int = _setting(
+        512 * 2**20, "the most bytes in one data URI or download", parse_size, "SIZE"
+    )
+    media_timeout: float = _setting(
+        60.0, "seconds that one download may take", parse_duration, "TIME"
+    )
     log_level: str = _setting(
         "info",
         "debug, info, warning or error",
@@ -136,6 +175,26 @@ class Settings:
         "SIZE",
         per_model=True,
     )
+    image_max_pixels: int = _setting(
+        4_000_000, "larger pictures are scaled down to this", integer(1024), "N", per_model=True
+    )
+    fps: float = _setting(
+        2.0, "frames sampled from each second of a clip", _rate, "N", per_model=True
+    )
+    video_max_frames: int = _setting(
+        16,
+        "a clip's frames are thinned evenly to this many",
+        integer(1, MAX_FRAMES),
+        "N",
+        per_model=True,
+    )
+    video_mode: str = _setting(
+        "auto",
+        "frames: show clips as pictures; auto: as video, to a model that takes it",
+        _one_of("auto", "frames"),
+        "MODE",
+        per_model=True,
+    )
     trust_remote_code: bool = _setting(
         False, "run Python code that comes with a checkpoint", _switch, None, per_model=True
     )
@@ -146,6 +205,10 @@ class Settings:
             return self.memory_limit
         ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
         return int(ram * (0.6 if ram <= 16 * 2**30 else 0.66))
+
+    @property
+    def media_bytes(self) -> int:
+        return self.memory_bytes // 4 if self.media_memory is None else self.media_memory
 
 
 OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Settings)}

@@ -2,7 +2,7 @@
 
 A frame is a 4-byte length and MessagePack. The front sends (channel, command); the worker sends
 a list of (channel, answer), one list a step for all its sequences. A channel is one conversation:
-a command and its answer, or Prepare, Start and the events that follow.
+a command and its answer, or any number of Attach, then Prepare, Start and the events that follow.
 """
 
 from typing import Any
@@ -12,7 +12,8 @@ from msgspec import Struct
 
 from mlxserve.core.errors import Fault
 from mlxserve.core.events import Event
-from mlxserve.core.request import ChatPrompt, Request, Sampling
+from mlxserve.core.parts import Sight
+from mlxserve.core.request import Request, Sampling
 from mlxserve.core.settings import Settings
 
 HEADER_BYTES = 4
@@ -30,6 +31,8 @@ class Opened(Struct, tag=True):
     context_length: int
     chat_template: str | None
     sampling: Sampling
+    # What it takes of pictures, or why it takes none.
+    sight: Sight | str
 
 
 class Load(Struct, tag=True):
@@ -41,6 +44,17 @@ class Loaded(Struct, tag=True):
     dtype: str
     # Why the model decodes one sequence at a time, if it does.
     unbatched_because: str | None
+
+
+class Attach(Struct, tag=True):
+    """One picture's pixels. A message each, for copying them all at once would stall the front."""
+
+    digest: bytes
+    rgb: bytes
+
+
+class Attached(Struct, tag=True):
+    pass
 
 
 class Prepare(Struct, tag=True):
@@ -62,7 +76,7 @@ class Cancel(Struct, tag=True):
 
 
 class Render(Struct, tag=True):
-    prompt: ChatPrompt
+    request: Request
 
 
 class Tokenize(Struct, tag=True):
@@ -96,8 +110,8 @@ class Stats(Struct, frozen=True):
     peak_memory_bytes: int = 0
 
 
-Command = Open | Load | Prepare | Start | Cancel | Render | Tokenize | Detokenize
-Answer = Opened | Loaded | Prepared | Text | Tokens | Failed | Event
+Command = Open | Load | Attach | Prepare | Start | Cancel | Render | Tokenize | Detokenize
+Answer = Opened | Loaded | Attached | Prepared | Text | Tokens | Failed | Event
 
 
 class Report(Struct):

@@ -1,11 +1,13 @@
 """Finds models on disk and gives them names. It reads folders only, and never loads anything."""
 
+import contextlib
 import difflib
 import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mlxserve.core.capabilities import blind_because
 from mlxserve.core.checkpoint import read_json, trained_context
 from mlxserve.core.errors import Fault, ServeError
 
@@ -20,14 +22,17 @@ class Entry:
     aliases: list[str] = field(default_factory=list)
     created: int = 0
     context_length: int | None = None
+    blind_because: str | None = "its config.json cannot be read"
 
     @classmethod
     def at(cls, name: str, folder: Path) -> "Entry":
-        try:
-            context = trained_context(read_json(folder / "config.json"))
-        except ServeError:
-            context = None  # It is still listed, and a request for it names the fault.
-        return cls(name, folder.resolve(), [], int(folder.stat().st_mtime), context)
+        entry = cls(name, folder.resolve(), [], int(folder.stat().st_mtime))
+        # A broken one is still listed, and a request for it names the fault.
+        with contextlib.suppress(ServeError):
+            config = read_json(folder / "config.json")
+            entry.context_length = trained_context(config)
+            entry.blind_because = blind_because(folder, config)
+        return entry
 
     @property
     def names(self) -> list[str]:

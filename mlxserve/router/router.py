@@ -3,16 +3,19 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
 from mlxserve.core import wire
 from mlxserve.core.config import Config
-from mlxserve.core.errors import ServeError
-from mlxserve.core.events import Done, Event, Heartbeat
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.events import Delta, Done, Event, Finished, Heartbeat
+from mlxserve.core.parts import Source
 from mlxserve.core.request import Request
+from mlxserve.media.loader import Job, Loader
 from mlxserve.router.catalog import Catalog, Entry, hub_cache, scan
+from mlxserve.router.handle import Channel
 from mlxserve.router.residency import Residency
 from mlxserve.router.resident import Resident, State, result_of
 
@@ -38,9 +41,10 @@ class Status:
 class Router:
     """With `only`, the catalog is that one model, and it answers to any name."""
 
-    def __init__(self, config: Config, only: Entry | None = None) -> None:
+    def __init__(self, config: Config, media: Loader, only: Entry | None = None) -> None:
         self.config = config
         self.settings = config.settings()
+        self.media = media
         self.only = only
         self._catalog = Catalog([only] if only else [])
         self._residency = Residency(config, self._announce)
@@ -76,10 +80,7 @@ class Router:
 
     async def generate(self, entry: Entry, request: Request) -> AsyncGenerator[Event, None]:
         """Closing the generator, at any point, cancels the request."""
-        with self._residency.lease(entry) as resident, resident.worker.channel() as channel:
-            await asyncio.shield(resident.opened)
-            # Before any weights: a bad request gets its status, and evicts nothing.
-            await channel.ask(wire.Prepare(request), wire.Prepared)
+        async with self._prepared(entry, request) as (resident, channel, job, _):
             if resident.state is not State.LOADED:
                 async with contextlib.aclosing(self._wait_until_loaded(resident)) as heartbeats:
                     async for heartbeat in heartbeats:
@@ -93,7 +94,19 @@ class Router:
                 except TimeoutError:
                     event = Heartbeat()
                 assert isinstance(event, Event)
+                if job and isinstance(event, Delta | Finished):
+                    # Prefill is over, and the worker has let go of the pixels.
+                    job.release()
+                    job = None
                 yield event
+
+    async def count(self, entry: Entry, request: Request) -> int:
+        async with self._prepared(entry, request) as (*_, prepared):
+            return prepared.prompt_tokens
+
+    async def render(self, entry: Entry, request: Request) -> str:
+        async with self._decoded(entry, request) as (decoded, _):
+            return (await self.ask(entry, wire.Render(decoded), wire.Text)).text
 
     async def ask(self, entry: Entry, command: wire.Command, expected: type[T]) -> T:
         """Put a question to a model's tokenizer. Its weights are not loaded for it."""
@@ -144,8 +157,47 @@ class Router:
 
     async def close(self) -> None:
         await self._residency.close()
+        await self.media.close()
         for changes in self._watchers:
             changes.put_nowait(None)
+
+    @contextlib.asynccontextmanager
+    async def _prepared(
+        self, entry: Entry, request: Request
+    ) -> AsyncIterator[tuple[Resident, Channel, Job | None, wire.Prepared]]:
+        """All that comes before any weights: a bad request gets its status, and evicts nothing."""
+        async with self._decoded(entry, request) as (decoded, job):
+            with self._residency.lease(entry) as resident, resident.worker.channel() as channel:
+                await asyncio.shield(resident.opened)
+                while job and job.pixels:
+                    await channel.ask(wire.Attach(*job.pixels.popitem()), wire.Attached)
+                yield (
+                    resident,
+                    channel,
+                    job,
+                    await channel.ask(wire.Prepare(decoded), wire.Prepared),
+                )
+
+    @contextlib.asynccontextmanager
+    async def _decoded(
+        self, entry: Entry, request: Request
+    ) -> AsyncIterator[tuple[Request, Job | None]]:
+        """It holds no lease, for a request that has memory may be waiting for this model's room."""
+        sources = request.parts(Source)
+        if not sources:
+            yield request, None
+            return
+        sight = entry.blind_because or (await self.describe(entry)).sight
+        if isinstance(sight, str):
+            where = sources[0].where
+            message = f"`{where}`: {entry.id} takes no pictures or video: {sight}"
+            raise ServeError(message, Fault.UNSUPPORTED, where)
+        job = self.media.job()
+        try:
+            settings = self.config.settings(entry.names)
+            yield request.with_media(await self.media.load(job, sources, sight, settings)), job
+        finally:
+            job.release()
 
     async def _load(self, resident: Resident) -> None:
         await self._residency.wait_for_room(resident)

@@ -1,12 +1,13 @@
 """Answers all that needs no weights, on a side thread, so that decoding never waits for it."""
 
+from collections import defaultdict
 from pathlib import Path
 
 from mlxserve.core import wire
+from mlxserve.core.request import ChatPrompt, Request
 from mlxserve.core.settings import Settings
 from mlxserve.worker.models.checkpoint import inspect
 from mlxserve.worker.output.reply import Reply
-from mlxserve.worker.prompt.chat import render_chat
 from mlxserve.worker.prompt.prompter import Prompter
 
 # Float32 weights "fit" if they leave this share of the memory limit for caches.
@@ -20,11 +21,13 @@ class Intake:
         self.settings = settings
         self.checkpoint = checkpoint = inspect(Path(path), settings.trust_remote_code)
         self._prompter = Prompter(checkpoint, settings)
+        self.processor = self._prompter.processor
         # On the CPU only float32 reaches BLAS, which is tens of times faster than the other types.
         fits = checkpoint.float32_bytes <= settings.memory_bytes * (1 - _CACHE_SHARE)
         self.float32 = settings.dtype == "float32" or (settings.dtype == "auto" and on_cpu and fits)
         self.weight_bytes = checkpoint.float32_bytes if self.float32 else checkpoint.stored_bytes
         self.prepared: dict[int, Reply] = {}
+        self._attached: defaultdict[int, dict[bytes, bytes]] = defaultdict(dict)
 
     def describe(self) -> wire.Opened:
         return wire.Opened(
@@ -32,19 +35,25 @@ class Intake:
             context_length=self._prompter.context_length,
             chat_template=self._prompter.tokenizer.template,
             sampling=self.checkpoint.sampling,
+            sight=self._prompter.sight,
         )
 
     def answer(self, channel: int, command: wire.Command) -> wire.Answer | None:
         tokenizer = self._prompter.tokenizer
         match command:
+            case wire.Attach(digest, rgb):
+                self._attached[channel][digest] = rgb
+                return wire.Attached()
             case wire.Prepare(request):
-                reply = Reply(request, self._prompter, self.checkpoint.sampling)
+                pixels = self._attached.pop(channel, {})
+                reply = Reply(request, pixels, self._prompter, self.checkpoint.sampling)
                 self.prepared[channel] = reply
                 return wire.Prepared(reply.prompt_tokens)
             case wire.Cancel():
                 self.prepared.pop(channel, None)
-            case wire.Render(prompt):
-                return wire.Text(render_chat(prompt, tokenizer))
+                self._attached.pop(channel, None)
+            case wire.Render(Request(prompts=[ChatPrompt() as prompt])):
+                return wire.Text(self._prompter.render(prompt)[0])
             case wire.Tokenize(text, add_special):
                 tokens = tokenizer.encode(text, add_special)
                 return wire.Tokens(tokens, [tokenizer.piece(token) for token in tokens])

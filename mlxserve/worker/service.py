@@ -1,29 +1,42 @@
 """A loaded model: feeds requests to its engine, and sends what comes out."""
 
 from mlxserve.core import wire
-from mlxserve.core.events import Started
 from mlxserve.worker.engine.engine import Engine
+from mlxserve.worker.engine.model import Model
 from mlxserve.worker.engine.sequence import Sequence
 from mlxserve.worker.intake import Intake
 from mlxserve.worker.link import Link, failure
-from mlxserve.worker.models.text import TextModel
+from mlxserve.worker.models.text import TextModel, knows
 from mlxserve.worker.output.reply import Reply
 from mlxserve.worker.platform import Device
 
 # The caches' share when the weights leave them less: a model that is alone always gets to run.
 _MIN_SPARE_BYTES = 2**29
+# One part in this many of a vision model's prefix cache holds encoded pictures.
+_FEATURE_SHARE = 4
+
+
+def _load(intake: Intake, feature_bytes: int) -> Model:
+    checkpoint, trusted = intake.checkpoint, intake.settings.trust_remote_code
+    if intake.processor is None and ("vision_config" not in checkpoint.config or knows(checkpoint)):
+        return TextModel(checkpoint, intake.float32, trusted)
+    # It takes seconds to import, which a text model is spared.
+    from mlxserve.worker.models.vision import VisionModel
+
+    return VisionModel(checkpoint, intake.float32, trusted, intake.processor, feature_bytes)
 
 
 class Service:
     def __init__(self, intake: Intake, device: Device, link: Link) -> None:
         settings = intake.settings
-        model = TextModel(intake.checkpoint, intake.float32, settings.trust_remote_code)
-        device.settle(settings.memory_bytes, settings.wired_limit)
         spare = max(settings.memory_bytes - intake.weight_bytes, _MIN_SPARE_BYTES)
         prefix_bytes = settings.prefix_cache_size
         if prefix_bytes is None:
             prefix_bytes = min(spare // 2, settings.memory_bytes // 4)
-        self.engine = Engine(model, settings.max_batch, spare // 2, prefix_bytes)
+        feature_bytes = prefix_bytes // _FEATURE_SHARE if intake.processor else 0
+        model = _load(intake, feature_bytes)
+        device.settle(settings.memory_bytes, settings.wired_limit)
+        self.engine = Engine(model, settings.max_batch, spare // 2, prefix_bytes - feature_bytes)
         self._device = device
         self._link = link
         self._replies: dict[int, Reply] = {}
@@ -38,7 +51,7 @@ class Service:
         for sequence in reply.sequences:
             self._channels[sequence] = channel
             self.engine.add(sequence)
-        self._link.send([(channel, Started())])
+        self._link.send([(channel, reply.started())])
 
     def close(self, channel: int) -> None:
         if reply := self._replies.pop(channel, None):

@@ -1,9 +1,11 @@
 """The worker's three threads. One reads commands, one prepares prompts, and one owns MLX."""
 
+import contextlib
 import os
 import queue
 import threading
 import time
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from mlxserve.core import wire
@@ -16,6 +18,7 @@ from mlxserve.worker.service import Service
 _REST_SECONDS = 1.0
 # How long a load or a step may go on once the front has gone.
 _EXIT_SECONDS = 2.0
+_FOR_THE_ENGINE = wire.Open | wire.Load | wire.Start
 
 
 class Worker:
@@ -51,12 +54,15 @@ class Worker:
 
     def _obey(self, channel: int, command: wire.Command) -> None:
         match command:
+            # Opening imports model code, whose arrays must belong to this thread too.
+            case wire.Open(path, settings):
+                with self._reporting(channel):
+                    self._intake = Intake(path, settings, self._device.is_cpu)
+                    self._link.send([(channel, self._intake.describe())])
             case wire.Load() if self._intake:
-                try:
+                with self._reporting(channel):
                     self._service = Service(self._intake, self._device, self._link)
                     self._link.send([(channel, self._service.describe())])
-                except Exception as error:
-                    self._link.send([(channel, failure(error))])
             case wire.Start() if self._intake and self._service:
                 # The side thread may have seen the request's Cancel already.
                 if reply := self._intake.prepared.pop(channel, None):
@@ -67,9 +73,9 @@ class Worker:
     def _read_commands(self) -> None:
         try:
             for channel, command in self._link.commands():
-                if isinstance(command, wire.Load | wire.Start | wire.Cancel):
+                if isinstance(command, _FOR_THE_ENGINE | wire.Cancel):
                     self._inbox.put((channel, command))
-                if not isinstance(command, wire.Load | wire.Start):
+                if not isinstance(command, _FOR_THE_ENGINE):
                     self._side_thread.submit(self._answer, channel, command)
         finally:
             self._inbox.put(None)
@@ -77,14 +83,13 @@ class Worker:
             os._exit(1)
 
     def _answer(self, channel: int, command: wire.Command) -> None:
-        answer: wire.Answer | None = None
-        try:
-            if isinstance(command, wire.Open):
-                self._intake = Intake(command.path, command.settings, self._device.is_cpu)
-                answer = self._intake.describe()
-            elif self._intake:
-                answer = self._intake.answer(channel, command)
-            if answer is not None:
+        with self._reporting(channel):
+            if self._intake and (answer := self._intake.answer(channel, command)) is not None:
                 self._link.send([(channel, answer)])
+
+    @contextlib.contextmanager
+    def _reporting(self, channel: int) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             self._link.send([(channel, failure(error))])

@@ -1,15 +1,15 @@
 """OpenAI's request bodies, and their translation to the neutral Request."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, TypeVar
 
 from msgspec import Meta, Struct
 
 from mlxserve.api.http import decode
-from mlxserve.api.openai.unsupported import refuse_unsupported, unsupported
+from mlxserve.api.openai.messages import ChatMessage
+from mlxserve.api.openai.unsupported import Refused, refuse_unsupported, unsupported
 from mlxserve.core.errors import ServeError
 from mlxserve.core.request import (
     ChatPrompt,
-    Message,
     Prompt,
     Request,
     Sampling,
@@ -32,7 +32,7 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class Body(Struct, kw_only=True):
+class Body(Refused, kw_only=True):
     """What chat and text completions have in common."""
 
     model: str | None = None
@@ -87,51 +87,13 @@ def _token_id(key: str) -> int:
     return int(key)
 
 
-class Part(Struct):
-    type: str
-    text: str | None = None
-    refusal: str | None = None
-
-
-class ChatMessage(Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[Part] | None = None
-    name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[Any] | None = None
-    function_call: Any = None
-
-    def neutral(self, where: str) -> Message:
-        if self.role == "tool" or self.role == "function":
-            raise unsupported(f"{where}.role", f" as {self.role!r}: tools are not available")
-        if self.tool_calls or self.function_call:
-            raise unsupported(f"{where}.tool_calls", ": tools are not available")
-        if self.content is None and self.role != "assistant":
-            raise ServeError(f"`{where}.content` is required", field=f"{where}.content")
-        if isinstance(self.content, list):
-            parts = enumerate(self.content)
-            text = "".join(_text(part, f"{where}.content[{index}]") for index, part in parts)
-        else:
-            text = self.content or ""
-        return Message(self.role, text, self.name, self.reasoning_content)
-
-
-def _text(part: Part, where: str) -> str:
-    if part.type not in ("text", "refusal"):
-        raise unsupported(where, f": only text parts are, and this is {part.type!r}")
-    text: str | None = getattr(part, part.type)
-    if text is None:
-        raise ServeError(f"`{where}.{part.type}` is required", field=f"{where}.{part.type}")
-    return text
-
-
 class ChatBody(Body, kw_only=True):
     messages: list[ChatMessage]
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
     chat_template_kwargs: dict[str, Any] | None = None
 
-    def chat_prompt(self) -> ChatPrompt:
+    def _prompt(self) -> ChatPrompt:
         if not self.messages:
             raise ServeError("`messages` is empty: it needs at least one", field="messages")
         messages = [each.neutral(f"messages[{index}]") for index, each in enumerate(self.messages)]
@@ -140,9 +102,7 @@ class ChatBody(Body, kw_only=True):
     def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
             raise ServeError("`top_logprobs` needs `logprobs` to be true", field="top_logprobs")
-        return self._request(
-            [self.chat_prompt()], self.top_logprobs or 0 if self.logprobs else None
-        )
+        return self._request([self._prompt()], self.top_logprobs or 0 if self.logprobs else None)
 
 
 class CompletionBody(Body, kw_only=True):
@@ -176,7 +136,7 @@ class CompletionBody(Body, kw_only=True):
 B = TypeVar("B", bound=Body)
 
 
-def read_body(body: bytes, shape: type[B]) -> B:
+def read_body(body: bytes | bytearray, shape: type[B]) -> B:
     parsed = decode(body, shape)
-    refuse_unsupported(body)
+    refuse_unsupported(parsed)
     return parsed

@@ -3,23 +3,22 @@
 import contextlib
 from collections.abc import AsyncGenerator
 
-from starlette.requests import Request as HttpRequest
 from starlette.types import ASGIApp
 
 from mlxserve.api import sse
-from mlxserve.api.http import json_response
+from mlxserve.api.http import Call, json_response
 from mlxserve.api.openai.bodies import ChatBody, CompletionBody, read_body
 from mlxserve.api.openai.replies import ChatReplies, CompletionReplies, Replies
 from mlxserve.core.events import Event, collect
 from mlxserve.router.router import Router
 
 
-async def chat_completions(router: Router, request: HttpRequest) -> ASGIApp:
-    return await _complete(router, read_body(await request.body(), ChatBody), ChatReplies)
+async def chat_completions(router: Router, request: Call) -> ASGIApp:
+    return await _complete(router, read_body(request.content, ChatBody), ChatReplies)
 
 
-async def completions(router: Router, request: HttpRequest) -> ASGIApp:
-    body = read_body(await request.body(), CompletionBody)
+async def completions(router: Router, request: Call) -> ASGIApp:
+    body = read_body(request.content, CompletionBody)
     return await _complete(router, body, CompletionReplies)
 
 

@@ -1,10 +1,9 @@
 """Options that would change the answer and that we cannot honour. Unknown fields are hints."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from mlxserve.api.http import decode
 from mlxserve.core.errors import Fault, ServeError
 
 # Each with the values that ask for nothing, which clients send as a matter of course.
@@ -53,12 +52,18 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 _TEMPLATE_HINT = "; a template's own switches go in `chat_template_kwargs`"
 _HINTS = {"reasoning_effort": _TEMPLATE_HINT, "enable_thinking": _TEMPLATE_HINT}
 
-_Options = msgspec.defstruct("_Options", [(name, Any, None) for name in _NEUTRAL])
+if TYPE_CHECKING:
+
+    class Refused(msgspec.Struct): ...
+
+else:
+    # A base of the bodies, so that one pass over a large body reads these too.
+    Refused = msgspec.defstruct("Refused", [(name, Any, None) for name in _NEUTRAL], kw_only=True)
 
 
-def refuse_unsupported(body: bytes) -> None:
-    for name, value in msgspec.structs.asdict(decode(body, _Options)).items():
-        if value is not None and value not in _NEUTRAL[name]:
+def refuse_unsupported(body: Refused) -> None:
+    for name, neutral in _NEUTRAL.items():
+        if getattr(body, name) not in (None, *neutral):
             raise unsupported(name, _HINTS.get(name, ""))
 
 

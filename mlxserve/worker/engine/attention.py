@@ -23,6 +23,8 @@ class Layout:
         self.held = [0]
         self.capacity = 0
         self.offset: int | mx.array = 0
+        # Runs of the step's tokens, as (start, end), that also attend forwards among themselves.
+        self.blocks: Sequence[tuple[int, int]] = ()
 
     def needed(self, row: int) -> int:
         """How many of a row's last tokens the next one can see."""
@@ -49,14 +51,18 @@ class Layout:
     def mask(self, count: int, as_array: bool, window: int | None) -> mx.array | str | None:
         window = min((size for size in (window, self.window) if size), default=self.end)
         windowed = self.end - self.first > window
-        if self.aligned and not windowed:
+        if self.aligned and not windowed and not self.blocks:
             if count == 1:
                 return None
             if not as_array:
                 return "causal"
         queries = mx.arange(self.end - count, self.end)[:, None] if self.aligned else self.slots
         keys = mx.arange(self.first, self.end)
-        return (keys <= queries) & (keys > queries - window) if windowed else keys <= queries
+        horizon = queries
+        for start, end in self.blocks:
+            inside = (queries >= self.held[0] + start) & (queries < self.held[0] + end)
+            horizon = mx.where(inside, self.held[0] + end - 1, horizon)
+        return (keys <= horizon) & (keys > queries - window) if windowed else keys <= horizon
 
 
 class AttentionCache:
@@ -70,6 +76,11 @@ class AttentionCache:
     @property
     def offset(self) -> int | mx.array:
         return self._layout.offset
+
+    @property
+    def _offset(self) -> int:
+        """mlx-vlm looks for this. Without it, it reads `offset` back and waits for the device."""
+        return max(self._layout.held)
 
     def make_mask(
         self, count: int, return_array: bool = False, window_size: int | None = None
@@ -102,10 +113,11 @@ class AttentionLayers:
         """None stands for a layer that is not written yet, or that borrows another's keys."""
         return [buffer for layer in self._layers for buffer in (layer.keys, layer.values)]
 
-    def begin(self, count: int, offset: int | mx.array) -> None:
+    def begin(self, count: int, offset: int | mx.array, blocks: list[tuple[int, int]]) -> None:
         if max(self.layout.held) + count > self.layout.capacity:
             self.gather([(self, range(len(self.layout.held)))], room=count)
         self.layout.plan(count, offset)
+        self.layout.blocks = blocks
 
     def advance(self, count: int) -> None:
         self.layout.held = [held + count for held in self.layout.held]

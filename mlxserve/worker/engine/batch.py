@@ -5,7 +5,8 @@ from typing import Self, cast
 
 import mlx.core as mx
 
-from mlxserve.worker.engine.cache import BatchCache, Cache, Model
+from mlxserve.worker.engine.cache import BatchCache, Cache
+from mlxserve.worker.engine.model import Model
 from mlxserve.worker.engine.penalties import Penalties
 from mlxserve.worker.engine.sampler import sample
 from mlxserve.worker.engine.sequence import Sequence
@@ -79,16 +80,17 @@ class Batch:
     def prefill(self, count: int) -> None:
         (sequence,) = self.sequences
         start = sequence.computed
-        self.cache.forward(mx.array([sequence.tokens[start : start + count]]))
+        self.cache.forward(mx.array([sequence.tokens[start : start + count]]), [sequence.media])
         # The logits are dropped while still lazy, so the output head never runs.
         mx.eval(self.cache.arrays())
-        sequence.computed += count
+        sequence.advance(count)
 
     def launch(self) -> Flight:
-        logits = self.cache.forward(self.inputs[:, None])[:, -1]
+        media = [sequence.media for sequence in self.sequences]
+        logits = self.cache.forward(self.inputs[:, None], media)[:, -1]
         self.inputs = sample(self._penalise(logits), self.sequences)
         for row, sequence in enumerate(self.sequences):
-            sequence.computed += 1
+            sequence.advance(1)
             if sequence in self.penalties:
                 self.penalties[sequence].count(self.inputs[row])
         flight = Flight(self.sequences, self.inputs, logits)

@@ -7,27 +7,19 @@ recurrent state) at one position, and is good only there: such state cannot be r
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 import mlx.core as mx
 
 from mlxserve.worker.engine.attention import AttentionLayers, join
+from mlxserve.worker.engine.model import Model, Row
+from mlxserve.worker.engine.sequence import Placement
 from mlxserve.worker.engine.state import RecurrentLayers, arrays_in, bytes_in
 
 Span = list[mx.array | None]
 Snapshot = list[Any]
-
-
-class Model(Protocol):
-    """What the engine needs of an adapter."""
-
-    can_batch: bool
-
-    def make_cache(self) -> list[Any]:
-        """The library's own empty caches, one a layer."""
-
-    def forward(self, tokens: mx.array, cache: list[Any]) -> mx.array:
-        """Lazy logits [rows, count, vocabulary] for tokens [rows, count]."""
+# Each row's pictures and clips.
+Media = list[list[Placement]]
 
 
 class UnknownCacheError(Exception):
@@ -65,13 +57,17 @@ class BatchCache:
     def needs_snapshots(self) -> bool:
         return bool(self._windows or self._recurrent.layers)
 
-    def forward(self, tokens: mx.array) -> mx.array:
+    def forward(self, tokens: mx.array, media: Media | None = None) -> mx.array:
         count = tokens.shape[1]
+        rows = list(map(Row, self.lengths, media or [[]] * len(self.lengths)))
+        # Only prefill reaches a picture's tokens, and it has one row.
+        whole = [each for each in rows[0].within(count) if each.whole]
+        blocks = [(each.start - rows[0].start, each.end - rows[0].start) for each in whole]
         offset = self.lengths[0] if len(self.lengths) == 1 else mx.array(self.lengths)
         attention = [self._full, *self._windows.values()]
         for layers in attention:
-            layers.begin(count, offset)
-        logits = self._model.forward(tokens, self._layers)
+            layers.begin(count, offset, blocks)
+        logits = self._model.forward(tokens, self._layers, rows)
         for layers in attention:
             layers.advance(count)
         self.lengths = [length + count for length in self.lengths]
@@ -117,9 +113,12 @@ class SoloCache:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._layers = model.make_cache()
+        self._length = 0
 
-    def forward(self, tokens: mx.array) -> mx.array:
-        return self._model.forward(tokens, self._layers)
+    def forward(self, tokens: mx.array, media: Media | None = None) -> mx.array:
+        row = Row(self._length, media[0] if media else [])
+        self._length += tokens.shape[1]
+        return self._model.forward(tokens, self._layers, [row])
 
     def arrays(self) -> list[mx.array]:
         return arrays_in(self._layers)
@@ -132,7 +131,7 @@ class SoloCache:
 
     def restore(self, length: int, spans: list[Span], snapshot: Snapshot | None) -> None:
         assert snapshot is not None
-        self._layers = copy.deepcopy(snapshot)
+        self._layers, self._length = copy.deepcopy(snapshot), length
 
 
 Cache = BatchCache | SoloCache

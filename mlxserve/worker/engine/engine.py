@@ -13,8 +13,9 @@ import mlx.core as mx
 
 from mlxserve.worker.engine import pace
 from mlxserve.worker.engine.batch import Batch, Flight, Sampled
-from mlxserve.worker.engine.cache import BatchCache, Model, SoloCache
+from mlxserve.worker.engine.cache import BatchCache, SoloCache
 from mlxserve.worker.engine.marks import choose_marks
+from mlxserve.worker.engine.model import Model, Row
 from mlxserve.worker.engine.prefix import PrefixCache
 from mlxserve.worker.engine.scheduler import Limits, Scheduler
 from mlxserve.worker.engine.sequence import Sequence
@@ -95,7 +96,7 @@ class Engine:
             admitted = True
             cache = self._new_cache(self._model)
             self._batches[sequence] = Batch.of(sequence, cache)
-            sequence.cached, matched = self.prefixes.restore(sequence.tokens[:-1], cache)
+            sequence.cached, matched = self.prefixes.restore(sequence.keys[:-1], cache)
             sequence.computed = sequence.cached
             if self.traits.needs_snapshots:
                 sequence.marks = choose_marks(sequence, matched, self._marks_limit)
@@ -115,8 +116,9 @@ class Engine:
             if chunk is None:
                 return
             sequence, count = chunk
-            count = pace.bounded(count, sequence.computed)
             try:
+                if self._model.encode_next(Row(sequence.computed, sequence.media), count):
+                    continue
                 self._batches[sequence].prefill(count)
             except Exception as error:
                 log.debug("a prefill failed", exc_info=True)
@@ -152,8 +154,7 @@ class Engine:
         if sequence.computed:
             batch = self._batches[sequence]
             row = batch.sequences.index(sequence)
-            tokens = sequence.tokens[: sequence.computed]
-            self.prefixes.store(tokens, batch.cache, row, with_snapshot)
+            self.prefixes.store(sequence.keys[: sequence.computed], batch.cache, row, with_snapshot)
 
     def _fail(self, sequences: list[Sequence], error: Exception, outcome: Outcome) -> None:
         """A device error can surface late, so nothing that was cached lately is trusted."""

@@ -17,12 +17,16 @@ def choose_marks(sequence: Sequence, branch: int, limit: int) -> set[int]:
     wanted = [
         # The next turn. Templates rewrite what follows the last message, so the end won't do.
         *boundaries[-1:],
+        # Another question about the same pictures.
+        *[each.end for each in sequence.media[-1:]],
         # A third prompt with the same start.
         branch,
         # The system prompt.
         *[position for position in boundaries if position >= MIN_GAP][:1],
         # An edited last message.
         *boundaries[-2:-1],
+        # Another picture after the same words.
+        *[each.start for each in sequence.media[-1:]],
     ]
     # An edit anywhere else then costs at most twice the tokens that follow it.
     wanted += [end - (FIRST_STEP_BACK << power) for power in range(end.bit_length())]
@@ -30,6 +34,8 @@ def choose_marks(sequence: Sequence, branch: int, limit: int) -> set[int]:
 
     marks: list[int] = []
     for position in wanted:
+        if picture := sequence.uncuttable_at(position):
+            position = picture.start
         spaced = all(abs(position - other) >= MIN_GAP for other in (sequence.computed, *marks))
         if sequence.computed < position <= end and spaced:
             marks.append(position)

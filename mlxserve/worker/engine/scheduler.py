@@ -6,6 +6,7 @@ rectangular group, which costs its rows times its longest row.
 
 from dataclasses import dataclass
 
+from mlxserve.worker.engine.pace import bounded
 from mlxserve.worker.engine.sequence import Sequence, shared_length
 
 # A group's longest row is at most twice its shortest, plus this many tokens.
@@ -68,7 +69,11 @@ class Scheduler:
         fair = self._chunks % FAIR_TURN == 0
         sequence = behind[0] if fair else min(behind, key=lambda each: each.to_prefill)
         to_marks = [mark - sequence.computed for mark in sequence.marks if mark > sequence.computed]
-        return sequence, min(budget, sequence.to_prefill, *to_marks)
+        count = bounded(min(budget, sequence.to_prefill, *to_marks), sequence.computed)
+        if picture := sequence.uncuttable_at(sequence.computed + count):
+            end = picture.start if picture.start > sequence.computed else picture.end
+            count = end - sequence.computed
+        return sequence, count
 
     def decode_groups(self) -> list[list[Sequence]]:
         ready = [each for each in self.running if not each.to_prefill]
@@ -80,7 +85,7 @@ class Scheduler:
         """Whether a running prefill is about to put this prompt's start in the prefix cache."""
         for leader in self.running:
             if leader.to_prefill >= MIN_SHARED:
-                shared = shared_length(sequence.tokens, leader.tokens)
+                shared = shared_length(sequence.keys, leader.keys)
                 shared = min(shared, sequence.prompt_length - 1, leader.prompt_length - 1)
                 if shared >= leader.computed + MIN_SHARED:
                     if self._limits.needs_snapshots:

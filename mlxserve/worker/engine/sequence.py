@@ -1,8 +1,25 @@
 """One stream of tokens, as the scheduler sees it."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 from mlxserve.core.request import Sampling
+
+
+@dataclass(eq=False)
+class Placement:
+    """A picture or a clip in a prompt, from its first placeholder token to its last."""
+
+    start: int
+    end: int
+    # Placeholders are the same for every picture. In the prefix cache this, which comes from the
+    # content and is no token's id, stands for each of them.
+    key: int
+    # Its tokens all attend to one another, so no forward pass may end among them.
+    whole: bool
+    # For the model's adapter: how it lies in the prompt, and what to encode it from.
+    shape: Any
+    supply: Any
 
 
 @dataclass(eq=False, kw_only=True)
@@ -16,6 +33,7 @@ class Sequence:
     logprobs: int | None = None
     # Positions in the prompt where a message ends.
     boundaries: list[int] = field(default_factory=list)
+    media: list[Placement] = field(default_factory=list)
 
     # How many tokens the cache holds. This runs ahead with each step that is launched.
     computed: int = 0
@@ -30,6 +48,25 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        self._prompt_keys = list(self.tokens) if self.media else []
+        for each in self.media:
+            self._prompt_keys[each.start : each.end] = [each.key] * (each.end - each.start)
+
+    @property
+    def keys(self) -> list[int]:
+        """The tokens as the prefix cache knows them."""
+        return self._prompt_keys + self.tokens[self.prompt_length :] if self.media else self.tokens
+
+    def uncuttable_at(self, position: int) -> Placement | None:
+        inside = (each for each in self.media if each.whole and each.start < position < each.end)
+        return next(inside, None)
+
+    def advance(self, count: int) -> None:
+        self.computed += count
+        if self.launched <= 1:
+            for each in self.media:
+                if each.end <= self.computed:
+                    each.supply = None
 
     @property
     def to_prefill(self) -> int:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlxserve.core.errors import describe
-from mlxserve.worker.engine.cache import BatchCache, Model, SoloCache, UnknownCacheError
+from mlxserve.worker.engine.cache import BatchCache, SoloCache, UnknownCacheError
+from mlxserve.worker.engine.model import Model
 from mlxserve.worker.engine.state import bytes_in
 
 # A prime that no model has as its head count: a mask cannot broadcast over the wrong axis unseen.

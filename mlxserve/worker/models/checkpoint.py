@@ -49,15 +49,20 @@ def inspect(folder: Path, trust_remote_code: bool) -> Checkpoint:
 
 
 @contextlib.contextmanager
-def loadable(folder: Path) -> Iterator[Path]:
-    """The loaders take a path for a pattern, and find no weights in a folder like `Qwen [4bit]`."""
-    if glob.escape(str(folder)) == str(folder):
+def loadable(folder: Path, trust_remote_code: bool) -> Iterator[Path]:
+    """The folder as it is safe to hand to a loader: if need be, another that links to its files.
+
+    Loaders take a path for a pattern, and find no weights in `Qwen [4bit]`. And a few of mlx-vlm's
+    run a checkpoint's code whatever they are told, so they are not shown any.
+    """
+    hidden = set() if trust_remote_code else set(folder.glob("*.py"))
+    if not hidden and glob.escape(str(folder)) == str(folder):
         yield folder
         return
     with tempfile.TemporaryDirectory() as scratch:
-        link = Path(scratch) / "model"
-        link.symlink_to(folder.absolute())
-        yield link
+        for file in set(folder.iterdir()) - hidden:
+            Path(scratch, file.name).symlink_to(file.absolute())
+        yield Path(scratch)
 
 
 def _refuse_own_code(folder: Path, config: dict[str, Any]) -> None:

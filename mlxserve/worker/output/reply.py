@@ -1,5 +1,6 @@
 """One request's sequences, and the events that their tokens become."""
 
+import copy
 import hashlib
 import secrets
 import time
@@ -7,7 +8,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from mlxserve.core.events import Delta, Done, Event, Finished, FinishReason, Logprob
+from mlxserve.core.events import Delta, Done, Event, Finished, FinishReason, Logprob, Started
+from mlxserve.core.parts import Clip
 from mlxserve.core.request import Request, Sampling
 from mlxserve.worker.engine.batch import Sampled
 from mlxserve.worker.engine.sequence import Sequence
@@ -26,18 +28,21 @@ class _Choice:
 
 
 class Reply:
-    def __init__(self, request: Request, prompter: Prompter, defaults: Sampling) -> None:
+    def __init__(
+        self, request: Request, pixels: dict[bytes, bytes], prompter: Prompter, defaults: Sampling
+    ) -> None:
         self._request = request
         self._tokenizer = tokenizer = prompter.tokenizer
         self._choices: dict[Sequence, _Choice] = {}
         prompter.check_tokens(list(request.logit_bias), "logit_bias")
         sampling = msgspec.structs.replace(defaults, **request.sampling)
-        for prompt in map(prompter.prepare, request.prompts):
+        for prompt in (prompter.prepare(each, pixels) for each in request.prompts):
             room = prompter.context_length - len(prompt.tokens)
             for number in range(request.n):
                 sequence = Sequence(
                     tokens=list(prompt.tokens),
                     boundaries=prompt.boundaries,
+                    media=[copy.copy(each) for each in prompt.media],
                     max_tokens=min(request.max_tokens or room, room),
                     sampling=sampling,
                     logit_bias=request.logit_bias,
@@ -56,6 +61,9 @@ class Reply:
     @property
     def complete(self) -> bool:
         return not self._open
+
+    def started(self) -> Started:
+        return Started([clip.times for clip in self._request.parts(Clip)])
 
     def cancel(self) -> None:
         for sequence in self.sequences:

@@ -1,15 +1,27 @@
 """The one path from any prompt to the tokens that the engine runs."""
 
+import logging
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
+from mlxserve.core.capabilities import blind_because
 from mlxserve.core.checkpoint import text_setting, trained_context
-from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.errors import Fault, ServeError, describe
+from mlxserve.core.parts import Sight, Visual
 from mlxserve.core.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt
 from mlxserve.core.settings import Settings
+from mlxserve.worker.engine.sequence import Placement
 from mlxserve.worker.models.checkpoint import Checkpoint
-from mlxserve.worker.prompt.chat import render_chat
+from mlxserve.worker.models.processor import Processor
+from mlxserve.worker.prompt.chat import ChatTemplate
+from mlxserve.worker.prompt.clips import spell_out
 from mlxserve.worker.prompt.infill import infill_tokens
+from mlxserve.worker.prompt.placing import place
 from mlxserve.worker.prompt.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
 
 # For a checkpoint that states no context anywhere, as recurrent ones may not.
 _FALLBACK_CONTEXT = 32768
@@ -24,6 +36,7 @@ class PreparedPrompt:
     end_tokens: frozenset[int]
     # Whether the reply opens a text of its own, or continues the prompt's.
     opens_text: bool
+    media: list[Placement]
 
 
 class Prompter:
@@ -38,12 +51,43 @@ class Prompter:
         limits = [limit for limit in (stated, settings.context_length) if limit]
         self.context_length = min(limits, default=_FALLBACK_CONTEXT)
         self._context_can_grow = self.context_length != stated
+        self._template = ChatTemplate(tokenizer)
+        self.processor: Processor | None = None
+        self.sight: Sight | str = blind_because(
+            checkpoint.folder, checkpoint.config
+        ) or self._open_processor(checkpoint, settings)
 
-    def prepare(self, prompt: Prompt) -> PreparedPrompt:
+    def _open_processor(self, checkpoint: Checkpoint, settings: Settings) -> Sight | str:
+        try:
+            self.processor = Processor(checkpoint, settings.trust_remote_code, self._template)
+        except Exception as error:
+            log.debug("the processor failed", exc_info=True)
+            return f"its processor does not work with mlxserve ({describe(error, 200)})"
+        return self.processor.sight
+
+    def render(self, prompt: ChatPrompt) -> tuple[str, list[Visual]]:
+        """The text, with a marker for each picture or clip, and those in their order."""
+        if self.processor is None:
+            return self._template.render(prompt, {}), []
+        smolvlm, tells_time = self.processor.smolvlm_video, self.processor.tells_time
+        messages = [
+            replace(message, parts=spell_out(message.parts, smolvlm, tells_time))
+            for message in prompt.messages
+        ]
+        visuals = [part for each in messages for part in each.parts if isinstance(part, Visual)]
+        text = self._template.render(replace(prompt, messages=messages), self.processor.markers)
+        return text, visuals
+
+    def prepare(self, prompt: Prompt, pixels: Mapping[bytes, bytes]) -> PreparedPrompt:
         end_tokens = self._end_tokens
+        media: list[Placement] = []
         match prompt:
             case ChatPrompt():
-                tokens = self.tokenizer.encode(render_chat(prompt, self.tokenizer))
+                text, visuals = self.render(prompt)
+                if visuals and self.processor:
+                    tokens, media = place(text, visuals, pixels, self.processor, self.tokenizer)
+                else:
+                    tokens = self.tokenizer.encode(text)
             case TextPrompt(text, suffix) if suffix:
                 tokens, endings = infill_tokens(text, suffix, self.tokenizer)
                 end_tokens |= endings
@@ -52,8 +96,8 @@ class Prompter:
             case TokenPrompt():
                 tokens = prompt.tokens
         is_chat = isinstance(prompt, ChatPrompt)
-        self._check(tokens, "messages" if is_chat else "prompt")
-        return PreparedPrompt(tokens, self._boundaries(tokens), end_tokens, opens_text=is_chat)
+        self._check(tokens, "messages" if is_chat else "prompt", media)
+        return PreparedPrompt(tokens, self._boundaries(tokens), end_tokens, is_chat, media)
 
     def check_tokens(self, tokens: list[int], field: str) -> None:
         """The device checks no bounds, so a stray id would read or write other memory."""
@@ -72,11 +116,13 @@ class Prompter:
         doubled = tokens[:2] == start * 2 and self.tokenizer.encode("", True)[:1] == start
         return tokens[1:] if doubled else tokens
 
-    def _check(self, tokens: list[int], field: str) -> None:
+    def _check(self, tokens: list[int], field: str, media: list[Placement]) -> None:
         if not tokens:
             raise ServeError(f"`{field}` comes to no tokens at all", field=field)
         if len(tokens) >= self.context_length:
             advice = " or raise --context-length" if self._context_can_grow else ""
+            if shown := sum(each.end - each.start for each in media):
+                advice += f". Media takes {shown} of them: lower `max_frames`, or use low `detail`"
             raise ServeError(
                 f"the prompt has {len(tokens)} tokens, but this model's maximum context length is "
                 f"{self.context_length} tokens, reply included: shorten it{advice}",

@@ -33,6 +33,10 @@ class Tokenizer:
             raise broken(
                 folder / "tokenizer.json", f"cannot be loaded ({describe(error)})"
             ) from error
+        # Vision checkpoints keep the template that knows pictures with their processor's files.
+        for name in ("processor_config.json", "chat_template.json"):
+            if template := read_json(folder / name, required=False).get("chat_template"):
+                self._inner.chat_template = template
         self._pieces: dict[int, bytes] = {}
         self._anchor = self.encode("a")[-1:]
         self._anchor_length = len(self.decode(self._anchor))

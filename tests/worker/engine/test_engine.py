@@ -21,9 +21,9 @@ def passes(models, monkeypatch):
     model, shapes = text_model(models / "llama", True), []
     forward = model.forward
 
-    def recording(tokens, cache):
+    def recording(tokens, *rest):
         shapes.append(tokens.shape)
-        return forward(tokens, cache)
+        return forward(tokens, *rest)
 
     monkeypatch.setattr(model, "forward", recording)
     return shapes

@@ -22,7 +22,7 @@ class Echo:
     def make_cache(self):
         return [KVCache(), ArraysCache(1)] if self._recurrent else [KVCache()]
 
-    def forward(self, tokens, cache):
+    def forward(self, tokens, cache, rows):
         keys = tokens.reshape(1, 1, -1, 1)
         cache[0].update_and_fetch(keys, keys)
         if self._recurrent:

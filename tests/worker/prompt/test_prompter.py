@@ -6,7 +6,6 @@ from mlxserve.core.errors import ServeError
 from mlxserve.core.request import ChatPrompt, Message, TextPrompt
 from mlxserve.core.settings import Settings
 from mlxserve.worker.models.checkpoint import inspect
-from mlxserve.worker.prompt.chat import render_chat
 from mlxserve.worker.prompt.prompter import Prompter
 from tests.support import checkpoints
 
@@ -52,10 +51,10 @@ def test_sentencepiece_pieces_keep_their_spaces_and_bytes(sentencepiece):
 
 
 @pytest.mark.parametrize(
-    "prompt", [TextPrompt("a"), TextPrompt("<s>a"), ChatPrompt([Message("user", "a")])]
+    "prompt", [TextPrompt("a"), TextPrompt("<s>a"), ChatPrompt([Message("user", ["a"])])]
 )
 def test_a_prompt_has_exactly_one_start_token(sentencepiece, prompt):
-    assert sentencepiece.prepare(prompt).tokens == [0, 3]
+    assert sentencepiece.prepare(prompt, {}).tokens == [0, 3]
 
 
 def test_an_id_in_the_padding_of_the_output_layer_adds_no_text(sentencepiece):
@@ -64,16 +63,16 @@ def test_an_id_in_the_padding_of_the_output_layer_adds_no_text(sentencepiece):
 
 def test_a_template_that_knows_the_developer_role_gets_it(folder):
     (folder / "chat_template.jinja").write_text("{{ messages[0].role == 'developer' }}")
-    assert render_chat(ChatPrompt([Message("developer", "")]), prompter(folder).tokenizer) == "True"
+    assert prompter(folder).render(ChatPrompt([Message("developer", [""])]))[0] == "True"
 
 
 def test_a_model_with_no_template_names_the_way_out(folder):
     (folder / "chat_template.jinja").unlink()
     with pytest.raises(ServeError, match="/v1/completions"):
-        prompter(folder).prepare(ChatPrompt([Message("user", "Hi")]))
+        prompter(folder).prepare(ChatPrompt([Message("user", ["Hi"])]), {})
 
 
 def test_the_context_setting_only_lowers_the_checkpoints(models):
     assert prompter(models / "reciter", context_length=999).context_length == 64
     with pytest.raises(ServeError, match=r"is 10 tokens.*--context-length"):
-        prompter(models / "reciter", context_length=10).prepare(TextPrompt("x" * 10))
+        prompter(models / "reciter", context_length=10).prepare(TextPrompt("x" * 10), {})

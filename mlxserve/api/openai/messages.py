@@ -1,0 +1,87 @@
+"""OpenAI's chat messages and their parts."""
+
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+
+from mlxserve.api.openai.unsupported import unsupported
+from mlxserve.core.errors import ServeError
+from mlxserve.core.parts import Part, Source
+from mlxserve.core.request import Message
+from mlxserve.core.settings import MAX_FPS, MAX_FRAMES
+
+Seconds = Annotated[float, Meta(ge=0)]
+
+
+class MediaOptions(Struct, kw_only=True):
+    """Clients put these beside the URL, or on the part itself."""
+
+    detail: Literal["auto", "low", "high", "original"] | None = None
+    fps: Annotated[float, Meta(gt=0, le=MAX_FPS)] | None = None
+    max_frames: Annotated[int, Meta(ge=1, le=MAX_FRAMES)] | None = None
+    start: Seconds | None = None
+    end: Seconds | None = None
+
+
+class Link(MediaOptions, kw_only=True):
+    url: Raw
+
+
+class ContentPart(MediaOptions, kw_only=True):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    image_url: Link | str | None = None
+    video_url: Link | str | None = None
+
+    def neutral(self, where: str) -> Part:
+        if self.type not in ("text", "refusal", "image_url", "video_url"):
+            kinds = "text, image_url and video_url"
+            raise unsupported(where, f": only {kinds} parts are, and this is {self.type!r}")
+        value: Link | str | None = getattr(self, self.type)
+        if value is None:
+            raise ServeError(f"`{where}.{self.type}` is required", field=f"{where}.{self.type}")
+        if isinstance(value, str):
+            if self.type in ("text", "refusal"):
+                return value
+            value = Link(url=Raw(msgspec.json.encode(value)))
+        return self._source(where, value)
+
+    def _source(self, where: str, link: Link) -> Source:
+        start, end = link.start or self.start or 0.0, self.end if link.end is None else link.end
+        if end is not None and end <= start:
+            raise ServeError(f"`{where}`: `end` must be after `start`", field=where)
+        return Source(
+            where=where,
+            location=memoryview(link.url),
+            is_video=self.type == "video_url",
+            low_detail=(link.detail or self.detail) == "low",
+            fps=link.fps or self.fps,
+            max_frames=link.max_frames or self.max_frames,
+            start=start,
+            end=end,
+        )
+
+
+class ChatMessage(Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    content: str | list[ContentPart] | None = None
+    name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[Any] | None = None
+    function_call: Any = None
+
+    def neutral(self, where: str) -> Message:
+        if self.role == "tool" or self.role == "function":
+            raise unsupported(f"{where}.role", f" as {self.role!r}: tools are not available")
+        if self.tool_calls or self.function_call:
+            raise unsupported(f"{where}.tool_calls", ": tools are not available")
+        if self.content is None and self.role != "assistant":
+            raise ServeError(f"`{where}.content` is required", field=f"{where}.content")
+        parts: list[Part]
+        if isinstance(self.content, list):
+            parts = [each.neutral(f"{where}.content[{n}]") for n, each in enumerate(self.content)]
+        else:
+            parts = [self.content or ""]
+        return Message(self.role, parts, self.name, self.reasoning_content)

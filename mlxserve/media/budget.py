@@ -1,0 +1,71 @@
+"""The memory that all requests' media may take together.
+
+A request learns what it needs in stages, so it may wait for more while it holds some. The oldest
+waiter is served first. If everyone who holds memory is waiting, the youngest of them must give
+back all it has and start again. So the oldest always gets through, and nothing deadlocks.
+"""
+
+import asyncio
+import itertools
+
+from mlxserve.core.errors import ServeError
+from mlxserve.core.units import format_size
+
+
+class MustYield(Exception):
+    """Release everything, and start again."""
+
+
+class Budget:
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self._ages = itertools.count()
+        self._held: dict[int, int] = {}
+        self._waiting: dict[int, tuple[int, asyncio.Future[None]]] = {}
+
+    @property
+    def reserved(self) -> int:
+        return sum(self._held.values())
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
+
+    def enter(self) -> int:
+        """A new request's place in the order. It holds nothing yet."""
+        return next(self._ages)
+
+    async def grow(self, age: int, size: int) -> None:
+        total = self._held.get(age, 0) + size
+        if total > self.limit:
+            raise ServeError(
+                f"this request's media needs {format_size(total)} or more to decode, and "
+                f"--media-memory is {format_size(self.limit)}: send less, or raise that"
+            )
+        granted = asyncio.get_running_loop().create_future()
+        self._waiting[age] = size, granted
+        try:
+            self._settle()
+            await granted
+        finally:
+            if self._waiting.pop(age, None):
+                self._settle()
+
+    def shrink_to(self, age: int, size: int) -> None:
+        self._held.pop(age, None)
+        if size:
+            self._held[age] = size
+        self._settle()
+
+    def _settle(self) -> None:
+        while waiters := sorted(age for age, (_, wait) in self._waiting.items() if not wait.done()):
+            oldest = waiters[0]
+            size, granted = self._waiting[oldest]
+            if self.reserved + size > self.limit:
+                if self._held.keys() <= set(waiters):
+                    self._waiting.pop(max(self._held))[1].set_exception(MustYield())
+                return
+            del self._waiting[oldest]
+            if size:
+                self._held[oldest] = self._held.get(oldest, 0) + size
+            granted.set_result(None)

@@ -1,0 +1,53 @@
+"""Decodes a data URI straight from the request's body, a slice at a time."""
+
+import binascii
+import io
+from collections.abc import Iterator
+
+import msgspec
+
+from mlxserve.core.errors import ServeError
+from mlxserve.media.pool import Token
+
+# Decoding holds the interpreter's lock, so the event loop gets its turns between slices.
+SLICE_BYTES = 2**18
+_LONGEST_ESCAPE = len(rb"\u002B")
+_FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+def is_data_uri(location: memoryview) -> bool:
+    return bytes(location[:6]).lower() == b'"data:'
+
+
+def decode(location: memoryview, token: Token) -> io.BytesIO:
+    """The stated type is ignored: clients get it wrong, and the content says what it is."""
+    # A type may have commas of its own, as in `video/webm;codecs=vp9,opus`.
+    header, found, _ = bytes(location[:1024]).lower().partition(b";base64,")
+    if not found:
+        raise ServeError("a data URI must have the form data:TYPE;base64,DATA")
+    content, rest = io.BytesIO(), b""
+    try:
+        for text in _unescaped(location[len(header) + len(found) : -1]):
+            token.check()
+            digits = rest + text.translate(_FROM_URL_SAFE, b" \t\r\n")
+            # The last group waits for the end, since only it may be padded.
+            whole = max(len(digits) - 1, 0) // 4 * 4
+            if b"=" in digits[:whole]:
+                raise ValueError("padding before the end")
+            content.write(binascii.a2b_base64(digits[:whole], strict_mode=True))
+            rest = digits[whole:]
+        content.write(binascii.a2b_base64(rest + b"=" * (-len(rest) % 4), strict_mode=True))
+    except ValueError as error:
+        raise ServeError(f"it is not valid base64 ({error})") from None
+    return content
+
+
+def _unescaped(text: memoryview) -> Iterator[bytes]:
+    """JSON writers variously escape `/`, `+`, `=` and line breaks."""
+    start = 0
+    while start < len(text):
+        piece = bytes(text[start : start + SLICE_BYTES])
+        if start + len(piece) < len(text) and (cut := piece.find(b"\\", -_LONGEST_ESCAPE)) > 0:
+            piece = piece[:cut]
+        start += len(piece)
+        yield msgspec.json.decode(b'"%b"' % piece).encode() if b"\\" in piece else piece

@@ -1,0 +1,101 @@
+"""Still pictures, known by their content."""
+
+import io
+from dataclasses import dataclass
+from typing import BinaryIO
+
+import pillow_heif
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from mlxserve.core.errors import ServeError
+from mlxserve.media.pixels import Bounds, Pixels, check_source_size
+from mlxserve.media.pool import Token
+
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+# Our own limit is a clear error, where Pillow's starts as a warning.
+Image.MAX_IMAGE_PIXELS = None
+
+# Not all that Pillow reads: for EPS, it runs another program.
+_FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF")
+# In these, further images are a photo's depth map or gain map, and not further content.
+_PHOTOS = ("MPO", "HEIF")
+# The decoder's buffer, and two conversions of it, at four bytes a pixel.
+_WORKING_BYTES = 12
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
+
+@dataclass(frozen=True)
+class Still:
+    bounds: Bounds
+    source_size: tuple[int, int]
+    kept_pixels: int
+    working_bytes: int
+
+
+def plan(file: BinaryIO, bounds: Bounds) -> Still | None:
+    """From the header alone. None is for an animated GIF, which is a clip."""
+    stored = file.seek(0, io.SEEK_END)
+    with _open(file) as image:
+        if getattr(image, "is_animated", False) and image.format not in _PHOTOS:
+            if image.format == "GIF":
+                return None
+            raise ServeError(
+                f"this {image.format} file holds several pictures: send each as a part of its own, "
+                "or all as a video"
+            )
+        source_size = image.size
+        width, height = bounds.fit(*source_size)
+        image.draft(None, (width, height))
+        working = image.width * image.height * _WORKING_BYTES + stored
+        return Still(bounds, source_size, width * height, working)
+
+
+def decode(file: BinaryIO, still: Still, token: Token) -> Pixels:
+    with _open(file) as opened:
+        if opened.size != still.source_size:
+            raise ServeError("the file changed while it was read")
+        size = still.bounds.fit(*opened.size)
+        # A JPEG decodes straight to a half, a quarter or an eighth of its size.
+        opened.draft(None, size)
+        opened.load()
+        token.check()
+        turn = _UPRIGHT.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
+        image = _eight_bits(opened) if opened.mode[0] in "IF" else opened
+        mode = "RGBA" if image.has_transparency_data else "RGB"
+        image = image if image.mode == mode else image.convert(mode)
+        image = image.resize(size, Image.Resampling.LANCZOS, reducing_gap=3)
+    return Pixels.of(image if turn is None else image.transpose(turn))
+
+
+def _open(file: BinaryIO) -> Image.Image:
+    file.seek(0)
+    try:
+        image = Image.open(file, formats=_FORMATS)
+    except UnidentifiedImageError:
+        raise ServeError(
+            f"it is damaged, or not a picture in a format that is read ({', '.join(_FORMATS)})"
+        ) from None
+    check_source_size(*image.size)
+    return image
+
+
+def _eight_bits(grey: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips, which turns nearly all of a 16-bit picture white."""
+    import numpy as np
+
+    values = np.asarray(grey)
+    ranges = (65535,) if grey.mode.startswith("I;16") else (1, 255, 65535)
+    peak = values.max()
+    white = next((top for top in ranges if peak <= top), peak)
+    scaled = np.nan_to_num(values * np.float32(255 / white), copy=False).clip(0, 255).round()
+    if "transparency" in grey.info:
+        scaled[values == grey.info["transparency"]] = 255
+    return Image.fromarray(scaled.astype(np.uint8))

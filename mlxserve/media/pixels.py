@@ -1,0 +1,50 @@
+"""What pictures and frames have in common: a size to scale to, and plain RGB in the end."""
+
+import hashlib
+import math
+from dataclasses import dataclass
+
+from PIL import Image
+
+from mlxserve.core.errors import ServeError
+
+# Enough for a 108-megapixel phone. Judged from the header, before anything is decoded.
+MAX_SOURCE_PIXELS = 120_000_000
+
+
+@dataclass(frozen=True)
+class Bounds:
+    pixels: int
+    edge: int | None = None
+
+    def fit(self, width: float, height: float) -> tuple[int, int]:
+        """The same shape, never enlarged."""
+        longest = max(width, height)
+        scale = min(1, math.sqrt(self.pixels / (width * height)), (self.edge or longest) / longest)
+        return max(1, int(width * scale + 1e-6)), max(1, int(height * scale + 1e-6))
+
+
+@dataclass(frozen=True)
+class Pixels:
+    width: int
+    height: int
+    rgb: bytes
+    digest: bytes
+
+    @classmethod
+    def of(cls, image: Image.Image) -> "Pixels":
+        """Dropping the alpha channel would leave dark text on a black ground."""
+        if image.mode == "RGBA":
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+        rgb = image.convert("RGB").tobytes()
+        digest = hashlib.sha256(b"%dx%d" % image.size)
+        digest.update(rgb)
+        return cls(*image.size, rgb, digest.digest())
+
+
+def check_source_size(width: int, height: int) -> None:
+    if width * height > MAX_SOURCE_PIXELS:
+        raise ServeError(
+            f"it has {width} x {height} pixels, over the {MAX_SOURCE_PIXELS // 10**6} megapixels "
+            "that are decoded"
+        )

@@ -1,0 +1,85 @@
+"""Gets at the bytes behind a data URI, a URL or a path. Nothing is ever written to disk."""
+
+import asyncio
+import contextlib
+import io
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import BinaryIO
+from urllib.parse import unquote, urlsplit
+
+import msgspec
+
+from mlxserve.core.errors import ServeError
+from mlxserve.core.settings import Settings
+from mlxserve.media import data_uri
+from mlxserve.media.allowlist import Allowlist
+from mlxserve.media.fetch import Fetcher, Reserve, check_size
+from mlxserve.media.pool import Pool, Token
+
+# Call it on the pool. A local file is opened, and so checked, afresh each time.
+Opener = Callable[[], AbstractContextManager[BinaryIO]]
+
+_MAX_URL_BYTES = 16384
+_FORMS = "expected a data URI, an http or https URL, or a local file"
+
+
+class Sources:
+    """With no allowlist, any file is read: that is for a command line, whose user names them."""
+
+    def __init__(self, settings: Settings, pool: Pool, allowlist: Allowlist | None) -> None:
+        self._settings = settings
+        self._pool = pool
+        self._allowlist = allowlist
+        self._fetcher: Fetcher | None = None
+        self._starting = asyncio.Lock()
+
+    async def close(self) -> None:
+        if self._fetcher:
+            await self._fetcher.close()
+
+    async def opener(self, location: memoryview, reserve: Reserve, token: Token) -> Opener:
+        if data_uri.is_data_uri(location):
+            size = len(location) * 3 // 4
+            check_size(size, self._settings)
+            await reserve(size)
+            return _in_memory(await self._pool.run(token, lambda: data_uri.decode(location, token)))
+        if bytes(location[:1]) != b'"' or not 2 < len(location) <= _MAX_URL_BYTES:
+            raise ServeError(_FORMS)
+        text = msgspec.json.decode(location, type=str)
+        url = urlsplit(text)
+        if url.scheme in ("http", "https"):
+            return _in_memory(await (await self._client(token)).fetch(text.strip(), reserve))
+        if url.scheme == "file" and url.netloc in ("", "localhost"):
+            # Not `url.path`: people leave `#` and `?` in a file's name unescaped.
+            text = unquote(text.partition(":")[2].removeprefix(f"//{url.netloc}"))
+        elif "://" in text:
+            raise ServeError(_FORMS)
+        if (allowlist := self._allowlist) is not None:
+            return lambda: allowlist.open(text)
+        return await self._pool.run(token, lambda: _any_file(Path(text).expanduser()))
+
+    async def _client(self, token: Token) -> Fetcher:
+        async with self._starting:
+            if self._fetcher is None:
+                # Reading the root certificates takes too long for the event loop.
+                self._fetcher = await self._pool.run(token, lambda: Fetcher(self._settings))
+        return self._fetcher
+
+
+def _in_memory(content: io.BytesIO) -> Opener:
+    return lambda: contextlib.nullcontext(content)
+
+
+def _any_file(path: Path) -> Opener:
+    try:
+        with path.open("rb") as file:
+            # Decoders seek, which a pipe cannot.
+            return (
+                (lambda: path.open("rb"))
+                if file.seekable()
+                else _in_memory(io.BytesIO(file.read()))
+            )
+    except OSError as error:
+        raise ServeError(f"it cannot be read ({error.strerror})") from None

@@ -1,0 +1,42 @@
+"""What the adapters share: loading weights, and knowing who is right in a padded batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import mlx.core as mx
+
+from mlxserve.core.checkpoint import broken
+from mlxserve.core.errors import describe
+from mlxserve.worker.models.checkpoint import Checkpoint, loadable
+
+# These take positions from the shape of the cached keys, which a padded batch makes wrong without
+# raising. Families that do raise on a batch are found when they load.
+_WRONG_IN_A_BATCH = {"afm7", "minimax_m3_vl"}
+
+
+def load_weights(
+    checkpoint: Checkpoint,
+    float32: bool,
+    trusted: bool,
+    load: Callable[..., Any],
+    dequantize: Callable[[Any], Any],
+) -> Any:
+    try:
+        with loadable(checkpoint.folder, trusted) as folder:
+            module = load(folder, lazy=True, trust_remote_code=trusted)
+    except Exception as error:
+        raise broken(
+            checkpoint.folder / "config.json",
+            f"this model cannot be built from its weights ({describe(error)})",
+        ) from error
+    if float32:
+        # Scales are widened first, so that dequantizing rounds nothing. The second cast is for
+        # formats such as MXFP4, which always come out in half precision.
+        module.set_dtype(mx.float32)
+        dequantize(module).set_dtype(mx.float32)
+    mx.eval(module.parameters())
+    return module
+
+
+def trusts_padding(module: Any) -> bool:
+    return _WRONG_IN_A_BATCH.isdisjoint(type(module).__module__.split("."))

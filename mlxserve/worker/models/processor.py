@@ -1,0 +1,196 @@
+"""The adapter over mlx-vlm's processors. Each picture or clip is processed alone, and once."""
+
+import copy
+import hashlib
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from cachetools import LRUCache
+from numpy.typing import NDArray
+from PIL import Image
+
+from mlxserve.core.capabilities import picture_token
+from mlxserve.core.errors import ServeError, describe
+from mlxserve.core.parts import Clip, Picture, Sight, Visual
+from mlxserve.worker.models.checkpoint import Checkpoint, loadable
+from mlxserve.worker.prompt.chat import ChatTemplate
+
+# What a processor gives: `input_ids`, `pixel_values` and whatever else its family needs.
+Inputs = dict[str, Any]
+
+# Shapes are remembered up to this many tokens in all, at about 50 bytes a token.
+_REMEMBERED_TOKENS = 500_000
+# Low detail, in the terms of the processors that would otherwise enlarge a small picture.
+_LOW_DETAIL = {"do_image_splitting": False, "do_pan_and_scan": False, "max_soft_tokens": 70}
+_SAMPLE_EDGE = 64
+
+
+@dataclass(eq=False)
+class Shape:
+    """How some content lies in a prompt. It is small, so it outlives the content's features."""
+
+    key: int
+    # What its marker expands to.
+    text: str
+    # Where its placeholders are, counted from the first.
+    slots: NDArray[np.int64]
+    # With M-RoPE, once it is encoded: its positions [3, length], from 0, and how far it moves those
+    # of the tokens after it.
+    positions: NDArray[np.int32] | None = None
+    shift: int = 0
+
+    @property
+    def length(self) -> int:
+        return int(self.slots[-1]) + 1
+
+
+@dataclass(eq=False)
+class Supply:
+    """What some content is encoded from. It lives only until prefill has passed that content."""
+
+    inputs: Callable[[], Inputs]
+    features: Any = None
+
+
+class Processor:
+    def __init__(self, checkpoint: Checkpoint, trusted: bool, template: ChatTemplate) -> None:
+        from mlx_vlm.utils import get_model_and_args, load_processor
+
+        config, family = checkpoint.config, checkpoint.config["model_type"]
+        with loadable(checkpoint.folder, trusted) as folder:
+            # Importing the architecture is what registers its processor.
+            get_model_and_args(config, folder, trusted)
+            inner: Any = load_processor(folder, add_detokenizer=False, trust_remote_code=trusted)
+        self._inner, self._low = inner, _in_low_detail(inner)
+        # Rarely, the engine's thread has to process a picture too.
+        self._lock = threading.Lock()
+        self._shapes: LRUCache[int, Shape] = LRUCache(_REMEMBERED_TOKENS, _cost)
+
+        ids = (picture_token(config), config.get("video_token_id"))
+        self.placeholders = frozenset(each for each in ids if each is not None)
+        attention = (config.get("text_config") or {}).get("use_bidirectional_attention")
+        self.bidirectional = family == "gemma3" or attention == "vision"
+        # The text that stands for one picture, and for one clip if the model takes those.
+        self.markers: dict[str, str] = {}
+        self._find_marker("image", template)
+        self.tells_time = False
+        if family.startswith("qwen") and getattr(inner, "video_processor", None):
+            self.tells_time = "seconds" in self._find_marker("video", template).text
+        self.smolvlm_video = family == "smolvlm"
+        native = self.smolvlm_video or "video" in self.markers
+        self.sight = Sight(*_largest_picture(inner.image_processor), native_video=native)
+
+    def describe(self, visual: Visual, pixels: Mapping[bytes, bytes]) -> tuple[Shape, Supply]:
+        """Content that was seen before is not processed now: its features are likely cached."""
+        key = _key(visual)
+        own = {frame.digest: pixels[frame.digest] for frame in _frames(visual)}
+        if shape := self._shapes.get(key):
+            return shape, Supply(lambda: self._process(visual, own))
+        try:
+            inputs = self._process(visual, own)
+        except Exception as error:
+            message = (
+                f"`{visual.where}`: the model's processor rejected it ({describe(error, 200)})"
+            )
+            raise ServeError(message, field=visual.where) from error
+        shape = self._shapes[key] = self._shape(key, inputs)
+        return shape, Supply(lambda: inputs)
+
+    def _process(self, visual: Visual, pixels: Mapping[bytes, bytes]) -> Inputs:
+        from mlx_vlm.utils import VideoMetadata, prepare_inputs
+
+        images = [
+            Image.frombytes("RGB", (f.width, f.height), pixels[f.digest]) for f in _frames(visual)
+        ]
+        options: dict[str, Any]
+        if isinstance(visual, Clip):
+            # Times are given as frame numbers and a rate, so any time fits a rate of 1,000.
+            numbers = [round(time * 1000) for time in visual.times]
+            gaps = len(numbers) - 1
+            # The library takes the sampled rate to be the frames over the clip's whole length.
+            span = round((numbers[-1] - numbers[0]) * len(numbers) / gaps) if gaps else 500
+            options = {
+                "prompts": self.markers["video"],
+                "videos": [np.array(images).transpose(0, 3, 1, 2)],
+                "video_metadata": [VideoMetadata(max(span, 1), 1000, numbers)],
+            }
+        else:
+            options = {"prompts": self.markers["image"], "images": images}
+        low = isinstance(visual, Picture) and visual.low_detail
+        with self._lock:
+            inputs = prepare_inputs(self._low if low else self._inner, padding=False, **options)
+        return dict(convert(inputs, mx.array, np.array))
+
+    def _shape(self, key: int, inputs: Inputs) -> Shape:
+        tokenizer = self._inner.tokenizer
+        tokens = inputs["input_ids"][0]
+        slots = np.flatnonzero(np.isin(tokens, list(self.placeholders)))
+        if not len(slots) or tokens.min() < 0:
+            raise ValueError("it gave the picture no placeholder tokens")
+        own = tokens[1:] if tokens[0] == tokenizer.bos_token_id else tokens
+        text = tokenizer.decode(own.tolist(), clean_up_tokenization_spaces=False)
+        return Shape(key, text, slots - slots[0])
+
+    def _find_marker(self, kind: str, template: ChatTemplate) -> Shape:
+        """Keep the first candidate that the processor expands, and give what it made of it."""
+        token = getattr(self._inner, f"{kind}_token", None)
+        start, end = "<|vision_start|>", "<|vision_end|>"
+        framed = start in self._inner.tokenizer.get_added_vocab() and f"{start}{token}{end}"
+        candidates = [template.item_markers.get(kind), framed, token]
+        failure: Exception = ValueError(f"it names no {kind} token")
+        for marker in filter(None, [*candidates, getattr(self._inner, "boi_token", None)]):
+            self.markers[kind] = str(marker)
+            try:
+                return self._sample(kind)
+            except Exception as error:
+                failure = error
+        raise failure
+
+    def _sample(self, kind: str) -> Shape:
+        picture = Picture("", _SAMPLE_EDGE, _SAMPLE_EDGE, b"", low_detail=True)
+        visual = picture if kind == "image" else Clip("", [picture] * 2, [0, 1], 2, native=True)
+        return self._shape(0, self._process(visual, {b"": bytes(3 * _SAMPLE_EDGE**2)}))
+
+
+def convert(value: Any, kind: type, to: Callable[[Any], Any]) -> Any:
+    """Arrays cross between threads as NumPy's, for MLX's belong to the thread that made them."""
+    if isinstance(value, dict):
+        return {key: convert(item, kind, to) for key, item in value.items()}
+    if isinstance(value, list):
+        return [convert(item, kind, to) for item in value]
+    return to(value) if isinstance(value, kind) else value
+
+
+def _frames(visual: Visual) -> list[Picture]:
+    return visual.frames if isinstance(visual, Clip) else [visual]
+
+
+def _key(visual: Visual) -> int:
+    how = visual.times if isinstance(visual, Clip) else visual.low_detail
+    content = repr((how, [frame.digest for frame in _frames(visual)]))
+    return -1 - int.from_bytes(hashlib.sha256(content.encode()).digest()[:16])
+
+
+def _cost(shape: Shape) -> int:
+    return min(shape.length, _REMEMBERED_TOKENS)
+
+
+def _in_low_detail(processor: Any) -> Any:
+    low = copy.copy(processor)
+    low.image_processor = copy.copy(processor.image_processor)
+    for name, value in _LOW_DETAIL.items():
+        if current := getattr(low.image_processor, name, None):
+            setattr(low.image_processor, name, min(current, value))
+    return low
+
+
+def _largest_picture(image_processor: Any) -> tuple[int | None, int | None]:
+    """In pixels, or by its longer side. Qwen's `longest_edge` is a count of pixels too."""
+    if pixels := getattr(image_processor, "max_pixels", None):
+        return int(pixels), None
+    size: Any = getattr(image_processor, "size", None)
+    return None, size.get("longest_edge") if hasattr(size, "get") else None

@@ -1,0 +1,147 @@
+"""The adapter over mlx-vlm's models. A picture's features take the place of its tokens."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from cachetools import LRUCache
+from mlx_vlm.models.cache import make_prompt_cache
+from mlx_vlm.quant_utils import dequantize_model
+from mlx_vlm.utils import load_model
+
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.worker.engine.model import Row
+from mlxserve.worker.engine.sequence import Placement
+from mlxserve.worker.engine.state import bytes_in
+from mlxserve.worker.models.checkpoint import Checkpoint
+from mlxserve.worker.models.loading import load_weights, trusts_padding
+from mlxserve.worker.models.processor import Processor, convert
+
+# What `get_input_embeddings` may return. A family that needs anything else is refused, not guessed.
+_UNDERSTOOD = {
+    "inputs_embeds",
+    "per_layer_inputs",
+    "visual_pos_masks",
+    "deepstack_visual_embeds",
+    "position_ids",
+    "rope_deltas",
+}
+
+
+@dataclass(frozen=True)
+class Features:
+    """Each has a row for each placeholder."""
+
+    embeddings: mx.array
+    # Qwen3-VL adds these to the outputs of its first layers.
+    deepstack: list[mx.array]
+
+
+class VisionModel:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        float32: bool,
+        trusted: bool,
+        processor: Processor | None,
+        feature_bytes: int,
+    ) -> None:
+        self._module = load_weights(checkpoint, float32, trusted, load_model, dequantize_model)
+        self._language = self._module.language_model
+        self._placeholders = list(processor.placeholders) if processor else []
+        self._features: LRUCache[int, Features] = LRUCache(feature_bytes, bytes_in)
+        self._mrope = hasattr(self._language, "get_rope_index")
+        self.can_batch = trusts_padding(self._module)
+
+    def make_cache(self) -> list[Any]:
+        return list(make_prompt_cache(self._language))
+
+    def encode_next(self, row: Row, count: int) -> bool:
+        return any(self._encode(each) for each in row.within(count))
+
+    def forward(self, tokens: mx.array, cache: list[Any], rows: list[Row]) -> mx.array:
+        count = tokens.shape[1]
+        # Our cache's mask gives a picture its attention. Gemma 3 would build one more.
+        options: dict[str, Any] = {"has_image_tokens": False}
+        if rows[0].within(count):
+            options |= self._embed(tokens, rows[0])
+        if self._mrope:
+            # Without these, the model would use positions that it kept from some other sequence.
+            options["position_ids"] = mx.array(
+                np.stack([self._positions(r, count) for r in rows], 1)
+            )
+        logits: mx.array = self._language(tokens, cache=cache, **options).logits
+        return logits
+
+    def _embed(self, tokens: mx.array, row: Row) -> dict[str, Any]:
+        count = tokens.shape[1]
+        slots, parts = [], []
+        for each in row.within(count):
+            self._encode(each)
+            places = each.shape.slots + each.start - row.start
+            first, last = np.searchsorted(places, [0, count]).tolist()
+            slots += places[first:last].tolist()
+            features = each.supply.features
+            parts.append([rows[first:last] for rows in (features.embeddings, *features.deepstack)])
+        if not slots:
+            return {}
+        pictures, *deepstack = (mx.concatenate(list(rows)) for rows in zip(*parts, strict=True))
+        text = self._module.get_input_embeddings(tokens, None)
+        text.inputs_embeds[0, mx.array(slots)] = pictures
+        options = {"inputs_embeds": text.inputs_embeds}
+        if text.per_layer_inputs is not None:
+            options["per_layer_inputs"] = text.per_layer_inputs
+        if deepstack:
+            options["visual_pos_masks"] = mx.array([np.isin(np.arange(count), slots).tolist()])
+            options["deepstack_visual_embeds"] = deepstack
+        return options
+
+    def _positions(self, row: Row, count: int) -> Any:
+        """[3, count]. A picture takes fewer positions than tokens, which shifts what follows."""
+        indexes = np.arange(row.start, row.start + count, dtype=np.int32)
+        positions, shift = np.tile(indexes, (3, 1)), 0
+        for each in row.media:
+            if each.start >= row.start + count:
+                break
+            if each.shape.positions is None:
+                self._encode(each)
+            if each.end > row.start:
+                inside = (indexes >= each.start) & (indexes < each.end)
+                own = each.shape.positions[:, indexes[inside] - each.start]
+                positions[:, inside] = own + each.start + shift
+            shift += each.shape.shift
+            positions[:, max(each.end - row.start, 0) :] += each.shape.shift
+        return positions
+
+    def _encode(self, placement: Placement) -> bool:
+        """Give it its features, and say whether that took the vision tower."""
+        shape, supply = placement.shape, placement.supply
+        if supply.features is None and (shape.positions is not None or not self._mrope):
+            supply.features = self._features.get(shape.key)
+        if supply.features is not None:
+            return False
+
+        inputs = convert(supply.inputs(), np.ndarray, mx.array)
+        tokens, pixels = inputs.pop("input_ids"), inputs.pop("pixel_values", None)
+        mask = inputs.pop("attention_mask", None)
+        output = self._module.get_input_embeddings(tokens, pixels, mask=mask, **inputs)
+        extra = {
+            name for name, value in output.to_dict().items() if value is not None
+        } - _UNDERSTOOD
+        if extra or output.inputs_embeds.shape[1] != tokens.shape[1]:
+            raise ServeError("this family takes pictures in a way of its own", Fault.UNSUPPORTED)
+        slots = np.flatnonzero(np.isin(np.array(tokens[0]), self._placeholders))
+        deepstack = output.deepstack_visual_embeds
+        features = Features(
+            output.inputs_embeds[0, mx.array(slots)], [] if deepstack is None else list(deepstack)
+        )
+        mx.eval(features.embeddings, features.deepstack)
+        if self._mrope:
+            own = np.array(output.position_ids[:, 0, slots[0].item() : slots[-1].item() + 1])
+            shape.positions = (own - slots[0]).astype(np.int32)
+            shape.shift = int(shape.positions.max()) + 1 - shape.length
+        supply.features = features
+        if bytes_in(features) <= self._features.maxsize:
+            self._features[shape.key] = features
+        return True
