@@ -1,3 +1,4 @@
+import json
 import os
 from pathlib import Path
 
@@ -11,7 +12,7 @@ load_fast_blas()
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import checkpoints  # noqa: E402
+from tests.support import checkpoints, vision  # noqa: E402
 from tests.support.server import Server  # noqa: E402
 
 settings.register_profile(
@@ -25,19 +26,44 @@ def models(tmp_path_factory):
     """A folder of tiny checkpoints. Tests that change one work on a copy."""
     folder = tmp_path_factory.mktemp("models")
     checkpoints.build_all(folder)
+    vision.build_all(folder)
     return folder
 
 
 @pytest.fixture(scope="session")
-def server(models):
+def allowed(tmp_path_factory):
+    """The folder whose files the shared server may read."""
+    return tmp_path_factory.mktemp("allowed")
+
+
+@pytest.fixture(scope="session")
+def server(models, allowed):
     """A router over those, shared by the tests that need no settings of their own."""
-    with Server("--models-dir", models) as running:
+    with Server("--models-dir", models, "--video-dir-allowlist", allowed) as running:
         yield running
 
 
 @pytest.fixture(scope="session")
 def smollm():
+    return download(checkpoints.SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def smolvlm(tmp_path_factory):
+    """Without its cutting of pictures into 17 tiles, each of which takes a CPU seconds."""
+    folder = tmp_path_factory.mktemp("real") / "smolvlm"
+    folder.mkdir()
+    for file in download("HuggingFaceTB/SmolVLM2-256M-Video-Instruct").iterdir():
+        (folder / file.name).symlink_to(file)
+    settings = folder / "preprocessor_config.json"
+    content = json.loads(settings.read_text())
+    settings.unlink()
+    checkpoints.write_json(settings, **content | {"do_image_splitting": False})
+    return folder
+
+
+def download(repository):
     from huggingface_hub import snapshot_download
 
     files = ["*.json", "*.txt", "model.safetensors"]
-    return Path(snapshot_download(checkpoints.SMOLLM, allow_patterns=files, ignore_patterns="*/*"))
+    return Path(snapshot_download(repository, allow_patterns=files, ignore_patterns="*/*"))

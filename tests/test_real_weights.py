@@ -1,12 +1,14 @@
-"""SmolLM2-135M, served from the Hugging Face cache."""
+"""SmolLM2-135M, served from the Hugging Face cache, and SmolVLM2-256M."""
 
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from PIL import Image
 from transformers import AutoTokenizer
 
 from tests.support import reference
 from tests.support.checkpoints import SMOLLM
+from tests.support.media import BLUE, RED, asking, clip, picture, shared, video
 from tests.support.server import Server, mlxserve
 
 QUESTIONS = [
@@ -60,3 +62,35 @@ def test_a_conversation_ends_by_itself_and_its_next_turn_is_cached(hub):
 def test_the_shell(smollm):
     result = mlxserve("run", "-m", SMOLLM, "-p", "What is the capital of France?", "--temp", 0)
     assert "Paris" in result.stdout
+
+
+@pytest.fixture(scope="module")
+def look(smolvlm):
+    def answer(*parts):
+        reply = server.chat("smolvlm", asking(*parts), temperature=0, max_tokens=16)
+        return reply.choices[0].message.content.lower()
+
+    with Server("-m", smolvlm) as server:
+        yield answer
+
+
+def square(colour):
+    return Image.new("RGB", (256, 256), colour)
+
+
+def test_a_red_then_a_blue_square(look):
+    assert "red" in look(picture(square(RED)), "What colour is this square?")
+    assert "blue" in look(picture(square(BLUE)), "What colour is this square?")
+
+
+def test_a_clip_of_one_colour(look):
+    assert "blue" in look(video(clip([square(BLUE)] * 4)), "What colour is this video?")
+
+
+def test_a_cat(look):
+    assert "cat" in look(picture(shared("chelsea.png").read_bytes()), "What animal is this?")
+
+
+def test_a_flower(look):
+    film = video(shared("flower.mp4").read_bytes(), max_frames=2)
+    assert "flower" in look(film, "What is in this video?")

@@ -42,6 +42,7 @@ STATUS = {
     Fault.INTERNAL: 500,
     Fault.UNAVAILABLE: 503,
 }
+_LONE_SURROGATE = re.compile(rb"\\u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
 _HEADERS = {
     # OpenAI's clients otherwise retry any 500, and the file would be just as broken.
     Fault.BROKEN_CHECKPOINT: {"x-should-retry": "false"},
@@ -106,7 +107,9 @@ def decode(body: bytes | bytearray, shape: type[T], strict: bool = True) -> T:
         field = path.rpartition("$")[2].strip(".`")
         raise ServeError(f"`{field}`: {cause}" if field else cause, field=field or None) from None
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-        raise ServeError(f"the body is not valid JSON in UTF-8: {error}") from None
+        # JavaScript writes one of these when a string is cut inside an emoji.
+        cause = "it holds half of a surrogate pair" if _LONE_SURROGATE.search(body) else str(error)
+        raise ServeError(f"the body is not valid JSON in UTF-8: {cause}") from None
 
 
 def json_response(

@@ -7,6 +7,7 @@ from starlette.responses import Response
 from mlxserve.api.http import Call, decode, json_response
 from mlxserve.api.models import Named
 from mlxserve.api.openai.bodies import ChatBody, TokenId, read_body
+from mlxserve.api.openai.unsupported import unsupported
 from mlxserve.core import wire
 from mlxserve.router.router import Router
 
@@ -15,6 +16,7 @@ class TokenizeBody(Named, kw_only=True):
     content: str
     add_special: bool = False
     with_pieces: bool = False
+    parse_special: bool = True
 
 
 class DetokenizeBody(Named, kw_only=True):
@@ -23,6 +25,8 @@ class DetokenizeBody(Named, kw_only=True):
 
 async def tokenize(router: Router, request: Call) -> Response:
     body = decode(request.content, TokenizeBody)
+    if not body.parse_special:
+        raise unsupported("parse_special", " as false")
     command = wire.Tokenize(body.content, body.add_special)
     answer = await router.ask(await router.find(body.model), command, wire.Tokens)
     if not body.with_pieces:

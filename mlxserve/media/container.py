@@ -18,7 +18,7 @@ from mlxserve.media.pool import Token
 
 # Only containers that hold their own data, and no protocols: a playlist names other files and URLs.
 _SELF_CONTAINED = {
-    "format_whitelist": "mov,matroska,gif,avi,mpegts,flv",
+    "format_whitelist": "mov,matroska,gif,avi,mpegts",
     "protocol_whitelist": "none",
 }
 _THREADS = min(os.cpu_count() or 1, 4)
@@ -61,7 +61,7 @@ def open_track(file: BinaryIO) -> Iterator[Track]:
     except av.FFmpegError:
         raise ServeError(
             "it is truncated, or not a video in a format that is read "
-            "(MP4, MOV, WebM, MKV, GIF, AVI, MPEG-TS, FLV)"
+            "(MP4, MOV, WebM, MKV, GIF, AVI, MPEG-TS)"
         ) from None
     with container:
         # A song's cover is a video track of one picture.

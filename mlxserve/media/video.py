@@ -81,8 +81,13 @@ def _shown(track: Track, reel: Reel, token: Token) -> Iterator[tuple[float, av.V
         # Seeking pays only past a key frame. Otherwise it would decode the same frames again.
         passed = bisect.bisect_right(reel.key_frames, time)
         if passed and reel.key_frames[passed - 1] > position:
-            track.seek(time)
-            frames, shown, upcoming = _timed(track, token), None, None
+            # Indexes hold decoding times, which run ahead, so a seek can land too late.
+            for target in (time, *reversed(reel.key_frames[max(passed - 3, 0) : passed - 1])):
+                track.seek(target)
+                frames, shown = _timed(track, token), None
+                upcoming = next(frames, None)
+                if upcoming and upcoming[0] <= time + _ROUNDING:
+                    break
         aim = time if time in (reel.times[0], reel.times[-1]) else time - slack
         while upcoming := upcoming or next(frames, None):
             position = upcoming[0]

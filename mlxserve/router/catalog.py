@@ -22,11 +22,15 @@ class Entry:
     aliases: list[str] = field(default_factory=list)
     created: int = 0
     context_length: int | None = None
+    # Differs once any of its files has changed.
+    stamp: int = 0
     blind_because: str | None = "its config.json cannot be read"
 
     @classmethod
     def at(cls, name: str, folder: Path) -> "Entry":
         entry = cls(name, folder.resolve(), [], int(folder.stat().st_mtime))
+        files = ((file.name, file.stat()) for file in sorted(folder.iterdir()) if file.is_file())
+        entry.stamp = hash(tuple((name, each.st_size, each.st_mtime_ns) for name, each in files))
         # A broken one is still listed, and a request for it names the fault.
         with contextlib.suppress(ServeError):
             config = read_json(folder / "config.json")

@@ -13,7 +13,6 @@ from typing import TypeVar
 
 from mlxserve.core import wire
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.core.events import Done
 
 T = TypeVar("T")
 # A worker that is told to stop exits by itself within a step. This is for one that is frozen.
@@ -65,16 +64,18 @@ class WorkerHandle:
         self._numbers = itertools.count()
         self._channels: dict[int, Channel] = {}
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
-        # The channels that the engine owes tokens to, and when it was last seen to move.
-        self._generating: set[int] = set()
-        self._progressed_at = 0.0
+        # Since when the engine has owed a report, and each prompt an answer. Only the worker clears
+        # these: clients that give up must not hide that it is stuck.
+        self._report_due: float | None = None
+        self._preparing: dict[int, float] = {}
         self._ending: wire.Failed | None = None
         # Its result says why the process ended.
         self.exited: asyncio.Task[str] = asyncio.create_task(self._converse())
 
     @property
     def stalled_seconds(self) -> float:
-        return time.monotonic() - self._progressed_at if self._generating else 0.0
+        now = time.monotonic()
+        return now - min([self._report_due or now, *self._preparing.values()])
 
     @contextlib.contextmanager
     def channel(self) -> Iterator[Channel]:
@@ -87,7 +88,6 @@ class WorkerHandle:
             yield channel
         finally:
             del self._channels[number]
-            self._generating.discard(number)
             self.send(number, wire.Cancel())
 
     async def ask(self, command: wire.Command, expected: type[T]) -> T:
@@ -100,9 +100,9 @@ class WorkerHandle:
         except (OverflowError, RecursionError, UnicodeError) as error:
             raise ServeError(f"the request holds a value that cannot be used: {error}") from None
         if isinstance(command, wire.Start):
-            if not self._generating:
-                self._progressed_at = time.monotonic()
-            self._generating.add(channel)
+            self._report_due = self._report_due or time.monotonic()
+        elif isinstance(command, wire.Attach | wire.Prepare):
+            self._preparing[channel] = time.monotonic()
         self._outbox.put_nowait(data)
 
     def stop(self, reason: str, kill: bool = False) -> None:
@@ -141,11 +141,13 @@ class WorkerHandle:
     def _deliver(self, report: wire.Report) -> None:
         if report.stats is not None:
             self.stats = report.stats
-            self._progressed_at = time.monotonic()
+            busy = report.stats.running or report.stats.waiting
+            self._report_due = time.monotonic() if busy else None
+        else:
+            # The side thread has finished one prompt, so the others were only in its queue.
+            self._preparing = dict.fromkeys(self._preparing, time.monotonic())
         for number, answer in report.answers:
-            # A client that is slow to read its finished reply is no sign of a stuck engine.
-            if isinstance(answer, Done | wire.Failed):
-                self._generating.discard(number)
+            self._preparing.pop(number, None)
             if channel := self._channels.get(number):
                 channel.inbox.put_nowait(answer)
 

@@ -51,6 +51,10 @@ class Residency:
         """A worker for this model, which is not evicted or unloaded until the block ends."""
         if self._closed:
             raise ServeError(SHUTTING_DOWN, Fault.UNAVAILABLE)
+        for each in self.of(entry):
+            # Its tokenizer and settings would be paired with weights that are read only now.
+            if each.state is State.UNLOADED and not each.leases and each.entry.stamp != entry.stamp:
+                self._unload(each)
         resident = next((each for each in self.of(entry) if not each.draining), None)
         resident = resident or self._start(entry)
         resident.leases += 1
@@ -156,7 +160,8 @@ class Residency:
             if resident.draining or resident in surplus:
                 self._unload(resident)
         for resident in self._queue:
-            if not resident.granted.is_set() and not self._grant(resident):
+            waits = not resident.granted.is_set() and not self._follows_itself(resident)
+            if waits and not self._grant(resident):
                 break
         # Its imports take the CPU for seconds, so it waits until the newest model has answered.
         newest = self.residents[-1] if self.residents else None
@@ -167,10 +172,12 @@ class Residency:
     def _holders(self) -> list[Resident]:
         return [each for each in self.residents if each.state is not State.UNLOADED]
 
+    def _follows_itself(self, resident: Resident) -> bool:
+        """Whether it waits for its own model's unload. That is no reason for others to wait."""
+        return any(holder.entry.path == resident.entry.path for holder in self._holders())
+
     def _grant(self, resident: Resident) -> bool:
         holders = self._holders()
-        if any(holder.entry.path == resident.entry.path for holder in holders):
-            return False
         settings = self._settings
         evicted = make_room(holders, resident.footprint, settings.memory_bytes, settings.models_max)
         if evicted is None:
@@ -185,6 +192,9 @@ class Residency:
         self._stop(resident, f"{resident.entry.id} was unloaded")
 
     def _no_room(self, resident: Resident) -> ServeError:
+        if self._follows_itself(resident):
+            message = f"{resident.entry.id} is finishing its requests in order to unload: try again"
+            return ServeError(message, Fault.UNAVAILABLE)
         holders = self._holders()
         busy = ", ".join(holder.entry.id for holder in holders if not holder.idle)
         at_max = self._settings.models_max and len(holders) >= self._settings.models_max

@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import sys
+import warnings
 
 from mlxserve.core.errors import describe
 from mlxserve.worker.platform import Device, load_fast_blas
@@ -18,6 +19,9 @@ def main() -> None:
     logging.basicConfig(format="worker %(process)d: %(message)s")
     logging.getLogger("mlxserve").setLevel(sys.argv[2].upper())
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not log.isEnabledFor(logging.DEBUG):
+        # The model libraries' warnings are about their own insides, which a user cannot change.
+        warnings.simplefilter("ignore")
     # A request never causes a download.
     os.environ["HF_HUB_OFFLINE"] = "1"
     if not load_fast_blas():

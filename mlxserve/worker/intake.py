@@ -4,14 +4,31 @@ from collections import defaultdict
 from pathlib import Path
 
 from mlxserve.core import wire
+from mlxserve.core.capabilities import picture_token
+from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.request import ChatPrompt, Request
 from mlxserve.core.settings import Settings
-from mlxserve.worker.models.checkpoint import inspect
+from mlxserve.worker.models import text
+from mlxserve.worker.models.checkpoint import Checkpoint, inspect
 from mlxserve.worker.output.reply import Reply
 from mlxserve.worker.prompt.prompter import Prompter
 
 # Float32 weights "fit" if they leave this share of the memory limit for caches.
 _CACHE_SHARE = 0.4
+
+
+def _needs_mlx_vlm(checkpoint: Checkpoint, sees: bool) -> bool:
+    """A family that neither library has is refused here, before it can evict a model."""
+    if not sees and text.has_family(checkpoint):
+        return False
+    if sees or picture_token(checkpoint.config) is not None:
+        return True
+    raise ServeError(
+        f"{checkpoint.folder / 'config.json'}: `model_type` is "
+        f"{checkpoint.config['model_type']!r}, which is no chat model that mlx-lm or mlx-vlm has",
+        Fault.UNSUPPORTED,
+        "model",
+    )
 
 
 class Intake:
@@ -22,6 +39,7 @@ class Intake:
         self.checkpoint = checkpoint = inspect(Path(path), settings.trust_remote_code)
         self._prompter = Prompter(checkpoint, settings)
         self.processor = self._prompter.processor
+        self.needs_mlx_vlm = _needs_mlx_vlm(checkpoint, self.processor is not None)
         # On the CPU only float32 reaches BLAS, which is tens of times faster than the other types.
         fits = checkpoint.float32_bytes <= settings.memory_bytes * (1 - _CACHE_SHARE)
         self.float32 = settings.dtype == "float32" or (settings.dtype == "auto" and on_cpu and fits)
@@ -54,8 +72,8 @@ class Intake:
                 self._attached.pop(channel, None)
             case wire.Render(Request(prompts=[ChatPrompt() as prompt])):
                 return wire.Text(self._prompter.render(prompt)[0])
-            case wire.Tokenize(text, add_special):
-                tokens = tokenizer.encode(text, add_special)
+            case wire.Tokenize(content, add_special):
+                tokens = tokenizer.encode(content, add_special)
                 return wire.Tokens(tokens, [tokenizer.piece(token) for token in tokens])
             case wire.Detokenize(tokens):
                 self._prompter.check_tokens(tokens, "tokens")

@@ -6,7 +6,7 @@ from mlxserve.worker.engine.model import Model
 from mlxserve.worker.engine.sequence import Sequence
 from mlxserve.worker.intake import Intake
 from mlxserve.worker.link import Link, failure
-from mlxserve.worker.models.text import TextModel, knows
+from mlxserve.worker.models.text import TextModel
 from mlxserve.worker.output.reply import Reply
 from mlxserve.worker.platform import Device
 
@@ -18,7 +18,7 @@ _FEATURE_SHARE = 4
 
 def _load(intake: Intake, feature_bytes: int) -> Model:
     checkpoint, trusted = intake.checkpoint, intake.settings.trust_remote_code
-    if intake.processor is None and ("vision_config" not in checkpoint.config or knows(checkpoint)):
+    if not intake.needs_mlx_vlm:
         return TextModel(checkpoint, intake.float32, trusted)
     # It takes seconds to import, which a text model is spared.
     from mlxserve.worker.models.vision import VisionModel
@@ -46,12 +46,14 @@ class Service:
         traits = self.engine.traits
         return wire.Loaded(self._device.name, traits.dtype, traits.unbatched_because)
 
-    def start(self, channel: int, reply: Reply) -> None:
-        self._replies[channel] = reply
-        for sequence in reply.sequences:
-            self._channels[sequence] = channel
-            self.engine.add(sequence)
-        self._link.send([(channel, reply.started())])
+    def start(self, channel: int, reply: Reply | None) -> None:
+        """None is a request that was cancelled on its way here. The front still wants a report."""
+        if reply:
+            self._replies[channel] = reply
+            for sequence in reply.sequences:
+                self._channels[sequence] = channel
+                self.engine.add(sequence)
+        self._link.send([(channel, reply.started())] if reply else [], self._stats())
 
     def close(self, channel: int) -> None:
         if reply := self._replies.pop(channel, None):

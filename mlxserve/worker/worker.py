@@ -64,9 +64,7 @@ class Worker:
                     self._service = Service(self._intake, self._device, self._link)
                     self._link.send([(channel, self._service.describe())])
             case wire.Start() if self._intake and self._service:
-                # The side thread may have seen the request's Cancel already.
-                if reply := self._intake.prepared.pop(channel, None):
-                    self._service.start(channel, reply)
+                self._service.start(channel, self._intake.prepared.pop(channel, None))
             case wire.Cancel() if self._service:
                 self._service.close(channel)
 

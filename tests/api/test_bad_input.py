@@ -42,6 +42,7 @@ CHAT = [
     ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "cannot set"),
     ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
     ({"tools": [{"type": "function"}]}, "tools", "not supported"),
+    ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n", "not supported"),
     ({"mirostat": 2}, "mirostat", "not supported"),
 ]
 COMPLETIONS = [
@@ -74,6 +75,7 @@ def test_a_400_names_the_field_and_the_cause(server, change, field, cause, strea
         (b'{"model": "llama", ', "not valid JSON"),
         (b'{"temperature": NaN}', "not valid JSON"),
         (b'{"model": "\xff"}', "UTF-8"),
+        (rb'{"model": "hi \ud83d"}', "half of a surrogate pair"),
         (b"[]", "Expected `object`"),
         (b'{"model": "llama"}', "`messages`"),
         (b'{"x": ' + b"[" * 100_000, "not valid JSON"),

@@ -102,8 +102,9 @@ def test_each_penalty_reaches_the_sampler(server, penalty):
     assert say(server, **options, **penalty) != say(server, **options)
 
 
-def test_max_completion_tokens_beats_max_tokens(server):
-    reply = server.chat("llama", max_tokens=9, max_completion_tokens=2, ignore_eos=True)
+@pytest.mark.parametrize("limit", [{"max_completion_tokens": 2}, {"n_predict": 2.0}])
+def test_the_other_token_limits_beat_max_tokens(server, limit):
+    reply = server.chat("llama", max_tokens=9, ignore_eos=True, **limit)
     assert reply.usage.completion_tokens == 2
 
 
@@ -114,7 +115,7 @@ def test_the_tokenizers_end_token_ends_a_reply(server):
 
 def test_hints_and_options_that_ask_for_nothing_are_accepted(server):
     hints = {"store": False, "service_tier": "auto", "user": "me", "num_gpu": 1, "made_up": [1]}
-    neutral = {"tools": [], "response_format": {"type": "text"}, "stop": None, "top_k": -1}
+    neutral = {"tools": [], "response_format": {"type": "text"}, "top_k": -1, "repeat_last_n": 64}
     parts = [{"type": "text", "text": "Hello", "cache_control": {"type": "ephemeral"}}]
     messages = [{"role": "user", "content": parts}]
     assert say(server, messages=messages, seed=1, **hints, **neutral) == say(server, seed=1)

@@ -1,10 +1,8 @@
 """Workers that die or freeze, and clients that leave."""
 
 import contextlib
-import json
 import os
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -29,14 +27,8 @@ def frozen(pid):
         os.kill(pid, signal.SIGCONT)
 
 
-@contextlib.contextmanager
 def leaving(server, **body):
-    """A request whose client hangs up when the block ends."""
-    content = json.dumps({"ignore_eos": True} | body)
-    head = f"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {len(content)}\r\n\r\n"
-    with socket.create_connection(("127.0.0.1", server.http.base_url.port)) as connection:
-        connection.sendall((head + content).encode())
-        yield
+    return server.leaving("/v1/completions", ignore_eos=True, **body)
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +100,15 @@ def test_a_frozen_engine_fails_health_while_its_streams_get_heartbeats(single):
             assert health.status_code == 503
             assert "llama has made no progress" in health.json()["error"]["message"]
         eventually(lambda: single.http.get("/health").status_code == 200)
+
+
+def test_clients_that_give_up_do_not_hide_a_frozen_worker(single):
+    single.chat("llama")
+    with frozen(single.worker("llama")["pid"]):
+        with pytest.raises(openai.APITimeoutError):
+            single.client.completions.create(model="llama", prompt="a", timeout=0.5)
+        eventually(lambda: single.http.get("/health").status_code == 503)
+    eventually(lambda: single.http.get("/health").status_code == 200)
 
 
 def test_health_fails_while_the_one_model_is_dead_and_it_comes_back_unasked(single):

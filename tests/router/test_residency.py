@@ -77,9 +77,13 @@ def test_the_least_recently_used_idle_model_makes_way(router):
         assert loaded(router) == {"a", "b"}
 
 
-def test_a_bad_request_or_the_tokenizer_loads_and_evicts_nothing(router):
+def test_a_bad_request_or_the_tokenizer_loads_and_evicts_nothing(router, folder):
     router.chat("a")
     router.chat("b")
+    checkpoints.copy(folder / "a", folder / "bert", model_type="bert")
+    with pytest.raises(openai.BadRequestError, match="'bert', which is no chat model"):
+        router.chat("bert")
+    shutil.rmtree(folder / "bert")
     with pytest.raises(openai.BadRequestError):
         router.complete("c", [9999], stream=True)
     assert router.http.post("/tokenize", json={"model": "c", "content": "A"}).json()["tokens"] == [
@@ -112,11 +116,23 @@ def test_a_request_during_an_unload_never_makes_a_second_copy(router):
         assert not unloading.done()
         assert not asking.done()
         assert router.worker("a")["pid"] == first
+        assert router.chat("b").choices, "another model does not queue behind that request"
         busy.close()
         assert unloading.result().status_code == 200
         assert asking.result().model == "a"
-        assert changes(3) == [("a", "unloaded"), ("a", "loading"), ("a", "loaded")]
+        assert changes(5)[2:] == [("a", "unloaded"), ("a", "loading"), ("a", "loaded")]
         assert not psutil.pid_exists(first)
+
+
+def test_a_checkpoint_that_changes_before_it_loads_is_read_afresh(router, folder):
+    template = folder / "c" / "chat_template.jinja"
+    template.write_text("{% if")
+    with pytest.raises(
+        openai.InternalServerError, match=r"chat_template\.jinja: .*not valid Jinja"
+    ):
+        router.chat("c")
+    template.write_text(checkpoints.TEMPLATE)
+    assert router.chat("c").choices
 
 
 def test_models_come_and_go_without_a_restart(router, folder):

@@ -29,7 +29,7 @@ TEMPLATE = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{{ opening }}{% endif %}"
 )
 
-_COMMON = {
+COMMON = {
     "vocab_size": VOCABULARY,
     "max_position_embeddings": CONTEXT,
     "hidden_size": 64,
@@ -42,7 +42,7 @@ _COMMON = {
     "rope_theta": 10_000,
     "tie_word_embeddings": False,
 }
-_RECURRENT = {
+RECURRENT = {
     "full_attention_interval": 2,
     "linear_num_value_heads": 2,
     "linear_num_key_heads": 2,
@@ -51,30 +51,30 @@ _RECURRENT = {
     "linear_value_head_dim": 32,
 }
 FAMILIES = {
-    "llama": _COMMON | {"model_type": "llama"},
-    "qwen3": _COMMON | {"model_type": "qwen3"},
-    "qwen3.5": {"model_type": "qwen3_5", "text_config": _COMMON | _RECURRENT},
-    "gemma3": _COMMON
+    "llama": COMMON | {"model_type": "llama"},
+    "qwen3": COMMON | {"model_type": "qwen3"},
+    "qwen3.5": {"model_type": "qwen3_5", "text_config": COMMON | RECURRENT},
+    "gemma3": COMMON
     | {
         "model_type": "gemma3_text",
         "sliding_window": WINDOW,
         "sliding_window_pattern": 2,
         "query_pre_attn_scalar": 16,
     },
-    "gpt-oss": _COMMON
+    "gpt-oss": COMMON
     | {
         "model_type": "gpt_oss",
         "sliding_window": WINDOW,
         "num_local_experts": 4,
         "num_experts_per_tok": 2,
     },
-    "llama-4bit": _COMMON | {"model_type": "llama", "quantization": {"bits": 4, "group_size": 32}},
+    "llama-4bit": COMMON | {"model_type": "llama", "quantization": {"bits": 4, "group_size": 32}},
 }
 # The first has a cache class of its own. The second takes positions from its keys' shape.
 UNBATCHED = {
     "llama4": {
         "model_type": "llama4",
-        "text_config": _COMMON
+        "text_config": COMMON
         | {
             "model_type": "llama4_text",
             "num_hidden_layers": 4,
@@ -138,7 +138,7 @@ def build_reciter(folder, script, context=64):
     write_json(folder / "generation_config.json", do_sample=False, eos_token_id=[TOKEN["<|done|>"]])
 
 
-def save(folder, config, weights, specials=SPECIALS + INFILL):
+def save(folder, config, weights, specials=SPECIALS + INFILL, named=None):
     folder.mkdir(parents=True)
     write_json(folder / "config.json", **config)
     mx.save_safetensors(str(folder / "model.safetensors"), weights)
@@ -148,7 +148,10 @@ def save(folder, config, weights, specials=SPECIALS + INFILL):
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(specials)
     PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer, eos_token="<|im_end|>", chat_template=TEMPLATE
+        tokenizer_object=tokenizer,
+        eos_token="<|im_end|>",
+        chat_template=TEMPLATE,
+        extra_special_tokens=named or {},
     ).save_pretrained(folder)
 
 

@@ -22,18 +22,21 @@ def tokens(count, seed=0):
 
 
 class Rig:
-    def __init__(self, folder, float32=True, max_batch=8, cache_bytes=2**30, prefix_bytes=2**28):
+    def __init__(self, folder, float32=True, max_batch=8, prefix_bytes=2**28, model=None):
         self.folder = folder
-        self.engine = Engine(text_model(folder, float32), max_batch, cache_bytes, prefix_bytes)
+        self.engine = Engine(model or text_model(folder, float32), max_batch, 2**30, prefix_bytes)
         self.sampled = defaultdict(list)
 
-    def add(self, prompt, max_tokens=5, seed=0, logit_bias=None, boundaries=(), **sampling):
+    def add(
+        self, prompt, max_tokens=5, seed=0, logit_bias=None, boundaries=(), media=(), **sampling
+    ):
         sequence = Sequence(
             tokens=list(prompt),
             max_tokens=max_tokens,
             seed=seed,
             logit_bias=logit_bias or {},
             boundaries=list(boundaries),
+            media=list(media),
             sampling=Sampling(**sampling),
             logprobs=5,
         )

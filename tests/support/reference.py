@@ -37,6 +37,9 @@ def greedy(folder, prompt, count):
 
 def error(folder, prompt, reply, scored):
     """The largest difference from it, given each step's (token, log-probability) pairs."""
-    expected = logprobs(folder, prompt, reply)
+    return difference(logprobs(folder, prompt, reply), scored)
+
+
+def difference(expected, scored):
     pairs = zip(expected, scored, strict=True)
     return max(abs(row[token] - value) for row, step in pairs for token, value in step)

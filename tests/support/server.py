@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import tempfile
@@ -94,6 +95,15 @@ class Server:
         stream = self.chat(model, stream=True, max_tokens=None, ignore_eos=True, logprobs=True)
         next(chunk for chunk in stream if chunk.choices[0].logprobs)
         return stream
+
+    @contextlib.contextmanager
+    def leaving(self, path, **body):
+        """A request whose client hangs up when the block ends."""
+        content = json.dumps(body)
+        head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(content)}\r\n\r\n"
+        with socket.create_connection(("127.0.0.1", self.http.base_url.port)) as connection:
+            connection.sendall((head + content).encode())
+            yield
 
     def events(self, path, **body):
         """The data lines of a stream, as they were sent."""

@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from mlxserve.api.http import decode
 from mlxserve.api.openai.messages import ChatMessage
-from mlxserve.api.openai.unsupported import Refused, refuse_unsupported, unsupported
+from mlxserve.api.openai.unsupported import Refused, refuse_unsupported
 from mlxserve.core.errors import ServeError
 from mlxserve.core.request import (
     ChatPrompt,
@@ -41,6 +41,7 @@ class Body(Refused, kw_only=True):
     n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
     max_tokens: Limit | None = None
     max_completion_tokens: Limit | None = None
+    n_predict: Limit | None = None
     temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
     top_p: Share | None = None
     top_k: Limit | None = None
@@ -74,7 +75,8 @@ class Body(Refused, kw_only=True):
         )
 
     def _token_limit(self) -> int | None:
-        name = "max_tokens" if self.max_completion_tokens is None else "max_completion_tokens"
+        names = ("n_predict", "max_completion_tokens")
+        name = next((each for each in names if getattr(self, each) is not None), "max_tokens")
         limit: int | None = getattr(self, name)
         if limit == 0:
             raise ServeError(f"`{name}` must be at least 1", field=name)
@@ -109,14 +111,11 @@ class CompletionBody(Body, kw_only=True):
     prompt: str | list[str | TokenId | list[TokenId]]
     suffix: str | None = None
     logprobs: Alternatives | None = None
-    echo: bool | None = None
 
     def request(self) -> Request:
         prompts = self._prompts()
         if len(prompts) * (self.n or 1) > MAX_CHOICES:
             raise ServeError(f"`prompt` times `n` is over {MAX_CHOICES} choices", field="prompt")
-        if self.echo:
-            raise unsupported("echo")
         return self._request(prompts, self.logprobs)
 
     def _prompts(self) -> list[Prompt]:
@@ -138,5 +137,5 @@ B = TypeVar("B", bound=Body)
 
 def read_body(body: bytes | bytearray, shape: type[B]) -> B:
     parsed = decode(body, shape)
-    refuse_unsupported(parsed)
+    refuse_unsupported(parsed, (parsed.repetition_penalty or parsed.repeat_penalty or 1) != 1)
     return parsed

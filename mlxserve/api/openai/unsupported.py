@@ -20,10 +20,13 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "enable_thinking": (),
     "verbosity": ("medium",),
     "best_of": (1,),
+    "echo": (False,),
     # What llama-server, vLLM and mlx-lm add to OpenAI's fields.
     "add_generation_prompt": (True,),
     "continue_final_message": (False,),
     "chat_template": (),
+    "repeat_last_n": (-1,),
+    "repetition_context_size": (),
     "min_tokens": (0,),
     "stop_token_ids": ([],),
     "include_stop_str_in_output": (False,),
@@ -49,6 +52,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "adapters": (),
     "lora": ([],),
 }
+_PENALTY_WINDOWS = ("repeat_last_n", "repetition_context_size")
 _TEMPLATE_HINT = "; a template's own switches go in `chat_template_kwargs`"
 _HINTS = {"reasoning_effort": _TEMPLATE_HINT, "enable_thinking": _TEMPLATE_HINT}
 
@@ -61,9 +65,10 @@ else:
     Refused = msgspec.defstruct("Refused", [(name, Any, None) for name in _NEUTRAL], kw_only=True)
 
 
-def refuse_unsupported(body: Refused) -> None:
+def refuse_unsupported(body: Refused, penalises_repeats: bool) -> None:
     for name, neutral in _NEUTRAL.items():
-        if getattr(body, name) not in (None, *neutral):
+        matters = penalises_repeats or name not in _PENALTY_WINDOWS
+        if matters and getattr(body, name) not in (None, *neutral):
             raise unsupported(name, _HINTS.get(name, ""))
 
 

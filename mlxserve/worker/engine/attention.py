@@ -77,11 +77,6 @@ class AttentionCache:
     def offset(self) -> int | mx.array:
         return self._layout.offset
 
-    @property
-    def _offset(self) -> int:
-        """mlx-vlm looks for this. Without it, it reads `offset` back and waits for the device."""
-        return max(self._layout.held)
-
     def make_mask(
         self, count: int, return_array: bool = False, window_size: int | None = None
     ) -> mx.array | str | None:

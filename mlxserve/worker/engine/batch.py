@@ -11,6 +11,9 @@ from mlxserve.worker.engine.penalties import Penalties
 from mlxserve.worker.engine.sampler import sample
 from mlxserve.worker.engine.sequence import Sequence
 
+# Read back in the place of a token.
+NOT_A_NUMBER = -1
+
 
 @dataclass
 class Sampled:
@@ -26,7 +29,9 @@ class Flight:
     def __init__(self, sequences: list[Sequence], tokens: mx.array, logits: mx.array) -> None:
         self.sequences = sequences
         self._scored = [row for row, each in enumerate(sequences) if each.logprobs is not None]
-        self.arrays = [tokens]
+        # A NaN or an infinity wins any argmax, so the chosen token's logit speaks for the row.
+        sound = mx.isfinite(mx.take_along_axis(logits, tokens[:, None], axis=-1)[:, 0])
+        self.arrays = [mx.where(sound, tokens.astype(mx.int32), NOT_A_NUMBER)]
         if self._scored:
             picked = mx.array(self._scored)
             widest = max(each.logprobs or 0 for each in sequences)

@@ -63,7 +63,8 @@ class BatchCache:
         # Only prefill reaches a picture's tokens, and it has one row.
         whole = [each for each in rows[0].within(count) if each.whole]
         blocks = [(each.start - rows[0].start, each.end - rows[0].start) for each in whole]
-        offset = self.lengths[0] if len(self.lengths) == 1 else mx.array(self.lengths)
+        plain = len(rows) == 1 or self._model.supplies_positions
+        offset = max(self.lengths) if plain else mx.array(self.lengths)
         attention = [self._full, *self._windows.values()]
         for layers in attention:
             layers.begin(count, offset, blocks)

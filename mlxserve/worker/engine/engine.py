@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import mlx.core as mx
 
 from mlxserve.worker.engine import pace
-from mlxserve.worker.engine.batch import Batch, Flight, Sampled
+from mlxserve.worker.engine.batch import NOT_A_NUMBER, Batch, Flight, Sampled
 from mlxserve.worker.engine.cache import BatchCache, SoloCache
 from mlxserve.worker.engine.marks import choose_marks
 from mlxserve.worker.engine.model import Model, Row
@@ -43,6 +43,7 @@ class Engine:
                 token_bytes=traits.token_bytes,
                 state_bytes=traits.state_bytes,
                 needs_snapshots=traits.needs_snapshots,
+                shares_prefixes=prefix_bytes > 0,
             )
         )
         self.prefixes = PrefixCache(prefix_bytes, traits.needs_snapshots)
@@ -69,7 +70,7 @@ class Engine:
                 if not earlier:
                     self._prefill(outcome)
                 self._flights = [batch.launch() for batch in self._arrange()]
-            outcome.sampled = self._read(earlier)
+            self._read(earlier, outcome)
         except Exception as error:
             log.debug("a step failed", exc_info=True)
             in_flight = [sequence for flight in earlier for sequence in flight.sequences]
@@ -104,14 +105,15 @@ class Engine:
         return admitted
 
     def _prefill(self, outcome: Outcome) -> None:
-        began = time.perf_counter()
+        self._admit()
+        began, worked = time.perf_counter(), False
         while True:
-            self._admit()
             decoding = any(not each.to_prefill for each in self.scheduler.running)
             allowed = pace.SHARED_SECONDS if decoding else pace.ALONE_SECONDS
             now = time.perf_counter()
-            if now - began > allowed / 2:
+            if worked and now - began > allowed / 2:
                 return
+            worked = True
             chunk = self.scheduler.next_chunk(self._pace.chunk_size(allowed))
             if chunk is None:
                 return
@@ -127,6 +129,7 @@ class Engine:
             sequence.prefilled_at = time.perf_counter()
             self._pace.record(count, sequence.prefilled_at - now)
             self._remember(sequence, with_snapshot=sequence.computed in sequence.marks)
+            self._admit()
 
     def _arrange(self) -> list[Batch]:
         """Make the batches match the scheduler's groups. Rows are copied only on a change."""
@@ -143,12 +146,21 @@ class Engine:
             batches.append(batch)
         return batches
 
-    def _read(self, flights: list[Flight]) -> list[Sampled]:
-        results = [result for flight in flights for result in flight.read()]
-        results = [result for result in results if not result.sequence.finished]
-        for result in results:
-            result.sequence.tokens.append(result.token)
-        return results
+    def _read(self, flights: list[Flight], outcome: Outcome) -> None:
+        for result in [result for flight in flights for result in flight.read()]:
+            sequence = result.sequence
+            if sequence.finished:
+                continue
+            if result.token == NOT_A_NUMBER:
+                cause = (
+                    "its logits are not numbers: the weights are damaged, or their type overflows"
+                )
+                outcome.failed.append((sequence, FloatingPointError(cause)))
+                self._drop(sequence)
+                self.prefixes.clear()
+            else:
+                sequence.tokens.append(result.token)
+                outcome.sampled.append(result)
 
     def _remember(self, sequence: Sequence, with_snapshot: bool) -> None:
         if sequence.computed:
@@ -156,14 +168,17 @@ class Engine:
             row = batch.sequences.index(sequence)
             self.prefixes.store(sequence.keys[: sequence.computed], batch.cache, row, with_snapshot)
 
+    def _drop(self, sequence: Sequence) -> None:
+        sequence.finished = True
+        self._batches.pop(sequence, None)
+        self.scheduler.remove(sequence)
+
     def _fail(self, sequences: list[Sequence], error: Exception, outcome: Outcome) -> None:
         """A device error can surface late, so nothing that was cached lately is trusted."""
         for sequence in dict.fromkeys(sequences):
             if not sequence.finished:
                 outcome.failed.append((sequence, error))
-            sequence.finished = True
-            self._batches.pop(sequence, None)
-            self.scheduler.remove(sequence)
+            self._drop(sequence)
         self._flights = []
         self.prefixes.clear()
         # If the device itself is gone this raises too, which ends the worker.

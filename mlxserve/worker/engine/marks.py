@@ -14,11 +14,13 @@ def choose_marks(sequence: Sequence, branch: int, limit: int) -> set[int]:
     """
     end = sequence.prompt_length - 1
     boundaries = [position for position in sequence.boundaries if position <= end]
+    # Past a picture's edge there is the picture to encode, however few its tokens.
+    edges = [edge for each in sequence.media[-1:] for edge in (each.start, each.end)]
     wanted = [
         # The next turn. Templates rewrite what follows the last message, so the end won't do.
         *boundaries[-1:],
         # Another question about the same pictures.
-        *[each.end for each in sequence.media[-1:]],
+        *edges[1:],
         # A third prompt with the same start.
         branch,
         # The system prompt.
@@ -26,7 +28,7 @@ def choose_marks(sequence: Sequence, branch: int, limit: int) -> set[int]:
         # An edited last message.
         *boundaries[-2:-1],
         # Another picture after the same words.
-        *[each.start for each in sequence.media[-1:]],
+        *edges[:1],
     ]
     # An edit anywhere else then costs at most twice the tokens that follow it.
     wanted += [end - (FIRST_STEP_BACK << power) for power in range(end.bit_length())]
@@ -37,7 +39,7 @@ def choose_marks(sequence: Sequence, branch: int, limit: int) -> set[int]:
         if picture := sequence.uncuttable_at(position):
             position = picture.start
         spaced = all(abs(position - other) >= MIN_GAP for other in (sequence.computed, *marks))
-        if sequence.computed < position <= end and spaced:
+        if sequence.computed < position <= end and (spaced or position in edges):
             marks.append(position)
     # The end serves an exact repeat, and prefill pauses there anyway.
     return {*marks[: limit - 1], end}

@@ -19,6 +19,9 @@ class Row(NamedTuple):
 
 class Model(Protocol):
     can_batch: bool
+    # The adapter gives the model each row's positions. Such a model wants only the longest row's
+    # length from its cache, and would wait for the device to read that out of an array.
+    supplies_positions: bool
 
     def make_cache(self) -> list[Any]:
         """The library's own empty caches, one a layer."""

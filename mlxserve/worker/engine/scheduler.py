@@ -24,6 +24,7 @@ class Limits:
     token_bytes: int = 0
     state_bytes: int = 0
     needs_snapshots: bool = False
+    shares_prefixes: bool = True
 
 
 class Scheduler:
@@ -51,11 +52,12 @@ class Scheduler:
         if len(self.running) >= self._limits.max_batch:
             return None
         for sequence in self.waiting:
-            if self._follows_another(sequence):
+            if self._limits.shares_prefixes and self._follows_another(sequence):
                 continue
             if self.running and self._bytes([*self.running, sequence]) > self._limits.cache_bytes:
                 return None
             self.waiting.remove(sequence)
+            sequence.shared_with.clear()
             self.running.append(sequence)
             return sequence
         return None
@@ -85,7 +87,9 @@ class Scheduler:
         """Whether a running prefill is about to put this prompt's start in the prefix cache."""
         for leader in self.running:
             if leader.to_prefill >= MIN_SHARED:
-                shared = shared_length(sequence.keys, leader.keys)
+                if leader not in sequence.shared_with:
+                    sequence.shared_with[leader] = shared_length(sequence.keys, leader.keys)
+                shared = sequence.shared_with[leader]
                 shared = min(shared, sequence.prompt_length - 1, leader.prompt_length - 1)
                 if shared >= leader.computed + MIN_SHARED:
                     if self._limits.needs_snapshots:

@@ -39,6 +39,8 @@ class Sequence:
     computed: int = 0
     # How many of those came from the prefix cache.
     cached: int = 0
+    # While it waits: how long a start it shares with each running prompt.
+    shared_with: "dict[Sequence, int]" = field(default_factory=dict)
     # Where prefill pauses for a snapshot.
     marks: set[int] = field(default_factory=set)
     # Set by whoever wants no more tokens. The engine lets go of the sequence at its next step.

@@ -1,9 +1,10 @@
 """The adapter over mlx-lm's text models."""
 
-import importlib.util
+import pkgutil
 from typing import Any
 
 import mlx.core as mx
+import mlx_lm.models
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import MODEL_REMAPPING, dequantize_model, load_model
 
@@ -12,15 +13,17 @@ from mlxserve.worker.models.checkpoint import Checkpoint
 from mlxserve.worker.models.loading import load_weights, trusts_padding
 
 
-def knows(checkpoint: Checkpoint) -> bool:
+def has_family(checkpoint: Checkpoint) -> bool:
     family = checkpoint.config["model_type"]
-    name = MODEL_REMAPPING.get(family, family)
-    return "." not in name and importlib.util.find_spec(f"mlx_lm.models.{name}") is not None
+    built_in = {module.name for module in pkgutil.iter_modules(mlx_lm.models.__path__)}
+    return MODEL_REMAPPING.get(family, family) in built_in or "model_file" in checkpoint.config
 
 
 class TextModel:
+    supplies_positions = False
+
     def __init__(self, checkpoint: Checkpoint, float32: bool, trusted: bool) -> None:
-        self._module = load_weights(checkpoint, float32, trusted, _load, dequantize_model)
+        self._module = load_weights(checkpoint, float32, trusted, _load, _dequantize)
         self.can_batch = trusts_padding(self._module)
 
     def make_cache(self) -> list[Any]:
@@ -32,6 +35,12 @@ class TextModel:
     def forward(self, tokens: mx.array, cache: list[Any], rows: list[Row]) -> mx.array:
         logits: mx.array = self._module(tokens, cache=cache)
         return logits
+
+
+def _dequantize(module: Any) -> Any:
+    # mlx-lm would drop NVFP4's second scale, and with it the weights' meaning.
+    scaled = any("global_scale" in each for each in module.modules())
+    return module if scaled else dequantize_model(module)
 
 
 def _load(*arguments: Any, **options: Any) -> Any:

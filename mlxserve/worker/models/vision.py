@@ -51,7 +51,8 @@ class VisionModel:
         self._language = self._module.language_model
         self._placeholders = list(processor.placeholders) if processor else []
         self._features: LRUCache[int, Features] = LRUCache(feature_bytes, bytes_in)
-        self._mrope = hasattr(self._language, "get_rope_index")
+        # M-RoPE: a picture's tokens have positions in time, height and width.
+        self.supplies_positions = hasattr(self._language, "get_rope_index")
         self.can_batch = trusts_padding(self._module)
 
     def make_cache(self) -> list[Any]:
@@ -66,7 +67,7 @@ class VisionModel:
         options: dict[str, Any] = {"has_image_tokens": False}
         if rows[0].within(count):
             options |= self._embed(tokens, rows[0])
-        if self._mrope:
+        if self.supplies_positions:
             # Without these, the model would use positions that it kept from some other sequence.
             options["position_ids"] = mx.array(
                 np.stack([self._positions(r, count) for r in rows], 1)
@@ -117,7 +118,7 @@ class VisionModel:
     def _encode(self, placement: Placement) -> bool:
         """Give it its features, and say whether that took the vision tower."""
         shape, supply = placement.shape, placement.supply
-        if supply.features is None and (shape.positions is not None or not self._mrope):
+        if supply.features is None and (shape.positions is not None or not self.supplies_positions):
             supply.features = self._features.get(shape.key)
         if supply.features is not None:
             return False
@@ -137,7 +138,7 @@ class VisionModel:
             output.inputs_embeds[0, mx.array(slots)], [] if deepstack is None else list(deepstack)
         )
         mx.eval(features.embeddings, features.deepstack)
-        if self._mrope:
+        if self.supplies_positions:
             own = np.array(output.position_ids[:, 0, slots[0].item() : slots[-1].item() + 1])
             shape.positions = (own - slots[0]).astype(np.int32)
             shape.shift = int(shape.positions.max()) + 1 - shape.length

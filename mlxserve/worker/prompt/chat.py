@@ -5,6 +5,9 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from jinja2 import TemplateSyntaxError
+
+from mlxserve.core.checkpoint import broken
 from mlxserve.core.errors import Fault, ServeError, describe
 from mlxserve.core.parts import Clip, Part
 from mlxserve.core.request import ChatPrompt, Message
@@ -69,6 +72,9 @@ class ChatTemplate:
         options = {"add_generation_prompt": True} | prompt.template_options
         try:
             return self._tokenizer.apply_template(messages, tokenize=False, **options)
+        except TemplateSyntaxError as error:
+            cause = f"the chat template is not valid Jinja ({describe(error)})"
+            raise broken(self._tokenizer.template_file, cause) from error
         except Exception as error:
             raise ServeError(
                 f"the model's chat template rejected these messages ({describe(error)})",

@@ -33,10 +33,12 @@ class Tokenizer:
             raise broken(
                 folder / "tokenizer.json", f"cannot be loaded ({describe(error)})"
             ) from error
+        jinja = folder / "chat_template.jinja"
+        self.template_file = jinja if jinja.exists() else folder / "tokenizer_config.json"
         # Vision checkpoints keep the template that knows pictures with their processor's files.
         for name in ("processor_config.json", "chat_template.json"):
             if template := read_json(folder / name, required=False).get("chat_template"):
-                self._inner.chat_template = template
+                self._inner.chat_template, self.template_file = template, folder / name
         self._pieces: dict[int, bytes] = {}
         self._anchor = self.encode("a")[-1:]
         self._anchor_length = len(self.decode(self._anchor))

@@ -8,7 +8,7 @@ import pytest
 from mlxserve.worker.engine import pace
 from mlxserve.worker.engine.batch import Batch, Flight
 from mlxserve.worker.engine.cache import BatchCache
-from tests.support.checkpoints import FAMILIES, UNBATCHED
+from tests.support.checkpoints import FAMILIES, UNBATCHED, copy
 from tests.support.engine import Rig, reply, text_model, tokens
 from tests.support.reference import TOLERANCE
 
@@ -118,6 +118,31 @@ def test_a_system_prompt_is_shared_and_a_branch_resumes_at_a_message_boundary(mo
     branch = rig.run(system + question + [5] * 30, boundaries=[50, 95])
     assert (other.cached, branch.cached) == (50, 95)
     assert rig.error(other, branch) < TOLERANCE
+
+
+def test_prefill_moves_at_every_turn_however_little_time_it_has(models, monkeypatch):
+    monkeypatch.setattr(pace, "SHARED_SECONDS", 0)
+    rig = Rig(models / "llama")
+    rig.step_until(rig.add(tokens(5), 1000), 2)
+    late = rig.add(tokens(40, 1))
+    rig.step(10)
+    assert late.generated
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_numbers_fail_that_sequence_alone(models, tmp_path, temperature):
+    folder = copy(models / "llama", tmp_path / "damaged")
+    weights = mx.load(str(models / "llama" / "model.safetensors"))
+    weights["model.embed_tokens.weight"][260] = float("nan")
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    rig = Rig(folder)
+    sound = rig.add(tokens(9), 8, temperature=0)
+    damaged = rig.add([1, 260, 2], 8, temperature=temperature, top_p=0.9)
+    with pytest.raises(FloatingPointError, match="not numbers"):
+        rig.drain()
+    rig.drain()
+    assert damaged.generated == 0
+    assert reply(sound) == reply(Rig(models / "llama").run(tokens(9), 8, temperature=0))
 
 
 def test_no_prefix_cache_means_no_hits(models):

@@ -16,6 +16,8 @@ TOKEN_BYTES = 48
 
 
 class Echo:
+    supplies_positions = False
+
     def __init__(self, recurrent):
         self._recurrent = recurrent
 

@@ -1,0 +1,89 @@
+"""Pictures and clips that the tests make, and the parts that carry them."""
+
+import base64
+import io
+from fractions import Fraction
+from pathlib import Path
+
+import av
+import numpy as np
+import pillow_heif
+import pytest
+from PIL import Image
+
+pillow_heif.register_heif_opener()
+
+RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
+
+
+def shared(name):
+    """A real photograph or film, from a folder beside the checkout."""
+    path = Path(__file__).parents[3] / "shared" / "media" / name
+    if not path.exists():
+        pytest.skip(f"there is no ../shared/media/{name}")
+    return path
+
+
+def noise(seed, width=48, height=32):
+    """Coarse, so that it survives scaling and pooling."""
+    cells = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
+    return Image.fromarray(cells).resize((width, height), Image.Resampling.NEAREST)
+
+
+def encoded(image, format="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, format, **options)
+    return buffer.getvalue()
+
+
+def clip(images, rate=2, codec="libx264rgb", format="mp4", times=None, setup=None, **muxer):
+    """The default codec is lossless. `times` gives each frame its own, in seconds."""
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format=format, container_options=muxer) as container:
+        stream = container.add_stream(codec, rate=rate, options=_ENCODERS.get(codec, {}))
+        stream.width, stream.height = images[0].size
+        stream.pix_fmt = {"libx264rgb": "rgb24", "gif": "rgb8"}.get(codec, "yuv420p")
+        if times:
+            stream.codec_context.time_base = Fraction(1, 1000)
+        if setup:
+            setup(container, stream)
+        for number, image in enumerate(images):
+            frame = av.VideoFrame.from_image(image)
+            frame.pts = round(times[number] * 1000) if times else number
+            frame.time_base = Fraction(1, 1000 if times else rate)
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return buffer.getvalue()
+
+
+_ENCODERS = {
+    "libx264rgb": {"qp": "0"},
+    "libx264": {"g": "10"},
+    "libx265": {"g": "10", "x265-params": "log-level=none"},
+    "libvpx-vp9": {"g": "10"},
+    "libsvtav1": {"g": "10"},
+}
+
+
+def data_uri(content):
+    return "data:application/octet-stream;base64," + base64.b64encode(content).decode()
+
+
+def part(kind, source, **options):
+    if isinstance(source, Image.Image):
+        source = encoded(source)
+    url = data_uri(source) if isinstance(source, bytes) else str(source)
+    return {"type": f"{kind}_url", f"{kind}_url": {"url": url, **options}}
+
+
+def picture(source, **options):
+    return part("image", source, **options)
+
+
+def video(source, **options):
+    return part("video", source, **options)
+
+
+def asking(*parts, role="user"):
+    content = [{"type": "text", "text": each} if isinstance(each, str) else each for each in parts]
+    return [{"role": role, "content": content}]
