@@ -4,6 +4,7 @@ uv run scripts/responsiveness.py [-m MODEL]
 """
 
 import argparse
+import json
 import os
 import statistics
 import subprocess
@@ -31,14 +32,20 @@ def timed(action: Callable[[], object]) -> float:
     return (time.perf_counter() - began) * 1000
 
 
-def health_during(http: httpx.Client, path: str, body: dict[str, object]) -> list[float]:
+def post(http: httpx.Client, path: str, body: bytes) -> None:
+    # In slices: given a large body whole, the client copies it over and over.
+    slices = (body[start : start + 2**16] for start in range(0, len(body), 2**16))
+    http.post(path, content=slices, headers={"content-length": str(len(body))}).raise_for_status()
+
+
+def health_during(http: httpx.Client, path: str, body: bytes) -> list[float]:
     with ThreadPoolExecutor(1) as pool:
-        work = pool.submit(http.post, path, json=body)
+        work = pool.submit(post, http, path, body)
         times = []
         while not work.done():
             times.append(timed(lambda: http.get("/health").raise_for_status()))
             time.sleep(POLL_SECONDS)
-        work.result().raise_for_status()
+        work.result()
     return times
 
 
@@ -50,8 +57,8 @@ def one_launch(folder: Path) -> dict[str, list[float]]:
         with launch(command, port, {"MLXSERVE_CONFIG": os.devnull}) as pid:
             http.get("/health").raise_for_status()
             figures = {"launch to /health (ms)": [(time.perf_counter() - began) * 1000]}
-            figures["/health during a load (ms)"] = health_during(http, "/models/load", {})
-            long = {"prompt": "river " * 1000, "max_tokens": 1}
+            figures["/health during a load (ms)"] = health_during(http, "/models/load", b"{}")
+            long = json.dumps({"prompt": "river " * 1000, "max_tokens": 1}).encode()
             figures["/health during a prefill (ms)"] = health_during(http, "/v1/completions", long)
             figures["front process, idle (MB)"] = [psutil.Process(pid).memory_info().rss / 2**20]
     figures["mlxserve --help (ms)"] = [timed(lambda: subprocess.check_output([COMMAND, "--help"]))]
@@ -65,10 +72,11 @@ def main() -> None:
     arguments = parser.parse_args()
     entry = resolve_model(Settings(model=arguments.model))
     runs = [one_launch(entry.path) for _ in range(arguments.repeats)]
-    print(f"{entry.id}\n{machine()}\n\n{'':32}{'median':>8}{'worst':>8}{'samples':>9}")
+    print(f"{entry.id}\n{machine()}\n\n{'':32}{'median':>8}{'99%':>8}{'worst':>8}{'samples':>9}")
     for name in runs[0]:
         values = [value for run in runs for value in run[name]]
-        print(f"{name:32}{statistics.median(values):8.1f}{max(values):8.1f}{len(values):9}")
+        ranks = statistics.median(values), sorted(values)[len(values) * 99 // 100], max(values)
+        print(f"{name:32}{''.join(f'{each:8.1f}' for each in ranks)}{len(values):9}")
 
 
 if __name__ == "__main__":

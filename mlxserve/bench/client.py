@@ -1,13 +1,17 @@
 """Times one streamed chat completion, using only what every OpenAI-compatible server offers."""
 
+import asyncio
 import json
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import httpx
 
-from mlxserve.core.errors import ServeError, describe
+from mlxserve.core.errors import Fault, ServeError, describe
+
+_READY_TRIES = 120
 
 
 @dataclass(frozen=True)
@@ -35,9 +39,11 @@ class Client:
         )
         self.model = model
 
-    async def chat(self, question: str, max_tokens: int) -> Timed:
+    async def chat(self, question: str, max_tokens: int, pictures: Sequence[str] = ()) -> Timed:
+        shown = [{"type": "image_url", "image_url": {"url": url}} for url in pictures]
+        content = [*shown, {"type": "text", "text": question}] if shown else question
         body = {
-            "messages": [{"role": "user", "content": question}],
+            "messages": [{"role": "user", "content": content}],
             "max_tokens": max_tokens,
             "temperature": 0,
             "ignore_eos": True,
@@ -48,6 +54,18 @@ class Client:
             return await self._stream(body)
         except httpx.HTTPError as error:
             raise ServeError(f"no answer from {self.http.base_url} ({describe(error)})") from error
+
+    async def until_ready(self) -> None:
+        """Some servers answer 503 while they load."""
+        for _ in range(_READY_TRIES):
+            try:
+                await self.chat("Hello", 1)
+            except ServeError as error:
+                if error.fault is not Fault.UNAVAILABLE:
+                    raise
+                await asyncio.sleep(1)
+            else:
+                return
 
     async def mlx_peak_memory(self) -> int | None:
         """Only mlxserve reports it. On a Mac, resident memory can leave out the GPU's buffers."""
@@ -65,7 +83,8 @@ class Client:
         async with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
             if response.is_error:
                 text = (await response.aread()).decode(errors="replace")[:400]
-                raise ServeError(f"the server answered {response.status_code}: {text}")
+                fault = Fault.UNAVAILABLE if response.status_code == 503 else Fault.INVALID
+                raise ServeError(f"the server answered {response.status_code}: {text}", fault)
             async for line in response.aiter_lines():
                 payload = line.removeprefix("data:").strip()
                 if not line.startswith("data:") or payload == "[DONE]":

@@ -1,9 +1,13 @@
 """What is measured. Every prompt opens with words of its own, so only the cached run is cached."""
 
 import asyncio
+import base64
+import io
 import random
 import statistics
 from dataclasses import dataclass
+
+from PIL import Image
 
 from mlxserve.bench.client import Client
 
@@ -19,6 +23,7 @@ class Plan:
     streams: list[int]
     prompt_tokens: int
     reply_tokens: int
+    pictures: int = 0
 
 
 @dataclass
@@ -45,10 +50,13 @@ class Workloads:
         self.reply_tokens: list[int] = []
 
     async def warm_up(self) -> None:
+        await self._client.until_ready()
         await asyncio.gather(*(self._client.chat(self._story(), 8) for _ in range(2)))
 
     async def run_once(self) -> None:
         await self._long_prompt()
+        if self._plan.pictures:
+            await self._pictures()
         for count in self._plan.streams:
             await self._streams(count)
 
@@ -60,6 +68,12 @@ class Workloads:
         self._record("prefill", "tokens/s", cold.prompt_tokens / cold.first_token_seconds)
         self._record("first token, cold", "s", cold.first_token_seconds)
         self._record("first token, cached", "s", cached.first_token_seconds)
+
+    async def _pictures(self) -> None:
+        pictures = [self._picture() for _ in range(self._plan.pictures)]
+        for state, question in (("new", "What do you see?"), ("seen", "Name the main colour.")):
+            reply = await self._client.chat(question, 1, pictures)
+            self._record(f"first token, {state} pictures", "s", reply.first_token_seconds)
 
     async def _streams(self, count: int) -> None:
         replies = await asyncio.gather(
@@ -75,6 +89,12 @@ class Workloads:
 
     def _story(self) -> str:
         return f"{self._words(4)}: write a long story, in ten chapters, that uses these words."
+
+    def _picture(self) -> str:
+        patches = Image.frombytes("RGB", (8, 8), self._random.randbytes(3 * 8 * 8))
+        file = io.BytesIO()
+        patches.resize((512, 512), Image.Resampling.BICUBIC).save(file, "PNG")
+        return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
     def _words(self, count: int) -> str:
         return " ".join(self._random.choices(_WORDS.split(), k=count))

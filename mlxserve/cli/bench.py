@@ -57,7 +57,9 @@ def _server_command(arguments: argparse.Namespace, port: int) -> list[str]:
 async def _measure(
     client: Client, pid: int | None, arguments: argparse.Namespace
 ) -> dict[str, Any]:
-    plan = Plan(arguments.streams, arguments.prompt_tokens, arguments.reply_tokens)
+    plan = Plan(
+        arguments.streams, arguments.prompt_tokens, arguments.reply_tokens, arguments.pictures
+    )
     workloads = Workloads(client, plan)
     async with client.http:
         with MemoryWatch(pid) as memory:

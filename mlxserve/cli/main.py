@@ -62,6 +62,9 @@ def build_parser() -> argparse.ArgumentParser:
     ]:
         text = f"{meaning} (default: {default})"
         bench.add_argument(flag, type=_count, default=default, metavar="N", help=text)
+    bench.add_argument(
+        "--pictures", type=_count, default=0, metavar="N", help="also time a prompt of N pictures"
+    )
     bench.add_argument("--json", action="store_true", help="print JSON, not a table")
 
     for each in (serve, run, bench):

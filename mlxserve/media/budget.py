@@ -7,9 +7,18 @@ back all it has and start again. So the oldest always gets through, and nothing 
 
 import asyncio
 import itertools
+from collections.abc import Awaitable, Callable
 
 from mlxserve.core.errors import ServeError
+from mlxserve.core.settings import Settings
 from mlxserve.core.units import format_size
+
+Reserve = Callable[[int], Awaitable[None]]
+
+
+def check_size(size: int, settings: Settings) -> None:
+    if size > settings.media_max_size:
+        raise ServeError(f"it is over {format_size(settings.media_max_size)} (--media-max-size)")
 
 
 class MustYield(Exception):

@@ -5,20 +5,17 @@ import contextlib
 import io
 import ipaddress
 import socket
-from collections.abc import Awaitable, Callable
 
 import httpx
 
 from mlxserve import __version__
 from mlxserve.core.errors import ServeError, describe
 from mlxserve.core.settings import Settings
-from mlxserve.core.units import format_size
+from mlxserve.media.budget import Reserve, check_size
 
 MAX_REDIRECTS = 5
 _CONNECT_SECONDS = 10.0
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
-
-Reserve = Callable[[int], Awaitable[None]]
 
 
 async def resolve(host: str) -> list[str]:
@@ -107,11 +104,6 @@ class Fetcher:
                 reserved = size
             content.write(chunk)
         return content
-
-
-def check_size(size: int, settings: Settings) -> None:
-    if size > settings.media_max_size:
-        raise ServeError(f"it is over {format_size(settings.media_max_size)} (--media-max-size)")
 
 
 def _off_the_clock(reserve: Reserve, deadline: asyncio.Timeout) -> Reserve:

@@ -6,22 +6,25 @@ import functools
 import io
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from mlxserve.core.errors import Fault, ServeError, describe
 from mlxserve.core.parts import Clip, Picture, Sight, Source
 from mlxserve.core.settings import Settings
-from mlxserve.media import image, video
 from mlxserve.media.allowlist import Allowlist
 from mlxserve.media.budget import Budget, MustYield
 from mlxserve.media.pixels import Bounds, Pixels
 from mlxserve.media.pool import Pool, Token
 from mlxserve.media.sources import Opener, Sources
 
+# The decoders are imported on the pool, when first needed: they would slow every launch.
+if TYPE_CHECKING:
+    from mlxserve.media.image import Still
+    from mlxserve.media.video import Reel
+
 LOW_DETAIL_EDGE = 512
 # A kept pixel is three bytes here and in the worker, and three floats once it is processed.
 _KEPT_BYTES = 15
-
-_Plan = image.Still | video.Reel
 
 
 @dataclass
@@ -68,7 +71,7 @@ class Loader:
         self, job: Job, sources: list[Source], sight: Sight, settings: Settings
     ) -> list[Picture | Clip]:
         # Headers come first, so a request that cannot fit, or has a bad part, decodes nothing.
-        planned: list[tuple[Source, Opener, _Plan]] = []
+        planned: list[tuple[Source, Opener, Still | Reel]] = []
         for source in sources:
             with _naming(source):
                 opener = await self._sources.opener(source.location, job.reserve, job.token)
@@ -100,7 +103,11 @@ def _naming(source: Source) -> Iterator[None]:
         raise ServeError(f"`{source.where}`: {cause}", Fault.INVALID, source.where) from None
 
 
-def _plan(source: Source, opener: Opener, sight: Sight, settings: Settings, token: Token) -> _Plan:
+def _plan(
+    source: Source, opener: Opener, sight: Sight, settings: Settings, token: Token
+) -> "Still | Reel":
+    from mlxserve.media import image, video
+
     pixels = min(settings.image_max_pixels, sight.max_pixels or settings.image_max_pixels)
     edges = filter(None, [sight.max_edge, source.low_detail and LOW_DETAIL_EDGE])
     bounds = Bounds(pixels, min(edges, default=None))
@@ -113,7 +120,11 @@ def _plan(source: Source, opener: Opener, sight: Sight, settings: Settings, toke
         return video.plan(file, source, fps, max_frames, bounds, token)
 
 
-def _decode(source: Source, opener: Opener, plan: _Plan, native: bool, job: Job) -> Picture | Clip:
+def _decode(
+    source: Source, opener: Opener, plan: "Still | Reel", native: bool, job: Job
+) -> Picture | Clip:
+    from mlxserve.media import image, video
+
     def picture(pixels: Pixels, low_detail: bool) -> Picture:
         job.pixels[pixels.digest] = pixels.rgb
         return Picture(source.where, pixels.width, pixels.height, pixels.digest, low_detail)

@@ -6,7 +6,7 @@ import io
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import BinaryIO
+from typing import TYPE_CHECKING, BinaryIO
 from urllib.parse import unquote, urlsplit
 
 import msgspec
@@ -15,8 +15,11 @@ from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import Settings
 from mlxserve.media import data_uri
 from mlxserve.media.allowlist import Allowlist
-from mlxserve.media.fetch import Fetcher, Reserve, check_size
+from mlxserve.media.budget import Reserve, check_size
 from mlxserve.media.pool import Pool, Token
+
+if TYPE_CHECKING:
+    from mlxserve.media.fetch import Fetcher
 
 # Call it on the pool. A local file is opened, and so checked, afresh each time.
 Opener = Callable[[], AbstractContextManager[BinaryIO]]
@@ -60,11 +63,16 @@ class Sources:
             return lambda: allowlist.open(text)
         return await self._pool.run(token, lambda: _any_file(Path(text).expanduser()))
 
-    async def _client(self, token: Token) -> Fetcher:
+    async def _client(self, token: Token) -> "Fetcher":
+        def start() -> "Fetcher":
+            from mlxserve.media.fetch import Fetcher
+
+            return Fetcher(self._settings)
+
         async with self._starting:
             if self._fetcher is None:
-                # Reading the root certificates takes too long for the event loop.
-                self._fetcher = await self._pool.run(token, lambda: Fetcher(self._settings))
+                # Importing httpx and reading the root certificates take too long for the loop.
+                self._fetcher = await self._pool.run(token, start)
         return self._fetcher
 
 

@@ -27,7 +27,19 @@ def test_it_starts_a_server_and_reports_every_figure(models):
 
 
 def test_a_table_for_a_server_that_is_running(server):
-    result = mlxserve("bench", "--url", f"{server.url}/v1", "-m", "llama", "--streams", 3, *SMALL)
+    result = mlxserve(
+        "bench",
+        "--url",
+        f"{server.url}/v1",
+        "-m",
+        "qwen3-vl",
+        "--streams",
+        3,
+        "--pictures",
+        1,
+        *SMALL,
+    )
+    assert "first token, seen pictures (s)" in result.stdout
     assert "3 streams (tokens/s)" in result.stdout
     assert "first token, cached (s)" in result.stdout
 
