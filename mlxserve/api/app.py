@@ -1,16 +1,19 @@
 """The table of routes."""
 
+import functools
 from collections import Counter
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
-from starlette.routing import Route
+from starlette.routing import BaseRoute, Route, WebSocketRoute
 
 from mlxserve.api import models, tokens
 from mlxserve.api.http import Endpoint, Handler, error_response
+from mlxserve.api.openai import audio
 from mlxserve.api.openai import routes as openai
+from mlxserve.api.realtime.connection import converse
 from mlxserve.core.errors import ServeError
 from mlxserve.router.router import Router
 
@@ -18,6 +21,8 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/v1/chat/completions", openai.chat_completions),
     ("POST", "/v1/chat/completions/input_tokens", tokens.input_tokens),
     ("POST", "/v1/completions", openai.completions),
+    ("POST", "/v1/audio/transcriptions", audio.transcriptions),
+    ("POST", "/v1/audio/translations", audio.translations),
     ("GET", "/v1/models", models.list_models),
     ("GET", "/v1/models/{name:path}", models.get_model),
     ("GET", "/models", models.list_models),
@@ -34,10 +39,11 @@ ROUTES: list[tuple[str, str, Handler]] = [
 
 def create_app(router: Router) -> Starlette:
     statuses: Counter[int] = Counter()
-    routes = [
+    routes: list[BaseRoute] = [
         Route(path, Endpoint(router, handler, statuses), methods=[method])
         for method, path, handler in ROUTES
     ]
+    routes.append(WebSocketRoute("/v1/realtime", functools.partial(converse, router)))
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
     app.state.statuses = statuses
     return app

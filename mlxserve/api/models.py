@@ -91,8 +91,13 @@ async def props(router: Router, request: Call) -> Response:
             "model_alias": entry.id,
             "model_path": str(entry.path),
             "total_slots": router.config.settings(entry.names).max_batch,
-            "modalities": {"vision": "image" in inputs, "video": "video" in inputs, "audio": False},
+            "modalities": {
+                "vision": "image" in inputs,
+                "video": "video" in inputs,
+                "audio": "audio" in inputs,
+            },
             "input_modalities": inputs,
+            "takes_token_ids": opened.takes_token_ids,
             "chat_template": opened.chat_template,
             "default_generation_settings": {
                 "n_ctx": opened.context_length,
@@ -133,8 +138,14 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
 
 def _inputs(entry: Entry, opened: wire.Opened | None) -> list[str]:
     """A worker may have found that a processor which is there does not work."""
-    blind = entry.blind_because or (opened and isinstance(opened.sight, str))
-    return ["text"] if blind else ["text", "image", "video"]
+    if entry.speech:
+        return ["audio"]
+    lacks = opened.lacks if opened else entry.lacks
+    return [
+        "text",
+        *["image", "video"] * ("image" not in lacks),
+        *["audio"] * ("audio" not in lacks),
+    ]
 
 
 def _failure(status: Status) -> dict[str, Any]:

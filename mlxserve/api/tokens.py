@@ -9,7 +9,8 @@ from mlxserve.api.models import Named
 from mlxserve.api.openai.bodies import ChatBody, TokenId, read_body
 from mlxserve.api.openai.unsupported import unsupported
 from mlxserve.core import wire
-from mlxserve.router.router import Router
+from mlxserve.router.catalog import Entry
+from mlxserve.router.router import Router, require
 
 
 class TokenizeBody(Named, kw_only=True):
@@ -28,7 +29,7 @@ async def tokenize(router: Router, request: Call) -> Response:
     if not body.parse_special:
         raise unsupported("parse_special", " as false")
     command = wire.Tokenize(body.content, body.add_special)
-    answer = await router.ask(await router.find(body.model), command, wire.Tokens)
+    answer = await router.ask(await _chat_model(router, body), command, wire.Tokens)
     if not body.with_pieces:
         return json_response({"tokens": answer.tokens})
     pairs = zip(answer.tokens, answer.pieces, strict=True)
@@ -38,7 +39,7 @@ async def tokenize(router: Router, request: Call) -> Response:
 async def detokenize(router: Router, request: Call) -> Response:
     body = decode(request.content, DetokenizeBody)
     answer = await router.ask(
-        await router.find(body.model), wire.Detokenize(body.tokens), wire.Text
+        await _chat_model(router, body), wire.Detokenize(body.tokens), wire.Text
     )
     return json_response({"content": answer.text})
 
@@ -54,6 +55,12 @@ async def input_tokens(router: Router, request: Call) -> Response:
     body = read_body(request.content, ChatBody)
     count = await router.count(await router.find(body.model), body.request())
     return json_response({"input_tokens": count})
+
+
+async def _chat_model(router: Router, body: Named) -> Entry:
+    entry = await router.find(body.model)
+    require(entry, speech=False)
+    return entry
 
 
 def _show(piece: bytes) -> Any:

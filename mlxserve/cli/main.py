@@ -33,14 +33,14 @@ def build_parser() -> argparse.ArgumentParser:
 
     run = command("run", "Answer one prompt.")
     run.add_argument("-p", "--prompt", help="the question (default: standard input)")
-    for kind in ("image", "video"):
+    for kind in ("image", "video", "audio"):
         run.add_argument(
             f"--{kind}",
             dest="media",
             action="append",
             type=functools.partial(_tagged, kind),
             metavar="FILE",
-            help="a file or URL to show ahead of the question; may be repeated",
+            help="a file or URL to put ahead of the question; may be repeated",
         )
     run.add_argument("--system", metavar="TEXT", help="a system prompt")
     run.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
@@ -48,6 +48,22 @@ def build_parser() -> argparse.ArgumentParser:
     run.add_argument("--temp", type=float, metavar="T", help="the temperature; 0 is greedy")
     run.add_argument("--seed", type=int, metavar="N", help="makes a sampled reply repeatable")
     run.add_argument("--json", action="store_true", help="print the completion object")
+
+    transcribe = command("transcribe", "Turn recordings, or live sound, into text.")
+    transcribe.add_argument(
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="a file or URL; - is raw 16 kHz PCM on standard input",
+    )
+    formats = ("text", "json", "verbose_json", "srt", "vtt")
+    transcribe.add_argument("--format", choices=formats, default="text", help="(default: text)")
+    transcribe.add_argument("-o", "--output-dir", metavar="DIR", help="write a file for each, here")
+    transcribe.add_argument("--language", metavar="CODE", help="(default: detect it)")
+    transcribe.add_argument("-p", "--prompt", help="words to expect, or a style to follow")
+    transcribe.add_argument("--temp", type=float, metavar="T", help="the temperature")
+    transcribe.add_argument("--translate", action="store_true", help="translate into English")
+    transcribe.add_argument("--words", action="store_true", help="time each word, in verbose_json")
 
     bench = command("bench", "Measure a server as its clients see it.")
     bench.add_argument("--url", help="an OpenAI-compatible server (default: start our own)")
@@ -67,7 +83,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     bench.add_argument("--json", action="store_true", help="print JSON, not a table")
 
-    for each in (serve, run, bench):
+    for each in (serve, run, transcribe, bench):
         _add_settings(each, for_server=each is serve)
     return parser
 

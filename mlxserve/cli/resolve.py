@@ -1,19 +1,24 @@
 """Turns MODEL into a folder. Only a command line can name a path or cause a download."""
 
 import contextlib
+import dataclasses
 import logging
 import re
 import sys
 from pathlib import Path
 from typing import Any
 
-from mlxserve.core.checkpoint import weight_files
+from mlxserve.core.capabilities import speech_family
+from mlxserve.core.checkpoint import WEIGHT_PATTERNS, read_json, weight_files
+from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError, describe
 from mlxserve.core.settings import Settings
+from mlxserve.media.loader import Loader
 from mlxserve.router.catalog import Entry, hub_cache, scan
+from mlxserve.router.router import Router
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_NEEDED = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "model*.safetensors"]
+_NEEDED = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", *WEIGHT_PATTERNS]
 
 
 def resolve_model(settings: Settings) -> Entry:
@@ -43,10 +48,29 @@ def resolve_model(settings: Settings) -> Entry:
     raise scan([*settings.models_dir, hub_cache()]).not_found(name)
 
 
+def resolve_transcriber(settings: Settings) -> Entry | None:
+    if not settings.video_transcriber:
+        return None
+    entry = resolve_model(dataclasses.replace(settings, model=settings.video_transcriber))
+    if not entry.speech:
+        raise ServeError(f"--video-transcriber: {entry.id} is not a speech model")
+    return entry
+
+
+def own_router(config: Config) -> tuple[Router, Entry]:
+    """For a command's own model. Whoever types a file or a URL may read it."""
+    settings = dataclasses.replace(config.settings(), allow_private_urls=True)
+    entry = resolve_model(settings)
+    loader = Loader(settings, allowlist=None)
+    return Router(config, loader, entry, resolve_transcriber(settings)), entry
+
+
 def _is_whole(snapshot: Path) -> bool:
     """An interrupted download leaves some of the files, and is resumed."""
     try:
         weight_files(snapshot)
+        if speech_family(read_json(snapshot / "config.json")):
+            return True
     except ServeError:
         return False
     vocabulary = any(snapshot.glob("tokenizer.json")) or any(snapshot.glob("*.model"))

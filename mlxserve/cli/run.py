@@ -3,19 +3,17 @@
 import argparse
 import asyncio
 import contextlib
-import dataclasses
 import json
 import sys
 from collections.abc import AsyncIterable, AsyncIterator
 
 from mlxserve.api.openai.bodies import ChatBody, CompletionBody, read_body
 from mlxserve.api.openai.replies import ChatReplies, CompletionReplies
-from mlxserve.cli.resolve import resolve_model
+from mlxserve.cli.resolve import own_router
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
 from mlxserve.core.events import Delta, Done, Event, Started, collect
 from mlxserve.core.request import Request
-from mlxserve.media.loader import Loader
 from mlxserve.router.catalog import Entry
 from mlxserve.router.router import Router
 
@@ -23,10 +21,7 @@ from mlxserve.router.router import Router
 def main(arguments: argparse.Namespace, config: Config) -> None:
     try:
         request = _request(arguments)
-        entry = resolve_model(config.settings())
-        # Whoever types a file or a URL may read it.
-        settings = dataclasses.replace(config.settings(), allow_private_urls=True)
-        router = Router(config, Loader(settings, allowlist=None), entry)
+        router, entry = own_router(config)
         asyncio.run(_run(router, entry, request, arguments))
     except ServeError as error:
         raise ServeError(_in_flags(error, arguments)) from error
@@ -40,7 +35,7 @@ def _request(arguments: argparse.Namespace) -> Request:
     if not text and not media:
         raise ServeError("give a prompt with -p, or on standard input")
     if arguments.raw and (arguments.system or media):
-        raise ServeError("--system, --image and --video need the template, which --raw turns off")
+        raise ServeError("--system and media need the template, which --raw turns off")
     system = [{"role": "system", "content": arguments.system}] if arguments.system else []
     parts = [{"type": f"{kind}_url", f"{kind}_url": location} for kind, location in media]
     question = {"role": "user", "content": [*parts, {"type": "text", "text": text or ""}]}

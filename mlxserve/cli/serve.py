@@ -10,7 +10,7 @@ import socket
 import uvicorn
 
 from mlxserve.api.app import create_app
-from mlxserve.cli.resolve import resolve_model
+from mlxserve.cli.resolve import resolve_model, resolve_transcriber
 from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.media.allowlist import Allowlist
@@ -29,7 +29,12 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         allowlist = Allowlist(settings.video_dir_allowlist)
         for warning in allowlist.warnings:
             log.warning("%s", warning)
-        asyncio.run(_serve(listener, Router(config, Loader(settings, allowlist), only)))
+        asyncio.run(
+            _serve(
+                listener,
+                Router(config, Loader(settings, allowlist), only, resolve_transcriber(settings)),
+            )
+        )
 
 
 def _listen(host: str, port: int) -> socket.socket:
@@ -51,7 +56,12 @@ class _Server(uvicorn.Server):
             uvicorn.Config(
                 create_app(router),
                 lifespan="off",
-                ws="none",
+                ws="websockets-sansio",
+                # An append of 15 MiB, in base64.
+                ws_max_size=21 * 2**20,
+                # A sender that is being slowed has its pongs waiting behind its sound.
+                ws_ping_interval=None,
+                ws_per_message_deflate=False,
                 log_config=None,
                 access_log=False,
                 # Longer than clients keep an idle connection, so none is closed as they reuse it.

@@ -9,40 +9,80 @@ from typing import Any
 from mlxserve.core.checkpoint import read_json, weight_files
 from mlxserve.core.errors import ServeError
 
-_PLACEHOLDER_KEYS = ("image_token_id", "image_token_index", "media_placeholder_token_id")
-_TOWER = re.compile(r"(^|\.)(vision(_\w+)?|visual|vit|vpm)\.")
-# The engine puts a picture's features in the place of its tokens. These attend to them otherwise.
+# Why a chat model cannot take "image" (and so video) or "audio". What it can take has no entry.
+Lacks = dict[str, str]
+
+_PLACEHOLDER_KEYS = {
+    "image": ("image_token_id", "image_token_index", "media_placeholder_token_id"),
+    "audio": ("audio_token_id", "audio_token_index"),
+}
+_TOWERS = {
+    "image": re.compile(r"(^|\.)(vision(_\w+)?|visual|vit|vpm)\."),
+    "audio": re.compile(r"(^|\.)audio_(tower|encoder|model)\."),
+}
+# The engine puts features in the place of tokens. These attend to them otherwise.
 _NOT_IN_PLACE = ("florence2", "mllama", "paligemma")
 _MAX_HEADER_BYTES = 100 * 2**20
+# mlx-audio's speech-to-text families, by `model_type`.
+_SPEECH = (
+    "canary",
+    "cohere_asr",
+    "glmasr",
+    "granite_speech",
+    "moonshine",
+    "parakeet",
+    "parakeet_tdt",
+    "qwen3_asr",
+    "sensevoice",
+    "voxtral",
+    "voxtral_realtime",
+    "whisper",
+)
 
 
-def blind_because(folder: Path, config: dict[str, Any]) -> str | None:
-    """Why the model cannot take pictures, if it cannot."""
-    if not config.get("vision_config"):
-        return "its config.json describes no vision tower"
-    if picture_token(config) is None or config.get("model_type") in _NOT_IN_PLACE:
-        return "its family does not give a picture tokens of its own in the prompt"
+def speech_family(config: dict[str, Any]) -> str | None:
+    if config.get("model_type") in _SPEECH:
+        return str(config["model_type"])
+    # NeMo's checkpoints, and OpenAI's own for Whisper, state no `model_type`.
+    if str(config.get("target")).startswith("nemo.collections.asr"):
+        return "parakeet"
+    return "whisper" if "n_audio_state" in config else None
+
+
+def lacks(folder: Path, config: dict[str, Any]) -> Lacks:
+    reasons = {kind: _why_not(kind, folder, config) for kind in _TOWERS}
+    return {kind: reason for kind, reason in reasons.items() if reason}
+
+
+def placeholder(kind: str, config: dict[str, Any]) -> int | None:
+    ids = (config.get(key) for key in _PLACEHOLDER_KEYS[kind])
+    return next((each for each in ids if isinstance(each, int) and each >= 0), None)
+
+
+def _why_not(kind: str, folder: Path, config: dict[str, Any]) -> str | None:
+    tower = "vision" if kind == "image" else "audio"
+    if not config.get(f"{tower}_config"):
+        return f"its config.json describes no {tower} tower"
+    if placeholder(kind, config) is None or config.get("model_type") in _NOT_IN_PLACE:
+        return "its family does not give them tokens of their own in the prompt"
     try:
-        processor = read_json(folder / "preprocessor_config.json", required=False) or read_json(
-            folder / "processor_config.json", required=False
-        ).get("image_processor")
-        if not processor:
+        alone = read_json(folder / "preprocessor_config.json", required=False)
+        joint = read_json(folder / "processor_config.json", required=False)
+        if kind == "image" and not (alone or joint.get("image_processor")):
             return "it has no preprocessor_config.json"
-        if not any(_has_tower(file, file.stat().st_mtime_ns) for file in weight_files(folder)):
-            return "its weights hold no vision tower"
+        if kind == "audio" and not ("feature_size" in alone or joint.get("feature_extractor")):
+            return "its processor_config.json has no `feature_extractor`"
+        if not any(kind in _towers(file, file.stat().st_mtime_ns) for file in weight_files(folder)):
+            return f"its weights hold no {tower} tower"
     except (ServeError, OSError, ValueError, TypeError) as error:
         return f"its files cannot be read ({error})"
     return None
 
 
-def picture_token(config: dict[str, Any]) -> int | None:
-    ids = (config.get(key) for key in _PLACEHOLDER_KEYS)
-    return next((each for each in ids if isinstance(each, int) and each >= 0), None)
-
-
 @functools.lru_cache(maxsize=4096)
-def _has_tower(file: Path, modified: int) -> bool:
+def _towers(file: Path, modified: int) -> set[str]:
     """By hand, since the safetensors library would bring NumPy into the front for this."""
     with file.open("rb") as stream:
         size = int.from_bytes(stream.read(8), "little")
-        return any(map(_TOWER.search, json.loads(stream.read(min(size, _MAX_HEADER_BYTES)))))
+        names = json.loads(stream.read(min(size, _MAX_HEADER_BYTES)))
+    return {kind for kind, pattern in _TOWERS.items() if any(map(pattern.search, names))}

@@ -7,6 +7,8 @@ from typing import Any
 
 from mlxserve.core.errors import Fault, ServeError
 
+# The last two are how MLX's conversions of Whisper name theirs.
+WEIGHT_PATTERNS = ("model*.safetensors", "weights.safetensors", "weights.npz")
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx", "seq_length")
 
@@ -29,13 +31,18 @@ def read_json(path: Path, required: bool = True) -> dict[str, Any]:
     return content
 
 
+def find_weights(folder: Path) -> list[Path]:
+    found = (sorted(folder.glob(pattern)) for pattern in WEIGHT_PATTERNS)
+    return next(filter(None, found), [])
+
+
 def weight_files(folder: Path) -> list[Path]:
     """The files that the loader will read, or an error that names the one that is missing.
 
     The shards' own names say how many there are. The index is not asked: popular repositories
     ship one that names files which never existed, beside complete weights.
     """
-    files = sorted(folder.glob("model*.safetensors"))
+    files = find_weights(folder)
     if not files:
         raise broken(folder / "model.safetensors", "is missing, and there are no shards of it")
     expected = list(files)

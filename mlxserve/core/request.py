@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
-from mlxserve.core.parts import Part, Source
+from mlxserve.core.parts import Clip, Media, Part, Picture, Sound, Source
 
 T = TypeVar("T")
 Role = Literal["system", "developer", "user", "assistant"]
@@ -67,6 +67,10 @@ class Request(Struct, frozen=True, kw_only=True):
         chats = (prompt for prompt in self.prompts if isinstance(prompt, ChatPrompt))
         parts = (part for chat in chats for message in chat.messages for part in message.parts)
         return [part for part in parts if isinstance(part, kind)]
+
+    @property
+    def media(self) -> list[Media]:
+        return [*self.parts(Picture), *self.parts(Clip), *self.parts(Sound)]
 
     def with_media(self, decoded: Iterable[Part]) -> "Request":
         """The same request, with these in the places of its sources."""

@@ -55,6 +55,12 @@ def _rate(text: str) -> float:
     raise ValueError(f"expected a number above 0, up to {MAX_FPS}")
 
 
+def _backlog(text: str) -> float:
+    if (seconds := parse_duration(text)) < 31:
+        raise ValueError("expected more than one window, so 31 s or more")
+    return seconds
+
+
 def _switch(text: str) -> bool:
     on, off = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
     return _one_of(*on, *off)(text) in on
@@ -137,6 +143,25 @@ class Settings:
     )
     media_timeout: float = _setting(
         60.0, "seconds that one download may take", parse_duration, "TIME"
+    )
+    audio_max_duration: float = _setting(
+        8 * 3600.0, "seconds that one recording may last", parse_duration, "TIME"
+    )
+    audio_backlog: float = _setting(
+        600.0,
+        "seconds of sound that a speech model may be behind before its sender is slowed",
+        _backlog,
+        "TIME",
+    )
+    realtime_sample_rate: int = _setting(
+        24000,
+        "the rate that /v1/realtime assumes until a session states one",
+        integer(8000, 192000),
+        "HZ",
+        server_only=True,
+    )
+    video_transcriber: str | None = _setting(
+        None, "a speech model, whose transcript of a clip follows its frames", str, "MODEL"
     )
     log_level: str = _setting(
         "info",

@@ -10,11 +10,13 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from mlxserve.core.capabilities import Lacks
 from mlxserve.core.errors import Fault
 from mlxserve.core.events import Event
 from mlxserve.core.parts import Sight
 from mlxserve.core.request import Request, Sampling
 from mlxserve.core.settings import Settings
+from mlxserve.core.speech import Listening, SpeechEvent
 
 HEADER_BYTES = 4
 
@@ -24,15 +26,17 @@ class Open(Struct, tag=True):
 
     path: str
     settings: Settings
+    speech: bool = False
 
 
 class Opened(Struct, tag=True):
     weight_bytes: int
-    context_length: int
+    context_length: int | None
     chat_template: str | None
     sampling: Sampling
-    # What it takes of pictures, or why it takes none.
-    sight: Sight | str
+    lacks: Lacks = {}
+    sight: Sight = Sight(None, None, native_video=False)
+    takes_token_ids: bool = True
 
 
 class Load(Struct, tag=True):
@@ -47,13 +51,13 @@ class Loaded(Struct, tag=True):
 
 
 class Attach(Struct, tag=True):
-    """One picture's pixels. A message each, for copying them all at once would stall the front."""
+    """One picture's or sound's bytes. A message each, for all at once would stall the front."""
 
     digest: bytes
-    rgb: bytes
+    content: bytes
 
 
-class Attached(Struct, tag=True):
+class Accepted(Struct, tag=True):
     pass
 
 
@@ -72,6 +76,30 @@ class Start(Struct, tag=True):
 
 
 class Cancel(Struct, tag=True):
+    pass
+
+
+class Check(Struct, tag=True):
+    """Whether a speech model can do this, asked before its weights are loaded."""
+
+    options: Listening
+
+
+class Listen(Struct, tag=True):
+    """Begin to transcribe on this channel, or change how."""
+
+    options: Listening
+
+
+class Hear(Struct, tag=True):
+    pcm: bytes
+
+
+class Commit(Struct, tag=True):
+    pass
+
+
+class Clear(Struct, tag=True):
     pass
 
 
@@ -110,8 +138,21 @@ class Stats(Struct, frozen=True):
     peak_memory_bytes: int = 0
 
 
-Command = Open | Load | Attach | Prepare | Start | Cancel | Render | Tokenize | Detokenize
-Answer = Opened | Loaded | Attached | Prepared | Text | Tokens | Failed | Event
+SpeechCommand = Listen | Hear | Commit | Clear
+Command = (
+    SpeechCommand
+    | Check
+    | Open
+    | Load
+    | Attach
+    | Prepare
+    | Start
+    | Cancel
+    | Render
+    | Tokenize
+    | Detokenize
+)
+Answer = Opened | Loaded | Accepted | Prepared | Text | Tokens | Failed | Event | SpeechEvent
 
 
 class Report(Struct):

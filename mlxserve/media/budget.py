@@ -40,6 +40,9 @@ class Budget:
     def waiting(self) -> int:
         return len(self._waiting)
 
+    def held_by(self, age: int) -> int:
+        return self._held.get(age, 0)
+
     def enter(self) -> int:
         """A new request's place in the order. It holds nothing yet."""
         return next(self._ages)

@@ -1,4 +1,4 @@
-"""Opens a video container, and finds how long its picture track really is."""
+"""Opens a container, and finds how long its picture track really is."""
 
 import contextlib
 import io
@@ -16,10 +16,12 @@ from mlxserve.core.errors import ServeError
 from mlxserve.media.pixels import MAX_SOURCE_PIXELS, check_source_size
 from mlxserve.media.pool import Token
 
-# Only containers that hold their own data, and no protocols: a playlist names other files and URLs.
-_SELF_CONTAINED = {
-    "format_whitelist": "mov,matroska,gif,avi,mpegts",
-    "protocol_whitelist": "none",
+_FORMATS = {
+    "mov": "MP4, MOV",
+    "matroska": "WebM, MKV",
+    "gif": "GIF",
+    "avi": "AVI",
+    "mpegts": "MPEG-TS",
 }
 _THREADS = min(os.cpu_count() or 1, 4)
 
@@ -46,7 +48,8 @@ class Track:
 
 
 @contextlib.contextmanager
-def open_track(file: BinaryIO) -> Iterator[Track]:
+def open_container(file: BinaryIO, what: str, formats: dict[str, str]) -> Iterator[InputContainer]:
+    """Only these formats, and no protocols: a playlist would open other files and URLs."""
     file.seek(0)
     # With no name, the format is judged by content alone.
     nameless = SimpleNamespace(read=file.read, seek=_forgiving(file), tell=file.tell)
@@ -54,16 +57,22 @@ def open_track(file: BinaryIO) -> Iterator[Track]:
         container = av.open(
             nameless,
             "r",
-            container_options=_SELF_CONTAINED,
+            container_options={"format_whitelist": ",".join(formats), "protocol_whitelist": "none"},
             options={"max_pixels": str(MAX_SOURCE_PIXELS)},
             metadata_errors="replace",
         )
     except av.FFmpegError:
+        names = ", ".join(formats.values())
         raise ServeError(
-            "it is truncated, or not a video in a format that is read "
-            "(MP4, MOV, WebM, MKV, GIF, AVI, MPEG-TS)"
+            f"it is truncated, or not {what} in a format that is read ({names})"
         ) from None
     with container:
+        yield container
+
+
+@contextlib.contextmanager
+def open_track(file: BinaryIO) -> Iterator[Track]:
+    with open_container(file, "a video", _FORMATS) as container:
         # A song's cover is a video track of one picture.
         tracks = [
             s for s in container.streams.video if Disposition.attached_pic not in s.disposition

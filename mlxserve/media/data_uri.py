@@ -20,9 +20,11 @@ def is_data_uri(location: memoryview) -> bool:
 
 
 def decode(location: memoryview, token: Token) -> io.BytesIO:
-    """The stated type is ignored: clients get it wrong, and the content says what it is."""
+    """Also takes bare base64. The stated type is ignored, since clients get it wrong."""
     # A type may have commas of its own, as in `video/webm;codecs=vp9,opus`.
     header, found, _ = bytes(location[:1024]).lower().partition(b";base64,")
+    if not is_data_uri(location):
+        header, found = b"", b'"'
     if not found:
         raise ServeError("a data URI must have the form data:TYPE;base64,DATA")
     content, rest = io.BytesIO(), b""

@@ -1,20 +1,23 @@
-"""Turns all of a request's sources into pictures and clips, or into one error that names a part."""
+"""Turns all of a request's sources into media, or into one error that names a part."""
 
 import asyncio
 import contextlib
 import functools
 import io
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from msgspec.structs import replace
+
 from mlxserve.core.errors import Fault, ServeError, describe
-from mlxserve.core.parts import Clip, Picture, Sight, Source
+from mlxserve.core.parts import Clip, Media, Picture, Sight, Source
 from mlxserve.core.settings import Settings
 from mlxserve.media.allowlist import Allowlist
 from mlxserve.media.budget import Budget, MustYield
+from mlxserve.media.job import Job
 from mlxserve.media.pixels import Bounds, Pixels
 from mlxserve.media.pool import Pool, Token
+from mlxserve.media.sound import load_sound
 from mlxserve.media.sources import Opener, Sources
 
 # The decoders are imported on the pool, when first needed: they would slow every launch.
@@ -25,24 +28,6 @@ if TYPE_CHECKING:
 LOW_DETAIL_EDGE = 512
 # A kept pixel is three bytes here and in the worker, and three floats once it is processed.
 _KEPT_BYTES = 15
-
-
-@dataclass
-class Job:
-    """One request's media. Its memory stays reserved until `release`."""
-
-    budget: Budget
-    age: int
-    token: Token = field(default_factory=Token)
-    # Each picture's RGB bytes, by digest.
-    pixels: dict[bytes, bytes] = field(default_factory=dict)
-
-    async def reserve(self, size: int) -> None:
-        await self.budget.grow(self.age, size)
-
-    def release(self) -> None:
-        self.pixels.clear()
-        self.budget.shrink_to(self.age, 0)
 
 
 class Loader:
@@ -59,34 +44,47 @@ class Loader:
         self._pool.close()
 
     async def load(
-        self, job: Job, sources: list[Source], sight: Sight, settings: Settings
-    ) -> list[Picture | Clip]:
+        self, job: Job, sources: list[Source], settings: Settings, sight: Sight | None = None
+    ) -> list[Media]:
         while True:
             with contextlib.suppress(MustYield):
-                return await self._load(job, sources, sight, settings)
-            job.release()
+                return await self._load(job, sources, sight or Sight(None, None, False), settings)
+            job.close()
             await asyncio.sleep(0)
 
     async def _load(
         self, job: Job, sources: list[Source], sight: Sight, settings: Settings
-    ) -> list[Picture | Clip]:
+    ) -> list[Media]:
         # Headers come first, so a request that cannot fit, or has a bad part, decodes nothing.
-        planned: list[tuple[Source, Opener, Still | Reel]] = []
+        planned: list[tuple[Source, Opener, Still | Reel | None]] = []
         for source in sources:
             with _naming(source):
-                opener = await self._sources.opener(source.location, job.reserve, job.token)
+                opener = await self._sources.opener(source, job.reserve, job.token)
                 work = functools.partial(_plan, source, opener, sight, settings, job.token)
                 planned.append((source, opener, await self._pool.run(job.token, work)))
-        kept = sum(plan.kept_pixels for *_, plan in planned) * _KEPT_BYTES
-        await job.reserve(kept + max(plan.working_bytes for *_, plan in planned))
+        plans = [plan for *_, plan in planned if plan]
+        kept = sum(plan.kept_pixels for plan in plans) * _KEPT_BYTES
+        await job.reserve(kept + max((plan.working_bytes for plan in plans), default=0))
+        before_sounds = job.held
 
         native = sight.native_video and settings.video_mode == "auto"
-        parts = []
+        parts: list[Media] = []
         for source, opener, plan in planned:
             with _naming(source):
+                if plan is None:
+                    sound = await load_sound(job, self._pool, source, opener, settings)
+                    if sound is None:
+                        raise ServeError("it has no sound")
+                    parts.append(sound)
+                    continue
                 decoding = functools.partial(_decode, source, opener, plan, native, job)
-                parts.append(await self._pool.run(job.token, decoding))
-        self.budget.shrink_to(job.age, kept)
+                part = await self._pool.run(job.token, decoding)
+                if isinstance(part, Clip) and settings.video_transcriber:
+                    part = replace(
+                        part, sound=await load_sound(job, self._pool, source, opener, settings)
+                    )
+                parts.append(part)
+        job.shrink_to(kept + job.held - before_sounds)
         return parts
 
 
@@ -105,7 +103,8 @@ def _naming(source: Source) -> Iterator[None]:
 
 def _plan(
     source: Source, opener: Opener, sight: Sight, settings: Settings, token: Token
-) -> "Still | Reel":
+) -> "Still | Reel | None":
+    """A sound has no plan: its length is known only once it is decoded."""
     from mlxserve.media import image, video
 
     pixels = min(settings.image_max_pixels, sight.max_pixels or settings.image_max_pixels)
@@ -114,7 +113,9 @@ def _plan(
     with opener() as file:
         if not file.seek(0, io.SEEK_END):
             raise ServeError("it is empty")
-        if not source.is_video and (still := image.plan(file, bounds)):
+        if source.kind == "audio":
+            return None
+        if source.kind == "image" and (still := image.plan(file, bounds)):
             return still
         fps, max_frames = source.fps or settings.fps, source.max_frames or settings.video_max_frames
         return video.plan(file, source, fps, max_frames, bounds, token)
@@ -126,8 +127,10 @@ def _decode(
     from mlxserve.media import image, video
 
     def picture(pixels: Pixels, low_detail: bool) -> Picture:
-        job.pixels[pixels.digest] = pixels.rgb
-        return Picture(source.where, pixels.width, pixels.height, pixels.digest, low_detail)
+        job.content[pixels.digest] = pixels.rgb
+        return Picture(
+            source.where, pixels.width, pixels.height, pixels.digest, low_detail, source.uuid
+        )
 
     with opener() as file:
         if isinstance(plan, image.Still):
@@ -135,4 +138,4 @@ def _decode(
         frames = video.decode(file, plan, job.token)
     # Low detail keeps a model that cuts pictures into tiles from doing so to every frame.
     pictures = [picture(frame, low_detail=True) for frame in frames.values()]
-    return Clip(source.where, pictures, list(frames), plan.duration, native)
+    return Clip(source.where, pictures, list(frames), plan.duration, native, source.uuid)

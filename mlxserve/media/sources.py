@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 import msgspec
 
 from mlxserve.core.errors import ServeError
+from mlxserve.core.parts import Source
 from mlxserve.core.settings import Settings
 from mlxserve.media import data_uri
 from mlxserve.media.allowlist import Allowlist
@@ -42,8 +43,12 @@ class Sources:
         if self._fetcher:
             await self._fetcher.close()
 
-    async def opener(self, location: memoryview, reserve: Reserve, token: Token) -> Opener:
-        if data_uri.is_data_uri(location):
+    async def opener(self, source: Source, reserve: Reserve, token: Token) -> Opener:
+        location = source.location
+        if isinstance(location, io.BytesIO):
+            check_size(location.seek(0, io.SEEK_END), self._settings)
+            return _in_memory(location)
+        if source.is_base64 or data_uri.is_data_uri(location):
             size = len(location) * 3 // 4
             check_size(size, self._settings)
             await reserve(size)

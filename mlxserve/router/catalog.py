@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mlxserve.core.capabilities import blind_because
-from mlxserve.core.checkpoint import read_json, trained_context
+from mlxserve.core.capabilities import Lacks, lacks, speech_family
+from mlxserve.core.checkpoint import WEIGHT_PATTERNS, find_weights, read_json, trained_context
 from mlxserve.core.errors import Fault, ServeError
 
 _HUB_PREFIX = "models--"
@@ -24,7 +24,8 @@ class Entry:
     context_length: int | None = None
     # Differs once any of its files has changed.
     stamp: int = 0
-    blind_because: str | None = "its config.json cannot be read"
+    speech: bool = False
+    lacks: Lacks = field(default_factory=lambda: lacks(Path(), {}))
 
     @classmethod
     def at(cls, name: str, folder: Path) -> "Entry":
@@ -35,7 +36,8 @@ class Entry:
         with contextlib.suppress(ServeError):
             config = read_json(folder / "config.json")
             entry.context_length = trained_context(config)
-            entry.blind_because = blind_because(folder, config)
+            entry.speech = speech_family(config) is not None
+            entry.lacks = lacks(folder, config)
         return entry
 
     @property
@@ -131,7 +133,7 @@ def _models_in(
 
 def _is_model(children: list[Path]) -> bool:
     """Half a checkpoint counts, so that a request for it can name what is missing."""
-    if any(child.match("model*.safetensors") for child in children):
+    if any(child.match(pattern) for child in children for pattern in WEIGHT_PATTERNS):
         return True
     # A stray config.json must not hide the models beside it, and GGUF cannot be served.
     return any(child.name == "config.json" for child in children) and not any(
@@ -144,9 +146,7 @@ def _is_model(children: list[Path]) -> bool:
 
 def _current_snapshot(repository: Path) -> Path | None:
     """The one that `refs/main` names, or else the newest, if it has weights."""
-    snapshots = [
-        each for each in repository.glob("snapshots/*") if any(each.glob("model*.safetensors"))
-    ]
+    snapshots = [each for each in repository.glob("snapshots/*") if find_weights(each)]
     main = repository / "refs" / "main"
     revision = main.read_text(errors="replace").strip() if main.is_file() else None
     return max(

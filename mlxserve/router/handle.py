@@ -99,7 +99,7 @@ class WorkerHandle:
             data = wire.frame((channel, command))
         except (OverflowError, RecursionError, UnicodeError) as error:
             raise ServeError(f"the request holds a value that cannot be used: {error}") from None
-        if isinstance(command, wire.Start):
+        if isinstance(command, wire.Start | wire.Commit):
             self._report_due = self._report_due or time.monotonic()
         elif isinstance(command, wire.Attach | wire.Prepare):
             self._preparing[channel] = time.monotonic()

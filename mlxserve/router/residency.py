@@ -159,10 +159,12 @@ class Residency:
         for resident in unused:
             if resident.draining or resident in surplus:
                 self._unload(resident)
-        for resident in self._queue:
-            waits = not resident.granted.is_set() and not self._follows_itself(resident)
-            if waits and not self._grant(resident):
-                break
+        # Speech queues apart, since what a chat model waits for may be only a place.
+        for counted in (True, False):
+            for resident in (each for each in self._queue if each.counted is counted):
+                waits = not resident.granted.is_set() and not self._follows_itself(resident)
+                if waits and not self._grant(resident):
+                    break
         # Its imports take the CPU for seconds, so it waits until the newest model has answered.
         newest = self.residents[-1] if self.residents else None
         settled = newest is None or (newest.served and newest.state is not State.LOADING)
@@ -179,7 +181,8 @@ class Residency:
     def _grant(self, resident: Resident) -> bool:
         holders = self._holders()
         settings = self._settings
-        evicted = make_room(holders, resident.footprint, settings.memory_bytes, settings.models_max)
+        models_max = settings.models_max if resident.counted else None
+        evicted = make_room(holders, resident.footprint, settings.memory_bytes, models_max)
         if evicted is None:
             return False
         for holder in evicted:
@@ -197,7 +200,8 @@ class Residency:
             return ServeError(message, Fault.UNAVAILABLE)
         holders = self._holders()
         busy = ", ".join(holder.entry.id for holder in holders if not holder.idle)
-        at_max = self._settings.models_max and len(holders) >= self._settings.models_max
+        places = self._settings.models_max
+        at_max = resident.counted and places and sum(each.counted for each in holders) >= places
         return ServeError(
             f"no room to load {resident.entry.id} within {self._settings.queue_timeout:g} s: "
             f"it is held by {busy}, still busy. Try again, or raise "

@@ -36,7 +36,7 @@ class Resident:
         # Set by an unload: it takes no new leases, and stops when the last one ends.
         self.draining = False
         self.opened = asyncio.create_task(
-            worker.ask(wire.Open(str(entry.path), settings), wire.Opened)
+            worker.ask(wire.Open(str(entry.path), settings, entry.speech), wire.Opened)
         )
         # Set once there is room for the weights, or none is needed because the worker has gone.
         self.granted = asyncio.Event()
@@ -46,6 +46,11 @@ class Resident:
     @property
     def footprint(self) -> int:
         return int(self.opened.result().weight_bytes * (1 + _CACHE_SHARE)) + _PROCESS_BYTES
+
+    @property
+    def counted(self) -> bool:
+        """A speech model takes memory but no place in --models-max: captions lock out no chat."""
+        return not self.entry.speech
 
     @property
     def idle(self) -> bool:

@@ -11,6 +11,9 @@ class Holder(Protocol):
     def footprint(self) -> int: ...
 
     @property
+    def counted(self) -> bool: ...
+
+    @property
     def idle(self) -> bool: ...
 
 
@@ -27,12 +30,15 @@ def make_room(
     staying = list(holders)
     idle = sorted((each for each in holders if each.idle), key=lambda each: each.last_used)
     evicted: list[H] = []
-    while staying and (
-        (models_max and len(staying) >= models_max)
-        or needed + sum(each.footprint for each in staying) > memory
-    ):
-        if not idle:
+    while staying:
+        crowded = models_max and sum(each.counted for each in staying) >= models_max
+        if not crowded and needed + sum(each.footprint for each in staying) <= memory:
+            break
+        victim = next(
+            (each for each in idle if each in staying and (each.counted or not crowded)), None
+        )
+        if victim is None:
             return None
-        evicted.append(idle.pop(0))
-        staying.remove(evicted[-1])
+        evicted.append(victim)
+        staying.remove(victim)
     return evicted

@@ -7,15 +7,22 @@ from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
+from cachetools import LRUCache
+from msgspec.structs import replace
+
 from mlxserve.core import wire
+from mlxserve.core.capabilities import Lacks
 from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.events import Delta, Done, Event, Finished, Heartbeat
-from mlxserve.core.parts import Source
+from mlxserve.core.parts import Clip, Media, Sound, Source, digests
 from mlxserve.core.request import Request
-from mlxserve.media.loader import Job, Loader
+from mlxserve.core.speech import Heard, Listening, Segment, SpeechEvent
+from mlxserve.media.job import Job
+from mlxserve.media.loader import Loader
 from mlxserve.router.catalog import Catalog, Entry, hub_cache, scan
 from mlxserve.router.handle import Channel
+from mlxserve.router.listener import Listener
 from mlxserve.router.residency import Residency
 from mlxserve.router.resident import Resident, State, result_of
 
@@ -25,6 +32,11 @@ HEARTBEAT_SECONDS = 5.0
 # A stream's first event commits it to a 200. A wait for room stays silent for this long, so that
 # with the default --queue-timeout it can still end in a real 503.
 SILENT_QUEUE_SECONDS = 65.0
+_REMEMBERED_TRANSCRIPTS = 64
+_ROUTES = {
+    True: ("a speech model", "/v1/audio/transcriptions", "transcribe"),
+    False: ("a chat model", "/v1/chat/completions", "run"),
+}
 
 
 @dataclass(frozen=True)
@@ -41,11 +53,19 @@ class Status:
 class Router:
     """With `only`, the catalog is that one model, and it answers to any name."""
 
-    def __init__(self, config: Config, media: Loader, only: Entry | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        media: Loader,
+        only: Entry | None = None,
+        transcriber: Entry | None = None,
+    ) -> None:
         self.config = config
         self.settings = config.settings()
         self.media = media
         self.only = only
+        self.transcriber = transcriber
+        self._transcripts: LRUCache[bytes, list[Segment]] = LRUCache(_REMEMBERED_TRANSCRIPTS)
         self._catalog = Catalog([only] if only else [])
         self._residency = Residency(config, self._announce)
         self._watchers: set[asyncio.Queue[Status | None]] = set()
@@ -78,6 +98,14 @@ class Router:
             return entry
         raise catalog.not_found(name)
 
+    async def find_speech(self, name: str | None) -> Entry:
+        """With no name, the only speech model. With -m, any name is that model's."""
+        if not name and not self.only:
+            speech = [entry for entry in (await self.rescan()).entries if entry.speech]
+            if len(speech) == 1:
+                return speech[0]
+        return await self.find(name)
+
     async def generate(self, entry: Entry, request: Request) -> AsyncGenerator[Event, None]:
         """Closing the generator, at any point, cancels the request."""
         async with self._prepared(entry, request) as (resident, channel, job, _):
@@ -96,9 +124,38 @@ class Router:
                 assert isinstance(event, Event)
                 if job and isinstance(event, Delta | Finished):
                     # Prefill is over, and the worker has let go of the pixels.
-                    job.release()
+                    job.close()
                     job = None
                 yield event
+
+    @contextlib.asynccontextmanager
+    async def listen(self, entry: Entry, options: Listening) -> AsyncIterator[Listener]:
+        """A conversation with a speech model, which is held in memory until the block ends."""
+        with self._residency.lease(entry) as resident, resident.worker.channel() as channel:
+            await self.check(entry, options)
+            if resident.state is not State.LOADED:
+                await self._load(resident)
+            yield Listener(channel, options, self.settings.audio_backlog)
+
+    async def check(self, entry: Entry, options: Listening) -> None:
+        require(entry, speech=True)
+        await self.ask(entry, wire.Check(options), wire.Accepted)
+
+    async def transcribe(
+        self, entry: Entry, source: Source, options: Listening
+    ) -> AsyncGenerator[Sound | SpeechEvent, None]:
+        """First the sound, once it is decoded and the model has loaded, and then its events."""
+        await self.check(entry, options)
+        with contextlib.closing(self.media.job()) as job:
+            (sound,) = await self.media.load(job, [source], self.settings)
+            assert isinstance(sound, Sound)
+            async with (
+                self.listen(entry, options) as listener,
+                contextlib.aclosing(listener.transcribe(job.content[sound.digest])) as events,
+            ):
+                yield sound
+                async for event in events:
+                    yield event
 
     async def count(self, entry: Entry, request: Request) -> int:
         async with self._prepared(entry, request) as (*_, prepared):
@@ -169,8 +226,11 @@ class Router:
         async with self._decoded(entry, request) as (decoded, job):
             with self._residency.lease(entry) as resident, resident.worker.channel() as channel:
                 await asyncio.shield(resident.opened)
-                while job and job.pixels:
-                    await channel.ask(wire.Attach(*job.pixels.popitem()), wire.Attached)
+                wanted = {digest for each in decoded.media for digest in digests(each)}
+                while job and job.content:
+                    digest, content = job.content.popitem()
+                    if digest in wanted:
+                        await channel.ask(wire.Attach(digest, bytes(content)), wire.Accepted)
                 yield (
                     resident,
                     channel,
@@ -183,21 +243,32 @@ class Router:
         self, entry: Entry, request: Request
     ) -> AsyncIterator[tuple[Request, Job | None]]:
         """It holds no lease, for a request that has memory may be waiting for this model's room."""
+        require(entry, speech=False)
         sources = request.parts(Source)
         if not sources:
             yield request, None
             return
-        sight = entry.blind_because or (await self.describe(entry)).sight
-        if isinstance(sight, str):
-            where = sources[0].where
-            message = f"`{where}`: {entry.id} takes no pictures or video: {sight}"
-            raise ServeError(message, Fault.UNSUPPORTED, where)
-        job = self.media.job()
-        try:
+        _refuse_lacking(entry, sources, entry.lacks)
+        opened = await self.describe(entry)
+        _refuse_lacking(entry, sources, opened.lacks)
+        with contextlib.closing(self.media.job()) as job:
             settings = self.config.settings(entry.names)
-            yield request.with_media(await self.media.load(job, sources, sight, settings)), job
-        finally:
-            job.release()
+            parts = await self.media.load(job, sources, settings, opened.sight)
+            yield request.with_media([await self._with_speech(each, job) for each in parts]), job
+
+    async def _with_speech(self, part: Media, job: Job) -> Media:
+        """Every turn sends a clip again, so what is said in it is remembered."""
+        if not isinstance(part, Clip) or part.sound is None or self.transcriber is None:
+            return part
+        sound = part.sound
+        if (said := self._transcripts.get(sound.digest)) is None:
+            async with self.listen(self.transcriber, Listening()) as listener:
+                events = [each async for each in listener.transcribe(job.content[sound.digest])]
+            said = [one for each in events if isinstance(each, Heard) for one in each.segments]
+            self._transcripts[sound.digest] = said
+        shift = sound.begins
+        speech = [Segment(each.start + shift, each.end + shift, each.text) for each in said]
+        return replace(part, sound=None, speech=speech)
 
     async def _load(self, resident: Resident) -> None:
         await self._residency.wait_for_room(resident)
@@ -219,3 +290,19 @@ class Router:
     def _announce(self, entry: Entry) -> None:
         for changes in self._watchers:
             changes.put_nowait(self.status(entry))
+
+
+def _refuse_lacking(entry: Entry, sources: list[Source], lacks: Lacks) -> None:
+    for source in sources:
+        hearing = source.kind == "audio"
+        if cause := lacks.get("audio" if hearing else "image"):
+            what = "sound" if hearing else "pictures or video"
+            message = f"`{source.where}`: {entry.id} takes no {what}: {cause}"
+            raise ServeError(message, Fault.UNSUPPORTED, source.where)
+
+
+def require(entry: Entry, speech: bool) -> None:
+    if entry.speech != speech:
+        kind, route, command = _ROUTES[entry.speech]
+        message = f"{entry.id} is {kind}: use {route}, or `mlxserve {command}`"
+        raise ServeError(message, Fault.UNSUPPORTED, "model")

@@ -4,8 +4,9 @@ from collections import defaultdict
 from pathlib import Path
 
 from mlxserve.core import wire
-from mlxserve.core.capabilities import picture_token
+from mlxserve.core.capabilities import placeholder
 from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.parts import Sight
 from mlxserve.core.request import ChatPrompt, Request
 from mlxserve.core.settings import Settings
 from mlxserve.worker.models import text
@@ -13,15 +14,12 @@ from mlxserve.worker.models.checkpoint import Checkpoint, inspect
 from mlxserve.worker.output.reply import Reply
 from mlxserve.worker.prompt.prompter import Prompter
 
-# Float32 weights "fit" if they leave this share of the memory limit for caches.
-_CACHE_SHARE = 0.4
 
-
-def _needs_mlx_vlm(checkpoint: Checkpoint, sees: bool) -> bool:
+def _needs_mlx_vlm(checkpoint: Checkpoint, has_processor: bool) -> bool:
     """A family that neither library has is refused here, before it can evict a model."""
-    if not sees and text.has_family(checkpoint):
+    if not has_processor and text.has_family(checkpoint):
         return False
-    if sees or picture_token(checkpoint.config) is not None:
+    if has_processor or placeholder("image", checkpoint.config) is not None:
         return True
     raise ServeError(
         f"{checkpoint.folder / 'config.json'}: `model_type` is "
@@ -40,10 +38,8 @@ class Intake:
         self._prompter = Prompter(checkpoint, settings)
         self.processor = self._prompter.processor
         self.needs_mlx_vlm = _needs_mlx_vlm(checkpoint, self.processor is not None)
-        # On the CPU only float32 reaches BLAS, which is tens of times faster than the other types.
-        fits = checkpoint.float32_bytes <= settings.memory_bytes * (1 - _CACHE_SHARE)
-        self.float32 = settings.dtype == "float32" or (settings.dtype == "auto" and on_cpu and fits)
-        self.weight_bytes = checkpoint.float32_bytes if self.float32 else checkpoint.stored_bytes
+        self.float32 = checkpoint.wants_float32(settings, on_cpu)
+        self.weight_bytes = checkpoint.weight_bytes(self.float32)
         self.prepared: dict[int, Reply] = {}
         self._attached: defaultdict[int, dict[bytes, bytes]] = defaultdict(dict)
 
@@ -53,15 +49,16 @@ class Intake:
             context_length=self._prompter.context_length,
             chat_template=self._prompter.tokenizer.template,
             sampling=self.checkpoint.sampling,
-            sight=self._prompter.sight,
+            lacks=self._prompter.lacks,
+            sight=self.processor.sight if self.processor else Sight(None, None, False),
         )
 
     def answer(self, channel: int, command: wire.Command) -> wire.Answer | None:
         tokenizer = self._prompter.tokenizer
         match command:
-            case wire.Attach(digest, rgb):
-                self._attached[channel][digest] = rgb
-                return wire.Attached()
+            case wire.Attach(digest, content):
+                self._attached[channel][digest] = content
+                return wire.Accepted()
             case wire.Prepare(request):
                 pixels = self._attached.pop(channel, {})
                 reply = Reply(request, pixels, self._prompter, self.checkpoint.sampling)

@@ -37,6 +37,7 @@ class Service:
         model = _load(intake, feature_bytes)
         device.settle(settings.memory_bytes, settings.wired_limit)
         self.engine = Engine(model, settings.max_batch, spare // 2, prefix_bytes - feature_bytes)
+        self._intake = intake
         self._device = device
         self._link = link
         self._replies: dict[int, Reply] = {}
@@ -46,7 +47,17 @@ class Service:
         traits = self.engine.traits
         return wire.Loaded(self._device.name, traits.dtype, traits.unbatched_because)
 
-    def start(self, channel: int, reply: Reply | None) -> None:
+    @property
+    def busy(self) -> bool:
+        return self.engine.busy
+
+    def obey(self, channel: int, command: wire.Command) -> None:
+        if isinstance(command, wire.Start):
+            self._start(channel, self._intake.prepared.pop(channel, None))
+        elif isinstance(command, wire.Cancel):
+            self._close(channel)
+
+    def _start(self, channel: int, reply: Reply | None) -> None:
         """None is a request that was cancelled on its way here. The front still wants a report."""
         if reply:
             self._replies[channel] = reply
@@ -55,7 +66,7 @@ class Service:
                 self.engine.add(sequence)
         self._link.send([(channel, reply.started())] if reply else [], self._stats())
 
-    def close(self, channel: int) -> None:
+    def _close(self, channel: int) -> None:
         if reply := self._replies.pop(channel, None):
             reply.cancel()
             for sequence in reply.sequences:
@@ -67,13 +78,13 @@ class Service:
         for sequence, error in outcome.failed:
             if (channel := self._channels.get(sequence)) is not None:
                 answers.append((channel, failure(error)))
-                self.close(channel)
+                self._close(channel)
         for sampled in outcome.sampled:
             if (channel := self._channels.get(sampled.sequence)) is not None:
                 reply = self._replies[channel]
                 answers += [(channel, event) for event in reply.take(sampled)]
                 if reply.complete:
-                    self.close(channel)
+                    self._close(channel)
         self._link.send(answers, self._stats())
 
     def _stats(self) -> wire.Stats:

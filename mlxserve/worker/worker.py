@@ -7,18 +7,25 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
 
 from mlxserve.core import wire
+from mlxserve.core.settings import Settings
 from mlxserve.worker.intake import Intake
 from mlxserve.worker.link import Link, failure
 from mlxserve.worker.platform import Device
 from mlxserve.worker.service import Service
 
+# mlx-audio takes seconds to import, which a chat model is spared.
+if TYPE_CHECKING:
+    from mlxserve.worker.speech.intake import SpeechIntake
+    from mlxserve.worker.speech.service import SpeechService
+
 # How long the engine stays idle before it returns freed buffers to the system.
 _REST_SECONDS = 1.0
 # How long a load or a step may go on once the front has gone.
 _EXIT_SECONDS = 2.0
-_FOR_THE_ENGINE = wire.Open | wire.Load | wire.Start
+_FOR_THE_ENGINE = wire.Open | wire.Load | wire.Start | wire.SpeechCommand
 
 
 class Worker:
@@ -27,18 +34,19 @@ class Worker:
         self._device = device
         self._side_thread = ThreadPoolExecutor(1, "prompts")
         self._inbox: queue.SimpleQueue[tuple[int, wire.Command] | None] = queue.SimpleQueue()
-        self._intake: Intake | None = None
-        self._service: Service | None = None
+        self._intake: Intake | SpeechIntake | None = None
+        self._service: Service | SpeechService | None = None
 
     def run(self) -> None:
         """Load and run on the calling thread, for MLX's streams and lazy arrays belong to one."""
         threading.Thread(target=self._read_commands, name="commands", daemon=True).start()
         try:
             while True:
-                if self._service and self._service.engine.busy and self._inbox.empty():
+                if self._service and self._service.busy and self._inbox.empty():
                     self._service.step()
                 elif message := self._next_command():
-                    self._obey(*message)
+                    with self._reporting(message[0]):
+                        self._obey(*message)
                 else:
                     return
         finally:
@@ -55,18 +63,14 @@ class Worker:
     def _obey(self, channel: int, command: wire.Command) -> None:
         match command:
             # Opening imports model code, whose arrays must belong to this thread too.
-            case wire.Open(path, settings):
-                with self._reporting(channel):
-                    self._intake = Intake(path, settings, self._device.is_cpu)
-                    self._link.send([(channel, self._intake.describe())])
+            case wire.Open(path, settings, speech):
+                self._intake = _open(path, settings, speech, self._device.is_cpu)
+                self._link.send([(channel, self._intake.describe())])
             case wire.Load() if self._intake:
-                with self._reporting(channel):
-                    self._service = Service(self._intake, self._device, self._link)
-                    self._link.send([(channel, self._service.describe())])
-            case wire.Start() if self._intake and self._service:
-                self._service.start(channel, self._intake.prepared.pop(channel, None))
-            case wire.Cancel() if self._service:
-                self._service.close(channel)
+                self._service = _load(self._intake, self._device, self._link)
+                self._link.send([(channel, self._service.describe())])
+            case _ if self._service:
+                self._service.obey(channel, command)
 
     def _read_commands(self) -> None:
         try:
@@ -91,3 +95,19 @@ class Worker:
             yield
         except Exception as error:
             self._link.send([(channel, failure(error))])
+
+
+def _open(path: str, settings: Settings, speech: bool, on_cpu: bool) -> "Intake | SpeechIntake":
+    if not speech:
+        return Intake(path, settings, on_cpu)
+    from mlxserve.worker.speech.intake import SpeechIntake
+
+    return SpeechIntake(path, settings, on_cpu)
+
+
+def _load(intake: "Intake | SpeechIntake", device: Device, link: Link) -> "Service | SpeechService":
+    if isinstance(intake, Intake):
+        return Service(intake, device, link)
+    from mlxserve.worker.speech.service import SpeechService
+
+    return SpeechService(intake, device, link)

@@ -8,6 +8,7 @@ class Holder:
     last_used: float
     footprint: int
     idle: bool = True
+    counted: bool = True
 
 
 BUSY, OLD, NEW = Holder(0, 4, idle=False), Holder(1, 2), Holder(2, 3)
@@ -23,6 +24,13 @@ def test_only_as_many_as_needed_go_and_the_oldest_first():
 
 def test_nothing_goes_if_a_busy_model_would_have_to():
     assert make_room([NEW, BUSY, OLD], 7, memory=10, models_max=None) is None
+
+
+def test_a_speech_model_takes_memory_but_no_place():
+    speech = Holder(0, 2, counted=False)
+    assert make_room([speech], 1, memory=10, models_max=1) == []
+    assert make_room([speech, NEW], 1, memory=10, models_max=1) == [NEW]
+    assert make_room([speech, NEW], 6, memory=10, models_max=None) == [speech]
 
 
 def test_a_model_past_the_limit_runs_alone():

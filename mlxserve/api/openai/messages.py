@@ -22,10 +22,23 @@ class MediaOptions(Struct, kw_only=True):
     max_frames: Annotated[int, Meta(ge=1, le=MAX_FRAMES)] | None = None
     start: Seconds | None = None
     end: Seconds | None = None
+    uuid: str | None = None
 
 
 class Link(MediaOptions, kw_only=True):
     url: Raw
+
+
+class Recording(MediaOptions, kw_only=True):
+    data: Raw
+
+
+_KINDS: dict[str, Literal["image", "video", "audio"]] = {
+    "image_url": "image",
+    "video_url": "video",
+    "audio_url": "audio",
+    "input_audio": "audio",
+}
 
 
 class ContentPart(MediaOptions, kw_only=True):
@@ -34,12 +47,14 @@ class ContentPart(MediaOptions, kw_only=True):
     refusal: str | None = None
     image_url: Link | str | None = None
     video_url: Link | str | None = None
+    audio_url: Link | str | None = None
+    input_audio: Recording | None = None
 
     def neutral(self, where: str) -> Part:
-        if self.type not in ("text", "refusal", "image_url", "video_url"):
-            kinds = "text, image_url and video_url"
+        if self.type not in ("text", "refusal", *_KINDS):
+            kinds = ", ".join(["text", *_KINDS])
             raise unsupported(where, f": only {kinds} parts are, and this is {self.type!r}")
-        value: Link | str | None = getattr(self, self.type)
+        value: Link | Recording | str | None = getattr(self, self.type)
         if value is None:
             raise ServeError(f"`{where}.{self.type}` is required", field=f"{where}.{self.type}")
         if isinstance(value, str):
@@ -48,14 +63,16 @@ class ContentPart(MediaOptions, kw_only=True):
             value = Link(url=Raw(msgspec.json.encode(value)))
         return self._source(where, value)
 
-    def _source(self, where: str, link: Link) -> Source:
+    def _source(self, where: str, link: Link | Recording) -> Source:
         start, end = link.start or self.start or 0.0, self.end if link.end is None else link.end
         if end is not None and end <= start:
             raise ServeError(f"`{where}`: `end` must be after `start`", field=where)
         return Source(
             where=where,
-            location=memoryview(link.url),
-            is_video=self.type == "video_url",
+            location=memoryview(link.url if isinstance(link, Link) else link.data),
+            kind=_KINDS[self.type],
+            is_base64=isinstance(link, Recording),
+            uuid=link.uuid or self.uuid,
             low_detail=(link.detail or self.detail) == "low",
             fps=link.fps or self.fps,
             max_frames=link.max_frames or self.max_frames,

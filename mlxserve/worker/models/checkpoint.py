@@ -12,9 +12,14 @@ from typing import Any
 import msgspec
 from safetensors import SafetensorError, safe_open
 
+from mlxserve.core.capabilities import speech_family
 from mlxserve.core.checkpoint import broken, read_json, weight_files
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.request import Sampling
+from mlxserve.core.settings import Settings
+
+# Float32 weights "fit" if they leave this share of the memory limit for caches.
+_CACHE_SHARE = 0.4
 
 
 @dataclass(frozen=True)
@@ -26,10 +31,19 @@ class Checkpoint:
     stored_bytes: int
     float32_bytes: int
 
+    def wants_float32(self, settings: Settings, on_cpu: bool) -> bool:
+        """On the CPU only float32 reaches BLAS, which is tens of times faster than other types."""
+        fits = self.float32_bytes <= settings.memory_bytes * (1 - _CACHE_SHARE)
+        return settings.dtype == "float32" or (settings.dtype == "auto" and on_cpu and fits)
+
+    def weight_bytes(self, float32: bool) -> int:
+        return self.float32_bytes if float32 else self.stored_bytes
+
 
 def inspect(folder: Path, trust_remote_code: bool) -> Checkpoint:
     config = read_json(folder / "config.json")
-    if not isinstance(config.get("model_type"), str):
+    config["model_type"] = speech_family(config) or config.get("model_type")
+    if not isinstance(config["model_type"], str):
         raise broken(folder / "config.json", "has no `model_type`")
     for key in ("quantization", "text_config"):
         if not isinstance(config.get(key) or {}, dict):
@@ -101,6 +115,8 @@ def _count_parameters(file: Path, config: dict[str, Any]) -> int:
     """Reading the header also finds a file that is cut short."""
     bits = (config.get("quantization") or {}).get("bits", 4)
     per_element = {"U32": 32 / bits, "I32": 32 / bits, "U8": 8 / bits}
+    if file.suffix == ".npz":
+        return int(file.stat().st_size * (8 / bits if config.get("quantization") else 0.5))
     try:
         with safe_open(file, framework="numpy") as tensors:
             slices = [tensors.get_slice(name) for name in tensors.keys()]  # noqa: SIM118

@@ -1,4 +1,4 @@
-"""The adapter over mlx-vlm's processors. Each picture or clip is processed alone, and once."""
+"""The adapter over mlx-vlm's processors. Each picture, clip or sound is processed alone."""
 
 import copy
 import hashlib
@@ -13,11 +13,11 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 from PIL import Image
 
-from mlxserve.core.capabilities import picture_token
+from mlxserve.core.capabilities import placeholder
 from mlxserve.core.errors import ServeError, describe
-from mlxserve.core.parts import Clip, Picture, Sight, Visual
+from mlxserve.core.parts import Clip, Media, Picture, Sight, Sound, digests
 from mlxserve.worker.models.checkpoint import Checkpoint, loadable
-from mlxserve.worker.prompt.chat import ChatTemplate
+from mlxserve.worker.prompt.chat import ChatTemplate, kind_of
 
 # What a processor gives: `input_ids`, `pixel_values` and whatever else its family needs.
 Inputs = dict[str, Any]
@@ -27,6 +27,7 @@ _REMEMBERED_TOKENS = 500_000
 # Low detail, in the terms of the processors that would otherwise enlarge a small picture.
 _LOW_DETAIL = {"do_image_splitting": False, "do_pan_and_scan": False, "max_soft_tokens": 70}
 _SAMPLE_EDGE = 64
+_SHORTEST_SOUND = 1600
 
 
 @dataclass(eq=False)
@@ -57,7 +58,7 @@ class Supply:
 
 
 class Processor:
-    def __init__(self, checkpoint: Checkpoint, trusted: bool, template: ChatTemplate) -> None:
+    def __init__(self, checkpoint: Checkpoint, trusted: bool) -> None:
         from mlx_vlm.utils import get_model_and_args, load_processor
 
         config, family = checkpoint.config, checkpoint.config["model_type"]
@@ -70,57 +71,50 @@ class Processor:
         self._lock = threading.Lock()
         self._shapes: LRUCache[int, Shape] = LRUCache(_REMEMBERED_TOKENS, _cost)
 
-        ids = (picture_token(config), config.get("video_token_id"))
+        ids = (
+            placeholder("image", config),
+            placeholder("audio", config),
+            config.get("video_token_id"),
+        )
         self.placeholders = frozenset(each for each in ids if each is not None)
         attention = (config.get("text_config") or {}).get("use_bidirectional_attention")
         self.bidirectional = family == "gemma3" or attention == "vision"
-        # The text that stands for one picture, and for one clip if the model takes those.
-        self.markers: dict[str, str] = {}
-        self._find_marker("image", template)
-        self.tells_time = False
-        if family.startswith("qwen") and getattr(inner, "video_processor", None):
-            self.tells_time = "seconds" in self._find_marker("video", template).text
         self.smolvlm_video = family == "smolvlm"
-        native = self.smolvlm_video or "video" in self.markers
-        self.sight = Sight(*_largest_picture(inner.image_processor), native_video=native)
+        self._qwen_video = family.startswith("qwen") and getattr(inner, "video_processor", None)
+        self.tells_time = False
+        # The text that stands for one item of each kind that it takes.
+        self.markers: dict[str, str] = {}
 
-    def describe(self, visual: Visual, pixels: Mapping[bytes, bytes]) -> tuple[Shape, Supply]:
+    @property
+    def sight(self) -> Sight:
+        native = self.smolvlm_video or "video" in self.markers
+        return Sight(*_largest_picture(self._inner.image_processor), native_video=native)
+
+    def learn(self, kind: str, template: ChatTemplate) -> None:
+        """Find how it takes "image" or "audio", by trying it on a sample."""
+        self._find_marker(kind, template)
+        if kind == "image" and self._qwen_video:
+            self.tells_time = "seconds" in self._find_marker("video", template).text
+
+    def describe(self, item: Media, content: Mapping[bytes, bytes]) -> tuple[Shape, Supply]:
         """Content that was seen before is not processed now: its features are likely cached."""
-        key = _key(visual)
-        own = {frame.digest: pixels[frame.digest] for frame in _frames(visual)}
+        key = _key(item)
+        own = {digest: content[digest] for digest in digests(item)}
         if shape := self._shapes.get(key):
-            return shape, Supply(lambda: self._process(visual, own))
+            return shape, Supply(lambda: self._process(item, own))
         try:
-            inputs = self._process(visual, own)
+            inputs = self._process(item, own)
         except Exception as error:
-            message = (
-                f"`{visual.where}`: the model's processor rejected it ({describe(error, 200)})"
-            )
-            raise ServeError(message, field=visual.where) from error
+            message = f"`{item.where}`: the model's processor rejected it ({describe(error, 200)})"
+            raise ServeError(message, field=item.where) from error
         shape = self._shapes[key] = self._shape(key, inputs)
         return shape, Supply(lambda: inputs)
 
-    def _process(self, visual: Visual, pixels: Mapping[bytes, bytes]) -> Inputs:
-        from mlx_vlm.utils import VideoMetadata, prepare_inputs
+    def _process(self, item: Media, content: Mapping[bytes, bytes]) -> Inputs:
+        from mlx_vlm.utils import prepare_inputs
 
-        images = [
-            Image.frombytes("RGB", (f.width, f.height), pixels[f.digest]) for f in _frames(visual)
-        ]
-        options: dict[str, Any]
-        if isinstance(visual, Clip):
-            # Times are given as frame numbers and a rate, so any time fits a rate of 1,000.
-            numbers = [round(time * 1000) for time in visual.times]
-            gaps = len(numbers) - 1
-            # The library takes the sampled rate to be the frames over the clip's whole length.
-            span = round((numbers[-1] - numbers[0]) * len(numbers) / gaps) if gaps else 500
-            options = {
-                "prompts": self.markers["video"],
-                "videos": [np.array(images).transpose(0, 3, 1, 2)],
-                "video_metadata": [VideoMetadata(max(span, 1), 1000, numbers)],
-            }
-        else:
-            options = {"prompts": self.markers["image"], "images": images}
-        low = isinstance(visual, Picture) and visual.low_detail
+        options = _for_the_library(item, content) | {"prompts": self.markers[kind_of(item)]}
+        low = isinstance(item, Picture) and item.low_detail
         with self._lock:
             inputs = prepare_inputs(self._low if low else self._inner, padding=False, **options)
         return dict(convert(inputs, mx.array, np.array))
@@ -142,18 +136,26 @@ class Processor:
         framed = start in self._inner.tokenizer.get_added_vocab() and f"{start}{token}{end}"
         candidates = [template.item_markers.get(kind), framed, token]
         failure: Exception = ValueError(f"it names no {kind} token")
-        for marker in filter(None, [*candidates, getattr(self._inner, "boi_token", None)]):
+        if kind == "image":
+            candidates.append(getattr(self._inner, "boi_token", None))
+        for marker in filter(None, candidates):
             self.markers[kind] = str(marker)
             try:
                 return self._sample(kind)
             except Exception as error:
                 failure = error
+        self.markers.pop(kind, None)
         raise failure
 
     def _sample(self, kind: str) -> Shape:
         picture = Picture("", _SAMPLE_EDGE, _SAMPLE_EDGE, b"", low_detail=True)
-        visual = picture if kind == "image" else Clip("", [picture] * 2, [0, 1], 2, native=True)
-        return self._shape(0, self._process(visual, {b"": bytes(3 * _SAMPLE_EDGE**2)}))
+        samples: dict[str, Media] = {
+            "image": picture,
+            "video": Clip("", [picture] * 2, [0, 1], 2, native=True),
+            "audio": Sound("", b"", 0, _SHORTEST_SOUND),
+        }
+        item = samples[kind]
+        return self._shape(0, self._process(item, {b"": bytes(3 * _SAMPLE_EDGE**2)}))
 
 
 def convert(value: Any, kind: type, to: Callable[[Any], Any]) -> Any:
@@ -165,13 +167,32 @@ def convert(value: Any, kind: type, to: Callable[[Any], Any]) -> Any:
     return to(value) if isinstance(value, kind) else value
 
 
-def _frames(visual: Visual) -> list[Picture]:
-    return visual.frames if isinstance(visual, Clip) else [visual]
+def _for_the_library(item: Media, content: Mapping[bytes, bytes]) -> dict[str, Any]:
+    from mlx_vlm.utils import VideoMetadata
+
+    if isinstance(item, Sound):
+        samples = np.frombuffer(content[item.digest], "<i2")[item.first : item.last]
+        # A shorter scrap would get no token at all.
+        samples = np.pad(samples, (0, max(_SHORTEST_SOUND - len(samples), 0)))
+        return {"audio": [samples.astype(np.float32) / 32768]}
+    frames = item.frames if isinstance(item, Clip) else [item]
+    images = [Image.frombytes("RGB", (f.width, f.height), content[f.digest]) for f in frames]
+    if isinstance(item, Picture):
+        return {"images": images}
+    # Times are given as frame numbers and a rate, so any time fits a rate of 1,000.
+    numbers = [round(time * 1000) for time in item.times]
+    gaps = len(numbers) - 1
+    # The library takes the sampled rate to be the frames over the clip's whole length.
+    span = round((numbers[-1] - numbers[0]) * len(numbers) / gaps) if gaps else 500
+    return {
+        "videos": [np.array(images).transpose(0, 3, 1, 2)],
+        "video_metadata": [VideoMetadata(max(span, 1), 1000, numbers)],
+    }
 
 
-def _key(visual: Visual) -> int:
-    how = visual.times if isinstance(visual, Clip) else visual.low_detail
-    content = repr((how, [frame.digest for frame in _frames(visual)]))
+def _key(item: Media) -> int:
+    how = [getattr(item, name, None) for name in ("times", "low_detail", "first", "last")]
+    content = repr((item.uuid, how, digests(item)))
     return -1 - int.from_bytes(hashlib.sha256(content.encode()).digest()[:16])
 
 

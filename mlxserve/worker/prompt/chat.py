@@ -9,7 +9,7 @@ from jinja2 import TemplateSyntaxError
 
 from mlxserve.core.checkpoint import broken
 from mlxserve.core.errors import Fault, ServeError, describe
-from mlxserve.core.parts import Clip, Part
+from mlxserve.core.parts import Clip, Part, Sound
 from mlxserve.core.request import ChatPrompt, Message
 from mlxserve.worker.prompt.tokenizer import Tokenizer
 
@@ -44,7 +44,7 @@ class ChatTemplate:
     def item_markers(self) -> dict[str, str]:
         """What it writes for each kind of item that it keeps in its place among the text."""
         markers = {}
-        for kind in ("image", "video"):
+        for kind in ("image", "video", "audio"):
             text = self._probe([_text_item(_BEFORE), {"type": kind}, _text_item(_AFTER)])
             between, found, _ = text.partition(_BEFORE)[2].partition(_AFTER)
             # A template for strings prints the list as Python would.
@@ -116,7 +116,8 @@ def flatten(parts: list[Part], markers: Mapping[str, str]) -> str:
 
 
 def kind_of(part: Part) -> str:
-    return "text" if isinstance(part, str) else "video" if isinstance(part, Clip) else "image"
+    kinds: dict[type, str] = {str: "text", Clip: "video", Sound: "audio"}
+    return kinds.get(type(part), "image")
 
 
 def _text_item(text: str) -> dict[str, str]:

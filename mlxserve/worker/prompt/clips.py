@@ -1,9 +1,14 @@
-"""The words around a clip, so that the model knows when each frame was taken."""
+"""Spells out clips and long sounds as the parts that a model takes, with the words around them."""
 
 from datetime import timedelta
 
-from mlxserve.core.parts import Clip, Part
+from msgspec.structs import replace
 
+from mlxserve.core.parts import Clip, Part, Sound
+from mlxserve.core.speech import RATE
+
+# Processors drop the rest of a longer one in silence.
+_LONGEST_SOUND = 30 * RATE
 _SMALL = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen "
     "sixteen seventeen eighteen nineteen"
@@ -15,13 +20,21 @@ def spell_out(parts: list[Part], smolvlm: bool, tells_time: bool) -> list[Part]:
     """`tells_time` is for a processor that writes the times of a native clip itself."""
     spelled: list[Part] = []
     for part in parts:
-        if not isinstance(part, Clip) or (part.native and tells_time):
+        if isinstance(part, Sound):
+            starts = range(part.first, part.last, _LONGEST_SOUND)
+            spelled += [
+                replace(part, first=at, last=min(at + _LONGEST_SOUND, part.last)) for at in starts
+            ]
+        elif not isinstance(part, Clip) or (part.native and tells_time):
             spelled.append(part)
         elif part.native and smolvlm:
             spelled += _as_smolvlm_was_trained(part)
         else:
             spelled.append("\n" * bool(spelled) + lead_sentence(part.times) + "\n")
             spelled += [part] if part.native else part.frames
+        if isinstance(part, Clip) and part.speech:
+            lines = (f"[{s.start:.1f} to {s.end:.1f} s] {s.text.strip()}\n" for s in part.speech)
+            spelled.append("\nWhat is said in this video:\n" + "".join(lines))
     return spelled
 
 

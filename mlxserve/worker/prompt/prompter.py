@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from mlxserve.core.capabilities import blind_because
+from mlxserve.core.capabilities import lacks
 from mlxserve.core.checkpoint import text_setting, trained_context
 from mlxserve.core.errors import Fault, ServeError, describe
-from mlxserve.core.parts import Sight, Visual
+from mlxserve.core.parts import Media
 from mlxserve.core.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt
 from mlxserve.core.settings import Settings
 from mlxserve.worker.engine.sequence import Placement
@@ -53,20 +53,23 @@ class Prompter:
         self._context_can_grow = self.context_length != stated
         self._template = ChatTemplate(tokenizer)
         self.processor: Processor | None = None
-        self.sight: Sight | str = blind_because(
-            checkpoint.folder, checkpoint.config
-        ) or self._open_processor(checkpoint, settings)
+        self.lacks = lacks(checkpoint.folder, checkpoint.config)
+        if kinds := {"image", "audio"} - self.lacks.keys():
+            self._open_processor(checkpoint, settings.trust_remote_code, kinds)
 
-    def _open_processor(self, checkpoint: Checkpoint, settings: Settings) -> Sight | str:
-        try:
-            self.processor = Processor(checkpoint, settings.trust_remote_code, self._template)
-        except Exception as error:
-            log.debug("the processor failed", exc_info=True)
-            return f"its processor does not work with mlxserve ({describe(error, 200)})"
-        return self.processor.sight
+    def _open_processor(self, checkpoint: Checkpoint, trusted: bool, kinds: set[str]) -> None:
+        """What its files promise and its processor cannot do is lacking too."""
+        for kind in sorted(kinds):
+            try:
+                processor = self.processor or Processor(checkpoint, trusted)
+                processor.learn(kind, self._template)
+                self.processor = processor
+            except Exception as error:
+                log.debug("the processor failed", exc_info=True)
+                self.lacks[kind] = f"its processor does not work here ({describe(error, 200)})"
 
-    def render(self, prompt: ChatPrompt) -> tuple[str, list[Visual]]:
-        """The text, with a marker for each picture or clip, and those in their order."""
+    def render(self, prompt: ChatPrompt) -> tuple[str, list[Media]]:
+        """The text, with a marker for each picture, clip or sound, and those in their order."""
         if self.processor is None:
             return self._template.render(prompt, {}), []
         smolvlm, tells_time = self.processor.smolvlm_video, self.processor.tells_time
@@ -74,18 +77,18 @@ class Prompter:
             replace(message, parts=spell_out(message.parts, smolvlm, tells_time))
             for message in prompt.messages
         ]
-        visuals = [part for each in messages for part in each.parts if isinstance(part, Visual)]
+        shown = [part for each in messages for part in each.parts if isinstance(part, Media)]
         text = self._template.render(replace(prompt, messages=messages), self.processor.markers)
-        return text, visuals
+        return text, shown
 
     def prepare(self, prompt: Prompt, pixels: Mapping[bytes, bytes]) -> PreparedPrompt:
         end_tokens = self._end_tokens
         media: list[Placement] = []
         match prompt:
             case ChatPrompt():
-                text, visuals = self.render(prompt)
-                if visuals and self.processor:
-                    tokens, media = place(text, visuals, pixels, self.processor, self.tokenizer)
+                text, shown = self.render(prompt)
+                if shown and self.processor:
+                    tokens, media = place(text, shown, pixels, self.processor, self.tokenizer)
                 else:
                     tokens = self.tokenizer.encode(text)
             case TextPrompt(text, suffix) if suffix:
@@ -121,8 +124,8 @@ class Prompter:
             raise ServeError(f"`{field}` comes to no tokens at all", field=field)
         if len(tokens) >= self.context_length:
             advice = " or raise --context-length" if self._context_can_grow else ""
-            if shown := sum(each.end - each.start for each in media):
-                advice += f". Media takes {shown} of them: lower `max_frames`, or use low `detail`"
+            if taken := sum(each.end - each.start for each in media):
+                advice += f". Media takes {taken} of them: lower `max_frames`, or use low `detail`"
             raise ServeError(
                 f"the prompt has {len(tokens)} tokens, but this model's maximum context length is "
                 f"{self.context_length} tokens, reply included: shorten it{advice}",

@@ -1,0 +1,50 @@
+"""Reads a multipart form in memory. Starlette's own reader would spool uploads to disk."""
+
+import asyncio
+import io
+from collections import defaultdict
+from typing import Any
+
+from python_multipart import FormParser
+from python_multipart.exceptions import FormParserError
+from python_multipart.multipart import parse_options_header
+
+from mlxserve.api.http import Call
+from mlxserve.core.errors import ServeError
+
+_SLICE_BYTES = 2**18
+
+
+async def read_form(request: Call) -> dict[str, list[str | io.BytesIO]]:
+    """Each field's values. The body is let go, so that an upload is not held twice."""
+    kind, options = parse_options_header(request.headers.get("content-type"))
+    if kind != b"multipart/form-data" or b"boundary" not in options:
+        raise ServeError("the body must be a multipart/form-data form, with the sound as `file`")
+    form: defaultdict[str, list[str | io.BytesIO]] = defaultdict(list)
+    ended: list[bool] = []
+
+    def keep(part: Any) -> None:
+        name = part.field_name.decode(errors="replace").removesuffix("[]")
+        is_file = hasattr(part, "file_object")
+        form[name].append(part.file_object if is_file else (part.value or b"").decode())
+
+    body, request.content = request.content, bytearray()
+    config = {"MAX_MEMORY_FILE_SIZE": len(body) + 1}
+    try:
+        parser = FormParser(
+            kind.decode(),
+            keep,
+            keep,
+            lambda: ended.append(True),
+            options[b"boundary"],
+            config=config,
+        )
+        for start in range(0, len(body), _SLICE_BYTES):
+            parser.write(bytes(body[start : start + _SLICE_BYTES]))
+            await asyncio.sleep(0)
+        parser.finalize()
+    except (FormParserError, UnicodeError) as error:
+        raise ServeError(f"the form cannot be read: {error}") from None
+    if not ended:
+        raise ServeError("the form is cut short: it lacks its closing boundary")
+    return form

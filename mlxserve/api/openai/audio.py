@@ -1,0 +1,100 @@
+"""/v1/audio/transcriptions and /v1/audio/translations."""
+
+import contextlib
+from collections.abc import AsyncGenerator
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from mlxserve.api import sse
+from mlxserve.api.form import read_form
+from mlxserve.api.http import Call, decode
+from mlxserve.api.openai.transcripts import MEDIA_TYPES, Format, Transcript
+from mlxserve.api.openai.unsupported import unsupported
+from mlxserve.core.errors import ServeError
+from mlxserve.core.parts import Sound, Source
+from mlxserve.core.speech import Heard, Listening, SpeechEvent
+from mlxserve.router.router import Router
+
+_LISTS = ("timestamp_granularities", "include")
+
+
+class AudioBody(Struct, kw_only=True):
+    model: str | None = None
+    language: str | None = None
+    prompt: str | None = None
+    temperature: Annotated[float, Meta(ge=0, le=1)] | None = None
+    response_format: Format = "json"
+    timestamp_granularities: list[Literal["word", "segment"]] = []
+    include: list[str] = []
+    stream: bool = False
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> "AudioBody":
+        return decode(msgspec.json.encode(fields), cls, strict=False)
+
+    def listening(self, translate: bool) -> Listening:
+        words = "word" in self.timestamp_granularities
+        if self.include:
+            raise unsupported("include")
+        if words and self.response_format != "verbose_json":
+            message = "`timestamp_granularities` needs the format verbose_json"
+            raise ServeError(message, field="timestamp_granularities")
+        if self.stream and self.response_format not in ("json", "text"):
+            raise ServeError("`stream` needs the format json or text", field="stream")
+        return Listening(
+            translate=translate,
+            language=self.language,
+            prompt=self.prompt,
+            temperature=self.temperature or 0.0,
+            words=words,
+        )
+
+
+def sound_at(location: str) -> Source:
+    return Source("file", memoryview(msgspec.json.encode(location)), "audio")
+
+
+async def transcriptions(router: Router, request: Call) -> ASGIApp:
+    return await _answer(router, request, translate=False)
+
+
+async def translations(router: Router, request: Call) -> ASGIApp:
+    return await _answer(router, request, translate=True)
+
+
+async def _answer(router: Router, request: Call, translate: bool) -> ASGIApp:
+    form = await read_form(request)
+    files = form.pop("file", [])
+    if len(files) != 1:
+        raise ServeError("`file` is required, once", field="file")
+    texts = {name: [v for v in values if v and isinstance(v, str)] for name, values in form.items()}
+    body = AudioBody.of({k: v if k in _LISTS else v[-1] for k, v in texts.items() if v})
+    source = sound_at(files[0]) if isinstance(files[0], str) else Source("file", files[0], "audio")
+    transcript = Transcript(body.listening(translate))
+    events = router.transcribe(await router.find_speech(body.model), source, transcript.options)
+    if body.stream:
+        return sse.EventStream(_frames(events, transcript))
+    async with contextlib.aclosing(events):
+        async for event in events:
+            transcript.take(event)
+    media_type = MEDIA_TYPES.get(body.response_format, "text/plain")
+    return Response(transcript.written(body.response_format), media_type=media_type)
+
+
+async def _frames(
+    events: AsyncGenerator[Sound | SpeechEvent, None], transcript: Transcript
+) -> AsyncGenerator[bytes, None]:
+    async with contextlib.aclosing(events):
+        async for event in events:
+            transcript.take(event)
+            if isinstance(event, Heard):
+                yield sse.data({"type": "transcript.text.delta", "delta": event.text})
+            else:
+                # Something for each window, so that a long silence does not time the client out.
+                yield b": listening\n\n"
+    yield sse.data({"type": "transcript.text.done", "text": transcript.text})
+    yield b"data: [DONE]\n\n"

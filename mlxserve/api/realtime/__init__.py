@@ -1,0 +1,1 @@
+"""/v1/realtime: OpenAI's transcription session, with llama.cpp's `final` commit."""

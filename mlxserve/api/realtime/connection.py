@@ -1,0 +1,170 @@
+"""One socket's events, obeyed one at a time, so that a model that is behind slows the sender."""
+
+import asyncio
+import contextlib
+import uuid
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+from msgspec import Raw, Struct
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from mlxserve.api.http import decode, error_body
+from mlxserve.api.realtime.items import Items
+from mlxserve.api.realtime.session import Session, SoundFormat, Transcription, TurnDetection
+from mlxserve.core.errors import ServeError
+from mlxserve.media import data_uri
+from mlxserve.media.pool import Token
+from mlxserve.router.router import Router
+
+if TYPE_CHECKING:
+    from mlxserve.media.microphone import Microphone, Turns
+
+_MAX_APPEND_BYTES = 15 * 2**20
+_SLICE_BYTES = 2**16
+
+
+class Event(Struct):
+    type: str
+    event_id: str | None = None
+    session: dict[str, Any] | None = None
+    audio: Raw = Raw()
+    final: bool = False
+
+
+async def converse(router: Router, socket: WebSocket) -> None:
+    # A browser closes a socket unless one of the subprotocols that it offered is chosen.
+    offered = socket.scope.get("subprotocols") or [None]
+    await socket.accept("realtime" if "realtime" in offered else offered[0])
+    await Connection(router, socket).run()
+
+
+class Connection:
+    def __init__(self, router: Router, socket: WebSocket) -> None:
+        self._router = router
+        self._socket = socket
+        self._id = f"sess_{uuid.uuid4().hex}"
+        query = socket.query_params
+        self._session = Session(
+            SoundFormat(rate=router.settings.realtime_sample_rate),
+            Transcription(query.get("model")),
+            TurnDetection() if query.get("intent") == "transcription" else None,
+        )
+        self._items = Items(router, self._emit)
+        self._microphone: Microphone | None = None
+        self._turns: Turns | None = None
+        self._elapsed_bytes = 0
+        self._open = True
+
+    async def run(self) -> None:
+        try:
+            await self._emit("session.created", session=self._session.shown(self._id))
+            while (
+                self._open
+                and (message := await self._socket.receive())["type"] == "websocket.receive"
+            ):
+                event = None
+                try:
+                    if message.get("text") is None:
+                        raise ServeError("events are JSON, in text frames")
+                    event = decode(message["text"].encode(), Event)
+                    await self._obey(event)
+                except ServeError as error:
+                    details = error_body(error)["error"] | {"event_id": event and event.event_id}
+                    await self._emit("error", error=details)
+        finally:
+            await self._items.close()
+
+    async def _emit(self, kind: str, **fields: Any) -> None:
+        event = {"type": kind, "event_id": f"event_{uuid.uuid4().hex}", **fields}
+        try:
+            await self._socket.send_text(msgspec.json.encode(event).decode())
+        except (WebSocketDisconnect, RuntimeError):
+            self._open = False
+
+    async def _obey(self, event: Event) -> None:
+        match event.type:
+            case "session.update" | "transcription_session.update":
+                if event.session is None:
+                    raise ServeError("`session` is required", field="session")
+                await self._update(self._session.updated(event.session))
+            case "input_audio_buffer.append":
+                await self._append(event.audio)
+            case "input_audio_buffer.commit":
+                await self._connect()
+                await self._items.hear(self._held_back())
+                await self._items.commit(announce=not event.final)
+                if event.final:
+                    await self._items.drain()
+                    self._open = False
+                    with contextlib.suppress(WebSocketDisconnect, RuntimeError):
+                        await self._socket.close(1000)
+            case "input_audio_buffer.clear":
+                self._held_back()
+                self._microphone = None
+                self._items.clear()
+                await self._emit("input_audio_buffer.cleared")
+            case kind:
+                raise ServeError(f"a transcription session has no event {kind!r}", field="type")
+
+    async def _update(self, session: Session) -> None:
+        old = self._session
+        if session.transcription != old.transcription:
+            await self._connect(session.transcription)
+        if (session.format, session.turn_detection) != (old.format, old.turn_detection):
+            await self._items.hear(self._held_back())
+            self._microphone = self._turns = None
+        self._session = session
+        await self._emit("session.updated", session=session.shown(self._id))
+
+    async def _connect(self, changed: Transcription | None = None) -> None:
+        """Also after its worker has died, which reloads it."""
+        if changed or not self._items.connected:
+            wanted = changed or self._session.transcription
+            await self._items.connect(
+                await self._router.find_speech(wanted.model), wanted.listening()
+            )
+
+    async def _append(self, audio: Raw) -> None:
+        text = memoryview(audio)
+        if bytes(text[:1]) != b'"':
+            raise ServeError("`audio` is required, as base64", field="audio")
+        try:
+            data = (await asyncio.to_thread(data_uri.decode, text, Token())).getvalue()
+        except ServeError as error:
+            raise ServeError(f"`audio`: {error}", field="audio") from None
+        if len(data) > _MAX_APPEND_BYTES:
+            raise ServeError("`audio` is over 15 MiB: send it in several appends", field="audio")
+        for start in range(0, len(data), _SLICE_BYTES):
+            await self._connect()
+            # Not on the media pool, where a long clip could keep captions waiting.
+            for part in await asyncio.to_thread(self._convert, data[start : start + _SLICE_BYTES]):
+                if isinstance(part, bytes):
+                    await self._items.hear(part)
+                else:
+                    await self._turn(part.started, part.ms)
+
+    async def _turn(self, started: bool, ms: int) -> None:
+        name, key = ("started", "audio_start_ms") if started else ("stopped", "audio_end_ms")
+        await self._emit(
+            f"input_audio_buffer.speech_{name}", item_id=self._items.open.id, **{key: ms}
+        )
+        if not started:
+            await self._items.commit()
+
+    def _convert(self, data: bytes) -> list[Any]:
+        from mlxserve.media.microphone import Microphone, Turns
+
+        form, detection = self._session.format, self._session.turn_detection
+        self._microphone = self._microphone or Microphone(form.type, form.true_rate)
+        if detection and not self._turns:
+            spans = detection.prefix_padding_ms, detection.silence_duration_ms
+            self._turns = Turns(detection.threshold, *spans, self._elapsed_bytes)
+        pcm = self._microphone.convert(data)
+        self._elapsed_bytes += len(pcm)
+        return self._turns.split(pcm) if self._turns else [pcm]
+
+    def _held_back(self) -> bytes:
+        """The open item's sound that has not gone to the model yet."""
+        turn = self._turns.flush() if self._turns else b""
+        return turn + (self._microphone.flush() if self._microphone else b"")

@@ -1,0 +1,138 @@
+"""A connection's items, from first sound to transcript, and the model that hears them."""
+
+import asyncio
+import contextlib
+import uuid
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from mlxserve.api.http import error_body
+from mlxserve.core.errors import ServeError
+from mlxserve.core.speech import RATE, SAMPLE_BYTES, Completed, Heard, Listening
+from mlxserve.router.catalog import Entry
+from mlxserve.router.listener import Listener
+from mlxserve.router.router import Router
+
+Emit = Callable[..., Awaitable[None]]
+_TRANSCRIPTION = "conversation.item.input_audio_transcription"
+
+
+@dataclass
+class Item:
+    id: str = field(default_factory=lambda: f"item_{uuid.uuid4().hex}")
+    previous: str | None = None
+    samples: int = 0
+    pieces: list[str] = field(default_factory=list)
+
+    def shown(self, transcript: str | None) -> dict[str, Any]:
+        item = {
+            "id": self.id,
+            "object": "realtime.item",
+            "type": "message",
+            "role": "user",
+            "status": "in_progress" if transcript is None else "completed",
+            "content": [{"type": "input_audio", "transcript": transcript}],
+        }
+        return {"previous_item_id": self.previous, "item": item}
+
+
+class Items:
+    def __init__(self, router: Router, emit: Emit) -> None:
+        self._router = router
+        self._emit = emit
+        self.open = Item()
+        # By the numbers that the worker knows them by: the open one, and those that are committed.
+        self._numbered: dict[int, Item] = {}
+        self._number = 0
+        self._last_committed: str | None = None
+        self._lease = contextlib.AsyncExitStack()
+        self._listener: Listener | None = None
+        self._entry: Entry | None = None
+        self._drained = asyncio.Event()
+        self._drained.set()
+
+    @property
+    def connected(self) -> bool:
+        return self._listener is not None
+
+    async def connect(self, entry: Entry, options: Listening) -> None:
+        if self._listener and self._entry and self._entry.path == entry.path:
+            await self._router.check(entry, options)
+            if self._listener:
+                self._listener.tune(options)
+            return
+        if self.open.samples:
+            raise ServeError("the model can change only between items: commit or clear first")
+        await self._router.check(entry, options)
+        await self.drain()
+        await self.close()
+        listener = await self._lease.enter_async_context(self._router.listen(entry, options))
+        self._listener, self._entry = listener, entry
+        self._number, self._numbered = 0, {0: self.open}
+        self._lease.callback(asyncio.create_task(self._relay(listener)).cancel)
+
+    async def close(self) -> None:
+        self._listener = None
+        await self._lease.aclose()
+
+    async def drain(self) -> None:
+        await self._drained.wait()
+
+    async def hear(self, pcm: bytes) -> None:
+        if pcm and self._listener:
+            self.open.samples += len(pcm) // SAMPLE_BYTES
+            await self._listener.hear(pcm)
+
+    async def commit(self, announce: bool = True) -> None:
+        if (listener := self._listener) is None:
+            return
+        item = self.open
+        item.previous, self._last_committed = self._last_committed, item.id
+        self._open_next()
+        self._drained.clear()
+        if announce:
+            await self._emit(
+                "input_audio_buffer.committed", item_id=item.id, previous_item_id=item.previous
+            )
+        await self._emit("conversation.item.added", **item.shown(None))
+        await listener.commit()
+
+    def clear(self) -> None:
+        if self._listener:
+            self._listener.clear()
+        self._numbered.pop(self._number, None)
+        self._open_next()
+
+    def _open_next(self) -> None:
+        self._number += 1
+        self.open = self._numbered[self._number] = Item()
+
+    async def _relay(self, listener: Listener) -> None:
+        try:
+            while True:
+                event = await listener.receive()
+                # An item that was cleared may still have words on their way.
+                if isinstance(event, Heard) and (item := self._numbered.get(event.item)):
+                    item.pieces.append(event.text)
+                    await self._tell("delta", item, delta=event.text)
+                elif isinstance(event, Completed):
+                    await self._complete(self._numbered.pop(event.item))
+        except ServeError as error:
+            lost = [
+                each for each in self._numbered.values() if each.samples or each is not self.open
+            ]
+            self._listener, self._numbered, self.open = None, {}, Item()
+            for item in lost:
+                await self._tell("failed", item, **error_body(error))
+            self._drained.set()
+
+    async def _complete(self, item: Item) -> None:
+        text, usage = "".join(item.pieces), {"type": "duration", "seconds": item.samples / RATE}
+        await self._tell("completed", item, transcript=text, usage=usage)
+        await self._emit("conversation.item.done", **item.shown(text))
+        if len(self._numbered) == 1:
+            self._drained.set()
+
+    async def _tell(self, what: str, item: Item, **fields: Any) -> None:
+        await self._emit(f"{_TRANSCRIPTION}.{what}", item_id=item.id, content_index=0, **fields)

@@ -1,0 +1,129 @@
+"""Any recording, or a video's sound track, as 16 kHz mono."""
+
+import contextlib
+import hashlib
+import math
+from collections.abc import Iterator
+from typing import BinaryIO
+
+import av
+import numpy as np
+
+from mlxserve.core.speech import RATE
+from mlxserve.media.container import open_container
+from mlxserve.media.pool import Token
+
+_FORMATS = {
+    "wav": "WAV",
+    "flac": "FLAC",
+    "mp3": "MP3",
+    "ogg": "Ogg, Opus",
+    "mov": "M4A, MP4, MOV",
+    "matroska": "WebM, MKV",
+    "aac": "AAC",
+    "aiff": "AIFF",
+    "caf": "CAF",
+    "avi": "AVI",
+    "mpegts": "MPEG-TS",
+    "gif": "GIF",
+}
+# Tags and cut frames at a file's edges fail to decode. More than this is damage.
+_BAD_PACKETS = 8
+
+
+class NoSound(Exception):
+    pass
+
+
+class Resampler:
+    """Frames of any rate and channels to our own, also where those change in mid-stream."""
+
+    def __init__(self) -> None:
+        self._inner: av.AudioResampler | None = None
+        self._source: tuple[str, str, int] | None = None
+
+    def convert(self, frame: av.AudioFrame) -> bytes:
+        source = frame.format.name, frame.layout.name, frame.sample_rate
+        rest = self.flush() if source != self._source else b""
+        self._inner, self._source = self._inner or av.AudioResampler("s16", "mono", RATE), source
+        frame.pts = None
+        return rest + _joined(self._inner.resample(frame))
+
+    def flush(self) -> bytes:
+        inner, self._inner = self._inner, None
+        return _joined(inner.resample(None)) if inner else b""
+
+
+def _joined(frames: list[av.AudioFrame]) -> bytes:
+    return b"".join(each.to_ndarray().tobytes() for each in frames)
+
+
+class Reader:
+    """Decodes into a buffer whose size its caller decides, having reserved it."""
+
+    def __init__(self, file: BinaryIO, start: float, end: float | None) -> None:
+        with contextlib.ExitStack() as stack:
+            self._container = container = stack.enter_context(
+                open_container(file, "sound", _FORMATS)
+            )
+            # An iPhone's spatial sound has no decoder, and comes beside a track that has.
+            tracks = [each for each in container.streams.audio if each.codec_context]
+            if not tracks:
+                raise NoSound
+            self._stream = tracks[0]
+            self._stack = stack.pop_all()
+        stated = (container.duration or 0) / av.time_base
+        # Only an estimate: an MP3's comes from its first frames, and a browser's WebM has none.
+        self.estimate = math.ceil(max(min(stated, end or stated) - start, 0) * RATE)
+        self.samples = np.zeros(0, "<i2")
+        self.count = 0
+        # When its first sample sounds, in the source's time.
+        self.begins: float | None = None
+        self._pieces = self._decode(start, math.inf if end is None else end)
+        self._piece = np.zeros(0, "<i2")
+
+    def close(self) -> None:
+        self._stack.close()
+
+    def fill(self, capacity: int, token: Token) -> bool:
+        """Whether the sound ended within this many samples."""
+        self.samples.resize(capacity, refcheck=False)
+        while True:
+            taken = self._piece[: capacity - self.count]
+            self.samples[self.count : self.count + len(taken)] = taken
+            self.count += len(taken)
+            self._piece = self._piece[len(taken) :]
+            if len(self._piece):
+                return False
+            token.check()
+            if (piece := next(self._pieces, None)) is None:
+                return True
+            self._piece = np.frombuffer(piece, "<i2")
+
+    def finish(self) -> tuple[memoryview, bytes]:
+        """The samples and their digest. The buffer itself shrinks: a slice would free nothing."""
+        self.samples.resize(self.count, refcheck=False)
+        pcm = self.samples.view(np.uint8).data
+        return pcm, hashlib.sha256(pcm).digest()
+
+    def _decode(self, start: float, end: float) -> Iterator[bytes]:
+        origin = (self._container.start_time or 0) / av.time_base
+        if start:
+            self._container.seek(round((start + origin) * av.time_base))
+        resampler, bad = Resampler(), 0
+        for packet in self._container.demux(self._stream):
+            try:
+                frames = packet.decode()
+            except av.InvalidDataError:
+                if (bad := bad + 1) > _BAD_PACKETS:
+                    raise
+                continue
+            for frame in frames:
+                assert isinstance(frame, av.AudioFrame)
+                time = start if frame.time is None else frame.time - origin
+                if time >= end:
+                    return
+                if time >= start or not start:
+                    self.begins = max(time, 0) if self.begins is None else self.begins
+                    yield resampler.convert(frame)
+        yield resampler.flush()

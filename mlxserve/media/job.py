@@ -1,0 +1,29 @@
+"""One request's decoded media, and its share of the budget."""
+
+from dataclasses import dataclass, field
+
+from mlxserve.media.budget import Budget
+from mlxserve.media.pool import Token
+
+
+@dataclass
+class Job:
+    budget: Budget
+    age: int
+    token: Token = field(default_factory=Token)
+    # Each picture's RGB bytes and each sound's samples, by digest.
+    content: dict[bytes, bytes | memoryview] = field(default_factory=dict)
+
+    @property
+    def held(self) -> int:
+        return self.budget.held_by(self.age)
+
+    async def reserve(self, size: int) -> None:
+        await self.budget.grow(self.age, size)
+
+    def shrink_to(self, size: int) -> None:
+        self.budget.shrink_to(self.age, size)
+
+    def close(self) -> None:
+        self.content.clear()
+        self.shrink_to(0)

@@ -1,0 +1,56 @@
+"""Decodes a sound within the budget, though its header only estimates its length."""
+
+import contextlib
+from typing import TYPE_CHECKING
+
+from mlxserve.core.errors import ServeError
+from mlxserve.core.parts import Sound, Source
+from mlxserve.core.settings import Settings
+from mlxserve.core.speech import RATE, SAMPLE_BYTES
+from mlxserve.media.job import Job
+from mlxserve.media.pool import Pool
+from mlxserve.media.sources import Opener
+
+if TYPE_CHECKING:
+    from mlxserve.media.audio import Reader
+
+
+async def load_sound(
+    job: Job, pool: Pool, source: Source, opener: Opener, settings: Settings
+) -> Sound | None:
+    """None if it has no sound track, or an empty one."""
+    with contextlib.ExitStack() as stack:
+        reader = await pool.run(job.token, lambda: _open(stack, source, opener))
+        if reader is None:
+            return None
+        before, longest = job.held, int(settings.audio_max_duration * RATE)
+        # An estimate may be far too high, and is no reason to refuse.
+        room = (job.budget.limit - before) // SAMPLE_BYTES
+        capacity, wanted = 0, reader.estimate + RATE
+        while True:
+            grown = max(min(wanted, longest, room), capacity + 1)
+            await job.reserve((grown - capacity) * SAMPLE_BYTES)
+            capacity = grown
+            if await pool.run(job.token, lambda: reader.fill(capacity, job.token)):  # noqa: B023
+                break
+            if capacity >= longest:
+                limit = f"{settings.audio_max_duration:g} s"
+                raise ServeError(f"it lasts more than {limit} (--audio-max-duration)")
+            wanted = capacity + max(capacity // 4, 10 * RATE)
+        pcm, digest = await pool.run(job.token, reader.finish)
+    job.shrink_to(before + len(pcm))
+    if not reader.count:
+        return None
+    job.content[digest] = pcm
+    return Sound(source.where, digest, 0, reader.count, source.uuid, reader.begins or 0.0)
+
+
+def _open(stack: contextlib.ExitStack, source: Source, opener: Opener) -> "Reader | None":
+    from mlxserve.media.audio import NoSound, Reader
+
+    try:
+        reader = Reader(stack.enter_context(opener()), source.start, source.end)
+    except NoSound:
+        return None
+    stack.callback(reader.close)
+    return reader

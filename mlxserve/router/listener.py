@@ -1,0 +1,78 @@
+"""The front's end of a conversation with a speech model."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+
+from mlxserve.core import wire
+from mlxserve.core.errors import ServeError
+from mlxserve.core.speech import RATE, SAMPLE_BYTES, Completed, Listening, Progress, SpeechEvent
+from mlxserve.router.handle import Channel
+
+_SLICE_BYTES = 10 * RATE * SAMPLE_BYTES
+_MAX_COMMITS = 64
+
+
+class Listener:
+    """Sending waits while the model is far behind, so another task must be receiving."""
+
+    def __init__(self, channel: Channel, options: Listening, backlog_seconds: float) -> None:
+        self._channel = channel
+        self._max_backlog = backlog_seconds * RATE
+        self._sent = self._done = self._commits = 0
+        self._moved = asyncio.Event()
+        self._failed = False
+        self.tune(options)
+
+    def tune(self, options: Listening) -> None:
+        self._channel.send(wire.Listen(options))
+
+    async def hear(self, pcm: bytes | memoryview) -> None:
+        for start in range(0, len(pcm), _SLICE_BYTES):
+            await self._keep_pace()
+            piece = bytes(pcm[start : start + _SLICE_BYTES])
+            self._sent += len(piece) // SAMPLE_BYTES
+            self._channel.send(wire.Hear(piece))
+
+    async def commit(self) -> None:
+        self._commits += 1
+        self._channel.send(wire.Commit())
+        await self._keep_pace()
+
+    def clear(self) -> None:
+        self._channel.send(wire.Clear())
+
+    async def receive(self) -> SpeechEvent:
+        try:
+            event = await self._channel.receive()
+        except ServeError:
+            self._failed = True
+            raise
+        finally:
+            self._moved.set()
+        assert isinstance(event, SpeechEvent)
+        if isinstance(event, Progress):
+            self._done = event.samples
+        self._commits -= isinstance(event, Completed)
+        return event
+
+    async def transcribe(self, pcm: bytes | memoryview) -> AsyncGenerator[SpeechEvent, None]:
+        """A whole recording, as one item."""
+
+        async def send() -> None:
+            await self.hear(pcm)
+            await self.commit()
+
+        sending = asyncio.create_task(send())
+        try:
+            while not isinstance(event := await self.receive(), Completed):
+                yield event
+            yield event
+        finally:
+            sending.cancel()
+
+    async def _keep_pace(self) -> None:
+        while not self._failed and (
+            self._sent - self._done > self._max_backlog or self._commits > _MAX_COMMITS
+        ):
+            self._moved.clear()
+            await self._moved.wait()

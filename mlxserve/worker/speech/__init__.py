@@ -1,0 +1,1 @@
+"""Speech to text: the commit queue, and the two kinds of decoder behind it."""
