@@ -9,7 +9,6 @@ import json
 import os
 import statistics
 import tempfile
-import threading
 import time
 from pathlib import Path
 
@@ -18,7 +17,7 @@ import httpx
 import numpy as np
 import psutil
 from PIL import Image
-from responsiveness import COMMAND, health_during, post, timed
+from responsiveness import COMMAND, health_during, peak_megabytes, post, timed
 
 from mlxserve.bench.process import free_port, launch
 from mlxserve.bench.report import machine
@@ -67,18 +66,9 @@ def body(url: str) -> bytes:
 
 def measure(http: httpx.Client, front: psutil.Process, content: bytes, repeats: int) -> str:
     """/apply-template decodes the frames and runs no model. input_tokens also sends them on."""
-    sizes, done = [], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.005):
-            sizes.append(front.memory_info().rss / 2**20)
-
-    threading.Thread(target=watch).start()
-    try:
+    with peak_megabytes(front) as sizes:
         times = [timed(lambda: post(http, "/apply-template", content)) for _ in range(repeats)]
         health = health_during(http, "/v1/chat/completions/input_tokens", content)
-    finally:
-        done.set()
     return (
         f"{statistics.median(times) / 1000:.2f} s, front's peak {max(sizes):.0f} MB, "
         f"/health {statistics.median(health):.1f} ms and at worst {max(health):.0f} ms"

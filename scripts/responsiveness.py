@@ -4,13 +4,15 @@ uv run scripts/responsiveness.py [-m MODEL]
 """
 
 import argparse
+import contextlib
 import json
 import os
 import statistics
 import subprocess
 import sys
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -30,6 +32,22 @@ def timed(action: Callable[[], object]) -> float:
     began = time.perf_counter()
     action()
     return (time.perf_counter() - began) * 1000
+
+
+@contextlib.contextmanager
+def peak_megabytes(process: psutil.Process) -> Iterator[list[float]]:
+    """Samples of its resident memory, 200 a second, for the length of the block."""
+    sizes, done = [], threading.Event()
+
+    def watch() -> None:
+        while not done.wait(0.005):
+            sizes.append(process.memory_info().rss / 2**20)
+
+    threading.Thread(target=watch).start()
+    try:
+        yield sizes
+    finally:
+        done.set()
 
 
 def post(http: httpx.Client, path: str, body: bytes) -> None:

@@ -7,12 +7,14 @@ from hypothesis import HealthCheck, settings
 
 from mlxserve.worker.platform import load_fast_blas
 
+# Test files run side by side, and BLAS threads that compete for a core only spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Before anything imports MLX, as in a worker.
 load_fast_blas()
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import checkpoints, vision  # noqa: E402
+from tests.support import checkpoints, speech, vision  # noqa: E402
 from tests.support.server import Server  # noqa: E402
 
 settings.register_profile(
@@ -27,6 +29,7 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     checkpoints.build_all(folder)
     vision.build_all(folder)
+    speech.build_all(folder)
     return folder
 
 
@@ -60,6 +63,11 @@ def smolvlm(tmp_path_factory):
     settings.unlink()
     checkpoints.write_json(settings, **content | {"do_image_splitting": False})
     return folder
+
+
+@pytest.fixture(scope="session")
+def whisper():
+    return download("openai/whisper-tiny")
 
 
 def download(repository):

@@ -43,7 +43,9 @@ async def read_form(request: Call) -> dict[str, list[str | io.BytesIO]]:
             parser.write(bytes(body[start : start + _SLICE_BYTES]))
             await asyncio.sleep(0)
         parser.finalize()
-    except (FormParserError, UnicodeError) as error:
+    except UnicodeError:
+        raise ServeError("a field of the form is not UTF-8 text: a file needs a filename") from None
+    except FormParserError as error:
         raise ServeError(f"the form cannot be read: {error}") from None
     if not ended:
         raise ServeError("the form is cut short: it lacks its closing boundary")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxserve.core.capabilities import speech_family
-from mlxserve.core.checkpoint import WEIGHT_PATTERNS, read_json, weight_files
+from mlxserve.core.checkpoint import SECOND_COPY, WEIGHT_PATTERNS, read_json, weight_files
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError, describe
 from mlxserve.core.settings import Settings
@@ -95,7 +95,10 @@ def _download(repository: str, with_code: bool) -> Entry:
     try:
         with contextlib.ExitStack() as bars:
             folder = snapshot_download(
-                repository, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Bar
+                repository,
+                allow_patterns=patterns,
+                ignore_patterns=["*/*", SECOND_COPY],
+                tqdm_class=Bar,
             )
     except Exception as error:
         raise ServeError(

@@ -20,8 +20,9 @@ _TOWERS = {
     "image": re.compile(r"(^|\.)(vision(_\w+)?|visual|vit|vpm)\."),
     "audio": re.compile(r"(^|\.)audio_(tower|encoder|model)\."),
 }
-# The engine puts features in the place of tokens. These attend to them otherwise.
-_NOT_IN_PLACE = ("florence2", "mllama", "paligemma")
+# The engine puts features in the place of tokens. These attend to them otherwise, or (Gemma 3n)
+# give text other embeddings beside media than alone.
+_NOT_IN_PLACE = ("florence2", "gemma3n", "mllama", "paligemma")
 _MAX_HEADER_BYTES = 100 * 2**20
 # mlx-audio's speech-to-text families, by `model_type`.
 _SPEECH = (
@@ -64,7 +65,7 @@ def _why_not(kind: str, folder: Path, config: dict[str, Any]) -> str | None:
     if not config.get(f"{tower}_config"):
         return f"its config.json describes no {tower} tower"
     if placeholder(kind, config) is None or config.get("model_type") in _NOT_IN_PLACE:
-        return "its family does not give them tokens of their own in the prompt"
+        return "its family takes them in a way that mlxserve does not support"
     try:
         alone = read_json(folder / "preprocessor_config.json", required=False)
         joint = read_json(folder / "processor_config.json", required=False)

@@ -9,6 +9,8 @@ from mlxserve.core.errors import Fault, ServeError
 
 # The last two are how MLX's conversions of Whisper name theirs.
 WEIGHT_PATTERNS = ("model*.safetensors", "weights.safetensors", "weights.npz")
+# Some repositories hold their weights twice, the second time in float32.
+SECOND_COPY = "model.fp32*"
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx", "seq_length")
 
@@ -32,7 +34,8 @@ def read_json(path: Path, required: bool = True) -> dict[str, Any]:
 
 
 def find_weights(folder: Path) -> list[Path]:
-    found = (sorted(folder.glob(pattern)) for pattern in WEIGHT_PATTERNS)
+    second_copy = set(folder.glob(SECOND_COPY))
+    found = (sorted(set(folder.glob(pattern)) - second_copy) for pattern in WEIGHT_PATTERNS)
     return next(filter(None, found), [])
 
 

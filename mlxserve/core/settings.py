@@ -139,7 +139,7 @@ class Settings:
         "SIZE",
     )
     media_max_size: int = _setting(
-        512 * 2**20, "the most bytes in one data URI or download", parse_size, "SIZE"
+        512 * 2**20, "the most bytes in one data URI, upload or download", parse_size, "SIZE"
     )
     media_timeout: float = _setting(
         60.0, "seconds that one download may take", parse_duration, "TIME"

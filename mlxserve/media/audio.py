@@ -9,7 +9,8 @@ from typing import BinaryIO
 import av
 import numpy as np
 
-from mlxserve.core.speech import RATE
+from mlxserve.core.errors import ServeError
+from mlxserve.core.speech import RATE, SAMPLE_BYTES
 from mlxserve.media.container import open_container
 from mlxserve.media.pool import Token
 
@@ -27,8 +28,8 @@ _FORMATS = {
     "mpegts": "MPEG-TS",
     "gif": "GIF",
 }
-# Tags and cut frames at a file's edges fail to decode. More than this is damage.
-_BAD_PACKETS = 8
+# Calls are recorded with no packets while they are muted. Less than this is only jitter.
+_GAP_SECONDS = 0.25
 
 
 class NoSound(Exception):
@@ -43,6 +44,7 @@ class Resampler:
         self._source: tuple[str, str, int] | None = None
 
     def convert(self, frame: av.AudioFrame) -> bytes:
+        frame = _averaged(frame) if frame.layout.nb_channels > 2 else frame
         source = frame.format.name, frame.layout.name, frame.sample_rate
         rest = self.flush() if source != self._source else b""
         self._inner, self._source = self._inner or av.AudioResampler("s16", "mono", RATE), source
@@ -52,6 +54,16 @@ class Resampler:
     def flush(self) -> bytes:
         inner, self._inner = self._inner, None
         return _joined(inner.resample(None)) if inner else b""
+
+
+def _averaged(frame: av.AudioFrame) -> av.AudioFrame:
+    """FFmpeg would take a recorder's fourth microphone for a subwoofer, and leave it out."""
+    values = frame.to_ndarray()
+    planes = values if frame.format.is_planar else values.reshape(-1, frame.layout.nb_channels).T
+    mean = planes.mean(axis=0, keepdims=True).astype(values.dtype)
+    mono = av.AudioFrame.from_ndarray(mean, format=frame.format.name, layout="mono")
+    mono.sample_rate = frame.sample_rate
+    return mono
 
 
 def _joined(frames: list[av.AudioFrame]) -> bytes:
@@ -110,20 +122,29 @@ class Reader:
         origin = (self._container.start_time or 0) / av.time_base
         if start:
             self._container.seek(round((start + origin) * av.time_base))
-        resampler, bad = Resampler(), 0
+        resampler, good, bad, clock = Resampler(), 0, 0, 0.0
         for packet in self._container.demux(self._stream):
             try:
                 frames = packet.decode()
             except av.InvalidDataError:
-                if (bad := bad + 1) > _BAD_PACKETS:
-                    raise
+                # Tags, and the seams of files that were joined, do not decode.
+                bad += 1
                 continue
+            good += 1
             for frame in frames:
                 assert isinstance(frame, av.AudioFrame)
                 time = start if frame.time is None else frame.time - origin
                 if time >= end:
                     return
                 if time >= start or not start:
-                    self.begins = max(time, 0) if self.begins is None else self.begins
+                    if self.begins is None:
+                        self.begins = clock = max(time, 0)
+                    while time - clock > _GAP_SECONDS:
+                        gap = min(time - clock, 10)
+                        clock += gap
+                        yield bytes(round(gap * RATE) * SAMPLE_BYTES)
+                    clock += frame.samples / frame.sample_rate
                     yield resampler.convert(frame)
+        if bad > 3 * good:
+            raise ServeError("it is damaged: most of it does not decode")
         yield resampler.flush()

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncGenerator
 
 from mlxserve.core import wire
-from mlxserve.core.errors import ServeError
+from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.speech import RATE, SAMPLE_BYTES, Completed, Listening, Progress, SpeechEvent
 from mlxserve.router.handle import Channel
 
@@ -20,7 +20,7 @@ class Listener:
         self._max_backlog = backlog_seconds * RATE
         self._sent = self._done = self._commits = 0
         self._moved = asyncio.Event()
-        self._failed = False
+        self._failed = self._leaving = False
         self.tune(options)
 
     def tune(self, options: Listening) -> None:
@@ -41,8 +41,15 @@ class Listener:
     def clear(self) -> None:
         self._channel.send(wire.Clear())
 
+    def leave(self) -> None:
+        """Have `receive` raise, once what is committed has been completed."""
+        self._leaving = True
+        self._channel.inbox.put_nowait(Progress(self._done))
+
     async def receive(self) -> SpeechEvent:
         try:
+            if self._leaving and not self._commits:
+                raise ServeError("the model was unloaded", Fault.UNAVAILABLE)
             event = await self._channel.receive()
         except ServeError:
             self._failed = True
@@ -51,7 +58,7 @@ class Listener:
             self._moved.set()
         assert isinstance(event, SpeechEvent)
         if isinstance(event, Progress):
-            self._done = event.samples
+            self._done = max(self._done, event.samples)
         self._commits -= isinstance(event, Completed)
         return event
 

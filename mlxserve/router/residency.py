@@ -55,7 +55,7 @@ class Residency:
             # Its tokenizer and settings would be paired with weights that are read only now.
             if each.state is State.UNLOADED and not each.leases and each.entry.stamp != entry.stamp:
                 self._unload(each)
-        resident = next((each for each in self.of(entry) if not each.draining), None)
+        resident = next((each for each in self.of(entry) if not each.draining.is_set()), None)
         resident = resident or self._start(entry)
         resident.leases += 1
         try:
@@ -83,7 +83,7 @@ class Residency:
         """Requests that have begun are finished first."""
         leaving = self.of(entry)
         for resident in leaving:
-            resident.draining = True
+            resident.draining.set()
         self._tidy()
         try:
             async with asyncio.timeout(self._settings.queue_timeout):
@@ -157,7 +157,7 @@ class Residency:
         bare = [each for each in unused if each.state is State.UNLOADED]
         surplus = sorted(bare, key=lambda each: each.last_used)[:-1]
         for resident in unused:
-            if resident.draining or resident in surplus:
+            if resident.draining.is_set() or resident in surplus:
                 self._unload(resident)
         # Speech queues apart, since what a chat model waits for may be only a place.
         for counted in (True, False):

@@ -34,7 +34,7 @@ class Resident:
         self.served = False
         self.last_used = time.monotonic()
         # Set by an unload: it takes no new leases, and stops when the last one ends.
-        self.draining = False
+        self.draining = asyncio.Event()
         self.opened = asyncio.create_task(
             worker.ask(wire.Open(str(entry.path), settings, entry.speech), wire.Opened)
         )

@@ -135,7 +135,15 @@ class Router:
             await self.check(entry, options)
             if resident.state is not State.LOADED:
                 await self._load(resident)
-            yield Listener(channel, options, self.settings.audio_backlog)
+            listener = Listener(channel, options, self.settings.audio_backlog)
+            # A socket has no end of its own, and would hold up an unload for ever.
+            unloading = asyncio.create_task(resident.draining.wait())
+            if options.live:
+                unloading.add_done_callback(lambda _: listener.leave())
+            try:
+                yield listener
+            finally:
+                unloading.cancel()
 
     async def check(self, entry: Entry, options: Listening) -> None:
         require(entry, speech=True)

@@ -3,7 +3,6 @@ import itertools
 import socket
 
 import av
-import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -15,7 +14,7 @@ from mlxserve.media import video
 from mlxserve.media.pixels import Bounds
 from mlxserve.media.pool import Cancelled, Token
 from mlxserve.media.timeline import sample_times
-from tests.support.media import BLUE, RED, WHITE, clip, encoded, noise, shared
+from tests.support.media import BLUE, RED, WHITE, clip, encoded, noise, shared, with_sound
 
 
 def ramp(count):
@@ -34,17 +33,6 @@ def frames(content, fps=2, max_frames=16, token=None, **span):
 
 def numbers(sampled):
     return {time: round(image.getpixel((5, 5))[0] / 6) for time, image in sampled.items()}
-
-
-def with_sound(seconds):
-    def setup(container, stream):
-        sound = container.add_stream("aac", rate=8000, layout="mono")
-        silence = np.zeros((1, int(8000 * seconds)), np.float32)
-        frame = av.AudioFrame.from_ndarray(silence, format="fltp", layout="mono")
-        frame.sample_rate, frame.pts = 8000, 0
-        container.mux([*sound.encode(frame), *sound.encode()])
-
-    return setup
 
 
 class Counting(Token):

@@ -56,6 +56,19 @@ def clip(images, rate=2, codec="libx264rgb", format="mp4", times=None, setup=Non
     return buffer.getvalue()
 
 
+def with_sound(seconds, samples=None):
+    """A clip's `setup`, which adds these 16 kHz samples, or silence."""
+
+    def setup(container, stream):
+        sound = container.add_stream("aac", rate=16000, layout="mono")
+        plane = np.zeros(16000 * seconds, "<i2") if samples is None else samples
+        frame = av.AudioFrame.from_ndarray(plane[None], format="s16", layout="mono")
+        frame.sample_rate, frame.pts = 16000, 0
+        container.mux([*sound.encode(frame), *sound.encode()])
+
+    return setup
+
+
 _ENCODERS = {
     "libx264rgb": {"qp": "0"},
     "libx264": {"g": "10"},

@@ -19,7 +19,11 @@ from tests.support.checkpoints import COMMON, RECURRENT, SPECIALS, WINDOW, write
 
 # They follow the chat's own special tokens, so their ids are from 260.
 QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
-GEMMA_TOKENS = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<soft>"}
+GEMMA_TOKENS = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<soft>"} | {
+    "boa_token": "<boa>",
+    "eoa_token": "<eoa>",
+    "audio_token": "<sound>",
+}
 QWEN_IMAGE = "<|vision_start|><|image_pad|><|vision_end|>"
 QWEN_VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
 
@@ -101,7 +105,15 @@ FAMILIES = {
     "gemma4-vl": {
         "model_type": "gemma4",
         "image_token_id": 262,
-        "audio_config": None,
+        "audio_token_id": 265,
+        "audio_config": {
+            "hidden_size": 32,
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "subsampling_conv_channels": [8, 8],
+            "output_proj_dims": 32,
+            "use_clipped_linears": False,
+        },
         "text_config": _GEMMA_TEXT
         | {
             "global_head_dim": 16,
@@ -132,7 +144,12 @@ def build_all(folder):
         write_json(target / "preprocessor_config.json", **processor)
         if name == "gemma3-vl":
             write_json(target / "processor_config.json", image_seq_length=9)
-        markers = {"image": "<boi>" if name == "gemma3-vl" else "<soft>"}
+        if name == "gemma4-vl":
+            hearing = {"image_processor": processor, "feature_extractor": {"feature_size": 128}}
+            write_json(target / "processor_config.json", **hearing)
+        markers = (
+            {"image": "<boi>"} if name == "gemma3-vl" else {"image": "<soft>", "audio": "<sound>"}
+        )
         markers = {"image": QWEN_IMAGE, "video": QWEN_VIDEO} if qwen else markers
         (target / "chat_template.jinja").write_text(template(**markers))
 
@@ -140,9 +157,9 @@ def build_all(folder):
 def _random_weights(config):
     mx.random.seed(0)
     module, _ = get_model_and_args(config)
-    config = {"text_config": {}} | config
+    config = {"text_config": {}, "audio_config": {}} | config
     parsed = module.ModelConfig.from_dict(config)
-    model = module.Model(update_module_configs(parsed, module, config, ["text", "vision"]))
+    model = module.Model(update_module_configs(parsed, module, config, ["text", "vision", "audio"]))
 
     def livelier(weight):
         # Gemma's projection starts as ones, which would make every picture much the same.
@@ -159,12 +176,16 @@ def _plain(folder):
     return load_model(folder), load_processor(folder, add_detokenizer=False)
 
 
-def logprobs(folder, text, reply, images=(), clips=()):
+def logprobs(folder, text, reply, images=(), clips=(), sounds=()):
     """The prompt's tokens, and the log-probabilities of a reply. Clips are (frames, metadata)."""
     model, processor = _plain(folder)
     videos = {"videos": [c[0] for c in clips], "video_metadata": [c[1] for c in clips]}
     inputs = prepare_inputs(
-        processor, list(images) or None, prompts=text, **videos if clips else {}
+        processor,
+        list(images) or None,
+        list(sounds) or None,
+        prompts=text,
+        **videos if clips else {},
     )
     tokens, pixels = inputs.pop("input_ids"), inputs.pop("pixel_values", None)
     forced = iter([*reply, 0])
@@ -174,6 +195,8 @@ def logprobs(folder, text, reply, images=(), clips=()):
         pixels,
         inputs.pop("attention_mask"),
         max_tokens=len(reply),
+        # In chunks, it would let a Gemma 4 picture beside a sound turn causal.
+        prefill_step_size=None,
         sampler=lambda _: mx.array([next(forced)]),
         **inputs,
     )

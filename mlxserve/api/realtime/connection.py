@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 import uuid
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from msgspec import Raw, Struct
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from mlxserve.api.http import decode, error_body
+from mlxserve.api.realtime.inbox import Inbox
 from mlxserve.api.realtime.items import Items
 from mlxserve.api.realtime.session import Session, SoundFormat, Transcription, TurnDetection
 from mlxserve.core.errors import ServeError
@@ -22,11 +24,17 @@ if TYPE_CHECKING:
 
 _MAX_APPEND_BYTES = 15 * 2**20
 _SLICE_BYTES = 2**16
+_RETRY_SECONDS = 10.0
+
+
+class Envelope(Struct):
+    """Read first, so that even an event that is wrong is answered with its id."""
+
+    event_id: Any = None
 
 
 class Event(Struct):
     type: str
-    event_id: str | None = None
     session: dict[str, Any] | None = None
     audio: Raw = Raw()
     final: bool = False
@@ -54,26 +62,35 @@ class Connection:
         self._microphone: Microphone | None = None
         self._turns: Turns | None = None
         self._elapsed_bytes = 0
+        self._in_mid_turn = False
+        self._refusal: ServeError | None = None
+        self._retry_at = 0.0
         self._open = True
 
     async def run(self) -> None:
+        inbox = Inbox(self._socket)
+        obeying = asyncio.create_task(self._obey_all(inbox))
+        reading = asyncio.create_task(inbox.fill())
         try:
-            await self._emit("session.created", session=self._session.shown(self._id))
-            while (
-                self._open
-                and (message := await self._socket.receive())["type"] == "websocket.receive"
-            ):
-                event = None
-                try:
-                    if message.get("text") is None:
-                        raise ServeError("events are JSON, in text frames")
-                    event = decode(message["text"].encode(), Event)
-                    await self._obey(event)
-                except ServeError as error:
-                    details = error_body(error)["error"] | {"event_id": event and event.event_id}
-                    await self._emit("error", error=details)
+            done, _ = await asyncio.wait([obeying, reading], return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
         finally:
+            obeying.cancel()
+            reading.cancel()
+            await asyncio.wait([obeying, reading])
             await self._items.close()
+
+    async def _obey_all(self, inbox: Inbox) -> None:
+        await self._emit("session.created", session=self._session.shown(self._id))
+        while self._open:
+            text, event_id = await inbox.take(), None
+            try:
+                if text is None:
+                    raise ServeError("events are JSON, in text frames")
+                event_id = decode(text, Envelope).event_id
+                await self._obey(decode(text, Event))
+            except ServeError as error:
+                await self._emit("error", error=error_body(error)["error"] | {"event_id": event_id})
 
     async def _emit(self, kind: str, **fields: Any) -> None:
         event = {"type": kind, "event_id": f"event_{uuid.uuid4().hex}", **fields}
@@ -112,18 +129,29 @@ class Connection:
         if session.transcription != old.transcription:
             await self._connect(session.transcription)
         if (session.format, session.turn_detection) != (old.format, old.turn_detection):
+            speaking = self._turns.speaking if self._turns else self._in_mid_turn
             await self._items.hear(self._held_back())
-            self._microphone = self._turns = None
+            self._microphone, self._turns, self._in_mid_turn = None, None, speaking
         self._session = session
         await self._emit("session.updated", session=session.shown(self._id))
 
     async def _connect(self, changed: Transcription | None = None) -> None:
         """Also after its worker has died, which reloads it."""
-        if changed or not self._items.connected:
-            wanted = changed or self._session.transcription
+        if not changed and self._items.connected:
+            return
+        # A microphone sends ten appends a second, and each try may start a process.
+        if not changed and self._refusal and time.monotonic() < self._retry_at:
+            raise self._refusal.with_traceback(None)
+        wanted = changed or self._session.transcription
+        try:
             await self._items.connect(
                 await self._router.find_speech(wanted.model), wanted.listening()
             )
+        except ServeError as error:
+            if not changed:
+                self._refusal, self._retry_at = error, time.monotonic() + _RETRY_SECONDS
+            raise
+        self._refusal = None
 
     async def _append(self, audio: Raw) -> None:
         text = memoryview(audio)
@@ -159,12 +187,13 @@ class Connection:
         self._microphone = self._microphone or Microphone(form.type, form.true_rate)
         if detection and not self._turns:
             spans = detection.prefix_padding_ms, detection.silence_duration_ms
-            self._turns = Turns(detection.threshold, *spans, self._elapsed_bytes)
+            self._turns = Turns(detection.threshold, *spans, self._elapsed_bytes, self._in_mid_turn)
         pcm = self._microphone.convert(data)
         self._elapsed_bytes += len(pcm)
         return self._turns.split(pcm) if self._turns else [pcm]
 
     def _held_back(self) -> bytes:
         """The open item's sound that has not gone to the model yet."""
+        self._in_mid_turn = False
         turn = self._turns.flush() if self._turns else b""
         return turn + (self._microphone.flush() if self._microphone else b"")

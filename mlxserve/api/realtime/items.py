@@ -48,6 +48,7 @@ class Items:
         self._last_committed: str | None = None
         self._lease = contextlib.AsyncExitStack()
         self._listener: Listener | None = None
+        self._relaying: asyncio.Task[None] | None = None
         self._entry: Entry | None = None
         self._drained = asyncio.Event()
         self._drained.set()
@@ -59,6 +60,8 @@ class Items:
     async def connect(self, entry: Entry, options: Listening) -> None:
         if self._listener and self._entry and self._entry.path == entry.path:
             await self._router.check(entry, options)
+            # What is committed is heard as it was when it was spoken.
+            await self.drain()
             if self._listener:
                 self._listener.tune(options)
             return
@@ -70,10 +73,12 @@ class Items:
         listener = await self._lease.enter_async_context(self._router.listen(entry, options))
         self._listener, self._entry = listener, entry
         self._number, self._numbered = 0, {0: self.open}
-        self._lease.callback(asyncio.create_task(self._relay(listener)).cancel)
+        self._relaying = asyncio.create_task(self._relay(listener))
 
     async def close(self) -> None:
         self._listener = None
+        if self._relaying:
+            self._relaying.cancel()
         await self._lease.aclose()
 
     async def drain(self) -> None:
@@ -123,6 +128,8 @@ class Items:
                 each for each in self._numbered.values() if each.samples or each is not self.open
             ]
             self._listener, self._numbered, self.open = None, {}, Item()
+            self._relaying = None
+            await self._lease.aclose()
             for item in lost:
                 await self._tell("failed", item, **error_body(error))
             self._drained.set()

@@ -7,9 +7,11 @@ from typing import Any
 
 import mlx.core as mx
 from mlx.utils import tree_flatten
+from mlx_audio.stt.models.whisper.tokenizer import LANGUAGES
 from mlx_audio.stt.utils import load_model
 from mlx_lm.utils import dequantize_model
 
+from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.speech import RATE, Listening, Segment, Word
 from mlxserve.worker.models.checkpoint import Checkpoint
 from mlxserve.worker.models.loading import load_weights
@@ -19,6 +21,11 @@ from mlxserve.worker.speech.windowed import Recognized, WindowedDecoder
 
 # For families whose own default would cut a window's text short.
 _MAX_TOKENS = 1024
+# To Granite, `language` is one to translate into.
+_LANGUAGE_OPTIONS = {
+    "canary": ["source_lang", "target_lang"],
+    "granite_speech": ["source_language"],
+}
 
 
 class SpeechModel:
@@ -62,16 +69,25 @@ class OtherSpeech(SpeechModel):
 
     def __init__(self, checkpoint: Checkpoint, trusted: bool) -> None:
         super().__init__(checkpoint, trusted)
-        self.honours = ("words",) if checkpoint.config["model_type"].startswith("parakeet") else ()
+        self._family = checkpoint.config["model_type"]
+        self.honours = ("words",) if self._family.startswith("parakeet") else ()
+        if self._family == "voxtral":
+            raise ServeError(
+                "this Voxtral needs PyTorch, which mlxserve does not use: try Voxtral Realtime",
+                Fault.UNSUPPORTED,
+                "model",
+            )
 
     def recognize(self, samples: Samples, options: Listening) -> Pass[Recognized]:
         yield from ()
-        offered = {"language": options.language, "max_tokens": _MAX_TOKENS, "dtype": self._dtype}
+        offered = {"max_tokens": _MAX_TOKENS, "dtype": self._dtype}
+        if code := options.language:
+            name = LANGUAGES[code].title() if self._family == "qwen3_asr" else code
+            offered |= dict.fromkeys(_LANGUAGE_OPTIONS.get(self._family, ["language"]), name)
         taken = inspect.signature(self._module.generate).parameters
-        audio = mx.array(samples)
         result = self._module.generate(
-            [audio] if self._checkpoint.config["model_type"] == "voxtral" else audio,
-            **{name: value for name, value in offered.items() if value and name in taken},
+            mx.array(samples),
+            **{name: value for name, value in offered.items() if name in taken},
         )
         if hasattr(result, "sentences"):
             segments = [_timed(each, options.words) for each in result.sentences]

@@ -139,7 +139,12 @@ class VisionModel:
         )
         mx.eval(features.embeddings, features.deepstack)
         if self.supplies_positions:
-            own = np.array(output.position_ids[:, 0, slots[0].item() : slots[-1].item() + 1])
+            positions = output.position_ids
+            if positions is None:
+                # GLM-4V keeps them on the model, and does not return them.
+                grids = inputs.get("image_grid_thw"), inputs.get("video_grid_thw")
+                positions, _ = self._language.get_rope_index(tokens, *grids, mask)
+            own = np.array(positions[:, 0, slots[0].item() : slots[-1].item() + 1])
             shape.positions = (own - slots[0]).astype(np.int32)
             shape.shift = int(shape.positions.max()) + 1 - shape.length
         supply.features = features

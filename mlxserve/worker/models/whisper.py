@@ -94,7 +94,8 @@ class Whisper(SpeechModel):
         )
 
     def _text(self, tokens: list[int]) -> str:
-        return str(self._vocabulary.decode([each for each in tokens if each < self._grammar.end]))
+        words = [each for each in tokens if each < self._grammar.end]
+        return str(self._vocabulary.decode(words, clean_up_tokenization_spaces=False))
 
     def _encode(self, samples: Samples) -> Pass[tuple[mx.array, int]]:
         """The spectrogram is padded and not the samples: padded samples are heard as "you"."""

@@ -37,16 +37,21 @@ def _plain(word: str) -> str:
 
 
 def _beyond(words: list[str], sent: list[str]) -> tuple[list[str], list[str]]:
-    """What is left of each, once one has been lined up with the other's start by fewest edits."""
+    """What is left of each, once one has been lined up with the other's start.
+
+    Words are only matched, added or dropped, never taken for one another. So a rewording may say a
+    word twice, which is better than to lose one.
+    """
     ours, theirs = list(map(_plain, words)), list(map(_plain, sent))
     row = list(range(len(ours) + 1))
-    endings = [(row[-1], 0, -len(ours))]
-    for taken, word in enumerate(theirs, start=1):
-        above, row = row, [taken]
+    # Each way to end is (edits, sent words used, new words used).
+    endings = [] if ours else [(0, 0, 0)]
+    for used, word in enumerate(theirs, start=1):
+        above, row = row, [used]
         for index, other in enumerate(ours):
-            row.append(min(above[index] + (word != other), above[index + 1] + 1, row[-1] + 1))
-        endings.append((row[-1], -taken, -len(ours)))
-    endings += [(cost, -len(theirs), -index) for index, cost in enumerate(row)]
-    # The counts are negated, so that of equal costs the longest wins.
-    _, used_sent, used_words = min(endings)
-    return words[abs(used_words) :], sent[abs(used_sent) :]
+            row.append(above[index] if word == other else min(above[index + 1], row[-1]) + 1)
+        if row[-1] < len(ours) / 2:
+            endings.append((row[-1], used, len(ours)))
+    endings += [(edits, len(theirs), index) for index, edits in enumerate(row)]
+    _, used_sent, used_words = min(endings, key=lambda each: (each[0], -each[1], -each[2]))
+    return words[used_words:], sent[used_sent:]

@@ -12,7 +12,10 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxserve.core.speech import Completed, Heard, Listening, Progress, Segment, SpeechEvent
+from mlxserve.core.speech import RATE, Completed, Heard, Listening, Progress, Segment, SpeechEvent
+
+# A commit with more than this left is a recording sent over a socket, and waits its turn.
+_URGENT_SAMPLES = 35 * RATE
 
 T = TypeVar("T")
 Samples = NDArray[np.float32]
@@ -55,6 +58,8 @@ class Decoder(Protocol):
 class Commit(NamedTuple):
     item: int
     end: int
+    # How many samples had been fed by then.
+    fed: int
 
 
 class CommitQueue:
@@ -75,7 +80,7 @@ class CommitQueue:
         # A pass that has not begun is planned afresh, to know of this end.
         if not self._commits and (self.decoder.guesses or not self.in_mid_pass):
             self._drop_pass()
-        self._commits.append(Commit(self._open_item, self.decoder.flush()))
+        self._commits.append(Commit(self._open_item, self.decoder.flush(), self._fed))
         self._open_item += 1
 
     def clear(self) -> None:
@@ -86,7 +91,9 @@ class CommitQueue:
 
     @property
     def urgent(self) -> bool:
-        return self.decoder.options.live and bool(self._commits)
+        if not self.decoder.options.live or not self._commits:
+            return False
+        return self._commits[0].fed - self._reported <= _URGENT_SAMPLES
 
     def has_work(self) -> bool:
         if self._pass is None and not self._head_is_decoded():

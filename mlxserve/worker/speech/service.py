@@ -1,12 +1,20 @@
 """A loaded speech model, shared by all its connections and files."""
 
 import numpy as np
+from mlx_audio.stt.models.whisper.tokenizer import LANGUAGES
 
 from mlxserve.core import wire
+from mlxserve.core.speech import Completed, SpeechEvent
 from mlxserve.worker.link import Link, failure
 from mlxserve.worker.platform import Device
 from mlxserve.worker.speech.commits import CommitQueue
 from mlxserve.worker.speech.intake import SpeechIntake
+
+
+def _with_language_name(event: SpeechEvent) -> SpeechEvent:
+    if isinstance(event, Completed):
+        return Completed(event.item, LANGUAGES.get(event.language))
+    return event
 
 
 class SpeechService:
@@ -52,7 +60,7 @@ class SpeechService:
         queue = self._queues[channel]
         answers: list[wire.Answer]
         try:
-            answers = list(queue.step())
+            answers = list(map(_with_language_name, queue.step()))
             if not queue.in_mid_pass:
                 self._queues[channel] = self._queues.pop(channel)
             else:

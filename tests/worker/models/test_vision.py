@@ -194,7 +194,7 @@ def test_launching_a_step_never_waits_for_the_device(models, family, monkeypatch
 
 def test_low_detail_reaches_a_processor_that_would_enlarge_the_picture(models, tmp_path):
     folder = checkpoints.copy(models / "gemma4-vl", tmp_path / "model")
-    checkpoints.write_json(folder / "preprocessor_config.json", max_soft_tokens=280)
+    checkpoints.write_json(folder / "processor_config.json", image_processor={"patch_size": 8})
     pictures = [Picture("", 64, 64, b"", low_detail) for low_detail in (False, True)]
     shapes = [prompter(folder).processor.describe(p, {b"": bytes(3 * 64**2)})[0] for p in pictures]
     assert [shape.length for shape in shapes] == [256, 64]

@@ -1,0 +1,175 @@
+"""Tiny speech checkpoints, sounds that the tests make, and a client for the socket."""
+
+import base64
+import contextlib
+import importlib
+import io
+import re
+
+import av
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_flatten
+
+from tests.support.checkpoints import write_json
+
+RATE = 16_000
+JFK = (
+    "and so my fellow americans ask not what your country can do for you "
+    "ask what you can do for your country"
+)
+
+_LAYER = {"n_layers": 1, "n_heads": 2, "n_kv_heads": 2, "head_dim": 16, "hidden_dim": 32}
+VOXTRAL = {
+    "model_type": "voxtral_realtime",
+    "encoder_args": _LAYER | {"dim": 32, "sliding_window": 160},
+    # The library fixes this width.
+    "decoder": _LAYER | {"dim": 3072, "sliding_window": 100, "vocab_size": 128},
+}
+PARAKEET = {
+    "target": "nemo.collections.asr.models.ctc_bpe_models.EncDecCTCModelBPE",
+    "preprocessor": {
+        "sample_rate": RATE,
+        "normalize": "per_feature",
+        "window_size": 0.025,
+        "window_stride": 0.01,
+        "window": "hann",
+        "features": 16,
+        "n_fft": 512,
+        "dither": 0.0,
+    },
+    "encoder": {
+        "feat_in": 16,
+        "n_layers": 1,
+        "d_model": 32,
+        "n_heads": 2,
+        "ff_expansion_factor": 1,
+        "subsampling_factor": 8,
+        "self_attention_model": "rel_pos",
+        "subsampling": "dw_striding",
+        "conv_kernel_size": 3,
+        "subsampling_conv_channels": 8,
+        "pos_emb_max_len": 500,
+    },
+    "decoder": {
+        "feat_in": 32,
+        "num_classes": 8,
+        "vocabulary": [*"abcd", *("▁" + c for c in "efgh")],
+    },
+    "decoding": {"greedy": None},
+}
+
+
+def build_all(folder):
+    _save(folder / "parakeet", "parakeet", PARAKEET)
+    _save(folder / "voxtral", "voxtral_realtime", VOXTRAL)
+    words = [{"token_bytes": base64.b64encode(f" w{n}".encode()).decode()} for n in range(88)]
+    write_json(
+        folder / "voxtral" / "tekken.json", vocab=words, config={"default_num_special_tokens": 40}
+    )
+
+
+def _save(folder, family, config):
+    mx.random.seed(0)
+    module = importlib.import_module(f"mlx_audio.stt.models.{family}")
+    model = module.Model(module.ModelConfig.from_dict(config))
+    # Larger weights, so that what comes out depends on the sound.
+    weights = {
+        name: weight * 4 if weight.ndim > 1 and name.startswith("encoder") else weight
+        for name, weight in tree_flatten(model.parameters())
+    }
+    folder.mkdir()
+    write_json(folder / "config.json", **config)
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+
+
+def chirps(seconds, seed=0):
+    """A new pitch every tenth of a second."""
+    pitches = np.random.default_rng(seed).uniform(100, 4000, round(seconds * 10))
+    return (np.sin(np.cumsum(np.repeat(pitches, RATE // 10)) * 2 * np.pi / RATE) * 12000).astype(
+        "<i2"
+    )
+
+
+def samples_of(path, rate=RATE):
+    with av.open(path) as container:
+        resampler = av.AudioResampler("s16", "mono", rate)
+        frames = [
+            out for each in (*container.decode(audio=0), None) for out in resampler.resample(each)
+        ]
+    return np.concatenate([frame.to_ndarray()[0] for frame in frames])
+
+
+def recording(
+    samples, format="wav", codec="pcm_s16le", rate=RATE, channels=(1,), options=None, **muxer
+):
+    """16 kHz samples as a file. Each channel has its own gain."""
+    layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(channels)]
+    planes = (np.array(channels)[:, None] * samples).astype("<i2")
+    frame = av.AudioFrame.from_ndarray(planes, format="s16p", layout=layout)
+    frame.sample_rate, frame.pts = RATE, 0
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format=format, container_options=muxer) as container:
+        stream = container.add_stream(codec, rate=rate, layout=layout, options=options or {})
+        container.mux([*stream.encode(frame), *stream.encode()])
+    return buffer.getvalue()
+
+
+def plain(text):
+    return " ".join(re.findall(r"\w+", text.lower()))
+
+
+@contextlib.contextmanager
+def connect(server, model=None, rate=RATE, **query):
+    with server.client.realtime.connect(
+        extra_query=query, **{"model": model} if model else {}
+    ) as link:
+        socket = Socket(link)
+        assert socket.next()["type"] == "session.created"
+        if rate:
+            socket.update(format={"type": "audio/pcm", "rate": rate})
+            socket.until("session.updated")
+        yield socket
+
+
+class Socket:
+    def __init__(self, link):
+        self.link = link
+        self.events = []
+
+    def update(self, **settings):
+        self.link.session.update(session={"type": "transcription", "audio": {"input": settings}})
+
+    def append(self, samples, size=4801):
+        data = samples if isinstance(samples, bytes) else samples.tobytes()
+        for start in range(0, len(data), size):
+            self.link.input_audio_buffer.append(
+                audio=base64.b64encode(data[start : start + size]).decode()
+            )
+
+    def commit(self, **fields):
+        self.link.send({"type": "input_audio_buffer.commit", **fields})
+
+    def next(self):
+        self.events.append(self.link.recv().to_dict(warnings=False))
+        return self.events[-1]
+
+    def until(self, ending):
+        while not (event := self.next())["type"].endswith(ending):
+            assert event["type"] != "error", event
+        return event
+
+    def finish(self):
+        """The transcripts, once the server has closed the socket after a final commit."""
+        self.commit(final=True)
+        self.events += [event.to_dict(warnings=False) for event in self.link]
+        completed = self.of("completed")
+        for each in completed:
+            deltas = [one["delta"] for one in self.of("delta") if one["item_id"] == each["item_id"]]
+            assert "".join(deltas) == each["transcript"]
+        assert len({each["item_id"] for each in completed}) == len(completed)
+        assert len({each["event_id"] for each in self.events}) == len(self.events)
+        return [each["transcript"] for each in completed]
+
+    def of(self, ending):
+        return [event for event in self.events if event["type"].endswith(ending)]
