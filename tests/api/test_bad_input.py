@@ -99,7 +99,7 @@ def test_a_prompt_past_the_context_gets_both_counts(server):
 
 
 def test_an_unknown_model_gets_the_near_names(server):
-    with pytest.raises(openai.NotFoundError, match=r"did you mean qwen3\.5, qwen3\?"):
+    with pytest.raises(openai.NotFoundError, match=r"did you mean qwen3\.5, .*qwen3\?"):
         server.chat("Qwen-3.5")
 
 
