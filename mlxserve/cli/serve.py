@@ -110,10 +110,11 @@ async def _tend(router: Router, address: str) -> None:
                 log.warning("%s", status.failure)
             else:
                 log.info("%s: %s", status.entry.id, status.state)
-            if router.only and died and previous is State.LOADED:
-                with contextlib.suppress(ServeError):
-                    await router.load(router.only)
-            previous = status.state
+            if status.entry is router.only:
+                if died and previous is State.LOADED:
+                    with contextlib.suppress(ServeError):
+                        await router.load(status.entry)
+                previous = status.state
 
 
 async def _start(router: Router, address: str) -> None:

@@ -76,6 +76,6 @@ def digests(item: Media) -> list[bytes]:
 class Sight(Struct, frozen=True):
     """What a model's processor takes. Anything larger it would scale down itself."""
 
-    max_pixels: int | None
-    max_edge: int | None
-    native_video: bool
+    max_pixels: int | None = None
+    max_edge: int | None = None
+    native_video: bool = False

@@ -35,7 +35,7 @@ class Opened(Struct, tag=True):
     chat_template: str | None
     sampling: Sampling
     lacks: Lacks = {}
-    sight: Sight = Sight(None, None, native_video=False)
+    sight: Sight = Sight()
     takes_token_ids: bool = True
 
 

@@ -48,7 +48,7 @@ class Loader:
     ) -> list[Media]:
         while True:
             with contextlib.suppress(MustYield):
-                return await self._load(job, sources, sight or Sight(None, None, False), settings)
+                return await self._load(job, sources, sight or Sight(), settings)
             job.close()
             await asyncio.sleep(0)
 

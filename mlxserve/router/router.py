@@ -239,12 +239,8 @@ class Router:
                     digest, content = job.content.popitem()
                     if digest in wanted:
                         await channel.ask(wire.Attach(digest, bytes(content)), wire.Accepted)
-                yield (
-                    resident,
-                    channel,
-                    job,
-                    await channel.ask(wire.Prepare(decoded), wire.Prepared),
-                )
+                prepared = await channel.ask(wire.Prepare(decoded), wire.Prepared)
+                yield resident, channel, job, prepared
 
     @contextlib.asynccontextmanager
     async def _decoded(

@@ -50,7 +50,7 @@ class Intake:
             chat_template=self._prompter.tokenizer.template,
             sampling=self.checkpoint.sampling,
             lacks=self._prompter.lacks,
-            sight=self.processor.sight if self.processor else Sight(None, None, False),
+            sight=self.processor.sight if self.processor else Sight(),
         )
 
     def answer(self, channel: int, command: wire.Command) -> wire.Answer | None:
