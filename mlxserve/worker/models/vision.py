@@ -100,19 +100,18 @@ class VisionModel:
 
     def _positions(self, row: Row, count: int) -> Any:
         """[3, count]. A picture takes fewer positions than tokens, which shifts what follows."""
-        indexes = np.arange(row.start, row.start + count, dtype=np.int32)
-        positions, shift = np.tile(indexes, (3, 1)), 0
         for each in row.media:
-            if each.start >= row.start + count:
-                break
-            if each.shape.positions is None:
+            if each.shape.positions is None and each.start < row.start + count:
                 self._encode(each)
-            if each.end > row.start:
-                inside = (indexes >= each.start) & (indexes < each.end)
-                own = each.shape.positions[:, indexes[inside] - each.start]
-                positions[:, inside] = own + each.start + shift
+        indexes = np.arange(row.start, row.start + count, dtype=np.int32)
+        shift = sum(each.shape.shift for each in row.media if each.end <= row.start)
+        positions = np.tile(indexes + shift, (3, 1))
+        for each in row.within(count):
+            inside = (indexes >= each.start) & (indexes < each.end)
+            own = each.shape.positions[:, indexes[inside] - each.start]
+            positions[:, inside] = own + each.start + shift
             shift += each.shape.shift
-            positions[:, max(each.end - row.start, 0) :] += each.shape.shift
+            positions[:, each.end - row.start :] += each.shape.shift
         return positions
 
     def _encode(self, placement: Placement) -> bool:
