@@ -14,7 +14,7 @@ load_fast_blas()
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import checkpoints, speech, vision  # noqa: E402
+from tests.support import checkpoints, families, speech, vision  # noqa: E402
 from tests.support.server import Server  # noqa: E402
 
 settings.register_profile(
@@ -43,6 +43,16 @@ def allowed(tmp_path_factory):
 def server(models, allowed):
     """A router over those, shared by the tests that need no settings of their own."""
     with Server("--models-dir", models, "--video-dir-allowlist", allowed) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def talkers(tmp_path_factory):
+    """A router over models that have real chat templates, and always give the same reply."""
+    folder = tmp_path_factory.mktemp("talkers")
+    families.build_talkers(folder)
+    with Server("--models-dir", folder, "--alias", "claude-*=qwen3") as running:
+        running.folder = folder
         yield running
 
 

@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 from tests.support import reference
 from tests.support.checkpoints import SMOLLM
+from tests.support.dialects import EVERY_WAY
 from tests.support.media import BLUE, RED, asking, clip, picture, shared, video
 from tests.support.server import Server, mlxserve
 
@@ -27,6 +28,21 @@ def user(text):
 def hub(smollm):
     with Server() as server:
         yield server
+
+
+def test_a_tool_round_trip_is_the_same_in_every_dialect_streamed_or_not(hub):
+    schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
+    tools = [{"name": "get_weather", "description": "The weather in a city", "parameters": schema}]
+    trips = []
+    for dialect, stream in EVERY_WAY:
+        conversation = dialect(hub, SMOLLM, stream, "What is the weather in Paris?", tools, 40)
+        asked = conversation.ask(required=True)
+        conversation.answer(asked.ids[0], "Sunny, 21 degrees")
+        conversation.limit = 10
+        trips.append((asked, conversation.ask()))
+    asked, answered = trips[0]
+    assert (asked.calls, asked.reason) == ([("get_weather", {"city": "Paris"})], "tool_calls")
+    assert answered.text and trips == [trips[0]] * len(EVERY_WAY)
 
 
 def test_greedy_tokens_are_mlx_lms_alone_in_a_batch_and_from_the_cache(hub, smollm):

@@ -10,10 +10,14 @@ from starlette.responses import Response
 from starlette.routing import BaseRoute, Route, WebSocketRoute
 
 from mlxserve.api import models, tokens
-from mlxserve.api.http import Endpoint, Handler, error_response
+from mlxserve.api.anthropic import routes as anthropic
+from mlxserve.api.anthropic.replies import error_body as anthropic_error_body
+from mlxserve.api.http import Endpoint, ErrorShape, Handler, error_body, error_response
 from mlxserve.api.openai import audio
 from mlxserve.api.openai import routes as openai
 from mlxserve.api.realtime.connection import converse
+from mlxserve.api.responses import routes as responses
+from mlxserve.api.responses.store import Store
 from mlxserve.core.errors import ServeError
 from mlxserve.router.router import Router
 
@@ -21,6 +25,12 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/v1/chat/completions", openai.chat_completions),
     ("POST", "/v1/chat/completions/input_tokens", tokens.input_tokens),
     ("POST", "/v1/completions", openai.completions),
+    ("POST", "/v1/responses", responses.create),
+    ("POST", "/v1/responses/input_tokens", responses.input_tokens),
+    ("GET", "/v1/responses/{id}", responses.retrieve),
+    ("DELETE", "/v1/responses/{id}", responses.delete),
+    ("POST", "/v1/messages", anthropic.messages),
+    ("POST", "/v1/messages/count_tokens", anthropic.count_tokens),
     ("POST", "/v1/audio/transcriptions", audio.transcriptions),
     ("POST", "/v1/audio/translations", audio.translations),
     ("GET", "/v1/models", models.list_models),
@@ -40,18 +50,28 @@ ROUTES: list[tuple[str, str, Handler]] = [
 def create_app(router: Router) -> Starlette:
     statuses: Counter[int] = Counter()
     routes: list[BaseRoute] = [
-        Route(path, Endpoint(router, handler, statuses), methods=[method])
+        Route(path, Endpoint(router, handler, statuses, _error_shape(path)), methods=[method])
         for method, path, handler in ROUTES
     ]
     routes.append(WebSocketRoute("/v1/realtime", functools.partial(converse, router)))
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
     app.state.statuses = statuses
+    app.state.responses = Store(router.settings.response_store_size)
     return app
+
+
+def _error_shape(path: str) -> ErrorShape:
+    return anthropic_error_body if "/v1/messages" in path else error_body
 
 
 async def _no_such_route(request: HttpRequest, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     asked = request.url.path
-    near = [f"{method} {path}" for method, path, _ in ROUTES if path in (asked, f"/v1{asked}")]
+    near = [
+        f"{method} {path}"
+        for method, path, _ in ROUTES
+        if path in (asked, f"/v1{asked}", asked.removeprefix("/v1"))
+    ]
     hint = f"; did you mean {near[0]}?" if near else ""
-    return error_response(ServeError(f"no route {request.method} {asked}{hint}"), error.status_code)
+    problem = ServeError(f"no route {request.method} {asked}{hint}")
+    return error_response(problem, error.status_code, _error_shape(asked))

@@ -32,12 +32,14 @@ class Call(HttpRequest):
 
 
 Handler = Callable[[Router, Call], Awaitable[ASGIApp]]
+ErrorShape = Callable[[ServeError], dict[str, Any]]
 
 STATUS = {
     Fault.INVALID: 400,
     Fault.UNSUPPORTED: 400,
     Fault.CONTEXT_EXCEEDED: 400,
     Fault.MODEL_NOT_FOUND: 404,
+    Fault.NOT_FOUND: 404,
     Fault.BROKEN_CHECKPOINT: 500,
     Fault.INTERNAL: 500,
     Fault.UNAVAILABLE: 503,
@@ -53,7 +55,10 @@ _HEADERS = {
 class Endpoint:
     """Runs a handler and its response, and cancels both the moment that the client leaves."""
 
-    def __init__(self, router: Router, handler: Handler, statuses: Counter[int]) -> None:
+    def __init__(
+        self, router: Router, handler: Handler, statuses: Counter[int], shape: ErrorShape
+    ) -> None:
+        self._shape = shape
         self._router = router
         self._statuses = statuses
         self._handler = handler
@@ -87,12 +92,15 @@ class Endpoint:
     async def _answer(self, request: Call, send: Send) -> None:
         try:
             response = await self._handler(self._router, request)
+            # A stream raises only before its status has been sent.
+            await response(request.scope, request.receive, send)
+            return
         except ServeError as error:
-            response = error_response(error)
+            failure = error
         except Exception as error:
             log.exception("%s failed", request.url.path)
-            response = error_response(ServeError(describe(error), Fault.INTERNAL))
-        await response(request.scope, request.receive, send)
+            failure = ServeError(describe(error), Fault.INTERNAL)
+        await error_response(failure, shape=self._shape)(request.scope, request.receive, send)
 
 
 def decode(body: bytes | bytearray, shape: type[T], strict: bool = True) -> T:
@@ -126,7 +134,7 @@ def error_body(error: ServeError) -> dict[str, Any]:
     }
 
 
-def error_response(error: ServeError, status: int | None = None) -> Response:
-    return json_response(
-        error_body(error), status or STATUS[error.fault], _HEADERS.get(error.fault)
-    )
+def error_response(
+    error: ServeError, status: int | None = None, shape: ErrorShape = error_body
+) -> Response:
+    return json_response(shape(error), status or STATUS[error.fault], _HEADERS.get(error.fault))

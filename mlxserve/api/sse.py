@@ -1,14 +1,17 @@
 """Server-sent events."""
 
 import contextlib
-from collections.abc import AsyncGenerator
+import logging
+from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from mlxserve.api.http import error_body, error_response
-from mlxserve.core.errors import ServeError
+from mlxserve.api.http import error_body
+from mlxserve.core.errors import Fault, ServeError, describe
+
+log = logging.getLogger(__name__)
 
 _HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -21,11 +24,22 @@ def data(content: Any) -> bytes:
     return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
-class EventStream:
-    """The status waits for the first frame. An error before it is a status; after it, an event."""
+def typed(content: dict[str, Any]) -> bytes:
+    """One with a `type` is an event of that name: Anthropic's clients go by it."""
+    name = f"event: {content['type']}\n".encode() if "type" in content else b""
+    return name + data(content)
 
-    def __init__(self, frames: AsyncGenerator[bytes, None]) -> None:
+
+class EventStream:
+    """The status waits for the first frame. An error before it is raised; after it, it is sent."""
+
+    def __init__(
+        self,
+        frames: AsyncGenerator[bytes, None],
+        failure: Callable[[ServeError], bytes] = lambda error: data(error_body(error)),
+    ) -> None:
         self._frames = frames
+        self._failure = failure
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         opened, last = False, b""
@@ -40,7 +54,11 @@ class EventStream:
                     await send({"type": "http.response.body", "body": frame, "more_body": True})
         except ServeError as error:
             if not opened:
-                await error_response(error)(scope, receive, send)
-                return
-            last = data(error_body(error))
+                raise
+            last = self._failure(error)
+        except Exception as error:
+            if not opened:
+                raise
+            log.exception("%s failed", scope["path"])
+            last = self._failure(ServeError(describe(error), Fault.INTERNAL))
         await send({"type": "http.response.body", "body": last})

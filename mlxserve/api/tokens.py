@@ -7,7 +7,7 @@ from starlette.responses import Response
 from mlxserve.api.http import Call, decode, json_response
 from mlxserve.api.models import Named
 from mlxserve.api.openai.bodies import ChatBody, TokenId, read_body
-from mlxserve.api.openai.unsupported import unsupported
+from mlxserve.api.options import unsupported
 from mlxserve.core import wire
 from mlxserve.router.catalog import Entry
 from mlxserve.router.router import Router, require

@@ -1,11 +1,13 @@
 """Times one streamed chat completion, using only what every OpenAI-compatible server offers."""
 
 import asyncio
+import contextlib
 import json
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import httpx
 
@@ -37,9 +39,11 @@ class Client:
             limits=httpx.Limits(max_connections=None),
             trust_env=False,
         )
-        self.model = model
+        self._named = {"model": model} if model else {}
 
-    async def chat(self, question: str, max_tokens: int, pictures: Sequence[str] = ()) -> Timed:
+    async def chat(
+        self, question: str, max_tokens: int, pictures: Sequence[str] = (), **options: Any
+    ) -> Timed:
         shown = [{"type": "image_url", "image_url": {"url": url}} for url in pictures]
         content = [*shown, {"type": "text", "text": question}] if shown else question
         body = {
@@ -49,9 +53,20 @@ class Client:
             "ignore_eos": True,
             "stream": True,
             "stream_options": {"include_usage": True},
-        } | ({"model": self.model} if self.model else {})
+        }
+        with self._reaching():
+            return await self._stream(body | options | self._named)
+
+    async def post(self, path: str, body: dict[str, Any]) -> Any:
+        with self._reaching():
+            response = await self.http.post(path, json=body | self._named)
+        await _check(response)
+        return response.json()
+
+    @contextlib.contextmanager
+    def _reaching(self) -> Iterator[None]:
         try:
-            return await self._stream(body)
+            yield
         except httpx.HTTPError as error:
             raise ServeError(f"no answer from {self.http.base_url} ({describe(error)})") from error
 
@@ -81,10 +96,7 @@ class Client:
         arrivals, usage = [], None
         sent_at = time.perf_counter()
         async with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
-            if response.is_error:
-                text = (await response.aread()).decode(errors="replace")[:400]
-                fault = Fault.UNAVAILABLE if response.status_code == 503 else Fault.INVALID
-                raise ServeError(f"the server answered {response.status_code}: {text}", fault)
+            await _check(response)
             async for line in response.aiter_lines():
                 payload = line.removeprefix("data:").strip()
                 if not line.startswith("data:") or payload == "[DONE]":
@@ -103,3 +115,10 @@ class Client:
             raise ServeError("the server's stream had no tokens or no usage, so it cannot be timed")
         counts = usage["prompt_tokens"], usage["completion_tokens"]
         return Timed(sent_at, arrivals[0], arrivals[-1], *counts)
+
+
+async def _check(response: httpx.Response) -> None:
+    if response.is_error:
+        text = (await response.aread()).decode(errors="replace")[:400]
+        fault = Fault.UNAVAILABLE if response.status_code == 503 else Fault.INVALID
+        raise ServeError(f"the server answered {response.status_code}: {text}", fault)

@@ -18,9 +18,8 @@ from mlxserve.bench.workloads import Figure, Workloads
 def summarise(workloads: Workloads, memory: dict[str, int | None]) -> dict[str, Any]:
     figures = list(workloads.figures.values())
     figures += [Figure(name, "MB", [size / 2**20]) for name, size in memory.items() if size]
-    return {
-        "prompt_tokens": round(statistics.mean(workloads.prompt_tokens)),
-        "reply_tokens": round(statistics.mean(workloads.reply_tokens)),
+    lengths = {"prompt_tokens": workloads.prompt_tokens, "reply_tokens": workloads.reply_tokens}
+    return {key: round(statistics.mean(each)) for key, each in lengths.items() if each} | {
         "figures": {
             each.name: {"unit": each.unit, "median": each.median, "runs": each.runs}
             for each in figures
@@ -54,7 +53,8 @@ def print_table(model: str, results: dict[str, dict[str, Any]]) -> None:
         ratio = [f"{row[0]['median'] / row[1]['median']:.2f}"] if racing and all(row) else []
         table.add_row(f"{name} ({figure['unit']})", *map(_cell, row), *ratio)
     for key, label in (("prompt_tokens", "long prompt"), ("reply_tokens", "mean reply")):
-        table.add_row(f"{label} (tokens)", *(str(summary[key]) for summary in summaries))
+        if key in summaries[0]:
+            table.add_row(f"{label} (tokens)", *(str(summary[key]) for summary in summaries))
     console = Console(markup=False, highlight=False, emoji=False)
     console.print(f"{model}\n{machine()}\n", soft_wrap=True)
     console.print(table)

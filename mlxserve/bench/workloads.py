@@ -9,13 +9,20 @@ from dataclasses import dataclass
 
 from PIL import Image
 
+from mlxserve.bench.agents import AGENTS, AgentPlan, converse
 from mlxserve.bench.client import Client
+from mlxserve.bench.prompts import words
 
-# Common words, each of which is one token in most vocabularies.
-_WORDS = (
-    "river stone market window garden letter morning bridge forest winter island kitchen village "
-    "mountain paper doctor engine summer train music light water field house road horse city ship"
-)
+# Never complete within a reply, so that every token is masked.
+_ENDLESS_LIST = {
+    "type": "array",
+    "minItems": 1000,
+    "items": {
+        "type": "object",
+        "properties": {"title": {"type": "string"}, "summary": {"type": "string"}},
+        "required": ["title", "summary"],
+    },
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,7 @@ class Plan:
     prompt_tokens: int
     reply_tokens: int
     pictures: int = 0
+    grammar: bool = False
 
 
 @dataclass
@@ -59,6 +67,26 @@ class Workloads:
             await self._pictures()
         for count in self._plan.streams:
             await self._streams(count)
+        if self._plan.grammar:
+            await self._grammar()
+
+    async def run_agents(self, plan: AgentPlan) -> None:
+        for name in AGENTS:
+            usages = await converse(name, self._client, plan, self._random)
+            prompts = [each.prompt_tokens for each in usages]
+            share = sum(each.cached_tokens for each in usages) / sum(prompts)
+            self._record(f"{name}, cached", "%", 100 * share)
+            self._record(f"{name}, longest prompt", "tokens", max(prompts))
+
+    async def _grammar(self) -> None:
+        """Short replies in turns, so that a drift in the machine's speed favours neither."""
+        schema = {"name": "chapters", "schema": _ENDLESS_LIST}
+        bound = {"response_format": {"type": "json_schema", "json_schema": schema}}
+        count, seconds = max(self._plan.reply_tokens // 4, 2), [0.0, 0.0]
+        for kind in (0, 1, 1, 0) * 2:
+            reply = await self._client.chat(self._story(), count, (), **bound if kind else {})
+            seconds[kind] += reply.last_at - reply.first_at
+        self._record("decode with a schema, against without", "%", 100 * seconds[0] / seconds[1])
 
     async def _long_prompt(self) -> None:
         document = self._words(self._plan.prompt_tokens)
@@ -97,7 +125,7 @@ class Workloads:
         return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
     def _words(self, count: int) -> str:
-        return " ".join(self._random.choices(_WORDS.split(), k=count))
+        return words(self._random, count)
 
     def _record(self, name: str, unit: str, value: float) -> None:
         self.figures.setdefault(name, Figure(name, unit, [])).runs.append(value)

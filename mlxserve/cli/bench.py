@@ -8,6 +8,7 @@ import sys
 from typing import Any
 
 from mlxserve.bench import report
+from mlxserve.bench.agents import AGENT_PLANS
 from mlxserve.bench.client import Client
 from mlxserve.bench.process import MemoryWatch, free_port, launch
 from mlxserve.bench.workloads import Plan, Workloads
@@ -58,7 +59,11 @@ async def _measure(
     client: Client, pid: int | None, arguments: argparse.Namespace
 ) -> dict[str, Any]:
     plan = Plan(
-        arguments.streams, arguments.prompt_tokens, arguments.reply_tokens, arguments.pictures
+        arguments.streams,
+        arguments.prompt_tokens,
+        arguments.reply_tokens,
+        arguments.pictures,
+        arguments.grammar,
     )
     workloads = Workloads(client, plan)
     async with client.http:
@@ -66,6 +71,10 @@ async def _measure(
             await workloads.warm_up()
             for number in range(1, arguments.repeats + 1):
                 print(f"run {number} of {arguments.repeats}", file=sys.stderr)
-                await workloads.run_once()
+                await (
+                    workloads.run_agents(AGENT_PLANS[arguments.agents])
+                    if arguments.agents
+                    else workloads.run_once()
+                )
         peaks = {"peak memory": memory.peak, "peak MLX memory": await client.mlx_peak_memory()}
     return report.summarise(workloads, peaks)

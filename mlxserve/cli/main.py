@@ -65,6 +65,10 @@ def build_parser() -> argparse.ArgumentParser:
     transcribe.add_argument("--translate", action="store_true", help="translate into English")
     transcribe.add_argument("--words", action="store_true", help="time each word, in verbose_json")
 
+    launch = command("launch", "Start a coding agent on a local model.")
+    launch.add_argument("agent", choices=("claude", "codex"))
+    launch.epilog = "Whatever follows `--` is passed on to the agent."
+
     bench = command("bench", "Measure a server as its clients see it.")
     bench.add_argument("--url", help="an OpenAI-compatible server (default: start our own)")
     bench.add_argument("--pid", type=_count, help="that server's process, to measure its memory")
@@ -81,9 +85,13 @@ def build_parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--pictures", type=_count, default=0, metavar="N", help="also time a prompt of N pictures"
     )
+    bench.add_argument("--grammar", action="store_true", help="also time a JSON schema's cost")
+    bench.add_argument(
+        "--agents", choices=("short", "long"), help="measure only how agents' turns are cached"
+    )
     bench.add_argument("--json", action="store_true", help="print JSON, not a table")
 
-    for each in (serve, run, transcribe, bench):
+    for each in (serve, run, transcribe, launch, bench):
         _add_settings(each, for_server=each is serve)
     return parser
 
@@ -124,7 +132,10 @@ def _add_settings(parser: argparse.ArgumentParser, for_server: bool) -> None:
 
 def main() -> NoReturn:
     try:
-        arguments = build_parser().parse_args()
+        words = sys.argv[1:]
+        end = words.index("--") if words[:1] == ["launch"] and "--" in words else len(words)
+        arguments = build_parser().parse_args(words[:end])
+        arguments.passed_on = words[end + 1 :]
         config = load_config(vars(arguments), os.environ)
         logging.basicConfig(format="%(message)s")
         logging.getLogger("mlxserve").setLevel(config.settings().log_level.upper())

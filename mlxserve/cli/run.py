@@ -5,14 +5,14 @@ import asyncio
 import contextlib
 import json
 import sys
-from collections.abc import AsyncIterable, AsyncIterator
+from typing import TextIO
 
 from mlxserve.api.openai.bodies import ChatBody, CompletionBody, read_body
 from mlxserve.api.openai.replies import ChatReplies, CompletionReplies
 from mlxserve.cli.resolve import own_router
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
-from mlxserve.core.events import Delta, Done, Event, Started, collect
+from mlxserve.core.events import Delta, Done, Started, Thought
 from mlxserve.core.request import Request
 from mlxserve.router.catalog import Entry
 from mlxserve.router.router import Router
@@ -64,32 +64,32 @@ def _in_flags(error: ServeError, arguments: argparse.Namespace) -> str:
 async def _run(
     router: Router, entry: Entry, request: Request, arguments: argparse.Namespace
 ) -> None:
-    async with contextlib.AsyncExitStack() as stack:
-        stack.push_async_callback(router.close)
-        events = await stack.enter_async_context(
-            contextlib.aclosing(router.generate(entry, request))
-        )
-        choices, done = await collect(_shown(events, with_text=not arguments.json))
-    if arguments.json:
-        replies = (CompletionReplies if arguments.raw else ChatReplies)(entry.id, request)
-        print(json.dumps(replies.whole(choices, done), ensure_ascii=False, indent=2))
-    _report(done)
-
-
-async def _shown(events: AsyncIterable[Event], with_text: bool) -> AsyncIterator[Event]:
-    line_open = False
+    writer = (CompletionReplies if arguments.raw else ChatReplies)(entry.id, request)
+    open_line: TextIO | None = None
     try:
-        async for event in events:
-            if isinstance(event, Started):
-                for number, times in enumerate(event.clips, start=1):
-                    print(f"clip {number}: {_spacing(times)}", file=sys.stderr)
-            elif isinstance(event, Delta) and with_text:
-                print(event.text, end="", flush=True)
-                line_open = not event.text.endswith("\n")
-            yield event
+        async with contextlib.aclosing(router.generate(entry, request)) as events:
+            async for event in events:
+                writer.take(event)
+                match event:
+                    case Started(clips=clips):
+                        for number, times in enumerate(clips, start=1):
+                            print(f"clip {number}: {_spacing(times)}", file=sys.stderr)
+                    case Thought(_, text) | Delta(_, text) if not arguments.json:
+                        # Reasoning goes with the progress, so that a pipe gets only the answer.
+                        stream = sys.stderr if isinstance(event, Thought) else sys.stdout
+                        if open_line not in (None, stream):
+                            print(file=open_line, flush=True)
+                        print(text, end="", file=stream, flush=True)
+                        open_line = None if text.endswith("\n") else stream
+                    case Done():
+                        done = event
     finally:
-        if line_open:
-            print(flush=True)
+        if open_line:
+            print(file=open_line, flush=True)
+        await router.close()
+    if arguments.json:
+        print(json.dumps(writer.whole(), ensure_ascii=False, indent=2))
+    _report(done)
 
 
 def _spacing(times: list[float]) -> str:

@@ -15,6 +15,7 @@ from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.media.allowlist import Allowlist
 from mlxserve.media.loader import Loader
+from mlxserve.router.catalog import Entry
 from mlxserve.router.resident import State
 from mlxserve.router.router import Router
 
@@ -24,20 +25,25 @@ log = logging.getLogger(__name__)
 def main(arguments: argparse.Namespace, config: Config) -> None:
     settings = config.settings()
     # Before any download, so that a port in use fails at once.
-    with _listen(settings.host, settings.port) as listener:
+    with listen(settings.host, settings.port) as listener:
         only = resolve_model(settings) if settings.model else None
-        allowlist = Allowlist(settings.video_dir_allowlist)
-        for warning in allowlist.warnings:
-            log.warning("%s", warning)
-        asyncio.run(
-            _serve(
-                listener,
-                Router(config, Loader(settings, allowlist), only, resolve_transcriber(settings)),
-            )
-        )
+        asyncio.run(_serve(listener, router_for(config, only)))
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def router_for(config: Config, only: Entry | None) -> Router:
+    settings = config.settings()
+    allowlist = Allowlist(settings.video_dir_allowlist)
+    for warning in allowlist.warnings:
+        log.warning("%s", warning)
+    return Router(config, Loader(settings, allowlist), only, resolve_transcriber(settings))
+
+
+def address_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def listen(host: str, port: int) -> socket.socket:
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=1024)
@@ -50,7 +56,7 @@ def _listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-class _Server(uvicorn.Server):
+class Server(uvicorn.Server):
     def __init__(self, router: Router) -> None:
         super().__init__(
             uvicorn.Config(
@@ -78,10 +84,8 @@ class _Server(uvicorn.Server):
 
 
 async def _serve(listener: socket.socket, router: Router) -> None:
-    server = _Server(router)
-    host, port = listener.getsockname()[:2]
-    address = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-    tending = asyncio.create_task(_tend(router, address))
+    server = Server(router)
+    tending = asyncio.create_task(_tend(router, address_of(listener)))
 
     def stop_if_failed(task: asyncio.Task[None]) -> None:
         server.should_exit |= not task.cancelled() and task.exception() is not None
@@ -131,4 +135,7 @@ async def _start(router: Router, address: str) -> None:
     for warning in catalog.warnings:
         log.warning("%s", warning)
     log.info("Serving %d model(s) at %s", len(catalog.entries), address)
+    for pattern, model in router.settings.alias:
+        if catalog.find(model) is None:
+            log.warning("--alias %s: %s", pattern, catalog.not_found(model).message)
     router.keep_spare()

@@ -10,6 +10,7 @@ class Fault(StrEnum):
     UNSUPPORTED = "unsupported"
     CONTEXT_EXCEEDED = "context_length_exceeded"
     MODEL_NOT_FOUND = "model_not_found"
+    NOT_FOUND = "not_found"
     BROKEN_CHECKPOINT = "broken_checkpoint"
     UNAVAILABLE = "unavailable"
     INTERNAL = "internal_error"

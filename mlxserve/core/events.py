@@ -1,16 +1,14 @@
 """The neutral stream that answers a request.
 
-In order: Started, then each choice's Deltas and its Finished, then Done. A Heartbeat may come at
+In order: Started, then each choice's Output and its Finished, then Done. A Heartbeat may come at
 any point before Done. Failure is never an event: the stream raises ServeError.
 """
 
-from collections.abc import AsyncIterable
-from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec import Struct
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Logprob(Struct, frozen=True):
@@ -27,6 +25,7 @@ class Heartbeat(Struct, frozen=True, tag=True):
 class Started(Struct, frozen=True, tag=True):
     """The model is loaded and its engine has the request."""
 
+    prompt_tokens: int
     # For each clip, the times of the frames that the model sees.
     clips: list[list[float]] = []
 
@@ -37,9 +36,28 @@ class Delta(Struct, frozen=True, tag=True):
     logprobs: list[Logprob] = []
 
 
+class Thought(Struct, frozen=True, tag=True):
+    choice: int
+    text: str
+
+
+class CallStarted(Struct, frozen=True, tag=True):
+    choice: int
+    name: str
+
+
+class CallDelta(Struct, frozen=True, tag=True):
+    """More of the latest call's arguments. They add up to a JSON object, unless it is cut off."""
+
+    choice: int
+    text: str
+
+
 class Finished(Struct, frozen=True, tag=True):
     choice: int
     reason: FinishReason
+    # The stop string that ended it, if one did.
+    stop: str | None = None
 
 
 class Done(Struct, frozen=True, tag=True):
@@ -50,29 +68,8 @@ class Done(Struct, frozen=True, tag=True):
     completion_tokens: int
     prompt_seconds: float
     completion_seconds: float
+    reasoning_tokens: int = 0
 
 
-Event = Heartbeat | Started | Delta | Finished | Done
-
-
-@dataclass
-class Choice:
-    pieces: list[str] = field(default_factory=list)
-    logprobs: list[Logprob] = field(default_factory=list)
-    reason: FinishReason | None = None
-
-
-async def collect(events: AsyncIterable[Event]) -> tuple[list[Choice], Done]:
-    """A whole reply is only its stream, gathered."""
-    choices: dict[int, Choice] = {}
-    async for event in events:
-        match event:
-            case Delta():
-                choice = choices.setdefault(event.choice, Choice())
-                choice.pieces.append(event.text)
-                choice.logprobs += event.logprobs
-            case Finished():
-                choices.setdefault(event.choice, Choice()).reason = event.reason
-            case Done():
-                done = event
-    return [choices[index] for index in sorted(choices)], done
+Output = Delta | Thought | CallStarted | CallDelta
+Event = Heartbeat | Started | Output | Finished | Done

@@ -6,10 +6,19 @@ from typing import Any, Literal, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.parts import Clip, Media, Part, Picture, Sound, Source
 
 T = TypeVar("T")
-Role = Literal["system", "developer", "user", "assistant"]
+Role = Literal["system", "developer", "user", "assistant", "tool"]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class ToolCall(Struct, frozen=True):
+    id: str
+    name: str
+    # JSON, though a client may send back anything.
+    arguments: str
 
 
 class Message(Struct, frozen=True):
@@ -17,11 +26,59 @@ class Message(Struct, frozen=True):
     parts: list[Part]
     name: str | None = None
     reasoning: str | None = None
+    calls: list[ToolCall] = []
+    # The call that a tool's message answers.
+    call_id: str | None = None
+
+
+class Tool(Struct, frozen=True):
+    # Its schema's place in the request, for errors.
+    where: str
+    name: str
+    description: str
+    parameters: dict[str, Any]
+    strict: bool = False
+    # The prompt does not list it, but a message may introduce it.
+    deferred: bool = False
+
+
+class Tools(Struct, frozen=True):
+    offered: list[Tool] = []
+    choice: Literal["auto", "none", "required"] = "auto"
+    # If any, the only ones that may be called. The prompt still lists all, and so stays cached.
+    only: list[str] = []
+    parallel: bool = True
+
+    @property
+    def allowed(self) -> list[Tool]:
+        usable = [] if self.choice == "none" else self.offered
+        return [tool for tool in usable if not self.only or tool.name in self.only]
+
+
+class Reasoning(Struct, frozen=True):
+    """None leaves a thing to the model's template."""
+
+    enabled: bool | None = None
+    effort: Effort | None = None
+    budget: int | None = None
+
+
+class Constraint(Struct, frozen=True):
+    """The form that an answer must have."""
+
+    where: str
+    # A JSON schema, a regular expression, a list of strings, or a grammar in Lark or GBNF.
+    kind: Literal["json", "regex", "choice", "grammar"]
+    value: Any
 
 
 class ChatPrompt(Struct, frozen=True, tag=True):
     messages: list[Message]
     template_options: dict[str, Any] = {}
+    tools: Tools = Tools()
+    reasoning: Reasoning = Reasoning()
+    # The last message is the assistant's, and the reply goes on from its end.
+    continues: bool = False
 
 
 class TextPrompt(Struct, frozen=True, tag=True):
@@ -62,6 +119,14 @@ class Request(Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     # How many alternatives to report beside each token's log-probability; None for neither.
     logprobs: int | None = None
+    constraint: Constraint | None = None
+
+    def __post_init__(self) -> None:
+        chats = (prompt for prompt in self.prompts if isinstance(prompt, ChatPrompt))
+        if self.constraint and any(chat.continues for chat in chats):
+            where = self.constraint.where
+            message = f"`{where}` cannot be enforced on an answer that the last message has begun"
+            raise ServeError(message, Fault.UNSUPPORTED, where)
 
     def parts(self, kind: type[T]) -> list[T]:
         chats = (prompt for prompt in self.prompts if isinstance(prompt, ChatPrompt))

@@ -11,6 +11,16 @@ from mlxserve.core.units import parse_duration, parse_size
 # The most frames of one clip, and the most frames a second, that anyone may ask for.
 MAX_FRAMES = 256
 MAX_FPS = 120
+TOOL_FORMATS = (
+    "hermes",
+    "qwen-xml",
+    "llama3",
+    "mistral",
+    "mistral-list",
+    "gemma4",
+    "glm",
+    "harmony",
+)
 
 
 @dataclass(frozen=True)
@@ -61,6 +71,13 @@ def _backlog(text: str) -> float:
     return seconds
 
 
+def _alias(text: str) -> tuple[str, str]:
+    pattern, _, model = (each.strip() for each in text.partition("="))
+    if not pattern or not model:
+        raise ValueError("expected PATTERN=MODEL, such as claude-*=Qwen3-4B")
+    return pattern, model
+
+
 def _switch(text: str) -> bool:
     on, off = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
     return _one_of(*on, *off)(text) in on
@@ -81,6 +98,14 @@ class Settings:
         str,
         "DIR",
         repeatable=True,
+    )
+    alias: tuple[tuple[str, str], ...] = _setting(
+        (),
+        "answer with MODEL to any name that matches PATTERN; may be repeated",
+        _alias,
+        "PATTERN=MODEL",
+        repeatable=True,
+        server_only=True,
     )
     host: str = _setting("127.0.0.1", "the address to listen on", str, "HOST", server_only=True)
     port: int = _setting(
@@ -115,6 +140,13 @@ class Settings:
         "seconds that a model may have work and make no progress before /health fails",
         parse_duration,
         "TIME",
+        server_only=True,
+    )
+    response_store_size: int = _setting(
+        256 * 2**20,
+        "memory for the conversations that `previous_response_id` can name; 0 for none",
+        parse_size,
+        "SIZE",
         server_only=True,
     )
     video_dir_allowlist: tuple[str, ...] = _setting(
@@ -184,6 +216,13 @@ class Settings:
         "memory for a model's cached prompts; 0 for none (default: from the memory limit)",
         parse_size,
         "SIZE",
+        per_model=True,
+    )
+    tool_format: str = _setting(
+        "auto",
+        f"how the model writes tool calls: {', '.join(TOOL_FORMATS)}, or auto",
+        _one_of("auto", *TOOL_FORMATS),
+        "FORMAT",
         per_model=True,
     )
     dtype: str = _setting(

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import fnmatch
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from mlxserve.core import wire
 from mlxserve.core.capabilities import Lacks
 from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.core.events import Delta, Done, Event, Finished, Heartbeat
+from mlxserve.core.events import Done, Event, Finished, Heartbeat, Output
 from mlxserve.core.parts import Clip, Media, Sound, Source, digests
 from mlxserve.core.request import Request
 from mlxserve.core.speech import Heard, Listening, Segment, SpeechEvent
@@ -86,7 +87,7 @@ class Router:
     async def find(self, name: str | None) -> Entry:
         if self.only:
             return self.only
-        known = self._catalog.find(name) if name else None
+        known = self._named(name) if name else None
         if known and self.status(known).state is not State.UNLOADED:
             return known
         catalog = await self.rescan()
@@ -94,9 +95,18 @@ class Router:
             if len(catalog.entries) == 1:
                 return catalog.entries[0]
             raise ServeError("`model` is required: GET /v1/models lists the names", field="model")
-        if entry := catalog.find(name):
+        if entry := self._named(name):
             return entry
-        raise catalog.not_found(name)
+        raise catalog.not_found(self._aliased(name))
+
+    def _named(self, name: str) -> Entry | None:
+        return self._catalog.find(name) or self._catalog.find(self._aliased(name))
+
+    def _aliased(self, name: str) -> str:
+        for pattern, model in self.settings.alias:
+            if fnmatch.fnmatchcase(name.casefold(), pattern.casefold()):
+                return model
+        return name
 
     async def find_speech(self, name: str | None) -> Entry:
         """With no name, the only speech model. With -m, any name is that model's."""
@@ -122,7 +132,7 @@ class Router:
                 except TimeoutError:
                     event = Heartbeat()
                 assert isinstance(event, Event)
-                if job and isinstance(event, Delta | Finished):
+                if job and isinstance(event, Output | Finished):
                     # Prefill is over, and the worker has let go of the pixels.
                     job.close()
                     job = None

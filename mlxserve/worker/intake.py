@@ -9,6 +9,7 @@ from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.parts import Sight
 from mlxserve.core.request import ChatPrompt, Request
 from mlxserve.core.settings import Settings
+from mlxserve.worker.grammar.guide import Guides
 from mlxserve.worker.models import text
 from mlxserve.worker.models.checkpoint import Checkpoint, inspect
 from mlxserve.worker.output.reply import Reply
@@ -36,6 +37,7 @@ class Intake:
         self.settings = settings
         self.checkpoint = checkpoint = inspect(Path(path), settings.trust_remote_code)
         self._prompter = Prompter(checkpoint, settings)
+        self._guides = Guides(self._prompter.tokenizer, self._prompter.habits)
         self.processor = self._prompter.processor
         self.needs_mlx_vlm = _needs_mlx_vlm(checkpoint, self.processor is not None)
         self.float32 = checkpoint.wants_float32(settings, on_cpu)
@@ -61,7 +63,9 @@ class Intake:
                 return wire.Accepted()
             case wire.Prepare(request):
                 pixels = self._attached.pop(channel, {})
-                reply = Reply(request, pixels, self._prompter, self.checkpoint.sampling)
+                prompts = [self._prompter.prepare(each, pixels) for each in request.prompts]
+                defaults = self.checkpoint.sampling
+                reply = Reply(request, prompts, self._prompter, self._guides, defaults)
                 self.prepared[channel] = reply
                 return wire.Prepared(reply.prompt_tokens)
             case wire.Cancel():

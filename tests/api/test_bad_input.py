@@ -40,8 +40,7 @@ CHAT = [
     ({"top_logprobs": 3}, "top_logprobs", "`logprobs`"),
     ({"logprobs": True, "top_logprobs": 21}, "top_logprobs", "<= 20"),
     ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "cannot set"),
-    ({"response_format": {"type": "json_object"}}, "response_format", "not supported"),
-    ({"tools": [{"type": "function"}]}, "tools", "not supported"),
+    ({"functions": [{"name": "f"}]}, "functions", "use `tools`"),
     ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n", "not supported"),
     ({"mirostat": 2}, "mirostat", "not supported"),
 ]
@@ -92,7 +91,7 @@ def test_a_body_saved_with_a_byte_order_mark_works(server):
 
 
 def test_a_prompt_past_the_context_gets_both_counts(server):
-    with pytest.raises(openai.BadRequestError, match=r"has 70 tokens.* is 64 tokens") as raised:
+    with pytest.raises(openai.BadRequestError, match=r"70 tokens.* is 64 tokens") as raised:
         server.complete("reciter", "x" * 70)
     assert raised.value.code == "context_length_exceeded"
     assert server.complete("reciter", "x" * 63).usage.completion_tokens == 1

@@ -34,7 +34,7 @@ def assert_fails(result, cause):
         ("run -m org/absent -p Hi", "downloading it from Hugging Face failed"),
         ("run -m llama -p Hi --temp 9", "--temp: Expected"),
         ("run -m llama -p Hi -n 0", "--max-tokens must be at least 1"),
-        ("run -m llama -p Hello --context-length 8", "has 24 tokens"),
+        ("run -m llama -p Hello --context-length 8", "24 tokens > 7"),
         ("bench --streams 1,x", "--streams"),
     ],
 )

@@ -11,6 +11,9 @@ from mlxserve.core.settings import OPTIONS, Settings, flag_name, variable_name
 EXAMPLES = {
     "model": ("org/name", "org/name"),
     "models_dir": ("/models", ("/models",)),
+    "alias": ("claude-* = org/name", (("claude-*", "org/name"),)),
+    "response_store_size": ("1MB", 2**20),
+    "tool_format": ("GLM", "glm"),
     "host": ("::1", "::1"),
     "port": ("0", 0),
     "models_max": ("2", 2),

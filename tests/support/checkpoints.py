@@ -124,7 +124,7 @@ def build_reciter(folder, script, context=64):
         "n_layer": 1,
         "layer_norm_epsilon": 1e-5,
     }
-    model = _architecture(config)
+    model = architecture(config)
     model.model.h[0].update(tree_map(mx.zeros_like, model.model.h[0].parameters()))
     model.model.wte.weight = mx.eye(VOCABULARY, width)
     spoken = [*script, *b"." * (context - len(script))]
@@ -138,11 +138,14 @@ def build_reciter(folder, script, context=64):
     write_json(folder / "generation_config.json", do_sample=False, eos_token_id=[TOKEN["<|done|>"]])
 
 
-def save(folder, config, weights, specials=SPECIALS + INFILL, named=None):
+def save(folder, config, weights, specials=SPECIALS + INFILL, named=None, pieces=()):
+    """`pieces` are further tokens, ahead of the special ones, that no text is ever split into."""
     folder.mkdir(parents=True)
     write_json(folder / "config.json", **config)
     mx.save_safetensors(str(folder / "model.safetensors"), weights)
     vocabulary = {character: byte for byte, character in bytes_to_unicode().items()}
+    for piece in pieces:
+        vocabulary["".join(bytes_to_unicode()[byte] for byte in piece)] = len(vocabulary)
     tokenizer = Tokenizer(models.BPE(vocabulary, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -166,14 +169,14 @@ def write_json(path, **changes):
     path.write_text(json.dumps(content | changes))
 
 
-def _architecture(config):
+def architecture(config):
     module = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
     return module.Model(module.ModelArgs.from_dict(config))
 
 
 def _random_model(config):
     mx.random.seed(0)
-    model = _architecture(config)
+    model = architecture(config)
     # At the usual scale attention is nearly uniform, and a wrong position would hardly show.
     model.update(tree_map(lambda w: w * 2 if w.ndim > 1 else w, model.parameters()))
     if quantization := config.get("quantization"):

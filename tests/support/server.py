@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import anthropic
 import httpx
 import openai
 
@@ -60,6 +61,14 @@ class Server:
                 timeout=120,
                 _strict_response_validation=True,
             )
+            self.anthropic = anthropic.Anthropic(
+                base_url=self.url,
+                api_key="unused",
+                max_retries=0,
+                timeout=120,
+                _strict_response_validation=True,
+            )
+            stack.enter_context(self.anthropic)
             stack.enter_context(self.http)
             stack.enter_context(self.client)
             self._stack = stack.pop_all()
@@ -109,7 +118,7 @@ class Server:
         """The data lines of a stream, as they were sent."""
         response = self.http.post(path, json=body | {"stream": True})
         assert response.status_code == 200, response.text
-        lines = [line.removeprefix("data: ") for line in response.text.split("\n\n") if line]
+        lines = [line[6:] for line in response.text.split("\n") if line.startswith("data: ")]
         return [line if line == "[DONE]" else json.loads(line) for line in lines]
 
     def models(self):

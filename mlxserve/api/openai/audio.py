@@ -13,7 +13,7 @@ from mlxserve.api import sse
 from mlxserve.api.form import read_form
 from mlxserve.api.http import Call, decode
 from mlxserve.api.openai.transcripts import MEDIA_TYPES, Format, Transcript
-from mlxserve.api.openai.unsupported import unsupported
+from mlxserve.api.options import unsupported
 from mlxserve.core.errors import ServeError
 from mlxserve.core.parts import Sound, Source
 from mlxserve.core.speech import Heard, Listening, SpeechEvent

@@ -6,11 +6,32 @@ from msgspec import Meta, Struct
 
 from mlxserve.api.http import decode
 from mlxserve.api.openai.messages import ChatMessage
+from mlxserve.api.openai.tools import (
+    ChatTool,
+    Choices,
+    NamedChoice,
+    ResponseFormat,
+    StructuredOutputs,
+    neutral_tools,
+    only_one,
+)
 from mlxserve.api.openai.unsupported import Refused, refuse_unsupported
+from mlxserve.api.options import (
+    Alternatives,
+    Choice,
+    Limit,
+    Schema,
+    Share,
+    Temperature,
+    unsupported,
+)
 from mlxserve.core.errors import ServeError
 from mlxserve.core.request import (
     ChatPrompt,
+    Constraint,
+    Effort,
     Prompt,
+    Reasoning,
     Request,
     Sampling,
     TextPrompt,
@@ -20,12 +41,8 @@ from mlxserve.core.request import (
 MAX_CHOICES = 128
 
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
-# llama-server's clients say "no limit" with -1.
-Limit = Annotated[int, Meta(ge=-1, lt=2**31)]
-Share = Annotated[float, Meta(ge=0, le=1)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Factor = Annotated[float, Meta(ge=0.01, le=10)]
-Alternatives = Annotated[int, Meta(ge=0, le=20)]
 
 
 class StreamOptions(Struct):
@@ -42,7 +59,7 @@ class Body(Refused, kw_only=True):
     max_tokens: Limit | None = None
     max_completion_tokens: Limit | None = None
     n_predict: Limit | None = None
-    temperature: Annotated[float, Meta(ge=0, le=2)] | None = None
+    temperature: Temperature | None = None
     top_p: Share | None = None
     top_k: Limit | None = None
     min_p: Share | None = None
@@ -54,6 +71,14 @@ class Body(Refused, kw_only=True):
     seed: Annotated[int, Meta(ge=-(2**63))] | None = None
     stop: str | list[str] | None = None
     ignore_eos: bool | None = None
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+    guided_grammar: str | None = None
+    json_schema: Schema | None = None
+    grammar: str | None = None
 
     def _request(self, prompts: list[Prompt], logprobs: int | None) -> Request:
         given = {name: getattr(self, name) for name in Sampling.__struct_fields__}
@@ -72,7 +97,21 @@ class Body(Refused, kw_only=True):
             stop=[stop for stop in stops if stop],
             ignore_eos=bool(self.ignore_eos),
             logprobs=logprobs,
+            constraint=self._constraint(),
         )
+
+    def _constraint(self) -> Constraint | None:
+        guided = StructuredOutputs(
+            self.guided_json, None, self.guided_regex, self.guided_choice, self.guided_grammar
+        )
+        found = [
+            self.response_format.neutral() if self.response_format else None,
+            *(self.structured_outputs or StructuredOutputs()).neutral("structured_outputs."),
+            *guided.neutral("guided_"),
+            Constraint("json_schema", "json", self.json_schema) if self.json_schema else None,
+            Constraint("grammar", "grammar", self.grammar) if self.grammar else None,
+        ]
+        return only_one([each for each in found if each])
 
     def _token_limit(self) -> int | None:
         names = ("n_predict", "max_completion_tokens")
@@ -94,12 +133,34 @@ class ChatBody(Body, kw_only=True):
     logprobs: bool | None = None
     top_logprobs: Alternatives | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    tools: list[ChatTool] | None = None
+    tool_choice: Choice | NamedChoice | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Effort | None = None
+    enable_thinking: bool | None = None
+    # mlx-vlm's and Qwen's name, then vLLM's.
+    thinking_budget: Limit | None = None
+    thinking_token_budget: Limit | None = None
+    continue_final_message: bool | None = None
+    add_generation_prompt: bool | None = None
 
     def _prompt(self) -> ChatPrompt:
         if not self.messages:
             raise ServeError("`messages` is empty: it needs at least one", field="messages")
         messages = [each.neutral(f"messages[{index}]") for index, each in enumerate(self.messages)]
-        return ChatPrompt(messages, self.chat_template_kwargs or {})
+        continues = bool(self.continue_final_message)
+        if continues and (messages[-1].role != "assistant" or messages[-1].calls):
+            message = "`continue_final_message` needs the last message to be the assistant's text"
+            raise ServeError(message, field="continue_final_message")
+        if self.add_generation_prompt is False and not continues:
+            raise unsupported(
+                "add_generation_prompt", " as false, without `continue_final_message`"
+            )
+        tools = neutral_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
+        budgets = (self.thinking_budget, self.thinking_token_budget)
+        budget = next((each for each in budgets if each not in (None, -1)), None)
+        reasoning = Reasoning(self.enable_thinking, self.reasoning_effort, budget)
+        return ChatPrompt(messages, self.chat_template_kwargs or {}, tools, reasoning, continues)
 
     def request(self) -> Request:
         if self.top_logprobs and not self.logprobs:
@@ -111,8 +172,11 @@ class CompletionBody(Body, kw_only=True):
     prompt: str | list[str | TokenId | list[TokenId]]
     suffix: str | None = None
     logprobs: Alternatives | None = None
+    tools: list[Any] | None = None
 
     def request(self) -> Request:
+        if self.tools:
+            raise unsupported("tools", " here: use /v1/chat/completions")
         prompts = self._prompts()
         if len(prompts) * (self.n or 1) > MAX_CHOICES:
             raise ServeError(f"`prompt` times `n` is over {MAX_CHOICES} choices", field="prompt")

@@ -1,14 +1,15 @@
 """OpenAI's chat messages and their parts."""
 
+import json
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from mlxserve.api.openai.unsupported import unsupported
+from mlxserve.api.options import required, unsupported
 from mlxserve.core.errors import ServeError
 from mlxserve.core.parts import Part, Source
-from mlxserve.core.request import Message
+from mlxserve.core.request import Message, ToolCall
 from mlxserve.core.settings import MAX_FPS, MAX_FRAMES
 
 Seconds = Annotated[float, Meta(ge=0)]
@@ -56,7 +57,7 @@ class ContentPart(MediaOptions, kw_only=True):
             raise unsupported(where, f": only {kinds} parts are, and this is {self.type!r}")
         value: Link | Recording | str | None = getattr(self, self.type)
         if value is None:
-            raise ServeError(f"`{where}.{self.type}` is required", field=f"{where}.{self.type}")
+            raise required(f"{where}.{self.type}")
         if isinstance(value, str):
             if self.type in ("text", "refusal"):
                 return value
@@ -81,24 +82,41 @@ class ContentPart(MediaOptions, kw_only=True):
         )
 
 
+class CalledFunction(Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
+
+
+class ChatCall(Struct):
+    function: CalledFunction
+    id: str | None = None
+
+    def neutral(self) -> ToolCall:
+        given = self.function.arguments
+        arguments = json.dumps(given) if isinstance(given, dict) else given or ""
+        return ToolCall(self.id or "", self.function.name, arguments)
+
+
 class ChatMessage(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[ContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
-    tool_calls: list[Any] | None = None
+    reasoning: str | None = None
+    tool_calls: list[ChatCall] | None = None
+    tool_call_id: str | None = None
     function_call: Any = None
 
     def neutral(self, where: str) -> Message:
-        if self.role == "tool" or self.role == "function":
-            raise unsupported(f"{where}.role", f" as {self.role!r}: tools are not available")
-        if self.tool_calls or self.function_call:
-            raise unsupported(f"{where}.tool_calls", ": tools are not available")
-        if self.content is None and self.role != "assistant":
-            raise ServeError(f"`{where}.content` is required", field=f"{where}.content")
+        if self.role == "function" or self.function_call:
+            raise unsupported(where, " in the form of `functions`: use `tools`")
+        if self.content is None and self.role not in ("assistant", "tool"):
+            raise required(f"{where}.content")
         parts: list[Part]
         if isinstance(self.content, list):
             parts = [each.neutral(f"{where}.content[{n}]") for n, each in enumerate(self.content)]
         else:
             parts = [self.content or ""]
-        return Message(self.role, parts, self.name, self.reasoning_content)
+        calls = [each.neutral() for each in self.tool_calls or [] if self.role == "assistant"]
+        reasoning = self.reasoning_content or self.reasoning
+        return Message(self.role, parts, self.name, reasoning, calls, self.tool_call_id)

@@ -1,13 +1,16 @@
 """The neutral Events as OpenAI's replies, whole or in chunks."""
 
 import time
-import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections import Counter
-from typing import Any
+from dataclasses import dataclass, field
 
+from mlxserve.api.answer import Json, Writer, new_id
+from mlxserve.api.http import error_body
+from mlxserve.core.errors import ServeError
 from mlxserve.core.events import (
-    Choice,
+    CallDelta,
+    CallStarted,
     Delta,
     Done,
     Event,
@@ -15,124 +18,151 @@ from mlxserve.core.events import (
     FinishReason,
     Logprob,
     Started,
+    Thought,
 )
 from mlxserve.core.request import Request
 
-Json = dict[str, Any]
+
+@dataclass
+class _Choice:
+    text: list[str] = field(default_factory=list)
+    thoughts: list[str] = field(default_factory=list)
+    # Each call's id and name, and the pieces of its arguments.
+    calls: list[tuple[str, str, list[str]]] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    reason: FinishReason | None = None
 
 
-class Replies(ABC):
-    """Writes one request's reply. The two routes differ only in the shape of a choice."""
+class Replies(Writer):
+    """The two routes differ only in the shape of a choice."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
+    last_frame = b"data: [DONE]\n\n"
 
     def __init__(self, model: str, request: Request, with_usage: bool = False) -> None:
-        self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
+        self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
         self._with_logprobs = request.logprobs is not None
         self._with_usage = with_usage
-        self._open = set(range(len(request.prompts) * request.n))
+        self._choices = [_Choice() for _ in range(len(request.prompts) * request.n)]
+        self._open = set(range(len(self._choices)))
+        self._introduced: set[int] = set()
+        self._characters: Counter[int] = Counter()
         self._last: Json = {}
+        self._totals: Json = {}
 
-    def whole(self, choices: list[Choice], done: Done) -> Json:
-        listed = [
-            self._choice(index, self._whole_text("".join(each.pieces)), each.logprobs, each.reason)
-            for index, each in enumerate(choices)
-        ]
-        return self._head | {"object": self.whole_object, "choices": listed} | _totals(done)
-
-    def chunks(self, event: Event) -> list[Json]:
+    def take(self, event: Event) -> list[Json]:
         match event:
             case Started():
                 # The official client counts twice any log-probability in a choice's first chunk.
-                return [self._chunk(index, "", [], None) for index in sorted(self._open)]
+                return [self._chunk(index, {}) for index in sorted(self._open)]
             case Delta(index, text, logprobs):
-                return [self._chunk(index, text, logprobs, None)]
+                self._choices[index].text.append(text)
+                self._choices[index].logprobs += logprobs
+                return [self._chunk(index, {"content": text} if text else {}, logprobs)]
+            case Thought(index, text):
+                self._choices[index].thoughts.append(text)
+                return [self._chunk(index, {"reasoning_content": text})]
+            case CallStarted(index, name):
+                calls = self._choices[index].calls
+                calls.append((new_id("call_"), name, []))
+                return [self._call_chunk(index, _call(*calls[-1]))]
+            case CallDelta(index, text):
+                self._choices[index].calls[-1][2].append(text)
+                return [self._call_chunk(index, {"function": {"arguments": text}})]
             case Finished(index, reason):
                 # The last one waits for Done, to carry the timings as llama-server's does.
                 self._open.remove(index)
-                self._last = self._chunk(index, "", [], reason)
+                self._choices[index].reason = reason
+                self._last = self._chunk(index, {}, reason=reason)
                 return [self._last] if self._open else []
             case Done():
-                totals = _totals(event)
+                self._totals = _totals(event)
                 if not self._with_usage:
-                    return [self._last | {"timings": totals["timings"]}]
-                usage = self._head | {"object": self.chunk_object, "choices": []} | totals
+                    return [self._last | {"timings": self._totals["timings"]}]
+                usage = self._head | {"object": self.chunk_object, "choices": []} | self._totals
                 return [self._last, usage]
             case _:
                 # Some clients ignore SSE comments, so a heartbeat is a chunk that adds nothing.
-                return [self._chunk(min(self._open), "", [], None)]
+                return [self._chunk(min(self._open), {})]
+
+    def failure(self, error: ServeError) -> Json:
+        return error_body(error)
+
+    def whole(self) -> Json:
+        self._characters.clear()
+        listed = [
+            self._choice(index, self._whole_content(each), each.logprobs, each.reason)
+            for index, each in enumerate(self._choices)
+        ]
+        return self._head | {"object": self.whole_object, "choices": listed} | self._totals
+
+    def _call_chunk(self, index: int, call: Json) -> Json:
+        number = len(self._choices[index].calls) - 1
+        return self._chunk(index, {"tool_calls": [{"index": number} | call]})
 
     def _chunk(
-        self, index: int, text: str, logprobs: list[Logprob], reason: FinishReason | None
+        self,
+        index: int,
+        delta: Json,
+        logprobs: list[Logprob] | None = None,
+        reason: FinishReason | None = None,
     ) -> Json:
-        choice = self._choice(index, self._chunk_text(index, text), logprobs or None, reason)
+        if index not in self._introduced:
+            self._introduced.add(index)
+            delta = {"role": "assistant", "content": ""} | delta
+        choice = self._choice(index, self._chunk_content(delta), logprobs or None, reason)
         chunk = self._head | {"object": self.chunk_object, "choices": [choice]}
         return chunk | {"usage": None} if self._with_usage else chunk
 
     def _choice(
-        self, index: int, text: Json, logprobs: list[Logprob] | None, reason: FinishReason | None
+        self, index: int, content: Json, logprobs: list[Logprob] | None, reason: FinishReason | None
     ) -> Json:
         wanted = self._with_logprobs and logprobs is not None
         shown = self._logprobs(index, logprobs or []) if wanted else None
-        return {"index": index, **text, "logprobs": shown, "finish_reason": reason}
+        return {"index": index, **content, "logprobs": shown, "finish_reason": reason}
 
     @abstractmethod
-    def _whole_text(self, text: str) -> Json: ...
+    def _whole_content(self, choice: _Choice) -> Json: ...
 
     @abstractmethod
-    def _chunk_text(self, index: int, text: str) -> Json: ...
+    def _chunk_content(self, delta: Json) -> Json: ...
 
     @abstractmethod
     def _logprobs(self, index: int, logprobs: list[Logprob]) -> Json: ...
 
 
 class ChatReplies(Replies):
-    id_prefix = "chatcmpl"
+    id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def __init__(self, model: str, request: Request, with_usage: bool = False) -> None:
-        super().__init__(model, request, with_usage)
-        self._introduced: set[int] = set()
+    def _whole_content(self, choice: _Choice) -> Json:
+        text = "".join(choice.text)
+        message: Json = {"role": "assistant", "content": text, "refusal": None}
+        if choice.thoughts:
+            message["reasoning_content"] = "".join(choice.thoughts)
+        if choice.calls:
+            message |= {"content": text or None, "tool_calls": [_call(*c) for c in choice.calls]}
+        return {"message": message}
 
-    def _whole_text(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
-
-    def _chunk_text(self, index: int, text: str) -> Json:
-        if index in self._introduced:
-            return {"delta": {"content": text} if text else {}}
-        self._introduced.add(index)
-        return {"delta": {"role": "assistant", "content": text}}
+    def _chunk_content(self, delta: Json) -> Json:
+        return {"delta": delta}
 
     def _logprobs(self, index: int, logprobs: list[Logprob]) -> Json:
-        def entry(each: Logprob) -> Json:
-            return {"token": _token(each), "logprob": each.value, "bytes": list(each.piece)}
-
-        content = [
-            entry(each) | {"top_logprobs": list(map(entry, each.alternatives))} for each in logprobs
-        ]
-        return {"content": content, "refusal": None}
+        return {"content": scored_tokens(logprobs), "refusal": None}
 
 
 class CompletionReplies(Replies):
-    id_prefix = "cmpl"
+    id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, model: str, request: Request, with_usage: bool = False) -> None:
-        super().__init__(model, request, with_usage)
-        self._characters: Counter[int] = Counter()
+    def _whole_content(self, choice: _Choice) -> Json:
+        return {"text": "".join(choice.text)}
 
-    def _whole_text(self, text: str) -> Json:
-        return {"text": text}
-
-    def _chunk_text(self, index: int, text: str) -> Json:
-        return {"text": text}
+    def _chunk_content(self, delta: Json) -> Json:
+        return {"text": delta.get("content", "")}
 
     def _logprobs(self, index: int, logprobs: list[Logprob]) -> Json:
         offsets = []
@@ -151,6 +181,20 @@ class CompletionReplies(Replies):
         }
 
 
+def scored_tokens(logprobs: list[Logprob]) -> list[Json]:
+    def entry(each: Logprob) -> Json:
+        return {"token": _token(each), "logprob": each.value, "bytes": list(each.piece)}
+
+    return [
+        entry(each) | {"top_logprobs": list(map(entry, each.alternatives))} for each in logprobs
+    ]
+
+
+def _call(call_id: str, name: str, arguments: list[str]) -> Json:
+    function = {"name": name, "arguments": "".join(arguments)}
+    return {"id": call_id, "type": "function", "function": function}
+
+
 def _token(logprob: Logprob) -> str:
     return logprob.piece.decode(errors="backslashreplace")
 
@@ -163,6 +207,7 @@ def _totals(done: Done) -> Json:
             "completion_tokens": done.completion_tokens,
             "total_tokens": done.prompt_tokens + done.completion_tokens,
             "prompt_tokens_details": {"cached_tokens": done.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": done.reasoning_tokens},
         },
         "timings": {
             "cache_n": done.cached_tokens,

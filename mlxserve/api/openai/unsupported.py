@@ -4,26 +4,19 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
-from mlxserve.core.errors import Fault, ServeError
+from mlxserve.api.options import unsupported
 
 # Each with the values that ask for nothing, which clients send as a matter of course.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
-    "tools": ([],),
     "functions": ([],),
-    "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
-    "response_format": ({"type": "text"}, {}),
     "modalities": (["text"],),
     "audio": (),
     "web_search_options": (),
-    "reasoning_effort": (),
-    "enable_thinking": (),
     "verbosity": ("medium",),
     "best_of": (1,),
     "echo": (False,),
     # What llama-server, vLLM and mlx-lm add to OpenAI's fields.
-    "add_generation_prompt": (True,),
-    "continue_final_message": (False,),
     "chat_template": (),
     "repeat_last_n": (-1,),
     "repetition_context_size": (),
@@ -35,13 +28,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "use_beam_search": (False,),
     "allowed_token_ids": (),
     "bad_words": ([],),
-    "grammar": ("",),
-    "json_schema": (),
-    "structured_outputs": (),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
-    "guided_grammar": (),
     "typical_p": (1,),
     "mirostat": (0,),
     "dry_multiplier": (0,),
@@ -53,8 +39,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "lora": ([],),
 }
 _PENALTY_WINDOWS = ("repeat_last_n", "repetition_context_size")
-_TEMPLATE_HINT = "; a template's own switches go in `chat_template_kwargs`"
-_HINTS = {"reasoning_effort": _TEMPLATE_HINT, "enable_thinking": _TEMPLATE_HINT}
+_HINTS = {"functions": ": use `tools`", "function_call": ": use `tool_choice`"}
 
 if TYPE_CHECKING:
 
@@ -70,7 +55,3 @@ def refuse_unsupported(body: Refused, penalises_repeats: bool) -> None:
         matters = penalises_repeats or name not in _PENALTY_WINDOWS
         if matters and getattr(body, name) not in (None, *neutral):
             raise unsupported(name, _HINTS.get(name, ""))
-
-
-def unsupported(field: str, detail: str = "") -> ServeError:
-    return ServeError(f"`{field}` is not supported{detail}", Fault.UNSUPPORTED, field)

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Self, cast
 
 import mlx.core as mx
+import numpy as np
 
 from mlxserve.worker.engine.cache import BatchCache, Cache
 from mlxserve.worker.engine.model import Model
@@ -90,10 +91,16 @@ class Batch:
         mx.eval(self.cache.arrays())
         sequence.advance(count)
 
-    def launch(self) -> Flight:
+    @property
+    def guided(self) -> bool:
+        return any(each.guide and each.guide.binding for each in self.sequences)
+
+    def forward(self) -> mx.array:
         media = [sequence.media for sequence in self.sequences]
-        logits = self.cache.forward(self.inputs[:, None], media)[:, -1]
-        self.inputs = sample(self._penalise(logits), self.sequences)
+        return self.cache.forward(self.inputs[:, None], media)[:, -1]
+
+    def launch(self, logits: mx.array) -> Flight:
+        self.inputs = sample(self._restrict(self._penalise(logits)), self.sequences)
         for row, sequence in enumerate(self.sequences):
             sequence.advance(1)
             if sequence in self.penalties:
@@ -102,6 +109,17 @@ class Batch:
         counts = [each.counts for each in self.penalties.values()]
         mx.async_eval(flight.arrays, self.cache.arrays(), counts)
         return flight
+
+    def _restrict(self, logits: mx.array) -> mx.array:
+        masks = [each.guide.mask if each.guide else None for each in self.sequences]
+        if not any(masks):
+            return logits
+        allowed = np.ones(logits.shape, np.bool_)
+        for row, mask in enumerate(masks):
+            if mask:
+                bits = np.frombuffer(mask, np.uint8)
+                allowed[row] = np.unpackbits(bits, count=logits.shape[1], bitorder="little")
+        return mx.where(mx.array(allowed), logits, -mx.inf)  # type: ignore[arg-type]
 
     def _penalise(self, logits: mx.array) -> mx.array:
         for sequence in self.sequences:

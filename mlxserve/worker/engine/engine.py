@@ -3,6 +3,9 @@
 A step launches the next decode before it reads the last one's tokens, so the device works while
 Python does. A sequence that has just ended has therefore been fed its last token already: the
 cache holds only known tokens, and the one extra token that was sampled is dropped.
+
+A grammar must see the last token before the next is drawn. Then only the forward pass is launched
+ahead, and the masks are computed while it runs.
 """
 
 import logging
@@ -11,6 +14,7 @@ from dataclasses import dataclass, field
 
 import mlx.core as mx
 
+from mlxserve.core.errors import ServeError
 from mlxserve.worker.engine import pace
 from mlxserve.worker.engine.batch import NOT_A_NUMBER, Batch, Flight, Sampled
 from mlxserve.worker.engine.cache import BatchCache, SoloCache
@@ -69,7 +73,11 @@ class Engine:
             if not earlier or self._may_run_ahead(earlier):
                 if not earlier:
                     self._prefill(outcome)
-                self._flights = [batch.launch() for batch in self._arrange()]
+                passes = [(batch, batch.forward()) for batch in self._arrange()]
+                if earlier and any(batch.guided for batch, _ in passes):
+                    mx.async_eval([logits for _, logits in passes])
+                    self._read(earlier, outcome)
+                self._flights = [batch.launch(logits) for batch, logits in passes]
             self._read(earlier, outcome)
         except Exception as error:
             log.debug("a step failed", exc_info=True)
@@ -147,7 +155,10 @@ class Engine:
         return batches
 
     def _read(self, flights: list[Flight], outcome: Outcome) -> None:
-        for result in [result for flight in flights for result in flight.read()]:
+        """Empties the list."""
+        results = [result for flight in flights for result in flight.read()]
+        flights.clear()
+        for result in results:
             sequence = result.sequence
             if sequence.finished:
                 continue
@@ -158,9 +169,15 @@ class Engine:
                 outcome.failed.append((sequence, FloatingPointError(cause)))
                 self._drop(sequence)
                 self.prefixes.clear()
-            else:
-                sequence.tokens.append(result.token)
-                outcome.sampled.append(result)
+                continue
+            sequence.tokens.append(result.token)
+            outcome.sampled.append(result)
+            try:
+                if sequence.guide:
+                    sequence.guide.accept(result.token)
+            except ServeError as error:
+                outcome.failed.append((sequence, error))
+                self._drop(sequence)
 
     def _remember(self, sequence: Sequence, with_snapshot: bool) -> None:
         if sequence.computed:

@@ -1,7 +1,7 @@
 """One stream of tokens, as the scheduler sees it."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from mlxserve.core.request import Sampling
 
@@ -22,6 +22,20 @@ class Placement:
     supply: Any
 
 
+class Guide(Protocol):
+    """Says which tokens may come next."""
+
+    # A bit for each token, or None if any may.
+    mask: bytes | None
+
+    @property
+    def binding(self) -> bool:
+        """False once it will never have a mask again."""
+
+    def accept(self, token: int) -> None:
+        """Raises ServeError if it cannot go on."""
+
+
 @dataclass(eq=False, kw_only=True)
 class Sequence:
     # The prompt, then each sampled token once it has been read back from the device.
@@ -31,6 +45,7 @@ class Sequence:
     logit_bias: dict[int, float] = field(default_factory=dict)
     seed: int = 0
     logprobs: int | None = None
+    guide: Guide | None = None
     # Positions in the prompt where a message ends.
     boundaries: list[int] = field(default_factory=list)
     media: list[Placement] = field(default_factory=list)

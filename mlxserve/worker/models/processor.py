@@ -17,7 +17,8 @@ from mlxserve.core.capabilities import placeholder
 from mlxserve.core.errors import ServeError, describe
 from mlxserve.core.parts import Clip, Media, Picture, Sight, Sound, digests
 from mlxserve.worker.models.checkpoint import Checkpoint, loadable
-from mlxserve.worker.prompt.chat import ChatTemplate, kind_of
+from mlxserve.worker.prompt.chat import kind_of
+from mlxserve.worker.prompt.habits import Habits
 
 # What a processor gives: `input_ids`, `pixel_values` and whatever else its family needs.
 Inputs = dict[str, Any]
@@ -90,7 +91,7 @@ class Processor:
         native = self.smolvlm_video or "video" in self.markers
         return Sight(*_largest_picture(self._inner.image_processor), native_video=native)
 
-    def learn(self, kind: str, template: ChatTemplate) -> None:
+    def learn(self, kind: str, template: Habits) -> None:
         """Find how it takes "image" or "audio", by trying it on a sample."""
         self._find_marker(kind, template)
         if kind == "image" and self._qwen_video:
@@ -129,7 +130,7 @@ class Processor:
         text = tokenizer.decode(own.tolist(), clean_up_tokenization_spaces=False)
         return Shape(key, text, slots - slots[0])
 
-    def _find_marker(self, kind: str, template: ChatTemplate) -> Shape:
+    def _find_marker(self, kind: str, template: Habits) -> Shape:
         """Keep the first candidate that the processor expands, and give what it made of it."""
         token = getattr(self._inner, f"{kind}_token", None)
         start, end = "<|vision_start|>", "<|vision_end|>"

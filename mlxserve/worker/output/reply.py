@@ -8,13 +8,24 @@ from dataclasses import dataclass
 
 import msgspec
 
-from mlxserve.core.events import Delta, Done, Event, Finished, FinishReason, Logprob, Started
+from mlxserve.core.events import (
+    Delta,
+    Done,
+    Event,
+    Finished,
+    FinishReason,
+    Logprob,
+    Output,
+    Started,
+)
 from mlxserve.core.parts import Clip
 from mlxserve.core.request import Request, Sampling
 from mlxserve.worker.engine.batch import Sampled
 from mlxserve.worker.engine.sequence import Sequence
-from mlxserve.worker.output.text import TextStream
-from mlxserve.worker.prompt.prompter import Prompter
+from mlxserve.worker.grammar.guide import Guides
+from mlxserve.worker.output.parser import Parser
+from mlxserve.worker.output.text import Characters, Stops
+from mlxserve.worker.prompt.prompter import PreparedPrompt, Prompter
 
 # JSON has no infinity. OpenAI reports an impossible token as this.
 _LOWEST_LOGPROB = -9999.0
@@ -23,21 +34,52 @@ _LOWEST_LOGPROB = -9999.0
 @dataclass
 class _Choice:
     index: int
-    text: TextStream
+    characters: Characters
+    parser: Parser
+    stops: Stops
     end_tokens: frozenset[int]
+    # With `ignore_eos` an end token adds no text, and the reply goes on.
+    may_end: bool
+
+    def read(self, piece: bytes, last: bool, cut: bool) -> list[Output]:
+        """Stop strings are looked for in the answer, and not in the reasoning or in a call."""
+        events: list[Output] = []
+        for event in self.parser.feed(self.characters.feed(piece, last), last, cut):
+            is_text = isinstance(event, Delta)
+            events += self._release(event.text if isinstance(event, Delta) else "", not is_text)
+            if self.stops.found:
+                return events
+            events += [] if is_text else [event]
+        return events + self._release("", final=True) if last else events
+
+    def _release(self, text: str, final: bool) -> list[Output]:
+        safe = self.stops.feed(text, final)
+        return [Delta(self.index, safe)] if safe else []
 
 
 class Reply:
     def __init__(
-        self, request: Request, pixels: dict[bytes, bytes], prompter: Prompter, defaults: Sampling
+        self,
+        request: Request,
+        prompts: list[PreparedPrompt],
+        prompter: Prompter,
+        guides: Guides,
+        defaults: Sampling,
     ) -> None:
         self._request = request
         self._tokenizer = tokenizer = prompter.tokenizer
         self._choices: dict[Sequence, _Choice] = {}
+        self._reasoning_tokens = 0
         prompter.check_tokens(list(request.logit_bias), "logit_bias")
         sampling = msgspec.structs.replace(defaults, **request.sampling)
-        for prompt in (prompter.prepare(each, pixels) for each in request.prompts):
+        constraint = request.constraint
+        for prompt in prompts:
             room = prompter.context_length - len(prompt.tokens)
+            guide = guides.make(
+                prompt.markup, constraint, prompt.thinking_budget, prompt.end_tokens
+            )
+            has_grammar = bool(guide and guide.has_grammar)
+            drop_space = prompt.opens_text and tokenizer.adds_leading_space and not constraint
             for number in range(request.n):
                 sequence = Sequence(
                     tokens=list(prompt.tokens),
@@ -48,9 +90,17 @@ class Reply:
                     logit_bias=request.logit_bias,
                     seed=_choice_seed(request.seed, number),
                     logprobs=request.logprobs,
+                    guide=guide and guide.copy(),
                 )
-                text = TextStream(request.stop, prompt.opens_text and tokenizer.adds_leading_space)
-                self._choices[sequence] = _Choice(len(self._choices), text, prompt.end_tokens)
+                index = len(self._choices)
+                self._choices[sequence] = _Choice(
+                    index=index,
+                    characters=Characters(drop_space),
+                    parser=Parser(prompt.markup, index, has_grammar),
+                    stops=Stops(request.stop),
+                    end_tokens=prompt.end_tokens,
+                    may_end=has_grammar or not request.ignore_eos,
+                )
         self.sequences = list(self._choices)
         self._open = len(self.sequences)
 
@@ -63,7 +113,7 @@ class Reply:
         return not self._open
 
     def started(self) -> Started:
-        return Started([clip.times for clip in self._request.parts(Clip)])
+        return Started(self.prompt_tokens, [clip.times for clip in self._request.parts(Clip)])
 
     def cancel(self) -> None:
         for sequence in self.sequences:
@@ -73,17 +123,23 @@ class Reply:
         sequence = sampled.sequence
         choice = self._choices[sequence]
         is_end = sampled.token in choice.end_tokens
-        ended = is_end and not self._request.ignore_eos
-        last = ended or sequence.generated >= sequence.max_tokens
-        text = choice.text.feed(b"" if is_end else self._tokenizer.piece(sampled.token), last)
-        logprobs = [] if ended else self._logprobs(sampled)
+        ended = is_end and choice.may_end
+        cut = not ended and sequence.generated >= sequence.max_tokens
+        piece = b"" if is_end else self._tokenizer.piece(sampled.token)
+        self._reasoning_tokens += choice.parser.thinking
+        events: list[Event] = [*choice.read(piece, ended or cut, cut)]
+        if logprobs := [] if ended else self._logprobs(sampled):
+            said = events.pop() if events and isinstance(events[-1], Delta) else None
+            events.append(
+                Delta(choice.index, said.text if isinstance(said, Delta) else "", logprobs)
+            )
 
-        events: list[Event] = [Delta(choice.index, text, logprobs)] if text or logprobs else []
-        if last or choice.text.stopped:
+        whole = ended or choice.stops.found or choice.parser.satisfied
+        if whole or cut:
             sequence.finished = True
             self._open -= 1
-            reason: FinishReason = "stop" if ended or choice.text.stopped else "length"
-            events.append(Finished(choice.index, reason))
+            reason: FinishReason = "tool_calls" if choice.parser.calls else "stop"
+            events.append(Finished(choice.index, reason if whole else "length", choice.stops.found))
             if self.complete:
                 events.append(self._done())
         return events
@@ -108,6 +164,7 @@ class Reply:
             completion_tokens=sum(each.generated for each in self.sequences),
             prompt_seconds=prefilled - began,
             completion_seconds=time.perf_counter() - min(each.prefilled_at for each in firsts),
+            reasoning_tokens=self._reasoning_tokens,
         )
 
 

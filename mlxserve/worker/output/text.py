@@ -3,25 +3,35 @@
 import codecs
 
 
-class TextStream:
-    """Holds back half a character, and whatever might yet become a stop string."""
+class Characters:
+    """Holds back half a character."""
 
-    def __init__(self, stops: list[str], drop_leading_space: bool = False) -> None:
-        self._stops = stops
+    def __init__(self, drop_leading_space: bool = False) -> None:
         self._drop_space = drop_leading_space
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._held = ""
-        self.stopped = False
 
     def feed(self, piece: bytes, final: bool = False) -> str:
         if self._drop_space and piece:
             piece, self._drop_space = piece.removeprefix(b" "), False
-        text = self._held + self._decoder.decode(piece, final)
+        return self._decoder.decode(piece, final)
+
+
+class Stops:
+    """Holds back whatever might yet become a stop string."""
+
+    def __init__(self, stops: list[str]) -> None:
+        self._stops = stops
+        self._held = ""
+        self.found: str | None = None
+
+    def feed(self, text: str, final: bool = False) -> str:
+        text, self._held = self._held + text, ""
         # The match that ends first wins, so that how the text was split makes no difference.
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
         if matches:
-            self.stopped = True
-            return text[: min(matches)[1]]
+            end, start = min(matches)
+            self.found = text[start:end]
+            return text[:start]
         safe = len(text) if final else self._first_possible_stop(text)
         self._held = text[safe:]
         return text[:safe]

@@ -15,6 +15,8 @@ from mlxserve.core.settings import Settings
 from mlxserve.worker.engine.sequence import Placement
 from mlxserve.worker.models.checkpoint import Checkpoint
 from mlxserve.worker.models.processor import Processor
+from mlxserve.worker.output.parser import Markup
+from mlxserve.worker.prompt import reasoning
 from mlxserve.worker.prompt.chat import ChatTemplate
 from mlxserve.worker.prompt.clips import spell_out
 from mlxserve.worker.prompt.infill import infill_tokens
@@ -37,6 +39,8 @@ class PreparedPrompt:
     # Whether the reply opens a text of its own, or continues the prompt's.
     opens_text: bool
     media: list[Placement]
+    markup: Markup
+    thinking_budget: int | None
 
 
 class Prompter:
@@ -51,7 +55,8 @@ class Prompter:
         limits = [limit for limit in (stated, settings.context_length) if limit]
         self.context_length = min(limits, default=_FALLBACK_CONTEXT)
         self._context_can_grow = self.context_length != stated
-        self._template = ChatTemplate(tokenizer)
+        self._template = ChatTemplate(tokenizer, settings.tool_format)
+        self.habits = self._template.habits
         self.processor: Processor | None = None
         self.lacks = lacks(checkpoint.folder, checkpoint.config)
         if kinds := {"image", "audio"} - self.lacks.keys():
@@ -62,28 +67,26 @@ class Prompter:
         for kind in sorted(kinds):
             try:
                 processor = self.processor or Processor(checkpoint, trusted)
-                processor.learn(kind, self._template)
+                processor.learn(kind, self.habits)
                 self.processor = processor
             except Exception as error:
                 log.debug("the processor failed", exc_info=True)
                 self.lacks[kind] = f"its processor does not work here ({describe(error, 200)})"
 
     def render(self, prompt: ChatPrompt) -> tuple[str, list[Media]]:
-        """The text, with a marker for each picture, clip or sound, and those in their order."""
         if self.processor is None:
-            return self._template.render(prompt, {}), []
+            return self._template.render(prompt, {})
         smolvlm, tells_time = self.processor.smolvlm_video, self.processor.tells_time
         messages = [
             replace(message, parts=spell_out(message.parts, smolvlm, tells_time))
             for message in prompt.messages
         ]
-        shown = [part for each in messages for part in each.parts if isinstance(part, Media)]
-        text = self._template.render(replace(prompt, messages=messages), self.processor.markers)
-        return text, shown
+        return self._template.render(replace(prompt, messages=messages), self.processor.markers)
 
     def prepare(self, prompt: Prompt, pixels: Mapping[bytes, bytes]) -> PreparedPrompt:
         end_tokens = self._end_tokens
         media: list[Placement] = []
+        markup, budget = Markup(), None
         match prompt:
             case ChatPrompt():
                 text, shown = self.render(prompt)
@@ -91,6 +94,10 @@ class Prompter:
                     tokens, media = place(text, shown, pixels, self.processor, self.tokenizer)
                 else:
                     tokens = self.tokenizer.encode(text)
+                markup = self._markup(prompt, text)
+                budget = reasoning.budget(prompt.reasoning, self.habits)
+                found = map(self.tokenizer.find, self.habits.format.endings)
+                end_tokens |= {token for token in found if token is not None}
             case TextPrompt(text, suffix) if suffix:
                 tokens, endings = infill_tokens(text, suffix, self.tokenizer)
                 end_tokens |= endings
@@ -98,9 +105,25 @@ class Prompter:
                 tokens = self._encode_raw(text)
             case TokenPrompt():
                 tokens = prompt.tokens
-        is_chat = isinstance(prompt, ChatPrompt)
-        self._check(tokens, "messages" if is_chat else "prompt", media)
-        return PreparedPrompt(tokens, self._boundaries(tokens), end_tokens, is_chat, media)
+        self._check(tokens, "messages" if isinstance(prompt, ChatPrompt) else "prompt", media)
+        opens_text = isinstance(prompt, ChatPrompt) and not prompt.continues
+        boundaries = self._boundaries(tokens)
+        return PreparedPrompt(tokens, boundaries, end_tokens, opens_text, media, markup, budget)
+
+    def _markup(self, prompt: ChatPrompt, text: str) -> Markup:
+        thinking, end = self.habits.thinking, text[-200:].rstrip()
+        over = prompt.continues or bool(thinking and end.endswith(thinking.closer))
+        tools = prompt.tools
+        if tools.choice == "required" and not self.habits.lists_tools:
+            # A model that never learnt to call does not know when to stop, and repeats itself.
+            tools = replace(tools, parallel=False)
+        return Markup(
+            thinking=thinking,
+            thinking_open=bool(thinking and end.endswith(thinking.opener)) and not over,
+            thinking_over=over,
+            format=self.habits.format if prompt.tools.offered else None,
+            tools=tools,
+        )
 
     def check_tokens(self, tokens: list[int], field: str) -> None:
         """The device checks no bounds, so a stray id would read or write other memory."""
@@ -126,8 +149,10 @@ class Prompter:
             advice = " or raise --context-length" if self._context_can_grow else ""
             if taken := sum(each.end - each.start for each in media):
                 advice += f". Media takes {taken} of them: lower `max_frames`, or use low `detail`"
+            # Agents know when to compact by these very words: Anthropic's, and then OpenAI's.
             raise ServeError(
-                f"the prompt has {len(tokens)} tokens, but this model's maximum context length is "
+                f"prompt is too long: {len(tokens)} tokens > {self.context_length - 1} maximum. "
+                "This model's maximum context length is "
                 f"{self.context_length} tokens, reply included: shorten it{advice}",
                 Fault.CONTEXT_EXCEEDED,
                 field,

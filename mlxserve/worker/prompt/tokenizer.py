@@ -15,6 +15,8 @@ from mlxserve.core.errors import describe
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
+# A character that merges with no other.
+_LEAD = "\x02"
 _VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken", "tekken.json")
 
 
@@ -70,6 +72,10 @@ class Tokenizer:
 
     def encode(self, text: str, add_special: bool = False) -> list[int]:
         return list(self._inner.encode(text, add_special_tokens=add_special, verbose=False))
+
+    def encode_within(self, text: str) -> list[int]:
+        """As in the middle of a text, where SentencePiece puts no space before it."""
+        return self.encode(_LEAD + text)[len(self.encode(_LEAD)) :]
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._inner.decode(tokens, clean_up_tokenization_spaces=False))

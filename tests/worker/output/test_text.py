@@ -3,14 +3,15 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlxserve.worker.output.text import TextStream
+from mlxserve.worker.output.text import Characters, Stops
 
 
 def streamed(pieces, stops):
-    stream, sent = TextStream(stops), []
+    characters, stream, sent = Characters(), Stops(stops), []
     for number, piece in enumerate(pieces, start=1):
-        sent.append(stream.feed(piece, final=number == len(pieces)))
-        if stream.stopped:
+        final = number == len(pieces)
+        sent.append(stream.feed(characters.feed(piece, final), final))
+        if stream.found:
             break
     return sent
 
@@ -36,7 +37,7 @@ def test_a_character_that_is_cut_off_shows_as_one_replacement():
 
 
 def test_only_the_first_space_is_dropped():
-    stream = TextStream([], drop_leading_space=True)
+    stream = Characters(drop_leading_space=True)
     assert [stream.feed(piece) for piece in (b"", b" a", b" b")] == ["", "a", " b"]
 
 

@@ -1,0 +1,129 @@
+"""The neutral Events as Anthropic's message, whole or as its events."""
+
+import msgspec
+
+from mlxserve.api.answer import Json, Writer, new_id
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.events import (
+    CallDelta,
+    CallStarted,
+    Delta,
+    Done,
+    Event,
+    Finished,
+    Started,
+    Thought,
+)
+
+_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+_ERRORS = {
+    Fault.MODEL_NOT_FOUND: "not_found_error",
+    Fault.BROKEN_CHECKPOINT: "api_error",
+    Fault.INTERNAL: "api_error",
+    Fault.UNAVAILABLE: "overloaded_error",
+}
+# Clients drop a thinking block that has none, and would not send it back.
+_SIGNATURE = "mlxserve"
+
+
+def error_body(error: ServeError) -> Json:
+    kind = _ERRORS.get(error.fault, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": error.message}}
+
+
+class MessageWriter(Writer):
+    def __init__(self, model: str) -> None:
+        self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
+        self._blocks: list[Json] = []
+        self._open: Json | None = None
+        self._pieces: list[str] = []
+        self._ending: Json = {"stop_reason": None, "stop_sequence": None}
+        self._usage: Json = {}
+
+    def take(self, event: Event) -> list[Json]:
+        chunks = []
+        if not self._usage:
+            self._usage = _usage(event.prompt_tokens if isinstance(event, Started) else 0, 0, 0)
+            chunks.append({"type": "message_start", "message": self.whole()})
+        return chunks + self._translate(event)
+
+    def failure(self, error: ServeError) -> Json:
+        return error_body(error)
+
+    def whole(self) -> Json:
+        return self._head | {"content": list(self._blocks), "usage": self._usage} | self._ending
+
+    def _translate(self, event: Event) -> list[Json]:
+        match event:
+            case Delta(_, text):
+                return self._extend({"type": "text", "text": ""}, text)
+            case Thought(_, text):
+                return self._extend({"type": "thinking", "thinking": "", "signature": ""}, text)
+            case CallStarted(_, name):
+                block = {"type": "tool_use", "id": new_id("toolu_"), "name": name, "input": {}}
+                return self._begin(block)
+            case CallDelta(_, text):
+                return [self._delta("input_json_delta", "partial_json", text)]
+            case Finished(_, reason, stop):
+                why = "stop_sequence" if stop and reason == "stop" else _REASONS[reason]
+                self._ending = {
+                    "stop_reason": why,
+                    "stop_sequence": stop if reason == "stop" else None,
+                }
+                return self._close()
+            case Done():
+                self._usage = _usage(
+                    event.prompt_tokens, event.cached_tokens, event.completion_tokens
+                )
+                ending = {"type": "message_delta", "delta": self._ending, "usage": self._usage}
+                return [ending, {"type": "message_stop"}]
+            case _:
+                return [{"type": "ping"}]
+
+    def _extend(self, empty: Json, text: str) -> list[Json]:
+        kind = empty["type"]
+        chunks = [] if self._open and self._open["type"] == kind else self._begin(empty)
+        return [*chunks, self._delta(f"{kind}_delta", kind, text)]
+
+    def _begin(self, block: Json) -> list[Json]:
+        chunks = self._close()
+        self._open = block
+        return [*chunks, self._about("start") | {"content_block": block}]
+
+    def _delta(self, kind: str, key: str, text: str) -> Json:
+        self._pieces.append(text)
+        return self._about("delta") | {"delta": {"type": kind, key: text}}
+
+    def _close(self) -> list[Json]:
+        if self._open is None:
+            return []
+        text, kind, chunks = "".join(self._pieces), self._open["type"], []
+        content: Json = {"input": _input(text)} if kind == "tool_use" else {kind: text}
+        if kind == "thinking":
+            content["signature"] = _SIGNATURE
+            chunks.append(self._delta("signature_delta", "signature", _SIGNATURE))
+        chunks.append(self._about("stop"))
+        self._blocks.append(self._open | content)
+        self._open, self._pieces = None, []
+        return chunks
+
+    def _about(self, stage: str) -> Json:
+        return {"type": f"content_block_{stage}", "index": len(self._blocks)}
+
+
+def _input(arguments: str) -> Json:
+    """Arguments that were cut off are no object."""
+    try:
+        return msgspec.json.decode(arguments, type=Json)
+    except msgspec.DecodeError:
+        return {}
+
+
+def _usage(prompt: int, cached: int, output: int) -> Json:
+    """The three counts of input add up to the prompt."""
+    return {
+        "input_tokens": prompt - cached,
+        "cache_read_input_tokens": cached,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": output,
+    }

@@ -1,0 +1,88 @@
+"""What the dialects' bodies have in common."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.parts import Part
+from mlxserve.core.request import Constraint, Tool, Tools
+
+# llama-server's clients say "no limit" with -1.
+Limit = Annotated[int, Meta(ge=-1, lt=2**31)]
+Count = Annotated[int, Meta(ge=1, lt=2**31)]
+Share = Annotated[float, Meta(ge=0, le=1)]
+Temperature = Annotated[float, Meta(ge=0, le=2)]
+Alternatives = Annotated[int, Meta(ge=0, le=20)]
+Choice = Literal["auto", "none", "required"]
+Schema = dict[str, Any]
+
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+
+
+def unsupported(field: str, detail: str = "") -> ServeError:
+    return ServeError(f"`{field}` is not supported{detail}", Fault.UNSUPPORTED, field)
+
+
+def required(field: str) -> ServeError:
+    return ServeError(f"`{field}` is required", field=field)
+
+
+def given(**values: float | None) -> dict[str, int | float]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def tool(
+    where: str,
+    name: str | None,
+    description: str | None,
+    schema: Schema | None,
+    strict: bool | None,
+    deferred: bool = False,
+) -> Tool:
+    """`where` is the field of its schema."""
+    if not _TOOL_NAME.fullmatch(name := name or ""):
+        field = where.rpartition(".")[0] + ".name"
+        message = f"`{field}` must be 1 to 128 letters, digits or `_.:/-`, not {name[:200]!r}"
+        raise ServeError(message, field=field)
+    schema = schema or {"type": "object", "properties": {}}
+    if str(schema.get("type", "object")).lower() != "object":
+        raise ServeError(f"`{where}` must be the schema of an object", field=where)
+    return Tool(where, name, description or "", schema, bool(strict), deferred)
+
+
+def tools(offered: list[Tool], choice: Choice, only: list[str], parallel: bool | None) -> Tools:
+    names = {each.name: each for each in offered}
+    if twice := [each.name for each in offered if names[each.name] is not each]:
+        raise ServeError(f"`tools` has two named {twice[0]!r}", field="tools")
+    if unknown := [name for name in only if name not in names]:
+        message = f"`tool_choice` names {unknown[0][:200]!r}, which is not among the `tools`"
+        raise ServeError(message, field="tool_choice")
+    if choice == "required" and not offered:
+        message = "`tool_choice` requires a call, but `tools` has none that a model can call"
+        raise ServeError(message, field="tool_choice")
+    return Tools(offered, choice, only, parallel is not False)
+
+
+def json_format(where: str, kind: str, schema: Schema | None, field: str) -> Constraint | None:
+    """`field` is where the schema is, within `where`."""
+    match kind:
+        case "text":
+            return None
+        case "json_object":
+            return Constraint(where, "json", schema or {"type": "object"})
+        case "json_schema" if schema is None:
+            raise required(f"{where}.{field}")
+        case "json_schema":
+            return Constraint(f"{where}.{field}", "json", schema)
+    raise unsupported(f"{where}.type", f" as {kind[:200]!r}")
+
+
+def paragraphs(parts: list[Part]) -> list[Part]:
+    """Blocks of text are each a whole, and must not run together."""
+    spaced: list[Part] = []
+    for part in filter(None, parts):
+        follows_text = spaced and isinstance(spaced[-1], str) and isinstance(part, str)
+        spaced += ["\n\n", part] if follows_text else [part]
+    return spaced

@@ -1,0 +1,66 @@
+"""/v1/responses."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+from starlette.types import ASGIApp
+
+from mlxserve.api.answer import Json, answer
+from mlxserve.api.http import Call, decode, json_response
+from mlxserve.api.responses.bodies import ResponsesBody
+from mlxserve.api.responses.replies import ResponseWriter
+from mlxserve.api.responses.store import Store
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.events import Event, Heartbeat
+from mlxserve.router.router import Router
+
+
+async def create(router: Router, call: Call) -> ASGIApp:
+    body, store = decode(call.content, ResponsesBody), _store(call)
+    conversation = store.conversation(body)
+    request = body.request(conversation)
+    entry = await router.find(body.model)
+
+    def keep(response: Json) -> None:
+        if body.store is not False:
+            store.keep(conversation, response)
+
+    events = router.generate(entry, request)
+    if "codex" in call.headers.get("originator", "").lower():
+        events = _overflowing_in_the_stream(events)
+    return await answer(events, ResponseWriter(entry.id, body.echo(), keep), bool(body.stream))
+
+
+async def input_tokens(router: Router, call: Call) -> ASGIApp:
+    body = decode(call.content, ResponsesBody)
+    request = body.request(_store(call).conversation(body))
+    count = await router.count(await router.find(body.model), request)
+    return json_response({"object": "response.input_tokens", "input_tokens": count})
+
+
+async def retrieve(router: Router, call: Call) -> ASGIApp:
+    return json_response(_store(call).response(call.path_params["id"]))
+
+
+async def delete(router: Router, call: Call) -> ASGIApp:
+    _store(call).delete(name := call.path_params["id"])
+    return json_response({"id": name, "object": "response", "deleted": True})
+
+
+def _store(call: Call) -> Store:
+    store: Store = call.app.state.responses
+    return store
+
+
+async def _overflowing_in_the_stream(
+    events: AsyncGenerator[Event, None],
+) -> AsyncGenerator[Event, None]:
+    """Codex takes a 400 for a fault. Only a `response.failed` tells it that its context is full."""
+    try:
+        async with aclosing(events):
+            async for event in events:
+                yield event
+    except ServeError as error:
+        if error.fault is Fault.CONTEXT_EXCEEDED:
+            yield Heartbeat()
+        raise

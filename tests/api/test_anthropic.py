@@ -1,0 +1,138 @@
+import base64
+import io
+import itertools
+import re
+
+import anthropic
+import pytest
+from PIL import Image
+
+from tests.support.server import HELLO
+
+ADAPTIVE = {"type": "adaptive"}
+
+
+def create(server, model, messages=HELLO, **options):
+    return server.anthropic.messages.create(
+        model=model, messages=messages, **{"max_tokens": 50} | options
+    )
+
+
+def count(server, model, messages=HELLO, **options):
+    body = {"model": model, "messages": messages} | options
+    return server.http.post("/v1/messages/count_tokens", json=body).json()["input_tokens"]
+
+
+def text(words):
+    return {"type": "text", "text": words}
+
+
+def test_the_order_of_events(talkers):
+    events = talkers.events("/v1/messages", model="qwen3", messages=HELLO, thinking=ADAPTIVE)
+    names = [each.get("delta", {}).get("type", each["type"]) for each in events]
+    assert [name for name, _ in itertools.groupby(names) if name != "ping"] == [
+        "message_start",
+        *["content_block_start", "thinking_delta", "signature_delta", "content_block_stop"],
+        *["content_block_start", "text_delta", "content_block_stop"],
+        *["message_delta", "message_stop"],
+    ]
+    assert events[0]["message"]["usage"]["input_tokens"] == count(
+        talkers, "qwen3", thinking=ADAPTIVE
+    )
+
+
+def test_a_stop_sequence_is_named(talkers):
+    message = create(talkers, "claude-opus-5", stop_sequences=["x", "STOP"], thinking=ADAPTIVE)
+    assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", "STOP")
+    assert message.content[-1].text == "It is 4. "
+
+
+def test_thinking_is_off_unless_it_is_asked_for(talkers):
+    assert [block.type for block in create(talkers, "qwen3.5").content] == ["text"]
+    budget = {"type": "enabled", "budget_tokens": 1}
+    assert create(talkers, "qwen3.5", thinking=budget).content[0].thinking == "Let m"
+
+
+def test_a_trailing_assistant_message_is_continued(server):
+    begun = [*HELLO, {"role": "assistant", "content": "Once"}]
+    message = create(server, "llama", begun, max_tokens=8, extra_body={"temperature": 0})
+    prompt = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\nOnce"
+    raw = server.complete("llama", prompt, max_tokens=8, temperature=0)
+    assert message.content[0].text == raw.choices[0].text
+    assert count(server, "llama", begun) == raw.usage.prompt_tokens
+
+
+def test_the_billing_line_costs_neither_tokens_nor_the_cache(server):
+    def system(number):
+        return [text(f"x-anthropic-billing-header: cch={number};"), text("Be brief"), text("Go")]
+
+    assert count(server, "llama", system=system(1)) == count(
+        server, "llama", system="Be brief\n\nGo"
+    )
+    create(server, "llama", system=system(1), max_tokens=1)
+    assert create(server, "llama", system=system(2), max_tokens=1).usage.input_tokens == 1
+
+
+def test_a_picture_in_a_tool_result_reaches_the_model(server):
+    def reply(colour):
+        Image.new("RGB", (64, 64), colour).save(file := io.BytesIO(), "PNG")
+        data = base64.b64encode(file.getvalue()).decode()
+        picture = {
+            "type": "image",
+            "source": {"type": "base64", "media_type": "image/png", "data": data},
+        }
+        call = {"type": "tool_use", "id": "a", "name": "look", "input": {}}
+        result = {"type": "tool_result", "tool_use_id": "a", "content": [text("Here"), picture]}
+        turns = [{"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}]
+        message = create(server, "qwen3-vl", HELLO + turns, extra_body={"temperature": 0})
+        return message.content[0].text
+
+    assert reply("red") == reply("red") != reply("blue")
+
+
+def test_a_deferred_tool_costs_nothing_until_it_is_found(talkers):
+    tools = [{"name": "search", "input_schema": {}}, {"type": "web_search_20250305", "name": "web"}]
+    later = {"name": "later", "description": "x" * 500, "input_schema": {}, "defer_loading": True}
+    assert count(talkers, "qwen3", tools=[*tools, later]) == count(
+        talkers, "qwen3", tools=tools[:1]
+    )
+    found = [{"role": "user", "content": [{"type": "tool_reference", "tool_name": "later"}]}]
+    assert count(talkers, "qwen3", found, tools=[later]) > 500
+
+
+def test_a_full_context_is_told_in_the_words_that_claude_code_knows(server):
+    with pytest.raises(anthropic.BadRequestError) as caught:
+        create(server, "reciter", [{"role": "user", "content": "a" * 100}], stream=True)
+    error = caught.value.body["error"]
+    assert re.match(r"prompt is too long: 119 tokens > 63 maximum", error["message"])
+    assert (caught.value.body["type"], error["type"]) == ("error", "invalid_request_error")
+
+
+PDF = {"type": "document", "source": {"type": "base64", "data": "AAAA"}}
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "named"),
+    [
+        ({"model": "nothing"}, 404, "nothing"),
+        ({"messages": []}, 400, "`messages`"),
+        ({"max_tokens": 0}, 400, "`max_tokens`"),
+        ({"tool_choice": {"type": "tool", "name": "fly"}}, 400, "'fly'"),
+        (
+            {"messages": [{"role": "user", "content": [PDF]}]},
+            400,
+            "`messages[0].content[0].source`",
+        ),
+        ({"messages": [{"role": "user", "content": [{"type": "hologram"}]}]}, 400, "hologram"),
+        (
+            {"output_config": {"format": {"type": "json_schema", "schema": {"type": 1}}}},
+            400,
+            "format",
+        ),
+    ],
+)
+def test_errors_have_its_own_shape(talkers, body, status, named):
+    body = {"model": "qwen3", "messages": HELLO, "stream": True} | body
+    response = talkers.http.post("/v1/messages", json=body)
+    assert (response.status_code, response.json()["type"]) == (status, "error")
+    assert named in response.json()["error"]["message"]
