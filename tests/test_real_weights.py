@@ -33,13 +33,16 @@ def hub(smollm):
 def test_a_tool_round_trip_is_the_same_in_every_dialect_streamed_or_not(hub):
     schema = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     tools = [{"name": "get_weather", "description": "The weather in a city", "parameters": schema}]
-    trips = []
-    for dialect, stream in EVERY_WAY:
+
+    def trip(dialect, stream):
         conversation = dialect(hub, SMOLLM, stream, "What is the weather in Paris?", tools, 40)
         asked = conversation.ask(required=True)
         conversation.answer(asked.ids[0], "Sunny, 21 degrees")
         conversation.limit = 10
-        trips.append((asked, conversation.ask()))
+        return asked, conversation.ask()
+
+    with ThreadPoolExecutor(len(EVERY_WAY)) as pool:
+        trips = list(pool.map(trip, *zip(*EVERY_WAY, strict=True)))
     asked, answered = trips[0]
     assert (asked.calls, asked.reason) == ([("get_weather", {"city": "Paris"})], "tool_calls")
     assert answered.text and trips == [trips[0]] * len(EVERY_WAY)

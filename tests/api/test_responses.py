@@ -107,17 +107,13 @@ def test_a_picture_gives_what_it_gives_in_chat_and_is_stored(server):
     assert again.usage.input_tokens_details.cached_tokens >= response.usage.input_tokens - 1
 
 
-def test_a_full_context_is_a_status_and_for_codex_an_event(server):
+def test_a_full_context_has_the_code_that_codex_knows(server):
     body = {"model": "reciter", "input": "a" * 100, "stream": True}
     refused = server.http.post("/v1/responses", json=body)
     assert (refused.status_code, refused.json()["error"]["code"]) == (
         400,
         "context_length_exceeded",
     )
-    failed = server.http.post("/v1/responses", json=body, headers={"originator": "codex_cli_rs"})
-    last = json.loads(failed.text.rpartition("data: ")[2])
-    assert last["type"] == "response.failed"
-    assert last["response"]["error"]["code"] == "context_length_exceeded"
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from mlxserve.api.answer import Json, Writer, new_id
 from mlxserve.api.openai.replies import scored_tokens
 from mlxserve.api.responses.custom import CustomInput
-from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.errors import ServeError
 from mlxserve.core.events import CallDelta, CallStarted, Delta, Done, Event, Finished, Thought
 
 # For each type of item: its id's prefix, the name of its text in events, and the key of that text.
@@ -44,8 +44,8 @@ class ResponseWriter(Writer):
         return chunks + self._translate(event)
 
     def failure(self, error: ServeError) -> Json:
-        code = error.fault if error.fault is Fault.CONTEXT_EXCEEDED else "server_error"
-        self._response |= {"status": "failed", "error": {"code": code, "message": error.message}}
+        problem = {"code": "server_error", "message": error.message}
+        self._response |= {"status": "failed", "error": problem}
         return self._progress("failed")
 
     def whole(self) -> Json:

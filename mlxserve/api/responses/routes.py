@@ -1,8 +1,5 @@
 """/v1/responses."""
 
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-
 from starlette.types import ASGIApp
 
 from mlxserve.api.answer import Json, answer
@@ -10,8 +7,6 @@ from mlxserve.api.http import Call, decode, json_response
 from mlxserve.api.responses.bodies import ResponsesBody
 from mlxserve.api.responses.replies import ResponseWriter
 from mlxserve.api.responses.store import Store
-from mlxserve.core.errors import Fault, ServeError
-from mlxserve.core.events import Event, Heartbeat
 from mlxserve.router.router import Router
 
 
@@ -26,8 +21,6 @@ async def create(router: Router, call: Call) -> ASGIApp:
             store.keep(conversation, response)
 
     events = router.generate(entry, request)
-    if "codex" in call.headers.get("originator", "").lower():
-        events = _overflowing_in_the_stream(events)
     return await answer(events, ResponseWriter(entry.id, body.echo(), keep), bool(body.stream))
 
 
@@ -50,17 +43,3 @@ async def delete(router: Router, call: Call) -> ASGIApp:
 def _store(call: Call) -> Store:
     store: Store = call.app.state.responses
     return store
-
-
-async def _overflowing_in_the_stream(
-    events: AsyncGenerator[Event, None],
-) -> AsyncGenerator[Event, None]:
-    """Codex takes a 400 for a fault. Only a `response.failed` tells it that its context is full."""
-    try:
-        async with aclosing(events):
-            async for event in events:
-                yield event
-    except ServeError as error:
-        if error.fault is Fault.CONTEXT_EXCEEDED:
-            yield Heartbeat()
-        raise
