@@ -6,6 +6,7 @@ import importlib
 import logging
 import os
 import sys
+from collections.abc import Iterable
 from typing import NoReturn
 
 from mlxserve import __version__
@@ -69,6 +70,10 @@ def build_parser() -> argparse.ArgumentParser:
     launch.add_argument("agent", choices=("claude", "codex"))
     launch.epilog = "Whatever follows `--` is passed on to the agent."
 
+    cache = command("cache", "Show or empty the prompts that are cached on disk.")
+    cache.add_argument("action", choices=("info", "clear"))
+    _add_settings(cache, ("cache_dir", "disk_cache_size"))
+
     bench = command("bench", "Measure a server as its clients see it.")
     bench.add_argument("--url", help="an OpenAI-compatible server (default: start our own)")
     bench.add_argument("--pid", type=_count, help="that server's process, to measure its memory")
@@ -92,7 +97,10 @@ def build_parser() -> argparse.ArgumentParser:
     bench.add_argument("--json", action="store_true", help="print JSON, not a table")
 
     for each in (serve, run, transcribe, launch, bench):
-        _add_settings(each, for_server=each is serve)
+        _add_settings(
+            each,
+            [name for name, option in OPTIONS.items() if each is serve or not option.server_only],
+        )
     return parser
 
 
@@ -111,14 +119,13 @@ def _counts(text: str) -> list[int]:
     return [_count(each) for each in text.split(",")]
 
 
-def _add_settings(parser: argparse.ArgumentParser, for_server: bool) -> None:
+def _add_settings(parser: argparse.ArgumentParser, names: Iterable[str]) -> None:
     group = parser.add_argument_group(
         "settings", "Each is also an MLXSERVE_* variable, and a key of the settings file."
     )
     group.add_argument("--config", metavar="FILE", help=f"the settings file ({DEFAULT_FILE})")
-    for name, option in OPTIONS.items():
-        if option.server_only and not for_server:
-            continue
+    for name in names:
+        option = OPTIONS[name]
         flags = [*filter(None, [option.short]), flag_name(name)]
         default = getattr(Settings(), name)
         default = format_size(default) if default and option.metavar == "SIZE" else default

@@ -57,12 +57,30 @@ def resolve_transcriber(settings: Settings) -> Entry | None:
     return entry
 
 
+def with_draft_folders(config: Config) -> Config:
+    """Every draft model's name as its folder, since a worker can neither search nor download."""
+
+    def resolved(values: dict[str, Any]) -> dict[str, Any]:
+        if not values.get("draft_model"):
+            return values
+        try:
+            entry = resolve_model(
+                dataclasses.replace(config.settings(), model=values["draft_model"])
+            )
+        except ServeError as error:
+            raise ServeError(f"--draft-model: {error.message}") from error
+        return values | {"draft_model": str(entry.path)}
+
+    sections = {name: resolved(values) for name, values in config.sections.items()}
+    return Config(resolved(config.given), resolved(config.file), sections)
+
+
 def own_router(config: Config) -> tuple[Router, Entry]:
     """For a command's own model. Whoever types a file or a URL may read it."""
     settings = dataclasses.replace(config.settings(), allow_private_urls=True)
     entry = resolve_model(settings)
     loader = Loader(settings, allowlist=None)
-    return Router(config, loader, entry, resolve_transcriber(settings)), entry
+    return Router(with_draft_folders(config), loader, entry, resolve_transcriber(settings)), entry
 
 
 def _is_whole(snapshot: Path) -> bool:

@@ -10,9 +10,10 @@ import socket
 import uvicorn
 
 from mlxserve.api.app import create_app
-from mlxserve.cli.resolve import resolve_model, resolve_transcriber
+from mlxserve.cli.resolve import resolve_model, resolve_transcriber, with_draft_folders
 from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.prompt_folder import PromptFolder
 from mlxserve.media.allowlist import Allowlist
 from mlxserve.media.loader import Loader
 from mlxserve.router.catalog import Entry
@@ -20,6 +21,8 @@ from mlxserve.router.resident import State
 from mlxserve.router.router import Router
 
 log = logging.getLogger(__name__)
+
+_PRUNE_SECONDS = 3600
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
@@ -35,7 +38,9 @@ def router_for(config: Config, only: Entry | None) -> Router:
     allowlist = Allowlist(settings.video_dir_allowlist)
     for warning in allowlist.warnings:
         log.warning("%s", warning)
-    return Router(config, Loader(settings, allowlist), only, resolve_transcriber(settings))
+    return Router(
+        with_draft_folders(config), Loader(settings, allowlist), only, resolve_transcriber(settings)
+    )
 
 
 def address_of(listener: socket.socket) -> str:
@@ -87,6 +92,8 @@ async def _serve(listener: socket.socket, router: Router) -> None:
     server = Server(router)
     tending = asyncio.create_task(_tend(router, address_of(listener)))
 
+    pruning = asyncio.create_task(_prune(PromptFolder(router.settings)))
+
     def stop_if_failed(task: asyncio.Task[None]) -> None:
         server.should_exit |= not task.cancelled() and task.exception() is not None
 
@@ -97,7 +104,16 @@ async def _serve(listener: socket.socket, router: Router) -> None:
             tending.result()
     finally:
         tending.cancel()
+        pruning.cancel()
         await router.close()
+
+
+async def _prune(folder: PromptFolder) -> None:
+    """Prompts must expire even while no model is writing any."""
+    while True:
+        with contextlib.suppress(OSError):
+            await asyncio.to_thread(folder.prune)
+        await asyncio.sleep(_PRUNE_SECONDS)
 
 
 async def _tend(router: Router, address: str) -> None:
@@ -122,6 +138,9 @@ async def _tend(router: Router, address: str) -> None:
 
 
 async def _start(router: Router, address: str) -> None:
+    if router.settings.disk_cache_size != 0:
+        where = PromptFolder(router.settings).path
+        log.info("Prompts are cached in %s for a week; `mlxserve cache clear` empties it", where)
     if router.only:
         log.info("Serving %s at %s", router.only.id, address)
         try:

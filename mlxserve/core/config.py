@@ -51,6 +51,8 @@ def load_config(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Config:
         file[name] = tuple(
             str(path.parent / Path(each).expanduser()) for each in file[name] if each
         )
+    if "cache_dir" in file:
+        file["cache_dir"] = str(path.parent / Path(file["cache_dir"]).expanduser())
     sections = {
         name.casefold(): _parse_table(section, f'{path}, [models."{name}"]', per_model=True)
         for name, section in models.items()

@@ -69,6 +69,8 @@ class Done(Struct, frozen=True, tag=True):
     prompt_seconds: float
     completion_seconds: float
     reasoning_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
 
 
 Output = Delta | Thought | CallStarted | CallDelta

@@ -120,6 +120,7 @@ class Request(Struct, frozen=True, kw_only=True):
     # How many alternatives to report beside each token's log-probability; None for neither.
     logprobs: int | None = None
     constraint: Constraint | None = None
+    cache_salt: str | None = None
 
     def __post_init__(self) -> None:
         chats = (prompt for prompt in self.prompts if isinstance(prompt, ChatPrompt))

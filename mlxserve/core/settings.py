@@ -71,6 +71,10 @@ def _backlog(text: str) -> float:
     return seconds
 
 
+def _bits(text: str) -> int | None:
+    return int(_one_of("8", "4", "0")(text)) or None
+
+
 def _alias(text: str) -> tuple[str, str]:
     pattern, _, model = (each.strip() for each in text.partition("="))
     if not pattern or not model:
@@ -125,6 +129,13 @@ class Settings:
     memory_limit: int | None = _setting(
         None,
         "the memory that models are fitted into (default: 60% of RAM up to 16 GB, else 66%)",
+        parse_size,
+        "SIZE",
+    )
+    cache_dir: str = _setting("~/.cache/mlxserve", "where the disk cache is kept", str, "DIR")
+    disk_cache_size: int | None = _setting(
+        None,
+        "for cached prompts on disk; 0 for none (default: 10GB, or a tenth of the free space)",
         parse_size,
         "SIZE",
     )
@@ -216,6 +227,23 @@ class Settings:
         "memory for a model's cached prompts; 0 for none (default: from the memory limit)",
         parse_size,
         "SIZE",
+        per_model=True,
+    )
+    speculation: bool = _setting(
+        True,
+        "guess tokens ahead and check them together, where that is faster",
+        _switch,
+        None,
+        per_model=True,
+    )
+    draft_model: str | None = _setting(
+        None, "a small model with the same vocabulary, to guess ahead", str, "MODEL", per_model=True
+    )
+    kv_bits: int | None = _setting(
+        None,
+        "8 or 4: quantize the attention cache, which changes answers (default, or 0: off)",
+        _bits,
+        "BITS",
         per_model=True,
     )
     tool_format: str = _setting(

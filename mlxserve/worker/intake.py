@@ -14,6 +14,9 @@ from mlxserve.worker.models import text
 from mlxserve.worker.models.checkpoint import Checkpoint, inspect
 from mlxserve.worker.output.reply import Reply
 from mlxserve.worker.prompt.prompter import Prompter
+from mlxserve.worker.prompt.tokenizer import Tokenizer
+
+_SAMPLE = "The quick brown fox, 2048 times:\n    return naïve(日本)"
 
 
 def _needs_mlx_vlm(checkpoint: Checkpoint, has_processor: bool) -> bool:
@@ -30,6 +33,21 @@ def _needs_mlx_vlm(checkpoint: Checkpoint, has_processor: bool) -> bool:
     )
 
 
+def _open_draft(settings: Settings, tokenizer: Tokenizer) -> Checkpoint | None:
+    if not settings.draft_model or not settings.speculation:
+        return None
+    draft = inspect(Path(settings.draft_model), settings.trust_remote_code)
+    if not text.has_family(draft):
+        problem = "is no text model that mlx-lm has"
+    elif Tokenizer(draft.folder, settings.trust_remote_code).encode(_SAMPLE) != tokenizer.encode(
+        _SAMPLE
+    ):
+        problem = "has another vocabulary than this model, so its drafts would all be wrong"
+    else:
+        return draft
+    raise ServeError(f"--draft-model {draft.folder} {problem}", Fault.UNSUPPORTED, "model")
+
+
 class Intake:
     """An open checkpoint."""
 
@@ -41,7 +59,9 @@ class Intake:
         self.processor = self._prompter.processor
         self.needs_mlx_vlm = _needs_mlx_vlm(checkpoint, self.processor is not None)
         self.float32 = checkpoint.wants_float32(settings, on_cpu)
-        self.weight_bytes = checkpoint.weight_bytes(self.float32)
+        self.draft = _open_draft(settings, self._prompter.tokenizer)
+        models = [each for each in (checkpoint, self.draft) if each]
+        self.weight_bytes = sum(each.weight_bytes(self.float32) for each in models)
         self.prepared: dict[int, Reply] = {}
         self._attached: defaultdict[int, dict[bytes, bytes]] = defaultdict(dict)
 

@@ -1,6 +1,11 @@
 """A loaded model: feeds requests to its engine, and sends what comes out."""
 
 from mlxserve.core import wire
+from mlxserve.core.prompt_folder import PromptFolder
+from mlxserve.worker.disk.identity import identity
+from mlxserve.worker.disk.shelf import Shelf
+from mlxserve.worker.disk.tier import DiskTier
+from mlxserve.worker.engine.decoder import Decoder
 from mlxserve.worker.engine.engine import Engine
 from mlxserve.worker.engine.model import Model
 from mlxserve.worker.engine.sequence import Sequence
@@ -26,6 +31,15 @@ def _load(intake: Intake, feature_bytes: int) -> Model:
     return VisionModel(checkpoint, intake.float32, trusted, intake.processor, feature_bytes)
 
 
+def _disk(intake: Intake, device: Device) -> DiskTier | None:
+    settings = intake.settings
+    if settings.disk_cache_size == 0:
+        return None
+    folders = [each.folder for each in (intake.checkpoint, intake.draft) if each]
+    details = intake.float32, intake.needs_mlx_vlm, settings.kv_bits, device.name
+    return DiskTier(Shelf(PromptFolder(settings), identity(folders, *details)))
+
+
 class Service:
     def __init__(self, intake: Intake, device: Device, link: Link) -> None:
         settings = intake.settings
@@ -34,9 +48,22 @@ class Service:
         if prefix_bytes is None:
             prefix_bytes = min(spare // 2, settings.memory_bytes // 4)
         feature_bytes = prefix_bytes // _FEATURE_SHARE if intake.processor else 0
-        model = _load(intake, feature_bytes)
+        decoder = Decoder(
+            _load(intake, feature_bytes),
+            settings.kv_bits,
+            settings.speculation,
+            TextModel(intake.draft, intake.float32, settings.trust_remote_code)
+            if intake.draft
+            else None,
+        )
         device.settle(settings.memory_bytes, settings.wired_limit)
-        self.engine = Engine(model, settings.max_batch, spare // 2, prefix_bytes - feature_bytes)
+        self.engine = Engine(
+            decoder,
+            settings.max_batch,
+            spare // 2,
+            prefix_bytes - feature_bytes,
+            _disk(intake, device),
+        )
         self._intake = intake
         self._device = device
         self._link = link
@@ -50,6 +77,11 @@ class Service:
     @property
     def busy(self) -> bool:
         return self.engine.busy
+
+    def close(self) -> None:
+        for channel in list(self._replies):
+            self._close(channel)
+        self.engine.close()
 
     def obey(self, channel: int, command: wire.Command) -> None:
         if isinstance(command, wire.Start):
@@ -90,7 +122,7 @@ class Service:
     def _stats(self) -> wire.Stats:
         return wire.Stats(
             running=len(self.engine.scheduler.running),
-            waiting=len(self.engine.scheduler.waiting),
+            waiting=self.engine.waiting,
             prefix_cache_bytes=self.engine.prefixes.bytes,
             peak_memory_bytes=self._device.peak_memory(),
         )

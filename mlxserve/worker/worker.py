@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 # How long the engine stays idle before it returns freed buffers to the system.
 _REST_SECONDS = 1.0
-# How long a load or a step may go on once the front has gone.
+# How long a load, a step or a write to the disk cache may go on once the front has gone.
 _EXIT_SECONDS = 2.0
 _FOR_THE_ENGINE = wire.Open | wire.Load | wire.Start | wire.SpeechCommand
 
@@ -48,7 +48,9 @@ class Worker:
                     with self._reporting(message[0]):
                         self._obey(*message)
                 else:
-                    return
+                    break
+            if isinstance(self._service, Service):
+                self._service.close()
         finally:
             self._device.release()
 

@@ -14,6 +14,11 @@ EXAMPLES = {
     "alias": ("claude-* = org/name", (("claude-*", "org/name"),)),
     "response_store_size": ("1MB", 2**20),
     "tool_format": ("GLM", "glm"),
+    "cache_dir": ("/cache", "/cache"),
+    "disk_cache_size": ("1GB", 2**30),
+    "speculation": ("false", False),
+    "draft_model": ("small", "small"),
+    "kv_bits": ("4", 4),
     "host": ("::1", "::1"),
     "port": ("0", 0),
     "models_max": ("2", 2),
@@ -57,7 +62,11 @@ def configured(tmp_path):
 @pytest.mark.parametrize("name", OPTIONS)
 def test_each_setting_is_a_flag_a_variable_and_a_key(configured, name):
     text, value = EXAMPLES[name]
-    flags = [flag_name(name), text] if OPTIONS[name].metavar else [flag_name(name)]
+    flags = (
+        [flag_name(name), text]
+        if OPTIONS[name].metavar
+        else [flag_name(name if value else f"no_{name}")]
+    )
     expected = Settings(**{name: value})
     assert expected != Settings()
     assert configured(*flags).settings() == expected

@@ -1,12 +1,15 @@
 """Drives a real engine step by step, so that a test decides who joins and leaves, and when."""
 
 import functools
+import itertools
 import random
 from collections import defaultdict
 
 from mlxserve.core.request import Sampling
+from mlxserve.worker.engine.decoder import Decoder
 from mlxserve.worker.engine.engine import Engine
 from mlxserve.worker.engine.sequence import Sequence
+from mlxserve.worker.engine.speculation import LOOKUP, Plan
 from mlxserve.worker.models.checkpoint import inspect
 from mlxserve.worker.models.text import TextModel
 from tests.support import reference
@@ -22,13 +25,42 @@ def tokens(count, seed=0):
 
 
 class Rig:
-    def __init__(self, folder, float32=True, max_batch=8, prefix_bytes=2**28, model=None):
+    def __init__(
+        self,
+        folder,
+        float32=True,
+        max_batch=8,
+        prefix_bytes=2**28,
+        model=None,
+        disk=None,
+        widths=(),
+        source=LOOKUP,
+        **options,
+    ):
+        """With `widths`, steps take those in turn, and the clock decides nothing."""
         self.folder = folder
-        self.engine = Engine(model or text_model(folder, float32), max_batch, 2**30, prefix_bytes)
+        decoder = Decoder(model or text_model(folder, float32), speculation=bool(widths), **options)
+        self.engine = Engine(decoder, max_batch, 2**30, prefix_bytes, disk)
+        self.speculator, turns = decoder.speculator, itertools.cycle(widths)
+
+        def plan(rows):
+            room = [each.max_tokens - each.launched if each.generated else 1 for each in rows]
+            width = min(next(turns), *room) if rows else 1
+            return Plan(source, width) if width > 1 else None
+
+        self.speculator.plan = plan
         self.sampled = defaultdict(list)
 
     def add(
-        self, prompt, max_tokens=5, seed=0, logit_bias=None, boundaries=(), media=(), **sampling
+        self,
+        prompt,
+        max_tokens=5,
+        seed=0,
+        logit_bias=None,
+        boundaries=(),
+        media=(),
+        salt=None,
+        **sampling,
     ):
         sequence = Sequence(
             tokens=list(prompt),
@@ -39,6 +71,7 @@ class Rig:
             media=list(media),
             sampling=Sampling(**sampling),
             logprobs=5,
+            salt=salt,
         )
         self.engine.add(sequence)
         return sequence

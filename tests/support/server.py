@@ -20,9 +20,17 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def environment(**changes):
-    """Without the settings of whoever runs the tests."""
+    """Without the settings or the disk cache of whoever runs the tests."""
     kept = {key: value for key, value in os.environ.items() if not key.startswith("MLXSERVE_")}
-    return kept | {"MLXSERVE_CONFIG": os.devnull} | {k: str(v) for k, v in changes.items()}
+    return (
+        kept
+        | {
+            "MLXSERVE_CONFIG": os.devnull,
+            "MLXSERVE_DISK_CACHE_SIZE": "0",
+            "MLXSERVE_CACHE_DIR": os.devnull,
+        }
+        | {k: str(v) for k, v in changes.items()}
+    )
 
 
 def mlxserve(*arguments, stdin="", **variables):

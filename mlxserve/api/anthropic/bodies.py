@@ -63,6 +63,7 @@ class MessagesBody(Struct, kw_only=True):
     thinking: Thinking | None = None
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None
+    cache_salt: str | None = None
     mcp_servers: list[Any] | None = None
 
     def request(self) -> Request:
@@ -93,6 +94,7 @@ class MessagesBody(Struct, kw_only=True):
             max_tokens=self.max_tokens,
             stop=list(filter(None, self.stop_sequences or [])),
             constraint=constraint,
+            cache_salt=self.cache_salt,
         )
 
     def _tools(self) -> Tools:

@@ -71,6 +71,7 @@ class Body(Refused, kw_only=True):
     seed: Annotated[int, Meta(ge=-(2**63))] | None = None
     stop: str | list[str] | None = None
     ignore_eos: bool | None = None
+    cache_salt: str | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | None = None
@@ -98,6 +99,7 @@ class Body(Refused, kw_only=True):
             ignore_eos=bool(self.ignore_eos),
             logprobs=logprobs,
             constraint=self._constraint(),
+            cache_salt=self.cache_salt,
         )
 
     def _constraint(self) -> Constraint | None:

@@ -213,8 +213,8 @@ def _totals(done: Done) -> Json:
             "cache_n": done.cached_tokens,
             **_timing("prompt", computed, done.prompt_seconds),
             **_timing("predicted", done.completion_tokens, done.completion_seconds),
-            "draft_n": 0,
-            "draft_n_accepted": 0,
+            "draft_n": done.drafted_tokens,
+            "draft_n_accepted": done.accepted_tokens,
         },
     }
 

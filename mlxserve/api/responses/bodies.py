@@ -90,6 +90,7 @@ class ResponsesBody(Struct, kw_only=True):
     reasoning: ReasoningOptions | None = None
     metadata: dict[str, str] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    cache_salt: str | None = None
     background: bool | None = None
     conversation: Any = None
     prompt: Any = None
@@ -122,6 +123,7 @@ class ResponsesBody(Struct, kw_only=True):
         return Request(
             prompts=[ChatPrompt([*system, *conversation], switches, self._tools(), reasoning)],
             sampling=options.given(temperature=self.temperature, top_p=self.top_p),
+            cache_salt=self.cache_salt,
             max_tokens=self.max_output_tokens,
             logprobs=self.top_logprobs or 0 if scored else None,
             constraint=options.json_format("text.format", format.type, format.schema, "schema"),

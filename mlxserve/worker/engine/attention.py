@@ -4,9 +4,12 @@ Keys and values are [rows, heads, slots, width]. Each row starts at slot 0 and i
 the slots after its end hold junk, which the mask hides. Row lengths are Python integers, so no
 counter lives in the lazy graph. A sliding window is the same cache: when its buffer is full it
 drops the tokens that have left the window, where full attention would grow.
+
+A buffer may have spare rows after those in use. So a row that joins or leaves costs the copy of one
+row, and taking drafts back costs a subtraction.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Self
 
 import mlx.core as mx
@@ -21,6 +24,7 @@ class Layout:
     def __init__(self, window: int | None) -> None:
         self.window = window
         self.held = [0]
+        self.seats = 1
         self.capacity = 0
         self.offset: int | mx.array = 0
         # Runs of the step's tokens, as (start, end), that also attend forwards among themselves.
@@ -38,15 +42,22 @@ class Layout:
         self.end = longest + count
         if not self.aligned:
             self.slots = mx.array(self.held).reshape(-1, 1, 1, 1) + mx.arange(count)[:, None]
+            self._rows = mx.arange(len(self.held)).reshape(-1, 1, 1)
+            self._places = self.slots.reshape(-1, 1, count)
 
     def write(self, buffer: mx.array | None, new: mx.array) -> mx.array:
         rows, heads, count, width = new.shape
         if buffer is None:
-            buffer = mx.zeros((rows, heads, self.capacity, width), new.dtype)
-        if not self.aligned:
-            return mx.put_along_axis(buffer, self.slots, new, axis=2)
-        buffer[:, :, self.end - count : self.end] = new
+            buffer = mx.zeros((self.seats, heads, self.capacity, width), new.dtype)
+        if self.aligned:
+            buffer[:rows, :, self.end - count : self.end] = new
+        else:
+            buffer[self._rows, mx.arange(heads)[:, None], self._places] = new
         return buffer
+
+    def visible(self, buffer: mx.array | None) -> mx.array:
+        assert buffer is not None
+        return buffer[: len(self.held), :, self.first : self.end]
 
     def mask(self, count: int, as_array: bool, window: int | None) -> mx.array | str | None:
         window = min((size for size in (window, self.window) if size), default=self.end)
@@ -77,6 +88,14 @@ class AttentionCache:
     def offset(self) -> int | mx.array:
         return self._layout.offset
 
+    @property
+    def buffers(self) -> list[mx.array | None]:
+        return [self.keys, self.values]
+
+    @buffers.setter
+    def buffers(self, arrays: list[mx.array | None]) -> None:
+        self.keys, self.values = arrays
+
     def make_mask(
         self, count: int, return_array: bool = False, window_size: int | None = None
     ) -> mx.array | str | None:
@@ -88,74 +107,110 @@ class AttentionCache:
         return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[mx.array, mx.array]:
-        assert self.keys is not None and self.values is not None
-        visible = slice(self._layout.first, self._layout.end)
-        return self.keys[:, :, visible], self.values[:, :, visible]
+        return self._layout.visible(self.keys), self._layout.visible(self.values)
 
 
 class AttentionLayers:
     """The layers that share a window, moved and copied together."""
 
-    def __init__(self, window: int | None) -> None:
+    def __init__(
+        self, window: int | None, kind: Callable[[Layout], AttentionCache] = AttentionCache
+    ) -> None:
         self.layout = Layout(window)
+        self._kind = kind
         self._layers: list[AttentionCache] = []
 
     def add_layer(self) -> AttentionCache:
-        self._layers.append(AttentionCache(self.layout))
+        self._layers.append(self._kind(self.layout))
         return self._layers[-1]
 
     def buffers(self) -> list[mx.array | None]:
         """None stands for a layer that is not written yet, or that borrows another's keys."""
-        return [buffer for layer in self._layers for buffer in (layer.keys, layer.values)]
+        return [buffer for layer in self._layers for buffer in layer.buffers]
+
+    def reserve(self, count: int) -> None:
+        if max(self.layout.held) + count > self.layout.capacity:
+            self._lay_out([(self, row) for row in range(len(self.layout.held))], count)
 
     def begin(self, count: int, offset: int | mx.array, blocks: list[tuple[int, int]]) -> None:
-        if max(self.layout.held) + count > self.layout.capacity:
-            self.gather([(self, range(len(self.layout.held)))], room=count)
+        self.reserve(count)
         self.layout.plan(count, offset)
         self.layout.blocks = blocks
 
-    def advance(self, count: int) -> None:
-        self.layout.held = [held + count for held in self.layout.held]
+    def advance(self, counts: list[int]) -> None:
+        self.layout.held = [sum(pair) for pair in zip(self.layout.held, counts, strict=True)]
 
-    def gather(self, sources: Sequence[tuple[Self, Sequence[int]]], room: int = 1) -> None:
-        """Become these rows of these sources, with room for more tokens."""
-        held = [source.layout.needed(row) for source, rows in sources for row in rows]
-        # A full window would otherwise be laid out again at every step.
-        slack = 0 if self.layout.window is None else GROWTH // 2
-        capacity = -(-(max(held) + room + slack) // GROWTH) * GROWTH
-        parts = [source._take(rows, capacity) for source, rows in sources]
-        self._install([join(each, axis=0) for each in zip(*parts, strict=True)], held, capacity)
+    def gather(self, seats: Sequence[tuple[Self, int]]) -> None:
+        """Become these rows. If the buffers suit them, only those that change seats are copied."""
+        layout = self.layout
+        moving = {seat: pair for seat, pair in enumerate(seats) if pair != (self, seat)}
+        longest = max(source.layout.needed(row) for source, row in seats)
+        suits = layout.seats / 2 < len(seats) <= layout.seats
+        if not suits or not longest < layout.capacity <= 2 * (longest + GROWTH):
+            self._lay_out(seats, 1)
+            return
+        copies = {seat: source.snapshot(row) for seat, (source, row) in moving.items()}
+        # A buffer is written in place only once nothing else is still reading it.
+        mx.eval(list(copies.values()))
+        layout.held = [
+            source.layout.needed(row) if seat in moving else layout.held[seat]
+            for seat, (source, row) in enumerate(seats)
+        ]
+        for seat, arrays in copies.items():
+            _put(self.buffers(), seat, arrays)
 
     def read(self, row: int, start: int, end: int) -> list[mx.array | None]:
         """A copy of some slots. A mere slice would keep the whole batch's buffer alive."""
         return [
-            None if buffer is None else mx.contiguous(buffer[row : row + 1, :, start:end])
-            for buffer in self.buffers()
+            None if each is None else mx.contiguous(each) for each in self._view(row, start, end)
         ]
 
     def snapshot(self, row: int) -> list[mx.array | None]:
-        end = self.layout.held[row]
-        return self.read(row, end - self.layout.needed(row), end)
+        return self.read(row, *self._needed(row))
 
     def restore(self, saved: list[mx.array | None]) -> None:
         """The buffers are exactly full, so the next step moves them before it writes."""
         count = next((buffer.shape[2] for buffer in saved if buffer is not None), 0)
-        self._install(saved, [count], count)
+        self._install(saved, [count], 1, count)
 
-    def _take(self, rows: Sequence[int], capacity: int) -> list[mx.array | None]:
-        layout = self.layout
-        starts = mx.array([layout.held[row] - layout.needed(row) for row in rows])
-        slots = mx.minimum(starts[:, None, None] + mx.arange(capacity), layout.capacity - 1)
-        picked = mx.array(list(rows))[:, None, None]
-        return [
-            None if buffer is None else buffer[picked, mx.arange(buffer.shape[1])[:, None], slots]
-            for buffer in self.buffers()
+    def _lay_out(self, seats: Sequence[tuple[Self, int]], room: int) -> None:
+        held = [source.layout.needed(row) for source, row in seats]
+        # Or else a long row, or a full window, would be laid out again and again.
+        slack = max(held) // 8 if self.layout.window is None else GROWTH // 2
+        capacity = -(-(max(held) + room + slack) // GROWTH) * GROWTH
+        count = len(seats) + len(seats) // 4
+        rows = [source._view(row, *source._needed(row)) for source, row in seats]
+        buffers = [
+            None
+            if each is None
+            else mx.zeros((count, each.shape[1], capacity, each.shape[3]), each.dtype)
+            for each in rows[0]
         ]
+        for seat, arrays in enumerate(rows):
+            _put(buffers, seat, arrays)
+        self._install(buffers, held, count, capacity)
 
-    def _install(self, buffers: list[mx.array | None], held: list[int], capacity: int) -> None:
-        for layer, keys, values in zip(self._layers, buffers[::2], buffers[1::2], strict=True):
-            layer.keys, layer.values = keys, values
-        self.layout.held, self.layout.capacity = held, capacity
+    def _needed(self, row: int) -> tuple[int, int]:
+        end = self.layout.held[row]
+        return end - self.layout.needed(row), end
+
+    def _view(self, row: int, start: int, end: int) -> list[mx.array | None]:
+        buffers = self.buffers()
+        return [None if each is None else each[row : row + 1, :, start:end] for each in buffers]
+
+    def _install(
+        self, buffers: list[mx.array | None], held: list[int], seats: int, capacity: int
+    ) -> None:
+        remaining = iter(buffers)
+        for layer in self._layers:
+            layer.buffers = [next(remaining) for _ in layer.buffers]
+        self.layout.held, self.layout.seats, self.layout.capacity = held, seats, capacity
+
+
+def _put(buffers: list[mx.array | None], seat: int, row: list[mx.array | None]) -> None:
+    for buffer, array in zip(buffers, row, strict=True):
+        if buffer is not None and array is not None:
+            buffer[seat : seat + 1, :, : array.shape[2]] = array
 
 
 def join(parts: Sequence[mx.array | None], axis: int) -> mx.array | None:

@@ -1,64 +1,26 @@
-"""Sequences that share a cache and take their steps together."""
+"""Sequences that share a cache and take their steps together.
 
+A step feeds each row its last token and then its drafts, and draws a token after each. A draft
+stands only if it is the very token that was drawn in its place, so drafts change no answer.
+"""
+
+import itertools
+from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import mlx.core as mx
 import numpy as np
 
-from mlxserve.worker.engine.cache import BatchCache, Cache
-from mlxserve.worker.engine.model import Model
+from mlxserve.worker.engine.cache import Cache
+from mlxserve.worker.engine.flight import Flight, Sampled
 from mlxserve.worker.engine.penalties import Penalties
-from mlxserve.worker.engine.sampler import sample
+from mlxserve.worker.engine.sampler import Draw, sample
 from mlxserve.worker.engine.sequence import Sequence
 
-# Read back in the place of a token.
-NOT_A_NUMBER = -1
-
-
-@dataclass
-class Sampled:
-    sequence: Sequence
-    token: int
-    logprob: float | None = None
-    alternatives: list[tuple[int, float]] = field(default_factory=list)
-
-
-class Flight:
-    """A decode step that has been launched, and whose tokens have not been read."""
-
-    def __init__(self, sequences: list[Sequence], tokens: mx.array, logits: mx.array) -> None:
-        self.sequences = sequences
-        self._scored = [row for row, each in enumerate(sequences) if each.logprobs is not None]
-        # A NaN or an infinity wins any argmax, so the chosen token's logit speaks for the row.
-        sound = mx.isfinite(mx.take_along_axis(logits, tokens[:, None], axis=-1)[:, 0])
-        self.arrays = [mx.where(sound, tokens.astype(mx.int32), NOT_A_NUMBER)]
-        if self._scored:
-            picked = mx.array(self._scored)
-            widest = max(each.logprobs or 0 for each in sequences)
-            self.arrays += _score(logits[picked], tokens[picked], widest)
-
-    def read(self) -> list[Sampled]:
-        """The step's one wait for the device."""
-        tokens, *scores = (cast(list, array.tolist()) for array in self.arrays)  # type: ignore[type-arg]
-        results = [Sampled(*pair) for pair in zip(self.sequences, tokens, strict=True)]
-        for row, ids, values in zip(self._scored, *scores, strict=True):
-            result = results[row]
-            result.logprob = values[0]
-            best = sorted(zip(ids[1:], values[1:], strict=True), key=lambda pair: -pair[1])
-            result.alternatives = best[: result.sequence.logprobs]
-        return results
-
-
-def _score(logits: mx.array, tokens: mx.array, alternatives: int) -> list[mx.array]:
-    """Ids and log-probabilities: the chosen token's, then the likeliest ones' in no order."""
-    logits = logits.astype(mx.float32)
-    ids = tokens[:, None]
-    if alternatives:
-        best = mx.argpartition(-logits, alternatives - 1, axis=-1)[:, :alternatives]
-        ids = mx.concatenate([ids, best], axis=-1)
-    total = mx.logsumexp(logits, axis=-1, keepdims=True)
-    return [ids, mx.take_along_axis(logits, ids, axis=-1) - total]
+# A list of tokens for each row.
+Drafts = list[list[int]]
 
 
 @dataclass(eq=False)
@@ -74,62 +36,132 @@ class Batch:
         return cls([sequence], cache, mx.array(sequence.tokens[-1:], mx.uint32))
 
     @classmethod
-    def gather(cls, model: Model, sources: dict["Batch", list[int]]) -> Self:
-        """A new batch from these rows of others."""
-        cache = BatchCache(model)
-        cache.gather([(cast(BatchCache, batch.cache), rows) for batch, rows in sources.items()])
-        sequences = [batch.sequences[row] for batch, rows in sources.items() for row in rows]
-        inputs = mx.concatenate([batch.inputs[mx.array(rows)] for batch, rows in sources.items()])
-        known = {key: value for batch in sources for key, value in batch.penalties.items()}
-        return cls(sequences, cache, inputs, {key: known[key] for key in sequences if key in known})
-
-    def prefill(self, count: int) -> None:
-        (sequence,) = self.sequences
-        start = sequence.computed
-        self.cache.forward(mx.array([sequence.tokens[start : start + count]]), [sequence.media])
-        # The logits are dropped while still lazy, so the output head never runs.
-        mx.eval(self.cache.arrays())
-        sequence.advance(count)
+    def gather(cls, cache: Any, seats: list[tuple["Batch", int]]) -> Self:
+        """A batch of these rows of others. The cache may be one of theirs, or a new one."""
+        cache.gather([(batch.cache, row) for batch, row in seats])
+        inputs = mx.stack([batch.inputs[row] for batch, row in seats])
+        owners = {batch.sequences[row]: batch for batch, row in seats}
+        known = {each: own.penalties[each] for each, own in owners.items() if each in own.penalties}
+        return cls(list(owners), cache, inputs, known)
 
     @property
     def guided(self) -> bool:
         return any(each.guide and each.guide.binding for each in self.sequences)
+
+    def prefill(self, count: int) -> None:
+        (sequence,) = self.sequences
+        start = sequence.computed
+        self.cache.reserve(sequence.to_prefill + 1)
+        self.cache.forward(mx.array([sequence.tokens[start : start + count]]), [sequence.media])
+        # The logits are dropped while still lazy, so the output head never runs.
+        mx.eval(self.cache.arrays())
+        sequence.advance(count)
 
     def forward(self) -> mx.array:
         media = [sequence.media for sequence in self.sequences]
         return self.cache.forward(self.inputs[:, None], media)[:, -1]
 
     def launch(self, logits: mx.array) -> Flight:
-        self.inputs = sample(self._restrict(self._penalise(logits)), self.sequences)
-        for row, sequence in enumerate(self.sequences):
+        masks = [[each.guide.mask if each.guide else None] for each in self.sequences]
+        flight, self.inputs = self._draw(logits, [[]] * len(masks), masks)
+        for sequence in self.sequences:
             sequence.advance(1)
-            if sequence in self.penalties:
-                self.penalties[sequence].count(self.inputs[row])
-        flight = Flight(self.sequences, self.inputs, logits)
-        counts = [each.counts for each in self.penalties.values()]
-        mx.async_eval(flight.arrays, self.cache.arrays(), counts)
         return flight
 
-    def _restrict(self, logits: mx.array) -> mx.array:
-        masks = [each.guide.mask if each.guide else None for each in self.sequences]
-        if not any(masks):
-            return logits
-        allowed = np.ones(logits.shape, np.bool_)
-        for row, mask in enumerate(masks):
-            if mask:
-                bits = np.frombuffer(mask, np.uint8)
-                allowed[row] = np.unpackbits(bits, count=logits.shape[1], bitorder="little")
-        return mx.where(mx.array(allowed), logits, -mx.inf)  # type: ignore[arg-type]
+    def verify(self, drafts: Drafts, width: int) -> list[Sampled]:
+        """A whole step, read at once: only then is it known how far each row has come."""
+        cache = cast(Any, self.cache)
+        padded = mx.array([each + [0] * (width - 1 - len(each)) for each in drafts], mx.uint32)
+        tokens = mx.concatenate([self.inputs[:, None], padded], axis=1)
+        media = [sequence.media for sequence in self.sequences]
+        cache.mark(width)
+        logits = cache.forward(tokens, media)
+        if self.guided:
+            mx.async_eval(logits)
+        masks: list[list[bytes | None]] = [
+            each.guide.masks_along(own) if each.guide else [None] * (len(own) + 1)
+            for each, own in zip(self.sequences, drafts, strict=True)
+        ]
+        allowed = [own[: len(along) - 1] for own, along in zip(drafts, masks, strict=True)]
+        places = [row * width + at for row, along in enumerate(masks) for at in range(len(along))]
+        logits = logits.flatten(0, 1)
+        logits = logits[mx.array(places)] if len(places) < len(logits) else logits
+        results = iter(self._draw(logits, allowed, masks)[0].read())
 
-    def _penalise(self, logits: mx.array) -> mx.array:
-        for sequence in self.sequences:
-            if not sequence.launched and Penalties.wanted_by(sequence):
+        rows = [_standing(list(itertools.islice(results, len(own) + 1)), own) for own in allowed]
+        cache.rewind([len(row) for row in rows], tokens, media)
+        self.inputs = mx.array([max(row[-1].token, 0) for row in rows], mx.uint32)
+        for sequence, row, own in zip(self.sequences, rows, drafts, strict=True):
+            sequence.advance(len(row))
+            sequence.drafted += len(own)
+            sequence.accepted += len(row) - 1
+            if sequence in self.penalties and len(row) > 1:
+                self.penalties[sequence].count(mx.array(own[: len(row) - 1]))
+        return [each for row in rows for each in row]
+
+    def _draw(
+        self, logits: mx.array, drafts: Drafts, masks: list[list[bytes | None]]
+    ) -> tuple[Flight, mx.array]:
+        """`logits` has a row for each mask."""
+        owners, draws = [], []
+        for sequence, along in zip(self.sequences, masks, strict=True):
+            for ahead in range(len(along)):
+                owners.append(sequence)
+                draws.append(Draw(sequence.sampling, sequence.seed, sequence.launched + ahead))
+        flat = [mask for along in masks for mask in along]
+        tokens = sample(_restrict(self._penalise(logits, drafts), flat), draws)
+        flight = Flight(owners, tokens, logits)
+        counts = [each.counts for each in self.penalties.values()]
+        mx.async_eval(flight.arrays, self.cache.arrays(), counts)
+        return flight, tokens
+
+    def _penalise(self, logits: mx.array, drafts: Drafts) -> mx.array:
+        for row, sequence in enumerate(self.sequences):
+            if sequence in self.penalties:
+                self.penalties[sequence].count(self.inputs[row])
+            elif not sequence.launched and Penalties.wanted_by(sequence):
                 self.penalties[sequence] = Penalties(sequence, logits.shape[-1])
         if not self.penalties:
             return logits
-        return mx.stack(
-            [
-                self.penalties[sequence].apply(row) if sequence in self.penalties else row
-                for sequence, row in zip(self.sequences, logits, strict=True)
-            ]
-        )
+        parts, start = [], 0
+        for sequence, own in zip(self.sequences, drafts, strict=True):
+            part = logits[start : start + len(own) + 1]
+            start += len(part)
+            penalties = self.penalties.get(sequence)
+            parts.append(penalties.apply(part, own) if penalties else part)
+        return mx.concatenate(parts)
+
+
+def regroup(
+    group: list[Sequence], batches: dict[Sequence, Batch], new_cache: Callable[[], Cache]
+) -> Batch:
+    """One batch of these. It takes over the largest cache whose rows are all among them or gone."""
+    members = set(group)
+    counts = Counter(batches[each] for each in group)
+    hosts = [
+        batch
+        for batch, _ in counts.most_common()
+        if all(each in members or batches.get(each) is not batch for each in batch.sequences)
+    ]
+    seated = hosts[0].sequences[: len(group)] if hosts else []
+    others = (each for each in group if each not in seated)
+    order = [each if each in members else next(others) for each in seated] + list(others)
+    seats = [(batches[each], batches[each].sequences.index(each)) for each in order]
+    return Batch.gather(hosts[0].cache if hosts else new_cache(), seats)
+
+
+def _standing(drawn: list[Sampled], drafts: list[int]) -> list[Sampled]:
+    """Up to the first that is not its draft. Those after it followed a wrong guess."""
+    right = (each.token == draft for each, draft in zip(drawn, drafts, strict=False))
+    return drawn[: 1 + sum(itertools.takewhile(bool, right))]
+
+
+def _restrict(logits: mx.array, masks: list[bytes | None]) -> mx.array:
+    if not any(masks):
+        return logits
+    allowed = np.ones(logits.shape, np.bool_)
+    for row, mask in enumerate(masks):
+        if mask:
+            bits = np.frombuffer(mask, np.uint8)
+            allowed[row] = np.unpackbits(bits, count=logits.shape[1], bitorder="little")
+    return mx.where(mx.array(allowed), logits, -mx.inf)  # type: ignore[arg-type]

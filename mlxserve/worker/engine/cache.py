@@ -6,13 +6,16 @@ recurrent state) at one position, and is good only there: such state cannot be r
 """
 
 import copy
+import functools
+import itertools
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 import mlx.core as mx
 
 from mlxserve.worker.engine.attention import AttentionLayers, join
 from mlxserve.worker.engine.model import Model, Row
+from mlxserve.worker.engine.quantized import QuantizedCache
 from mlxserve.worker.engine.sequence import Placement
 from mlxserve.worker.engine.state import RecurrentLayers, arrays_in, bytes_in
 
@@ -22,6 +25,24 @@ Snapshot = list[Any]
 Media = list[list[Placement]]
 
 
+class Rows(Protocol):
+    """What the prefix cache copies from."""
+
+    def span(self, row: int, start: int, end: int) -> Span: ...
+
+    def snapshot(self, row: int) -> Snapshot: ...
+
+
+class Cache(Rows, Protocol):
+    def forward(self, tokens: mx.array, media: Media | None = None) -> mx.array: ...
+
+    def arrays(self) -> list[mx.array]: ...
+
+    def reserve(self, count: int) -> None: ...
+
+    def restore(self, length: int, spans: list[Span], snapshot: Snapshot | None) -> None: ...
+
+
 class UnknownCacheError(Exception):
     pass
 
@@ -29,10 +50,13 @@ class UnknownCacheError(Exception):
 class BatchCache:
     """Starts as one empty row."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, kv_bits: int | None = None) -> None:
         self._model = model
         self.lengths = [0]
-        self._full = AttentionLayers(None)
+        # Windows and recurrent state do not grow with the context, and stay exact.
+        quantized = functools.partial(QuantizedCache, precision=kv_bits or 0)
+        self._full = AttentionLayers(None, quantized) if kv_bits else AttentionLayers(None)
+        self._marked: tuple[int, list[mx.array | None]] = 0, []
         self._windows: dict[int, AttentionLayers] = {}
         self._recurrent = RecurrentLayers()
         self._layers = [self._adopt(layer) for layer in model.make_cache()]
@@ -65,45 +89,87 @@ class BatchCache:
         blocks = [(each.start - rows[0].start, each.end - rows[0].start) for each in whole]
         plain = len(rows) == 1 or self._model.supplies_positions
         offset = max(self.lengths) if plain else mx.array(self.lengths)
-        attention = [self._full, *self._windows.values()]
-        for layers in attention:
+        for layers in self._attention():
             layers.begin(count, offset, blocks)
         logits = self._model.forward(tokens, self._layers, rows)
-        for layers in attention:
-            layers.advance(count)
-        self.lengths = [length + count for length in self.lengths]
+        self._advance([count] * len(rows))
         return logits
+
+    def reserve(self, count: int) -> None:
+        """Room for a whole prompt, so that its chunks do not each move what came before."""
+        self._full.reserve(count)
+
+    def mark(self, count: int) -> None:
+        """Up to this many of the tokens that follow can be taken back."""
+        for layers in self._attention():
+            layers.reserve(count)
+        self._marked = self.lengths[0], self._recurrent.state()
+
+    def rewind(self, kept: list[int], tokens: mx.array, media: Media | None = None) -> None:
+        """Of the tokens since the mark, each row keeps its own number.
+
+        Recurrent state cannot be rewound, so it is computed again from the mark: one pass for each
+        different number. No row is padded, so this asks nothing of any family.
+        """
+        (start, marked), self._marked = self._marked, (0, [])
+        fed = self.lengths[0] - start
+        if self._recurrent.layers and min(kept) < fed:
+            states = {0: marked, fed: self._recurrent.state()}
+            self._recurrent.restore(marked)
+            self._advance([-fed] * len(kept))
+            stops, fed = sorted(set(kept) - states.keys()), 0
+            for stop in stops:
+                self.forward(tokens[:, fed:stop], media)
+                states[fed := stop] = self._recurrent.state()
+            self._recurrent.choose([(states[count], row) for row, count in enumerate(kept)])
+            mx.eval(self.arrays())
+        self._advance([count - fed for count in kept])
 
     def arrays(self) -> list[mx.array]:
         """Evaluate these with each step, or state that the logits don't use piles up as a graph."""
         return [array for part in self._parts() for array in part.buffers() if array is not None]
 
-    def gather(self, sources: Sequence[tuple[Self, Sequence[int]]]) -> None:
-        """Become these rows of these caches, none of them empty."""
-        self.lengths = [source.lengths[row] for source, rows in sources for row in rows]
+    def gather(self, seats: Sequence[tuple[Self, int]]) -> None:
+        """Become these rows of these caches, none of them empty. This may be one of them."""
+        self.lengths = [source.lengths[row] for source, row in seats]
         for index, part in enumerate(self._parts()):
-            part.gather([(source._parts()[index], rows) for source, rows in sources])
+            part.gather([(source._parts()[index], row) for source, row in seats])
 
     def span(self, row: int, start: int, end: int) -> Span:
         return self._full.read(row, start, end)
 
     def snapshot(self, row: int) -> Snapshot:
-        return [part.snapshot(row) for part in self._parts()[1:]]
+        return [array for part in self._parts()[1:] for array in part.snapshot(row)]
+
+    @property
+    def array_counts(self) -> tuple[int, int]:
+        """In a span, and in a snapshot."""
+        counts = [len(part.buffers()) for part in self._parts()]
+        return counts[0], sum(counts[1:])
 
     def restore(self, length: int, spans: list[Span], snapshot: Snapshot | None) -> None:
         self.lengths = [length]
         self._full.restore([join(each, axis=2) for each in zip(*spans, strict=True)])
         if snapshot is not None:
-            for part, saved in zip(self._parts()[1:], snapshot, strict=True):
-                part.restore(saved)
+            remaining = iter(snapshot)
+            for part in self._parts()[1:]:
+                part.restore(list(itertools.islice(remaining, len(part.buffers()))))
 
     def full_snapshot_bytes(self) -> int:
         """The size of a snapshot once every window has filled."""
         windows = (size * bytes_in(layers.read(0, 0, 1)) for size, layers in self._windows.items())
         return sum(windows) + bytes_in(self._recurrent.snapshot(0))
 
+    def _advance(self, counts: list[int]) -> None:
+        for layers in self._attention():
+            layers.advance(counts)
+        self.lengths = [sum(pair) for pair in zip(self.lengths, counts, strict=True)]
+
+    def _attention(self) -> list[AttentionLayers]:
+        return [self._full, *self._windows.values()]
+
     def _parts(self) -> list[Any]:
-        return [self._full, *self._windows.values(), self._recurrent]
+        return [*self._attention(), self._recurrent]
 
 
 class SoloCache:
@@ -124,6 +190,9 @@ class SoloCache:
     def arrays(self) -> list[mx.array]:
         return arrays_in(self._layers)
 
+    def reserve(self, count: int) -> None:
+        """The library's classes grow by themselves."""
+
     def span(self, row: int, start: int, end: int) -> Span:
         return []
 
@@ -133,6 +202,3 @@ class SoloCache:
     def restore(self, length: int, spans: list[Span], snapshot: Snapshot | None) -> None:
         assert snapshot is not None
         self._layers, self._length = copy.deepcopy(snapshot), length
-
-
-Cache = BatchCache | SoloCache

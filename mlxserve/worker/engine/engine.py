@@ -5,7 +5,8 @@ Python does. A sequence that has just ended has therefore been fed its last toke
 cache holds only known tokens, and the one extra token that was sampled is dropped.
 
 A grammar must see the last token before the next is drawn. Then only the forward pass is launched
-ahead, and the masks are computed while it runs.
+ahead, and the masks are computed while it runs. Drafts must see it before the pass, so a step with
+drafts is read at once, and the engine stops running ahead when they promise more.
 """
 
 import logging
@@ -15,15 +16,19 @@ from dataclasses import dataclass, field
 import mlx.core as mx
 
 from mlxserve.core.errors import ServeError
+from mlxserve.worker.disk.tier import DiskTier
 from mlxserve.worker.engine import pace
-from mlxserve.worker.engine.batch import NOT_A_NUMBER, Batch, Flight, Sampled
-from mlxserve.worker.engine.cache import BatchCache, SoloCache
-from mlxserve.worker.engine.marks import choose_marks
-from mlxserve.worker.engine.model import Model, Row
+from mlxserve.worker.engine.arrivals import Arrivals
+from mlxserve.worker.engine.batch import Batch, regroup
+from mlxserve.worker.engine.costs import Stopwatch
+from mlxserve.worker.engine.decoder import Decoder
+from mlxserve.worker.engine.flight import NOT_A_NUMBER, Flight, Sampled
+from mlxserve.worker.engine.marks import choose_marks, next_turn
+from mlxserve.worker.engine.model import Row
 from mlxserve.worker.engine.prefix import PrefixCache
 from mlxserve.worker.engine.scheduler import Limits, Scheduler
 from mlxserve.worker.engine.sequence import Sequence
-from mlxserve.worker.engine.traits import measure
+from mlxserve.worker.engine.speculation import Plan
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +40,17 @@ class Outcome:
 
 
 class Engine:
-    def __init__(self, model: Model, max_batch: int, cache_bytes: int, prefix_bytes: int) -> None:
-        self._model = model
-        self.traits = traits = measure(model)
+    def __init__(
+        self,
+        decoder: Decoder,
+        max_batch: int,
+        cache_bytes: int,
+        prefix_bytes: int,
+        disk: DiskTier | None = None,
+    ) -> None:
+        self._decoder = decoder
+        self.traits = traits = decoder.traits
         solo = traits.unbatched_because is not None
-        self._new_cache = SoloCache if solo else BatchCache
         self.scheduler = Scheduler(
             Limits(
                 max_batch=1 if solo else max_batch,
@@ -54,30 +65,43 @@ class Engine:
         # One prompt's snapshots may take about an eighth of the prefix cache.
         affordable = 0 if solo else prefix_bytes // 8 // max(traits.state_bytes, 1)
         self._marks_limit = min(max(affordable, 3), 8) if prefix_bytes else 1
+        # A library's own cache objects cannot be written out.
+        self._disk = disk if prefix_bytes and not solo else None
+        self._arrivals = Arrivals(self.prefixes, self._disk)
+        self._speculator = decoder.speculator
+        self._stopwatch = Stopwatch()
         self._pace = pace.Pace()
         self._batches: dict[Sequence, Batch] = {}
         self._flights: list[Flight] = []
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.waiting or self.scheduler.running or self._flights)
+        return bool(self.waiting or self.scheduler.running or self._flights)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._arrivals.waiting) + len(self.scheduler.waiting)
 
     def add(self, sequence: Sequence) -> None:
-        self.scheduler.add(sequence)
+        self._arrivals.waiting.append(sequence)
+
+    def close(self) -> None:
+        if self._disk:
+            # The last request's end may not have been seen yet.
+            self._retire()
+            self._disk.close()
 
     def step(self) -> Outcome:
         outcome = Outcome()
         earlier, self._flights = self._flights, []
         try:
+            for sequence in self._arrivals.ready(idle=not self.scheduler.running):
+                self.scheduler.add(sequence)
             self._retire()
-            if not earlier or self._may_run_ahead(earlier):
-                if not earlier:
-                    self._prefill(outcome)
-                passes = [(batch, batch.forward()) for batch in self._arrange()]
-                if earlier and any(batch.guided for batch, _ in passes):
-                    mx.async_eval([logits for _, logits in passes])
-                    self._read(earlier, outcome)
-                self._flights = [batch.launch(logits) for batch, logits in passes]
+            if not earlier:
+                self._begin(outcome)
+            elif self._may_run_ahead(earlier):
+                self._launch(self._arrange(), earlier, outcome)
             self._read(earlier, outcome)
         except Exception as error:
             log.debug("a step failed", exc_info=True)
@@ -85,25 +109,56 @@ class Engine:
             self._fail([*self.scheduler.running, *in_flight], error, outcome)
         return outcome
 
+    def _begin(self, outcome: Outcome) -> None:
+        """A step that starts with nothing in flight."""
+        self._prefill(outcome)
+        plan, batches = self._plan(), self._arrange()
+        self._stopwatch.start()
+        if plan is None:
+            self._launch(batches, [], outcome)
+            return
+        for batch in batches:
+            self._take(self._decoder.speculate(batch, plan), outcome)
+        rows = sum(len(batch.sequences) for batch in batches)
+        self._speculator.costs.record(rows, *plan, self._stopwatch.seconds())
+
+    def _launch(self, batches: list[Batch], earlier: list[Flight], outcome: Outcome) -> None:
+        passes = [(batch, batch.forward()) for batch in batches]
+        if earlier and any(batch.guided for batch in batches):
+            mx.async_eval([logits for _, logits in passes])
+            self._read(earlier, outcome, ahead=True)
+        self._flights = [batch.launch(logits) for batch, logits in passes]
+
     def _may_run_ahead(self, flights: list[Flight]) -> bool:
         """Launching blocks for much of a step. Neither a first token nor a prefill waits for it."""
         if any(not each.generated for flight in flights for each in flight.sequences):
             return False
         running = self.scheduler.running
-        return not (self._admit() or any(each.to_prefill for each in running))
+        return not (self._admit() or any(each.to_prefill for each in running) or self._plan())
+
+    def _plan(self) -> Plan | None:
+        if not self._decoder.speculates:
+            return None
+        return self._speculator.plan(
+            [each for each in self.scheduler.running if not each.to_prefill]
+        )
 
     def _retire(self) -> None:
         for sequence in self.scheduler.retire():
             # This also keeps a cancelled prefill, so that the client's retry resumes it.
             self._remember(sequence, with_snapshot=True)
             del self._batches[sequence]
+            self._speculator.forget(sequence)
+            if self._disk:
+                keys = sequence.keys[: sequence.computed]
+                self._disk.save(keys, self.prefixes.stored(keys), next_turn(sequence))
 
     def _admit(self) -> bool:
         """Start all that may start, each from the longest prefix that is cached."""
         admitted = False
         while sequence := self.scheduler.admit():
             admitted = True
-            cache = self._new_cache(self._model)
+            cache = self._decoder.new_cache()
             self._batches[sequence] = Batch.of(sequence, cache)
             sequence.cached, matched = self.prefixes.restore(sequence.keys[:-1], cache)
             sequence.computed = sequence.cached
@@ -127,7 +182,7 @@ class Engine:
                 return
             sequence, count = chunk
             try:
-                if self._model.encode_next(Row(sequence.computed, sequence.media), count):
+                if self._decoder.model.encode_next(Row(sequence.computed, sequence.media), count):
                     continue
                 self._batches[sequence].prefill(count)
             except Exception as error:
@@ -140,24 +195,26 @@ class Engine:
             self._admit()
 
     def _arrange(self) -> list[Batch]:
-        """Make the batches match the scheduler's groups. Rows are copied only on a change."""
+        """Make the batches match the scheduler's groups."""
         batches = []
         for group in self.scheduler.decode_groups():
             batch = self._batches[group[0]]
             if set(group) != set(batch.sequences):
-                sources: dict[Batch, list[int]] = {}
-                for sequence in group:
-                    source = self._batches[sequence]
-                    sources.setdefault(source, []).append(source.sequences.index(sequence))
-                batch = Batch.gather(self._model, sources)
+                batch = regroup(group, self._batches, self._decoder.new_cache)
                 self._batches.update(dict.fromkeys(group, batch))
+                self._stopwatch.spoil()
             batches.append(batch)
         return batches
 
-    def _read(self, flights: list[Flight], outcome: Outcome) -> None:
+    def _read(self, flights: list[Flight], outcome: Outcome, ahead: bool = False) -> None:
         """Empties the list."""
-        results = [result for flight in flights for result in flight.read()]
-        flights.clear()
+        if results := [result for flight in flights for result in flight.read()]:
+            flights.clear()
+            if seconds := self._stopwatch.lap(ahead or bool(self._flights)):
+                self._speculator.costs.record_plain(len(results), seconds)
+            self._take(results, outcome)
+
+    def _take(self, results: list[Sampled], outcome: Outcome) -> None:
         for result in results:
             sequence = result.sequence
             if sequence.finished:
@@ -172,6 +229,8 @@ class Engine:
                 continue
             sequence.tokens.append(result.token)
             outcome.sampled.append(result)
+            if self._decoder.speculates and sequence in self._batches:
+                self._speculator.observe(sequence, result.token)
             try:
                 if sequence.guide:
                     sequence.guide.accept(result.token)
@@ -188,6 +247,7 @@ class Engine:
     def _drop(self, sequence: Sequence) -> None:
         sequence.finished = True
         self._batches.pop(sequence, None)
+        self._speculator.forget(sequence)
         self.scheduler.remove(sequence)
 
     def _fail(self, sequences: list[Sequence], error: Exception, outcome: Outcome) -> None:

@@ -7,6 +7,13 @@ MIN_GAP = 16
 FIRST_STEP_BACK = 32
 
 
+def next_turn(sequence: Sequence) -> int:
+    """Where the conversation's next prompt will last agree with this one, whatever the template."""
+    end = sequence.prompt_length - 1
+    boundary = max((each for each in sequence.boundaries if each <= end), default=0)
+    return boundary if boundary in sequence.marks else end
+
+
 def choose_marks(sequence: Sequence, branch: int, limit: int) -> set[int]:
     """The positions that later prompts are likeliest to share, among those still to compute.
 

@@ -28,17 +28,24 @@ class Penalties:
             or sampling.frequency_penalty
         )
 
-    def apply(self, logits: mx.array) -> mx.array:
-        """Repetition counts the prompt, as in transformers; the others don't, as at OpenAI."""
+    def apply(self, logits: mx.array, drafts: list[int]) -> mx.array:
+        """To a row, and one more for each draft, which counts as said for those after it.
+
+        Repetition counts the prompt, as in transformers; the others don't, as at OpenAI.
+        """
         sampling = self._sampling
         logits = logits.astype(mx.float32)
-        sampled = self.counts > 0
+        counts = self.counts
+        if drafts:
+            said = mx.array([-1, *drafts])[:, None] == mx.arange(len(counts))
+            counts = counts + mx.cumsum(said.astype(counts.dtype), axis=0)
+        sampled = counts > 0
         if (factor := sampling.repetition_penalty) != 1:
             damped = mx.where(logits > 0, logits / factor, logits * factor)
             logits = mx.where(sampled | self._in_prompt, damped, logits)
         if sampling.presence_penalty or sampling.frequency_penalty:
-            logits -= sampling.presence_penalty * sampled + sampling.frequency_penalty * self.counts
+            logits -= sampling.presence_penalty * sampled + sampling.frequency_penalty * counts
         return logits + self._bias
 
-    def count(self, token: mx.array) -> None:
-        self.counts = self.counts.at[token].add(1)
+    def count(self, tokens: mx.array) -> None:
+        self.counts = self.counts.at[tokens].add(1)

@@ -16,7 +16,7 @@ from typing import Literal
 
 import mlx.core as mx
 
-from mlxserve.worker.engine.cache import Cache, Snapshot, Span
+from mlxserve.worker.engine.cache import Cache, Rows, Snapshot, Span
 from mlxserve.worker.engine.sequence import shared_length
 from mlxserve.worker.engine.state import arrays_in, bytes_in
 
@@ -44,24 +44,37 @@ class _Node:
         return self.end - len(self.tokens)
 
 
+@dataclass(frozen=True)
+class Stored:
+    """What the tree holds of one prompt, by position."""
+
+    length: int
+    spans: list[tuple[int, Span]]
+    snapshots: dict[int, Snapshot]
+
+
 class PrefixCache:
     def __init__(self, capacity: int, needs_snapshots: bool) -> None:
         self._capacity = capacity
-        self._needs_snapshots = needs_snapshots
+        self.needs_snapshots = needs_snapshots
         self._root = _Node([], 0, [])
         # Oldest first, each with its bytes and its count of arrays.
         self._entries: OrderedDict[tuple[_Node, _Part], tuple[int, int]] = OrderedDict()
         self._arrays = 0
         self.bytes = 0
 
-    def restore(self, tokens: list[int], cache: Cache) -> tuple[int, int]:
-        """Fill an empty cache. Returns how many tokens it now holds, and how many matched."""
+    def match(self, tokens: list[int]) -> tuple[int, int]:
+        """How many of these tokens a sequence could skip, and how many there are spans for."""
+        return self._resumable(tokens)[1:]
+
+    def stored(self, tokens: list[int]) -> Stored:
         path, matched = self._walk(tokens)
-        length = matched
-        if self._needs_snapshots:
-            while path and (path[-1].snapshot is None or path[-1].end > matched):
-                path.pop()
-            length = path[-1].end if path else 0
+        states = {n.end: n.snapshot for n in path if n.snapshot is not None and n.end <= matched}
+        return Stored(matched, [(node.start, node.span) for node in path], states)
+
+    def restore(self, tokens: list[int], cache: Cache) -> tuple[int, int]:
+        """Fill an empty cache, and give the counts that `match` does."""
+        path, length, matched = self._resumable(tokens)
         if path:
             last = path[-1]
             spans = [node.span for node in path[:-1]] + [_cut(last.span, 0, length - last.start)]
@@ -69,13 +82,13 @@ class PrefixCache:
             self._touch(path)
         return length, matched
 
-    def store(self, tokens: list[int], cache: Cache, row: int, with_snapshot: bool) -> None:
+    def store(self, tokens: list[int], cache: Rows, row: int, with_snapshot: bool) -> None:
         """Keep a row that holds exactly these tokens. Only what is new is copied."""
-        snapshot = cache.snapshot(row) if with_snapshot and self._needs_snapshots else None
-        token_bytes = bytes_in(cache.span(row, 0, 1)) + _TOKEN_BYTES
+        snapshot = cache.snapshot(row) if with_snapshot and self.needs_snapshots else None
+        token_bytes = bytes_in(cache.span(row, len(tokens) - 1, len(tokens))) + _TOKEN_BYTES
         fitting = (self._capacity - bytes_in(snapshot)) // token_bytes
         if fitting < len(tokens):
-            if self._needs_snapshots:
+            if self.needs_snapshots:
                 return
             tokens = tokens[:fitting]
 
@@ -100,6 +113,14 @@ class PrefixCache:
     def clear(self) -> None:
         while self._entries:
             self._evict()
+
+    def _resumable(self, tokens: list[int]) -> tuple[list[_Node], int, int]:
+        path, matched = self._walk(tokens)
+        if not self.needs_snapshots:
+            return path, matched, matched
+        while path and (path[-1].snapshot is None or path[-1].end > matched):
+            path.pop()
+        return path, path[-1].end if path else 0, matched
 
     def _walk(self, tokens: list[int]) -> tuple[list[_Node], int]:
         """The nodes that match, of which the last may match only in part."""

@@ -1,5 +1,6 @@
 """One stream of tokens, as the scheduler sees it."""
 
+import hashlib
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -35,6 +36,9 @@ class Guide(Protocol):
     def accept(self, token: int) -> None:
         """Raises ServeError if it cannot go on."""
 
+    def masks_along(self, drafts: list[int]) -> list[bytes | None]:
+        """Its mask, and the one after each draft, up to the first that it would not allow."""
+
 
 @dataclass(eq=False, kw_only=True)
 class Sequence:
@@ -46,6 +50,10 @@ class Sequence:
     seed: int = 0
     logprobs: int | None = None
     guide: Guide | None = None
+    # No draft reaches past one of these, so the cache ends where the reply does.
+    end_tokens: frozenset[int] = frozenset()
+    # Sequences share a cached prefix only if they have the same.
+    salt: str | None = None
     # Positions in the prompt where a message ends.
     boundaries: list[int] = field(default_factory=list)
     media: list[Placement] = field(default_factory=list)
@@ -60,19 +68,24 @@ class Sequence:
     marks: set[int] = field(default_factory=set)
     # Set by whoever wants no more tokens. The engine lets go of the sequence at its next step.
     finished: bool = False
+    drafted: int = 0
+    accepted: int = 0
     admitted_at: float = 0.0
     prefilled_at: float = 0.0
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
-        self._prompt_keys = list(self.tokens) if self.media else []
+        self._prompt_keys = list(self.tokens) if self.media or self.salt else []
         for each in self.media:
             self._prompt_keys[each.start : each.end] = [each.key] * (each.end - each.start)
+        if self.salt:
+            self._prompt_keys[0] = key_for(f"{self._prompt_keys[0]}/{self.salt}")
 
     @property
     def keys(self) -> list[int]:
         """The tokens as the prefix cache knows them."""
-        return self._prompt_keys + self.tokens[self.prompt_length :] if self.media else self.tokens
+        own = self._prompt_keys
+        return own + self.tokens[self.prompt_length :] if own else self.tokens
 
     def uncuttable_at(self, position: int) -> Placement | None:
         inside = (each for each in self.media if each.whole and each.start < position < each.end)
@@ -80,7 +93,7 @@ class Sequence:
 
     def advance(self, count: int) -> None:
         self.computed += count
-        if self.launched <= 1:
+        if self.launched <= count:
             for each in self.media:
                 if each.end <= self.computed:
                     each.supply = None
@@ -98,6 +111,11 @@ class Sequence:
     @property
     def generated(self) -> int:
         return len(self.tokens) - self.prompt_length
+
+
+def key_for(content: str) -> int:
+    """Negative, so that it is no token's id, and of 64 bits, as the disk cache keeps it."""
+    return -1 - (int.from_bytes(hashlib.sha256(content.encode()).digest()[:8]) >> 1)
 
 
 def shared_length(first: list[int], second: list[int]) -> int:

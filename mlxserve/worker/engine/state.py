@@ -22,25 +22,32 @@ class RecurrentLayers:
     def buffers(self) -> list[mx.array | None]:
         return [array for layer in self.layers for array in layer.cache]
 
-    def gather(self, sources: Sequence[tuple[Self, Sequence[int]]]) -> None:
-        parts = [source._take(rows) for source, rows in sources]
+    def gather(self, seats: Sequence[tuple[Self, int]]) -> None:
+        self.choose([(source.buffers(), row) for source, row in seats])
+
+    def choose(self, rows: Sequence[tuple[list[mx.array | None], int]]) -> None:
+        """Become these rows of these states."""
+        parts = [_row(state, row) for state, row in rows]
         self._install([join(each, axis=0) for each in zip(*parts, strict=True)])
 
     def snapshot(self, row: int) -> list[mx.array | None]:
-        return self._take([row])
+        return [None if each is None else mx.contiguous(each) for each in _row(self.buffers(), row)]
+
+    def state(self) -> list[mx.array | None]:
+        """New array objects, because a model may assign into the ones that it is given."""
+        return list(map(copy.copy, self.buffers()))
 
     def restore(self, saved: list[mx.array | None]) -> None:
-        # New array objects, because a model may assign into the ones that it is given.
-        self._install([copy.copy(array) for array in saved])
-
-    def _take(self, rows: Sequence[int]) -> list[mx.array | None]:
-        picked = mx.array(list(rows))
-        return [None if array is None else array[picked] for array in self.buffers()]
+        self._install(list(map(copy.copy, saved)))
 
     def _install(self, arrays: list[mx.array | None]) -> None:
         remaining = iter(arrays)
         for layer in self.layers:
             layer.cache = [next(remaining) for _ in layer.cache]
+
+
+def _row(state: list[mx.array | None], row: int) -> list[mx.array | None]:
+    return [None if array is None else array[row : row + 1] for array in state]
 
 
 def arrays_in(value: Any) -> list[mx.array]:

@@ -1,5 +1,6 @@
 """One sequence's grammar and thinking budget, as a mask on its next token."""
 
+import contextlib
 import copy
 from typing import Self
 
@@ -73,6 +74,17 @@ class Guide:
             self._budget.accept(token)
             self._budget = None if self._budget.over else self._budget
         self.mask = self._next_mask()
+
+    def masks_along(self, drafts: list[int]) -> list[bytes | None]:
+        masks, ahead = [self.mask], self.copy()
+        with contextlib.suppress(ServeError):
+            for token in drafts:
+                mask = masks[-1]
+                if mask and not int.from_bytes(mask[token // 8 : token // 8 + 1]) >> token % 8 & 1:
+                    break
+                ahead.accept(token)
+                masks.append(ahead.mask)
+        return masks
 
     def copy(self) -> Self:
         twin = copy.copy(self)

@@ -1,7 +1,6 @@
 """The adapter over mlx-vlm's processors. Each picture, clip or sound is processed alone."""
 
 import copy
-import hashlib
 import threading
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ from PIL import Image
 from mlxserve.core.capabilities import placeholder
 from mlxserve.core.errors import ServeError, describe
 from mlxserve.core.parts import Clip, Media, Picture, Sight, Sound, digests
+from mlxserve.worker.engine.sequence import key_for
 from mlxserve.worker.models.checkpoint import Checkpoint, loadable
 from mlxserve.worker.prompt.chat import kind_of
 from mlxserve.worker.prompt.habits import Habits
@@ -193,8 +193,7 @@ def _for_the_library(item: Media, content: Mapping[bytes, bytes]) -> dict[str, A
 
 def _key(item: Media) -> int:
     how = [getattr(item, name, None) for name in ("times", "low_detail", "first", "last")]
-    content = repr((item.uuid, how, digests(item)))
-    return -1 - int.from_bytes(hashlib.sha256(content.encode()).digest()[:16])
+    return key_for(repr((item.uuid, how, digests(item))))
 
 
 def _cost(shape: Shape) -> int:

@@ -20,7 +20,7 @@ from mlxserve.core.events import (
 )
 from mlxserve.core.parts import Clip
 from mlxserve.core.request import Request, Sampling
-from mlxserve.worker.engine.batch import Sampled
+from mlxserve.worker.engine.flight import Sampled
 from mlxserve.worker.engine.sequence import Sequence
 from mlxserve.worker.grammar.guide import Guides
 from mlxserve.worker.output.parser import Parser
@@ -40,6 +40,8 @@ class _Choice:
     end_tokens: frozenset[int]
     # With `ignore_eos` an end token adds no text, and the reply goes on.
     may_end: bool
+    # A sequence can have more: drafts may have stood beyond a stop string.
+    taken: int = 0
 
     def read(self, piece: bytes, last: bool, cut: bool) -> list[Output]:
         """Stop strings are looked for in the answer, and not in the reasoning or in a call."""
@@ -91,6 +93,8 @@ class Reply:
                     seed=_choice_seed(request.seed, number),
                     logprobs=request.logprobs,
                     guide=guide and guide.copy(),
+                    end_tokens=prompt.end_tokens,
+                    salt=request.cache_salt,
                 )
                 index = len(self._choices)
                 self._choices[sequence] = _Choice(
@@ -122,9 +126,12 @@ class Reply:
     def take(self, sampled: Sampled) -> list[Event]:
         sequence = sampled.sequence
         choice = self._choices[sequence]
+        if sequence.finished:
+            return []
+        choice.taken += 1
         is_end = sampled.token in choice.end_tokens
         ended = is_end and choice.may_end
-        cut = not ended and sequence.generated >= sequence.max_tokens
+        cut = not ended and choice.taken >= sequence.max_tokens
         piece = b"" if is_end else self._tokenizer.piece(sampled.token)
         self._reasoning_tokens += choice.parser.thinking
         events: list[Event] = [*choice.read(piece, ended or cut, cut)]
@@ -161,10 +168,12 @@ class Reply:
         return Done(
             prompt_tokens=self.prompt_tokens,
             cached_tokens=sum(each.cached for each in firsts),
-            completion_tokens=sum(each.generated for each in self.sequences),
+            completion_tokens=sum(each.taken for each in self._choices.values()),
             prompt_seconds=prefilled - began,
             completion_seconds=time.perf_counter() - min(each.prefilled_at for each in firsts),
             reasoning_tokens=self._reasoning_tokens,
+            drafted_tokens=sum(each.drafted for each in self.sequences),
+            accepted_tokens=sum(each.accepted for each in self.sequences),
         )
 
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from mlxserve.worker.engine import pace
-from mlxserve.worker.engine.batch import Batch, Flight
+from mlxserve.worker.engine.batch import Batch
 from mlxserve.worker.engine.cache import BatchCache
+from mlxserve.worker.engine.flight import Flight
 from tests.support.checkpoints import FAMILIES, UNBATCHED, copy
 from tests.support.engine import Rig, reply, text_model, tokens
 from tests.support.reference import TOLERANCE
@@ -33,7 +34,7 @@ def test_a_step_is_launched_before_the_last_one_is_read(models, monkeypatch):
     rig, order = Rig(models / "llama"), []
     rig.step_until(rig.add(tokens(5), 50), 2)
     launch, read = Batch.launch, Flight.read
-    monkeypatch.setattr(Batch, "launch", lambda self: order.append("launch") or launch(self))
+    monkeypatch.setattr(Batch, "launch", lambda *all: order.append("launch") or launch(*all))
     monkeypatch.setattr(Flight, "read", lambda self: order.append("read") or read(self))
     rig.step(3)
     assert order == ["launch", "read"] * 3
@@ -185,7 +186,7 @@ def test_an_append_writes_in_place(models, lengths):
     for row, length in zip(rows, lengths, strict=True):
         row.forward(mx.array([tokens(length)]))
     cache = BatchCache(model)
-    cache.gather([(row, [0]) for row in rows])
+    cache.gather([(row, 0) for row in rows])
     before = addresses()
     for _ in range(3):
         cache.forward(mx.ones((len(lengths), 1), mx.int32))

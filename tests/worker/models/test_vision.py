@@ -189,7 +189,8 @@ def test_launching_a_step_never_waits_for_the_device(models, family, monkeypatch
         rig.step_until(sequence, 3)
     for name in ("item", "tolist", "__bool__", "__int__"):
         monkeypatch.setattr(mx.array, name, lambda _: pytest.fail("an array was read back"))
-    assert len(rig.engine._batches[sequences[0]].launch().sequences) == 2
+    batch = rig.engine._batches[sequences[0]]
+    assert len(batch.launch(batch.forward()).sequences) == 2
 
 
 def test_low_detail_reaches_a_processor_that_would_enlarge_the_picture(models, tmp_path):

@@ -1,0 +1,22 @@
+"""`mlxserve cache`."""
+
+import argparse
+import time
+
+from mlxserve.core.config import Config
+from mlxserve.core.prompt_folder import PromptFolder
+from mlxserve.core.units import format_size
+
+
+def main(arguments: argparse.Namespace, config: Config) -> None:
+    folder = PromptFolder(config.settings())
+    files = folder.clear() if arguments.action == "clear" else folder.files()
+    held = sum(each.size for each in files)
+    if arguments.action == "clear":
+        print(f"Removed {len(files)} file(s), {format_size(held)}, from {folder.path}")
+        return
+    print(f"folder: {folder.path}")
+    print(f"size: {format_size(held)} of {format_size(folder.limit(held))}")
+    print(f"files: {len(files)}, for {len({each.path.parent for each in files})} model(s)")
+    if files:
+        print(f"oldest use: {time.strftime('%Y-%m-%d %H:%M', time.localtime(files[0].used))}")

@@ -1,0 +1,70 @@
+"""What a step with drafts costs on this device, in plain steps of as many rows."""
+
+import statistics
+import time
+from collections import Counter, defaultdict, deque
+
+# The tokens that a step may feed to each row. So few kinds of step are soon all measured.
+WIDTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
+# Until a width is measured, it is taken to cost this much more than the one before.
+_HOPED_GROWTH = 1.1
+_SAMPLES = 5
+# A width is measured afresh after this many steps, since contexts and machines change.
+_SHELF_LIFE = 1024
+
+
+class Costs:
+    def __init__(self) -> None:
+        self._plain: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
+        # By rows and source of drafts, then by width: when it was last measured, and its ratios.
+        self._drafted: defaultdict[tuple[int, str], dict[int, tuple[int, list[float]]]]
+        self._drafted = defaultdict(dict)
+        self._steps: Counter[int] = Counter()
+
+    def record_plain(self, rows: int, seconds: float) -> None:
+        self._steps[rows] += 1
+        self._plain[rows].append(seconds)
+
+    def record(self, rows: int, source: str, width: int, seconds: float) -> None:
+        self._steps[rows] += 1
+        if plain := self._plain[rows]:
+            ratio = seconds / max(statistics.median_low(plain), 1e-9)
+            ratios = [*self._fresh(rows, source, width), ratio][-_SAMPLES:]
+            self._drafted[rows, source][width] = self._steps[rows], ratios
+
+    def of(self, rows: int, source: str) -> dict[int, float]:
+        """Nothing, until there is a plain step to compare with."""
+        costs, cost = {}, 1.0
+        for width in WIDTHS if self._plain[rows] else ():
+            ratios = self._fresh(rows, source, width)
+            # A first pass of a new shape may have compiled a kernel, and counts for nothing.
+            cost = max(statistics.median_low(ratios), 1) if ratios[1:] else cost * _HOPED_GROWTH
+            costs[width] = cost
+        return costs
+
+    def _fresh(self, rows: int, source: str, width: int) -> list[float]:
+        when, ratios = self._drafted[rows, source].get(width, (0, []))
+        return ratios if self._steps[rows] - when < _SHELF_LIFE else []
+
+
+class Stopwatch:
+    """Times steps. Those that overlap are timed from one read to the next, once that is steady."""
+
+    def __init__(self) -> None:
+        self.start()
+
+    def start(self) -> None:
+        self._since, self._ahead, self._spoilt = time.perf_counter(), False, False
+
+    def spoil(self) -> None:
+        self._spoilt = True
+
+    def seconds(self) -> float:
+        return time.perf_counter() - self._since
+
+    def lap(self, ahead: bool) -> float | None:
+        """`ahead` says that the next step was launched before this one was read."""
+        seconds = self.seconds() if ahead == self._ahead and not self._spoilt else None
+        self.start()
+        self._ahead = ahead
+        return seconds
