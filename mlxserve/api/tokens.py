@@ -10,7 +10,8 @@ from mlxserve.api.openai.bodies import ChatBody, TokenId, read_body
 from mlxserve.api.options import unsupported
 from mlxserve.core import wire
 from mlxserve.router.catalog import Entry
-from mlxserve.router.router import Router, require
+from mlxserve.router.gate import require
+from mlxserve.router.router import Router
 
 
 class TokenizeBody(Named, kw_only=True):

@@ -19,7 +19,8 @@ from mlxserve.cli import serve
 from mlxserve.cli.resolve import resolve_model
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
-from mlxserve.router.router import Router, require
+from mlxserve.router.gate import require
+from mlxserve.router.router import Router
 
 _PACKAGES = {"claude": "@anthropic-ai/claude-code", "codex": "@openai/codex"}
 # A first prefill on a large model takes minutes.

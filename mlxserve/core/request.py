@@ -1,6 +1,6 @@
 """The neutral request, which every dialect and the CLI translate into."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
@@ -142,12 +142,16 @@ class Request(Struct, frozen=True, kw_only=True):
         """The same request, with these in the places of its sources."""
         remaining = iter(decoded)
 
-        def swapped(message: Message) -> Message:
-            parts = [next(remaining) if isinstance(p, Source) else p for p in message.parts]
-            return replace(message, parts=parts)
+        return self.with_parts(
+            lambda _, part: next(remaining) if isinstance(part, Source) else part
+        )
+
+    def with_parts(self, change: Callable[[Message, Part], Part]) -> "Request":
+        def changed(message: Message) -> Message:
+            return replace(message, parts=[change(message, part) for part in message.parts])
 
         prompts = [
-            replace(each, messages=list(map(swapped, each.messages)))
+            replace(each, messages=list(map(changed, each.messages)))
             if isinstance(each, ChatPrompt)
             else each
             for each in self.prompts

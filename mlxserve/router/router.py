@@ -12,9 +12,8 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from mlxserve.core import wire
-from mlxserve.core.capabilities import Lacks
 from mlxserve.core.config import Config
-from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.errors import ServeError
 from mlxserve.core.events import Done, Event, Finished, Heartbeat, Output
 from mlxserve.core.parts import Clip, Media, Sound, Source, digests
 from mlxserve.core.request import Request
@@ -22,6 +21,7 @@ from mlxserve.core.speech import Heard, Listening, Segment, SpeechEvent
 from mlxserve.media.job import Job
 from mlxserve.media.loader import Loader
 from mlxserve.router.catalog import Catalog, Entry, hub_cache, scan
+from mlxserve.router.gate import admit_media, require
 from mlxserve.router.handle import Channel
 from mlxserve.router.listener import Listener
 from mlxserve.router.residency import Residency
@@ -34,10 +34,6 @@ HEARTBEAT_SECONDS = 5.0
 # with the default --queue-timeout it can still end in a real 503.
 SILENT_QUEUE_SECONDS = 65.0
 _REMEMBERED_TRANSCRIPTS = 64
-_ROUTES = {
-    True: ("a speech model", "/v1/audio/transcriptions", "transcribe"),
-    False: ("a chat model", "/v1/chat/completions", "run"),
-}
 
 
 @dataclass(frozen=True)
@@ -258,13 +254,13 @@ class Router:
     ) -> AsyncIterator[tuple[Request, Job | None]]:
         """It holds no lease, for a request that has memory may be waiting for this model's room."""
         require(entry, speech=False)
-        sources = request.parts(Source)
-        if not sources:
+        request = admit_media(entry, request, entry.lacks)
+        if not request.parts(Source):
             yield request, None
             return
-        _refuse_lacking(entry, sources, entry.lacks)
         opened = await self.describe(entry)
-        _refuse_lacking(entry, sources, opened.lacks)
+        request = admit_media(entry, request, opened.lacks)
+        sources = request.parts(Source)
         with contextlib.closing(self.media.job()) as job:
             settings = self.config.settings(entry.names)
             parts = await self.media.load(job, sources, settings, opened.sight)
@@ -304,19 +300,3 @@ class Router:
     def _announce(self, entry: Entry) -> None:
         for changes in self._watchers:
             changes.put_nowait(self.status(entry))
-
-
-def _refuse_lacking(entry: Entry, sources: list[Source], lacks: Lacks) -> None:
-    for source in sources:
-        hearing = source.kind == "audio"
-        if cause := lacks.get("audio" if hearing else "image"):
-            what = "sound" if hearing else "pictures or video"
-            message = f"`{source.where}`: {entry.id} takes no {what}: {cause}"
-            raise ServeError(message, Fault.UNSUPPORTED, source.where)
-
-
-def require(entry: Entry, speech: bool) -> None:
-    if entry.speech != speech:
-        kind, route, command = _ROUTES[entry.speech]
-        message = f"{entry.id} is {kind}: use {route}, or `mlxserve {command}`"
-        raise ServeError(message, Fault.UNSUPPORTED, "model")

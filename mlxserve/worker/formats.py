@@ -3,7 +3,7 @@
 A format has patterns for reading, which take what models really write, and one way of writing, for
 grammars and for templates that cannot write a call. No pattern may match a text and also a longer
 one, or the result would depend on how the reply was split. A match is consumed only up to its group
-`next`, if it has one.
+`next`, if it has one. END matches where the model ended its reply.
 """
 
 import importlib
@@ -18,6 +18,7 @@ from regex import escape
 
 # In a way of writing: the tool's or parameter's name, and a line break that may be left out.
 NAME, GAP = "\x01", "\x02"
+END = "\x03"
 ANY_NAME = r"[^\s<>\[\]{}\"']{1,128}"
 
 
@@ -70,6 +71,8 @@ class Pairs:
     # arguments are read as JSON is.
     opening: str = ""
     closing: str = ""
+    # What shows that a value's end was left out, with NAME for any of the tool's parameters.
+    unclosed: str = ""
 
 
 @dataclass(frozen=True)
@@ -87,6 +90,9 @@ class Format:
     again: str = ""
     joint: str = ""
     last: str = ""
+    # Further ways to write the opener, and further text that only a call may hold.
+    other_openers: tuple[str, ...] = ()
+    reserved: tuple[str, ...] = ()
     # A call has no marker, so it must be the whole reply and name a tool that was offered.
     bare: bool = False
     # The family makes one call a reply, in the place of an answer.
@@ -132,27 +138,33 @@ def _json_between(opener: str, closer: str, whole: str, read: Callable[[str, Any
         opener=opener,
         naming=GAP + _JSON_NAMING,
         closer=f"}}{GAP}{closer}",
-        whole=rf"{escape(opener)}(?P<body>{whole}){escape(closer)}",
+        whole=rf"{escape(opener)}(?P<body>{whole})({escape(closer)}|{END})",
         read_whole=read,
     )
 
 
 FORMATS = {
     "hermes": _json_between(
-        "<tool_call>", "</tool_call>", r"\s*\{.*?", lambda body, _: json.loads(body, strict=False)
+        "<tool_call>",
+        "</tool_call>",
+        r'\s*\{\s*".*?',
+        lambda body, _: json.loads(body, strict=False),
     ),
     "qwen-xml": Format(
         # Qwen3-Coder often leaves out the outer tag.
-        head=rf"(<tool_call>\s*)?<function={NAME}>",
+        head=rf"<tool_call>\s*<function={NAME}>|<function={NAME}>\s*(?P<next><parameter=|</function>)",
         tails=(r"\s*</function>", r"\s*</tool_call>"),
-        opener="<tool_call>",
-        naming=f"\n<function={NAME}>\n",
+        opener="<tool_call>\n<function=",
+        other_openers=("<function=",),
+        reserved=("<tool_call>",),
+        naming=f"{NAME}>\n",
         closer="</function>\n</tool_call>",
         pairs=Pairs(
             f"<parameter={NAME}>\n",
             "\n</parameter>\n",
             opening=r"\s*<parameter=(?P<key>[^<>\n]+)>(\n|(?P<next>[^\n]))",
-            closing=r"\n?</parameter>\s*(?P<next><parameter=|</function>|</tool_call>)",
+            closing=rf"\n?</parameter>\s*(?P<next><parameter=|</function>|</tool_call>|{END})",
+            unclosed=rf"(?P<next>\n<parameter={NAME}>|\n</function>\s*(</tool_call>|{END}))",
         ),
     ),
     "glm": Format(
@@ -165,7 +177,7 @@ FORMATS = {
             f"<arg_key>{NAME}</arg_key>{GAP}<arg_value>",
             f"</arg_value>{GAP}",
             opening=r"\s*<arg_key>(?P<key>[^<>\n]+)</arg_key>\s*<arg_value>",
-            closing=r"</arg_value>\s*(?P<next><arg_key>|</tool_call>)",
+            closing=rf"</arg_value>\s*(?P<next><arg_key>|</tool_call>|{END})",
         ),
         endings=("<|observation|>",),
     ),
@@ -183,6 +195,7 @@ FORMATS = {
         tails=(r"\s*<\|call\|>",),
         opener="<|channel|>commentary to=functions.",
         naming=f"{NAME} <|constrain|>json<|message|>",
+        reserved=("<|channel|>", "<|start|>"),
         single=True,
         endings=("<|call|>", "<|return|>"),
     ),
@@ -198,6 +211,7 @@ FORMATS = {
         opener="[TOOL_CALLS][",
         naming=_JSON_NAMING,
         closer="}",
+        reserved=("[TOOL_CALLS]",),
         again=r"\s*," + _JSON_HEAD,
         joint=", ",
         last="]",
@@ -209,6 +223,7 @@ FORMATS = {
         naming=f': "{NAME}", "parameters": ',
         closer="}",
         again=r"\s*;?" + _JSON_HEAD,
+        reserved=("<|python_tag|>",),
         bare=True,
         single=True,
         endings=("<|eom_id|>",),

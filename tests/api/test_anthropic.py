@@ -111,6 +111,12 @@ def test_a_full_context_is_told_in_the_words_that_claude_code_knows(server):
 PDF = {"type": "document", "source": {"type": "base64", "data": "AAAA"}}
 
 
+def test_a_result_that_the_model_cannot_take_does_not_end_the_session(talkers):
+    picture = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
+    result = {"type": "tool_result", "tool_use_id": "a", "content": [picture, PDF]}
+    assert create(talkers, "qwen3", [{"role": "user", "content": [result]}]).content
+
+
 @pytest.mark.parametrize(
     ("body", "status", "named"),
     [

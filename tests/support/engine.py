@@ -1,7 +1,6 @@
 """Drives a real engine step by step, so that a test decides who joins and leaves, and when."""
 
 import functools
-import itertools
 import random
 from collections import defaultdict
 
@@ -37,15 +36,15 @@ class Rig:
         source=LOOKUP,
         **options,
     ):
-        """With `widths`, steps take those in turn, and the clock decides nothing."""
+        """With `widths`, each step takes one of those, and the clock decides nothing."""
         self.folder = folder
         decoder = Decoder(model or text_model(folder, float32), speculation=bool(widths), **options)
         self.engine = Engine(decoder, max_batch, 2**30, prefix_bytes, disk)
-        self.speculator, turns = decoder.speculator, itertools.cycle(widths)
+        self.speculator, turns = decoder.speculator, random.Random(0)
 
         def plan(rows):
             room = [each.max_tokens - each.launched if each.generated else 1 for each in rows]
-            width = min(next(turns), *room) if rows else 1
+            width = min(turns.choice(widths), *room) if rows else 1
             return Plan(source, width) if width > 1 else None
 
         self.speculator.plan = plan

@@ -69,7 +69,7 @@ class Reader:
         for number, block in enumerate(turn.content):
             place = f"{where}.content[{number}]"
             if block.type == "tool_result":
-                said = paragraphs(self._parts(block.content, f"{place}.content"))
+                said = paragraphs(self._parts(_without_pdfs(block.content), f"{place}.content"))
                 said[:0] = ["Error: "] if block.is_error else []
                 results.append(Message("tool", said, call_id=block.tool_use_id))
             elif block.type == "tool_use" and turn.role == "assistant":
@@ -131,3 +131,15 @@ class Reader:
             return [f"There is no tool named {name}."]
         whole = {"name": name, "description": tool.description, "parameters": tool.parameters}
         return [f"You can now call this tool:\n{json.dumps(whole, ensure_ascii=False)}"]
+
+
+def _without_pdfs(content: Any) -> Any:
+    """An agent sends a result with every later turn, so refusing one would end its session."""
+
+    def readable(block: Block) -> Block:
+        kind = block.source.type if isinstance(block.source, BlockSource) else None
+        if block.type == "document" and kind not in ("text", "content"):
+            return Block("text", "[A document was left out: you can read only plain text.]")
+        return block
+
+    return list(map(readable, content)) if isinstance(content, list) else content

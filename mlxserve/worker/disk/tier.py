@@ -144,7 +144,7 @@ def _starts(keys: Keys, start: Keys) -> bool:
 
 def _as_bytes(arrays: list[mx.array | None]) -> Arrays:
     def convert(array: mx.array) -> Bytes:
-        view = memoryview(array)
+        view = memoryview(array)  # type: ignore[arg-type]
         data = np.frombuffer(view if view.c_contiguous else view.tobytes(), np.uint8)
         shape = (*array.shape[:-1], array.shape[-1] * array.itemsize)
         return Bytes(str(array.dtype).removeprefix("mlx.core."), data.reshape(shape))
@@ -154,6 +154,6 @@ def _as_bytes(arrays: list[mx.array | None]) -> Arrays:
 
 def _on_device(arrays: Arrays) -> list[mx.array | None]:
     return [
-        None if each is None else mx.array(each.data).view(getattr(mx, each.dtype))  # type: ignore[arg-type]
+        None if each is None else mx.array(each.data).view(getattr(mx, each.dtype))
         for each in arrays
     ]

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict, deque
 
 # The tokens that a step may feed to each row. So few kinds of step are soon all measured.
 WIDTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
-# Until a width is measured, it is taken to cost this much more than the one before.
+# Past the widest that is measured, each is taken to cost this much more than the one before.
 _HOPED_GROWTH = 1.1
 _SAMPLES = 5
 # A width is measured afresh after this many steps, since contexts and machines change.
@@ -34,12 +34,18 @@ class Costs:
 
     def of(self, rows: int, source: str) -> dict[int, float]:
         """Nothing, until there is a plain step to compare with."""
-        costs, cost = {}, 1.0
-        for width in WIDTHS if self._plain[rows] else ():
-            ratios = self._fresh(rows, source, width)
-            # A first pass of a new shape may have compiled a kernel, and counts for nothing.
-            cost = max(statistics.median_low(ratios), 1) if ratios[1:] else cost * _HOPED_GROWTH
-            costs[width] = cost
+        if not self._plain[rows]:
+            return {}
+        samples = {width: self._fresh(rows, source, width) for width in WIDTHS}
+        # A first pass of a new shape may have compiled a kernel, and counts for nothing.
+        known = {w: max(statistics.median_low(each), 1) for w, each in samples.items() if each[1:]}
+        costs, last, cost = {}, 1, 1.0
+        for width in WIDTHS:
+            if above := next((each for each in known if each >= width), None):
+                cost += (known[above] - cost) * (width - last) / (above - last)
+            else:
+                cost *= _HOPED_GROWTH
+            costs[last := width] = cost
         return costs
 
     def _fresh(self, rows: int, source: str, width: int) -> list[float]:

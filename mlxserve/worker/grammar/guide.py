@@ -26,6 +26,7 @@ class _Budget:
         self._opener = markup.thinking.opener.encode()
         self._closer = markup.thinking.closer.encode()
         ending = markup.thinking.closer + markup.thinking.joint
+        ending += "" if markup.format else markup.thinking.answer
         self._ending = tokenizer.encode_within(ending)
         self._piece = tokenizer.piece
         self._left = tokens
@@ -37,6 +38,9 @@ class _Budget:
     @property
     def due(self) -> int | None:
         spent = self._thinking and self._left <= 0 and not self.over
+        # A character that has been begun gets up to three more tokens.
+        if spent and self._left > -3 and self._recent.decode(errors="replace")[-1:] == "\ufffd":
+            return None
         return self._ending[self._forced] if spent else None
 
     def accept(self, token: int) -> None:

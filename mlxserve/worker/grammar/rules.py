@@ -3,14 +3,16 @@
 Reasoning is part of it, so the rest binds from the very token after its end.
 """
 
+import dataclasses
 import json
 import re
 from typing import Any
 
 from llguidance import LLMatcher, grammar_from
+from msgspec.structs import replace
 
 from mlxserve.core.errors import ServeError
-from mlxserve.core.request import Constraint, Tool
+from mlxserve.core.request import Constraint, Tool, Tools
 from mlxserve.worker import schemas
 from mlxserve.worker.formats import GAP, NAME, Format, Pairs
 from mlxserve.worker.output.parser import Markup
@@ -18,6 +20,7 @@ from mlxserve.worker.output.parser import Markup
 _ANYTHING = "/(?s:.*)/"
 # Unbounded, white space lets a model that is stuck write it until the token limit.
 _SPACE = r"/[ \n]{1,4}/?"
+_BREAKS = r"/\n{1,4}/?"
 _JSON_SPACE = r"\x20|\n[\x20\t]{0,32}"
 
 
@@ -31,12 +34,28 @@ def grammar(markup: Markup, constraint: Constraint | None) -> str | None:
     """None if the reply is free."""
     if not constraint and not binds_calls(markup, constraint):
         return None
+    bare = markup.format and markup.format.bare and markup.tools.choice == "auto"
+    if bare and constraint and constraint.kind == "json":
+        constraint = replace(constraint, value=_answer_or_call(constraint.value, markup.tools))
+        markup = dataclasses.replace(markup, format=None)
     rules = _Rules()
     lark = f"start: {_reasoning(rules, markup)} ({_rest(rules, markup, constraint)})\n"
     grammars = [{"lark_grammar": lark + "\n".join(rules.lines)}]
     if constraint:
         grammars.append(_compiled(constraint) | {"name": "answer"})
     return json.dumps({"grammars": grammars})
+
+
+def _answer_or_call(answer: dict[str, Any], tools: Tools) -> dict[str, Any]:
+    """A bare call starts as JSON does, and llguidance can keep both open only in one schema."""
+    parts, options = {"answer": schemas.moved(answer, "answer")}, [{"$ref": "#/$defs/answer"}]
+    for number, tool in enumerate(tools.allowed):
+        name = f"tool{number}"
+        parts[name] = schemas.moved(_usable_schema(tool, required=False), name)
+        fields = {"name": {"const": tool.name}, "parameters": {"$ref": f"#/$defs/{name}"}}
+        call: Any = {"type": "object", "properties": fields, "required": list(fields)}
+        options.append(call | {"additionalProperties": False})
+    return {"anyOf": options, "$defs": parts}
 
 
 class _Rules:
@@ -57,7 +76,7 @@ def _reasoning(rules: _Rules, markup: Markup) -> str:
     thinking = markup.thinking
     if thinking is None or markup.thinking_over:
         return ""
-    thought = f"{rules.through(thinking.closer)} {_literal(thinking.joint) or _SPACE}"
+    thought = f"{rules.through(thinking.closer)} {_literal(thinking.joint) or _BREAKS}"
     if markup.thinking_open:
         return thought
     opener = rules.add(rf"/\n?/ {_literal(thinking.opener)}", lazy=True)
@@ -70,84 +89,112 @@ def _rest(rules: _Rules, markup: Markup, constraint: Constraint | None) -> str:
     answer = f"{header} @answer"
     if format is None:
         return answer
-    opener = _literal(format.opener)
-    if not constraint:
-        # What a reply may not hold, unless as the start of a call.
-        barred = (
-            r'/\s*/ /(<\|python_tag\|>)?\{\s*"name"/' if format.bare else f"{_ANYTHING} {opener}"
-        )
-        rules.lines.append(f"TEXT: {_ANYTHING} & ~({barred} {_ANYTHING})")
-        answer = f"{header} TEXT?"
+    rules.lines.append(f"TEXT: {_ANYTHING} & ~({_start_of_a_call(format, tools)} {_ANYTHING})")
+    answer = answer if constraint else f"{header} TEXT?"
     if not tools.allowed:
         return answer
 
     required = tools.choice == "required"
     one = rules.add(" | ".join(_call(rules, format, tool, required) for tool in tools.allowed))
+    opener = f"({' | '.join(map(_literal, (format.opener, *format.other_openers)))})"
     joint = _literal(format.joint) or f"{_SPACE} {opener}"
     more = f"({joint} {one})*" if tools.parallel and not format.single else ""
-    calls = f"{one} {more} {_literal(format.last)}"
-    if required or constraint or format.single:
-        lead = rules.add(f"{'' if header else _SPACE} {opener}", lazy=True)
-    else:
-        lead = rules.through(format.opener)
-    return f"{lead} {calls}" if required else f"{lead} {calls} | {answer}"
+    before = _SPACE if required or constraint else "TEXT"
+    lead = "" if format.bare else rules.add(f"{'' if header else before} {opener}", lazy=True)
+    calls = f"{lead} {one} {more} {_literal(format.last)}"
+    return calls if required else f"{calls} | {answer}"
+
+
+def _start_of_a_call(format: Format, tools: Tools) -> str:
+    """What free text may not hold, for the parser would take it for a call."""
+    marks = [*format.reserved, *([] if format.bare else [format.opener, *format.other_openers])]
+    anywhere = f"{_ANYTHING} ({' | '.join(map(_literal, marks))})"
+    if not format.bare:
+        return anywhere
+    names = " | ".join(_literal(f'"{tool.name}"') for tool in tools.offered)
+    first_key = r'/\s*\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*/'
+    return f"({anywhere} | {first_key} ({names}))"
+
+
+def _usable_schema(tool: Tool, required: bool, lenient: bool = False) -> dict[str, Any]:
+    schema = schemas.arguments(tool.parameters) | {"type": "object"}
+    schema["required"] = _required(schema)
+    if schemas.lists_its_keys(schema) and "properties" in schema:
+        # A small model would go on inventing parameters.
+        listed = schemas.properties(schema)
+        named = listed | {key: True for key in _required(schema) if key not in listed}
+        schema = {"additionalProperties": False} | schema | {"properties": named}
+    problem = _problem({"json_schema": _json(schema, lenient)})
+    if problem and (tool.strict or required):
+        raise _refusal(tool.where, problem)
+    return _loosened(schema) if problem else schema
 
 
 def _call(rules: _Rules, format: Format, tool: Tool, required: bool) -> str:
-    schema = tool.parameters | {"type": "object"}
-    if schemas.lists_its_keys(schema) and "properties" in schema:
-        # A small model would go on inventing parameters.
-        named = dict.fromkeys(_required(schema), True) | schemas.properties(schema)
-        schema = {"additionalProperties": False} | schema | {"properties": named}
-    problem = _problem({"json_schema": _json(tool.parameters, lenient=not tool.strict)})
-    if not problem and format.pairs and tool.strict and not schemas.lists_its_keys(schema):
-        problem = "this model's format takes only `properties` and `required` at the top"
-    if problem:
-        if tool.strict or required:
-            raise _refusal(tool.where, problem)
-        schema = _loosened(schema)
+    schema = _usable_schema(tool, required, lenient=not tool.strict)
     if format.pairs:
+        if tool.strict and not schemas.lists_its_keys(schema):
+            problem = "this model's format takes only `properties` and `required` at the top"
+            raise _refusal(tool.where, problem)
         arguments = _pairs(rules, format.pairs, schema, tool.strict)
     else:
         arguments = rules.add("%json " + json.dumps(_json(schema, lenient=not tool.strict)))
-    return f"{_literal(format.naming, tool.name)} {arguments} {_literal(format.closer)}"
+    naming = _literal(format.naming, tool.name)
+    if format.bare:
+        # Until the name is whole, it may be an answer in JSON.
+        naming = rules.add(f"{_SPACE} {_literal(format.opener)} {naming}", lazy=True)
+    return f"{naming} {arguments} {_literal(format.closer)}"
 
 
 def _loosened(schema: dict[str, Any]) -> dict[str, Any]:
     """Nobody asked for this tool to be exact, so its schema must not cost the others theirs."""
     kept = {
-        key: {"type": "string"} if schemas.is_plain_string(own) else {}
+        key: {"type": "string"} if schemas.raw_text(own, schema, strict=False) else {}
         for key, own in schemas.properties(schema).items()
     }
     return {"type": "object", "properties": kept}
 
 
 def _pairs(rules: _Rules, pairs: Pairs, schema: dict[str, Any], strict: bool) -> str:
-    listed = list(schemas.properties(schema).items())
+    required, others = _required(schema), schema.get("additionalProperties", True)
+    listed = list((schemas.properties(schema) or dict.fromkeys(required, others)).items())
     if pairs.in_alphabetical_order:
         listed.sort(key=lambda item: item[0].lower())
-    required = _required(schema)
+    joint = _literal(pairs.joint)
+    if not listed and others is not False:
+        opening, _, closing = map(_literal, pairs.before.partition(NAME))
+        value = _as_json(rules, others, schema, strict)
+        pair = rules.add(f"{opening} /[A-Za-z0-9_.-]+/ {closing} {value} {_literal(pairs.after)}")
+        return f"({pair} ({joint} {pair})*)?"
     # From the last key backwards: all that follows when a pair came before, and when none did.
     later = first = '""'
     for key, own in reversed(listed):
         value = _value(rules, pairs, own, schema, strict)
-        pair = rules.add(f"{_literal(pairs.before, key)} {value}")
+        pair = rules.add(f"{_literal(pairs.before, key)} ({value})")
         optional = key not in required
         first = rules.add(f"{pair} {later}" + f" | {first}" * optional)
-        later = rules.add(f"({_literal(pairs.joint)} {pair}){'?' * optional} {later}")
+        later = rules.add(f"({joint} {pair}){'?' * optional} {later}")
     return first
 
 
 def _value(rules: _Rules, pairs: Pairs, own: Any, root: dict[str, Any], strict: bool) -> str:
     quote, after = _literal(pairs.quote), _literal(pairs.after)
-    if not schemas.is_plain_string(own):
-        whole = _json(schemas.standalone(own, root), lenient=not strict)
-        return f"{rules.add('%json ' + json.dumps(whole))} {after}"
-    if isinstance(own.get("enum"), list):
-        choices = " | ".join(json.dumps(each) for each in own["enum"] if isinstance(each, str))
-        return f"{quote} ({choices}) {quote} {after}"
+    if (raw := schemas.raw_text(own, root, strict)) is None:
+        simple = isinstance(own, dict) and own.keys() <= {"type", "items", "description", "title"}
+        if quote and simple and own.get("type") == "array":
+            item = rules.add(_value(rules, pairs, own.get("items", {}), root, strict))
+            return f'"[" ({item} ("," {item})*)? "]"'
+        return f"{_as_json(rules, own, root, strict)} {after}"
+    null = f' | "null" {after}' * (raw.nullable and bool(quote or raw.choices))
+    if raw.choices:
+        return f"{quote} ({' | '.join(map(json.dumps, raw.choices))}) {quote} {after}{null}"
     end = pairs.quote or pairs.after.strip("\n" + GAP)
-    return f"{quote} {rules.through(end)} {_literal(pairs.after.partition(end)[2])}"
+    return f"{quote} {rules.through(end)} {_literal(pairs.after.partition(end)[2])}{null}"
+
+
+def _as_json(rules: _Rules, own: Any, root: dict[str, Any], strict: bool) -> str:
+    whole = _json(schemas.standalone(own, root), lenient=not strict)
+    return rules.add("%json " + json.dumps(whole))
 
 
 def _required(schema: dict[str, Any]) -> list[str]:

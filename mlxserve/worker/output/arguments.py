@@ -9,13 +9,19 @@ from typing import Any
 import msgspec
 from regex import escape
 
+from mlxserve.core.request import Tool
 from mlxserve.worker import schemas
-from mlxserve.worker.formats import Pairs
+from mlxserve.worker.formats import NAME, Pairs
 from mlxserve.worker.output.scanner import Emit, Scanner, Wait
 
 _RAW_QUOTE = '<|"|>'
 _QUOTE = rf"[\"']|{escape(_RAW_QUOTE)}"
-_ESCAPE = r"\\([\"'\\/bfnrt]|u[0-9a-fA-F]{4})"
+_HEX = "[0-9a-fA-F]"
+# Half of a surrogate pair is no escape, for clients reject it.
+_ESCAPE = (
+    rf"\\([\"'\\/bfnrt]|u([0-9a-cA-CefEF]{_HEX}|[dD][0-7]){_HEX}{{2}}"
+    rf"|u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})"
+)
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _WORDS = {"true": "true", "false": "false", "null": "null", "none": "null", "": "null"}
 _MAX_DEPTH = 100
@@ -70,9 +76,14 @@ def _read_string(scanner: Scanner, emit: Emit, quote: str) -> Wait[None]:
 
 
 def read_pairs(
-    scanner: Scanner, emit: Emit, pairs: Pairs, schema: dict[str, Any], guided: bool
+    scanner: Scanner, emit: Emit, pairs: Pairs, tool: Tool | None, guided: bool
 ) -> Wait[None]:
     """Such values have no quotes, so only the schema can tell the string 12 from the number."""
+    schema = schemas.arguments(tool.parameters) if tool else {}
+    ends = [pairs.closing]
+    if pairs.unclosed and not guided:
+        keys = "|".join(map(escape, schemas.properties(schema))) or "(?!)"
+        ends.append(pairs.unclosed.replace(NAME, f"({keys})"))
     emit("{")
     separator = ""
     while opening := (yield from scanner.take(pairs.opening)):
@@ -81,7 +92,7 @@ def read_pairs(
         separator = ", "
         own = schemas.properties(schema).get(key)
         admitted = schemas.types(own, schema)
-        if guided and not schemas.is_plain_string(own):
+        if guided and not schemas.raw_text(own, schema, bool(tool and tool.strict)):
             yield from read_literal(scanner, emit)
             yield from scanner.run(r"[\s]")
         elif "null" in admitted and (yield from scanner.take(f"(null|None){pairs.closing}")):
@@ -89,11 +100,11 @@ def read_pairs(
             continue
         elif admitted - {"null"} == {"string"}:
             emit('"')
-            yield from scanner.until("\n<", [pairs.closing], _escaping(emit))
+            yield from scanner.until("\n<", ends, _escaping(emit))
             emit('"')
         else:
             pieces: list[str] = []
-            yield from scanner.until("\n<", [pairs.closing], pieces.append)
+            yield from scanner.until("\n<", ends, pieces.append)
             emit(_json(_typed("".join(pieces), admitted)))
         yield from scanner.take(pairs.closing)
     emit("}")

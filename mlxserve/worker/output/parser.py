@@ -10,7 +10,7 @@ from regex import escape
 
 from mlxserve.core.events import CallDelta, CallStarted, Delta, Output, Thought
 from mlxserve.core.request import Tools
-from mlxserve.worker.formats import ANY_NAME, NAME, Format, Thinking
+from mlxserve.worker.formats import ANY_NAME, GAP, NAME, Format, Thinking
 from mlxserve.worker.output.arguments import read_literal, read_pairs
 from mlxserve.worker.output.scanner import EndedError, Scanner, Wait
 
@@ -25,6 +25,8 @@ class Markup:
     thinking_over: bool = False
     format: Format | None = None
     tools: Tools = Tools()  # noqa: RUF009 (it is frozen)
+    # A grammar shapes the answer, so nothing in it is markup.
+    answer_is_bound: bool = False
 
 
 class Parser:
@@ -34,11 +36,13 @@ class Parser:
         self._markup = markup
         self._choice = choice
         self._guided = guided
-        self._schemas = {tool.name: tool.parameters for tool in markup.tools.offered}
+        self._tools = {tool.name: tool for tool in markup.tools.offered}
         self._scanner = Scanner()
         self._events: list[Output] = []
         # White space is held back: next to markup it is layout, and is dropped.
         self._space = ""
+        # What parts one of Harmony's messages from the text before it.
+        self._gap, self._spoke = "", False
         self._reading = self._read()
         self.thinking = markup.thinking_open
         self.calls = 0
@@ -60,21 +64,30 @@ class Parser:
 
     def _read_reply(self) -> Wait[None]:
         scanner, thinking, format = self._scanner, self._markup.thinking, self._markup.format
-        may_open = thinking and not self._markup.thinking_over
+        bound = self._markup.answer_is_bound
+        may_open = not (bound and self._markup.thinking_over)
         if thinking and (
             self.thinking or (may_open and (yield from scanner.take(thinking.opening)))
         ):
             yield from self._read_thought(thinking)
 
-        head = self._named(format.head) if format else ""
-        whole = format.whole if format else ""
+        calling = format and self._markup.tools.choice != "none"
+        head = self._named(format.head) if format and calling else ""
+        whole = format.whole if format and calling else ""
         headers = [thinking.opening, *thinking.headers] if thinking and thinking.headers else []
         patterns = list(filter(None, [head, whole, *headers]))
         # Only here may a call have no marker at its start.
-        if head and (yield from scanner.peek(head)):
+        if head and (yield from scanner.peek(rf"\s*({head})")):
+            if not (yield from scanner.peek(head)):
+                yield from scanner.run(r"\s")
             yield from self._read_calls(head)
-        while not self.satisfied:
-            pattern = yield from scanner.until("<[", patterns, self._say)
+        elif bound:
+            if headers:
+                yield from scanner.take(headers[-1])
+            yield from scanner.until("<", [], lambda text: self._emit(Delta, text))
+        while not self.satisfied and (
+            pattern := (yield from scanner.until("<[", patterns, self._say))
+        ):
             if pattern == head:
                 yield from self._read_calls(head)
             elif pattern == whole:
@@ -83,15 +96,27 @@ class Parser:
                 yield from scanner.take(pattern)
                 if thinking and pattern == thinking.opening:
                     yield from self._read_thought(thinking)
+                self._gap = "\n\n" * self._spoke
 
     def _read_thought(self, thinking: Thinking) -> Wait[None]:
-        scanner, closing = self._scanner, escape(thinking.closer)
+        scanner, format, thought = self._scanner, self._markup.format, []
+
+        def think(text: str) -> None:
+            thought.append(text)
+            self._say(text)
+
         self.thinking = True
         yield from scanner.run(r"\s")
-        yield from scanner.until(thinking.closer[0], [closing], self._say)
-        yield from scanner.take(closing)
+        closing = yield from scanner.until(thinking.closer[0], [escape(thinking.closer)], think)
         self.thinking, self._space = False, ""
-        yield from scanner.run(r"\s")
+        if closing:
+            yield from scanner.take(closing)
+            yield from scanner.run(r"\n" if self._markup.answer_is_bound else r"\s")
+        elif format and (end := format.closer.rpartition(GAP)[2]):
+            # The model made its calls and stopped, and forgot to close its reasoning first.
+            text = "".join(thought).rstrip()
+            if text.endswith(end) and format.opener in text:
+                scanner.text = text[text.index(format.opener) :]
 
     def _read_calls(self, head: str) -> Wait[None]:
         scanner, format = self._scanner, self._markup.format
@@ -99,8 +124,8 @@ class Parser:
         while head and not self.satisfied and (match := (yield from scanner.take(head))):
             self._start_call(match["name"])
             if format.pairs and format.pairs.opening:
-                schema = self._schemas.get(match["name"], {})
-                yield from read_pairs(scanner, self._argue, format.pairs, schema, self._guided)
+                tool = self._tools.get(match["name"])
+                yield from read_pairs(scanner, self._argue, format.pairs, tool, self._guided)
             elif (yield from scanner.peek(r"\s*\{")):
                 yield from read_literal(scanner, self._argue)
             else:
@@ -115,7 +140,9 @@ class Parser:
         scanner, format = self._scanner, self._markup.format
         match = yield from scanner.peek(pattern)
         assert match and format and format.read_whole
-        tools = [{"function": {"name": n, "parameters": s}} for n, s in self._schemas.items()]
+        tools = [
+            {"function": {"name": n, "parameters": t.parameters}} for n, t in self._tools.items()
+        ]
         try:
             read = format.read_whole(match["body"], tools)
             calls = list(map(_checked, read if isinstance(read, list) else [read]))
@@ -134,7 +161,7 @@ class Parser:
     def _named(self, pattern: str) -> str:
         """A call to a tool that does not exist is still a call: the agent will tell the model."""
         bare = self._markup.format and self._markup.format.bare
-        names = "|".join(map(escape, self._schemas)) if bare else ANY_NAME
+        names = "|".join(map(escape, self._tools)) if bare else ANY_NAME
         return pattern.replace(NAME, f"(?P<name>{names})")
 
     def _start_call(self, name: str) -> None:
@@ -149,7 +176,11 @@ class Parser:
         text = self._space + text
         body = text.rstrip() if self.thinking or self._markup.format else text
         self._space = text[len(body) :]
-        self._emit(Thought if self.thinking else Delta, body)
+        if self.thinking:
+            self._emit(Thought, body)
+        elif body:
+            self._emit(Delta, self._gap + body)
+            self._gap, self._spoke = "", True
 
     def _emit(self, kind: type[Delta | Thought | CallDelta], text: str) -> None:
         if self._events and isinstance(last := self._events[-1], kind):

@@ -4,7 +4,7 @@ import copy
 import hashlib
 import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import msgspec
 
@@ -80,6 +80,7 @@ class Reply:
             guide = guides.make(
                 prompt.markup, constraint, prompt.thinking_budget, prompt.end_tokens
             )
+            markup = replace(prompt.markup, answer_is_bound=bool(constraint))
             has_grammar = bool(guide and guide.has_grammar)
             drop_space = prompt.opens_text and tokenizer.adds_leading_space and not constraint
             for number in range(request.n):
@@ -100,7 +101,7 @@ class Reply:
                 self._choices[sequence] = _Choice(
                     index=index,
                     characters=Characters(drop_space),
-                    parser=Parser(prompt.markup, index, has_grammar),
+                    parser=Parser(markup, index, has_grammar),
                     stops=Stops(request.stop),
                     end_tokens=prompt.end_tokens,
                     may_end=has_grammar or not request.ignore_eos,

@@ -8,6 +8,8 @@ from typing import TypeVar
 
 import regex
 
+from mlxserve.worker.formats import END
+
 T = TypeVar("T")
 Wait = Generator[None, None, T]
 Match = regex.Match[str]
@@ -15,12 +17,12 @@ Emit = Callable[[str], None]
 
 
 class EndedError(Exception):
-    """The reply is over, and what is left of it is at most a part of some markup."""
+    """The reply was cut off, and what is left of it is at most a part of some markup."""
 
 
 @functools.lru_cache(maxsize=256)
-def compiled(pattern: str) -> regex.Pattern[str]:
-    return regex.compile(pattern, regex.DOTALL)
+def compiled(pattern: str, ended: bool = False) -> regex.Pattern[str]:
+    return regex.compile(pattern.replace(END, r"\Z" if ended else "(?!)"), regex.DOTALL)
 
 
 class Scanner:
@@ -32,7 +34,7 @@ class Scanner:
 
     def peek(self, pattern: str) -> Wait[Match | None]:
         """Waits for as long as the text might yet match."""
-        while (match := compiled(pattern).match(self.text, partial=True)) and match.partial:
+        while (match := self._match(pattern)) and match.partial:
             if self.cut:
                 raise EndedError
             if self.ended:
@@ -48,25 +50,29 @@ class Scanner:
     def drop(self, pattern: str) -> Wait[None]:
         """Take markup if it is there, or as much of it as the reply ended with."""
         taken = yield from self.take(pattern)
-        if not taken and compiled(pattern).match(self.text, partial=True):
+        if not taken and self._match(pattern):
             self.text = ""
 
     def run(self, characters: str) -> Wait[str]:
         """Take all the characters of a class, such as `[a-z]`."""
-        match = yield from self.take(f"(?P<run>{characters}*+)(?P<next>.)")
-        if match is None:
-            raise EndedError
+        match = yield from self.take(f"(?P<run>{characters}*+)(?P<next>.|{END})")
+        assert match
         return match["run"]
 
     def until(self, starts: str, patterns: Sequence[str], emit: Emit) -> Wait[str]:
-        """Emit text up to a match, and give its pattern. Matches start with one of `starts`."""
+        """Emit text up to a match, and give its pattern, or none if the model ends the reply first.
+
+        Every match starts with one of `starts`.
+        """
         candidates = compiled(f"[{regex.escape(starts)}]")
         while True:
             found = candidates.search(self.text) if patterns else None
             self.pass_on(found.start() if found else len(self.text), emit)
             if not found:
-                if self.ended:
+                if self.cut:
                     raise EndedError
+                if self.ended:
+                    return ""
                 yield
                 continue
             for pattern in patterns:
@@ -78,6 +84,9 @@ class Scanner:
         if count:
             emit(self.text[:count])
             self.text = self.text[count:]
+
+    def _match(self, pattern: str) -> Match | None:
+        return compiled(pattern, self.ended and not self.cut).match(self.text, partial=True)
 
 
 def _has_next(match: Match) -> bool:

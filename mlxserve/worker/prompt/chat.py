@@ -61,6 +61,8 @@ class ChatTemplate:
             prompt.reasoning, habits
         )
         if tools and habits.lists_tools:
+            if habits.thinking is CHANNELS:
+                tools = list(map(history.with_defaults_as_text, tools))
             options["tools"] = list(map(history.definition, tools))
         messages = [self._message(message, markers) for message in whole]
         try:

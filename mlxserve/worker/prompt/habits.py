@@ -69,6 +69,21 @@ class Habits:
         return self._keeps("user", "user", "assistant", "assistant", "user")
 
     @cached_property
+    def takes_a_greeting(self) -> bool:
+        return self._keeps("assistant", "user") or not self._keeps("user")
+
+    @cached_property
+    def takes_silence(self) -> bool:
+        turns = [("user", "Hello"), ("assistant", ""), ("user", "Hello")]
+        return bool(self._render([self._said(*each) for each in turns]))
+
+    @cached_property
+    def writes_text_with_calls(self) -> bool:
+        return "Spoken" in self._render(
+            self._round_trip(extra=self._said("assistant", "Spoken")), _TOOLS
+        )
+
+    @cached_property
     def takes_user_after_tool(self) -> bool:
         return _AFTER in self._render([*self._round_trip(), self._said("user", _AFTER)], _TOOLS)
 

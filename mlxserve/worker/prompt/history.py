@@ -10,13 +10,14 @@ from msgspec.structs import replace
 
 from mlxserve.core.parts import Part
 from mlxserve.core.request import Message, Tool, ToolCall
+from mlxserve.worker import schemas
 from mlxserve.worker.prompt.habits import Habits
 
 _SYSTEM = ("system", "developer")
 
 
 def fit(messages: list[Message], tools: list[Tool], habits: Habits) -> list[Message]:
-    messages = _name_results(messages)
+    messages = _match_results(messages)
     if tools and not habits.lists_tools:
         messages = _describe_tools(messages, tools, habits)
     if any(each.calls or each.role == "tool" for each in messages):
@@ -26,6 +27,14 @@ def fit(messages: list[Message], tools: list[Tool], habits: Habits) -> list[Mess
             messages = _one_call_a_message(messages)
     fitted: list[Message] = []
     for message in messages:
+        if message.role == "assistant":
+            if not (any(message.parts) or message.calls or habits.takes_silence):
+                continue
+            if all(each.role in _SYSTEM for each in fitted) and not habits.takes_a_greeting:
+                fitted.append(Message("user", [""]))
+            if message.calls and any(message.parts) and not habits.writes_text_with_calls:
+                _append(fitted, replace(message, calls=[]), habits)
+                message = Message("assistant", [""], calls=message.calls)
         _append(fitted, message, habits)
     return fitted
 
@@ -33,6 +42,19 @@ def fit(messages: list[Message], tools: list[Tool], habits: Habits) -> list[Mess
 def definition(tool: Tool) -> dict[str, Any]:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}
+
+
+def with_defaults_as_text(tool: Tool) -> Tool:
+    """gpt-oss's template adds the default of a list of choices to a string, and so raises."""
+
+    def mended(own: Any) -> Any:
+        listed = isinstance(own, dict) and own.keys() & {"enum", "oneOf"}
+        if not listed or isinstance(own.get("default", ""), str):
+            return own
+        return own | {"default": json.dumps(own["default"])}
+
+    mapped = {key: mended(own) for key, own in schemas.properties(tool.parameters).items()}
+    return replace(tool, parameters=tool.parameters | {"properties": mapped})
 
 
 def arguments_of(call: ToolCall) -> dict[str, Any]:
@@ -74,14 +96,27 @@ def _joined(first: list[Part], second: list[Part], gap: str = "\n\n") -> list[Pa
     return [*first, *[gap] * (any(first) and any(second)), *second]
 
 
-def _name_results(messages: list[Message]) -> list[Message]:
+def _match_results(messages: list[Message]) -> list[Message]:
+    """Each result gets its call's name, and follows the calls with nothing in between."""
+    matched: list[Message] = []
     names: dict[str | None, str] = {}
-    named = []
+    place = 0
     for message in messages:
-        names |= {call.id: call.name for call in message.calls}
-        unnamed = message.role == "tool" and not message.name
-        named.append(replace(message, name=names.get(message.call_id, "")) if unnamed else message)
-    return named
+        if message.role == "assistant":
+            names, place = {call.id: call.name for call in message.calls}, len(matched) + 1
+        if message.role != "tool":
+            matched.append(message)
+        elif names:
+            name = message.name or names.get(message.call_id, "")
+            matched.insert(place, replace(message, name=name))
+            place += 1
+        else:
+            matched.append(Message("user", _as_text(message)))
+    return matched
+
+
+def _as_text(result: Message) -> list[Part]:
+    return ["<tool_response>\n", *result.parts, "\n</tool_response>"]
 
 
 def _describe_tools(messages: list[Message], tools: list[Tool], habits: Habits) -> list[Message]:
@@ -105,8 +140,7 @@ def _spell_out_calls(messages: list[Message], habits: Habits) -> list[Message]:
             spelled.append(replace(message, parts=_joined(message.parts, [calls], "\n"), calls=[]))
         elif message.role == "tool":
             earlier = spelled.pop().parts if after_result else []
-            result = ["<tool_response>\n", *message.parts, "\n</tool_response>"]
-            spelled.append(Message("user", _joined(earlier, result, "\n")))
+            spelled.append(Message("user", _joined(earlier, _as_text(message), "\n")))
         else:
             spelled.append(message)
         after_result = message.role == "tool"

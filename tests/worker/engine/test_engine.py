@@ -193,6 +193,40 @@ def test_an_append_writes_in_place(models, lengths):
         assert addresses() == before
 
 
+def test_a_row_that_joins_or_leaves_moves_no_other(models):
+    def addresses():
+        rig.step(4)
+        mx.synchronize()
+        (batch,) = set(rig.engine._batches.values())
+        return [np.asarray(array).ctypes.data for array in batch.cache.arrays()]
+
+    rig = Rig(models / "llama")
+    sequences = [rig.add(tokens(10 + row, row), 60) for row in range(5)]
+    before = addresses()
+    sequences[1].finished = True
+    assert addresses() == before
+    sequences += [rig.add(tokens(30, row), 20) for row in (8, 9)]
+    assert addresses() == before
+    rig.drain()
+    assert rig.error(*sequences) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3", "gpt-oss", "qwen3.5"])
+def test_a_quantized_cache_is_close_and_the_same_in_a_batch_with_drafts_and_a_hit(models, family):
+    errors = []
+    for bits in (8, 4):
+        rig = Rig(models / family, kv_bits=bits)
+        alone = [rig.run(tokens(30 + 9 * row, row), 12, temperature=0) for row in range(3)]
+        errors.append(rig.error(*alone))
+        busy = Rig(models / family, kv_bits=bits, widths=[3, 1])
+        busy.run(tokens(30))
+        together = [busy.add(tokens(30 + 9 * row, row), 12, temperature=0) for row in range(3)]
+        busy.drain()
+        assert together[0].cached and list(map(reply, together)) == list(map(reply, alone))
+    assert 0 < errors[0] < 0.1 and errors[0] < errors[1]
+    assert rig.engine.traits.token_bytes < Rig(models / family).engine.traits.token_bytes / 2
+
+
 class TestADeviceError:
     def test_in_prefill_fails_only_that_sequence(self, models, monkeypatch):
         rig = Rig(models / "llama")

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from mlxserve.core.request import Sampling
-from mlxserve.worker.engine.sampler import Draw, sample
+from mlxserve.worker.engine.sampler import Draw, largest, sample
 from tests.support import reference
 from tests.support.engine import Rig, reply, tokens
 
@@ -100,3 +100,25 @@ def test_no_setting_lands_on_a_neighbour_as_rows_come_and_go(models):
     rig.drain()
     assert [reply(each) for each in together] == alone
     assert alone[0] == [65] * 6
+
+
+@pytest.mark.parametrize("sampling", [Sampling(top_p=0.9), Sampling(top_p=0.3), Sampling(top_k=12)])
+def test_a_vocabulary_of_many_columns_against_a_sort(sampling):
+    logits = np.random.default_rng(0).normal(0, 3, 1500).astype(np.float32)
+    order = np.argsort(-logits)
+    ranked = np.exp(logits[order]) / np.exp(logits).sum()
+    kept = ranked[: sampling.top_k or np.searchsorted(ranked.cumsum(), sampling.top_p) + 1]
+    rows = [Draw(sampling, seed, 3) for seed in range(DRAWS)]
+    drawn = np.array(sample(mx.tile(mx.array(logits), (DRAWS, 1)), rows))
+    seen, expected = np.bincount(drawn, minlength=1500)[order], DRAWS * kept / kept.sum()
+    assert not seen[len(kept) :].any()
+    chi_squared = ((seen[: len(kept)] - expected) ** 2 / expected).sum()
+    assert chi_squared < len(kept) + 4 * np.sqrt(2 * len(kept))
+
+
+@pytest.mark.parametrize("count", [1, 20, 40])
+def test_the_largest_are_found_even_when_they_share_a_group(count):
+    values = np.random.default_rng(0).normal(size=(2, 1000)).astype(np.float32)
+    values[1, ::32] += 10
+    indexes, _ = largest(mx.array(values), count)
+    assert np.array_equal(np.sort(indexes), np.sort(np.argsort(-values)[:, :count]))

@@ -116,7 +116,7 @@ def test_without_strict_or_a_choice_there_is_no_grammar():
 def test_a_grammar_binds_from_the_token_after_the_reasoning():
     walk = Walk("qwen3", Tools(), YES)
     assert walk.say("<think>Anything at all</think>")
-    assert bytes(walk.allowed()) == b"\n y"
+    assert bytes(walk.allowed()) == b"\ny"
     assert Walk("qwen3", Tools(), YES).say("yes<|im_end|>")
     walk = Walk("qwen3.5", Tools(), YES)
     assert walk.say("yes") and not walk.ends & set(walk.allowed())
@@ -157,3 +157,40 @@ def test_a_constrained_string_survives_a_format_without_quotes():
     walk = Walk("glm4.7", Tools([Tool("", "plan", "", schema, strict=True)], "required"))
     *_, calls = parsed(walk.markup, walk.wander(random.Random(0)), guided=True)
     assert len(json.loads(calls[0][1])["day"]) == len("2026-01-15")
+
+
+def test_llamas_json_answer_is_not_taken_for_a_call():
+    person = Constraint(
+        "format", "json", {"properties": {"name": {}}, "additionalProperties": False}
+    )
+    call = written("llama3", [("run", {"code": "a", "place": {"at": [1]}})])
+    assert Walk("llama3", Tools(TOOLS), person).say(call + "<|im_end|>")
+    assert Walk("llama3", Tools(TOOLS), person).say('{"name": "Bob"}<|im_end|>')
+    assert Walk("llama3", STRICT).say('{"name": "Bob"}<|im_end|>')
+    assert not Walk("llama3", Tools(TOOLS, "none")).say('{"type": "function", "name": "run"')
+
+
+def test_a_call_without_its_outer_tag_is_bound_too():
+    start = "<function=run>\n<parameter=code>\na\n</parameter>\n<parameter=count>\n"
+    assert Walk("qwen3-coder", STRICT).say(start + "7")
+    assert not Walk("qwen3-coder", STRICT).say(start + "many")
+    assert not Walk("qwen3-coder", Tools(TOOLS, "none")).say(start)
+
+
+MAYBE = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+SHAPES = [
+    ({"properties": {"a": MAYBE, "b": MAYBE}}, {"a": "text", "b": None}),
+    ({"properties": {"a": {"enum": ["x", None]}}}, {"a": "x"}),
+    ({"$ref": "#/$defs/A", "$defs": {"A": {"properties": {"a": MAYBE}}}}, {"a": "text"}),
+    ({"additionalProperties": {"type": "integer"}}, {"a": 1, "b": 2}),
+    ({"properties": {"a": {"type": "array", "items": {"type": "string"}}}}, {"a": ["x", "y"]}),
+]
+
+
+@pytest.mark.parametrize(("schema", "arguments"), SHAPES)
+@pytest.mark.parametrize("family", ["glm4.7", "gemma4"])
+def test_common_schemas_take_the_familys_own_spelling(family, schema, arguments):
+    walk = Walk(family, Tools([Tool("", "run", "", schema, strict=True)], "required"))
+    reply = written(family, [("run", arguments)], "Hm")
+    assert walk.say(reply + "<|im_end|>"), walk.tokenizer.decode(walk.tokens)
+    assert loaded(parsed(walk.markup, reply, guided=True)[2]) == [("run", arguments)]

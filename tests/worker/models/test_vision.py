@@ -193,6 +193,14 @@ def test_launching_a_step_never_waits_for_the_device(models, family, monkeypatch
     assert len(batch.launch(batch.forward()).sequences) == 2
 
 
+@every_family
+def test_drafts_in_a_batch_with_pictures(models, family):
+    rig = VisionRig(models / family, widths=[3, 1, 4])
+    sequences = [rig.ask(*parts, max_tokens=9) for parts in ([WIDE, "What?"], ["Hello"])]
+    rig.drain()
+    assert rig.engine.traits.takes_drafts and rig.error(*sequences) < TOLERANCE
+
+
 def test_low_detail_reaches_a_processor_that_would_enlarge_the_picture(models, tmp_path):
     folder = checkpoints.copy(models / "gemma4-vl", tmp_path / "model")
     checkpoints.write_json(folder / "processor_config.json", image_processor={"patch_size": 8})

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 
 import pytest
@@ -67,8 +68,9 @@ def test_any_jumble_of_markup_parses_the_same_however_it_is_split(name, data):
     )
     reply = "".join(data.draw(st.lists(piece, max_size=5)))
     expected = Markup(thinking, format=format, tools=OFFERED)
-    *_, calls = every_way(expected, reply, cut=data.draw(st.booleans()))
-    assert all(isinstance(arguments, dict) for _, arguments in loaded(calls[:-1]))
+    cut = data.draw(st.booleans())
+    *_, calls = every_way(expected, reply, cut=cut)
+    assert all(isinstance(each, dict) for _, each in loaded(calls[:-1] if cut else calls))
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -104,6 +106,7 @@ def test_a_reply_cut_anywhere_leaks_no_markup(family):
         ("qwen3", '<tool_call>{"not": "a call"}</tool_call> and a <think> in the middle'),
         ("qwen3", "<tool_call>\n{broken</tool_call>"),
         ("qwen3-coder", "<tool_call> is a tag, as is <function>"),
+        ("qwen3-coder", "Write `<function=name>` to begin a call."),
         ("llama3", '{"name": "Ada", "parameters": {"age": 36}}'),
         ("llama3", 'Send {"name": "run", "parameters": {}} to it'),
         ("mistral", "[TOOL_CALLS] is a token [1]"),
@@ -136,6 +139,10 @@ HERMES = '<tool_call>\n{{"name": "run", "arguments": {}\n</tool_call>'
         ),
         ("mistral", '[TOOL_CALLS]run[CALL_ID]a1b2c3d4e[ARGS]{"code": "a\\nb"}'),
         ("gpt-oss", '<|channel|>analysis to=functions.run code<|message|>{"code": "a\\nb"}'),
+        ("mistral", '[TOOL_CALLS]run[ARGS]{"code": "a\\nb"'),
+        ("qwen3-coder", "<tool_call>\n<function=run>\n<parameter=code>\na\nb\n</parameter>"),
+        ("qwen3-coder", "<function=run>\n<parameter=code>\na\nb\n</function>\n</tool_call>"),
+        ("glm4.5", "<tool_call>run<arg_key>code</arg_key><arg_value>a\nb</arg_value>"),
         ("lfm2", '<|tool_call_start|>[run(code="a\\nb")]<|tool_call_end|>'),
     ],
 )
@@ -184,3 +191,19 @@ def test_harmonys_messages():
 def test_a_call_inside_the_reasoning_is_only_thought_of():
     call = FORMATS["hermes"].write([("run_all", {})])
     assert every_way(markup("qwen3"), f"<think>{call}</think>No") == (call, "No", [])
+
+
+def test_a_call_that_ends_unclosed_reasoning_is_made():
+    thought, text, calls = every_way(markup("qwen3.5"), "Hm\n" + families.CALL.format("a", ""))
+    assert thought.startswith("Hm") and (text, calls) == ("", [("run", '{"code": "a"}')])
+
+
+def test_nothing_in_a_structured_answer_is_markup():
+    answer = ' {"tip": "use <function=run></function>"} '
+    bound = dataclasses.replace(markup("qwen3.5"), answer_is_bound=True)
+    assert every_way(bound, f"Hm</think>\n\n{answer}") == ("Hm", answer, [])
+
+
+def test_half_of_a_surrogate_pair_stays_text():
+    *_, calls = every_way(markup("qwen3"), HERMES.format('{"code": "\\ud83d \\ud83d\\ude42"}}'))
+    assert loaded(calls) == [("run", {"code": "\\ud83d 🙂"})]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from mlxserve.core.request import ChatPrompt, Message, Reasoning, ToolCall
+from mlxserve.core.request import ChatPrompt, Message, Reasoning, Tool, ToolCall, Tools
 from mlxserve.worker.formats import FORMATS
 from tests.support import families
 from tests.support.replies import OFFERED, QUESTION
@@ -111,3 +111,25 @@ def test_reasoning_options(family, reasoning, shown, budget):
 def test_an_answer_that_is_begun_ends_the_prompt(family, ending):
     messages = [*QUESTION, Message("assistant", ["Once "])]
     assert rendered(family, messages, continues=True).endswith(ending)
+
+
+@pytest.mark.parametrize("family", EVERY)
+def test_untidy_histories_lose_nothing(family):
+    asking, first, second = turn("{}", "{}")
+    messages = [
+        Message("assistant", ["Greeting"]),
+        Message("tool", ["Orphan"]),
+        Message("assistant", [""]),
+        *QUESTION,
+        Message("assistant", ["Beside"], calls=asking.calls),
+        first,
+        Message("user", ["Between"]),
+        second,
+    ]
+    text = rendered(family, messages)
+    assert all(word in text for word in ("Greeting", "Orphan", "Beside", "Between", "Result1"))
+
+
+def test_gpt_oss_takes_a_choice_of_numbers_with_a_default():
+    schema = {"properties": {"level": {"type": "integer", "enum": [1, 2], "default": 1}}}
+    assert "default: 1" in rendered("gpt-oss", QUESTION, tools=Tools([Tool("", "a", "", schema)]))
