@@ -13,7 +13,7 @@ import httpx
 
 from mlxserve.core.errors import Fault, ServeError, describe
 
-_READY_TRIES = 120
+_READY_TRIES = 6000
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,14 @@ class Client:
         self._named = {"model": model} if model else {}
 
     async def chat(
-        self, question: str, max_tokens: int, pictures: Sequence[str] = (), **options: Any
+        self,
+        question: str,
+        max_tokens: int,
+        pictures: Sequence[str] = (),
+        arrivals: list[float] | None = None,
+        **options: Any,
     ) -> Timed:
+        """`arrivals` gets the time of each chunk as it comes."""
         shown = [{"type": "image_url", "image_url": {"url": url}} for url in pictures]
         content = [*shown, {"type": "text", "text": question}] if shown else question
         body = {
@@ -55,11 +61,13 @@ class Client:
             "stream_options": {"include_usage": True},
         }
         with self._reaching():
-            return await self._stream(body | options | self._named)
+            return await self._stream(
+                body | self._named | options, [] if arrivals is None else arrivals
+            )
 
     async def post(self, path: str, body: dict[str, Any]) -> Any:
         with self._reaching():
-            response = await self.http.post(path, json=body | self._named)
+            response = await self.http.post(path, json=self._named | body)
         await _check(response)
         return response.json()
 
@@ -78,7 +86,7 @@ class Client:
             except ServeError as error:
                 if error.fault is not Fault.UNAVAILABLE:
                     raise
-                await asyncio.sleep(1)
+                await asyncio.sleep(0.02)
             else:
                 return
 
@@ -92,8 +100,8 @@ class Client:
         except (httpx.HTTPError, KeyError, TypeError, ValueError):
             return None
 
-    async def _stream(self, body: dict[str, object]) -> Timed:
-        arrivals, usage = [], None
+    async def _stream(self, body: dict[str, object], arrivals: list[float]) -> Timed:
+        usage = None
         sent_at = time.perf_counter()
         async with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
             await _check(response)

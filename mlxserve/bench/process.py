@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Self
 
 import psutil
@@ -33,7 +33,7 @@ def launch(command: list[str], port: int, env: Mapping[str, str] | None = None) 
     ):
         try:
             while server.poll() is None and not _listening(port):
-                time.sleep(0.05)
+                time.sleep(0.01)
             if server.poll() is None:
                 yield server.pid
                 return
@@ -58,15 +58,15 @@ def _listening(port: int) -> bool:
 class MemoryWatch:
     """Samples the resident memory of a process and its children, and keeps the largest sum."""
 
-    def __init__(self, pid: int | None) -> None:
-        if pid is not None and not psutil.pid_exists(pid):
+    def __init__(self, process: Callable[[], int | None]) -> None:
+        if (pid := process()) is not None and not psutil.pid_exists(pid):
             raise ServeError(f"--pid {pid}: there is no such process")
-        self._pid = pid
+        self._process = process
         self._stop = threading.Event()
         self.peak: int | None = None
 
     def __enter__(self) -> Self:
-        if self._pid is not None:
+        if self._process() is not None:
             threading.Thread(target=self._watch, daemon=True).start()
         return self
 
@@ -76,7 +76,7 @@ class MemoryWatch:
     def _watch(self) -> None:
         while not self._stop.is_set():
             with contextlib.suppress(psutil.Error):
-                root = psutil.Process(self._pid)
+                root = psutil.Process(self._process())
                 total = sum(each.memory_info().rss for each in (root, *root.children(True)))
                 self.peak = max(self.peak or 0, total)
             self._stop.wait(_SAMPLE_SECONDS)

@@ -11,3 +11,33 @@ _WORDS = (
 
 def words(chance: random.Random, count: int) -> str:
     return " ".join(chance.choices(_WORDS.split(), k=count))
+
+
+def story(chance: random.Random) -> str:
+    return f"{words(chance, 4)}: write a long story, in ten chapters, that uses these words."
+
+
+def rename(chance: random.Random) -> str:
+    """An edit as agents make them: most of the answer is in the prompt."""
+    item, group = chance.sample(_WORDS.split(), 2)
+    return f'''Here is some Python code:
+
+```python
+def summarise_{item}(records, limit={chance.randrange(10, 99)}):
+    """Count each {group} and report the largest."""
+    totals = {{}}
+    for record in records:
+        if record.get("deleted"):
+            continue
+        key = record["{group}"].strip().lower()
+        totals[key] = totals.get(key, 0) + record["amount"]
+    ranked = sorted(totals.items(), key=lambda pair: -pair[1])
+    lines = []
+    for position, (key, amount) in enumerate(ranked[:limit], start=1):
+        lines.append(f"{{position}}. {{key}}: {{amount:.2f}}")
+    if len(ranked) > limit:
+        lines.append(f"and {{len(ranked) - limit}} more")
+    return "\\n".join(lines)
+```
+
+Rewrite the code exactly as it is, but rename `totals` to `sums`.'''

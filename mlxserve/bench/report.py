@@ -4,6 +4,7 @@ import os
 import platform
 import statistics
 import subprocess
+import sys
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -44,20 +45,28 @@ def _processor() -> str:
 
 
 def print_table(model: str, results: dict[str, dict[str, Any]]) -> None:
-    """A column for each server, with the median and the range. Two also get their ratio."""
+    """A column for each server, with the median and the range. The lead is over the best peer."""
     summaries = list(results.values())
-    racing = len(summaries) == 2
-    table = Table("", *results, *["ratio"] * racing, box=None)
+    racing = len(summaries) > 1
+    table = Table("", *results, *["lead"] * racing, box=None)
     for name, figure in summaries[0]["figures"].items():
         row = [summary["figures"].get(name) for summary in summaries]
-        ratio = [f"{row[0]['median'] / row[1]['median']:.2f}"] if racing and all(row) else []
+        ratio = [_lead(row)] if racing and all(row) else []
         table.add_row(f"{name} ({figure['unit']})", *map(_cell, row), *ratio)
     for key, label in (("prompt_tokens", "long prompt"), ("reply_tokens", "mean reply")):
         if key in summaries[0]:
             table.add_row(f"{label} (tokens)", *(str(summary[key]) for summary in summaries))
-    console = Console(markup=False, highlight=False, emoji=False)
+    console = Console(
+        markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160
+    )
     console.print(f"{model}\n{machine()}\n", soft_wrap=True)
     console.print(table)
+
+
+def _lead(row: list[dict[str, Any]]) -> str:
+    own, *peers = (each["median"] for each in row)
+    less_is_better = row[0]["unit"] in ("s", "MB")
+    return f"{min(peers) / max(own, 1e-9) if less_is_better else own / max(peers):.2f}"
 
 
 def _cell(figure: dict[str, Any] | None) -> str:

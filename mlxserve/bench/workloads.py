@@ -2,17 +2,26 @@
 
 import asyncio
 import base64
+import functools
 import io
+import itertools
 import random
 import statistics
+import time
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
+from typing import Any
 
 from PIL import Image
 
 from mlxserve.bench.agents import AGENTS, AgentPlan, converse
 from mlxserve.bench.client import Client
-from mlxserve.bench.prompts import words
+from mlxserve.bench.prompts import rename, story, words
+from mlxserve.bench.servers import Server
 
+WORKLOADS = ("prompt", "streams", "copy", "sampled", "pause", "start", "grammar")
+# A router's spare worker has done its imports by then.
+_SETTLING_SECONDS = 6
 # Never complete within a reply, so that every token is masked.
 _ENDLESS_LIST = {
     "type": "array",
@@ -27,11 +36,12 @@ _ENDLESS_LIST = {
 
 @dataclass(frozen=True)
 class Plan:
+    workloads: list[str]
     streams: list[int]
     prompt_tokens: int
     reply_tokens: int
     pictures: int = 0
-    grammar: bool = False
+    agents: AgentPlan | None = None
 
 
 @dataclass
@@ -48,8 +58,13 @@ class Figure:
 class Workloads:
     """Two servers given the same seed get the same prompts."""
 
-    def __init__(self, client: Client, plan: Plan, seed: int | None = None) -> None:
-        self._client = client
+    def __init__(
+        self, client: Client, plan: Plan, seed: int | None = None, server: Server | None = None
+    ) -> None:
+        self.client = client
+        self._server = server
+        # The same model, in a folder that is served.
+        self.router: Server | None = None
         self._plan = plan
         self._random = random.Random(seed)
         self.figures: dict[str, Figure] = {}
@@ -58,21 +73,76 @@ class Workloads:
         self.reply_tokens: list[int] = []
 
     async def warm_up(self) -> None:
-        await self._client.until_ready()
-        await asyncio.gather(*(self._client.chat(self._story(), 8) for _ in range(2)))
+        await self.client.until_ready()
+        await asyncio.gather(*(self.client.chat(self._story(), 8) for _ in range(2)))
 
-    async def run_once(self) -> None:
-        await self._long_prompt()
-        if self._plan.pictures:
-            await self._pictures()
-        for count in self._plan.streams:
-            await self._streams(count)
-        if self._plan.grammar:
-            await self._grammar()
+    def steps(self) -> list[Callable[[], Awaitable[None]]]:
+        plan, timed = self._plan, functools.partial
+        known: dict[str, list[Callable[[], Awaitable[None]]]] = {
+            "prompt": [self._long_prompt],
+            "streams": [timed(self._streams, count) for count in plan.streams],
+            "copy": [self._copy],
+            "sampled": [
+                timed(self._streams, 1, ", temperature 1", temperature=1),
+                timed(self._streams, 16, ", top-p 0.95", temperature=1, top_p=0.95),
+            ],
+            "pause": [self._pause],
+            "start": [self._restart, self._unloaded],
+            "grammar": [self._grammar],
+        }
+        steps = [step for name in plan.workloads for step in known[name]]
+        steps += [self._pictures] * bool(plan.pictures)
+        return steps + ([timed(self._agents, plan.agents)] if plan.agents else [])
 
-    async def run_agents(self, plan: AgentPlan) -> None:
+    async def _copy(self) -> None:
+        reply = await self.client.chat(
+            rename(self._random), self._plan.reply_tokens * 3 // 2, ignore_eos=False
+        )
+        seconds = reply.last_at - reply.first_at
+        self._record("copying code", "tokens/s", (reply.completion_tokens - 1) / max(seconds, 1e-9))
+
+    async def _pause(self) -> None:
+        arrivals: list[float] = []
+        stream = asyncio.create_task(self.client.chat(self._story(), 4096, (), arrivals))
+
+        async def flowing(count: int) -> None:
+            while len(arrivals) < count and not (await asyncio.wait([stream], timeout=0.01))[0]:
+                pass
+
+        await flowing(4)
+        await self.client.chat(self._words(self._plan.prompt_tokens), 1)
+        await flowing(len(arrivals) + 1)
+        stream.cancel()
+        await asyncio.gather(stream, return_exceptions=True)
+        gaps = [later - earlier for earlier, later in itertools.pairwise(arrivals)]
+        self._record("longest pause in a prefill", "s", max(gaps, default=0.0))
+
+    async def _restart(self) -> None:
+        assert self._server
+        document = self._words(self._plan.prompt_tokens)
+        await self.client.chat(document, 1)
+        # Time for a disk cache to be written.
+        await asyncio.sleep(2)
+        self._server.stop()
+        launched = time.perf_counter()
+        self._server.start()
+        await self.client.until_ready()
+        self._record("first token, from launch", "s", time.perf_counter() - launched)
+        reply = await self.client.chat(document, 1)
+        self._record("first token, read before a restart", "s", reply.first_token_seconds)
+
+    async def _unloaded(self) -> None:
+        if self.router:
+            with self.router as router:
+                client = Client(router.url, None)
+                async with client.http:
+                    await asyncio.sleep(_SETTLING_SECONDS)
+                    reply = await client.chat("Hello", 1)
+            self._record("first token, unloaded model", "s", reply.first_token_seconds)
+
+    async def _agents(self, plan: AgentPlan) -> None:
         for name in AGENTS:
-            usages = await converse(name, self._client, plan, self._random)
+            usages = await converse(name, self.client, plan, self._random)
             prompts = [each.prompt_tokens for each in usages]
             share = sum(each.cached_tokens for each in usages) / sum(prompts)
             self._record(f"{name}, cached", "%", 100 * share)
@@ -84,14 +154,14 @@ class Workloads:
         bound = {"response_format": {"type": "json_schema", "json_schema": schema}}
         count, seconds = max(self._plan.reply_tokens // 4, 2), [0.0, 0.0]
         for kind in (0, 1, 1, 0) * 2:
-            reply = await self._client.chat(self._story(), count, (), **bound if kind else {})
+            reply = await self.client.chat(self._story(), count, (), None, **bound if kind else {})
             seconds[kind] += reply.last_at - reply.first_at
         self._record("decode with a schema, against without", "%", 100 * seconds[0] / seconds[1])
 
     async def _long_prompt(self) -> None:
         document = self._words(self._plan.prompt_tokens)
-        cold = await self._client.chat(f"{document}\n\nWhich word comes first?", 1)
-        cached = await self._client.chat(f"{document}\n\nName the last word.", 1)
+        cold = await self.client.chat(f"{document}\n\nWhich word comes first?", 1)
+        cached = await self.client.chat(f"{document}\n\nName the last word.", 1)
         self.prompt_tokens.append(cold.prompt_tokens)
         self._record("prefill", "tokens/s", cold.prompt_tokens / cold.first_token_seconds)
         self._record("first token, cold", "s", cold.first_token_seconds)
@@ -100,23 +170,26 @@ class Workloads:
     async def _pictures(self) -> None:
         pictures = [self._picture() for _ in range(self._plan.pictures)]
         for state, question in (("new", "What do you see?"), ("seen", "Name the main colour.")):
-            reply = await self._client.chat(question, 1, pictures)
+            reply = await self.client.chat(question, 1, pictures)
             self._record(f"first token, {state} pictures", "s", reply.first_token_seconds)
 
-    async def _streams(self, count: int) -> None:
+    async def _streams(self, count: int, label: str = "", **options: Any) -> None:
         replies = await asyncio.gather(
-            *(self._client.chat(self._story(), self._plan.reply_tokens) for _ in range(count))
+            *(
+                self.client.chat(self._story(), self._plan.reply_tokens, **options)
+                for _ in range(count)
+            )
         )
         tokens = [reply.completion_tokens for reply in replies]
         self.reply_tokens += tokens
-        if count == 1 and tokens[0] > 1:
+        if count == 1 and not label and tokens[0] > 1:
             seconds = replies[0].last_at - replies[0].first_at
             self._record("decode", "tokens/s", (tokens[0] - 1) / seconds)
         seconds = max(each.last_at for each in replies) - min(each.sent_at for each in replies)
-        self._record(f"{count} stream{'s' * (count > 1)}", "tokens/s", sum(tokens) / seconds)
+        self._record(f"{count} stream{'s' * (count > 1)}{label}", "tokens/s", sum(tokens) / seconds)
 
     def _story(self) -> str:
-        return f"{self._words(4)}: write a long story, in ten chapters, that uses these words."
+        return story(self._random)
 
     def _picture(self) -> str:
         patches = Image.frombytes("RGB", (8, 8), self._random.randbytes(3 * 8 * 8))

@@ -5,76 +5,106 @@ import asyncio
 import contextlib
 import json
 import sys
+import tempfile
+from pathlib import Path
 from typing import Any
 
-from mlxserve.bench import report
+from mlxserve.bench import report, servers
 from mlxserve.bench.agents import AGENT_PLANS
 from mlxserve.bench.client import Client
-from mlxserve.bench.process import MemoryWatch, free_port, launch
-from mlxserve.bench.workloads import Plan, Workloads
+from mlxserve.bench.process import MemoryWatch
+from mlxserve.bench.workloads import WORKLOADS, Plan, Workloads
 from mlxserve.cli.resolve import resolve_model
 from mlxserve.core.config import Config
+from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import OPTIONS, flag_name
+
+Summaries = dict[str, dict[str, Any]]
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
-    settings = config.settings()
+    settings, plan = config.settings(), _plan(arguments)
+    title = settings.model or arguments.url
     with contextlib.ExitStack() as stack:
-        url, pid, model = arguments.url, arguments.pid, settings.model
-        if url is None:
+        if arguments.url:
+            client = Client(arguments.url, settings.model)
+            runners = {arguments.url: (Workloads(client, plan), MemoryWatch(lambda: arguments.pid))}
+        else:
             # Here and not in the server, so that a download shows its progress.
-            model = resolve_model(settings).id
-            port = free_port()
-            url = f"http://127.0.0.1:{port}"
-            pid = stack.enter_context(launch(_server_command(arguments, port), port))
-        summary = asyncio.run(_measure(Client(url, model), pid, arguments))
-    if arguments.json:
-        about = {"model": model, "url": arguments.url, "machine": report.machine()}
-        print(json.dumps(about | summary, indent=2))
-    else:
-        report.print_table(model or url, {arguments.url or "mlxserve": summary})
+            entry = resolve_model(settings)
+            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            title, weights, runners = entry.id, entry.path, {}
+            peers = [each for each in servers.PEERS if arguments.peers]
+            peers = peers[1:] if plan.pictures else peers
+            if peers and sys.platform != "darwin":
+                weights = servers.for_a_cpu(peers[0], weights, scratch / "float32")
+            flags = _flags(arguments) + ["--dtype=checkpoint"] * bool(peers)
+            own = servers.ours([*flags, f"--model={weights}"], scratch)
+            seed = 0 if peers else None
+            for server in (own, *(servers.peer(each, weights, scratch) for each in peers)):
+                stack.enter_context(server)
+                workloads = Workloads(Client(server.url, str(weights)), plan, seed, server)
+                runners[server.name] = workloads, MemoryWatch(server.process)
+            runners[own.name][0].router = servers.ours([*flags, f"--models-dir={weights}"], scratch)
+        summaries = asyncio.run(_measure(runners, arguments.repeats))
+    if not arguments.json:
+        report.print_table(title, summaries)
+        return
+    first, *others = summaries
+    about = {"model": title, "url": arguments.url, "machine": report.machine()}
+    rivals = {"peers": {name: summaries[name] for name in others}} if others else {}
+    print(json.dumps(about | summaries[first] | rivals, indent=2))
 
 
-def _server_command(arguments: argparse.Namespace, port: int) -> list[str]:
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "mlxserve",
-        "serve",
-        "--host=127.0.0.1",
-        f"--port={port}",
-    ]
-    for name in ("config", *OPTIONS):
+def _plan(arguments: argparse.Namespace) -> Plan:
+    names = arguments.workloads.split(",")
+    if unknown := [name for name in names if name not in WORKLOADS]:
+        raise ServeError(f"--workloads: {unknown[0]!r} is none of {', '.join(WORKLOADS)}")
+    if arguments.url and (arguments.peers or "start" in names):
+        raise ServeError("--peers and the `start` workload start servers, so they take no --url")
+    return Plan(
+        workloads=[] if arguments.agents else names,
+        streams=arguments.streams,
+        prompt_tokens=arguments.prompt_tokens,
+        reply_tokens=arguments.reply_tokens,
+        pictures=arguments.pictures,
+        agents=AGENT_PLANS.get(arguments.agents),
+    )
+
+
+def _flags(arguments: argparse.Namespace) -> list[str]:
+    """The settings that were typed, for our own server."""
+    flags = []
+    for name in ("config", *(each for each in OPTIONS if each != "model")):
         value = getattr(arguments, name, None)
         if isinstance(value, bool):
-            command.append(flag_name(name if value else f"no_{name}"))
+            flags.append(flag_name(name if value else f"no_{name}"))
         elif value is not None:
             values = value if isinstance(value, list) else [value]
-            command += [f"{flag_name(name)}={each}" for each in values]
-    return command
+            flags += [f"{flag_name(name)}={each}" for each in values]
+    return flags
 
 
-async def _measure(
-    client: Client, pid: int | None, arguments: argparse.Namespace
-) -> dict[str, Any]:
-    plan = Plan(
-        arguments.streams,
-        arguments.prompt_tokens,
-        arguments.reply_tokens,
-        arguments.pictures,
-        arguments.grammar,
-    )
-    workloads = Workloads(client, plan)
-    async with client.http:
-        with MemoryWatch(pid) as memory:
+async def _measure(runners: dict[str, tuple[Workloads, MemoryWatch]], repeats: int) -> Summaries:
+    async with contextlib.AsyncExitStack() as stack:
+        for workloads, memory in runners.values():
+            await stack.enter_async_context(workloads.client.http)
+            stack.enter_context(memory)
             await workloads.warm_up()
-            for number in range(1, arguments.repeats + 1):
-                print(f"run {number} of {arguments.repeats}", file=sys.stderr)
-                await (
-                    workloads.run_agents(AGENT_PLANS[arguments.agents])
-                    if arguments.agents
-                    else workloads.run_once()
-                )
-        peaks = {"peak memory": memory.peak, "peak MLX memory": await client.mlx_peak_memory()}
-    return report.summarise(workloads, peaks)
+        turns = [workloads.steps() for workloads, _ in runners.values()]
+        for number in range(repeats):
+            print(f"run {number + 1} of {repeats}", file=sys.stderr)
+            # They take turns at each workload, and at going first, since a machine's speed drifts.
+            for steps in zip(*turns[:: -1 if number % 2 else 1], strict=True):
+                for step in steps:
+                    await step()
+        return {
+            name: report.summarise(
+                workloads,
+                {
+                    "peak memory": memory.peak,
+                    "peak MLX memory": await workloads.client.mlx_peak_memory(),
+                },
+            )
+            for name, (workloads, memory) in runners.items()
+        }

@@ -90,7 +90,13 @@ def build_parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--pictures", type=_count, default=0, metavar="N", help="also time a prompt of N pictures"
     )
-    bench.add_argument("--grammar", action="store_true", help="also time a JSON schema's cost")
+    bench.add_argument(
+        "--workloads",
+        default="prompt,streams,copy,pause",
+        metavar="NAME,NAME",
+        help="also: sampled, start, grammar (default: %(default)s)",
+    )
+    bench.add_argument("--peers", action="store_true", help="race mlx_lm.server and mlx_vlm.server")
     bench.add_argument(
         "--agents", choices=("short", "long"), help="measure only how agents' turns are cached"
     )

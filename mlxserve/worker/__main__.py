@@ -1,5 +1,6 @@
 """A worker's entry point: `python -m mlxserve.worker SOCKET_FD LOG_LEVEL`."""
 
+import gc
 import logging
 import os
 import socket
@@ -28,6 +29,8 @@ def main() -> None:
         log.warning("OpenBLAS was not found, so models will run very slowly")
 
     try:
+        # Imports make no garbage worth finding. `Worker.run` turns it on again.
+        gc.disable()
         import mlx.core as mx
 
         from mlxserve.worker.link import Link

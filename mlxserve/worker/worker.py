@@ -1,6 +1,7 @@
 """The worker's three threads. One reads commands, one prepares prompts, and one owns MLX."""
 
 import contextlib
+import gc
 import os
 import queue
 import threading
@@ -39,6 +40,8 @@ class Worker:
 
     def run(self) -> None:
         """Load and run on the calling thread, for MLX's streams and lazy arrays belong to one."""
+        gc.freeze()
+        gc.enable()
         threading.Thread(target=self._read_commands, name="commands", daemon=True).start()
         try:
             while True:
@@ -66,10 +69,12 @@ class Worker:
         match command:
             # Opening imports model code, whose arrays must belong to this thread too.
             case wire.Open(path, settings, speech):
-                self._intake = _open(path, settings, speech, self._device.is_cpu)
+                with _for_good():
+                    self._intake = _open(path, settings, speech, self._device.is_cpu)
                 self._link.send([(channel, self._intake.describe())])
             case wire.Load() if self._intake:
-                self._service = _load(self._intake, self._device, self._link)
+                with _for_good():
+                    self._service = _load(self._intake, self._device, self._link)
                 self._link.send([(channel, self._service.describe())])
             case _ if self._service:
                 self._service.obey(channel, command)
@@ -97,6 +102,20 @@ class Worker:
             yield
         except Exception as error:
             self._link.send([(channel, failure(error))])
+
+
+@contextlib.contextmanager
+def _for_good() -> Iterator[None]:
+    """Libraries and models are a million objects that stay. Each search for garbage among them
+    would slow a load, or later stall every stream.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 def _open(path: str, settings: Settings, speech: bool, on_cpu: bool) -> "Intake | SpeechIntake":

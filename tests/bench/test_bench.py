@@ -1,14 +1,15 @@
-"""That the benchmark runs and reports. What it reports is never asserted."""
+"""That the benchmark runs and reports. No speed is asserted."""
 
 import json
 
 from tests.support.server import mlxserve
 
 SMALL = ["--prompt-tokens", 20, "--reply-tokens", 16, "--repeats", 2]
+EVERY = ["--workloads", "prompt,streams,copy,sampled,pause,grammar"]
 
 
 def test_it_starts_a_server_and_reports_every_figure(models):
-    report = json.loads(mlxserve("bench", "-m", models / "llama", *SMALL, "--json").stdout)
+    report = json.loads(mlxserve("bench", "-m", models / "llama", *SMALL, *EVERY, "--json").stdout)
     figures = report["figures"]
     assert list(figures) == [
         "prefill",
@@ -18,6 +19,11 @@ def test_it_starts_a_server_and_reports_every_figure(models):
         "1 stream",
         "4 streams",
         "16 streams",
+        "copying code",
+        "1 stream, temperature 1",
+        "16 streams, top-p 0.95",
+        "longest pause in a prefill",
+        "decode with a schema, against without",
         "peak memory",
         "peak MLX memory",
     ]
@@ -42,6 +48,12 @@ def test_a_table_for_a_server_that_is_running(server):
     assert "first token, seen pictures (s)" in result.stdout
     assert "3 streams (tokens/s)" in result.stdout
     assert "first token, cached (s)" in result.stdout
+
+
+def test_agents_turns_come_from_the_cache_of_a_recurrent_model(server):
+    flags = ["--url", server.url, "-m", "qwen3.5", "--agents", "short", "--repeats", 1, "--json"]
+    figures = json.loads(mlxserve("bench", *flags).stdout)["figures"]
+    assert min(figures[f"{agent}, cached"]["median"] for agent in ("Claude Code", "Codex")) > 90
 
 
 def test_a_refusal_is_passed_on(server):
