@@ -168,16 +168,26 @@ class AttentionLayers:
     def snapshot(self, row: int) -> list[mx.array | None]:
         return self.read(row, *self._needed(row))
 
-    def restore(self, saved: list[mx.array | None]) -> None:
-        """The buffers are exactly full, so the next step moves them before it writes."""
-        count = next((buffer.shape[2] for buffer in saved if buffer is not None), 0)
-        self._install(saved, [count], 1, count)
+    def restore(self, pieces: list[list[mx.array | None]]) -> None:
+        """Become one row, of these pieces in their order. It is copied once, with room to spare."""
+        columns = [
+            [each for each in column if each is not None] for column in zip(*pieces, strict=True)
+        ]
+        count = next((sum(each.shape[2] for each in column) for column in columns if column), 0)
+        capacity = self._capacity(count, 1)
+        for column in filter(None, columns):
+            _, heads, _, width = column[0].shape
+            column.append(mx.zeros((1, heads, capacity - count, width), column[0].dtype))
+        self._install([join(column, axis=2) for column in columns], [count], 1, capacity)
+
+    def _capacity(self, held: int, room: int) -> int:
+        # Or else a long row, or a full window, would be laid out again and again.
+        slack = held // 8 if self.layout.window is None else GROWTH // 2
+        return -(-(held + room + slack) // GROWTH) * GROWTH
 
     def _lay_out(self, seats: Sequence[tuple[Self, int]], room: int) -> None:
         held = [source.layout.needed(row) for source, row in seats]
-        # Or else a long row, or a full window, would be laid out again and again.
-        slack = max(held) // 8 if self.layout.window is None else GROWTH // 2
-        capacity = -(-(max(held) + room + slack) // GROWTH) * GROWTH
+        capacity = self._capacity(max(held), room)
         count = len(seats) + len(seats) // 4
         rows = [source._view(row, *source._needed(row)) for source, row in seats]
         buffers = [

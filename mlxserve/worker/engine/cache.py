@@ -13,7 +13,7 @@ from typing import Any, Protocol, Self
 
 import mlx.core as mx
 
-from mlxserve.worker.engine.attention import AttentionLayers, join
+from mlxserve.worker.engine.attention import AttentionLayers
 from mlxserve.worker.engine.model import Model, Row
 from mlxserve.worker.engine.quantized import QuantizedCache
 from mlxserve.worker.engine.sequence import Placement
@@ -149,11 +149,12 @@ class BatchCache:
 
     def restore(self, length: int, spans: list[Span], snapshot: Snapshot | None) -> None:
         self.lengths = [length]
-        self._full.restore([join(each, axis=2) for each in zip(*spans, strict=True)])
+        self._full.restore(spans)
         if snapshot is not None:
             remaining = iter(snapshot)
-            for part in self._parts()[1:]:
-                part.restore(list(itertools.islice(remaining, len(part.buffers()))))
+            for layers in self._windows.values():
+                layers.restore([list(itertools.islice(remaining, len(layers.buffers())))])
+            self._recurrent.restore(list(remaining))
 
     def full_snapshot_bytes(self) -> int:
         """The size of a snapshot once every window has filled."""

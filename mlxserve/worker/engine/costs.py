@@ -25,12 +25,12 @@ class Costs:
         self._steps[rows] += 1
         self._plain[rows].append(seconds)
 
-    def record(self, rows: int, source: str, width: int, seconds: float) -> None:
+    def record(self, rows: int, source: str, width: int, seconds: float) -> float:
         self._steps[rows] += 1
-        if plain := self._plain[rows]:
-            ratio = seconds / max(statistics.median_low(plain), 1e-9)
-            ratios = [*self._fresh(rows, source, width), ratio][-_SAMPLES:]
-            self._drafted[rows, source][width] = self._steps[rows], ratios
+        ratio = seconds / max(statistics.median_low(self._plain[rows] or [seconds]), 1e-9)
+        ratios = [*self._fresh(rows, source, width), ratio][-_SAMPLES:]
+        self._drafted[rows, source][width] = self._steps[rows], ratios
+        return ratio
 
     def of(self, rows: int, source: str) -> dict[int, float]:
         """Nothing, until there is a plain step to compare with."""
@@ -40,7 +40,8 @@ class Costs:
         # A first pass of a new shape may have compiled a kernel, and counts for nothing.
         known = {w: max(statistics.median_low(each), 1) for w, each in samples.items() if each[1:]}
         costs, last, cost = {}, 1, 1.0
-        for width in WIDTHS:
+        # A step that is far too wide wastes several plain ones, so widths are tried upwards.
+        for width in (each for each in WIDTHS if each <= 2 * max(known, default=2)):
             if above := next((each for each in known if each >= width), None):
                 cost += (known[above] - cost) * (width - last) / (above - last)
             else:

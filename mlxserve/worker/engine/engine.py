@@ -119,8 +119,8 @@ class Engine:
             return
         for batch in batches:
             self._take(self._decoder.speculate(batch, plan), outcome)
-        rows = sum(len(batch.sequences) for batch in batches)
-        self._speculator.costs.record(rows, *plan, self._stopwatch.seconds())
+        rows = [sequence for batch in batches for sequence in batch.sequences]
+        self._speculator.record(rows, plan, self._stopwatch.seconds())
 
     def _launch(self, batches: list[Batch], earlier: list[Flight], outcome: Outcome) -> None:
         passes = [(batch, batch.forward()) for batch in batches]
@@ -171,9 +171,7 @@ class Engine:
         self._admit()
         began, worked = time.perf_counter(), False
         while True:
-            decoding = any(not each.to_prefill for each in self.scheduler.running)
-            allowed = pace.SHARED_SECONDS if decoding else pace.ALONE_SECONDS
-            now = time.perf_counter()
+            allowed, now = self._pace.allowance(self.scheduler.running), time.perf_counter()
             if worked and now - began > allowed / 2:
                 return
             worked = True

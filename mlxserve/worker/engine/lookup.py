@@ -4,6 +4,8 @@ from collections.abc import Iterator
 
 # A match of this many tokens is followed for as long as it holds, with no search for a better one.
 _TRUSTED = 8
+# The most drafts for each token that has matched.
+_REACH = 3
 # Matches are rated by kind, and a kind holds the lengths from each of these.
 _KINDS = (1, 2, 3, 4, 6, 8, 16)
 _KIND_OF = [sum(length >= start for start in _KINDS) - 1 for length in range(_KINDS[-1] + 1)]
@@ -58,11 +60,9 @@ class Lookup:
             self._search()
 
     def chances(self) -> Iterator[float]:
-        """That each draft is right, if those before it were."""
-        length = self._length
-        while length:
-            yield self._rate(length).value
-            length += 1
+        """That each draft is right, if those before it were. A short match vouches for few."""
+        lengths = range(self._length, (_REACH + 1) * self._length)
+        return (self._rate(length).value for length in lengths)
 
     def draft(self, count: int) -> list[int]:
         """A match that runs into the present repeats itself."""

@@ -1,8 +1,10 @@
 """Sizes prefill chunks by time, from the rate measured on this device."""
 
+from mlxserve.worker.engine.sequence import Sequence
+
 # How long prefill may hold the engine: briefly while streams wait for their next token, and
 # otherwise only so long that cancellations and new requests are soon noticed.
-SHARED_SECONDS = 0.25
+SHARED_SECONDS = 0.15
 ALONE_SECONDS = 2.0
 
 MIN_TOKENS = 16
@@ -16,6 +18,13 @@ MAX_PAIRS = 2**25
 class Pace:
     def __init__(self) -> None:
         self._rate: float | None = None
+
+    def allowance(self, running: list[Sequence]) -> float:
+        """Short prompts that come together start together, which saves a step for each."""
+        ready = [each for each in running if not each.to_prefill]
+        soon = sum(each.to_prefill for each in running) <= self.chunk_size(ALONE_SECONDS)
+        waits = ready and (not soon or any(each.launched for each in ready))
+        return SHARED_SECONDS if waits else ALONE_SECONDS
 
     def chunk_size(self, seconds: float) -> int:
         size = FIRST_TOKENS if self._rate is None else int(self._rate * seconds)

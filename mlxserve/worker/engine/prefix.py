@@ -77,7 +77,7 @@ class PrefixCache:
         path, length, matched = self._resumable(tokens)
         if path:
             last = path[-1]
-            spans = [node.span for node in path[:-1]] + [_cut(last.span, 0, length - last.start)]
+            spans = [node.span for node in path[:-1]] + [_view(last.span, 0, length - last.start)]
             cache.restore(length, spans, last.snapshot)
             self._touch(path)
         return length, matched
@@ -175,4 +175,8 @@ class PrefixCache:
 
 
 def _cut(span: Span, start: int, end: int) -> Span:
-    return [None if array is None else mx.contiguous(array[:, :, start:end]) for array in span]
+    return [None if each is None else mx.contiguous(each) for each in _view(span, start, end)]
+
+
+def _view(span: Span, start: int, end: int) -> Span:
+    return [None if array is None else array[:, :, start:end] for array in span]

@@ -1,6 +1,7 @@
 """Chooses each step's drafts from measured acceptance and measured cost. It holds no arrays."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -10,9 +11,10 @@ from mlxserve.worker.engine.sequence import Sequence
 
 LOOKUP, MODEL = "lookup", "model"
 # Drafts must promise this much over plain steps, for the estimates are rough.
-_WORTHWHILE = 1.1
-# Rows step together, so one with poor drafts pays for its neighbours'. It keeps this of its speed.
-_FAIR = 0.9
+_WORTHWHILE = 1.03
+# Rows step together, so one with poor drafts pays for its neighbours'. None may fall further behind
+# plain decoding than a step, and this share of its tokens.
+_TOLERATED_LOSS = 0.03
 _HOPELESS = 0.03
 
 
@@ -29,6 +31,8 @@ class Speculator:
         self._model_rate = Rate(0.7, memory=256) if has_draft_model else None
         self._lookups: dict[Sequence, Lookup] = {}
         self._rates: dict[Sequence, Rate] = {}
+        # What drafted steps have cost each sequence beyond plain ones, in plain steps.
+        self._spent: defaultdict[Sequence, float] = defaultdict(float)
 
     def observe(self, sequence: Sequence, token: int) -> None:
         """Call once the token has been appended."""
@@ -43,9 +47,16 @@ class Speculator:
     def rate_model(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         self._rates[sequence].record(accepted, min(accepted + 1, drafted))
 
+    def record(self, rows: list[Sequence], plan: Plan, seconds: float) -> None:
+        cost = self.costs.record(len(rows), *plan, seconds)
+        for each in rows:
+            if each in self._lookups:
+                self._spent[each] += cost - 1
+
     def forget(self, sequence: Sequence) -> None:
         self._lookups.pop(sequence, None)
         self._rates.pop(sequence, None)
+        self._spent.pop(sequence, None)
 
     def plan(self, rows: list[Sequence]) -> Plan | None:
         """None is a plain step. A sequence's first is always plain, which measures one."""
@@ -62,9 +73,17 @@ class Speculator:
             for width, cost in self.costs.of(len(rows), source).items():
                 expected = [each[min(width, len(each)) - 1] for each in gains]
                 mean = sum(expected) / len(rows) / cost
-                if width <= room and mean > speed and min(expected) / cost >= _FAIR:
+                if (
+                    width <= room
+                    and mean > speed
+                    and all(self._affords(*pair, cost) for pair in zip(rows, expected, strict=True))
+                ):
                     best, speed = Plan(source, width), mean
         return best
+
+    def _affords(self, sequence: Sequence, gain: float, cost: float) -> bool:
+        lead = sequence.accepted - self._spent[sequence]
+        return gain >= cost or lead + gain - cost >= -1 - _TOLERATED_LOSS * sequence.generated
 
     def look_up(self, sequence: Sequence, count: int) -> list[int]:
         return self._lookups[sequence].draft(count)

@@ -45,7 +45,7 @@ class Tree:
         cache = BatchCache(self._model)
         length, _ = self.prefixes.restore(tokens, cache)
         for array in cache.arrays():
-            assert array.flatten().tolist() == tokens[:length]
+            assert array.flatten().tolist()[:length] == tokens[:length]
         assert bool(cache.arrays()) == bool(length)
         return length
 

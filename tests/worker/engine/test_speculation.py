@@ -136,7 +136,7 @@ class TestThePlan:
             plan = speculator.plan(rows)
             spent += (seconds := cost(plan.width) if plan else 1)
             if plan:
-                speculator.costs.record(len(rows), *plan, seconds)
+                speculator.record(rows, plan, seconds)
             else:
                 speculator.costs.record_plain(len(rows), seconds)
             for sequence, text in zip(rows, texts, strict=True):
@@ -146,6 +146,7 @@ class TestThePlan:
                     speculator.observe(sequence, token)
                     if token != draft:
                         break
+                    sequence.accepted += 1
         return [each.generated / spent for each in rows]
 
     def test_it_drafts_far_where_width_is_cheap(self):
