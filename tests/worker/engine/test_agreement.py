@@ -138,9 +138,10 @@ class TestTheComparisonCanFail:
     def test_one_wrong_entry_in_a_restored_cache(self, models, family, monkeypatch):
         restore = AttentionLayers.restore
 
-        def damaged(self, saved):
+        def damaged(self, pieces):
+            *whole, saved = pieces
             last_lost = [mx.concatenate([each[:, :, :-1], each[:, :, :1]], 2) for each in saved]
-            restore(self, last_lost)
+            restore(self, [*whole, last_lost])
 
         monkeypatch.setattr(AttentionLayers, "restore", damaged)
         rig = Rig(models / family)
