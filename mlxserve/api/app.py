@@ -1,15 +1,17 @@
 """The table of routes."""
 
-import functools
-from collections import Counter
+import contextlib
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.routing import BaseRoute, Route, WebSocketRoute
+from starlette.types import ASGIApp
+from starlette.websockets import WebSocket
 
-from mlxserve.api import models, tokens
+from mlxserve.api import health, models, tokens
+from mlxserve.api.access import Access
 from mlxserve.api.anthropic import routes as anthropic
 from mlxserve.api.anthropic.replies import error_body as anthropic_error_body
 from mlxserve.api.http import Endpoint, ErrorShape, Handler, error_body, error_response
@@ -18,6 +20,7 @@ from mlxserve.api.openai import routes as openai
 from mlxserve.api.realtime.connection import converse
 from mlxserve.api.responses import routes as responses
 from mlxserve.api.responses.store import Store
+from mlxserve.api.traffic import Journal, Traffic
 from mlxserve.core.errors import ServeError
 from mlxserve.router.router import Router
 
@@ -39,7 +42,8 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/models/load", models.load),
     ("POST", "/models/unload", models.unload),
     ("GET", "/models/sse", models.watch),
-    ("GET", "/health", models.health),
+    ("GET", "/health", health.health),
+    ("GET", "/metrics", health.metrics),
     ("GET", "/props", models.props),
     ("POST", "/tokenize", tokens.tokenize),
     ("POST", "/detokenize", tokens.detokenize),
@@ -47,17 +51,29 @@ ROUTES: list[tuple[str, str, Handler]] = [
 ]
 
 
-def create_app(router: Router) -> Starlette:
-    statuses: Counter[int] = Counter()
+def create_app(router: Router, traffic: Traffic) -> ASGIApp:
+    async def realtime(socket: WebSocket) -> None:
+        with contextlib.ExitStack() as held:
+            try:
+                held.enter_context(traffic.socket())
+            except ServeError as error:
+                await socket.send_denial_response(error_response(error))
+            else:
+                await converse(router, socket)
+
     routes: list[BaseRoute] = [
-        Route(path, Endpoint(router, handler, statuses, _error_shape(path)), methods=[method])
+        Route(path, Endpoint(router, handler, traffic, _error_shape(path)), methods=[method])
         for method, path, handler in ROUTES
     ]
-    routes.append(WebSocketRoute("/v1/realtime", functools.partial(converse, router)))
+    routes.append(WebSocketRoute("/v1/realtime", realtime))
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
-    app.state.statuses = statuses
+    app.state.traffic = traffic
     app.state.responses = Store(router.settings.response_store_size)
-    return app
+    return Journal(Access(app, router.settings, _refusal), router.metrics)
+
+
+def _refusal(error: ServeError, path: str) -> Response:
+    return error_response(error, shape=_error_shape(path))
 
 
 def _error_shape(path: str) -> ErrorShape:

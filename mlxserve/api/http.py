@@ -5,7 +5,6 @@ import contextlib
 import logging
 import re
 from codecs import BOM_UTF8
-from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, TypeVar
 
@@ -13,22 +12,28 @@ import msgspec
 from starlette.requests import ClientDisconnect
 from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from mlxserve.api.traffic import Traffic
 from mlxserve.core.errors import Fault, ServeError, describe
+from mlxserve.core.settings import Settings
+from mlxserve.core.units import format_size
+from mlxserve.router.metrics import note
 from mlxserve.router.router import Router
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-# nginx's status for a client that left before its answer.
-CLIENT_LEFT = 499
 
 
 class Call(HttpRequest):
     """A request whose body has been read, into one buffer that grew in place."""
 
     content: bytearray
+    max_depth: int
+
+    def decoded(self, shape: type[T]) -> T:
+        return decode(self.content, shape, max_depth=self.max_depth)
 
 
 Handler = Callable[[Router, Call], Awaitable[ASGIApp]]
@@ -40,15 +45,22 @@ STATUS = {
     Fault.CONTEXT_EXCEEDED: 400,
     Fault.MODEL_NOT_FOUND: 404,
     Fault.NOT_FOUND: 404,
+    Fault.UNAUTHORIZED: 401,
+    Fault.FORBIDDEN: 403,
+    Fault.TOO_SLOW: 408,
+    Fault.TOO_LARGE: 413,
+    Fault.BUSY: 429,
     Fault.BROKEN_CHECKPOINT: 500,
     Fault.INTERNAL: 500,
     Fault.UNAVAILABLE: 503,
 }
+_NESTED = (list, dict, msgspec.Struct)
 _LONE_SURROGATE = re.compile(rb"\\u[dD][89abAB]\w\w(?!\\u[dD][c-fC-F])")
 _HEADERS = {
     # OpenAI's clients otherwise retry any 500, and the file would be just as broken.
     Fault.BROKEN_CHECKPOINT: {"x-should-retry": "false"},
-    Fault.UNAVAILABLE: {"retry-after": "1"},
+    Fault.UNAUTHORIZED: {"www-authenticate": "Bearer"},
+    Fault.TOO_SLOW: {"connection": "close"},
 }
 
 
@@ -56,30 +68,45 @@ class Endpoint:
     """Runs a handler and its response, and cancels both the moment that the client leaves."""
 
     def __init__(
-        self, router: Router, handler: Handler, statuses: Counter[int], shape: ErrorShape
+        self, router: Router, handler: Handler, traffic: Traffic, shape: ErrorShape
     ) -> None:
-        self._shape = shape
         self._router = router
-        self._statuses = statuses
         self._handler = handler
+        self._traffic = traffic
+        self._shape = shape
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request, status, answered = Call(scope, receive), 0, False
+        request = Call(scope, receive)
+        request.max_depth = self._router.settings.max_json_depth
+        try:
+            with contextlib.ExitStack() as held, contextlib.suppress(ClientDisconnect):
+                # A server that is full can still be watched, and have a model unloaded.
+                if (
+                    request.method == "POST" and "/models/" not in scope["path"]
+                ) or "probe" in request.query_params:
+                    held.enter_context(self._traffic.request())
+                await self._read(request, held)
+                await self._answer_unless_left(request, send)
+        except ServeError as error:
+            await error_response(error, shape=self._shape)(scope, receive, send)
 
-        async def noting(message: Message) -> None:
-            nonlocal status, answered
-            status = message.get("status", status)
-            answered = "body" in message and not message.get("more_body")
-            await send(message)
-
-        with contextlib.suppress(ClientDisconnect):
-            request.content = bytearray()
-            async for chunk in request.stream():
-                request.content += chunk
-            await self._answer_unless_left(request, noting)
-        self._statuses[status if answered else CLIENT_LEFT] += 1
-        if not answered and request.method == "POST":
-            log.info("%d POST %s: the client left", CLIENT_LEFT, request.url.path)
+    async def _read(self, request: Call, held: contextlib.ExitStack) -> None:
+        settings, size = self._router.settings, 0
+        stated = int(request.headers.get("content-length") or 0)
+        request.content = bytearray()
+        held.callback(lambda: self._traffic.release(size))
+        try:
+            async with asyncio.timeout(settings.client_timeout) as patience:
+                _check_size(stated, settings)
+                async for chunk in request.stream():
+                    _check_size(size + len(chunk), settings)
+                    self._traffic.hold(len(chunk))
+                    size += len(chunk)
+                    request.content += chunk
+                    patience.reschedule(asyncio.get_running_loop().time() + settings.client_timeout)
+        except TimeoutError:
+            message = f"the body stalled for {settings.client_timeout:g} s (--client-timeout)"
+            raise ServeError(message, Fault.TOO_SLOW) from None
 
     async def _answer_unless_left(self, request: Call, send: Send) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -103,21 +130,57 @@ class Endpoint:
         await error_response(failure, shape=self._shape)(request.scope, request.receive, send)
 
 
-def decode(body: bytes | bytearray, shape: type[T], strict: bool = True) -> T:
+def _check_size(size: int, settings: Settings) -> None:
+    if size > settings.max_body_size:
+        message = f"the body is over {format_size(settings.max_body_size)} (--max-body-size)"
+        raise ServeError(message, Fault.TOO_LARGE)
+
+
+def _check_depth(value: Any, limit: int) -> None:
+    """Of what was decoded, so that a body's megabytes of base64 are not searched for brackets."""
+    level = [value]
+    for _ in range(limit + 1):
+        level = [each for each in level if isinstance(each, _NESTED)]
+        if not level:
+            return
+        level = [inner for each in level for inner in _children(each)]
+    raise _too_deep(limit)
+
+
+def _children(value: Any) -> Any:
+    if isinstance(value, msgspec.Struct):
+        return msgspec.structs.astuple(value)
+    return value.values() if isinstance(value, dict) else value
+
+
+def _too_deep(limit: int) -> ServeError:
+    return ServeError(f"the JSON is nested more than {limit} deep (--max-json-depth)")
+
+
+def decode(
+    body: bytes | bytearray,
+    shape: type[T],
+    strict: bool = True,
+    max_depth: int = Settings.max_json_depth,
+) -> T:
     text = memoryview(body)[len(BOM_UTF8) if body.startswith(BOM_UTF8) else 0 :]
     try:
-        return msgspec.json.decode(text, type=shape, strict=strict)
+        decoded = msgspec.json.decode(text, type=shape, strict=strict)
+    except RecursionError:
+        raise _too_deep(max_depth) from None
     except msgspec.ValidationError as error:
         if strict and re.match(r"Expected `int.*got `float`", str(error)):
             # Languages with one type of number write 40 as 40.0.
-            return decode(body, shape, strict=False)
+            return decode(body, shape, False, max_depth)
         cause, _, path = str(error).partition(" - at `")
         field = path.rpartition("$")[2].strip(".`")
         raise ServeError(f"`{field}`: {cause}" if field else cause, field=field or None) from None
-    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeError) as error:
         # JavaScript writes one of these when a string is cut inside an emoji.
         cause = "it holds half of a surrogate pair" if _LONE_SURROGATE.search(body) else str(error)
         raise ServeError(f"the body is not valid JSON in UTF-8: {cause}") from None
+    _check_depth(decoded, max_depth)
+    return decoded
 
 
 def json_response(
@@ -137,4 +200,8 @@ def error_body(error: ServeError) -> dict[str, Any]:
 def error_response(
     error: ServeError, status: int | None = None, shape: ErrorShape = error_body
 ) -> Response:
-    return json_response(shape(error), status or STATUS[error.fault], _HEADERS.get(error.fault))
+    note(error.fault)
+    headers = _HEADERS.get(error.fault, {})
+    if error.fault in (Fault.BUSY, Fault.UNAVAILABLE):
+        headers = {"retry-after": str(error.retry_seconds)}
+    return json_response(shape(error), status or STATUS[error.fault], headers)

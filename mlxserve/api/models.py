@@ -9,13 +9,14 @@ from starlette.responses import Response
 
 from mlxserve import __version__
 from mlxserve.api import sse
-from mlxserve.api.http import Call, decode, error_response, json_response
+from mlxserve.api.http import Call, json_response
 from mlxserve.core import wire
-from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.footprint import fitting_context, number_bytes
 from mlxserve.router.catalog import Entry
 from mlxserve.router.router import Router, Status
 
 _KEEP_ALIVE_SECONDS = 15
+_STATS = ("running", "waiting", "sequence_bytes", "prefix_cache_bytes", "peak_memory_bytes")
 
 
 class Named(msgspec.Struct, kw_only=True):
@@ -34,12 +35,12 @@ async def get_model(router: Router, request: Call) -> Response:
 
 
 async def load(router: Router, request: Call) -> Response:
-    await router.load(await router.find(decode(request.content, Named).model))
+    await router.load(await router.find(request.decoded(Named).model))
     return json_response({"success": True})
 
 
 async def unload(router: Router, request: Call) -> Response:
-    await router.unload(await router.find(decode(request.content, Named).model))
+    await router.unload(await router.find(request.decoded(Named).model))
     return json_response({"success": True})
 
 
@@ -62,12 +63,6 @@ async def watch(router: Router, request: Call) -> sse.EventStream:
     return sse.EventStream(frames())
 
 
-async def health(router: Router, request: Call) -> Response:
-    if problems := router.problems():
-        return error_response(ServeError("; ".join(problems), Fault.UNAVAILABLE))
-    return json_response({"status": "ok"})
-
-
 async def props(router: Router, request: Call) -> Response:
     budget = router.media.budget
     content: dict[str, Any] = {
@@ -75,7 +70,6 @@ async def props(router: Router, request: Call) -> Response:
         "build_info": f"mlxserve {__version__}",
         "models_autoload": True,
         "max_instances": router.settings.models_max or 0,
-        "responses": request.app.state.statuses,
         "media": {
             "limit_bytes": budget.limit,
             "reserved_bytes": budget.reserved,
@@ -109,7 +103,10 @@ async def props(router: Router, request: Call) -> Response:
 
 def _model(router: Router, status: Status) -> dict[str, Any]:
     entry = status.entry
-    limits = (entry.context_length, router.config.settings(entry.names).context_length)
+    settings = router.config.settings(entry.names)
+    token_bytes = entry.cache_numbers * number_bytes(2, settings.kv_bits)
+    fitting = fitting_context(router.memory_limit, entry.stored_bytes, token_bytes)
+    limits = (entry.context_length, settings.context_length, fitting)
     content: dict[str, Any] = {
         "id": entry.id,
         "object": "model",
@@ -127,7 +124,7 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
         content["context_length"] = status.opened.context_length
         content["worker"] = {"pid": status.pid, "weight_bytes": status.opened.weight_bytes}
     if status.loaded and status.stats:
-        content["worker"] |= msgspec.structs.asdict(status.stats) | {
+        content["worker"] |= {name: getattr(status.stats, name) for name in _STATS} | {
             "device": status.loaded.device,
             "dtype": status.loaded.dtype,
             "batching": status.loaded.unbatched_because is None,

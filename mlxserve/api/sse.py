@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from mlxserve.api.http import error_body
 from mlxserve.core.errors import Fault, ServeError, describe
+from mlxserve.router.metrics import note
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +56,7 @@ class EventStream:
         except ServeError as error:
             if not opened:
                 raise
+            note(f"then {error.fault}")
             last = self._failure(error)
         except Exception as error:
             if not opened:

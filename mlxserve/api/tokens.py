@@ -4,9 +4,9 @@ from typing import Any
 
 from starlette.responses import Response
 
-from mlxserve.api.http import Call, decode, json_response
+from mlxserve.api.http import Call, json_response
 from mlxserve.api.models import Named
-from mlxserve.api.openai.bodies import ChatBody, TokenId, read_body
+from mlxserve.api.openai.bodies import ChatBody, TokenId
 from mlxserve.api.options import unsupported
 from mlxserve.core import wire
 from mlxserve.router.catalog import Entry
@@ -26,7 +26,7 @@ class DetokenizeBody(Named, kw_only=True):
 
 
 async def tokenize(router: Router, request: Call) -> Response:
-    body = decode(request.content, TokenizeBody)
+    body = request.decoded(TokenizeBody)
     if not body.parse_special:
         raise unsupported("parse_special", " as false")
     command = wire.Tokenize(body.content, body.add_special)
@@ -38,7 +38,7 @@ async def tokenize(router: Router, request: Call) -> Response:
 
 
 async def detokenize(router: Router, request: Call) -> Response:
-    body = decode(request.content, DetokenizeBody)
+    body = request.decoded(DetokenizeBody)
     answer = await router.ask(
         await _chat_model(router, body), wire.Detokenize(body.tokens), wire.Text
     )
@@ -46,14 +46,14 @@ async def detokenize(router: Router, request: Call) -> Response:
 
 
 async def apply_template(router: Router, request: Call) -> Response:
-    body = read_body(request.content, ChatBody)
+    body = request.decoded(ChatBody)
     return json_response(
         {"prompt": await router.render(await router.find(body.model), body.request())}
     )
 
 
 async def input_tokens(router: Router, request: Call) -> Response:
-    body = read_body(request.content, ChatBody)
+    body = request.decoded(ChatBody)
     count = await router.count(await router.find(body.model), body.request())
     return json_response({"input_tokens": count})
 

@@ -45,7 +45,7 @@ class Server:
 
 
 def ours(flags: list[str], scratch: Path) -> Server:
-    command = [sys.executable, "-P", "-m", "mlxserve", "serve", *flags]
+    command = [sys.executable, "-P", "-m", "mlxserve", "serve", "--api-key=", *flags]
     return Server("mlxserve", command, {"MLXSERVE_CACHE_DIR": str(scratch / "mlxserve")})
 
 

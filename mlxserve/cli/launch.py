@@ -64,6 +64,9 @@ async def _launch(
         context = (await router.describe(entry)).context_length or 0
         setup = _claude if arguments.agent == "claude" else _codex
         flags, variables = setup(serve.address_of(listener), entry.id, context)
+        # In the environment alone, which other users cannot list.
+        name = "ANTHROPIC_AUTH_TOKEN" if arguments.agent == "claude" else "MLXSERVE_API_KEY"
+        variables[name] = router.settings.api_key or "unused"
         # The terminal is the agent's from here on, and so is Ctrl-C.
         logging.disable()
         loop = asyncio.get_running_loop()
@@ -83,7 +86,6 @@ async def _launch(
 def _claude(url: str, model: str, context: int) -> tuple[list[str], dict[str, str]]:
     variables = dict.fromkeys(_CLAUDE_MODELS, model) | {
         "ANTHROPIC_BASE_URL": url,
-        "ANTHROPIC_AUTH_TOKEN": "mlxserve",
         "ANTHROPIC_API_KEY": "",
         "CLAUDE_CODE_USE_BEDROCK": "",
         "CLAUDE_CODE_USE_VERTEX": "",
@@ -104,6 +106,7 @@ def _codex(url: str, model: str, context: int) -> tuple[list[str], dict[str, str
         "model_provider": "mlxserve",
         "model_providers.mlxserve.name": "mlxserve",
         "model_providers.mlxserve.base_url": f"{url}/v1",
+        "model_providers.mlxserve.env_key": "MLXSERVE_API_KEY",
         "model_providers.mlxserve.wire_api": "responses",
     }
     pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items())

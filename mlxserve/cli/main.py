@@ -12,7 +12,8 @@ from typing import NoReturn
 from mlxserve import __version__
 from mlxserve.core.config import DEFAULT_FILE, load_config
 from mlxserve.core.errors import ServeError, describe
-from mlxserve.core.settings import OPTIONS, Settings, flag_name, integer
+from mlxserve.core.options import integer
+from mlxserve.core.settings import OPTIONS, Settings, flag_name
 from mlxserve.core.units import format_size
 
 

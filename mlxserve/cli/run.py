@@ -7,7 +7,8 @@ import json
 import sys
 from typing import TextIO
 
-from mlxserve.api.openai.bodies import ChatBody, CompletionBody, read_body
+from mlxserve.api.http import decode
+from mlxserve.api.openai.bodies import ChatBody, CompletionBody
 from mlxserve.api.openai.replies import ChatReplies, CompletionReplies
 from mlxserve.cli.resolve import own_router
 from mlxserve.core.config import Config
@@ -48,8 +49,8 @@ def _request(arguments: argparse.Namespace) -> Request:
     }
     encoded = json.dumps(body).encode()
     if arguments.raw:
-        return read_body(encoded, CompletionBody).request()
-    return read_body(encoded, ChatBody).request()
+        return decode(encoded, CompletionBody).request()
+    return decode(encoded, ChatBody).request()
 
 
 def _in_flags(error: ServeError, arguments: argparse.Namespace) -> str:

@@ -4,12 +4,18 @@ import argparse
 import asyncio
 import contextlib
 import errno
+import ipaddress
 import logging
+import signal
 import socket
+import time
+from types import FrameType
 
 import uvicorn
 
+from mlxserve.api import connections
 from mlxserve.api.app import create_app
+from mlxserve.api.traffic import Traffic
 from mlxserve.cli.resolve import resolve_model, resolve_transcriber, with_draft_folders
 from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError
@@ -29,6 +35,8 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     settings = config.settings()
     # Before any download, so that a port in use fails at once.
     with listen(settings.host, settings.port) as listener:
+        if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            log.warning("Anyone who can reach this machine can use this server: set --api-key")
         only = resolve_model(settings) if settings.model else None
         asyncio.run(_serve(listener, router_for(config, only)))
 
@@ -63,11 +71,15 @@ def listen(host: str, port: int) -> socket.socket:
 
 class Server(uvicorn.Server):
     def __init__(self, router: Router) -> None:
+        self._traffic = Traffic(router.settings)
+        self._draining_wanted = False
+        connections.allow_many()
         super().__init__(
             uvicorn.Config(
-                create_app(router),
+                create_app(router, self._traffic),
+                **connections.protocols(router.settings.client_timeout),
+                proxy_headers=False,
                 lifespan="off",
-                ws="websockets-sansio",
                 # An append of 15 MiB, in base64.
                 ws_max_size=21 * 2**20,
                 # A sender that is being slowed has its pongs waiting behind its sound.
@@ -82,9 +94,20 @@ class Server(uvicorn.Server):
         )
         self._router = router
 
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Ctrl-C, or a second signal, does not wait."""
+        self._draining_wanted = sig == signal.SIGTERM and not self.should_exit
+        super().handle_exit(sig, frame)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._traffic.draining = True
+        deadline = time.monotonic() + self._router.settings.drain_timeout
+        while self._draining_wanted and self._traffic.requests and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
         # First, so that open streams end with an error event and are not waited for.
         await self._router.close()
+        with contextlib.suppress(OSError):
+            PromptFolder(self._router.settings).prune()
         await super().shutdown(sockets)
 
 
@@ -117,24 +140,46 @@ async def _prune(folder: PromptFolder) -> None:
 
 
 async def _tend(router: Router, address: str) -> None:
-    """Log each change of a model's state. With -m, also reload the model if its worker dies.
+    """Log each change of a model's state, and reload a pinned one whose worker has died.
 
-    Until then /health fails, so a load balancer would never send the request that reloads it.
+    With -m, /health fails until then, so a load balancer would never send a request that does.
     """
-    with router.watch() as changes:
+    reloads: dict[str, asyncio.Task[None]] = {}
+    loaded: set[str] = set()
+    with router.watch() as changes, contextlib.ExitStack() as stack:
         await _start(router, address)
-        previous = State.UNLOADED
+        stack.callback(lambda: [task.cancel() for task in reloads.values()])
+        preloading = asyncio.create_task(_preload(router))
+        stack.callback(preloading.cancel)
         while status := await changes.get():
-            died = status.state is State.UNLOADED and status.failure
+            entry, died = status.entry, status.state is State.UNLOADED and status.failure
             if died:
                 log.warning("%s", status.failure)
             else:
-                log.info("%s: %s", status.entry.id, status.state)
-            if status.entry is router.only:
-                if died and previous is State.LOADED:
-                    with contextlib.suppress(ServeError):
-                        await router.load(status.entry)
-                previous = status.state
+                log.info("%s: %s", entry.id, status.state)
+            pinned = entry is router.only or router.config.settings(entry.names).pin
+            if died and pinned and entry.id in loaded:
+                reloads[entry.id] = asyncio.create_task(_reload(router, entry))
+            (loaded.add if status.state is State.LOADED else loaded.discard)(entry.id)
+
+
+async def _reload(router: Router, entry: Entry) -> None:
+    while router.status(entry).failure:
+        try:
+            await router.load(entry)
+        except ServeError as error:
+            if error.fault not in (Fault.UNAVAILABLE, Fault.INTERNAL):
+                return
+            await asyncio.sleep(error.retry_seconds)
+
+
+async def _preload(router: Router) -> None:
+    for entry in (await router.rescan()).entries:
+        if router.config.settings(entry.names).preload:
+            try:
+                await router.load(entry)
+            except ServeError as error:
+                log.warning("%s was not preloaded: %s", entry.id, error)
 
 
 async def _start(router: Router, address: str) -> None:

@@ -1,7 +1,9 @@
 """Reads settings from their three sources. Flag beats variable beats file."""
 
+import codecs
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -34,7 +36,9 @@ def load_config(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Config:
         if flags.get(name) is not None:
             given[name] = _parse(name, flags[name], flag_name(name))
         elif text := environ.get(variable_name(name)):
-            value = text.split(os.pathsep) if option.repeatable else text
+            # Folders are listed as in PATH. Origins and names can hold a colon.
+            items = text.split(os.pathsep) if option.metavar == "DIR" else re.split(r", *", text)
+            value = items if option.repeatable else text
             given[name] = _parse(name, value, variable_name(name))
 
     named = flags.get("config") or environ.get(variable_name("config"))
@@ -62,7 +66,9 @@ def load_config(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Config:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        content = path.read_bytes()
+        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return tomllib.loads(content.decode("utf-16" if wide else "utf-8-sig"))
     except OSError as error:
         raise ServeError(f"cannot read the settings file {path}: {error.strerror}") from None
     except UnicodeDecodeError:

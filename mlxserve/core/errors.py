@@ -11,6 +11,11 @@ class Fault(StrEnum):
     CONTEXT_EXCEEDED = "context_length_exceeded"
     MODEL_NOT_FOUND = "model_not_found"
     NOT_FOUND = "not_found"
+    TOO_LARGE = "request_too_large"
+    TOO_SLOW = "request_timeout"
+    UNAUTHORIZED = "invalid_api_key"
+    FORBIDDEN = "forbidden"
+    BUSY = "rate_limit_exceeded"
     BROKEN_CHECKPOINT = "broken_checkpoint"
     UNAVAILABLE = "unavailable"
     INTERNAL = "internal_error"
@@ -24,6 +29,7 @@ class ServeError(Exception):
         self.message = message
         self.fault = fault
         self.field = field
+        self.retry_seconds = 1
 
 
 def describe(error: BaseException, limit: int = 400) -> str:

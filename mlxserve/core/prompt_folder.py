@@ -18,7 +18,6 @@ SPAN, SNAPSHOT, UNFINISHED = ".span", ".state", ".part"
 LIFETIME_SECONDS = 7 * 86400
 
 _DEFAULT_MAX_BYTES = 10 * 2**30
-_UNFINISHED_SECONDS = 3600
 # The folder is measured again after this share of its limit has been written, so that servers
 # which share it overshoot by no more than that each.
 _RECOUNT_SHARE = 0.02
@@ -73,9 +72,9 @@ class PromptFolder:
         limit = self.limit(held)
         room = max(wanted if wanted <= limit else 0, int(limit * _RECOUNT_SHARE))
         for each in files:
-            life = _UNFINISHED_SECONDS if each.path.suffix == UNFINISHED else LIFETIME_SECONDS
+            stale = now - each.used > LIFETIME_SECONDS or _is_orphan(each.path)
             # A server whose cache is off leaves the others' entries alone.
-            if now - each.used > life or (limit and held + room > limit):
+            if stale or (limit and held + room > limit):
                 held -= each.size
                 each.path.unlink(missing_ok=True)
         return room
@@ -105,6 +104,17 @@ def exclude_from_time_machine(path: Path) -> None:
         name = "com.apple.metadata:com_apple_backup_excludeItem"
         command = ["/usr/bin/xattr", "-wx", name, value, os.fspath(path)]
         subprocess.run(command, capture_output=True, check=False)
+
+
+def _is_orphan(path: Path) -> bool:
+    """A file that a worker was writing when it ended."""
+    writer = path.stem.rpartition(".")[2]
+    try:
+        if path.suffix == UNFINISHED and writer.isdecimal():
+            os.kill(int(writer), 0)
+    except (OSError, OverflowError):
+        return True
+    return False
 
 
 def _position(path: Path) -> int:

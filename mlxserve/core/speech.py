@@ -20,6 +20,8 @@ class Listening(Struct, frozen=True, kw_only=True):
     words: bool = False
     # Text is wanted while an item is still open, and a commit is urgent.
     live: bool = False
+    # The model must run, though the sound is no speech.
+    is_probe: bool = False
 
 
 class Word(Struct, frozen=True):

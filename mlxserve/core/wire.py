@@ -37,6 +37,8 @@ class Opened(Struct, tag=True):
     lacks: Lacks = {}
     sight: Sight = Sight()
     takes_token_ids: bool = True
+    # What Metal recommends.
+    working_set: int | None = None
 
 
 class Load(Struct, tag=True):
@@ -48,6 +50,12 @@ class Loaded(Struct, tag=True):
     dtype: str
     # Why the model decodes one sequence at a time, if it does.
     unbatched_because: str | None
+
+
+class Allow(Struct, tag=True):
+    """The memory that sequences and cached prefixes may take from now on."""
+
+    size: int
 
 
 class Attach(Struct, tag=True):
@@ -136,6 +144,9 @@ class Stats(Struct, frozen=True):
     waiting: int = 0
     prefix_cache_bytes: int = 0
     peak_memory_bytes: int = 0
+    sequence_bytes: int = 0
+    # What the oldest sequence needs, what all do, and when the oldest came, by the monotonic clock.
+    need: tuple[int, int, float] = (0, 0, 0.0)
 
 
 SpeechCommand = Listen | Hear | Commit | Clear
@@ -144,6 +155,7 @@ Command = (
     | Check
     | Open
     | Load
+    | Allow
     | Attach
     | Prepare
     | Start
@@ -163,6 +175,11 @@ class Report(Struct):
 
 decode_command = msgspec.msgpack.Decoder(tuple[int, Command]).decode
 decode_report = msgspec.msgpack.Decoder(Report).decode
+
+
+def scratch_prefix(pid: int) -> str:
+    """Of a worker's temporary folders, which the front removes if it could not."""
+    return f"mlxserve-worker-{pid}-"
 
 
 def frame(message: Any) -> bytes:

@@ -28,6 +28,7 @@ class MustYield(Exception):
 class Budget:
     def __init__(self, limit: int) -> None:
         self.limit = limit
+        self.on_change: Callable[[], None] = lambda: None
         self._ages = itertools.count()
         self._held: dict[int, int] = {}
         self._waiting: dict[int, tuple[int, asyncio.Future[None]]] = {}
@@ -59,6 +60,7 @@ class Budget:
         try:
             self._settle()
             await granted
+            self.on_change()
         finally:
             if self._waiting.pop(age, None):
                 self._settle()
@@ -68,6 +70,7 @@ class Budget:
         if size:
             self._held[age] = size
         self._settle()
+        self.on_change()
 
     def _settle(self) -> None:
         while waiters := sorted(age for age, (_, wait) in self._waiting.items() if not wait.done()):

@@ -8,8 +8,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlxserve.core.capabilities import Lacks, lacks, speech_family
-from mlxserve.core.checkpoint import WEIGHT_PATTERNS, find_weights, read_json, trained_context
+from mlxserve.core.checkpoint import (
+    WEIGHT_PATTERNS,
+    find_weights,
+    read_json,
+    trained_context,
+    weight_files,
+)
 from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.footprint import cache_numbers
 
 _HUB_PREFIX = "models--"
 
@@ -25,6 +32,8 @@ class Entry:
     # Differs once any of its files has changed.
     stamp: int = 0
     speech: bool = False
+    stored_bytes: int = 0
+    cache_numbers: int = 0
     lacks: Lacks = field(default_factory=lambda: lacks(Path(), {}))
 
     @classmethod
@@ -38,6 +47,8 @@ class Entry:
             entry.context_length = trained_context(config)
             entry.speech = speech_family(config) is not None
             entry.lacks = lacks(folder, config)
+            entry.cache_numbers = cache_numbers(config)
+            entry.stored_bytes = sum(file.stat().st_size for file in weight_files(folder))
         return entry
 
     @property

@@ -1,11 +1,16 @@
-"""Refuses what a model cannot take, before any media is fetched or any weights are loaded."""
+"""Refuses what a model cannot take or the limits do not allow, before anything is loaded."""
+
+import msgspec
 
 from mlxserve.core.capabilities import Lacks
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.parts import Part, Source
-from mlxserve.core.request import Message, Request
+from mlxserve.core.request import ChatPrompt, Message, Request
+from mlxserve.core.settings import Settings, flag_name
 from mlxserve.router.catalog import Entry
 
+# What might become a stop string is held back, and searched again with each token.
+_LONGEST_STOP = 1000
 _ROUTES = {
     True: ("a speech model", "/v1/audio/transcriptions", "transcribe"),
     False: ("a chat model", "/v1/chat/completions", "run"),
@@ -17,6 +22,24 @@ def require(entry: Entry, speech: bool) -> None:
         kind, route, command = _ROUTES[entry.speech]
         message = f"{entry.id} is {kind}: use {route}, or `mlxserve {command}`"
         raise ServeError(message, Fault.UNSUPPORTED, "model")
+
+
+def check_limits(request: Request, settings: Settings) -> None:
+    chats = [each for each in request.prompts if isinstance(each, ChatPrompt)]
+    rules = [request.constraint, *(chat.tools.offered for chat in chats)]
+    rules_field = request.constraint.where if request.constraint else "tools"
+    for name, field, count, what in (
+        ("max_choices", "n", len(request.prompts) * request.n, "choices"),
+        ("max_messages", "messages", sum(len(chat.messages) for chat in chats), "messages"),
+        ("max_media_parts", "messages", len(request.parts(Source)), "media parts"),
+        ("max_stop_strings", "stop", len(request.stop), "stop strings"),
+        ("max_schema_size", rules_field, len(msgspec.json.encode(rules)), "bytes of schemas"),
+    ):
+        if count > (limit := getattr(settings, name)):
+            message = f"`{field}`: the request has {count} {what}, and {flag_name(name)} is {limit}"
+            raise ServeError(message, field=field)
+    if any(len(stop) > _LONGEST_STOP for stop in request.stop):
+        raise ServeError(f"`stop`: a string has over {_LONGEST_STOP} characters", field="stop")
 
 
 def admit_media(entry: Entry, request: Request, lacks: Lacks) -> Request:

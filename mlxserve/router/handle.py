@@ -3,20 +3,30 @@
 import asyncio
 import contextlib
 import itertools
+import shutil
 import signal
 import socket
 import subprocess
 import sys
-import time
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import TypeVar
 
 from mlxserve.core import wire
 from mlxserve.core.errors import Fault, ServeError
+from mlxserve.router.watchdog import Watchdog
 
 T = TypeVar("T")
 # A worker that is told to stop exits by itself within a step. This is for one that is frozen.
 _KILL_SECONDS = 3.0
+# Stands for the engine's next report, among the channels that are owed an answer.
+_REPORT = "report"
+_UNANSWERED = wire.Cancel | wire.Allow | wire.Listen | wire.Clear | wire.Hear
+
+
+class WorkerLostError(ServeError):
+    """It died or was stuck, through no known fault of this request."""
 
 
 class Channel:
@@ -33,7 +43,8 @@ class Channel:
     async def receive(self) -> wire.Answer:
         answer = await self.inbox.get()
         if isinstance(answer, wire.Failed):
-            raise ServeError(answer.message, answer.fault, answer.field)
+            kind = WorkerLostError if answer is self._worker.crash else ServeError
+            raise kind(answer.message, answer.fault, answer.field)
         return answer
 
     async def ask(self, command: wire.Command, expected: type[T]) -> T:
@@ -61,21 +72,23 @@ class WorkerHandle:
         self.pid = self._process.pid
         self.name = "a spare worker"
         self.stats = wire.Stats()
+        self.on_need: Callable[[], None] = lambda: None
         self._numbers = itertools.count()
         self._channels: dict[int, Channel] = {}
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
-        # Since when the engine has owed a report, and each prompt an answer. Only the worker clears
-        # these: clients that give up must not hide that it is stuck.
-        self._report_due: float | None = None
-        self._preparing: dict[int, float] = {}
+        self._watchdog = Watchdog(self.pid)
+        # Why the front is killing it, and how it ended if it was not asked to.
+        self.abandoned: str | None = None
+        self.crash: wire.Failed | None = None
         self._ending: wire.Failed | None = None
         # Its result says why the process ended.
         self.exited: asyncio.Task[str] = asyncio.create_task(self._converse())
 
-    @property
-    def stalled_seconds(self) -> float:
-        now = time.monotonic()
-        return now - min([self._report_due or now, *self._preparing.values()])
+    def watch(self, timeout: float) -> None:
+        """Call at each of the watchdog's ticks."""
+        if self._watchdog.tick(timeout):
+            self.abandoned = f"made no progress for {timeout:g} s (--stall-timeout), and was ended"
+            self._process.kill()
 
     @contextlib.contextmanager
     def channel(self) -> Iterator[Channel]:
@@ -100,9 +113,9 @@ class WorkerHandle:
         except (OverflowError, RecursionError, UnicodeError) as error:
             raise ServeError(f"the request holds a value that cannot be used: {error}") from None
         if isinstance(command, wire.Start | wire.Commit):
-            self._report_due = self._report_due or time.monotonic()
-        elif isinstance(command, wire.Attach | wire.Prepare):
-            self._preparing[channel] = time.monotonic()
+            self._watchdog.expect(_REPORT)
+        elif not isinstance(command, _UNANSWERED):
+            self._watchdog.expect(channel, is_load=isinstance(command, wire.Open | wire.Load))
         self._outbox.put_nowait(data)
 
     def stop(self, reason: str, kill: bool = False) -> None:
@@ -130,8 +143,12 @@ class WorkerHandle:
             writing.cancel()
             writer.transport.abort()
             cause = _describe_exit(await asyncio.to_thread(self._reap))
-            message = f"the worker for {self.name} {cause}"
-            self._end(wire.Failed(f"{message}; the next request reloads it", Fault.INTERNAL, None))
+            message = f"the worker for {self.name} {self.abandoned or cause}"
+            if self._ending is None:
+                self.crash = wire.Failed(
+                    f"{message}; the next request reloads it", Fault.INTERNAL, None
+                )
+                self._end(self.crash)
         return message
 
     async def _write(self, writer: asyncio.StreamWriter) -> None:
@@ -140,14 +157,16 @@ class WorkerHandle:
 
     def _deliver(self, report: wire.Report) -> None:
         if report.stats is not None:
-            self.stats = report.stats
-            busy = report.stats.running or report.stats.waiting
-            self._report_due = time.monotonic() if busy else None
+            needed, self.stats = self.stats.need, report.stats
+            self._watchdog.receive(_REPORT)
+            if report.stats.running or report.stats.waiting:
+                self._watchdog.expect(_REPORT)
+            if report.stats.need != needed:
+                self.on_need()
         else:
-            # The side thread has finished one prompt, so the others were only in its queue.
-            self._preparing = dict.fromkeys(self._preparing, time.monotonic())
+            self._watchdog.excuse(but=_REPORT)
         for number, answer in report.answers:
-            self._preparing.pop(number, None)
+            self._watchdog.receive(number)
             if channel := self._channels.get(number):
                 channel.inbox.put_nowait(answer)
 
@@ -157,6 +176,9 @@ class WorkerHandle:
         except subprocess.TimeoutExpired:
             self._process.kill()
             return self._process.wait()
+        finally:
+            for folder in Path(tempfile.gettempdir()).glob(wire.scratch_prefix(self.pid) + "*"):
+                shutil.rmtree(folder, ignore_errors=True)
 
 
 def _describe_exit(code: int) -> str:

@@ -6,15 +6,15 @@ from enum import StrEnum
 from typing import TypeVar
 
 from mlxserve.core import wire
+from mlxserve.core.footprint import footprint
 from mlxserve.core.settings import Settings
 from mlxserve.router.catalog import Entry
 from mlxserve.router.handle import WorkerHandle
 
 T = TypeVar("T")
 
-# What a model is taken to need beyond its weights: the process itself, and caches to work with.
-_PROCESS_BYTES = 2**28
-_CACHE_SHARE = 0.25
+# A change of allowance is sent only once it is this large.
+_ALLOWANCE_STEP = 2**20
 
 
 class State(StrEnum):
@@ -25,13 +25,20 @@ class State(StrEnum):
 
 
 class Resident:
-    def __init__(self, entry: Entry, worker: WorkerHandle, settings: Settings) -> None:
+    def __init__(
+        self, entry: Entry, worker: WorkerHandle, settings: Settings, pinned: bool
+    ) -> None:
+        self.pinned = pinned or settings.pin
+        self.idle_timeout = settings.idle_timeout
+        self._allowance: int | None = None
         self.entry = entry
         self.worker = worker
         worker.name = entry.id
         self.state = State.UNLOADED
         self.leases = 0
         self.served = False
+        # Its crash has been counted.
+        self.mourned = False
         self.last_used = time.monotonic()
         # Set by an unload: it takes no new leases, and stops when the last one ends.
         self.draining = asyncio.Event()
@@ -45,7 +52,7 @@ class Resident:
 
     @property
     def footprint(self) -> int:
-        return int(self.opened.result().weight_bytes * (1 + _CACHE_SHARE)) + _PROCESS_BYTES
+        return footprint(self.opened.result().weight_bytes)
 
     @property
     def counted(self) -> bool:
@@ -54,7 +61,14 @@ class Resident:
 
     @property
     def idle(self) -> bool:
-        return self.state is State.LOADED and not self.leases
+        """And so may be evicted."""
+        return self.state is State.LOADED and not self.leases and not self.pinned
+
+    def allow(self, size: int) -> None:
+        size = -(-size // _ALLOWANCE_STEP) * _ALLOWANCE_STEP
+        if size != self._allowance:
+            self._allowance = size
+            self.worker.send(-1, wire.Allow(size))
 
     def grant(self, after: list[WorkerHandle]) -> None:
         """Load the weights, once these workers have exited and given back their memory."""

@@ -21,11 +21,13 @@ from mlxserve.core.speech import Heard, Listening, Segment, SpeechEvent
 from mlxserve.media.job import Job
 from mlxserve.media.loader import Loader
 from mlxserve.router.catalog import Catalog, Entry, hub_cache, scan
-from mlxserve.router.gate import admit_media, require
+from mlxserve.router.gate import admit_media, check_limits, require
 from mlxserve.router.handle import Channel
 from mlxserve.router.listener import Listener
+from mlxserve.router.metrics import Metrics, note
 from mlxserve.router.residency import Residency
 from mlxserve.router.resident import Resident, State, result_of
+from mlxserve.router.retry import retried, retried_stream
 
 T = TypeVar("T")
 
@@ -64,9 +66,26 @@ class Router:
         self.transcriber = transcriber
         self._transcripts: LRUCache[bytes, list[Segment]] = LRUCache(_REMEMBERED_TRANSCRIPTS)
         self._catalog = Catalog([only] if only else [])
-        self._residency = Residency(config, self._announce)
+        self.metrics = Metrics()
+        self._residency = Residency(
+            config,
+            self._announce,
+            lambda entry: self.metrics.restarts.labels(entry.id).inc(),
+            lambda: media.budget.reserved,
+            pinned=only,
+        )
+        self.residents = self._residency.residents
+        media.budget.on_change = self._residency.share_memory
         self._watchers: set[asyncio.Queue[Status | None]] = set()
         self.keep_spare = self._residency.keep_spare
+
+    @property
+    def queued(self) -> int:
+        return len(self._residency.queue)
+
+    @property
+    def memory_limit(self) -> int:
+        return self._residency.memory_limit
 
     async def rescan(self) -> Catalog:
         if not self.only:
@@ -112,8 +131,14 @@ class Router:
                 return speech[0]
         return await self.find(name)
 
-    async def generate(self, entry: Entry, request: Request) -> AsyncGenerator[Event, None]:
+    def generate(self, entry: Entry, request: Request) -> AsyncGenerator[Event, None]:
         """Closing the generator, at any point, cancels the request."""
+        check_limits(request, self.settings)
+        note(entry.id)
+        events = retried_stream(lambda: self._generate(entry, request))
+        return self.metrics.counted(entry.id, events)
+
+    async def _generate(self, entry: Entry, request: Request) -> AsyncGenerator[Event, None]:
         async with self._prepared(entry, request) as (resident, channel, job, _):
             if resident.state is not State.LOADED:
                 async with contextlib.aclosing(self._wait_until_loaded(resident)) as heartbeats:
@@ -132,6 +157,8 @@ class Router:
                     # Prefill is over, and the worker has let go of the pixels.
                     job.close()
                     job = None
+                if isinstance(event, Done):
+                    self._residency.crashes.forgive(entry.path)
                 yield event
 
     @contextlib.asynccontextmanager
@@ -148,6 +175,8 @@ class Router:
                 unloading.add_done_callback(lambda _: listener.leave())
             try:
                 yield listener
+                if not resident.worker.crash:
+                    self._residency.crashes.forgive(entry.path)
             finally:
                 unloading.cancel()
 
@@ -155,10 +184,16 @@ class Router:
         require(entry, speech=True)
         await self.ask(entry, wire.Check(options), wire.Accepted)
 
-    async def transcribe(
+    def transcribe(
         self, entry: Entry, source: Source, options: Listening
     ) -> AsyncGenerator[Sound | SpeechEvent, None]:
         """First the sound, once it is decoded and the model has loaded, and then its events."""
+        note(entry.id)
+        return retried_stream(lambda: self._transcribe(entry, source, options))
+
+    async def _transcribe(
+        self, entry: Entry, source: Source, options: Listening
+    ) -> AsyncGenerator[Sound | SpeechEvent, None]:
         await self.check(entry, options)
         with contextlib.closing(self.media.job()) as job:
             (sound,) = await self.media.load(job, [source], self.settings)
@@ -172,18 +207,27 @@ class Router:
                     yield event
 
     async def count(self, entry: Entry, request: Request) -> int:
-        async with self._prepared(entry, request) as (*_, prepared):
-            return prepared.prompt_tokens
+        async def count() -> int:
+            async with self._prepared(entry, request) as (*_, prepared):
+                return prepared.prompt_tokens
+
+        check_limits(request, self.settings)
+        return await retried(count)
 
     async def render(self, entry: Entry, request: Request) -> str:
+        check_limits(request, self.settings)
         async with self._decoded(entry, request) as (decoded, _):
             return (await self.ask(entry, wire.Render(decoded), wire.Text)).text
 
     async def ask(self, entry: Entry, command: wire.Command, expected: type[T]) -> T:
         """Put a question to a model's tokenizer. Its weights are not loaded for it."""
-        with self._residency.lease(entry) as resident:
-            await asyncio.shield(resident.opened)
-            return await resident.worker.ask(command, expected)
+
+        async def ask() -> T:
+            with self._residency.lease(entry) as resident:
+                await asyncio.shield(resident.opened)
+                return await resident.worker.ask(command, expected)
+
+        return await retried(ask)
 
     async def describe(self, entry: Entry) -> wire.Opened:
         with self._residency.lease(entry) as resident:
@@ -198,23 +242,12 @@ class Router:
         await self._residency.unload(entry)
 
     def status(self, entry: Entry) -> Status:
-        failure = self._residency.failures.get(entry.path)
+        failure = self._residency.failure(entry)
         for each in self._residency.of(entry):
             if each.state is not State.UNLOADED:
                 details = result_of(each.opened), result_of(each.loaded), each.worker.stats
                 return Status(entry, each.state, failure, each.worker.pid, *details)
         return Status(entry, State.UNLOADED, failure)
-
-    def problems(self) -> list[str]:
-        """Why requests would not be answered. A router has replaced any worker that died."""
-        problems = [
-            f"{each.entry.id} has made no progress for {each.worker.stalled_seconds:.0f} s"
-            for each in self._residency.residents
-            if each.worker.stalled_seconds > self.settings.stall_timeout
-        ]
-        if self.only and (failure := self.status(self.only).failure):
-            problems.append(failure)
-        return problems
 
     @contextlib.contextmanager
     def watch(self) -> Iterator[asyncio.Queue[Status | None]]:

@@ -3,16 +3,20 @@
 from collections import defaultdict
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from mlxserve.core import wire
 from mlxserve.core.capabilities import placeholder
 from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.footprint import cache_numbers, fitting_context, number_bytes
 from mlxserve.core.parts import Sight
-from mlxserve.core.request import ChatPrompt, Request
+from mlxserve.core.request import ChatPrompt, Request, Sampling
 from mlxserve.core.settings import Settings
 from mlxserve.worker.grammar.guide import Guides
 from mlxserve.worker.models import text
 from mlxserve.worker.models.checkpoint import Checkpoint, inspect
 from mlxserve.worker.output.reply import Reply
+from mlxserve.worker.prompt.escape import MARK
 from mlxserve.worker.prompt.prompter import Prompter
 from mlxserve.worker.prompt.tokenizer import Tokenizer
 
@@ -33,10 +37,13 @@ def _needs_mlx_vlm(checkpoint: Checkpoint, has_processor: bool) -> bool:
     )
 
 
-def _open_draft(settings: Settings, tokenizer: Tokenizer) -> Checkpoint | None:
+def _inspect_draft(settings: Settings) -> Checkpoint | None:
     if not settings.draft_model or not settings.speculation:
         return None
-    draft = inspect(Path(settings.draft_model), settings.trust_remote_code)
+    return inspect(Path(settings.draft_model), settings.trust_remote_code)
+
+
+def _check_draft(draft: Checkpoint, settings: Settings, tokenizer: Tokenizer) -> None:
     if not text.has_family(draft):
         problem = "is no text model that mlx-lm has"
     elif Tokenizer(draft.folder, settings.trust_remote_code).encode(_SAMPLE) != tokenizer.encode(
@@ -44,7 +51,7 @@ def _open_draft(settings: Settings, tokenizer: Tokenizer) -> Checkpoint | None:
     ):
         problem = "has another vocabulary than this model, so its drafts would all be wrong"
     else:
-        return draft
+        return
     raise ServeError(f"--draft-model {draft.folder} {problem}", Fault.UNSUPPORTED, "model")
 
 
@@ -54,14 +61,23 @@ class Intake:
     def __init__(self, path: str, settings: Settings, on_cpu: bool) -> None:
         self.settings = settings
         self.checkpoint = checkpoint = inspect(Path(path), settings.trust_remote_code)
-        self._prompter = Prompter(checkpoint, settings)
+        self.float32 = checkpoint.wants_float32(settings, on_cpu)
+        self.draft = _inspect_draft(settings)
+        models = [each for each in (checkpoint, self.draft) if each]
+        self.weight_bytes = sum(each.weight_bytes(self.float32) for each in models)
+        numbers = sum(cache_numbers(each.config) for each in models)
+        self.token_bytes = numbers * number_bytes(4 if self.float32 else 2, settings.kv_bits)
+        fitting = fitting_context(settings.memory_bytes, self.weight_bytes, self.token_bytes)
+        self._prompter = Prompter(checkpoint, settings, fitting)
+        if self.draft:
+            _check_draft(self.draft, settings, self._prompter.tokenizer)
+        chosen = {name: getattr(settings, name) for name in Sampling.__struct_fields__}
+        self._sampling = replace(
+            checkpoint.sampling, **{k: v for k, v in chosen.items() if v is not None}
+        )
         self._guides = Guides(self._prompter.tokenizer, self._prompter.habits)
         self.processor = self._prompter.processor
         self.needs_mlx_vlm = _needs_mlx_vlm(checkpoint, self.processor is not None)
-        self.float32 = checkpoint.wants_float32(settings, on_cpu)
-        self.draft = _open_draft(settings, self._prompter.tokenizer)
-        models = [each for each in (checkpoint, self.draft) if each]
-        self.weight_bytes = sum(each.weight_bytes(self.float32) for each in models)
         self.prepared: dict[int, Reply] = {}
         self._attached: defaultdict[int, dict[bytes, bytes]] = defaultdict(dict)
 
@@ -70,7 +86,7 @@ class Intake:
             weight_bytes=self.weight_bytes,
             context_length=self._prompter.context_length,
             chat_template=self._prompter.tokenizer.template,
-            sampling=self.checkpoint.sampling,
+            sampling=self._sampling,
             lacks=self._prompter.lacks,
             sight=self.processor.sight if self.processor else Sight(),
         )
@@ -84,16 +100,16 @@ class Intake:
             case wire.Prepare(request):
                 pixels = self._attached.pop(channel, {})
                 prompts = [self._prompter.prepare(each, pixels) for each in request.prompts]
-                defaults = self.checkpoint.sampling
-                reply = Reply(request, prompts, self._prompter, self._guides, defaults)
+                reply = Reply(request, prompts, self._prompter, self._guides, self._sampling)
                 self.prepared[channel] = reply
                 return wire.Prepared(reply.prompt_tokens)
             case wire.Cancel():
                 self.prepared.pop(channel, None)
                 self._attached.pop(channel, None)
             case wire.Render(Request(prompts=[ChatPrompt() as prompt])):
-                return wire.Text(self._prompter.render(prompt)[0])
+                return wire.Text(self._prompter.render(prompt)[0].replace(MARK, ""))
             case wire.Tokenize(content, add_special):
+                self._prompter.check_size(content, "content")
                 tokens = tokenizer.encode(content, add_special)
                 return wire.Tokens(tokens, [tokenizer.piece(token) for token in tokens])
             case wire.Detokenize(tokens):

@@ -53,6 +53,7 @@ class Device:
         self._mx = mx
         self.is_cpu: bool = mx.default_device() == mx.cpu
         self.name: str = mx.device_info().get("device_name", "unknown")
+        self.working_set: int | None = mx.device_info().get("max_recommended_working_set_size")
 
     def settle(self, memory_limit: int, wired_limit: int | None) -> None:
         """Call once, straight after loading, while the weights are all that is allocated.

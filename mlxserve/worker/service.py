@@ -1,12 +1,15 @@
 """A loaded model: feeds requests to its engine, and sends what comes out."""
 
+import time
+
 from mlxserve.core import wire
+from mlxserve.core.footprint import PROCESS_BYTES
 from mlxserve.core.prompt_folder import PromptFolder
 from mlxserve.worker.disk.identity import identity
 from mlxserve.worker.disk.shelf import Shelf
 from mlxserve.worker.disk.tier import DiskTier
 from mlxserve.worker.engine.decoder import Decoder
-from mlxserve.worker.engine.engine import Engine
+from mlxserve.worker.engine.engine import FEATURE_SHARE, Engine
 from mlxserve.worker.engine.model import Model
 from mlxserve.worker.engine.sequence import Sequence
 from mlxserve.worker.intake import Intake
@@ -15,10 +18,8 @@ from mlxserve.worker.models.text import TextModel
 from mlxserve.worker.output.reply import Reply
 from mlxserve.worker.platform import Device
 
-# The caches' share when the weights leave them less: a model that is alone always gets to run.
-_MIN_SPARE_BYTES = 2**29
-# One part in this many of a vision model's prefix cache holds encoded pictures.
-_FEATURE_SHARE = 4
+# How long an engine that has no memory to run anything waits, before it looks again.
+_BLOCKED_SECONDS = 0.01
 
 
 def _load(intake: Intake, feature_bytes: int) -> Model:
@@ -43,13 +44,12 @@ def _disk(intake: Intake, device: Device) -> DiskTier | None:
 class Service:
     def __init__(self, intake: Intake, device: Device, link: Link) -> None:
         settings = intake.settings
-        spare = max(settings.memory_bytes - intake.weight_bytes, _MIN_SPARE_BYTES)
+        spare = max(settings.memory_bytes - intake.weight_bytes - PROCESS_BYTES, 0)
         prefix_bytes = settings.prefix_cache_size
         if prefix_bytes is None:
-            prefix_bytes = min(spare // 2, settings.memory_bytes // 4)
-        feature_bytes = prefix_bytes // _FEATURE_SHARE if intake.processor else 0
+            prefix_bytes = settings.memory_bytes // 4
         decoder = Decoder(
-            _load(intake, feature_bytes),
+            _load(intake, prefix_bytes // FEATURE_SHARE),
             settings.kv_bits,
             settings.speculation,
             TextModel(intake.draft, intake.float32, settings.trust_remote_code)
@@ -60,9 +60,10 @@ class Service:
         self.engine = Engine(
             decoder,
             settings.max_batch,
-            spare // 2,
-            prefix_bytes - feature_bytes,
+            spare,
+            prefix_bytes,
             _disk(intake, device),
+            intake.token_bytes,
         )
         self._intake = intake
         self._device = device
@@ -88,6 +89,9 @@ class Service:
             self._start(channel, self._intake.prepared.pop(channel, None))
         elif isinstance(command, wire.Cancel):
             self._close(channel)
+        elif isinstance(command, wire.Allow):
+            self.engine.allow(command.size)
+            self._link.send([], self._stats())
 
     def _start(self, channel: int, reply: Reply | None) -> None:
         """None is a request that was cancelled on its way here. The front still wants a report."""
@@ -114,10 +118,17 @@ class Service:
         for sampled in outcome.sampled:
             if (channel := self._channels.get(sampled.sequence)) is not None:
                 reply = self._replies[channel]
-                answers += [(channel, event) for event in reply.take(sampled)]
-                if reply.complete:
+                try:
+                    answers += [(channel, event) for event in reply.take(sampled)]
+                    over = reply.complete
+                except Exception as error:
+                    answers.append((channel, failure(error)))
+                    over = True
+                if over:
                     self._close(channel)
         self._link.send(answers, self._stats())
+        if self.engine.scheduler.waiting and not self.engine.scheduler.running:
+            time.sleep(_BLOCKED_SECONDS)
 
     def _stats(self) -> wire.Stats:
         return wire.Stats(
@@ -125,4 +136,6 @@ class Service:
             waiting=self.engine.waiting,
             prefix_cache_bytes=self.engine.prefixes.bytes,
             peak_memory_bytes=self._device.peak_memory(),
+            sequence_bytes=self.engine.scheduler.held_bytes,
+            need=self.engine.scheduler.need(),
         )

@@ -1,6 +1,7 @@
 """The worker's three threads. One reads commands, one prepares prompts, and one owns MLX."""
 
 import contextlib
+import dataclasses
 import gc
 import os
 import queue
@@ -9,6 +10,8 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from mlxserve.core import wire
 from mlxserve.core.settings import Settings
@@ -26,7 +29,7 @@ if TYPE_CHECKING:
 _REST_SECONDS = 1.0
 # How long a load, a step or a write to the disk cache may go on once the front has gone.
 _EXIT_SECONDS = 2.0
-_FOR_THE_ENGINE = wire.Open | wire.Load | wire.Start | wire.SpeechCommand
+_FOR_THE_ENGINE = wire.Open | wire.Load | wire.Allow | wire.Start | wire.SpeechCommand
 
 
 class Worker:
@@ -69,9 +72,14 @@ class Worker:
         match command:
             # Opening imports model code, whose arrays must belong to this thread too.
             case wire.Open(path, settings, speech):
+                working_set = self._device.working_set
+                settings = dataclasses.replace(
+                    settings, memory_limit=settings.memory_for(working_set)
+                )
                 with _for_good():
                     self._intake = _open(path, settings, speech, self._device.is_cpu)
-                self._link.send([(channel, self._intake.describe())])
+                opened = replace(self._intake.describe(), working_set=working_set)
+                self._link.send([(channel, opened)])
             case wire.Load() if self._intake:
                 with _for_good():
                     self._service = _load(self._intake, self._device, self._link)

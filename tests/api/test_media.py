@@ -187,7 +187,14 @@ def test_a_recording_has_no_video_track(server):
 
 def test_a_typed_marker_never_takes_a_pictures_place(server):
     for typed in (vision.QWEN_IMAGE, "<|image_pad|>"):
-        assert "marker" in refusal(server, asking(typed, picture(CAT)))["message"]
+        counts = [
+            server.chat("qwen3-vl", asking(text, picture(CAT))).usage.prompt_tokens
+            for text in (typed, "x" * len(typed))
+        ]
+        assert counts[0] == counts[1]
+        assert typed + vision.QWEN_IMAGE in rendered(
+            server, asking(typed, picture(CAT)), "qwen3-vl"
+        )
 
 
 def test_frames_past_the_context_get_both_counts_and_the_way_out(models):
@@ -236,7 +243,6 @@ class TestTheBudget:
         def leaving(part):
             return tight.leaving("/v1/chat/completions", messages=asking(part))
 
-        before = tight.http.get("/props").json()["responses"]
         with Site({"/slow": stalling}) as site:
             with leaving(video(f"{site.url}/slow")):
                 eventually(lambda: budget(tight)["reserved_bytes"])
@@ -245,8 +251,7 @@ class TestTheBudget:
                     assert tight.chat("any").choices, "text does not wait for media"
                 eventually(lambda: not budget(tight)["waiting"])
             eventually(lambda: not budget(tight)["reserved_bytes"])
-        after = tight.http.get("/props").json()["responses"]
-        assert (after["499"], after.get("400")) == (2, before.get("400"))
+        assert 'completions",status="499"} 2.0' in tight.http.get("/metrics").text
         assert tight.log.count("499 POST /v1/chat/completions") == 2
 
 

@@ -19,6 +19,21 @@ EXAMPLES = {
     "speculation": ("false", False),
     "draft_model": ("small", "small"),
     "kv_bits": ("4", 4),
+    "api_key": ("a:b", "a:b"),
+    "cors_origin": ("chrome-extension://*", ("chrome-extension://*",)),
+    "allowed_host": ("*.example", ("*.example",)),
+    "drain_timeout": ("0", 0),
+    "client_timeout": ("5s", 5),
+    "max_body_size": ("1MB", 2**20),
+    "max_schema_size": ("1KB", 2**10),
+    **{f"max_{name}": ("9", 9) for name in ("requests", "sockets", "json_depth", "messages")},
+    **{f"max_{name}": ("9", 9) for name in ("media_parts", "choices", "stop_strings")},
+    "pin": ("on", True),
+    "preload": ("on", True),
+    "idle_timeout": ("1h", 3600),
+    "top_k": ("20", 20),
+    **dict.fromkeys(("temperature", "top_p", "min_p"), ("0.5", 0.5)),
+    **{f"{kind}_penalty": ("1.5", 1.5) for kind in ("repetition", "presence", "frequency")},
     "host": ("::1", "::1"),
     "port": ("0", 0),
     "models_max": ("2", 2),
@@ -99,9 +114,18 @@ def test_several_folders(configured, tmp_path):
     assert beside_the_file == ("/a", str(tmp_path / "b"))
 
 
-def test_a_file_saved_on_windows(configured):
-    config = configured(file="# é\r\nport = 9\r\n", encoding="utf-8-sig")
-    assert config.settings().port == 9
+def test_a_file_as_people_save_it(configured, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    plain = f'memory_limit = "16GB"\nmodels_dir = ["{tmp_path}/m"]\ncache_dir = "{tmp_path}/c"\n'
+    saved = '# é\r\nMemory-Limit = "16 GiB"\r\nmodels-dir = "~/m"\r\ncache-dir = "~/c"'
+    expected = configured(file=plain).settings()
+    for encoding in ("utf-8-sig", "utf-16"):
+        assert configured(file=saved, encoding=encoding).settings() == expected
+
+
+def test_origins_in_a_variable_are_parted_by_commas(configured):
+    origins = configured(MLXSERVE_CORS_ORIGIN="http://a:1, app://b").settings().cors_origin
+    assert origins == ("http://a:1", "app://b")
 
 
 def test_the_default_file_is_read_if_it_exists(tmp_path, monkeypatch):

@@ -2,8 +2,9 @@ import asyncio
 import contextlib
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from mlxserve.core.errors import ServeError
 from mlxserve.media.budget import Budget, MustYield
@@ -72,3 +73,61 @@ def test_requests_that_grow_in_stages_never_deadlock_or_overdraw(plans):
         assert (budget.reserved, budget.waiting) == (0, 0)
 
     asyncio.run(scenario())
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.loop, self.budget = asyncio.new_event_loop(), Budget(12)
+        self.ages = [self.budget.enter() for _ in range(4)]
+        self.growing, self.granted = {}, dict.fromkeys(self.ages, 0)
+
+    def settle(self):
+        for _ in range(8):
+            self.loop.run_until_complete(asyncio.sleep(0))
+
+    async def grow(self, age, size):
+        try:
+            await self.budget.grow(age, size)
+            self.granted[age] += size
+        except (MustYield, ServeError, asyncio.CancelledError):
+            self.release(age)
+        finally:
+            del self.growing[age]
+
+    def release(self, age):
+        self.granted[age] = 0
+        self.budget.shrink_to(age, 0)
+
+    @rule(age=st.integers(0, 3), size=st.integers(0, 8))
+    def ask(self, age, size):
+        if age not in self.growing:
+            self.growing[age] = self.loop.create_task(self.grow(age, size))
+        self.settle()
+
+    @rule(age=st.integers(0, 3))
+    def finish(self, age):
+        if age in self.growing:
+            self.growing[age].cancel()
+        else:
+            self.release(age)
+        self.settle()
+
+    @invariant()
+    def it_is_what_was_granted_and_never_overdrawn(self):
+        assert self.budget.reserved == sum(self.granted.values()) <= 12
+
+    @invariant()
+    def whoever_waits_does_so_for_someone_who_does_not(self):
+        working = [age for age, size in self.granted.items() if size and age not in self.growing]
+        assert working or not self.growing
+
+    def teardown(self):
+        for age in self.ages * 2:
+            self.finish(age)
+        self.loop.close()
+        assert (self.budget.reserved, self.budget.waiting) == (0, 0)
+
+
+TestBudget = Machine.TestCase
+TestBudget.settings = settings(max_examples=60, stateful_step_count=30)

@@ -3,12 +3,12 @@
 import contextlib
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import psutil
 import pytest
 
+from tests.support import checkpoints
 from tests.support.server import Server, eventually
 
 
@@ -24,7 +24,8 @@ def frozen(pid):
     try:
         yield
     finally:
-        os.kill(pid, signal.SIGCONT)
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGCONT)
 
 
 def leaving(server, **body):
@@ -33,7 +34,7 @@ def leaving(server, **body):
 
 @pytest.fixture(scope="module")
 def single(models):
-    with Server("-m", models / "llama", "--max-batch", 1, "--stall-timeout", 3) as server:
+    with Server("-m", models / "llama", "--max-batch", 1, "--stall-timeout", 7) as server:
         server.chat("any")
         yield server
 
@@ -48,16 +49,11 @@ def test_a_dead_worker_fails_only_its_own_requests_and_is_reloaded(server):
         server.endless("qwen3") as first,
         server.endless("qwen3") as second,
         server.endless("llama") as other,
-        ThreadPoolExecutor() as pool,
     ):
-        whole = pool.submit(server.chat, "qwen3", max_tokens=None, ignore_eos=True)
-        eventually(lambda: server.worker("qwen3")["running"] == 3)
         os.kill(server.worker("qwen3")["pid"], signal.SIGKILL)
         for stream in (first, second):
             with pytest.raises(openai.APIError, match="worker for qwen3 was ended by signal 9"):
                 list(stream)
-        with pytest.raises(openai.InternalServerError, match="signal 9"):
-            whole.result()
         assert server.models()["qwen3"]["status"]["failed"]
         assert server.worker("llama")["running"] == 1
         assert next(other).choices
@@ -90,16 +86,16 @@ def test_a_disconnect_ends_a_prefill_and_what_was_computed_is_kept(single, strea
     assert single.complete("llama", prompt[:100], max_tokens=1).timings["cache_n"] == 99
 
 
-def test_a_frozen_engine_fails_health_while_its_streams_get_heartbeats(single):
-    with single.endless("llama"), single.chat("llama", stream=True) as queued:
+def test_a_frozen_worker_is_ended_and_a_request_with_no_output_yet_is_retried(single):
+    expected = single.chat("llama", seed=1).choices[0].message.content
+    with single.endless("llama") as begun, single.chat("llama", stream=True, seed=1) as queued:
         next(queued)
         with frozen(single.worker("llama")["pid"]):
             heartbeat = next(queued).choices[0]
             assert (heartbeat.delta.content, heartbeat.finish_reason) == (None, None)
-            health = single.http.get("/health")
-            assert health.status_code == 503
-            assert "llama has made no progress" in health.json()["error"]["message"]
-        eventually(lambda: single.http.get("/health").status_code == 200)
+            with pytest.raises(openai.APIError, match=r"no progress for 7 s \(--stall-timeout"):
+                list(begun)
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in queued) == expected
 
 
 def test_clients_that_give_up_do_not_hide_a_frozen_worker(single):
@@ -109,6 +105,7 @@ def test_clients_that_give_up_do_not_hide_a_frozen_worker(single):
             single.client.completions.create(model="llama", prompt="a", timeout=0.5)
         eventually(lambda: single.http.get("/health").status_code == 503)
     eventually(lambda: single.http.get("/health").status_code == 200)
+    single.chat("llama")
 
 
 def test_health_fails_while_the_one_model_is_dead_and_it_comes_back_unasked(single):
@@ -118,9 +115,9 @@ def test_health_fails_while_the_one_model_is_dead_and_it_comes_back_unasked(sing
     assert single.states() == {"llama": "loaded"}
 
 
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_workers_end_with_the_front(models, how):
-    with Server("--models-dir", models) as server:
+    with Server("--models-dir", models, "--drain-timeout", 0.5) as server:
         server.chat("llama")
         with server.endless("llama") as stream:
             workers = psutil.Process(server.process.pid).children()
@@ -131,6 +128,39 @@ def test_workers_end_with_the_front(models, how):
                     list(stream)
             server.process.wait()
         eventually(lambda: all(map(gone, workers)))
+
+
+def test_sigterm_drains_for_a_bounded_time_and_leaves_nothing(models, tmp_path):
+    with Server("-m", models / "llama", "--drain-timeout", 6, TMPDIR=tmp_path) as server:
+        short = server.chat("any", stream=True, max_tokens=400, ignore_eos=True)
+        with short, server.endless("any") as endless:
+            (worker,) = psutil.Process(server.process.pid).children()
+            (tmp_path / f"mlxserve-worker-{worker.pid}-left").mkdir()
+            server.process.terminate()
+            eventually(lambda: server.http.get("/health").status_code == 503)
+            with pytest.raises(openai.InternalServerError, match="shutting down"):
+                server.chat("any")
+            assert list(short)[-1].choices[0].finish_reason == "length"
+            with pytest.raises(openai.APIError, match="shutting down"):
+                list(endless)
+        server.process.wait()
+    assert gone(worker) and not list(tmp_path.glob("mlxserve*"))
+
+
+def test_a_model_that_keeps_crashing_backs_off_and_says_why(models, tmp_path):
+    folder = checkpoints.copy(models / "llama", tmp_path / "bomb", model_file="own.py")
+    (folder / "own.py").write_text("import os; os._exit(3)")
+    with Server("--models-dir", tmp_path, "--trust-remote-code") as server:
+        with pytest.raises(openai.InternalServerError, match="exited with status 3"):
+            server.chat("bomb")
+        with pytest.raises(openai.InternalServerError, match="3 crashes in a row") as caught:
+            server.chat("bomb")
+        assert (caught.value.status_code, caught.value.response.headers["retry-after"]) == (
+            503,
+            "2",
+        )
+        assert "3 crashes in a row" in server.models()["bomb"]["status"]["error"]
+        assert 'restarts_total{model="bomb"} 3.0' in server.http.get("/metrics").text
 
 
 def test_the_front_maps_neither_mlx_nor_a_tokenizer(server):

@@ -27,6 +27,7 @@ def environment(**changes):
         | {
             "MLXSERVE_CONFIG": os.devnull,
             "MLXSERVE_DISK_CACHE_SIZE": "0",
+            "MLXSERVE_DRAIN_TIMEOUT": "0",
             "MLXSERVE_CACHE_DIR": os.devnull,
         }
         | {k: str(v) for k, v in changes.items()}

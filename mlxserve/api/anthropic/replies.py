@@ -18,6 +18,10 @@ from mlxserve.core.events import (
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
 _ERRORS = {
     Fault.MODEL_NOT_FOUND: "not_found_error",
+    Fault.UNAUTHORIZED: "authentication_error",
+    Fault.FORBIDDEN: "permission_error",
+    Fault.TOO_LARGE: "request_too_large",
+    Fault.BUSY: "rate_limit_error",
     Fault.BROKEN_CHECKPOINT: "api_error",
     Fault.INTERNAL: "api_error",
     Fault.UNAVAILABLE: "overloaded_error",

@@ -5,18 +5,18 @@ from starlette.types import ASGIApp
 from mlxserve.api.answer import answer
 from mlxserve.api.anthropic.bodies import MessagesBody
 from mlxserve.api.anthropic.replies import MessageWriter
-from mlxserve.api.http import Call, decode, json_response
+from mlxserve.api.http import Call, json_response
 from mlxserve.router.router import Router
 
 
 async def messages(router: Router, call: Call) -> ASGIApp:
-    body = decode(call.content, MessagesBody)
+    body = call.decoded(MessagesBody)
     request = body.request()
     entry = await router.find(body.model)
     return await answer(router.generate(entry, request), MessageWriter(entry.id), bool(body.stream))
 
 
 async def count_tokens(router: Router, call: Call) -> ASGIApp:
-    body = decode(call.content, MessagesBody)
+    body = call.decoded(MessagesBody)
     count = await router.count(await router.find(body.model), body.request())
     return json_response({"input_tokens": count})

@@ -1,10 +1,9 @@
 """OpenAI's request bodies, and their translation to the neutral Request."""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
-from mlxserve.api.http import decode
 from mlxserve.api.openai.messages import ChatMessage
 from mlxserve.api.openai.tools import (
     ChatTool,
@@ -19,6 +18,7 @@ from mlxserve.api.openai.unsupported import Refused, refuse_unsupported
 from mlxserve.api.options import (
     Alternatives,
     Choice,
+    Count,
     Limit,
     Schema,
     Share,
@@ -38,8 +38,6 @@ from mlxserve.core.request import (
     TokenPrompt,
 )
 
-MAX_CHOICES = 128
-
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Factor = Annotated[float, Meta(ge=0.01, le=10)]
@@ -55,7 +53,7 @@ class Body(Refused, kw_only=True):
     model: str | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    n: Annotated[int, Meta(ge=1, le=MAX_CHOICES)] | None = None
+    n: Count | None = None
     max_tokens: Limit | None = None
     max_completion_tokens: Limit | None = None
     n_predict: Limit | None = None
@@ -82,6 +80,7 @@ class Body(Refused, kw_only=True):
     grammar: str | None = None
 
     def _request(self, prompts: list[Prompt], logprobs: int | None) -> Request:
+        refuse_unsupported(self, (self.repetition_penalty or self.repeat_penalty or 1) != 1)
         given = {name: getattr(self, name) for name in Sampling.__struct_fields__}
         given["repetition_penalty"] = self.repetition_penalty or self.repeat_penalty
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
@@ -179,10 +178,7 @@ class CompletionBody(Body, kw_only=True):
     def request(self) -> Request:
         if self.tools:
             raise unsupported("tools", " here: use /v1/chat/completions")
-        prompts = self._prompts()
-        if len(prompts) * (self.n or 1) > MAX_CHOICES:
-            raise ServeError(f"`prompt` times `n` is over {MAX_CHOICES} choices", field="prompt")
-        return self._request(prompts, self.logprobs)
+        return self._request(self._prompts(), self.logprobs)
 
     def _prompts(self) -> list[Prompt]:
         items = [self.prompt] if isinstance(self.prompt, str) else self.prompt
@@ -196,12 +192,3 @@ class CompletionBody(Body, kw_only=True):
             TextPrompt(item, self.suffix) if isinstance(item, str) else TokenPrompt(item)
             for item in several or [ids]
         ]
-
-
-B = TypeVar("B", bound=Body)
-
-
-def read_body(body: bytes | bytearray, shape: type[B]) -> B:
-    parsed = decode(body, shape)
-    refuse_unsupported(parsed, (parsed.repetition_penalty or parsed.repeat_penalty or 1) != 1)
-    return parsed

@@ -8,9 +8,10 @@ from msgspec import Meta, Raw, Struct
 
 from mlxserve.api.options import required, unsupported
 from mlxserve.core.errors import ServeError
+from mlxserve.core.options import MAX_FPS
 from mlxserve.core.parts import Part, Source
 from mlxserve.core.request import Message, ToolCall
-from mlxserve.core.settings import MAX_FPS, MAX_FRAMES
+from mlxserve.core.settings import MAX_FRAMES
 
 Seconds = Annotated[float, Meta(ge=0)]
 

@@ -4,17 +4,17 @@ from starlette.types import ASGIApp
 
 from mlxserve.api.answer import answer
 from mlxserve.api.http import Call
-from mlxserve.api.openai.bodies import ChatBody, CompletionBody, read_body
+from mlxserve.api.openai.bodies import ChatBody, CompletionBody
 from mlxserve.api.openai.replies import ChatReplies, CompletionReplies, Replies
 from mlxserve.router.router import Router
 
 
 async def chat_completions(router: Router, request: Call) -> ASGIApp:
-    return await _complete(router, read_body(request.content, ChatBody), ChatReplies)
+    return await _complete(router, request.decoded(ChatBody), ChatReplies)
 
 
 async def completions(router: Router, request: Call) -> ASGIApp:
-    body = read_body(request.content, CompletionBody)
+    body = request.decoded(CompletionBody)
     return await _complete(router, body, CompletionReplies)
 
 
@@ -24,5 +24,5 @@ async def _complete(
     request = body.request()
     entry = await router.find(body.model)
     with_usage = bool(body.stream_options and body.stream_options.include_usage)
-    writer = shape(entry.id, request, with_usage)
-    return await answer(router.generate(entry, request), writer, bool(body.stream))
+    events = router.generate(entry, request)
+    return await answer(events, shape(entry.id, request, with_usage), bool(body.stream))

@@ -3,7 +3,7 @@
 from starlette.types import ASGIApp
 
 from mlxserve.api.answer import Json, answer
-from mlxserve.api.http import Call, decode, json_response
+from mlxserve.api.http import Call, json_response
 from mlxserve.api.responses.bodies import ResponsesBody
 from mlxserve.api.responses.replies import ResponseWriter
 from mlxserve.api.responses.store import Store
@@ -11,7 +11,7 @@ from mlxserve.router.router import Router
 
 
 async def create(router: Router, call: Call) -> ASGIApp:
-    body, store = decode(call.content, ResponsesBody), _store(call)
+    body, store = call.decoded(ResponsesBody), _store(call)
     conversation = store.conversation(body)
     request = body.request(conversation)
     entry = await router.find(body.model)
@@ -25,7 +25,7 @@ async def create(router: Router, call: Call) -> ASGIApp:
 
 
 async def input_tokens(router: Router, call: Call) -> ASGIApp:
-    body = decode(call.content, ResponsesBody)
+    body = call.decoded(ResponsesBody)
     request = body.request(_store(call).conversation(body))
     count = await router.count(await router.find(body.model), request)
     return json_response({"object": "response.input_tokens", "input_tokens": count})

@@ -119,7 +119,7 @@ class Batch:
         for row, sequence in enumerate(self.sequences):
             if sequence in self.penalties:
                 self.penalties[sequence].count(self.inputs[row])
-            elif not sequence.launched and Penalties.wanted_by(sequence):
+            elif Penalties.wanted_by(sequence):
                 self.penalties[sequence] = Penalties(sequence, logits.shape[-1])
         if not self.penalties:
             return logits

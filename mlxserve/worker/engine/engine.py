@@ -16,9 +16,11 @@ from dataclasses import dataclass, field
 import mlx.core as mx
 
 from mlxserve.core.errors import ServeError
+from mlxserve.core.footprint import CACHE_OVERHEAD
 from mlxserve.worker.disk.tier import DiskTier
 from mlxserve.worker.engine import pace
 from mlxserve.worker.engine.arrivals import Arrivals
+from mlxserve.worker.engine.attention import GROWTH
 from mlxserve.worker.engine.batch import Batch, regroup
 from mlxserve.worker.engine.costs import Stopwatch
 from mlxserve.worker.engine.decoder import Decoder
@@ -32,6 +34,9 @@ from mlxserve.worker.engine.speculation import Plan
 
 log = logging.getLogger(__name__)
 
+# Encoded pictures may take one part in this many of the prefix cache.
+FEATURE_SHARE = 4
+
 
 @dataclass
 class Outcome:
@@ -44,22 +49,28 @@ class Engine:
         self,
         decoder: Decoder,
         max_batch: int,
-        cache_bytes: int,
+        allowance: int,
         prefix_bytes: int,
         disk: DiskTier | None = None,
+        estimated_token_bytes: float = 0,
     ) -> None:
+        """The allowance is for sequences, and for as much of the prefix cache as they leave."""
+        self._prefix_bytes = prefix_bytes
         self._decoder = decoder
         self.traits = traits = decoder.traits
         solo = traits.unbatched_because is not None
         self.scheduler = Scheduler(
             Limits(
                 max_batch=1 if solo else max_batch,
-                cache_bytes=cache_bytes,
-                token_bytes=traits.token_bytes,
+                token_bytes=int(
+                    CACHE_OVERHEAD * (estimated_token_bytes if solo else traits.token_bytes)
+                ),
                 state_bytes=traits.state_bytes,
                 needs_snapshots=traits.needs_snapshots,
                 shares_prefixes=prefix_bytes > 0,
-            )
+                headroom=GROWTH,
+            ),
+            allowance,
         )
         self.prefixes = PrefixCache(prefix_bytes, traits.needs_snapshots)
         # One prompt's snapshots may take about an eighth of the prefix cache.
@@ -84,6 +95,10 @@ class Engine:
 
     def add(self, sequence: Sequence) -> None:
         self._arrivals.waiting.append(sequence)
+
+    def allow(self, size: int) -> None:
+        self.scheduler.allowance = size
+        self._fit_prefixes()
 
     def close(self) -> None:
         if self._disk:
@@ -111,6 +126,10 @@ class Engine:
 
     def _begin(self, outcome: Outcome) -> None:
         """A step that starts with nothing in flight."""
+        while sequence := self.scheduler.pause():
+            # Its tokens are kept, and its draws go by position, so it goes on with the same text.
+            self._release(sequence)
+            sequence.computed = 0
         self._prefill(outcome)
         plan, batches = self._plan(), self._arrange()
         self._stopwatch.start()
@@ -133,6 +152,8 @@ class Engine:
         """Launching blocks for much of a step. Neither a first token nor a prefill waits for it."""
         if any(not each.generated for flight in flights for each in flight.sequences):
             return False
+        if self.scheduler.held_bytes > self.scheduler.allowance:
+            return False
         running = self.scheduler.running
         return not (self._admit() or any(each.to_prefill for each in running) or self._plan())
 
@@ -145,13 +166,22 @@ class Engine:
 
     def _retire(self) -> None:
         for sequence in self.scheduler.retire():
-            # This also keeps a cancelled prefill, so that the client's retry resumes it.
-            self._remember(sequence, with_snapshot=True)
-            del self._batches[sequence]
             self._speculator.forget(sequence)
-            if self._disk:
-                keys = sequence.keys[: sequence.computed]
-                self._disk.save(keys, self.prefixes.stored(keys), next_turn(sequence))
+            if sequence in self._batches:
+                self._release(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
+        """This also keeps a cancelled prefill, so that the client's retry resumes it."""
+        self._fit_prefixes()
+        self._remember(sequence, with_snapshot=True)
+        del self._batches[sequence]
+        if self._disk:
+            keys = sequence.keys[: sequence.computed]
+            self._disk.save(keys, self.prefixes.stored(keys), next_turn(sequence))
+
+    def _fit_prefixes(self) -> None:
+        room = min(max(self.scheduler.allowance - self.scheduler.held_bytes, 0), self._prefix_bytes)
+        self.prefixes.resize(room - self._decoder.model.trim(room // FEATURE_SHARE))
 
     def _admit(self) -> bool:
         """Start all that may start, each from the longest prefix that is cached."""
@@ -160,11 +190,13 @@ class Engine:
             admitted = True
             cache = self._decoder.new_cache()
             self._batches[sequence] = Batch.of(sequence, cache)
-            sequence.cached, matched = self.prefixes.restore(sequence.keys[:-1], cache)
-            sequence.computed = sequence.cached
+            sequence.computed, matched = self.prefixes.restore(sequence.keys[:-1], cache)
             if self.traits.needs_snapshots:
                 sequence.marks = choose_marks(sequence, matched, self._marks_limit)
-            sequence.admitted_at = sequence.prefilled_at = time.perf_counter()
+            if not sequence.admitted_at:
+                sequence.cached = sequence.computed
+                sequence.admitted_at = sequence.prefilled_at = time.perf_counter()
+        self._fit_prefixes()
         return admitted
 
     def _prefill(self, outcome: Outcome) -> None:
@@ -187,8 +219,9 @@ class Engine:
                 log.debug("a prefill failed", exc_info=True)
                 self._fail([sequence], error, outcome)
                 continue
-            sequence.prefilled_at = time.perf_counter()
-            self._pace.record(count, sequence.prefilled_at - now)
+            self._pace.record(count, time.perf_counter() - now)
+            if not sequence.generated:
+                sequence.prefilled_at = time.perf_counter()
             self._remember(sequence, with_snapshot=sequence.computed in sequence.marks)
             self._admit()
 

@@ -26,6 +26,9 @@ class Model(Protocol):
     def make_cache(self) -> list[Any]:
         """The library's own empty caches, one a layer."""
 
+    def trim(self, size: int) -> int:
+        """Keep no more than this of encoded pictures, and say how much is kept."""
+
     def encode_next(self, row: Row, count: int) -> bool:
         """Encode one picture that this pass would need, if any is left, as a step of its own."""
 

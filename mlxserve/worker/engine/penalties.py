@@ -17,6 +17,8 @@ class Penalties:
         if bias := {token: by for token, by in sequence.logit_bias.items() if token < vocabulary}:
             self._bias[mx.array(list(bias))] = mx.array(list(bias.values()))
         self.counts = mx.zeros(vocabulary)
+        if sequence.generated:
+            self.count(mx.array(sequence.tokens[sequence.prompt_length :]))
 
     @staticmethod
     def wanted_by(sequence: Sequence) -> bool:

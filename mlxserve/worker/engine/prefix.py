@@ -88,7 +88,7 @@ class PrefixCache:
         token_bytes = bytes_in(cache.span(row, len(tokens) - 1, len(tokens))) + _TOKEN_BYTES
         fitting = (self._capacity - bytes_in(snapshot)) // token_bytes
         if fitting < len(tokens):
-            if self.needs_snapshots:
+            if self.needs_snapshots or fitting <= 0:
                 return
             tokens = tokens[:fitting]
 
@@ -107,6 +107,10 @@ class PrefixCache:
             path[-1].snapshot = snapshot
             self._charge(path[-1], "snapshot")
         self._touch(path)
+        self.resize(self._capacity)
+
+    def resize(self, capacity: int) -> None:
+        self._capacity = capacity
         while self.bytes > self._capacity or self._arrays > MAX_ARRAYS:
             self._evict()
 

@@ -4,6 +4,7 @@ A sequence waits, is admitted, catches up with its prompt in one-row chunks, and
 rectangular group, which costs its rows times its longest row.
 """
 
+import bisect
 from dataclasses import dataclass
 
 from mlxserve.worker.engine.pace import bounded
@@ -20,32 +21,35 @@ FAIR_TURN = 4
 @dataclass(frozen=True)
 class Limits:
     max_batch: int
-    cache_bytes: int
     token_bytes: int = 0
     state_bytes: int = 0
     needs_snapshots: bool = False
     shares_prefixes: bool = True
+    # A sequence is admitted, and asks for memory, with this many more tokens than it has.
+    headroom: int = 0
 
 
 class Scheduler:
-    def __init__(self, limits: Limits) -> None:
+    def __init__(self, limits: Limits, allowance: int) -> None:
+        self.allowance = allowance
         self._limits = limits
         self._chunks = 0
         self.waiting: list[Sequence] = []
         self.running: list[Sequence] = []
 
     def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+        bisect.insort(self.waiting, sequence, key=lambda each: each.arrived_at)
 
     def remove(self, sequence: Sequence) -> None:
         self.running = [each for each in self.running if each is not sequence]
 
     def retire(self) -> list[Sequence]:
-        """Drop what needs no further step, and return those of them that hold a cache."""
+        """Drop what needs no further step, and return it."""
+        left = [each for each in self.waiting if each.finished]
         self.waiting = [each for each in self.waiting if not each.finished]
         done = [each for each in self.running if each.finished or each.launched >= each.max_tokens]
         self.running = [each for each in self.running if each not in done]
-        return done
+        return done + left
 
     def admit(self) -> Sequence | None:
         """The next sequence that may start, in order of arrival."""
@@ -54,13 +58,39 @@ class Scheduler:
         for sequence in self.waiting:
             if self._limits.shares_prefixes and self._follows_another(sequence):
                 continue
-            if self.running and self._bytes([*self.running, sequence]) > self._limits.cache_bytes:
+            if self._bytes([*self.running, sequence], self._limits.headroom) > self.allowance:
                 return None
             self.waiting.remove(sequence)
             sequence.shared_with.clear()
+            sequence.known = len(sequence.tokens)
             self.running.append(sequence)
             return sequence
         return None
+
+    @property
+    def held_bytes(self) -> int:
+        return self._bytes(self.running)
+
+    def need(self) -> tuple[int, int, float]:
+        """The memory for its oldest sequence, that for all it could run, and the oldest's age."""
+        ahead = sorted(self.running + self.waiting, key=lambda each: each.arrived_at)
+        if not ahead:
+            return 0, 0, 0.0
+        headroom, most = self._limits.headroom, self._limits.max_batch
+        return (
+            self._bytes(ahead[:1], headroom),
+            self._bytes(ahead[:most], headroom),
+            ahead[0].arrived_at,
+        )
+
+    def pause(self) -> Sequence | None:
+        """If they have outgrown the allowance, the newest goes back to wait."""
+        if self.held_bytes <= self.allowance:
+            return None
+        newest = max(self.running, key=lambda each: each.arrived_at)
+        self.running.remove(newest)
+        bisect.insort(self.waiting, newest, key=lambda each: each.arrived_at)
+        return newest
 
     def next_chunk(self, budget: int) -> tuple[Sequence, int] | None:
         """Who prefills next, and how many tokens. A short prompt goes ahead of a long one."""
@@ -97,9 +127,10 @@ class Scheduler:
                     return True
         return False
 
-    def _bytes(self, sequences: list[Sequence]) -> int:
-        padded = sum(len(group) * len(group[-1].tokens) for group in _by_length(sequences))
-        return padded * self._limits.token_bytes + len(sequences) * self._limits.state_bytes
+    def _bytes(self, sequences: list[Sequence], more: int = 0) -> int:
+        padded = sum(len(group) * (len(group[-1].tokens) + more) for group in _by_length(sequences))
+        media = sum(each.supply_bytes for sequence in sequences for each in sequence.media)
+        return padded * self._limits.token_bytes + len(sequences) * self._limits.state_bytes + media
 
 
 def _by_length(sequences: list[Sequence]) -> list[list[Sequence]]:

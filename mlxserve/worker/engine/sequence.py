@@ -1,6 +1,7 @@
 """One stream of tokens, as the scheduler sees it."""
 
 import hashlib
+import time
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -21,6 +22,7 @@ class Placement:
     # For the model's adapter: how it lies in the prompt, and what to encode it from.
     shape: Any
     supply: Any
+    supply_bytes: int = 0
 
 
 class Guide(Protocol):
@@ -75,6 +77,9 @@ class Sequence:
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)
+        # How many tokens it had when it was last admitted: more, if it has been paused.
+        self.known = len(self.tokens)
+        self.arrived_at = time.monotonic()
         self._prompt_keys = list(self.tokens) if self.media or self.salt else []
         for each in self.media:
             self._prompt_keys[each.start : each.end] = [each.key] * (each.end - each.start)
@@ -93,15 +98,15 @@ class Sequence:
 
     def advance(self, count: int) -> None:
         self.computed += count
-        if self.launched <= count:
+        if self.computed - count < self.known:
             for each in self.media:
                 if each.end <= self.computed:
-                    each.supply = None
+                    each.supply.release()
 
     @property
     def to_prefill(self) -> int:
         """Prefill stops one token short. The last is decoded, so only decoding computes logits."""
-        return max(0, self.prompt_length - 1 - self.computed)
+        return max(0, self.known - 1 - self.computed)
 
     @property
     def launched(self) -> int:

@@ -3,6 +3,7 @@
 import contextlib
 import glob
 import math
+import os
 import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any
 import msgspec
 from safetensors import SafetensorError, safe_open
 
+from mlxserve.core import wire
 from mlxserve.core.capabilities import speech_family
 from mlxserve.core.checkpoint import broken, read_json, weight_files
 from mlxserve.core.errors import Fault, ServeError
@@ -73,7 +75,7 @@ def loadable(folder: Path, trust_remote_code: bool) -> Iterator[Path]:
     if not hidden and glob.escape(str(folder)) == str(folder):
         yield folder
         return
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(prefix=wire.scratch_prefix(os.getpid())) as scratch:
         for file in set(folder.iterdir()) - hidden:
             Path(scratch, file.name).symlink_to(file.absolute())
         yield Path(scratch)

@@ -52,10 +52,19 @@ class Shape:
 
 @dataclass(eq=False)
 class Supply:
-    """What some content is encoded from. It lives only until prefill has passed that content."""
+    """What some content is encoded from."""
 
-    inputs: Callable[[], Inputs]
+    process: Callable[[], Inputs]
+    # Of the pixels or samples, which are kept in case the sequence is paused and computed again.
+    size: int
+    processed: Inputs | None = None
     features: Any = None
+
+    def inputs(self) -> Inputs:
+        return self.processed or self.process()
+
+    def release(self) -> None:
+        self.processed = self.features = None
 
 
 class Processor:
@@ -101,15 +110,16 @@ class Processor:
         """Content that was seen before is not processed now: its features are likely cached."""
         key = _key(item)
         own = {digest: content[digest] for digest in digests(item)}
+        supply = Supply(lambda: self._process(item, own), sum(map(len, own.values())))
         if shape := self._shapes.get(key):
-            return shape, Supply(lambda: self._process(item, own))
+            return shape, supply
         try:
-            inputs = self._process(item, own)
+            inputs = supply.processed = supply.process()
         except Exception as error:
             message = f"`{item.where}`: the model's processor rejected it ({describe(error, 200)})"
             raise ServeError(message, field=item.where) from error
         shape = self._shapes[key] = self._shape(key, inputs)
-        return shape, Supply(lambda: inputs)
+        return shape, supply
 
     def _process(self, item: Media, content: Mapping[bytes, bytes]) -> Inputs:
         from mlx_vlm.utils import prepare_inputs

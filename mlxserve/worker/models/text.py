@@ -29,6 +29,9 @@ class TextModel:
     def make_cache(self) -> list[Any]:
         return list(make_prompt_cache(self._module))
 
+    def trim(self, size: int) -> int:
+        return 0
+
     def encode_next(self, row: Row, count: int) -> bool:
         return False
 

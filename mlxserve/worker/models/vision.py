@@ -58,6 +58,11 @@ class VisionModel:
     def make_cache(self) -> list[Any]:
         return list(make_prompt_cache(self._language))
 
+    def trim(self, size: int) -> int:
+        while self._features.currsize > size:
+            self._features.popitem()
+        return int(self._features.currsize)
+
     def encode_next(self, row: Row, count: int) -> bool:
         return any(self._encode(each) for each in row.within(count))
 

@@ -8,6 +8,7 @@ from mlxserve.core.parts import Media, Sound
 from mlxserve.worker.engine.sequence import Placement
 from mlxserve.worker.models.processor import Processor
 from mlxserve.worker.prompt.chat import kind_of
+from mlxserve.worker.prompt.escape import MARK
 from mlxserve.worker.prompt.tokenizer import Tokenizer
 
 
@@ -24,7 +25,7 @@ def place(
         raise _mismatch()
     described = [processor.describe(each, pixels) for each in media]
     pieces[1::2] = [shape.text for shape, _ in described]
-    tokens = tokenizer.encode("".join(pieces))
+    tokens = tokenizer.encode_apart("".join(pieces).split(MARK))
 
     found = [index for index, token in enumerate(tokens) if token in processor.placeholders]
     if len(found) != sum(len(shape.slots) for shape, _ in described):
@@ -38,13 +39,13 @@ def place(
         if end - start != shape.length or end == len(tokens):
             raise _mismatch()
         whole = processor.bidirectional and not isinstance(item, Sound)
-        placements.append(Placement(start, end, shape.key, whole, shape, supply))
+        placements.append(Placement(start, end, shape.key, whole, shape, supply, supply.size))
     return tokens, placements
 
 
 def _mismatch() -> ServeError:
     return ServeError(
-        "the prompt does not have one place for each media part: either a message's text "
-        "holds the model's own marker for one, or its template takes none in that role",
+        "the prompt does not have one place for each media part: "
+        "its template takes none in that role",
         field="messages",
     )

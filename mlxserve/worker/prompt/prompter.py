@@ -19,6 +19,7 @@ from mlxserve.worker.output.parser import Markup
 from mlxserve.worker.prompt import reasoning
 from mlxserve.worker.prompt.chat import ChatTemplate
 from mlxserve.worker.prompt.clips import spell_out
+from mlxserve.worker.prompt.escape import MARK, Escaper
 from mlxserve.worker.prompt.infill import infill_tokens
 from mlxserve.worker.prompt.placing import place
 from mlxserve.worker.prompt.tokenizer import Tokenizer
@@ -29,6 +30,9 @@ log = logging.getLogger(__name__)
 _FALLBACK_CONTEXT = 32768
 # Tokenizers with no limit of their own report an enormous one.
 _PLAUSIBLE_CONTEXT = 2**24
+# No real text has this many characters to a token, on average.
+_LONGEST_TOKEN = 32
+_ALWAYS_TOKENIZED = 2**21
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,10 @@ class PreparedPrompt:
 
 
 class Prompter:
-    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+    def __init__(
+        self, checkpoint: Checkpoint, settings: Settings, fitting: int | None = None
+    ) -> None:
+        """`fitting` is the context that there is memory for."""
         self.tokenizer = tokenizer = Tokenizer(checkpoint.folder, settings.trust_remote_code)
         self._vocabulary = text_setting(checkpoint.config, "vocab_size") or tokenizer.size
         own_end = set() if tokenizer.end_token is None else {tokenizer.end_token}
@@ -53,14 +60,22 @@ class Prompter:
         if stated is None and tokenizer.max_length <= _PLAUSIBLE_CONTEXT:
             stated = tokenizer.max_length
         limits = [limit for limit in (stated, settings.context_length) if limit]
-        self.context_length = min(limits, default=_FALLBACK_CONTEXT)
-        self._context_can_grow = self.context_length != stated
+        wanted = min(limits, default=_FALLBACK_CONTEXT)
+        self.context_length = min(wanted, fitting or wanted)
+        self._remedy = "" if wanted == stated else " or raise --context-length"
+        if self.context_length < wanted:
+            self._remedy = " or raise --memory-limit"
         self._template = ChatTemplate(tokenizer, settings.tool_format)
         self.habits = self._template.habits
         self.processor: Processor | None = None
         self.lacks = lacks(checkpoint.folder, checkpoint.config)
         if kinds := {"image", "audio"} - self.lacks.keys():
             self._open_processor(checkpoint, settings.trust_remote_code, kinds)
+        controls = tokenizer.control_strings
+        if self.processor:
+            controls |= {tokenizer.piece(token).decode() for token in self.processor.placeholders}
+            controls |= set(self.processor.markers.values())
+        self._escaper = Escaper(controls)
 
     def _open_processor(self, checkpoint: Checkpoint, trusted: bool, kinds: set[str]) -> None:
         """What its files promise and its processor cannot do is lacking too."""
@@ -75,25 +90,29 @@ class Prompter:
 
     def render(self, prompt: ChatPrompt) -> tuple[str, list[Media]]:
         if self.processor is None:
-            return self._template.render(prompt, {})
+            return self._template.render(self._escaper.prompt(prompt), {})
         smolvlm, tells_time = self.processor.smolvlm_video, self.processor.tells_time
         messages = [
             replace(message, parts=spell_out(message.parts, smolvlm, tells_time))
             for message in prompt.messages
         ]
-        return self._template.render(replace(prompt, messages=messages), self.processor.markers)
+        escaped = self._escaper.prompt(replace(prompt, messages=messages))
+        return self._template.render(escaped, self.processor.markers)
 
     def prepare(self, prompt: Prompt, pixels: Mapping[bytes, bytes]) -> PreparedPrompt:
         end_tokens = self._end_tokens
         media: list[Placement] = []
         markup, budget = Markup(), None
+        if isinstance(prompt, TextPrompt):
+            self.check_size(prompt.text + (prompt.suffix or ""), "prompt")
         match prompt:
             case ChatPrompt():
                 text, shown = self.render(prompt)
+                self.check_size(text, "messages")
                 if shown and self.processor:
                     tokens, media = place(text, shown, pixels, self.processor, self.tokenizer)
                 else:
-                    tokens = self.tokenizer.encode(text)
+                    tokens = self.tokenizer.encode_apart(text.split(MARK))
                 markup = self._markup(prompt, text)
                 budget = reasoning.budget(prompt.reasoning, self.habits)
                 found = map(self.tokenizer.find, self.habits.format.endings)
@@ -125,6 +144,21 @@ class Prompter:
             tools=tools,
         )
 
+    def check_size(self, text: str, field: str) -> None:
+        """Tokenizing takes a hundred times a text's memory, and holds up every other prompt."""
+        if len(text) > max(self.context_length * _LONGEST_TOKEN, _ALWAYS_TOKENIZED):
+            raise self._too_long(len(text) // _LONGEST_TOKEN, field, self._remedy)
+
+    def _too_long(self, count: int, field: str, advice: str) -> ServeError:
+        """Agents know when to compact by these very words: Anthropic's, and then OpenAI's."""
+        return ServeError(
+            f"prompt is too long: {count} tokens > {self.context_length - 1} maximum. This model's "
+            f"maximum context length is {self.context_length} tokens, reply included: "
+            f"shorten it{advice}",
+            Fault.CONTEXT_EXCEEDED,
+            field,
+        )
+
     def check_tokens(self, tokens: list[int], field: str) -> None:
         """The device checks no bounds, so a stray id would read or write other memory."""
         for token in (min(tokens, default=0), max(tokens, default=0)):
@@ -146,17 +180,10 @@ class Prompter:
         if not tokens:
             raise ServeError(f"`{field}` comes to no tokens at all", field=field)
         if len(tokens) >= self.context_length:
-            advice = " or raise --context-length" if self._context_can_grow else ""
+            advice = self._remedy
             if taken := sum(each.end - each.start for each in media):
                 advice += f". Media takes {taken} of them: lower `max_frames`, or use low `detail`"
-            # Agents know when to compact by these very words: Anthropic's, and then OpenAI's.
-            raise ServeError(
-                f"prompt is too long: {len(tokens)} tokens > {self.context_length - 1} maximum. "
-                "This model's maximum context length is "
-                f"{self.context_length} tokens, reply included: shorten it{advice}",
-                Fault.CONTEXT_EXCEEDED,
-                field,
-            )
+            raise self._too_long(len(tokens), field, advice)
         self.check_tokens(tokens, field)
 
     def _boundaries(self, tokens: list[int]) -> list[int]:

@@ -15,6 +15,8 @@ from mlxserve.core.errors import describe
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().items()}
+# Clients that parse replies themselves send these back in the text, and mean the tokens.
+_MODEL_MARKUP = re.compile(r"</?(think|tool_call|tool_response|arg_key|arg_value)>")
 # A character that merges with no other.
 _LEAD = "\x02"
 _VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken", "tekken.json")
@@ -76,6 +78,25 @@ class Tokenizer:
     def encode_within(self, text: str) -> list[int]:
         """As in the middle of a text, where SentencePiece puts no space before it."""
         return self.encode(_LEAD + text)[len(self.encode(_LEAD)) :]
+
+    def encode_apart(self, pieces: list[str]) -> list[int]:
+        """As one text, in which no token spans two pieces."""
+        rest = (token for piece in pieces[1:] for token in self.encode_within(piece))
+        return [*self.encode(pieces[0]), *rest]
+
+    @property
+    def control_strings(self) -> set[str]:
+        """The special tokens, and role markers that are not marked so, such as DeepSeek's."""
+
+        def is_control(added: Any) -> bool:
+            text = added.content
+            in_template = text[:1] in "<[" and len(text) > 2 and text in (self.template or "")
+            marker = in_template or text.startswith(("<|", "<\uff5c"))
+            return bool(added.special or (marker and not _MODEL_MARKUP.fullmatch(text)))
+
+        return {
+            each.content for each in self._inner.added_tokens_decoder.values() if is_control(each)
+        }
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._inner.decode(tokens, clean_up_tokenization_spaces=False))

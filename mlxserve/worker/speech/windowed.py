@@ -115,7 +115,7 @@ class WindowedDecoder:
 
     def _skip_silence(self, samples: Samples, ends_item: bool) -> bool:
         """Drop what comes before the first speech, and say whether there is any."""
-        first = self._detector.first_speech(samples)
+        first = 0 if self.options.is_probe else self._detector.first_speech(samples)
         if first is None and ends_item:
             self._drop(len(samples))
         else:

@@ -227,6 +227,21 @@ def test_a_quantized_cache_is_close_and_the_same_in_a_batch_with_drafts_and_a_hi
     assert rig.engine.traits.token_bytes < Rig(models / family).engine.traits.token_bytes / 2
 
 
+@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3.5", "llama4"])
+def test_a_paused_sequence_goes_on_with_the_same_text(models, family):
+    def replies(allowances):
+        rig = Rig(models / family, widths=[1, 1, 3] if family != "llama4" else [])
+        options = {"frequency_penalty": 1, "top_p": 0.9}
+        sequences = [rig.add(tokens(20 + n, n), 40, seed=n, **options) for n in range(3)]
+        for allowance in allowances:
+            rig.step(7)
+            rig.engine.allow(allowance)
+        rig.drain()
+        return list(map(reply, sequences))
+
+    assert replies([0, 2**30, 40_000, 2**30, 0, 2**30]) == replies([])
+
+
 class TestADeviceError:
     def test_in_prefill_fails_only_that_sequence(self, models, monkeypatch):
         rig = Rig(models / "llama")

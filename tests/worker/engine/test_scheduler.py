@@ -1,14 +1,15 @@
 """The policy, with no model."""
 
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from mlxserve.worker.engine.scheduler import FAIR_TURN, Limits, Scheduler
 from mlxserve.worker.engine.sequence import Sequence, shared_length
 
 
 def scheduled(*lengths, max_batch=8, cache_bytes=10**9):
-    scheduler = Scheduler(Limits(max_batch, cache_bytes, token_bytes=1))
+    scheduler = Scheduler(Limits(max_batch, token_bytes=1), cache_bytes)
     sequences = [Sequence(tokens=[row] * n, max_tokens=9) for row, n in enumerate(lengths)]
     for sequence in sequences:
         scheduler.add(sequence)
@@ -35,8 +36,9 @@ def test_a_small_sequence_does_not_overtake_one_that_waits_for_memory():
     assert scheduler.waiting == sequences[1:]
 
 
-def test_a_sequence_that_is_alone_always_runs():
-    assert len(scheduled(5000, cache_bytes=1)[0].running) == 1
+def test_one_that_has_no_memory_asks_for_it():
+    scheduler, (oldest, _) = scheduled(5000, 10, cache_bytes=1)
+    assert (scheduler.running, scheduler.need()) == ([], (5000, 5010, oldest.arrived_at))
 
 
 def test_a_short_request_is_not_padded_to_a_long_context():
@@ -62,3 +64,62 @@ def test_a_chunk_ends_at_a_mark():
 def test_shared_length(first, second):
     equal = [count for count in range(len(first) + 1) if first[:count] == second[:count]]
     assert shared_length(first, second) == max(equal)
+
+
+class Machine(RuleBasedStateMachine):
+    """It plays the engine, and a front that grants at least what the oldest sequence needs."""
+
+    def __init__(self):
+        super().__init__()
+        self.scheduler = Scheduler(Limits(4, token_bytes=1, state_bytes=5, headroom=2), 0)
+        self.offered, self.all, self.retired = 0, [], []
+
+    @rule(start=st.integers(0, 2), length=st.integers(1, 60), limit=st.integers(1, 12))
+    def arrive(self, start, length, limit):
+        self.all.append(Sequence(tokens=[start] * length, max_tokens=limit))
+        self.scheduler.add(self.all[-1])
+
+    @rule(index=st.integers(0, 9))
+    def cancel(self, index):
+        for sequence in self.all[index : index + 1]:
+            sequence.finished = True
+
+    @rule(size=st.integers(0, 300))
+    def offer(self, size):
+        self.offered = size
+
+    @rule(budget=st.integers(1, 40))
+    def step(self, budget):
+        scheduler = self.scheduler
+        self.retired += scheduler.retire()
+        scheduler.allowance = max(self.offered, scheduler.need()[0])
+        while paused := scheduler.pause():
+            assert all(each.arrived_at <= paused.arrived_at for each in scheduler.running)
+            paused.computed = 0
+        while scheduler.admit():
+            pass
+        assert scheduler.held_bytes <= scheduler.allowance
+        if chunk := scheduler.next_chunk(budget):
+            assert 0 < chunk[1] <= min(budget, chunk[0].to_prefill)
+            chunk[0].advance(chunk[1])
+        for sequence in (each for group in scheduler.decode_groups() for each in group):
+            assert sequence.computed == len(sequence.tokens) - 1
+            sequence.advance(1)
+            sequence.tokens.append(9)
+
+    @invariant()
+    def each_is_in_one_place(self):
+        places = self.scheduler.waiting + self.scheduler.running + self.retired
+        assert sorted(map(id, places)) == sorted(map(id, self.all))
+        assert len(self.scheduler.running) <= 4
+
+    def teardown(self):
+        for _ in range(200 * len(self.all)):
+            if len(self.retired) < len(self.all):
+                self.step(40)
+        assert len(self.retired) == len(self.all)
+        assert all(each.finished or each.generated == each.max_tokens for each in self.all)
+
+
+TestScheduler = Machine.TestCase
+TestScheduler.settings = settings(max_examples=100, stateful_step_count=40)

@@ -201,6 +201,19 @@ def test_drafts_in_a_batch_with_pictures(models, family):
     assert rig.engine.traits.takes_drafts and rig.error(*sequences) < TOLERANCE
 
 
+@every_family
+def test_a_sequence_with_pictures_is_paused_and_computed_again(models, family):
+    rig = VisionRig(models / family, feature_bytes=0)
+    sequence = rig.ask(WIDE, "What?", max_tokens=9)
+    rig.step_until(sequence, 4)
+    rig.engine.allow(0)
+    rig.step(3)
+    assert (sequence.computed, rig.engine.prefixes.bytes) == (0, 0)
+    rig.engine.allow(2**30)
+    rig.drain()
+    assert sequence.generated == 9 and rig.error(sequence) < TOLERANCE
+
+
 def test_low_detail_reaches_a_processor_that_would_enlarge_the_picture(models, tmp_path):
     folder = checkpoints.copy(models / "gemma4-vl", tmp_path / "model")
     checkpoints.write_json(folder / "processor_config.json", image_processor={"patch_size": 8})
@@ -209,12 +222,12 @@ def test_low_detail_reaches_a_processor_that_would_enlarge_the_picture(models, t
     assert [shape.length for shape in shapes] == [256, 64]
 
 
-def test_pixels_are_let_go_once_prefill_has_passed_them(models):
+def test_processed_pixels_are_let_go_once_prefill_has_passed_them(models):
     rig = VisionRig(models / "qwen3-vl")
     sequence = rig.ask(WIDE, TALL, "Well?", max_tokens=50)
-    assert all(each.supply for each in sequence.media)
+    assert all(each.supply.processed for each in sequence.media)
     rig.step_until(sequence, 1)
-    assert not any(each.supply for each in sequence.media)
+    assert not any(each.supply.processed or each.supply.features for each in sequence.media)
 
 
 class TestTheComparisonCanFail:

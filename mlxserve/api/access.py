@@ -1,0 +1,132 @@
+"""Who gets in. Any web page can reach a port on this machine, by address or by a rebound name."""
+
+import fnmatch
+import hashlib
+import hmac
+import ipaddress
+import socket
+from collections.abc import Callable, Iterable
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.settings import Settings
+
+_HOSTS = ("localhost", "*.localhost", "*.local", "host.docker.internal")
+_DESKTOP_SCHEMES = ("app", "tauri", "vscode-webview")
+# A browser cannot give a socket a header, so OpenAI's clients offer the key as a subprotocol.
+_KEY_PROTOCOL = "openai-insecure-api-key."
+
+
+class Access:
+    def __init__(
+        self, app: ASGIApp, settings: Settings, refusal: Callable[[ServeError, str], ASGIApp]
+    ) -> None:
+        self._app = app
+        self._refusal = refusal
+        own = socket.gethostname()
+        self._hosts = (*_HOSTS, own, own.partition(".")[0], settings.host, *settings.allowed_host)
+        self._origins = [each.rstrip("/") for each in settings.cors_origin]
+        self._key = _digest(settings.api_key.encode()) if settings.api_key else None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers, app = Headers(scope=scope), self._app
+        try:
+            self._check_host(headers.get("host"))
+            if origin := headers.get("origin"):
+                self._check_origin(origin, headers.get("host"))
+                send = _sharing_with(origin, send)
+            elif headers.get("sec-fetch-site") == "cross-site" and scope["query_string"]:
+                # A page's pictures and links carry no origin, and could have a model loaded.
+                raise ServeError("a page sent this with no `Origin` to check", Fault.FORBIDDEN)
+            if scope.get("method") == "OPTIONS" and "access-control-request-method" in headers:
+                app = _preflight(headers)
+            elif scope["path"] != "/health" or scope["query_string"]:
+                self._check_key(headers, scope.get("subprotocols") or [])
+        except ServeError as error:
+            app = self._refusal(error, scope["path"])
+        await app(scope, receive, send)
+
+    def _check_host(self, host: str | None) -> None:
+        name = _name_in(f"//{host}")
+        if host and not _address(name) and not _matches(name, self._hosts):
+            shown = (name or host)[:200]
+            message = f"the host {shown!r} is not allowed: add --allowed-host {shown}"
+            raise ServeError(message, Fault.FORBIDDEN)
+
+    def _check_origin(self, origin: str, host: str | None) -> None:
+        scheme, _, place = origin.lower().partition("://")
+        name = _name_in(origin)
+        address = _address(name)
+        loopback = address.is_loopback if address else _matches(name, _HOSTS[:2])
+        near = scheme in ("http", "https") and (loopback or place == (host or "").lower())
+        if not near and scheme not in _DESKTOP_SCHEMES and not _matches(origin, self._origins):
+            message = (
+                f"the origin {origin[:200]!r} is not allowed: add --cors-origin {origin[:200]}"
+            )
+            raise ServeError(message, Fault.FORBIDDEN)
+
+    def _check_key(self, headers: Headers, protocols: list[str]) -> None:
+        if self._key is None:
+            return
+        scheme, _, bearer = headers.get("authorization", "").partition(" ")
+        offered = [
+            bearer.strip() if scheme.lower() == "bearer" else "",
+            headers.get("x-api-key", ""),
+        ]
+        offered += [each.removeprefix(_KEY_PROTOCOL) for each in protocols]
+        digests = (_digest(each.encode("latin-1", "replace")) for each in offered)
+        if not any(hmac.compare_digest(each, self._key) for each in digests):
+            message = "this server needs its --api-key, as `Authorization: Bearer` or `x-api-key`"
+            raise ServeError(message, Fault.UNAUTHORIZED)
+
+
+def _digest(key: bytes) -> bytes:
+    """Digests are compared, so that not even the key's length shows in the time taken."""
+    return hashlib.sha256(key).digest()
+
+
+def _name_in(url: str) -> str:
+    try:
+        return (urlsplit(url).hostname or "").removesuffix(".")
+    except ValueError:
+        return ""
+
+
+def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    try:
+        return ipaddress.ip_address(name)
+    except ValueError:
+        return None
+
+
+def _matches(text: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch.fnmatchcase(text.lower(), each.lower()) for each in patterns)
+
+
+def _preflight(headers: Headers) -> Response:
+    granted = {
+        "access-control-allow-methods": "GET, POST, DELETE",
+        "access-control-allow-headers": headers.get("access-control-request-headers", ""),
+        "access-control-allow-private-network": "true",
+        "access-control-max-age": "600",
+    }
+    return Response(status_code=204, headers=granted)
+
+
+def _sharing_with(origin: str, send: Send) -> Send:
+    added = [
+        (b"access-control-allow-origin", origin.encode("latin-1")),
+        (b"access-control-expose-headers", b"*"),
+        (b"vary", b"origin"),
+    ]
+
+    async def sharing(message: Message) -> None:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message["headers"], *added]
+        await send(message)
+
+    return sharing

@@ -1,0 +1,94 @@
+"""/health and /metrics."""
+
+import contextlib
+import math
+import struct
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+from starlette.responses import Response
+
+from mlxserve.api.http import Call, json_response
+from mlxserve.api.traffic import Traffic
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.request import Request, TextPrompt
+from mlxserve.core.speech import RATE, Listening
+from mlxserve.router.catalog import Entry
+from mlxserve.router.resident import State
+from mlxserve.router.router import Router
+
+
+async def health(router: Router, call: Call) -> Response:
+    if router.only and (failure := router.status(router.only).failure):
+        raise ServeError(failure, Fault.UNAVAILABLE)
+    if call.app.state.traffic.draining:
+        raise ServeError("the server is shutting down", Fault.UNAVAILABLE)
+    if stuck := [each.entry.id for each in router.residents if each.worker.abandoned]:
+        raise ServeError(f"{stuck[0]} has made no progress, and is being ended", Fault.UNAVAILABLE)
+    probed: list[Entry] = []
+    if call.query_params.get("probe", "0").lower() not in ("0", "false"):
+        name = call.query_params.get("model")
+        loaded = [each.entry for each in router.residents if each.state is State.LOADED]
+        probed = [await router.find(name)] if name or router.only else loaded
+    for entry in probed:
+        try:
+            await _probe(router, entry)
+        except ServeError as error:
+            raise ServeError(
+                f"the probe of {entry.id} failed: {error}", Fault.UNAVAILABLE
+            ) from None
+    names = [entry.id for entry in probed]
+    return json_response(
+        {"status": "ok", "inference": "tested" if names else "not tested", "probed": names}
+    )
+
+
+async def _probe(router: Router, entry: Entry) -> None:
+    if not entry.speech:
+        events = router.generate(entry, Request(prompts=[TextPrompt("Hi")], max_tokens=1))
+        async with contextlib.aclosing(events):
+            async for _ in events:
+                pass
+        return
+    tone = [round(3000 * math.sin(sample / 10)) for sample in range(RATE // 4)]
+    async with router.listen(entry, Listening(is_probe=True)) as listener:
+        async for _ in listener.transcribe(struct.pack(f"<{len(tone)}h", *tone)):
+            pass
+
+
+async def metrics(router: Router, call: Call) -> Response:
+    present = CollectorRegistry()
+    present.register(_Present(router, call.app.state.traffic))
+    text = generate_latest(router.metrics.registry) + generate_latest(present)
+    return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+
+
+class _Present(Collector):
+    def __init__(self, router: Router, traffic: Traffic) -> None:
+        self._router = router
+        self._traffic = traffic
+
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        router, budget = self._router, self._router.media.budget
+        for name, meaning, value in (
+            ("requests_in_progress", "Requests being answered", self._traffic.requests),
+            ("sockets", "Open WebSockets", self._traffic.sockets),
+            ("leases", "Holds on workers", sum(each.leases for each in router.residents)),
+            ("waiting_for_room", "Requests whose model cannot be loaded yet", router.queued),
+            ("memory_limit_bytes", "For weights, caches and media", router.memory_limit),
+            ("media_reserved_bytes", "Reserved for decoding media", budget.reserved),
+        ):
+            yield GaugeMetricFamily(f"mlxserve_{name}", meaning, value)
+
+        sequences = GaugeMetricFamily("mlxserve_sequences", "The queue", labels=["model", "state"])
+        memory = GaugeMetricFamily("mlxserve_memory_bytes", "In use", labels=["model", "kind"])
+        for each in (each for each in router.residents if each.state is State.LOADED):
+            name, stats = each.entry.id, each.worker.stats
+            sequences.add_metric([name, "running"], stats.running)
+            sequences.add_metric([name, "waiting"], stats.waiting)
+            memory.add_metric([name, "weights"], each.opened.result().weight_bytes)
+            memory.add_metric([name, "sequences"], stats.sequence_bytes)
+            memory.add_metric([name, "prefix_cache"], stats.prefix_cache_bytes)
+        yield from (sequences, memory)

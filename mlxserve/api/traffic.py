@@ -1,0 +1,98 @@
+"""Counts what is in progress against its limits, and gives each request an id and a line of log."""
+
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Iterator
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.settings import Settings
+from mlxserve.router.metrics import NOTES, Metrics
+
+log = logging.getLogger(__name__)
+
+# nginx's status for a client that left before its answer.
+CLIENT_LEFT = 499
+
+
+class Traffic:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.requests = self.sockets = self._body_bytes = 0
+        # The server is finishing what it has begun, and takes nothing new.
+        self.draining = False
+
+    @contextlib.contextmanager
+    def request(self) -> Iterator[None]:
+        self._admit(self.requests, self._settings.max_requests, "requests", "--max-requests")
+        self.requests += 1
+        try:
+            yield
+        finally:
+            self.requests -= 1
+
+    @contextlib.contextmanager
+    def socket(self) -> Iterator[None]:
+        self._admit(self.sockets, self._settings.max_sockets, "sockets", "--max-sockets")
+        self.sockets += 1
+        try:
+            yield
+        finally:
+            self.sockets -= 1
+
+    def hold(self, size: int) -> None:
+        """Bodies are in memory, so many at once get no more than two of the largest."""
+        if self._body_bytes + size > 2 * self._settings.max_body_size:
+            message = "the bodies in progress fill twice --max-body-size: try again"
+            raise ServeError(message, Fault.BUSY)
+        self._body_bytes += size
+
+    def release(self, size: int) -> None:
+        self._body_bytes -= size
+
+    def _admit(self, count: int, limit: int, what: str, flag: str) -> None:
+        if self.draining:
+            raise ServeError("the server is shutting down", Fault.UNAVAILABLE)
+        if count >= limit:
+            message = f"{count} {what} are in progress: try again, or raise {flag}"
+            raise ServeError(message, Fault.BUSY)
+
+
+class Journal:
+    """The line has no query, header or body, which is where keys, prompts and media are."""
+
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app = app
+        self._metrics = metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        name, began, notes = f"req_{secrets.token_hex(6)}", time.perf_counter(), []  # type: ignore[var-annotated]
+        status, answered = 0, False
+        NOTES.set(notes)
+
+        async def noting(message: Message) -> None:
+            nonlocal status, answered
+            if message["type"] == "websocket.accept":
+                status, answered = 101, True
+            elif "status" in message:
+                status = message["status"]
+                ids = [(header, name.encode()) for header in (b"x-request-id", b"request-id")]
+                message["headers"] = [*message["headers"], *ids]
+            elif "body" in message:
+                answered = not message.get("more_body")
+            await send(message)
+
+        try:
+            await self._app(scope, receive, noting)
+        finally:
+            status, method = status if answered else CLIENT_LEFT, scope.get("method", "SOCKET")
+            self._metrics.requests.labels(getattr(scope.get("route"), "path", ""), status).inc()
+            # Clients and monitors poll these.
+            routine = method in ("GET", "HEAD", "OPTIONS") and status not in (401, 403)
+            seconds = f"{time.perf_counter() - began:.2f} s"
+            line = f"{name} {status} {method} {scope['path'][:200]}, {', '.join([*notes, seconds])}"
+            level = logging.DEBUG if routine else logging.INFO
+            log.log(level, "%s", line if line.isprintable() else repr(line))

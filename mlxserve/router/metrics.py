@@ -1,0 +1,70 @@
+"""What the server counts. A request's own figures also go to its line in the log."""
+
+import contextlib
+import time
+from collections.abc import AsyncGenerator
+from contextvars import ContextVar
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
+
+from mlxserve.core.events import Done, Event, Finished, Output
+
+# Whoever logs a request sets a list here, and finds in it what there is to say.
+NOTES: ContextVar[list[str] | None] = ContextVar("notes", default=None)
+
+_SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
+_RATES = (1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
+
+
+def note(text: str) -> None:
+    if (notes := NOTES.get()) is not None and text not in notes:
+        notes.append(text)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.registry = CollectorRegistry()
+        self.requests = self._counter("requests", "Requests answered", "route", "status")
+        self.restarts = self._counter("worker_restarts", "Workers that died or stalled", "model")
+        self._tokens = {
+            name: self._counter(name, meaning, "model")
+            for name, meaning in {
+                "prompt_tokens": "Tokens of prompts",
+                "cached_tokens": "Tokens of prompts that came from a cache",
+                "completion_tokens": "Tokens generated",
+                "drafted_tokens": "Tokens guessed ahead",
+                "accepted_tokens": "Tokens guessed ahead that stood",
+            }.items()
+        }
+        self._first_token = self._histogram("time_to_first_token_seconds", _SECONDS)
+        self._speed = self._histogram("tokens_per_second", _RATES)
+
+    async def counted(
+        self, model: str, events: AsyncGenerator[Event, None]
+    ) -> AsyncGenerator[Event, None]:
+        began, first = time.perf_counter(), None
+        async with contextlib.aclosing(events):
+            async for event in events:
+                if first is None and isinstance(event, Output | Finished):
+                    self._first_token.labels(model).observe(first := time.perf_counter() - began)
+                if isinstance(event, Done):
+                    self._finish(model, event)
+                yield event
+
+    def _finish(self, model: str, done: Done) -> None:
+        for name, counter in self._tokens.items():
+            counter.labels(model).inc(getattr(done, name))
+        speed = done.completion_tokens / max(done.completion_seconds, 1e-9)
+        self._speed.labels(model).observe(speed)
+        note(f"{done.prompt_tokens} tokens in ({done.cached_tokens} cached)")
+        note(f"{done.completion_tokens} out at {speed:.1f}/s")
+
+    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
+        return Counter(f"mlxserve_{name}", meaning, labels, registry=self.registry)
+
+    def _histogram(self, name: str, buckets: tuple[float, ...]) -> Histogram:
+        meaning = f"Each request's {name.replace('_', ' ')}"
+        return Histogram(
+            f"mlxserve_{name}", meaning, ["model"], registry=self.registry, buckets=buckets
+        )

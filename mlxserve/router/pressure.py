@@ -1,0 +1,33 @@
+"""Whether the machine as a whole is short of memory."""
+
+import ctypes
+import sys
+from enum import IntEnum
+
+
+class Pressure(IntEnum):
+    """The values are macOS's."""
+
+    NONE = 1
+    WARNING = 2
+    CRITICAL = 4
+
+
+# Elsewhere, the shares of RAM that are still available at those levels.
+_AVAILABLE = {Pressure.CRITICAL: 0.025, Pressure.WARNING: 0.05}
+
+
+def system_pressure() -> Pressure:
+    if sys.platform == "darwin":
+        level = ctypes.c_int(Pressure.NONE)
+        size = ctypes.c_size_t(ctypes.sizeof(level))
+        name = b"kern.memorystatus_vm_pressure_level"
+        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(level), ctypes.byref(size), None, None)
+        return max((each for each in Pressure if each <= level.value), default=Pressure.NONE)
+    import psutil
+
+    memory = psutil.virtual_memory()
+    short = (
+        level for level, share in _AVAILABLE.items() if memory.available < share * memory.total
+    )
+    return next(short, Pressure.NONE)

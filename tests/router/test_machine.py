@@ -1,0 +1,210 @@
+"""The residency as a state machine, over workers that answer and die when the test says."""
+
+import asyncio
+import contextlib
+from pathlib import Path
+from unittest import mock
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
+
+from mlxserve.core import wire
+from mlxserve.core.config import Config
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.footprint import PROCESS_BYTES
+from mlxserve.core.request import Sampling
+from mlxserve.router import residency
+from mlxserve.router.catalog import Entry
+from mlxserve.router.pressure import Pressure
+from mlxserve.router.resident import State
+
+MB = 2**20
+LIMIT = 2000 * MB
+WEIGHTS = {"a": 100 * MB, "b": 400 * MB, "c": 900 * MB, "pinned": 10 * MB, "huge": 3000 * MB}
+ENTRIES = {name: Entry(name, Path(name)) for name in WEIGHTS}
+NAMES = st.sampled_from(sorted(WEIGHTS))
+
+
+class Worker:
+    def __init__(self, log_level):
+        self.exited = asyncio.get_running_loop().create_future()
+        self.stats, self.crash = wire.Stats(), None
+        self.has_weights = self.stopped = False
+        self.allowance = 0
+
+    async def ask(self, command, expected):
+        await asyncio.sleep(0)
+        if self.stopped:
+            raise ServeError("gone", Fault.UNAVAILABLE)
+        if isinstance(command, wire.Open):
+            return wire.Opened(WEIGHTS[command.path], None, None, Sampling())
+        self.has_weights = True
+        return wire.Loaded("cpu", "float32", None)
+
+    def send(self, channel, command):
+        self.allowance = command.size
+
+    def stop(self, reason, kill=False):
+        self.stopped = True
+
+    def watch(self, timeout):
+        pass
+
+    def exit(self, crashed=False):
+        self.crash, self.stopped = crashed, True
+        self.exited.set_result("it ended")
+
+
+class Harness:
+    def __init__(self, **given):
+        self.loop, self.workers, self.requests = asyncio.new_event_loop(), [], []
+        self._patch = mock.patch.object(residency, "WorkerHandle", self._spawn)
+        self._patch.start()
+        config = Config({"memory_limit": LIMIT} | given, sections={"pinned": {"pin": True}})
+        self.residency = residency.Residency(config, id, id, lambda: 0)
+
+    def _spawn(self, log_level):
+        self.workers.append(Worker(log_level))
+        return self.workers[-1]
+
+    def settle(self):
+        for _ in range(12):
+            self.loop.run_until_complete(asyncio.sleep(0))
+
+    def begin(self, name):
+        async def request():
+            with contextlib.suppress(ServeError), self.residency.lease(ENTRIES[name]) as resident:
+                await asyncio.shield(resident.opened)
+                await self.residency.wait_for_room(resident)
+                await asyncio.shield(resident.loaded)
+                await asyncio.shield(resident.worker.exited)
+
+        self.requests.append(self.loop.create_task(request()))
+        self.settle()
+        return self.requests[-1]
+
+    def need(self, resident, least, wanted):
+        resident.worker.stats = wire.Stats(need=(least * MB, wanted * MB, len(resident.entry.id)))
+        self.residency.share_memory()
+
+    def alive(self):
+        return [each for each in self.workers if not each.exited.done()]
+
+    def close(self):
+        for task in asyncio.all_tasks(self.loop):
+            task.cancel()
+        self.settle()
+        self._patch.stop()
+        self.loop.close()
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.it = Harness(models_max=3)
+
+    def open_requests(self):
+        return [each for each in self.it.requests if not each.done()]
+
+    @rule(name=NAMES)
+    def request(self, name):
+        self.it.begin(name)
+
+    @precondition(lambda self: self.open_requests())
+    @rule(data=st.data())
+    def leave(self, data):
+        requests = self.open_requests()
+        requests[data.draw(st.integers(0, len(requests) - 1))].cancel()
+        self.it.settle()
+
+    @precondition(lambda self: self.it.alive())
+    @rule(data=st.data())
+    def exit_or_crash(self, data):
+        workers = self.it.alive()
+        worker = workers[data.draw(st.integers(0, len(workers) - 1))]
+        worker.exit(crashed=not worker.stopped)
+        self.it.settle()
+
+    @rule(name=NAMES)
+    def unload(self, name):
+        self.it.loop.create_task(self.it.residency.unload(ENTRIES[name]))
+        self.it.settle()
+
+    @rule(name=NAMES, least=st.integers(1, 300), more=st.integers(0, 2000))
+    def grow(self, name, least, more):
+        for each in self.it.residency.of(ENTRIES[name]):
+            if each.state is State.LOADED and each.leases:
+                self.it.need(each, least, least + more)
+        self.it.settle()
+
+    @rule(pressure=st.sampled_from(Pressure), count=st.integers(1, 9))
+    def tick(self, pressure, count):
+        for _ in range(count):
+            self.it.residency.tick(pressure)
+        self.it.settle()
+
+    @invariant()
+    def weights_fit_and_no_model_is_in_memory_twice(self):
+        names = [each.name for each in self.it.alive() if each.has_weights]
+        assert len(names) == len(set(names)) <= 3
+        assert sum(WEIGHTS[name] + PROCESS_BYTES for name in names) <= LIMIT
+
+    @invariant()
+    def allowances_fit_but_for_the_oldest_sequence(self):
+        held = [each for each in self.it.residency.residents if each.state is not State.UNLOADED]
+        pool = LIMIT - sum(WEIGHTS[each.entry.id] + PROCESS_BYTES for each in held)
+        least = max((each.worker.stats.need[0] for each in held), default=0)
+        assert sum(each.worker.allowance for each in held) <= max(pool, least) + len(held) * MB
+
+    @invariant()
+    def only_a_crash_stops_a_worker_that_is_in_use(self):
+        leases = sum(each.leases for each in self.it.residency.residents)
+        assert not any(each.worker.stopped for each in self.it.residency.residents)
+        stranded = len(self.open_requests()) - leases
+        assert not stranded or any(each.crash for each in self.it.workers)
+
+    def teardown(self):
+        for each in self.open_requests():
+            each.cancel()
+        self.it.settle()
+        held = [each.leases for each in self.it.residency.residents]
+        waiting = list(self.it.residency.queue)
+        self.it.close()
+        assert not any(held) and not waiting
+
+
+TestResidency = Machine.TestCase
+TestResidency.settings = settings(max_examples=60, stateful_step_count=30)
+
+
+def test_under_pressure_prefixes_go_then_idle_models_then_the_newest_sequences():
+    with contextlib.closing(Harness()) as it:
+        for name in ("a", "pinned"):
+            it.begin(name).cancel()
+        it.begin("b")
+        idle, pinned, busy = it.residency.residents
+        it.need(busy, 10, 50)
+        assert idle.worker.allowance and busy.worker.allowance > 50 * MB
+
+        def stage():
+            return busy.worker.allowance // MB, idle.worker.allowance, idle.worker.stopped
+
+        stages = []
+        for _ in range(12):
+            it.residency.tick(Pressure.CRITICAL)
+            stages.append(stage())
+        assert list(dict.fromkeys(stages)) == [(50, 0, False), (50, 0, True), (10, 0, True)]
+        it.residency.tick(Pressure.NONE)
+        assert busy.worker.allowance > 50 * MB and not pinned.worker.stopped
+
+
+def test_our_own_shortage_evicts_an_idle_model_only_once_prefixes_are_not_enough():
+    with contextlib.closing(Harness()) as it:
+        it.begin("a").cancel()
+        it.begin("b")
+        idle, busy = it.residency.residents
+        it.need(busy, 10, 988)
+        assert (idle.worker.allowance, idle.worker.stopped) == (0, False)
+        it.need(busy, 10, 1000)
+        assert idle.worker.stopped and busy.worker.allowance >= 1000 * MB

@@ -1,0 +1,91 @@
+"""The memory limit and the settings of each model, on a real server."""
+
+import os
+import re
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from mlxserve.core.footprint import cache_numbers
+from tests.support import checkpoints
+from tests.support.engine import Rig
+from tests.support.server import Server, eventually
+
+SETTINGS = """
+idle-timeout = "1s"
+memory_limit = "259 MiB"
+
+[models.kept]
+pin = true
+preload = true
+temperature = 0
+"""
+
+
+@pytest.fixture(scope="module")
+def tight(models, tmp_path_factory):
+    """It leaves about 2 MB for caches."""
+    folder = tmp_path_factory.mktemp("tight")
+    checkpoints.copy(models / "llama", folder / "kept")
+    checkpoints.copy(models / "voxtral", folder / "large")
+    (folder / "config.toml").write_text(SETTINGS)
+    with Server("--models-dir", folder, "--config", folder / "config.toml") as server:
+        eventually(lambda: server.states()["kept"] == "loaded")
+        yield server
+
+
+def test_a_model_that_can_never_fit_is_refused_with_both_figures(tight):
+    error = tight.http.post("/models/load", json={"model": "large"}).json()["error"]
+    assert re.search(r"needs \d+ MB, and --memory-limit is 259 MB", error["message"])
+    assert tight.states()["kept"] == "loaded"
+
+
+def test_the_context_is_what_fits(tight):
+    context = tight.models()["kept"]["context_length"]
+    assert 2000 < context < 5000
+    assert tight.complete("kept", "a" * (context - 2)).usage.total_tokens <= context
+    with pytest.raises(openai.BadRequestError, match="raise --memory-limit"):
+        tight.complete("kept", "a" * context)
+
+
+def test_sequences_that_outgrow_it_are_paused_and_say_the_same(tight):
+    def say(letter):
+        return tight.complete("kept", letter * 500, max_tokens=750, ignore_eos=True).choices[0].text
+
+    with ThreadPoolExecutor(4) as pool:
+        replies, seen = [pool.submit(say, letter) for letter in "abcd"], []
+        while not all(each.done() for each in replies):
+            seen.append(tight.worker("kept"))
+    running = [each["running"] for each in seen if each["running"] + each["waiting"] == 4]
+    assert 4 in running and running[-1] < 4
+    assert max(each["sequence_bytes"] + each["prefix_cache_bytes"] for each in seen) < 3.1 * 2**20
+    assert replies[-1].result() == say("d")
+
+
+def test_a_pinned_model_comes_back_after_a_crash_with_its_own_defaults(tight):
+    pid = tight.worker("kept")["pid"]
+    os.kill(pid, signal.SIGKILL)
+    eventually(lambda: tight.states()["kept"] == "loaded" and tight.worker("kept")["pid"] != pid)
+    assert (
+        tight.http.get("/props?model=kept").json()["default_generation_settings"]["params"][
+            "temperature"
+        ]
+        == 0
+    )
+
+
+def test_an_idle_model_is_unloaded_and_a_busy_one_is_not(models):
+    with Server("--models-dir", models, "--idle-timeout", 1) as server, server.endless("llama"):
+        server.chat("qwen3")
+        eventually(lambda: server.states()["qwen3"] == "unloaded")
+        assert server.states()["llama"] == "loaded"
+
+
+@pytest.mark.parametrize("family", checkpoints.FAMILIES)
+def test_the_estimate_of_a_cache_is_what_it_takes(models, family):
+    config = checkpoints.FAMILIES[family]
+    if family == "gpt-oss":
+        config = config | {"layer_types": ["sliding_attention", "full_attention"]}
+    assert 4 * cache_numbers(config) == Rig(models / family).engine.traits.token_bytes

@@ -1,0 +1,50 @@
+"""Real processes, and ticks that the test counts out."""
+
+import contextlib
+import ctypes
+import subprocess
+import sys
+import time
+
+import pytest
+
+from mlxserve.router import pressure
+from mlxserve.router.watchdog import TICK_SECONDS, Watchdog
+
+TIMEOUT = 4 * TICK_SECONDS
+
+
+def ticks_until_stuck(code, is_load):
+    with subprocess.Popen([sys.executable, "-c", f"print(flush=True)\n{code}"], stdout=-1) as child:
+        child.stdout.readline()
+        with contextlib.ExitStack() as stack:
+            stack.callback(child.kill)
+            watchdog = Watchdog(child.pid)
+            assert not any(watchdog.tick(TIMEOUT) for _ in range(9)), "it owes nothing"
+            watchdog.expect("answer", is_load)
+            for tick in range(1, 30):
+                time.sleep(0.06)
+                if watchdog.tick(TIMEOUT):
+                    return tick
+    return None
+
+
+def test_a_still_worker_is_stuck_even_in_a_load():
+    assert ticks_until_stuck("import time; time.sleep(99)", is_load=True) in (5, 6)
+
+
+def test_a_step_that_computes_gets_longer_and_a_load_as_long_as_it_takes():
+    assert ticks_until_stuck("while True: pass", is_load=False) == 21
+    assert ticks_until_stuck("while True: pass", is_load=True) is None
+
+
+@pytest.mark.parametrize("level", [1, 2, 4])
+def test_a_macs_own_level_of_pressure_is_read(monkeypatch, level):
+    class Library:
+        def sysctlbyname(self, name, value, size, new, new_size):
+            assert name == b"kern.memorystatus_vm_pressure_level"
+            ctypes.cast(value, ctypes.POINTER(ctypes.c_int))[0] = level
+
+    monkeypatch.setattr(pressure.sys, "platform", "darwin")
+    monkeypatch.setattr(pressure.ctypes, "CDLL", lambda name: Library())
+    assert pressure.system_pressure() == level
