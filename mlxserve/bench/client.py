@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import json
 import os
+import sys
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -60,10 +61,14 @@ class Client:
             "stream": True,
             "stream_options": {"include_usage": True},
         }
+        arrivals = [] if arrivals is None else arrivals
         with self._reaching():
-            return await self._stream(
-                body | self._named | options, [] if arrivals is None else arrivals
-            )
+            # A server with a short backlog resets some of many connections that come at once.
+            with contextlib.suppress(httpx.ReadError):
+                return await self._stream(body | self._named | options, arrivals)
+            print(f"{self.http.base_url} reset a connection; trying again", file=sys.stderr)
+            arrivals.clear()
+            return await self._stream(body | self._named | options, arrivals)
 
     async def post(self, path: str, body: dict[str, Any]) -> Any:
         with self._reaching():

@@ -15,6 +15,7 @@ from mlxserve.core.errors import ServeError, describe
 from mlxserve.core.options import integer
 from mlxserve.core.settings import OPTIONS, Settings, flag_name
 from mlxserve.core.units import format_size
+from mlxserve.router import spawn
 
 
 class _Parser(argparse.ArgumentParser):
@@ -153,6 +154,8 @@ def main() -> NoReturn:
         config = load_config(vars(arguments), os.environ)
         logging.basicConfig(format="%(message)s")
         logging.getLogger("mlxserve").setLevel(config.settings().log_level.upper())
+        if arguments.command in ("serve", "run", "transcribe", "launch"):
+            spawn.start_early(config.settings().log_level)
         importlib.import_module(f"mlxserve.cli.{arguments.command}").main(arguments, config)
         sys.stdout.flush()
     except KeyboardInterrupt:
@@ -164,10 +167,12 @@ def main() -> NoReturn:
         if not isinstance(error, ServeError):
             logging.getLogger(__name__).debug("the command failed", exc_info=True)
         _fail(describe(error), 1)
+    spawn.end_unused()
     sys.exit(0)
 
 
 def _fail(message: str, status: int) -> NoReturn:
     print(f"mlxserve: {message}", file=sys.stderr, flush=True)
+    spawn.end_unused()
     # Not sys.exit, which would wait for the threads of an interrupted download.
     os._exit(status)

@@ -1,6 +1,5 @@
 """Reads settings from their three sources. Flag beats variable beats file."""
 
-import codecs
 import difflib
 import os
 import re
@@ -66,9 +65,7 @@ def load_config(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Config:
 
 def _read_toml(path: Path) -> dict[str, Any]:
     try:
-        content = path.read_bytes()
-        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        return tomllib.loads(content.decode("utf-16" if wide else "utf-8-sig"))
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except OSError as error:
         raise ServeError(f"cannot read the settings file {path}: {error.strerror}") from None
     except UnicodeDecodeError:

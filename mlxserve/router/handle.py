@@ -7,7 +7,6 @@ import shutil
 import signal
 import socket
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -15,6 +14,7 @@ from typing import TypeVar
 
 from mlxserve.core import wire
 from mlxserve.core.errors import Fault, ServeError
+from mlxserve.router.spawn import spawn
 from mlxserve.router.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -58,17 +58,7 @@ class WorkerHandle:
     """Making one never suspends, so the router can do it between a look-up and its lease."""
 
     def __init__(self, log_level: str) -> None:
-        self._socket, theirs = socket.socketpair()
-        with theirs:
-            self._process = subprocess.Popen(
-                # -P keeps files in the current folder from shadowing modules.
-                [sys.executable, "-P", "-m", "mlxserve.worker", str(theirs.fileno()), log_level],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.DEVNULL,
-                # Standard output belongs to the answer, and Ctrl-C to the front.
-                stdout=sys.__stderr__,
-                start_new_session=True,
-            )
+        self._process, self._socket = spawn(log_level)
         self.pid = self._process.pid
         self.name = "a spare worker"
         self.stats = wire.Stats()

@@ -119,8 +119,7 @@ def test_a_file_as_people_save_it(configured, tmp_path, monkeypatch):
     plain = f'memory_limit = "16GB"\nmodels_dir = ["{tmp_path}/m"]\ncache_dir = "{tmp_path}/c"\n'
     saved = '# é\r\nMemory-Limit = "16 GiB"\r\nmodels-dir = "~/m"\r\ncache-dir = "~/c"'
     expected = configured(file=plain).settings()
-    for encoding in ("utf-8-sig", "utf-16"):
-        assert configured(file=saved, encoding=encoding).settings() == expected
+    assert configured(file=saved, encoding="utf-8-sig").settings() == expected
 
 
 def test_origins_in_a_variable_are_parted_by_commas(configured):
