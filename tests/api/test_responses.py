@@ -120,6 +120,7 @@ def test_a_full_context_has_the_code_that_codex_knows(server):
     ("body", "field"),
     [
         ({"input": []}, "input"),
+        ({"input": [{"role": "user"}]}, "input[0].content"),
         ({"background": True}, "background"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "name": "fly"}}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"type": "web_search"}}, "tool_choice"),

@@ -61,6 +61,8 @@ def extend(messages: list[Message], item: Item, where: str) -> None:
         case "message" if item.role is None:
             raise required(f"{where}.role")
         case "message" if item.role and item.role != "assistant":
+            if item.content is None:
+                raise required(f"{where}.content")
             messages.append(Message(item.role, _parts(item.content, f"{where}.content")))
         case "message":
             parts = _parts(item.content, f"{where}.content")
