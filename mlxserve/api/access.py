@@ -16,7 +16,7 @@ from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.settings import Settings
 
 _HOSTS = ("localhost", "*.localhost", "*.local", "host.docker.internal")
-_DESKTOP_SCHEMES = ("app", "tauri", "vscode-webview")
+_DESKTOP_SCHEMES = ("app", "tauri", "vscode-file", "vscode-webview")
 # A browser cannot give a socket a header, so OpenAI's clients offer the key as a subprotocol.
 _KEY_PROTOCOL = "openai-insecure-api-key."
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import math
 import resource
 from typing import Any
 
+import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
@@ -21,26 +23,45 @@ def protocols(seconds: float) -> dict[str, Any]:
 
         def pause_writing(self) -> None:
             super().pause_writing()
-            # Closing would wait for the client to read what is buffered.
-            self._deadline = asyncio.get_running_loop().call_later(seconds, self.transport.abort)
+            self._expect_reading(math.inf)
 
         def resume_writing(self) -> None:
             super().resume_writing()
             if self._deadline:
                 self._deadline.cancel()
 
+        def _expect_reading(self, before: float) -> None:
+            if 0 < (left := self.transport.get_write_buffer_size()) < before:
+                loop = asyncio.get_running_loop()
+                self._deadline = loop.call_later(seconds, self._expect_reading, left)
+            elif left:
+                # Closing would wait for the client to read what is buffered.
+                self.transport.abort()
+
     class Http(Impatient, H11Protocol):
+        _headers_due: asyncio.TimerHandle | None = None
+
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
-            self._greeting = asyncio.get_running_loop().call_later(seconds, self._drop_if_silent)
+            self._expect_headers()
+
+        def data_received(self, data: bytes) -> None:
+            super().data_received(data)
+            self._expect_headers()
 
         def connection_lost(self, error: Exception | None) -> None:
-            self._greeting.cancel()
             super().connection_lost(error)
+            if self._headers_due:
+                self._headers_due.cancel()
 
-        def _drop_if_silent(self) -> None:
-            if self.scope is None:
-                self.transport.abort()
+        def _expect_headers(self) -> None:
+            between_requests = self.conn.their_state is h11.IDLE
+            if self._headers_due and not between_requests:
+                self._headers_due.cancel()
+                self._headers_due = None
+            elif between_requests and not self._headers_due:
+                loop = asyncio.get_running_loop()
+                self._headers_due = loop.call_later(seconds, self.transport.abort)
 
     class Socket(Impatient, WebSocketsSansIOProtocol):
         pass

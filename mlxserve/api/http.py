@@ -82,7 +82,7 @@ class Endpoint:
             with contextlib.ExitStack() as held, contextlib.suppress(ClientDisconnect):
                 # A server that is full can still be watched, and have a model unloaded.
                 if (
-                    request.method == "POST" and "/models/" not in scope["path"]
+                    request.method == "POST" and scope["path"] != "/models/unload"
                 ) or "probe" in request.query_params:
                     held.enter_context(self._traffic.request())
                 await self._read(request, held)

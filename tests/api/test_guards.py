@@ -192,6 +192,11 @@ def test_clients_that_stall_slow_nobody_and_are_dropped(guarded):
         assert silent.recv(1) == b""
         eventually(lambda: not guarded.worker("llama")["running"])
     assert metric(guarded, "leases") == 0
+    with raw(guarded, "GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n") as reused:
+        while b"probed" not in reused.recv(4096):
+            pass
+        reused.sendall(b"GET /hea")
+        assert reused.recv(1) == b""
 
 
 def test_a_request_has_one_line_and_its_figures_but_no_secrets(guarded):

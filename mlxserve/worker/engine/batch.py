@@ -30,6 +30,8 @@ class Batch:
     # The token that each row decodes next. It stays on the device from one step to the next.
     inputs: mx.array
     penalties: dict[Sequence, Penalties] = field(default_factory=dict)
+    # A row failed here. What it left may not be numbers, which no mask would hide from the next.
+    tainted: bool = False
 
     @classmethod
     def of(cls, sequence: Sequence, cache: Cache) -> Self:
@@ -141,7 +143,8 @@ def regroup(
     hosts = [
         batch
         for batch, _ in counts.most_common()
-        if all(each in members or batches.get(each) is not batch for each in batch.sequences)
+        if not batch.tainted
+        and all(each in members or batches.get(each) is not batch for each in batch.sequences)
     ]
     seated = hosts[0].sequences[: len(group)] if hosts else []
     others = (each for each in group if each not in seated)

@@ -94,7 +94,8 @@ class Engine:
         return len(self._arrivals.waiting) + len(self.scheduler.waiting)
 
     def add(self, sequence: Sequence) -> None:
-        self._arrivals.waiting.append(sequence)
+        if not self._arrivals.add(sequence):
+            self.scheduler.add(sequence)
 
     def allow(self, size: int) -> None:
         self.scheduler.allowance = size
@@ -110,7 +111,9 @@ class Engine:
         outcome = Outcome()
         earlier, self._flights = self._flights, []
         try:
-            for sequence in self._arrivals.ready(idle=not self.scheduler.running):
+            for sequence in self._arrivals.ready(
+                idle=not (self.scheduler.running or self.scheduler.waiting)
+            ):
                 self.scheduler.add(sequence)
             self._retire()
             if not earlier:
@@ -277,7 +280,8 @@ class Engine:
 
     def _drop(self, sequence: Sequence) -> None:
         sequence.finished = True
-        self._batches.pop(sequence, None)
+        if batch := self._batches.pop(sequence, None):
+            batch.tainted = True
         self._speculator.forget(sequence)
         self.scheduler.remove(sequence)
 

@@ -2,6 +2,7 @@ import errno
 import os
 import stat
 import time
+from concurrent.futures import Future
 
 import mlx.core as mx
 import pytest
@@ -152,6 +153,17 @@ def test_a_full_disk_is_one_log_line_and_leaves_nothing(models, folder, caplog, 
     monkeypatch.setattr(record.zlib, "crc32", full)
     assert lifetime(models / "llama", folder, PROMPT[:200], tokens(200, 1)).generated == 5
     assert caplog.text.count("No space left") == 1 and not folder.files()
+
+
+def test_a_slow_disk_holds_up_only_the_prompt_that_it_is_asked_for(models, folder, monkeypatch):
+    monkeypatch.setattr(DiskTier, "fetch", lambda *arguments: Future())
+    rig = start(models / "llama", folder)
+    long, short = rig.add(PROMPT), rig.add([1, 2, 3])
+    rig.step(10)
+    assert (long.generated, short.generated) == (0, 5)
+    long.finished = True
+    rig.step(2)
+    assert not rig.engine.busy
 
 
 def test_it_stays_within_its_size_and_keeps_what_was_used_last(models, tmp_path):

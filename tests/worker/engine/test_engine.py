@@ -146,6 +146,21 @@ def test_logits_that_are_not_numbers_fail_that_sequence_alone(models, tmp_path, 
     assert reply(sound) == reply(Rig(models / "llama").run(tokens(9), 8, temperature=0))
 
 
+def test_a_row_that_was_not_numbers_does_not_harm_the_next_in_its_seat(models, tmp_path):
+    folder = copy(models / "llama", tmp_path / "damaged")
+    weights = mx.load(str(models / "llama" / "model.safetensors"))
+    weights["model.embed_tokens.weight"][260] = float("nan")
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    rig, sound = Rig(folder), {260: -100}
+    others = [rig.add(tokens(length), 40, logit_bias=sound) for length in (200, 150)]
+    rig.step_until(others[1], 2)
+    rig.add(tokens(100, 1), 40, logit_bias={260: 100})
+    with pytest.raises(FloatingPointError):
+        rig.drain()
+    newcomer = rig.run(tokens(10, 2), logit_bias=sound)
+    assert rig.error(newcomer, *others) < TOLERANCE
+
+
 def test_no_prefix_cache_means_no_hits(models):
     rig = Rig(models / "llama", prefix_bytes=0)
     first, second = rig.run(tokens(50)), rig.run(tokens(50))
