@@ -77,7 +77,7 @@ def test_a_400_names_the_field_and_the_cause(server, change, field, cause, strea
         (rb'{"model": "hi \ud83d"}', "half of a surrogate pair"),
         (b"[]", "Expected `object`"),
         (b'{"model": "llama"}', "`messages`"),
-        (b'{"x": ' + b"[" * 100_000, "not valid JSON"),
+        (b'{"x": ' + b"[" * 100_000, "--max-json-depth"),
     ],
     ids=lambda value: repr(value)[:30],
 )

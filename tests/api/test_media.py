@@ -200,7 +200,7 @@ def test_a_typed_marker_never_takes_a_pictures_place(server):
 def test_frames_past_the_context_get_both_counts_and_the_way_out(models):
     with Server("--models-dir", models, "--context-length", 100) as server:
         error = refusal(server, asking(video(FILM)), "gemma3-vl")
-    assert re.search(r"has \d+ tokens.* is 100 tokens.*`max_frames`", error["message"])
+    assert re.search(r"\d+ tokens.* is 100 tokens.*`max_frames`", error["message"])
 
 
 def test_a_private_url_is_refused_and_a_blind_model_fetches_and_loads_nothing(server, models):

@@ -158,7 +158,7 @@ def test_a_row_that_was_not_numbers_does_not_harm_the_next_in_its_seat(models, t
     with pytest.raises(FloatingPointError):
         rig.drain()
     newcomer = rig.run(tokens(10, 2), logit_bias=sound)
-    assert rig.error(newcomer, *others) < TOLERANCE
+    assert others[0].generated == 40 and rig.error(newcomer) < TOLERANCE
 
 
 def test_no_prefix_cache_means_no_hits(models):

@@ -224,7 +224,7 @@ def test_low_detail_reaches_a_processor_that_would_enlarge_the_picture(models, t
 
 def test_processed_pixels_are_let_go_once_prefill_has_passed_them(models):
     rig = VisionRig(models / "qwen3-vl")
-    sequence = rig.ask(WIDE, TALL, "Well?", max_tokens=50)
+    sequence = rig.ask(noise(71), noise(72), "Well?", max_tokens=50)
     assert all(each.supply.processed for each in sequence.media)
     rig.step_until(sequence, 1)
     assert not any(each.supply.processed or each.supply.features for each in sequence.media)
