@@ -16,6 +16,7 @@ from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.request import Request, TextPrompt
 from mlxserve.core.speech import RATE, Listening
 from mlxserve.router.catalog import Entry
+from mlxserve.router.residency import SHUTTING_DOWN
 from mlxserve.router.resident import State
 from mlxserve.router.router import Router
 
@@ -24,7 +25,7 @@ async def health(router: Router, call: Call) -> Response:
     if router.only and (failure := router.status(router.only).failure):
         raise ServeError(failure, Fault.UNAVAILABLE)
     if call.app.state.traffic.draining:
-        raise ServeError("the server is shutting down", Fault.UNAVAILABLE)
+        raise ServeError(SHUTTING_DOWN, Fault.UNAVAILABLE)
     if stuck := [each.entry.id for each in router.residents if each.worker.abandoned]:
         raise ServeError(f"{stuck[0]} has made no progress, and is being ended", Fault.UNAVAILABLE)
     probed: list[Entry] = []

@@ -1,5 +1,6 @@
 """What the dialects' bodies have in common."""
 
+import json
 import re
 from typing import Annotated, Any, Literal
 
@@ -7,7 +8,7 @@ from msgspec import Meta
 
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.parts import Part
-from mlxserve.core.request import Constraint, Tool, Tools
+from mlxserve.core.request import Constraint, Tool, ToolCall, Tools
 
 # llama-server's clients say "no limit" with -1.
 Limit = Annotated[int, Meta(ge=-1, lt=2**31)]
@@ -50,6 +51,14 @@ def tool(
     if str(schema.get("type", "object")).lower() != "object":
         raise ServeError(f"`{where}` must be the schema of an object", field=where)
     return Tool(where, name, description or "", schema, bool(strict), deferred)
+
+
+def tool_call(
+    call_id: str | None, name: str | None, arguments: str | dict[str, Any] | None
+) -> ToolCall:
+    """As a client sends it back, with its arguments as text or as an object."""
+    text = json.dumps(arguments) if isinstance(arguments, dict) else arguments or ""
+    return ToolCall(call_id or "", name or "", text)
 
 
 def tools(offered: list[Tool], choice: Choice, only: list[str], parallel: bool | None) -> Tools:

@@ -11,6 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.settings import Settings
 from mlxserve.router.metrics import NOTES, Metrics
+from mlxserve.router.residency import SHUTTING_DOWN
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +56,7 @@ class Traffic:
 
     def _admit(self, count: int, limit: int, what: str, flag: str) -> None:
         if self.draining:
-            raise ServeError("the server is shutting down", Fault.UNAVAILABLE)
+            raise ServeError(SHUTTING_DOWN, Fault.UNAVAILABLE)
         if count >= limit:
             message = f"{count} {what} are in progress: try again, or raise {flag}"
             raise ServeError(message, Fault.BUSY)

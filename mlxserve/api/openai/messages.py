@@ -1,12 +1,11 @@
 """OpenAI's chat messages and their parts."""
 
-import json
 from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from mlxserve.api.options import required, unsupported
+from mlxserve.api.options import required, tool_call, unsupported
 from mlxserve.core.errors import ServeError
 from mlxserve.core.options import MAX_FPS
 from mlxserve.core.parts import Part, Source
@@ -93,9 +92,7 @@ class ChatCall(Struct):
     id: str | None = None
 
     def neutral(self) -> ToolCall:
-        given = self.function.arguments
-        arguments = json.dumps(given) if isinstance(given, dict) else given or ""
-        return ToolCall(self.id or "", self.function.name, arguments)
+        return tool_call(self.id, self.function.name, self.function.arguments)
 
 
 class ChatMessage(Struct):

@@ -6,9 +6,9 @@ from typing import Any, Literal
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from mlxserve.api.options import paragraphs, required, unsupported
+from mlxserve.api.options import paragraphs, required, tool_call, unsupported
 from mlxserve.core.parts import Part, Source
-from mlxserve.core.request import Message, ToolCall
+from mlxserve.core.request import Message
 
 
 class Content(Struct):
@@ -76,8 +76,7 @@ def extend(messages: list[Message], item: Item, where: str) -> None:
             given = (
                 {"input": item.input or ""} if item.type == "custom_tool_call" else item.arguments
             )
-            arguments = json.dumps(given) if isinstance(given, dict) else given or ""
-            call = ToolCall(item.call_id or "", item.name or "", arguments)
+            call = tool_call(item.call_id, item.name, given)
             turn = _open_turn(messages, unless_said=False)
             messages.append(replace(turn, calls=[*turn.calls, call]))
         case "function_call_output" | "custom_tool_call_output":

@@ -49,7 +49,7 @@ class Shelf:
         digest, at, hashed = hashlib.sha256(self._identity), 0, 0
         while at < len(keys):
             digest.update(keys[hashed : (hashed := at + 1)].data)
-            path, shared = self._path / f"{at}-{digest.hexdigest()[:32]}{SPAN}", 0
+            path, shared = self._path / _file_name(at, digest.hexdigest(), SPAN), 0
             with self._missing_if_damaged(path):
                 if not (shared := _shared(record.read_keys(path), keys[at:])):
                     raise DamagedError("it is damaged")
@@ -65,7 +65,7 @@ class Shelf:
         digest, hashed, found = hashlib.sha256(self._identity), 0, {}
         for at in sorted(number for number in numbers if number <= len(keys)):
             digest.update(keys[hashed : (hashed := at)].data)
-            if (name := f"{at}-{digest.hexdigest()[:32]}{SNAPSHOT}") in names:
+            if (name := _file_name(at, digest.hexdigest(), SNAPSHOT)) in names:
                 found[at] = self._path / name
         return found
 
@@ -103,7 +103,7 @@ class Shelf:
 
     def _name(self, keys: Keys, position: int, suffix: str) -> Path:
         digest = hashlib.sha256(self._identity + keys.tobytes()).hexdigest()
-        return self._path / f"{position}-{digest[:32]}{suffix}"
+        return self._path / _file_name(position, digest, suffix)
 
     def _write(self, path: Path, keys: bytes, arrays: Arrays) -> None:
         self._folder.make_room(size_of(arrays) + len(keys))
@@ -144,6 +144,10 @@ def joined(pieces: list[Piece], start: int, end: int) -> Arrays:
         column[0] and Bytes(column[0].dtype, np.concatenate([each.data for each in column], axis=2))
         for column in zip(*parts, strict=True)
     ]
+
+
+def _file_name(position: int, digest: str, suffix: str) -> str:
+    return f"{position}-{digest[:32]}{suffix}"
 
 
 def _shared(stored: bytes, keys: Keys) -> int:

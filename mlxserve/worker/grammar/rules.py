@@ -24,15 +24,15 @@ _BREAKS = r"/\n{1,4}/?"
 _JSON_SPACE = r"\x20|\n[\x20\t]{0,32}"
 
 
-def binds_calls(markup: Markup, constraint: Constraint | None) -> bool:
+def _binds_calls(markup: Markup) -> bool:
     tools = markup.tools
     strict = any(tool.strict for tool in tools.offered)
-    return bool(markup.format and (constraint or strict or tools.only or tools.choice != "auto"))
+    return bool(markup.format and (strict or tools.only or tools.choice != "auto"))
 
 
 def grammar(markup: Markup, constraint: Constraint | None) -> str | None:
     """None if the reply is free."""
-    if not constraint and not binds_calls(markup, constraint):
+    if not constraint and not _binds_calls(markup):
         return None
     bare = markup.format and markup.format.bare and markup.tools.choice == "auto"
     if bare and constraint and constraint.kind == "json":

@@ -47,11 +47,12 @@ class _Choice:
         """Stop strings are looked for in the answer, and not in the reasoning or in a call."""
         events: list[Output] = []
         for event in self.parser.feed(self.characters.feed(piece, last), last, cut):
-            is_text = isinstance(event, Delta)
-            events += self._release(event.text if isinstance(event, Delta) else "", not is_text)
+            if isinstance(event, Delta):
+                events += self._release(event.text, final=False)
+            else:
+                events += [*self._release("", final=True), event]
             if self.stops.found:
                 return events
-            events += [] if is_text else [event]
         return events + self._release("", final=True) if last else events
 
     def _release(self, text: str, final: bool) -> list[Output]:
