@@ -57,7 +57,7 @@ def test_a_hundred_sampled_replies_in_a_mixed_batch(server):
 @pytest.mark.parametrize(
     ("options", "pattern"),
     [
-        ({"guided_regex": r" [ab]{3}/\d"}, r" [ab]{3}/\d"),
+        ({"guided_regex": r" [ab]{3}/\d{9}\w"}, r" [ab]{3}/[0-9]{9}[0-9A-Za-z_]"),
         ({"structured_outputs": {"choice": ["🙂", 'say "no"']}}, '🙂|say "no"'),
         ({"grammar": 'root ::= "x" [0-3] "y"'}, "x[0-3]y"),
         ({"guided_grammar": 'start: "(" WORD ")"\nWORD: /[a-c]{2}/'}, r"\([a-c]{2}\)"),

@@ -8,7 +8,7 @@ import json
 import re
 from typing import Any
 
-from llguidance import LLMatcher, grammar_from
+from llguidance import LLMatcher, grammar_from, regex_to_lark
 from msgspec.structs import replace
 
 from mlxserve.core.errors import ServeError
@@ -204,9 +204,13 @@ def _required(schema: dict[str, Any]) -> list[str]:
 
 def _compiled(constraint: Constraint) -> dict[str, Any]:
     kind, value = constraint.kind, constraint.value
+    part: dict[str, Any]
     try:
         if kind == "json":
             part = {"json_schema": _json(value, lenient=False)}
+        elif kind == "regex":
+            # As in a schema's `pattern`: whoever writes \d does not mean every script's digits.
+            part = {"lark_grammar": f"start: /{regex_to_lark(value, 'dw')}/"}
         else:
             (part,) = json.loads(_wrapped(grammar_from(kind, value)))["grammars"]
     except ValueError as error:
