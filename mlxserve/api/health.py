@@ -47,7 +47,7 @@ async def health(router: Router, call: Call) -> Response:
 
 
 async def _probe(router: Router, entry: Entry) -> None:
-    if not entry.speech:
+    if entry.task == "chat":
         events = router.generate(entry, Request(prompts=[TextPrompt("Hi")], max_tokens=1))
         async with contextlib.aclosing(events):
             async for _ in events:

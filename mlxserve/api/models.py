@@ -11,11 +11,13 @@ from mlxserve import __version__
 from mlxserve.api import sse
 from mlxserve.api.http import Call, json_response
 from mlxserve.core import wire
+from mlxserve.core.capabilities import modalities
 from mlxserve.core.footprint import fitting_context, number_bytes
 from mlxserve.router.catalog import Entry
 from mlxserve.router.router import Router, Status
 
 _KEEP_ALIVE_SECONDS = 15
+_OUTPUTS = {"embedding": "embedding", "rerank": "score"}
 _STATS = ("running", "waiting", "sequence_bytes", "prefix_cache_bytes", "peak_memory_bytes")
 
 
@@ -113,10 +115,13 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
         "created": entry.created,
         "owned_by": "mlxserve",
         "aliases": entry.aliases,
+        "task": entry.task,
+        "size_bytes": entry.stored_bytes,
+        "precision": entry.precision,
         "context_length": min(filter(None, limits), default=None),
         "architecture": {
             "input_modalities": _inputs(entry, status.opened),
-            "output_modalities": ["text"],
+            "output_modalities": [_OUTPUTS.get(entry.task, "text")],
         },
         "status": {"value": status.state} | _failure(status),
     }
@@ -135,14 +140,7 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
 
 def _inputs(entry: Entry, opened: wire.Opened | None) -> list[str]:
     """A worker may have found that a processor which is there does not work."""
-    if entry.speech:
-        return ["audio"]
-    lacks = opened.lacks if opened else entry.lacks
-    return [
-        "text",
-        *["image", "video"] * ("image" not in lacks),
-        *["audio"] * ("audio" not in lacks),
-    ]
+    return modalities(entry.task, opened.lacks if opened else entry.lacks)
 
 
 def _failure(status: Status) -> dict[str, Any]:

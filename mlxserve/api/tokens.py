@@ -60,7 +60,7 @@ async def input_tokens(router: Router, request: Call) -> Response:
 
 async def _chat_model(router: Router, body: Named) -> Entry:
     entry = await router.find(body.model)
-    require(entry, speech=False)
+    require(entry, "chat")
     return entry
 
 

@@ -39,7 +39,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     if (program := shutil.which(agent)) is None:
         raise ServeError(f"`{agent}` is not on the PATH: `npm install -g {_PACKAGES[agent]}`")
     entry = resolve_model(settings)
-    require(entry, speech=False)
+    require(entry, "chat")
     router = serve.router_for(config, entry)
     with serve.listen("127.0.0.1", 0) as listener:
         status = asyncio.run(_launch(listener, router, program, arguments))

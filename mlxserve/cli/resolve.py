@@ -52,7 +52,7 @@ def resolve_transcriber(settings: Settings) -> Entry | None:
     if not settings.video_transcriber:
         return None
     entry = resolve_model(dataclasses.replace(settings, model=settings.video_transcriber))
-    if not entry.speech:
+    if entry.task != "speech":
         raise ServeError(f"--video-transcriber: {entry.id} is not a speech model")
     return entry
 

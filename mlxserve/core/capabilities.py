@@ -4,13 +4,15 @@ import functools
 import json
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from mlxserve.core.checkpoint import read_json, weight_files
 from mlxserve.core.errors import ServeError
 
 # Why a chat model cannot take "image" (and so video) or "audio". What it can take has no entry.
 Lacks = dict[str, str]
+
+Task = Literal["chat", "speech", "embedding", "rerank"]
 
 _PLACEHOLDER_KEYS = {
     "image": ("image_token_id", "image_token_index", "media_placeholder_token_id"),
@@ -39,6 +41,28 @@ _SPEECH = (
     "voxtral_realtime",
     "whisper",
 )
+_ENCODERS = ("bert", "modernbert", "xlm-roberta")
+_SENTENCE_TRANSFORMERS_FILES = ("modules.json", "config_sentence_transformers.json")
+
+
+def task_of(folder: Path, config: dict[str, Any]) -> Task:
+    if speech_family(config):
+        return "speech"
+    if "ForSequenceClassification" in str(config.get("architectures")):
+        return "rerank"
+    # A decoder that embeds has a chat model's config.json.
+    marked = any((folder / name).exists() for name in _SENTENCE_TRANSFORMERS_FILES)
+    return "embedding" if marked or config.get("model_type") in _ENCODERS else "chat"
+
+
+def modalities(task: Task, lacking: Lacks) -> list[str]:
+    if task != "chat":
+        return ["audio" if task == "speech" else "text"]
+    return [
+        "text",
+        *["image", "video"] * ("image" not in lacking),
+        *["audio"] * ("audio" not in lacking),
+    ]
 
 
 def speech_family(config: dict[str, Any]) -> str | None:

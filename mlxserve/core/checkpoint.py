@@ -78,5 +78,16 @@ def text_setting(config: dict[str, Any], *keys: str) -> int | None:
     return None
 
 
+def precision(config: dict[str, Any]) -> str | None:
+    """Such as 4bit, mxfp4 or bfloat16."""
+    scheme = config.get("quantization") or config.get("quantization_config")
+    if isinstance(scheme, dict):
+        mode = scheme.get("mode") or scheme.get("quant_method") or "affine"
+        return f"{scheme['bits']}bit" if mode == "affine" and "bits" in scheme else str(mode)
+    tables = (each for each in (config, config.get("text_config")) if isinstance(each, dict))
+    stated = (each.get("dtype") or each.get("torch_dtype") for each in tables)
+    return next((str(each) for each in stated if each), None)
+
+
 def trained_context(config: dict[str, Any]) -> int | None:
     return text_setting(config, *_CONTEXT_KEYS)

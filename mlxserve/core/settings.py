@@ -45,7 +45,7 @@ class Settings:
     )
     models_dir: tuple[str, ...] = setting(
         (),
-        "a folder of models; may be repeated (default: the Hugging Face cache)",
+        "a folder of models; may be repeated (default: the Hugging Face cache, LM Studio's)",
         str,
         "DIR",
         repeatable=True,

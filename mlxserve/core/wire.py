@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from mlxserve.core.capabilities import Lacks
+from mlxserve.core.capabilities import Lacks, Task
 from mlxserve.core.errors import Fault
 from mlxserve.core.events import Event
 from mlxserve.core.parts import Sight
@@ -26,7 +26,7 @@ class Open(Struct, tag=True):
 
     path: str
     settings: Settings
-    speech: bool = False
+    task: Task = "chat"
 
 
 class Opened(Struct, tag=True):

@@ -7,10 +7,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mlxserve.core.capabilities import Lacks, lacks, speech_family
+from mlxserve.core.capabilities import Lacks, Task, lacks, task_of
 from mlxserve.core.checkpoint import (
     WEIGHT_PATTERNS,
     find_weights,
+    precision,
     read_json,
     trained_context,
     weight_files,
@@ -31,7 +32,9 @@ class Entry:
     context_length: int | None = None
     # Differs once any of its files has changed.
     stamp: int = 0
-    speech: bool = False
+    task: Task = "chat"
+    family: str = ""
+    precision: str | None = None
     stored_bytes: int = 0
     cache_numbers: int = 0
     lacks: Lacks = field(default_factory=lambda: lacks(Path(), {}))
@@ -45,7 +48,9 @@ class Entry:
         with contextlib.suppress(ServeError):
             config = read_json(folder / "config.json")
             entry.context_length = trained_context(config)
-            entry.speech = speech_family(config) is not None
+            entry.task = task_of(folder, config)
+            entry.family = str(config.get("model_type") or "")
+            entry.precision = precision(config)
             entry.lacks = lacks(folder, config)
             entry.cache_numbers = cache_numbers(config)
             entry.stored_bytes = sum(file.stat().st_size for file in weight_files(folder))
@@ -97,6 +102,20 @@ def hub_cache() -> Path:
         return Path(folder).expanduser()
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     return Path(os.environ.get("HF_HOME") or f"{caches}/huggingface").expanduser() / "hub"
+
+
+def default_folders() -> list[Path]:
+    """What is served when no folder is named."""
+    pointer = Path.home() / ".lmstudio-home-pointer"
+    homes = [Path.home() / ".lmstudio", Path.home() / ".cache" / "lm-studio"]
+    with contextlib.suppress(OSError, ValueError):
+        homes.insert(0, Path(pointer.read_text().strip()))
+    folders = [home / "models" for home in homes]
+    with contextlib.suppress(OSError, ServeError, KeyError, TypeError):
+        # LM Studio lets its user move the models.
+        home = next(filter(Path.is_dir, homes), homes[0])
+        folders.insert(0, Path(read_json(home / "settings.json")["downloadsFolder"]))
+    return [hub_cache(), *[each for each in folders if os.access(each, os.F_OK)][:1]]
 
 
 def scan(roots: Iterable[str | Path]) -> Catalog:

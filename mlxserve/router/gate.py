@@ -2,7 +2,7 @@
 
 import msgspec
 
-from mlxserve.core.capabilities import Lacks
+from mlxserve.core.capabilities import Lacks, Task
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.parts import Part, Source
 from mlxserve.core.request import ChatPrompt, Message, Request
@@ -12,16 +12,16 @@ from mlxserve.router.catalog import Entry
 # What might become a stop string is held back, and searched again with each token.
 _LONGEST_STOP = 1000
 _ROUTES = {
-    True: ("a speech model", "/v1/audio/transcriptions", "transcribe"),
-    False: ("a chat model", "/v1/chat/completions", "run"),
+    "speech": "a speech model: use /v1/audio/transcriptions, or `mlxserve transcribe`",
+    "chat": "a chat model: use /v1/chat/completions, or `mlxserve run`",
+    "embedding": "an embedding model: use /v1/embeddings",
+    "rerank": "a reranker: use /v1/rerank",
 }
 
 
-def require(entry: Entry, speech: bool) -> None:
-    if entry.speech != speech:
-        kind, route, command = _ROUTES[entry.speech]
-        message = f"{entry.id} is {kind}: use {route}, or `mlxserve {command}`"
-        raise ServeError(message, Fault.UNSUPPORTED, "model")
+def require(entry: Entry, task: Task) -> None:
+    if entry.task != task:
+        raise ServeError(f"{entry.id} is {_ROUTES[entry.task]}", Fault.UNSUPPORTED, "model")
 
 
 def check_limits(request: Request, settings: Settings) -> None:

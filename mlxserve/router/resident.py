@@ -43,7 +43,7 @@ class Resident:
         # Set by an unload: it takes no new leases, and stops when the last one ends.
         self.draining = asyncio.Event()
         self.opened = asyncio.create_task(
-            worker.ask(wire.Open(str(entry.path), settings, entry.speech), wire.Opened)
+            worker.ask(wire.Open(str(entry.path), settings, entry.task), wire.Opened)
         )
         # Set once there is room for the weights, or none is needed because the worker has gone.
         self.granted = asyncio.Event()
@@ -56,8 +56,8 @@ class Resident:
 
     @property
     def counted(self) -> bool:
-        """A speech model takes memory but no place in --models-max: captions lock out no chat."""
-        return not self.entry.speech
+        """Only a chat model takes a place in --models-max: captions or a search lock none out."""
+        return self.entry.task == "chat"
 
     @property
     def idle(self) -> bool:

@@ -20,7 +20,7 @@ from mlxserve.core.request import Request
 from mlxserve.core.speech import Heard, Listening, Segment, SpeechEvent
 from mlxserve.media.job import Job
 from mlxserve.media.loader import Loader
-from mlxserve.router.catalog import Catalog, Entry, hub_cache, scan
+from mlxserve.router.catalog import Catalog, Entry, default_folders, scan
 from mlxserve.router.gate import admit_media, check_limits, require
 from mlxserve.router.handle import Channel
 from mlxserve.router.listener import Listener
@@ -89,7 +89,7 @@ class Router:
 
     async def rescan(self) -> Catalog:
         if not self.only:
-            found = await asyncio.to_thread(scan, self.settings.models_dir or [hub_cache()])
+            found = await asyncio.to_thread(scan, self.settings.models_dir or default_folders())
             # A model whose folder has gone stays listed while it is in memory, to be unloaded.
             paths = {entry.path for entry in found.entries}
             held = [each for each in self._residency.residents if each.state is not State.UNLOADED]
@@ -126,7 +126,7 @@ class Router:
     async def find_speech(self, name: str | None) -> Entry:
         """With no name, the only speech model. With -m, any name is that model's."""
         if not name and not self.only:
-            speech = [entry for entry in (await self.rescan()).entries if entry.speech]
+            speech = [entry for entry in (await self.rescan()).entries if entry.task == "speech"]
             if len(speech) == 1:
                 return speech[0]
         return await self.find(name)
@@ -181,7 +181,7 @@ class Router:
                 unloading.cancel()
 
     async def check(self, entry: Entry, options: Listening) -> None:
-        require(entry, speech=True)
+        require(entry, "speech")
         await self.ask(entry, wire.Check(options), wire.Accepted)
 
     def transcribe(
@@ -286,7 +286,7 @@ class Router:
         self, entry: Entry, request: Request
     ) -> AsyncIterator[tuple[Request, Job | None]]:
         """It holds no lease, for a request that has memory may be waiting for this model's room."""
-        require(entry, speech=False)
+        require(entry, "chat")
         request = admit_media(entry, request, entry.lacks)
         if not request.parts(Source):
             yield request, None

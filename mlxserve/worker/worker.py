@@ -71,13 +71,13 @@ class Worker:
     def _obey(self, channel: int, command: wire.Command) -> None:
         match command:
             # Opening imports model code, whose arrays must belong to this thread too.
-            case wire.Open(path, settings, speech):
+            case wire.Open(path, settings, task):
                 working_set = self._device.working_set
                 settings = dataclasses.replace(
                     settings, memory_limit=settings.memory_for(working_set)
                 )
                 with _for_good():
-                    self._intake = _open(path, settings, speech, self._device.is_cpu)
+                    self._intake = _open(path, settings, task == "speech", self._device.is_cpu)
                 opened = replace(self._intake.describe(), working_set=working_set)
                 self._link.send([(channel, opened)])
             case wire.Load() if self._intake:
