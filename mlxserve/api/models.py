@@ -18,7 +18,14 @@ from mlxserve.router.router import Router, Status
 
 _KEEP_ALIVE_SECONDS = 15
 _OUTPUTS = {"embedding": "embedding", "rerank": "score"}
-_STATS = ("running", "waiting", "sequence_bytes", "prefix_cache_bytes", "peak_memory_bytes")
+_STATS = (
+    "running",
+    "waiting",
+    "sequence_bytes",
+    "prefix_cache_bytes",
+    "peak_memory_bytes",
+    "generated_tokens",
+)
 
 
 class Named(msgspec.Struct, kw_only=True):
@@ -130,6 +137,7 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
         content["worker"] = {"pid": status.pid, "weight_bytes": status.opened.weight_bytes}
     if status.loaded and status.stats:
         content["worker"] |= {name: getattr(status.stats, name) for name in _STATS} | {
+            "expires_in": status.expires_in,
             "device": status.loaded.device,
             "dtype": status.loaded.dtype,
             "batching": status.loaded.unbatched_because is None,

@@ -145,6 +145,7 @@ class Stats(Struct, frozen=True):
     prefix_cache_bytes: int = 0
     peak_memory_bytes: int = 0
     sequence_bytes: int = 0
+    generated_tokens: int = 0
     # What the oldest sequence needs, what all do, and when the oldest came, by the monotonic clock.
     need: tuple[int, int, float] = (0, 0, 0.0)
 

@@ -250,8 +250,7 @@ class Residency:
             self._evict_one()
         for each in list(self.residents):
             each.worker.watch(self._settings.stall_timeout)
-            unused = 0 if each.leases or each.pinned else time.monotonic() - each.last_used
-            if 0 < each.idle_timeout < unused and each.state is not State.LOADING:
+            if each.expires_in == 0 and each.state is not State.LOADING:
                 self._unload(each)
         self._tidy()
 

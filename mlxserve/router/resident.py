@@ -64,6 +64,13 @@ class Resident:
         """And so may be evicted."""
         return self.state is State.LOADED and not self.leases and not self.pinned
 
+    @property
+    def expires_in(self) -> float | None:
+        """The seconds until it is unloaded for lack of use, or None for never."""
+        if self.pinned or not self.idle_timeout:
+            return None
+        return max(self.idle_timeout - (0 if self.leases else time.monotonic() - self.last_used), 0)
+
     def allow(self, size: int) -> None:
         size = -(-size // _ALLOWANCE_STEP) * _ALLOWANCE_STEP
         if size != self._allowance:

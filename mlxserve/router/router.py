@@ -47,6 +47,7 @@ class Status:
     opened: wire.Opened | None = None
     loaded: wire.Loaded | None = None
     stats: wire.Stats | None = None
+    expires_in: float | None = None
 
 
 class Router:
@@ -246,7 +247,9 @@ class Router:
         for each in self._residency.of(entry):
             if each.state is not State.UNLOADED:
                 details = result_of(each.opened), result_of(each.loaded), each.worker.stats
-                return Status(entry, each.state, failure, each.worker.pid, *details)
+                return Status(
+                    entry, each.state, failure, each.worker.pid, *details, each.expires_in
+                )
         return Status(entry, State.UNLOADED, failure)
 
     @contextlib.contextmanager

@@ -70,6 +70,7 @@ class Service:
         self._link = link
         self._replies: dict[int, Reply] = {}
         self._channels: dict[Sequence, int] = {}
+        self._generated = 0
 
     def describe(self) -> wire.Loaded:
         traits = self.engine.traits
@@ -110,6 +111,7 @@ class Service:
 
     def step(self) -> None:
         outcome = self.engine.step()
+        self._generated += len(outcome.sampled)
         answers: list[tuple[int, wire.Answer]] = []
         for sequence, error in outcome.failed:
             if (channel := self._channels.get(sequence)) is not None:
@@ -137,5 +139,6 @@ class Service:
             prefix_cache_bytes=self.engine.prefixes.bytes,
             peak_memory_bytes=self._device.peak_memory(),
             sequence_bytes=self.engine.scheduler.held_bytes,
+            generated_tokens=self._generated,
             need=self.engine.scheduler.need(),
         )
