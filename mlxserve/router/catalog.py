@@ -38,6 +38,8 @@ class Entry:
     stored_bytes: int = 0
     cache_numbers: int = 0
     lacks: Lacks = field(default_factory=lambda: lacks(Path(), {}))
+    # A LoRA adapter's folder, applied to the weights at `path`.
+    adapter: Path | None = None
 
     @classmethod
     def at(cls, name: str, folder: Path) -> "Entry":
@@ -59,6 +61,11 @@ class Entry:
     @property
     def names(self) -> list[str]:
         return [self.id, *self.aliases]
+
+    @property
+    def key(self) -> tuple[Path, Path | None]:
+        """What tells one served model from another."""
+        return self.path, self.adapter
 
 
 @dataclass(frozen=True)
