@@ -96,7 +96,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--workloads",
         default="prompt,streams,copy,pause",
         metavar="NAME,NAME",
-        help="also: sampled, start, grammar, grpc, embed(default: %(default)s)",
+        help="also: sampled, start, grammar, grpc, embed (default: %(default)s)",
     )
     bench.add_argument("--peers", action="store_true", help="race mlx_lm.server and mlx_vlm.server")
     bench.add_argument(
