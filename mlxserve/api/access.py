@@ -12,6 +12,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mlxserve.api import page
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.settings import Settings
 
@@ -44,7 +45,7 @@ class Access:
                 raise ServeError("a page sent this with no `Origin` to check", Fault.FORBIDDEN)
             if scope.get("method") == "OPTIONS" and "access-control-request-method" in headers:
                 app = _preflight(headers)
-            elif scope["path"] != "/health" or scope["query_string"]:
+            elif not _is_public(scope):
                 self._check_key(headers, scope.get("subprotocols") or [])
         except ServeError as error:
             app = self._refusal(error, scope["path"])
@@ -82,6 +83,13 @@ class Access:
         if not any(hmac.compare_digest(each, self._key) for each in digests):
             message = "this server needs its --api-key, as `Authorization: Bearer` or `x-api-key`"
             raise ServeError(message, Fault.UNAUTHORIZED)
+
+
+def _is_public(scope: Scope) -> bool:
+    """The page has to load before it can ask for the key."""
+    if scope["path"] in page.FILES:
+        return scope.get("method") in ("GET", "HEAD")
+    return scope["path"] == "/health" and not scope["query_string"]
 
 
 def _digest(key: bytes) -> bytes:

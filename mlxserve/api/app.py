@@ -10,7 +10,7 @@ from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import ASGIApp
 from starlette.websockets import WebSocket
 
-from mlxserve.api import health, models, tokens
+from mlxserve.api import health, models, page, tokens
 from mlxserve.api.access import Access
 from mlxserve.api.anthropic import routes as anthropic
 from mlxserve.api.anthropic.replies import error_body as anthropic_error_body
@@ -66,6 +66,7 @@ def create_app(router: Router, traffic: Traffic) -> ASGIApp:
         for method, path, handler in ROUTES
     ]
     routes.append(WebSocketRoute("/v1/realtime", realtime))
+    routes += page.routes()
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
     app.state.traffic = traffic
     app.state.responses = Store(router.settings.response_store_size)
