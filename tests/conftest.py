@@ -42,7 +42,8 @@ def allowed(tmp_path_factory):
 @pytest.fixture(scope="session")
 def server(models, allowed):
     """A router over those, shared by the tests that need no settings of their own."""
-    with Server("--models-dir", models, "--video-dir-allowlist", allowed) as running:
+    flags = "--models-dir", models, "--video-dir-allowlist", allowed, "--grpc-port", 0
+    with Server(*flags) as running:
         yield running
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import AsyncGenerator, Iterator
 
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily
@@ -22,40 +22,53 @@ from mlxserve.router.router import Router
 
 
 async def health(router: Router, call: Call) -> Response:
-    if router.only and (failure := router.status(router.only).failure):
-        raise ServeError(failure, Fault.UNAVAILABLE)
-    if call.app.state.traffic.draining:
-        raise ServeError(SHUTTING_DOWN, Fault.UNAVAILABLE)
-    if stuck := [each.entry.id for each in router.residents if each.worker.abandoned]:
-        raise ServeError(f"{stuck[0]} has made no progress, and is being ended", Fault.UNAVAILABLE)
+    if problem := trouble(router, call.app.state.traffic):
+        raise ServeError(problem, Fault.UNAVAILABLE)
     probed: list[Entry] = []
     if call.query_params.get("probe", "0").lower() not in ("0", "false"):
-        name = call.query_params.get("model")
-        loaded = [each.entry for each in router.residents if each.state is State.LOADED]
-        probed = [await router.find(name)] if name or router.only else loaded
+        probed = await subjects(router, call.query_params.get("model"))
     for entry in probed:
-        try:
-            await _probe(router, entry)
-        except ServeError as error:
-            raise ServeError(
-                f"the probe of {entry.id} failed: {error}", Fault.UNAVAILABLE
-            ) from None
+        await probe(router, entry)
     names = [entry.id for entry in probed]
     return json_response(
         {"status": "ok", "inference": "tested" if names else "not tested", "probed": names}
     )
 
 
-async def _probe(router: Router, entry: Entry) -> None:
-    if entry.task == "chat":
-        events = router.generate(entry, Request(prompts=[TextPrompt("Hi")], max_tokens=1))
-        async with contextlib.aclosing(events):
-            async for _ in events:
-                pass
-        return
-    tone = [round(3000 * math.sin(sample / 10)) for sample in range(RATE // 4)]
-    async with router.listen(entry, Listening(is_probe=True)) as listener:
-        async for _ in listener.transcribe(struct.pack(f"<{len(tone)}h", *tone)):
+def trouble(router: Router, traffic: Traffic) -> str | None:
+    if router.only and (failure := router.status(router.only).failure):
+        return failure
+    if traffic.draining:
+        return SHUTTING_DOWN
+    stuck = [each.entry.id for each in router.residents if each.worker.abandoned]
+    return f"{stuck[0]} has made no progress, and is being ended" if stuck else None
+
+
+async def subjects(router: Router, name: str | None, exact: bool = False) -> list[Entry]:
+    """The model that is named, or the only one, or else all that are loaded."""
+    if name or router.only:
+        return [await router.find(name, exact)]
+    return [each.entry for each in router.residents if each.state is State.LOADED]
+
+
+async def probe(router: Router, entry: Entry) -> None:
+    """The least work that runs the model itself."""
+    try:
+        if entry.task == "speech":
+            tone = [round(3000 * math.sin(sample / 10)) for sample in range(RATE // 4)]
+            async with router.listen(entry, Listening(is_probe=True)) as listener:
+                await _exhaust(listener.transcribe(struct.pack(f"<{len(tone)}h", *tone)))
+        else:
+            await _exhaust(
+                router.generate(entry, Request(prompts=[TextPrompt("Hi")], max_tokens=1))
+            )
+    except ServeError as error:
+        raise ServeError(f"the probe of {entry.id} failed: {error}", Fault.UNAVAILABLE) from None
+
+
+async def _exhaust(events: AsyncGenerator[object, None]) -> None:
+    async with contextlib.aclosing(events):
+        async for _ in events:
             pass
 
 

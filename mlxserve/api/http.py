@@ -43,6 +43,7 @@ STATUS = {
     Fault.INVALID: 400,
     Fault.UNSUPPORTED: 400,
     Fault.CONTEXT_EXCEEDED: 400,
+    Fault.FETCH_FAILED: 400,
     Fault.MODEL_NOT_FOUND: 404,
     Fault.NOT_FOUND: 404,
     Fault.UNAUTHORIZED: 401,

@@ -15,7 +15,8 @@ Limit = Annotated[int, Meta(ge=-1, lt=2**31)]
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Temperature = Annotated[float, Meta(ge=0, le=2)]
-Alternatives = Annotated[int, Meta(ge=0, le=20)]
+MAX_ALTERNATIVES = 20
+Alternatives = Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)]
 Choice = Literal["auto", "none", "required"]
 Schema = dict[str, Any]
 

@@ -62,17 +62,31 @@ class Traffic:
             raise ServeError(message, Fault.BUSY)
 
 
-class Journal:
-    """The line has no query, header or body, which is where keys, prompts and media are."""
+class Line:
+    """One request's, with no query, header or body, which is where keys, prompts and media are."""
 
+    def __init__(self, metrics: Metrics) -> None:
+        self.name = f"req_{secrets.token_hex(6)}"
+        self._metrics = metrics
+        self._began = time.perf_counter()
+        self._notes: list[str] = []
+        NOTES.set(self._notes)
+
+    def write(self, status: int | str, method: str, path: str, route: str, routine: bool) -> None:
+        self._metrics.requests.labels(route, status).inc()
+        notes = ", ".join([*self._notes, f"{time.perf_counter() - self._began:.2f} s"])
+        line = f"{self.name} {status} {method} {path[:200]}, {notes}"
+        level = logging.DEBUG if routine else logging.INFO
+        log.log(level, "%s", line if line.isprintable() else repr(line))
+
+
+class Journal:
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app = app
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        name, began, notes = f"req_{secrets.token_hex(6)}", time.perf_counter(), []  # type: ignore[var-annotated]
-        status, answered = 0, False
-        NOTES.set(notes)
+        line, status, answered = Line(self._metrics), 0, False
 
         async def noting(message: Message) -> None:
             nonlocal status, answered
@@ -80,7 +94,7 @@ class Journal:
                 status, answered = 101, True
             elif "status" in message:
                 status = message["status"]
-                ids = [(header, name.encode()) for header in (b"x-request-id", b"request-id")]
+                ids = [(header, line.name.encode()) for header in (b"x-request-id", b"request-id")]
                 message["headers"] = [*message["headers"], *ids]
             elif "body" in message:
                 answered = not message.get("more_body")
@@ -90,10 +104,7 @@ class Journal:
             await self._app(scope, receive, noting)
         finally:
             status, method = status if answered else CLIENT_LEFT, scope.get("method", "SOCKET")
-            self._metrics.requests.labels(getattr(scope.get("route"), "path", ""), status).inc()
             # Clients and monitors poll these.
             routine = method in ("GET", "HEAD", "OPTIONS") and status not in (401, 403)
-            seconds = f"{time.perf_counter() - began:.2f} s"
-            line = f"{name} {status} {method} {scope['path'][:200]}, {', '.join([*notes, seconds])}"
-            level = logging.DEBUG if routine else logging.INFO
-            log.log(level, "%s", line if line.isprintable() else repr(line))
+            route = getattr(scope.get("route"), "path", "")
+            line.write(status, method, scope["path"], route, routine)

@@ -9,6 +9,7 @@ import logging
 import signal
 import socket
 import time
+from importlib.util import find_spec
 from types import FrameType
 
 import uvicorn
@@ -29,10 +30,13 @@ from mlxserve.router.router import Router
 log = logging.getLogger(__name__)
 
 _PRUNE_SECONDS = 3600
+_GRPC_MODULES = ("grpc", "grpc_health", "grpc_reflection")
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
     settings = config.settings()
+    if settings.grpc_port is not None and not all(map(find_spec, _GRPC_MODULES)):
+        raise ServeError("--grpc-port needs the `grpc` extra: uv tool install 'mlxserve[grpc]'")
     # Before any download, so that a port in use fails at once.
     with listen(settings.host, settings.port) as listener:
         if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
@@ -71,12 +75,14 @@ def listen(host: str, port: int) -> socket.socket:
 
 class Server(uvicorn.Server):
     def __init__(self, router: Router) -> None:
-        self._traffic = Traffic(router.settings)
+        self.traffic = Traffic(router.settings)
+        # What listens beside it, and stops with it.
+        self.beside = contextlib.AsyncExitStack()
         self._draining_wanted = False
         connections.allow_many()
         super().__init__(
             uvicorn.Config(
-                create_app(router, self._traffic),
+                create_app(router, self.traffic),
                 **connections.protocols(router.settings.client_timeout),
                 proxy_headers=False,
                 lifespan="off",
@@ -100,12 +106,13 @@ class Server(uvicorn.Server):
         super().handle_exit(sig, frame)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._traffic.draining = True
+        self.traffic.draining = True
         deadline = time.monotonic() + self._router.settings.drain_timeout
-        while self._draining_wanted and self._traffic.requests and time.monotonic() < deadline:  # noqa: ASYNC110
+        while self._draining_wanted and self.traffic.requests and time.monotonic() < deadline:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         # First, so that open streams end with an error event and are not waited for.
         await self._router.close()
+        await self.beside.aclose()
         with contextlib.suppress(OSError):
             PromptFolder(self._router.settings).prune()
         await super().shutdown(sockets)
@@ -113,8 +120,12 @@ class Server(uvicorn.Server):
 
 async def _serve(listener: socket.socket, router: Router) -> None:
     server = Server(router)
-    tending = asyncio.create_task(_tend(router, address_of(listener)))
+    if (port := router.settings.grpc_port) is not None:
+        from mlxserve.api.openengine.server import serving
 
+        grpc = serving(router, server.traffic, listener.getsockname()[0], port)
+        log.info("OpenEngine over gRPC is on %s", await server.beside.enter_async_context(grpc))
+    tending = asyncio.create_task(_tend(router, address_of(listener)))
     pruning = asyncio.create_task(_prune(PromptFolder(router.settings)))
 
     def stop_if_failed(task: asyncio.Task[None]) -> None:

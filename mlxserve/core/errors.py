@@ -12,6 +12,8 @@ class Fault(StrEnum):
     MODEL_NOT_FOUND = "model_not_found"
     NOT_FOUND = "not_found"
     TOO_LARGE = "request_too_large"
+    # A download of media, for a reason that may pass.
+    FETCH_FAILED = "fetch_failed"
     TOO_SLOW = "request_timeout"
     UNAUTHORIZED = "invalid_api_key"
     FORBIDDEN = "forbidden"

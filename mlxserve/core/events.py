@@ -14,8 +14,11 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 class Logprob(Struct, frozen=True):
     token: int
     piece: bytes
-    value: float
+    # None for a token that is only listed.
+    value: float | None = None
     alternatives: list["Logprob"] = []
+    # 1 is the likeliest.
+    rank: int | None = None
 
 
 class Heartbeat(Struct, frozen=True, tag=True):
@@ -28,6 +31,12 @@ class Started(Struct, frozen=True, tag=True):
     prompt_tokens: int
     # For each clip, the times of the frames that the model sees.
     clips: list[list[float]] = []
+
+
+class PromptScored(Struct, frozen=True, tag=True):
+    """Every token of the first prompt, if the request asked for their scores."""
+
+    tokens: list[Logprob]
 
 
 class Delta(Struct, frozen=True, tag=True):
@@ -58,6 +67,8 @@ class Finished(Struct, frozen=True, tag=True):
     reason: FinishReason
     # The stop string that ended it, if one did.
     stop: str | None = None
+    # Or the token: one of the request's, or an end token.
+    token: int | None = None
 
 
 class Done(Struct, frozen=True, tag=True):
@@ -74,4 +85,4 @@ class Done(Struct, frozen=True, tag=True):
 
 
 Output = Delta | Thought | CallStarted | CallDelta
-Event = Heartbeat | Started | Output | Finished | Done
+Event = Heartbeat | Started | PromptScored | Output | Finished | Done

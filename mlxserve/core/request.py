@@ -84,10 +84,13 @@ class ChatPrompt(Struct, frozen=True, tag=True):
 class TextPrompt(Struct, frozen=True, tag=True):
     text: str
     suffix: str | None = None
+    # Unless it is None, the prompt has a placeholder for each of these, in their order.
+    media: list[Part] | None = None
 
 
 class TokenPrompt(Struct, frozen=True, tag=True):
     tokens: list[int]
+    media: list[Part] | None = None
 
 
 Prompt = ChatPrompt | TextPrompt | TokenPrompt
@@ -105,6 +108,12 @@ class Sampling(Struct, frozen=True):
     frequency_penalty: float = 0.0
 
 
+class PromptScoring(Struct, frozen=True):
+    alternatives: int = 0
+    # The first position to score. What comes before it may be taken from the cache.
+    start: int = 1
+
+
 class Request(Struct, frozen=True, kw_only=True):
     """Asks for `n` choices for each prompt. Choice i of prompt p has the index p * n + i."""
 
@@ -115,14 +124,27 @@ class Request(Struct, frozen=True, kw_only=True):
     logit_bias: dict[int, float] = {}
     seed: int | None = None
     max_tokens: int | None = None
+    # Until there are this many, no end token is drawn and no stop string counts.
+    min_tokens: int = 0
     stop: list[str] = []
+    stop_tokens: list[int] = []
+    # The stop string or stop token stays in the reply.
+    keeps_stop: bool = False
     ignore_eos: bool = False
     # How many alternatives to report beside each token's log-probability; None for neither.
     logprobs: int | None = None
+    # Deltas list every token, scored or not, and the model's end token too.
+    lists_tokens: bool = False
+    prompt_scoring: PromptScoring | None = None
     constraint: Constraint | None = None
     cache_salt: str | None = None
+    reads_cache: bool = True
+    # Higher goes first.
+    priority: int = 0
 
     def __post_init__(self) -> None:
+        if self.max_tokens and self.min_tokens > self.max_tokens:
+            raise ServeError("`min_tokens` is more than `max_tokens`", field="min_tokens")
         chats = (prompt for prompt in self.prompts if isinstance(prompt, ChatPrompt))
         if self.constraint and any(chat.continues for chat in chats):
             where = self.constraint.where
@@ -130,9 +152,7 @@ class Request(Struct, frozen=True, kw_only=True):
             raise ServeError(message, Fault.UNSUPPORTED, where)
 
     def parts(self, kind: type[T]) -> list[T]:
-        chats = (prompt for prompt in self.prompts if isinstance(prompt, ChatPrompt))
-        parts = (part for chat in chats for message in chat.messages for part in message.parts)
-        return [part for part in parts if isinstance(part, kind)]
+        return [part for each in self.prompts for part in _parts(each) if isinstance(part, kind)]
 
     @property
     def media(self) -> list[Media]:
@@ -146,14 +166,19 @@ class Request(Struct, frozen=True, kw_only=True):
             lambda _, part: next(remaining) if isinstance(part, Source) else part
         )
 
-    def with_parts(self, change: Callable[[Message, Part], Part]) -> "Request":
-        def changed(message: Message) -> Message:
-            return replace(message, parts=[change(message, part) for part in message.parts])
+    def with_parts(self, change: Callable[[Role, Part], Part]) -> "Request":
+        def in_message(message: Message) -> Message:
+            return replace(message, parts=[change(message.role, part) for part in message.parts])
 
-        prompts = [
-            replace(each, messages=list(map(changed, each.messages)))
-            if isinstance(each, ChatPrompt)
-            else each
-            for each in self.prompts
-        ]
-        return replace(self, prompts=prompts)
+        def in_prompt(prompt: Prompt) -> Prompt:
+            if isinstance(prompt, ChatPrompt):
+                return replace(prompt, messages=list(map(in_message, prompt.messages)))
+            return replace(prompt, media=prompt.media and [change("user", p) for p in prompt.media])
+
+        return replace(self, prompts=list(map(in_prompt, self.prompts)))
+
+
+def _parts(prompt: Prompt) -> list[Part]:
+    if isinstance(prompt, ChatPrompt):
+        return [part for message in prompt.messages for part in message.parts]
+    return prompt.media or []

@@ -66,6 +66,13 @@ class Settings:
         "PORT",
         server_only=True,
     )
+    grpc_port: int | None = setting(
+        None,
+        "serve OpenEngine over gRPC on this port too; 0 picks a free one (default: off)",
+        integer(0, 65535),
+        "PORT",
+        server_only=True,
+    )
     api_key: str | None = setting(
         None,
         "a key that clients must send",

@@ -37,6 +37,8 @@ class Opened(Struct, tag=True):
     lacks: Lacks = {}
     sight: Sight = Sight()
     takes_token_ids: bool = True
+    markers: dict[str, str] = {}
+    end_token: int | None = None
     # What Metal recommends.
     working_set: int | None = None
 

@@ -9,7 +9,7 @@ import socket
 import httpx
 
 from mlxserve import __version__
-from mlxserve.core.errors import ServeError, describe
+from mlxserve.core.errors import Fault, ServeError, describe
 from mlxserve.core.settings import Settings
 from mlxserve.media.budget import Reserve, check_size
 
@@ -53,9 +53,11 @@ class Fetcher:
                 async with contextlib.aclosing(await self._follow(httpx.URL(location))) as response:
                     return await self._read(response, _off_the_clock(reserve, deadline))
         except TimeoutError:
-            raise ServeError(f"the download took over {seconds:g} s (--media-timeout)") from None
+            message = f"the download took over {seconds:g} s (--media-timeout)"
+            raise ServeError(message, Fault.FETCH_FAILED) from None
         except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
-            raise ServeError(f"the download failed ({describe(error, 200)})") from None
+            passing = isinstance(error, httpx.HTTPError | OSError)
+            raise _failure(f"the download failed ({describe(error, 200)})", passing) from None
 
     async def _follow(self, url: httpx.URL) -> httpx.Response:
         for _ in range(MAX_REDIRECTS + 1):
@@ -64,7 +66,10 @@ class Fetcher:
                 return response
             await response.aclose()
             if not response.has_redirect_location:
-                raise ServeError(f"{url.host} answered {response.status_code}")
+                status = response.status_code
+                raise _failure(
+                    f"{url.host} answered {status}", status in (408, 429) or status >= 500
+                )
             url = url.join(response.headers["location"])
         raise ServeError(f"the download was redirected more than {MAX_REDIRECTS} times")
 
@@ -104,6 +109,10 @@ class Fetcher:
                 reserved = size
             content.write(chunk)
         return content
+
+
+def _failure(message: str, passing: bool) -> ServeError:
+    return ServeError(message, Fault.FETCH_FAILED if passing else Fault.INVALID)
 
 
 def _off_the_clock(reserve: Reserve, deadline: asyncio.Timeout) -> Reserve:

@@ -1,5 +1,6 @@
 """One request's decoded media, and its share of the budget."""
 
+import asyncio
 from dataclasses import dataclass, field
 
 from mlxserve.media.budget import Budget
@@ -13,13 +14,16 @@ class Job:
     token: Token = field(default_factory=Token)
     # Each picture's RGB bytes and each sound's samples, by digest.
     content: dict[bytes, bytes | memoryview] = field(default_factory=dict)
+    # Its downloads run side by side, and the budget takes one wish from it at a time.
+    _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
     def held(self) -> int:
         return self.budget.held_by(self.age)
 
     async def reserve(self, size: int) -> None:
-        await self.budget.grow(self.age, size)
+        async with self._turn:
+            await self.budget.grow(self.age, size)
 
     def shrink_to(self, size: int) -> None:
         self.budget.shrink_to(self.age, size)

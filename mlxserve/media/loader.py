@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 LOW_DETAIL_EDGE = 512
 # A kept pixel is three bytes here and in the worker, and three floats once it is processed.
 _KEPT_BYTES = 15
+_AT_ONCE = 8
 
 
 class Loader:
@@ -52,14 +53,30 @@ class Loader:
             job.close()
             await asyncio.sleep(0)
 
+    async def _open(self, job: Job, sources: list[Source]) -> list[Opener]:
+        """Side by side. One that fails ends the others."""
+        # Not the job's token, which must outlive an attempt that has to start again.
+        token, places = Token(), asyncio.Semaphore(_AT_ONCE)
+
+        async def open_one(source: Source) -> Opener:
+            async with places:
+                with _naming(source):
+                    return await self._sources.opener(source, job.reserve, token)
+
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(open_one(each)) for each in sources]
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+        return [task.result() for task in tasks]
+
     async def _load(
         self, job: Job, sources: list[Source], sight: Sight, settings: Settings
     ) -> list[Media]:
         # Headers come first, so a request that cannot fit, or has a bad part, decodes nothing.
         planned: list[tuple[Source, Opener, Still | Reel | None]] = []
-        for source in sources:
+        for source, opener in zip(sources, await self._open(job, sources), strict=True):
             with _naming(source):
-                opener = await self._sources.opener(source, job.reserve, job.token)
                 work = functools.partial(_plan, source, opener, sight, settings, job.token)
                 planned.append((source, opener, await self._pool.run(job.token, work)))
         plans = [plan for *_, plan in planned if plan]
@@ -96,9 +113,10 @@ def _naming(source: Source) -> Iterator[None]:
         raise
     except Exception as error:
         # Decoders raise all kinds of things at a damaged file.
-        known = isinstance(error, ServeError)
-        cause = error if known else f"it is truncated or damaged ({describe(error, 200)})"
-        raise ServeError(f"`{source.where}`: {cause}", Fault.INVALID, source.where) from None
+        known = error if isinstance(error, ServeError) else None
+        cause = known or f"it is truncated or damaged ({describe(error, 200)})"
+        fault = known.fault if known else Fault.INVALID
+        raise ServeError(f"`{source.where}`: {cause}", fault, source.where) from None
 
 
 def _plan(

@@ -5,7 +5,7 @@ import msgspec
 from mlxserve.core.capabilities import Lacks, Task
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.parts import Part, Source
-from mlxserve.core.request import ChatPrompt, Message, Request
+from mlxserve.core.request import ChatPrompt, Request, Role
 from mlxserve.core.settings import Settings, flag_name
 from mlxserve.router.catalog import Entry
 
@@ -45,14 +45,14 @@ def check_limits(request: Request, settings: Settings) -> None:
 def admit_media(entry: Entry, request: Request, lacks: Lacks) -> Request:
     """An agent sends a tool's result with every later turn, so there the model is told instead."""
 
-    def checked(message: Message, part: Part) -> Part:
+    def checked(role: Role, part: Part) -> Part:
         if not isinstance(part, Source):
             return part
         hearing = part.kind == "audio"
         if (cause := lacks.get("audio" if hearing else "image")) is None:
             return part
         what = "sound" if hearing else "pictures or video"
-        if message.role == "tool":
+        if role == "tool":
             return f"[A part was left out: you take no {what}.]"
         problem = f"`{part.where}`: {entry.id} takes no {what}: {cause}"
         raise ServeError(problem, Fault.UNSUPPORTED, part.where)

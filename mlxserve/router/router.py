@@ -100,10 +100,11 @@ class Router:
             self._catalog = Catalog([*entries, *gone.values()], found.warnings)
         return self._catalog
 
-    async def find(self, name: str | None) -> Entry:
-        if self.only:
-            return self.only
+    async def find(self, name: str | None, exact: bool = False) -> Entry:
+        """With `exact`, not even the only model answers to a name that is not its own."""
         known = self._named(name) if name else None
+        if self.only and not known and not (name and exact):
+            return self.only
         if known and self.status(known).state is not State.UNLOADED:
             return known
         catalog = await self.rescan()

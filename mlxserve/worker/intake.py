@@ -89,6 +89,7 @@ class Intake:
             sampling=self._sampling,
             lacks=self._prompter.lacks,
             sight=self.processor.sight if self.processor else Sight(),
+            markers=self._prompter.markers,
         )
 
     def answer(self, channel: int, command: wire.Command) -> wire.Answer | None:

@@ -35,6 +35,7 @@ EXAMPLES = {
     **dict.fromkeys(("temperature", "top_p", "min_p"), ("0.5", 0.5)),
     **{f"{kind}_penalty": ("1.5", 1.5) for kind in ("repetition", "presence", "frequency")},
     "host": ("::1", "::1"),
+    "grpc_port": ("50051", 50051),
     "port": ("0", 0),
     "models_max": ("2", 2),
     "memory_limit": ("1.5GB", 3 * 2**29),

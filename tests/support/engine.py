@@ -103,7 +103,7 @@ class Rig:
                 self.folder,
                 each.tokens[: each.prompt_length],
                 reply(each),
-                [[(step.token, step.logprob), *step.alternatives] for step in self.sampled[each]],
+                [[(s.token, s.score.logprob), *s.score.alternatives] for s in self.sampled[each]],
             )
             for each in sequences
         )

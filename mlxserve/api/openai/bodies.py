@@ -68,6 +68,9 @@ class Body(Refused, kw_only=True):
     logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
     seed: Annotated[int, Meta(ge=-(2**63))] | None = None
     stop: str | list[str] | None = None
+    stop_token_ids: list[TokenId] | None = None
+    include_stop_str_in_output: bool | None = None
+    min_tokens: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     ignore_eos: bool | None = None
     cache_salt: str | None = None
     response_format: ResponseFormat | None = None
@@ -95,6 +98,9 @@ class Body(Refused, kw_only=True):
             seed=None if self.seed == -1 else self.seed,
             max_tokens=self._token_limit(),
             stop=[stop for stop in stops if stop],
+            stop_tokens=self.stop_token_ids or [],
+            keeps_stop=bool(self.include_stop_str_in_output),
+            min_tokens=self.min_tokens or 0,
             ignore_eos=bool(self.ignore_eos),
             logprobs=logprobs,
             constraint=self._constraint(),

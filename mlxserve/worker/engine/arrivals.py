@@ -41,7 +41,9 @@ class Arrivals:
             sequence = self.waiting[0]
             if self._fetch is None and self._disk and (counts := self._shortfall(sequence)):
                 snapshots = self._prefixes.needs_snapshots
-                self._fetch = self._disk.fetch(sequence.keys[:-1], *counts, snapshots)
+                self._fetch = self._disk.fetch(
+                    sequence.keys[: sequence.reusable], *counts, snapshots
+                )
                 self._deadline = time.monotonic() + _LONGEST_SECONDS
             if fetch := self._fetch:
                 wait([fetch], _PATIENCE_SECONDS if idle and not ready else 0)
@@ -66,6 +68,6 @@ class Arrivals:
         """What is in memory, as `match` counts it, if the disk might have enough more."""
         if self._disk is None or sequence.finished or sequence.prompt_length < MIN_TOKENS:
             return None
-        keys = sequence.keys[:-1]
+        keys = sequence.keys[: sequence.reusable]
         usable, matched = self._prefixes.match(keys)
         return (usable, matched) if len(keys) - usable >= _MIN_GAIN else None

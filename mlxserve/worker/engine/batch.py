@@ -14,7 +14,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxserve.worker.engine.cache import Cache
-from mlxserve.worker.engine.flight import Flight, Sampled
+from mlxserve.worker.engine.flight import Flight, Sampled, read_scores, score
 from mlxserve.worker.engine.penalties import Penalties
 from mlxserve.worker.engine.sampler import Draw, sample
 from mlxserve.worker.engine.sequence import Sequence
@@ -54,9 +54,15 @@ class Batch:
         (sequence,) = self.sequences
         start = sequence.computed
         self.cache.reserve(sequence.to_prefill + 1)
-        self.cache.forward(mx.array([sequence.tokens[start : start + count]]), [sequence.media])
-        # The logits are dropped while still lazy, so the output head never runs.
-        mx.eval(self.cache.arrays())
+        tokens, first = mx.array([sequence.tokens[start : start + count]]), sequence.next_to_score
+        if sequence.prompt_scoring and first and first <= start + count:
+            logits = self.cache.forward(tokens, [sequence.media])[0, first - start - 1 :]
+            following = mx.array(sequence.tokens[first : start + count + 1], mx.uint32)
+            scores = score(logits, following, sequence.prompt_scoring.alternatives)
+            mx.eval(scores, self.cache.arrays())
+            sequence.prompt_scores += read_scores(scores)
+        else:
+            self.cache.fill(tokens, [sequence.media])
         sequence.advance(count)
 
     def forward(self) -> mx.array:
@@ -130,7 +136,7 @@ class Batch:
             part = logits[start : start + len(own) + 1]
             start += len(part)
             penalties = self.penalties.get(sequence)
-            parts.append(penalties.apply(part, own) if penalties else part)
+            parts.append(penalties.apply(part, own, sequence.launched) if penalties else part)
         return mx.concatenate(parts)
 
 

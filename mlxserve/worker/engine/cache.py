@@ -38,6 +38,11 @@ class Cache(Rows, Protocol):
 
     def arrays(self) -> list[mx.array]: ...
 
+    def fill(self, tokens: mx.array, media: Media | None = None) -> None:
+        """A pass whose logits are dropped while still lazy, so that the output head never runs."""
+        self.forward(tokens, media)
+        mx.eval(self.arrays())
+
     def reserve(self, count: int) -> None: ...
 
     def restore(self, length: int, spans: list[Span], snapshot: Snapshot | None) -> None: ...
@@ -47,7 +52,7 @@ class UnknownCacheError(Exception):
     pass
 
 
-class BatchCache:
+class BatchCache(Cache):
     """Starts as one empty row."""
 
     def __init__(self, model: Model, kv_bits: int | None = None) -> None:
@@ -173,7 +178,7 @@ class BatchCache:
         return [*self._attention(), self._recurrent]
 
 
-class SoloCache:
+class SoloCache(Cache):
     """One row on the library's own cache classes, for a family that cannot batch on ours."""
 
     needs_snapshots = True

@@ -193,7 +193,9 @@ class Engine:
             admitted = True
             cache = self._decoder.new_cache()
             self._batches[sequence] = Batch.of(sequence, cache)
-            sequence.computed, matched = self.prefixes.restore(sequence.keys[:-1], cache)
+            sequence.computed, matched = self.prefixes.restore(
+                sequence.keys[: sequence.reusable], cache
+            )
             if self.traits.needs_snapshots:
                 sequence.marks = choose_marks(sequence, matched, self._marks_limit)
             if not sequence.admitted_at:

@@ -1,12 +1,12 @@
 """Draws that have been launched, and whose tokens have not been read."""
 
-from dataclasses import dataclass, field
-from typing import cast
+from dataclasses import dataclass
+from typing import Any, cast
 
 import mlx.core as mx
 
 from mlxserve.worker.engine.sampler import largest
-from mlxserve.worker.engine.sequence import Sequence
+from mlxserve.worker.engine.sequence import Score, Sequence
 
 # Read back in the place of a token.
 NOT_A_NUMBER = -1
@@ -16,8 +16,7 @@ NOT_A_NUMBER = -1
 class Sampled:
     sequence: Sequence
     token: int
-    logprob: float | None = None
-    alternatives: list[tuple[int, float]] = field(default_factory=list)
+    score: Score | None = None
 
 
 class Flight:
@@ -31,26 +30,33 @@ class Flight:
         if self._scored:
             picked = mx.array(self._scored)
             widest = max(each.logprobs or 0 for each in sequences)
-            self.arrays += _score(logits[picked], tokens[picked], widest)
+            self.arrays += score(logits[picked], tokens[picked], widest)
 
     def read(self) -> list[Sampled]:
         """The step's one wait for the device."""
-        tokens, *scores = (cast(list, array.tolist()) for array in self.arrays)  # type: ignore[type-arg]
+        tokens = cast(list[int], self.arrays[0].tolist())
         results = [Sampled(*pair) for pair in zip(self.sequences, tokens, strict=True)]
-        for row, ids, values in zip(self._scored, *scores, strict=True):
-            result = results[row]
-            result.logprob = values[0]
-            best = sorted(zip(ids[1:], values[1:], strict=True), key=lambda pair: -pair[1])
-            result.alternatives = best[: result.sequence.logprobs]
+        for row, each in zip(self._scored, read_scores(self.arrays[1:]), strict=True):
+            wanted = each.alternatives[: self.sequences[row].logprobs]
+            results[row].score = each._replace(alternatives=wanted)
         return results
 
 
-def _score(logits: mx.array, tokens: mx.array, alternatives: int) -> list[mx.array]:
-    """Ids and log-probabilities: the chosen token's, then the likeliest ones' in no order."""
+def score(logits: mx.array, tokens: mx.array, alternatives: int) -> list[mx.array]:
+    """Ranks; then ids and log-probabilities: the token's, and the likeliest ones' in no order."""
     logits = logits.astype(mx.float32)
     ids = tokens[:, None]
     if alternatives:
         best = mx.minimum(largest(logits, alternatives)[0], logits.shape[1] - 1)
         ids = mx.concatenate([ids, best], axis=-1)
-    total = mx.logsumexp(logits, axis=-1, keepdims=True)
-    return [ids, mx.take_along_axis(logits, ids, axis=-1) - total]
+    picked = mx.take_along_axis(logits, ids, axis=-1)
+    ranks = (logits > picked[:, :1]).sum(axis=-1) + 1
+    return [ranks, ids, picked - mx.logsumexp(logits, axis=-1, keepdims=True)]
+
+
+def read_scores(arrays: list[mx.array]) -> list[Score]:
+    columns: list[Any] = [array.tolist() for array in arrays]
+    return [
+        Score(values[0], rank, sorted(zip(ids[1:], values[1:], strict=True), key=lambda p: -p[1]))
+        for rank, ids, values in zip(*columns, strict=True)
+    ]

@@ -9,13 +9,13 @@ from typing import Self
 
 import mlx.core as mx
 
-from mlxserve.worker.engine.cache import BatchCache, Media, Snapshot, Span
+from mlxserve.worker.engine.cache import BatchCache, Cache, Media, Snapshot, Span
 from mlxserve.worker.engine.sampler import Draw, sample
 
 _MOST_OWED = 64
 
 
-class PairedCache:
+class PairedCache(Cache):
     def __init__(self, main: BatchCache, draft: BatchCache, vocabularies: tuple[int, int]) -> None:
         self._main, self._draft = main, draft
         self._vocabularies = vocabularies

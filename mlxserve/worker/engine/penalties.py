@@ -1,4 +1,4 @@
-"""One sequence's logit bias and penalties.
+"""One sequence's logit bias, penalties and least length.
 
 The counts live on the device, because a step is launched before the last token has been read.
 """
@@ -6,6 +6,9 @@ The counts live on the device, because a step is launched before the last token 
 import mlx.core as mx
 
 from mlxserve.worker.engine.sequence import Sequence
+
+# Finite, so that a grammar which allows nothing but the end still gets it.
+_BAN = 1e4
 
 
 class Penalties:
@@ -16,6 +19,8 @@ class Penalties:
         self._bias = mx.zeros(vocabulary)
         if bias := {token: by for token, by in sequence.logit_bias.items() if token < vocabulary}:
             self._bias[mx.array(list(bias))] = mx.array(list(bias.values()))
+        self._min_tokens = sequence.min_tokens
+        self._ends = [token for token in sequence.end_tokens if token < vocabulary]
         self.counts = mx.zeros(vocabulary)
         if sequence.generated:
             self.count(mx.array(sequence.tokens[sequence.prompt_length :]))
@@ -25,12 +30,13 @@ class Penalties:
         sampling = sequence.sampling
         return bool(
             sequence.logit_bias
+            or sequence.min_tokens
             or sampling.repetition_penalty != 1
             or sampling.presence_penalty
             or sampling.frequency_penalty
         )
 
-    def apply(self, logits: mx.array, drafts: list[int]) -> mx.array:
+    def apply(self, logits: mx.array, drafts: list[int], position: int) -> mx.array:
         """To a row, and one more for each draft, which counts as said for those after it.
 
         Repetition counts the prompt, as in transformers; the others don't, as at OpenAI.
@@ -47,7 +53,10 @@ class Penalties:
             logits = mx.where(sampled | self._in_prompt, damped, logits)
         if sampling.presence_penalty or sampling.frequency_penalty:
             logits -= sampling.presence_penalty * sampled + sampling.frequency_penalty * counts
-        return logits + self._bias
+        logits = logits + self._bias
+        if self._ends and position < self._min_tokens:
+            logits[: self._min_tokens - position, mx.array(self._ends)] -= _BAN
+        return logits
 
     def count(self, tokens: mx.array) -> None:
         self.counts = self.counts.at[tokens].add(1)

@@ -16,6 +16,8 @@ GROUP_SLACK = 1024
 MIN_SHARED = 8
 # The oldest prompt gets at least one chunk in this many, so short ones cannot starve it.
 FAIR_TURN = 4
+# Scoring a prompt takes a logit for each token of a chunk and each of the vocabulary.
+SCORED_CHUNK = 128
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Scheduler:
         self.running: list[Sequence] = []
 
     def add(self, sequence: Sequence) -> None:
-        bisect.insort(self.waiting, sequence, key=lambda each: each.arrived_at)
+        bisect.insort(self.waiting, sequence, key=lambda each: each.precedence)
 
     def remove(self, sequence: Sequence) -> None:
         self.running = [each for each in self.running if each is not sequence]
@@ -52,7 +54,7 @@ class Scheduler:
         return done + left
 
     def admit(self) -> Sequence | None:
-        """The next sequence that may start, in order of arrival."""
+        """The next sequence that may start, by priority and then in order of arrival."""
         if len(self.running) >= self._limits.max_batch:
             return None
         for sequence in self.waiting:
@@ -73,7 +75,7 @@ class Scheduler:
 
     def need(self) -> tuple[int, int, float]:
         """The memory for its oldest sequence, that for all it could run, and the oldest's age."""
-        ahead = sorted(self.running + self.waiting, key=lambda each: each.arrived_at)
+        ahead = sorted(self.running + self.waiting, key=lambda each: each.precedence)
         if not ahead:
             return 0, 0, 0.0
         headroom, most = self._limits.headroom, self._limits.max_batch
@@ -87,9 +89,9 @@ class Scheduler:
         """If they have outgrown the allowance, the newest goes back to wait."""
         if self.held_bytes <= self.allowance:
             return None
-        newest = max(self.running, key=lambda each: each.arrived_at)
+        newest = max(self.running, key=lambda each: each.precedence)
         self.running.remove(newest)
-        bisect.insort(self.waiting, newest, key=lambda each: each.arrived_at)
+        bisect.insort(self.waiting, newest, key=lambda each: each.precedence)
         return newest
 
     def next_chunk(self, budget: int) -> tuple[Sequence, int] | None:
@@ -99,8 +101,12 @@ class Scheduler:
             return None
         self._chunks += 1
         fair = self._chunks % FAIR_TURN == 0
-        sequence = behind[0] if fair else min(behind, key=lambda each: each.to_prefill)
+        sequence = (
+            behind[0] if fair else min(behind, key=lambda each: (-each.priority, each.to_prefill))
+        )
         to_marks = [mark - sequence.computed for mark in sequence.marks if mark > sequence.computed]
+        if sequence.next_to_score:
+            budget = min(budget, SCORED_CHUNK)
         count = bounded(min(budget, sequence.to_prefill, *to_marks), sequence.computed)
         if picture := sequence.uncuttable_at(sequence.computed + count):
             end = picture.start if picture.start > sequence.computed else picture.end
@@ -120,7 +126,7 @@ class Scheduler:
                 if leader not in sequence.shared_with:
                     sequence.shared_with[leader] = shared_length(sequence.keys, leader.keys)
                 shared = sequence.shared_with[leader]
-                shared = min(shared, sequence.prompt_length - 1, leader.prompt_length - 1)
+                shared = min(shared, sequence.reusable, leader.prompt_length - 1)
                 if shared >= leader.computed + MIN_SHARED:
                     if self._limits.needs_snapshots:
                         leader.marks.add(shared)

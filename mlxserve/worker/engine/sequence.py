@@ -3,9 +3,9 @@
 import hashlib
 import time
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from mlxserve.core.request import Sampling
+from mlxserve.core.request import PromptScoring, Sampling
 
 
 @dataclass(eq=False)
@@ -23,6 +23,13 @@ class Placement:
     shape: Any
     supply: Any
     supply_bytes: int = 0
+
+
+class Score(NamedTuple):
+    logprob: float
+    rank: int
+    # The likeliest tokens with their log-probabilities, best first.
+    alternatives: list[tuple[int, float]]
 
 
 class Guide(Protocol):
@@ -47,6 +54,10 @@ class Sequence:
     # The prompt, then each sampled token once it has been read back from the device.
     tokens: list[int]
     max_tokens: int
+    min_tokens: int = 0
+    priority: int = 0
+    reads_cache: bool = True
+    prompt_scoring: PromptScoring | None = None
     sampling: Sampling = field(default_factory=Sampling)
     logit_bias: dict[int, float] = field(default_factory=dict)
     seed: int = 0
@@ -66,6 +77,8 @@ class Sequence:
     cached: int = 0
     # While it waits: how long a start it shares with each running prompt.
     shared_with: "dict[Sequence, int]" = field(default_factory=dict)
+    # Of the prompt's tokens, from the first that it asked for.
+    prompt_scores: list[Score] = field(default_factory=list)
     # Where prefill pauses for a snapshot.
     marks: set[int] = field(default_factory=set)
     # Set by whoever wants no more tokens. The engine lets go of the sequence at its next step.
@@ -91,6 +104,24 @@ class Sequence:
         """The tokens as the prefix cache knows them."""
         own = self._prompt_keys
         return own + self.tokens[self.prompt_length :] if own else self.tokens
+
+    @property
+    def precedence(self) -> tuple[int, float]:
+        """The least goes first."""
+        return -self.priority, self.arrived_at
+
+    @property
+    def next_to_score(self) -> int | None:
+        scoring = self.prompt_scoring
+        position = scoring and max(scoring.start, 1) + len(self.prompt_scores)
+        return position if position and position < self.prompt_length else None
+
+    @property
+    def reusable(self) -> int:
+        """How many of its tokens may come from a cache. The last is always decoded."""
+        if not self.reads_cache and not self.admitted_at:
+            return 0
+        return (self.next_to_score or len(self.tokens)) - 1
 
     def uncuttable_at(self, position: int) -> Placement | None:
         inside = (each for each in self.media if each.whole and each.start < position < each.end)

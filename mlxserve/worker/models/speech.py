@@ -32,6 +32,9 @@ class SpeechModel:
     """It is made without weights, so that a request can be checked before they are loaded."""
 
     takes_token_ids = False
+    # Of a family whose segments come with their tokens.
+    context_length: int | None = None
+    end_token: int | None = None
 
     def __init__(self, checkpoint: Checkpoint, trusted: bool) -> None:
         self._checkpoint = checkpoint
@@ -51,6 +54,9 @@ class SpeechModel:
         self._dtype = next(a.dtype for _, a in arrays if mx.issubdtype(a.dtype, mx.floating))
         self.dtype = str(self._dtype).removeprefix("mlx.core.")
         self._detector = Detector()
+
+    def text_of(self, tokens: list[int]) -> str:
+        raise NotImplementedError
 
     def decoder(self, options: Listening) -> Decoder:
         return WindowedDecoder(self, self._detector, options)

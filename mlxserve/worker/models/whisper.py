@@ -48,6 +48,7 @@ class Whisper(SpeechModel):
             )
         self._vocabulary = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
         self._grammar = Grammar(self._tokenizer("en", False), self._dims.n_vocab)
+        self.context_length, self.end_token = self._dims.n_text_ctx, self._grammar.end
 
     def _build(self, folder: Path, float32: bool) -> Any:
         """The library's loader always casts to float16, which is ten times slower on a CPU."""
@@ -78,7 +79,7 @@ class Whisper(SpeechModel):
         cut_off = len(whole.tokens) == self._dims.n_text_ctx // 2
         spans = split_segments(whole.tokens, tokenizer, len(samples) / RATE, cut_off)
         segments = [
-            replace(whole, start=start, end=end, tokens=tokens, text=self._text(tokens))
+            replace(whole, start=start, end=end, tokens=tokens, text=self.text_of(tokens))
             for start, end, tokens in spans
         ]
         if options.words and segments:
@@ -93,7 +94,7 @@ class Whisper(SpeechModel):
             self._vocabulary, self._multilingual, count, language, task
         )
 
-    def _text(self, tokens: list[int]) -> str:
+    def text_of(self, tokens: list[int]) -> str:
         words = [each for each in tokens if each < self._grammar.end]
         return str(self._vocabulary.decode(words, clean_up_tokenization_spaces=False))
 
@@ -150,7 +151,7 @@ class Whisper(SpeechModel):
                 break
             tokens.append(token)
             yield
-        ratio = compression_ratio(self._text(tokens))
+        ratio = compression_ratio(self.text_of(tokens))
         return Segment(
             0, 0, "", [], tokens, temperature, total / (len(tokens) + 1), ratio, no_speech
         )

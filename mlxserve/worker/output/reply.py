@@ -16,12 +16,13 @@ from mlxserve.core.events import (
     FinishReason,
     Logprob,
     Output,
+    PromptScored,
     Started,
 )
 from mlxserve.core.parts import Clip
 from mlxserve.core.request import Request, Sampling
 from mlxserve.worker.engine.flight import Sampled
-from mlxserve.worker.engine.sequence import Sequence
+from mlxserve.worker.engine.sequence import Score, Sequence
 from mlxserve.worker.grammar.guide import Guides
 from mlxserve.worker.output.parser import Parser
 from mlxserve.worker.output.text import Characters, Stops
@@ -38,8 +39,7 @@ class _Choice:
     parser: Parser
     stops: Stops
     end_tokens: frozenset[int]
-    # With `ignore_eos` an end token adds no text, and the reply goes on.
-    may_end: bool
+    min_tokens: int
     # A sequence can have more: drafts may have stood beyond a stop string.
     taken: int = 0
 
@@ -56,7 +56,7 @@ class _Choice:
         return events + self._release("", final=True) if last else events
 
     def _release(self, text: str, final: bool) -> list[Output]:
-        safe = self.stops.feed(text, final)
+        safe = self.stops.feed(text, final) if self.taken >= self.min_tokens else text
         return [Delta(self.index, safe)] if safe else []
 
 
@@ -74,6 +74,7 @@ class Reply:
         self._choices: dict[Sequence, _Choice] = {}
         self._reasoning_tokens = 0
         prompter.check_tokens(list(request.logit_bias), "logit_bias")
+        prompter.check_tokens(request.stop_tokens, "stop_token_ids")
         sampling = msgspec.structs.replace(defaults, **request.sampling)
         constraint = request.constraint
         for prompt in prompts:
@@ -84,18 +85,24 @@ class Reply:
             markup = replace(prompt.markup, answer_is_bound=bool(constraint))
             has_grammar = bool(guide and guide.has_grammar)
             drop_space = prompt.opens_text and tokenizer.adds_leading_space and not constraint
+            # With `ignore_eos` an end token adds no text, and the reply goes on.
+            endings = prompt.end_tokens if has_grammar or not request.ignore_eos else frozenset()
             for number in range(request.n):
                 sequence = Sequence(
                     tokens=list(prompt.tokens),
                     boundaries=prompt.boundaries,
                     media=[copy.copy(each) for each in prompt.media],
                     max_tokens=min(request.max_tokens or room, room),
+                    min_tokens=request.min_tokens,
+                    priority=request.priority,
+                    reads_cache=request.reads_cache,
+                    prompt_scoring=None if self._choices else request.prompt_scoring,
                     sampling=sampling,
                     logit_bias=request.logit_bias,
                     seed=_choice_seed(request.seed, number),
                     logprobs=request.logprobs,
                     guide=guide and guide.copy(),
-                    end_tokens=prompt.end_tokens,
+                    end_tokens=endings.union(request.stop_tokens),
                     salt=request.cache_salt,
                 )
                 index = len(self._choices)
@@ -103,9 +110,9 @@ class Reply:
                     index=index,
                     characters=Characters(drop_space),
                     parser=Parser(markup, index, has_grammar),
-                    stops=Stops(request.stop),
+                    stops=Stops(request.stop, request.keeps_stop),
                     end_tokens=prompt.end_tokens,
-                    may_end=has_grammar or not request.ignore_eos,
+                    min_tokens=request.min_tokens,
                 )
         self.sequences = list(self._choices)
         self._open = len(self.sequences)
@@ -131,13 +138,17 @@ class Reply:
         if sequence.finished:
             return []
         choice.taken += 1
-        is_end = sampled.token in choice.end_tokens
-        ended = is_end and choice.may_end
+        request, token = self._request, sampled.token
+        ended = token in sequence.end_tokens
         cut = not ended and choice.taken >= sequence.max_tokens
-        piece = b"" if is_end else self._tokenizer.piece(sampled.token)
+        withheld = token in request.stop_tokens and not request.keeps_stop
+        piece = b"" if withheld or token in choice.end_tokens else self._tokenizer.piece(token)
         self._reasoning_tokens += choice.parser.thinking
         events: list[Event] = [*choice.read(piece, ended or cut, cut)]
-        if logprobs := [] if ended else self._logprobs(sampled):
+        if sequence.prompt_scoring and choice.taken == 1:
+            events.insert(0, self._prompt_scored(sequence))
+        if not withheld and (request.lists_tokens or (sampled.score and not ended)):
+            logprobs = [self._logprob(token, sampled.score)]
             said = events.pop() if events and isinstance(events[-1], Delta) else None
             events.append(
                 Delta(choice.index, said.text if isinstance(said, Delta) else "", logprobs)
@@ -148,20 +159,25 @@ class Reply:
             sequence.finished = True
             self._open -= 1
             reason: FinishReason = "tool_calls" if choice.parser.calls else "stop"
-            events.append(Finished(choice.index, reason if whole else "length", choice.stops.found))
+            cause = choice.stops.found, token if ended else None
+            events.append(Finished(choice.index, reason if whole else "length", *cause))
             if self.complete:
                 events.append(self._done())
         return events
 
-    def _logprobs(self, sampled: Sampled) -> list[Logprob]:
-        def entry(token: int, value: float, alternatives: list[Logprob]) -> Logprob:
-            value = value if value > _LOWEST_LOGPROB else _LOWEST_LOGPROB
-            return Logprob(token, self._tokenizer.piece(token), value, alternatives)
+    def _logprob(self, token: int, score: Score | None) -> Logprob:
+        piece = self._tokenizer.piece(token)
+        if score is None:
+            return Logprob(token, piece)
+        ranked = enumerate(score.alternatives, start=1)
+        others = [self._logprob(other, Score(value, rank, [])) for rank, (other, value) in ranked]
+        value = score.logprob if score.logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
+        return Logprob(token, piece, value, others, score.rank)
 
-        if sampled.logprob is None:
-            return []
-        alternatives = [entry(token, value, []) for token, value in sampled.alternatives]
-        return [entry(sampled.token, sampled.logprob, alternatives)]
+    def _prompt_scored(self, sequence: Sequence) -> PromptScored:
+        unscored = [None] * (sequence.prompt_length - len(sequence.prompt_scores))
+        scores = [*unscored, *sequence.prompt_scores]
+        return PromptScored(list(map(self._logprob, sequence.tokens, scores)))
 
     def _done(self) -> Done:
         firsts = self.sequences[:: self._request.n]

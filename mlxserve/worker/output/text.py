@@ -19,7 +19,8 @@ class Characters:
 class Stops:
     """Holds back whatever might yet become a stop string."""
 
-    def __init__(self, stops: list[str]) -> None:
+    def __init__(self, stops: list[str], keeps_stop: bool = False) -> None:
+        self._keeps_stop = keeps_stop
         self._stops = stops
         self._held = ""
         self.found: str | None = None
@@ -31,7 +32,7 @@ class Stops:
         if matches:
             end, start = min(matches)
             self.found = text[start:end]
-            return text[:start]
+            return text[: end if self._keeps_stop else start]
         safe = len(text) if final else self._first_possible_stop(text)
         self._held = text[safe:]
         return text[:safe]

@@ -21,7 +21,7 @@ from mlxserve.worker.prompt.chat import ChatTemplate
 from mlxserve.worker.prompt.clips import spell_out
 from mlxserve.worker.prompt.escape import MARK, Escaper
 from mlxserve.worker.prompt.infill import infill_tokens
-from mlxserve.worker.prompt.placing import place
+from mlxserve.worker.prompt.placing import Placer
 from mlxserve.worker.prompt.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -88,6 +88,13 @@ class Prompter:
                 log.debug("the processor failed", exc_info=True)
                 self.lacks[kind] = f"its processor does not work here ({describe(error, 200)})"
 
+    @property
+    def markers(self) -> dict[str, str]:
+        """What stands for each kind of media in a prompt that a caller has templated."""
+        own = self.processor.markers if self.processor else {}
+        video = own.get("video") or self.habits.item_markers.get("video") or own.get("image")
+        return own | {"video": video} if video and "image" in own else own
+
     def render(self, prompt: ChatPrompt) -> tuple[str, list[Media]]:
         if self.processor is None:
             return self._template.render(self._escaper.prompt(prompt), {})
@@ -110,7 +117,8 @@ class Prompter:
                 text, shown = self.render(prompt)
                 self.check_size(text, "messages")
                 if shown and self.processor:
-                    tokens, media = place(text, shown, pixels, self.processor, self.tokenizer)
+                    placer = Placer(self.processor, self.tokenizer, pixels)
+                    tokens, media = placer.in_text(text, shown)
                 else:
                     tokens = self.tokenizer.encode_apart(text.split(MARK))
                 markup = self._markup(prompt, text)
@@ -124,6 +132,10 @@ class Prompter:
                 tokens = self._encode_raw(text)
             case TokenPrompt():
                 tokens = prompt.tokens
+        if not isinstance(prompt, ChatPrompt) and prompt.media is not None and self.processor:
+            self._check(tokens, "prompt", [])
+            placer = Placer(self.processor, self.tokenizer, pixels)
+            tokens, media = placer.in_tokens(tokens, prompt.media, self.markers)
         self._check(tokens, "messages" if isinstance(prompt, ChatPrompt) else "prompt", media)
         opens_text = isinstance(prompt, ChatPrompt) and not prompt.continues
         boundaries = self._boundaries(tokens)

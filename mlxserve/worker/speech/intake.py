@@ -31,10 +31,11 @@ class SpeechIntake:
     def describe(self) -> wire.Opened:
         return wire.Opened(
             weight_bytes=self._weight_bytes,
-            context_length=None,
+            context_length=self._model.context_length,
             chat_template=None,
             sampling=Sampling(temperature=0),
             takes_token_ids=self._model.takes_token_ids,
+            end_token=self._model.end_token,
         )
 
     def load(self) -> SpeechModel:
@@ -45,6 +46,8 @@ class SpeechIntake:
         if isinstance(command, wire.Check):
             self.normalised(command.options)
             return wire.Accepted()
+        if isinstance(command, wire.Detokenize):
+            return wire.Text(self._model.text_of(command.tokens))
         return None
 
     def normalised(self, options: Listening) -> Listening:

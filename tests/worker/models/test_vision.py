@@ -84,7 +84,9 @@ class VisionRig(Rig):
         clips = [part.for_mlx_vlm for part in parts if isinstance(part, Film)]
         prompt, expected = vision.logprobs(self.folder, text, reply(sequence), images, clips)
         assert sequence.tokens[: sequence.prompt_length] == prompt
-        scored = [[(s.token, s.logprob), *s.alternatives] for s in self.sampled[sequence]]
+        scored = [
+            [(s.token, s.score.logprob), *s.score.alternatives] for s in self.sampled[sequence]
+        ]
         return reference.difference(expected, scored)
 
 

@@ -1,0 +1,185 @@
+"""The gRPC server: the table of methods, and what is done around each call."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, NoReturn
+
+import grpc
+from google.protobuf.descriptor import ServiceDescriptor
+from google.protobuf.message import DecodeError
+from google.protobuf.message_factory import GetMessageClass
+from grpc_health.v1 import health_pb2
+from grpc_reflection.v1alpha import reflection, reflection_pb2
+
+from mlxserve.api.key import Key
+from mlxserve.api.openengine import openengine_pb2 as pb
+from mlxserve.api.openengine.discovery import Discovery
+from mlxserve.api.openengine.inference import Context, Inference
+from mlxserve.api.openengine.status import no_adapters, status_of
+from mlxserve.api.options import unsupported
+from mlxserve.api.traffic import Line, Traffic
+from mlxserve.core.errors import Fault, ServeError, describe
+from mlxserve.router.router import Router
+
+log = logging.getLogger(__name__)
+
+Method = Callable[[Any, Context], Awaitable[Any]]
+
+_MESSAGE_BYTES = 64 * 2**20
+_OPTIONS = [
+    ("grpc.max_receive_message_length", _MESSAGE_BYTES),
+    ("grpc.max_send_message_length", _MESSAGE_BYTES),
+    # Or else two servers would share a port without a word.
+    ("grpc.so_reuseport", 0),
+    # Finds a client whose machine has gone, and lets a fleet's router look for ours.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_permit_without_calls", 1),
+    ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
+]
+# A status travels in a header, and clients refuse large ones.
+_LONGEST_DETAILS = 600
+_WATCH_SECONDS = 0.5
+_GRACE_SECONDS = 2.0
+
+
+@contextlib.asynccontextmanager
+async def serving(router: Router, traffic: Traffic, host: str, port: int) -> AsyncIterator[str]:
+    """Gives its address."""
+    server = grpc.aio.server(options=_OPTIONS)
+    server.add_generic_rpc_handlers(_Services(router, traffic).handlers())
+    host = f"[{host}]" if ":" in host else host
+    try:
+        port = server.add_insecure_port(f"{host}:{port}")
+    except RuntimeError:
+        raise ServeError(f"cannot listen on --grpc-port {port}: is it in use?") from None
+    await server.start()
+    try:
+        yield f"{host}:{port}"
+    finally:
+        await server.stop(_GRACE_SECONDS)
+
+
+class _Services:
+    def __init__(self, router: Router, traffic: Traffic) -> None:
+        self._router = router
+        self._key = Key(router.settings.api_key)
+        inference, self._discovery = Inference(router, traffic), Discovery(router, traffic)
+        self._services: list[Any] = [
+            *pb.DESCRIPTOR.services_by_name.values(),
+            *health_pb2.DESCRIPTOR.services_by_name.values(),
+            *reflection_pb2.DESCRIPTOR.services_by_name.values(),
+        ]
+        self._reflection: Any = reflection.aio.ReflectionServicer(
+            [each.full_name for each in self._services]
+        )
+        self._methods: dict[str, Method] = {
+            "Generate": inference.generate,
+            "Abort": inference.abort,
+            "GetServerInfo": self._discovery.server_info,
+            "GetModelInfo": self._discovery.model_info,
+            "GetLoad": self._discovery.load,
+            "Health": self._discovery.health,
+            "LoadLora": _no_adapters,
+            "UnloadLora": _no_adapters,
+            "ListLoras": _no_adapters,
+            "GetKvEventSources": _no_event_sources,
+            "SubscribeKvEvents": _no_events,
+            "Check": self._check,
+            "Watch": self._watch,
+            "ServerReflectionInfo": self._reflect,
+        }
+
+    def handlers(self) -> list[grpc.GenericRpcHandler]:
+        return [self._handler(service) for service in self._services]
+
+    def _handler(self, service: ServiceDescriptor) -> grpc.GenericRpcHandler:
+        handlers: dict[str, Any] = {}
+        for each in (each for each in service.methods if each.name in self._methods):
+            method, request = self._methods[each.name], GetMessageClass(each.input_type)
+            kinds = (
+                "stream" if one else "unary"
+                for one in (each.client_streaming, each.server_streaming)
+            )
+            make = getattr(grpc, f"{'_'.join(kinds)}_rpc_method_handler")
+            path = f"/{service.full_name}/{each.name}"
+            handlers[each.name] = make(
+                self._guarded(method, path, is_open=service.name == "Health"),
+                _parser(request),
+                GetMessageClass(each.output_type).SerializeToString,
+            )
+        return grpc.method_handlers_generic_handler(service.full_name, handlers)
+
+    def _guarded(self, method: Method, path: str, is_open: bool) -> Method:
+        async def call(body: Any, context: Context) -> Any:
+            line, status = Line(self._router.metrics), grpc.StatusCode.CANCELLED
+            try:
+                if not is_open:
+                    self._key.check(dict(context.invocation_metadata() or ()))  # type: ignore[arg-type]
+                if isinstance(body, DecodeError):
+                    raise ServeError(f"the message cannot be read ({body})")
+                response = await method(body, context)
+                status = grpc.StatusCode.OK
+                return response
+            except Exception as error:
+                if context.done() or isinstance(error, grpc.aio.InternalError):
+                    return None  # The client has gone.
+                if not isinstance(error, ServeError):
+                    log.exception("%s failed", path)
+                    error = ServeError(describe(error), Fault.INTERNAL)
+                status = status_of(error)
+                await context.abort(status, error.message[:_LONGEST_DETAILS])
+            finally:
+                routine = status is grpc.StatusCode.OK and not path.endswith(("Generate", "Abort"))
+                line.write(status.name, "gRPC", path, path, routine)
+
+        return call
+
+    def _state(self, service: str) -> health_pb2.HealthCheckResponse:
+        known = health_pb2.HealthCheckResponse
+        if service not in ("", "inference", "liveness", *(s.full_name for s in self._services)):
+            return known(status=known.SERVICE_UNKNOWN)
+        serving = service == "liveness" or self._discovery.serving
+        return known(status=known.SERVING if serving else known.NOT_SERVING)
+
+    async def _check(self, body: Any, context: Context) -> health_pb2.HealthCheckResponse:
+        state = self._state(body.service)
+        if state.status == state.SERVICE_UNKNOWN:
+            raise ServeError("the services are `inference` and `liveness`", Fault.NOT_FOUND)
+        return state
+
+    async def _watch(self, body: Any, context: Context) -> None:
+        last = None
+        while True:
+            if (state := self._state(body.service)) != last:
+                await context.write(last := state)
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    async def _reflect(self, bodies: Any, context: Context) -> None:
+        async for response in self._reflection.ServerReflectionInfo(bodies, context):
+            await context.write(response)
+
+
+def _parser(message: Any) -> Callable[[bytes], Any]:
+    """An error that is raised here would reach the client as UNKNOWN."""
+
+    def parse(content: bytes) -> Any:
+        try:
+            return message.FromString(content)
+        except DecodeError as error:
+            return error
+
+    return parse
+
+
+async def _no_adapters(body: Any, context: Context) -> NoReturn:
+    raise no_adapters()
+
+
+async def _no_event_sources(body: Any, context: Context) -> pb.GetKvEventSourcesResponse:
+    return pb.GetKvEventSourcesResponse()
+
+
+async def _no_events(body: Any, context: Context) -> NoReturn:
+    raise unsupported("SubscribeKvEvents", ": this engine publishes no KV events")
