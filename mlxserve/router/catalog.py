@@ -4,10 +4,10 @@ import contextlib
 import difflib
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mlxserve.core.capabilities import Lacks, Task, lacks, task_of
+from mlxserve.core.capabilities import Lacks, Task, lacks, speech_family, task_of
 from mlxserve.core.checkpoint import (
     WEIGHT_PATTERNS,
     find_weights,
@@ -19,7 +19,10 @@ from mlxserve.core.checkpoint import (
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.footprint import cache_numbers
 
-_HUB_PREFIX = "models--"
+HUB_PREFIX = "models--"
+# A folder in a hub repository, with a file for each revision that a pull has completed.
+RECEIPTS = ".mlxserve-pulled"
+VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "tekken.json", "vocab.*")
 
 
 @dataclass
@@ -69,10 +72,28 @@ class Entry:
 
 
 @dataclass(frozen=True)
+class Place:
+    """Where a name was found. No link in these paths is resolved."""
+
+    name: str
+    root: Path
+    # In a hub cache, the whole repository.
+    folder: Path
+    # None if it holds nothing that can be served, such as GGUF or a part of a download.
+    checkpoint: Path | None
+
+    @property
+    def in_hub(self) -> bool:
+        return self.folder.name.startswith(HUB_PREFIX)
+
+
+@dataclass(frozen=True)
 class Catalog:
     entries: list[Entry]
     # Why a folder gave no models.
     warnings: list[str] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
+    unreadable: dict[Path, OSError] = field(default_factory=dict)
 
     def find(self, name: str) -> Entry | None:
         exact = (entry for entry in self.entries if name in entry.names)
@@ -128,44 +149,60 @@ def default_folders() -> list[Path]:
 def scan(roots: Iterable[str | Path]) -> Catalog:
     # By inode, since links and a file system that ignores case give one folder many paths.
     entries: dict[tuple[int, int], Entry] = {}
-    taken: set[str] = set()
-    warnings: list[str] = []
-    for root in (Path(each).expanduser().absolute() for each in roots):
-        for name, folder in _models_in(root, warnings):
+    places: dict[str, Place] = {}
+    passed_over: list[Place] = []
+    unreadable: dict[Path, OSError] = {}
+    for root in dict.fromkeys(Path(each).expanduser().absolute() for each in roots):
+        for place in _places_in(root, root, unreadable):
+            name, folder = place.name, place.checkpoint
+            if folder is None:
+                passed_over.append(place)
+                continue
             try:
                 status = folder.stat()
                 entry = entries.get((status.st_dev, status.st_ino))
                 if entry is None:
-                    while name in taken:
+                    while name in places:
                         name = f"{root.name}/{name}"
                     entries[status.st_dev, status.st_ino] = Entry.at(name, folder)
-                elif name not in taken:
+                elif name not in places:
                     entry.aliases.append(name)
-                taken.add(name)
+                places.setdefault(name, replace(place, name=name))
             except OSError:
                 continue  # It was removed during the scan.
-    return Catalog(sorted(entries.values(), key=lambda entry: entry.id.casefold()), warnings)
+    return Catalog(
+        sorted(entries.values(), key=lambda entry: entry.id.casefold()),
+        [unreadable_because(folder, error) for folder, error in unreadable.items()],
+        [*places.values(), *passed_over],
+        unreadable,
+    )
 
 
-def _models_in(
-    folder: Path, warnings: list[str], parents: tuple[str, ...] = ()
-) -> Iterator[tuple[str, Path]]:
+def unreadable_because(folder: Path, error: OSError) -> str:
+    if isinstance(error, FileNotFoundError):
+        return f"the folder {folder} does not exist"
+    return f"the folder {folder} cannot be read ({error.strerror})"
+
+
+def _places_in(root: Path, folder: Path, unreadable: dict[Path, OSError]) -> Iterator[Place]:
+    parents = folder.relative_to(root).parts
     try:
-        if folder.name.startswith(_HUB_PREFIX):
-            if snapshot := _current_snapshot(folder):
-                yield folder.name.removeprefix(_HUB_PREFIX).replace("--", "/"), snapshot
-            return
         children = sorted(child for child in folder.iterdir() if not child.name.startswith("."))
-        if _is_model(children):
-            yield "/".join(parents) or folder.resolve().name, folder
-        elif len(parents) < 2:
-            # Real folders first, so that a link to a model becomes its alias and not its id.
-            for child in sorted(filter(Path.is_dir, children), key=Path.is_symlink):
-                yield from _models_in(child, warnings, (*parents, child.name))
-    except FileNotFoundError:
-        warnings.append(f"the folder {folder} does not exist")
+        name = "/".join(parents) or folder.resolve().name
+        if folder.name.startswith(HUB_PREFIX):
+            name = folder.name.removeprefix(HUB_PREFIX).replace("--", "/")
+            yield Place(name, root, folder, _current_snapshot(folder))
+        elif _is_model(children):
+            yield Place(name, root, folder, folder)
+        else:
+            if any(child.suffix == ".gguf" for child in children):
+                yield Place(name, root, folder, None)
+            if len(parents) < 2:
+                # Real folders first, so that a link to a model becomes its alias and not its id.
+                for child in sorted(filter(Path.is_dir, children), key=Path.is_symlink):
+                    yield from _places_in(root, child, unreadable)
     except OSError as error:
-        warnings.append(f"the folder {folder} cannot be read ({error.strerror})")
+        unreadable[folder] = error
 
 
 def _is_model(children: list[Path]) -> bool:
@@ -175,17 +212,38 @@ def _is_model(children: list[Path]) -> bool:
     # A stray config.json must not hide the models beside it, and GGUF cannot be served.
     return any(child.name == "config.json" for child in children) and not any(
         child.suffix == ".gguf"
-        or child.name.startswith(_HUB_PREFIX)
+        or child.name == "adapter_config.json"
+        or child.name.startswith(HUB_PREFIX)
         or (child.is_dir() and any(child.glob("**/model*.safetensors")))
         for child in children
     )
 
 
 def _current_snapshot(repository: Path) -> Path | None:
-    """The one that `refs/main` names, or else the newest, if it has weights."""
-    snapshots = [each for each in repository.glob("snapshots/*") if find_weights(each)]
+    """Of the whole ones, that which `refs/main` names, or else the newest."""
+    snapshots = filter(_is_whole, repository.glob("snapshots/*"))
     main = repository / "refs" / "main"
     revision = main.read_text(errors="replace").strip() if main.is_file() else None
     return max(
         snapshots, key=lambda each: (each.name == revision, each.stat().st_mtime), default=None
     )
+
+
+def receipt(snapshot: Path) -> Path:
+    return snapshot.parent.parent / RECEIPTS / snapshot.name
+
+
+def _is_whole(snapshot: Path) -> bool:
+    """Other programs download into the same cache, and leave no receipt: judge by the files."""
+    if receipt(snapshot).exists():
+        return bool(find_weights(snapshot))
+    try:
+        weight_files(snapshot)
+        config = read_json(snapshot / "config.json")
+    except ServeError:
+        return False
+    # Parakeet's vocabulary is in its config, and MLX's conversions of Whisper often have none.
+    if speech_family(config) == "parakeet" or "n_audio_state" in config:
+        return True
+    described = any((snapshot / name).exists() for name in ("tokenizer_config.json", "tekken.json"))
+    return described and any(any(snapshot.glob(pattern)) for pattern in VOCABULARIES)

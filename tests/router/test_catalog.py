@@ -1,8 +1,10 @@
+import json
 import os
 
 import pytest
 
-from mlxserve.router.catalog import scan
+from mlxserve.router.catalog import default_folders, receipt, scan
+from tests.support.hub import MODEL, cached, write
 
 
 def model(folder):
@@ -12,14 +14,8 @@ def model(folder):
     return folder
 
 
-def snapshot(cache, revision):
-    """As the hub lays one out: each file is a link into `blobs`."""
-    repository = cache / "models--org--name"
-    folder = repository / "snapshots" / revision
-    folder.mkdir(parents=True)
-    for file in model(repository / "blobs" / revision).iterdir():
-        (folder / file.name).symlink_to(file)
-    return folder
+def snapshot(cache, revision, files=MODEL):
+    return cached(cache, "org/name", files, revision)
 
 
 def ids(*roots):
@@ -78,3 +74,52 @@ def test_an_unusable_folder_is_a_message(tmp_path, name, cause):
     catalog = scan([tmp_path / name])
     assert catalog.entries == []
     assert cause in catalog.not_found("any").message
+
+
+WHISPER = {"config.json": b'{"model_type": "whisper"}'}
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"config.json": None},
+        {"tokenizer.json": None},
+        {"tokenizer_config.json": None},
+        {"model.safetensors": None, "model-00001-of-00002.safetensors": b"1"},
+        WHISPER | {"tokenizer.json": None},
+        {"model.safetensors": None, "adapter_config.json": b"{}", "adapters.safetensors": b"1"},
+    ],
+)
+def test_part_of_a_download_is_no_model_and_does_not_displace_one(tmp_path, changes):
+    part = snapshot(tmp_path, "new", {k: v for k, v in (MODEL | changes).items() if v})
+    write(part.parent.parent, {"refs/main": b"new"})
+    assert ids(tmp_path) == []
+    old = snapshot(tmp_path, "old")
+    assert [entry.path for entry in scan([tmp_path]).entries] == [old.resolve()]
+
+
+def test_a_repository_that_has_no_tokenizer_is_a_model_once_it_is_pulled(tmp_path):
+    pulled = snapshot(tmp_path, "abc", WHISPER | {"model.safetensors": b"1"})
+    write(receipt(pulled).parent, {"abc": b""})
+    assert ids(tmp_path) == ["org/name"]
+
+
+def test_an_adapter_is_not_a_model(tmp_path):
+    write(tmp_path / "tuned", {"config.json": b"{}", "adapter_config.json": b"{}"})
+    assert ids(tmp_path) == []
+
+
+def test_lm_studios_folder_is_a_default_wherever_it_has_been_moved(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    assert default_folders() == [tmp_path / "hub"]
+    moved = json.dumps({"downloadsFolder": str(tmp_path / "disk")}).encode()
+    for folder, files in [
+        (".cache/lm-studio/models", {}),
+        (".lmstudio/models", {".lmstudio/settings.json": b"not JSON"}),
+        ("moved/models", {".lmstudio-home-pointer": f"{tmp_path}/moved\n".encode()}),
+        ("disk", {"moved/settings.json": moved}),
+    ]:
+        (tmp_path / folder).mkdir(parents=True)
+        write(tmp_path, files)
+        assert default_folders() == [tmp_path / "hub", tmp_path / folder]

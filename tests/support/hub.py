@@ -1,0 +1,181 @@
+"""A Hugging Face hub of the tests' own, on loopback, and a user whose home is a scratch folder."""
+
+import contextlib
+import hashlib
+import http.server
+import json
+import re
+import subprocess
+import threading
+from urllib.parse import unquote, urlsplit
+
+import pexpect
+
+from tests.support.server import COMMAND, environment, mlxserve
+
+_HEADER = json.dumps({"w": {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}}).encode()
+WEIGHTS = len(_HEADER).to_bytes(8, "little") + _HEADER + b"1234"
+# Enough to be listed, though not to be loaded.
+MODEL = {
+    "config.json": b'{"model_type": "llama", "max_position_embeddings": 77}',
+    "model.safetensors": WEIGHTS,
+    "tokenizer.json": b'{"model": {}}',
+    "tokenizer_config.json": b"{}",
+}
+
+
+def write(folder, files=MODEL):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+    return folder
+
+
+def cached(cache, name, files=MODEL, revision="abc"):
+    """A snapshot as another program leaves one: each file is a link into `blobs`."""
+    repository = cache / f"models--{name.replace('/', '--')}"
+    snapshot = repository / "snapshots" / revision
+    snapshot.mkdir(parents=True)
+    for file, content in files.items():
+        write(repository / "blobs", {etag(file, content): content})
+        (snapshot / file).symlink_to(f"../../blobs/{etag(file, content)}")
+    return snapshot
+
+
+def etag(name, content):
+    return (hashlib.sha256 if name.endswith(".safetensors") else hashlib.sha1)(content).hexdigest()
+
+
+def assert_fails(result, *causes):
+    assert result.returncode != 0
+    assert result.stdout == ""
+    (line,) = result.stderr.splitlines()
+    for cause in causes:
+        assert cause in line
+
+
+class User:
+    """Runs commands that can see no real model, token or settings, and reach no real hub."""
+
+    def __init__(self, home, **variables):
+        self.home = home
+        self.cache = home / "hf" / "hub"
+        self.variables = {
+            "HOME": home,
+            "HF_HOME": home / "hf",
+            "HF_HUB_CACHE": self.cache,
+            "HF_TOKEN": "",
+            "HF_HUB_OFFLINE": int("HF_ENDPOINT" not in variables),
+            "HF_HUB_DISABLE_TELEMETRY": 1,
+            "NO_PROXY": "127.0.0.1",
+            "no_proxy": "127.0.0.1",
+        } | variables
+
+    def __call__(self, *arguments, **variables):
+        return mlxserve(*arguments, **self.variables | variables)
+
+    @contextlib.contextmanager
+    def starting(self, *arguments):
+        words, env = [COMMAND, *map(str, arguments)], environment(**self.variables)
+        pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        with subprocess.Popen(words, env=env, text=True, **pipes) as process:
+            try:
+                yield process
+            finally:
+                process.kill()
+
+    @contextlib.contextmanager
+    def terminal(self, *arguments, **variables):
+        """The command in a pseudo-terminal."""
+        # Nothing here would answer a question about the cursor's place.
+        screen = {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": 1}
+        with pexpect.spawn(
+            COMMAND,
+            list(map(str, arguments)),
+            env=environment(**self.variables | screen | variables),
+            encoding="utf-8",
+            dimensions=(50, 400),
+            timeout=120,
+        ) as child:
+            child.delaybeforesend = None
+            yield child
+
+    def json(self, *arguments, **variables):
+        return json.loads(self(*arguments, "--json", **variables).stdout)
+
+    def listed(self, *arguments):
+        return self("list", "--quiet", *arguments).stdout.splitlines()
+
+
+class Hub:
+    def __init__(self):
+        # Each repository's files, by name.
+        self.repositories = {}
+        self.gated = set()
+        # For a file: the size to claim, the bytes to send in its place, and where to fall silent.
+        self.sizes, self.damaged, self.stalls = {}, {}, {}
+        # Each download's file and first byte.
+        self.sent = []
+        self.released = threading.Event()
+        self._server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
+        self._server.hub = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=[0.01]).start()
+        return self
+
+    def __exit__(self, *details):
+        self.released.set()
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        with contextlib.suppress(ConnectionError):
+            self._answer(self.server.hub, unquote(urlsplit(self.path).path))
+
+    do_HEAD = do_GET
+
+    def _answer(self, hub, path):
+        found = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/resolve/\w+/(.+))?", path)
+        wanted, file = found.groups() if found else ("", None)
+        name = next((each for each in hub.repositories if each.lower() == wanted.lower()), None)
+        if name is None:
+            return self._reply(401, {"X-Error-Code": "RepoNotFound"})
+        files = hub.repositories[name]
+        commit = hashlib.sha1(repr([(key, etag(key, files[key])) for key in files]).encode())
+        if file is None:
+            siblings = [{"rfilename": each} for each in files]
+            about = {"id": name, "sha": commit.hexdigest(), "siblings": siblings}
+            return self._reply(200, {}, json.dumps(about).encode())
+        if name in hub.gated and self.headers["Authorization"] != "Bearer granted":
+            return self._reply(401, {"X-Error-Code": "GatedRepo"})
+        headers = {"X-Repo-Commit": commit.hexdigest(), "ETag": f'"{etag(file, files[file])}"'}
+        if self.command == "HEAD":
+            size = hub.sizes.get(file, len(files[file]))
+            return self._reply(200, headers | {"Content-Length": size})
+        return self._send(hub, file, hub.damaged.get(file, files[file]), headers)
+
+    def _send(self, hub, file, content, headers):
+        start = int(re.search(r"\d+", self.headers["Range"] or "0")[0])
+        stall = hub.stalls.pop(file, None)
+        hub.sent.append((file, start))
+        headers["Content-Length"] = len(content) - start
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
+        self._reply(206 if start else 200, headers, content[start:stall])
+        if stall is not None:
+            hub.released.wait()
+            self.wfile.write(content[stall:])
+
+    def _reply(self, status, headers, content=b""):
+        self.send_response(status)
+        for name, value in ({"Content-Length": len(content)} | headers).items():
+            self.send_header(name, str(value))
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *arguments):
+        pass
