@@ -1,11 +1,19 @@
 """`mlxserve cache`."""
 
 import argparse
+import contextlib
 import time
+from pathlib import Path
 
 from mlxserve.core.config import Config
 from mlxserve.core.prompt_folder import PromptFolder
+from mlxserve.core.settings import Settings
 from mlxserve.core.units import format_size
+
+
+def history_file(settings: Settings) -> Path:
+    """What was typed in chats. It holds prompts too, so it goes when they do."""
+    return Path(settings.cache_dir).expanduser() / "chat-history"
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
@@ -13,6 +21,8 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     files = folder.clear() if arguments.action == "clear" else folder.files()
     held = sum(each.size for each in files)
     if arguments.action == "clear":
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            history_file(config.settings()).unlink()
         print(f"Removed {len(files)} file(s), {format_size(held)}, from {folder.path}")
         return
     print(f"folder: {folder.path}")

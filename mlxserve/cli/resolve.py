@@ -1,24 +1,17 @@
 """Turns MODEL into a folder. Only a command line can name a path or cause a download."""
 
-import contextlib
 import dataclasses
-import logging
-import re
-import sys
 from pathlib import Path
 from typing import Any
 
-from mlxserve.core.capabilities import speech_family
-from mlxserve.core.checkpoint import SECOND_COPY, WEIGHT_PATTERNS, read_json, weight_files
+from mlxserve.cli import library, wanted
+from mlxserve.cli.repository import lacks_code
 from mlxserve.core.config import Config
-from mlxserve.core.errors import ServeError, describe
+from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import Settings
 from mlxserve.media.loader import Loader
-from mlxserve.router.catalog import Entry, hub_cache, scan
+from mlxserve.router.catalog import Entry, scan
 from mlxserve.router.router import Router
-
-_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_NEEDED = ["*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", *WEIGHT_PATTERNS]
 
 
 def resolve_model(settings: Settings) -> Entry:
@@ -29,23 +22,47 @@ def resolve_model(settings: Settings) -> Entry:
         )
     path = Path(name).expanduser()
     if path.is_dir():
-        found = scan([path]).entries
-        if len(found) > 1:
-            raise ServeError(f"{name} holds {len(found)} models: name one, or use --models-dir")
-        return found[0] if found else Entry.at(path.resolve().name, path)
+        return _in_folder(name, path)
+    if path.suffix == ".gguf":
+        raise ServeError(library.gguf_refusal(name))
     if path.exists():
         raise ServeError(f"{name} is a file: name the folder of a safetensors checkpoint")
-
-    if entry := scan(settings.models_dir).find(name):
-        return entry
-    entry = scan([hub_cache()]).find(name)
-    if entry and _is_whole(entry.path):
-        return entry
-    if entry or _HUB_ID.fullmatch(name):
-        return _download(entry.id if entry else name, settings.trust_remote_code)
     if name.startswith((".", "/", "~")):
         raise ServeError(f"the folder {name} does not exist")
-    raise scan([*settings.models_dir, hub_cache()]).not_found(name)
+
+    repository = wanted.hub_id(name)
+    catalog = library.known(settings)
+    entry = catalog.find(repository or name)
+    if entry and not (repository and settings.trust_remote_code and lacks_code(entry.path)):
+        return entry
+    places = library.places_named(catalog, repository or name)
+    # An old repository may have no owner in its id.
+    unfinished = [each.name for each in places if library.is_unfinished(each)]
+    if not unfinished and any(map(library.is_gguf, places)):
+        raise ServeError(library.gguf_refusal(name))
+    if repository := next(iter(unfinished), repository):
+        from mlxserve.cli.download import download
+
+        return download(repository, settings)
+    raise ServeError(wanted.not_an_id(name)) if ":" in name else catalog.not_found(name)
+
+
+def _in_folder(name: str, path: Path) -> Entry:
+    catalog = scan([path])
+    if len(catalog.entries) > 1:
+        count = len(catalog.entries)
+        raise ServeError(f"{name} holds {count} models: name one, or use --models-dir")
+    if catalog.entries:
+        return catalog.entries[0]
+    for place in catalog.places:
+        if library.is_gguf(place):
+            raise ServeError(library.gguf_refusal(name))
+        if library.is_unfinished(place):
+            resume = library.command("pull", place.name)
+            raise ServeError(f"{name} holds an unfinished download: resume it with {resume}")
+    if (path / "adapter_config.json").exists():
+        raise ServeError(f"{name} is a LoRA adapter, not a model: name its base model with -m")
+    return Entry.at(path.resolve().name, path)
 
 
 def resolve_transcriber(settings: Settings) -> Entry | None:
@@ -80,48 +97,6 @@ def own_router(config: Config) -> tuple[Router, Entry]:
     settings = dataclasses.replace(config.settings(), allow_private_urls=True)
     entry = resolve_model(settings)
     loader = Loader(settings, allowlist=None)
-    return Router(with_draft_folders(config), loader, entry, resolve_transcriber(settings)), entry
-
-
-def _is_whole(snapshot: Path) -> bool:
-    """An interrupted download leaves some of the files, and is resumed."""
-    try:
-        weight_files(snapshot)
-        if speech_family(read_json(snapshot / "config.json")):
-            return True
-    except ServeError:
-        return False
-    vocabulary = any(snapshot.glob("tokenizer.json")) or any(snapshot.glob("*.model"))
-    return vocabulary and all(
-        (snapshot / each).exists() for each in ("config.json", "tokenizer_config.json")
-    )
-
-
-def _download(repository: str, with_code: bool) -> Entry:
-    from huggingface_hub import snapshot_download
-    from huggingface_hub.utils.tqdm import tqdm
-
-    class Bar(tqdm):
-        """The hub leaves its bars open, and they would be drawn again after the answer."""
-
-        def __init__(self, *args: Any, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
-            bars.callback(self.close)
-
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    patterns = [*_NEEDED, "*.py"] if with_code else _NEEDED
-    try:
-        with contextlib.ExitStack() as bars:
-            folder = snapshot_download(
-                repository,
-                allow_patterns=patterns,
-                ignore_patterns=["*/*", SECOND_COPY],
-                tqdm_class=Bar,
-            )
-    except Exception as error:
-        raise ServeError(
-            f"{repository} is not a local model, and downloading it from Hugging Face failed "
-            f"({describe(error, 200)})"
-        ) from error
-    print(f"Downloaded {repository}", file=sys.stderr)
-    return Entry.at(repository, Path(folder))
+    router = Router(with_draft_folders(config), loader, entry, resolve_transcriber(settings))
+    assert router.only
+    return router, router.only

@@ -9,14 +9,8 @@ import pytest
 
 from mlxserve.bench.process import free_port
 from tests.support import checkpoints
+from tests.support.hub import assert_fails
 from tests.support.server import Server, mlxserve
-
-
-def assert_fails(result, cause):
-    assert result.returncode != 0
-    assert result.stdout == ""
-    (line,) = result.stderr.splitlines()
-    assert cause in line
 
 
 @pytest.mark.parametrize(
@@ -31,16 +25,18 @@ def assert_fails(result, cause):
         ("run -m ./absent -p Hi", "the folder ./absent does not exist"),
         ("run -m {models} -p Hi", "name one"),
         ("run -m {models}/llama/config.json -p Hi", "is a file"),
-        ("run -m org/absent -p Hi", "downloading it from Hugging Face failed"),
+        ("run -m org/absent -p Hi", "cannot download org/absent: HF_HUB_OFFLINE is set"),
+        ("run ./model.gguf Hi", "is GGUF"),
+        ("run llama Hi -p Hello", "unrecognized arguments: Hi"),
         ("run -m llama -p Hi --temp 9", "--temp: Expected"),
         ("run -m llama -p Hi -n 0", "--max-tokens must be at least 1"),
         ("run -m llama -p Hello --context-length 8", "24 tokens > 7"),
         ("bench --streams 1,x", "--streams"),
     ],
 )
-def test_a_mistake(models, arguments, cause):
+def test_a_mistake(user, models, arguments, cause):
     words = [word.format(models=models) for word in arguments.split()]
-    assert_fails(mlxserve(*words, MLXSERVE_MODELS_DIR=models, HF_HUB_OFFLINE=1), cause)
+    assert_fails(user(*words, MLXSERVE_MODELS_DIR=models), cause)
 
 
 def test_a_port_in_use():
@@ -78,3 +74,4 @@ def test_help_imports_no_library():
     assert "--models-dir" in result.stdout
     assert "argparse" in imported
     assert not imported & {"asyncio", "httpx", "mlx", "msgspec", "numpy", "rich", "uvicorn"}
+    assert not imported & {"huggingface_hub", "prompt_toolkit", "shtab"}

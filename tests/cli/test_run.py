@@ -6,7 +6,7 @@ import psutil
 from openai.types.chat import ChatCompletion
 
 from tests.support.checkpoints import RECITAL
-from tests.support.server import COMMAND, HELLO, environment, mlxserve
+from tests.support.server import COMMAND, environment, mlxserve
 
 
 def test_the_answer_goes_to_stdout_and_the_counts_to_stderr(models):
@@ -16,11 +16,14 @@ def test_the_answer_goes_to_stdout_and_the_counts_to_stderr(models):
     assert result.stderr.count("\n") == 1
 
 
-def test_json_is_what_the_server_answers(models, server):
+def test_json_is_what_the_server_answers_and_piped_text_joins_the_prompt(models, server):
     flags = ["--system", "Be brief", "-p", "Hello", "-n", 12, "--temp", 0.7, "--seed", 5, "--json"]
-    result = mlxserve("run", "--models-dir", models, "-m", "Llama", *flags)
+    result = mlxserve("run", "--models-dir", models, "-m", "Llama", *flags, stdin="A file\n")
     printed = ChatCompletion.model_validate(json.loads(result.stdout))
-    messages = [{"role": "system", "content": "Be brief"}, *HELLO]
+    messages = [
+        {"role": "system", "content": "Be brief"},
+        {"role": "user", "content": "A file\n\nHello"},
+    ]
     served = server.chat("llama", messages, max_tokens=12, temperature=0.7, seed=5)
     assert printed.choices == served.choices
     assert (printed.model, printed.usage.total_tokens) == ("llama", served.usage.total_tokens)
@@ -28,7 +31,7 @@ def test_json_is_what_the_server_answers(models, server):
 
 def test_ctrl_c_prints_one_line_and_leaves_no_worker(models):
     command = [COMMAND, "run", "-m", models / "llama", "-p", "Hello", "--temp", "0"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, env=environment(), **pipes) as process:
         process.stdout.read(1)
         (worker,) = psutil.Process(process.pid).children()
@@ -40,7 +43,7 @@ def test_ctrl_c_prints_one_line_and_leaves_no_worker(models):
 
 def test_a_reader_that_has_had_enough_ends_it_quietly(models):
     command = [COMMAND, "run", "-m", models / "llama", "-p", "Hello", "--temp", "0"]
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, env=environment(), **pipes) as process:
         process.stdout.read(1)
         process.stdout.close()

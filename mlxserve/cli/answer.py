@@ -1,0 +1,91 @@
+"""Prints an answer as it comes, for `run` and its chat."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from typing import TextIO
+
+from mlxserve.cli.terminal import harmless
+from mlxserve.core.events import Delta, Done, Event, Finished, Started, Thought
+from mlxserve.core.request import Request
+from mlxserve.router.catalog import Entry
+from mlxserve.router.router import Router
+
+
+class Answer:
+    """What has come so far, which outlasts an interruption."""
+
+    def __init__(self, take: Callable[[Event], object] | None = None) -> None:
+        """With `take`, the events go to it and the text is not printed."""
+        self.text = ""
+        self.reasoning = ""
+        self.cut_off = False
+        self._take = take
+        self._open_line: TextIO | None = None
+
+    async def stream(self, router: Router, entry: Entry, request: Request) -> Done:
+        try:
+            async with contextlib.aclosing(router.generate(entry, request)) as events:
+                async for event in events:
+                    self._handle(event)
+        finally:
+            self._end_line()
+        assert isinstance(event, Done)
+        return event
+
+    def _handle(self, event: Event) -> None:
+        if self._take:
+            self._take(event)
+        match event:
+            case Started(clips=clips):
+                for number, times in enumerate(clips, start=1):
+                    aside(f"clip {number}: {_spacing(times)}")
+            case Thought(_, text):
+                self.reasoning += text
+                # Reasoning goes with the progress, so that a pipe gets only the answer.
+                self._write(text, sys.stderr)
+            case Delta(_, text):
+                self.text += text
+                self._write(text, sys.stdout)
+            case Finished(reason=reason):
+                self.cut_off = reason == "length"
+
+    def _write(self, text: str, stream: TextIO) -> None:
+        if self._take or not text:
+            return
+        if self._open_line is not stream:
+            self._end_line()
+        shown = harmless(text.replace("\r", "")) if stream.isatty() else text
+        print(_dim(shown) if stream is sys.stderr else shown, end="", file=stream, flush=True)
+        self._open_line = None if text.endswith("\n") else stream
+
+    def _end_line(self) -> None:
+        if self._open_line:
+            print(file=self._open_line, flush=True)
+        self._open_line = None
+
+
+def aside(text: str) -> None:
+    print(_dim(harmless(text)), file=sys.stderr, flush=True)
+
+
+def counts(done: Done) -> str:
+    cached = f" ({done.cached_tokens} cached)" if done.cached_tokens else ""
+    return (
+        f"{done.prompt_tokens} prompt tokens{cached} in {done.prompt_seconds:.2f} s, "
+        f"{done.completion_tokens} generated at "
+        f"{done.completion_tokens / done.completion_seconds:.1f} tokens/s"
+    )
+
+
+def _dim(text: str) -> str:
+    plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
+    return f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() and not plain else text
+
+
+def _spacing(times: list[float]) -> str:
+    if len(times) == 1:
+        return f"1 frame, at {times[0]:.1f} s"
+    apart = (times[-1] - times[0]) / (len(times) - 1)
+    return f"{len(times)} frames, {apart:.2f} s apart, from {times[0]:.1f} to {times[-1]:.1f} s"

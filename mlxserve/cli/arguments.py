@@ -1,0 +1,252 @@
+"""The command line. Nothing here imports a library, so --help is quick."""
+
+import argparse
+import functools
+from collections.abc import Iterable
+from typing import Any, NoReturn
+
+from mlxserve import __version__
+from mlxserve.core.config import DEFAULT_FILE
+from mlxserve.core.options import integer
+from mlxserve.core.settings import OPTIONS, Settings, flag_name
+from mlxserve.core.units import format_size
+
+Parser = argparse.ArgumentParser
+
+# For the commands that load a model of their own.
+_LOCAL = [name for name, option in OPTIONS.items() if not option.server_only]
+_ADDRESS = ("host", "port", "api_key")
+
+
+class _Parser(Parser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message} (see `{self.prog} --help`)\n")
+
+
+def parse(words: list[str]) -> argparse.Namespace:
+    parser = build_parser()
+    end = words.index("--") if words[:1] == ["launch"] and "--" in words else len(words)
+    arguments, extra = parser.parse_known_args(words[:end])
+    arguments.passed_on = words[end + 1 :]
+    if arguments.command == "run":
+        # argparse does not look for a second optional word once a flag has followed the first.
+        bare = [word for word in extra if not word.startswith("-") or " " in word]
+        if bare == extra:
+            extra = _take_words(arguments, [*filter(None, [arguments.name, arguments.text]), *bare])
+    if extra:
+        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+    return arguments
+
+
+def _take_words(arguments: argparse.Namespace, words: list[str]) -> list[str]:
+    """`run MODEL PROMPT` is `run -m MODEL -p PROMPT`. Returns the words that are left."""
+    if words and arguments.model is None:
+        arguments.model, *words = words
+    if words and arguments.prompt is None:
+        arguments.prompt, words = " ".join(words), []
+    return words
+
+
+def build_parser() -> Parser:
+    parser = _Parser(prog="mlxserve", description="An inference server for Apple Silicon, on MLX.")
+    parser.add_argument("--version", action="version", version=f"mlxserve {__version__}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    command = functools.partial(_command, commands)
+
+    _add_settings(command("serve", "Serve one model, or folders of them, over HTTP."), OPTIONS)
+    _run(command("run", "Chat with a model, or answer one prompt."))
+    _transcribe(command("transcribe", "Turn recordings, or live sound, into text."))
+
+    launch = command("launch", "Start a coding agent on a local model.")
+    launch.add_argument("agent", choices=("claude", "codex"))
+    launch.epilog = "Whatever follows `--` is passed on to the agent."
+    _add_settings(launch, _LOCAL)
+
+    pull = command("pull", "Download models from Hugging Face, or update them.")
+    pull.add_argument("names", nargs="+", metavar="MODEL", help="an id, or its page's address")
+    _add_settings(pull, ("models_dir", "memory_limit", "trust_remote_code", "log_level"))
+
+    listing = command("list", "List the models on disk.", "ls")
+    listing.set_defaults(command="list")
+    listing.add_argument("filter", nargs="?", metavar="TEXT", help="only names that hold this")
+    form = listing.add_mutually_exclusive_group()
+    form.add_argument("-q", "--quiet", action="store_true", help="print only the names")
+    _add_json(form)
+    _add_settings(listing, ("models_dir",))
+
+    show = command("show", "Describe a model, and the memory that it needs.")
+    show.add_argument("name", metavar="MODEL", help="a name that `list` shows")
+    _add_json(show)
+    _add_settings(show, ("models_dir", "memory_limit"))
+
+    rm = command("rm", "Delete models from the disk.")
+    rm.add_argument("names", nargs="+", metavar="MODEL", help="a name that `list` shows")
+    rm.add_argument("-y", "--yes", action="store_true", help="do not ask first")
+    _add_settings(rm, ("models_dir",))
+
+    ps = command("ps", "List the models that a server has in memory.")
+    _add_json(ps)
+    _add_settings(ps, _ADDRESS)
+
+    stop = command("stop", "Unload models from a server's memory.")
+    stop.add_argument("names", nargs="*", metavar="MODEL", help="a name that `ps` shows")
+    stop.add_argument("--all", action="store_true", help="unload every model")
+    _add_settings(stop, _ADDRESS)
+
+    _service(command("service", "Keep a server running in the background, on macOS."))
+
+    doctor = command("doctor", "Check this computer and its models, and say what to mend.")
+    _add_json(doctor)
+    _add_settings(doctor, ("models_dir", "memory_limit", "cache_dir"))
+
+    cache = command("cache", "Show or empty the prompts that are cached on disk.")
+    cache.add_argument("action", choices=("info", "clear"))
+    _add_settings(cache, ("cache_dir", "disk_cache_size"))
+
+    _bench(command("bench", "Measure a server as its clients see it."))
+
+    completion = command("completion", "Print a shell's completion script.")
+    completion.add_argument("shell", choices=("bash", "zsh", "fish"))
+    return parser
+
+
+def _command(commands: Any, name: str, summary: str, *aliases: str) -> Parser:
+    # An abbreviation that works today could become ambiguous in a later release.
+    parser: Parser = commands.add_parser(
+        name, aliases=aliases, help=summary, description=summary, allow_abbrev=False
+    )
+    return parser
+
+
+def _run(run: Parser) -> None:
+    run.add_argument("name", nargs="?", metavar="MODEL", help="the same as -m")
+    run.add_argument("text", nargs="?", metavar="PROMPT", help="the same as -p")
+    run.add_argument("-p", "--prompt", help="the question, after any piped text (default: chat)")
+    for kind in ("image", "video", "audio"):
+        run.add_argument(
+            f"--{kind}",
+            dest="media",
+            action="append",
+            type=functools.partial(_tagged, kind),
+            metavar="FILE",
+            help="a file or URL to put ahead of the question; may be repeated",
+        )
+    run.add_argument("--system", metavar="TEXT", help="a system prompt")
+    run.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
+    run.add_argument("-n", "--max-tokens", type=int, metavar="N", help="the longest reply")
+    run.add_argument("--temp", type=float, metavar="T", help="the temperature; 0 is greedy")
+    run.add_argument("--seed", type=int, metavar="N", help="makes a sampled reply repeatable")
+    run.add_argument("--json", action="store_true", help="print the completion object")
+    run.add_argument(
+        "--think",
+        action=argparse.BooleanOptionalAction,
+        help="whether a model that can reason does so first (default: its own choice)",
+    )
+    run.add_argument(
+        "--no-history",
+        dest="history",
+        action="store_false",
+        help="do not keep the lines that are typed in this chat",
+    )
+    _add_settings(run, _LOCAL)
+
+
+def _transcribe(transcribe: Parser) -> None:
+    transcribe.add_argument(
+        "files",
+        nargs="+",
+        metavar="FILE",
+        help="a file or URL; - is raw 16 kHz PCM on standard input",
+    )
+    formats = ("text", "json", "verbose_json", "srt", "vtt")
+    transcribe.add_argument("--format", choices=formats, default="text", help="(default: text)")
+    transcribe.add_argument("-o", "--output-dir", metavar="DIR", help="write a file for each, here")
+    transcribe.add_argument("--language", metavar="CODE", help="(default: detect it)")
+    transcribe.add_argument("-p", "--prompt", help="words to expect, or a style to follow")
+    transcribe.add_argument("--temp", type=float, metavar="T", help="the temperature")
+    transcribe.add_argument("--translate", action="store_true", help="translate into English")
+    transcribe.add_argument("--words", action="store_true", help="time each word, in verbose_json")
+    _add_settings(transcribe, _LOCAL)
+
+
+def _service(service: Parser) -> None:
+    actions = service.add_subparsers(dest="action", metavar="ACTION", required=True)
+    action = functools.partial(_command, actions)
+    _add_settings(
+        action("install", "Start `serve` with these settings, now and at login."), OPTIONS
+    )
+    action("uninstall", "Stop the service, and remove it.")
+    _add_json(action("status", "Say whether it is running."))
+    action("restart", "Restart it, as after an upgrade or a change to the settings file.")
+    logs = action("logs", "Print the end of its log.")
+    logs.add_argument("-f", "--follow", action="store_true", help="and what is added to it")
+    logs.add_argument(
+        "-n", "--lines", type=_count, default=50, metavar="N", help="(default: %(default)s)"
+    )
+
+
+def _bench(bench: Parser) -> None:
+    bench.add_argument("--url", help="an OpenAI-compatible server (default: start our own)")
+    bench.add_argument("--pid", type=_count, help="that server's process, to measure its memory")
+    bench.add_argument(
+        "--streams", type=_counts, default="1,4,16", metavar="N,N", help="(default: %(default)s)"
+    )
+    for flag, default, meaning in [
+        ("--prompt-tokens", 1000, "the long prompt's rough length"),
+        ("--reply-tokens", 128, "each reply's length"),
+        ("--repeats", 3, "how many runs each median is taken from"),
+    ]:
+        text = f"{meaning} (default: {default})"
+        bench.add_argument(flag, type=_count, default=default, metavar="N", help=text)
+    bench.add_argument(
+        "--pictures", type=_count, default=0, metavar="N", help="also time a prompt of N pictures"
+    )
+    bench.add_argument(
+        "--workloads",
+        default="prompt,streams,copy,pause",
+        metavar="NAME,NAME",
+        help="also: sampled, start, grammar, grpc, embed (default: %(default)s)",
+    )
+    bench.add_argument("--peers", action="store_true", help="race mlx_lm.server and mlx_vlm.server")
+    bench.add_argument(
+        "--agents", choices=("short", "long"), help="measure only how agents' turns are cached"
+    )
+    _add_json(bench)
+    _add_settings(bench, _LOCAL)
+
+
+def _add_json(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, not a table")
+
+
+def _tagged(kind: str, location: str) -> tuple[str, str]:
+    return kind, location
+
+
+def _count(text: str) -> int:
+    try:
+        return integer(1)(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{error}, not {text!r}") from None
+
+
+def _counts(text: str) -> list[int]:
+    return [_count(each) for each in text.split(",")]
+
+
+def _add_settings(parser: Parser, names: Iterable[str]) -> None:
+    group = parser.add_argument_group(
+        "settings", "Each is also an MLXSERVE_* variable, and a key of the settings file."
+    )
+    group.add_argument("--config", metavar="FILE", help=f"the settings file ({DEFAULT_FILE})")
+    for name in names:
+        option = OPTIONS[name]
+        flags = [*filter(None, [option.short]), flag_name(name)]
+        default = getattr(Settings(), name)
+        default = format_size(default) if default and option.metavar == "SIZE" else default
+        text = option.help.replace("%", "%%") + (f" (default: {default})" if default else "")
+        if option.metavar is None:
+            group.add_argument(*flags, action=argparse.BooleanOptionalAction, help=text)
+        else:
+            action = "append" if option.repeatable else "store"
+            group.add_argument(*flags, action=action, metavar=option.metavar, help=text)

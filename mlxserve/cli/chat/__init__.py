@@ -1,0 +1,1 @@
+"""`mlxserve run` on a terminal, with no prompt given."""

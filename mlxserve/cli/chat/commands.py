@@ -1,0 +1,137 @@
+"""What a line of the chat means."""
+
+import difflib
+import json
+import re
+from dataclasses import replace
+
+from mlxserve.cli.answer import aside
+from mlxserve.cli.chat import files, saved
+from mlxserve.cli.chat.editor import unfenced
+from mlxserve.cli.chat.turns import Turns
+from mlxserve.cli.conversation import Conversation
+from mlxserve.core.errors import ServeError
+from mlxserve.core.request import Sampling
+
+COMMANDS = {
+    "/image FILE [TEXT]": "attach a picture, or drop one here",
+    "/video FILE [TEXT]": "attach a clip",
+    "/audio FILE [TEXT]": "attach a sound",
+    "/system [TEXT]": "set the system prompt, or remove it",
+    "/set [NAME VALUE]": "set an option, such as temp or think, or show them all",
+    "/retry": "answer the last question again",
+    "/undo": "take back the last attachment or question",
+    "/clear": "start a new conversation",
+    "/save FILE": "write the conversation to a new file",
+    "/load FILE": "go on with a saved one",
+    "/help": "show this",
+    "/bye": "leave, as Ctrl-D does",
+}
+LEAVING = ("/bye", "/exit", "/quit")
+_KEYS = """
+Ctrl-C stops an answer. Up and Ctrl-R recall what you typed, and Tab completes.
+For several lines, paste them, use Alt-Enter, or put them between \"\"\" and \"\"\"."""
+# What /set calls each field of the request.
+_OPTIONS = {name: name for name in (*Sampling.__struct_fields__, "max_tokens", "seed")} | {
+    "think": "enable_thinking"
+}
+_OTHER_NAMES = {"temp": "temperature", "num_predict": "max_tokens"}
+_WORDS = {"on": True, "true": True, "off": False, "false": False, "default": None}
+
+
+async def obey(turns: Turns, line: str) -> None:
+    text = line.strip()
+    if (quoted := unfenced(text)) is not None:
+        await turns.say(quoted)
+    elif command := re.fullmatch(r"/([a-zA-Z]+|\?)(?:\s+(.*))?", text, re.DOTALL):
+        await _command(turns, command[1].lower(), command[2] or "")
+    elif (found := files.dropped(text))[0]:
+        await _attach(turns, *found)
+    elif text or turns.attached:
+        # Pasted code keeps the indent of its first line.
+        await turns.say(line.rstrip())
+
+
+async def _command(turns: Turns, name: str, rest: str) -> None:
+    conversation = turns.conversation
+    match name:
+        case "image" | "video" | "audio" | "save" | "load" if not rest:
+            raise ServeError(f"name a file: /{name} FILE")
+        case "retry" | "undo" | "clear" if rest:
+            raise ServeError(f"/{name} takes nothing after it")
+        case "image" | "video" | "audio":
+            locations, text = files.leading_files(rest)
+            if not locations:
+                raise ServeError(f"there is no file {files.first_word(rest)[0]}")
+            await _attach(turns, [(name, each) for each in locations], text)
+        case "system":
+            quoted = unfenced(rest)
+            conversation.system = rest if quoted is None else quoted
+            aside("Set the system prompt" if conversation.system else "Removed the system prompt")
+        case "set":
+            _set(conversation, rest.split())
+        case "retry":
+            await turns.retry()
+        case "undo":
+            aside(turns.undo())
+        case "clear":
+            turns.restart([])
+            aside("Started a new conversation")
+        case "save":
+            if not conversation.whole:
+                raise ServeError("there is nothing to save yet")
+            saved.save(conversation, _file_name(rest))
+            aside(f"Saved {_file_name(rest)}")
+        case "load":
+            loaded = saved.load(_file_name(rest))
+            conversation.system = loaded.system
+            turns.restart(loaded.messages)
+            aside(f"Loaded {len(loaded.messages)} messages")
+        case "help" | "?":
+            aside("\n".join([*(f"{usage:20}{text}" for usage, text in COMMANDS.items()), _KEYS]))
+        case _:
+            near = difflib.get_close_matches(f"/{name}", [each.split()[0] for each in COMMANDS], 1)
+            advice = f"did you mean {near[0]}?" if near else "/help lists them."
+            raise ServeError(f'/{name} is not a command: {advice} To send it, wrap it in """')
+
+
+async def _attach(turns: Turns, media: list[tuple[str, str]], text: str) -> None:
+    for kind, location in media:
+        await turns.attach(kind, location)
+    if text:
+        await turns.say(text)
+
+
+def _file_name(text: str) -> str:
+    word, rest = files.first_word(text)
+    return text if rest else word
+
+
+def _set(conversation: Conversation, words: list[str]) -> None:
+    if not words:
+        for name, field in _OPTIONS.items():
+            value = conversation.options.get(field)
+            aside(f"{name:20}{'default' if value is None else json.dumps(value)}")
+        return
+    # Ollama's spellings: `/set parameter temperature 0`, `/set think` and `/set nothink`.
+    words = words[words[0] == "parameter" :]
+    words = {"think": ["think", "on"], "nothink": ["think", "off"]}.get(" ".join(words), words)
+    name = words[0].lower().replace("-", "_") if words else ""
+    name = _OTHER_NAMES.get(name, name)
+    if len(words) != 2 or name not in _OPTIONS:
+        raise ServeError(f"/set takes a value, or `default`, for one of {', '.join(_OPTIONS)}")
+    options = conversation.options | {_OPTIONS[name]: _value(words[1])}
+    try:
+        replace(conversation, options=options).check_options()
+    except ServeError as error:
+        raise ServeError(conversation.explain(error, {_OPTIONS[name]: name})) from None
+    conversation.options = options
+    aside(f"Set {name} to {words[1]}")
+
+
+def _value(word: str) -> object:
+    if word.lower() in _WORDS:
+        return _WORDS[word.lower()]
+    if re.fullmatch(r"-?\d{1,20}", word):
+        return int(word)
+    return float(word) if re.fullmatch(r"-?\d{0,20}\.\d+", word) else word

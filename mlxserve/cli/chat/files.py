@@ -1,0 +1,78 @@
+"""Files as they are named in a chat: typed, pasted, or dropped on the terminal."""
+
+import base64
+import mimetypes
+import os
+import re
+import shlex
+from pathlib import Path
+
+from mlxserve.cli.conversation import Attachment
+from mlxserve.core.errors import ServeError
+
+KINDS = ("image", "video", "audio")
+# One word as a shell reads it. A screenshot's name has a narrow space, which is not escaped.
+_WORD = re.compile(r"""(?:\\.|'[^']*'|"(?:\\.|[^"\\])*"|[^ \t\n\\'"])+(?=[ \t\n]|$)""")
+_URL = re.compile(r"(https?|file)://")
+# Python's table has these only in its later versions.
+_SUFFIXES = {".webp": "image", ".m4a": "audio", ".flac": "audio", ".ogg": "audio", ".mkv": "video"}
+_MOST_KEPT_BYTES = 32 * 2**20
+
+
+def is_file(location: str) -> bool:
+    """Any text at all may be asked about, however long, and whatever follows its ~."""
+    return os.path.isfile(os.path.expanduser(location))  # noqa: PTH111, PTH113
+
+
+def first_word(text: str) -> tuple[str, str]:
+    """Without its quotes and backslashes, and then the rest as it was typed."""
+    found = _WORD.match(text)
+    if is_file(text) or not found:
+        return text, ""
+    return "".join(shlex.split(found[0])), text[found.end() :].strip()
+
+
+def leading_files(text: str) -> tuple[list[str], str]:
+    """The files or the URL that a text starts with, and what follows them."""
+    locations: list[str] = []
+    while text:
+        word, rest = first_word(text)
+        if not is_file(word) and (locations or not _URL.match(word)):
+            break
+        locations.append(word)
+        text = rest
+    return locations, text
+
+
+def dropped(text: str) -> tuple[list[tuple[str, str]], str]:
+    """The media that a message starts with, each by its full path, and the rest of the message."""
+    media = []
+    while text:
+        word, rest = first_word(text)
+        kind = _kind_of(word) if word.startswith(("/", "~")) and is_file(word) else None
+        if kind is None:
+            break
+        media.append((kind, word))
+        text = rest
+    return media, text
+
+
+def _kind_of(path: str) -> str | None:
+    stated = (mimetypes.guess_type(path)[0] or "").partition("/")[0]
+    return stated if stated in KINDS else _SUFFIXES.get(Path(path).suffix.lower())
+
+
+def attachment(kind: str, location: str) -> Attachment:
+    """Every turn sends it again, so its content is kept: a dropped screenshot is soon deleted."""
+    label = location[:200]
+    if not is_file(location):
+        return Attachment(kind, location, label)
+    path = Path(location).expanduser().absolute()
+    try:
+        if path.stat().st_size > _MOST_KEPT_BYTES:
+            return Attachment(kind, str(path), label)
+        content = base64.b64encode(path.read_bytes()).decode()
+    except OSError as error:
+        raise ServeError(f"{label}: it cannot be read ({error.strerror})") from None
+    stated = mimetypes.guess_type(path)[0] or "application/octet-stream"
+    return Attachment(kind, f"data:{stated};base64,{content}", label)

@@ -1,0 +1,63 @@
+"""The chat's loop: read a line, and act on it until it is done or Ctrl-C is pressed."""
+
+import asyncio
+import logging
+import signal
+
+from mlxserve.cli.answer import aside
+from mlxserve.cli.cache import history_file
+from mlxserve.cli.chat.commands import COMMANDS, LEAVING, obey
+from mlxserve.cli.chat.editor import Editor
+from mlxserve.cli.chat.turns import Turns
+from mlxserve.cli.conversation import Conversation
+from mlxserve.cli.terminal import note, one_line
+from mlxserve.core.errors import describe
+from mlxserve.router.catalog import Entry
+from mlxserve.router.gate import require
+from mlxserve.router.router import Router
+
+
+async def chat(
+    router: Router,
+    entry: Entry,
+    conversation: Conversation,
+    media: list[tuple[str, str]],
+    remember: bool,
+) -> None:
+    try:
+        require(entry, "chat")
+        turns = Turns(router, entry, conversation)
+        for kind, location in media:
+            await turns.attach(kind, location)
+        aside(f"Loading {one_line(entry.id)}")
+        await router.load(entry)
+        editor = Editor(COMMANDS, history_file(router.settings) if remember else None)
+        aside("Send a message. /help lists the commands, and Ctrl-D leaves")
+        await _converse(turns, editor)
+    finally:
+        await router.close()
+
+
+async def _converse(turns: Turns, editor: Editor) -> None:
+    work: asyncio.Task[None] | None = None
+
+    def interrupt() -> None:
+        # Once only, so that a second press does not interrupt the tidying up.
+        if work and not work.cancelling():
+            work.cancel()
+
+    # While a line is being edited, Ctrl-C is a key and not a signal.
+    asyncio.get_running_loop().add_signal_handler(signal.SIGINT, interrupt)
+    while (line := await editor.read()) is not None and line.strip().lower() not in LEAVING:
+        work = asyncio.create_task(obey(turns, line))
+        await asyncio.wait([work])
+        try:
+            work.result()
+        except asyncio.CancelledError:
+            aside("Stopped")
+        except BrokenPipeError:
+            raise
+        except Exception as error:
+            # Whatever one line does, the conversation is not lost.
+            logging.getLogger(__name__).debug("the line failed", exc_info=True)
+            note(f"Error: {describe(error)}")

@@ -1,0 +1,216 @@
+"""`mlxserve doctor`."""
+
+import argparse
+import errno
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+import psutil
+
+from mlxserve import __version__
+from mlxserve.cli import library
+from mlxserve.cli.faults import fault_of
+from mlxserve.cli.library import command
+from mlxserve.cli.terminal import print_json, print_table
+from mlxserve.core.config import Config
+from mlxserve.core.errors import ServeError
+from mlxserve.core.footprint import footprint
+from mlxserve.core.settings import Settings
+from mlxserve.core.units import format_size
+from mlxserve.router.catalog import Catalog, Place, hub_cache, unreadable_because
+
+_LIBRARIES = ("mlx", "mlx-lm", "mlx-vlm", "mlx-audio", "transformers", "huggingface-hub")
+_REINSTALL = "Install mlxserve again, in a fresh environment"
+_OLDEST_MACOS = 14
+_LITTLE_DISK = 5 * 2**30
+_PROBE_SECONDS = 60
+# It computes, since a device can be listed and still not work.
+_PROBE = """
+import json, mlx.core as mx
+assert (mx.ones(2) + 1).sum().item() == 4
+print(json.dumps(mx.device_info() | {"is_cpu": mx.default_device() == mx.cpu}))
+"""
+
+
+@dataclass(frozen=True)
+class Finding:
+    status: Literal["ok", "warning", "problem"]
+    check: str
+    detail: str
+    advice: str | None = None
+
+
+def main(arguments: argparse.Namespace, config: Config) -> None:
+    settings = config.settings()
+    device, working_set = _device()
+    limit = settings.memory_for(working_set)
+    catalog = library.known(settings)
+    findings = [
+        *_system(),
+        *_versions(),
+        device,
+        _memory(limit),
+        *_disks(settings),
+        *_folders(catalog),
+        *_models(catalog, limit),
+    ]
+    if arguments.json:
+        print_json([asdict(each) for each in findings])
+    else:
+        rows: list[tuple[str, str, str]] = []
+        for each in findings:
+            rows.append((each.status, each.check, each.detail))
+            rows += [("", "", each.advice)] if each.advice else []
+        print_table(rows)
+    if count := sum(each.status == "problem" for each in findings):
+        raise ServeError(f"{count} problem(s) found")
+
+
+def _system() -> Iterator[Finding]:
+    machine = platform.machine()
+    python = f"{platform.python_version()} for {machine}, at {sys.executable}"
+    if platform.system() != "Darwin":
+        yield Finding("ok", "system", f"{platform.system()} {platform.release()}")
+        yield Finding("ok", "python", python)
+        return
+    release = platform.mac_ver()[0]
+    # A Python that was built for an old macOS is told that every later one is 10.16.
+    if release not in ("", "10.16") and int(release.split(".")[0]) < _OLDEST_MACOS:
+        advice = f"MLX needs macOS {_OLDEST_MACOS} or later: update it"
+        yield Finding("problem", "system", f"macOS {release}", advice)
+    else:
+        yield Finding("ok", "system", f"macOS {release}")
+    if machine == "arm64":
+        yield Finding("ok", "python", python)
+    elif _is_apple_silicon():
+        advice = (
+            "Install mlxserve with a native Python: "
+            "`uv tool install --reinstall --python cpython-3.12-macos-aarch64-none .` in its clone"
+        )
+        yield Finding("problem", "python", f"{python}, runs under Rosetta", advice)
+    else:
+        yield Finding("problem", "python", python, "MLX needs Apple Silicon, not an Intel Mac")
+
+
+def _is_apple_silicon() -> bool:
+    """Under Rosetta, everything else says x86."""
+    words = [shutil.which("sysctl") or "/usr/sbin/sysctl", "-n", "hw.optional.arm64"]
+    return subprocess.run(words, capture_output=True).stdout.strip() == b"1"
+
+
+def _versions() -> Iterator[Finding]:
+    found = [f"mlxserve {__version__}"]
+    for name in _LIBRARIES:
+        try:
+            found.append(f"{name} {metadata.version(name)}")
+        except metadata.PackageNotFoundError:
+            yield Finding("problem", "versions", f"{name} is not installed", _REINSTALL)
+    yield Finding("ok", "versions", ", ".join(found))
+
+
+def _device() -> tuple[Finding, int | None]:
+    """Asked of another process, which a broken MLX may abort. With Metal's working set, if any."""
+    words = [sys.executable, "-P", "-c", _PROBE]
+    try:
+        done = subprocess.run(words, capture_output=True, timeout=_PROBE_SECONDS)
+    except subprocess.TimeoutExpired:
+        return Finding("problem", "device", "MLX does not answer", "Restart the computer"), None
+    if done.returncode:
+        lines = done.stderr.decode(errors="replace").strip().splitlines()
+        cause = lines[-1] if lines else f"exit status {done.returncode}"
+        return Finding("problem", "device", f"MLX does not run ({cause})", _REINSTALL), None
+    info = json.loads(done.stdout.splitlines()[-1])
+    name = info.get("device_name", "unknown")
+    if info["is_cpu"]:
+        advice = "Only small models are quick enough without Apple Silicon's GPU"
+        return Finding("warning", "device", f"CPU ({name})", advice), None
+    return Finding("ok", "device", f"GPU ({name})"), info.get("max_recommended_working_set_size")
+
+
+def _memory(limit: int) -> Finding:
+    memory = psutil.virtual_memory()
+    detail = (
+        f"{format_size(memory.total)}, of which {format_size(memory.available)} is available now; "
+        f"models may use {format_size(limit)}"
+    )
+    if limit > memory.total:
+        return Finding("warning", "memory", detail, "Lower --memory-limit, or the system will swap")
+    return Finding("ok", "memory", detail)
+
+
+def _disks(settings: Settings) -> Iterator[Finding]:
+    uses = [("downloads", hub_cache(), "HF_HOME")]
+    if settings.disk_cache_size != 0:
+        uses.append(("disk cache", Path(settings.cache_dir).expanduser(), "--cache-dir"))
+    for use, folder, setting in uses:
+        lineage = (folder, *folder.absolute().parents)
+        nearest = next(each for each in lineage if os.access(each, os.F_OK))
+        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
+            advice = f"Mend its permissions, or choose another folder with {setting}"
+            yield Finding("problem", use, f"{folder} cannot be written", advice)
+            continue
+        free = shutil.disk_usage(nearest).free
+        detail = f"{folder}, with {format_size(free)} free"
+        if free < _LITTLE_DISK:
+            advice = "Make room with `mlxserve rm` or `mlxserve cache clear`"
+            yield Finding("warning", use, detail, advice)
+        else:
+            yield Finding("ok", use, detail)
+
+
+def _folders(catalog: Catalog) -> Iterator[Finding]:
+    for root in dict.fromkeys(each.root for each in catalog.places):
+        models = {each.checkpoint for each in catalog.places if each.root == root} - {None}
+        yield Finding("ok", "folder", f"{root} holds {len(models)} model(s)")
+    for folder, error in catalog.unreadable.items():
+        advice = "Correct --models-dir, or connect the disk that it is on"
+        if error.errno == errno.EPERM and platform.system() == "Darwin":
+            # A file's own permissions give EACCES.
+            advice = (
+                "macOS guards it: allow your terminal under System Settings > Privacy & Security > "
+                "Files & Folders, or move it out of Desktop, Documents, Downloads or iCloud"
+            )
+        elif isinstance(error, PermissionError):
+            advice = "Give your user permission to read it"
+        yield Finding("problem", "folder", unreadable_because(folder, error), advice)
+    if not catalog.entries:
+        advice = f"Try {command('pull', 'mlx-community/Qwen3-4B-4bit')}"
+        yield Finding("warning", "model", "there are none", advice)
+
+
+def _models(catalog: Catalog, limit: int) -> Iterator[Finding]:
+    places = {each.name: each for each in catalog.places if each.checkpoint}
+    for entry in catalog.entries:
+        if fault := fault_of(entry.path):
+            yield Finding("problem", "model", f"{entry.id}: {fault}", _mend(places[entry.id]))
+        elif (needed := footprint(entry.stored_bytes)) > limit:
+            detail = f"{entry.id} needs about {format_size(needed)} of memory"
+            advice = "Use a smaller or more quantized one, or raise --memory-limit"
+            yield Finding("warning", "model", detail, advice)
+    for place in catalog.places:
+        if library.is_unfinished(place):
+            what = "an update" if place.checkpoint else "its download"
+            advice = f"Resume it with {command('pull', place.name)}"
+            advice += "" if place.checkpoint else f", or discard it: {command('rm', place.name)}"
+            yield Finding("warning", "model", f"{place.name}: {what} is unfinished", advice)
+        elif library.is_gguf(place):
+            detail = f"{place.name} is GGUF, which is not served"
+            yield Finding("warning", "model", detail, f"To run it, {library.USE_MLX}")
+
+
+def _mend(place: Place) -> str:
+    if place.in_hub:
+        return (
+            f"Fetch what is lacking with {command('pull', place.name)}; "
+            f"if that does not mend it, {command('rm', place.name)} first"
+        )
+    return f"Download or copy it again, or remove it: {command('rm', place.name)}"

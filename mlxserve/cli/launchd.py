@@ -1,0 +1,110 @@
+"""The user's launchd agent: all that `service` knows of macOS."""
+
+import os
+import plistlib
+import re
+import shutil
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from mlxserve.core.errors import ServeError, describe
+
+LABEL = "local.mlxserve"
+_GUARDED = ("~/Desktop", "~/Documents", "~/Downloads", "~/Library/Mobile Documents", "/Volumes")
+_SECONDS_TO_EXIT = 20
+
+
+def is_guarded(folder: Path) -> bool:
+    """macOS's permission to read these is each program's own, so the terminal's is no help."""
+    return any(folder.resolve().is_relative_to(Path(each).expanduser()) for each in _GUARDED)
+
+
+class Agent:
+    def __init__(self) -> None:
+        if shutil.which("launchctl") is None:
+            raise ServeError(
+                "`service` needs macOS: elsewhere, have your init system run `mlxserve serve`"
+            )
+        self.plist = Path.home() / "Library" / "LaunchAgents" / f"{LABEL}.plist"
+        self.log = Path.home() / "Library" / "Logs" / "mlxserve" / "server.log"
+        self._domain = f"gui/{os.getuid()}"
+        self._target = f"{self._domain}/{LABEL}"
+
+    def write(self, command: list[str], variables: dict[str, str], drain_seconds: float) -> None:
+        job = {
+            "Label": LABEL,
+            "ProgramArguments": command,
+            "EnvironmentVariables": variables,
+            "WorkingDirectory": str(Path.home()),
+            "RunAtLoad": True,
+            "KeepAlive": True,
+            # launchd throttles any other kind, and a model then runs several times slower.
+            "ProcessType": "Interactive",
+            "ExitTimeOut": int(drain_seconds) + _SECONDS_TO_EXIT,
+            "StandardOutPath": str(self.log),
+            "StandardErrorPath": str(self.log),
+        }
+        try:
+            content = plistlib.dumps(job)
+        except ValueError:
+            raise ServeError("a setting holds a control character, which a plist cannot") from None
+        for file in (self.log, self.plist):
+            file.parent.mkdir(parents=True, exist_ok=True)
+        self.log.touch(0o600)
+        # It may hold the API key, and a temporary file is private from its first byte.
+        descriptor, draft = tempfile.mkstemp(dir=self.plist.parent, prefix=".mlxserve")
+        try:
+            with os.fdopen(descriptor, "wb") as stream:
+                stream.write(content)
+            Path(draft).replace(self.plist)
+        finally:
+            Path(draft).unlink(missing_ok=True)
+
+    def read(self) -> tuple[list[str], dict[str, str]]:
+        """The command and the variables that were written."""
+        try:
+            job: dict[str, Any] = plistlib.loads(self.plist.read_bytes())
+            return list(job["ProgramArguments"]), dict(job.get("EnvironmentVariables", {}))
+        except Exception as error:
+            raise ServeError(
+                f"{self.plist} cannot be read ({describe(error)}): run `mlxserve service install`"
+            ) from None
+
+    def state(self) -> dict[str, str] | None:
+        """The job's own lines of launchd's report, or None if launchd does not have it."""
+        report = _launchctl("print", self._target)
+        if report.returncode:
+            return None
+        return dict(re.findall(r"^\t(\w[\w ]*) = (.*)$", report.stdout, re.MULTILINE))
+
+    def start(self) -> None:
+        # One that was switched off in System Settings, or by `launchctl disable`, stays off.
+        _launchctl("enable", self._target)
+        done = _launchctl("bootstrap", self._domain, str(self.plist))
+        if done.returncode:
+            cause = " ".join(done.stderr.split())
+            raise ServeError(
+                f"launchd would not start the service ({cause}): log in at the Mac's own screen, "
+                "allow it under System Settings > General > Login Items, and run "
+                "`mlxserve service restart`"
+            )
+
+    def stop(self) -> None:
+        if (state := self.state()) is None:
+            return
+        done = _launchctl("bootout", self._target)
+        # That can return while requests drain, and until they have the label cannot be used again.
+        allowed = state.get("exit timeout", "")
+        deadline = time.monotonic() + _SECONDS_TO_EXIT + (int(allowed) if allowed.isdigit() else 0)
+        while self.state() is not None:
+            if time.monotonic() > deadline:
+                cause = " ".join(done.stderr.split()) or "it is still running"
+                raise ServeError(f"launchd has not stopped the service ({cause}): try again")
+            time.sleep(0.1)
+
+
+def _launchctl(*words: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(["launchctl", *words], capture_output=True, text=True, errors="replace")

@@ -1,0 +1,34 @@
+"""`mlxserve ps`."""
+
+import argparse
+from typing import Any
+
+from mlxserve.cli.remote import Remote, in_memory
+from mlxserve.cli.terminal import print_json, print_table
+from mlxserve.core.config import Config
+from mlxserve.core.units import format_size
+
+_HEADINGS = ("NAME", "STATE", "MEMORY", "DEVICE", "CONTEXT", "REQUESTS", "UNLOADS")
+_HELD = ("weight_bytes", "sequence_bytes", "prefix_cache_bytes")
+
+
+def main(arguments: argparse.Namespace, config: Config) -> None:
+    models = in_memory(Remote(config.settings()).models())
+    if arguments.json:
+        print_json(models)
+    else:
+        print_table([_HEADINGS, *map(_row, models)])
+
+
+def _row(model: dict[str, Any]) -> list[object]:
+    """A model that is still loading has few of these."""
+    worker = model.get("worker", {})
+    held = sum(worker.get(name, 0) for name in _HELD)
+    requests = worker.get("running", 0) + worker.get("waiting", 0)
+    state, seconds = model["status"]["value"], worker.get("expires_in")
+    unloads = None if requests or state != "loaded" else "never"
+    if seconds is not None:
+        unloads = f"in {seconds:.0f} s" if seconds < 90 else f"in {seconds / 60:.0f} min"
+    memory = format_size(held) if held else None
+    context = model["context_length"]
+    return [model["id"], state, memory, worker.get("device"), context, requests, unloads]

@@ -1,0 +1,145 @@
+"""`mlxserve service`: a server that starts at login, and again if it ends."""
+
+import argparse
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from mlxserve.cli.arguments import build_parser
+from mlxserve.cli.launchd import Agent, is_guarded
+from mlxserve.cli.remote import address
+from mlxserve.cli.terminal import note, one_line, print_json, print_table
+from mlxserve.core.config import Config, load_config
+from mlxserve.core.errors import ServeError
+from mlxserve.core.settings import OPTIONS, Settings, flag_name, variable_name
+from mlxserve.router.catalog import default_folders
+
+# -P keeps files in the home folder from shadowing modules.
+_SERVE = ["-P", "-m", "mlxserve", "serve"]
+# launchd reads no shell profile, and these say where the models are.
+_HUB_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME")
+
+
+def main(arguments: argparse.Namespace, config: Config) -> None:
+    agent = Agent()
+    match arguments.action:
+        case "install":
+            _install(agent, arguments, config)
+        case "uninstall":
+            was_there = agent.plist.exists() or agent.state() is not None
+            agent.stop()
+            agent.plist.unlink(missing_ok=True)
+            print("Removed the service" if was_there else "The service was not installed")
+        case "restart":
+            if not agent.plist.exists():
+                raise ServeError("the service is not installed: run `mlxserve service install`")
+            # Not `kickstart`, which would not read the plist again.
+            agent.stop()
+            agent.start()
+            print("Restarted the service")
+        case "status":
+            _status(agent, arguments.json)
+        case "logs":
+            if not agent.log.exists():
+                raise ServeError(f"there is no {agent.log}: run `mlxserve service install`")
+            follow = ["-F"] * arguments.follow
+            os.execvp("tail", ["tail", "-n", str(arguments.lines), *follow, str(agent.log)])
+
+
+def _install(agent: Agent, arguments: argparse.Namespace, config: Config) -> None:
+    from mlxserve.cli import resolve, serve
+
+    settings = config.settings()
+    # What would fail at every start fails here, where it is seen. So do downloads.
+    if agent.state() is None:
+        serve.listen(settings.host, settings.port).close()
+    folders = [Path(each).expanduser() for each in settings.models_dir] or default_folders()
+    if settings.model:
+        folders = [resolve.resolve_model(settings).path]
+    resolve.resolve_transcriber(settings)
+    resolve.with_draft_folders(config)
+
+    command = [sys.executable, *_SERVE, *_flags(arguments)]
+    agent.write(command, _variables(arguments), settings.drain_timeout)
+    agent.stop()
+    agent.start()
+    print(one_line(f"Installed {agent.plist}"))
+    where = f" at {address(settings)}" if settings.port else ""
+    print(f"The server is starting{where}, and will at each login. See `mlxserve service status`")
+    for folder in filter(is_guarded, folders):
+        note(
+            f"Warning: macOS may not let a service read {folder}. If `mlxserve service logs` says "
+            f"so, move it, or give Full Disk Access to {Path(sys.executable).resolve()}"
+        )
+
+
+def _flags(arguments: argparse.Namespace) -> list[str]:
+    """The settings that were typed, but for the key: other users can list a command's flags."""
+    flags = []
+    for name in ("config", *(each for each in OPTIONS if each != "api_key")):
+        value = getattr(arguments, name)
+        if isinstance(value, bool):
+            flags.append(flag_name(name if value else f"no_{name}"))
+        elif value is not None:
+            values = value if isinstance(value, list) else [value]
+            flags += [f"{flag_name(name)}={_anchored(name, each)}" for each in values]
+    return flags
+
+
+def _variables(arguments: argparse.Namespace) -> dict[str, str]:
+    variables = {name: _absolute(os.environ[name]) for name in _HUB_FOLDERS if os.environ.get(name)}
+    for name in ("config", *OPTIONS):
+        if text := os.environ.get(variable_name(name)):
+            is_list = name in OPTIONS and OPTIONS[name].metavar == "DIR"
+            items = text.split(os.pathsep) if is_list else [text]
+            variables[variable_name(name)] = os.pathsep.join(_anchored(name, it) for it in items)
+    if arguments.api_key is not None:
+        variables[variable_name("api_key")] = arguments.api_key
+    return variables
+
+
+def _anchored(name: str, value: str) -> str:
+    """The service starts in another folder than this one."""
+    kind = OPTIONS[name].metavar if name in OPTIONS else "FILE"
+    is_path = kind in ("DIR", "FILE") or (kind == "MODEL" and Path(value).expanduser().is_dir())
+    return _absolute(value) if value and is_path else value
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _status(agent: Agent, as_json: bool) -> None:
+    state = agent.state() or {}
+    installed, pid = agent.plist.exists(), state.get("pid", "")
+    command, variables = agent.read() if installed else ([], {})
+    settings = _settings_of(command, variables) if installed else None
+    status: dict[str, Any] = {
+        "state": "running" if pid.isdigit() else "stopped" if installed else "not installed",
+        "pid": int(pid) if pid.isdigit() else None,
+        "last_exit": state.get("last terminating signal") or state.get("last exit code"),
+        "url": address(settings) if settings and settings.port else None,
+        "command": shlex.join(command) or None,
+        "plist": str(agent.plist),
+        "log": str(agent.log),
+    }
+    if as_json:
+        print_json(status)
+    else:
+        print_table([(name.replace("_", " "), value) for name, value in status.items()])
+    if status["pid"]:
+        return
+    if not installed:
+        raise ServeError("the service is not installed: run `mlxserve service install`")
+    if not Path(command[0]).exists():
+        raise ServeError(f"{command[0]} has gone: run `mlxserve service install` again")
+    raise ServeError(
+        "the service is not running: see `mlxserve service logs`, then `mlxserve service restart`"
+    )
+
+
+def _settings_of(command: list[str], variables: dict[str, str]) -> Settings:
+    flags, _ = build_parser().parse_known_args(["serve", *command[1 + len(_SERVE) :]])
+    return load_config(vars(flags), variables).settings()

@@ -1,0 +1,33 @@
+"""`mlxserve stop`."""
+
+import argparse
+from pathlib import Path
+
+from mlxserve.cli.remote import Remote, in_memory
+from mlxserve.cli.terminal import one_line
+from mlxserve.core.config import Config
+from mlxserve.core.errors import ServeError
+from mlxserve.router.catalog import Catalog, Entry
+
+
+def main(arguments: argparse.Namespace, config: Config) -> None:
+    if bool(arguments.names) == arguments.all:
+        raise ServeError("either name the models to unload, or pass --all")
+    server = Remote(config.settings())
+    models = server.models()
+    loaded = [each["id"] for each in in_memory(models)]
+    # Looked up here, since a server of one model would take any slip for its name.
+    catalog = Catalog([Entry(each["id"], Path(), each["aliases"]) for each in models])
+    names = [_find(catalog, name) for name in arguments.names] or loaded
+    for name in dict.fromkeys(names):
+        if name in loaded:
+            server.unload(name)
+        print(one_line(f"Unloaded {name}" if name in loaded else f"{name} was not loaded"))
+    if not names:
+        print("No model was loaded")
+
+
+def _find(catalog: Catalog, name: str) -> str:
+    if (entry := catalog.find(name)) is None:
+        raise catalog.not_found(name)
+    return entry.id

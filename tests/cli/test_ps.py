@@ -1,0 +1,41 @@
+"""`ps` and `stop`."""
+
+import pytest
+
+from mlxserve.bench.process import free_port
+from tests.support.hub import assert_fails
+from tests.support.server import Server
+from tests.support.web import Site
+
+
+def test_a_model_is_listed_until_it_is_stopped(user, server):
+    at = ["--port", server.http.base_url.port]
+    server.chat("llama")
+    rows = [line.split() for line in user("ps", *at).stdout.splitlines()]
+    (row,) = (each for each in rows if each[0] == "llama")
+    assert (row[1], row[-3], row[-1]) == ("loaded", "in", "min")
+    assert_fails(user("stop", "llama", "lamma", *at), "did you mean")
+    assert server.states()["llama"] == "loaded"
+    assert user("stop", "LLAMA", *at).stdout == "Unloaded llama\n"
+    assert server.states()["llama"] == "unloaded"
+    assert "llama" not in [each["id"] for each in user.json("ps", *at)]
+
+
+def test_a_server_with_a_key(user, tmp_path):
+    with Server("--models-dir", tmp_path, "--api-key", "secret") as server:
+        at = ["--port", server.http.base_url.port, "--host", "0.0.0.0"]
+        assert_fails(user("ps", *at), "MLXSERVE_API_KEY")
+        result = user("stop", "--all", *at, MLXSERVE_API_KEY="secret")
+        assert result.stdout == "No model was loaded\n"
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"), [("ps", "start one with `mlxserve serve`"), ("stop", "--all")]
+)
+def test_no_server(user, words, cause):
+    assert_fails(user(words, "--port", free_port()), cause)
+
+
+def test_another_program_on_the_port(user):
+    with Site({"/models": b"<html>"}) as site:
+        assert_fails(user("ps", "--port", site.port), "is not mlxserve")
