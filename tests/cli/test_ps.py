@@ -4,7 +4,6 @@ import pytest
 
 from mlxserve.bench.process import free_port
 from tests.support.hub import assert_fails
-from tests.support.server import Server
 from tests.support.web import Site
 
 
@@ -19,14 +18,6 @@ def test_a_model_is_listed_until_it_is_stopped(user, server):
     assert user("stop", "LLAMA", *at).stdout == "Unloaded llama\n"
     assert server.states()["llama"] == "unloaded"
     assert "llama" not in [each["id"] for each in user.json("ps", *at)]
-
-
-def test_a_server_with_a_key(user, tmp_path):
-    with Server("--models-dir", tmp_path, "--api-key", "secret") as server:
-        at = ["--port", server.http.base_url.port, "--host", "0.0.0.0"]
-        assert_fails(user("ps", *at), "MLXSERVE_API_KEY")
-        result = user("stop", "--all", *at, MLXSERVE_API_KEY="secret")
-        assert result.stdout == "No model was loaded\n"
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import re
 import socket
 import subprocess
 
-import httpx
 import pytest
 
 from mlxserve.bench.process import free_port
@@ -54,12 +53,12 @@ def test_the_job_is_private_and_starts_the_server_that_was_asked_for(user, plist
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **launch) as process:
         try:
             url = next(filter(None, (re.search(r"http://\S+", line) for line in process.stderr)))[0]
-            with httpx.Client(base_url=url, trust_env=False, timeout=60) as client:
-                assert client.get("/models").status_code == 401
-                served = client.get("/models", headers={"x-api-key": "secret"}).json()["data"]
+            at = ["--port", url.rpartition(":")[2]]
+            assert_fails(user("ps", *at), "needs its key", "MLXSERVE_API_KEY")
+            result = user("stop", "name", *at, MLXSERVE_API_KEY="secret")
         finally:
             process.terminate()
-    assert [each["id"] for each in served] == ["name"]
+    assert result.stdout == "name was not loaded\n"
 
 
 def test_install_status_restart_logs_and_uninstall(user, plist):
