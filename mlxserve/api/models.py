@@ -115,7 +115,7 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
     settings = router.config.settings(entry.names)
     token_bytes = entry.cache_numbers * number_bytes(2, settings.kv_bits)
     fitting = fitting_context(router.memory_limit, entry.stored_bytes, token_bytes)
-    limits = (entry.context_length, settings.context_length, fitting)
+    limits = (entry.context_length, settings.context_length, None if settings.hostfile else fitting)
     content: dict[str, Any] = {
         "id": entry.id,
         "object": "model",
@@ -142,6 +142,8 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
             "dtype": status.loaded.dtype,
             "batching": status.loaded.unbatched_because is None,
             "unbatched_because": status.loaded.unbatched_because,
+            "sharding": status.loaded.sharding,
+            "ranks": status.loaded.ranks,
         }
     return content
 

@@ -37,6 +37,8 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     settings = config.settings()
     if settings.grpc_port is not None and not all(map(find_spec, _GRPC_MODULES)):
         raise ServeError("--grpc-port needs the `grpc` extra: uv tool install 'mlxserve[grpc]'")
+    if settings.hostfile and not settings.model:
+        raise ServeError("--hostfile is for one model: add -m, or set it in that model's section")
     # Before any download, so that a port in use fails at once.
     with listen(settings.host, settings.port) as listener:
         if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:

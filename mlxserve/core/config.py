@@ -48,19 +48,26 @@ def load_config(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Config:
     models = table.pop("models", {})
     if not isinstance(models, dict) or not all(isinstance(each, dict) for each in models.values()):
         raise ServeError(f'{path}: `models` holds one section a model, such as [models."org/name"]')
-    file = _parse_table(table, str(path), per_model=False)
-    for name in file.keys() & {"models_dir", "video_dir_allowlist"}:
-        # The file must mean the same wherever the server is started from.
-        file[name] = tuple(
-            str(path.parent / Path(each).expanduser()) for each in file[name] if each
-        )
-    if "cache_dir" in file:
-        file["cache_dir"] = str(path.parent / Path(file["cache_dir"]).expanduser())
+    file = _anchored(_parse_table(table, str(path), per_model=False), path.parent)
     sections = {
-        name.casefold(): _parse_table(section, f'{path}, [models."{name}"]', per_model=True)
+        name.casefold(): _anchored(
+            _parse_table(section, f'{path}, [models."{name}"]', per_model=True), path.parent
+        )
         for name, section in models.items()
     }
     return Config(given, file, sections)
+
+
+def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """The file must mean the same wherever the server is started from."""
+
+    def anchored(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(anchored(each) for each in value if each)
+        return str(folder / Path(value).expanduser())
+
+    paths = (name for name in values if OPTIONS[name].metavar in ("DIR", "FILE"))
+    return values | {name: anchored(values[name]) for name in paths}
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The one error type that users see, whichever dialect or command they came through."""
 
+import signal
 from enum import StrEnum
 
 
@@ -42,3 +43,10 @@ def describe(error: BaseException, limit: int = 400) -> str:
         if len(text) > limit:
             text = text[:limit] + "..."
     return text
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
+    return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"

@@ -277,6 +277,16 @@ class Settings:
         "BITS",
         per_model=True,
     )
+    hostfile: str | None = setting(
+        None, "shard the model over the machines in this MLX hostfile", str, "FILE", per_model=True
+    )
+    sharding: str = setting(
+        "auto",
+        "tensor, pipeline, or auto: tensor if the model can be split that way",
+        one_of("auto", "tensor", "pipeline"),
+        "MODE",
+        per_model=True,
+    )
     tool_format: str = setting(
         "auto",
         f"how the model writes tool calls: {', '.join(TOOL_FORMATS)}, or auto",

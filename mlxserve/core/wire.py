@@ -19,6 +19,8 @@ from mlxserve.core.settings import Settings
 from mlxserve.core.speech import Listening, SpeechEvent
 
 HEADER_BYTES = 4
+# For what concerns the whole worker. A failure here says why it is about to exit.
+NO_CHANNEL = -1
 
 
 class Open(Struct, tag=True):
@@ -47,11 +49,20 @@ class Load(Struct, tag=True):
     """Bring the weights into memory and start the engine."""
 
 
+class Rank(Struct):
+    host: str
+    pid: int
+    weight_bytes: int
+
+
 class Loaded(Struct, tag=True):
     device: str
     dtype: str
     # Why the model decodes one sequence at a time, if it does.
     unbatched_because: str | None
+    # How it is divided among machines, if it is.
+    sharding: str | None = None
+    ranks: list[Rank] = []
 
 
 class Allow(Struct, tag=True):

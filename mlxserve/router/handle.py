@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import os
 import shutil
 import signal
 import socket
@@ -13,7 +14,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from mlxserve.core import wire
-from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.errors import Fault, ServeError, describe_exit
 from mlxserve.router.spawn import spawn
 from mlxserve.router.watchdog import Watchdog
 
@@ -70,6 +71,7 @@ class WorkerHandle:
         # Why the front is killing it, and how it ended if it was not asked to.
         self.abandoned: str | None = None
         self.crash: wire.Failed | None = None
+        self._last_words: str | None = None
         self._ending: wire.Failed | None = None
         # Its result says why the process ended.
         self.exited: asyncio.Task[str] = asyncio.create_task(self._converse())
@@ -132,8 +134,8 @@ class WorkerHandle:
         finally:
             writing.cancel()
             writer.transport.abort()
-            cause = _describe_exit(await asyncio.to_thread(self._reap))
-            message = f"the worker for {self.name} {self.abandoned or cause}"
+            cause = describe_exit(await asyncio.to_thread(self._reap))
+            message = f"the worker for {self.name} {self.abandoned or self._last_words or cause}"
             if self._ending is None:
                 self.crash = wire.Failed(
                     f"{message}; the next request reloads it", Fault.INTERNAL, None
@@ -159,6 +161,8 @@ class WorkerHandle:
             self._watchdog.receive(number)
             if channel := self._channels.get(number):
                 channel.inbox.put_nowait(answer)
+            elif number == wire.NO_CHANNEL and isinstance(answer, wire.Failed):
+                self._last_words = answer.message
 
     def _reap(self) -> int:
         try:
@@ -167,12 +171,8 @@ class WorkerHandle:
             self._process.kill()
             return self._process.wait()
         finally:
+            # Whatever it started, such as a rank that is frozen and cannot end by itself.
+            with contextlib.suppress(OSError):
+                os.killpg(self.pid, signal.SIGKILL)
             for folder in Path(tempfile.gettempdir()).glob(wire.scratch_prefix(self.pid) + "*"):
                 shutil.rmtree(folder, ignore_errors=True)
-
-
-def _describe_exit(code: int) -> str:
-    if code >= 0:
-        return f"exited with status {code}"
-    hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""
-    return f"was ended by signal {-code} ({signal.strsignal(-code)}){hint}"

@@ -19,6 +19,7 @@ from mlxserve.worker.output.reply import Reply
 from mlxserve.worker.prompt.escape import MARK
 from mlxserve.worker.prompt.prompter import Prompter
 from mlxserve.worker.prompt.tokenizer import Tokenizer
+from mlxserve.worker.shards.split import plan
 
 _SAMPLE = "The quick brown fox, 2048 times:\n    return naïve(日本)"
 
@@ -40,6 +41,8 @@ def _needs_mlx_vlm(checkpoint: Checkpoint, has_processor: bool) -> bool:
 def _inspect_draft(settings: Settings) -> Checkpoint | None:
     if not settings.draft_model or not settings.speculation:
         return None
+    if settings.hostfile:
+        raise ServeError("--draft-model cannot be used with --hostfile", Fault.UNSUPPORTED, "model")
     return inspect(Path(settings.draft_model), settings.trust_remote_code)
 
 
@@ -61,12 +64,16 @@ class Intake:
     def __init__(self, path: str, settings: Settings, on_cpu: bool) -> None:
         self.settings = settings
         self.checkpoint = checkpoint = inspect(Path(path), settings.trust_remote_code)
+        self.split = plan(checkpoint, settings) if settings.hostfile else None
+        if self.split:
+            checkpoint = checkpoint.part(self.split.weight_share)
         self.float32 = checkpoint.wants_float32(settings, on_cpu)
         self.draft = _inspect_draft(settings)
         models = [each for each in (checkpoint, self.draft) if each]
         self.weight_bytes = sum(each.weight_bytes(self.float32) for each in models)
         numbers = sum(cache_numbers(each.config) for each in models)
         self.token_bytes = numbers * number_bytes(4 if self.float32 else 2, settings.kv_bits)
+        self.token_bytes *= self.split.cache_share if self.split else 1
         fitting = fitting_context(settings.memory_bytes, self.weight_bytes, self.token_bytes)
         self._prompter = Prompter(checkpoint, settings, fitting)
         if self.draft:

@@ -5,6 +5,7 @@ import logging
 import socket
 import threading
 from collections.abc import Iterator
+from typing import IO
 
 from mlxserve.core import wire
 from mlxserve.core.errors import Fault, ServeError, describe
@@ -20,17 +21,21 @@ class Link:
     def commands(self) -> Iterator[tuple[int, wire.Command]]:
         """Ends when the front closes its end, or dies."""
         with self._socket.makefile("rb") as stream, contextlib.suppress(ConnectionError):
-            while len(header := stream.read(wire.HEADER_BYTES)) == wire.HEADER_BYTES:
-                size = int.from_bytes(header)
-                if len(payload := stream.read(size)) < size:
-                    return
-                yield wire.decode_command(payload)
+            yield from map(wire.decode_command, frames(stream))
 
     def send(self, answers: list[tuple[int, wire.Answer]], stats: wire.Stats | None = None) -> None:
         data = wire.frame(wire.Report(answers, stats))
         # If the front has gone, the reading side finds out and ends the process.
         with self._sending, contextlib.suppress(ConnectionError):
             self._socket.sendall(data)
+
+
+def frames(stream: IO[bytes]) -> Iterator[bytes]:
+    while len(header := stream.read(wire.HEADER_BYTES)) == wire.HEADER_BYTES:
+        size = int.from_bytes(header)
+        if len(payload := stream.read(size)) < size:
+            return
+        yield payload
 
 
 def failure(error: Exception) -> wire.Failed:

@@ -17,6 +17,8 @@ from mlxserve.worker.link import Link, failure
 from mlxserve.worker.models.text import TextModel
 from mlxserve.worker.output.reply import Reply
 from mlxserve.worker.platform import Device
+from mlxserve.worker.shards.group import Group
+from mlxserve.worker.shards.mirror import GroupDecoder
 
 # How long an engine that has no memory to run anything waits, before it looks again.
 _BLOCKED_SECONDS = 0.01
@@ -32,9 +34,19 @@ def _load(intake: Intake, feature_bytes: int) -> Model:
     return VisionModel(checkpoint, intake.float32, trusted, intake.processor, feature_bytes)
 
 
+def _decoder(intake: Intake, group: Group | None, feature_bytes: int) -> Decoder:
+    settings, trusted = intake.settings, intake.settings.trust_remote_code
+    if group:
+        return GroupDecoder(group, settings.kv_bits, settings.speculation)
+    model = _load(intake, feature_bytes)
+    draft = TextModel(intake.draft, intake.float32, trusted) if intake.draft else None
+    return Decoder(model, settings.kv_bits, settings.speculation, draft)
+
+
 def _disk(intake: Intake, device: Device) -> DiskTier | None:
     settings = intake.settings
-    if settings.disk_cache_size == 0:
+    # One rank's part of a prompt is of no use unless all the others still have theirs.
+    if settings.disk_cache_size == 0 or intake.split:
         return None
     folders = [each.folder for each in (intake.checkpoint, intake.draft) if each]
     details = intake.float32, intake.needs_mlx_vlm, settings.kv_bits, device.name
@@ -48,14 +60,9 @@ class Service:
         prefix_bytes = settings.prefix_cache_size
         if prefix_bytes is None:
             prefix_bytes = settings.memory_bytes // 4
-        decoder = Decoder(
-            _load(intake, prefix_bytes // FEATURE_SHARE),
-            settings.kv_bits,
-            settings.speculation,
-            TextModel(intake.draft, intake.float32, settings.trust_remote_code)
-            if intake.draft
-            else None,
-        )
+        folder, split = intake.checkpoint.folder, intake.split
+        self._group = Group(folder, split, intake.float32, settings, link) if split else None
+        decoder = _decoder(intake, self._group, prefix_bytes // FEATURE_SHARE)
         device.settle(settings.memory_bytes, settings.wired_limit)
         self.engine = Engine(
             decoder,
@@ -74,7 +81,8 @@ class Service:
 
     def describe(self) -> wire.Loaded:
         traits = self.engine.traits
-        return wire.Loaded(self._device.name, traits.dtype, traits.unbatched_because)
+        sharding = (self._group.mode, self._group.ranks) if self._group else (None, [])
+        return wire.Loaded(self._device.name, traits.dtype, traits.unbatched_because, *sharding)
 
     @property
     def busy(self) -> bool:
@@ -129,6 +137,8 @@ class Service:
                 if over:
                     self._close(channel)
         self._link.send(answers, self._stats())
+        if self._group:
+            self._group.tell()
         if self.engine.scheduler.waiting and not self.engine.scheduler.running:
             time.sleep(_BLOCKED_SECONDS)
 

@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from msgspec.structs import replace
 
@@ -24,6 +24,8 @@ from mlxserve.worker.service import Service
 if TYPE_CHECKING:
     from mlxserve.worker.speech.intake import SpeechIntake
     from mlxserve.worker.speech.service import SpeechService
+
+T = TypeVar("T")
 
 # How long the engine stays idle before it returns freed buffers to the system.
 _REST_SECONDS = 1.0
@@ -50,7 +52,7 @@ class Worker:
             while True:
                 if self._service and self._service.busy and self._inbox.empty():
                     self._service.step()
-                elif message := self._next_command():
+                elif message := next_message(self._inbox, self._device):
                     with self._reporting(message[0]):
                         self._obey(*message)
                 else:
@@ -60,14 +62,6 @@ class Worker:
         finally:
             self._device.release()
 
-    def _next_command(self) -> tuple[int, wire.Command] | None:
-        try:
-            return self._inbox.get(timeout=_REST_SECONDS)
-        except queue.Empty:
-            if self._service:
-                self._device.rest()
-            return self._inbox.get()
-
     def _obey(self, channel: int, command: wire.Command) -> None:
         match command:
             # Opening imports model code, whose arrays must belong to this thread too.
@@ -76,12 +70,12 @@ class Worker:
                 settings = dataclasses.replace(
                     settings, memory_limit=settings.memory_for(working_set)
                 )
-                with _for_good():
+                with for_good():
                     self._intake = _open(path, settings, task == "speech", self._device.is_cpu)
                 opened = replace(self._intake.describe(), working_set=working_set)
                 self._link.send([(channel, opened)])
             case wire.Load() if self._intake:
-                with _for_good():
+                with for_good():
                     self._service = _load(self._intake, self._device, self._link)
                 self._link.send([(channel, self._service.describe())])
             case _ if self._service:
@@ -112,8 +106,16 @@ class Worker:
             self._link.send([(channel, failure(error))])
 
 
+def next_message(inbox: queue.SimpleQueue[T], device: Device) -> T:
+    try:
+        return inbox.get(timeout=_REST_SECONDS)
+    except queue.Empty:
+        device.rest()
+        return inbox.get()
+
+
 @contextlib.contextmanager
-def _for_good() -> Iterator[None]:
+def for_good() -> Iterator[None]:
     """Libraries and models are a million objects that stay. Each search for garbage among them
     would slow a load, or later stall every stream.
     """

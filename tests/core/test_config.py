@@ -36,6 +36,8 @@ EXAMPLES = {
     **{f"{kind}_penalty": ("1.5", 1.5) for kind in ("repetition", "presence", "frequency")},
     "host": ("::1", "::1"),
     "grpc_port": ("50051", 50051),
+    "hostfile": ("/hosts.json", "/hosts.json"),
+    "sharding": ("pipeline", "pipeline"),
     "port": ("0", 0),
     "models_max": ("2", 2),
     "memory_limit": ("1.5GB", 3 * 2**29),

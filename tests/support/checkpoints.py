@@ -104,7 +104,7 @@ RECITAL = "ď日本🙂 ab STOP cd ST"
 
 def build_all(folder):
     for name, config in (FAMILIES | UNBATCHED).items():
-        save(folder / name, config, _random_model(config))
+        save(folder / name, config, random_weights(config))
     build_reciter(folder / "reciter", [*RECITAL.encode(), TOKEN["<|done|>"]])
 
 
@@ -174,7 +174,7 @@ def architecture(config):
     return module.Model(module.ModelArgs.from_dict(config))
 
 
-def _random_model(config):
+def random_weights(config):
     mx.random.seed(0)
     model = architecture(config)
     # At the usual scale attention is nearly uniform, and a wrong position would hardly show.

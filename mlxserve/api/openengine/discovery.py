@@ -55,7 +55,12 @@ class Discovery:
         )
 
     def _parallelism(self) -> pb.ParallelismInfo:
-        return pb.ParallelismInfo(data_parallel_size=1, data_parallel_rank=0)
+        """Only of the one model, once it is loaded: otherwise it is not known."""
+        info = pb.ParallelismInfo(data_parallel_size=1, data_parallel_rank=0)
+        if loaded := self._router.only and self._router.status(self._router.only).loaded:
+            info.tensor_parallel_size = len(loaded.ranks) if loaded.sharding == "tensor" else 1
+            info.pipeline_parallel_size = len(loaded.ranks) if loaded.sharding == "pipeline" else 1
+        return info
 
     async def model_info(self, body: pb.GetModelInfoRequest, context: Context) -> pb.ModelInfo:
         entry = await self._router.find(body.model, exact=True)

@@ -21,7 +21,12 @@ def identity(folders: list[Path], *details: object) -> str:
         for file in sorted(each for each in folder.glob("[!.]*") if each.is_file()):
             status = file.stat()
             digest.update(os.fsencode(f"{file.name}/{status.st_size}/{status.st_mtime_ns}/"))
-            with file.open("rb") as stream:
-                for place in (0, status.st_size // 2, max(status.st_size - _SAMPLE_BYTES, 0)):
-                    digest.update(os.pread(stream.fileno(), _SAMPLE_BYTES, place))
+            digest.update(samples(file))
     return digest.hexdigest()[:32]
+
+
+def samples(file: Path) -> bytes:
+    size = file.stat().st_size
+    places = 0, size // 2, max(size - _SAMPLE_BYTES, 0)
+    with file.open("rb") as stream:
+        return b"".join(os.pread(stream.fileno(), _SAMPLE_BYTES, place) for place in places)

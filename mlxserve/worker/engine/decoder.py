@@ -4,12 +4,15 @@ import itertools
 from dataclasses import replace
 from typing import cast
 
+import mlx.core as mx
+
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.worker.engine.batch import Batch, Drafts
 from mlxserve.worker.engine.cache import BatchCache, Cache, SoloCache
 from mlxserve.worker.engine.flight import Sampled
 from mlxserve.worker.engine.model import Model
 from mlxserve.worker.engine.paired import PairedCache
+from mlxserve.worker.engine.prefix import PrefixCache
 from mlxserve.worker.engine.sampler import Draw
 from mlxserve.worker.engine.speculation import MODEL, Plan, Speculator
 from mlxserve.worker.engine.traits import measure
@@ -48,6 +51,13 @@ class Decoder:
         if self._draft is None:
             return cache
         return PairedCache(cache, BatchCache(self._draft, self._kv_bits), self._vocabularies)
+
+    def new_prefixes(self, capacity: int) -> PrefixCache:
+        return PrefixCache(capacity, self.traits.needs_snapshots)
+
+    def recover(self, error: Exception) -> None:
+        """After a failed step. If the device itself is gone this raises, and ends the worker."""
+        mx.eval(mx.ones(1) + 1)
 
     def speculate(self, batch: Batch, plan: Plan) -> list[Sampled]:
         rows, count = batch.sequences, plan.width - 1

@@ -27,7 +27,6 @@ from mlxserve.worker.engine.decoder import Decoder
 from mlxserve.worker.engine.flight import NOT_A_NUMBER, Flight, Sampled
 from mlxserve.worker.engine.marks import choose_marks, next_turn
 from mlxserve.worker.engine.model import Row
-from mlxserve.worker.engine.prefix import PrefixCache
 from mlxserve.worker.engine.scheduler import Limits, Scheduler
 from mlxserve.worker.engine.sequence import Sequence
 from mlxserve.worker.engine.speculation import Plan
@@ -72,7 +71,7 @@ class Engine:
             ),
             allowance,
         )
-        self.prefixes = PrefixCache(prefix_bytes, traits.needs_snapshots)
+        self.prefixes = decoder.new_prefixes(prefix_bytes)
         # One prompt's snapshots may take about an eighth of the prefix cache.
         affordable = 0 if solo else prefix_bytes // 8 // max(traits.state_bytes, 1)
         self._marks_limit = min(max(affordable, 3), 8) if prefix_bytes else 1
@@ -295,5 +294,4 @@ class Engine:
             self._drop(sequence)
         self._flights = []
         self.prefixes.clear()
-        # If the device itself is gone this raises too, which ends the worker.
-        mx.eval(mx.ones(1) + 1)
+        self._decoder.recover(error)

@@ -91,7 +91,11 @@ class PrefixCache:
             if self.needs_snapshots or fitting <= 0:
                 return
             tokens = tokens[:fitting]
+        self.keep(tokens, cache, row, snapshot)
+        self.resize(self._capacity)
 
+    def keep(self, tokens: list[int], cache: Rows, row: int, snapshot: Snapshot | None) -> None:
+        """Whether or not there is room."""
         path, matched = self._walk(tokens)
         if not tokens or (matched == len(tokens) and snapshot is None):
             self._touch(path)
@@ -107,16 +111,25 @@ class PrefixCache:
             path[-1].snapshot = snapshot
             self._charge(path[-1], "snapshot")
         self._touch(path)
-        self.resize(self._capacity)
 
     def resize(self, capacity: int) -> None:
         self._capacity = capacity
         while self.bytes > self._capacity or self._arrays > MAX_ARRAYS:
-            self._evict()
+            self.evict()
 
     def clear(self) -> None:
         while self._entries:
-            self._evict()
+            self.evict()
+
+    def evict(self) -> None:
+        (node, part), (size, count) = self._entries.popitem(last=False)
+        self.bytes -= size
+        self._arrays -= count
+        if part == "snapshot":
+            node.snapshot = None
+        else:
+            assert node.parent is not None and not node.children and node.snapshot is None
+            del node.parent.children[node.tokens[0]]
 
     def _resumable(self, tokens: list[int]) -> tuple[list[_Node], int, int]:
         path, matched = self._walk(tokens)
@@ -166,16 +179,6 @@ class PrefixCache:
             if node.snapshot is not None and (node is path[-1] or len(node.children) > 1):
                 self._entries.move_to_end((node, "snapshot"))
             self._entries.move_to_end((node, "span"))
-
-    def _evict(self) -> None:
-        (node, part), (size, count) = self._entries.popitem(last=False)
-        self.bytes -= size
-        self._arrays -= count
-        if part == "snapshot":
-            node.snapshot = None
-        else:
-            assert node.parent is not None and not node.children and node.snapshot is None
-            del node.parent.children[node.tokens[0]]
 
 
 def _cut(span: Span, start: int, end: int) -> Span:

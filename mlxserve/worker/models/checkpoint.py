@@ -6,7 +6,7 @@ import math
 import os
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,11 @@ class Checkpoint:
         """On the CPU only float32 reaches BLAS, which is tens of times faster than other types."""
         fits = self.float32_bytes <= settings.memory_bytes * (1 - _CACHE_SHARE)
         return settings.dtype == "float32" or (settings.dtype == "auto" and on_cpu and fits)
+
+    def part(self, share: float) -> "Checkpoint":
+        """As large as one machine's part of it."""
+        stored, float32 = int(self.stored_bytes * share), int(self.float32_bytes * share)
+        return replace(self, stored_bytes=stored, float32_bytes=float32)
 
     def weight_bytes(self, float32: bool) -> int:
         return self.float32_bytes if float32 else self.stored_bytes

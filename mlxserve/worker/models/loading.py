@@ -7,11 +7,26 @@ import mlx.core as mx
 
 from mlxserve.core.checkpoint import broken
 from mlxserve.core.errors import describe
+from mlxserve.worker.engine.state import arrays_in
 from mlxserve.worker.models.checkpoint import Checkpoint, loadable
+
+# Changes a model in place before its weights are read: shards it, or adds an adapter.
+Alter = Callable[[Any], None]
 
 # These take positions from the shape of the cached keys, which a padded batch makes wrong without
 # raising. Families that do raise on a batch are found when they load.
 _WRONG_IN_A_BATCH = {"afm7", "minimax_m3_vl"}
+
+
+def build_lazily(checkpoint: Checkpoint, trusted: bool, load: Callable[..., Any]) -> Any:
+    try:
+        with loadable(checkpoint.folder, trusted) as folder:
+            return load(folder, lazy=True, trust_remote_code=trusted)
+    except Exception as error:
+        raise broken(
+            checkpoint.folder / "config.json",
+            f"this model cannot be built from its weights ({describe(error)})",
+        ) from error
 
 
 def load_weights(
@@ -20,20 +35,19 @@ def load_weights(
     trusted: bool,
     load: Callable[..., Any],
     dequantize: Callable[[Any], Any],
+    alter: Alter | None = None,
 ) -> Any:
-    try:
-        with loadable(checkpoint.folder, trusted) as folder:
-            module = load(folder, lazy=True, trust_remote_code=trusted)
-    except Exception as error:
-        raise broken(
-            checkpoint.folder / "config.json",
-            f"this model cannot be built from its weights ({describe(error)})",
-        ) from error
+    module = build_lazily(checkpoint, trusted, load)
     if float32:
         # Scales are widened first, so that dequantizing rounds nothing. The second cast is for
         # formats such as MXFP4, which always come out in half precision.
         module.set_dtype(mx.float32)
         dequantize(module).set_dtype(mx.float32)
+    if alter:
+        alter(module)
+        # A shard is cut from its whole weight, and a machine may have no room for many of those.
+        for array in arrays_in(module.parameters()):
+            mx.eval(array)
     mx.eval(module.parameters())
     return module
 

@@ -10,7 +10,7 @@ from mlx_lm.utils import MODEL_REMAPPING, dequantize_model, load_model
 
 from mlxserve.worker.engine.model import Row
 from mlxserve.worker.models.checkpoint import Checkpoint
-from mlxserve.worker.models.loading import load_weights, trusts_padding
+from mlxserve.worker.models.loading import Alter, build_lazily, load_weights, trusts_padding
 
 
 def has_family(checkpoint: Checkpoint) -> bool:
@@ -19,11 +19,17 @@ def has_family(checkpoint: Checkpoint) -> bool:
     return MODEL_REMAPPING.get(family, family) in built_in or "model_file" in checkpoint.config
 
 
+def build(checkpoint: Checkpoint, trusted: bool) -> Any:
+    return build_lazily(checkpoint, trusted, _load)
+
+
 class TextModel:
     supplies_positions = False
 
-    def __init__(self, checkpoint: Checkpoint, float32: bool, trusted: bool) -> None:
-        self._module = load_weights(checkpoint, float32, trusted, _load, _dequantize)
+    def __init__(
+        self, checkpoint: Checkpoint, float32: bool, trusted: bool, alter: Alter | None = None
+    ) -> None:
+        self._module = load_weights(checkpoint, float32, trusted, _load, _dequantize, alter)
         self.can_batch = trusts_padding(self._module)
 
     def make_cache(self) -> list[Any]:

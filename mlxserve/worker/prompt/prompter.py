@@ -69,6 +69,8 @@ class Prompter:
         self.habits = self._template.habits
         self.processor: Processor | None = None
         self.lacks = lacks(checkpoint.folder, checkpoint.config)
+        if settings.hostfile:
+            self.lacks |= dict.fromkeys(("image", "audio"), "it is sharded, and so takes only text")
         if kinds := {"image", "audio"} - self.lacks.keys():
             self._open_processor(checkpoint, settings.trust_remote_code, kinds)
         controls = tokenizer.control_strings

@@ -124,7 +124,14 @@ def test_a_uuid_is_part_of_an_items_identity_and_never_all_of_it(fleet):
         (QWEN_IMAGE + "?", [item("image", data_uri="/etc/hosts")], "data:TYPE"),
         (QWEN_IMAGE + "?", [item("image", encoded(noise(0, 2000, 2000)))] * 40, "--media-memory"),
     ],
-    ids=["no item", "no placeholder", "half of one", "undecodable", "not a data URI", "over budget"],
+    ids=[
+        "no item",
+        "no placeholder",
+        "half of one",
+        "undecodable",
+        "not a data URI",
+        "over budget",
+    ],
 )
 def test_bad_media_is_invalid(fleet, prompt, media, words):
     status, message = refusal(fleet.start, "qwen3-vl", prompt, media=media)
@@ -179,7 +186,10 @@ def speech():
 
 @pytest.mark.parametrize("format", [("wav", "pcm_s16le"), ("flac", "flac"), ("mp3", "libmp3lame")])
 def test_whisper_hears_real_speech_from_each_source(fleet, speech, format):
-    content, task = recording(speech, *format, rate=44100), "<|startoftranscript|><|en|><|transcribe|>"
+    content, task = (
+        recording(speech, *format, rate=44100),
+        "<|startoftranscript|><|en|><|transcribe|>",
+    )
     with Site({"/a": content}) as site:
         for prompt, source in (
             ("", {"content": content}),
