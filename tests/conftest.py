@@ -14,7 +14,7 @@ load_fast_blas()
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import checkpoints, families, speech, vision  # noqa: E402
+from tests.support import checkpoints, encoders, families, speech, vision  # noqa: E402
 from tests.support.server import Server  # noqa: E402
 
 settings.register_profile(
@@ -30,6 +30,7 @@ def models(tmp_path_factory):
     checkpoints.build_all(folder)
     vision.build_all(folder)
     speech.build_all(folder)
+    encoders.build(folder / "bert", "bert")
     return folder
 
 
@@ -81,8 +82,19 @@ def whisper():
     return download("openai/whisper-tiny")
 
 
+@pytest.fixture(scope="session")
+def minilm():
+    return download("sentence-transformers/all-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="session")
+def marco():
+    return download("cross-encoder/ms-marco-MiniLM-L6-v2")
+
+
 def download(repository):
     from huggingface_hub import snapshot_download
 
     files = ["*.json", "*.txt", "model.safetensors"]
-    return Path(snapshot_download(repository, allow_patterns=files, ignore_patterns="*/*"))
+    others = ["onnx/*", "openvino/*", "runs/*"]
+    return Path(snapshot_download(repository, allow_patterns=files, ignore_patterns=others))

@@ -19,7 +19,11 @@ Json = dict[str, Any]
 class Writer(ABC):
     """Translates one request's events."""
 
+    media_type = sse.MEDIA_TYPE
     last_frame = b""
+
+    def frame(self, chunk: Json) -> bytes:
+        return sse.typed(chunk)
 
     @abstractmethod
     def take(self, event: Event) -> list[Json]:
@@ -36,7 +40,8 @@ class Writer(ABC):
 
 async def answer(events: AsyncGenerator[Event, None], writer: Writer, stream: bool) -> ASGIApp:
     if stream:
-        return sse.EventStream(_frames(events, writer), lambda e: sse.typed(writer.failure(e)))
+        frames, kind = _frames(events, writer), writer.media_type
+        return sse.EventStream(frames, lambda error: writer.frame(writer.failure(error)), kind)
     async with contextlib.aclosing(events):
         async for event in events:
             writer.take(event)
@@ -53,5 +58,5 @@ async def _frames(
     async with contextlib.aclosing(events):
         async for event in events:
             if chunks := writer.take(event):
-                yield b"".join(map(sse.typed, chunks))
+                yield b"".join(map(writer.frame, chunks))
     yield writer.last_frame

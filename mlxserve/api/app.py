@@ -10,11 +10,14 @@ from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import ASGIApp
 from starlette.websockets import WebSocket
 
-from mlxserve.api import health, models, page, tokens
+from mlxserve.api import embeddings, health, models, page, tokens
 from mlxserve.api.access import Access
 from mlxserve.api.anthropic import routes as anthropic
 from mlxserve.api.anthropic.replies import error_body as anthropic_error_body
 from mlxserve.api.http import Endpoint, ErrorShape, Handler, error_body, error_response
+from mlxserve.api.ollama import models as ollama_models
+from mlxserve.api.ollama import routes as ollama
+from mlxserve.api.ollama.replies import error_body as ollama_error_body
 from mlxserve.api.openai import audio
 from mlxserve.api.openai import routes as openai
 from mlxserve.api.realtime.connection import converse
@@ -34,8 +37,24 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("DELETE", "/v1/responses/{id}", responses.delete),
     ("POST", "/v1/messages", anthropic.messages),
     ("POST", "/v1/messages/count_tokens", anthropic.count_tokens),
+    ("POST", "/v1/embeddings", embeddings.embeddings),
+    ("POST", "/v1/rerank", embeddings.rerank),
+    # llama-server's other names for it.
+    ("POST", "/v1/reranking", embeddings.rerank),
+    ("POST", "/rerank", embeddings.rerank),
+    ("POST", "/reranking", embeddings.rerank),
     ("POST", "/v1/audio/transcriptions", audio.transcriptions),
     ("POST", "/v1/audio/translations", audio.translations),
+    ("POST", "/api/chat", ollama.chat),
+    ("POST", "/api/generate", ollama.generate),
+    ("POST", "/api/embed", ollama.embed),
+    ("POST", "/api/embeddings", ollama.embeddings),
+    ("GET", "/api/tags", ollama_models.tags),
+    ("POST", "/api/show", ollama_models.show),
+    ("GET", "/api/ps", ollama_models.ps),
+    ("GET", "/api/version", ollama_models.version),
+    ("POST", "/api/pull", ollama_models.manage),
+    ("DELETE", "/api/delete", ollama_models.manage),
     ("GET", "/v1/models", models.list_models),
     ("GET", "/v1/models/{name:path}", models.get_model),
     ("GET", "/models", models.list_models),
@@ -78,6 +97,8 @@ def _refusal(error: ServeError, path: str) -> Response:
 
 
 def _error_shape(path: str) -> ErrorShape:
+    if path.startswith("/api/"):
+        return ollama_error_body
     return anthropic_error_body if "/v1/messages" in path else error_body
 
 

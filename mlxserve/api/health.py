@@ -12,10 +12,11 @@ from starlette.responses import Response
 
 from mlxserve.api.http import Call, json_response
 from mlxserve.api.traffic import Traffic
+from mlxserve.core.encoding import Encoding
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.request import Request, TextPrompt
 from mlxserve.core.speech import RATE, Listening
-from mlxserve.router.catalog import Entry
+from mlxserve.router.entry import Entry
 from mlxserve.router.residency import SHUTTING_DOWN
 from mlxserve.router.resident import State
 from mlxserve.router.router import Router
@@ -58,10 +59,12 @@ async def probe(router: Router, entry: Entry) -> None:
             tone = [round(3000 * math.sin(sample / 10)) for sample in range(RATE // 4)]
             async with router.listen(entry, Listening(is_probe=True)) as listener:
                 await _exhaust(listener.transcribe(struct.pack(f"<{len(tone)}h", *tone)))
-        else:
+        elif entry.task == "chat":
             await _exhaust(
                 router.generate(entry, Request(prompts=[TextPrompt("Hi")], max_tokens=1))
             )
+        else:
+            await router.encode(entry, Encoding(inputs=["Hi"], query="Hi"))
     except ServeError as error:
         raise ServeError(f"the probe of {entry.id} failed: {error}", Fault.UNAVAILABLE) from None
 

@@ -12,8 +12,7 @@ from mlxserve.api import sse
 from mlxserve.api.http import Call, json_response
 from mlxserve.core import wire
 from mlxserve.core.capabilities import modalities
-from mlxserve.core.footprint import fitting_context, number_bytes
-from mlxserve.router.catalog import Entry
+from mlxserve.router.entry import Entry
 from mlxserve.router.router import Router, Status
 
 _KEEP_ALIVE_SECONDS = 15
@@ -93,7 +92,7 @@ async def props(router: Router, request: Call) -> Response:
         content |= {
             "model_alias": entry.id,
             "model_path": str(entry.path),
-            "total_slots": router.config.settings(entry.names).max_batch,
+            "total_slots": entry.settings(router.config).max_batch,
             "modalities": {
                 "vision": "image" in inputs,
                 "video": "video" in inputs,
@@ -112,10 +111,6 @@ async def props(router: Router, request: Call) -> Response:
 
 def _model(router: Router, status: Status) -> dict[str, Any]:
     entry = status.entry
-    settings = router.config.settings(entry.names)
-    token_bytes = entry.cache_numbers * number_bytes(2, settings.kv_bits)
-    fitting = fitting_context(router.memory_limit, entry.stored_bytes, token_bytes)
-    limits = (entry.context_length, settings.context_length, None if settings.hostfile else fitting)
     content: dict[str, Any] = {
         "id": entry.id,
         "object": "model",
@@ -125,7 +120,7 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
         "task": entry.task,
         "size_bytes": entry.stored_bytes,
         "precision": entry.precision,
-        "context_length": min(filter(None, limits), default=None),
+        "context_length": context_length(router, status),
         "architecture": {
             "input_modalities": _inputs(entry, status.opened),
             "output_modalities": [_OUTPUTS.get(entry.task, "text")],
@@ -133,7 +128,6 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
         "status": {"value": status.state} | _failure(status),
     }
     if status.opened:
-        content["context_length"] = status.opened.context_length
         content["worker"] = {"pid": status.pid, "weight_bytes": status.opened.weight_bytes}
     if status.loaded and status.stats:
         content["worker"] |= {name: getattr(status.stats, name) for name in _STATS} | {
@@ -146,6 +140,12 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
             "ranks": status.loaded.ranks,
         }
     return content
+
+
+def context_length(router: Router, status: Status) -> int | None:
+    if status.opened:
+        return status.opened.context_length
+    return status.entry.usable_context(status.entry.settings(router.config), router.memory_limit)
 
 
 def _inputs(entry: Entry, opened: wire.Opened | None) -> list[str]:

@@ -13,6 +13,8 @@ from mlxserve.core.request import Constraint, Tool, ToolCall, Tools
 # llama-server's clients say "no limit" with -1.
 Limit = Annotated[int, Meta(ge=-1, lt=2**31)]
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
+TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+Texts = str | list[str | TokenId | list[TokenId]]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 MAX_ALTERNATIVES = 20
@@ -33,6 +35,16 @@ def required(field: str) -> ServeError:
 
 def given(**values: float | None) -> dict[str, int | float]:
     return {name: value for name, value in values.items() if value is not None}
+
+
+def texts_or_tokens(value: Texts, field: str) -> list[str | list[int]]:
+    """One text, one list of token ids, or a list of either."""
+    items = [value] if isinstance(value, str) else value
+    ids = [item for item in items if isinstance(item, int)]
+    several = [item for item in items if not isinstance(item, int)]
+    if ids and several:
+        raise ServeError(f"`{field}` mixes token ids with whole texts", field=field)
+    return several or [ids]
 
 
 def tool(

@@ -1,4 +1,4 @@
-"""Server-sent events."""
+"""Server-sent events, and the streamed response that carries them or any other frames."""
 
 import contextlib
 import logging
@@ -14,11 +14,8 @@ from mlxserve.router.metrics import note
 
 log = logging.getLogger(__name__)
 
-_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-]
+MEDIA_TYPE = b"text/event-stream; charset=utf-8"
+_HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 def data(content: Any) -> bytes:
@@ -38,7 +35,9 @@ class EventStream:
         self,
         frames: AsyncGenerator[bytes, None],
         failure: Callable[[ServeError], bytes] = lambda error: data(error_body(error)),
+        media_type: bytes = MEDIA_TYPE,
     ) -> None:
+        self._headers = [(b"content-type", media_type), *_HEADERS]
         self._frames = frames
         self._failure = failure
 
@@ -49,7 +48,7 @@ class EventStream:
                 async for frame in frames:
                     if not opened:
                         await send(
-                            {"type": "http.response.start", "status": 200, "headers": _HEADERS}
+                            {"type": "http.response.start", "status": 200, "headers": self._headers}
                         )
                         opened = True
                     await send({"type": "http.response.body", "body": frame, "more_body": True})

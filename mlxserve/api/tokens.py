@@ -6,10 +6,10 @@ from starlette.responses import Response
 
 from mlxserve.api.http import Call, json_response
 from mlxserve.api.models import Named
-from mlxserve.api.openai.bodies import ChatBody, TokenId
-from mlxserve.api.options import unsupported
+from mlxserve.api.openai.bodies import ChatBody
+from mlxserve.api.options import TokenId, unsupported
 from mlxserve.core import wire
-from mlxserve.router.catalog import Entry
+from mlxserve.router.entry import Entry
 from mlxserve.router.gate import require
 from mlxserve.router.router import Router
 
@@ -30,7 +30,7 @@ async def tokenize(router: Router, request: Call) -> Response:
     if not body.parse_special:
         raise unsupported("parse_special", " as false")
     command = wire.Tokenize(body.content, body.add_special)
-    answer = await router.ask(await _chat_model(router, body), command, wire.Tokens)
+    answer = await router.ask(await _text_model(router, body), command, wire.Tokens)
     if not body.with_pieces:
         return json_response({"tokens": answer.tokens})
     pairs = zip(answer.tokens, answer.pieces, strict=True)
@@ -40,7 +40,7 @@ async def tokenize(router: Router, request: Call) -> Response:
 async def detokenize(router: Router, request: Call) -> Response:
     body = request.decoded(DetokenizeBody)
     answer = await router.ask(
-        await _chat_model(router, body), wire.Detokenize(body.tokens), wire.Text
+        await _text_model(router, body), wire.Detokenize(body.tokens), wire.Text
     )
     return json_response({"content": answer.text})
 
@@ -58,9 +58,9 @@ async def input_tokens(router: Router, request: Call) -> Response:
     return json_response({"input_tokens": count})
 
 
-async def _chat_model(router: Router, body: Named) -> Entry:
+async def _text_model(router: Router, body: Named) -> Entry:
     entry = await router.find(body.model)
-    require(entry, "chat")
+    require(entry, "chat", "embedding", "rerank")
     return entry
 
 

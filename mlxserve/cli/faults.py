@@ -5,9 +5,8 @@ import zipfile
 from pathlib import Path
 
 from mlxserve.core.capabilities import speech_family
-from mlxserve.core.checkpoint import broken, read_json, weight_files
+from mlxserve.core.checkpoint import VOCABULARIES, broken, read_json, weight_files
 from mlxserve.core.errors import ServeError
-from mlxserve.router.catalog import VOCABULARIES
 
 _SETTINGS = ("generation_config.json", "tokenizer_config.json", "preprocessor_config.json")
 _MAX_HEADER_BYTES = 100 * 2**20

@@ -10,7 +10,8 @@ from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import Settings
 from mlxserve.media.loader import Loader
-from mlxserve.router.catalog import Entry, scan
+from mlxserve.router.catalog import scan
+from mlxserve.router.entry import Entry
 from mlxserve.router.router import Router
 
 
@@ -61,7 +62,7 @@ def _in_folder(name: str, path: Path) -> Entry:
             resume = library.command("pull", place.name)
             raise ServeError(f"{name} holds an unfinished download: resume it with {resume}")
     if (path / "adapter_config.json").exists():
-        raise ServeError(f"{name} is a LoRA adapter, not a model: name its base model with -m")
+        raise ServeError(f"{name} is a LoRA adapter: name its base with -m, and it with --adapter")
     return Entry.at(path.resolve().name, path)
 
 

@@ -23,7 +23,7 @@ from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.prompt_folder import PromptFolder
 from mlxserve.media.allowlist import Allowlist
 from mlxserve.media.loader import Loader
-from mlxserve.router.catalog import Entry
+from mlxserve.router.entry import Entry
 from mlxserve.router.resident import State
 from mlxserve.router.router import Router
 
@@ -37,8 +37,11 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     settings = config.settings()
     if settings.grpc_port is not None and not all(map(find_spec, _GRPC_MODULES)):
         raise ServeError("--grpc-port needs the `grpc` extra: uv tool install 'mlxserve[grpc]'")
-    if settings.hostfile and not settings.model:
-        raise ServeError("--hostfile is for one model: add -m, or set it in that model's section")
+    for name in ("hostfile", "adapter"):
+        if getattr(settings, name) and not settings.model:
+            raise ServeError(
+                f"--{name} is for one model: add -m, or set it in that model's section"
+            )
     # Before any download, so that a port in use fails at once.
     with listen(settings.host, settings.port) as listener:
         if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
@@ -170,7 +173,7 @@ async def _tend(router: Router, address: str) -> None:
                 log.warning("%s", status.failure)
             else:
                 log.info("%s: %s", entry.id, status.state)
-            pinned = entry is router.only or router.config.settings(entry.names).pin
+            pinned = entry is router.only or entry.settings(router.config).pin
             if died and pinned and entry.id in loaded:
                 reloads[entry.id] = asyncio.create_task(_reload(router, entry))
             (loaded.add if status.state is State.LOADED else loaded.discard)(entry.id)
@@ -188,7 +191,7 @@ async def _reload(router: Router, entry: Entry) -> None:
 
 async def _preload(router: Router) -> None:
     for entry in (await router.rescan()).entries:
-        if router.config.settings(entry.names).preload:
+        if entry.settings(router.config).preload:
             try:
                 await router.load(entry)
             except ServeError as error:

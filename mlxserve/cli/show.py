@@ -5,7 +5,7 @@ import argparse
 from mlxserve.cli import library
 from mlxserve.cli.terminal import print_json, print_table
 from mlxserve.core.config import Config
-from mlxserve.core.footprint import fitting_context, footprint, number_bytes
+from mlxserve.core.footprint import footprint
 from mlxserve.core.units import format_size
 
 
@@ -13,12 +13,9 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     catalog = library.known(config.settings())
     if (entry := catalog.find(arguments.name)) is None:
         raise catalog.not_found(arguments.name)
-    settings = config.settings(entry.names)
+    settings = entry.settings(config)
     needed, limit = footprint(entry.stored_bytes), settings.memory_bytes
-    token_bytes = entry.cache_numbers * number_bytes(2, settings.kv_bits)
-    fitting = fitting_context(limit, entry.stored_bytes, token_bytes)
-    limits = (entry.context_length, settings.context_length, fitting)
-    usable = min(filter(None, limits), default=None) if needed <= limit else None
+    usable = entry.usable_context(settings, limit) if needed <= limit else None
     facts = library.facts(entry)
     if arguments.json:
         memory = {"memory_bytes": needed, "memory_limit_bytes": limit}

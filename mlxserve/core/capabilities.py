@@ -14,6 +14,8 @@ Lacks = dict[str, str]
 
 Task = Literal["chat", "speech", "embedding", "rerank"]
 
+WITH_ADAPTER: Lacks = dict.fromkeys(("image", "audio"), "with an adapter it takes only text")
+
 _PLACEHOLDER_KEYS = {
     "image": ("image_token_id", "image_token_index", "media_placeholder_token_id"),
     "audio": ("audio_token_id", "audio_token_index"),
@@ -41,18 +43,24 @@ _SPEECH = (
     "voxtral_realtime",
     "whisper",
 )
-_ENCODERS = ("bert", "modernbert", "xlm-roberta")
-_SENTENCE_TRANSFORMERS_FILES = ("modules.json", "config_sentence_transformers.json")
+ENCODERS = ("bert", "modernbert", "xlm-roberta")
 
 
-def task_of(folder: Path, config: dict[str, Any]) -> Task:
+def task_of(name: str, folder: Path, config: dict[str, Any]) -> Task:
     if speech_family(config):
         return "speech"
     if "ForSequenceClassification" in str(config.get("architectures")):
         return "rerank"
-    # A decoder that embeds has a chat model's config.json.
-    marked = any((folder / name).exists() for name in _SENTENCE_TRANSFORMERS_FILES)
-    return "embedding" if marked or config.get("model_type") in _ENCODERS else "chat"
+    # A decoder that embeds or ranks has a chat model's config.json, and conversions to MLX often
+    # drop the other files that tell them apart. Then only its name does.
+    hint = name.rpartition("/")[2].lower() if config.get("model_type") == "qwen3" else ""
+    if "rerank" in hint:
+        return "rerank"
+    described = read_json(folder / "config_sentence_transformers.json", required=False)
+    if described.get("model_type") == "CrossEncoder":
+        return "rerank"
+    marked = described or (folder / "modules.json").exists() or "embed" in hint
+    return "embedding" if marked or config.get("model_type") in ENCODERS else "chat"
 
 
 def modalities(task: Task, lacking: Lacks) -> list[str]:

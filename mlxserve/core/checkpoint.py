@@ -11,6 +11,7 @@ from mlxserve.core.errors import Fault, ServeError
 WEIGHT_PATTERNS = ("model*.safetensors", "weights.safetensors", "weights.npz")
 # Some repositories hold their weights twice, the second time in float32.
 SECOND_COPY = "model.fp32*"
+VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "tekken.json", "vocab.*")
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx", "seq_length")
 

@@ -4,6 +4,7 @@ import difflib
 import os
 import re
 import tomllib
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,9 +22,15 @@ class Config:
     file: dict[str, Any] = field(default_factory=dict)
     sections: dict[str, dict[str, Any]] = field(default_factory=dict)
 
-    def settings(self, model_names: Iterable[str] = ()) -> Settings:
-        """The server's settings, or those of the model that goes by these names."""
+    def settings(self, model_names: Iterable[str] = (), base_names: Iterable[str] = ()) -> Settings:
+        """The server's settings, or those of the model that goes by these names.
+
+        An adapter has its base's, except that it is not kept in memory because the base is.
+        """
         values = dict(self.file)
+        for name in base_names:
+            section = self.sections.get(name.casefold(), {})
+            values |= {key: section[key] for key in section.keys() - {"pin", "preload"}}
         for name in model_names:
             values |= self.sections.get(name.casefold(), {})
         return Settings(**values | self.given)
@@ -109,4 +116,13 @@ def _parse(name: str, value: Any, where: str) -> Any:
         parsed = tuple(option.parse(str(item)) for item in items)
     except ValueError as error:
         raise ServeError(f"{where}: {error}, not {value!r}") from None
+    if name == "adapter":
+        _check_names_differ(parsed, where)
     return parsed if option.repeatable else parsed[0]
+
+
+def _check_names_differ(folders: tuple[str, ...], where: str) -> None:
+    """mlx-lm calls every adapter's folder `adapters`, unless told otherwise."""
+    names = Counter(Path(each).name.casefold() for each in set(folders))
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise ServeError(f"{where}: two folders are named {twice[0]!r}: rename one, or link to it")

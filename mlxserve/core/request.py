@@ -114,7 +114,7 @@ class PromptScoring(Struct, frozen=True):
     start: int = 1
 
 
-class Request(Struct, frozen=True, kw_only=True):
+class Request(Struct, frozen=True, kw_only=True, tag=True):
     """Asks for `n` choices for each prompt. Choice i of prompt p has the index p * n + i."""
 
     prompts: list[Prompt]

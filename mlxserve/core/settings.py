@@ -155,6 +155,7 @@ class Settings:
     max_messages: int = limit(10_000, "the most messages in a request")
     max_media_parts: int = limit(256, "the most pictures, clips and sounds in a request")
     max_choices: int = limit(128, "the most prompts times `n` in a request")
+    max_inputs: int = limit(4096, "the most texts to embed or rank in a request")
     max_stop_strings: int = limit(64, "the most stop strings in a request")
     max_schema_size: int = setting(
         2**21,
@@ -270,6 +271,14 @@ class Settings:
     draft_model: str | None = setting(
         None, "a small model with the same vocabulary, to guess ahead", str, "MODEL", per_model=True
     )
+    adapter: tuple[str, ...] = setting(
+        (),
+        "an mlx-lm LoRA adapter's folder, served as MODEL:FOLDER; may be repeated",
+        str,
+        "DIR",
+        repeatable=True,
+        per_model=True,
+    )
     kv_bits: int | None = setting(
         None,
         "8 or 4: quantize the attention cache, which changes answers (default, or 0: off)",
@@ -292,6 +301,13 @@ class Settings:
         f"how the model writes tool calls: {', '.join(TOOL_FORMATS)}, or auto",
         one_of("auto", *TOOL_FORMATS),
         "FORMAT",
+        per_model=True,
+    )
+    pooling: str = setting(
+        "auto",
+        "how tokens become one embedding: mean, cls, max, last, or auto: as the checkpoint says",
+        one_of("auto", "mean", "cls", "max", "last"),
+        "MODE",
         per_model=True,
     )
     dtype: str = setting(

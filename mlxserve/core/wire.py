@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Struct
 
 from mlxserve.core.capabilities import Lacks, Task
+from mlxserve.core.encoding import Encoded, Encoding
 from mlxserve.core.errors import Fault
 from mlxserve.core.events import Event
 from mlxserve.core.parts import Sight
@@ -63,6 +64,7 @@ class Loaded(Struct, tag=True):
     # How it is divided among machines, if it is.
     sharding: str | None = None
     ranks: list[Rank] = []
+    on_gpu: bool = False
 
 
 class Allow(Struct, tag=True):
@@ -85,7 +87,7 @@ class Accepted(Struct, tag=True):
 class Prepare(Struct, tag=True):
     """Validate and tokenize a request, and hold it until Start or Cancel."""
 
-    request: Request
+    request: Request | Encoding
 
 
 class Prepared(Struct, tag=True):
@@ -178,7 +180,9 @@ Command = (
     | Tokenize
     | Detokenize
 )
-Answer = Opened | Loaded | Accepted | Prepared | Text | Tokens | Failed | Event | SpeechEvent
+Answer = (
+    Opened | Loaded | Accepted | Prepared | Text | Tokens | Failed | Event | SpeechEvent | Encoded
+)
 
 
 class Report(Struct):

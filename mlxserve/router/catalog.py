@@ -7,68 +7,22 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mlxserve.core.capabilities import Lacks, Task, lacks, speech_family, task_of
+from mlxserve.core.capabilities import (
+    speech_family,
+)
 from mlxserve.core.checkpoint import (
+    VOCABULARIES,
     WEIGHT_PATTERNS,
     find_weights,
-    precision,
     read_json,
-    trained_context,
     weight_files,
 )
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.core.footprint import cache_numbers
+from mlxserve.router.entry import Entry
 
 HUB_PREFIX = "models--"
 # A folder in a hub repository, with a file for each revision that a pull has completed.
 RECEIPTS = ".mlxserve-pulled"
-VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "tekken.json", "vocab.*")
-
-
-@dataclass
-class Entry:
-    id: str
-    # The folder's own links are resolved, its files' are not: in a hub cache they lead to blobs.
-    path: Path
-    aliases: list[str] = field(default_factory=list)
-    created: int = 0
-    context_length: int | None = None
-    # Differs once any of its files has changed.
-    stamp: int = 0
-    task: Task = "chat"
-    family: str = ""
-    precision: str | None = None
-    stored_bytes: int = 0
-    cache_numbers: int = 0
-    lacks: Lacks = field(default_factory=lambda: lacks(Path(), {}))
-    # A LoRA adapter's folder, applied to the weights at `path`.
-    adapter: Path | None = None
-
-    @classmethod
-    def at(cls, name: str, folder: Path) -> "Entry":
-        entry = cls(name, folder.resolve(), [], int(folder.stat().st_mtime))
-        files = ((file.name, file.stat()) for file in sorted(folder.iterdir()) if file.is_file())
-        entry.stamp = hash(tuple((name, each.st_size, each.st_mtime_ns) for name, each in files))
-        # A broken one is still listed, and a request for it names the fault.
-        with contextlib.suppress(ServeError):
-            config = read_json(folder / "config.json")
-            entry.context_length = trained_context(config)
-            entry.task = task_of(folder, config)
-            entry.family = str(config.get("model_type") or "")
-            entry.precision = precision(config)
-            entry.lacks = lacks(folder, config)
-            entry.cache_numbers = cache_numbers(config)
-            entry.stored_bytes = sum(file.stat().st_size for file in weight_files(folder))
-        return entry
-
-    @property
-    def names(self) -> list[str]:
-        return [self.id, *self.aliases]
-
-    @property
-    def key(self) -> tuple[Path, Path | None]:
-        """What tells one served model from another."""
-        return self.path, self.adapter
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,12 @@
 import msgspec
 
 from mlxserve.core.capabilities import Lacks, Task
+from mlxserve.core.encoding import Encoding
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.parts import Part, Source
 from mlxserve.core.request import ChatPrompt, Request, Role
 from mlxserve.core.settings import Settings, flag_name
-from mlxserve.router.catalog import Entry
+from mlxserve.router.entry import Entry
 
 # What might become a stop string is held back, and searched again with each token.
 _LONGEST_STOP = 1000
@@ -19,8 +20,8 @@ _ROUTES = {
 }
 
 
-def require(entry: Entry, task: Task) -> None:
-    if entry.task != task:
+def require(entry: Entry, *tasks: Task) -> None:
+    if entry.task not in tasks:
         raise ServeError(f"{entry.id} is {_ROUTES[entry.task]}", Fault.UNSUPPORTED, "model")
 
 
@@ -40,6 +41,17 @@ def check_limits(request: Request, settings: Settings) -> None:
             raise ServeError(message, field=field)
     if any(len(stop) > _LONGEST_STOP for stop in request.stop):
         raise ServeError(f"`stop`: a string has over {_LONGEST_STOP} characters", field="stop")
+
+
+def check_encoding(entry: Entry, request: Encoding, settings: Settings) -> None:
+    """An embedding model ranks too, by similarity."""
+    if request.query is None or entry.task != "rerank":
+        require(entry, "embedding")
+    if not 0 < (count := len(request.inputs)) <= settings.max_inputs:
+        problem = f"has {count} items, and --max-inputs is {settings.max_inputs}"
+        raise ServeError(
+            f"`{request.where}` {problem if count else 'is empty'}", field=request.where
+        )
 
 
 def admit_media(entry: Entry, request: Request, lacks: Lacks) -> Request:

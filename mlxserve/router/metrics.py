@@ -52,6 +52,10 @@ class Metrics:
                     self._finish(model, event)
                 yield event
 
+    def encoded(self, model: str, tokens: int) -> None:
+        self._tokens["prompt_tokens"].labels(model).inc(tokens)
+        note(f"{tokens} tokens in")
+
     def _finish(self, model: str, done: Done) -> None:
         for name, counter in self._tokens.items():
             counter.labels(model).inc(getattr(done, name))

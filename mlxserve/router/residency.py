@@ -9,16 +9,15 @@ import asyncio
 import contextlib
 import math
 import time
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError, describe
 from mlxserve.core.footprint import PROCESS_BYTES
 from mlxserve.core.units import format_size
-from mlxserve.router.catalog import Entry
 from mlxserve.router.crashes import Crashes
+from mlxserve.router.entry import Entry
 from mlxserve.router.handle import WorkerHandle
 from mlxserve.router.memory import Need, apportion
 from mlxserve.router.pressure import Pressure, system_pressure
@@ -47,7 +46,7 @@ class Residency:
         self._on_change = on_change
         self.residents: list[Resident] = []
         # Why each model's last worker ended, until the model next loads.
-        self.failures: dict[Path, str] = {}
+        self.failures: dict[Hashable, str] = {}
         self.crashes = Crashes()
         self.memory_limit = self._settings.memory_bytes
         self._pressure = Pressure.NONE
@@ -67,12 +66,12 @@ class Residency:
 
     def of(self, entry: Entry) -> list[Resident]:
         """At most one that takes leases, and before it any that are draining."""
-        return [each for each in self.residents if each.entry.path == entry.path]
+        return [each for each in self.residents if each.entry.key == entry.key]
 
     def failure(self, entry: Entry) -> str | None:
-        reason = self.failures.get(entry.path)
-        if wait := math.ceil(self.crashes.wait(entry.path)):
-            count = self.crashes.in_a_row[entry.path]
+        reason = self.failures.get(entry.key)
+        if wait := math.ceil(self.crashes.wait(entry.key)):
+            count = self.crashes.in_a_row[entry.key]
             return f"{reason}. After {count} crashes in a row, it is not tried again for {wait} s"
         return reason
 
@@ -84,7 +83,7 @@ class Residency:
         for each in self.of(entry):
             if each.worker.exited.done():
                 self._exited(each)
-        if wait := math.ceil(self.crashes.wait(entry.path)):
+        if wait := math.ceil(self.crashes.wait(entry.key)):
             error = ServeError(self.failure(entry) or "", Fault.UNAVAILABLE)
             error.retry_seconds = wait
             raise error
@@ -156,7 +155,7 @@ class Residency:
         worker, self._spare = self._spare, None
         if worker is None or worker.exited.done():
             worker = WorkerHandle(self._settings.log_level)
-        settings = self._config.settings(entry.names)
+        settings = entry.settings(self._config)
         resident = Resident(entry, worker, settings, pinned=entry is self._pinned)
         worker.on_need = self.share_memory
         self._ticking = self._ticking or asyncio.create_task(self._tick_for_ever())
@@ -175,14 +174,14 @@ class Residency:
             self.memory_limit = self._settings.memory_for(task.result().working_set)
         elif task is resident.loaded and resident in self.residents:
             resident.state = State.LOADED
-            self.failures.pop(resident.entry.path, None)
+            self.failures.pop(resident.entry.key, None)
             self._on_change(resident.entry)
         self._tidy()
 
     def _exited(self, resident: Resident) -> None:
         if resident.worker.crash and not resident.mourned:
             resident.mourned = True
-            self.crashes.record(resident.entry.path)
+            self.crashes.record(resident.entry.key)
             self._on_crash(resident.entry)
         if not resident.worker.exited.cancelled():
             self._fail(resident, resident.worker.exited.result())
@@ -191,7 +190,7 @@ class Residency:
 
     def _fail(self, resident: Resident, reason: str) -> None:
         if resident in self.residents:
-            self.failures[resident.entry.path] = reason
+            self.failures[resident.entry.key] = reason
             self._stop(resident, reason)
 
     def _stop(self, resident: Resident, reason: str) -> None:
@@ -200,7 +199,7 @@ class Residency:
         resident.worker.stop(reason, kill=resident.state is State.UNLOADED)
         resident.granted.set()
         self._stopping.add(resident.worker)
-        if resident.state is not State.UNLOADED or resident.entry.path in self.failures:
+        if resident.state is not State.UNLOADED or resident.entry.key in self.failures:
             self._on_change(resident.entry)
 
     def _tidy(self) -> None:
@@ -250,7 +249,7 @@ class Residency:
             self._evict_one()
         for each in list(self.residents):
             each.worker.watch(self._settings.stall_timeout)
-            if each.expires_in == 0 and each.state is not State.LOADING:
+            if each.expires_in == 0 and not each.leases and each.state is not State.LOADING:
                 self._unload(each)
         self._tidy()
 
@@ -270,7 +269,7 @@ class Residency:
 
     def _follows_itself(self, resident: Resident) -> bool:
         """Whether it waits for its own model's unload. That is no reason for others to wait."""
-        return any(holder.entry.path == resident.entry.path for holder in self._holders())
+        return any(holder.entry.key == resident.entry.key for holder in self._holders())
 
     def _grant(self, resident: Resident) -> bool:
         holders = self._holders()

@@ -8,7 +8,7 @@ from typing import TypeVar
 from mlxserve.core import wire
 from mlxserve.core.footprint import footprint
 from mlxserve.core.settings import Settings
-from mlxserve.router.catalog import Entry
+from mlxserve.router.entry import Entry
 from mlxserve.router.handle import WorkerHandle
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Resident:
         self, entry: Entry, worker: WorkerHandle, settings: Settings, pinned: bool
     ) -> None:
         self.pinned = pinned or settings.pin
-        self.idle_timeout = settings.idle_timeout
+        self.idle_timeout = settings.idle_timeout or None
         self._allowance: int | None = None
         self.entry = entry
         self.worker = worker
@@ -67,7 +67,7 @@ class Resident:
     @property
     def expires_in(self) -> float | None:
         """The seconds until it is unloaded for lack of use, or None for never."""
-        if self.pinned or not self.idle_timeout:
+        if self.pinned or self.idle_timeout is None:
             return None
         return max(self.idle_timeout - (0 if self.leases else time.monotonic() - self.last_used), 0)
 

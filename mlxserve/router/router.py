@@ -12,7 +12,9 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from mlxserve.core import wire
+from mlxserve.core.capabilities import Task
 from mlxserve.core.config import Config
+from mlxserve.core.encoding import Encoded, Encoding
 from mlxserve.core.errors import ServeError
 from mlxserve.core.events import Done, Event, Finished, Heartbeat, Output
 from mlxserve.core.parts import Clip, Media, Sound, Source, digests
@@ -20,8 +22,9 @@ from mlxserve.core.request import Request
 from mlxserve.core.speech import Heard, Listening, Segment, SpeechEvent
 from mlxserve.media.job import Job
 from mlxserve.media.loader import Loader
-from mlxserve.router.catalog import Catalog, Entry, default_folders, scan
-from mlxserve.router.gate import admit_media, check_limits, require
+from mlxserve.router.catalog import Catalog, default_folders, scan
+from mlxserve.router.entry import Entry, with_adapters
+from mlxserve.router.gate import admit_media, check_encoding, check_limits, require
 from mlxserve.router.handle import Channel
 from mlxserve.router.listener import Listener
 from mlxserve.router.metrics import Metrics, note
@@ -51,7 +54,7 @@ class Status:
 
 
 class Router:
-    """With `only`, the catalog is that one model, and it answers to any name."""
+    """With `only`, the catalog is that one model and its adapters, and any name is answered."""
 
     def __init__(
         self,
@@ -63,10 +66,12 @@ class Router:
         self.config = config
         self.settings = config.settings()
         self.media = media
-        self.only = only
+        own = with_adapters([only] if only else [], config)
+        # Whoever types --adapter beside -m means that to answer, unless the base is asked for.
+        self.only = only = own[1] if own[1:] and config.given.get("adapter") else only
         self.transcriber = transcriber
         self._transcripts: LRUCache[bytes, list[Segment]] = LRUCache(_REMEMBERED_TRANSCRIPTS)
-        self._catalog = Catalog([only] if only else [])
+        self._catalog = Catalog(own)
         self.metrics = Metrics()
         self._residency = Residency(
             config,
@@ -90,15 +95,18 @@ class Router:
 
     async def rescan(self) -> Catalog:
         if not self.only:
-            found = await asyncio.to_thread(scan, self.settings.models_dir or default_folders())
+            found = await asyncio.to_thread(self._scan)
             # A model whose folder has gone stays listed while it is in memory, to be unloaded.
-            paths = {entry.path for entry in found.entries}
-            held = [each for each in self._residency.residents if each.state is not State.UNLOADED]
-            gone = {each.entry.path: each.entry for each in held if each.entry.path not in paths}
-            names = {entry.id for entry in gone.values()}
-            entries = [entry for entry in found.entries if entry.id not in names]
+            keys = {entry.key for entry in found.entries}
+            held = [each.entry for each in self.residents if each.state is not State.UNLOADED]
+            gone = {entry.id: entry for entry in held if entry.key not in keys}
+            entries = [entry for entry in found.entries if entry.id not in gone]
             self._catalog = Catalog([*entries, *gone.values()], found.warnings)
         return self._catalog
+
+    def _scan(self) -> Catalog:
+        found = scan(self.settings.models_dir or default_folders())
+        return Catalog(with_adapters(found.entries, self.config), found.warnings)
 
     async def find(self, name: str | None, exact: bool = False) -> Entry:
         """With `exact`, not even the only model answers to a name that is not its own."""
@@ -117,7 +125,10 @@ class Router:
         raise catalog.not_found(self._aliased(name))
 
     def _named(self, name: str) -> Entry | None:
-        return self._catalog.find(name) or self._catalog.find(self._aliased(name))
+        # Ollama's clients give every name a tag.
+        forms = (name, name.removesuffix(":latest"))
+        found = map(self._catalog.find, (*forms, *map(self._aliased, forms)))
+        return next(filter(None, found), None)
 
     def _aliased(self, name: str) -> str:
         for pattern, model in self.settings.alias:
@@ -125,12 +136,12 @@ class Router:
                 return model
         return name
 
-    async def find_speech(self, name: str | None) -> Entry:
-        """With no name, the only speech model. With -m, any name is that model's."""
+    async def find_for(self, task: Task, name: str | None) -> Entry:
+        """With no name, the only model for this task. With -m, any name is that model's."""
         if not name and not self.only:
-            speech = [entry for entry in (await self.rescan()).entries if entry.task == "speech"]
-            if len(speech) == 1:
-                return speech[0]
+            able = [entry for entry in (await self.rescan()).entries if entry.task == task]
+            if len(able) == 1:
+                return able[0]
         return await self.find(name)
 
     def generate(self, entry: Entry, request: Request) -> AsyncGenerator[Event, None]:
@@ -160,7 +171,7 @@ class Router:
                     job.close()
                     job = None
                 if isinstance(event, Done):
-                    self._residency.crashes.forgive(entry.path)
+                    self._residency.crashes.forgive(entry.key)
                 yield event
 
     @contextlib.asynccontextmanager
@@ -168,8 +179,7 @@ class Router:
         """A conversation with a speech model, which is held in memory until the block ends."""
         with self._residency.lease(entry) as resident, resident.worker.channel() as channel:
             await self.check(entry, options)
-            if resident.state is not State.LOADED:
-                await self._load(resident)
+            await self._load(resident)
             listener = Listener(channel, options, self.settings.audio_backlog)
             # A socket has no end of its own, and would hold up an unload for ever.
             unloading = asyncio.create_task(resident.draining.wait())
@@ -178,7 +188,7 @@ class Router:
             try:
                 yield listener
                 if not resident.worker.crash:
-                    self._residency.crashes.forgive(entry.path)
+                    self._residency.crashes.forgive(entry.key)
             finally:
                 unloading.cancel()
 
@@ -207,6 +217,21 @@ class Router:
                 yield sound
                 async for event in events:
                     yield event
+
+    async def encode(self, entry: Entry, request: Encoding) -> Encoded:
+        async def encode() -> Encoded:
+            with self._residency.lease(entry) as resident, resident.worker.channel() as channel:
+                await asyncio.shield(resident.opened)
+                await channel.ask(wire.Prepare(request), wire.Prepared)
+                await self._load(resident)
+                return await channel.ask(wire.Start(), Encoded)
+
+        check_encoding(entry, request, self.settings)
+        note(entry.id)
+        encoded = await retried(encode)
+        self._residency.crashes.forgive(entry.key)
+        self.metrics.encoded(entry.id, encoded.tokens)
+        return encoded
 
     async def count(self, entry: Entry, request: Request) -> int:
         async def count() -> int:
@@ -242,6 +267,11 @@ class Router:
 
     async def unload(self, entry: Entry) -> None:
         await self._residency.unload(entry)
+
+    def keep_for(self, entry: Entry, seconds: float | None) -> None:
+        """Its idle timeout until it next unloads: None for never, 0 for as soon as it is idle."""
+        for resident in self._residency.of(entry):
+            resident.idle_timeout = seconds
 
     def status(self, entry: Entry) -> Status:
         failure = self._residency.failure(entry)
@@ -299,7 +329,7 @@ class Router:
         request = admit_media(entry, request, opened.lacks)
         sources = request.parts(Source)
         with contextlib.closing(self.media.job()) as job:
-            settings = self.config.settings(entry.names)
+            settings = entry.settings(self.config)
             parts = await self.media.load(job, sources, settings, opened.sight)
             yield request.with_media([await self._with_speech(each, job) for each in parts]), job
 
@@ -318,7 +348,8 @@ class Router:
         return replace(part, sound=None, speech=speech)
 
     async def _load(self, resident: Resident) -> None:
-        await self._residency.wait_for_room(resident)
+        if resident.state is not State.LOADED:
+            await self._residency.wait_for_room(resident)
         await asyncio.shield(resident.loaded)
 
     async def _wait_until_loaded(self, resident: Resident) -> AsyncGenerator[Heartbeat, None]:

@@ -15,6 +15,7 @@ from mlxserve.core.settings import Settings
 from mlxserve.worker.grammar.guide import Guides
 from mlxserve.worker.models import text
 from mlxserve.worker.models.checkpoint import Checkpoint, inspect
+from mlxserve.worker.models.lora import Lora, inspect_lora
 from mlxserve.worker.output.reply import Reply
 from mlxserve.worker.prompt.escape import MARK
 from mlxserve.worker.prompt.prompter import Prompter
@@ -46,6 +47,17 @@ def _inspect_draft(settings: Settings) -> Checkpoint | None:
     return inspect(Path(settings.draft_model), settings.trust_remote_code)
 
 
+def _inspect_lora(checkpoint: Checkpoint, settings: Settings) -> Lora | None:
+    if not settings.adapter:
+        return None
+    if settings.hostfile:
+        raise ServeError("--adapter cannot be used with --hostfile", Fault.UNSUPPORTED, "model")
+    if not text.has_family(checkpoint):
+        message = f"--adapter needs a model that mlx-lm has, and {checkpoint.folder} is none"
+        raise ServeError(message, Fault.UNSUPPORTED, "model")
+    return inspect_lora(Path(settings.adapter[0]))
+
+
 def _check_draft(draft: Checkpoint, settings: Settings, tokenizer: Tokenizer) -> None:
     if not text.has_family(draft):
         problem = "is no text model that mlx-lm has"
@@ -64,6 +76,7 @@ class Intake:
     def __init__(self, path: str, settings: Settings, on_cpu: bool) -> None:
         self.settings = settings
         self.checkpoint = checkpoint = inspect(Path(path), settings.trust_remote_code)
+        self.lora = _inspect_lora(checkpoint, settings)
         self.split = plan(checkpoint, settings) if settings.hostfile else None
         if self.split:
             checkpoint = checkpoint.part(self.split.weight_share)
@@ -71,6 +84,7 @@ class Intake:
         self.draft = _inspect_draft(settings)
         models = [each for each in (checkpoint, self.draft) if each]
         self.weight_bytes = sum(each.weight_bytes(self.float32) for each in models)
+        self.weight_bytes += self.lora.weight_bytes if self.lora else 0
         numbers = sum(cache_numbers(each.config) for each in models)
         self.token_bytes = numbers * number_bytes(4 if self.float32 else 2, settings.kv_bits)
         self.token_bytes *= self.split.cache_share if self.split else 1
@@ -105,7 +119,7 @@ class Intake:
             case wire.Attach(digest, content):
                 self._attached[channel][digest] = content
                 return wire.Accepted()
-            case wire.Prepare(request):
+            case wire.Prepare(Request() as request):
                 pixels = self._attached.pop(channel, {})
                 prompts = [self._prompter.prepare(each, pixels) for each in request.prompts]
                 reply = Reply(request, prompts, self._prompter, self._guides, self._sampling)

@@ -27,7 +27,8 @@ _BLOCKED_SECONDS = 0.01
 def _load(intake: Intake, feature_bytes: int) -> Model:
     checkpoint, trusted = intake.checkpoint, intake.settings.trust_remote_code
     if not intake.needs_mlx_vlm:
-        return TextModel(checkpoint, intake.float32, trusted)
+        alter = intake.lora.apply if intake.lora else None
+        return TextModel(checkpoint, intake.float32, trusted, alter)
     # It takes seconds to import, which a text model is spared.
     from mlxserve.worker.models.vision import VisionModel
 
@@ -48,7 +49,7 @@ def _disk(intake: Intake, device: Device) -> DiskTier | None:
     # One rank's part of a prompt is of no use unless all the others still have theirs.
     if settings.disk_cache_size == 0 or intake.split:
         return None
-    folders = [each.folder for each in (intake.checkpoint, intake.draft) if each]
+    folders = [each.folder for each in (intake.checkpoint, intake.draft, intake.lora) if each]
     details = intake.float32, intake.needs_mlx_vlm, settings.kv_bits, device.name
     return DiskTier(Shelf(PromptFolder(settings), identity(folders, *details)))
 

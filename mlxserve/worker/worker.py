@@ -9,21 +9,27 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
 from mlxserve.core import wire
-from mlxserve.core.settings import Settings
+from mlxserve.core.capabilities import Task
+from mlxserve.core.errors import Fault, ServeError
 from mlxserve.worker.intake import Intake
 from mlxserve.worker.link import Link, failure
 from mlxserve.worker.platform import Device
 from mlxserve.worker.service import Service
 
-# mlx-audio takes seconds to import, which a chat model is spared.
+# mlx-audio and mlx-vlm take seconds to import, which a text model is spared.
 if TYPE_CHECKING:
+    from mlxserve.worker.embedding.intake import EncoderIntake
+    from mlxserve.worker.embedding.service import EncoderService
     from mlxserve.worker.speech.intake import SpeechIntake
     from mlxserve.worker.speech.service import SpeechService
+
+    AnyIntake = Intake | SpeechIntake | EncoderIntake
+    AnyService = Service | SpeechService | EncoderService
 
 T = TypeVar("T")
 
@@ -40,8 +46,9 @@ class Worker:
         self._device = device
         self._side_thread = ThreadPoolExecutor(1, "prompts")
         self._inbox: queue.SimpleQueue[tuple[int, wire.Command] | None] = queue.SimpleQueue()
-        self._intake: Intake | SpeechIntake | None = None
-        self._service: Service | SpeechService | None = None
+        self._task: Task = "chat"
+        self._intake: AnyIntake | None = None
+        self._service: AnyService | None = None
 
     def run(self) -> None:
         """Load and run on the calling thread, for MLX's streams and lazy arrays belong to one."""
@@ -65,19 +72,21 @@ class Worker:
     def _obey(self, channel: int, command: wire.Command) -> None:
         match command:
             # Opening imports model code, whose arrays must belong to this thread too.
-            case wire.Open(path, settings, task):
+            case wire.Open(_, settings, task):
+                self._task = task
                 working_set = self._device.working_set
                 settings = dataclasses.replace(
                     settings, memory_limit=settings.memory_for(working_set)
                 )
                 with for_good():
-                    self._intake = _open(path, settings, task == "speech", self._device.is_cpu)
+                    self._intake = _open(replace(command, settings=settings), self._device.is_cpu)
                 opened = replace(self._intake.describe(), working_set=working_set)
                 self._link.send([(channel, opened)])
             case wire.Load() if self._intake:
                 with for_good():
-                    self._service = _load(self._intake, self._device, self._link)
-                self._link.send([(channel, self._service.describe())])
+                    self._service = _load(self._intake, self._task, self._device, self._link)
+                loaded = replace(self._service.describe(), on_gpu=not self._device.is_cpu)
+                self._link.send([(channel, loaded)])
             case _ if self._service:
                 self._service.obey(channel, command)
 
@@ -128,17 +137,29 @@ def for_good() -> Iterator[None]:
         gc.enable()
 
 
-def _open(path: str, settings: Settings, speech: bool, on_cpu: bool) -> "Intake | SpeechIntake":
-    if not speech:
+def _open(command: wire.Open, on_cpu: bool) -> "AnyIntake":
+    path, settings = command.path, command.settings
+    if command.task == "chat":
         return Intake(path, settings, on_cpu)
-    from mlxserve.worker.speech.intake import SpeechIntake
+    if settings.adapter or settings.hostfile:
+        flag = "--adapter" if settings.adapter else "--hostfile"
+        raise ServeError(f"{flag} is only for a chat model", Fault.UNSUPPORTED, "model")
+    if command.task == "speech":
+        from mlxserve.worker.speech.intake import SpeechIntake
 
-    return SpeechIntake(path, settings, on_cpu)
+        return SpeechIntake(path, settings, on_cpu)
+    from mlxserve.worker.embedding.intake import EncoderIntake
+
+    return EncoderIntake(path, settings, command.task, on_cpu)
 
 
-def _load(intake: "Intake | SpeechIntake", device: Device, link: Link) -> "Service | SpeechService":
-    if isinstance(intake, Intake):
+def _load(intake: Any, task: Task, device: Device, link: Link) -> "AnyService":
+    if task == "chat":
         return Service(intake, device, link)
-    from mlxserve.worker.speech.service import SpeechService
+    if task == "speech":
+        from mlxserve.worker.speech.service import SpeechService
 
-    return SpeechService(intake, device, link)
+        return SpeechService(intake, device, link)
+    from mlxserve.worker.embedding.service import EncoderService
+
+    return EncoderService(intake, device, link)

@@ -15,7 +15,7 @@ from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.footprint import PROCESS_BYTES
 from mlxserve.core.request import Sampling
 from mlxserve.router import residency
-from mlxserve.router.catalog import Entry
+from mlxserve.router.entry import Entry
 from mlxserve.router.pressure import Pressure
 from mlxserve.router.resident import State
 

@@ -75,7 +75,9 @@ async def _answer(router: Router, request: Call, translate: bool) -> ASGIApp:
     body = AudioBody.of({k: v if k in _LISTS else v[-1] for k, v in texts.items() if v})
     source = sound_at(files[0]) if isinstance(files[0], str) else Source("file", files[0], "audio")
     transcript = Transcript(body.listening(translate))
-    events = router.transcribe(await router.find_speech(body.model), source, transcript.options)
+    events = router.transcribe(
+        await router.find_for("speech", body.model), source, transcript.options
+    )
     if body.stream:
         return sse.EventStream(_frames(events, transcript))
     async with contextlib.aclosing(events):

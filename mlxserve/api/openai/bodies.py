@@ -23,6 +23,9 @@ from mlxserve.api.options import (
     Schema,
     Share,
     Temperature,
+    Texts,
+    TokenId,
+    texts_or_tokens,
     unsupported,
 )
 from mlxserve.core.errors import ServeError
@@ -38,7 +41,6 @@ from mlxserve.core.request import (
     TokenPrompt,
 )
 
-TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Factor = Annotated[float, Meta(ge=0.01, le=10)]
 
@@ -176,7 +178,7 @@ class ChatBody(Body, kw_only=True):
 
 
 class CompletionBody(Body, kw_only=True):
-    prompt: str | list[str | TokenId | list[TokenId]]
+    prompt: Texts
     suffix: str | None = None
     logprobs: Alternatives | None = None
     tools: list[Any] | None = None
@@ -187,14 +189,10 @@ class CompletionBody(Body, kw_only=True):
         return self._request(self._prompts(), self.logprobs)
 
     def _prompts(self) -> list[Prompt]:
-        items = [self.prompt] if isinstance(self.prompt, str) else self.prompt
-        ids = [item for item in items if isinstance(item, int)]
-        several = [item for item in items if not isinstance(item, int)]
-        if ids and several:
-            raise ServeError("`prompt` mixes token ids with whole prompts", field="prompt")
+        items = texts_or_tokens(self.prompt, "prompt")
         if self.suffix and not all(isinstance(item, str) for item in items):
             raise ServeError("`suffix` needs `prompt` to be text", field="suffix")
         return [
             TextPrompt(item, self.suffix) if isinstance(item, str) else TokenPrompt(item)
-            for item in several or [ids]
+            for item in items
         ]

@@ -26,6 +26,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "allowed_token_ids": (),
     "bad_words": ([],),
     "typical_p": (1,),
+    "tfs_z": (1,),
     "mirostat": (0,),
     "dry_multiplier": (0,),
     "dynatemp_range": (0,),

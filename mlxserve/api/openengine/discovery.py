@@ -13,7 +13,7 @@ from mlxserve.api.options import MAX_ALTERNATIVES
 from mlxserve.api.traffic import Traffic
 from mlxserve.core.capabilities import modalities
 from mlxserve.core.errors import ServeError
-from mlxserve.router.catalog import Entry
+from mlxserve.router.entry import Entry
 from mlxserve.router.gate import require
 from mlxserve.router.resident import State
 from mlxserve.router.router import Router
@@ -37,7 +37,7 @@ class Discovery:
 
     async def server_info(self, body: pb.GetServerInfoRequest, context: Context) -> pb.ServerInfo:
         router, entries = self._router, (await self._router.rescan()).entries
-        settings = router.config.settings(router.only.names if router.only else ())
+        settings = router.only.settings(router.config) if router.only else router.settings
         return pb.ServerInfo(
             engine_name="mlxserve",
             engine_version=__version__,

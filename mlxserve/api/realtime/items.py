@@ -10,7 +10,7 @@ from typing import Any
 from mlxserve.api.http import error_body
 from mlxserve.core.errors import ServeError
 from mlxserve.core.speech import RATE, SAMPLE_BYTES, Completed, Heard, Listening
-from mlxserve.router.catalog import Entry
+from mlxserve.router.entry import Entry
 from mlxserve.router.listener import Listener
 from mlxserve.router.router import Router
 
@@ -58,7 +58,7 @@ class Items:
         return self._listener is not None
 
     async def connect(self, entry: Entry, options: Listening) -> None:
-        if self._listener and self._entry and self._entry.path == entry.path:
+        if self._listener and self._entry and self._entry.key == entry.key:
             await self._router.check(entry, options)
             # What is committed is heard as it was when it was spoken.
             await self.drain()

@@ -20,7 +20,7 @@ def has_family(checkpoint: Checkpoint) -> bool:
 
 
 def build(checkpoint: Checkpoint, trusted: bool) -> Any:
-    return build_lazily(checkpoint, trusted, _load)
+    return build_lazily(checkpoint, trusted, load_module)
 
 
 class TextModel:
@@ -29,7 +29,7 @@ class TextModel:
     def __init__(
         self, checkpoint: Checkpoint, float32: bool, trusted: bool, alter: Alter | None = None
     ) -> None:
-        self._module = load_weights(checkpoint, float32, trusted, _load, _dequantize, alter)
+        self._module = load_weights(checkpoint, float32, trusted, load_module, _dequantize, alter)
         self.can_batch = trusts_padding(self._module)
 
     def make_cache(self) -> list[Any]:
@@ -52,5 +52,5 @@ def _dequantize(module: Any) -> Any:
     return module if scaled else dequantize_model(module)
 
 
-def _load(*arguments: Any, **options: Any) -> Any:
+def load_module(*arguments: Any, **options: Any) -> Any:
     return load_model(*arguments, **options)[0]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from mlxserve.core.capabilities import lacks
+from mlxserve.core.capabilities import WITH_ADAPTER, lacks
 from mlxserve.core.checkpoint import text_setting, trained_context
 from mlxserve.core.errors import Fault, ServeError, describe
 from mlxserve.core.parts import Media
@@ -31,7 +31,7 @@ _FALLBACK_CONTEXT = 32768
 # Tokenizers with no limit of their own report an enormous one.
 _PLAUSIBLE_CONTEXT = 2**24
 # No real text has this many characters to a token, on average.
-_LONGEST_TOKEN = 32
+LONGEST_TOKEN = 32
 _ALWAYS_TOKENIZED = 2**21
 
 
@@ -71,6 +71,8 @@ class Prompter:
         self.lacks = lacks(checkpoint.folder, checkpoint.config)
         if settings.hostfile:
             self.lacks |= dict.fromkeys(("image", "audio"), "it is sharded, and so takes only text")
+        if settings.adapter:
+            self.lacks |= WITH_ADAPTER
         if kinds := {"image", "audio"} - self.lacks.keys():
             self._open_processor(checkpoint, settings.trust_remote_code, kinds)
         controls = tokenizer.control_strings
@@ -160,8 +162,8 @@ class Prompter:
 
     def check_size(self, text: str, field: str) -> None:
         """Tokenizing takes a hundred times a text's memory, and holds up every other prompt."""
-        if len(text) > max(self.context_length * _LONGEST_TOKEN, _ALWAYS_TOKENIZED):
-            raise self._too_long(len(text) // _LONGEST_TOKEN, field, self._remedy)
+        if len(text) > max(self.context_length * LONGEST_TOKEN, _ALWAYS_TOKENIZED):
+            raise self._too_long(len(text) // LONGEST_TOKEN, field, self._remedy)
 
     def _too_long(self, count: int, field: str, advice: str) -> ServeError:
         """Agents know when to compact by these very words: Anthropic's, and then OpenAI's."""
@@ -174,14 +176,7 @@ class Prompter:
         )
 
     def check_tokens(self, tokens: list[int], field: str) -> None:
-        """The device checks no bounds, so a stray id would read or write other memory."""
-        for token in (min(tokens, default=0), max(tokens, default=0)):
-            if not 0 <= token < self._vocabulary:
-                raise ServeError(
-                    f"`{field}` holds the token id {token}, "
-                    f"but this model's ids run from 0 to {self._vocabulary - 1}",
-                    field=field,
-                )
+        check_tokens(tokens, self._vocabulary, field)
 
     def _encode_raw(self, text: str) -> list[int]:
         tokens = self.tokenizer.encode(text, add_special=True)
@@ -205,3 +200,14 @@ class Prompter:
         control = self.tokenizer.control_tokens | self._end_tokens
         marks = [index + 1 for index, token in enumerate(tokens) if token in control]
         return [end for start, end in zip([0, *marks], marks, strict=False) if end - start > 3]
+
+
+def check_tokens(tokens: list[int], vocabulary: int, field: str) -> None:
+    """The device checks no bounds, so a stray id would read or write other memory."""
+    for token in (min(tokens, default=0), max(tokens, default=0)):
+        if not 0 <= token < vocabulary:
+            raise ServeError(
+                f"`{field}` holds the token id {token}, "
+                f"but this model's ids run from 0 to {vocabulary - 1}",
+                field=field,
+            )

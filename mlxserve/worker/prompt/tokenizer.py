@@ -10,7 +10,7 @@ from mlx_lm.utils import load_tokenizer
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from mlxserve.core.checkpoint import broken, read_json
+from mlxserve.core.checkpoint import VOCABULARIES, broken, read_json
 from mlxserve.core.errors import describe
 
 _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
@@ -19,7 +19,6 @@ _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().
 _MODEL_MARKUP = re.compile(r"</?(think|tool_call|tool_response|arg_key|arg_value)>")
 # A character that merges with no other.
 _LEAD = "\x02"
-_VOCABULARY_FILES = ("tokenizer.json", "*.model", "vocab.*", "*.tiktoken", "tekken.json")
 
 
 class Tokenizer:
@@ -27,7 +26,7 @@ class Tokenizer:
         self._folder = folder
         self._options = {"trust_remote_code": trust_remote_code}
         # Given no vocabulary at all, transformers builds an empty tokenizer without complaint.
-        if not trust_remote_code and not any(any(folder.glob(name)) for name in _VOCABULARY_FILES):
+        if not trust_remote_code and not any(any(folder.glob(name)) for name in VOCABULARIES):
             raise broken(folder / "tokenizer.json", "is missing")
         try:
             self._inner: Any = AutoTokenizer.from_pretrained(folder, **self._options)
@@ -74,6 +73,23 @@ class Tokenizer:
 
     def encode(self, text: str, add_special: bool = False) -> list[int]:
         return list(self._inner.encode(text, add_special_tokens=add_special, verbose=False))
+
+    def encode_plain(
+        self, text: str, second: str | None = None, limit: int | None = None, special: bool = True
+    ) -> tuple[list[int], list[int]]:
+        """The tokens, and which of the two texts each is of. A typed control token stays text."""
+        # In lists, since a second text that is empty would otherwise be taken for none.
+        encoded = self._inner(
+            [text],
+            None if second is None else [second],
+            add_special_tokens=special,
+            truncation=limit is not None,
+            max_length=limit,
+            split_special_tokens=True,
+            return_token_type_ids=True,
+            verbose=False,
+        )
+        return encoded["input_ids"][0], encoded["token_type_ids"][0]
 
     def encode_within(self, text: str) -> list[int]:
         """As in the middle of a text, where SentencePiece puts no space before it."""

@@ -1,0 +1,128 @@
+"""Ollama's routes that describe models. Clients call them for every model, so none is opened."""
+
+import asyncio
+import contextlib
+import hashlib
+import re
+import time
+
+from starlette.responses import Response
+
+from mlxserve.api.answer import Json
+from mlxserve.api.http import Call, json_response
+from mlxserve.api.models import Named, context_length
+from mlxserve.api.ollama.replies import timestamp
+from mlxserve.core.checkpoint import read_json, text_setting
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.router.entry import Entry
+from mlxserve.router.resident import State
+from mlxserve.router.router import Router, Status
+
+# The release of Ollama whose API this is. Clients choose their features by it.
+API_VERSION = "0.12.11"
+_THINKS = re.compile(r"enable_thinking|reasoning_effort|<think>|\[THINK\]")
+_NEVER_SECONDS = 100 * 365 * 86400
+
+
+class ShowBody(Named, kw_only=True):
+    # What older clients call the model.
+    name: str | None = None
+
+
+async def version(router: Router, call: Call) -> Response:
+    return json_response({"version": API_VERSION})
+
+
+async def tags(router: Router, call: Call) -> Response:
+    usable = filter(_is_usable, (await router.rescan()).entries)
+    listed = [_model(entry) | {"modified_at": timestamp(entry.created)} for entry in usable]
+    return json_response({"models": listed})
+
+
+async def ps(router: Router, call: Call) -> Response:
+    loaded = (each.entry for each in router.residents if each.state is State.LOADED)
+    listed = [_running(router, router.status(entry)) for entry in filter(_is_usable, loaded)]
+    return json_response({"models": listed})
+
+
+async def show(router: Router, call: Call) -> Response:
+    body = call.decoded(ShowBody)
+    entry = await router.find(body.model or body.name)
+    template, width = await asyncio.to_thread(_read, entry)
+    able = {
+        "completion": entry.task == "chat",
+        # A template that knows no tools gets them described in its system prompt.
+        "tools": entry.task == "chat",
+        "vision": entry.task == "chat" and "image" not in entry.lacks,
+        "thinking": entry.task == "chat" and _THINKS.search(template),
+        "embedding": entry.task == "embedding",
+    }
+    return json_response(
+        {
+            "modified_at": timestamp(entry.created),
+            "template": template,
+            "details": _details(entry),
+            "capabilities": [name for name, has in able.items() if has],
+            "model_info": {
+                "general.architecture": entry.family,
+                "general.basename": entry.id,
+                f"{entry.family}.context_length": context_length(router, router.status(entry)),
+                f"{entry.family}.embedding_length": width,
+            },
+        }
+    )
+
+
+async def manage(router: Router, call: Call) -> Response:
+    message = "a request cannot fetch or remove a model: use `mlxserve pull` or `mlxserve rm`"
+    raise ServeError(message, Fault.UNSUPPORTED)
+
+
+def _is_usable(entry: Entry) -> bool:
+    """Ollama has no route for speech or reranking, and its clients would offer them for chat."""
+    return entry.task in ("chat", "embedding")
+
+
+def _model(entry: Entry) -> Json:
+    name = entry.id if ":" in entry.id else f"{entry.id}:latest"
+    # Clients only tell models apart by it, and hashing the weights would take minutes.
+    digest = hashlib.sha256(repr((entry.id, entry.created, entry.stored_bytes)).encode())
+    return {
+        "name": name,
+        "model": name,
+        "size": entry.stored_bytes,
+        "digest": digest.hexdigest(),
+        "details": _details(entry),
+    }
+
+
+def _details(entry: Entry) -> Json:
+    return {
+        "parent_model": next(iter(entry.base_names), ""),
+        "format": "safetensors",
+        "family": entry.family,
+        "families": [entry.family],
+        "parameter_size": "",
+        "quantization_level": entry.precision or "",
+    }
+
+
+def _running(router: Router, status: Status) -> Json:
+    size = status.opened.weight_bytes if status.opened else 0
+    size += status.stats.sequence_bytes + status.stats.prefix_cache_bytes if status.stats else 0
+    left = _NEVER_SECONDS if status.expires_in is None else status.expires_in
+    return _model(status.entry) | {
+        "size": size,
+        "size_vram": size if status.loaded and status.loaded.on_gpu else 0,
+        "expires_at": timestamp(time.time() + left),
+        "context_length": context_length(router, status),
+    }
+
+
+def _read(entry: Entry) -> tuple[str, int | None]:
+    width = text_setting(read_json(entry.path / "config.json"), "hidden_size")
+    with contextlib.suppress(OSError):
+        return (entry.path / "chat_template.jinja").read_text("utf-8", "replace"), width
+    files = (entry.path / name for name in ("chat_template.json", "tokenizer_config.json"))
+    found = (read_json(file, required=False).get("chat_template") for file in files)
+    return next((each for each in found if isinstance(each, str)), ""), width

@@ -1,0 +1,135 @@
+"""The neutral Events as Ollama's replies, whole or a line each."""
+
+import contextlib
+import time
+from abc import abstractmethod
+from datetime import UTC, datetime
+
+import msgspec
+
+from mlxserve.api.answer import Json, Writer, new_id
+from mlxserve.api.openai.replies import scored_tokens
+from mlxserve.core.errors import ServeError
+from mlxserve.core.events import (
+    CallDelta,
+    CallStarted,
+    Delta,
+    Done,
+    Event,
+    Finished,
+    Heartbeat,
+    Logprob,
+    Started,
+    Thought,
+)
+
+
+def error_body(error: ServeError) -> Json:
+    return {"error": error.message}
+
+
+def timestamp(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat().replace("+00:00", "Z")
+
+
+def nanoseconds(seconds: float) -> int:
+    # Clients divide by these.
+    return max(round(seconds * 1e9), 1)
+
+
+class Replies(Writer):
+    """The two routes differ only in where the text goes."""
+
+    media_type = b"application/x-ndjson"
+
+    def __init__(self, model: str) -> None:
+        self._model = model
+        self._began = time.perf_counter()
+        self._text: list[str] = []
+        self._thoughts: list[str] = []
+        self._logprobs: list[Logprob] = []
+        self._calls: list[Json] = []
+        # The name and the pieces of arguments of a call, which is sent only when it is whole.
+        self._call: list[str] = []
+        self._ending: Json = {"done": True}
+
+    def frame(self, chunk: Json) -> bytes:
+        return msgspec.json.encode(chunk) + b"\n"
+
+    def take(self, event: Event) -> list[Json]:
+        match event:
+            case Started():
+                self._ending["load_duration"] = nanoseconds(time.perf_counter() - self._began)
+            case Delta(_, text, logprobs):
+                self._text.append(text)
+                self._logprobs += logprobs
+                return [self._chunk(text, logprobs=logprobs)]
+            case Thought(_, text):
+                self._thoughts.append(text)
+                return [self._chunk(thinking=text)]
+            case CallStarted(_, name):
+                chunks, self._call = self._close_call(), [name]
+                return chunks
+            case CallDelta(_, text):
+                self._call.append(text)
+            case Finished(_, reason):
+                self._ending["done_reason"] = "length" if reason == "length" else "stop"
+                return self._close_call()
+            case Done():
+                self._ending |= {
+                    "total_duration": nanoseconds(time.perf_counter() - self._began),
+                    "prompt_eval_count": event.prompt_tokens,
+                    "prompt_eval_duration": nanoseconds(event.prompt_seconds),
+                    "eval_count": event.completion_tokens,
+                    "eval_duration": nanoseconds(event.completion_seconds),
+                }
+                return [self._chunk() | self._ending]
+            case Heartbeat():
+                return [self._chunk()]
+        return []
+
+    def failure(self, error: ServeError) -> Json:
+        return error_body(error)
+
+    def whole(self) -> Json:
+        text, thinking = "".join(self._text), "".join(self._thoughts)
+        return self._chunk(text, thinking, self._calls, self._logprobs) | self._ending
+
+    def without_answer(self, reason: str) -> Json:
+        return self._chunk() | {"done": True, "done_reason": reason}
+
+    def _close_call(self) -> list[Json]:
+        pieces, self._call = self._call, []
+        # Arguments that were cut off are no object, and a client would run the call.
+        with contextlib.suppress(msgspec.DecodeError):
+            arguments = msgspec.json.decode("".join(pieces[1:]), type=Json)
+            function = {"index": len(self._calls), "name": pieces[0], "arguments": arguments}
+            self._calls.append({"id": new_id("call_"), "function": function})
+            return [self._chunk(calls=self._calls[-1:])]
+        return []
+
+    def _chunk(
+        self,
+        text: str = "",
+        thinking: str = "",
+        calls: list[Json] | None = None,
+        logprobs: list[Logprob] | None = None,
+    ) -> Json:
+        others: Json = {"thinking": thinking, "tool_calls": calls}
+        content = self._content(text, {key: value for key, value in others.items() if value})
+        scores = {"logprobs": scored_tokens(logprobs)} if logprobs else {}
+        head = {"model": self._model, "created_at": timestamp(time.time())}
+        return head | content | scores | {"done": False}
+
+    @abstractmethod
+    def _content(self, text: str, others: Json) -> Json: ...
+
+
+class ChatReplies(Replies):
+    def _content(self, text: str, others: Json) -> Json:
+        return {"message": {"role": "assistant", "content": text} | others}
+
+
+class GenerateReplies(Replies):
+    def _content(self, text: str, others: Json) -> Json:
+        return {"response": text} | others

@@ -1,0 +1,1 @@
+"""Embeddings and reranking: one pass over each input, in batches of like length."""

@@ -1,0 +1,95 @@
+"""The adapter over models that give one vector or one score for a whole input."""
+
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+from mlx_lm.models.cache import KVCache
+from mlx_lm.utils import dequantize_model
+from mlx_vlm.embedding_loader import load_embedding_model
+from mlx_vlm.models import pooling as pools
+from mlx_vlm.reranker_loader import load_sequence_classification_model
+
+from mlxserve.core.capabilities import ENCODERS
+from mlxserve.worker.engine.pace import MAX_TOKENS, bounded
+from mlxserve.worker.engine.state import arrays_in
+from mlxserve.worker.models import text
+from mlxserve.worker.models.checkpoint import Checkpoint
+from mlxserve.worker.models.loading import load_weights
+
+# In float16, padding that is a whole local window away from any token gives ModernBERT a NaN.
+MOST_PADDING = 32
+_POOLS = {
+    "mean": pools.mean_pooling,
+    "cls": pools.cls_pooling,
+    "max": pools.max_pooling,
+    "last": pools.lasttoken_pooling,
+}
+
+
+class Row(NamedTuple):
+    tokens: list[int]
+    # Which text of a pair each token is of.
+    types: list[int]
+
+
+class Encoder:
+    """With `pooling` it embeds. With `verdicts`, the tokens for yes and no, a decoder ranks."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        float32: bool,
+        trusted: bool,
+        pooling: str | None,
+        verdicts: tuple[int, int] | None,
+    ) -> None:
+        ranker = text.load_module if verdicts else load_sequence_classification_model
+        load = load_embedding_model if pooling else ranker
+        self._module = load_weights(checkpoint, float32, trusted, load, dequantize_model)
+        self._config = checkpoint.config
+        self._pooling = pooling
+        self._verdicts = verdicts
+        kinds = (each.dtype for each in arrays_in(self._module.parameters()))
+        floating = next(each for each in kinds if mx.issubdtype(each, mx.floating))
+        self.dtype = str(floating).rpartition(".")[2]
+
+    def run(self, rows: list[Row]) -> mx.array:
+        """A line of float32 for each row."""
+        tokens = _padded([row.tokens for row in rows], self._config.get("pad_token_id") or 0)
+        mask = _padded([[1] * len(row.tokens) for row in rows], 0)
+        if self._config["model_type"] in ENCODERS:
+            # Most of RoBERTa's kin have one type only, and the device checks no bounds.
+            typed = self._config.get("type_vocab_size", 2) > 1
+            types = _padded([row.types for row in rows], 0) if typed else None
+            output = self._module(tokens, attention_mask=mask, token_type_ids=types)
+            hidden = output.last_hidden_state if self._pooling else output.logits
+        else:
+            hidden = self._read_causally(tokens)
+        if self._verdicts:
+            hidden = self._odds(pools.lasttoken_pooling(hidden, mask), *self._verdicts)
+        result: mx.array = hidden.astype(mx.float32)
+        return _POOLS[self._pooling](result, mask) if self._pooling else result
+
+    def _read_causally(self, tokens: mx.array) -> mx.array:
+        """Padding comes last, so no token sees it. A long input is read in bounded chunks."""
+        trunk, length = self._module.model, tokens.shape[1]
+        if length <= MAX_TOKENS:
+            whole: mx.array = trunk(tokens)
+            return whole
+        cache, pieces, done = [KVCache() for _ in trunk.layers], [], 0
+        while done < length:
+            count = bounded(MAX_TOKENS, done)
+            pieces.append(trunk(tokens[:, done : done + count], cache=cache))
+            mx.eval(pieces[-1])
+            done += count
+        return mx.concatenate(pieces, axis=1)
+
+    def _odds(self, hidden: mx.array, yes: int, no: int) -> mx.array:
+        head: Any = self._module.get("lm_head") or self._module.model.embed_tokens.as_linear
+        logits: mx.array = head(hidden).astype(mx.float32)
+        return logits[:, yes : yes + 1] - logits[:, no : no + 1]
+
+
+def _padded(rows: list[list[int]], filler: int) -> mx.array:
+    width = max(map(len, rows))
+    return mx.array([row + [filler] * (width - len(row)) for row in rows])
