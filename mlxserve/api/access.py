@@ -6,7 +6,7 @@ import hmac
 import ipaddress
 import socket
 from collections.abc import Callable, Iterable
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -78,7 +78,9 @@ class Access:
             bearer.strip() if scheme.lower() == "bearer" else "",
             headers.get("x-api-key", ""),
         ]
-        offered += [each.removeprefix(_KEY_PROTOCOL) for each in protocols]
+        named = [each.removeprefix(_KEY_PROTOCOL) for each in protocols]
+        # A subprotocol cannot hold `=` or `/`, so such a key comes percent-encoded.
+        offered += [*named, *(unquote(each, "latin-1") for each in named)]
         digests = (_digest(each.encode("latin-1", "replace")) for each in offered)
         if not any(hmac.compare_digest(each, self._key) for each in digests):
             message = "this server needs its --api-key, as `Authorization: Bearer` or `x-api-key`"

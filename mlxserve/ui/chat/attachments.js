@@ -1,0 +1,102 @@
+// Files in a message: what kind each is, how it looks, and how it is sent.
+
+import { html } from "../shared/dom.js";
+import { size } from "../shared/format.js";
+import { icon } from "../shared/icons.js";
+import { iconButton } from "../shared/widgets.js";
+import { loadBlob, saveBlob } from "./store.js";
+import { newId } from "./tree.js";
+
+// As base64, more would pass the longest string that a browser can make.
+const MAX_MEDIA_BYTES = 300 * 2 ** 20;
+const MAX_TEXT_BYTES = 2 * 2 ** 20;
+// By name, since browsers know no type for some of these, and call TypeScript a video.
+const ENDINGS = {
+  image: /\.(png|jpe?g|webp|hei[cf]|avif|gif|bmp|tiff?)$/i,
+  video: /\.(mp4|m4v|mov|webm|mkv|avi)$/i,
+  audio: /\.(wav|flac|mp3|og[ga]|opus|m4a|aac|aiff?|caf)$/i,
+};
+const NOUNS = { image: "pictures", video: "clips", audio: "sound" };
+
+/** Stores a file, and gives what a message keeps of it. */
+export async function attach(file) {
+  const refusal = (why) => new Error(`${file.name} ${why}.`);
+  if (!file.size) throw refusal("is empty, or is a folder");
+  if (file.size > MAX_MEDIA_BYTES) throw refusal(`is over ${size(MAX_MEDIA_BYTES)}`);
+  // A copy, since the file may be moved or changed while the chat goes on.
+  const bytes = await file.arrayBuffer().catch(() => {
+    throw refusal("cannot be read");
+  });
+  const kind = kindOf(file, bytes);
+  if (!kind) throw refusal("is not a picture, a clip, a sound or a text file");
+  if (kind === "text" && file.size > MAX_TEXT_BYTES) throw refusal(`is over ${size(MAX_TEXT_BYTES)} of text`);
+  const id = newId();
+  // Only media keep their type, so that no stored file can be opened as a page.
+  const type = kind !== "text" && /^(image|video|audio)\/[\w.-]+$/.test(file.type) ? file.type : "text/plain";
+  await saveBlob(id, new Blob([bytes], { type }));
+  return { id, kind, name: file.name, size: file.size };
+}
+
+function kindOf({ name, type }, bytes) {
+  const kinds = Object.keys(ENDINGS);
+  const named = kinds.find((kind) => ENDINGS[kind].test(name));
+  return named ?? (isText(bytes) ? "text" : kinds.find((kind) => type.startsWith(`${kind}/`)));
+}
+
+function isText(bytes) {
+  try {
+    const start = bytes.slice(0, MAX_TEXT_BYTES);
+    const text = new TextDecoder("utf-8", { fatal: true }).decode(start, { stream: true });
+    return !text.includes("\0") && !text.startsWith("%PDF-");
+  } catch {
+    return false;
+  }
+}
+
+/** Why the model cannot take these files, if it cannot. */
+export function mismatch(files, model) {
+  const file = model && files.find(({ kind }) => !model.architecture.input_modalities.includes(kind));
+  return file ? `${model.id} takes no ${NOUNS[file.kind]}. Remove ${file.name}, or choose another model.` : "";
+}
+
+export async function asPart({ id, kind, name }) {
+  const blob = await loadBlob(id);
+  if (!blob) throw new Error(`This browser no longer has ${name}. Edit its message to remove it.`);
+  if (kind === "text") {
+    return { type: "text", text: `<file name=${JSON.stringify(name)}>\n${await blob.text()}\n</file>\n\n` };
+  }
+  const url = await new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(new Error(`${name} cannot be read.`));
+    reader.readAsDataURL(blob);
+  });
+  return { type: `${kind}_url`, [`${kind}_url`]: { url } };
+}
+
+const addresses = new Map();
+
+function addressOf(id) {
+  if (!addresses.has(id)) addresses.set(id, loadBlob(id).then((blob) => blob && URL.createObjectURL(blob)));
+  return addresses.get(id);
+}
+
+/** A label, and above it the picture or a player, where the browser can show that format. */
+export function preview(file, onRemove) {
+  const name = html("span", { class: "name", title: file.name }, file.name);
+  const label = html("figcaption", { class: "row" }, icon("file"), name, html("span", { class: "muted" }, size(file.size)));
+  if (onRemove) label.append(iconButton("close", `Remove ${file.name}`, onRemove));
+  const figure = html("figure", { class: "file" }, label);
+  if (file.kind === "text") return figure;
+  const onerror = () => media.remove();
+  const media =
+    file.kind === "image"
+      ? html("img", { alt: file.name, onerror })
+      : html(file.kind, { controls: true, preload: "metadata", "aria-label": file.name, onerror });
+  addressOf(file.id).then((address) => {
+    if (!address) return;
+    media.src = address;
+    figure.prepend(media);
+  });
+  return figure;
+}

@@ -1,0 +1,87 @@
+// Where a message is written. The draft belongs to its chat, and is stored with it.
+
+import { byId, fill, fitHeight, isSubmit, isTouch, say } from "../shared/dom.js";
+import { acceptFiles } from "../shared/intake.js";
+import { attach, mismatch, preview } from "./attachments.js";
+import { dropFiles, save } from "./store.js";
+
+const area = byId("draft");
+
+/** `current` gives the chat and the model on screen. */
+export function startComposer({ current, onSend, onStop }) {
+  let problem = "";
+  let attaching = Promise.resolve();
+
+  function draw() {
+    const { chat } = current();
+    if (area.value !== chat.draft.text) area.value = chat.draft.text;
+    fitHeight(area);
+    fill(byId("draft-files"), chat.draft.files.map((file) => preview(file, () => detach(file))));
+    complain("");
+  }
+
+  function complain(text = problem) {
+    const { chat, model } = current();
+    problem = text;
+    say(byId("composer-problem"), problem || mismatch(chat.draft.files, model));
+  }
+
+  function detach({ id }) {
+    const { chat } = current();
+    chat.draft.files = chat.draft.files.filter((file) => file.id !== id);
+    save(chat);
+    dropFiles([id]);
+    draw();
+    area.focus();
+  }
+
+  async function take(chat, files) {
+    const refusals = [];
+    for (const file of files) {
+      await attach(file).then(
+        (attached) => chat.draft.files.push(attached),
+        (error) => refusals.push(error.message),
+      );
+    }
+    save(chat);
+    draw();
+    complain(refusals.join("\n"));
+    focus();
+  }
+
+  async function submit(event) {
+    event.preventDefault();
+    // A file that was pasted just before Enter belongs to this message.
+    await attaching;
+    const { chat, model } = current();
+    const { text, files } = chat.draft;
+    complain("");
+    if ((text.trim() || files.length) && !mismatch(files, model)) onSend({ text, files });
+  }
+
+  function setBusy(busy) {
+    const [shown, gone] = (busy ? ["stop", "send"] : ["send", "stop"]).map(byId);
+    if (document.activeElement === gone) focus();
+    shown.hidden = false;
+    gone.hidden = true;
+  }
+
+  // On a phone, focus would raise the keyboard over the answer.
+  const focus = () => isTouch() || area.focus();
+
+  area.addEventListener("input", () => {
+    const { chat } = current();
+    chat.draft.text = area.value;
+    save(chat);
+    fitHeight(area);
+  });
+  area.addEventListener("keydown", (event) => isSubmit(event) && submit(event));
+  addEventListener("resize", () => fitHeight(area));
+  byId("composer").addEventListener("submit", submit);
+  byId("stop").addEventListener("click", onStop);
+  acceptFiles({ view: byId("chat"), button: byId("attach"), input: byId("attach-input") }, (files) => {
+    const { chat } = current();
+    attaching = attaching.then(() => take(chat, files));
+  });
+  return { draw, complain, setBusy, focus };
+}

@@ -1,0 +1,104 @@
+// The form of a chat's settings, and what they add to a request. Values are kept as typed.
+
+import { requestJson } from "../shared/api.js";
+import { byId, html } from "../shared/dom.js";
+
+// By the API's names. Those with a `notch` have a slider too.
+const NUMBERS = {
+  temperature: { label: "Temperature", min: 0, max: 2, notch: 0.05 },
+  top_p: { label: "Top-p", min: 0, max: 1, notch: 0.01 },
+  top_k: { label: "Top-k", min: 0, step: 1 },
+  min_p: { label: "Min-p", min: 0, max: 1 },
+  repetition_penalty: { label: "Repetition penalty", min: 0.01, max: 10 },
+  presence_penalty: { label: "Presence penalty", min: -2, max: 2 },
+  frequency_penalty: { label: "Frequency penalty", min: -2, max: 2 },
+  max_tokens: { label: "Most tokens", min: 1, step: 1, otherwise: "No limit" },
+  seed: { label: "Seed", min: 0, max: Number.MAX_SAFE_INTEGER, step: 1, otherwise: "Random" },
+};
+const REASONING = {
+  off: { enable_thinking: false },
+  on: { enable_thinking: true },
+  low: { reasoning_effort: "low" },
+  medium: { reasoning_effort: "medium" },
+  high: { reasoning_effort: "high" },
+};
+
+const form = byId("settings-form");
+const fields = () => [...form.elements].filter((each) => each.name);
+const sliders = new Map();
+let described = null;
+
+export function startSettings(onChange) {
+  byId("numbers").append(...Object.entries(NUMBERS).flatMap(numberField));
+  const changed = () => {
+    refresh();
+    onChange(Object.fromEntries(fields().map(({ name, value }) => [name, value])));
+  };
+  form.addEventListener("input", changed);
+  form.addEventListener("submit", (event) => event.preventDefault());
+  byId("reset-settings").addEventListener("click", () => {
+    for (const name of Object.keys(NUMBERS)) form.elements[name].value = "";
+    changed();
+  });
+}
+
+function numberField([name, { label, min, max, notch, step = "any", otherwise = "Default" }]) {
+  const input = html("input", { type: "number", name, min, max, step, placeholder: otherwise });
+  const pair = html("label", { class: "pair" }, label, input);
+  if (!notch) return [pair];
+  const oninput = () => (input.value = slider.value);
+  // The number beside it is the one for keyboards and screen readers.
+  const slider = html("input", { type: "range", min, max, step: notch, oninput, tabindex: -1, "aria-hidden": "true" });
+  sliders.set(input, slider);
+  return [pair, slider];
+}
+
+export function showSettings(settings) {
+  for (const field of fields()) field.value = settings[field.name] ?? "";
+  refresh();
+}
+
+function refresh() {
+  for (const [input, slider] of sliders) {
+    slider.value = input.value || (Number.isNaN(Number(input.placeholder)) ? 1 : input.placeholder);
+    slider.classList.toggle("unset", !input.value);
+  }
+  const { schema } = form.elements;
+  try {
+    if (schema.value.trim()) JSON.parse(schema.value);
+    schema.setCustomValidity("");
+  } catch (error) {
+    schema.setCustomValidity(`This is not JSON: ${error.message}`);
+  }
+}
+
+/** Shows a model's own values in the empty fields. Only once it is loaded: asking starts a worker. */
+export async function showDefaults(model) {
+  const id = model?.status.value === "loaded" ? model.id : null;
+  if (id === described) return;
+  described = id;
+  const props = id && (await requestJson(`props?model=${encodeURIComponent(id)}`).catch(() => null));
+  if (id !== described) return;
+  const defaults = props?.default_generation_settings.params ?? {};
+  for (const [name, { otherwise = "Default" }] of Object.entries(NUMBERS)) {
+    form.elements[name].placeholder = defaults[name] ?? otherwise;
+  }
+  refresh();
+}
+
+/** The first field that is wrong, and what to tell the user. */
+export function findMistake() {
+  const field = fields().find((each) => !each.validity.valid);
+  return field && { field, text: `${field.labels[0].firstChild.data.trim()}: ${field.validationMessage}` };
+}
+
+export function requestOptions(settings) {
+  const options = { ...REASONING[settings.reasoning] };
+  for (const name of Object.keys(NUMBERS)) if (settings[name]) options[name] = Number(settings[name]);
+  if (settings.stop) options.stop = settings.stop.split("\n").filter(Boolean);
+  if (settings.schema?.trim()) {
+    const json_schema = { name: "answer", schema: JSON.parse(settings.schema) };
+    options.response_format = { type: "json_schema", json_schema };
+  }
+  return options;
+}

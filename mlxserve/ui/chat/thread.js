@@ -1,0 +1,62 @@
+// The shown line of messages, which stays scrolled to its end until the reader scrolls away.
+
+import { byId } from "../shared/dom.js";
+import { answering } from "./answer.js";
+import { drawMessage } from "./message.js";
+import { shownLine, versionsOf } from "./tree.js";
+
+const NEAR_END_PX = 40;
+
+const [scroller, thread, toEnd] = ["scroller", "thread", "to-end"].map(byId);
+let drawn = new Map();
+let following = true;
+let lastTop = 0;
+
+export function drawThread(chat, actions) {
+  const line = shownLine(chat);
+  const live = answering.get(chat.id)?.message;
+  drawn = new Map(line.map((each) => [each.id, drawn.get(each.id) ?? drawMessage(each, actions)]));
+  for (const node of [...thread.children]) if (!drawn.has(node.dataset.id)) node.remove();
+  for (const message of line) {
+    const { node, update } = drawn.get(message.id);
+    // Two lines share only their start, so whatever is new comes after whatever stayed.
+    if (!node.isConnected) thread.append(node);
+    const versions = versionsOf(chat, message).map(({ id }) => id);
+    update(message, { versions, busy: Boolean(live), live: message === live, isLast: message === line.at(-1) });
+  }
+}
+
+/** Moves the focus to a message's button of that name, or to its first if that one is disabled. */
+export function focusButton(id, label) {
+  const buttons = [...drawn.get(id).node.querySelectorAll("footer button:enabled")];
+  (buttons.find((each) => each.ariaLabel === label) ?? buttons[0])?.focus();
+}
+
+export function followEnd() {
+  following = true;
+  toEnd.hidden = true;
+  scroller.scrollTop = scroller.scrollHeight;
+  lastTop = scroller.scrollTop;
+}
+
+const isNearEnd = () => scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < NEAR_END_PX;
+
+function stopFollowing() {
+  following = false;
+  toEnd.hidden = isNearEnd();
+}
+
+scroller.addEventListener("scroll", () => {
+  // Only a move upwards is the reader's: the end also gets further away as text arrives.
+  if (isNearEnd()) following = true;
+  else if (scroller.scrollTop < lastTop) following = false;
+  lastTop = scroller.scrollTop;
+  toEnd.hidden = following;
+});
+// Reasoning that is unfolded is to be read from its start.
+thread.addEventListener("click", (event) => event.target.closest("summary") && stopFollowing());
+toEnd.addEventListener("click", followEnd);
+
+const sizes = new ResizeObserver(() => (following ? followEnd() : stopFollowing()));
+sizes.observe(thread);
+sizes.observe(scroller);

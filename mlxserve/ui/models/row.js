@@ -1,0 +1,83 @@
+// One model in the list. It is changed in place, so that its buttons keep their focus.
+
+import { openNewChat } from "../chat/view.js";
+import { request } from "../shared/api.js";
+import { catalog, showState } from "../shared/catalog.js";
+import { fill, html, say, setText } from "../shared/dom.js";
+import { count, duration, size } from "../shared/format.js";
+import { copyButton } from "../shared/widgets.js";
+import { openTranscribe } from "../transcribe/view.js";
+import { memoryOf, sum } from "./samples.js";
+
+const USES = { chat: ["Chat", openNewChat], speech: ["Transcribe", openTranscribe] };
+
+export function createRow({ id, task }) {
+  let model;
+  // The request of ours that is under way, and why the last one failed.
+  let pending = null;
+  let refusal = "";
+
+  const state = html("span", { class: "state" });
+  const tags = html("span", { class: "row wrap" });
+  const facts = html("span");
+  const usage = html("p", { class: "usage small" });
+  const problem = html("p", { class: "problem", role: "alert" });
+  const toggle = html("button", { class: "toggle", onclick: change });
+  const [useName, use] = USES[task] ?? [];
+  const node = html(
+    "li",
+    { class: "model", "aria-label": id },
+    html(
+      "div",
+      { class: "about" },
+      html("div", { class: "row" }, html("h2", {}, id), copyButton("Copy the name", () => id)),
+      html("div", { class: "row wrap muted small" }, tags, facts),
+      usage,
+    ),
+    html("div", { class: "row" }, state, use && html("button", { onclick: () => use(id) }, useName), toggle),
+    problem,
+  );
+
+  const verb = () => (model.status.value === "unloaded" ? "load" : "unload");
+
+  async function change() {
+    if (pending) return;
+    [pending, refusal] = [verb(), ""];
+    update(model);
+    await request(`models/${pending}`, { json: { model: id } }).catch((error) => (refusal = error.message));
+    await catalog.refresh();
+    pending = null;
+    update(model);
+  }
+
+  function update(latest) {
+    model = latest;
+    if (model.status.value === "loaded") refusal = "";
+    showState(state, model);
+    const label = verb() === "load" ? "Load" : "Unload";
+    setText(toggle, pending ? { load: "Loading…", unload: "Unloading…" }[pending] : label);
+    // Not `disabled`, which would drop the focus.
+    toggle.ariaDisabled = String(Boolean(pending));
+    const names = [task, ...model.architecture.input_modalities];
+    if (tags.textContent !== names.join("")) fill(tags, names.map((name) => html("span", { class: "tag" }, name)));
+    const context = task !== "speech" && model.context_length && `${count(model.context_length)} tokens of context`;
+    setText(facts, joined([size(model.size_bytes), model.precision, context]));
+    say(usage, model.status.value === "loaded" && model.worker && describe(model.worker));
+    say(problem, refusal || model.status.error);
+  }
+  return { node, update };
+}
+
+const joined = (parts) => parts.filter(Boolean).join(" · ");
+
+function describe(worker) {
+  const memory = memoryOf(worker);
+  return joined([
+    `${size(sum(memory))} in memory`,
+    memory[2] && `${size(memory[2])} of it cached prompts`,
+    worker.running ? `${worker.running} running` : "idle",
+    worker.waiting && `${worker.waiting} waiting`,
+    worker.expires_in && `unloads in ${duration(worker.expires_in)}`,
+    worker.unbatched_because && `one request at a time: ${worker.unbatched_because}`,
+  ]);
+}

@@ -1,0 +1,63 @@
+// The server's models, asked for again and again while the page is in sight.
+
+import { requestJson } from "./api.js";
+
+const BUSY_MS = 1000;
+const IDLE_MS = 4000;
+
+const watchers = [];
+const reasonsToHurry = [];
+let timer;
+let latest = 0;
+
+export const catalog = {
+  /** Null until the server has answered. */
+  models: null,
+  warnings: [],
+  problem: "",
+
+  find: (id) => catalog.models?.find((each) => each.id === id),
+  watch: (watcher) => watchers.push(watcher),
+  /** It is asked more often while any of these is true. */
+  hurryWhile: (condition) => reasonsToHurry.push(condition),
+
+  async refresh() {
+    clearTimeout(timer);
+    const number = ++latest;
+    const news = await requestJson("models").then(
+      ({ data, warnings }) => ({ models: data, warnings, problem: "" }),
+      (error) => ({ problem: error.message }),
+    );
+    if (number !== latest) return;
+    Object.assign(catalog, news);
+    const wait = reasonsToHurry.some((condition) => condition()) ? BUSY_MS : IDLE_MS;
+    if (!document.hidden) timer = setTimeout(catalog.refresh, wait);
+    for (const watcher of watchers) watcher();
+  },
+};
+
+document.addEventListener("visibilitychange", () => document.hidden || catalog.refresh());
+
+const STATES = { unloaded: "Not loaded", loading: "Loading", loaded: "Loaded", failed: "Failed" };
+
+export function showState(node, { status }) {
+  const state = status.failed && status.value === "unloaded" ? "failed" : status.value;
+  if (node.dataset.state === state) return;
+  node.dataset.state = state;
+  node.textContent = STATES[state] ?? state;
+}
+
+/** Keeps a <select> to the models of a task. It holds `wanted` if it can, or else a loaded one. */
+export function offerModels(select, task, wanted) {
+  const models = (catalog.models ?? []).filter((each) => each.task === task);
+  const ids = models.map((each) => each.id);
+  // Rebuilding it would close its menu under the pointer.
+  if (select.dataset.ids !== JSON.stringify(ids)) {
+    select.dataset.ids = JSON.stringify(ids);
+    select.replaceChildren(...ids.map((id) => new Option(id, id)));
+    if (!ids.length) select.append(new Option(`No ${task} model`, ""));
+    select.disabled = !ids.length;
+    select.value = (models.find((each) => each.status.value === "loaded") ?? models[0])?.id ?? "";
+  }
+  if (ids.includes(wanted) && select.value !== wanted) select.value = wanted;
+}

@@ -1,0 +1,58 @@
+// The server's --api-key: asking for it, keeping it, and offering it.
+
+import { byId, say } from "./dom.js";
+import { lasting, thisTab } from "./memory.js";
+
+let key = thisTab.get("key") ?? lasting.get("key", "");
+let asking = null;
+
+const dialog = byId("key-dialog");
+const bytes = () => [...new TextEncoder().encode(key)];
+
+export const currentKey = () => key;
+
+/** A header holds bytes, one to a character. */
+export const keyHeaders = () =>
+  key ? { authorization: `Bearer ${String.fromCharCode(...bytes())}` } : {};
+
+/** A socket takes no header, and a subprotocol's name few characters, so each byte is escaped. */
+export function keyProtocols() {
+  const escaped = bytes().map((byte) => `%${byte.toString(16).padStart(2, "0")}`);
+  return key ? ["realtime", `openai-insecure-api-key.${escaped.join("")}`] : ["realtime"];
+}
+
+/** Resolves when another key has been typed. Requests that are refused together share one dialog. */
+export function askForKey() {
+  if (!asking) {
+    asking = Promise.withResolvers();
+    say(byId("key-problem"), key && "The server refused that key.");
+    dialog.showModal();
+    byId("key").select();
+  }
+  return asking.promise;
+}
+
+function keep(remember) {
+  thisTab.set("key", key || null);
+  lasting.set("key", (remember && key) || null);
+  byId("forget-key").hidden = !key;
+}
+
+byId("key-form").addEventListener("submit", (event) => {
+  event.preventDefault();
+  key = byId("key").value.trim();
+  keep(byId("remember-key").checked);
+  asking.resolve();
+  asking = null;
+  dialog.close();
+});
+
+// Nothing works without the key, so Escape does not dismiss the question.
+dialog.addEventListener("close", () => asking && !dialog.open && dialog.showModal());
+
+byId("forget-key").hidden = !key;
+byId("forget-key").addEventListener("click", () => {
+  key = "";
+  keep(false);
+  location.reload();
+});

@@ -1,0 +1,29 @@
+// Small values that outlast a reload. A browser may refuse to store, and the page must still work.
+
+// Other programs that have used this port share its storage.
+const PREFIX = "mlxserve.";
+
+function over(storage) {
+  return {
+    get(name, otherwise = null) {
+      try {
+        return JSON.parse(window[storage].getItem(PREFIX + name)) ?? otherwise;
+      } catch {
+        return otherwise;
+      }
+    },
+    /** Null forgets it. Tells whether it worked. */
+    set(name, value) {
+      try {
+        if (value === null) window[storage].removeItem(PREFIX + name);
+        else window[storage].setItem(PREFIX + name, JSON.stringify(value));
+        return true;
+      } catch {
+        return false;
+      }
+    },
+  };
+}
+
+export const lasting = over("localStorage");
+export const thisTab = over("sessionStorage");

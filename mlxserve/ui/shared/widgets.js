@@ -1,0 +1,67 @@
+// Small controls that every view uses.
+
+import { byId, html } from "./dom.js";
+import { icon } from "./icons.js";
+
+const TOAST_MS = 10_000;
+const COPIED_MS = 1500;
+
+export function iconButton(name, label, onclick, attributes = {}) {
+  const named = { type: "button", class: "quiet", "aria-label": label, title: label };
+  return html("button", { ...named, onclick, ...attributes }, icon(name));
+}
+
+export function copyButton(label, read) {
+  const button = iconButton("copy", label, async () => {
+    if (!(await copy(read()))) return toast("The browser refused to copy.");
+    announce("Copied");
+    button.replaceChildren(icon("check"));
+    setTimeout(() => button.replaceChildren(icon("copy")), COPIED_MS);
+  });
+  return button;
+}
+
+async function copy(text) {
+  try {
+    await navigator.clipboard.writeText(text);
+    return true;
+  } catch {
+    // Over plain HTTP from another machine there is only the old way.
+    const focused = document.activeElement;
+    const area = html("textarea", { class: "unseen", readonly: true }, text);
+    document.body.append(area);
+    area.select();
+    const copied = document.execCommand("copy");
+    area.remove();
+    focused?.focus();
+    return copied;
+  }
+}
+
+export function saveFile(name, text) {
+  const href = URL.createObjectURL(new Blob([text], { type: "application/octet-stream" }));
+  html("a", { href, download: name }).click();
+  // Safari reads it after the click has returned.
+  setTimeout(() => URL.revokeObjectURL(href), 60_000);
+}
+
+/** A passing notice. With `undo` it has that button, and `settle` is called if nobody presses it. */
+export function toast(text, { undo, settle } = {}) {
+  const onclick = () => {
+    clearTimeout(timer);
+    node.remove();
+    undo();
+  };
+  const button = undo && html("button", { onclick }, "Undo");
+  const node = html("div", { class: "toast" }, html("span", {}, text), button);
+  const timer = setTimeout(() => {
+    node.remove();
+    settle?.();
+  }, TOAST_MS);
+  byId("toasts").append(node);
+}
+
+/** For screen readers only. */
+export function announce(text) {
+  byId("announcer").textContent = text;
+}

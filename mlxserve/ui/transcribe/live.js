@@ -1,0 +1,81 @@
+// The microphone's sound to /v1/realtime, and its turns of speech back as timed segments.
+
+import { keyProtocols } from "../shared/key.js";
+import { openMicrophone } from "./microphone.js";
+
+const NORMAL_CLOSURE = 1000;
+const TRANSCRIPTION = "conversation.item.input_audio_transcription";
+
+/**
+ * Resolves when all that was said before `finish` aborted is transcribed. `signal` gives up at once.
+ * `onPhase` gets "loading", "listening" and "finishing".
+ */
+export async function listen(transcription, { signal, finish, onPhase, onLevel, onSegments }) {
+  const ended = Promise.withResolvers();
+  const segments = new Map();
+  // Sound from before the socket opens waits here, so that the first words are not lost.
+  const waiting = [];
+  let socket;
+  let seconds = 0;
+  let finishing = false;
+
+  const send = (event) => {
+    if (socket?.readyState === WebSocket.OPEN) socket.send(JSON.stringify(event));
+    else waiting.push(event);
+  };
+  const onSound = (samples) => {
+    seconds += samples.length / microphone.rate;
+    onLevel(samples.reduce((peak, each) => Math.max(peak, Math.abs(each)), 0) / 32767);
+    send({ type: "input_audio_buffer.append", audio: base64(samples) });
+  };
+  const wrapUp = async () => {
+    if (finishing) return;
+    finishing = true;
+    onPhase("finishing");
+    await microphone.drain();
+    send({ type: "input_audio_buffer.commit", final: true });
+  };
+  const change = (id, fields) => {
+    const segment = segments.get(id) ?? { start: seconds, text: "", open: true };
+    segments.set(id, Object.assign(segment, fields));
+    // A turn that has not ended yet lasts until now.
+    onSegments([...segments.values()].map((each) => ({ end: seconds, ...each })));
+  };
+  const obey = ({ type, item_id: id, ...event }) => {
+    if (event.error) ended.reject(new Error(event.error.message));
+    else if (type === "session.updated" && !finishing) onPhase("listening");
+    else if (type.endsWith("speech_started")) change(id, { start: event.audio_start_ms / 1000 });
+    else if (type.endsWith("speech_stopped")) change(id, { end: event.audio_end_ms / 1000 });
+    else if (type === `${TRANSCRIPTION}.delta`) change(id, { text: (segments.get(id)?.text ?? "") + event.delta });
+    else if (type === `${TRANSCRIPTION}.completed`) change(id, { text: event.transcript, open: false });
+  };
+
+  const microphone = await openMicrophone({ onSound, onEnd: wrapUp });
+  try {
+    signal.throwIfAborted();
+    onPhase("loading");
+    const address = new URL("v1/realtime?intent=transcription", document.baseURI);
+    address.protocol = address.protocol.replace("http", "ws");
+    socket = new WebSocket(address, keyProtocols());
+    socket.onopen = () => {
+      const input = { format: { type: "audio/pcm", rate: microphone.rate }, transcription };
+      send({ type: "session.update", session: { type: "transcription", audio: { input } } });
+      waiting.splice(0).forEach(send);
+    };
+    socket.onmessage = ({ data }) => obey(JSON.parse(data));
+    socket.onclose = ({ code }) => {
+      if (finishing && code === NORMAL_CLOSURE) ended.resolve();
+      else ended.reject(new Error("The connection to the server was refused or lost."));
+    };
+    finish.addEventListener("abort", wrapUp);
+    signal.addEventListener("abort", () => ended.reject(signal.reason));
+    await ended.promise;
+  } finally {
+    microphone.release();
+    socket?.close();
+  }
+}
+
+function base64(samples) {
+  return btoa(Array.from(new Uint8Array(samples.buffer), (byte) => String.fromCharCode(byte)).join(""));
+}
