@@ -1,8 +1,6 @@
 """Who gets in. Any web page can reach a port on this machine, by address or by a rebound name."""
 
 import fnmatch
-import hashlib
-import hmac
 import ipaddress
 import socket
 from collections.abc import Callable, Iterable
@@ -13,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mlxserve.api import page
+from mlxserve.api.key import Key
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.settings import Settings
 
@@ -31,7 +30,7 @@ class Access:
         own = socket.gethostname()
         self._hosts = (*_HOSTS, own, own.partition(".")[0], settings.host, *settings.allowed_host)
         self._origins = [each.rstrip("/") for each in settings.cors_origin]
-        self._key = _digest(settings.api_key.encode()) if settings.api_key else None
+        self._key = Key(settings.api_key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, app = Headers(scope=scope), self._app
@@ -46,7 +45,7 @@ class Access:
             if scope.get("method") == "OPTIONS" and "access-control-request-method" in headers:
                 app = _preflight(headers)
             elif not _is_public(scope):
-                self._check_key(headers, scope.get("subprotocols") or [])
+                self._key.check(headers, _keys_in(scope.get("subprotocols") or []))
         except ServeError as error:
             app = self._refusal(error, scope["path"])
         await app(scope, receive, send)
@@ -70,22 +69,6 @@ class Access:
             )
             raise ServeError(message, Fault.FORBIDDEN)
 
-    def _check_key(self, headers: Headers, protocols: list[str]) -> None:
-        if self._key is None:
-            return
-        scheme, _, bearer = headers.get("authorization", "").partition(" ")
-        offered = [
-            bearer.strip() if scheme.lower() == "bearer" else "",
-            headers.get("x-api-key", ""),
-        ]
-        named = [each.removeprefix(_KEY_PROTOCOL) for each in protocols]
-        # A subprotocol cannot hold `=` or `/`, so such a key comes percent-encoded.
-        offered += [*named, *(unquote(each, "latin-1") for each in named)]
-        digests = (_digest(each.encode("latin-1", "replace")) for each in offered)
-        if not any(hmac.compare_digest(each, self._key) for each in digests):
-            message = "this server needs its --api-key, as `Authorization: Bearer` or `x-api-key`"
-            raise ServeError(message, Fault.UNAUTHORIZED)
-
 
 def _is_public(scope: Scope) -> bool:
     """The page has to load before it can ask for the key."""
@@ -94,9 +77,10 @@ def _is_public(scope: Scope) -> bool:
     return scope["path"] == "/health" and not scope["query_string"]
 
 
-def _digest(key: bytes) -> bytes:
-    """Digests are compared, so that not even the key's length shows in the time taken."""
-    return hashlib.sha256(key).digest()
+def _keys_in(protocols: list[str]) -> list[str]:
+    named = [each.removeprefix(_KEY_PROTOCOL) for each in protocols]
+    # A subprotocol cannot hold `=` or `/`, so such a key comes percent-encoded.
+    return [*named, *(unquote(each, "latin-1") for each in named)]
 
 
 def _name_in(url: str) -> str:

@@ -87,12 +87,13 @@ export function preview(file, onRemove) {
   const label = html("figcaption", { class: "row" }, icon("file"), name, html("span", { class: "muted" }, size(file.size)));
   if (onRemove) label.append(iconButton("close", `Remove ${file.name}`, onRemove));
   const figure = html("figure", { class: "file" }, label);
-  if (file.kind === "text") return figure;
+  // One that can be removed is still a draft, and too small for a player.
+  if (file.kind === "text" || (onRemove && file.kind === "audio")) return figure;
   const onerror = () => media.remove();
   const media =
     file.kind === "image"
       ? html("img", { alt: file.name, onerror })
-      : html(file.kind, { controls: true, preload: "metadata", "aria-label": file.name, onerror });
+      : html(file.kind, { controls: !onRemove, preload: "metadata", "aria-label": file.name, onerror });
   addressOf(file.id).then((address) => {
     if (!address) return;
     media.src = address;

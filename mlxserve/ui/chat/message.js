@@ -119,7 +119,12 @@ function reply(first, actions) {
       Boolean(message.text) && copyButton("Copy", () => message.text),
       iconButton("retry", "Retry", () => actions.retry(message), { disabled: busy }),
       canGoOn && html("button", { onclick: () => actions.goOn() }, "Continue"),
-      html("span", { class: "figures" }, [ending, ...figures(message)].filter(Boolean).join(" · ")),
+      html(
+        "span",
+        { class: "row wrap figures" },
+        ending && html("span", { class: "ending" }, ending),
+        figures(message).map((text) => html("span", {}, text)),
+      ),
     );
   });
 

@@ -12,7 +12,7 @@ const NUMBERS = {
   repetition_penalty: { label: "Repetition penalty", min: 0.01, max: 10 },
   presence_penalty: { label: "Presence penalty", min: -2, max: 2 },
   frequency_penalty: { label: "Frequency penalty", min: -2, max: 2 },
-  max_tokens: { label: "Most tokens", min: 1, step: 1, otherwise: "No limit" },
+  max_tokens: { label: "Token limit", min: 1, step: 1, otherwise: "No limit" },
   seed: { label: "Seed", min: 0, max: Number.MAX_SAFE_INTEGER, step: 1, otherwise: "Random" },
 };
 const REASONING = {

@@ -15,10 +15,10 @@ export function createPlot({ title, layers, format, ceiling }) {
   const node = html(
     "figure",
     { class: "card plot" },
-    html("figcaption", {}, html("h2", {}, title), value, detail),
+    html("figcaption", {}, html("div", { class: "row" }, html("h2", { class: "grow" }, title), legend), value, detail),
     html("div", { class: "ticks", "aria-hidden": "true" }, ticks),
     canvas,
-    html("div", { class: "row legend" }, html("span", {}, "2 min ago"), html("span", { class: "row wrap" }, legend), html("span", {}, "now")),
+    html("div", { class: "row axis" }, html("span", {}, "2 min ago"), html("span", {}, "now")),
   );
 
   /** Each point has a `time`, and `values` with one for each layer. */

@@ -62,7 +62,7 @@ export function createRow({ id, task }) {
     if (tags.textContent !== names.join("")) fill(tags, names.map((name) => html("span", { class: "tag" }, name)));
     const context = task !== "speech" && model.context_length && `${count(model.context_length)} tokens of context`;
     setText(facts, joined([size(model.size_bytes), model.precision, context]));
-    say(usage, model.status.value === "loaded" && model.worker && describe(model.worker));
+    say(usage, model.status.value === "loaded" && model.worker && describe(model));
     say(problem, refusal || model.status.error);
   }
   return { node, update };
@@ -70,7 +70,7 @@ export function createRow({ id, task }) {
 
 const joined = (parts) => parts.filter(Boolean).join(" · ");
 
-function describe(worker) {
+function describe({ task, worker }) {
   const memory = memoryOf(worker);
   return joined([
     `${size(sum(memory))} in memory`,
@@ -78,6 +78,6 @@ function describe(worker) {
     worker.running ? `${worker.running} running` : "idle",
     worker.waiting && `${worker.waiting} waiting`,
     worker.expires_in && `unloads in ${duration(worker.expires_in)}`,
-    worker.unbatched_because && `one request at a time: ${worker.unbatched_because}`,
+    task === "chat" && worker.unbatched_because && `one request at a time: ${worker.unbatched_because}`,
   ]);
 }

@@ -30,7 +30,7 @@ const PATHS = {
 };
 
 export function icon(name) {
-  const attributes = { class: `icon ${name}`, viewBox: "0 0 20 20", "aria-hidden": "true" };
+  const attributes = { class: "icon", "data-shape": name, viewBox: "0 0 20 20", "aria-hidden": "true" };
   return svg("svg", attributes, svg("path", { d: PATHS[name] }));
 }
 
