@@ -1,0 +1,127 @@
+"""The page as a user works it, and the sound of a user to work it with."""
+
+import base64
+from pathlib import Path
+
+import numpy as np
+from playwright.sync_api import expect
+
+from tests.support.speech import RATE
+
+# Neither a header nor a subprotocol can hold this as it is.
+KEY = "s3/cr+t=é"
+
+HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)<\\script>"
+CODE = 'def f(x):\n    return "<b>"'
+THOUGHT = "Let me *see*."
+ANSWER = f"""## Plan
+
+It is **4**, by `2+2`.
+
+```python
+{CODE}
+```
+
+{HOSTILE} [run](javascript:alert(3)) ![leak](https://example.invalid/p.png)"""
+
+_WATCH_POLICY = """addEventListener("securitypolicyviolation",
+    (event) => console.error(`${event.violatedDirective} blocked ${event.blockedURI}`))"""
+_HAND_OVER = """([how, name, type, content]) => {
+    const data = new DataTransfer();
+    const bytes = Uint8Array.from(atob(content), (each) => each.charCodeAt(0));
+    data.items.add(new File([bytes], name, { type }));
+    const options = { bubbles: true, cancelable: true };
+    document.activeElement.dispatchEvent(how === "drop"
+        ? new DragEvent(how, { ...options, dataTransfer: data })
+        : new ClipboardEvent(how, { ...options, clipboardData: data }));
+}"""
+
+
+class Visitor:
+    """`faults` gathers what the page must never do, and `asked` the chat requests that it sent."""
+
+    def __init__(self, page, url):
+        self.page, self.url = page, url
+        self.faults, self.asked = [], []
+        page.add_init_script(_WATCH_POLICY)
+        page.on("console", self._logged)
+        page.on("pageerror", lambda error: self.faults.append(str(error)))
+        page.on("dialog", self._alerted)
+        page.on("request", self._requested)
+
+    def _logged(self, message):
+        if message.type == "error":
+            self.faults.append(message.text)
+
+    def _alerted(self, dialog):
+        self.faults.append(f"a dialog: {dialog.message}")
+        dialog.dismiss()
+
+    def _requested(self, request):
+        if not request.url.removeprefix("blob:").startswith(f"{self.url}/"):
+            self.faults.append(f"a request for {request.url}")
+        if request.url.endswith("/chat/completions"):
+            self.asked.append(request.post_data_json)
+
+    def excuse(self, status):
+        """Chromium logs each refusal by the server, even one that the page handles."""
+        self.faults = [each for each in self.faults if f"status of {status}" not in each]
+
+    def open(self, view, model=None):
+        self.page.goto(f"{self.url}/#{view}")
+        if model:
+            self.page.get_by_role("combobox", name="Model").select_option(model)
+        return self.page
+
+    def button(self, name):
+        return self.page.get_by_role("button", name=name, exact=True)
+
+    def set(self, settings):
+        self.button("Settings").click()
+        for label, value in settings.items():
+            self.page.locator("#settings").get_by_label(label).fill(value)
+        self.button("Close the settings").click()
+
+    def send(self, text):
+        answers = self.page.get_by_role("article", name="Answer")
+        before = answers.count()
+        box = self.page.get_by_role("textbox", name="Message", exact=True)
+        box.fill(text)
+        box.press("Enter")
+        return answers.nth(before)
+
+    def ask(self, text):
+        answer = self.send(text)
+        expect(answer).to_have_attribute("aria-busy", "false")
+        return answer
+
+    def hand_over(self, how, name, type, content):
+        """By "drop" or by "paste"."""
+        self.page.evaluate(_HAND_OVER, [how, name, type, base64.b64encode(content).decode()])
+
+    def copied(self, button):
+        button.click()
+        expect(button.locator("[data-shape=check]")).to_be_attached()
+        return self.page.evaluate("navigator.clipboard.readText()")
+
+    def saved(self, button):
+        with self.page.expect_download() as download:
+            self.button(button).click()
+        return download.value.suggested_filename, Path(download.value.path()).read_text()
+
+
+def babble(seconds):
+    """Gliding vowels and then a pause. Voice detection takes these for speech, and tones not."""
+    time = np.arange(round(seconds * RATE)) / RATE
+
+    def sway(hertz):
+        return np.sin(2 * np.pi * hertz * time)
+
+    pitch = 130 + 25 * sway(1.3)
+    phase = 2 * np.pi * np.cumsum(pitch) / RATE
+    voice = (0.6 + 0.4 * sway(4)) * sum(
+        np.sin(n * phase) / n / (1 + ((n * pitch - formant) / 80) ** 2)
+        for n in range(1, 30)
+        for formant in (500 + 220 * sway(3), 1500 + 500 * sway(2), 2600)
+    )
+    return np.concatenate([voice / np.abs(voice).max() * 16000, np.zeros(RATE)]).astype("<i2")

@@ -1,0 +1,303 @@
+"""The web page, in headless Chromium. One file, so that one browser and one server do for all."""
+
+import base64
+import json
+import re
+from pathlib import Path
+
+import httpx
+from playwright.sync_api import expect
+
+import mlxserve
+from tests.support import media
+from tests.support.server import eventually
+from tests.support.speech import recording
+from tests.ui.driver import ANSWER, CODE, HOSTILE, KEY, THOUGHT, babble
+from tests.ui.markdown_cases import MARKDOWN
+
+PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
+
+
+def test_the_files_need_no_key_and_come_under_a_strict_policy(site):
+    folder = Path(mlxserve.__file__).with_name("ui")
+    files = [each for each in folder.rglob("[!.]*.*") if each.name != "index.html"]
+    with httpx.Client(base_url=site.url, trust_env=False) as stranger:
+        for file in files:
+            assert stranger.get(f"/ui/{file.relative_to(folder)}").content == file.read_bytes()
+        head = stranger.head("/")
+        assert head.status_code == 200
+        policy = head.headers["content-security-policy"]
+        assert policy.startswith("default-src 'none'")
+        assert not re.search(r"unsafe|\*|https?:|data:", policy)
+        assert stranger.get("/", headers={"if-none-match": head.headers["etag"]}).status_code == 304
+        assert stranger.post("/").status_code == 401
+        assert stranger.get("/ui/%2e%2e/__init__.py").status_code == 401
+
+
+def test_it_asks_for_the_key_until_it_is_right(visit):
+    user = visit(knows_key=False)
+    page = user.open("chat")
+    dialog = page.get_by_role("dialog")
+    dialog.get_by_label("API key").fill("wrong")
+    page.keyboard.press("Enter")
+    expect(dialog.get_by_role("alert")).to_have_text("The server refused that key.")
+    dialog.get_by_label("API key").fill(KEY)
+    page.keyboard.press("Enter")
+    expect(page.locator("#chat-model")).to_contain_text("talker")
+    page.reload()
+    expect(page.locator("#chat-model")).to_contain_text("talker")
+    assert "s3" not in page.evaluate("JSON.stringify(localStorage)")
+    user.button("Forget the key").click()
+    expect(dialog).to_be_visible()
+    user.excuse(401)
+
+
+def test_a_chat(user, site):
+    page = user.open("chat", "talker")
+    user.set({"System prompt": "Be brief.", "Temperature": "0", "Top-k": "5"})
+    first = user.ask("What is 2+2?")
+    expect(first.get_by_role("heading", level=2)).to_have_text("Plan")
+    expect(first.locator("strong")).to_have_text("4")
+    expect(first.locator("pre .keyword")).to_have_text(["def", "return"])
+    assert user.copied(first.get_by_label("Copy the code")) == CODE
+    assert user.copied(first.get_by_label("Copy", exact=True)) == ANSWER
+
+    expect(first.get_by_text("Let me")).to_be_hidden()
+    first.get_by_text("Thought for").press("Enter")
+    expect(first.locator("details em")).to_have_text("see")
+
+    second = user.ask("And again?")
+    sent = user.asked[-1]
+    assert (sent["temperature"], sent["top_k"], "top_p" in sent) == (0, 5, False)
+    said = [each["content"] for each in sent["messages"]]
+    assert said == ["Be brief.", "What is 2+2?", ANSWER, "And again?"]
+    assert sent["messages"][2]["reasoning_content"] == THOUGHT
+    total = site.http.post("/v1/chat/completions/input_tokens", json=sent).json()["input_tokens"]
+    expect(
+        second.get_by_text(re.compile(rf"^[1-9]\d+ of {total} prompt tokens cached"))
+    ).to_be_visible()
+    expect(second.get_by_text(re.compile(r"^[\d.,]+ tokens/s$"))).to_be_visible()
+
+    page.reload()
+    expect(page.get_by_role("article")).to_have_count(4)
+    name, text = user.saved("Save as Markdown")
+    assert name.endswith(".md")
+    assert text.count(ANSWER) == 2
+
+
+def test_stop_and_retry(user, site):
+    def endless(route):
+        route.continue_(post_data=route.request.post_data_json | {"ignore_eos": True})
+
+    page = user.open("chat", "talker")
+    user.set({"Temperature": "0"})
+    page.route("**/chat/completions", endless, times=1)
+    answer = user.send("Go on for ever")
+    expect(answer.locator("pre").first).to_be_visible()
+    expect(answer).to_have_attribute("aria-busy", "true")
+    user.button("Stop").click()
+    expect(answer.locator(".ending")).to_have_text("Stopped")
+    eventually(lambda: site.worker("talker")["running"] == 0)
+
+    user.button("Retry").click()
+    expect(answer.locator("footer")).to_contain_text("2 / 2")
+    assert user.copied(answer.get_by_label("Copy", exact=True)) == ANSWER
+    assert user.asked[-1]["messages"] == [{"role": "user", "content": "Go on for ever"}]
+    user.button("Previous version").click()
+    expect(answer.locator(".ending")).to_have_text("Stopped")
+
+
+def test_a_picture_a_clip_and_a_sound(user, site):
+    page = user.open("chat", "gemma4-vl")
+    user.set({"Temperature": "0", "Token limit": "4"})
+    files = {
+        "image": ("paste", "a.png", "image/png", media.encoded(media.noise(1))),
+        "video": ("drop", "b.mp4", "video/mp4", media.clip([media.noise(2)] * 2, codec="libx264")),
+        "audio": ("drop", "c.wav", "audio/wav", recording(babble(0.2))),
+    }
+    for file in files.values():
+        user.hand_over(*file)
+    answer = user.ask("What are these?")
+    expect(page.get_by_role("img", name="a.png")).to_have_js_property("naturalWidth", 48)
+    *parts, words = user.asked[-1]["messages"][0]["content"]
+    assert words == {"type": "text", "text": "What are these?"}
+    for part, (kind, (*_, content)) in zip(parts, files.items(), strict=True):
+        assert base64.b64decode(part[f"{kind}_url"]["url"].partition(",")[2]) == content
+    direct = site.http.post("/v1/chat/completions", json=user.asked[-1] | {"stream": False}).json()
+    expect(answer).to_contain_text(f"of {direct['usage']['prompt_tokens']} prompt tokens")
+
+
+def test_what_cannot_be_sent_is_explained(user):
+    page = user.open("chat", "talker")
+    problem = page.locator("#composer").get_by_role("alert")
+    user.hand_over("drop", "a.bin", "", b"\0\1")
+    expect(problem).to_have_text("a.bin is not a picture, a clip, a sound or a text file.")
+    user.hand_over("drop", "a.png", "image/png", media.encoded(media.noise(1)))
+    expect(problem).to_contain_text("talker takes no pictures")
+    user.button("Send").click()
+    user.button("Remove a.png").click()
+    expect(problem).to_be_hidden()
+    assert user.asked == []
+
+    user.set({"JSON schema": '{"type": "nothing"}'})
+    expect(user.ask("Hello").get_by_role("alert")).to_contain_text("response_format")
+    user.excuse(400)
+
+
+def test_model_output_and_names_stay_text(user):
+    page = user.open("chat", "talker")
+    user.set({"Temperature": "0"})
+    user.hand_over("drop", f"{HOSTILE}.svg", "image/svg+xml", b"<svg onload='alert(4)'/>")
+    answer = user.ask(HOSTILE)
+    expect(answer).to_contain_text(f"{HOSTILE} [run](javascript:alert(3))")
+    expect(answer.get_by_role("link")).to_have_text(["leak"])
+    expect(page.locator(".bubble")).to_have_text(HOSTILE)
+    expect(page.locator(".user .name")).to_have_text(f"{HOSTILE}.svg")
+    expect(page.locator("#chats a")).to_have_text(HOSTILE)
+    page.get_by_role("link", name="Models").click()
+    expect(page.get_by_role("heading", name=HOSTILE)).to_be_visible()
+    expect(page.locator("body script, [onerror], [onload], #thread img")).to_have_count(0)
+
+    # Should the page ever slip, the browser still refuses markup. This also proves the watch.
+    assert user.faults == []
+    slip = "() => { try { document.body.innerHTML = '<b>' } catch (error) { return error.name } }"
+    with page.expect_console_message(lambda message: "trusted-types-for blocked" in message.text):
+        assert page.evaluate(slip) == "TypeError"
+    assert user.faults
+    user.faults.clear()
+
+
+def test_markdown_is_the_same_whole_and_streamed(user):
+    render = """async (sources) => {
+        const { renderMarkdown } = await import("./ui/markdown/render.js");
+        const shown = (node) => {
+            for (const each of node.querySelectorAll(".code > .row")) each.remove();
+            return node.innerHTML.replace(/ (dir|title|tabindex|target|rel)="[^"]*"/g, "");
+        };
+        return sources.map((source) => {
+            const [whole, streamed] = [0, 1].map(() => document.createElement("div"));
+            renderMarkdown(whole, source);
+            for (let end = 0; end <= source.length; end++) {
+                renderMarkdown(streamed, source.slice(0, end));
+            }
+            return [source, [shown(whole), shown(streamed)]];
+        });
+    }"""
+    rendered = dict(user.open("chat").evaluate(render, list(MARKDOWN)))
+    assert rendered == {source: [markup, markup] for source, markup in MARKDOWN.items()}
+
+
+def test_live_transcription_from_the_microphone(user):
+    events = []
+
+    def listen(socket):
+        assert "/v1/realtime" in socket.url
+        socket.on("framereceived", lambda frame: events.append(json.loads(frame)))
+
+    user.page.on("websocket", listen)
+    page = user.open("transcribe", "parakeet")
+    user.button("Record").click()
+    expect(page.locator("#segments li:not(.open) p").first).to_have_text(re.compile(r"\w"))
+    expect(page.locator("#progress")).to_have_text("Listening…")
+    user.button("Stop").click()
+    expect(user.button("Record")).to_be_focused()
+    expect(page.locator("#transcribe-problem")).to_be_hidden()
+
+    done = [each["transcript"].strip() for each in events if each["type"].endswith(".completed")]
+    heard = [each for each in done if each]
+    expect(page.locator("#segments p")).to_have_text(heard)
+    assert user.copied(user.button("Copy the text")) == "\n".join(heard)
+    start = next(each["audio_start_ms"] for each in events if "audio_start_ms" in each)
+    seconds, ms = divmod(start, 1000)
+    assert user.saved("Save as SRT")[1].startswith(f"1\n00:00:{seconds:02},{ms:03} --> ")
+
+
+def test_a_file_is_transcribed_and_saved_as_subtitles(user, site):
+    def from_the_api(format):
+        form = {"model": "parakeet", "response_format": format}
+        return site.http.post("/v1/audio/transcriptions", data=form, files={"file": sound}).text
+
+    sound = recording(babble(1))
+    page = user.open("transcribe", "parakeet")
+    user.hand_over("drop", "broken.wav", "audio/wav", b"no sound")
+    expect(page.locator("#transcribe-problem")).to_contain_text("file")
+    user.excuse(400)
+
+    with page.expect_file_chooser() as chooser:
+        user.button("Choose a file").click()
+    chooser.value.set_files({"name": "<b>talk.wav", "mimeType": "audio/wav", "buffer": sound})
+    expect(page.locator("#transcript-name")).to_have_text("<b>talk.wav")
+    assert user.copied(user.button("Copy the text")).split() == from_the_api("text").split()
+    for format in ("srt", "vtt"):
+        name, text = user.saved(f"Save as {format.upper()}")
+        assert name.endswith(f"talk.{format}")
+        assert text.strip() == from_the_api(format).strip()
+
+
+def test_models_are_listed_loaded_plotted_and_unloaded(user, site):
+    site.http.post("/models/unload", json={"model": "talker"})
+    page = user.open("models")
+    row = page.get_by_role("listitem", name="talker")
+    tags = page.get_by_role("listitem", name="gemma4-vl").locator(".tag")
+    expect(tags).to_have_text(["chat", "text", "image", "video", "audio"])
+    expect(page.locator(".tag:first-child")).to_contain_text(["embedding", "rerank"])
+    expect(page.locator("#chat-model option")).to_have_text(["gemma4-vl", "talker"])
+    expect(page.locator("#speech-model option")).to_have_text(["parakeet"])
+
+    expect(row.locator(".state")).to_have_text("Not loaded")
+    row.get_by_role("button", name="Load", exact=True).click()
+    expect(row.locator(".state")).to_have_text("Loaded")
+    expect(row).to_contain_text(re.compile(r"[1-9]\d* MB in memory"))
+
+    body = {"model": "talker", "prompt": "a", "max_tokens": 8}
+    assert site.http.post("/v1/completions", json=body).is_success
+    throughput, memory = page.locator(".plot").all()
+    expect(throughput).not_to_contain_text("peak 0.0")
+    expect(memory.locator("strong")).not_to_have_text("0 MB")
+    for plot in (throughput, memory):
+        points = plot.locator(".layer-0 polyline").get_attribute("points").split()
+        # The plot's foot is at 100.
+        assert min(float(each.split(",")[1]) for each in points) < 100
+
+    row.get_by_role("button", name="Unload").click()
+    expect(row.locator(".state")).to_have_text("Not loaded")
+    assert site.states()["talker"] == "unloaded"
+
+
+def test_the_keyboard_reaches_the_views_and_the_theme(visit):
+    def background():
+        return page.evaluate("getComputedStyle(document.body).backgroundColor")
+
+    user = visit(color_scheme="dark")
+    page = user.open("models")
+    expect(page.get_by_role("listitem", name="talker")).to_be_visible()
+    page.get_by_role("link", name="Chat").focus()
+    for key in ("Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(page.get_by_role("heading", name="Transcribe")).to_be_visible()
+    dark = background()
+    for key in ("Tab", "Tab", "Tab", "Enter"):
+        page.keyboard.press(key)
+    assert background() == "rgb(255, 255, 255)" != dark
+    page.reload()
+    expect(user.button("Theme: light")).to_be_visible()
+    user.button("Theme: light").press("Space")
+    assert background() == dark
+
+
+def test_a_phone_needs_no_sideways_scrolling(visit):
+    overflowing = """() => [...document.querySelectorAll("body *")]
+        .filter((node) => node.checkVisibility() && !node.closest(".unseen"))
+        .filter((node) => node.getBoundingClientRect().right > 360.5)
+        .map((node) => node.outerHTML.slice(0, 80))"""
+    user = visit(**PHONE)
+    page = user.open("chat", "gemma4-vl")
+    user.set({"Temperature": "0", "Token limit": "2"})
+    page.get_by_role("textbox", name="Message", exact=True).fill("x" * 200)
+    user.button("Send").tap()
+    expect(page.get_by_text("tokens cached")).to_be_visible()
+    assert page.evaluate(overflowing) == []
+    for view in ("Transcribe", "Models"):
+        page.get_by_role("link", name=view).tap()
+        expect(page.get_by_role("heading", name=view, exact=True)).to_be_visible()
+        assert page.evaluate(overflowing) == []
