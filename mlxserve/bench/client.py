@@ -1,4 +1,4 @@
-"""Times one streamed chat completion, using only what every OpenAI-compatible server offers."""
+"""Times one request, using only what every OpenAI-compatible server offers."""
 
 import asyncio
 import contextlib
@@ -6,6 +6,7 @@ import json
 import os
 import sys
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,12 @@ import httpx
 from mlxserve.core.errors import Fault, ServeError, describe
 
 _READY_TRIES = 6000
+_STREAMED = {
+    "temperature": 0,
+    "ignore_eos": True,
+    "stream": True,
+    "stream_options": {"include_usage": True},
+}
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,12 @@ class Timed:
     @property
     def first_token_seconds(self) -> float:
         return self.first_at - self.sent_at
+
+
+def tokens_per_second(replies: Sequence[Timed]) -> float:
+    """Of all together, from the first request to the last token."""
+    seconds = max(each.last_at for each in replies) - min(each.sent_at for each in replies)
+    return sum(each.completion_tokens for each in replies) / seconds
 
 
 class Client:
@@ -53,22 +66,29 @@ class Client:
         """`arrivals` gets the time of each chunk as it comes."""
         shown = [{"type": "image_url", "image_url": {"url": url}} for url in pictures]
         content = [*shown, {"type": "text", "text": question}] if shown else question
-        body = {
-            "messages": [{"role": "user", "content": content}],
-            "max_tokens": max_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
+        body = {"messages": [{"role": "user", "content": content}], "max_tokens": max_tokens}
         arrivals = [] if arrivals is None else arrivals
+        return await self._timed("/v1/chat/completions", body | options, arrivals)
+
+    async def complete(self, prompt: str, max_tokens: int) -> Timed:
+        """With nothing from the cache."""
+        body = {"prompt": prompt, "max_tokens": max_tokens, "cache_salt": uuid.uuid4().hex}
+        return await self._timed("/v1/completions", body, [])
+
+    async def embed(self, texts: list[str]) -> None:
+        await self.post(
+            "/v1/embeddings", {"input": texts, "encoding_format": "base64", "truncate": True}
+        )
+
+    async def _timed(self, path: str, body: dict[str, Any], arrivals: list[float]) -> Timed:
+        body = _STREAMED | self._named | body
         with self._reaching():
             # A server with a short backlog resets some of many connections that come at once.
             with contextlib.suppress(httpx.ReadError):
-                return await self._stream(body | self._named | options, arrivals)
+                return await self._stream(path, body, arrivals)
             print(f"{self.http.base_url} reset a connection; trying again", file=sys.stderr)
             arrivals.clear()
-            return await self._stream(body | self._named | options, arrivals)
+            return await self._stream(path, body, arrivals)
 
     async def post(self, path: str, body: dict[str, Any]) -> Any:
         with self._reaching():
@@ -105,10 +125,10 @@ class Client:
         except (httpx.HTTPError, KeyError, TypeError, ValueError):
             return None
 
-    async def _stream(self, body: dict[str, object], arrivals: list[float]) -> Timed:
+    async def _stream(self, path: str, body: dict[str, object], arrivals: list[float]) -> Timed:
         usage = None
         sent_at = time.perf_counter()
-        async with self.http.stream("POST", "/v1/chat/completions", json=body) as response:
+        async with self.http.stream("POST", path, json=body) as response:
             await _check(response)
             async for line in response.aiter_lines():
                 payload = line.removeprefix("data:").strip()
@@ -119,8 +139,8 @@ class Client:
                     raise ServeError(f"the server failed in mid-stream: {chunk['error']}")
                 usage = chunk.get("usage") or usage
                 for choice in chunk.get("choices") or []:
-                    delta = choice.get("delta") or {}
-                    text_keys = ("content", "reasoning_content", "reasoning")
+                    delta = choice.get("delta") or choice
+                    text_keys = ("text", "content", "reasoning_content", "reasoning")
                     # A reply may be all markup, which some servers hide: its end counts as well.
                     if any(map(delta.get, text_keys)) or choice.get("finish_reason"):
                         arrivals.append(time.perf_counter())

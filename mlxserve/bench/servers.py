@@ -19,6 +19,7 @@ class Server:
     command: list[str]
     variables: dict[str, str]
     port: int = field(default_factory=free_port)
+    grpc_port: int | None = None
     _pid: int | None = None
     _running: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
@@ -31,6 +32,7 @@ class Server:
 
     def start(self) -> None:
         command = [*self.command, "--host", "127.0.0.1", "--port", str(self.port)]
+        command += [f"--grpc-port={self.grpc_port}"] if self.grpc_port else []
         self._pid = self._running.enter_context(launch(command, self.port, self.variables))
 
     def stop(self) -> None:

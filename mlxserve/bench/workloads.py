@@ -15,11 +15,12 @@ from typing import Any
 from PIL import Image
 
 from mlxserve.bench.agents import AGENTS, AgentPlan, converse
-from mlxserve.bench.client import Client
+from mlxserve.bench.client import Client, Timed, tokens_per_second
 from mlxserve.bench.prompts import rename, story, words
 from mlxserve.bench.servers import Server
 
-WORKLOADS = ("prompt", "streams", "copy", "sampled", "pause", "start", "grammar")
+WORKLOADS = ("prompt", "streams", "copy", "sampled", "pause", "start", "grammar", "grpc", "embed")
+_SENTENCES = 256
 # A router's spare worker has done its imports by then.
 _SETTLING_SECONDS = 6
 # Never complete within a reply, so that every token is masked.
@@ -73,6 +74,9 @@ class Workloads:
         self.reply_tokens: list[int] = []
 
     async def warm_up(self) -> None:
+        if "embed" in self._plan.workloads:
+            await self.client.embed(self._sentences())
+            return
         await self.client.until_ready()
         await asyncio.gather(*(self.client.chat(self._story(), 8) for _ in range(2)))
 
@@ -89,6 +93,8 @@ class Workloads:
             "pause": [self._pause],
             "start": [self._restart, self._unloaded],
             "grammar": [self._grammar],
+            "grpc": [timed(self._grpc, count) for count in plan.streams],
+            "embed": [self._embed],
         }
         steps = [step for name in plan.workloads for step in known[name]]
         steps += [self._pictures] * bool(plan.pictures)
@@ -158,6 +164,33 @@ class Workloads:
             seconds[kind] += reply.last_at - reply.first_at
         self._record("decode with a schema, against without", "%", 100 * seconds[0] / seconds[1])
 
+    async def _grpc(self, count: int) -> None:
+        """The same prompts by both ways in, in turns."""
+        from mlxserve.bench import openengine
+
+        assert self._server and self._server.grpc_port
+        prompts = [self._story() for _ in range(count)]
+        async with openengine.connect(self._server.grpc_port) as channel:
+            await channel.channel_ready()
+            ways: dict[str, Callable[[str, int], Awaitable[Timed]]] = {
+                "HTTP": self.client.complete,
+                "gRPC": functools.partial(openengine.generate, channel),
+            }
+            for name in ("HTTP", "gRPC", "gRPC", "HTTP"):
+                asked = (ways[name](each, self._plan.reply_tokens) for each in prompts)
+                rate = tokens_per_second(await asyncio.gather(*asked))
+                self._record(f"{_counted(count)} over {name}", "tokens/s", rate)
+
+    async def _embed(self) -> None:
+        sentences, began = self._sentences(), time.perf_counter()
+        await self.client.embed(sentences)
+        between = time.perf_counter()
+        for each in sentences:
+            await self.client.embed([each])
+        together, singly = between - began, time.perf_counter() - between
+        self._record("embedding in one request", "sentences/s", _SENTENCES / together)
+        self._record("embedding one by one", "sentences/s", _SENTENCES / singly)
+
     async def _long_prompt(self) -> None:
         document = self._words(self._plan.prompt_tokens)
         cold = await self.client.chat(f"{document}\n\nWhich word comes first?", 1)
@@ -185,8 +218,10 @@ class Workloads:
         if count == 1 and not label and tokens[0] > 1:
             seconds = replies[0].last_at - replies[0].first_at
             self._record("decode", "tokens/s", (tokens[0] - 1) / seconds)
-        seconds = max(each.last_at for each in replies) - min(each.sent_at for each in replies)
-        self._record(f"{count} stream{'s' * (count > 1)}{label}", "tokens/s", sum(tokens) / seconds)
+        self._record(_counted(count) + label, "tokens/s", tokens_per_second(replies))
+
+    def _sentences(self) -> list[str]:
+        return [self._words(self._random.randint(5, 20)) + "." for _ in range(_SENTENCES)]
 
     def _story(self) -> str:
         return story(self._random)
@@ -202,3 +237,7 @@ class Workloads:
 
     def _record(self, name: str, unit: str, value: float) -> None:
         self.figures.setdefault(name, Figure(name, unit, [])).runs.append(value)
+
+
+def _counted(count: int) -> str:
+    return f"{count} stream{'s' * (count > 1)}"

@@ -2,20 +2,20 @@
 
 import argparse
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from mlxserve import __version__
 from mlxserve.core.config import DEFAULT_FILE
 from mlxserve.core.options import integer
-from mlxserve.core.settings import OPTIONS, Settings, flag_name
-from mlxserve.core.units import format_size
+from mlxserve.core.settings import OPTIONS, flag_name, help_for
 
 Parser = argparse.ArgumentParser
 
 # For the commands that load a model of their own.
 _LOCAL = [name for name, option in OPTIONS.items() if not option.server_only]
 _ADDRESS = ("host", "port", "api_key")
+CHAT_WORKLOADS = "prompt,streams,copy,pause"
 
 
 class _Parser(Parser):
@@ -45,6 +45,23 @@ def _take_words(arguments: argparse.Namespace, words: list[str]) -> list[str]:
     if words and arguments.prompt is None:
         arguments.prompt, words = " ".join(words), []
     return words
+
+
+def typed_flags(
+    arguments: argparse.Namespace,
+    but: str,
+    rewrite: Callable[[str, str], str] = lambda name, value: value,
+) -> list[str]:
+    """The settings that were typed, for a server that this command starts."""
+    flags = []
+    for name in ("config", *(each for each in OPTIONS if each != but)):
+        value = getattr(arguments, name, None)
+        if isinstance(value, bool):
+            flags.append(flag_name(name if value else f"no_{name}"))
+        elif value is not None:
+            values = value if isinstance(value, list) else [value]
+            flags += [f"{flag_name(name)}={rewrite(name, each)}" for each in values]
+    return flags
 
 
 def build_parser() -> Parser:
@@ -203,9 +220,8 @@ def _bench(bench: Parser) -> None:
     )
     bench.add_argument(
         "--workloads",
-        default="prompt,streams,copy,pause",
         metavar="NAME,NAME",
-        help="also: sampled, start, grammar, grpc, embed (default: %(default)s)",
+        help=f"also: sampled, start, grammar, grpc (default: {CHAT_WORKLOADS}; or embed)",
     )
     bench.add_argument("--peers", action="store_true", help="race mlx_lm.server and mlx_vlm.server")
     bench.add_argument(
@@ -242,9 +258,7 @@ def _add_settings(parser: Parser, names: Iterable[str]) -> None:
     for name in names:
         option = OPTIONS[name]
         flags = [*filter(None, [option.short]), flag_name(name)]
-        default = getattr(Settings(), name)
-        default = format_size(default) if default and option.metavar == "SIZE" else default
-        text = option.help.replace("%", "%%") + (f" (default: {default})" if default else "")
+        text = help_for(name).replace("%", "%%")
         if option.metavar is None:
             group.add_argument(*flags, action=argparse.BooleanOptionalAction, help=text)
         else:

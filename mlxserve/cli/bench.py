@@ -12,18 +12,20 @@ from typing import Any
 from mlxserve.bench import report, servers
 from mlxserve.bench.agents import AGENT_PLANS
 from mlxserve.bench.client import Client
-from mlxserve.bench.process import MemoryWatch
+from mlxserve.bench.process import MemoryWatch, free_port
 from mlxserve.bench.workloads import WORKLOADS, Plan, Workloads
+from mlxserve.cli.arguments import CHAT_WORKLOADS, typed_flags
 from mlxserve.cli.resolve import resolve_model
+from mlxserve.cli.serve import require_grpc
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
-from mlxserve.core.settings import OPTIONS, flag_name
+from mlxserve.router.gate import require
 
 Summaries = dict[str, dict[str, Any]]
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
-    settings, plan = config.settings(), _plan(arguments)
+    settings, plan = config.settings(), _plan(arguments, CHAT_WORKLOADS)
     title = settings.model or arguments.url
     with contextlib.ExitStack() as stack:
         if arguments.url:
@@ -32,14 +34,18 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         else:
             # Here and not in the server, so that a download shows its progress.
             entry = resolve_model(settings)
+            if entry.task == "embedding":
+                plan = _plan(arguments, "embed")
+            require(entry, "embedding" if "embed" in plan.workloads else "chat")
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             title, weights, runners = entry.id, entry.path, {}
             peers = [each for each in servers.PEERS if arguments.peers]
             peers = peers[1:] if plan.pictures else peers
             if peers and sys.platform != "darwin":
                 weights = servers.for_a_cpu(peers[0], weights, scratch / "float32")
-            flags = _flags(arguments) + ["--dtype=checkpoint"] * bool(peers)
+            flags = typed_flags(arguments, "model") + ["--dtype=checkpoint"] * bool(peers)
             own = servers.ours([*flags, f"--model={weights}"], scratch)
+            own.grpc_port = free_port() if "grpc" in plan.workloads else None
             seed = 0 if peers else None
             for server in (own, *(servers.peer(each, weights, scratch) for each in peers)):
                 stack.enter_context(server)
@@ -56,12 +62,18 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     print(json.dumps(about | summaries[first] | rivals, indent=2))
 
 
-def _plan(arguments: argparse.Namespace) -> Plan:
-    names = arguments.workloads.split(",")
+def _plan(arguments: argparse.Namespace, usual: str) -> Plan:
+    names = (arguments.workloads or usual).split(",")
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise ServeError(f"--workloads: {unknown[0]!r} is none of {', '.join(WORKLOADS)}")
-    if arguments.url and (arguments.peers or "start" in names):
-        raise ServeError("--peers and the `start` workload start servers, so they take no --url")
+    if arguments.url and (arguments.peers or {"start", "grpc"} & set(names)):
+        raise ServeError("--peers, `start` and `grpc` start servers, so they take no --url")
+    if arguments.peers and {"grpc", "embed"} & set(names):
+        raise ServeError("--peers cannot race `grpc` or `embed`")
+    if "embed" in names and (names[1:] or arguments.pictures or arguments.agents):
+        raise ServeError("--workloads: `embed` needs an embedding model, so it runs alone")
+    if "grpc" in names:
+        require_grpc("the `grpc` workload")
     return Plan(
         workloads=[] if arguments.agents else names,
         streams=arguments.streams,
@@ -70,19 +82,6 @@ def _plan(arguments: argparse.Namespace) -> Plan:
         pictures=arguments.pictures,
         agents=AGENT_PLANS.get(arguments.agents),
     )
-
-
-def _flags(arguments: argparse.Namespace) -> list[str]:
-    """The settings that were typed, for our own server."""
-    flags = []
-    for name in ("config", *(each for each in OPTIONS if each != "model")):
-        value = getattr(arguments, name, None)
-        if isinstance(value, bool):
-            flags.append(flag_name(name if value else f"no_{name}"))
-        elif value is not None:
-            values = value if isinstance(value, list) else [value]
-            flags += [f"{flag_name(name)}={each}" for each in values]
-    return flags
 
 
 async def _measure(runners: dict[str, tuple[Workloads, MemoryWatch]], repeats: int) -> Summaries:

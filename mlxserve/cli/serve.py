@@ -18,6 +18,7 @@ from mlxserve.api import connections
 from mlxserve.api.app import create_app
 from mlxserve.api.traffic import Traffic
 from mlxserve.cli.resolve import resolve_model, resolve_transcriber, with_draft_folders
+from mlxserve.cli.welcome import welcome
 from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.prompt_folder import PromptFolder
@@ -35,8 +36,8 @@ _GRPC_MODULES = ("grpc", "grpc_health", "grpc_reflection")
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
     settings = config.settings()
-    if settings.grpc_port is not None and not all(map(find_spec, _GRPC_MODULES)):
-        raise ServeError("--grpc-port needs the `grpc` extra: uv tool install 'mlxserve[grpc]'")
+    if settings.grpc_port is not None:
+        require_grpc("--grpc-port")
     for name in ("hostfile", "adapter"):
         if getattr(settings, name) and not settings.model:
             raise ServeError(
@@ -48,6 +49,11 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
             log.warning("Anyone who can reach this machine can use this server: set --api-key")
         only = resolve_model(settings) if settings.model else None
         asyncio.run(_serve(listener, router_for(config, only)))
+
+
+def require_grpc(user: str) -> None:
+    if not all(map(find_spec, _GRPC_MODULES)):
+        raise ServeError(f"{user} needs the `grpc` extra: in the clone, uv tool install '.[grpc]'")
 
 
 def router_for(config: Config, only: Entry | None) -> Router:
@@ -202,8 +208,11 @@ async def _start(router: Router, address: str) -> None:
     if router.settings.disk_cache_size != 0:
         where = PromptFolder(router.settings).path
         log.info("Prompts are cached in %s for a week; `mlxserve cache clear` empties it", where)
+    catalog = await router.rescan()
+    for warning in catalog.warnings:
+        log.warning("%s", warning)
+    log.info("%s", welcome(catalog.entries, address, bool(router.settings.api_key)))
     if router.only:
-        log.info("Serving %s at %s", router.only.id, address)
         try:
             await router.load(router.only)
         except ServeError as error:
@@ -211,10 +220,6 @@ async def _start(router: Router, address: str) -> None:
             if error.fault is not Fault.UNAVAILABLE:
                 raise
         return
-    catalog = await router.rescan()
-    for warning in catalog.warnings:
-        log.warning("%s", warning)
-    log.info("Serving %d model(s) at %s", len(catalog.entries), address)
     for pattern, model in router.settings.alias:
         if catalog.find(model) is None:
             log.warning("--alias %s: %s", pattern, catalog.not_found(model).message)

@@ -7,13 +7,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from mlxserve.cli.arguments import build_parser
+from mlxserve.cli.arguments import build_parser, typed_flags
 from mlxserve.cli.launchd import Agent, is_guarded
 from mlxserve.cli.remote import address
 from mlxserve.cli.terminal import note, one_line, print_json, print_table
 from mlxserve.core.config import Config, load_config
 from mlxserve.core.errors import ServeError
-from mlxserve.core.settings import OPTIONS, Settings, flag_name, variable_name
+from mlxserve.core.settings import OPTIONS, Settings, variable_name
 from mlxserve.router.catalog import default_folders
 
 # -P keeps files in the home folder from shadowing modules.
@@ -61,7 +61,8 @@ def _install(agent: Agent, arguments: argparse.Namespace, config: Config) -> Non
     resolve.resolve_transcriber(settings)
     resolve.with_draft_folders(config)
 
-    command = [sys.executable, *_SERVE, *_flags(arguments)]
+    # Other users can list a command's flags, so the key goes in a variable.
+    command = [sys.executable, *_SERVE, *typed_flags(arguments, "api_key", _anchored)]
     agent.write(command, _variables(arguments), settings.drain_timeout)
     agent.stop()
     agent.start()
@@ -73,19 +74,6 @@ def _install(agent: Agent, arguments: argparse.Namespace, config: Config) -> Non
             f"Warning: macOS may not let a service read {folder}. If `mlxserve service logs` says "
             f"so, move it, or give Full Disk Access to {Path(sys.executable).resolve()}"
         )
-
-
-def _flags(arguments: argparse.Namespace) -> list[str]:
-    """The settings that were typed, but for the key: other users can list a command's flags."""
-    flags = []
-    for name in ("config", *(each for each in OPTIONS if each != "api_key")):
-        value = getattr(arguments, name)
-        if isinstance(value, bool):
-            flags.append(flag_name(name if value else f"no_{name}"))
-        elif value is not None:
-            values = value if isinstance(value, list) else [value]
-            flags += [f"{flag_name(name)}={_anchored(name, each)}" for each in values]
-    return flags
 
 
 def _variables(arguments: argparse.Namespace) -> dict[str, str]:

@@ -1,7 +1,9 @@
 """Every setting, declared once. A field is a flag, an MLXSERVE_* variable and a TOML key."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, fields
+from typing import Any
 
 from mlxserve.core.options import (
     Option,
@@ -18,7 +20,7 @@ from mlxserve.core.options import (
     setting,
     switch,
 )
-from mlxserve.core.units import parse_duration, parse_size
+from mlxserve.core.units import format_duration, format_size, parse_duration, parse_size
 
 # The most frames of one clip that anyone may ask for.
 MAX_FRAMES = 256
@@ -118,28 +120,28 @@ class Settings:
     )
     queue_timeout: float = setting(
         60.0,
-        "seconds that a request waits for a busy model to make room for its own",
+        "how long a request waits for a busy model to make room for its own",
         parse_duration,
         "TIME",
         server_only=True,
     )
     stall_timeout: float = setting(
         120.0,
-        "seconds that a model may have work and make no progress before it is ended",
+        "how long a model may have work and make no progress before it is ended",
         positive_duration,
         "TIME",
         server_only=True,
     )
     drain_timeout: float = setting(
         10.0,
-        "seconds that requests get to finish after SIGTERM",
+        "how long requests get to finish after SIGTERM",
         parse_duration,
         "TIME",
         server_only=True,
     )
     client_timeout: float = setting(
         60.0,
-        "seconds that a client may stall, sending or reading",
+        "how long a client may stall, sending or reading",
         positive_duration,
         "TIME",
         server_only=True,
@@ -158,7 +160,7 @@ class Settings:
     max_inputs: int = limit(4096, "the most texts to embed or rank in a request")
     max_stop_strings: int = limit(64, "the most stop strings in a request")
     max_schema_size: int = setting(
-        2**21,
+        2 * 2**20,
         "the most bytes of tools, schemas and grammars in a request",
         parse_size,
         "SIZE",
@@ -195,15 +197,13 @@ class Settings:
     media_max_size: int = setting(
         512 * 2**20, "the most bytes in one data URI, upload or download", parse_size, "SIZE"
     )
-    media_timeout: float = setting(
-        60.0, "seconds that one download may take", parse_duration, "TIME"
-    )
+    media_timeout: float = setting(60.0, "how long one download may take", parse_duration, "TIME")
     audio_max_duration: float = setting(
-        8 * 3600.0, "seconds that one recording may last", parse_duration, "TIME"
+        8 * 3600.0, "how long one recording may last", parse_duration, "TIME"
     )
     audio_backlog: float = setting(
         600.0,
-        "seconds of sound that a speech model may be behind before its sender is slowed",
+        "how far a speech model may fall behind before its sender is slowed",
         backlog,
         "TIME",
     )
@@ -231,7 +231,7 @@ class Settings:
     )
     idle_timeout: float = setting(
         900.0,
-        "seconds after which an unused model is unloaded; 0 for never",
+        "how long an unused model stays loaded; 0 for no limit",
         parse_duration,
         "TIME",
         per_model=True,
@@ -374,3 +374,15 @@ def flag_name(name: str) -> str:
 
 def variable_name(name: str) -> str:
     return "MLXSERVE_" + name.upper()
+
+
+def help_for(name: str) -> str:
+    """With its default, unless the text has its own words for that."""
+    option, default = OPTIONS[name], getattr(Settings, name)
+    write: dict[str | None, Callable[[Any], str]] = {
+        "SIZE": format_size,
+        "TIME": format_duration,
+        None: lambda _: "on",
+    }
+    shown = default and write.get(option.metavar, str)(default)
+    return f"{option.help} (default: {shown})" if shown else option.help

@@ -30,3 +30,10 @@ def format_size(size: int) -> str:
     if size >= 2**30:
         return f"{size / 2**30:.1f} GB"
     return f"{size / 2**20:.0f} MB" if size >= 2**20 else f"{size / 2**10:.0f} KB"
+
+
+def format_duration(seconds: float) -> str:
+    """In the largest unit that it is more than one of, and a whole number."""
+    fitting = (unit for unit in "hm" if seconds > _SECONDS[unit] and not seconds % _SECONDS[unit])
+    unit = next(fitting, "s")
+    return f"{seconds / _SECONDS[unit]:g}{unit}"

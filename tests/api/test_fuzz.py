@@ -127,7 +127,31 @@ RESPONSE = {
     "stream": True,
 }
 TOKENIZE = {"content": "Hi 日本", "add_special": True, "parse_special": True, "with_pieces": True}
+OLLAMA = {"format": SCHEMA, "think": "low", "keep_alive": "1h5m", "logprobs": True, "stream": True}
+OLLAMA["options"] = {"temperature": 0.7, "top_k": 5, "seed": 1, "stop": ["STOP"], "num_ctx": 64}
+OLLAMA_CHAT = OLLAMA | {
+    "messages": [
+        {"role": "user", "content": "Add.", "images": []},
+        {
+            "role": "assistant",
+            "thinking": "Easy.",
+            "tool_calls": [{"function": {"name": "run", "arguments": ARGUMENTS}}],
+        },
+        {"role": "tool", "tool_name": "run", "content": "2"},
+    ],
+    "tools": CHAT["tools"],
+}
+CUTTING = {"truncate": True, "truncate_prompt_tokens": 8}
+ENCODINGS = {
+    "/v1/embeddings": CUTTING
+    | {"input": ["a", "b c"], "dimensions": 4, "encoding_format": "float"},
+    "/v1/embeddings?ids": {"input": [[1, 2], [3]], "encoding_format": "base64"},
+    "/v1/rerank": CUTTING | {"query": "a", "documents": ["b", {"text": "c"}], "top_n": 1},
+    "/api/embed": {"input": ["a", "b"], "truncate": False, "dimensions": 4},
+}
 BODIES = {
+    "ollama-chat": ("/api/chat", OLLAMA_CHAT),
+    "ollama-generate": ("/api/generate", OLLAMA | {"prompt": "Add.", "system": "No", "raw": False}),
     "chat": ("/v1/chat/completions", CHAT),
     "structured": ("/v1/chat/completions", STRUCTURED),
     "chat-count": ("/v1/chat/completions/input_tokens", CHAT),
@@ -215,7 +239,10 @@ def check_error(error):
 def status_of(server, path, body):
     response = server.http.post(path, content=json.dumps(body), timeout=HANG_SECONDS)
     assert response.status_code < 500, response.text
-    if response.status_code != 200:
+    if path.startswith("/api/"):
+        errors = [json.loads(line).get("error") for line in response.content.splitlines()]
+        assert any(errors) == (response.status_code != 200), errors
+    elif response.status_code != 200:
         check_error(response.json()["error"])
     elif response.headers["content-type"].startswith("text/event-stream"):
         for line in response.text.split("\n"):
@@ -249,9 +276,25 @@ def test_mutated_bodies(talkers, name):
     limit = "max_output_tokens" if "responses" in path else "max_tokens"
 
     def attempt(body):
-        return status_of(talkers, path, body | {"model": model, limit: MOST_TOKENS}) == 200
+        body = body | {"model": model, limit: MOST_TOKENS}
+        if path.startswith("/api/"):
+            options = body.get("options")
+            body["options"] = {**options} if isinstance(options, dict) else {}
+            body["options"]["num_predict"] = MOST_TOKENS
+            # It may unload the model whose process is watched.
+            if body.get("keep_alive") != original["keep_alive"]:
+                body["model"] = "gpt-oss"
+        return status_of(talkers, path, body) == 200
 
     survives(talkers, model, attempt, original, mutated, name)
+
+
+@pytest.mark.parametrize("path", ENCODINGS)
+def test_mutated_encodings(server, path):
+    def attempt(body):
+        return status_of(server, path, body | {"model": "bert"}) == 200
+
+    survives(server, "bert", attempt, ENCODINGS[path], mutated, path)
 
 
 def test_mutated_realtime_events(server):

@@ -60,3 +60,19 @@ def test_a_refusal_is_passed_on(server):
     result = mlxserve("bench", "--url", server.url, "-m", "absent")
     assert result.returncode == 1
     assert "answered 404" in result.stderr
+
+
+def test_grpc_beside_http(models):
+    flags = ["-m", models / "llama", *SMALL, "--workloads", "grpc", "--streams", 2, "--json"]
+    figures = json.loads(mlxserve("bench", *flags).stdout)["figures"]
+    assert [len(figures[f"2 streams over {way}"]["runs"]) for way in ("HTTP", "gRPC")] == [4, 4]
+
+
+def test_an_embedding_model_gets_its_own_workload(models):
+    report = json.loads(mlxserve("bench", "-m", models / "bert", "--repeats", 1, "--json").stdout)
+    assert list(report["figures"])[:2] == ["embedding in one request", "embedding one by one"]
+
+
+def test_a_workload_that_the_model_cannot_do(models):
+    result = mlxserve("bench", "-m", models / "llama", "--workloads", "embed")
+    assert (result.returncode, "llama is a chat model" in result.stderr) == (1, True)

@@ -54,7 +54,8 @@ def test_a_broken_checkpoint(models, tmp_path, command):
     folder = checkpoints.copy(models / "llama", tmp_path / "broken")
     (folder / "model.safetensors").write_bytes(b"")
     result = mlxserve(*command, "-m", folder)
-    lines = [line for line in result.stderr.splitlines() if not line.startswith("Serving")]
+    welcome = ("Serving", "Open that address", "  curl")
+    lines = [line for line in result.stderr.splitlines() if not line.startswith(welcome)]
     result.stderr = "\n".join(lines)
     assert_fails(result, "model.safetensors: is truncated")
 
@@ -64,7 +65,7 @@ def test_ctrl_c_ends_a_server(tmp_path):
         server.http.get("/health")
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait() == 130
-        assert server.log.splitlines()[1:] == ["mlxserve: interrupted"]
+        assert server.log.splitlines()[2:] == ["mlxserve: interrupted"]
 
 
 def test_help_imports_no_library():

@@ -2,6 +2,7 @@
 
 import base64
 import io
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
 
@@ -36,7 +37,15 @@ def encoded(image, format="PNG", **options):
     return buffer.getvalue()
 
 
-def clip(images, rate=2, codec="libx264rgb", format="mp4", times=None, setup=None, **muxer):
+def clip(*arguments, **options):
+    """On a thread that ends with it. Run as root, SVT-AV1 gives its caller's thread real-time
+    priority. Every later server would inherit that, and a sharded one would starve the machine.
+    """
+    with ThreadPoolExecutor(1) as aside:
+        return aside.submit(_clip, *arguments, **options).result()
+
+
+def _clip(images, rate=2, codec="libx264rgb", format="mp4", times=None, setup=None, **muxer):
     """The default codec is lossless. `times` gives each frame its own, in seconds."""
     buffer = io.BytesIO()
     with av.open(buffer, "w", format=format, container_options=muxer) as container:
