@@ -8,13 +8,11 @@ import numpy as np
 from mlxserve.core import wire
 from mlxserve.worker.embedding.intake import EncoderIntake
 from mlxserve.worker.embedding.job import Job
-from mlxserve.worker.engine.pace import MAX_PAIRS, Pace
+from mlxserve.worker.engine.pace import MAX_PAIRS, SHARED_SECONDS, Pace
 from mlxserve.worker.link import Link, failure
 from mlxserve.worker.models.encoder import MOST_PADDING, Row
 from mlxserve.worker.platform import Device
 
-# About how long a search waits behind one pass of someone's indexing.
-_PASS_SECONDS = 0.5
 _ALWAYS_PADDED = 4
 
 
@@ -72,7 +70,7 @@ class EncoderService:
         first = next(iter(self._jobs))
         width = len(self._jobs[first].waiting[-1][1].tokens)
         least = width - min(max(width // 8, _ALWAYS_PADDED), MOST_PADDING)
-        room = max(min(self._pace.chunk_size(_PASS_SECONDS), MAX_PAIRS // width) // width, 1)
+        room = max(min(self._pace.chunk_size(SHARED_SECONDS), MAX_PAIRS // width) // width, 1)
         batch: list[_Member] = []
         for channel, job in self._jobs.items():
             while job.waiting and len(batch) < room:

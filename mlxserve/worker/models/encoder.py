@@ -14,6 +14,7 @@ from mlxserve.worker.engine.pace import MAX_TOKENS, bounded
 from mlxserve.worker.engine.state import arrays_in
 from mlxserve.worker.models import text
 from mlxserve.worker.models.checkpoint import Checkpoint
+from mlxserve.worker.models.gelu import use_quick_gelu
 from mlxserve.worker.models.loading import load_weights
 
 # In float16, padding that is a whole local window away from any token gives ModernBERT a NaN.
@@ -52,6 +53,8 @@ class Encoder:
         kinds = (each.dtype for each in arrays_in(self._module.parameters()))
         floating = next(each for each in kinds if mx.issubdtype(each, mx.floating))
         self.dtype = str(floating).rpartition(".")[2]
+        if floating == mx.float32 and mx.default_device() == mx.cpu:
+            use_quick_gelu(self._module)
 
     def run(self, rows: list[Row]) -> mx.array:
         """A line of float32 for each row."""
