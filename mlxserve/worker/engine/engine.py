@@ -132,7 +132,8 @@ class Engine:
             # Its tokens are kept, and its draws go by position, so it goes on with the same text.
             self._release(sequence)
             sequence.computed = 0
-        self._prefill(outcome)
+        if self._prefill(outcome) and self._pace.gathers(self.scheduler.running):
+            return
         plan, batches = self._plan(), self._arrange()
         self._stopwatch.start()
         if plan is None:
@@ -203,18 +204,18 @@ class Engine:
         self._fit_prefixes()
         return admitted
 
-    def _prefill(self, outcome: Outcome) -> None:
+    def _prefill(self, outcome: Outcome) -> bool:
+        """Says whether there was any to do."""
         self._admit()
         began, worked = time.perf_counter(), False
         while True:
             allowed, now = self._pace.allowance(self.scheduler.running), time.perf_counter()
             if worked and now - began > allowed / 2:
-                return
-            worked = True
+                return True
             chunk = self.scheduler.next_chunk(self._pace.chunk_size(allowed))
             if chunk is None:
-                return
-            sequence, count = chunk
+                return worked
+            (sequence, count), worked = chunk, True
             try:
                 if self._decoder.model.encode_next(Row(sequence.computed, sequence.media), count):
                     continue

@@ -1,5 +1,7 @@
 """Sizes prefill chunks by time, from the rate measured on this device."""
 
+import time
+
 from mlxserve.worker.engine.sequence import Sequence
 
 # How long prefill may hold the engine: briefly while streams wait for their next token, and
@@ -25,6 +27,13 @@ class Pace:
         soon = sum(each.to_prefill for each in running) <= self.chunk_size(ALONE_SECONDS)
         waits = ready and (not soon or any(each.launched for each in ready))
         return SHARED_SECONDS if waits else ALONE_SECONDS
+
+    def gathers(self, running: list[Sequence]) -> bool:
+        """Whether to look for prompts that came during a prefill, before decoding begins."""
+        began = min((each.admitted_at for each in running), default=0.0)
+        fresh = time.perf_counter() - began < ALONE_SECONDS
+        idle = not any(each.launched for each in running)
+        return fresh and idle and self.allowance(running) == ALONE_SECONDS
 
     def chunk_size(self, seconds: float) -> int:
         size = FIRST_TOKENS if self._rate is None else int(self._rate * seconds)

@@ -64,6 +64,17 @@ def test_decoding_goes_on_between_the_chunks_of_a_prefill(models, monkeypatch):
     assert len({generated for _, generated in progress}) > 3
 
 
+def test_a_prompt_that_comes_during_the_first_prefill_starts_with_it(models, monkeypatch):
+    monkeypatch.setattr(pace, "ALONE_SECONDS", 3600)
+    rig = Rig(models / "llama")
+    first = rig.add(tokens(10), max_tokens=9)
+    rig.step()
+    assert (first.to_prefill, first.launched) == (0, 0)
+    second = rig.add(tokens(10, 1), max_tokens=9)
+    rig.step(3)
+    assert first.generated == second.generated == 1
+
+
 def test_every_forward_pass_is_bounded_however_fast_the_device(models, passes, monkeypatch):
     monkeypatch.setattr(pace, "ALONE_SECONDS", 1e6)
     Rig(models / "llama").run(tokens(5000))
