@@ -4,6 +4,7 @@ import importlib
 import json
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten, tree_map
 from tokenizers import Tokenizer, processors
@@ -18,13 +19,16 @@ _SHAPE |= {"num_attention_heads": 4, "intermediate_size": 64, "max_position_embe
 CONFIGS = {
     "bert": _SHAPE | {"type_vocab_size": 2, "pad_token_id": 0},
     "xlm-roberta": _SHAPE | {"type_vocab_size": 1, "pad_token_id": 1},
-    "modernbert": _SHAPE | {"local_attention": 16, "pad_token_id": 0},
+    "modernbert": _SHAPE
+    | {"local_attention": 16, "pad_token_id": 0, "global_rope_theta": 80, "local_rope_theta": 9},
     "qwen3": checkpoints.COMMON | {"max_position_embeddings": 4096},
 }
 _MODULES = {"xlm-roberta": "xlm_roberta", "qwen3": "qwen3_embedding"}
 
 
-def build(folder, family, ranks=False, stages=("Pooling", "Normalize"), pooling="mean_tokens"):
+def build(
+    folder, family, ranks=False, stages=("Pooling", "Normalize"), pooling="mean_tokens", act=nn.GELU
+):
     """Returns the model, whose weights are those in the folder."""
     config = CONFIGS[family] | {"model_type": family}
     if ranks:
@@ -33,6 +37,10 @@ def build(folder, family, ranks=False, stages=("Pooling", "Normalize"), pooling=
     mx.random.seed(0)
     kind = library.SequenceClassificationModel if ranks else library.Model
     model = kind(library.ModelConfig.from_dict(config))
+    if family == "modernbert":
+        # The library's is always GELU's approximation, which is not transformers' default.
+        for owner in [each for each in model.modules() if "act" in each]:
+            owner.act = act()
     model.update(tree_map(lambda w: w * 2 if w.ndim > 1 else w, model.parameters()))
     # Qwen3-Embedding's weights have no prefix.
     weights = {k.removeprefix("model."): v for k, v in tree_flatten(model.parameters())}

@@ -104,6 +104,11 @@ class Inputs:
 
     def _too_long(self, request: Encoding, where: str, size: str) -> ServeError:
         paired = " with the query" if self._recipe.pooling is None and where != "query" else ""
-        advice = "shorten the query" if request.truncate else "shorten it, or set `truncate`"
+        advice = "shorten it, or set `truncate`"
+        if request.truncate:
+            # What is left is never cut: the special tokens, and a Qwen3-Reranker's query.
+            advice = (
+                "shorten the query" if self._frame else "that is too few for its special tokens"
+            )
         message = f"`{where}` has {size}{paired}, and the limit is {self._limit(request)} tokens"
         return ServeError(f"{message}: {advice}", Fault.CONTEXT_EXCEEDED, where)

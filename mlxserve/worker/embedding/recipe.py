@@ -46,6 +46,10 @@ def read_recipe(checkpoint: Checkpoint, task: Task, pooling: str) -> Recipe:
     if (family := config["model_type"]) not in _FAMILIES:
         cause = f"`model_type` is {family!r}, and only {', '.join(_FAMILIES)} can embed or rank"
         raise _refusal(folder / "config.json", cause)
+    if family not in ENCODERS and (
+        config.get("is_causal") is False or config.get("use_bidirectional_attention")
+    ):
+        raise _refusal(folder / "config.json", "a decoder that reads both ways is not supported")
     described = _read(folder / "config_sentence_transformers.json", _Described) or _Described()
     if task == "rerank":
         _check_head(folder, config)

@@ -1,13 +1,18 @@
 """The adapter over models that give one vector or one score for a whole input."""
 
+import functools
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import mlx.core as mx
+from mlx.nn.layers.activations import GELU, ReLU, SiLU
 from mlx_lm.models.cache import KVCache
 from mlx_lm.utils import dequantize_model
 from mlx_vlm.embedding_loader import load_embedding_model
 from mlx_vlm.models import pooling as pools
 from mlx_vlm.reranker_loader import load_sequence_classification_model
+from mlx_vlm.utils import load_config
 
 from mlxserve.core.capabilities import ENCODERS
 from mlxserve.worker.engine.pace import MAX_TOKENS, bounded
@@ -24,6 +29,14 @@ _POOLS = {
     "cls": pools.cls_pooling,
     "max": pools.max_pooling,
     "last": pools.lasttoken_pooling,
+}
+_ACTIVATIONS: dict[str, Callable[[], Any]] = {
+    "gelu": GELU,
+    "gelu_new": lambda: GELU("tanh"),
+    "gelu_pytorch_tanh": lambda: GELU("tanh"),
+    "relu": ReLU,
+    "silu": SiLU,
+    "swish": SiLU,
 }
 
 
@@ -44,8 +57,8 @@ class Encoder:
         pooling: str | None,
         verdicts: tuple[int, int] | None,
     ) -> None:
-        ranker = text.load_module if verdicts else load_sequence_classification_model
-        load = load_embedding_model if pooling else ranker
+        library = load_embedding_model if pooling else load_sequence_classification_model
+        load = text.load_module if verdicts else functools.partial(_load_as_stated, library)
         self._module = load_weights(checkpoint, float32, trusted, load, dequantize_model)
         self._config = checkpoint.config
         self._pooling = pooling
@@ -91,6 +104,36 @@ class Encoder:
         head: Any = self._module.get("lm_head") or self._module.model.embed_tokens.as_linear
         logits: mx.array = head(hidden).astype(mx.float32)
         return logits[:, yes : yes + 1] - logits[:, no : no + 1]
+
+
+def _load_as_stated(load: Callable[..., Any], folder: Path, **options: Any) -> Any:
+    """mlx-vlm passes over some of a config, and would give other vectors without a word."""
+    config = load_config(folder)
+    # Its ModernBERT has one activation, whichever is named, and refuses to build a head for others.
+    module = load(
+        folder, config=config | _rope(config) | {"classifier_activation": "gelu"}, **options
+    )
+    if config["model_type"] == "modernbert":
+        for layer in module.layers:
+            layer.mlp.act = _activation(config, "hidden_activation")
+        if "head" in module:
+            module.head.act = _activation(config, "classifier_activation")
+    return module
+
+
+def _rope(config: dict[str, Any]) -> dict[str, Any]:
+    """The keys that transformers 5 moves into `rope_parameters` whenever it saves a model."""
+    rope = config.get("rope_parameters") or {}
+    if "rope_theta" in rope:
+        return {"rope_theta": rope["rope_theta"], "rope_scaling": rope}
+    kinds = {"global_rope_theta": "full_attention", "local_rope_theta": "sliding_attention"}
+    return {key: rope[kind]["rope_theta"] for key, kind in kinds.items() if kind in rope}
+
+
+def _activation(config: dict[str, Any], key: str) -> Any:
+    if (name := config.get(key, "gelu")) not in _ACTIVATIONS:
+        raise ValueError(f"`{key}` is {name!r}, which is not supported")
+    return _ACTIVATIONS[name]()
 
 
 def _padded(rows: list[list[int]], filler: int) -> mx.array:

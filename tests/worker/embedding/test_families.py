@@ -3,8 +3,10 @@
 import json
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
+from transformers import AutoConfig
 
 from mlxserve.core import wire
 from mlxserve.core.encoding import Encoding
@@ -60,6 +62,26 @@ def test_the_checkpoints_own_pooling(tmp_path, family, pooling, pool):
     np.testing.assert_allclose(Worker(tmp_path / "m").encode(TEXTS), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("family", ["modernbert", "qwen3"])
+def test_a_config_that_transformers_has_saved_again_gives_the_same_vectors(tmp_path, family):
+    folder = tmp_path / "m"
+    build(folder, family)
+    before = Worker(folder).encode(TEXTS)
+    AutoConfig.from_pretrained(folder).save_pretrained(folder)
+    assert not any("rope_theta" in key for key in json.loads((folder / "config.json").read_text()))
+    np.testing.assert_allclose(Worker(folder).encode(TEXTS), before, atol=1e-5)
+
+
+def test_modernbert_has_the_activations_that_it_names(tmp_path):
+    model, file = build(tmp_path / "m", "modernbert", True, act=nn.SiLU), tmp_path / "m/config.json"
+    checkpoints.write_json(file, hidden_activation="silu", classifier_activation="silu")
+    expected = mx.sigmoid(model(mx.array([[*tokens("why"), *b"so", END]])).logits).item()
+    assert Worker(file.parent).encode(["so"], query="why") == pytest.approx(expected, abs=1e-5)
+    checkpoints.write_json(file, hidden_activation="mish")
+    with pytest.raises(ServeError, match="`hidden_activation` is 'mish'"):
+        Worker(file.parent)
+
+
 def test_a_checkpoint_that_does_not_normalise_is_left_so(tmp_path):
     whole = hidden(build(tmp_path / "m", "bert", stages=["Pooling"]), tokens("a")).mean(0)
     worker = Worker(tmp_path / "m")
@@ -93,8 +115,11 @@ def test_the_checkpoints_prompts(tmp_path):
 def test_truncation_keeps_the_end_token_and_fills_every_position(tmp_path, family, length):
     model = build(tmp_path / "m", family)
     expected = unit(hidden(model, tokens("x" * (length - 2))).mean(0))
-    vectors = Worker(tmp_path / "m").encode(["x" * 99_999, tokens("x" * 200)], truncate=True)
+    worker = Worker(tmp_path / "m")
+    vectors = worker.encode(["x" * 99_999, tokens("x" * 200)], truncate=True)
     np.testing.assert_allclose(vectors, [expected, expected], atol=1e-5)
+    with pytest.raises(ServeError, match="too few for its special tokens"):
+        worker.encode(["x"], truncate=True, max_tokens=1)
 
 
 @pytest.mark.parametrize("family", ["bert", "xlm-roberta", "modernbert"])
@@ -149,6 +174,7 @@ def test_a_search_does_not_wait_for_an_index_and_a_cancelled_one_ends(tmp_path):
         ("modules.json", {"a": 1}, "modules.json: cannot be read"),
         ("1_Pooling/config.json", {"pooling_mode": ["mean", "max"]}, r"mean\+max.*--pooling"),
         ("config.json", {"model_type": "mpnet"}, "'mpnet', and only bert"),
+        ("config.json", {"model_type": "qwen3", "is_causal": False}, "reads both ways"),
         (
             "config.json",
             {"model_type": "bert", "architectures": "ForSequenceClassification", "num_labels": 3},
