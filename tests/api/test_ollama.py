@@ -148,6 +148,29 @@ def test_tags_show_and_version(server, client):
     assert server.http.get("/api/version").json()["version"].count(".") == 2
 
 
+def test_a_model_that_is_served_needs_no_pull(client):
+    assert client.pull("llama:latest").status == "success"
+    assert [each.status for each in client.pull("llama", stream=True)] == ["success"]
+
+
+def test_a_window_of_0_turns_the_penalties_off(client):
+    off = {"repeat_last_n": 0, "repeat_penalty": 0.1, "presence_penalty": -2}
+    plain, again = (client.chat("llama", HELLO, options=GREEDY | each) for each in ({}, off))
+    assert again.message.content == plain.message.content
+    # Its prompt was cached, and clients divide by this.
+    assert again.prompt_eval_duration > 1
+
+
+def test_a_tool_with_an_empty_type_is_a_function(server):
+    def count(tool):
+        body = {"model": "llama", "messages": HELLO, "tools": [tool], "options": GREEDY}
+        reply = server.http.post("/api/chat", json=body | {"stream": False})
+        return reply.json()["prompt_eval_count"]
+
+    bare = {"function": {"name": "run"}}
+    assert count(bare | {"type": ""}) == count(bare)
+
+
 def test_keep_alive(client):
     def left():
         found = [each for each in client.ps().models if each.model == "reciter:latest"]
@@ -173,7 +196,13 @@ def test_keep_alive(client):
         (lambda c: c.generate("llama", "a", context=[1]), 400, "/api/chat"),
         (lambda c: c.generate("llama", "a", template="[{{ .Prompt }}]"), 400, "`template`"),
         (lambda c: c.generate("llama", "a", images=[b"abc"]), 400, r"images\[0\].*no pictures"),
-        (lambda c: c.pull("llama3.2"), 400, "mlxserve pull"),
+        (
+            lambda c: c.chat("llama", HELLO, options={"repeat_last_n": 8, "presence_penalty": 1}),
+            400,
+            "`repeat_last_n`",
+        ),
+        (lambda c: c.pull("lama"), 400, "mlxserve pull.*did you mean llama"),
+        (lambda c: c.delete("llama"), 400, "mlxserve rm"),
     ],
 )
 def test_errors_have_its_shape(client, call, status, words):

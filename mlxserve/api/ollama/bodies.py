@@ -4,6 +4,7 @@ import re
 from typing import Annotated, Literal
 
 from msgspec import Meta, Raw
+from msgspec.structs import replace
 
 from mlxserve.api.models import Named
 from mlxserve.api.ollama.messages import OllamaMessage, neutral_messages, pictures
@@ -48,13 +49,19 @@ class Options(Refused, kw_only=True):
     top_k: Limit | None = None
     min_p: Share | None = None
     repeat_penalty: Factor | None = None
+    repeat_last_n: Limit | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     stop: list[str] | str | None = None
 
     def sampling(self) -> dict[str, int | float]:
-        refuse_unsupported(self, (self.repeat_penalty or 1) != 1)
+        # Ollama has one window for all three penalties, and a window of 0 turns them off.
+        if self.repeat_last_n == 0:
+            off = {"repeat_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
+            return replace(self, repeat_last_n=None, **off).sampling()
+        repeats = (self.repeat_penalty or 1) != 1
+        refuse_unsupported(self, bool(repeats or self.presence_penalty or self.frequency_penalty))
         return given(
             temperature=self.temperature,
             top_p=self.top_p,
@@ -135,7 +142,9 @@ class ChatBody(Generating, kw_only=True):
         if last.role == "assistant" and not (any(last.parts) or last.calls) and messages[1:]:
             messages.pop()
         continues = messages[-1].role == "assistant" and not messages[-1].calls
-        tools = neutral_tools(self.tools, None, None)
+        # Ollama has only functions, and its Go client sends an empty type if given none.
+        functions = [replace(each, type=each.type or "function") for each in self.tools or []]
+        tools = neutral_tools(functions, None, None)
         return ChatPrompt(messages, {}, tools, self._reasoning(), continues)
 
 

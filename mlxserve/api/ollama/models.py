@@ -74,8 +74,17 @@ async def show(router: Router, call: Call) -> Response:
 
 
 async def manage(router: Router, call: Call) -> Response:
-    message = "a request cannot fetch or remove a model: use `mlxserve pull` or `mlxserve rm`"
-    raise ServeError(message, Fault.UNSUPPORTED)
+    if call.method == "DELETE":
+        raise ServeError("a request cannot remove a model: use `mlxserve rm`", Fault.UNSUPPORTED)
+    # Many programs pull their model at every start, and stop if that fails.
+    body = call.decoded(ShowBody)
+    try:
+        await router.find(body.model or body.name)
+    except ServeError as error:
+        # `ollama run` pulls a name that is not found, and shows only this.
+        message = f"a request cannot fetch a model, but `mlxserve pull` can: {error.message}"
+        raise ServeError(message, Fault.UNSUPPORTED) from None
+    return Response(b'{"status":"success"}\n', media_type="application/json")
 
 
 def _is_usable(entry: Entry) -> bool:

@@ -76,10 +76,12 @@ class Replies(Writer):
                 self._ending["done_reason"] = "length" if reason == "length" else "stop"
                 return self._close_call()
             case Done():
+                # A cached prompt's last token is read in the reply's first step.
+                step = event.completion_seconds / max(event.completion_tokens, 1)
                 self._ending |= {
                     "total_duration": nanoseconds(time.perf_counter() - self._began),
                     "prompt_eval_count": event.prompt_tokens,
-                    "prompt_eval_duration": nanoseconds(event.prompt_seconds),
+                    "prompt_eval_duration": nanoseconds(event.prompt_seconds or step),
                     "eval_count": event.completion_tokens,
                     "eval_duration": nanoseconds(event.completion_seconds),
                 }
