@@ -5,11 +5,10 @@ import zipfile
 from pathlib import Path
 
 from mlxserve.core.capabilities import speech_family
-from mlxserve.core.checkpoint import VOCABULARIES, broken, read_json, weight_files
+from mlxserve.core.checkpoint import MAX_HEADER_BYTES, VOCABULARIES, broken, read_json, weight_files
 from mlxserve.core.errors import ServeError
 
 _SETTINGS = ("generation_config.json", "tokenizer_config.json", "preprocessor_config.json")
-_MAX_HEADER_BYTES = 100 * 2**20
 
 
 def fault_of(folder: Path) -> str | None:
@@ -40,7 +39,7 @@ def _check_weights(file: Path) -> None:
         if file.suffix == ".npz":
             whole = zipfile.is_zipfile(file)
         else:
-            length = _data_length(stream.read(size)) if size < _MAX_HEADER_BYTES else None
+            length = _data_length(stream.read(size)) if size < MAX_HEADER_BYTES else None
             whole = length is not None and 8 + size + length == file.stat().st_size
     if not whole:
         raise broken(file, "is truncated or damaged")

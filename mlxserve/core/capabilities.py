@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any, Literal
 
-from mlxserve.core.checkpoint import read_json, weight_files
+from mlxserve.core.checkpoint import MAX_HEADER_BYTES, read_json, weight_files
 from mlxserve.core.errors import ServeError
 
 # Why a chat model cannot take "image" (and so video) or "audio". What it can take has no entry.
@@ -27,7 +27,6 @@ _TOWERS = {
 # The engine puts features in the place of tokens. These attend to them otherwise, or (Gemma 3n)
 # give text other embeddings beside media than alone.
 _NOT_IN_PLACE = ("florence2", "gemma3n", "mllama", "paligemma")
-_MAX_HEADER_BYTES = 100 * 2**20
 # mlx-audio's speech-to-text families, by `model_type`.
 _SPEECH = (
     "canary",
@@ -114,8 +113,11 @@ def _why_not(kind: str, folder: Path, config: dict[str, Any]) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def _towers(file: Path, modified: int) -> set[str]:
-    """By hand, since the safetensors library would bring NumPy into the front for this."""
+    """By hand, since the safetensors library would bring NumPy into the front for this.
+
+    `modified` is only part of the key, so that a file which has changed is read again.
+    """
     with file.open("rb") as stream:
         size = int.from_bytes(stream.read(8), "little")
-        names = json.loads(stream.read(min(size, _MAX_HEADER_BYTES)))
+        names = json.loads(stream.read(min(size, MAX_HEADER_BYTES)))
     return {kind for kind, pattern in _TOWERS.items() if any(map(pattern.search, names))}

@@ -12,6 +12,8 @@ WEIGHT_PATTERNS = ("model*.safetensors", "weights.safetensors", "weights.npz")
 # Some repositories hold their weights twice, the second time in float32.
 SECOND_COPY = "model.fp32*"
 VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "tekken.json", "vocab.*")
+# The longest header that a safetensors file is believed to have.
+MAX_HEADER_BYTES = 100 * 2**20
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx", "seq_length")
 
