@@ -183,7 +183,7 @@ def _folders(catalog: Catalog) -> Iterator[Finding]:
             advice = "Give your user permission to read it"
         yield Finding("problem", "folder", unreadable_because(folder, error), advice)
     if not catalog.entries:
-        advice = f"Try {command('pull', 'mlx-community/Qwen3-4B-4bit')}"
+        advice = f"Try {command('pull', library.FIRST_MODEL)}"
         yield Finding("warning", "model", "there are none", advice)
 
 

@@ -16,6 +16,7 @@ import sys
 from collections.abc import Iterator
 
 from mlxserve.cli import serve
+from mlxserve.cli.address import url
 from mlxserve.cli.resolve import resolve_model
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
@@ -63,7 +64,7 @@ async def _launch(
         await router.load(entry)
         context = (await router.describe(entry)).context_length or 0
         setup = _claude if arguments.agent == "claude" else _codex
-        flags, variables = setup(serve.address_of(listener), entry.id, context)
+        flags, variables = setup(url(*listener.getsockname()), entry.id, context)
         # In the environment alone, which other users cannot list.
         name = "ANTHROPIC_AUTH_TOKEN" if arguments.agent == "claude" else "MLXSERVE_API_KEY"
         variables[name] = router.settings.api_key or "unused"
@@ -83,9 +84,9 @@ async def _launch(
         await router.close()
 
 
-def _claude(url: str, model: str, context: int) -> tuple[list[str], dict[str, str]]:
+def _claude(address: str, model: str, context: int) -> tuple[list[str], dict[str, str]]:
     variables = dict.fromkeys(_CLAUDE_MODELS, model) | {
-        "ANTHROPIC_BASE_URL": url,
+        "ANTHROPIC_BASE_URL": address,
         "ANTHROPIC_API_KEY": "",
         "CLAUDE_CODE_USE_BEDROCK": "",
         "CLAUDE_CODE_USE_VERTEX": "",
@@ -99,13 +100,13 @@ def _claude(url: str, model: str, context: int) -> tuple[list[str], dict[str, st
     return ["--settings", json.dumps({"env": variables})], variables
 
 
-def _codex(url: str, model: str, context: int) -> tuple[list[str], dict[str, str]]:
+def _codex(address: str, model: str, context: int) -> tuple[list[str], dict[str, str]]:
     settings = {
         "model": model,
         "model_context_window": context,
         "model_provider": "mlxserve",
         "model_providers.mlxserve.name": "mlxserve",
-        "model_providers.mlxserve.base_url": f"{url}/v1",
+        "model_providers.mlxserve.base_url": f"{address}/v1",
         "model_providers.mlxserve.env_key": "MLXSERVE_API_KEY",
         "model_providers.mlxserve.wire_api": "responses",
     }

@@ -13,6 +13,7 @@ from mlxserve.router.entry import Entry
 
 # A file in a hub repository, from the start of a pull to its end.
 PULLING = ".mlxserve-pulling"
+FIRST_MODEL = "mlx-community/Qwen3-4B-4bit"
 USE_MLX = "use an MLX or safetensors copy, such as those at https://huggingface.co/mlx-community"
 
 
@@ -73,7 +74,7 @@ def command(*words: str) -> str:
 
 
 def facts(entry: Entry) -> dict[str, Any]:
-    """Under the names that GET /models has for them."""
+    """Those that GET /models has too have the same names there."""
     return {
         "id": entry.id,
         "aliases": entry.aliases,

@@ -27,7 +27,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     else:
         print_table([_HEADINGS, *map(_row, entries)])
         if not catalog.entries:
-            note("No models yet. Try `mlxserve pull mlx-community/Qwen3-4B-4bit`")
+            note(f"No models yet. Try `mlxserve pull {library.FIRST_MODEL}`")
         unserved = (each for each in catalog.places if not each.checkpoint)
         if count := sum(library.is_gguf(each) or library.is_unfinished(each) for each in unserved):
             note(f"Not shown: {count} unfinished or in GGUF. `mlxserve doctor` names them")

@@ -7,13 +7,11 @@ import os
 import sys
 from typing import NoReturn
 
-from mlxserve.cli.arguments import build_parser, parse
+from mlxserve.cli.arguments import parse
 from mlxserve.cli.terminal import note
 from mlxserve.core.config import load_config
 from mlxserve.core.errors import ServeError, describe
 from mlxserve.router import spawn
-
-__all__ = ["build_parser", "main"]
 
 
 def main() -> NoReturn:

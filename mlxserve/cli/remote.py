@@ -4,21 +4,16 @@ from typing import Any
 
 import httpx
 
+from mlxserve.cli.address import reachable_url
 from mlxserve.core.errors import ServeError, describe
 from mlxserve.core.settings import Settings
 
 _PATIENCE_SECONDS = 30
 
 
-def address(settings: Settings) -> str:
-    """A server that listens everywhere is reached on loopback."""
-    host = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    return f"http://[{host}]:{settings.port}" if ":" in host else f"http://{host}:{settings.port}"
-
-
 class Remote:
     def __init__(self, settings: Settings) -> None:
-        self._url = address(settings)
+        self._url = reachable_url(settings.host, settings.port)
         self._key = settings.api_key
 
     def models(self) -> list[dict[str, Any]]:

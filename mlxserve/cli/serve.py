@@ -22,6 +22,7 @@ from mlxserve.cli.welcome import welcome
 from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.prompt_folder import PromptFolder
+from mlxserve.core.settings import Settings
 from mlxserve.media.allowlist import Allowlist
 from mlxserve.media.loader import Loader
 from mlxserve.router.entry import Entry
@@ -36,6 +37,16 @@ _GRPC_MODULES = ("grpc", "grpc_health", "grpc_reflection")
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
     settings = config.settings()
+    check_settings(settings)
+    # Before any download, so that a port in use fails at once.
+    with listen(settings.host, settings.port) as listener:
+        if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+            log.warning("Anyone who can reach this machine can use this server: set --api-key")
+        only = resolve_model(settings) if settings.model else None
+        asyncio.run(_serve(listener, router_for(config, only)))
+
+
+def check_settings(settings: Settings) -> None:
     if settings.grpc_port is not None:
         require_grpc("--grpc-port")
     for name in ("hostfile", "adapter"):
@@ -43,12 +54,6 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
             raise ServeError(
                 f"--{name} is for one model: add -m, or set it in that model's section"
             )
-    # Before any download, so that a port in use fails at once.
-    with listen(settings.host, settings.port) as listener:
-        if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-            log.warning("Anyone who can reach this machine can use this server: set --api-key")
-        only = resolve_model(settings) if settings.model else None
-        asyncio.run(_serve(listener, router_for(config, only)))
 
 
 def require_grpc(user: str) -> None:
@@ -64,11 +69,6 @@ def router_for(config: Config, only: Entry | None) -> Router:
     return Router(
         with_draft_folders(config), Loader(settings, allowlist), only, resolve_transcriber(settings)
     )
-
-
-def address_of(listener: socket.socket) -> str:
-    host, port = listener.getsockname()[:2]
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -131,12 +131,13 @@ class Server(uvicorn.Server):
 
 async def _serve(listener: socket.socket, router: Router) -> None:
     server = Server(router)
-    if (port := router.settings.grpc_port) is not None:
+    host, port = listener.getsockname()[:2]
+    if (grpc_port := router.settings.grpc_port) is not None:
         from mlxserve.api.openengine.server import serving
 
-        grpc = serving(router, server.traffic, listener.getsockname()[0], port)
+        grpc = serving(router, server.traffic, host, grpc_port)
         log.info("OpenEngine over gRPC is on %s", await server.beside.enter_async_context(grpc))
-    tending = asyncio.create_task(_tend(router, address_of(listener)))
+    tending = asyncio.create_task(_tend(router, host, port))
     pruning = asyncio.create_task(_prune(PromptFolder(router.settings)))
 
     def stop_if_failed(task: asyncio.Task[None]) -> None:
@@ -161,7 +162,7 @@ async def _prune(folder: PromptFolder) -> None:
         await asyncio.sleep(_PRUNE_SECONDS)
 
 
-async def _tend(router: Router, address: str) -> None:
+async def _tend(router: Router, host: str, port: int) -> None:
     """Log each change of a model's state, and reload a pinned one whose worker has died.
 
     With -m, /health fails until then, so a load balancer would never send a request that does.
@@ -169,7 +170,7 @@ async def _tend(router: Router, address: str) -> None:
     reloads: dict[str, asyncio.Task[None]] = {}
     loaded: set[str] = set()
     with router.watch() as changes, contextlib.ExitStack() as stack:
-        await _start(router, address)
+        await _start(router, host, port)
         stack.callback(lambda: [task.cancel() for task in reloads.values()])
         preloading = asyncio.create_task(_preload(router))
         stack.callback(preloading.cancel)
@@ -204,14 +205,14 @@ async def _preload(router: Router) -> None:
                 log.warning("%s was not preloaded: %s", entry.id, error)
 
 
-async def _start(router: Router, address: str) -> None:
+async def _start(router: Router, host: str, port: int) -> None:
     if router.settings.disk_cache_size != 0:
         where = PromptFolder(router.settings).path
         log.info("Prompts are cached in %s for a week; `mlxserve cache clear` empties it", where)
     catalog = await router.rescan()
     for warning in catalog.warnings:
         log.warning("%s", warning)
-    log.info("%s", welcome(catalog.entries, address, bool(router.settings.api_key)))
+    log.info("%s", welcome(catalog.entries, host, port, bool(router.settings.api_key)))
     if router.only:
         try:
             await router.load(router.only)

@@ -7,9 +7,9 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from mlxserve.cli.address import reachable_url
 from mlxserve.cli.arguments import build_parser, typed_flags
 from mlxserve.cli.launchd import Agent, is_guarded
-from mlxserve.cli.remote import address
 from mlxserve.cli.terminal import note, one_line, print_json, print_table
 from mlxserve.core.config import Config, load_config
 from mlxserve.core.errors import ServeError
@@ -53,6 +53,7 @@ def _install(agent: Agent, arguments: argparse.Namespace, config: Config) -> Non
 
     settings = config.settings()
     # What would fail at every start fails here, where it is seen. So do downloads.
+    serve.check_settings(settings)
     if agent.state() is None:
         serve.listen(settings.host, settings.port).close()
     folders = [Path(each).expanduser() for each in settings.models_dir] or default_folders()
@@ -67,7 +68,7 @@ def _install(agent: Agent, arguments: argparse.Namespace, config: Config) -> Non
     agent.stop()
     agent.start()
     print(one_line(f"Installed {agent.plist}"))
-    where = f" at {address(settings)}" if settings.port else ""
+    where = f" at {reachable_url(settings.host, settings.port)}" if settings.port else ""
     print(f"The server is starting{where}, and will at each login. See `mlxserve service status`")
     for folder in filter(is_guarded, folders):
         note(
@@ -108,7 +109,7 @@ def _status(agent: Agent, as_json: bool) -> None:
         "state": "running" if pid.isdigit() else "stopped" if installed else "not installed",
         "pid": int(pid) if pid.isdigit() else None,
         "last_exit": state.get("last terminating signal") or state.get("last exit code"),
-        "url": address(settings) if settings and settings.port else None,
+        "url": reachable_url(settings.host, settings.port) if settings and settings.port else None,
         "command": shlex.join(command) or None,
         "plist": str(agent.plist),
         "log": str(agent.log),

@@ -4,7 +4,7 @@ import re
 from fnmatch import fnmatchcase
 from urllib.parse import quote
 
-from mlxserve.cli.library import USE_MLX, gguf_refusal
+from mlxserve.cli.library import FIRST_MODEL, USE_MLX, gguf_refusal
 from mlxserve.core.checkpoint import SECOND_COPY, WEIGHT_PATTERNS
 from mlxserve.core.errors import ServeError
 
@@ -30,7 +30,7 @@ def not_an_id(name: str) -> str:
     # Ollama's names look like llama3.2:3b.
     search = quote(name.rpartition("/")[2].replace(":", " ").removesuffix(" latest"))
     return (
-        f"{name!r} is not a Hugging Face id, such as mlx-community/Qwen3-4B-4bit: "
+        f"{name!r} is not a Hugging Face id, such as {FIRST_MODEL}: "
         f"find one at https://huggingface.co/models?library=mlx&search={search}"
     )
 

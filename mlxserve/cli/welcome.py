@@ -3,12 +3,13 @@
 import json
 import shlex
 
+from mlxserve.cli.address import reachable_url, url
+from mlxserve.cli.library import FIRST_MODEL
 from mlxserve.cli.terminal import one_line
 from mlxserve.core.capabilities import Task, modalities
 from mlxserve.router.entry import Entry
 
 _MOST_LISTED = 12
-_FIRST_MODEL = "mlx-community/Qwen3-4B-4bit"
 # The best first.
 _EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
     "chat": (
@@ -21,9 +22,9 @@ _EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
 }
 
 
-def welcome(entries: list[Entry], address: str, has_key: bool) -> str:
+def welcome(entries: list[Entry], host: str, port: int, has_key: bool) -> str:
     served = entries[0].id if len(entries) == 1 else f"{len(entries)} models"
-    lines = [f"Serving {served} at {address}"]
+    lines = [f"Serving {served} at {url(host, port)}"]
     if entries[1:]:
         lines += [f"  {each.id} ({_use(each)})" for each in entries[:_MOST_LISTED]]
     if others := len(entries[_MOST_LISTED:]):
@@ -31,10 +32,10 @@ def welcome(entries: list[Entry], address: str, has_key: bool) -> str:
     if entries:
         lines += [
             "Open that address in a browser, or try:",
-            f"  {_curl(entries, address, has_key)}",
+            f"  {_curl(entries, reachable_url(host, port), has_key)}",
         ]
     else:
-        lines.append(f"No restart is needed after a download, as by `mlxserve pull {_FIRST_MODEL}`")
+        lines.append(f"No restart is needed after a download, as by `mlxserve pull {FIRST_MODEL}`")
     return "\n".join(map(one_line, lines))
 
 
@@ -51,6 +52,5 @@ def _curl(entries: list[Entry], address: str, has_key: bool) -> str:
         content = ["-d", json.dumps({"model": entry.id} | body)]
     else:
         content = ["--form-string", f"model={entry.id}", "-F", "file=@recording.wav"]
-    address = address.replace("//0.0.0.0:", "//127.0.0.1:").replace("//[::]:", "//[::1]:")
     key = ' -H "Authorization: Bearer $MLXSERVE_API_KEY"' * has_key
     return shlex.join(["curl", f"{address}/v1/{path}", *content]) + key

@@ -88,6 +88,7 @@ def test_what_could_never_start_is_not_installed(user, plist):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         assert_fails(user("service", "install", "--port", taken.getsockname()[1]), "is in use")
     assert_fails(user("service", "install", "--port", 0, "-m", "absent"), "no model 'absent'")
+    assert_fails(user("service", "install", "--port", 0, "--adapter", "tuned"), "add -m")
     assert not plist.exists()
 
 

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from mlxserve.cli.main import build_parser
+from mlxserve.cli.arguments import build_parser
 from mlxserve.core.config import load_config
 from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import OPTIONS, Settings, flag_name, variable_name

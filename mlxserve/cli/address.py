@@ -1,0 +1,12 @@
+"""A server's address, as a URL."""
+
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}
+
+
+def url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def reachable_url(host: str, port: int) -> str:
+    """A server that listens everywhere is reached on loopback."""
+    return url(_LOOPBACK.get(host, host), port)
