@@ -3,14 +3,15 @@
 import asyncio
 import contextlib
 import time
-import uuid
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec import Raw, Struct
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
+from mlxserve.api.answer import new_id
 from mlxserve.api.http import decode, error_body
+from mlxserve.api.options import required
 from mlxserve.api.realtime.inbox import Inbox
 from mlxserve.api.realtime.items import Items
 from mlxserve.api.realtime.session import Session, SoundFormat, Transcription, TurnDetection
@@ -51,7 +52,7 @@ class Connection:
     def __init__(self, router: Router, socket: WebSocket) -> None:
         self._router = router
         self._socket = socket
-        self._id = f"sess_{uuid.uuid4().hex}"
+        self._id = new_id("sess_")
         query = socket.query_params
         self._session = Session(
             SoundFormat(rate=router.settings.realtime_sample_rate),
@@ -93,7 +94,7 @@ class Connection:
                 await self._emit("error", error=error_body(error)["error"] | {"event_id": event_id})
 
     async def _emit(self, kind: str, **fields: Any) -> None:
-        event = {"type": kind, "event_id": f"event_{uuid.uuid4().hex}", **fields}
+        event = {"type": kind, "event_id": new_id("event_"), **fields}
         try:
             await self._socket.send_text(msgspec.json.encode(event).decode())
         except (WebSocketDisconnect, RuntimeError):
@@ -103,7 +104,7 @@ class Connection:
         match event.type:
             case "session.update" | "transcription_session.update":
                 if event.session is None:
-                    raise ServeError("`session` is required", field="session")
+                    raise required("session")
                 await self._update(self._session.updated(event.session))
             case "input_audio_buffer.append":
                 await self._append(event.audio)

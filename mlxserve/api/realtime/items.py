@@ -2,11 +2,11 @@
 
 import asyncio
 import contextlib
-import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from mlxserve.api.answer import new_id
 from mlxserve.api.http import error_body
 from mlxserve.core.errors import ServeError
 from mlxserve.core.speech import RATE, SAMPLE_BYTES, Completed, Heard, Listening
@@ -20,7 +20,7 @@ _TRANSCRIPTION = "conversation.item.input_audio_transcription"
 
 @dataclass
 class Item:
-    id: str = field(default_factory=lambda: f"item_{uuid.uuid4().hex}")
+    id: str = field(default_factory=lambda: new_id("item_"))
     previous: str | None = None
     samples: int = 0
     pieces: list[str] = field(default_factory=list)
@@ -42,9 +42,10 @@ class Items:
         self._router = router
         self._emit = emit
         self.open = Item()
-        # By the numbers that the worker knows them by: the open one, and those that are committed.
-        self._numbered: dict[int, Item] = {}
+        # The worker knows items by number. This is the open one's.
         self._number = 0
+        # Those that wait for the rest of their text.
+        self._committed: dict[int, Item] = {}
         self._last_committed: str | None = None
         self._lease = contextlib.AsyncExitStack()
         self._listener: Listener | None = None
@@ -72,7 +73,7 @@ class Items:
         await self.close()
         listener = await self._lease.enter_async_context(self._router.listen(entry, options))
         self._listener, self._entry = listener, entry
-        self._number, self._numbered = 0, {0: self.open}
+        self._number = 0
         self._relaying = asyncio.create_task(self._relay(listener))
 
     async def close(self) -> None:
@@ -92,7 +93,7 @@ class Items:
     async def commit(self, announce: bool = True) -> None:
         if (listener := self._listener) is None:
             return
-        item = self.open
+        item = self._committed[self._number] = self.open
         item.previous, self._last_committed = self._last_committed, item.id
         self._open_next()
         self._drained.clear()
@@ -106,28 +107,28 @@ class Items:
     def clear(self) -> None:
         if self._listener:
             self._listener.clear()
-        self._numbered.pop(self._number, None)
         self._open_next()
 
     def _open_next(self) -> None:
         self._number += 1
-        self.open = self._numbered[self._number] = Item()
+        self.open = Item()
+
+    def _find(self, number: int) -> Item | None:
+        """None if it was cleared, with words still on their way."""
+        return self.open if number == self._number else self._committed.get(number)
 
     async def _relay(self, listener: Listener) -> None:
         try:
             while True:
                 event = await listener.receive()
-                # An item that was cleared may still have words on their way.
-                if isinstance(event, Heard) and (item := self._numbered.get(event.item)):
+                if isinstance(event, Heard) and (item := self._find(event.item)):
                     item.pieces.append(event.text)
                     await self._tell("delta", item, delta=event.text)
                 elif isinstance(event, Completed):
-                    await self._complete(self._numbered.pop(event.item))
+                    await self._complete(self._committed.pop(event.item))
         except ServeError as error:
-            lost = [
-                each for each in self._numbered.values() if each.samples or each is not self.open
-            ]
-            self._listener, self._numbered, self.open = None, {}, Item()
+            lost = [*self._committed.values(), *([self.open] if self.open.samples else [])]
+            self._listener, self._committed, self.open = None, {}, Item()
             self._relaying = None
             await self._lease.aclose()
             for item in lost:
@@ -138,7 +139,7 @@ class Items:
         text, usage = "".join(item.pieces), {"type": "duration", "seconds": item.samples / RATE}
         await self._tell("completed", item, transcript=text, usage=usage)
         await self._emit("conversation.item.done", **item.shown(text))
-        if len(self._numbered) == 1:
+        if not self._committed:
             self._drained.set()
 
     async def _tell(self, what: str, item: Item, **fields: Any) -> None:
