@@ -123,11 +123,8 @@ class Endpoint:
             # A stream raises only before its status has been sent.
             await response(request.scope, request.receive, send)
             return
-        except ServeError as error:
-            failure = error
         except Exception as error:
-            log.exception("%s failed", request.url.path)
-            failure = ServeError(describe(error), Fault.INTERNAL)
+            failure = as_serve_error(error, request.url.path)
         await error_response(failure, shape=self._shape)(request.scope, request.receive, send)
 
 
@@ -188,6 +185,14 @@ def json_response(
     content: Any, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def as_serve_error(error: BaseException, route: str) -> ServeError:
+    """Any other kind of exception is a fault of ours, and so is logged with its traceback."""
+    if isinstance(error, ServeError):
+        return error
+    log.error("%s failed", route, exc_info=error)
+    return ServeError(describe(error), Fault.INTERNAL)
 
 
 def error_body(error: ServeError) -> dict[str, Any]:

@@ -1,18 +1,15 @@
 """Server-sent events, and the streamed response that carries them or any other frames."""
 
 import contextlib
-import logging
 from collections.abc import AsyncGenerator, Callable
 from typing import Any
 
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from mlxserve.api.http import error_body
-from mlxserve.core.errors import Fault, ServeError, describe
+from mlxserve.api.http import as_serve_error, error_body
+from mlxserve.core.errors import ServeError
 from mlxserve.router.metrics import note
-
-log = logging.getLogger(__name__)
 
 MEDIA_TYPE = b"text/event-stream; charset=utf-8"
 _HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
@@ -52,14 +49,10 @@ class EventStream:
                         )
                         opened = True
                     await send({"type": "http.response.body", "body": frame, "more_body": True})
-        except ServeError as error:
-            if not opened:
-                raise
-            note(f"then {error.fault}")
-            last = self._failure(error)
         except Exception as error:
             if not opened:
                 raise
-            log.exception("%s failed", scope["path"])
-            last = self._failure(ServeError(describe(error), Fault.INTERNAL))
+            failure = as_serve_error(error, scope["path"])
+            note(f"then {failure.fault}")
+            last = self._failure(failure)
         await send({"type": "http.response.body", "body": last})

@@ -10,6 +10,8 @@ from msgspec import Struct
 
 from mlxserve.core.speech import Segment
 
+Kind = Literal["image", "video", "audio"]
+
 
 class Source(Struct, frozen=True, tag=True):
     # The part's place in the request, for errors.
@@ -17,7 +19,7 @@ class Source(Struct, frozen=True, tag=True):
     # A URL or a path, as a JSON string with its quotes. It is a view of the request's body, so that
     # a large data URI is neither copied nor unescaped on the event loop. An upload is a BytesIO.
     location: Any
-    kind: Literal["image", "video", "audio"] = "image"
+    kind: Kind = "image"
     # The location is base64 with no `data:` before it.
     is_base64: bool = False
     # The caller's own name for it. It is part of its identity in caches, and never all of it.

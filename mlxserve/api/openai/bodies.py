@@ -25,6 +25,7 @@ from mlxserve.api.options import (
     Temperature,
     Texts,
     TokenId,
+    given,
     texts_or_tokens,
     unsupported,
 )
@@ -86,15 +87,15 @@ class Body(Refused, kw_only=True):
 
     def _request(self, prompts: list[Prompt], logprobs: int | None) -> Request:
         refuse_unsupported(self, (self.repetition_penalty or self.repeat_penalty or 1) != 1)
-        given = {name: getattr(self, name) for name in Sampling.__struct_fields__}
-        given["repetition_penalty"] = self.repetition_penalty or self.repeat_penalty
+        sampling = {name: getattr(self, name) for name in Sampling.__struct_fields__}
+        sampling["repetition_penalty"] = self.repetition_penalty or self.repeat_penalty
         stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         if self.seed is not None and self.seed >= 2**64:
             raise ServeError("`seed` must fit in 64 bits", field="seed")
         return Request(
             prompts=prompts,
             n=self.n or 1,
-            sampling={name: value for name, value in given.items() if value is not None},
+            sampling=given(**sampling),
             logit_bias={_token_id(key): by for key, by in (self.logit_bias or {}).items()},
             # To llama-server's clients, -1 means a random seed.
             seed=None if self.seed == -1 else self.seed,

@@ -8,7 +8,7 @@ from msgspec import Meta, Raw, Struct
 from mlxserve.api.options import required, tool_call, unsupported
 from mlxserve.core.errors import ServeError
 from mlxserve.core.options import MAX_FPS
-from mlxserve.core.parts import Part, Source
+from mlxserve.core.parts import Kind, Part, Source
 from mlxserve.core.request import Message, ToolCall
 from mlxserve.core.settings import MAX_FRAMES
 
@@ -34,7 +34,7 @@ class Recording(MediaOptions, kw_only=True):
     data: Raw
 
 
-_KINDS: dict[str, Literal["image", "video", "audio"]] = {
+_KINDS: dict[str, Kind] = {
     "image_url": "image",
     "video_url": "video",
     "audio_url": "audio",

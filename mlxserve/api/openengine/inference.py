@@ -6,13 +6,13 @@ a failure is the last event, and the status is OK.
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import AsyncGenerator
 from typing import Any
 
 from cachetools import LRUCache
 from grpc import StatusCode, aio
 
+from mlxserve.api.http import as_serve_error
 from mlxserve.api.openengine import openengine_pb2 as pb
 from mlxserve.api.openengine import speech
 from mlxserve.api.openengine.replies import Replies
@@ -20,13 +20,11 @@ from mlxserve.api.openengine.requests import neutral, priority_in
 from mlxserve.api.openengine.status import RefusalError
 from mlxserve.api.options import required, unsupported
 from mlxserve.api.traffic import Traffic
-from mlxserve.core.errors import Fault, ServeError, describe
+from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.events import Event
 from mlxserve.core.request import Request, TokenPrompt
 from mlxserve.router.metrics import note
 from mlxserve.router.router import Router
-
-log = logging.getLogger(__name__)
 
 Context = aio.ServicerContext[Any, Any]
 
@@ -84,7 +82,7 @@ class Inference:
         entry = await router.find(model, exact=True)
         if entry.task == "speech":
             opened = await router.describe(entry)
-            if isinstance(request.prompts[0], TokenPrompt) and not opened.takes_token_ids:
+            if isinstance(request.prompts[0], TokenPrompt):
                 raise unsupported("token_ids", f" by {entry.id}: send `prompt`")
             events = speech.transcribe(router, entry, request, opened)
         else:
@@ -161,8 +159,6 @@ def _conclude(taking: asyncio.Task[None], replies: Replies) -> None:
         if not replies.over:
             replies.cancel()
     elif error := taking.exception():
-        if not isinstance(error, ServeError):
-            log.error("Generate failed", exc_info=error)
-            error = ServeError(describe(error), Fault.INTERNAL)
-        note(f"then {error.fault}")
-        replies.fail(error)
+        failure = as_serve_error(error, "Generate")
+        note(f"then {failure.fault}")
+        replies.fail(failure)

@@ -4,7 +4,7 @@ import io
 import math
 import re
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 from msgspec.structs import replace
@@ -15,10 +15,10 @@ from mlxserve.api.openengine import openengine_pb2 as pb
 from mlxserve.api.openengine.status import no_adapters
 from mlxserve.api.options import MAX_ALTERNATIVES, Schema, required, unsupported
 from mlxserve.core.errors import ServeError
-from mlxserve.core.parts import Part, Source
+from mlxserve.core.parts import Kind, Part, Source
 from mlxserve.core.request import Constraint, PromptScoring, Request, TextPrompt, TokenPrompt
 
-_KINDS: dict[int, Literal["image", "video", "audio"]] = {
+_KINDS: dict[int, Kind] = {
     pb.MODALITY_IMAGE: "image",
     pb.MODALITY_VIDEO: "video",
     pb.MODALITY_AUDIO: "audio",

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, NoReturn
 
@@ -13,6 +12,7 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
+from mlxserve.api.http import as_serve_error
 from mlxserve.api.key import Key
 from mlxserve.api.openengine import openengine_pb2 as pb
 from mlxserve.api.openengine.discovery import Discovery
@@ -20,10 +20,8 @@ from mlxserve.api.openengine.inference import Context, Inference
 from mlxserve.api.openengine.status import no_adapters, status_of
 from mlxserve.api.options import unsupported
 from mlxserve.api.traffic import Line, Traffic
-from mlxserve.core.errors import Fault, ServeError, describe
+from mlxserve.core.errors import Fault, ServeError
 from mlxserve.router.router import Router
-
-log = logging.getLogger(__name__)
 
 Method = Callable[[Any, Context], Awaitable[Any]]
 
@@ -125,11 +123,9 @@ class _Services:
             except Exception as error:
                 if context.done() or isinstance(error, grpc.aio.InternalError):
                     return None  # The client has gone.
-                if not isinstance(error, ServeError):
-                    log.exception("%s failed", path)
-                    error = ServeError(describe(error), Fault.INTERNAL)
-                status = status_of(error)
-                await context.abort(status, error.message[:_LONGEST_DETAILS])
+                failure = as_serve_error(error, path)
+                status = status_of(failure)
+                await context.abort(status, failure.message[:_LONGEST_DETAILS])
             finally:
                 routine = status is grpc.StatusCode.OK and not path.endswith(("Generate", "Abort"))
                 line.write(status.name, "gRPC", path, path, routine)

@@ -31,7 +31,6 @@ _LANGUAGE_OPTIONS = {
 class SpeechModel:
     """It is made without weights, so that a request can be checked before they are loaded."""
 
-    takes_token_ids = False
     # Of a family whose segments come with their tokens.
     context_length: int | None = None
     end_token: int | None = None

@@ -34,7 +34,7 @@ class SpeechIntake:
             context_length=self._model.context_length,
             chat_template=None,
             sampling=Sampling(temperature=0),
-            takes_token_ids=self._model.takes_token_ids,
+            takes_token_ids=False,
             end_token=self._model.end_token,
         )
 
