@@ -123,10 +123,9 @@ class Format:
         )
 
 
-_JSON_HEAD = (
-    rf'\s*\{{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"{NAME}"\s*,'
-    r'\s*"(arguments|parameters)"\s*:\s*(?P<next>\{)'
-)
+# A call in JSON, up to its name.
+JSON_START = r'\s*\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*'
+_JSON_HEAD = rf'{JSON_START}"{NAME}"\s*,\s*"(arguments|parameters)"\s*:\s*(?P<next>\{{)'
 _JSON_TAIL = r'\s*(,\s*"\w+"\s*:\s*"[^"]*"\s*)?\}'
 _JSON_NAMING = f'{{"name": "{NAME}", "arguments": '
 

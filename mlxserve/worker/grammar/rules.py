@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from mlxserve.core.errors import ServeError
 from mlxserve.core.request import Constraint, Tool, Tools
 from mlxserve.worker import schemas
-from mlxserve.worker.formats import GAP, NAME, Format, Pairs
+from mlxserve.worker.formats import GAP, JSON_START, NAME, Format, Pairs
 from mlxserve.worker.output.parser import Markup
 
 _ANYTHING = "/(?s:.*)/"
@@ -112,8 +112,7 @@ def _start_of_a_call(format: Format, tools: Tools) -> str:
     if not format.bare:
         return anywhere
     names = " | ".join(_literal(f'"{tool.name}"') for tool in tools.offered)
-    first_key = r'/\s*\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*/'
-    return f"({anywhere} | {first_key} ({names}))"
+    return f"({anywhere} | /{JSON_START}/ ({names}))"
 
 
 def _usable_schema(tool: Tool, required: bool, lenient: bool = False) -> dict[str, Any]:
