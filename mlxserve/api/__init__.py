@@ -1,1 +1,1 @@
-"""HTTP. A dialect only translates its bodies to a Request, and Events to its replies."""
+"""HTTP and gRPC. A dialect only translates its bodies to a Request, and Events to its replies."""

@@ -1,7 +1,8 @@
 """The neutral stream that answers a request.
 
-In order: Started, then each choice's Output and its Finished, then Done. A Heartbeat may come at
-any point before Done. Failure is never an event: the stream raises ServeError.
+In order: Started, then each choice's Output and its Finished, then Done. PromptScored, if it was
+asked for, comes before the first choice's Output, and a Heartbeat at any point before Done. Failure
+is never an event: the stream raises ServeError.
 """
 
 from typing import Literal

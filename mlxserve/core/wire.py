@@ -1,8 +1,9 @@
 """What the front and a worker say over their socket pair.
 
 A frame is a 4-byte length and MessagePack. The front sends (channel, command); the worker sends
-a list of (channel, answer), one list a step for all its sequences. A channel is one conversation:
-a command and its answer, or any number of Attach, then Prepare, Start and the events that follow.
+a Report of (channel, answer) pairs, and one Report holds a step of all its sequences. A channel is
+one conversation: a command and its answer, or any number of Attach, then Prepare, Start and the
+events that follow.
 """
 
 from typing import Any

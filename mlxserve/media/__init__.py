@@ -1,1 +1,1 @@
-"""From a request's sources to scaled pixels, off the event loop and within a budget."""
+"""From a request's sources to scaled pixels and samples, off the event loop and within a budget."""

@@ -1,4 +1,4 @@
-"""All that differs between Metal and the CPU. MLX is not imported here: BLAS must come first."""
+"""The CPU's BLAS and Metal's memory controls. MLX is not imported here: BLAS must come first."""
 
 import ctypes
 import importlib.util

@@ -21,7 +21,7 @@ from mlxserve.worker.engine.state import RecurrentLayers, arrays_in, bytes_in
 
 Span = list[mx.array | None]
 Snapshot = list[Any]
-# Each row's pictures and clips.
+# Each row's pictures, clips and sounds.
 Media = list[list[Placement]]
 
 

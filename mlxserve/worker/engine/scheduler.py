@@ -74,7 +74,7 @@ class Scheduler:
         return self._bytes(self.running)
 
     def need(self) -> tuple[int, int, float]:
-        """The memory for its oldest sequence, that for all it could run, and the oldest's age."""
+        """The memory for its oldest sequence and for all it could run, and when that one came."""
         ahead = sorted(self.running + self.waiting, key=lambda each: each.precedence)
         if not ahead:
             return 0, 0, 0.0
@@ -91,7 +91,7 @@ class Scheduler:
             return None
         newest = max(self.running, key=lambda each: each.precedence)
         self.running.remove(newest)
-        bisect.insort(self.waiting, newest, key=lambda each: each.precedence)
+        self.add(newest)
         return newest
 
     def next_chunk(self, budget: int) -> tuple[Sequence, int] | None:

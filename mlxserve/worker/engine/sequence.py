@@ -10,7 +10,7 @@ from mlxserve.core.request import PromptScoring, Sampling
 
 @dataclass(eq=False)
 class Placement:
-    """A picture or a clip in a prompt, from its first placeholder token to its last."""
+    """A picture, a clip or a sound in a prompt, from its first placeholder token to its last."""
 
     start: int
     end: int
