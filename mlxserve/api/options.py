@@ -17,6 +17,8 @@ TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 Texts = str | list[str | TokenId | list[TokenId]]
 Share = Annotated[float, Meta(ge=0, le=1)]
 Temperature = Annotated[float, Meta(ge=0, le=2)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Factor = Annotated[float, Meta(ge=0.01, le=10)]
 MAX_ALTERNATIVES = 20
 Alternatives = Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)]
 Choice = Literal["auto", "none", "required"]
@@ -40,6 +42,8 @@ def given(**values: float | None) -> dict[str, int | float]:
 def texts_or_tokens(value: Texts, field: str) -> list[str | list[int]]:
     """One text, one list of token ids, or a list of either."""
     items = [value] if isinstance(value, str) else value
+    if not items:
+        raise ServeError(f"`{field}` is empty", field=field)
     ids = [item for item in items if isinstance(item, int)]
     several = [item for item in items if not isinstance(item, int)]
     if ids and several:

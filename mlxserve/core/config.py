@@ -70,7 +70,7 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
 
     def anchored(value: Any) -> Any:
         if isinstance(value, tuple):
-            return tuple(anchored(each) for each in value if each)
+            return tuple(anchored(each) for each in value)
         return str(folder / Path(value).expanduser())
 
     paths = (name for name in values if OPTIONS[name].metavar in ("DIR", "FILE"))
@@ -110,6 +110,9 @@ def _parse_table(table: dict[str, Any], where: str, per_model: bool) -> dict[str
 def _parse(name: str, value: Any, where: str) -> Any:
     option = OPTIONS[name]
     items = value if option.repeatable and isinstance(value, list) else [value]
+    if option.repeatable:
+        # As `$UNSET:/models` leaves one. It would mean the current folder.
+        items = [item for item in items if item != ""]
     try:
         if any(isinstance(item, list | dict) for item in items):
             raise ValueError("expected a single value")
@@ -117,12 +120,14 @@ def _parse(name: str, value: Any, where: str) -> Any:
     except ValueError as error:
         raise ServeError(f"{where}: {error}, not {value!r}") from None
     if name == "adapter":
-        _check_names_differ(parsed, where)
+        _check_adapter_names(parsed, where)
     return parsed if option.repeatable else parsed[0]
 
 
-def _check_names_differ(folders: tuple[str, ...], where: str) -> None:
+def _check_adapter_names(folders: tuple[str, ...], where: str) -> None:
     """mlx-lm calls every adapter's folder `adapters`, unless told otherwise."""
     names = Counter(Path(each).name.casefold() for each in set(folders))
+    if "latest" in names:
+        raise ServeError(f"{where}: MODEL:latest means MODEL, so rename the folder `latest`")
     if twice := [name for name, count in names.items() if count > 1]:
         raise ServeError(f"{where}: two folders are named {twice[0]!r}: rename one, or link to it")

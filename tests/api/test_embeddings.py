@@ -87,7 +87,7 @@ def test_input_past_the_length_is_named_or_truncated(server):
 @pytest.mark.parametrize(
     ("path", "body", "words"),
     [
-        ("/v1/embeddings", {"input": []}, "is empty"),
+        ("/v1/embeddings", {"input": []}, "`input` is empty"),
         ("/v1/embeddings", {"input": [1, "a"]}, "mixes token ids"),
         ("/v1/embeddings", {"input": [100_000]}, "run from 0 to 30521"),
         ("/v1/embeddings", {"input": ["a"] * 41}, "--max-inputs is 40"),

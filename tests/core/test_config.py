@@ -164,3 +164,13 @@ def test_a_bad_variable_or_an_absent_file_is_named(configured):
         configured(MLXSERVE_PORT="http")
     with pytest.raises(ServeError, match=r"cannot read the settings file absent\.toml"):
         load_config({}, {"MLXSERVE_CONFIG": "absent.toml"})
+
+
+def test_an_empty_item_is_not_the_current_folder(configured):
+    settings = configured(MLXSERVE_VIDEO_DIR_ALLOWLIST=":/clips:").settings()
+    assert settings.video_dir_allowlist == ("/clips",)
+
+
+def test_an_adapter_cannot_take_its_bases_tag(configured):
+    with pytest.raises(ServeError, match="rename the folder `latest`"):
+        configured("--adapter", "/runs/latest")

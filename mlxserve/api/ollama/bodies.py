@@ -8,13 +8,14 @@ from msgspec.structs import replace
 
 from mlxserve.api.models import Named
 from mlxserve.api.ollama.messages import OllamaMessage, neutral_messages, pictures
-from mlxserve.api.openai.bodies import Factor, Penalty
 from mlxserve.api.openai.tools import ChatTool, neutral_tools
 from mlxserve.api.openai.unsupported import Refused, refuse_unsupported
 from mlxserve.api.options import (
     Alternatives,
     Count,
+    Factor,
     Limit,
+    Penalty,
     Schema,
     Share,
     Temperature,

@@ -19,7 +19,9 @@ from mlxserve.api.options import (
     Alternatives,
     Choice,
     Count,
+    Factor,
     Limit,
+    Penalty,
     Schema,
     Share,
     Temperature,
@@ -41,9 +43,6 @@ from mlxserve.core.request import (
     TextPrompt,
     TokenPrompt,
 )
-
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
-Factor = Annotated[float, Meta(ge=0.01, le=10)]
 
 
 class StreamOptions(Struct):
