@@ -46,7 +46,7 @@ CHAT = [
 ]
 COMPLETIONS = [
     ({"prompt": ""}, "prompt", "no tokens"),
-    ({"prompt": []}, "prompt", "no tokens"),
+    ({"prompt": []}, "prompt", "is empty"),
     ({"prompt": [1, 9999]}, "prompt", "9999"),
     ({"prompt": [-1]}, "prompt[0]", ">= 0"),
     ({"prompt": [1, "a"]}, "prompt", "mixes"),
