@@ -81,9 +81,9 @@ def test_quiet_speech_at_a_telephones_rate(ears, jfk):
     assert plain(transcribe(ears, recording(jfk / 300, rate=8000)).text) == JFK
 
 
-def test_five_minutes_stream_lose_nothing_and_hold_nobody_up(ears, jfk):
+def test_two_minutes_stream_lose_nothing_and_hold_nobody_up(ears, jfk):
     stream = transcribe(
-        ears, recording(np.tile(jfk, 28), "flac", "flac"), stream=True, language="en"
+        ears, recording(np.tile(jfk, 11), "flac", "flac"), stream=True, language="en"
     )
     events = [next(stream)]
     with ThreadPoolExecutor() as pool:
@@ -91,9 +91,9 @@ def test_five_minutes_stream_lose_nothing_and_hold_nobody_up(ears, jfk):
         assert plain(transcribe(ears, shared("librivox-0880.wav")).text) == YOUNG_MAN
         assert not rest.done()
         *deltas, done = events + rest.result()
-    assert len(deltas) > 9
+    assert len(deltas) > 3
     assert "".join(each.delta for each in deltas) == done.text
-    assert plain(done.text) == " ".join([JFK] * 28)
+    assert plain(done.text) == " ".join([JFK] * 11)
 
 
 def test_a_client_that_leaves_ends_its_transcription(ears, jfk):

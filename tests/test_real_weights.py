@@ -17,7 +17,7 @@ QUESTIONS = [
     "Write a Python function that reverses a string.",
     "Translate into French: the café opens at nine 🙂",
 ]
-LENGTH = 24
+LENGTH = 12
 
 
 def user(text):

@@ -80,10 +80,10 @@ def test_the_least_recently_used_idle_model_makes_way(router):
 def test_a_bad_request_or_the_tokenizer_loads_and_evicts_nothing(router, folder):
     router.chat("a")
     router.chat("b")
-    checkpoints.copy(folder / "a", folder / "bert", model_type="bert")
-    with pytest.raises(openai.BadRequestError, match="'bert', which is no chat model"):
-        router.chat("bert")
-    shutil.rmtree(folder / "bert")
+    checkpoints.copy(folder / "a", folder / "odd", model_type="resnet")
+    with pytest.raises(openai.BadRequestError, match="'resnet', which is no chat model"):
+        router.chat("odd")
+    shutil.rmtree(folder / "odd")
     with pytest.raises(openai.BadRequestError):
         router.complete("c", [9999], stream=True)
     assert router.http.post("/tokenize", json={"model": "c", "content": "A"}).json()["tokens"] == [

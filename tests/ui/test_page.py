@@ -276,7 +276,8 @@ def test_the_keyboard_reaches_the_views_and_the_theme(visit):
         page.keyboard.press(key)
     expect(page.get_by_role("heading", name="Transcribe")).to_be_visible()
     dark = background()
-    for key in ("Tab", "Tab", "Tab", "Enter"):
+    page.get_by_role("link", name="Models").focus()
+    for key in ("Tab", "Tab", "Enter"):
         page.keyboard.press(key)
     assert background() == "rgb(255, 255, 255)" != dark
     page.reload()

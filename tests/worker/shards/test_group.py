@@ -201,9 +201,10 @@ def test_smollm_over_three_ranks(smollm, tmp_path):
     assert "Paris" in expected[0]
     with Server("-m", smollm, "--hostfile", hostfile) as server:
         with server.chat("", stream=True, max_tokens=None, ignore_eos=True) as stream:
-            ((name, model),) = server.models().items()
-            group = ranks(server, name)
-            eventually(lambda: server.worker(name)["generated_tokens"])
+            (name,) = server.models()
+            # A slow load opens the stream with a heartbeat.
+            eventually(lambda: server.worker(name).get("generated_tokens"))
+            model, group = server.models()[name], ranks(server, name)
             group[2].kill()
             with pytest.raises(openai.APIError, match=r"lost rank 2 on 127\.0\.0\.1"):
                 list(stream)
