@@ -2,7 +2,9 @@
 
 import os
 import signal
+import time
 
+import psutil
 import pytest
 
 from tests.support.server import Server, eventually
@@ -114,6 +116,20 @@ def test_a_dead_worker_fails_each_open_item_and_more_sound_reloads_it(server):
         assert "signal 9" in failed[1]["error"]["message"]
         socket.append(FIRST)
         assert socket.finish()[-1] == two_items(server, 999)[1][0]
+
+
+def test_sound_on_its_way_to_a_worker_that_dies_is_heard_or_reported(models):
+    # A new server, whose first append is slow to convert: the worker dies in that time.
+    with Server("--models-dir", models) as server, connect(server, "voxtral") as socket:
+        socket.commit()
+        socket.until("item.done")
+        pid = server.worker("voxtral")["pid"]
+        socket.append(FIRST, 10**6)
+        time.sleep(0.02)
+        os.kill(pid, signal.SIGKILL)
+        eventually(lambda: not psutil.pid_exists(pid))
+        socket.finish()
+    assert socket.of("failed") or socket.of("completed")[-1]["usage"]["seconds"] == 1
 
 
 def test_a_sender_that_waits_for_the_model_still_has_its_pings_answered(server):

@@ -169,6 +169,8 @@ class Connection:
             # Not on the media pool, where a long clip could keep captions waiting.
             for part in await asyncio.to_thread(self._convert, data[start : start + _SLICE_BYTES]):
                 if isinstance(part, bytes):
+                    # The worker may have gone meanwhile, and no item would report this sound lost.
+                    await self._connect()
                     await self._items.hear(part)
                 else:
                     await self._turn(part.started, part.ms)

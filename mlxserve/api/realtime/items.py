@@ -127,9 +127,12 @@ class Items:
                 elif isinstance(event, Completed):
                     await self._complete(self._committed.pop(event.item))
         except ServeError as error:
-            lost = [*self._committed.values(), *([self.open] if self.open.samples else [])]
-            self._listener, self._committed, self.open = None, {}, Item()
-            self._relaying = None
+            lost = list(self._committed.values())
+            # An item with no sound yet lives on, since `speech_started` may have named it.
+            if self.open.samples:
+                lost.append(self.open)
+                self.open = Item()
+            self._listener, self._relaying, self._committed = None, None, {}
             await self._lease.aclose()
             for item in lost:
                 await self._tell("failed", item, **error_body(error))
