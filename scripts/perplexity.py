@@ -7,7 +7,7 @@ import argparse
 import math
 from pathlib import Path
 
-from mlxserve.worker.platform import load_fast_blas
+from mlxserve.worker.device import load_fast_blas
 
 load_fast_blas()
 
@@ -16,15 +16,15 @@ import mlx.nn as nn  # noqa: E402
 
 from mlxserve.cli.resolve import resolve_model  # noqa: E402
 from mlxserve.core.settings import Settings  # noqa: E402
-from mlxserve.worker.engine.decoder import Decoder  # noqa: E402
+from mlxserve.worker.generate.runner import ModelRunner  # noqa: E402
 from mlxserve.worker.models.checkpoint import inspect  # noqa: E402
 from mlxserve.worker.models.text import TextModel  # noqa: E402
-from mlxserve.worker.prompt.tokenizer import Tokenizer  # noqa: E402
+from mlxserve.worker.models.tokenizer import Tokenizer  # noqa: E402
 
 CHUNK = 256
 
 
-def perplexity(decoder: Decoder, tokens: list[int]) -> float:
+def perplexity(decoder: ModelRunner, tokens: list[int]) -> float:
     cache, loss = decoder.new_cache(), 0.0
     for start in range(0, len(tokens) - 1, CHUNK):
         chunk = mx.array([tokens[start : start + CHUNK + 1]])
@@ -44,7 +44,7 @@ def main() -> None:
     model = TextModel(inspect(folder, False), mx.default_device() == mx.cpu, False)
     tokens = Tokenizer(folder, False).encode(arguments.file.read_text())[: arguments.tokens]
     for bits in (None, 8, 4):
-        decoder = Decoder(model, bits)
+        decoder = ModelRunner(model, bits)
         size, score = decoder.traits.token_bytes, perplexity(decoder, tokens)
         print(f"{bits or decoder.traits.dtype}: {size} bytes a token, perplexity {score:.3f}")
 

@@ -20,7 +20,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 
-from mlxserve.worker.platform import load_fast_blas
+from mlxserve.worker.device import load_fast_blas
 
 load_fast_blas()
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from mlxserve.worker.platform import load_fast_blas
+from mlxserve.worker.device import load_fast_blas
 
 # Test files run side by side, and BLAS threads that compete for a core only spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

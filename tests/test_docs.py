@@ -16,7 +16,7 @@ import pytest
 from mlxserve.api.app import ROUTES
 from mlxserve.cli.arguments import parse
 from mlxserve.core.config import load_config
-from mlxserve.worker.shards.hosts import read_hosts
+from mlxserve.worker.generate.distributed.hosts import read_hosts
 from tests.support import encoders
 from tests.support.media import clip, encoded, noise, with_sound
 from tests.support.server import Server, environment, mlxserve

@@ -69,7 +69,7 @@ def for_a_cpu(library: str, source: Path, target: Path) -> Path:
 def _library(name: str, *arguments: str) -> list[str]:
     """Its own command line, after the same choice of BLAS that our workers make."""
     code = (
-        "from mlxserve.worker.platform import load_fast_blas; load_fast_blas(); "
+        "from mlxserve.worker.device import load_fast_blas; load_fast_blas(); "
         f"import runpy; runpy.run_module('{name}', run_name='__main__')"
     )
     return [sys.executable, "-P", "-c", code, *arguments]

@@ -6,12 +6,12 @@ import shlex
 from mlxserve.cli.address import reachable_url, url
 from mlxserve.cli.library import FIRST_MODEL
 from mlxserve.cli.terminal import one_line
-from mlxserve.core.capabilities import Task, modalities
+from mlxserve.core.capabilities import TaskName, modalities
 from mlxserve.router.entry import Entry
 
 _MOST_LISTED = 12
 # The best first.
-_EXAMPLES: dict[Task, tuple[str, dict[str, object]]] = {
+_EXAMPLES: dict[TaskName, tuple[str, dict[str, object]]] = {
     "chat": (
         "chat/completions",
         {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 200},

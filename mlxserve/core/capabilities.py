@@ -12,7 +12,7 @@ from mlxserve.core.errors import ServeError
 # Why a chat model cannot take "image" (and so video) or "audio". What it can take has no entry.
 Lacks = dict[str, str]
 
-Task = Literal["chat", "speech", "embedding", "rerank"]
+TaskName = Literal["chat", "speech", "embedding", "rerank"]
 
 WITH_ADAPTER: Lacks = dict.fromkeys(("image", "audio"), "with an adapter it takes only text")
 
@@ -45,7 +45,7 @@ _SPEECH = (
 ENCODERS = ("bert", "modernbert", "xlm-roberta")
 
 
-def task_of(name: str, folder: Path, config: dict[str, Any]) -> Task:
+def task_of(name: str, folder: Path, config: dict[str, Any]) -> TaskName:
     if speech_family(config):
         return "speech"
     if "ForSequenceClassification" in str(config.get("architectures")):
@@ -62,7 +62,7 @@ def task_of(name: str, folder: Path, config: dict[str, Any]) -> Task:
     return "embedding" if marked or config.get("model_type") in ENCODERS else "chat"
 
 
-def modalities(task: Task, lacking: Lacks) -> list[str]:
+def modalities(task: TaskName, lacking: Lacks) -> list[str]:
     if task != "chat":
         return ["audio" if task == "speech" else "text"]
     return [

@@ -81,3 +81,8 @@ class Sight(Struct, frozen=True):
     max_pixels: int | None = None
     max_edge: int | None = None
     native_video: bool = False
+
+
+def kind_of(part: Part) -> str:
+    kinds: dict[type, str] = {str: "text", Clip: "video", Sound: "audio"}
+    return kinds.get(type(part), "image")

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from mlxserve.core.capabilities import Lacks, Task
+from mlxserve.core.capabilities import Lacks, TaskName
 from mlxserve.core.encoding import Encoded, Encoding
 from mlxserve.core.errors import Fault
 from mlxserve.core.events import Event
@@ -30,7 +30,7 @@ class Open(Struct, tag=True):
 
     path: str
     settings: Settings
-    task: Task = "chat"
+    task: TaskName = "chat"
 
 
 class Opened(Struct, tag=True):

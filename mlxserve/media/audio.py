@@ -12,7 +12,7 @@ import numpy as np
 from mlxserve.core.errors import ServeError
 from mlxserve.core.speech import RATE, SAMPLE_BYTES
 from mlxserve.media.container import open_container
-from mlxserve.media.pool import Token
+from mlxserve.media.pool import CancelToken
 
 _FORMATS = {
     "wav": "WAV",
@@ -97,7 +97,7 @@ class Reader:
     def close(self) -> None:
         self._stack.close()
 
-    def fill(self, capacity: int, token: Token) -> bool:
+    def fill(self, capacity: int, token: CancelToken) -> bool:
         """Whether the sound ended within this many samples."""
         self.samples.resize(capacity, refcheck=False)
         while True:

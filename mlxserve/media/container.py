@@ -14,7 +14,7 @@ from av.stream import Disposition
 
 from mlxserve.core.errors import ServeError
 from mlxserve.media.pixels import MAX_SOURCE_PIXELS, check_source_size
-from mlxserve.media.pool import Token
+from mlxserve.media.pool import CancelToken
 
 _FORMATS = {
     "mov": "MP4, MOV",
@@ -101,7 +101,7 @@ def _forgiving(file: BinaryIO) -> object:
     return seek
 
 
-def measure(track: Track, token: Token) -> float:
+def measure(track: Track, token: CancelToken) -> float:
     """The duration, by the last packets: a browser's WebM states none, a cut file too much."""
     container, stream = track.container, track.stream
     stated = None

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import msgspec
 
 from mlxserve.core.errors import ServeError
-from mlxserve.media.pool import Token
+from mlxserve.media.pool import CancelToken
 
 # Decoding holds the interpreter's lock, so the event loop gets its turns between slices.
 SLICE_BYTES = 2**18
@@ -19,7 +19,7 @@ def is_data_uri(location: memoryview) -> bool:
     return bytes(location[:6]).lower() == b'"data:'
 
 
-def decode(location: memoryview, token: Token) -> io.BytesIO:
+def decode(location: memoryview, token: CancelToken) -> io.BytesIO:
     """Also takes bare base64. The stated type is ignored, since clients get it wrong."""
     # A type may have commas of its own, as in `video/webm;codecs=vp9,opus`.
     header, found, _ = bytes(location[:1024]).lower().partition(b";base64,")

@@ -9,7 +9,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 
 from mlxserve.core.errors import ServeError
 from mlxserve.media.pixels import Bounds, Pixels, check_source_size
-from mlxserve.media.pool import Token
+from mlxserve.media.pool import CancelToken
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 # Our own limit is a clear error, where Pillow's starts as a warning.
@@ -58,7 +58,7 @@ def plan(file: BinaryIO, bounds: Bounds) -> Still | None:
         return Still(bounds, source_size, width * height, working)
 
 
-def decode(file: BinaryIO, still: Still, token: Token) -> Pixels:
+def decode(file: BinaryIO, still: Still, token: CancelToken) -> Pixels:
     with _open(file) as opened:
         if opened.size != still.source_size:
             raise ServeError("the file changed while it was read")

@@ -4,14 +4,14 @@ import asyncio
 from dataclasses import dataclass, field
 
 from mlxserve.media.budget import Budget
-from mlxserve.media.pool import Token
+from mlxserve.media.pool import CancelToken
 
 
 @dataclass
 class Job:
     budget: Budget
     age: int
-    token: Token = field(default_factory=Token)
+    token: CancelToken = field(default_factory=CancelToken)
     # Each picture's RGB bytes and each sound's samples, by digest.
     content: dict[bytes, bytes | memoryview] = field(default_factory=dict)
     # Its downloads run side by side, and the budget takes one wish from it at a time.

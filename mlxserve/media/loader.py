@@ -16,7 +16,7 @@ from mlxserve.media.allowlist import Allowlist
 from mlxserve.media.budget import Budget, MustYield
 from mlxserve.media.job import Job
 from mlxserve.media.pixels import Bounds, Pixels
-from mlxserve.media.pool import Pool, Token
+from mlxserve.media.pool import CancelToken, Pool
 from mlxserve.media.sound import load_sound
 from mlxserve.media.sources import Opener, Sources
 
@@ -56,7 +56,7 @@ class Loader:
     async def _open(self, job: Job, sources: list[Source]) -> list[Opener]:
         """Side by side. One that fails ends the others."""
         # Not the job's token, which must outlive an attempt that has to start again.
-        token, places = Token(), asyncio.Semaphore(_AT_ONCE)
+        token, places = CancelToken(), asyncio.Semaphore(_AT_ONCE)
 
         async def open_one(source: Source) -> Opener:
             async with places:
@@ -120,7 +120,7 @@ def _naming(source: Source) -> Iterator[None]:
 
 
 def _plan(
-    source: Source, opener: Opener, sight: Sight, settings: Settings, token: Token
+    source: Source, opener: Opener, sight: Sight, settings: Settings, token: CancelToken
 ) -> "Still | Reel | None":
     """A sound has no plan: its length is known only once it is decoded."""
     from mlxserve.media import image, video

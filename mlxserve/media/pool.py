@@ -15,7 +15,7 @@ class Cancelled(Exception):
     pass
 
 
-class Token:
+class CancelToken:
     """One request's cancellation, as a thread sees it."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class Pool:
         threads = min(max((os.cpu_count() or 2) // 2, 2), 4)
         self._executor = ThreadPoolExecutor(threads, "media")
 
-    async def run(self, token: Token, work: Callable[[], T]) -> T:
+    async def run(self, token: CancelToken, work: Callable[[], T]) -> T:
         """If cancelled, this still ends only when the thread has, for it holds reserved memory."""
 
         def checked() -> T:

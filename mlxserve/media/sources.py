@@ -17,7 +17,7 @@ from mlxserve.core.settings import Settings
 from mlxserve.media import data_uri
 from mlxserve.media.allowlist import Allowlist
 from mlxserve.media.budget import Reserve, check_size
-from mlxserve.media.pool import Pool, Token
+from mlxserve.media.pool import CancelToken, Pool
 
 if TYPE_CHECKING:
     from mlxserve.media.fetch import Fetcher
@@ -43,7 +43,7 @@ class Sources:
         if self._fetcher:
             await self._fetcher.close()
 
-    async def opener(self, source: Source, reserve: Reserve, token: Token) -> Opener:
+    async def opener(self, source: Source, reserve: Reserve, token: CancelToken) -> Opener:
         location = source.location
         if isinstance(location, io.BytesIO):
             check_size(location.seek(0, io.SEEK_END), self._settings)
@@ -68,7 +68,7 @@ class Sources:
             return lambda: allowlist.open(text)
         return await self._pool.run(token, lambda: _any_file(Path(text).expanduser()))
 
-    async def _client(self, token: Token) -> "Fetcher":
+    async def _client(self, token: CancelToken) -> "Fetcher":
         def start() -> "Fetcher":
             from mlxserve.media.fetch import Fetcher
 

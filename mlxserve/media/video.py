@@ -12,7 +12,7 @@ from mlxserve.core.errors import ServeError
 from mlxserve.core.parts import Source
 from mlxserve.media.container import Track, measure, open_track
 from mlxserve.media.pixels import Bounds, Pixels
-from mlxserve.media.pool import Token
+from mlxserve.media.pool import CancelToken
 from mlxserve.media.timeline import sample_times
 
 # A frame is at most 960 x 540 or the like. Past 64 frames they shrink, which bounds a clip's cost.
@@ -44,7 +44,7 @@ class Reel:
 
 
 def plan(
-    file: BinaryIO, source: Source, fps: float, max_frames: int, bounds: Bounds, token: Token
+    file: BinaryIO, source: Source, fps: float, max_frames: int, bounds: Bounds, token: CancelToken
 ) -> Reel:
     with open_track(file) as track:
         stream = track.stream
@@ -56,7 +56,7 @@ def plan(
         return Reel((stream.width, stream.height), size, duration, times, track.key_frames())
 
 
-def decode(file: BinaryIO, reel: Reel, token: Token) -> dict[float, Pixels]:
+def decode(file: BinaryIO, reel: Reel, token: CancelToken) -> dict[float, Pixels]:
     """By each frame's own time. One that stays on screen over several samples is kept once."""
     frames: dict[float, Pixels] = {}
     with open_track(file) as track:
@@ -70,7 +70,7 @@ def decode(file: BinaryIO, reel: Reel, token: Token) -> dict[float, Pixels]:
     return frames
 
 
-def _shown(track: Track, reel: Reel, token: Token) -> Iterator[tuple[float, av.VideoFrame]]:
+def _shown(track: Track, reel: Reel, token: CancelToken) -> Iterator[tuple[float, av.VideoFrame]]:
     """The frame that is on screen at each of the reel's times."""
     spacing = (reel.times[-1] - reel.times[0]) / max(len(reel.times) - 1, 1)
     slack = spacing / 10 if spacing >= _SPARSE_SECONDS else 0
@@ -99,7 +99,7 @@ def _shown(track: Track, reel: Reel, token: Token) -> Iterator[tuple[float, av.V
         yield shown
 
 
-def _timed(track: Track, token: Token) -> Iterator[tuple[float, av.VideoFrame]]:
+def _timed(track: Track, token: CancelToken) -> Iterator[tuple[float, av.VideoFrame]]:
     for packet in track.container.demux(track.stream):
         token.check()
         for frame in packet.decode():

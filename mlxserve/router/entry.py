@@ -10,7 +10,7 @@ from mlxserve.core.capabilities import (
     ENCODERS,
     WITH_ADAPTER,
     Lacks,
-    Task,
+    TaskName,
     lacks,
     task_of,
 )
@@ -36,7 +36,7 @@ class Entry:
     context_length: int | None = None
     # Differs once any of its files has changed.
     stamp: int = 0
-    task: Task = "chat"
+    task: TaskName = "chat"
     family: str = ""
     precision: str | None = None
     stored_bytes: int = 0

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from mlxserve.core.capabilities import Lacks, Task
+from mlxserve.core.capabilities import Lacks, TaskName
 from mlxserve.core.encoding import Encoding
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.parts import Part, Source
@@ -20,7 +20,7 @@ _ROUTES = {
 }
 
 
-def require(entry: Entry, *tasks: Task) -> None:
+def require(entry: Entry, *tasks: TaskName) -> None:
     if entry.task not in tasks:
         raise ServeError(f"{entry.id} is {_ROUTES[entry.task]}", Fault.UNSUPPORTED, "model")
 

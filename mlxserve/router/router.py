@@ -12,7 +12,7 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from mlxserve.core import wire
-from mlxserve.core.capabilities import Task
+from mlxserve.core.capabilities import TaskName
 from mlxserve.core.config import Config
 from mlxserve.core.encoding import Encoded, Encoding
 from mlxserve.core.errors import ServeError
@@ -136,7 +136,7 @@ class Router:
                 return model
         return name
 
-    async def find_for(self, task: Task, name: str | None) -> Entry:
+    async def find_for(self, task: TaskName, name: str | None) -> Entry:
         """With no name, the only model for this task. With -m, any name is that model's."""
         if not name and not self.only:
             able = [entry for entry in (await self.rescan()).entries if entry.task == task]

@@ -11,7 +11,7 @@ import sys
 import warnings
 
 from mlxserve.core.errors import describe
-from mlxserve.worker.platform import Device, load_fast_blas
+from mlxserve.worker.device import Device, load_fast_blas
 
 log = logging.getLogger("mlxserve.worker")
 
@@ -58,7 +58,7 @@ def _follow(rank: int) -> None:
     os.dup2(2, 1)
     import mlx.core as mx
 
-    from mlxserve.worker.shards.follower import Follower
+    from mlxserve.worker.generate.distributed.follower import Follower
 
     Follower(rank, upstream, Device(mx)).run()
 

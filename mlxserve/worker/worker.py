@@ -14,21 +14,21 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from msgspec.structs import replace
 
 from mlxserve.core import wire
-from mlxserve.core.capabilities import Task
+from mlxserve.core.capabilities import TaskName
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.worker.intake import Intake
+from mlxserve.worker.device import Device
+from mlxserve.worker.generate.input_processor import InputProcessor
+from mlxserve.worker.generate.task import Service
 from mlxserve.worker.link import Link, failure
-from mlxserve.worker.platform import Device
-from mlxserve.worker.service import Service
 
 # mlx-audio and mlx-vlm take seconds to import, which a text model is spared.
 if TYPE_CHECKING:
-    from mlxserve.worker.embedding.intake import EncoderIntake
-    from mlxserve.worker.embedding.service import EncoderService
-    from mlxserve.worker.speech.intake import SpeechIntake
-    from mlxserve.worker.speech.service import SpeechService
+    from mlxserve.worker.embed.input_processor import EmbedInputProcessor
+    from mlxserve.worker.embed.task import EncoderService
+    from mlxserve.worker.transcribe.input_processor import TranscribeInputProcessor
+    from mlxserve.worker.transcribe.task import SpeechService
 
-    AnyIntake = Intake | SpeechIntake | EncoderIntake
+    AnyIntake = InputProcessor | TranscribeInputProcessor | EmbedInputProcessor
     AnyService = Service | SpeechService | EncoderService
 
 T = TypeVar("T")
@@ -46,7 +46,7 @@ class Worker:
         self._device = device
         self._side_thread = ThreadPoolExecutor(1, "prompts")
         self._inbox: queue.SimpleQueue[tuple[int, wire.Command] | None] = queue.SimpleQueue()
-        self._task: Task = "chat"
+        self._task: TaskName = "chat"
         self._intake: AnyIntake | None = None
         self._service: AnyService | None = None
 
@@ -140,26 +140,26 @@ def for_good() -> Iterator[None]:
 def _open(command: wire.Open, on_cpu: bool) -> "AnyIntake":
     path, settings = command.path, command.settings
     if command.task == "chat":
-        return Intake(path, settings, on_cpu)
+        return InputProcessor(path, settings, on_cpu)
     if settings.adapter or settings.hostfile:
         flag = "--adapter" if settings.adapter else "--hostfile"
         raise ServeError(f"{flag} is only for a chat model", Fault.UNSUPPORTED, "model")
     if command.task == "speech":
-        from mlxserve.worker.speech.intake import SpeechIntake
+        from mlxserve.worker.transcribe.input_processor import TranscribeInputProcessor
 
-        return SpeechIntake(path, settings, on_cpu)
-    from mlxserve.worker.embedding.intake import EncoderIntake
+        return TranscribeInputProcessor(path, settings, on_cpu)
+    from mlxserve.worker.embed.input_processor import EmbedInputProcessor
 
-    return EncoderIntake(path, settings, command.task, on_cpu)
+    return EmbedInputProcessor(path, settings, command.task, on_cpu)
 
 
-def _load(intake: Any, task: Task, device: Device, link: Link) -> "AnyService":
+def _load(intake: Any, task: TaskName, device: Device, link: Link) -> "AnyService":
     if task == "chat":
         return Service(intake, device, link)
     if task == "speech":
-        from mlxserve.worker.speech.service import SpeechService
+        from mlxserve.worker.transcribe.task import SpeechService
 
         return SpeechService(intake, device, link)
-    from mlxserve.worker.embedding.service import EncoderService
+    from mlxserve.worker.embed.task import EncoderService
 
     return EncoderService(intake, device, link)

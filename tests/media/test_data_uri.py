@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from mlxserve.core.errors import ServeError
 from mlxserve.media import data_uri
-from mlxserve.media.pool import Token
+from mlxserve.media.pool import CancelToken
 
 # As PHP, .NET, Gson, a MIME encoder, a URL-safe encoder and one that does not pad write it.
 WRITERS = [
@@ -22,7 +22,7 @@ WRITERS = [
 
 
 def decode(location):
-    return data_uri.decode(memoryview(location.encode()), Token()).getvalue()
+    return data_uri.decode(memoryview(location.encode()), CancelToken()).getvalue()
 
 
 @given(st.binary(max_size=60), st.sampled_from(WRITERS), st.integers(8, 30))

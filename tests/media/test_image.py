@@ -7,13 +7,13 @@ from PIL import ExifTags, Image, ImageOps
 from mlxserve.core.errors import ServeError
 from mlxserve.media import image
 from mlxserve.media.pixels import Bounds
-from mlxserve.media.pool import Token
+from mlxserve.media.pool import CancelToken
 from tests.support.media import BLUE, RED, WHITE, encoded, noise, shared
 
 
 def decoded(content, bounds=None):
     file = io.BytesIO(content)
-    pixels = image.decode(file, image.plan(file, bounds or Bounds(4_000_000)), Token())
+    pixels = image.decode(file, image.plan(file, bounds or Bounds(4_000_000)), CancelToken())
     return Image.frombytes("RGB", (pixels.width, pixels.height), pixels.rgb)
 
 

@@ -12,7 +12,7 @@ from mlxserve.core.errors import ServeError
 from mlxserve.core.parts import Source
 from mlxserve.media import video
 from mlxserve.media.pixels import Bounds
-from mlxserve.media.pool import Cancelled, Token
+from mlxserve.media.pool import Cancelled, CancelToken
 from mlxserve.media.timeline import sample_times
 from tests.support.media import BLUE, RED, WHITE, clip, encoded, noise, shared, with_sound
 
@@ -24,10 +24,10 @@ def ramp(count):
 
 def frames(content, fps=2, max_frames=16, token=None, **span):
     file = io.BytesIO(content)
-    reel = video.plan(file, Source("", b"", **span), fps, max_frames, Bounds(2**22), Token())
+    reel = video.plan(file, Source("", b"", **span), fps, max_frames, Bounds(2**22), CancelToken())
     return {
         round(time, 2): Image.frombytes("RGB", (each.width, each.height), each.rgb)
-        for time, each in video.decode(file, reel, token or Token()).items()
+        for time, each in video.decode(file, reel, token or CancelToken()).items()
     }
 
 
@@ -35,7 +35,7 @@ def numbers(sampled):
     return {time: round(image.getpixel((5, 5))[0] / 6) for time, image in sampled.items()}
 
 
-class Counting(Token):
+class Counting(CancelToken):
     """It is checked once a packet."""
 
     def __init__(self, fire_at=None):
@@ -103,7 +103,7 @@ def test_frames_are_scaled_as_they_come_and_shrink_when_there_are_many():
     file = io.BytesIO(content)
 
     def size(max_frames):
-        return video.plan(file, Source("", b""), 2, max_frames, Bounds(2**22), Token()).size
+        return video.plan(file, Source("", b""), 2, max_frames, Bounds(2**22), CancelToken()).size
 
     assert (size(16), size(256)) == ((965, 543), (482, 271))
     assert frames(content)[0].getpixel((0, 0)) == pytest.approx(RED, abs=4)

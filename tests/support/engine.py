@@ -5,10 +5,10 @@ import random
 from collections import defaultdict
 
 from mlxserve.core.request import Sampling
-from mlxserve.worker.engine.decoder import Decoder
-from mlxserve.worker.engine.engine import Engine
-from mlxserve.worker.engine.sequence import Sequence
-from mlxserve.worker.engine.speculation import LOOKUP, Plan
+from mlxserve.worker.generate.engine import Engine
+from mlxserve.worker.generate.runner import ModelRunner
+from mlxserve.worker.generate.sequence import Sequence
+from mlxserve.worker.generate.spec_decode.policy import LOOKUP, Plan
 from mlxserve.worker.models.checkpoint import inspect
 from mlxserve.worker.models.text import TextModel
 from tests.support import reference
@@ -38,7 +38,9 @@ class Rig:
     ):
         """With `widths`, each step takes one of those, and the clock decides nothing."""
         self.folder = folder
-        decoder = Decoder(model or text_model(folder, float32), speculation=bool(widths), **options)
+        decoder = ModelRunner(
+            model or text_model(folder, float32), speculation=bool(widths), **options
+        )
         self.engine = Engine(decoder, max_batch, 2**30, prefix_bytes, disk)
         self.speculator, turns = decoder.speculator, random.Random(0)
 

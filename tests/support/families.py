@@ -10,8 +10,8 @@ from mlx.utils import tree_flatten, tree_map
 
 from mlxserve.core.request import Tool
 from mlxserve.core.settings import Settings
+from mlxserve.worker.generate.chat.prompt.prompter import Prompter
 from mlxserve.worker.models.checkpoint import inspect
-from mlxserve.worker.prompt.prompter import Prompter
 from tests.support import checkpoints
 
 QWEN = ["<|im_start|>", "<think>", "</think>", "<tool_call>", "</tool_call>"]

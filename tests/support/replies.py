@@ -5,7 +5,7 @@ import json
 
 from mlxserve.core.events import CallDelta, CallStarted, Delta, Thought
 from mlxserve.core.request import ChatPrompt, Message, Reasoning, ToolCall, Tools
-from mlxserve.worker.output.parser import Parser
+from mlxserve.worker.generate.chat.output.parser import Parser
 from tests.support import families
 
 QUESTION = [Message("user", ["Question"])]

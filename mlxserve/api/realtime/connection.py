@@ -17,7 +17,7 @@ from mlxserve.api.realtime.items import Items
 from mlxserve.api.realtime.session import Session, SoundFormat, Transcription, TurnDetection
 from mlxserve.core.errors import ServeError
 from mlxserve.media import data_uri
-from mlxserve.media.pool import Token
+from mlxserve.media.pool import CancelToken
 from mlxserve.router.router import Router
 
 if TYPE_CHECKING:
@@ -159,7 +159,7 @@ class Connection:
         if bytes(text[:1]) != b'"':
             raise ServeError("`audio` is required, as base64", field="audio")
         try:
-            data = (await asyncio.to_thread(data_uri.decode, text, Token())).getvalue()
+            data = (await asyncio.to_thread(data_uri.decode, text, CancelToken())).getvalue()
         except ServeError as error:
             raise ServeError(f"`audio`: {error}", field="audio") from None
         if len(data) > _MAX_APPEND_BYTES:

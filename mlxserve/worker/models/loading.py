@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlxserve.core.checkpoint import broken
 from mlxserve.core.errors import describe
-from mlxserve.worker.engine.state import arrays_in
+from mlxserve.worker.arrays import arrays_in
 from mlxserve.worker.models.checkpoint import Checkpoint, loadable
 
 # Changes a model in place before its weights are read: shards it, or adds an adapter.

@@ -14,11 +14,9 @@ from PIL import Image
 
 from mlxserve.core.capabilities import placeholder
 from mlxserve.core.errors import ServeError, describe
-from mlxserve.core.parts import Clip, Media, Picture, Sight, Sound, digests
-from mlxserve.worker.engine.sequence import key_for
+from mlxserve.core.parts import Clip, Media, Picture, Sight, Sound, digests, kind_of
 from mlxserve.worker.models.checkpoint import Checkpoint, loadable
-from mlxserve.worker.prompt.chat import kind_of
-from mlxserve.worker.prompt.habits import Habits
+from mlxserve.worker.models.placement import key_for
 
 # What a processor gives: `input_ids`, `pixel_values` and whatever else its family needs.
 Inputs = dict[str, Any]
@@ -100,11 +98,11 @@ class Processor:
         native = self.smolvlm_video or "video" in self.markers
         return Sight(*_largest_picture(self._inner.image_processor), native_video=native)
 
-    def learn(self, kind: str, template: Habits) -> None:
+    def learn(self, kind: str, template_markers: Mapping[str, str]) -> None:
         """Find how it takes "image" or "audio", by trying it on a sample."""
-        self._find_marker(kind, template)
+        self._find_marker(kind, template_markers)
         if kind == "image" and self._qwen_video:
-            self.tells_time = "seconds" in self._find_marker("video", template).text
+            self.tells_time = "seconds" in self._find_marker("video", template_markers).text
 
     def describe(self, item: Media, content: Mapping[bytes, bytes]) -> tuple[Shape, Supply]:
         """Content that was seen before is not processed now: its features are likely cached."""
@@ -140,12 +138,12 @@ class Processor:
         text = tokenizer.decode(own.tolist(), clean_up_tokenization_spaces=False)
         return Shape(key, text, slots - slots[0])
 
-    def _find_marker(self, kind: str, template: Habits) -> Shape:
+    def _find_marker(self, kind: str, template_markers: Mapping[str, str]) -> Shape:
         """Keep the first candidate that the processor expands, and give what it made of it."""
         token = getattr(self._inner, f"{kind}_token", None)
         start, end = "<|vision_start|>", "<|vision_end|>"
         framed = start in self._inner.tokenizer.get_added_vocab() and f"{start}{token}{end}"
-        candidates = [template.item_markers.get(kind), framed, token]
+        candidates = [template_markers.get(kind), framed, token]
         failure: Exception = ValueError(f"it names no {kind} token")
         if kind == "image":
             candidates.append(getattr(self._inner, "boi_token", None))

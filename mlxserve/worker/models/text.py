@@ -8,8 +8,8 @@ import mlx_lm.models
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import MODEL_REMAPPING, dequantize_model, load_model
 
-from mlxserve.worker.engine.model import Row
 from mlxserve.worker.models.checkpoint import Checkpoint
+from mlxserve.worker.models.interface import Row
 from mlxserve.worker.models.loading import Alter, build_lazily, load_weights, trusts_padding
 
 

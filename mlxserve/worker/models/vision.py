@@ -11,11 +11,11 @@ from mlx_vlm.quant_utils import dequantize_model
 from mlx_vlm.utils import load_model
 
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.worker.engine.model import Row
-from mlxserve.worker.engine.sequence import Placement
-from mlxserve.worker.engine.state import bytes_in
+from mlxserve.worker.arrays import bytes_in
 from mlxserve.worker.models.checkpoint import Checkpoint
+from mlxserve.worker.models.interface import Row
 from mlxserve.worker.models.loading import load_weights, trusts_padding
+from mlxserve.worker.models.placement import Placement
 from mlxserve.worker.models.processor import Processor, convert
 
 # What `get_input_embeddings` may return. A family that needs anything else is refused, not guessed.

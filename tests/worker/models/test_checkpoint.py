@@ -9,7 +9,7 @@ import pytest
 from mlxserve.core.errors import ServeError
 from mlxserve.core.request import Sampling
 from mlxserve.core.settings import Settings
-from mlxserve.worker.intake import Intake
+from mlxserve.worker.generate.input_processor import InputProcessor
 from mlxserve.worker.models.text import TextModel
 from tests.support import checkpoints
 from tests.support.checkpoints import write_json
@@ -23,7 +23,7 @@ def folder(models, tmp_path):
 
 
 def load(folder, on_cpu=True, **settings):
-    intake = Intake(str(folder), Settings(**settings), on_cpu)
+    intake = InputProcessor(str(folder), Settings(**settings), on_cpu)
     TextModel(intake.checkpoint, intake.float32, intake.settings.trust_remote_code)
     return intake
 

@@ -11,12 +11,12 @@ from mlxserve.core.parts import Clip, Picture
 from mlxserve.core.request import ChatPrompt, Message
 from mlxserve.core.settings import Settings
 from mlxserve.media.pixels import Pixels
-from mlxserve.worker.engine.attention import Layout
-from mlxserve.worker.engine.pace import Pace
+from mlxserve.worker.generate.chat.prompt.prompter import Prompter
+from mlxserve.worker.generate.kv_cache.attention import Layout
 from mlxserve.worker.models.checkpoint import inspect
 from mlxserve.worker.models.processor import Processor
 from mlxserve.worker.models.vision import VisionModel
-from mlxserve.worker.prompt.prompter import Prompter
+from mlxserve.worker.prefill_budget import PrefillBudget
 from tests.support import checkpoints, reference, vision
 from tests.support.engine import Rig, reply
 from tests.support.media import noise
@@ -124,7 +124,7 @@ def mixed_batch(rig):
 @every_family
 @pytest.mark.parametrize("chunk", [5, 1000])
 def test_pictures_in_a_batch_with_text_wherever_prefill_is_cut(models, family, chunk, monkeypatch):
-    monkeypatch.setattr(Pace, "chunk_size", lambda self, seconds: chunk)
+    monkeypatch.setattr(PrefillBudget, "chunk_size", lambda self, seconds: chunk)
     rig = VisionRig(models / family)
     if chunk == 1000:
         assert rig.error(*mixed_batch(rig)) < TOLERANCE
@@ -134,7 +134,7 @@ def test_pictures_in_a_batch_with_text_wherever_prefill_is_cut(models, family, c
 @qwens
 @pytest.mark.parametrize("chunk", [7, 1000])
 def test_two_clips_of_different_sizes_in_one_batch(models, family, chunk, monkeypatch):
-    monkeypatch.setattr(Pace, "chunk_size", lambda self, seconds: chunk)
+    monkeypatch.setattr(PrefillBudget, "chunk_size", lambda self, seconds: chunk)
     rig = VisionRig(models / family)
     long, short = Film(10, 5, (64, 48), start=60, gap=2.5), Film(20, 2, (32, 80))
     asked = [(long, "What?"), (short, "When?"), (OPENING, short, " then ", long, "Which?")]

@@ -1,0 +1,85 @@
+"""An open embedding model or reranker. It checks and tokenizes requests without its weights."""
+
+from pathlib import Path
+
+from mlxserve.core import wire
+from mlxserve.core.capabilities import ENCODERS, TaskName
+from mlxserve.core.checkpoint import broken, text_setting
+from mlxserve.core.encoding import Encoding, input_length
+from mlxserve.core.errors import ServeError
+from mlxserve.core.footprint import cache_numbers, fitting_context
+from mlxserve.core.request import Sampling
+from mlxserve.core.settings import Settings
+from mlxserve.worker.embed.encoder import Encoder
+from mlxserve.worker.embed.inputs import Inputs
+from mlxserve.worker.embed.job import Job
+from mlxserve.worker.embed.recipe import read_recipe
+from mlxserve.worker.models.checkpoint import inspect
+from mlxserve.worker.models.tokenizer import Tokenizer, check_tokens
+
+# More than any model's length, and a bound on what one call may have tokenized.
+_MOST_CHARACTERS = 2**22
+
+
+class EmbedInputProcessor:
+    def __init__(self, path: str, settings: Settings, task: TaskName, on_cpu: bool) -> None:
+        self.settings = settings
+        self._checkpoint = checkpoint = inspect(Path(path), settings.trust_remote_code)
+        self._recipe = read_recipe(checkpoint, task, settings.pooling)
+        self._float32 = checkpoint.wants_float32(settings, on_cpu)
+        self._weight_bytes = checkpoint.weight_bytes(self._float32)
+        self._tokenizer = Tokenizer(checkpoint.folder, settings.trust_remote_code)
+        self._width, self._vocabulary = map(self._size, ("hidden_size", "vocab_size"))
+        causal = checkpoint.config["model_type"] not in ENCODERS
+        token_bytes = causal * cache_numbers(checkpoint.config) * (4 if self._float32 else 2)
+        limits = (
+            input_length(checkpoint.folder, checkpoint.config) or self._tokenizer.max_length,
+            fitting_context(settings.memory_bytes, self._weight_bytes, token_bytes),
+            settings.context_length,
+        )
+        self._length = min(filter(None, limits))
+        self._verdicts = self._yes_and_no() if causal and task == "rerank" else None
+        self._inputs = Inputs(
+            self._tokenizer, self._recipe, self._length, self._vocabulary, bool(self._verdicts)
+        )
+        self.prepared: dict[int, Job] = {}
+
+    def describe(self) -> wire.Opened:
+        return wire.Opened(self._weight_bytes, self._length, None, Sampling())
+
+    def load(self) -> Encoder:
+        trusted, pooling = self.settings.trust_remote_code, self._recipe.pooling
+        return Encoder(self._checkpoint, self._float32, trusted, pooling, self._verdicts)
+
+    def answer(self, channel: int, command: wire.Command) -> wire.Answer | None:
+        match command:
+            case wire.Prepare(Encoding() as request):
+                if (request.dimensions or 0) > self._width:
+                    message = f"`dimensions` is {request.dimensions}; this model has {self._width}"
+                    raise ServeError(message, field="dimensions")
+                job = Job(request, self._inputs.rows(request), self._recipe)
+                self.prepared[channel] = job
+                return wire.Prepared(job.tokens)
+            case wire.Cancel():
+                self.prepared.pop(channel, None)
+            case wire.Tokenize(content, add_special):
+                if len(content) > _MOST_CHARACTERS:
+                    message = f"`content` has over {_MOST_CHARACTERS} characters"
+                    raise ServeError(message, field="content")
+                tokens, _ = self._tokenizer.encode_plain(content, special=add_special)
+                return wire.Tokens(tokens, list(map(self._tokenizer.piece, tokens)))
+            case wire.Detokenize(tokens):
+                check_tokens(tokens, self._vocabulary, "tokens")
+                return wire.Text(self._tokenizer.decode(tokens))
+        return None
+
+    def _size(self, key: str) -> int:
+        if size := text_setting(self._checkpoint.config, key):
+            return size
+        raise broken(self._checkpoint.folder / "config.json", f"has no `{key}`")
+
+    def _yes_and_no(self) -> tuple[int, int]:
+        yes, no = map(self._tokenizer.find, ("yes", "no"))
+        if yes is None or no is None:
+            raise broken(self._checkpoint.folder / "tokenizer.json", "has no token for yes or no")
+        return yes, no

@@ -1,1 +1,0 @@
-"""From tokens to tokens: scheduling, caches and sampling."""

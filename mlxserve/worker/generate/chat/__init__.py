@@ -1,0 +1,1 @@
+"""Chat templates, tool formats and the output parser."""

@@ -1,0 +1,143 @@
+"""Messages to prompt text, through the checkpoint's template."""
+
+import hashlib
+import itertools
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from jinja2 import TemplateSyntaxError
+from msgspec.structs import replace
+
+from mlxserve.core.checkpoint import broken
+from mlxserve.core.errors import Fault, ServeError, describe
+from mlxserve.core.parts import Media, Part, kind_of
+from mlxserve.core.request import ChatPrompt, Message, ToolCall
+from mlxserve.worker.generate.chat.formats import CHANNELS
+from mlxserve.worker.generate.chat.prompt import history, reasoning
+from mlxserve.worker.generate.chat.prompt.capabilities import TemplateCapabilities, text_item
+from mlxserve.worker.models.tokenizer import Tokenizer
+
+# These would be taken as arguments of the renderer, and not as variables of the template.
+_RESERVED = frozenset(
+    {
+        "chat_template",
+        "conversation",
+        "max_length",
+        "messages",
+        "padding",
+        "return_assistant_tokens_mask",
+        "return_dict",
+        "return_tensors",
+        "tokenize",
+        "tokenizer_kwargs",
+        "tools",
+        "truncation",
+    }
+)
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: Tokenizer, tool_format: str = "auto") -> None:
+        self._tokenizer = tokenizer
+        self.habits = TemplateCapabilities(tokenizer, tool_format)
+
+    def render(self, prompt: ChatPrompt, markers: Mapping[str, str]) -> tuple[str, list[Media]]:
+        """The text, with a marker for each picture, clip or sound, and those in their order."""
+        if self._tokenizer.apply_template is None:
+            raise ServeError(
+                "this model has no chat template: use /v1/completions, or `mlxserve run --raw`",
+                Fault.UNSUPPORTED,
+                "messages",
+            )
+        if reserved := sorted(_RESERVED & prompt.template_options.keys()):
+            raise ServeError(
+                f"`chat_template_kwargs` cannot set `{reserved[0]}`", field="chat_template_kwargs"
+            )
+        habits = self.habits
+        tools = [tool for tool in prompt.tools.offered if not tool.deferred]
+        whole = history.fit(prompt.messages[: -1 if prompt.continues else None], tools, habits)
+        options: dict[str, Any] = {"add_generation_prompt": True} | reasoning.switches(
+            prompt.reasoning, habits
+        )
+        if tools and habits.lists_tools:
+            if habits.thinking is CHANNELS:
+                tools = list(map(history.with_defaults_as_text, tools))
+            options["tools"] = list(map(history.definition, tools))
+        messages = [self._message(message, markers) for message in whole]
+        try:
+            options |= prompt.template_options
+            text = self._tokenizer.apply_template(messages, tokenize=False, **options)
+        except TemplateSyntaxError as error:
+            cause = f"the chat template is not valid Jinja ({describe(error)})"
+            raise broken(self._tokenizer.template_file, cause) from error
+        except Exception as error:
+            raise ServeError(
+                f"the model's chat template rejected these messages ({describe(error)})",
+                field="messages",
+            ) from error
+        if prompt.continues:
+            whole.append(prompt.messages[-1])
+            text += self._up_to_the_answer(text, whole[-1]) + flatten(whole[-1].parts, markers)
+        return text, [part for each in whole for part in each.parts if isinstance(part, Media)]
+
+    def _up_to_the_answer(self, text: str, message: Message) -> str:
+        """What goes between the generation prompt and an answer that the client has begun."""
+        thinking = self.habits.thinking
+        if thinking is None or text.rstrip().endswith(thinking.closer):
+            return ""
+        is_open = text.rstrip().endswith(thinking.opener)
+        if not is_open and not message.reasoning:
+            return thinking.answer
+        thought = (message.reasoning or "") + thinking.closer + thinking.joint
+        return thinking.opener * (not is_open) + thought + (thinking.answer or "\n\n")
+
+    def _message(self, message: Message, markers: Mapping[str, str]) -> dict[str, Any]:
+        habits, role = self.habits, message.role
+        if role == "developer" and not habits.knows_developer:
+            role = "system"
+        if message.calls and message.reasoning and habits.thinking is CHANNELS:
+            # Its template has one place for both, and raises if it is given the two.
+            said = flatten(message.parts, markers)
+            message = replace(message, parts=[], reasoning=f"{message.reasoning}\n{said}".strip())
+        written = {"role": role, "content": self._content(message, markers)}
+        if message.name is not None:
+            written["name"] = message.name
+        if message.reasoning is not None:
+            written[habits.reasoning_key] = message.reasoning
+        if message.calls:
+            written["tool_calls"] = list(map(self._call, message.calls))
+        if role == "tool":
+            written["tool_call_id"] = self._id(message.call_id or "")
+        return written
+
+    def _call(self, call: ToolCall) -> dict[str, Any]:
+        arguments: Any = history.arguments_of(call)
+        if self.habits.wants_argument_text:
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        function = {"name": call.name, "arguments": arguments}
+        return {"id": self._id(call.id), "type": "function", "function": function}
+
+    def _id(self, given: str) -> str:
+        """Mistral's templates take only nine letters or digits."""
+        short = self.habits.wants_short_ids
+        return hashlib.sha256(given.encode()).hexdigest()[:9] if short else given
+
+    def _content(self, message: Message, markers: Mapping[str, str]) -> Any:
+        kinds = set(map(kind_of, message.parts)) - {"text"}
+        own = all(self.habits.item_markers.get(kind) == markers[kind] for kind in kinds)
+        # Few templates look for pictures in a tool's result, but all write its text.
+        if not kinds or not own or message.role == "tool":
+            text = flatten(message.parts, markers)
+            return [text_item(text)] if self.habits.needs_items else text
+        items = []
+        for kind, group in itertools.groupby(message.parts, kind_of):
+            run = list(group)
+            items += (
+                [text_item(flatten(run, {}))] if kind == "text" else [{"type": kind}] * len(run)
+            )
+        return items
+
+
+def flatten(parts: list[Part], markers: Mapping[str, str]) -> str:
+    return "".join(part if isinstance(part, str) else markers[kind_of(part)] for part in parts)

@@ -1,0 +1,200 @@
+"""The one path from any prompt to the tokens that the engine runs."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from mlxserve.core.capabilities import WITH_ADAPTER, lacks
+from mlxserve.core.checkpoint import text_setting, trained_context
+from mlxserve.core.errors import Fault, ServeError, describe
+from mlxserve.core.parts import Media
+from mlxserve.core.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt
+from mlxserve.core.settings import Settings
+from mlxserve.worker.generate.chat.output.parser import Markup
+from mlxserve.worker.generate.chat.prompt import reasoning
+from mlxserve.worker.generate.chat.prompt.chat import ChatTemplate
+from mlxserve.worker.generate.chat.prompt.clips import spell_out
+from mlxserve.worker.generate.chat.prompt.escape import MARK, Escaper
+from mlxserve.worker.generate.chat.prompt.infill import infill_tokens
+from mlxserve.worker.generate.chat.prompt.placing import Placer
+from mlxserve.worker.models.checkpoint import Checkpoint
+from mlxserve.worker.models.placement import Placement
+from mlxserve.worker.models.processor import Processor
+from mlxserve.worker.models.tokenizer import LONGEST_TOKEN, Tokenizer, check_tokens
+
+log = logging.getLogger(__name__)
+
+# For a checkpoint that states no context anywhere, as recurrent ones may not.
+_FALLBACK_CONTEXT = 32768
+# Tokenizers with no limit of their own report an enormous one.
+_PLAUSIBLE_CONTEXT = 2**24
+_ALWAYS_TOKENIZED = 2**21
+
+
+@dataclass(frozen=True)
+class PreparedPrompt:
+    tokens: list[int]
+    boundaries: list[int]
+    end_tokens: frozenset[int]
+    # Whether the reply opens a text of its own, or continues the prompt's.
+    opens_text: bool
+    media: list[Placement]
+    markup: Markup
+    thinking_budget: int | None
+
+
+class Prompter:
+    def __init__(
+        self, checkpoint: Checkpoint, settings: Settings, fitting: int | None = None
+    ) -> None:
+        """`fitting` is the context that there is memory for."""
+        self.tokenizer = tokenizer = Tokenizer(checkpoint.folder, settings.trust_remote_code)
+        self._vocabulary = text_setting(checkpoint.config, "vocab_size") or tokenizer.size
+        own_end = set() if tokenizer.end_token is None else {tokenizer.end_token}
+        self._end_tokens = checkpoint.end_tokens | own_end
+        stated = trained_context(checkpoint.config)
+        if stated is None and tokenizer.max_length <= _PLAUSIBLE_CONTEXT:
+            stated = tokenizer.max_length
+        limits = [limit for limit in (stated, settings.context_length) if limit]
+        wanted = min(limits, default=_FALLBACK_CONTEXT)
+        self.context_length = min(wanted, fitting or wanted)
+        self._remedy = "" if wanted == stated else " or raise --context-length"
+        if self.context_length < wanted:
+            self._remedy = " or raise --memory-limit"
+        self._template = ChatTemplate(tokenizer, settings.tool_format)
+        self.habits = self._template.habits
+        self.processor: Processor | None = None
+        self.lacks = lacks(checkpoint.folder, checkpoint.config)
+        if settings.hostfile:
+            self.lacks |= dict.fromkeys(("image", "audio"), "it is sharded, and so takes only text")
+        if settings.adapter:
+            self.lacks |= WITH_ADAPTER
+        if kinds := {"image", "audio"} - self.lacks.keys():
+            self._open_processor(checkpoint, settings.trust_remote_code, kinds)
+        controls = tokenizer.control_strings
+        if self.processor:
+            controls |= {tokenizer.piece(token).decode() for token in self.processor.placeholders}
+            controls |= set(self.processor.markers.values())
+        self._escaper = Escaper(controls)
+
+    def _open_processor(self, checkpoint: Checkpoint, trusted: bool, kinds: set[str]) -> None:
+        """What its files promise and its processor cannot do is lacking too."""
+        for kind in sorted(kinds):
+            try:
+                processor = self.processor or Processor(checkpoint, trusted)
+                processor.learn(kind, self.habits.item_markers)
+                self.processor = processor
+            except Exception as error:
+                log.debug("the processor failed", exc_info=True)
+                self.lacks[kind] = f"its processor does not work here ({describe(error, 200)})"
+
+    @property
+    def markers(self) -> dict[str, str]:
+        """What stands for each kind of media in a prompt that a caller has templated."""
+        own = self.processor.markers if self.processor else {}
+        video = own.get("video") or self.habits.item_markers.get("video") or own.get("image")
+        return own | {"video": video} if video and "image" in own else own
+
+    def render(self, prompt: ChatPrompt) -> tuple[str, list[Media]]:
+        if self.processor is None:
+            return self._template.render(self._escaper.prompt(prompt), {})
+        smolvlm, tells_time = self.processor.smolvlm_video, self.processor.tells_time
+        messages = [
+            replace(message, parts=spell_out(message.parts, smolvlm, tells_time))
+            for message in prompt.messages
+        ]
+        escaped = self._escaper.prompt(replace(prompt, messages=messages))
+        return self._template.render(escaped, self.processor.markers)
+
+    def prepare(self, prompt: Prompt, pixels: Mapping[bytes, bytes]) -> PreparedPrompt:
+        end_tokens = self._end_tokens
+        media: list[Placement] = []
+        markup, budget = Markup(), None
+        if isinstance(prompt, TextPrompt):
+            self.check_size(prompt.text + (prompt.suffix or ""), "prompt")
+        match prompt:
+            case ChatPrompt():
+                text, shown = self.render(prompt)
+                self.check_size(text, "messages")
+                if shown and self.processor:
+                    placer = Placer(self.processor, self.tokenizer, pixels)
+                    tokens, media = placer.in_text(text, shown)
+                else:
+                    tokens = self.tokenizer.encode_apart(text.split(MARK))
+                markup = self._markup(prompt, text)
+                budget = reasoning.budget(prompt.reasoning, self.habits)
+                found = map(self.tokenizer.find, self.habits.format.endings)
+                end_tokens |= {token for token in found if token is not None}
+            case TextPrompt(text, suffix) if suffix:
+                tokens, endings = infill_tokens(text, suffix, self.tokenizer)
+                end_tokens |= endings
+            case TextPrompt(text):
+                tokens = self._encode_raw(text)
+            case TokenPrompt():
+                tokens = prompt.tokens
+        if not isinstance(prompt, ChatPrompt) and prompt.media is not None and self.processor:
+            self._check(tokens, "prompt", [])
+            placer = Placer(self.processor, self.tokenizer, pixels)
+            tokens, media = placer.in_tokens(tokens, prompt.media, self.markers)
+        self._check(tokens, "messages" if isinstance(prompt, ChatPrompt) else "prompt", media)
+        opens_text = isinstance(prompt, ChatPrompt) and not prompt.continues
+        boundaries = self._boundaries(tokens)
+        return PreparedPrompt(tokens, boundaries, end_tokens, opens_text, media, markup, budget)
+
+    def _markup(self, prompt: ChatPrompt, text: str) -> Markup:
+        thinking, end = self.habits.thinking, text[-200:].rstrip()
+        over = prompt.continues or bool(thinking and end.endswith(thinking.closer))
+        tools = prompt.tools
+        if tools.choice == "required" and not self.habits.lists_tools:
+            # A model that never learnt to call does not know when to stop, and repeats itself.
+            tools = replace(tools, parallel=False)
+        return Markup(
+            thinking=thinking,
+            thinking_open=bool(thinking and end.endswith(thinking.opener)) and not over,
+            thinking_over=over,
+            format=self.habits.format if prompt.tools.offered else None,
+            tools=tools,
+        )
+
+    def check_size(self, text: str, field: str) -> None:
+        """Tokenizing takes a hundred times a text's memory, and holds up every other prompt."""
+        if len(text) > max(self.context_length * LONGEST_TOKEN, _ALWAYS_TOKENIZED):
+            raise self._too_long(len(text) // LONGEST_TOKEN, field, self._remedy)
+
+    def _too_long(self, count: int, field: str, advice: str) -> ServeError:
+        """Agents know when to compact by these very words: Anthropic's, and then OpenAI's."""
+        return ServeError(
+            f"prompt is too long: {count} tokens > {self.context_length - 1} maximum. This model's "
+            f"maximum context length is {self.context_length} tokens, reply included: "
+            f"shorten it{advice}",
+            Fault.CONTEXT_EXCEEDED,
+            field,
+        )
+
+    def check_tokens(self, tokens: list[int], field: str) -> None:
+        check_tokens(tokens, self._vocabulary, field)
+
+    def _encode_raw(self, text: str) -> list[int]:
+        tokens = self.tokenizer.encode(text, add_special=True)
+        # Text that was already templated brings its own start token.
+        start = [self.tokenizer.start_token]
+        doubled = tokens[:2] == start * 2 and self.tokenizer.encode("", True)[:1] == start
+        return tokens[1:] if doubled else tokens
+
+    def _check(self, tokens: list[int], field: str, media: list[Placement]) -> None:
+        if not tokens:
+            raise ServeError(f"`{field}` comes to no tokens at all", field=field)
+        if len(tokens) >= self.context_length:
+            advice = self._remedy
+            if taken := sum(each.end - each.start for each in media):
+                advice += f". Media takes {taken} of them: lower `max_frames`, or use low `detail`"
+            raise self._too_long(len(tokens), field, advice)
+        self.check_tokens(tokens, field)
+
+    def _boundaries(self, tokens: list[int]) -> list[int]:
+        """Where messages end: after a control token that follows more than a role's name."""
+        control = self.tokenizer.control_tokens | self._end_tokens
+        marks = [index + 1 for index, token in enumerate(tokens) if token in control]
+        return [end for start, end in zip([0, *marks], marks, strict=False) if end - start > 3]

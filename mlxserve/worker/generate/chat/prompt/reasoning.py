@@ -1,0 +1,42 @@
+"""Turns a request's wishes about reasoning into a template's switches, and a budget of tokens."""
+
+from typing import Any, get_args
+
+from mlxserve.core.request import Effort, Reasoning
+from mlxserve.worker.generate.chat.prompt.capabilities import TemplateCapabilities
+
+_LEVELS: tuple[Effort, ...] = get_args(Effort)
+# What the lower efforts mean to a model whose template has no word for them.
+_BUDGETS: dict[Effort | None, int] = {"minimal": 256, "low": 1024, "medium": 8192}
+
+
+def switches(reasoning: Reasoning, habits: TemplateCapabilities) -> dict[str, Any]:
+    enabled = _is_enabled(reasoning)
+    if enabled is None:
+        return {}
+    options: dict[str, Any] = {"enable_thinking": enabled}
+    levels = [level for level in habits.efforts if not enabled or level != "none"]
+    wanted = reasoning.effort if enabled else "none"
+    if wanted is None and "none" in habits.efforts:
+        wanted = "high"
+    if wanted and levels:
+        rank = _LEVELS.index(wanted)
+        options["reasoning_effort"] = min(
+            reversed(levels), key=lambda level: abs(_LEVELS.index(level) - rank)
+        )
+    return options
+
+
+def budget(reasoning: Reasoning, habits: TemplateCapabilities) -> int | None:
+    if _is_enabled(reasoning) is False:
+        # Some models think whatever their template says.
+        return 0
+    if reasoning.budget is not None or habits.efforts:
+        return reasoning.budget
+    return _BUDGETS.get(reasoning.effort)
+
+
+def _is_enabled(reasoning: Reasoning) -> bool | None:
+    if reasoning.enabled is False or reasoning.effort == "none" or reasoning.budget == 0:
+        return False
+    return True if reasoning.enabled or reasoning.effort or reasoning.budget else None

@@ -1,0 +1,97 @@
+"""Rank 0's hold on one follower: a process, on this machine or through ssh."""
+
+import contextlib
+import os
+import queue
+import re
+import shlex
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import IO
+
+from mlxserve.core.errors import Fault, ServeError, describe_exit
+from mlxserve.worker.generate.distributed import orders
+from mlxserve.worker.generate.distributed.hosts import Host, python_on
+from mlxserve.worker.link import frames
+
+# A server has no terminal at which to type a password.
+_SSH = ["ssh", "-T", "-oBatchMode=yes", "-oConnectTimeout=10", "-oServerAliveInterval=15"]
+_SSH_FAILED = 255
+
+
+class Peer:
+    """`on_end` is called from another thread, with what became of it."""
+
+    def __init__(
+        self, rank: int, host: Host, variables: dict[str, str], on_end: Callable[[str], None]
+    ) -> None:
+        self.host, self.name = host, f"rank {rank} on {host.ssh}"
+        self.words: queue.SimpleQueue[orders.Word] = queue.SimpleQueue()
+        # How many of rank 0's ticks it has been silent for, once it has spoken.
+        self.silence: int | None = None
+        self.memory = 0
+        self._on_end = on_end
+        self._complaints: deque[str] = deque(maxlen=2)
+        pipe = subprocess.PIPE
+        try:
+            self._process = subprocess.Popen(
+                _command(rank, host, variables), stdin=pipe, stdout=pipe, stderr=pipe
+            )
+        except OSError as error:
+            message = f"{self.name} cannot be started: {error.filename}: {error.strerror}"
+            raise ServeError(message, Fault.INTERNAL) from None
+        assert self._process.stdin
+        self._orders = self._process.stdin
+        self._overhearing = threading.Thread(
+            target=self._overhear, args=[self._process.stderr], daemon=True
+        )
+        self._overhearing.start()
+        threading.Thread(target=self._listen, args=[self._process.stdout], daemon=True).start()
+
+    def send(self, data: bytes) -> None:
+        # If it has gone, the listening thread finds out why.
+        with contextlib.suppress(OSError):
+            self._orders.write(data)
+            self._orders.flush()
+
+    def _listen(self, stream: IO[bytes]) -> None:
+        cause = None
+        if any(line == orders.GREETING for line in stream):
+            for word in map(orders.decode_word, frames(stream)):
+                self.silence = 0
+                if isinstance(word, orders.Beat):
+                    self.memory = word.memory
+                elif isinstance(word, orders.Failed):
+                    cause = f"failed: {word.cause}"
+                else:
+                    self.words.put(word)
+        self._on_end(f"{self.name}, which {cause or self._ending()}")
+
+    def _ending(self) -> str:
+        code = self._process.wait()
+        self._overhearing.join(1)
+        said = f" ({' '.join(self._complaints)})" if self._complaints else ""
+        if self.silence is not None:
+            return ("was cut off" if code == _SSH_FAILED else describe_exit(code)) + said
+        if code == _SSH_FAILED:
+            return f"cannot be reached{said}: `ssh {self.host.ssh}` must work with no password"
+        return f"could not start{said}: install mlxserve there, or set the host's `python`"
+
+    def _overhear(self, stream: IO[bytes]) -> None:
+        for line in stream:
+            if text := line.decode(errors="replace").strip():
+                self._complaints.append(text[:300])
+
+
+def _command(rank: int, host: Host, variables: dict[str, str]) -> list[str]:
+    environment = ["env", *(f"{name}={value}" for name, value in variables.items())]
+    arguments = ["-P", "-m", "mlxserve.worker", f"rank={rank}", "error"]
+    if host.is_local:
+        return [*environment, os.path.expanduser(host.python or sys.executable), *arguments]  # noqa: PTH111
+    # The other side's shell must see the tilde bare, and all else quoted.
+    home, path = re.fullmatch(r"(~/|)(.*)", python_on(host), re.DOTALL).groups()  # type: ignore[union-attr]
+    line = f"exec {shlex.join(environment)} {home}{shlex.quote(path)} {shlex.join(arguments)}"
+    return [*_SSH, host.ssh, line]

@@ -1,0 +1,62 @@
+"""What every rank does to become part of a group, the first as much as the others."""
+
+import hashlib
+import os
+import signal
+import socket
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlxserve import __version__
+from mlxserve.core import wire
+from mlxserve.core.checkpoint import weight_files
+from mlxserve.core.errors import ServeError
+from mlxserve.worker.generate.distributed import orders
+from mlxserve.worker.generate.distributed.split import divide
+from mlxserve.worker.generate.kv_cache.disk.identity import samples
+from mlxserve.worker.models.checkpoint import inspect
+from mlxserve.worker.models.text import TextModel
+
+# MLX waits for its neighbours for ever.
+_MEETING_SECONDS = 60
+
+
+def introduce(folder: Path, ips: list[str]) -> orders.Introduced:
+    if not folder.is_dir():
+        raise ServeError(
+            f"{folder} does not exist: copy the model there, or set the host's `model`"
+        )
+    digest = hashlib.sha256()
+    for file in (folder / "config.json", *weight_files(folder)):
+        digest.update(samples(file))
+    versions = f"mlxserve {__version__}, mlx {version('mlx')} and mlx-lm {version('mlx-lm')}"
+    return orders.Introduced(versions, digest.hexdigest(), list(map(_free_address, ips)))
+
+
+def _free_address(ip: str) -> str:
+    """A port of the system's choosing, so that several groups can share their machines."""
+    try:
+        with socket.create_server((ip, 0)) as probe:
+            return f"{ip}:{probe.getsockname()[1]}"
+    except OSError as error:
+        raise ServeError(f"{ip} is not an IPv4 address of its own ({error.strerror})") from None
+
+
+def join(folder: Path, rank: int, order: orders.Join) -> TextModel:
+    """Meet the others, and load this rank's share."""
+    with tempfile.TemporaryDirectory(prefix=wire.scratch_prefix(os.getpid())) as scratch:
+        os.environ.update(order.variables, MLX_RANK=str(rank))
+        for name, content in order.files.items():
+            Path(scratch, name).write_text(content)
+            os.environ[name] = str(Path(scratch, name))
+        signal.alarm(_MEETING_SECONDS)
+        try:
+            group = mx.distributed.init(strict=True, backend=order.backend)
+        finally:
+            signal.alarm(0)
+    trusted = order.settings.trust_remote_code
+    checkpoint = inspect(folder, trusted)
+    return TextModel(checkpoint, order.float32, trusted, lambda m: divide(m, order.mode, group))

@@ -1,0 +1,142 @@
+"""Answers all that needs no weights, on a side thread, so that decoding never waits for it."""
+
+from collections import defaultdict
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from mlxserve.core import wire
+from mlxserve.core.capabilities import placeholder
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.footprint import cache_numbers, fitting_context, number_bytes
+from mlxserve.core.parts import Sight
+from mlxserve.core.request import ChatPrompt, Request, Sampling
+from mlxserve.core.settings import Settings
+from mlxserve.worker.generate.chat.prompt.escape import MARK
+from mlxserve.worker.generate.chat.prompt.prompter import Prompter
+from mlxserve.worker.generate.distributed.split import plan
+from mlxserve.worker.generate.output_processor import OutputProcessor
+from mlxserve.worker.generate.sampling.grammar.matcher import GrammarCompiler
+from mlxserve.worker.models import text
+from mlxserve.worker.models.checkpoint import Checkpoint, inspect
+from mlxserve.worker.models.lora import Lora, inspect_lora
+from mlxserve.worker.models.tokenizer import Tokenizer
+
+_SAMPLE = "The quick brown fox, 2048 times:\n    return naïve(日本)"
+
+
+def _needs_mlx_vlm(checkpoint: Checkpoint, has_processor: bool) -> bool:
+    """A family that neither library has is refused here, before it can evict a model."""
+    if not has_processor and text.has_family(checkpoint):
+        return False
+    if has_processor or placeholder("image", checkpoint.config) is not None:
+        return True
+    raise ServeError(
+        f"{checkpoint.folder / 'config.json'}: `model_type` is "
+        f"{checkpoint.config['model_type']!r}, which is no chat model that mlx-lm or mlx-vlm has",
+        Fault.UNSUPPORTED,
+        "model",
+    )
+
+
+def _inspect_draft(settings: Settings) -> Checkpoint | None:
+    if not settings.draft_model or not settings.speculation:
+        return None
+    if settings.hostfile:
+        raise ServeError("--draft-model cannot be used with --hostfile", Fault.UNSUPPORTED, "model")
+    return inspect(Path(settings.draft_model), settings.trust_remote_code)
+
+
+def _inspect_lora(checkpoint: Checkpoint, settings: Settings) -> Lora | None:
+    if not settings.adapter:
+        return None
+    if settings.hostfile:
+        raise ServeError("--adapter cannot be used with --hostfile", Fault.UNSUPPORTED, "model")
+    if not text.has_family(checkpoint):
+        message = f"--adapter needs a model that mlx-lm has, and {checkpoint.folder} is none"
+        raise ServeError(message, Fault.UNSUPPORTED, "model")
+    return inspect_lora(Path(settings.adapter[0]))
+
+
+def _check_draft(draft: Checkpoint, settings: Settings, tokenizer: Tokenizer) -> None:
+    if not text.has_family(draft):
+        problem = "is no text model that mlx-lm has"
+    elif Tokenizer(draft.folder, settings.trust_remote_code).encode(_SAMPLE) != tokenizer.encode(
+        _SAMPLE
+    ):
+        problem = "has another vocabulary than this model, so its drafts would all be wrong"
+    else:
+        return
+    raise ServeError(f"--draft-model {draft.folder} {problem}", Fault.UNSUPPORTED, "model")
+
+
+class InputProcessor:
+    """An open checkpoint."""
+
+    def __init__(self, path: str, settings: Settings, on_cpu: bool) -> None:
+        self.settings = settings
+        self.checkpoint = checkpoint = inspect(Path(path), settings.trust_remote_code)
+        self.lora = _inspect_lora(checkpoint, settings)
+        self.split = plan(checkpoint, settings) if settings.hostfile else None
+        if self.split:
+            checkpoint = checkpoint.part(self.split.weight_share)
+        self.float32 = checkpoint.wants_float32(settings, on_cpu)
+        self.draft = _inspect_draft(settings)
+        models = [each for each in (checkpoint, self.draft) if each]
+        self.weight_bytes = sum(each.weight_bytes(self.float32) for each in models)
+        self.weight_bytes += self.lora.weight_bytes if self.lora else 0
+        numbers = sum(cache_numbers(each.config) for each in models)
+        self.token_bytes = numbers * number_bytes(4 if self.float32 else 2, settings.kv_bits)
+        self.token_bytes *= self.split.cache_share if self.split else 1
+        fitting = fitting_context(settings.memory_bytes, self.weight_bytes, self.token_bytes)
+        self._prompter = Prompter(checkpoint, settings, fitting)
+        if self.draft:
+            _check_draft(self.draft, settings, self._prompter.tokenizer)
+        chosen = {name: getattr(settings, name) for name in Sampling.__struct_fields__}
+        self._sampling = replace(
+            checkpoint.sampling, **{k: v for k, v in chosen.items() if v is not None}
+        )
+        self._guides = GrammarCompiler(self._prompter.tokenizer, self._prompter.habits)
+        self.processor = self._prompter.processor
+        self.needs_mlx_vlm = _needs_mlx_vlm(checkpoint, self.processor is not None)
+        self.prepared: dict[int, OutputProcessor] = {}
+        self._attached: defaultdict[int, dict[bytes, bytes]] = defaultdict(dict)
+
+    def describe(self) -> wire.Opened:
+        return wire.Opened(
+            weight_bytes=self.weight_bytes,
+            context_length=self._prompter.context_length,
+            chat_template=self._prompter.tokenizer.template,
+            sampling=self._sampling,
+            lacks=self._prompter.lacks,
+            sight=self.processor.sight if self.processor else Sight(),
+            markers=self._prompter.markers,
+        )
+
+    def answer(self, channel: int, command: wire.Command) -> wire.Answer | None:
+        tokenizer = self._prompter.tokenizer
+        match command:
+            case wire.Attach(digest, content):
+                self._attached[channel][digest] = content
+                return wire.Accepted()
+            case wire.Prepare(Request() as request):
+                pixels = self._attached.pop(channel, {})
+                prompts = [self._prompter.prepare(each, pixels) for each in request.prompts]
+                reply = OutputProcessor(
+                    request, prompts, self._prompter, self._guides, self._sampling
+                )
+                self.prepared[channel] = reply
+                return wire.Prepared(reply.prompt_tokens)
+            case wire.Cancel():
+                self.prepared.pop(channel, None)
+                self._attached.pop(channel, None)
+            case wire.Render(Request(prompts=[ChatPrompt() as prompt])):
+                return wire.Text(self._prompter.render(prompt)[0].replace(MARK, ""))
+            case wire.Tokenize(content, add_special):
+                self._prompter.check_size(content, "content")
+                tokens = tokenizer.encode(content, add_special)
+                return wire.Tokens(tokens, [tokenizer.piece(token) for token in tokens])
+            case wire.Detokenize(tokens):
+                self._prompter.check_tokens(tokens, "tokens")
+                return wire.Text(tokenizer.decode(tokens))
+        return None

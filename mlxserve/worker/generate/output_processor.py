@@ -1,0 +1,202 @@
+"""One request's sequences, and the events that their tokens become."""
+
+import copy
+import hashlib
+import secrets
+import time
+from dataclasses import dataclass, replace
+
+import msgspec
+
+from mlxserve.core.events import (
+    Delta,
+    Done,
+    Event,
+    Finished,
+    FinishReason,
+    Logprob,
+    Output,
+    PromptScored,
+    Started,
+)
+from mlxserve.core.parts import Clip
+from mlxserve.core.request import Request, Sampling
+from mlxserve.worker.generate.chat.output.parser import Parser
+from mlxserve.worker.generate.chat.output.text import Characters, Stops
+from mlxserve.worker.generate.chat.prompt.prompter import PreparedPrompt, Prompter
+from mlxserve.worker.generate.pending import Sampled
+from mlxserve.worker.generate.sampling.grammar.matcher import GrammarCompiler
+from mlxserve.worker.generate.sequence import Score, Sequence
+
+# JSON has no infinity. OpenAI reports an impossible token as this.
+_LOWEST_LOGPROB = -9999.0
+
+
+@dataclass
+class _Choice:
+    index: int
+    characters: Characters
+    parser: Parser
+    stops: Stops
+    end_tokens: frozenset[int]
+    min_tokens: int
+    # A sequence can have more: drafts may have stood beyond a stop string.
+    taken: int = 0
+
+    def read(self, piece: bytes, last: bool, cut: bool) -> list[Output]:
+        """Stop strings are looked for in the answer, and not in the reasoning or in a call."""
+        events: list[Output] = []
+        for event in self.parser.feed(self.characters.feed(piece, last), last, cut):
+            if isinstance(event, Delta):
+                events += self._release(event.text, final=False)
+            else:
+                events += [*self._release("", final=True), event]
+            if self.stops.found:
+                return events
+        return events + self._release("", final=True) if last else events
+
+    def _release(self, text: str, final: bool) -> list[Output]:
+        safe = self.stops.feed(text, final) if self.taken >= self.min_tokens else text
+        return [Delta(self.index, safe)] if safe else []
+
+
+class OutputProcessor:
+    def __init__(
+        self,
+        request: Request,
+        prompts: list[PreparedPrompt],
+        prompter: Prompter,
+        guides: GrammarCompiler,
+        defaults: Sampling,
+    ) -> None:
+        self._request = request
+        self._tokenizer = tokenizer = prompter.tokenizer
+        self._choices: dict[Sequence, _Choice] = {}
+        self._reasoning_tokens = 0
+        prompter.check_tokens(list(request.logit_bias), "logit_bias")
+        prompter.check_tokens(request.stop_tokens, "stop_token_ids")
+        sampling = msgspec.structs.replace(defaults, **request.sampling)
+        constraint = request.constraint
+        for prompt in prompts:
+            room = prompter.context_length - len(prompt.tokens)
+            guide = guides.make(
+                prompt.markup, constraint, prompt.thinking_budget, prompt.end_tokens
+            )
+            markup = replace(prompt.markup, answer_is_bound=bool(constraint))
+            has_grammar = bool(guide and guide.has_grammar)
+            drop_space = prompt.opens_text and tokenizer.adds_leading_space and not constraint
+            # With `ignore_eos` an end token adds no text, and the reply goes on.
+            endings = prompt.end_tokens if has_grammar or not request.ignore_eos else frozenset()
+            for number in range(request.n):
+                sequence = Sequence(
+                    tokens=list(prompt.tokens),
+                    boundaries=prompt.boundaries,
+                    media=[copy.copy(each) for each in prompt.media],
+                    max_tokens=min(request.max_tokens or room, room),
+                    min_tokens=request.min_tokens,
+                    priority=request.priority,
+                    reads_cache=request.reads_cache,
+                    prompt_scoring=None if self._choices else request.prompt_scoring,
+                    sampling=sampling,
+                    logit_bias=request.logit_bias,
+                    seed=_choice_seed(request.seed, number),
+                    logprobs=request.logprobs,
+                    guide=guide and guide.copy(),
+                    end_tokens=endings.union(request.stop_tokens),
+                    salt=request.cache_salt,
+                )
+                index = len(self._choices)
+                self._choices[sequence] = _Choice(
+                    index=index,
+                    characters=Characters(drop_space),
+                    parser=Parser(markup, index, has_grammar),
+                    stops=Stops(request.stop, request.keeps_stop),
+                    end_tokens=prompt.end_tokens,
+                    min_tokens=request.min_tokens,
+                )
+        self.sequences = list(self._choices)
+        self._open = len(self.sequences)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(each.prompt_length for each in self.sequences[:: self._request.n])
+
+    @property
+    def complete(self) -> bool:
+        return not self._open
+
+    def started(self) -> Started:
+        return Started(self.prompt_tokens, [clip.times for clip in self._request.parts(Clip)])
+
+    def cancel(self) -> None:
+        for sequence in self.sequences:
+            sequence.finished = True
+
+    def take(self, sampled: Sampled) -> list[Event]:
+        sequence = sampled.sequence
+        choice = self._choices[sequence]
+        if sequence.finished:
+            return []
+        choice.taken += 1
+        request, token = self._request, sampled.token
+        ended = token in sequence.end_tokens
+        cut = not ended and choice.taken >= sequence.max_tokens
+        withheld = token in request.stop_tokens and not request.keeps_stop
+        piece = b"" if withheld or token in choice.end_tokens else self._tokenizer.piece(token)
+        self._reasoning_tokens += choice.parser.thinking
+        events: list[Event] = [*choice.read(piece, ended or cut, cut)]
+        if sequence.prompt_scoring and choice.taken == 1:
+            events.insert(0, self._prompt_scored(sequence))
+        if not withheld and (request.lists_tokens or (sampled.score and not ended)):
+            logprobs = [self._logprob(token, sampled.score)]
+            said = events.pop() if events and isinstance(events[-1], Delta) else None
+            events.append(
+                Delta(choice.index, said.text if isinstance(said, Delta) else "", logprobs)
+            )
+
+        whole = ended or choice.stops.found or choice.parser.satisfied
+        if whole or cut:
+            sequence.finished = True
+            self._open -= 1
+            reason: FinishReason = "tool_calls" if choice.parser.calls else "stop"
+            cause = choice.stops.found, token if ended else None
+            events.append(Finished(choice.index, reason if whole else "length", *cause))
+            if self.complete:
+                events.append(self._done())
+        return events
+
+    def _logprob(self, token: int, score: Score | None) -> Logprob:
+        piece = self._tokenizer.piece(token)
+        if score is None:
+            return Logprob(token, piece)
+        ranked = enumerate(score.alternatives, start=1)
+        others = [self._logprob(other, Score(value, rank, [])) for rank, (other, value) in ranked]
+        value = score.logprob if score.logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
+        return Logprob(token, piece, value, others, score.rank)
+
+    def _prompt_scored(self, sequence: Sequence) -> PromptScored:
+        unscored = [None] * (sequence.prompt_length - len(sequence.prompt_scores))
+        scores = [*unscored, *sequence.prompt_scores]
+        return PromptScored(list(map(self._logprob, sequence.tokens, scores)))
+
+    def _done(self) -> Done:
+        firsts = self.sequences[:: self._request.n]
+        began = min(each.admitted_at for each in firsts)
+        prefilled = max(each.prefilled_at for each in firsts)
+        return Done(
+            prompt_tokens=self.prompt_tokens,
+            cached_tokens=sum(each.cached for each in firsts),
+            completion_tokens=sum(each.taken for each in self._choices.values()),
+            prompt_seconds=prefilled - began,
+            completion_seconds=time.perf_counter() - min(each.prefilled_at for each in firsts),
+            reasoning_tokens=self._reasoning_tokens,
+            drafted_tokens=sum(each.drafted for each in self.sequences),
+            accepted_tokens=sum(each.accepted for each in self.sequences),
+        )
+
+
+def _choice_seed(seed: int | None, number: int) -> int:
+    """Hashed, so that one seed's second choice is not the next seed's first."""
+    if seed is None:
+        return secrets.randbits(64)
+    return int.from_bytes(hashlib.sha256(f"{seed}/{number}".encode()).digest()[:8])

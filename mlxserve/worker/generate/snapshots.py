@@ -1,0 +1,52 @@
+"""Chooses where in a prompt to snapshot the state that cannot be rewound."""
+
+from mlxserve.worker.generate.sequence import Sequence
+
+# Each mark costs a forward pass, so none is set this close to another.
+MIN_GAP = 16
+FIRST_STEP_BACK = 32
+
+
+def next_turn(sequence: Sequence) -> int:
+    """Where the conversation's next prompt will last agree with this one, whatever the template."""
+    end = sequence.prompt_length - 1
+    boundary = max((each for each in sequence.boundaries if each <= end), default=0)
+    return boundary if boundary in sequence.marks else end
+
+
+def choose_marks(sequence: Sequence, branch: int, limit: int) -> set[int]:
+    """The positions that later prompts are likeliest to share, among those still to compute.
+
+    `branch` is where this prompt parts from the ones that came before it.
+    """
+    end = sequence.prompt_length - 1
+    boundaries = [position for position in sequence.boundaries if position <= end]
+    # Past a picture's edge there is the picture to encode, however few its tokens.
+    edges = [edge for each in sequence.media[-1:] for edge in (each.start, each.end)]
+    wanted = [
+        # The next turn. Templates rewrite what follows the last message, so the end won't do.
+        *boundaries[-1:],
+        # Another question about the same pictures.
+        *edges[1:],
+        # A third prompt with the same start.
+        branch,
+        # The system prompt.
+        *[position for position in boundaries if position >= MIN_GAP][:1],
+        # An edited last message.
+        *boundaries[-2:-1],
+        # Another picture after the same words.
+        *edges[:1],
+    ]
+    # An edit anywhere else then costs at most twice the tokens that follow it.
+    wanted += [end - (FIRST_STEP_BACK << power) for power in range(end.bit_length())]
+    wanted += reversed(boundaries)
+
+    marks: list[int] = []
+    for position in wanted:
+        if picture := sequence.uncuttable_at(position):
+            position = picture.start
+        spaced = all(abs(position - other) >= MIN_GAP for other in (sequence.computed, *marks))
+        if sequence.computed < position <= end and (spaced or position in edges):
+            marks.append(position)
+    # The end serves an exact repeat, and prefill pauses there anyway.
+    return {*marks[: limit - 1], end}

@@ -1,0 +1,68 @@
+"""An open speech checkpoint: what it can do is known before its weights are read."""
+
+from pathlib import Path
+
+from mlx_audio.stt.models.whisper.tokenizer import LANGUAGES, TO_LANGUAGE_CODE
+from msgspec.structs import replace
+
+from mlxserve.core import wire
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.request import Sampling
+from mlxserve.core.settings import Settings
+from mlxserve.core.speech import Listening
+from mlxserve.worker.models.checkpoint import inspect
+from mlxserve.worker.transcribe.models.base import OtherSpeech, SpeechModel
+from mlxserve.worker.transcribe.models.voxtral import VoxtralRealtime
+from mlxserve.worker.transcribe.models.whisper import Whisper
+
+_ADAPTERS: dict[str, type[SpeechModel]] = {"whisper": Whisper, "voxtral_realtime": VoxtralRealtime}
+_FIELDS = {"words": "timestamp_granularities", "translate": "translation"}
+
+
+class TranscribeInputProcessor:
+    def __init__(self, path: str, settings: Settings, on_cpu: bool) -> None:
+        self.settings = settings
+        checkpoint = inspect(Path(path), settings.trust_remote_code)
+        self._float32 = checkpoint.wants_float32(settings, on_cpu)
+        self._weight_bytes = checkpoint.weight_bytes(self._float32)
+        adapter = _ADAPTERS.get(checkpoint.config["model_type"], OtherSpeech)
+        self._model = adapter(checkpoint, settings.trust_remote_code)
+
+    def describe(self) -> wire.Opened:
+        return wire.Opened(
+            weight_bytes=self._weight_bytes,
+            context_length=self._model.context_length,
+            chat_template=None,
+            sampling=Sampling(temperature=0),
+            takes_token_ids=False,
+            end_token=self._model.end_token,
+        )
+
+    def load(self) -> SpeechModel:
+        self._model.load(self._float32)
+        return self._model
+
+    def answer(self, channel: int, command: wire.Command) -> wire.Answer | None:
+        if isinstance(command, wire.Check):
+            self.normalised(command.options)
+            return wire.Accepted()
+        if isinstance(command, wire.Detokenize):
+            return wire.Text(self._model.text_of(command.tokens))
+        return None
+
+    def normalised(self, options: Listening) -> Listening:
+        for name in ("translate", "words", "prompt", "temperature"):
+            if getattr(options, name) and name not in self._model.honours:
+                field = _FIELDS.get(name, name)
+                raise ServeError(f"this model does not support `{field}`", Fault.UNSUPPORTED, field)
+        asked = (options.language or "auto").strip().lower()
+        if asked == "auto":
+            return replace(options, language=None)
+        code = TO_LANGUAGE_CODE.get(asked) or asked.replace("_", "-").partition("-")[0]
+        if code not in (self._model.languages or LANGUAGES):
+            raise ServeError(
+                f"`language` is {options.language!r}, which this model does not know: "
+                "give a code such as en, or leave it out",
+                field="language",
+            )
+        return replace(options, language=code)

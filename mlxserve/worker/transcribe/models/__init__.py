@@ -1,0 +1,1 @@
+"""Adapters over mlx-audio's speech-to-text families."""

@@ -1,0 +1,78 @@
+import pytest
+from tokenizers import Tokenizer, decoders, models, normalizers, processors
+from transformers import PreTrainedTokenizerFast
+
+from mlxserve.core.errors import ServeError
+from mlxserve.core.request import ChatPrompt, Message, TextPrompt
+from mlxserve.core.settings import Settings
+from mlxserve.worker.generate.chat.prompt.prompter import Prompter
+from mlxserve.worker.models.checkpoint import inspect
+from tests.support import checkpoints
+
+
+def prompter(folder, **settings):
+    return Prompter(inspect(folder, False), Settings(**settings))
+
+
+@pytest.fixture
+def folder(models, tmp_path):
+    return checkpoints.copy(models / "llama", tmp_path / "model")
+
+
+@pytest.fixture
+def sentencepiece(folder):
+    """As Llama 2's and Mistral's: a start token, a mark for a space, and bytes to fall back on."""
+    names = ["<s>", "▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
+    vocabulary = {name: token for token, name in enumerate(names)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [("▁", "a")], byte_fallback=True))
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, bos_token="<s>", chat_template="<s>{{ messages[0].content }}"
+    ).save_pretrained(folder)
+    return prompter(folder)
+
+
+def test_sentencepiece_pieces_keep_their_spaces_and_bytes(sentencepiece):
+    tokenizer = sentencepiece.tokenizer
+    pieces = [tokenizer.piece(token) for token in tokenizer.encode("a ď日本🙂 a")]
+    assert b"".join(pieces).decode() == " a ď日本🙂 a"
+    assert tokenizer.adds_leading_space
+
+
+@pytest.mark.parametrize(
+    "prompt", [TextPrompt("a"), TextPrompt("<s>a"), ChatPrompt([Message("user", ["a"])])]
+)
+def test_a_prompt_has_exactly_one_start_token(sentencepiece, prompt):
+    assert sentencepiece.prepare(prompt, {}).tokens == [0, 3]
+
+
+def test_an_id_in_the_padding_of_the_output_layer_adds_no_text(sentencepiece):
+    assert sentencepiece.tokenizer.piece(262) == b""
+
+
+def test_a_template_that_knows_the_developer_role_gets_it(folder):
+    (folder / "chat_template.jinja").write_text("{{ messages[0].role == 'developer' }}")
+    assert prompter(folder).render(ChatPrompt([Message("developer", [""])]))[0] == "True"
+
+
+def test_a_model_with_no_template_names_the_way_out(folder):
+    (folder / "chat_template.jinja").unlink()
+    with pytest.raises(ServeError, match="/v1/completions"):
+        prompter(folder).prepare(ChatPrompt([Message("user", ["Hi"])]), {})
+
+
+def test_the_context_setting_only_lowers_the_checkpoints(models):
+    assert prompter(models / "reciter", context_length=999).context_length == 64
+    with pytest.raises(ServeError, match=r"is 10 tokens.*--context-length"):
+        prompter(models / "reciter", context_length=10).prepare(TextPrompt("x" * 10), {})

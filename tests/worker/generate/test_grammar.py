@@ -1,0 +1,196 @@
+import functools
+import json
+import random
+
+import jsonschema
+import msgspec
+import numpy as np
+import pytest
+
+from mlxserve.core.errors import ServeError
+from mlxserve.core.request import ChatPrompt, Constraint, Reasoning, Tool, Tools
+from mlxserve.worker.generate.sampling.grammar.matcher import GrammarCompiler
+from tests.support import families
+from tests.support.families import CODE, FAMILIES, TOOLS
+from tests.support.replies import QUESTION, THINKING, loaded, parsed, written
+
+REQUIRED = Tools(TOOLS, "required")
+STRICT = Tools([msgspec.structs.replace(tool, strict=True) for tool in TOOLS])
+YES = Constraint("choice", "choice", ["yes"])
+# A walk by single bytes would never finish a string.
+MARKERS = ["</parameter>", "</arg_value>", '<|"|>', '"', "</think>", "[/THINK]", "<channel|>"]
+MARKERS += ["<|end|>", "}", "]", "<|im_end|>"]
+
+
+@functools.cache
+def guides(family):
+    prompter = families.prompter(family)
+    return GrammarCompiler(prompter.tokenizer, prompter.habits)
+
+
+class Walk:
+    def __init__(self, family, tools=REQUIRED, constraint=None, reasoning=THINKING):
+        prompter = families.prompter(family)
+        prompt = prompter.prepare(ChatPrompt(QUESTION, tools=tools, reasoning=reasoning), {})
+        self.markup, self.tokenizer = prompt.markup, prompter.tokenizer
+        self.guide = guides(family).make(
+            prompt.markup, constraint, prompt.thinking_budget, prompt.end_tokens
+        )
+        self.ends, self.tokens = prompt.end_tokens, []
+
+    def allowed(self):
+        if self.guide.mask is None:
+            return list(range(self.tokenizer.size))
+        bits = np.unpackbits(np.frombuffer(self.guide.mask, np.uint8), bitorder="little")
+        return np.flatnonzero(bits).tolist()
+
+    def say(self, text):
+        """Whether all of it was allowed. A marker may come as its token or letter by letter."""
+        for token in self.tokenizer.encode(text):
+            spelled = [token] if token in self.allowed() else self.tokenizer.piece(token)
+            for each in spelled:
+                if each not in self.allowed():
+                    return False
+                self.take(each)
+        return True
+
+    def take(self, token):
+        self.tokens.append(token)
+        self.guide.accept(token)
+
+    def wander(self, chance):
+        while not self.ends & set(self.tokens[-1:]):
+            marker = self.tokenizer.encode(chance.choice(MARKERS))
+            if chance.random() < 0.3 and marker[0] in self.allowed():
+                self.say(self.tokenizer.decode(marker))
+            else:
+                self.take(chance.choice(self.allowed()))
+        return self.tokenizer.decode(self.tokens[:-1])
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *families.OTHERS])
+def test_whatever_the_grammar_allows_is_a_valid_call(family):
+    schemas = {tool.name: tool.parameters for tool in TOOLS}
+    for seed in range(12):
+        walk = Walk(family)
+        reply = walk.wander(random.Random(seed))
+        _, text, calls = parsed(walk.markup, reply, guided=True)
+        assert calls and not text, reply
+        for name, arguments in loaded(calls):
+            jsonschema.validate(arguments, schemas[name])
+
+
+@pytest.mark.parametrize("tools", [REQUIRED, STRICT])
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gpt-oss"}))
+def test_the_grammar_allows_what_the_family_writes(family, tools):
+    calls = [("run", {"code": CODE, "count": 7, "mode": "slow"}), ("run_all", {})]
+    reply = written(family, calls[:1] if family == "llama3" else calls, "Hm <tool_call>")
+    walk = Walk(family, tools)
+    assert walk.say(reply + "<|im_end|>"), walk.tokenizer.decode(walk.tokens)
+
+
+def test_the_grammar_allows_what_gpt_oss_writes():
+    """Its template puts the recipient first, which the model does not."""
+    thought = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>"
+    call = 'commentary to=functions.run <|constrain|>json<|message|>{"code":"a"}<|call|>'
+    assert Walk("gpt-oss").say(thought + call)
+    assert Walk("gpt-oss", STRICT).say(thought + "final<|message|>It is 4<|im_end|>")
+    assert Walk("gpt-oss", Tools(), YES).say(thought + "final<|message|>yes<|im_end|>")
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gpt-oss"}))
+def test_strict_leaves_text_free_and_binds_a_call_and_none_bars_one(family):
+    good, bad = (written(family, [("run", {"code": "a", "count": n})], "Hm") for n in (7, 700))
+    closer = "Hm</think>" if Walk(family).markup.thinking_open else ""
+    for tools in (STRICT, Tools(TOOLS, "none")):
+        assert Walk(family, tools).say(closer + "a < b, {c} [d]<|im_end|>")
+    assert not Walk(family, STRICT).say(bad)
+    assert not Walk(family, Tools(TOOLS, "none")).say(good)
+    assert not Walk(family, Tools(TOOLS, "required", ["run_all"])).say(good)
+
+
+def test_without_strict_or_a_choice_there_is_no_grammar():
+    assert Walk("qwen3", Tools(TOOLS)).guide is None
+
+
+def test_a_grammar_binds_from_the_token_after_the_reasoning():
+    walk = Walk("qwen3", Tools(), YES)
+    assert walk.say("<think>Anything at all</think>")
+    assert bytes(walk.allowed()) == b"\ny"
+    assert Walk("qwen3", Tools(), YES).say("yes<|im_end|>")
+    walk = Walk("qwen3.5", Tools(), YES)
+    assert walk.say("yes") and not walk.ends & set(walk.allowed())
+
+
+def test_with_tools_and_a_format_either_may_come():
+    call = written("qwen3-coder", [("run_all", {})])
+    assert Walk("qwen3-coder", Tools(TOOLS), YES).say(call + "<|im_end|>")
+    assert Walk("qwen3-coder", Tools(TOOLS), YES).say("yes<|im_end|>")
+    assert not Walk("qwen3-coder", Tools(TOOLS), YES).say("no")
+
+
+@pytest.mark.parametrize("constraint", [None, YES])
+@pytest.mark.parametrize(("family", "opener"), [("qwen3", "<think>"), ("qwen3.5", "")])
+def test_a_spent_budget_closes_the_reasoning(family, opener, constraint):
+    walk = Walk(family, Tools(), constraint, Reasoning(budget=3))
+    assert walk.say(opener + "abc")
+    assert walk.allowed() == walk.tokenizer.encode("</think>")
+    assert walk.say("</think>yes")
+    assert walk.guide.binding == bool(constraint)
+
+
+def test_a_budget_lets_go_of_a_model_that_does_not_think():
+    walk = Walk("qwen3", Tools(), None, Reasoning(budget=3))
+    assert walk.say("Hi") and not walk.guide.binding
+
+
+def test_a_schema_that_cannot_be_enforced_fails_only_where_that_was_asked():
+    odd = Tool("tools[2]", "odd", "", {"properties": {"a": {"pattern": "(?=a)"}}})
+    for family in ("qwen3", "qwen3-coder"):
+        assert Walk(family, Tools([*STRICT.offered, odd])).guide
+        with pytest.raises(ServeError, match=r"tools\[2\].*look-around"):
+            Walk(family, Tools([*TOOLS, odd], "required"))
+
+
+def test_a_constrained_string_survives_a_format_without_quotes():
+    schema = {"properties": {"day": {"type": "string", "format": "date"}}, "required": ["day"]}
+    walk = Walk("glm4.7", Tools([Tool("", "plan", "", schema, strict=True)], "required"))
+    *_, calls = parsed(walk.markup, walk.wander(random.Random(0)), guided=True)
+    assert len(json.loads(calls[0][1])["day"]) == len("2026-01-15")
+
+
+def test_llamas_json_answer_is_not_taken_for_a_call():
+    person = Constraint(
+        "format", "json", {"properties": {"name": {}}, "additionalProperties": False}
+    )
+    call = written("llama3", [("run", {"code": "a", "place": {"at": [1]}})])
+    assert Walk("llama3", Tools(TOOLS), person).say(call + "<|im_end|>")
+    assert Walk("llama3", Tools(TOOLS), person).say('{"name": "Bob"}<|im_end|>')
+    assert Walk("llama3", STRICT).say('{"name": "Bob"}<|im_end|>')
+    assert not Walk("llama3", Tools(TOOLS, "none")).say('{"type": "function", "name": "run"')
+
+
+def test_a_call_without_its_outer_tag_is_bound_too():
+    start = "<function=run>\n<parameter=code>\na\n</parameter>\n<parameter=count>\n"
+    assert Walk("qwen3-coder", STRICT).say(start + "7")
+    assert not Walk("qwen3-coder", STRICT).say(start + "many")
+    assert not Walk("qwen3-coder", Tools(TOOLS, "none")).say(start)
+
+
+MAYBE = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+SHAPES = [
+    ({"properties": {"a": MAYBE, "b": MAYBE}}, {"a": "text", "b": None}),
+    ({"properties": {"a": {"enum": ["x", None]}}}, {"a": "x"}),
+    ({"$ref": "#/$defs/A", "$defs": {"A": {"properties": {"a": MAYBE}}}}, {"a": "text"}),
+    ({"additionalProperties": {"type": "integer"}}, {"a": 1, "b": 2}),
+    ({"properties": {"a": {"type": "array", "items": {"type": "string"}}}}, {"a": ["x", "y"]}),
+]
+
+
+@pytest.mark.parametrize(("schema", "arguments"), SHAPES)
+@pytest.mark.parametrize("family", ["glm4.7", "gemma4"])
+def test_common_schemas_take_the_familys_own_spelling(family, schema, arguments):
+    walk = Walk(family, Tools([Tool("", "run", "", schema, strict=True)], "required"))
+    reply = written(family, [("run", arguments)], "Hm")
+    assert walk.say(reply + "<|im_end|>"), walk.tokenizer.decode(walk.tokens)
+    assert loaded(parsed(walk.markup, reply, guided=True)[2]) == [("run", arguments)]

@@ -1,0 +1,104 @@
+"""The Metal branch, against a stand-in that records what is asked of MLX."""
+
+import socket
+import threading
+from unittest import mock
+
+import mlx.core as mx
+import pytest
+
+from mlxserve.core import wire
+from mlxserve.core.events import Done
+from mlxserve.core.request import Request, TextPrompt
+from mlxserve.core.settings import Settings
+from mlxserve.worker import worker
+from mlxserve.worker.device import Device
+from mlxserve.worker.generate.engine import Engine
+from mlxserve.worker.link import Link
+from mlxserve.worker.models.text import TextModel
+from tests.support.server import eventually
+
+GB = 2**30
+
+
+def stand_in(metal=True):
+    """It has only the names that the real module has."""
+    fake = mock.Mock(spec=mx)
+    fake.default_device.return_value = fake.gpu if metal else fake.cpu
+    fake.metal.is_available.return_value = metal
+    fake.get_active_memory.return_value = 5 * GB
+    fake.get_peak_memory.return_value = 6 * GB
+    fake.device_info.return_value = {
+        "device_name": "Apple M4",
+        "max_recommended_working_set_size": 20 * GB,
+    }
+    return fake
+
+
+@pytest.mark.parametrize(("asked", "wired"), [(None, 5), (0, 0), (8 * GB, 8), (99 * GB, 20)])
+def test_the_weights_alone_are_wired_unless_told_otherwise(asked, wired):
+    fake = stand_in()
+    Device(fake).settle(16 * GB, asked)
+    fake.set_wired_limit.assert_called_once_with(wired * GB)
+
+
+def test_nothing_is_wired_on_a_cpu():
+    fake = stand_in(metal=False)
+    Device(fake).settle(16 * GB, 8 * GB)
+    fake.set_wired_limit.assert_not_called()
+
+
+@pytest.mark.parametrize(("limit", "pool"), [(8 * GB, GB // 2), (400 * GB, GB)])
+def test_the_pool_of_freed_buffers_is_capped(limit, pool):
+    fake = stand_in()
+    Device(fake).settle(limit, None)
+    fake.set_cache_limit.assert_called_once_with(pool)
+
+
+def test_a_workers_life_on_metal(models, monkeypatch):
+    """One thread loads, wires once, runs, clears the pool when idle and lets go of its streams."""
+    fake, calls = stand_in(), []
+
+    def record(name, real=lambda *arguments: None):
+        def recorded(*arguments):
+            calls.append((name, threading.current_thread()))
+            return real(*arguments)
+
+        return recorded
+
+    for name in ("set_wired_limit", "clear_cache", "clear_streams"):
+        getattr(fake, name).side_effect = record(name)
+    monkeypatch.setattr(TextModel, "__init__", record("load", TextModel.__init__))
+    monkeypatch.setattr(Engine, "step", record("step", Engine.step))
+    exited = threading.Event()
+    monkeypatch.setattr(worker, "os", mock.Mock(_exit=lambda status: exited.set()))
+
+    def converse():
+        def ask(command, until):
+            front.sendall(wire.frame((0, command)))
+            while True:
+                report = wire.decode_report(replies.read(int.from_bytes(replies.read(4))))
+                assert not any(isinstance(each, wire.Failed) for _, each in report.answers)
+                if any(isinstance(each, until) for _, each in report.answers):
+                    return
+
+        with front, front.makefile("rb") as replies:
+            ask(wire.Open(str(models / "llama"), Settings()), wire.Opened)
+            ask(wire.Load(), wire.Loaded)
+            ask(wire.Prepare(Request(prompts=[TextPrompt("Hi")], max_tokens=3)), wire.Prepared)
+            ask(wire.Start(), Done)
+            eventually(lambda: calls[-1][0] == "clear_cache")
+
+    front, theirs = socket.socketpair()
+    with theirs:
+        conversation = threading.Thread(target=converse)
+        conversation.start()
+        worker.Worker(Link(theirs), Device(fake)).run()
+        conversation.join()
+        assert exited.wait(60)
+
+    names = [name for name, _ in calls]
+    assert names[:4] == ["load", "clear_cache", "set_wired_limit", "step"]
+    assert names[-3:] == ["step", "clear_cache", "clear_streams"]
+    assert names.count("set_wired_limit") == 1
+    assert {thread for _, thread in calls} == {threading.current_thread()}

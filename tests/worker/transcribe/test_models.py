@@ -1,0 +1,88 @@
+"""The speech adapters against mlx-audio's own `generate`."""
+
+import gc
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from mlx_audio.stt.utils import load_model
+
+from mlxserve.core.errors import ServeError
+from mlxserve.core.settings import Settings
+from mlxserve.core.speech import Completed, Heard, Listening
+from mlxserve.worker.transcribe.commits import CommitQueue
+from mlxserve.worker.transcribe.input_processor import TranscribeInputProcessor
+from mlxserve.worker.transcribe.native import LOOKAHEAD, ROW
+from tests.support import checkpoints
+from tests.support.speech import chirps
+
+
+def loaded(folder, **settings):
+    return TranscribeInputProcessor(str(folder), Settings(**settings), on_cpu=True).load()
+
+
+def floats(samples):
+    return samples.astype(np.float32) / 32768
+
+
+def finished(work):
+    while True:
+        try:
+            next(work)
+        except StopIteration as end:
+            return end.value
+
+
+@pytest.fixture(scope="module")
+def voxtral(models):
+    return loaded(models / "voxtral")
+
+
+@pytest.mark.parametrize("seconds", [0.3, 8.1])
+def test_voxtrals_tokens_are_the_offline_ones(models, voxtral, seconds):
+    """The longer sound outlasts both windows."""
+    sound = floats(chirps(seconds))
+    theirs = load_model(models / "voxtral", strict=True)
+    theirs.config.eos_token_id = -1
+    expected = theirs.generate(sound).text
+    queue, events = CommitQueue(voxtral.decoder(Listening(live=True))), []
+    for piece in np.array_split(sound, 7):
+        queue.append(piece)
+    queue.commit()
+    while queue.has_work():
+        events += queue.step()
+    assert "".join(each.text for each in events if isinstance(each, Heard)) == expected
+    assert events[-1] == Completed(0, None)
+    assert len(set(expected.split())) > (1 if seconds < 1 else 4)
+
+
+def test_voxtral_holds_no_more_after_many_windows_than_after_one(voxtral):
+    def held_after(rows):
+        for _ in range(rows):
+            stream.step(floats(chirps(0.1))[:ROW])
+        gc.collect()
+        mx.synchronize()
+        return mx.get_active_memory(), len(stream._mel._buf)
+
+    stream = voxtral.stream()
+    stream.step(np.zeros(ROW + LOOKAHEAD, np.float32))
+    assert held_after(120) == pytest.approx(held_after(300), abs=4096)
+
+
+def test_another_family_goes_through_its_own_generate(models):
+    sound = floats(chirps(3))
+    theirs = load_model(models / "parakeet", strict=True).generate(
+        mx.array(sound), dtype=mx.float32
+    )
+    segments, _ = finished(loaded(models / "parakeet").recognize(sound, Listening(words=True)))
+    assert "".join(each.text for each in segments).strip() == theirs.text != ""
+    assert [word.word for each in segments for word in each.words] == theirs.text.split()
+
+
+def test_a_checkpoint_that_lacks_a_layer_is_not_loaded_in_silence(models, tmp_path):
+    folder = checkpoints.copy(models / "parakeet", tmp_path / "model")
+    weights = mx.load(str(models / "parakeet" / "model.safetensors"))
+    name, _ = weights.popitem()
+    mx.save_safetensors(str(folder / "model.safetensors"), weights)
+    with pytest.raises(ServeError, match=name):
+        loaded(folder)
