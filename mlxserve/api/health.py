@@ -16,7 +16,7 @@ from mlxserve.core.encoding import Encoding
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.request import Request, TextPrompt
 from mlxserve.core.speech import RATE, Listening
-from mlxserve.router.entry import Entry
+from mlxserve.hub.entry import Entry
 from mlxserve.router.residency import SHUTTING_DOWN
 from mlxserve.router.resident import State
 from mlxserve.router.router import Router

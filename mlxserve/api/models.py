@@ -12,7 +12,7 @@ from mlxserve.api import sse
 from mlxserve.api.http import Call, json_response
 from mlxserve.core import wire
 from mlxserve.core.capabilities import modalities
-from mlxserve.router.entry import Entry
+from mlxserve.hub.entry import Entry
 from mlxserve.router.router import Router, Status
 
 _KEEP_ALIVE_SECONDS = 15

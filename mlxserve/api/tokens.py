@@ -9,7 +9,7 @@ from mlxserve.api.models import Named
 from mlxserve.api.openai.bodies import ChatBody
 from mlxserve.api.options import TokenId, unsupported
 from mlxserve.core import wire
-from mlxserve.router.entry import Entry
+from mlxserve.hub.entry import Entry
 from mlxserve.router.gate import require
 from mlxserve.router.router import Router
 

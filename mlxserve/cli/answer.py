@@ -9,7 +9,7 @@ from typing import TextIO
 from mlxserve.cli.terminal import harmless
 from mlxserve.core.events import Delta, Done, Event, Finished, Started, Thought
 from mlxserve.core.request import Request
-from mlxserve.router.entry import Entry
+from mlxserve.hub.entry import Entry
 from mlxserve.router.router import Router
 
 

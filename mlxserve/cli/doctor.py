@@ -26,7 +26,7 @@ from mlxserve.core.errors import ServeError
 from mlxserve.core.footprint import footprint
 from mlxserve.core.settings import Settings
 from mlxserve.core.units import format_size
-from mlxserve.router.catalog import Catalog, Place, hub_cache, unreadable_because
+from mlxserve.hub.catalog import Catalog, Place, hub_cache, unreadable_because
 
 _LIBRARIES = ("mlx", "mlx-lm", "mlx-vlm", "mlx-audio", "transformers", "huggingface-hub")
 _REINSTALL = "Install mlxserve again, in a fresh environment"

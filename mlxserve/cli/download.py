@@ -17,8 +17,8 @@ from mlxserve.core.errors import ServeError, describe
 from mlxserve.core.footprint import footprint
 from mlxserve.core.settings import Settings
 from mlxserve.core.units import format_size
-from mlxserve.router.catalog import hub_cache
-from mlxserve.router.entry import Entry
+from mlxserve.hub.catalog import hub_cache
+from mlxserve.hub.entry import Entry
 
 _RESUME = "run the command again to resume"
 _MAKE_ROOM = "free some with `mlxserve rm`, or set HF_HOME to another disk"

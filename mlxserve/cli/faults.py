@@ -4,9 +4,9 @@ import json
 import zipfile
 from pathlib import Path
 
-from mlxserve.core.capabilities import speech_family
-from mlxserve.core.checkpoint import MAX_HEADER_BYTES, VOCABULARIES, broken, read_json, weight_files
 from mlxserve.core.errors import ServeError
+from mlxserve.hub.detect import speech_family
+from mlxserve.hub.files import MAX_HEADER_BYTES, VOCABULARIES, broken, read_json, weight_files
 
 _SETTINGS = ("generation_config.json", "tokenizer_config.json", "preprocessor_config.json")
 

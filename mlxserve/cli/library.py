@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from mlxserve.core.capabilities import modalities
-from mlxserve.core.checkpoint import find_weights
 from mlxserve.core.settings import Settings
-from mlxserve.router.catalog import Catalog, Place, default_folders, hub_cache, scan
-from mlxserve.router.entry import Entry
+from mlxserve.hub.catalog import Catalog, Place, default_folders, hub_cache, scan
+from mlxserve.hub.entry import Entry
+from mlxserve.hub.files import find_weights
 
 # A file in a hub repository, from the start of a pull to its end.
 PULLING = ".mlxserve-pulling"

@@ -8,7 +8,7 @@ from mlxserve.cli.terminal import note, one_line, print_json, print_table
 from mlxserve.core.capabilities import modalities
 from mlxserve.core.config import Config
 from mlxserve.core.units import format_size
-from mlxserve.router.entry import Entry
+from mlxserve.hub.entry import Entry
 
 _HEADINGS = ("NAME", "TASK", "SIZE", "QUANTIZATION", "INPUT", "CONTEXT", "MODIFIED")
 

@@ -7,7 +7,7 @@ from mlxserve.cli.download import download
 from mlxserve.cli.terminal import note
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
-from mlxserve.router.catalog import hub_cache
+from mlxserve.hub.catalog import hub_cache
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:

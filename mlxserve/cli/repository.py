@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from mlxserve.cli.library import PULLING
-from mlxserve.core.checkpoint import WEIGHT_PATTERNS
-from mlxserve.router.catalog import HUB_PREFIX, hub_cache, receipt
+from mlxserve.hub.catalog import HUB_PREFIX, hub_cache, receipt
+from mlxserve.hub.files import WEIGHT_PATTERNS
 
 _PARTIAL = ".mlxserve.incomplete"
 

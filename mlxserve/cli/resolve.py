@@ -9,9 +9,9 @@ from mlxserve.cli.repository import lacks_code
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import Settings
+from mlxserve.hub.catalog import scan
+from mlxserve.hub.entry import Entry
 from mlxserve.media.loader import Loader
-from mlxserve.router.catalog import scan
-from mlxserve.router.entry import Entry
 from mlxserve.router.router import Router
 
 

@@ -14,7 +14,7 @@ from mlxserve.cli.terminal import note, one_line
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
 from mlxserve.core.units import format_size
-from mlxserve.router.catalog import Catalog, Place
+from mlxserve.hub.catalog import Catalog, Place
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:

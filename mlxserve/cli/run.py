@@ -15,7 +15,7 @@ from mlxserve.cli.resolve import own_router
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
 from mlxserve.core.request import Request
-from mlxserve.router.entry import Entry
+from mlxserve.hub.entry import Entry
 from mlxserve.router.router import Router
 
 _FLAGS = {"temperature": "--temp", "max_tokens": "--max-tokens", "seed": "--seed"}

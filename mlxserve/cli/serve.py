@@ -23,9 +23,9 @@ from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.prompt_folder import PromptFolder
 from mlxserve.core.settings import Settings
+from mlxserve.hub.entry import Entry
 from mlxserve.media.allowlist import Allowlist
 from mlxserve.media.loader import Loader
-from mlxserve.router.entry import Entry
 from mlxserve.router.resident import State
 from mlxserve.router.router import Router
 

@@ -14,7 +14,7 @@ from mlxserve.cli.terminal import note, one_line, print_json, print_table
 from mlxserve.core.config import Config, load_config
 from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import OPTIONS, Settings, variable_name
-from mlxserve.router.catalog import default_folders
+from mlxserve.hub.catalog import default_folders
 
 # -P keeps files in the home folder from shadowing modules.
 _SERVE = ["-P", "-m", "mlxserve", "serve"]

@@ -7,8 +7,8 @@ from mlxserve.cli.remote import Remote, in_memory
 from mlxserve.cli.terminal import one_line
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
-from mlxserve.router.catalog import Catalog
-from mlxserve.router.entry import Entry
+from mlxserve.hub.catalog import Catalog
+from mlxserve.hub.entry import Entry
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:

@@ -18,7 +18,7 @@ from mlxserve.cli.resolve import own_router
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
 from mlxserve.core.speech import RATE, SAMPLE_BYTES, Completed, Heard, Listening, Progress
-from mlxserve.router.entry import Entry
+from mlxserve.hub.entry import Entry
 from mlxserve.router.listener import Listener
 from mlxserve.router.router import Router
 

@@ -5,8 +5,8 @@ from fnmatch import fnmatchcase
 from urllib.parse import quote
 
 from mlxserve.cli.library import FIRST_MODEL, USE_MLX, gguf_refusal
-from mlxserve.core.checkpoint import SECOND_COPY, WEIGHT_PATTERNS
 from mlxserve.core.errors import ServeError
+from mlxserve.hub.files import SECOND_COPY, WEIGHT_PATTERNS
 
 _ID = r"(?P<id>\w[\w.-]*/\w[\w.-]*)"
 _ADDRESS = re.compile(rf"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/{_ID}(?:/|/tree/main/?)?")

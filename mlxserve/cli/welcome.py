@@ -7,7 +7,7 @@ from mlxserve.cli.address import reachable_url, url
 from mlxserve.cli.library import FIRST_MODEL
 from mlxserve.cli.terminal import one_line
 from mlxserve.core.capabilities import TaskName, modalities
-from mlxserve.router.entry import Entry
+from mlxserve.hub.entry import Entry
 
 _MOST_LISTED = 12
 # The best first.

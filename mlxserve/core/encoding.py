@@ -1,11 +1,6 @@
 """The neutral request to an embedding model or a reranker, and its answer."""
 
-from pathlib import Path
-from typing import Any
-
 from msgspec import Struct
-
-from mlxserve.core.checkpoint import read_json, text_setting, trained_context
 
 
 class Encoding(Struct, frozen=True, kw_only=True, tag=True):
@@ -31,13 +26,3 @@ class Encoded(Struct, frozen=True, tag=True):
     # For each input, a vector or a single score, in little-endian float32.
     rows: list[bytes]
     tokens: int
-
-
-def input_length(folder: Path, config: dict[str, Any]) -> int | None:
-    """The longest input that it was trained on, which is often less than it has positions for."""
-    positions = trained_context(config)
-    if positions and config.get("model_type") == "xlm-roberta":
-        # Its positions are counted on from the padding token's id, which is 1.
-        positions -= 2
-    stated = read_json(folder / "sentence_bert_config.json", required=False)
-    return min(filter(None, (positions, text_setting(stated, "max_seq_length"))), default=None)

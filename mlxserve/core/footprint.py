@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mlxserve.core.checkpoint import text_setting
+from mlxserve.core.model_config import text_setting
 
 # The process itself, and the arrays of one forward pass.
 PROCESS_BYTES = 2**28

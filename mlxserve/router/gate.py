@@ -8,7 +8,7 @@ from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.parts import Part, Source
 from mlxserve.core.request import ChatPrompt, Request, Role
 from mlxserve.core.settings import Settings, flag_name
-from mlxserve.router.entry import Entry
+from mlxserve.hub.entry import Entry
 
 # What might become a stop string is held back, and searched again with each token.
 _LONGEST_STOP = 1000

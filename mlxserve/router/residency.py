@@ -16,8 +16,8 @@ from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError, describe
 from mlxserve.core.footprint import PROCESS_BYTES
 from mlxserve.core.units import format_size
+from mlxserve.hub.entry import Entry
 from mlxserve.router.crashes import Crashes
-from mlxserve.router.entry import Entry
 from mlxserve.router.handle import WorkerHandle
 from mlxserve.router.memory import Need, apportion
 from mlxserve.router.pressure import Pressure, system_pressure

@@ -8,7 +8,7 @@ from typing import TypeVar
 from mlxserve.core import wire
 from mlxserve.core.footprint import footprint
 from mlxserve.core.settings import Settings
-from mlxserve.router.entry import Entry
+from mlxserve.hub.entry import Entry
 from mlxserve.router.handle import WorkerHandle
 
 T = TypeVar("T")

@@ -20,10 +20,10 @@ from mlxserve.core.events import Done, Event, Finished, Heartbeat, Output
 from mlxserve.core.parts import Clip, Media, Sound, Source, digests
 from mlxserve.core.request import Request
 from mlxserve.core.speech import Heard, Listening, Segment, SpeechEvent
+from mlxserve.hub.catalog import Catalog, default_folders, scan
+from mlxserve.hub.entry import Entry, with_adapters
 from mlxserve.media.job import Job
 from mlxserve.media.loader import Loader
-from mlxserve.router.catalog import Catalog, default_folders, scan
-from mlxserve.router.entry import Entry, with_adapters
 from mlxserve.router.gate import admit_media, check_encoding, check_limits, require
 from mlxserve.router.handle import Channel
 from mlxserve.router.listener import Listener

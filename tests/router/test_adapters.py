@@ -8,7 +8,7 @@ from mlx_lm.utils import dequantize_model, load_model
 
 from mlxserve.core.config import load_config
 from mlxserve.core.errors import ServeError
-from mlxserve.router.entry import Entry, with_adapters
+from mlxserve.hub.entry import Entry, with_adapters
 from tests.support import checkpoints, reference
 from tests.support.server import HELLO, Server, mlxserve
 

@@ -14,8 +14,8 @@ from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.footprint import PROCESS_BYTES
 from mlxserve.core.request import Sampling
+from mlxserve.hub.entry import Entry
 from mlxserve.router import residency
-from mlxserve.router.entry import Entry
 from mlxserve.router.pressure import Pressure
 from mlxserve.router.resident import State
 

@@ -12,9 +12,10 @@ from mlxserve.api.answer import Json
 from mlxserve.api.http import Call, json_response
 from mlxserve.api.models import Named, context_length
 from mlxserve.api.ollama.replies import timestamp
-from mlxserve.core.checkpoint import read_json, text_setting
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.router.entry import Entry
+from mlxserve.core.model_config import text_setting
+from mlxserve.hub.entry import Entry
+from mlxserve.hub.files import read_json
 from mlxserve.router.resident import State
 from mlxserve.router.router import Router, Status
 

@@ -15,7 +15,7 @@ from mlxserve.api.ollama.replies import ChatReplies, GenerateReplies, Replies, n
 from mlxserve.core.encoding import Encoded
 from mlxserve.core.events import Event
 from mlxserve.core.request import Request
-from mlxserve.router.entry import Entry
+from mlxserve.hub.entry import Entry
 from mlxserve.router.router import Router
 
 

@@ -13,7 +13,7 @@ from mlxserve.api.options import MAX_ALTERNATIVES
 from mlxserve.api.traffic import Traffic
 from mlxserve.core.capabilities import modalities
 from mlxserve.core.errors import ServeError
-from mlxserve.router.entry import Entry
+from mlxserve.hub.entry import Entry
 from mlxserve.router.gate import require
 from mlxserve.router.resident import State
 from mlxserve.router.router import Router

@@ -12,7 +12,7 @@ from mlxserve.core.events import Delta, Done, Event, Finished, Logprob, Started
 from mlxserve.core.parts import Sound, Source
 from mlxserve.core.request import Request, Sampling, TextPrompt
 from mlxserve.core.speech import Heard, Listening
-from mlxserve.router.entry import Entry
+from mlxserve.hub.entry import Entry
 from mlxserve.router.router import Router
 
 _TASK_PROMPT = re.compile(

@@ -10,7 +10,7 @@ from mlxserve.api.answer import new_id
 from mlxserve.api.http import error_body
 from mlxserve.core.errors import ServeError
 from mlxserve.core.speech import RATE, SAMPLE_BYTES, Completed, Heard, Listening
-from mlxserve.router.entry import Entry
+from mlxserve.hub.entry import Entry
 from mlxserve.router.listener import Listener
 from mlxserve.router.router import Router
 

@@ -12,7 +12,7 @@ from mlxserve.cli.chat.turns import Turns
 from mlxserve.cli.conversation import Conversation
 from mlxserve.cli.terminal import note, one_line
 from mlxserve.core.errors import describe
-from mlxserve.router.entry import Entry
+from mlxserve.hub.entry import Entry
 from mlxserve.router.gate import require
 from mlxserve.router.router import Router
 

@@ -7,7 +7,7 @@ from mlxserve.cli.chat.files import attachment
 from mlxserve.cli.conversation import Attachment, Conversation, Json, question
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.events import Done
-from mlxserve.router.entry import Entry
+from mlxserve.hub.entry import Entry
 from mlxserve.router.router import Router
 
 

@@ -14,7 +14,7 @@ from mlx_vlm.models import pooling as pools
 from mlx_vlm.reranker_loader import load_sequence_classification_model
 from mlx_vlm.utils import load_config
 
-from mlxserve.core.capabilities import ENCODERS
+from mlxserve.hub.detect import ENCODERS
 from mlxserve.worker.arrays import arrays_in
 from mlxserve.worker.embed.gelu import use_quick_gelu
 from mlxserve.worker.models import text

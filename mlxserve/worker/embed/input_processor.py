@@ -3,13 +3,15 @@
 from pathlib import Path
 
 from mlxserve.core import wire
-from mlxserve.core.capabilities import ENCODERS, TaskName
-from mlxserve.core.checkpoint import broken, text_setting
-from mlxserve.core.encoding import Encoding, input_length
+from mlxserve.core.capabilities import TaskName
+from mlxserve.core.encoding import Encoding
 from mlxserve.core.errors import ServeError
 from mlxserve.core.footprint import cache_numbers, fitting_context
+from mlxserve.core.model_config import text_setting
 from mlxserve.core.request import Sampling
 from mlxserve.core.settings import Settings
+from mlxserve.hub.detect import ENCODERS, input_length
+from mlxserve.hub.files import broken
 from mlxserve.worker.embed.encoder import Encoder
 from mlxserve.worker.embed.inputs import Inputs
 from mlxserve.worker.embed.job import Job

@@ -7,9 +7,10 @@ from typing import Any
 
 import msgspec
 
-from mlxserve.core.capabilities import ENCODERS, TaskName
-from mlxserve.core.checkpoint import broken, read_json
+from mlxserve.core.capabilities import TaskName
 from mlxserve.core.errors import Fault, ServeError
+from mlxserve.hub.detect import ENCODERS
+from mlxserve.hub.files import broken, read_json
 from mlxserve.worker.models.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)

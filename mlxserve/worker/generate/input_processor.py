@@ -6,12 +6,12 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from mlxserve.core import wire
-from mlxserve.core.capabilities import placeholder
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.footprint import cache_numbers, fitting_context, number_bytes
 from mlxserve.core.parts import Sight
 from mlxserve.core.request import ChatPrompt, Request, Sampling
 from mlxserve.core.settings import Settings
+from mlxserve.hub.detect import placeholder
 from mlxserve.worker.generate.chat.prompt.escape import MARK
 from mlxserve.worker.generate.chat.prompt.prompter import Prompter
 from mlxserve.worker.generate.distributed.split import plan

@@ -14,11 +14,11 @@ import msgspec
 from safetensors import SafetensorError, safe_open
 
 from mlxserve.core import wire
-from mlxserve.core.capabilities import speech_family
-from mlxserve.core.checkpoint import broken, read_json, weight_files
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.request import Sampling
 from mlxserve.core.settings import Settings
+from mlxserve.hub.detect import speech_family
+from mlxserve.hub.files import broken, read_json, weight_files
 
 # Float32 weights "fit" if they leave this share of the memory limit for caches.
 _CACHE_SHARE = 0.4

@@ -5,8 +5,8 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxserve.core.checkpoint import broken
 from mlxserve.core.errors import describe
+from mlxserve.hub.files import broken
 from mlxserve.worker.arrays import arrays_in
 from mlxserve.worker.models.checkpoint import Checkpoint, loadable
 

@@ -7,8 +7,8 @@ from typing import Any
 from mlx_lm.tuner.utils import load_adapters
 from safetensors import SafetensorError, safe_open
 
-from mlxserve.core.checkpoint import broken, read_json
 from mlxserve.core.errors import Fault, ServeError, describe
+from mlxserve.hub.files import broken, read_json
 
 _WEIGHTS = "adapters.safetensors"
 

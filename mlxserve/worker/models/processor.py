@@ -12,9 +12,9 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 from PIL import Image
 
-from mlxserve.core.capabilities import placeholder
 from mlxserve.core.errors import ServeError, describe
 from mlxserve.core.parts import Clip, Media, Picture, Sight, Sound, digests, kind_of
+from mlxserve.hub.detect import placeholder
 from mlxserve.worker.models.checkpoint import Checkpoint, loadable
 from mlxserve.worker.models.placement import key_for
 

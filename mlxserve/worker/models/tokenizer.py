@@ -10,8 +10,8 @@ from mlx_lm.utils import load_tokenizer
 from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from mlxserve.core.checkpoint import VOCABULARIES, broken, read_json
 from mlxserve.core.errors import ServeError, describe
+from mlxserve.hub.files import VOCABULARIES, broken, read_json
 
 # No real text has this many characters to a token, on average.
 LONGEST_TOKEN = 32

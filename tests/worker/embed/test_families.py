@@ -12,7 +12,7 @@ from mlxserve.core import wire
 from mlxserve.core.encoding import Encoding
 from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import Settings
-from mlxserve.router.entry import Entry
+from mlxserve.hub.entry import Entry
 from mlxserve.worker.device import Device
 from mlxserve.worker.embed.input_processor import EmbedInputProcessor
 from mlxserve.worker.embed.task import EncoderService

@@ -12,8 +12,8 @@ import mlx.core as mx
 
 from mlxserve import __version__
 from mlxserve.core import wire
-from mlxserve.core.checkpoint import weight_files
 from mlxserve.core.errors import ServeError
+from mlxserve.hub.files import weight_files
 from mlxserve.worker.generate.distributed import orders
 from mlxserve.worker.generate.distributed.split import divide
 from mlxserve.worker.generate.kv_cache.disk.identity import samples

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from mlxserve.core.checkpoint import text_setting
 from mlxserve.core.errors import Fault, ServeError, describe
+from mlxserve.core.model_config import text_setting
 from mlxserve.core.settings import Settings
 from mlxserve.worker.arrays import bytes_in
 from mlxserve.worker.generate.distributed.hosts import Hosts, read_hosts

@@ -13,8 +13,8 @@ from mlx_audio.stt.models.voxtral_realtime.audio import compute_mel_filters
 from mlx_audio.stt.models.voxtral_realtime.decoder import compute_time_embedding
 from mlx_audio.stt.models.voxtral_realtime.tokenizer import TekkenTokenizer
 
-from mlxserve.core.checkpoint import read_json
 from mlxserve.core.speech import RATE, Listening
+from mlxserve.hub.files import read_json
 from mlxserve.worker.arrays import arrays_in
 from mlxserve.worker.transcribe.commits import Decoder, Samples
 from mlxserve.worker.transcribe.models.base import SpeechModel

@@ -14,8 +14,8 @@ from mlx_audio.utils import apply_quantization
 from msgspec.structs import replace
 from transformers import AutoTokenizer
 
-from mlxserve.core.checkpoint import broken, read_json, weight_files
 from mlxserve.core.speech import RATE, Listening, Segment, Word
+from mlxserve.hub.files import broken, read_json, weight_files
 from mlxserve.worker.models.checkpoint import Checkpoint
 from mlxserve.worker.transcribe.commits import Pass, Samples
 from mlxserve.worker.transcribe.models.base import SpeechModel

@@ -9,10 +9,10 @@ from typing import Any
 from jinja2 import TemplateSyntaxError
 from msgspec.structs import replace
 
-from mlxserve.core.checkpoint import broken
 from mlxserve.core.errors import Fault, ServeError, describe
 from mlxserve.core.parts import Media, Part, kind_of
 from mlxserve.core.request import ChatPrompt, Message, ToolCall
+from mlxserve.hub.files import broken
 from mlxserve.worker.generate.chat.formats import CHANNELS
 from mlxserve.worker.generate.chat.prompt import history, reasoning
 from mlxserve.worker.generate.chat.prompt.capabilities import TemplateCapabilities, text_item

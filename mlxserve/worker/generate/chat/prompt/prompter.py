@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from mlxserve.core.capabilities import WITH_ADAPTER, lacks
-from mlxserve.core.checkpoint import text_setting, trained_context
+from mlxserve.core.capabilities import WITH_ADAPTER
 from mlxserve.core.errors import Fault, ServeError, describe
+from mlxserve.core.model_config import text_setting, trained_context
 from mlxserve.core.parts import Media
 from mlxserve.core.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt
 from mlxserve.core.settings import Settings
+from mlxserve.hub.detect import lacks
 from mlxserve.worker.generate.chat.output.parser import Markup
 from mlxserve.worker.generate.chat.prompt import reasoning
 from mlxserve.worker.generate.chat.prompt.chat import ChatTemplate

@@ -7,18 +7,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mlxserve.core.capabilities import (
-    speech_family,
-)
-from mlxserve.core.checkpoint import (
-    VOCABULARIES,
-    WEIGHT_PATTERNS,
-    find_weights,
-    read_json,
-    weight_files,
-)
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.router.entry import Entry
+from mlxserve.hub.detect import speech_family
+from mlxserve.hub.entry import Entry
+from mlxserve.hub.files import VOCABULARIES, WEIGHT_PATTERNS, find_weights, read_json, weight_files
 
 HUB_PREFIX = "models--"
 # A folder in a hub repository, with a file for each revision that a pull has completed.

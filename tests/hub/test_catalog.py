@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from mlxserve.router.catalog import default_folders, receipt, scan
+from mlxserve.hub.catalog import default_folders, receipt, scan
 from tests.support.hub import MODEL, cached, write
 
 

@@ -6,24 +6,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mlxserve.core.capabilities import (
-    ENCODERS,
-    WITH_ADAPTER,
-    Lacks,
-    TaskName,
-    lacks,
-    task_of,
-)
-from mlxserve.core.checkpoint import (
-    precision,
-    read_json,
-    weight_files,
-)
+from mlxserve.core.capabilities import WITH_ADAPTER, Lacks, TaskName
 from mlxserve.core.config import Config
-from mlxserve.core.encoding import input_length
 from mlxserve.core.errors import ServeError
 from mlxserve.core.footprint import cache_numbers, fitting_context, number_bytes
+from mlxserve.core.model_config import precision
 from mlxserve.core.settings import Settings
+from mlxserve.hub.detect import ENCODERS, input_length, lacks, task_of
+from mlxserve.hub.files import read_json, weight_files
 
 
 @dataclass

@@ -15,7 +15,6 @@ VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "tekken.json", "vocab
 # The longest header that a safetensors file is believed to have.
 MAX_HEADER_BYTES = 100 * 2**20
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
-_CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx", "seq_length")
 
 
 def broken(path: Path, cause: str) -> ServeError:
@@ -70,27 +69,3 @@ def _sibling_shards(folder: Path, shard: re.Match[str]) -> list[Path]:
     # Some publishers count from zero, and then disagree on whether the total is the last number.
     total = int(shard["total"])
     return [numbered(n) for n in range(1, total if numbered(0).exists() else total + 1)]
-
-
-def text_setting(config: dict[str, Any], *keys: str) -> int | None:
-    """A size of the language model, which a checkpoint with several towers nests."""
-    for table in (config.get("text_config"), config):
-        for key in keys:
-            if isinstance(table, dict) and isinstance(table.get(key), int) and table[key] > 0:
-                return int(table[key])
-    return None
-
-
-def precision(config: dict[str, Any]) -> str | None:
-    """Such as 4bit, mxfp4 or bfloat16."""
-    scheme = config.get("quantization") or config.get("quantization_config")
-    if isinstance(scheme, dict):
-        mode = scheme.get("mode") or scheme.get("quant_method") or "affine"
-        return f"{scheme['bits']}bit" if mode == "affine" and "bits" in scheme else str(mode)
-    tables = (each for each in (config, config.get("text_config")) if isinstance(each, dict))
-    stated = (each.get("dtype") or each.get("torch_dtype") for each in tables)
-    return next((str(each) for each in stated if each), None)
-
-
-def trained_context(config: dict[str, Any]) -> int | None:
-    return text_setting(config, *_CONTEXT_KEYS)
