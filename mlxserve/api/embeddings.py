@@ -10,7 +10,7 @@ from starlette.responses import Response
 from mlxserve.api.http import Call, json_response
 from mlxserve.api.models import Named
 from mlxserve.api.options import Count, Limit, Texts, texts_or_tokens
-from mlxserve.core.encoding import Encoding
+from mlxserve.core.encoding import EncodeRequest
 from mlxserve.router.router import Router
 
 
@@ -32,8 +32,8 @@ class EmbeddingsBody(_Body, kw_only=True):
     dimensions: Count | None = None
     prompt_name: str | None = None
 
-    def request(self) -> Encoding:
-        return Encoding(
+    def request(self) -> EncodeRequest:
+        return EncodeRequest(
             inputs=texts_or_tokens(self.input, "input"),
             prompt_name=self.prompt_name,
             truncate=self.truncates(),
@@ -53,8 +53,8 @@ class RerankBody(_Body, kw_only=True):
     return_documents: bool | None = None
     instruction: str | None = None
 
-    def request(self) -> Encoding:
-        return Encoding(
+    def request(self) -> EncodeRequest:
+        return EncodeRequest(
             inputs=[each if isinstance(each, str) else each.text for each in self.documents],
             where="documents",
             query=self.query,

@@ -12,10 +12,10 @@ from starlette.responses import Response
 
 from mlxserve.api.http import Call, json_response
 from mlxserve.api.traffic import Traffic
-from mlxserve.core.encoding import Encoding
+from mlxserve.core.encoding import EncodeRequest
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.request import Request, TextPrompt
-from mlxserve.core.speech import RATE, Listening
+from mlxserve.core.speech import RATE, TranscriptionOptions
 from mlxserve.hub.entry import Entry
 from mlxserve.router.residency import SHUTTING_DOWN
 from mlxserve.router.resident import State
@@ -57,14 +57,14 @@ async def probe(router: Router, entry: Entry) -> None:
     try:
         if entry.task == "speech":
             tone = [round(3000 * math.sin(sample / 10)) for sample in range(RATE // 4)]
-            async with router.listen(entry, Listening(is_probe=True)) as listener:
+            async with router.listen(entry, TranscriptionOptions(is_probe=True)) as listener:
                 await _exhaust(listener.transcribe(struct.pack(f"<{len(tone)}h", *tone)))
         elif entry.task == "chat":
             await _exhaust(
                 router.generate(entry, Request(prompts=[TextPrompt("Hi")], max_tokens=1))
             )
         else:
-            await router.encode(entry, Encoding(inputs=["Hi"], query="Hi"))
+            await router.encode(entry, EncodeRequest(inputs=["Hi"], query="Hi"))
     except ServeError as error:
         raise ServeError(f"the probe of {entry.id} failed: {error}", Fault.UNAVAILABLE) from None
 

@@ -150,7 +150,7 @@ def context_length(router: Router, status: Status) -> int | None:
 
 def _inputs(entry: Entry, opened: wire.Opened | None) -> list[str]:
     """A worker may have found that a processor which is there does not work."""
-    return modalities(entry.task, opened.lacks if opened else entry.lacks)
+    return modalities(entry.task, opened.unsupported_inputs if opened else entry.unsupported_inputs)
 
 
 def _failure(status: Status) -> dict[str, Any]:

@@ -30,7 +30,7 @@ async def tokenize(router: Router, request: Call) -> Response:
     if not body.parse_special:
         raise unsupported("parse_special", " as false")
     command = wire.Tokenize(body.content, body.add_special)
-    answer = await router.ask(await _text_model(router, body), command, wire.Tokens)
+    answer = await router.ask(await _text_model(router, body), command, wire.TokensResult)
     if not body.with_pieces:
         return json_response({"tokens": answer.tokens})
     pairs = zip(answer.tokens, answer.pieces, strict=True)
@@ -40,7 +40,7 @@ async def tokenize(router: Router, request: Call) -> Response:
 async def detokenize(router: Router, request: Call) -> Response:
     body = request.decoded(DetokenizeBody)
     answer = await router.ask(
-        await _text_model(router, body), wire.Detokenize(body.tokens), wire.Text
+        await _text_model(router, body), wire.Detokenize(body.tokens), wire.TextResult
     )
     return json_response({"content": answer.text})
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TextIO
 
 from mlxserve.cli.terminal import harmless
-from mlxserve.core.events import Delta, Done, Event, Finished, Started, Thought
+from mlxserve.core.events import Delta, Done, Event, Finished, ReasoningDelta, Started
 from mlxserve.core.request import Request
 from mlxserve.hub.entry import Entry
 from mlxserve.router.router import Router
@@ -41,7 +41,7 @@ class Answer:
             case Started(clips=clips):
                 for number, times in enumerate(clips, start=1):
                     aside(f"clip {number}: {_spacing(times)}")
-            case Thought(_, text):
+            case ReasoningDelta(_, text):
                 self.reasoning += text
                 # Reasoning goes with the progress, so that a pipe gets only the answer.
                 self._write(text, sys.stderr)

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 
 from mlxserve.core.config import Config
-from mlxserve.core.prompt_folder import PromptFolder
+from mlxserve.core.disk_cache import DiskCacheFolder
 from mlxserve.core.settings import Settings
 from mlxserve.core.units import format_size
 
@@ -17,7 +17,7 @@ def history_file(settings: Settings) -> Path:
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
-    folder = PromptFolder(config.settings())
+    folder = DiskCacheFolder(config.settings())
     files = folder.clear() if arguments.action == "clear" else folder.files()
     held = sum(each.size for each in files)
     if arguments.action == "clear":

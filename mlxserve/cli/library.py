@@ -83,7 +83,7 @@ def facts(entry: Entry) -> dict[str, Any]:
         "family": entry.family or None,
         "size_bytes": entry.stored_bytes,
         "precision": entry.precision,
-        "input_modalities": modalities(entry.task, entry.lacks),
+        "input_modalities": modalities(entry.task, entry.unsupported_inputs),
         "context_length": entry.context_length,
         "created": entry.created,
     }

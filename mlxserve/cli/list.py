@@ -39,7 +39,7 @@ def _row(entry: Entry) -> list[object]:
         entry.task,
         format_size(entry.stored_bytes) if entry.stored_bytes else "broken",
         entry.precision,
-        ",".join(modalities(entry.task, entry.lacks)),
+        ",".join(modalities(entry.task, entry.unsupported_inputs)),
         entry.context_length,
         time.strftime("%Y-%m-%d", time.localtime(entry.created)),
     ]

@@ -20,8 +20,8 @@ from mlxserve.api.traffic import Traffic
 from mlxserve.cli.resolve import resolve_model, resolve_transcriber, with_draft_folders
 from mlxserve.cli.welcome import welcome
 from mlxserve.core.config import Config
+from mlxserve.core.disk_cache import DiskCacheFolder
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.core.prompt_folder import PromptFolder
 from mlxserve.core.settings import Settings
 from mlxserve.hub.entry import Entry
 from mlxserve.media.allowlist import Allowlist
@@ -125,7 +125,7 @@ class Server(uvicorn.Server):
         await self._router.close()
         await self.beside.aclose()
         with contextlib.suppress(OSError):
-            PromptFolder(self._router.settings).prune()
+            DiskCacheFolder(self._router.settings).prune()
         await super().shutdown(sockets)
 
 
@@ -138,7 +138,7 @@ async def _serve(listener: socket.socket, router: Router) -> None:
         grpc = serving(router, server.traffic, host, grpc_port)
         log.info("OpenEngine over gRPC is on %s", await server.beside.enter_async_context(grpc))
     tending = asyncio.create_task(_tend(router, host, port))
-    pruning = asyncio.create_task(_prune(PromptFolder(router.settings)))
+    pruning = asyncio.create_task(_prune(DiskCacheFolder(router.settings)))
 
     def stop_if_failed(task: asyncio.Task[None]) -> None:
         server.should_exit |= not task.cancelled() and task.exception() is not None
@@ -154,7 +154,7 @@ async def _serve(listener: socket.socket, router: Router) -> None:
         await router.close()
 
 
-async def _prune(folder: PromptFolder) -> None:
+async def _prune(folder: DiskCacheFolder) -> None:
     """Prompts must expire even while no model is writing any."""
     while True:
         with contextlib.suppress(OSError):
@@ -207,7 +207,7 @@ async def _preload(router: Router) -> None:
 
 async def _start(router: Router, host: str, port: int) -> None:
     if router.settings.disk_cache_size != 0:
-        where = PromptFolder(router.settings).path
+        where = DiskCacheFolder(router.settings).path
         log.info("Prompts are cached in %s for a week; `mlxserve cache clear` empties it", where)
     catalog = await router.rescan()
     for warning in catalog.warnings:

@@ -17,7 +17,14 @@ from mlxserve.api.openai.transcripts import Transcript
 from mlxserve.cli.resolve import own_router
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
-from mlxserve.core.speech import RATE, SAMPLE_BYTES, Completed, Heard, Listening, Progress
+from mlxserve.core.speech import (
+    RATE,
+    SAMPLE_BYTES,
+    Completed,
+    Progress,
+    TranscriptDelta,
+    TranscriptionOptions,
+)
 from mlxserve.hub.entry import Entry
 from mlxserve.router.listener import Listener
 from mlxserve.router.router import Router
@@ -71,7 +78,7 @@ def _targets(arguments: argparse.Namespace) -> list[Path | None]:
 async def _run(
     router: Router,
     entry: Entry,
-    options: Listening,
+    options: TranscriptionOptions,
     targets: list[Path | None],
     arguments: argparse.Namespace,
 ) -> None:
@@ -100,7 +107,9 @@ async def _run(
         raise ServeError("; ".join(failures))
 
 
-async def _from_file(router: Router, entry: Entry, name: str, options: Listening) -> Transcript:
+async def _from_file(
+    router: Router, entry: Entry, name: str, options: TranscriptionOptions
+) -> Transcript:
     transcript, console = Transcript(options), Console(stderr=True)
     with Bar(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(Path(name).name.replace("[", r"\["), total=None)
@@ -128,6 +137,6 @@ async def _from_stdin(listener: Listener) -> None:
 
     threading.Thread(target=pump, daemon=True).start()
     while not isinstance(event := await listener.receive(), Completed):
-        if isinstance(event, Heard):
+        if isinstance(event, TranscriptDelta):
             print(event.text, end="", flush=True)
     print()

@@ -40,7 +40,11 @@ def welcome(entries: list[Entry], host: str, port: int, has_key: bool) -> str:
 
 
 def _use(entry: Entry) -> str:
-    return ", ".join(modalities(entry.task, entry.lacks)) if entry.task == "chat" else entry.task
+    return (
+        ", ".join(modalities(entry.task, entry.unsupported_inputs))
+        if entry.task == "chat"
+        else entry.task
+    )
 
 
 def _curl(entries: list[Entry], address: str, has_key: bool) -> str:

@@ -3,14 +3,16 @@
 from typing import Literal
 
 # Why a chat model cannot take "image" (and so video) or "audio". What it can take has no entry.
-Lacks = dict[str, str]
+UnsupportedInputs = dict[str, str]
 
 TaskName = Literal["chat", "speech", "embedding", "rerank"]
 
-WITH_ADAPTER: Lacks = dict.fromkeys(("image", "audio"), "with an adapter it takes only text")
+WITH_ADAPTER: UnsupportedInputs = dict.fromkeys(
+    ("image", "audio"), "with an adapter it takes only text"
+)
 
 
-def modalities(task: TaskName, lacking: Lacks) -> list[str]:
+def modalities(task: TaskName, lacking: UnsupportedInputs) -> list[str]:
     if task != "chat":
         return ["audio" if task == "speech" else "text"]
     return [

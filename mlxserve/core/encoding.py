@@ -3,7 +3,7 @@
 from msgspec import Struct
 
 
-class Encoding(Struct, frozen=True, kw_only=True, tag=True):
+class EncodeRequest(Struct, frozen=True, kw_only=True, tag=True):
     """Asks for a vector for each input or, given a query, for each one's relevance to it."""
 
     inputs: list[str | list[int]]
@@ -22,7 +22,7 @@ class Encoding(Struct, frozen=True, kw_only=True, tag=True):
     normalize: bool = False
 
 
-class Encoded(Struct, frozen=True, tag=True):
+class EncodeResult(Struct, frozen=True, tag=True):
     # For each input, a vector or a single score, in little-endian float32.
     rows: list[bytes]
     tokens: int

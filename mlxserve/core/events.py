@@ -46,7 +46,7 @@ class Delta(Struct, frozen=True, tag=True):
     logprobs: list[Logprob] = []
 
 
-class Thought(Struct, frozen=True, tag=True):
+class ReasoningDelta(Struct, frozen=True, tag=True):
     choice: int
     text: str
 
@@ -85,5 +85,5 @@ class Done(Struct, frozen=True, tag=True):
     accepted_tokens: int = 0
 
 
-Output = Delta | Thought | CallStarted | CallDelta
+Output = Delta | ReasoningDelta | CallStarted | CallDelta
 Event = Heartbeat | Started | PromptScored | Output | Finished | Done

@@ -75,7 +75,7 @@ def digests(item: Media) -> list[bytes]:
     return [each.digest for each in item.frames] if isinstance(item, Clip) else [item.digest]
 
 
-class Sight(Struct, frozen=True):
+class VisionSpec(Struct, frozen=True):
     """What a model's processor takes. Anything larger it would scale down itself."""
 
     max_pixels: int | None = None

@@ -12,7 +12,7 @@ RATE = 16_000
 SAMPLE_BYTES = 2
 
 
-class Listening(Struct, frozen=True, kw_only=True):
+class TranscriptionOptions(Struct, frozen=True, kw_only=True):
     translate: bool = False
     language: str | None = None
     prompt: str | None = None
@@ -43,7 +43,7 @@ class Segment(Struct, frozen=True):
     no_speech_prob: float = 0.0
 
 
-class Heard(Struct, frozen=True, tag=True):
+class TranscriptDelta(Struct, frozen=True, tag=True):
     """More of an item's text. A file's comes with its segments."""
 
     item: int
@@ -62,4 +62,4 @@ class Progress(Struct, frozen=True, tag=True):
     samples: int
 
 
-SpeechEvent = Heard | Completed | Progress
+SpeechEvent = TranscriptDelta | Completed | Progress

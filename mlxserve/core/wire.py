@@ -11,14 +11,14 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from mlxserve.core.capabilities import Lacks, TaskName
-from mlxserve.core.encoding import Encoded, Encoding
+from mlxserve.core.capabilities import TaskName, UnsupportedInputs
+from mlxserve.core.encoding import EncodeRequest, EncodeResult
 from mlxserve.core.errors import Fault
 from mlxserve.core.events import Event
-from mlxserve.core.parts import Sight
+from mlxserve.core.parts import VisionSpec
 from mlxserve.core.request import Request, Sampling
 from mlxserve.core.settings import Settings
-from mlxserve.core.speech import Listening, SpeechEvent
+from mlxserve.core.speech import SpeechEvent, TranscriptionOptions
 
 HEADER_BYTES = 4
 # For what concerns the whole worker. A failure here says why it is about to exit.
@@ -38,8 +38,8 @@ class Opened(Struct, tag=True):
     context_length: int | None
     chat_template: str | None
     sampling: Sampling
-    lacks: Lacks = {}
-    sight: Sight = Sight()
+    unsupported_inputs: UnsupportedInputs = {}
+    vision_spec: VisionSpec = VisionSpec()
     takes_token_ids: bool = True
     markers: dict[str, str] = {}
     end_token: int | None = None
@@ -68,7 +68,7 @@ class Loaded(Struct, tag=True):
     on_gpu: bool = False
 
 
-class Allow(Struct, tag=True):
+class SetCacheBudget(Struct, tag=True):
     """The memory that sequences and cached prefixes may take from now on."""
 
     size: int
@@ -88,7 +88,7 @@ class Accepted(Struct, tag=True):
 class Prepare(Struct, tag=True):
     """Validate and tokenize a request, and hold it until Start or Cancel."""
 
-    request: Request | Encoding
+    request: Request | EncodeRequest
 
 
 class Prepared(Struct, tag=True):
@@ -103,27 +103,27 @@ class Cancel(Struct, tag=True):
     pass
 
 
-class Check(Struct, tag=True):
+class CheckTranscription(Struct, tag=True):
     """Whether a speech model can do this, asked before its weights are loaded."""
 
-    options: Listening
+    options: TranscriptionOptions
 
 
-class Listen(Struct, tag=True):
+class ConfigureTranscription(Struct, tag=True):
     """Begin to transcribe on this channel, or change how."""
 
-    options: Listening
+    options: TranscriptionOptions
 
 
-class Hear(Struct, tag=True):
+class AppendAudio(Struct, tag=True):
     pcm: bytes
 
 
-class Commit(Struct, tag=True):
+class CommitAudio(Struct, tag=True):
     pass
 
 
-class Clear(Struct, tag=True):
+class ClearAudio(Struct, tag=True):
     pass
 
 
@@ -140,11 +140,11 @@ class Detokenize(Struct, tag=True):
     tokens: list[int]
 
 
-class Text(Struct, tag=True):
+class TextResult(Struct, tag=True):
     text: str
 
 
-class Tokens(Struct, tag=True):
+class TokensResult(Struct, tag=True):
     tokens: list[int]
     pieces: list[bytes]
 
@@ -166,13 +166,13 @@ class Stats(Struct, frozen=True):
     need: tuple[int, int, float] = (0, 0, 0.0)
 
 
-SpeechCommand = Listen | Hear | Commit | Clear
+SpeechCommand = ConfigureTranscription | AppendAudio | CommitAudio | ClearAudio
 Command = (
     SpeechCommand
-    | Check
+    | CheckTranscription
     | Open
     | Load
-    | Allow
+    | SetCacheBudget
     | Attach
     | Prepare
     | Start
@@ -182,7 +182,16 @@ Command = (
     | Detokenize
 )
 Answer = (
-    Opened | Loaded | Accepted | Prepared | Text | Tokens | Failed | Event | SpeechEvent | Encoded
+    Opened
+    | Loaded
+    | Accepted
+    | Prepared
+    | TextResult
+    | TokensResult
+    | Failed
+    | Event
+    | SpeechEvent
+    | EncodeResult
 )
 
 

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from mlxserve.core.capabilities import Lacks, TaskName
+from mlxserve.core.capabilities import TaskName, UnsupportedInputs
 from mlxserve.core.errors import ServeError
 from mlxserve.core.model_config import text_setting, trained_context
 from mlxserve.hub.files import MAX_HEADER_BYTES, read_json, weight_files
@@ -66,7 +66,7 @@ def speech_family(config: dict[str, Any]) -> str | None:
     return "whisper" if "n_audio_state" in config else None
 
 
-def lacks(folder: Path, config: dict[str, Any]) -> Lacks:
+def unsupported_inputs(folder: Path, config: dict[str, Any]) -> UnsupportedInputs:
     reasons = {kind: _why_not(kind, folder, config) for kind in _TOWERS}
     return {kind: reason for kind, reason in reasons.items() if reason}
 

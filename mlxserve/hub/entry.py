@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from mlxserve.core.capabilities import WITH_ADAPTER, Lacks, TaskName
+from mlxserve.core.capabilities import WITH_ADAPTER, TaskName, UnsupportedInputs
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
 from mlxserve.core.footprint import cache_numbers, fitting_context, number_bytes
 from mlxserve.core.model_config import precision
 from mlxserve.core.settings import Settings
-from mlxserve.hub.detect import ENCODERS, input_length, lacks, task_of
+from mlxserve.hub.detect import ENCODERS, input_length, task_of, unsupported_inputs
 from mlxserve.hub.files import read_json, weight_files
 
 
@@ -31,7 +31,9 @@ class Entry:
     precision: str | None = None
     stored_bytes: int = 0
     cache_numbers: int = 0
-    lacks: Lacks = field(default_factory=lambda: lacks(Path(), {}))
+    unsupported_inputs: UnsupportedInputs = field(
+        default_factory=lambda: unsupported_inputs(Path(), {})
+    )
     # A LoRA adapter's folder, applied to the weights at `path`.
     adapter: Path | None = None
     base_names: list[str] = field(default_factory=list)
@@ -47,7 +49,7 @@ class Entry:
             entry.context_length = input_length(folder, config)
             entry.family = str(config.get("model_type") or "")
             entry.precision = precision(config)
-            entry.lacks = lacks(folder, config)
+            entry.unsupported_inputs = unsupported_inputs(folder, config)
             entry.cache_numbers = 0 if entry.family in ENCODERS else cache_numbers(config)
             entry.stored_bytes = sum(file.stat().st_size for file in weight_files(folder))
         return entry
@@ -83,7 +85,7 @@ class Entry:
             id=f"{self.id}:{folder.name}",
             aliases=[f"{alias}:{folder.name}" for alias in self.aliases],
             stamp=hash((self.stamp, stamp)),
-            lacks=WITH_ADAPTER,
+            unsupported_inputs=WITH_ADAPTER,
             adapter=folder,
             base_names=self.names,
         )

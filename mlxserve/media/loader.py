@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from mlxserve.core.errors import Fault, ServeError, describe
-from mlxserve.core.parts import Clip, Media, Picture, Sight, Source
+from mlxserve.core.parts import Clip, Media, Picture, Source, VisionSpec
 from mlxserve.core.settings import Settings
 from mlxserve.media.allowlist import Allowlist
 from mlxserve.media.budget import Budget, MustYield
@@ -45,11 +45,15 @@ class Loader:
         self._pool.close()
 
     async def load(
-        self, job: Job, sources: list[Source], settings: Settings, sight: Sight | None = None
+        self,
+        job: Job,
+        sources: list[Source],
+        settings: Settings,
+        vision_spec: VisionSpec | None = None,
     ) -> list[Media]:
         while True:
             with contextlib.suppress(MustYield):
-                return await self._load(job, sources, sight or Sight(), settings)
+                return await self._load(job, sources, vision_spec or VisionSpec(), settings)
             job.close()
             await asyncio.sleep(0)
 
@@ -71,20 +75,20 @@ class Loader:
         return [task.result() for task in tasks]
 
     async def _load(
-        self, job: Job, sources: list[Source], sight: Sight, settings: Settings
+        self, job: Job, sources: list[Source], vision_spec: VisionSpec, settings: Settings
     ) -> list[Media]:
         # Headers come first, so a request that cannot fit, or has a bad part, decodes nothing.
         planned: list[tuple[Source, Opener, Still | Reel | None]] = []
         for source, opener in zip(sources, await self._open(job, sources), strict=True):
             with _naming(source):
-                work = functools.partial(_plan, source, opener, sight, settings, job.token)
+                work = functools.partial(_plan, source, opener, vision_spec, settings, job.token)
                 planned.append((source, opener, await self._pool.run(job.token, work)))
         plans = [plan for *_, plan in planned if plan]
         kept = sum(plan.kept_pixels for plan in plans) * _KEPT_BYTES
         await job.reserve(kept + max((plan.working_bytes for plan in plans), default=0))
         before_sounds = job.held
 
-        native = sight.native_video and settings.video_mode == "auto"
+        native = vision_spec.native_video and settings.video_mode == "auto"
         parts: list[Media] = []
         for source, opener, plan in planned:
             with _naming(source):
@@ -120,13 +124,13 @@ def _naming(source: Source) -> Iterator[None]:
 
 
 def _plan(
-    source: Source, opener: Opener, sight: Sight, settings: Settings, token: CancelToken
+    source: Source, opener: Opener, vision_spec: VisionSpec, settings: Settings, token: CancelToken
 ) -> "Still | Reel | None":
     """A sound has no plan: its length is known only once it is decoded."""
     from mlxserve.media import image, video
 
-    pixels = min(settings.image_max_pixels, sight.max_pixels or settings.image_max_pixels)
-    edges = filter(None, [sight.max_edge, source.low_detail and LOW_DETAIL_EDGE])
+    pixels = min(settings.image_max_pixels, vision_spec.max_pixels or settings.image_max_pixels)
+    edges = filter(None, [vision_spec.max_edge, source.low_detail and LOW_DETAIL_EDGE])
     bounds = Bounds(pixels, min(edges, default=None))
     with opener() as file:
         if not file.seek(0, io.SEEK_END):

@@ -2,8 +2,8 @@
 
 import msgspec
 
-from mlxserve.core.capabilities import Lacks, TaskName
-from mlxserve.core.encoding import Encoding
+from mlxserve.core.capabilities import TaskName, UnsupportedInputs
+from mlxserve.core.encoding import EncodeRequest
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.parts import Part, Source
 from mlxserve.core.request import ChatPrompt, Request, Role
@@ -43,7 +43,7 @@ def check_limits(request: Request, settings: Settings) -> None:
         raise ServeError(f"`stop`: a string has over {_LONGEST_STOP} characters", field="stop")
 
 
-def check_encoding(entry: Entry, request: Encoding, settings: Settings) -> None:
+def check_encoding(entry: Entry, request: EncodeRequest, settings: Settings) -> None:
     """An embedding model ranks too, by similarity."""
     if request.query is None or entry.task != "rerank":
         require(entry, "embedding")
@@ -54,14 +54,14 @@ def check_encoding(entry: Entry, request: Encoding, settings: Settings) -> None:
         )
 
 
-def admit_media(entry: Entry, request: Request, lacks: Lacks) -> Request:
+def admit_media(entry: Entry, request: Request, unsupported_inputs: UnsupportedInputs) -> Request:
     """An agent sends a tool's result with every later turn, so there the model is told instead."""
 
     def checked(role: Role, part: Part) -> Part:
         if not isinstance(part, Source):
             return part
         hearing = part.kind == "audio"
-        if (cause := lacks.get("audio" if hearing else "image")) is None:
+        if (cause := unsupported_inputs.get("audio" if hearing else "image")) is None:
             return part
         what = "sound" if hearing else "pictures or video"
         if role == "tool":

@@ -23,7 +23,13 @@ T = TypeVar("T")
 _KILL_SECONDS = 3.0
 # Stands for the engine's next report, among the channels that are owed an answer.
 _REPORT = "report"
-_UNANSWERED = wire.Cancel | wire.Allow | wire.Listen | wire.Clear | wire.Hear
+_UNANSWERED = (
+    wire.Cancel
+    | wire.SetCacheBudget
+    | wire.ConfigureTranscription
+    | wire.ClearAudio
+    | wire.AppendAudio
+)
 
 
 class WorkerLostError(ServeError):
@@ -104,7 +110,7 @@ class WorkerHandle:
             data = wire.frame((channel, command))
         except (OverflowError, RecursionError, UnicodeError) as error:
             raise ServeError(f"the request holds a value that cannot be used: {error}") from None
-        if isinstance(command, wire.Start | wire.Commit):
+        if isinstance(command, wire.Start | wire.CommitAudio):
             self._watchdog.expect(_REPORT)
         elif not isinstance(command, _UNANSWERED):
             self._watchdog.expect(channel, is_load=isinstance(command, wire.Open | wire.Load))

@@ -5,7 +5,14 @@ from collections.abc import AsyncGenerator
 
 from mlxserve.core import wire
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.core.speech import RATE, SAMPLE_BYTES, Completed, Listening, Progress, SpeechEvent
+from mlxserve.core.speech import (
+    RATE,
+    SAMPLE_BYTES,
+    Completed,
+    Progress,
+    SpeechEvent,
+    TranscriptionOptions,
+)
 from mlxserve.router.handle import Channel
 
 _SLICE_BYTES = 10 * RATE * SAMPLE_BYTES
@@ -15,7 +22,9 @@ _MAX_COMMITS = 64
 class Listener:
     """Sending waits while the model is far behind, so another task must be receiving."""
 
-    def __init__(self, channel: Channel, options: Listening, backlog_seconds: float) -> None:
+    def __init__(
+        self, channel: Channel, options: TranscriptionOptions, backlog_seconds: float
+    ) -> None:
         self._channel = channel
         self._max_backlog = backlog_seconds * RATE
         self._sent = self._done = self._commits = 0
@@ -23,23 +32,23 @@ class Listener:
         self._failed = self._leaving = False
         self.tune(options)
 
-    def tune(self, options: Listening) -> None:
-        self._channel.send(wire.Listen(options))
+    def tune(self, options: TranscriptionOptions) -> None:
+        self._channel.send(wire.ConfigureTranscription(options))
 
     async def hear(self, pcm: bytes | memoryview) -> None:
         for start in range(0, len(pcm), _SLICE_BYTES):
             await self._keep_pace()
             piece = bytes(pcm[start : start + _SLICE_BYTES])
             self._sent += len(piece) // SAMPLE_BYTES
-            self._channel.send(wire.Hear(piece))
+            self._channel.send(wire.AppendAudio(piece))
 
     async def commit(self) -> None:
         self._commits += 1
-        self._channel.send(wire.Commit())
+        self._channel.send(wire.CommitAudio())
         await self._keep_pace()
 
     def clear(self) -> None:
-        self._channel.send(wire.Clear())
+        self._channel.send(wire.ClearAudio())
 
     def leave(self) -> None:
         """Have `receive` raise, once what is committed has been completed."""

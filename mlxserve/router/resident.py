@@ -75,7 +75,7 @@ class Resident:
         size = -(-size // _ALLOWANCE_STEP) * _ALLOWANCE_STEP
         if size != self._allowance:
             self._allowance = size
-            self.worker.send(wire.NO_CHANNEL, wire.Allow(size))
+            self.worker.send(wire.NO_CHANNEL, wire.SetCacheBudget(size))
 
     def grant(self, after: list[WorkerHandle]) -> None:
         """Load the weights, once these workers have exited and given back their memory."""

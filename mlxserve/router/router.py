@@ -14,12 +14,12 @@ from msgspec.structs import replace
 from mlxserve.core import wire
 from mlxserve.core.capabilities import TaskName
 from mlxserve.core.config import Config
-from mlxserve.core.encoding import Encoded, Encoding
+from mlxserve.core.encoding import EncodeRequest, EncodeResult
 from mlxserve.core.errors import ServeError
 from mlxserve.core.events import Done, Event, Finished, Heartbeat, Output
 from mlxserve.core.parts import Clip, Media, Sound, Source, digests
 from mlxserve.core.request import Request
-from mlxserve.core.speech import Heard, Listening, Segment, SpeechEvent
+from mlxserve.core.speech import Segment, SpeechEvent, TranscriptDelta, TranscriptionOptions
 from mlxserve.hub.catalog import Catalog, default_folders, scan
 from mlxserve.hub.entry import Entry, with_adapters
 from mlxserve.media.job import Job
@@ -175,7 +175,7 @@ class Router:
                 yield event
 
     @contextlib.asynccontextmanager
-    async def listen(self, entry: Entry, options: Listening) -> AsyncIterator[Listener]:
+    async def listen(self, entry: Entry, options: TranscriptionOptions) -> AsyncIterator[Listener]:
         """A conversation with a speech model, which is held in memory until the block ends."""
         with self._residency.lease(entry) as resident, resident.worker.channel() as channel:
             await self.check(entry, options)
@@ -192,19 +192,19 @@ class Router:
             finally:
                 unloading.cancel()
 
-    async def check(self, entry: Entry, options: Listening) -> None:
+    async def check(self, entry: Entry, options: TranscriptionOptions) -> None:
         require(entry, "speech")
-        await self.ask(entry, wire.Check(options), wire.Accepted)
+        await self.ask(entry, wire.CheckTranscription(options), wire.Accepted)
 
     def transcribe(
-        self, entry: Entry, source: Source, options: Listening
+        self, entry: Entry, source: Source, options: TranscriptionOptions
     ) -> AsyncGenerator[Sound | SpeechEvent, None]:
         """First the sound, once it is decoded and the model has loaded, and then its events."""
         note(entry.id)
         return retried_stream(lambda: self._transcribe(entry, source, options))
 
     async def _transcribe(
-        self, entry: Entry, source: Source, options: Listening
+        self, entry: Entry, source: Source, options: TranscriptionOptions
     ) -> AsyncGenerator[Sound | SpeechEvent, None]:
         await self.check(entry, options)
         with contextlib.closing(self.media.job()) as job:
@@ -218,13 +218,13 @@ class Router:
                 async for event in events:
                     yield event
 
-    async def encode(self, entry: Entry, request: Encoding) -> Encoded:
-        async def encode() -> Encoded:
+    async def encode(self, entry: Entry, request: EncodeRequest) -> EncodeResult:
+        async def encode() -> EncodeResult:
             with self._residency.lease(entry) as resident, resident.worker.channel() as channel:
                 await asyncio.shield(resident.opened)
                 await channel.ask(wire.Prepare(request), wire.Prepared)
                 await self._load(resident)
-                return await channel.ask(wire.Start(), Encoded)
+                return await channel.ask(wire.Start(), EncodeResult)
 
         check_encoding(entry, request, self.settings)
         note(entry.id)
@@ -244,7 +244,7 @@ class Router:
     async def render(self, entry: Entry, request: Request) -> str:
         check_limits(request, self.settings)
         async with self._decoded(entry, request) as (decoded, _):
-            return (await self.ask(entry, wire.Render(decoded), wire.Text)).text
+            return (await self.ask(entry, wire.Render(decoded), wire.TextResult)).text
 
     async def ask(self, entry: Entry, command: wire.Command, expected: type[T]) -> T:
         """Put a question to a model's tokenizer. Its weights are not loaded for it."""
@@ -321,16 +321,16 @@ class Router:
     ) -> AsyncIterator[tuple[Request, Job | None]]:
         """It holds no lease, for a request that has memory may be waiting for this model's room."""
         require(entry, "chat")
-        request = admit_media(entry, request, entry.lacks)
+        request = admit_media(entry, request, entry.unsupported_inputs)
         if not request.parts(Source):
             yield request, None
             return
         opened = await self.describe(entry)
-        request = admit_media(entry, request, opened.lacks)
+        request = admit_media(entry, request, opened.unsupported_inputs)
         sources = request.parts(Source)
         with contextlib.closing(self.media.job()) as job:
             settings = entry.settings(self.config)
-            parts = await self.media.load(job, sources, settings, opened.sight)
+            parts = await self.media.load(job, sources, settings, opened.vision_spec)
             yield request.with_media([await self._with_speech(each, job) for each in parts]), job
 
     async def _with_speech(self, part: Media, job: Job) -> Media:
@@ -339,9 +339,11 @@ class Router:
             return part
         sound = part.sound
         if (said := self._transcripts.get(sound.digest)) is None:
-            async with self.listen(self.transcriber, Listening()) as listener:
+            async with self.listen(self.transcriber, TranscriptionOptions()) as listener:
                 events = [each async for each in listener.transcribe(job.content[sound.digest])]
-            said = [one for each in events if isinstance(each, Heard) for one in each.segments]
+            said = [
+                one for each in events if isinstance(each, TranscriptDelta) for one in each.segments
+            ]
             self._transcripts[sound.digest] = said
         shift = sound.begins
         speech = [Segment(each.start + shift, each.end + shift, each.text) for each in said]

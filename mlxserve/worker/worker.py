@@ -37,7 +37,7 @@ T = TypeVar("T")
 _REST_SECONDS = 1.0
 # How long a load, a step or a write to the disk cache may go on once the front has gone.
 _EXIT_SECONDS = 2.0
-_FOR_THE_ENGINE = wire.Open | wire.Load | wire.Allow | wire.Start | wire.SpeechCommand
+_FOR_THE_ENGINE = wire.Open | wire.Load | wire.SetCacheBudget | wire.Start | wire.SpeechCommand
 
 
 class Worker:

@@ -9,7 +9,7 @@ import openai
 import pytest
 
 from mlxserve.api.openai.transcripts import Transcript
-from mlxserve.core.speech import Listening, Segment
+from mlxserve.core.speech import Segment, TranscriptionOptions
 from tests.support import checkpoints, reference, vision
 from tests.support.media import asking, clip, noise, part, picture, video, with_sound
 from tests.support.server import Server, mlxserve
@@ -171,6 +171,8 @@ def test_a_body_that_is_no_form(server, kind, body, cause):
 
 
 def test_words_stay_words_in_subtitles():
-    transcript = Transcript(Listening(), segments=[Segment(3599.9996, 3601.5, " <b> & -->\n\nx")])
+    transcript = Transcript(
+        TranscriptionOptions(), segments=[Segment(3599.9996, 3601.5, " <b> & -->\n\nx")]
+    )
     assert transcript.written("srt") == "1\n01:00:00,000 --> 01:00:01,500\n<b> & → x\n\n"
     assert transcript.written("vtt").endswith("01:00:01.500\n&lt;b&gt; &amp; --&gt; x\n\n")

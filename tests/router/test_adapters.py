@@ -91,6 +91,6 @@ def test_it_has_its_bases_settings_but_is_not_pinned_with_it(models, tmp_path):
     base, tuned = (each.settings(config) for each in entries)
     assert (base.adapter, base.pin, base.top_k) == ((), True, 3)
     assert (tuned.pin, tuned.top_k, tuned.top_p) == (False, 4, 0.5)
-    assert ["image" in each.lacks for each in entries] == [False, True]
+    assert ["image" in each.unsupported_inputs for each in entries] == [False, True]
     with pytest.raises(ServeError, match="two folders are named 'adapters'"):
         load_config({"config": str(file), "adapter": ["a/adapters", "b/adapters/"]}, {})

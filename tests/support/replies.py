@@ -3,7 +3,7 @@
 import itertools
 import json
 
-from mlxserve.core.events import CallDelta, CallStarted, Delta, Thought
+from mlxserve.core.events import CallDelta, CallStarted, Delta, ReasoningDelta
 from mlxserve.core.request import ChatPrompt, Message, Reasoning, ToolCall, Tools
 from mlxserve.worker.generate.chat.output.parser import Parser
 from tests.support import families
@@ -46,7 +46,8 @@ def parsed(markup, reply, cuts=(), cut=False, guided=False):
         elif isinstance(event, CallDelta):
             calls[-1] = (calls[-1][0], calls[-1][1] + event.text)
     thought, text = (
-        "".join(each.text for each in events if isinstance(each, kind)) for kind in (Thought, Delta)
+        "".join(each.text for each in events if isinstance(each, kind))
+        for kind in (ReasoningDelta, Delta)
     )
     return thought, text, calls
 

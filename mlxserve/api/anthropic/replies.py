@@ -11,8 +11,8 @@ from mlxserve.core.events import (
     Done,
     Event,
     Finished,
+    ReasoningDelta,
     Started,
-    Thought,
 )
 
 _REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
@@ -61,7 +61,7 @@ class MessageWriter(Writer):
         match event:
             case Delta(_, text):
                 return self._extend({"type": "text", "text": ""}, text)
-            case Thought(_, text):
+            case ReasoningDelta(_, text):
                 return self._extend({"type": "thinking", "thinking": "", "signature": ""}, text)
             case CallStarted(_, name):
                 block = {"type": "tool_use", "id": new_id("toolu_"), "name": name, "input": {}}

@@ -22,7 +22,7 @@ from mlxserve.api.options import (
     given,
     unsupported,
 )
-from mlxserve.core.encoding import Encoding
+from mlxserve.core.encoding import EncodeRequest
 from mlxserve.core.errors import ServeError
 from mlxserve.core.request import (
     ChatPrompt,
@@ -182,10 +182,10 @@ class EmbedBody(Body, kw_only=True):
     truncate: bool | None = None
     dimensions: Count | None = None
 
-    def request(self) -> Encoding | None:
+    def request(self) -> EncodeRequest | None:
         if not self.input:
             return None
-        return Encoding(
+        return EncodeRequest(
             inputs=[self.input] if isinstance(self.input, str) else list(self.input),
             truncate=self.truncate is not False,
             dimensions=self.dimensions,
@@ -198,7 +198,7 @@ class EmbeddingsBody(Body, kw_only=True):
 
     prompt: str | None = None
 
-    def request(self) -> Encoding | None:
+    def request(self) -> EncodeRequest | None:
         if not self.prompt:
             return None
-        return Encoding(inputs=[self.prompt], where="prompt", truncate=True)
+        return EncodeRequest(inputs=[self.prompt], where="prompt", truncate=True)

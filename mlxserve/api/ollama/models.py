@@ -54,7 +54,7 @@ async def show(router: Router, call: Call) -> Response:
         "completion": entry.task == "chat",
         # A template that knows no tools gets them described in its system prompt.
         "tools": entry.task == "chat",
-        "vision": entry.task == "chat" and "image" not in entry.lacks,
+        "vision": entry.task == "chat" and "image" not in entry.unsupported_inputs,
         "thinking": entry.task == "chat" and _THINKS.search(template),
         "embedding": entry.task == "embedding",
     }

@@ -19,8 +19,8 @@ from mlxserve.core.events import (
     Finished,
     Heartbeat,
     Logprob,
+    ReasoningDelta,
     Started,
-    Thought,
 )
 
 
@@ -64,7 +64,7 @@ class Replies(Writer):
                 self._text.append(text)
                 self._logprobs += logprobs
                 return [self._chunk(text, logprobs=logprobs)]
-            case Thought(_, text):
+            case ReasoningDelta(_, text):
                 self._thoughts.append(text)
                 return [self._chunk(thinking=text)]
             case CallStarted(_, name):

@@ -12,7 +12,7 @@ from mlxserve.api.embeddings import floats
 from mlxserve.api.http import Call, json_response
 from mlxserve.api.ollama import bodies
 from mlxserve.api.ollama.replies import ChatReplies, GenerateReplies, Replies, nanoseconds
-from mlxserve.core.encoding import Encoded
+from mlxserve.core.encoding import EncodeResult
 from mlxserve.core.events import Event
 from mlxserve.core.request import Request
 from mlxserve.hub.entry import Entry
@@ -66,11 +66,11 @@ async def _events(
 
 async def _encode(
     router: Router, body: bodies.EmbedBody | bodies.EmbeddingsBody
-) -> tuple[Entry, Encoded]:
+) -> tuple[Entry, EncodeResult]:
     entry = await router.find_for("embedding", body.model)
     if (request := body.request()) is None:
         await _load_or_unload(router, entry, body)
-        return entry, Encoded([], 0)
+        return entry, EncodeResult([], 0)
     with _kept_alive(router, entry, body):
         return entry, await router.encode(entry, request)
 

@@ -16,7 +16,7 @@ from mlxserve.api.openai.transcripts import MEDIA_TYPES, Format, Transcript
 from mlxserve.api.options import unsupported
 from mlxserve.core.errors import ServeError
 from mlxserve.core.parts import Sound, Source
-from mlxserve.core.speech import Heard, Listening, SpeechEvent
+from mlxserve.core.speech import SpeechEvent, TranscriptDelta, TranscriptionOptions
 from mlxserve.router.router import Router
 
 _LISTS = ("timestamp_granularities", "include")
@@ -36,7 +36,7 @@ class AudioBody(Struct, kw_only=True):
     def of(cls, fields: dict[str, Any]) -> "AudioBody":
         return decode(msgspec.json.encode(fields), cls, strict=False)
 
-    def listening(self, translate: bool) -> Listening:
+    def listening(self, translate: bool) -> TranscriptionOptions:
         words = "word" in self.timestamp_granularities
         if self.include:
             raise unsupported("include")
@@ -45,7 +45,7 @@ class AudioBody(Struct, kw_only=True):
             raise ServeError(message, field="timestamp_granularities")
         if self.stream and self.response_format not in ("json", "text"):
             raise ServeError("`stream` needs the format json or text", field="stream")
-        return Listening(
+        return TranscriptionOptions(
             translate=translate,
             language=self.language,
             prompt=self.prompt,
@@ -93,7 +93,7 @@ async def _frames(
     async with contextlib.aclosing(events):
         async for event in events:
             transcript.take(event)
-            if isinstance(event, Heard):
+            if isinstance(event, TranscriptDelta):
                 yield sse.data({"type": "transcript.text.delta", "delta": event.text})
             else:
                 # Something for each window, so that a long silence does not time the client out.

@@ -17,8 +17,8 @@ from mlxserve.core.events import (
     Finished,
     FinishReason,
     Logprob,
+    ReasoningDelta,
     Started,
-    Thought,
 )
 from mlxserve.core.request import Request
 
@@ -61,7 +61,7 @@ class Replies(Writer):
                 self._choices[index].text.append(text)
                 self._choices[index].logprobs += logprobs
                 return [self._chunk(index, {"content": text} if text else {}, logprobs)]
-            case Thought(index, text):
+            case ReasoningDelta(index, text):
                 self._choices[index].thoughts.append(text)
                 return [self._chunk(index, {"reasoning_content": text})]
             case CallStarted(index, name):

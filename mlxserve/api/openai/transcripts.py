@@ -8,7 +8,14 @@ from typing import Any, Literal
 import msgspec
 
 from mlxserve.core.parts import Sound
-from mlxserve.core.speech import RATE, Completed, Heard, Listening, Segment, SpeechEvent
+from mlxserve.core.speech import (
+    RATE,
+    Completed,
+    Segment,
+    SpeechEvent,
+    TranscriptDelta,
+    TranscriptionOptions,
+)
 
 Format = Literal["json", "text", "verbose_json", "srt", "vtt"]
 MEDIA_TYPES = {"json": "application/json", "verbose_json": "application/json", "vtt": "text/vtt"}
@@ -18,7 +25,7 @@ _FRAMES_A_SECOND = 100
 
 @dataclass
 class Transcript:
-    options: Listening
+    options: TranscriptionOptions
     duration: float = 0.0
     language: str | None = None
     pieces: list[str] = field(default_factory=list)
@@ -32,7 +39,7 @@ class Transcript:
         match event:
             case Sound():
                 self.duration = event.last / RATE
-            case Heard():
+            case TranscriptDelta():
                 self.pieces.append(event.text)
                 self.segments += event.segments
             case Completed():

@@ -67,7 +67,9 @@ class Discovery:
         if chat := entry.task != "speech":
             require(entry, "chat")
         opened = await self._router.describe(entry)
-        media = [each for each in modalities(entry.task, opened.lacks) if each != "text"]
+        media = [
+            each for each in modalities(entry.task, opened.unsupported_inputs) if each != "text"
+        ]
         scores = pb.LogprobCapabilities(
             supported=chat,
             candidate_selection_modes=[pb.CANDIDATE_TOKEN_SELECTION_MODE_TOP_N] * chat,

@@ -11,7 +11,7 @@ from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.events import Delta, Done, Event, Finished, Logprob, Started
 from mlxserve.core.parts import Sound, Source
 from mlxserve.core.request import Request, Sampling, TextPrompt
-from mlxserve.core.speech import Heard, Listening
+from mlxserve.core.speech import TranscriptDelta, TranscriptionOptions
 from mlxserve.hub.entry import Entry
 from mlxserve.router.router import Router
 
@@ -35,12 +35,12 @@ async def transcribe(
         async for event in events:
             if isinstance(event, Sound):
                 yield Started(0)
-            elif isinstance(event, Heard):
+            elif isinstance(event, TranscriptDelta):
                 tokens = [token for segment in event.segments for token in segment.tokens]
                 text = event.text
                 if ending := _ending(tokens, count, request):
                     tokens, finished = ending
-                    text = (await router.ask(entry, wire.Detokenize(tokens), wire.Text)).text
+                    text = (await router.ask(entry, wire.Detokenize(tokens), wire.TextResult)).text
                     text = text if count else text.lstrip()
                 count += len(tokens)
                 yield Delta(0, text, [Logprob(token, b"") for token in tokens])
@@ -68,7 +68,7 @@ def _sound(entry: Entry, request: Request) -> Source:
     return sources[0]
 
 
-def _listening(request: Request) -> Listening:
+def _listening(request: Request) -> TranscriptionOptions:
     (prompt,) = request.prompts
     assert isinstance(prompt, TextPrompt)
     found = _TASK_PROMPT.fullmatch(prompt.text.strip()[-_LONGEST_PROMPT:])
@@ -77,7 +77,7 @@ def _listening(request: Request) -> Listening:
             "`prompt` must be empty, or like <|startoftranscript|><|en|><|transcribe|>, "
             "after <|startofprev|> and any words to expect"
         )
-    return Listening(
+    return TranscriptionOptions(
         translate=found["task"] == "translate",
         language=found["language"],
         prompt=found["prompt"],

@@ -9,7 +9,13 @@ from typing import Any
 from mlxserve.api.answer import new_id
 from mlxserve.api.http import error_body
 from mlxserve.core.errors import ServeError
-from mlxserve.core.speech import RATE, SAMPLE_BYTES, Completed, Heard, Listening
+from mlxserve.core.speech import (
+    RATE,
+    SAMPLE_BYTES,
+    Completed,
+    TranscriptDelta,
+    TranscriptionOptions,
+)
 from mlxserve.hub.entry import Entry
 from mlxserve.router.listener import Listener
 from mlxserve.router.router import Router
@@ -58,7 +64,7 @@ class Items:
     def connected(self) -> bool:
         return self._listener is not None
 
-    async def connect(self, entry: Entry, options: Listening) -> None:
+    async def connect(self, entry: Entry, options: TranscriptionOptions) -> None:
         if self._listener and self._entry and self._entry.key == entry.key:
             await self._router.check(entry, options)
             # What is committed is heard as it was when it was spoken.
@@ -121,7 +127,7 @@ class Items:
         try:
             while True:
                 event = await listener.receive()
-                if isinstance(event, Heard) and (item := self._find(event.item)):
+                if isinstance(event, TranscriptDelta) and (item := self._find(event.item)):
                     item.pieces.append(event.text)
                     await self._tell("delta", item, delta=event.text)
                 elif isinstance(event, Completed):

@@ -6,7 +6,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from mlxserve.api.http import decode
-from mlxserve.core.speech import Listening
+from mlxserve.core.speech import TranscriptionOptions
 
 _G711_RATE = 8000
 _OLD_FORMATS = {"pcm16": "audio/pcm", "g711_ulaw": "audio/pcmu", "g711_alaw": "audio/pcma"}
@@ -28,8 +28,8 @@ class Transcription(Struct, frozen=True):
     language: str | None = None
     prompt: str | None = None
 
-    def listening(self) -> Listening:
-        return Listening(language=self.language, prompt=self.prompt, live=True)
+    def listening(self) -> TranscriptionOptions:
+        return TranscriptionOptions(language=self.language, prompt=self.prompt, live=True)
 
 
 class TurnDetection(Struct, frozen=True):

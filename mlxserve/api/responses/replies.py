@@ -8,7 +8,15 @@ from mlxserve.api.answer import Json, Writer, new_id
 from mlxserve.api.openai.replies import scored_tokens
 from mlxserve.api.responses.custom import CustomInput
 from mlxserve.core.errors import ServeError
-from mlxserve.core.events import CallDelta, CallStarted, Delta, Done, Event, Finished, Thought
+from mlxserve.core.events import (
+    CallDelta,
+    CallStarted,
+    Delta,
+    Done,
+    Event,
+    Finished,
+    ReasoningDelta,
+)
 
 # For each type of item: its id's prefix, the name of its text in events, and the key of that text.
 _KINDS = {
@@ -60,7 +68,7 @@ class ResponseWriter(Writer):
                 chunks = self._within("message", role="assistant", content=[])
                 self._logprobs += (scored := scored_tokens(logprobs))
                 return [*chunks, self._delta(text) | {"logprobs": scored}]
-            case Thought(_, text):
+            case ReasoningDelta(_, text):
                 return [*self._within("reasoning", summary=[], content=[]), self._delta(text)]
             case CallStarted(_, name) if name in self._custom_tools:
                 chunks = self._begin(

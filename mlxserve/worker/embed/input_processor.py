@@ -4,7 +4,7 @@ from pathlib import Path
 
 from mlxserve.core import wire
 from mlxserve.core.capabilities import TaskName
-from mlxserve.core.encoding import Encoding
+from mlxserve.core.encoding import EncodeRequest
 from mlxserve.core.errors import ServeError
 from mlxserve.core.footprint import cache_numbers, fitting_context
 from mlxserve.core.model_config import text_setting
@@ -55,7 +55,7 @@ class EmbedInputProcessor:
 
     def answer(self, channel: int, command: wire.Command) -> wire.Answer | None:
         match command:
-            case wire.Prepare(Encoding() as request):
+            case wire.Prepare(EncodeRequest() as request):
                 if (request.dimensions or 0) > self._width:
                     message = f"`dimensions` is {request.dimensions}; this model has {self._width}"
                     raise ServeError(message, field="dimensions")
@@ -69,10 +69,10 @@ class EmbedInputProcessor:
                     message = f"`content` has over {_MOST_CHARACTERS} characters"
                     raise ServeError(message, field="content")
                 tokens, _ = self._tokenizer.encode_plain(content, special=add_special)
-                return wire.Tokens(tokens, list(map(self._tokenizer.piece, tokens)))
+                return wire.TokensResult(tokens, list(map(self._tokenizer.piece, tokens)))
             case wire.Detokenize(tokens):
                 check_tokens(tokens, self._vocabulary, "tokens")
-                return wire.Text(self._tokenizer.decode(tokens))
+                return wire.TextResult(self._tokenizer.decode(tokens))
         return None
 
     def _size(self, key: str) -> int:

@@ -1,6 +1,6 @@
 """A request's texts as rows of tokens, each within the model's length."""
 
-from mlxserve.core.encoding import Encoding
+from mlxserve.core.encoding import EncodeRequest
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.worker.embed.encoder import EncoderInput
 from mlxserve.worker.embed.recipe import Recipe
@@ -26,7 +26,7 @@ class Inputs:
         self._vocabulary = vocabulary
         self._frame = (tokenizer.encode(_OPENING), tokenizer.encode(_CLOSING)) if judges else None
 
-    def rows(self, request: Encoding) -> list[EncoderInput]:
+    def rows(self, request: EncodeRequest) -> list[EncoderInput]:
         """An embedding model that is asked to rank has the query as its first row."""
         if request.instruction and not self._frame:
             message = "`instruction` is only for a reranker that reads one, such as Qwen3-Reranker"
@@ -51,7 +51,7 @@ class Inputs:
         return prompts.get(name or self._recipe.default_prompt or "", "")
 
     def _single(
-        self, request: Encoding, where: str, item: str | list[int], lead: str
+        self, request: EncodeRequest, where: str, item: str | list[int], lead: str
     ) -> EncoderInput:
         if isinstance(item, str):
             text = (lead + item).lower() if self._recipe.lower_case else lead + item
@@ -63,7 +63,7 @@ class Inputs:
             item = item[: limit - len(ending)] + ending
         return self._checked(request, where, EncoderInput(item, [0] * len(item)))
 
-    def _pair(self, request: Encoding, where: str, query: str, document: str) -> EncoderInput:
+    def _pair(self, request: EncodeRequest, where: str, query: str, document: str) -> EncoderInput:
         if not self._frame:
             return self._encoded(request, where, query, document)
         opening, closing = self._frame
@@ -80,30 +80,30 @@ class Inputs:
         tokens = [*opening, *body, *closing]
         return self._checked(request, where, EncoderInput(tokens, [0] * len(tokens)))
 
-    def _encoded(self, request: Encoding, where: str, *texts: str) -> EncoderInput:
+    def _encoded(self, request: EncodeRequest, where: str, *texts: str) -> EncoderInput:
         first, *second = (self._bounded(request, where, text) for text in texts)
         limit = self._limit(request) if request.truncate else None
         encoded = self._tokenizer.encode_plain(first, next(iter(second), None), limit)
         return self._checked(request, where, EncoderInput(*encoded))
 
-    def _bounded(self, request: Encoding, where: str, text: str) -> str:
+    def _bounded(self, request: EncodeRequest, where: str, text: str) -> str:
         """Tokenizing takes a hundred times a text's memory."""
         most = self._length * LONGEST_TOKEN
         if len(text) > most and not request.truncate:
             raise self._too_long(request, where, f"{len(text)} characters")
         return text[:most]
 
-    def _checked(self, request: Encoding, where: str, row: EncoderInput) -> EncoderInput:
+    def _checked(self, request: EncodeRequest, where: str, row: EncoderInput) -> EncoderInput:
         if not row.tokens:
             raise ServeError(f"`{where}` is empty", field=where)
         if len(row.tokens) > self._limit(request):
             raise self._too_long(request, where, f"{len(row.tokens)} tokens")
         return row
 
-    def _limit(self, request: Encoding) -> int:
+    def _limit(self, request: EncodeRequest) -> int:
         return min(request.max_tokens or self._length, self._length)
 
-    def _too_long(self, request: Encoding, where: str, size: str) -> ServeError:
+    def _too_long(self, request: EncodeRequest, where: str, size: str) -> ServeError:
         paired = " with the query" if self._recipe.pooling is None and where != "query" else ""
         advice = "shorten it, or set `truncate`"
         if request.truncate:

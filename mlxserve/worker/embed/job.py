@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxserve.core.encoding import Encoded, Encoding
+from mlxserve.core.encoding import EncodeRequest, EncodeResult
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.worker.embed.encoder import EncoderInput
 from mlxserve.worker.embed.recipe import Recipe
@@ -12,7 +12,7 @@ Floats = NDArray[np.float32]
 
 
 class Job:
-    def __init__(self, request: Encoding, rows: list[EncoderInput], recipe: Recipe) -> None:
+    def __init__(self, request: EncodeRequest, rows: list[EncoderInput], recipe: Recipe) -> None:
         self._request = request
         self._recipe = recipe
         self.tokens = sum(len(row.tokens) for row in rows)
@@ -20,7 +20,7 @@ class Job:
         self.waiting = sorted(enumerate(rows), key=lambda each: len(each[1].tokens))
         self.outputs: dict[int, Floats] = {}
 
-    def answer(self) -> Encoded:
+    def answer(self) -> EncodeResult:
         values = np.stack([self.outputs[place] for place in range(len(self.outputs))])
         if not np.isfinite(values).all():
             message = "the model's numbers overflowed: try --dtype float32"
@@ -33,7 +33,7 @@ class Job:
         else:
             values = values[:, : request.dimensions]
             values = _unit(values) if self._recipe.normalize or request.normalize else values
-        return Encoded([row.astype("<f4").tobytes() for row in values], self.tokens)
+        return EncodeResult([row.astype("<f4").tobytes() for row in values], self.tokens)
 
 
 def _unit(vectors: Floats) -> Floats:

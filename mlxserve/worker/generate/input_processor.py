@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from mlxserve.core import wire
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.footprint import cache_numbers, fitting_context, number_bytes
-from mlxserve.core.parts import Sight
+from mlxserve.core.parts import VisionSpec
 from mlxserve.core.request import ChatPrompt, Request, Sampling
 from mlxserve.core.settings import Settings
 from mlxserve.hub.detect import placeholder
@@ -108,8 +108,8 @@ class InputProcessor:
             context_length=self._prompter.context_length,
             chat_template=self._prompter.tokenizer.template,
             sampling=self._sampling,
-            lacks=self._prompter.lacks,
-            sight=self.processor.sight if self.processor else Sight(),
+            unsupported_inputs=self._prompter.unsupported_inputs,
+            vision_spec=self.processor.vision_spec if self.processor else VisionSpec(),
             markers=self._prompter.markers,
         )
 
@@ -131,12 +131,12 @@ class InputProcessor:
                 self.prepared.pop(channel, None)
                 self._attached.pop(channel, None)
             case wire.Render(Request(prompts=[ChatPrompt() as prompt])):
-                return wire.Text(self._prompter.render(prompt)[0].replace(MARK, ""))
+                return wire.TextResult(self._prompter.render(prompt)[0].replace(MARK, ""))
             case wire.Tokenize(content, add_special):
                 self._prompter.check_size(content, "content")
                 tokens = tokenizer.encode(content, add_special)
-                return wire.Tokens(tokens, [tokenizer.piece(token) for token in tokens])
+                return wire.TokensResult(tokens, [tokenizer.piece(token) for token in tokens])
             case wire.Detokenize(tokens):
                 self._prompter.check_tokens(tokens, "tokens")
-                return wire.Text(tokenizer.decode(tokens))
+                return wire.TextResult(tokenizer.decode(tokens))
         return None

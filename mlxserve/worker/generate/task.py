@@ -3,8 +3,8 @@
 import time
 
 from mlxserve.core import wire
+from mlxserve.core.disk_cache import DiskCacheFolder
 from mlxserve.core.footprint import PROCESS_BYTES
-from mlxserve.core.prompt_folder import PromptFolder
 from mlxserve.worker.device import Device
 from mlxserve.worker.generate.distributed.group import Group
 from mlxserve.worker.generate.distributed.mirror import GroupDecoder
@@ -51,7 +51,7 @@ def _disk(intake: InputProcessor, device: Device) -> DiskTier | None:
         return None
     folders = [each.folder for each in (intake.checkpoint, intake.draft, intake.lora) if each]
     details = intake.float32, intake.needs_mlx_vlm, settings.kv_bits, device.name
-    return DiskTier(DiskStore(PromptFolder(settings), identity(folders, *details)))
+    return DiskTier(DiskStore(DiskCacheFolder(settings), identity(folders, *details)))
 
 
 class Service:
@@ -99,7 +99,7 @@ class Service:
             self._start(channel, self._intake.prepared.pop(channel, None))
         elif isinstance(command, wire.Cancel):
             self._close(channel)
-        elif isinstance(command, wire.Allow):
+        elif isinstance(command, wire.SetCacheBudget):
             self.engine.allow(command.size)
             self._link.send([], self._stats())
 

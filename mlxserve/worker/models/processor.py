@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from mlxserve.core.errors import ServeError, describe
-from mlxserve.core.parts import Clip, Media, Picture, Sight, Sound, digests, kind_of
+from mlxserve.core.parts import Clip, Media, Picture, Sound, VisionSpec, digests, kind_of
 from mlxserve.hub.detect import placeholder
 from mlxserve.worker.models.checkpoint import Checkpoint, loadable
 from mlxserve.worker.models.placement import key_for
@@ -94,9 +94,9 @@ class Processor:
         self.markers: dict[str, str] = {}
 
     @property
-    def sight(self) -> Sight:
+    def vision_spec(self) -> VisionSpec:
         native = self.smolvlm_video or "video" in self.markers
-        return Sight(*_largest_picture(self._inner.image_processor), native_video=native)
+        return VisionSpec(*_largest_picture(self._inner.image_processor), native_video=native)
 
     def learn(self, kind: str, template_markers: Mapping[str, str]) -> None:
         """Find how it takes "image" or "audio", by trying it on a sample."""

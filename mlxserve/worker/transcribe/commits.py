@@ -12,7 +12,15 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxserve.core.speech import RATE, Completed, Heard, Listening, Progress, Segment, SpeechEvent
+from mlxserve.core.speech import (
+    RATE,
+    Completed,
+    Progress,
+    Segment,
+    SpeechEvent,
+    TranscriptDelta,
+    TranscriptionOptions,
+)
 
 # A commit with more than this left is a recording sent over a socket, and waits its turn.
 _URGENT_SAMPLES = 35 * RATE
@@ -31,7 +39,7 @@ class Said(NamedTuple):
 class Decoder(Protocol):
     """Positions are in the decoder's own units, and only grow."""
 
-    options: Listening
+    options: TranscriptionOptions
     language: str | None
     # Whether a pass over an open item is only a guess, which a commit makes useless.
     guesses: bool
@@ -123,10 +131,10 @@ class CommitQueue:
     def _head_is_decoded(self) -> bool:
         return bool(self._commits) and self.decoder.position >= self._commits[0].end
 
-    def _heard(self, said: Said) -> list[Heard]:
+    def _heard(self, said: Said) -> list[TranscriptDelta]:
         item = self._commits[0].item if self._commits else self._open_item
         text = said.text if item == self._last_heard else said.text.lstrip()
         if not text:
             return []
         self._last_heard = item
-        return [Heard(item, text, said.segments)]
+        return [TranscriptDelta(item, text, said.segments)]

@@ -9,7 +9,7 @@ from mlxserve.core import wire
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.request import Sampling
 from mlxserve.core.settings import Settings
-from mlxserve.core.speech import Listening
+from mlxserve.core.speech import TranscriptionOptions
 from mlxserve.worker.models.checkpoint import inspect
 from mlxserve.worker.transcribe.models.base import OtherSpeech, SpeechModel
 from mlxserve.worker.transcribe.models.voxtral import VoxtralRealtime
@@ -43,14 +43,14 @@ class TranscribeInputProcessor:
         return self._model
 
     def answer(self, channel: int, command: wire.Command) -> wire.Answer | None:
-        if isinstance(command, wire.Check):
+        if isinstance(command, wire.CheckTranscription):
             self.normalised(command.options)
             return wire.Accepted()
         if isinstance(command, wire.Detokenize):
-            return wire.Text(self._model.text_of(command.tokens))
+            return wire.TextResult(self._model.text_of(command.tokens))
         return None
 
-    def normalised(self, options: Listening) -> Listening:
+    def normalised(self, options: TranscriptionOptions) -> TranscriptionOptions:
         for name in ("translate", "words", "prompt", "temperature"):
             if getattr(options, name) and name not in self._model.honours:
                 field = _FIELDS.get(name, name)

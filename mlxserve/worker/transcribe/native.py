@@ -11,7 +11,7 @@ from typing import Protocol
 
 import numpy as np
 
-from mlxserve.core.speech import RATE, Listening, Segment
+from mlxserve.core.speech import RATE, Segment, TranscriptionOptions
 from mlxserve.worker.transcribe.commits import Pass, Said, Samples
 
 ROW = 1280
@@ -66,7 +66,7 @@ class _Run:
 class NativeDecoder:
     guesses = False
 
-    def __init__(self, streamer: Streamer, options: Listening) -> None:
+    def __init__(self, streamer: Streamer, options: TranscriptionOptions) -> None:
         self._streamer = streamer
         self.options = options
         self.language = options.language

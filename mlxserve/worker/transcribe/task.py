@@ -37,16 +37,16 @@ class SpeechService:
     def obey(self, channel: int, command: wire.Command) -> None:
         queue = self._queues.get(channel)
         match command:
-            case wire.Listen(options) if queue:
+            case wire.ConfigureTranscription(options) if queue:
                 queue.decoder.options = self._intake.normalised(options)
-            case wire.Listen(options):
+            case wire.ConfigureTranscription(options):
                 decoder = self._model.decoder(self._intake.normalised(options))
                 self._queues[channel] = CommitQueue(decoder)
-            case wire.Hear(pcm) if queue:
+            case wire.AppendAudio(pcm) if queue:
                 queue.append(np.frombuffer(pcm, "<i2").astype(np.float32) / np.float32(32768))
-            case wire.Commit() if queue:
+            case wire.CommitAudio() if queue:
                 queue.commit()
-            case wire.Clear() if queue:
+            case wire.ClearAudio() if queue:
                 queue.clear()
                 self._report([])
             case wire.Cancel():

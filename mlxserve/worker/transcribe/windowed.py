@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from msgspec.structs import replace
 
-from mlxserve.core.speech import RATE, Listening, Segment, Word
+from mlxserve.core.speech import RATE, Segment, TranscriptionOptions, Word
 from mlxserve.worker.transcribe.agreement import Agreement
 from mlxserve.worker.transcribe.commits import Pass, Said, Samples
 from mlxserve.worker.transcribe.pauses import Detector, levelled, quietest
@@ -31,11 +31,13 @@ class Recognized(NamedTuple):
 
 
 class Recognizer(Protocol):
-    def recognize(self, samples: Samples, options: Listening) -> Pass[Recognized]: ...
+    def recognize(self, samples: Samples, options: TranscriptionOptions) -> Pass[Recognized]: ...
 
 
 class WindowedDecoder:
-    def __init__(self, recognizer: Recognizer, detector: Detector, options: Listening) -> None:
+    def __init__(
+        self, recognizer: Recognizer, detector: Detector, options: TranscriptionOptions
+    ) -> None:
         self._recognizer = recognizer
         self._detector = detector
         self.options = options

@@ -9,7 +9,7 @@ import pytest
 from transformers import AutoConfig
 
 from mlxserve.core import wire
-from mlxserve.core.encoding import Encoding
+from mlxserve.core.encoding import EncodeRequest
 from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import Settings
 from mlxserve.hub.entry import Entry
@@ -33,7 +33,7 @@ class Worker:
         self.answers |= answers
 
     def start(self, channel, **request):
-        self.intake.answer(channel, wire.Prepare(Encoding(**request)))
+        self.intake.answer(channel, wire.Prepare(EncodeRequest(**request)))
         self.service.obey(channel, wire.Start())
 
     def finish(self, channel):

@@ -7,8 +7,8 @@ from concurrent.futures import Future
 import mlx.core as mx
 import pytest
 
-from mlxserve.core import prompt_folder
-from mlxserve.core.prompt_folder import PromptFolder
+from mlxserve.core import disk_cache
+from mlxserve.core.disk_cache import DiskCacheFolder
 from mlxserve.core.settings import Settings
 from mlxserve.worker.generate.kv_cache.disk import record
 from mlxserve.worker.generate.kv_cache.disk.identity import identity
@@ -24,7 +24,7 @@ PROMPT = tokens(1300)
 
 @pytest.fixture
 def folder(tmp_path):
-    return PromptFolder(Settings(cache_dir=str(tmp_path), disk_cache_size=2**26))
+    return DiskCacheFolder(Settings(cache_dir=str(tmp_path), disk_cache_size=2**26))
 
 
 def start(checkpoint, folder, name="model", **options):
@@ -167,7 +167,7 @@ def test_a_slow_disk_holds_up_only_the_prompt_that_it_is_asked_for(models, folde
 
 
 def test_it_stays_within_its_size_and_keeps_what_was_used_last(models, tmp_path):
-    folder = PromptFolder(Settings(cache_dir=str(tmp_path), disk_cache_size=400_000))
+    folder = DiskCacheFolder(Settings(cache_dir=str(tmp_path), disk_cache_size=400_000))
     for seed in range(1, 6):
         assert lifetime(models / "llama", folder, tokens(200, seed), PROMPT[:200]).generated
         assert 0 < held(folder) <= 400_000
@@ -192,8 +192,8 @@ def test_it_is_private_and_expires_and_removes_only_its_own(models, folder):
 
 def test_on_a_mac_it_is_kept_out_of_time_machine(folder, monkeypatch):
     commands = []
-    monkeypatch.setattr(prompt_folder.sys, "platform", "darwin")
-    monkeypatch.setattr(prompt_folder.subprocess, "run", lambda words, **_: commands.append(words))
+    monkeypatch.setattr(disk_cache.sys, "platform", "darwin")
+    monkeypatch.setattr(disk_cache.subprocess, "run", lambda words, **_: commands.append(words))
     folder.make_room(1)
     ((program, _, name, value, path),) = commands
     assert (program, path) == ("/usr/bin/xattr", str(folder.path))

@@ -8,12 +8,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlxserve.core.speech import RATE, Completed, Heard, Listening, Progress, Segment
+from mlxserve.core.speech import (
+    RATE,
+    Completed,
+    Progress,
+    Segment,
+    TranscriptDelta,
+    TranscriptionOptions,
+)
 from mlxserve.worker.transcribe.commits import CommitQueue
 from mlxserve.worker.transcribe.native import NativeDecoder
 from mlxserve.worker.transcribe.windowed import Recognized, WindowedDecoder
 
-LIVE = Listening(live=True)
+LIVE = TranscriptionOptions(live=True)
 
 
 def spoken(number):
@@ -94,7 +101,7 @@ def check_the_rules(queue, items, delays):
 
     text, completed = {}, []
     for event in events:
-        if isinstance(event, Heard):
+        if isinstance(event, TranscriptDelta):
             assert event.item not in dict(completed)
             text[event.item] = text.get(event.item, "") + event.text
         elif isinstance(event, Completed):
@@ -139,7 +146,7 @@ def test_an_item_that_is_never_committed_gets_text_as_it_goes_in_bounded_memory(
         while queue.has_work():
             events += queue.step()
         assert queue.decoder.backlog <= 31 * RATE
-    heard = "".join(each.text for each in events if isinstance(each, Heard)).split()
+    heard = "".join(each.text for each in events if isinstance(each, TranscriptDelta)).split()
     assert len(heard) > 190
     assert heard == [f"w{number}" for number in range(len(heard))]
     assert max(each.samples for each in events if isinstance(each, Progress)) > 130 * RATE
@@ -160,11 +167,13 @@ def test_a_commit_drops_a_guess_and_costs_one_pass(monkeypatch):
 
 @both_kinds
 def test_a_files_times_do_not_drift(kind):
-    queue, segments = CommitQueue(DECODERS[kind](Listening())), []
+    queue, segments = CommitQueue(DECODERS[kind](TranscriptionOptions())), []
     queue.append(np.concatenate([*map(spoken, range(300))]))
     queue.commit()
     while queue.has_work():
-        segments += [s for each in queue.step() if isinstance(each, Heard) for s in each.segments]
+        segments += [
+            s for each in queue.step() if isinstance(each, TranscriptDelta) for s in each.segments
+        ]
     assert len("".join(each.text for each in segments).split()) == 300
     for each in segments:
         first = int(each.text.split()[0][1:])

@@ -9,7 +9,7 @@ from mlx_audio.stt.utils import load_model
 
 from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import Settings
-from mlxserve.core.speech import Completed, Heard, Listening
+from mlxserve.core.speech import Completed, TranscriptDelta, TranscriptionOptions
 from mlxserve.worker.transcribe.commits import CommitQueue
 from mlxserve.worker.transcribe.input_processor import TranscribeInputProcessor
 from mlxserve.worker.transcribe.native import LOOKAHEAD, ROW
@@ -45,13 +45,13 @@ def test_voxtrals_tokens_are_the_offline_ones(models, voxtral, seconds):
     theirs = load_model(models / "voxtral", strict=True)
     theirs.config.eos_token_id = -1
     expected = theirs.generate(sound).text
-    queue, events = CommitQueue(voxtral.decoder(Listening(live=True))), []
+    queue, events = CommitQueue(voxtral.decoder(TranscriptionOptions(live=True))), []
     for piece in np.array_split(sound, 7):
         queue.append(piece)
     queue.commit()
     while queue.has_work():
         events += queue.step()
-    assert "".join(each.text for each in events if isinstance(each, Heard)) == expected
+    assert "".join(each.text for each in events if isinstance(each, TranscriptDelta)) == expected
     assert events[-1] == Completed(0, None)
     assert len(set(expected.split())) > (1 if seconds < 1 else 4)
 
@@ -74,7 +74,9 @@ def test_another_family_goes_through_its_own_generate(models):
     theirs = load_model(models / "parakeet", strict=True).generate(
         mx.array(sound), dtype=mx.float32
     )
-    segments, _ = finished(loaded(models / "parakeet").recognize(sound, Listening(words=True)))
+    segments, _ = finished(
+        loaded(models / "parakeet").recognize(sound, TranscriptionOptions(words=True))
+    )
     assert "".join(each.text for each in segments).strip() == theirs.text != ""
     assert [word.word for each in segments for word in each.words] == theirs.text.split()
 

@@ -12,7 +12,7 @@ from mlx_audio.stt.utils import load_model
 from mlx_lm.utils import dequantize_model
 
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.core.speech import RATE, Listening, Segment, Word
+from mlxserve.core.speech import RATE, Segment, TranscriptionOptions, Word
 from mlxserve.worker.models.checkpoint import Checkpoint
 from mlxserve.worker.models.loading import load_weights
 from mlxserve.worker.transcribe.commits import Decoder, Pass, Samples
@@ -57,10 +57,10 @@ class SpeechModel:
     def text_of(self, tokens: list[int]) -> str:
         raise NotImplementedError
 
-    def decoder(self, options: Listening) -> Decoder:
+    def decoder(self, options: TranscriptionOptions) -> Decoder:
         return WindowedDecoder(self, self._detector, options)
 
-    def recognize(self, samples: Samples, options: Listening) -> Pass[Recognized]:
+    def recognize(self, samples: Samples, options: TranscriptionOptions) -> Pass[Recognized]:
         raise NotImplementedError
 
     def _build(self, folder: Path, float32: bool) -> Any:
@@ -83,7 +83,7 @@ class OtherSpeech(SpeechModel):
                 "model",
             )
 
-    def recognize(self, samples: Samples, options: Listening) -> Pass[Recognized]:
+    def recognize(self, samples: Samples, options: TranscriptionOptions) -> Pass[Recognized]:
         yield from ()
         offered = {"max_tokens": _MAX_TOKENS, "dtype": self._dtype}
         if code := options.language:

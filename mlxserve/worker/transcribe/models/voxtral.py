@@ -13,7 +13,7 @@ from mlx_audio.stt.models.voxtral_realtime.audio import compute_mel_filters
 from mlx_audio.stt.models.voxtral_realtime.decoder import compute_time_embedding
 from mlx_audio.stt.models.voxtral_realtime.tokenizer import TekkenTokenizer
 
-from mlxserve.core.speech import RATE, Listening
+from mlxserve.core.speech import RATE, TranscriptionOptions
 from mlxserve.hub.files import read_json
 from mlxserve.worker.arrays import arrays_in
 from mlxserve.worker.transcribe.commits import Decoder, Samples
@@ -33,7 +33,7 @@ class VoxtralRealtime(SpeechModel):
         delay = compute_time_embedding(float(self.delay_rows), config.decoder.dim)
         self._module.decoder.precompute_ada_scales(delay.astype(self._dtype))
 
-    def decoder(self, options: Listening) -> Decoder:
+    def decoder(self, options: TranscriptionOptions) -> Decoder:
         return NativeDecoder(self, options)
 
     def stream(self) -> "VoxtralStream":

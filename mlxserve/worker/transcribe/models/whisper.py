@@ -14,7 +14,7 @@ from mlx_audio.utils import apply_quantization
 from msgspec.structs import replace
 from transformers import AutoTokenizer
 
-from mlxserve.core.speech import RATE, Listening, Segment, Word
+from mlxserve.core.speech import RATE, Segment, TranscriptionOptions, Word
 from mlxserve.hub.files import broken, read_json, weight_files
 from mlxserve.worker.models.checkpoint import Checkpoint
 from mlxserve.worker.transcribe.commits import Pass, Samples
@@ -67,7 +67,7 @@ class Whisper(SpeechModel):
             module.set_alignment_heads(listed)
         return module
 
-    def recognize(self, samples: Samples, options: Listening) -> Pass[Recognized]:
+    def recognize(self, samples: Samples, options: TranscriptionOptions) -> Pass[Recognized]:
         features, frames = yield from self._encode(samples)
         language = options.language or self._detect_language(features)
         tokenizer = self._tokenizer(language, options.translate)

@@ -8,7 +8,7 @@ from typing import Any
 from msgspec.structs import replace
 from regex import escape
 
-from mlxserve.core.events import CallDelta, CallStarted, Delta, Output, Thought
+from mlxserve.core.events import CallDelta, CallStarted, Delta, Output, ReasoningDelta
 from mlxserve.core.request import Tools
 from mlxserve.worker.generate.chat.formats import ANY_NAME, GAP, NAME, Format, Thinking
 from mlxserve.worker.generate.chat.output.arguments import read_literal, read_pairs
@@ -177,12 +177,12 @@ class Parser:
         body = text.rstrip() if self.thinking or self._markup.format else text
         self._space = text[len(body) :]
         if self.thinking:
-            self._emit(Thought, body)
+            self._emit(ReasoningDelta, body)
         elif body:
             self._emit(Delta, self._gap + body)
             self._gap, self._spoke = "", True
 
-    def _emit(self, kind: type[Delta | Thought | CallDelta], text: str) -> None:
+    def _emit(self, kind: type[Delta | ReasoningDelta | CallDelta], text: str) -> None:
         if self._events and isinstance(last := self._events[-1], kind):
             self._events[-1] = replace(last, text=last.text + text)
         elif text:

@@ -12,7 +12,7 @@ from mlxserve.core.model_config import text_setting, trained_context
 from mlxserve.core.parts import Media
 from mlxserve.core.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt
 from mlxserve.core.settings import Settings
-from mlxserve.hub.detect import lacks
+from mlxserve.hub.detect import unsupported_inputs
 from mlxserve.worker.generate.chat.output.parser import Markup
 from mlxserve.worker.generate.chat.prompt import reasoning
 from mlxserve.worker.generate.chat.prompt.chat import ChatTemplate
@@ -67,12 +67,14 @@ class Prompter:
         self._template = ChatTemplate(tokenizer, settings.tool_format)
         self.habits = self._template.habits
         self.processor: Processor | None = None
-        self.lacks = lacks(checkpoint.folder, checkpoint.config)
+        self.unsupported_inputs = unsupported_inputs(checkpoint.folder, checkpoint.config)
         if settings.hostfile:
-            self.lacks |= dict.fromkeys(("image", "audio"), "it is sharded, and so takes only text")
+            self.unsupported_inputs |= dict.fromkeys(
+                ("image", "audio"), "it is sharded, and so takes only text"
+            )
         if settings.adapter:
-            self.lacks |= WITH_ADAPTER
-        if kinds := {"image", "audio"} - self.lacks.keys():
+            self.unsupported_inputs |= WITH_ADAPTER
+        if kinds := {"image", "audio"} - self.unsupported_inputs.keys():
             self._open_processor(checkpoint, settings.trust_remote_code, kinds)
         controls = tokenizer.control_strings
         if self.processor:
@@ -89,7 +91,9 @@ class Prompter:
                 self.processor = processor
             except Exception as error:
                 log.debug("the processor failed", exc_info=True)
-                self.lacks[kind] = f"its processor does not work here ({describe(error, 200)})"
+                self.unsupported_inputs[kind] = (
+                    f"its processor does not work here ({describe(error, 200)})"
+                )
 
     @property
     def markers(self) -> dict[str, str]:

@@ -6,7 +6,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from mlxserve import __version__
-from mlxserve.core.prompt_folder import FORMAT
+from mlxserve.core.disk_cache import FORMAT
 
 _LIBRARIES = ("mlx", "mlx-lm", "mlx-vlm", "transformers")
 # Hashing whole weights would take longer than loading them.

@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxserve.core.prompt_folder import FORMAT, UNFINISHED
+from mlxserve.core.disk_cache import FORMAT, UNFINISHED
 
 _MAGIC = f"mlxserve prompt cache {FORMAT}\n".encode()
 _NUMBER_BYTES = 4

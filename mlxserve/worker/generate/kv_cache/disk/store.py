@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxserve.core.prompt_folder import SNAPSHOT, SPAN, PromptFolder
+from mlxserve.core.disk_cache import SNAPSHOT, SPAN, DiskCacheFolder
 from mlxserve.worker.generate.kv_cache.disk import record
 from mlxserve.worker.generate.kv_cache.disk.record import Arrays, Bytes, DamagedError
 
@@ -38,7 +38,7 @@ class Link(NamedTuple):
 
 
 class DiskStore:
-    def __init__(self, folder: PromptFolder, identity: str) -> None:
+    def __init__(self, folder: DiskCacheFolder, identity: str) -> None:
         self._folder = folder
         self._identity = identity.encode()
         self._path = folder.path / identity

@@ -33,7 +33,7 @@ class File(NamedTuple):
     path: Path
 
 
-class PromptFolder:
+class DiskCacheFolder:
     def __init__(self, settings: Settings) -> None:
         self.path = Path(settings.cache_dir).expanduser().absolute() / "prompts"
         self._size = settings.disk_cache_size
