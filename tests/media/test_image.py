@@ -8,7 +8,7 @@ from mlxserve.core.errors import ServeError
 from mlxserve.media import image
 from mlxserve.media.pixels import Bounds
 from mlxserve.media.pool import CancelToken
-from tests.support.media import BLUE, RED, WHITE, encoded, noise, shared
+from tests.support.media import BLUE, RED, WHITE, encoded, noise
 
 
 def decoded(content, bounds=None):
@@ -39,7 +39,9 @@ def test_exif_orientation_is_applied_once(format, orientation):
 
 
 def test_a_photograph_stored_on_its_side():
-    assert decoded(shared("Landscape_6.jpg").read_bytes()).size == (1800, 1200)
+    stored = noise(0, 1200, 1800)
+    stored.getexif()[ExifTags.Base.Orientation] = 6
+    assert decoded(encoded(stored, "JPEG", exif=stored.getexif().tobytes())).size == (1800, 1200)
 
 
 @pytest.mark.parametrize(

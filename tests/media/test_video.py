@@ -14,7 +14,7 @@ from mlxserve.media import video
 from mlxserve.media.pixels import Bounds
 from mlxserve.media.pool import Cancelled, CancelToken
 from mlxserve.media.timeline import sample_times
-from tests.support.media import BLUE, RED, WHITE, clip, encoded, noise, shared, with_sound
+from tests.support.media import BLUE, RED, WHITE, clip, encoded, noise, with_sound
 
 
 def ramp(count):
@@ -159,8 +159,10 @@ def test_a_truncated_clip_is_refused(format, codec, muxer, share):
         frames(content[: int(len(content) * share)])
 
 
-def test_a_real_film_whole_and_cut_short():
-    content = shared("flower.mp4").read_bytes()
+def test_a_web_video_with_sound_whole_and_cut_short():
+    images = [noise(seed, 960, 540) for seed in range(51)]
+    fragmented = {"movflags": "frag_keyframe+empty_moov"}
+    content = clip(images, 10, "libx264", setup=with_sound(5), **fragmented)
     assert [each.size for each in frames(content).values()] == [(960, 540)] * 11
     with pytest.raises(ServeError, match="truncated"):
         frames(content[: len(content) // 2])

@@ -5,10 +5,13 @@ import contextlib
 import importlib
 import io
 import re
+import shutil
+import subprocess
 
 import av
 import mlx.core as mx
 import numpy as np
+import pytest
 from mlx.utils import tree_flatten
 
 from tests.support.checkpoints import write_json
@@ -17,6 +20,13 @@ RATE = 16_000
 JFK = (
     "and so my fellow americans ask not what your country can do for you "
     "ask what you can do for your country"
+)
+# whisper-tiny mishears much of what espeak-ng says. It gets these right at 130 to 175 words a
+# minute, in an American voice and a British one.
+SENTENCE = "Please tell us what you think about this."
+PARAGRAPH = (
+    "Welcome to the United States of America. Today we are going to talk about computers. "
+    "Please let us know if you have any questions."
 )
 
 _LAYER = {"n_layers": 1, "n_heads": 2, "n_kv_heads": 2, "head_dim": 16, "hidden_dim": 32}
@@ -89,6 +99,15 @@ def chirps(seconds, seed=0):
     return (np.sin(np.cumsum(np.repeat(pitches, RATE // 10)) * 2 * np.pi / RATE) * 12000).astype(
         "<i2"
     )
+
+
+def spoken(text, rate=RATE):
+    """The samples of a synthetic voice saying the text. Skips the test without espeak-ng."""
+    if not shutil.which("espeak-ng"):
+        pytest.skip("needs espeak-ng to make speech: install it with brew or apt")
+    command = ["espeak-ng", "-v", "en-us", "-s", "150", "--stdout", text]
+    wav = subprocess.run(command, capture_output=True, check=True).stdout
+    return samples_of(io.BytesIO(wav), rate)
 
 
 def samples_of(path, rate=RATE):

@@ -7,9 +7,9 @@ import pytest
 
 from mlxserve.api.openengine import openengine_pb2 as pb
 from tests.support.fleet import Fleet, Reply, item, refusal
-from tests.support.media import asking, clip, data_uri, encoded, noise, part, shared
+from tests.support.media import asking, clip, data_uri, encoded, noise, part
 from tests.support.server import Server, eventually
-from tests.support.speech import JFK, chirps, plain, recording, samples_of
+from tests.support.speech import PARAGRAPH, SENTENCE, chirps, plain, recording, spoken
 from tests.support.vision import QWEN_IMAGE
 from tests.support.web import Site
 
@@ -181,7 +181,7 @@ def hear(fleet, media, prompt="", **fields):
 
 @pytest.fixture(scope="module")
 def speech():
-    return samples_of(shared("librivox-0880.wav"))
+    return spoken(SENTENCE)
 
 
 @pytest.mark.parametrize("format", [("wav", "pcm_s16le"), ("flac", "flac"), ("mp3", "libmp3lame")])
@@ -197,17 +197,17 @@ def test_whisper_hears_real_speech_from_each_source(fleet, speech, format):
             (task + "<|notimestamps|>", {"url": f"{site.url}/a"}),
         ):
             reply = hear(fleet, item("audio", **source), prompt)
-            assert plain(reply.text) == "he was not an ill disposed young man"
+            assert plain(reply.text) == plain(SENTENCE)
             assert reply.usage.completion_tokens == len(reply.tokens) > 7
             assert reply.finished[0].stop_match.eos_token_id == 50257
 
 
 def test_an_mp3_that_is_shorter_than_it_says_leaves_the_budget_at_zero(fleet):
-    padded = np.concatenate([samples_of(shared("jfk.flac")), np.zeros(60 * 16000)])
+    padded = np.concatenate([spoken(PARAGRAPH), np.zeros(60 * 16000)])
     whole = recording(padded, "mp3", "libmp3lame")
     reply = hear(fleet, item("audio", whole[: len(whole) // 5]), stopping={"max_tokens": 5})
     assert len(reply.tokens) == 5 and reply.finished[0].reason == pb.FINISH_REASON_LENGTH
-    assert plain(reply.text) and JFK.startswith(plain(reply.text))
+    assert plain(reply.text) and plain(PARAGRAPH).startswith(plain(reply.text))
     assert reserved(fleet) == 0
 
 
