@@ -71,8 +71,8 @@ def floats(row: bytes) -> list[float]:
 async def embeddings(router: Router, call: Call) -> Response:
     body = call.decoded(EmbeddingsBody)
     request = body.request()
-    entry = await router.find_for("embedding", body.model)
-    encoded = await router.encode(entry, request)
+    entry = await router.registry.find_for("embedding", body.model)
+    encoded = await router.embedding.encode(entry, request)
     show = _base64 if body.encoding_format == "base64" else floats
     data = [
         {"object": "embedding", "index": index, "embedding": show(row)}
@@ -85,8 +85,8 @@ async def embeddings(router: Router, call: Call) -> Response:
 async def rerank(router: Router, call: Call) -> Response:
     body = call.decoded(RerankBody)
     request = body.request()
-    entry = await router.find_for("rerank", body.model)
-    encoded = await router.encode(entry, request)
+    entry = await router.registry.find_for("rerank", body.model)
+    encoded = await router.embedding.encode(entry, request)
     scores = [floats(row)[0] for row in encoded.rows]
     best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
     results = [

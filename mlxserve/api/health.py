@@ -37,19 +37,19 @@ async def health(router: Router, call: Call) -> Response:
 
 
 def trouble(router: Router, traffic: Traffic) -> str | None:
-    if router.only and (failure := router.status(router.only).failure):
+    if router.only and (failure := router.status.of(router.only).failure):
         return failure
     if traffic.draining:
         return SHUTTING_DOWN
-    stuck = [each.entry.id for each in router.residents if each.worker.abandoned]
+    stuck = [each.entry.id for each in router.residency.residents if each.worker.stall_reason]
     return f"{stuck[0]} has made no progress, and is being ended" if stuck else None
 
 
 async def subjects(router: Router, name: str | None, exact: bool = False) -> list[Entry]:
     """The model that is named, or the only one, or else all that are loaded."""
     if name or router.only:
-        return [await router.find(name, exact)]
-    return [each.entry for each in router.residents if each.state is State.LOADED]
+        return [await router.registry.find(name, exact)]
+    return [each.entry for each in router.residency.residents if each.state is State.LOADED]
 
 
 async def probe(router: Router, entry: Entry) -> None:
@@ -57,14 +57,14 @@ async def probe(router: Router, entry: Entry) -> None:
     try:
         if entry.task == "speech":
             tone = [round(3000 * math.sin(sample / 10)) for sample in range(RATE // 4)]
-            async with router.listen(entry, TranscriptionOptions(is_probe=True)) as listener:
+            async with router.speech.listen(entry, TranscriptionOptions(is_probe=True)) as listener:
                 await _exhaust(listener.transcribe(struct.pack(f"<{len(tone)}h", *tone)))
         elif entry.task == "chat":
             await _exhaust(
-                router.generate(entry, Request(prompts=[TextPrompt("Hi")], max_tokens=1))
+                router.generation.generate(entry, Request(prompts=[TextPrompt("Hi")], max_tokens=1))
             )
         else:
-            await router.encode(entry, EncodeRequest(inputs=["Hi"], query="Hi"))
+            await router.embedding.encode(entry, EncodeRequest(inputs=["Hi"], query="Hi"))
     except ServeError as error:
         raise ServeError(f"the probe of {entry.id} failed: {error}", Fault.UNAVAILABLE) from None
 
@@ -92,16 +92,20 @@ class _Present(Collector):
         for name, meaning, value in (
             ("requests_in_progress", "Requests being answered", self._traffic.requests),
             ("sockets", "Open WebSockets", self._traffic.sockets),
-            ("leases", "Holds on workers", sum(each.leases for each in router.residents)),
-            ("waiting_for_room", "Requests whose model cannot be loaded yet", router.queued),
-            ("memory_limit_bytes", "For weights, caches and media", router.memory_limit),
+            ("leases", "Holds on workers", sum(each.leases for each in router.residency.residents)),
+            (
+                "waiting_for_room",
+                "Requests whose model cannot be loaded yet",
+                len(router.residency.queue),
+            ),
+            ("memory_limit_bytes", "For weights, caches and media", router.residency.memory_limit),
             ("media_reserved_bytes", "Reserved for decoding media", budget.reserved),
         ):
             yield GaugeMetricFamily(f"mlxserve_{name}", meaning, value)
 
         sequences = GaugeMetricFamily("mlxserve_sequences", "The queue", labels=["model", "state"])
         memory = GaugeMetricFamily("mlxserve_memory_bytes", "In use", labels=["model", "kind"])
-        for each in (each for each in router.residents if each.state is State.LOADED):
+        for each in (each for each in router.residency.residents if each.state is State.LOADED):
             name, stats = each.entry.id, each.worker.stats
             sequences.add_metric([name, "running"], stats.running)
             sequences.add_metric([name, "waiting"], stats.waiting)

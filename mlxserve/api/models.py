@@ -13,7 +13,8 @@ from mlxserve.api.http import Call, json_response
 from mlxserve.core import wire
 from mlxserve.core.capabilities import modalities
 from mlxserve.hub.entry import Entry
-from mlxserve.router.router import Router, Status
+from mlxserve.router.router import Router
+from mlxserve.router.status import Status
 
 _KEEP_ALIVE_SECONDS = 15
 _OUTPUTS = {"embedding": "embedding", "rerank": "score"}
@@ -32,29 +33,29 @@ class Named(msgspec.Struct, kw_only=True):
 
 
 async def list_models(router: Router, request: Call) -> Response:
-    catalog = await router.rescan()
-    data = [_model(router, router.status(entry)) for entry in catalog.entries]
+    catalog = await router.registry.rescan()
+    data = [_model(router, router.status.of(entry)) for entry in catalog.entries]
     return json_response({"object": "list", "data": data, "warnings": catalog.warnings})
 
 
 async def get_model(router: Router, request: Call) -> Response:
-    entry = await router.find(request.path_params["name"])
-    return json_response(_model(router, router.status(entry)))
+    entry = await router.registry.find(request.path_params["name"])
+    return json_response(_model(router, router.status.of(entry)))
 
 
 async def load(router: Router, request: Call) -> Response:
-    await router.load(await router.find(request.decoded(Named).model))
+    await router.workers.load(await router.registry.find(request.decoded(Named).model))
     return json_response({"success": True})
 
 
 async def unload(router: Router, request: Call) -> Response:
-    await router.unload(await router.find(request.decoded(Named).model))
+    await router.residency.unload(await router.registry.find(request.decoded(Named).model))
     return json_response({"success": True})
 
 
 async def watch(router: Router, request: Call) -> sse.EventStream:
     async def frames() -> AsyncGenerator[bytes, None]:
-        with router.watch() as changes:
+        with router.status.watch() as changes:
             yield b": watching\n\n"
             while True:
                 try:
@@ -86,8 +87,8 @@ async def props(router: Router, request: Call) -> Response:
     }
     name = request.query_params.get("model")
     if name or router.only:
-        entry = await router.find(name)
-        opened = await router.describe(entry)
+        entry = await router.registry.find(name)
+        opened = await router.workers.describe(entry)
         inputs = _inputs(entry, opened)
         content |= {
             "model_alias": entry.id,
@@ -145,7 +146,9 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
 def context_length(router: Router, status: Status) -> int | None:
     if status.opened:
         return status.opened.context_length
-    return status.entry.usable_context(status.entry.settings(router.config), router.memory_limit)
+    return status.entry.usable_context(
+        status.entry.settings(router.config), router.residency.memory_limit
+    )
 
 
 def _inputs(entry: Entry, opened: wire.Opened | None) -> list[str]:

@@ -30,7 +30,7 @@ async def tokenize(router: Router, request: Call) -> Response:
     if not body.parse_special:
         raise unsupported("parse_special", " as false")
     command = wire.Tokenize(body.content, body.add_special)
-    answer = await router.ask(await _text_model(router, body), command, wire.TokensResult)
+    answer = await router.workers.ask(await _text_model(router, body), command, wire.TokensResult)
     if not body.with_pieces:
         return json_response({"tokens": answer.tokens})
     pairs = zip(answer.tokens, answer.pieces, strict=True)
@@ -39,7 +39,7 @@ async def tokenize(router: Router, request: Call) -> Response:
 
 async def detokenize(router: Router, request: Call) -> Response:
     body = request.decoded(DetokenizeBody)
-    answer = await router.ask(
+    answer = await router.workers.ask(
         await _text_model(router, body), wire.Detokenize(body.tokens), wire.TextResult
     )
     return json_response({"content": answer.text})
@@ -48,18 +48,24 @@ async def detokenize(router: Router, request: Call) -> Response:
 async def apply_template(router: Router, request: Call) -> Response:
     body = request.decoded(ChatBody)
     return json_response(
-        {"prompt": await router.render(await router.find(body.model), body.request())}
+        {
+            "prompt": await router.generation.render(
+                await router.registry.find(body.model), body.request()
+            )
+        }
     )
 
 
 async def input_tokens(router: Router, request: Call) -> Response:
     body = request.decoded(ChatBody)
-    count = await router.count(await router.find(body.model), body.request())
+    count = await router.generation.count_tokens(
+        await router.registry.find(body.model), body.request()
+    )
     return json_response({"input_tokens": count})
 
 
 async def _text_model(router: Router, body: Named) -> Entry:
-    entry = await router.find(body.model)
+    entry = await router.registry.find(body.model)
     require(entry, "chat", "embedding", "rerank")
     return entry
 

@@ -26,7 +26,7 @@ class Answer:
 
     async def stream(self, router: Router, entry: Entry, request: Request) -> Done:
         try:
-            async with contextlib.aclosing(router.generate(entry, request)) as events:
+            async with contextlib.aclosing(router.generation.generate(entry, request)) as events:
                 async for event in events:
                     self._handle(event)
         finally:

@@ -61,8 +61,8 @@ async def _launch(
     serving = asyncio.create_task(server.serve([listener]))
     try:
         print(f"Loading {entry.id}", file=sys.stderr)
-        await router.load(entry)
-        context = (await router.describe(entry)).context_length or 0
+        await router.workers.load(entry)
+        context = (await router.workers.describe(entry)).context_length or 0
         setup = _claude if arguments.agent == "claude" else _codex
         flags, variables = setup(url(*listener.getsockname()), entry.id, context)
         # In the environment alone, which other users cannot list.

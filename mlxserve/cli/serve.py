@@ -169,7 +169,7 @@ async def _tend(router: Router, host: str, port: int) -> None:
     """
     reloads: dict[str, asyncio.Task[None]] = {}
     loaded: set[str] = set()
-    with router.watch() as changes, contextlib.ExitStack() as stack:
+    with router.status.watch() as changes, contextlib.ExitStack() as stack:
         await _start(router, host, port)
         stack.callback(lambda: [task.cancel() for task in reloads.values()])
         preloading = asyncio.create_task(_preload(router))
@@ -187,9 +187,9 @@ async def _tend(router: Router, host: str, port: int) -> None:
 
 
 async def _reload(router: Router, entry: Entry) -> None:
-    while router.status(entry).failure:
+    while router.status.of(entry).failure:
         try:
-            await router.load(entry)
+            await router.workers.load(entry)
         except ServeError as error:
             if error.fault not in (Fault.UNAVAILABLE, Fault.INTERNAL):
                 return
@@ -197,10 +197,10 @@ async def _reload(router: Router, entry: Entry) -> None:
 
 
 async def _preload(router: Router) -> None:
-    for entry in (await router.rescan()).entries:
+    for entry in (await router.registry.rescan()).entries:
         if entry.settings(router.config).preload:
             try:
-                await router.load(entry)
+                await router.workers.load(entry)
             except ServeError as error:
                 log.warning("%s was not preloaded: %s", entry.id, error)
 
@@ -209,13 +209,13 @@ async def _start(router: Router, host: str, port: int) -> None:
     if router.settings.disk_cache_size != 0:
         where = DiskCacheFolder(router.settings).path
         log.info("Prompts are cached in %s for a week; `mlxserve cache clear` empties it", where)
-    catalog = await router.rescan()
+    catalog = await router.registry.rescan()
     for warning in catalog.warnings:
         log.warning("%s", warning)
     log.info("%s", welcome(catalog.entries, host, port, bool(router.settings.api_key)))
     if router.only:
         try:
-            await router.load(router.only)
+            await router.workers.load(router.only)
         except ServeError as error:
             # A model that cannot load ends the server. A load that was only interrupted does not.
             if error.fault is not Fault.UNAVAILABLE:
@@ -224,4 +224,4 @@ async def _start(router: Router, host: str, port: int) -> None:
     for pattern, model in router.settings.alias:
         if catalog.find(model) is None:
             log.warning("--alias %s: %s", pattern, catalog.not_found(model).message)
-    router.keep_spare()
+    router.residency.keep_spare()

@@ -85,7 +85,7 @@ async def _run(
     failures = []
     try:
         if options.live:
-            async with router.listen(entry, options) as listener:
+            async with router.speech.listen(entry, options) as listener:
                 await _from_stdin(listener)
             return
         for name, target in zip(arguments.files, targets, strict=True):
@@ -113,7 +113,9 @@ async def _from_file(
     transcript, console = Transcript(options), Console(stderr=True)
     with Bar(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(Path(name).name.replace("[", r"\["), total=None)
-        async with contextlib.aclosing(router.transcribe(entry, sound_at(name), options)) as events:
+        async with contextlib.aclosing(
+            router.speech.transcribe(entry, sound_at(name), options)
+        ) as events:
             async for event in events:
                 transcript.take(event)
                 done = event.samples / RATE if isinstance(event, Progress) else None

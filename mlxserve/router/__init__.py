@@ -1,1 +1,1 @@
-"""Which models exist, which are in memory, and the processes that hold them."""
+"""The model catalog, the workers that hold models in memory, and the requests sent to them."""

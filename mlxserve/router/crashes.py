@@ -1,30 +1,32 @@
-"""Keeps a model that crashes again and again from being loaded again and again."""
+"""Exponential backoff for a model whose worker keeps crashing."""
 
 import time
 from collections import Counter
 from collections.abc import Hashable
 
 # A request is tried twice, so two crashes can be one request's doing.
-_FORGIVEN = 2
+_CRASHES_BEFORE_BACKOFF = 2
 _FIRST_SECONDS = 2.0
-_LONGEST_SECONDS = 300.0
+_MAX_SECONDS = 300.0
 
 
-class Crashes:
+class CrashBackoff:
+    """Counts each model's consecutive crashes, and says when it may be started again."""
+
     def __init__(self) -> None:
-        # Since each model last completed a request.
+        # Crashes since each model last completed a request.
         self.in_a_row: Counter[Hashable] = Counter()
-        self._barred_until: dict[Hashable, float] = {}
+        self._retry_at: dict[Hashable, float] = {}
 
     def record(self, model: Hashable) -> None:
         self.in_a_row[model] += 1
-        if (excess := self.in_a_row[model] - _FORGIVEN) > 0:
-            wait = min(_FIRST_SECONDS * 2 ** min(excess - 1, 16), _LONGEST_SECONDS)
-            self._barred_until[model] = time.monotonic() + wait
+        if (excess := self.in_a_row[model] - _CRASHES_BEFORE_BACKOFF) > 0:
+            wait = min(_FIRST_SECONDS * 2 ** min(excess - 1, 16), _MAX_SECONDS)
+            self._retry_at[model] = time.monotonic() + wait
 
-    def forgive(self, model: Hashable) -> None:
+    def reset(self, model: Hashable) -> None:
         self.in_a_row.pop(model, None)
 
-    def wait(self, model: Hashable) -> float:
-        """The seconds until it may be tried again."""
-        return max(self._barred_until.get(model, 0) - time.monotonic(), 0)
+    def seconds_left(self, model: Hashable) -> float:
+        """Return the time until the model may be started again."""
+        return max(self._retry_at.get(model, 0) - time.monotonic(), 0)

@@ -1,4 +1,4 @@
-"""Refuses what a model cannot take or the limits do not allow, before anything is loaded."""
+"""Request validation against the model's abilities and the limits, before anything is loaded."""
 
 import msgspec
 
@@ -21,12 +21,14 @@ _ROUTES = {
 
 
 def require(entry: Entry, *tasks: TaskName) -> None:
+    """Raise unless the model does one of these tasks, naming the route that it does serve."""
     if entry.task not in tasks:
         raise ServeError(f"{entry.id} is {_ROUTES[entry.task]}", Fault.UNSUPPORTED, "model")
 
 
 def check_limits(request: Request, settings: Settings) -> None:
-    chats = [each for each in request.prompts if isinstance(each, ChatPrompt)]
+    """Raise if a generation request exceeds a configured limit."""
+    chats = [prompt for prompt in request.prompts if isinstance(prompt, ChatPrompt)]
     rules = [request.constraint, *(chat.tools.offered for chat in chats)]
     rules_field = request.constraint.where if request.constraint else "tools"
     for name, field, count, what in (
@@ -44,7 +46,7 @@ def check_limits(request: Request, settings: Settings) -> None:
 
 
 def check_encoding(entry: Entry, request: EncodeRequest, settings: Settings) -> None:
-    """An embedding model ranks too, by similarity."""
+    """Validate an embedding or rerank request. An embedding model can rank too, by similarity."""
     if request.query is None or entry.task != "rerank":
         require(entry, "embedding")
     if not 0 < (count := len(request.inputs)) <= settings.max_inputs:
@@ -55,15 +57,19 @@ def check_encoding(entry: Entry, request: EncodeRequest, settings: Settings) -> 
 
 
 def admit_media(entry: Entry, request: Request, unsupported_inputs: UnsupportedInputs) -> Request:
-    """An agent sends a tool's result with every later turn, so there the model is told instead."""
+    """Refuse media that the model cannot take.
+
+    In a tool's result it is replaced by a note instead, since an agent sends that result again with
+    every later turn.
+    """
 
     def checked(role: Role, part: Part) -> Part:
         if not isinstance(part, Source):
             return part
-        hearing = part.kind == "audio"
-        if (cause := unsupported_inputs.get("audio" if hearing else "image")) is None:
+        is_audio = part.kind == "audio"
+        if (cause := unsupported_inputs.get("audio" if is_audio else "image")) is None:
             return part
-        what = "sound" if hearing else "pictures or video"
+        what = "sound" if is_audio else "pictures or video"
         if role == "tool":
             return f"[A part was left out: you take no {what}.]"
         problem = f"`{part.where}`: {entry.id} takes no {what}: {cause}"

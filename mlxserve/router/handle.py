@@ -1,4 +1,4 @@
-"""The front's handle on a worker process."""
+"""The front's handle on a worker process, and the channels multiplexed over its socket."""
 
 import asyncio
 import contextlib
@@ -33,11 +33,11 @@ _UNANSWERED = (
 
 
 class WorkerLostError(ServeError):
-    """It died or was stuck, through no known fault of this request."""
+    """The worker died or stalled, through no known fault of this request."""
 
 
 class Channel:
-    """One conversation with a worker."""
+    """One request's commands to a worker, and their answers."""
 
     def __init__(self, worker: "WorkerHandle", number: int) -> None:
         self._worker = worker
@@ -48,6 +48,7 @@ class Channel:
         self._worker.send(self._number, command)
 
     async def receive(self) -> wire.Answer:
+        """Return the next answer, or raise it if it is a failure."""
         answer = await self.inbox.get()
         if isinstance(answer, wire.Failed):
             kind = WorkerLostError if answer is self._worker.crash else ServeError
@@ -55,6 +56,7 @@ class Channel:
         return answer
 
     async def ask(self, command: wire.Command, expected: type[T]) -> T:
+        """Send a command and return its answer."""
         self.send(command)
         answer = await self.receive()
         assert isinstance(answer, expected)
@@ -62,7 +64,10 @@ class Channel:
 
 
 class WorkerHandle:
-    """Making one never suspends, so the router can do it between a look-up and its lease."""
+    """A worker process and the socket to it.
+
+    Creating one never suspends, so the router can do it between a look-up and its lease.
+    """
 
     def __init__(self, log_level: str) -> None:
         self._process, self._socket = spawn(log_level)
@@ -74,23 +79,27 @@ class WorkerHandle:
         self._channels: dict[int, Channel] = {}
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
         self._watchdog = Watchdog(self.pid)
-        # Why the front is killing it, and how it ended if it was not asked to.
-        self.abandoned: str | None = None
+        # Set when the watchdog kills it.
+        self.stall_reason: str | None = None
+        # Set if it ended without being asked to.
         self.crash: wire.Failed | None = None
-        self._last_words: str | None = None
+        # What the worker itself reported as it died.
+        self._fatal_error: str | None = None
         self._ending: wire.Failed | None = None
         # Its result says why the process ended.
-        self.exited: asyncio.Task[str] = asyncio.create_task(self._converse())
+        self.exited: asyncio.Task[str] = asyncio.create_task(self._read_until_exit())
 
     def watch(self, timeout: float) -> None:
-        """Call at each of the watchdog's ticks."""
+        """Advance the watchdog by a tick, and kill the worker if it has stalled."""
         if self._watchdog.tick(timeout):
-            self.abandoned = f"made no progress for {timeout:g} s (--stall-timeout), and was ended"
+            self.stall_reason = (
+                f"made no progress for {timeout:g} s (--stall-timeout), and was ended"
+            )
             self._process.kill()
 
     @contextlib.contextmanager
     def channel(self) -> Iterator[Channel]:
-        """Leaving the block, for whatever reason, frees all that the worker holds for it."""
+        """Open a channel. Leaving the block frees all that the worker holds for it."""
         number = next(self._numbers)
         channel = self._channels[number] = Channel(self, number)
         if self._ending:
@@ -102,10 +111,12 @@ class WorkerHandle:
             self.send(number, wire.Cancel())
 
     async def ask(self, command: wire.Command, expected: type[T]) -> T:
+        """Send a command on a channel of its own, and return its answer."""
         with self.channel() as channel:
             return await channel.ask(command, expected)
 
     def send(self, channel: int, command: wire.Command) -> None:
+        """Queue a command, and tell the watchdog what answer it calls for."""
         try:
             data = wire.frame((channel, command))
         except (OverflowError, RecursionError, UnicodeError) as error:
@@ -117,6 +128,7 @@ class WorkerHandle:
         self._outbox.put_nowait(data)
 
     def stop(self, reason: str, kill: bool = False) -> None:
+        """Fail the open channels and close the socket, which tells the worker to exit."""
         self._end(wire.Failed(reason, Fault.UNAVAILABLE, None))
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
@@ -124,12 +136,14 @@ class WorkerHandle:
             self._process.kill()
 
     def _end(self, failure: wire.Failed) -> None:
+        """Fail every channel, now and later. The first failure stands."""
         if self._ending is None:
             self._ending = failure
             for channel in self._channels.values():
                 channel.inbox.put_nowait(failure)
 
-    async def _converse(self) -> str:
+    async def _read_until_exit(self) -> str:
+        """Deliver the worker's reports until it ends, and return why it did."""
         reader, writer = await asyncio.open_unix_connection(sock=self._socket)
         writing = asyncio.create_task(self._write(writer))
         try:
@@ -141,7 +155,9 @@ class WorkerHandle:
             writing.cancel()
             writer.transport.abort()
             cause = describe_exit(await asyncio.to_thread(self._reap))
-            message = f"the worker for {self.name} {self.abandoned or self._last_words or cause}"
+            message = (
+                f"the worker for {self.name} {self.stall_reason or self._fatal_error or cause}"
+            )
             if self._ending is None:
                 self.crash = wire.Failed(
                     f"{message}; the next request reloads it", Fault.INTERNAL, None
@@ -154,6 +170,7 @@ class WorkerHandle:
             writer.write(data)
 
     def _deliver(self, report: wire.Report) -> None:
+        """Take a report's statistics, and route its answers to their channels."""
         if report.stats is not None:
             needed, self.stats = self.stats.need, report.stats
             self._watchdog.receive(_REPORT)
@@ -162,22 +179,23 @@ class WorkerHandle:
             if report.stats.need != needed:
                 self.on_need()
         else:
-            self._watchdog.excuse(but=_REPORT)
+            self._watchdog.reset_waits(except_for=_REPORT)
         for number, answer in report.answers:
             self._watchdog.receive(number)
             if channel := self._channels.get(number):
                 channel.inbox.put_nowait(answer)
             elif number == wire.NO_CHANNEL and isinstance(answer, wire.Failed):
-                self._last_words = answer.message
+                self._fatal_error = answer.message
 
     def _reap(self) -> int:
+        """Wait for the process to exit, clean up after it, and return its status."""
         try:
             return self._process.wait(_KILL_SECONDS)
         except subprocess.TimeoutExpired:
             self._process.kill()
             return self._process.wait()
         finally:
-            # Whatever it started, such as a rank that is frozen and cannot end by itself.
+            # Kill whatever it started, such as a rank that is frozen and cannot end by itself.
             with contextlib.suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
             for folder in Path(tempfile.gettempdir()).glob(wire.scratch_prefix(self.pid) + "*"):

@@ -1,4 +1,4 @@
-"""The front's end of a conversation with a speech model."""
+"""The front's end of an audio stream to a speech model."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -20,7 +20,10 @@ _MAX_COMMITS = 64
 
 
 class Listener:
-    """Sending waits while the model is far behind, so another task must be receiving."""
+    """Sends audio to a speech model and receives its transcription events.
+
+    Sending blocks while the model is far behind, so another task must be receiving.
+    """
 
     def __init__(
         self, channel: Channel, options: TranscriptionOptions, backlog_seconds: float
@@ -28,30 +31,34 @@ class Listener:
         self._channel = channel
         self._max_backlog = backlog_seconds * RATE
         self._sent = self._done = self._commits = 0
-        self._moved = asyncio.Event()
+        self._progressed = asyncio.Event()
         self._failed = self._leaving = False
         self.tune(options)
 
     def tune(self, options: TranscriptionOptions) -> None:
+        """Set the options for the audio that follows."""
         self._channel.send(wire.ConfigureTranscription(options))
 
     async def hear(self, pcm: bytes | memoryview) -> None:
+        """Send PCM audio."""
         for start in range(0, len(pcm), _SLICE_BYTES):
-            await self._keep_pace()
+            await self._apply_backpressure()
             piece = bytes(pcm[start : start + _SLICE_BYTES])
             self._sent += len(piece) // SAMPLE_BYTES
             self._channel.send(wire.AppendAudio(piece))
 
     async def commit(self) -> None:
+        """End the current item, whose transcript then ends with `Completed`."""
         self._commits += 1
         self._channel.send(wire.CommitAudio())
-        await self._keep_pace()
+        await self._apply_backpressure()
 
     def clear(self) -> None:
+        """Discard the audio that is not yet committed."""
         self._channel.send(wire.ClearAudio())
 
     def leave(self) -> None:
-        """Have `receive` raise, once what is committed has been completed."""
+        """Make `receive` raise, once the committed items are complete."""
         self._leaving = True
         self._channel.inbox.put_nowait(Progress(self._done))
 
@@ -64,7 +71,7 @@ class Listener:
             self._failed = True
             raise
         finally:
-            self._moved.set()
+            self._progressed.set()
         assert isinstance(event, SpeechEvent)
         if isinstance(event, Progress):
             self._done = max(self._done, event.samples)
@@ -72,7 +79,7 @@ class Listener:
         return event
 
     async def transcribe(self, pcm: bytes | memoryview) -> AsyncGenerator[SpeechEvent, None]:
-        """A whole recording, as one item."""
+        """Transcribe a whole recording as one item."""
 
         async def send() -> None:
             await self.hear(pcm)
@@ -86,9 +93,9 @@ class Listener:
         finally:
             sending.cancel()
 
-    async def _keep_pace(self) -> None:
+    async def _apply_backpressure(self) -> None:
         while not self._failed and (
             self._sent - self._done > self._max_backlog or self._commits > _MAX_COMMITS
         ):
-            self._moved.clear()
-            await self._moved.wait()
+            self._progressed.clear()
+            await self._progressed.wait()

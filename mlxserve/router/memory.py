@@ -1,21 +1,25 @@
-"""Shares among the models what their weights leave of the memory limit. It holds no state."""
+"""Divides among the models the memory that their weights leave free. It holds no state."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
 
-class Need(NamedTuple):
-    # For its oldest sequence alone, and for all that it could run at once.
+class MemoryNeed(NamedTuple):
+    """The KV cache memory that one model's sequences need."""
+
+    # Bytes for its oldest sequence alone, and for all that it could run at once.
     least: int = 0
     wanted: int = 0
-    # When that oldest sequence came.
+    # When that oldest sequence arrived.
     since: float = 0.0
 
 
-def apportion(pool: int, needs: Sequence[Need], caching: bool = True) -> list[int]:
-    """Oldest sequences first, then the other sequences, and cached prefixes get what is left.
+def apportion(pool: int, needs: Sequence[MemoryNeed], caching: bool = True) -> list[int]:
+    """Return each model's share of `pool` bytes.
 
-    The oldest of all gets its room even beyond the pool, so that something always finishes.
+    Each model's oldest sequence is served first, then the other sequences, and the prefix caches
+    get what is left. The oldest of all gets its memory even beyond the pool, so that something
+    always finishes.
     """
     order = sorted(range(len(needs)), key=lambda index: needs[index].since)
     shares, left = [0] * len(needs), pool

@@ -1,4 +1,4 @@
-"""What the server counts. A request's own figures also go to its line in the log."""
+"""Prometheus metrics, and the figures that go into each request's log line."""
 
 import contextlib
 import time
@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, disable_cre
 
 from mlxserve.core.events import Done, Event, Finished, Output
 
-# Whoever logs a request sets a list here, and finds in it what there is to say.
+# The access log sets a list here for each request, and prints what `note` has added to it.
 NOTES: ContextVar[list[str] | None] = ContextVar("notes", default=None)
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
@@ -17,19 +17,22 @@ _RATES = (1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 
 
 def note(text: str) -> None:
+    """Add a remark to the current request's log line, unless it is there already."""
     if (notes := NOTES.get()) is not None and text not in notes:
         notes.append(text)
 
 
 class Metrics:
+    """The server's counters and histograms."""
+
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
         self.registry = CollectorRegistry()
         self.requests = self._counter("requests", "Requests answered", "route", "status")
         self.restarts = self._counter("worker_restarts", "Workers that died or stalled", "model")
         self._tokens = {
-            name: self._counter(name, meaning, "model")
-            for name, meaning in {
+            name: self._counter(name, help_text, "model")
+            for name, help_text in {
                 "prompt_tokens": "Tokens of prompts",
                 "cached_tokens": "Tokens of prompts that came from a cache",
                 "completion_tokens": "Tokens generated",
@@ -40,23 +43,24 @@ class Metrics:
         self._first_token = self._histogram("time_to_first_token_seconds", _SECONDS)
         self._speed = self._histogram("tokens_per_second", _RATES)
 
-    async def counted(
+    async def record_generation(
         self, model: str, events: AsyncGenerator[Event, None]
     ) -> AsyncGenerator[Event, None]:
+        """Pass a request's events through, recording its latency and its token counts."""
         began, first = time.perf_counter(), None
         async with contextlib.aclosing(events):
             async for event in events:
                 if first is None and isinstance(event, Output | Finished):
                     self._first_token.labels(model).observe(first := time.perf_counter() - began)
                 if isinstance(event, Done):
-                    self._finish(model, event)
+                    self._record_done(model, event)
                 yield event
 
-    def encoded(self, model: str, tokens: int) -> None:
+    def record_encoding(self, model: str, tokens: int) -> None:
         self._tokens["prompt_tokens"].labels(model).inc(tokens)
         note(f"{tokens} tokens in")
 
-    def _finish(self, model: str, done: Done) -> None:
+    def _record_done(self, model: str, done: Done) -> None:
         for name, counter in self._tokens.items():
             counter.labels(model).inc(getattr(done, name))
         speed = done.completion_tokens / max(done.completion_seconds, 1e-9)
@@ -64,11 +68,11 @@ class Metrics:
         note(f"{done.prompt_tokens} tokens in ({done.cached_tokens} cached)")
         note(f"{done.completion_tokens} out at {speed:.1f}/s")
 
-    def _counter(self, name: str, meaning: str, *labels: str) -> Counter:
-        return Counter(f"mlxserve_{name}", meaning, labels, registry=self.registry)
+    def _counter(self, name: str, help_text: str, *labels: str) -> Counter:
+        return Counter(f"mlxserve_{name}", help_text, labels, registry=self.registry)
 
     def _histogram(self, name: str, buckets: tuple[float, ...]) -> Histogram:
-        meaning = f"Each request's {name.replace('_', ' ')}"
+        help_text = f"Each request's {name.replace('_', ' ')}"
         return Histogram(
-            f"mlxserve_{name}", meaning, ["model"], registry=self.registry, buckets=buckets
+            f"mlxserve_{name}", help_text, ["model"], registry=self.registry, buckets=buckets
         )

@@ -1,4 +1,4 @@
-"""Whether the machine as a whole is short of memory."""
+"""Reads the system's memory pressure."""
 
 import ctypes
 import sys
@@ -6,7 +6,7 @@ from enum import IntEnum
 
 
 class Pressure(IntEnum):
-    """The values are macOS's."""
+    """Levels of memory pressure, with macOS's values."""
 
     NONE = 1
     WARNING = 2
@@ -18,12 +18,13 @@ _AVAILABLE = {Pressure.CRITICAL: 0.025, Pressure.WARNING: 0.05}
 
 
 def system_pressure() -> Pressure:
+    """Return the kernel's level on macOS, and elsewhere one derived from available RAM."""
     if sys.platform == "darwin":
         level = ctypes.c_int(Pressure.NONE)
         size = ctypes.c_size_t(ctypes.sizeof(level))
         name = b"kern.memorystatus_vm_pressure_level"
         ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(level), ctypes.byref(size), None, None)
-        return max((each for each in Pressure if each <= level.value), default=Pressure.NONE)
+        return max((known for known in Pressure if known <= level.value), default=Pressure.NONE)
     import psutil
 
     memory = psutil.virtual_memory()

@@ -1,4 +1,4 @@
-"""Which models have workers, and which of those may hold weights.
+"""Starts, loads, evicts and stops the models' workers, within the memory limit.
 
 Everything here runs on the event loop and no decision spans an `await`, so the loop is the lock:
 a look-up and its lease are one step. A model's weights load only once every worker that was
@@ -17,19 +17,22 @@ from mlxserve.core.errors import Fault, ServeError, describe
 from mlxserve.core.footprint import PROCESS_BYTES
 from mlxserve.core.units import format_size
 from mlxserve.hub.entry import Entry
-from mlxserve.router.crashes import Crashes
+from mlxserve.router.crashes import CrashBackoff
 from mlxserve.router.handle import WorkerHandle
-from mlxserve.router.memory import Need, apportion
+from mlxserve.router.memory import MemoryNeed, apportion
 from mlxserve.router.pressure import Pressure, system_pressure
 from mlxserve.router.resident import Resident, State
 from mlxserve.router.room import make_room
 from mlxserve.router.watchdog import TICK_SECONDS
 
 SHUTTING_DOWN = "the server is shutting down"
+# Under critical memory pressure, the ticks between one remedy and the next.
 _CRITICAL_TICKS = 4
 
 
 class Residency:
+    """Decides which models have workers, and which of those may hold weights."""
+
     def __init__(
         self,
         config: Config,
@@ -47,7 +50,7 @@ class Residency:
         self.residents: list[Resident] = []
         # Why each model's last worker ended, until the model next loads.
         self.failures: dict[Hashable, str] = {}
-        self.crashes = Crashes()
+        self.crashes = CrashBackoff()
         self.memory_limit = self._settings.memory_bytes
         self._pressure = Pressure.NONE
         self._critical_ticks = 0
@@ -60,39 +63,60 @@ class Residency:
         self._closed = False
 
     def keep_spare(self) -> None:
-        """From now on keep a worker ready, its slow imports done, for the next model."""
+        """From now on, keep a spare worker with its slow imports done, for the next model."""
         self._keeps_spare = True
-        self._tidy()
+        self._reconcile()
 
     def of(self, entry: Entry) -> list[Resident]:
-        """At most one that takes leases, and before it any that are draining."""
-        return [each for each in self.residents if each.entry.key == entry.key]
+        """Return the model's residents: any draining ones, then at most one that takes leases."""
+        return [resident for resident in self.residents if resident.entry.key == entry.key]
+
+    def with_weights(self) -> list[Resident]:
+        """Return the residents that are loading or loaded."""
+        return [resident for resident in self.residents if resident.state is not State.UNLOADED]
+
+    def holder_of(self, entry: Entry) -> Resident | None:
+        """Return the resident that holds or is loading this model's weights, if any."""
+        return next((held for held in self.with_weights() if held.entry.key == entry.key), None)
+
+    def set_idle_timeout(self, entry: Entry, seconds: float | None) -> None:
+        """Override the model's idle timeout until it unloads: None for never, 0 for at once."""
+        for resident in self.of(entry):
+            resident.idle_timeout = seconds
 
     def failure(self, entry: Entry) -> str | None:
+        """Say why the model's last worker ended, and for how long it is backed off."""
         reason = self.failures.get(entry.key)
-        if wait := math.ceil(self.crashes.wait(entry.key)):
+        if wait := math.ceil(self.crashes.seconds_left(entry.key)):
             count = self.crashes.in_a_row[entry.key]
             return f"{reason}. After {count} crashes in a row, it is not tried again for {wait} s"
         return reason
 
     @contextlib.contextmanager
     def lease(self, entry: Entry) -> Iterator[Resident]:
-        """A worker for this model, which is not evicted or unloaded until the block ends."""
+        """Yield the model's resident, starting a worker if there is none.
+
+        It is not evicted or unloaded until the block ends.
+        """
         if self._closed:
             raise ServeError(SHUTTING_DOWN, Fault.UNAVAILABLE)
-        for each in self.of(entry):
-            if each.worker.exited.done():
-                self._exited(each)
-        if wait := math.ceil(self.crashes.wait(entry.key)):
+        for resident in self.of(entry):
+            if resident.worker.exited.done():
+                self._on_exit(resident)
+        if wait := math.ceil(self.crashes.seconds_left(entry.key)):
             error = ServeError(self.failure(entry) or "", Fault.UNAVAILABLE)
             error.retry_seconds = wait
             raise error
-        for each in self.of(entry):
-            # Its tokenizer and settings would be paired with weights that are read only now.
-            if each.state is State.UNLOADED and not each.leases and each.entry.stamp != entry.stamp:
-                self._unload(each)
-        resident = next((each for each in self.of(entry) if not each.draining.is_set()), None)
-        resident = resident or self._start(entry)
+        for resident in self.of(entry):
+            # The checkpoint changed: an old tokenizer must not be paired with new weights.
+            if (
+                resident.state is State.UNLOADED
+                and not resident.leases
+                and resident.entry.stamp != entry.stamp
+            ):
+                self._unload(resident)
+        usable = (resident for resident in self.of(entry) if not resident.draining.is_set())
+        resident = next(usable, None) or self._start(entry)
         resident.leases += 1
         try:
             yield resident
@@ -100,9 +124,10 @@ class Residency:
             resident.leases -= 1
             resident.served = True
             resident.last_used = time.monotonic()
-            self._tidy()
+            self._reconcile()
 
     async def wait_for_room(self, resident: Resident) -> None:
+        """Queue until the model's weights may load, for at most --queue-timeout."""
         if resident.footprint > self.memory_limit:
             raise ServeError(
                 f"{resident.entry.id} needs {format_size(resident.footprint)}, and --memory-limit "
@@ -112,22 +137,22 @@ class Residency:
             )
         self.queue.append(resident)
         try:
-            self._tidy()
+            self._reconcile()
             async with asyncio.timeout(self._settings.queue_timeout):
                 await resident.granted.wait()
         except TimeoutError:
             if not resident.granted.is_set():
-                raise self._no_room(resident) from None
+                raise self._no_room_error(resident) from None
         finally:
             self.queue.remove(resident)
-            self._tidy()
+            self._reconcile()
 
     async def unload(self, entry: Entry) -> None:
-        """Requests that have begun are finished first."""
+        """Stop the model's worker, once the requests that it has begun are finished."""
         leaving = self.of(entry)
         for resident in leaving:
             resident.draining.set()
-        self._tidy()
+        self._reconcile()
         try:
             async with asyncio.timeout(self._settings.queue_timeout):
                 for resident in leaving:
@@ -141,6 +166,7 @@ class Residency:
                 ) from None
 
     async def close(self) -> None:
+        """Stop every worker, and wait for them to exit."""
         self._closed = True
         if self._ticking:
             self._ticking.cancel()
@@ -152,20 +178,22 @@ class Residency:
         await asyncio.gather(*(worker.exited for worker in self._stopping))
 
     def _start(self, entry: Entry) -> Resident:
+        """Give the model a worker: the spare if there is one, or else a new process."""
         worker, self._spare = self._spare, None
         if worker is None or worker.exited.done():
             worker = WorkerHandle(self._settings.log_level)
         settings = entry.settings(self._config)
         resident = Resident(entry, worker, settings, pinned=entry is self._pinned)
         worker.on_need = self.share_memory
-        self._ticking = self._ticking or asyncio.create_task(self._tick_for_ever())
+        self._ticking = self._ticking or asyncio.create_task(self._tick_forever())
         self.residents.append(resident)
-        resident.opened.add_done_callback(lambda task: self._check(resident, task))
-        resident.loaded.add_done_callback(lambda task: self._check(resident, task))
-        worker.exited.add_done_callback(lambda task: self._exited(resident))
+        resident.opened.add_done_callback(lambda task: self._on_stage_done(resident, task))
+        resident.loaded.add_done_callback(lambda task: self._on_stage_done(resident, task))
+        worker.exited.add_done_callback(lambda task: self._on_exit(resident))
         return resident
 
-    def _check(self, resident: Resident, task: "asyncio.Task[Any]") -> None:
+    def _on_stage_done(self, resident: Resident, task: "asyncio.Task[Any]") -> None:
+        """Handle the end of a worker's opening of its checkpoint, or of its loading."""
         if task.cancelled():
             return
         if error := task.exception():
@@ -176,17 +204,18 @@ class Residency:
             resident.state = State.LOADED
             self.failures.pop(resident.entry.key, None)
             self._on_change(resident.entry)
-        self._tidy()
+        self._reconcile()
 
-    def _exited(self, resident: Resident) -> None:
-        if resident.worker.crash and not resident.mourned:
-            resident.mourned = True
+    def _on_exit(self, resident: Resident) -> None:
+        """Handle a worker's exit. It may be called twice for one worker."""
+        if resident.worker.crash and not resident.crash_recorded:
+            resident.crash_recorded = True
             self.crashes.record(resident.entry.key)
             self._on_crash(resident.entry)
         if not resident.worker.exited.cancelled():
             self._fail(resident, resident.worker.exited.result())
         self._stopping.discard(resident.worker)
-        self._tidy()
+        self._reconcile()
 
     def _fail(self, resident: Resident, reason: str) -> None:
         if resident in self.residents:
@@ -202,79 +231,97 @@ class Residency:
         if resident.state is not State.UNLOADED or resident.entry.key in self.failures:
             self._on_change(resident.entry)
 
-    def _tidy(self) -> None:
-        """Called after every change, so that room goes to a waiter before any newcomer."""
+    def _reconcile(self) -> None:
+        """Stop unused workers, grant room to the queue, share out memory and renew the spare.
+
+        It runs after every change, so that room goes to a waiter before any newcomer.
+        """
         if self._closed:
             return
-        unused = [each for each in self.residents if not each.leases]
+        unused = [resident for resident in self.residents if not resident.leases]
         # Only the latest worker that has just a tokenizer is kept, for a run of /tokenize calls.
-        bare = [each for each in unused if each.state is State.UNLOADED]
-        surplus = sorted(bare, key=lambda each: each.last_used)[:-1]
+        tokenizer_only = [resident for resident in unused if resident.state is State.UNLOADED]
+        surplus = sorted(tokenizer_only, key=lambda resident: resident.last_used)[:-1]
         for resident in unused:
             if resident.draining.is_set() or resident in surplus:
                 self._unload(resident)
-        # Speech queues apart, since what a chat model waits for may be only a place.
-        for counted in (True, False):
-            for resident in (each for each in self.queue if each.counted is counted):
-                waits = not resident.granted.is_set() and not self._follows_itself(resident)
+        # Two queues, since a chat model may wait only for a --models-max slot, which others skip.
+        for takes_slot in (True, False):
+            for resident in (queued for queued in self.queue if queued.takes_slot is takes_slot):
+                waits = not resident.granted.is_set() and not self._awaits_own_unload(resident)
                 if waits and not self._grant(resident):
                     break
         self.share_memory()
-        # Its imports take the CPU for seconds, so it waits until the newest model has answered.
+        # A spare's imports take the CPU for seconds, so wait until the newest model has answered.
         newest = self.residents[-1] if self.residents else None
         settled = newest is None or (newest.served and newest.state is not State.LOADING)
         if self._keeps_spare and self._spare is None and settled:
             self._spare = WorkerHandle(self._settings.log_level)
 
     def share_memory(self) -> None:
-        """When it is short, prefixes go first, then idle models, then the newest sequences."""
+        """Tell each chat model how much memory its KV cache and prefix cache may use.
+
+        When memory is short, cached prefixes go first, then idle models, and then the newest
+        sequences are preempted.
+        """
         while True:
-            holders = self._holders()
-            engines = [each for each in holders if each.state is State.LOADED and each.counted]
-            needs = [Need(*each.worker.stats.need) for each in engines]
-            fixed = sum(each.opened.result().weight_bytes + PROCESS_BYTES for each in holders)
+            holders = self.with_weights()
+            engines = [
+                resident
+                for resident in holders
+                if resident.state is State.LOADED and resident.takes_slot
+            ]
+            needs = [MemoryNeed(*resident.worker.stats.need) for resident in engines]
+            fixed = sum(
+                resident.opened.result().weight_bytes + PROCESS_BYTES for resident in holders
+            )
             pool = self.memory_limit - fixed - self._media_bytes()
-            if sum(each.wanted for each in needs) <= pool or not self._evict_one():
+            if sum(need.wanted for need in needs) <= pool or not self._evict_one():
                 break
-        squeezed = self._critical_ticks > _CRITICAL_TICKS and not any(e.idle for e in holders)
-        shares = apportion(0 if squeezed else pool, needs, self._pressure is Pressure.NONE)
+        can_evict = any(holder.idle for holder in holders)
+        starved = self._critical_ticks > _CRITICAL_TICKS and not can_evict
+        shares = apportion(0 if starved else pool, needs, self._pressure is Pressure.NONE)
         for engine, share in zip(engines, shares, strict=True):
             engine.allow(share)
 
     def tick(self, pressure: Pressure) -> None:
+        """Respond to memory pressure, run the watchdogs, and unload models that idled out."""
         self._pressure = pressure
         self._critical_ticks = self._critical_ticks + 1 if pressure is Pressure.CRITICAL else 0
         # Each remedy gets time to show before the next is tried.
         if self._critical_ticks and not self._critical_ticks % _CRITICAL_TICKS:
             self._evict_one()
-        for each in list(self.residents):
-            each.worker.watch(self._settings.stall_timeout)
-            if each.expires_in == 0 and not each.leases and each.state is not State.LOADING:
-                self._unload(each)
-        self._tidy()
+        for resident in list(self.residents):
+            resident.worker.watch(self._settings.stall_timeout)
+            if (
+                resident.expires_in == 0
+                and not resident.leases
+                and resident.state is not State.LOADING
+            ):
+                self._unload(resident)
+        self._reconcile()
 
-    async def _tick_for_ever(self) -> None:
+    async def _tick_forever(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self.tick(system_pressure())
 
     def _evict_one(self) -> bool:
-        idle = [each for each in self.residents if each.idle]
+        """Unload the least recently used idle model. Return whether there was one."""
+        idle = [resident for resident in self.residents if resident.idle]
         if idle:
-            self._unload(min(idle, key=lambda each: each.last_used))
+            self._unload(min(idle, key=lambda resident: resident.last_used))
         return bool(idle)
 
-    def _holders(self) -> list[Resident]:
-        return [each for each in self.residents if each.state is not State.UNLOADED]
-
-    def _follows_itself(self, resident: Resident) -> bool:
-        """Whether it waits for its own model's unload. That is no reason for others to wait."""
-        return any(holder.entry.key == resident.entry.key for holder in self._holders())
+    def _awaits_own_unload(self, resident: Resident) -> bool:
+        """Whether it waits for an older worker of its own model, which blocks no other model."""
+        return self.holder_of(resident.entry) is not None
 
     def _grant(self, resident: Resident) -> bool:
-        holders = self._holders()
+        """Evict what must go and let the resident load. Return False if there is no room yet."""
+        holders = self.with_weights()
         settings = self._settings
-        models_max = settings.models_max if resident.counted else None
+        models_max = settings.models_max if resident.takes_slot else None
         evicted = make_room(holders, resident.footprint, self.memory_limit, models_max)
         if evicted is None:
             return False
@@ -287,14 +334,16 @@ class Residency:
     def _unload(self, resident: Resident) -> None:
         self._stop(resident, f"{resident.entry.id} was unloaded")
 
-    def _no_room(self, resident: Resident) -> ServeError:
-        if self._follows_itself(resident):
+    def _no_room_error(self, resident: Resident) -> ServeError:
+        if self._awaits_own_unload(resident):
             message = f"{resident.entry.id} is finishing its requests in order to unload: try again"
             return ServeError(message, Fault.UNAVAILABLE)
-        holders = self._holders()
+        holders = self.with_weights()
         busy = ", ".join(holder.entry.id for holder in holders if not holder.idle)
-        places = self._settings.models_max
-        at_max = resident.counted and places and sum(each.counted for each in holders) >= places
+        slots = self._settings.models_max
+        at_max = (
+            resident.takes_slot and slots and sum(holder.takes_slot for holder in holders) >= slots
+        )
         return ServeError(
             f"no room to load {resident.entry.id} within {self._settings.queue_timeout:g} s: "
             f"it is held by {busy}, busy or pinned. Try again, or raise "

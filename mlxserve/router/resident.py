@@ -1,4 +1,4 @@
-"""A model that has a worker."""
+"""The front's record of a model that has a worker."""
 
 import asyncio
 import time
@@ -13,11 +13,13 @@ from mlxserve.router.handle import WorkerHandle
 
 T = TypeVar("T")
 
-# A change of allowance is sent only once it is this large.
+# Allowances are rounded up to this, so that small changes send no message.
 _ALLOWANCE_STEP = 2**20
 
 
 class State(StrEnum):
+    """How far a model's weights are loaded."""
+
     # The worker holds only the tokenizer, which is enough to validate and count a prompt.
     UNLOADED = "unloaded"
     LOADING = "loading"
@@ -25,6 +27,8 @@ class State(StrEnum):
 
 
 class Resident:
+    """A model and its worker, from the opening of the checkpoint until the worker is stopped."""
+
     def __init__(
         self, entry: Entry, worker: WorkerHandle, settings: Settings, pinned: bool
     ) -> None:
@@ -36,9 +40,9 @@ class Resident:
         worker.name = entry.id
         self.state = State.UNLOADED
         self.leases = 0
+        # Whether any lease on it has ended.
         self.served = False
-        # Its crash has been counted.
-        self.mourned = False
+        self.crash_recorded = False
         self.last_used = time.monotonic()
         # Set by an unload: it takes no new leases, and stops when the last one ends.
         self.draining = asyncio.Event()
@@ -52,16 +56,20 @@ class Resident:
 
     @property
     def footprint(self) -> int:
+        """The bytes to reserve for the model before it loads."""
         return footprint(self.opened.result().weight_bytes)
 
     @property
-    def counted(self) -> bool:
-        """Only a chat model takes a place in --models-max: captions or a search lock none out."""
+    def takes_slot(self) -> bool:
+        """Whether it counts towards --models-max.
+
+        Only chat models do, so that transcription or embedding never locks one out.
+        """
         return self.entry.task == "chat"
 
     @property
     def idle(self) -> bool:
-        """And so may be evicted."""
+        """Whether it is loaded, unused and unpinned, and so may be evicted."""
         return self.state is State.LOADED and not self.leases and not self.pinned
 
     @property
@@ -72,6 +80,7 @@ class Resident:
         return max(self.idle_timeout - (0 if self.leases else time.monotonic() - self.last_used), 0)
 
     def allow(self, size: int) -> None:
+        """Send the worker its memory allowance, rounded up, if that has changed."""
         size = -(-size // _ALLOWANCE_STEP) * _ALLOWANCE_STEP
         if size != self._allowance:
             self._allowance = size

@@ -1,4 +1,4 @@
-"""A second try, on a fresh worker, for a request that had nothing to show when its worker died."""
+"""Retries a request once, on a fresh worker, if its worker died before it had any output."""
 
 import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 
 async def retried(call: Callable[[], Awaitable[T]]) -> T:
+    """Await `call`, and once more if its worker is lost."""
     try:
         return await call()
     except WorkerLostError:
@@ -20,18 +21,22 @@ async def retried(call: Callable[[], Awaitable[T]]) -> T:
 
 
 async def retried_stream(start: Callable[[], AsyncGenerator[T, None]]) -> AsyncGenerator[T, None]:
+    """Stream events, restarting once if the worker is lost before any output.
+
+    The opening event is not repeated.
+    """
     opened = False
     for last_try in (False, True):
-        spoke = False
+        has_output = False
         try:
             async with contextlib.aclosing(start()) as events:
                 async for event in events:
                     opening = isinstance(event, Started | Sound)
-                    spoke |= not opening and not isinstance(event, Heartbeat | Progress)
+                    has_output |= not opening and not isinstance(event, Heartbeat | Progress)
                     if not (opening and opened):
                         yield event
                     opened |= opening
             return
         except WorkerLostError:
-            if spoke or last_try:
+            if has_output or last_try:
                 raise

@@ -10,16 +10,18 @@ _started_early: list[Spawned] = []
 
 
 def start_early(log_level: str) -> None:
-    """The next worker does its imports while the front does its own."""
+    """Start the next worker now, so that it does its imports while the front does its own."""
     _started_early.append(spawn(log_level))
 
 
 def end_unused() -> None:
+    """Kill a worker that was started early and never used."""
     while _started_early:
         _started_early.pop()[0].kill()
 
 
 def spawn(log_level: str) -> Spawned:
+    """Return a worker process and the front's end of its socket."""
     if _started_early:
         return _started_early.pop()
     ours, theirs = socket.socketpair()

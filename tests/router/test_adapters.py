@@ -1,3 +1,5 @@
+"""LoRA adapters, each served as a model of its own."""
+
 import json
 
 import mlx.core as mx
@@ -17,14 +19,14 @@ LORA = {"rank": 4, "scale": 2.0, "dropout": 0.5}
 
 
 def train(base, folder, seed=0):
-    """Returns the log-probabilities after PROMPT, of the base with this adapter."""
+    """Write a random adapter, and return the base's log-probabilities after PROMPT with it."""
     model, _ = load_model(base)
     model = dequantize_model(model)
     model.freeze()
     linear_to_lora_layers(model, 1, LORA)
     mx.random.seed(seed)
     trained = tree_flatten(model.trainable_parameters())
-    weights = {name: mx.random.normal(each.shape) * 0.1 for name, each in trained}
+    weights = {name: mx.random.normal(weight.shape) * 0.1 for name, weight in trained}
     folder.mkdir()
     mx.save_safetensors(str(folder / "adapters.safetensors"), weights)
     checkpoints.write_json(folder / "adapter_config.json", num_layers=1, lora_parameters=LORA)
@@ -34,6 +36,7 @@ def train(base, folder, seed=0):
 
 
 def ask(server, model):
+    """Return the first token's log-probability, and the count of cached prompt tokens."""
     reply = server.complete(model, PROMPT, max_tokens=1, temperature=0, logprobs=0)
     cached = reply.usage.prompt_tokens_details.cached_tokens
     return reply.choices[0].logprobs.token_logprobs[0], cached
@@ -88,9 +91,9 @@ def test_it_has_its_bases_settings_but_is_not_pinned_with_it(models, tmp_path):
     )
     config = load_config({"config": str(file)}, {})
     entries = with_adapters([Entry.at("a", models / "qwen3-vl")], config)
-    base, tuned = (each.settings(config) for each in entries)
+    base, tuned = (entry.settings(config) for entry in entries)
     assert (base.adapter, base.pin, base.top_k) == ((), True, 3)
     assert (tuned.pin, tuned.top_k, tuned.top_p) == (False, 4, 0.5)
-    assert ["image" in each.unsupported_inputs for each in entries] == [False, True]
+    assert ["image" in entry.unsupported_inputs for entry in entries] == [False, True]
     with pytest.raises(ServeError, match="two folders are named 'adapters'"):
         load_config({"config": str(file), "adapter": ["a/adapters", "b/adapters/"]}, {})

@@ -168,7 +168,7 @@ def test_the_front_maps_neither_mlx_nor_a_tokenizer(server):
         pytest.skip("psutil cannot list a process's libraries here")
 
     def libraries(pid):
-        paths = [each.path for each in psutil.Process(pid).memory_maps()]
+        paths = [region.path for region in psutil.Process(pid).memory_maps()]
         return {name for name in ("libmlx", "tokenizers") if any(name in path for path in paths)}
 
     server.chat("llama")

@@ -26,7 +26,9 @@ ENTRIES = {name: Entry(name, Path(name)) for name in WEIGHTS}
 NAMES = st.sampled_from(sorted(WEIGHTS))
 
 
-class Worker:
+class FakeWorker:
+    """Stands in for `WorkerHandle`, with no process."""
+
     def __init__(self, log_level):
         self.exited = asyncio.get_running_loop().create_future()
         self.stats, self.crash = wire.Stats(), None
@@ -57,6 +59,8 @@ class Worker:
 
 
 class Harness:
+    """A `Residency` over fake workers, on an event loop that the test advances."""
+
     def __init__(self, **given):
         self.loop, self.workers, self.requests = asyncio.new_event_loop(), [], []
         self._patch = mock.patch.object(residency, "WorkerHandle", self._spawn)
@@ -65,7 +69,7 @@ class Harness:
         self.residency = residency.Residency(config, id, id, lambda: 0)
 
     def _spawn(self, log_level):
-        self.workers.append(Worker(log_level))
+        self.workers.append(FakeWorker(log_level))
         return self.workers[-1]
 
     def settle(self):
@@ -89,7 +93,7 @@ class Harness:
         self.residency.share_memory()
 
     def alive(self):
-        return [each for each in self.workers if not each.exited.done()]
+        return [worker for worker in self.workers if not worker.exited.done()]
 
     def close(self):
         for task in asyncio.all_tasks(self.loop):
@@ -99,92 +103,100 @@ class Harness:
         self.loop.close()
 
 
-class Machine(RuleBasedStateMachine):
+class ResidencyMachine(RuleBasedStateMachine):
+    """Random requests, crashes, unloads and memory pressure, under the invariants below."""
+
     def __init__(self):
         super().__init__()
-        self.it = Harness(models_max=3)
+        self.harness = Harness(models_max=3)
 
     def open_requests(self):
-        return [each for each in self.it.requests if not each.done()]
+        return [request for request in self.harness.requests if not request.done()]
 
     @rule(name=NAMES)
     def request(self, name):
-        self.it.begin(name)
+        self.harness.begin(name)
 
     @precondition(lambda self: self.open_requests())
     @rule(data=st.data())
     def leave(self, data):
         requests = self.open_requests()
         requests[data.draw(st.integers(0, len(requests) - 1))].cancel()
-        self.it.settle()
+        self.harness.settle()
 
-    @precondition(lambda self: self.it.alive())
+    @precondition(lambda self: self.harness.alive())
     @rule(data=st.data())
     def exit_or_crash(self, data):
-        workers = self.it.alive()
+        workers = self.harness.alive()
         worker = workers[data.draw(st.integers(0, len(workers) - 1))]
         worker.exit(crashed=not worker.stopped)
-        self.it.settle()
+        self.harness.settle()
 
     @rule(name=NAMES)
     def unload(self, name):
-        self.it.loop.create_task(self.it.residency.unload(ENTRIES[name]))
-        self.it.settle()
+        self.harness.loop.create_task(self.harness.residency.unload(ENTRIES[name]))
+        self.harness.settle()
 
     @rule(name=NAMES, least=st.integers(1, 300), more=st.integers(0, 2000))
     def grow(self, name, least, more):
-        for each in self.it.residency.of(ENTRIES[name]):
-            if each.state is State.LOADED and each.leases:
-                self.it.need(each, least, least + more)
-        self.it.settle()
+        for resident in self.harness.residency.of(ENTRIES[name]):
+            if resident.state is State.LOADED and resident.leases:
+                self.harness.need(resident, least, least + more)
+        self.harness.settle()
 
     @rule(pressure=st.sampled_from(Pressure), count=st.integers(1, 9))
     def tick(self, pressure, count):
         for _ in range(count):
-            self.it.residency.tick(pressure)
-        self.it.settle()
+            self.harness.residency.tick(pressure)
+        self.harness.settle()
 
     @invariant()
     def weights_fit_and_no_model_is_in_memory_twice(self):
-        names = [each.name for each in self.it.alive() if each.has_weights]
+        names = [worker.name for worker in self.harness.alive() if worker.has_weights]
         assert len(names) == len(set(names)) <= 3
         assert sum(WEIGHTS[name] + PROCESS_BYTES for name in names) <= LIMIT
 
     @invariant()
     def allowances_fit_but_for_the_oldest_sequence(self):
-        held = [each for each in self.it.residency.residents if each.state is not State.UNLOADED]
-        pool = LIMIT - sum(WEIGHTS[each.entry.id] + PROCESS_BYTES for each in held)
-        least = max((each.worker.stats.need[0] for each in held), default=0)
-        assert sum(each.worker.allowance for each in held) <= max(pool, least) + len(held) * MB
+        held = [
+            resident
+            for resident in self.harness.residency.residents
+            if resident.state is not State.UNLOADED
+        ]
+        pool = LIMIT - sum(WEIGHTS[resident.entry.id] + PROCESS_BYTES for resident in held)
+        least = max((resident.worker.stats.need[0] for resident in held), default=0)
+        assert (
+            sum(resident.worker.allowance for resident in held) <= max(pool, least) + len(held) * MB
+        )
 
     @invariant()
     def only_a_crash_stops_a_worker_that_is_in_use(self):
-        leases = sum(each.leases for each in self.it.residency.residents)
-        assert not any(each.worker.stopped for each in self.it.residency.residents)
+        leases = sum(resident.leases for resident in self.harness.residency.residents)
+        assert not any(resident.worker.stopped for resident in self.harness.residency.residents)
         stranded = len(self.open_requests()) - leases
-        assert not stranded or any(each.crash for each in self.it.workers)
+        assert not stranded or any(worker.crash for worker in self.harness.workers)
 
     def teardown(self):
-        for each in self.open_requests():
-            each.cancel()
-        self.it.settle()
-        held = [each.leases for each in self.it.residency.residents]
-        waiting = list(self.it.residency.queue)
-        self.it.close()
+        for request in self.open_requests():
+            request.cancel()
+        self.harness.settle()
+        held = [resident.leases for resident in self.harness.residency.residents]
+        waiting = list(self.harness.residency.queue)
+        self.harness.close()
         assert not any(held) and not waiting
 
 
-TestResidency = Machine.TestCase
+TestResidency = ResidencyMachine.TestCase
 TestResidency.settings = settings(max_examples=60, stateful_step_count=30)
 
 
 def test_under_pressure_prefixes_go_then_idle_models_then_the_newest_sequences():
-    with contextlib.closing(Harness()) as it:
+    with contextlib.closing(Harness()) as harness:
         for name in ("a", "pinned"):
-            it.begin(name).cancel()
-        it.begin("b")
-        idle, pinned, busy = it.residency.residents
-        it.need(busy, 10, 50)
+            harness.begin(name).cancel()
+        harness.begin("b")
+        idle, pinned, busy = harness.residency.residents
+        harness.need(busy, 10, 50)
         assert idle.worker.allowance and busy.worker.allowance > 50 * MB
 
         def stage():
@@ -192,19 +204,19 @@ def test_under_pressure_prefixes_go_then_idle_models_then_the_newest_sequences()
 
         stages = []
         for _ in range(12):
-            it.residency.tick(Pressure.CRITICAL)
+            harness.residency.tick(Pressure.CRITICAL)
             stages.append(stage())
         assert list(dict.fromkeys(stages)) == [(50, 0, False), (50, 0, True), (10, 0, True)]
-        it.residency.tick(Pressure.NONE)
+        harness.residency.tick(Pressure.NONE)
         assert busy.worker.allowance > 50 * MB and not pinned.worker.stopped
 
 
 def test_our_own_shortage_evicts_an_idle_model_only_once_prefixes_are_not_enough():
-    with contextlib.closing(Harness()) as it:
-        it.begin("a").cancel()
-        it.begin("b")
-        idle, busy = it.residency.residents
-        it.need(busy, 10, 988)
+    with contextlib.closing(Harness()) as harness:
+        harness.begin("a").cancel()
+        harness.begin("b")
+        idle, busy = harness.residency.residents
+        harness.need(busy, 10, 988)
         assert (idle.worker.allowance, idle.worker.stopped) == (0, False)
-        it.need(busy, 10, 1000)
+        harness.need(busy, 10, 1000)
         assert idle.worker.stopped and busy.worker.allowance >= 1000 * MB

@@ -26,7 +26,7 @@ temperature = 0
 
 @pytest.fixture(scope="module")
 def tight(models, tmp_path_factory):
-    """It leaves about 2 MB for caches."""
+    """A server whose memory limit leaves about 2 MB for caches."""
     folder = tmp_path_factory.mktemp("tight")
     checkpoints.copy(models / "llama", folder / "kept")
     checkpoints.copy(models / "voxtral", folder / "large")
@@ -50,17 +50,19 @@ def test_the_context_is_what_fits(tight):
         tight.complete("kept", "a" * context)
 
 
-def test_sequences_that_outgrow_it_are_paused_and_say_the_same(tight):
+def test_sequences_that_outgrow_the_limit_are_preempted_and_give_the_same_text(tight):
     def say(letter):
         return tight.complete("kept", letter * 500, max_tokens=750, ignore_eos=True).choices[0].text
 
     with ThreadPoolExecutor(4) as pool:
         replies, seen = [pool.submit(say, letter) for letter in "abcd"], []
-        while not all(each.done() for each in replies):
+        while not all(reply.done() for reply in replies):
             seen.append(tight.worker("kept"))
-    running = [each["running"] for each in seen if each["running"] + each["waiting"] == 4]
+    running = [stats["running"] for stats in seen if stats["running"] + stats["waiting"] == 4]
     assert 4 in running and running[-1] < 4
-    assert max(each["sequence_bytes"] + each["prefix_cache_bytes"] for each in seen) < 3.1 * 2**20
+    assert (
+        max(stats["sequence_bytes"] + stats["prefix_cache_bytes"] for stats in seen) < 3.1 * 2**20
+    )
     assert replies[-1].result() == say("d")
 
 

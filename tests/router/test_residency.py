@@ -19,10 +19,10 @@ def loaded(server):
 
 @contextlib.contextmanager
 def watching(server):
-    """Gives a function that reads the next changes from /models/sse."""
+    """Yield a function that reads the next changes from /models/sse."""
     with server.http.stream("GET", "/models/sse") as response:
         events = (json.loads(line[5:]) for line in response.iter_lines() if line[:5] == "data:")
-        changes = ((each["model"], each["data"]["status"]) for each in events)
+        changes = ((event["model"], event["data"]["status"]) for event in events)
         yield lambda count: [next(changes) for _ in range(count)]
 
 
@@ -36,87 +36,92 @@ def folder(models, tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def _two_slots(folder):
+def _two_slot_server(folder):
     with Server("--models-dir", folder, "--models-max", 2) as server:
         yield server
 
 
 @pytest.fixture
-def router(_two_slots):
-    for name in loaded(_two_slots):
-        _two_slots.http.post("/models/unload", json={"model": name}).raise_for_status()
-    return _two_slots
+def two_slots(_two_slot_server):
+    """A server with --models-max 2, and nothing loaded."""
+    for name in loaded(_two_slot_server):
+        _two_slot_server.http.post("/models/unload", json={"model": name}).raise_for_status()
+    return _two_slot_server
 
 
-def test_requests_under_any_name_share_one_load_whatever_rescans_meanwhile(router):
-    with watching(router) as changes, ThreadPoolExecutor(6) as pool:
-        replies = [pool.submit(router.chat, name) for name in ("a", "A", "alias") * 2]
-        eventually(lambda: router.models() and all(each.done() for each in replies))
-        assert {each.result().model for each in replies} == {"a"}
-        router.http.post("/models/unload", json={"model": "ALIAS"})
+def test_requests_under_any_name_share_one_load_whatever_rescans_meanwhile(two_slots):
+    with watching(two_slots) as changes, ThreadPoolExecutor(6) as pool:
+        replies = [pool.submit(two_slots.chat, name) for name in ("a", "A", "alias") * 2]
+        eventually(lambda: two_slots.models() and all(reply.done() for reply in replies))
+        assert {reply.result().model for reply in replies} == {"a"}
+        two_slots.http.post("/models/unload", json={"model": "ALIAS"})
         assert changes(3) == [("a", "loading"), ("a", "loaded"), ("a", "unloaded")]
 
 
-def test_load_and_unload_start_and_end_a_process(router):
-    assert router.http.post("/models/load", json={"model": "b"}).json() == {"success": True}
-    assert router.states() == {"a": "unloaded", "b": "loaded", "c": "unloaded"}
-    pid = router.worker("b")["pid"]
-    assert psutil.Process(pid).ppid() == router.process.pid
-    assert router.http.post("/models/unload", json={"model": "b"}).json() == {"success": True}
+def test_load_and_unload_start_and_end_a_process(two_slots):
+    assert two_slots.http.post("/models/load", json={"model": "b"}).json() == {"success": True}
+    assert two_slots.states() == {"a": "unloaded", "b": "loaded", "c": "unloaded"}
+    pid = two_slots.worker("b")["pid"]
+    assert psutil.Process(pid).ppid() == two_slots.process.pid
+    assert two_slots.http.post("/models/unload", json={"model": "b"}).json() == {"success": True}
     assert not psutil.pid_exists(pid)
-    assert loaded(router) == set()
+    assert loaded(two_slots) == set()
 
 
-def test_the_least_recently_used_idle_model_makes_way(router):
+def test_the_least_recently_used_idle_model_makes_way(two_slots):
     for name in "abac":
-        router.chat(name)
-    assert loaded(router) == {"a", "c"}
-    with router.endless("a"):
-        router.chat("c")
-        router.chat("b")
-        assert loaded(router) == {"a", "b"}
+        two_slots.chat(name)
+    assert loaded(two_slots) == {"a", "c"}
+    with two_slots.endless("a"):
+        two_slots.chat("c")
+        two_slots.chat("b")
+        assert loaded(two_slots) == {"a", "b"}
 
 
-def test_a_bad_request_or_the_tokenizer_loads_and_evicts_nothing(router, folder):
-    router.chat("a")
-    router.chat("b")
+def test_a_bad_request_or_the_tokenizer_loads_and_evicts_nothing(two_slots, folder):
+    two_slots.chat("a")
+    two_slots.chat("b")
     checkpoints.copy(folder / "a", folder / "odd", model_type="resnet")
     with pytest.raises(openai.BadRequestError, match="'resnet', which is no chat model"):
-        router.chat("odd")
+        two_slots.chat("odd")
     shutil.rmtree(folder / "odd")
     with pytest.raises(openai.BadRequestError):
-        router.complete("c", [9999], stream=True)
-    assert router.http.post("/tokenize", json={"model": "c", "content": "A"}).json()["tokens"] == [
-        65
-    ]
-    assert loaded(router) == {"a", "b"}
+        two_slots.complete("c", [9999], stream=True)
+    assert two_slots.http.post("/tokenize", json={"model": "c", "content": "A"}).json()[
+        "tokens"
+    ] == [65]
+    assert loaded(two_slots) == {"a", "b"}
 
 
-def test_a_request_waits_for_a_busy_model_to_finish(router):
-    with router.endless("a"), router.endless("b") as busy, ThreadPoolExecutor() as pool:
-        waiting = pool.submit(router.chat, "c")
-        router.http.post("/tokenize", json={"model": "c", "content": ""})
+def test_a_request_waits_for_a_busy_model_to_finish(two_slots):
+    with two_slots.endless("a"), two_slots.endless("b") as busy, ThreadPoolExecutor() as pool:
+        waiting = pool.submit(two_slots.chat, "c")
+        two_slots.http.post("/tokenize", json={"model": "c", "content": ""})
         for _ in range(50):
             next(busy)
         assert not waiting.done()
-        assert loaded(router) == {"a", "b"}
+        assert loaded(two_slots) == {"a", "b"}
         busy.close()
         assert waiting.result().model == "c"
-        assert loaded(router) == {"a", "c"}
+        assert loaded(two_slots) == {"a", "c"}
 
 
-def test_a_request_during_an_unload_never_makes_a_second_copy(router):
-    with router.endless("a") as busy, watching(router) as changes, ThreadPoolExecutor() as pool:
-        first = router.worker("a")["pid"]
-        unloading = pool.submit(router.http.post, "/models/unload", json={"model": "a"})
+def test_a_request_during_an_unload_never_makes_a_second_copy(two_slots):
+    with (
+        two_slots.endless("a") as busy,
+        watching(two_slots) as changes,
+        ThreadPoolExecutor() as pool,
+    ):
+        first = two_slots.worker("a")["pid"]
+        unloading = pool.submit(two_slots.http.post, "/models/unload", json={"model": "a"})
         for _ in range(200):
             next(busy)
-        asking = pool.submit(router.chat, "a")
-        router.http.post("/tokenize", json={"model": "a", "content": ""})
+        asking = pool.submit(two_slots.chat, "a")
+        two_slots.http.post("/tokenize", json={"model": "a", "content": ""})
         assert not unloading.done()
         assert not asking.done()
-        assert router.worker("a")["pid"] == first
-        assert router.chat("b").choices, "another model does not queue behind that request"
+        assert two_slots.worker("a")["pid"] == first
+        assert two_slots.chat("b").choices, "another model does not queue behind that request"
         busy.close()
         assert unloading.result().status_code == 200
         assert asking.result().model == "a"
@@ -124,24 +129,28 @@ def test_a_request_during_an_unload_never_makes_a_second_copy(router):
         assert not psutil.pid_exists(first)
 
 
-def test_a_checkpoint_that_changes_before_it_loads_is_read_afresh(router, folder):
+def test_a_checkpoint_that_changes_before_it_loads_is_read_afresh(two_slots, folder):
     template = folder / "c" / "chat_template.jinja"
     template.write_text("{% if")
     with pytest.raises(
         openai.InternalServerError, match=r"chat_template\.jinja: .*not valid Jinja"
     ):
-        router.chat("c")
+        two_slots.chat("c")
     template.write_text(checkpoints.TEMPLATE)
-    assert router.chat("c").choices
+    assert two_slots.chat("c").choices
 
 
-def test_models_come_and_go_without_a_restart(router, folder):
+def test_models_come_and_go_without_a_restart(two_slots, folder):
     checkpoints.copy(folder / "a", folder / "org" / "new")
-    assert router.chat("org/new").model == router.client.models.retrieve("org/new").id == "org/new"
+    assert (
+        two_slots.chat("org/new").model
+        == two_slots.client.models.retrieve("org/new").id
+        == "org/new"
+    )
     shutil.rmtree(folder / "org")
-    assert router.chat("org/new").choices
-    router.http.post("/models/unload", json={"model": "org/new"})
-    assert [each.id for each in router.client.models.list()] == ["a", "b", "c"]
+    assert two_slots.chat("org/new").choices
+    two_slots.http.post("/models/unload", json={"model": "org/new"})
+    assert [model.id for model in two_slots.client.models.list()] == ["a", "b", "c"]
 
 
 @pytest.mark.parametrize(("flag", "value"), [("--models-max", 1), ("--memory-limit", "300MB")])

@@ -1,3 +1,5 @@
+"""The eviction policy."""
+
 from dataclasses import dataclass
 
 from mlxserve.router.room import make_room
@@ -8,7 +10,7 @@ class Holder:
     last_used: float
     footprint: int
     idle: bool = True
-    counted: bool = True
+    takes_slot: bool = True
 
 
 BUSY, OLD, NEW = Holder(0, 4, idle=False), Holder(1, 2), Holder(2, 3)
@@ -26,8 +28,8 @@ def test_nothing_goes_if_a_busy_model_would_have_to():
     assert make_room([NEW, BUSY, OLD], 7, memory=10, models_max=None) is None
 
 
-def test_a_speech_model_takes_memory_but_no_place():
-    speech = Holder(0, 2, counted=False)
+def test_a_speech_model_takes_memory_but_no_slot():
+    speech = Holder(0, 2, takes_slot=False)
     assert make_room([speech], 1, memory=10, models_max=1) == []
     assert make_room([speech, NEW], 1, memory=10, models_max=1) == [NEW]
     assert make_room([speech, NEW], 6, memory=10, models_max=None) == [speech]

@@ -1,4 +1,4 @@
-"""Real processes, and ticks that the test counts out."""
+"""The watchdog, on real processes with ticks that the test counts out, and memory pressure."""
 
 import contextlib
 import ctypes
@@ -14,7 +14,7 @@ from mlxserve.router.watchdog import TICK_SECONDS, Watchdog
 TIMEOUT = 4 * TICK_SECONDS
 
 
-def ticks_until_stuck(code, is_load):
+def ticks_until_stalled(code, is_load):
     with subprocess.Popen([sys.executable, "-c", f"print(flush=True)\n{code}"], stdout=-1) as child:
         child.stdout.readline()
         with contextlib.ExitStack() as stack:
@@ -29,13 +29,13 @@ def ticks_until_stuck(code, is_load):
     return None
 
 
-def test_a_still_worker_is_stuck_even_in_a_load():
-    assert ticks_until_stuck("import time; time.sleep(99)", is_load=True) in (5, 6)
+def test_an_inactive_worker_is_stalled_even_in_a_load():
+    assert ticks_until_stalled("import time; time.sleep(99)", is_load=True) in (5, 6)
 
 
 def test_a_step_that_computes_gets_longer_and_a_load_as_long_as_it_takes():
-    assert ticks_until_stuck("while True: pass", is_load=False) == 21
-    assert ticks_until_stuck("while True: pass", is_load=True) is None
+    assert ticks_until_stalled("while True: pass", is_load=False) == 21
+    assert ticks_until_stalled("while True: pass", is_load=True) is None
 
 
 @pytest.mark.parametrize("level", [1, 2, 4])

@@ -12,11 +12,15 @@ from mlxserve.router.router import Router
 async def messages(router: Router, call: Call) -> ASGIApp:
     body = call.decoded(MessagesBody)
     request = body.request()
-    entry = await router.find(body.model)
-    return await answer(router.generate(entry, request), MessageWriter(entry.id), bool(body.stream))
+    entry = await router.registry.find(body.model)
+    return await answer(
+        router.generation.generate(entry, request), MessageWriter(entry.id), bool(body.stream)
+    )
 
 
 async def count_tokens(router: Router, call: Call) -> ASGIApp:
     body = call.decoded(MessagesBody)
-    count = await router.count(await router.find(body.model), body.request())
+    count = await router.generation.count_tokens(
+        await router.registry.find(body.model), body.request()
+    )
     return json_response({"input_tokens": count})

@@ -17,7 +17,8 @@ from mlxserve.core.model_config import text_setting
 from mlxserve.hub.entry import Entry
 from mlxserve.hub.files import read_json
 from mlxserve.router.resident import State
-from mlxserve.router.router import Router, Status
+from mlxserve.router.router import Router
+from mlxserve.router.status import Status
 
 # The release of Ollama whose API this is. Clients choose their features by it.
 API_VERSION = "0.12.11"
@@ -35,20 +36,20 @@ async def version(router: Router, call: Call) -> Response:
 
 
 async def tags(router: Router, call: Call) -> Response:
-    usable = filter(_is_usable, (await router.rescan()).entries)
+    usable = filter(_is_usable, (await router.registry.rescan()).entries)
     listed = [_model(entry) | {"modified_at": timestamp(entry.created)} for entry in usable]
     return json_response({"models": listed})
 
 
 async def ps(router: Router, call: Call) -> Response:
-    loaded = (each.entry for each in router.residents if each.state is State.LOADED)
-    listed = [_running(router, router.status(entry)) for entry in filter(_is_usable, loaded)]
+    loaded = (each.entry for each in router.residency.residents if each.state is State.LOADED)
+    listed = [_running(router, router.status.of(entry)) for entry in filter(_is_usable, loaded)]
     return json_response({"models": listed})
 
 
 async def show(router: Router, call: Call) -> Response:
     body = call.decoded(ShowBody)
-    entry = await router.find(body.model or body.name)
+    entry = await router.registry.find(body.model or body.name)
     template, width = await asyncio.to_thread(_read, entry)
     able = {
         "completion": entry.task == "chat",
@@ -67,7 +68,7 @@ async def show(router: Router, call: Call) -> Response:
             "model_info": {
                 "general.architecture": entry.family,
                 "general.basename": entry.id,
-                f"{entry.family}.context_length": context_length(router, router.status(entry)),
+                f"{entry.family}.context_length": context_length(router, router.status.of(entry)),
                 f"{entry.family}.embedding_length": width,
             },
         }
@@ -80,7 +81,7 @@ async def manage(router: Router, call: Call) -> Response:
     # Many programs pull their model at every start, and stop if that fails.
     body = call.decoded(ShowBody)
     try:
-        await router.find(body.model or body.name)
+        await router.registry.find(body.model or body.name)
     except ServeError as error:
         # `ollama run` pulls a name that is not found, and shows only this.
         message = f"a request cannot fetch a model, but `mlxserve pull` can: {error.message}"

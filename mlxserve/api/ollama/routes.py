@@ -47,7 +47,7 @@ async def embeddings(router: Router, call: Call) -> Response:
 
 async def _generate(router: Router, body: bodies.Generating, shape: type[Replies]) -> ASGIApp:
     request = body.request()
-    entry = await router.find(body.model)
+    entry = await router.registry.find(body.model)
     writer = shape(body.model or entry.id)
     if request is None:
         done = writer.without_answer(await _load_or_unload(router, entry, body))
@@ -59,7 +59,7 @@ async def _events(
     router: Router, entry: Entry, body: bodies.Body, request: Request
 ) -> AsyncGenerator[Event, None]:
     with _kept_alive(router, entry, body):
-        async with contextlib.aclosing(router.generate(entry, request)) as events:
+        async with contextlib.aclosing(router.generation.generate(entry, request)) as events:
             async for event in events:
                 yield event
 
@@ -67,20 +67,20 @@ async def _events(
 async def _encode(
     router: Router, body: bodies.EmbedBody | bodies.EmbeddingsBody
 ) -> tuple[Entry, EncodeResult]:
-    entry = await router.find_for("embedding", body.model)
+    entry = await router.registry.find_for("embedding", body.model)
     if (request := body.request()) is None:
         await _load_or_unload(router, entry, body)
         return entry, EncodeResult([], 0)
     with _kept_alive(router, entry, body):
-        return entry, await router.encode(entry, request)
+        return entry, await router.embedding.encode(entry, request)
 
 
 async def _load_or_unload(router: Router, entry: Entry, body: bodies.Body) -> str:
     if body.sets_keep_alive and body.seconds_alive() == 0:
-        await router.unload(entry)
+        await router.residency.unload(entry)
         return "unload"
     with _kept_alive(router, entry, body):
-        await router.load(entry)
+        await router.workers.load(entry)
     return "load"
 
 
@@ -92,4 +92,4 @@ def _kept_alive(router: Router, entry: Entry, body: bodies.Body) -> Iterator[Non
         yield
     finally:
         if body.sets_keep_alive:
-            router.keep_for(entry, seconds)
+            router.residency.set_idle_timeout(entry, seconds)

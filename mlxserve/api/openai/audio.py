@@ -75,8 +75,8 @@ async def _answer(router: Router, request: Call, translate: bool) -> ASGIApp:
     body = AudioBody.of({k: v if k in _LISTS else v[-1] for k, v in texts.items() if v})
     source = sound_at(files[0]) if isinstance(files[0], str) else Source("file", files[0], "audio")
     transcript = Transcript(body.listening(translate))
-    events = router.transcribe(
-        await router.find_for("speech", body.model), source, transcript.options
+    events = router.speech.transcribe(
+        await router.registry.find_for("speech", body.model), source, transcript.options
     )
     if body.stream:
         return sse.EventStream(_frames(events, transcript))

@@ -22,7 +22,7 @@ async def _complete(
     router: Router, body: ChatBody | CompletionBody, shape: type[Replies]
 ) -> ASGIApp:
     request = body.request()
-    entry = await router.find(body.model)
+    entry = await router.registry.find(body.model)
     with_usage = bool(body.stream_options and body.stream_options.include_usage)
-    events = router.generate(entry, request)
+    events = router.generation.generate(entry, request)
     return await answer(events, shape(entry.id, request, with_usage), bool(body.stream))

@@ -36,7 +36,7 @@ class Discovery:
         self._instance = uuid.uuid4().hex
 
     async def server_info(self, body: pb.GetServerInfoRequest, context: Context) -> pb.ServerInfo:
-        router, entries = self._router, (await self._router.rescan()).entries
+        router, entries = self._router, (await self._router.registry.rescan()).entries
         settings = router.only.settings(router.config) if router.only else router.settings
         return pb.ServerInfo(
             engine_name="mlxserve",
@@ -57,16 +57,16 @@ class Discovery:
     def _parallelism(self) -> pb.ParallelismInfo:
         """Only of the one model, once it is loaded: otherwise it is not known."""
         info = pb.ParallelismInfo(data_parallel_size=1, data_parallel_rank=0)
-        if loaded := self._router.only and self._router.status(self._router.only).loaded:
+        if loaded := self._router.only and self._router.status.of(self._router.only).loaded:
             info.tensor_parallel_size = len(loaded.ranks) if loaded.sharding == "tensor" else 1
             info.pipeline_parallel_size = len(loaded.ranks) if loaded.sharding == "pipeline" else 1
         return info
 
     async def model_info(self, body: pb.GetModelInfoRequest, context: Context) -> pb.ModelInfo:
-        entry = await self._router.find(body.model, exact=True)
+        entry = await self._router.registry.find(body.model, exact=True)
         if chat := entry.task != "speech":
             require(entry, "chat")
-        opened = await self._router.describe(entry)
+        opened = await self._router.workers.describe(entry)
         media = [
             each for each in modalities(entry.task, opened.unsupported_inputs) if each != "text"
         ]
@@ -99,9 +99,9 @@ class Discovery:
         )
 
     async def load(self, body: pb.GetLoadRequest, context: Context) -> pb.LoadInfo:
-        stats = [each.worker.stats for each in self._router.residents]
+        stats = [each.worker.stats for each in self._router.residency.residents]
         running = sum(each.running for each in stats)
-        queued = sum(each.waiting for each in stats) + self._router.queued
+        queued = sum(each.waiting for each in stats) + len(self._router.residency.queue)
         rank = pb.RankLoadInfo(
             data_parallel_rank=0, running_requests=running, queued_requests=queued
         )
@@ -116,7 +116,7 @@ class Discovery:
                 sequence_bytes=sum(each.sequence_bytes for each in stats),
                 prefix_cache_bytes=sum(each.prefix_cache_bytes for each in stats),
                 media_reserved_bytes=self._router.media.budget.reserved,
-                memory_limit_bytes=self._router.memory_limit,
+                memory_limit_bytes=self._router.residency.memory_limit,
             ),
         )
 
@@ -148,11 +148,11 @@ class Discovery:
 
     def _model_check(self, entry: Entry) -> pb.HealthCheck:
         """One that is unloaded is ready, for a request would load it."""
-        status = self._router.status(entry)
+        status = self._router.status.of(entry)
         if status.failure:
             return _check("model", _NOT_READY, status.failure)
         # With -m it is opened at the start, and its load follows at once.
-        opening = entry is self._router.only and self._router.residents
+        opening = entry is self._router.only and self._router.residency.residents
         starting = status.state is State.LOADING or (status.state is State.UNLOADED and opening)
         return _check(
             "model", pb.HEALTH_STATE_STARTING if starting else _READY, f"{entry.id}: {status.state}"

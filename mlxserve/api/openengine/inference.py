@@ -79,14 +79,14 @@ class Inference:
 
     async def _events(self, model: str, request: Request) -> AsyncGenerator[Event, None]:
         router = self._router
-        entry = await router.find(model, exact=True)
+        entry = await router.registry.find(model, exact=True)
         if entry.task == "speech":
-            opened = await router.describe(entry)
+            opened = await router.workers.describe(entry)
             if isinstance(request.prompts[0], TokenPrompt):
                 raise unsupported("token_ids", f" by {entry.id}: send `prompt`")
             events = speech.transcribe(router, entry, request, opened)
         else:
-            events = router.generate(entry, request)
+            events = router.generation.generate(entry, request)
         async with contextlib.aclosing(events):
             async for event in events:
                 yield event

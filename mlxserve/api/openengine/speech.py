@@ -29,7 +29,7 @@ async def transcribe(
     router: Router, entry: Entry, request: Request, opened: wire.Opened
 ) -> AsyncGenerator[Event, None]:
     _refuse_options(request)
-    events = router.transcribe(entry, _sound(entry, request), _listening(request))
+    events = router.speech.transcribe(entry, _sound(entry, request), _listening(request))
     finished, count, began = Finished(0, "stop", token=opened.end_token), 0, time.perf_counter()
     async with contextlib.aclosing(events):
         async for event in events:
@@ -40,7 +40,9 @@ async def transcribe(
                 text = event.text
                 if ending := _ending(tokens, count, request):
                     tokens, finished = ending
-                    text = (await router.ask(entry, wire.Detokenize(tokens), wire.TextResult)).text
+                    text = (
+                        await router.workers.ask(entry, wire.Detokenize(tokens), wire.TextResult)
+                    ).text
                     text = text if count else text.lstrip()
                 count += len(tokens)
                 yield Delta(0, text, [Logprob(token, b"") for token in tokens])

@@ -146,7 +146,7 @@ class Connection:
         wanted = changed or self._session.transcription
         try:
             await self._items.connect(
-                await self._router.find_for("speech", wanted.model), wanted.listening()
+                await self._router.registry.find_for("speech", wanted.model), wanted.listening()
             )
         except ServeError as error:
             if not changed:

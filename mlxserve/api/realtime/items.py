@@ -66,7 +66,7 @@ class Items:
 
     async def connect(self, entry: Entry, options: TranscriptionOptions) -> None:
         if self._listener and self._entry and self._entry.key == entry.key:
-            await self._router.check(entry, options)
+            await self._router.speech.check(entry, options)
             # What is committed is heard as it was when it was spoken.
             await self.drain()
             if self._listener:
@@ -74,10 +74,10 @@ class Items:
             return
         if self.open.samples:
             raise ServeError("the model can change only between items: commit or clear first")
-        await self._router.check(entry, options)
+        await self._router.speech.check(entry, options)
         await self.drain()
         await self.close()
-        listener = await self._lease.enter_async_context(self._router.listen(entry, options))
+        listener = await self._lease.enter_async_context(self._router.speech.listen(entry, options))
         self._listener, self._entry = listener, entry
         self._number = 0
         self._relaying = asyncio.create_task(self._relay(listener))

@@ -14,20 +14,20 @@ async def create(router: Router, call: Call) -> ASGIApp:
     body, store = call.decoded(ResponsesBody), _store(call)
     conversation = store.conversation(body)
     request = body.request(conversation)
-    entry = await router.find(body.model)
+    entry = await router.registry.find(body.model)
 
     def keep(response: Json) -> None:
         if body.store is not False:
             store.keep(conversation, response)
 
-    events = router.generate(entry, request)
+    events = router.generation.generate(entry, request)
     return await answer(events, ResponseWriter(entry.id, body.echo(), keep), bool(body.stream))
 
 
 async def input_tokens(router: Router, call: Call) -> ASGIApp:
     body = call.decoded(ResponsesBody)
     request = body.request(_store(call).conversation(body))
-    count = await router.count(await router.find(body.model), request)
+    count = await router.generation.count_tokens(await router.registry.find(body.model), request)
     return json_response({"object": "response.input_tokens", "input_tokens": count})
 
 

@@ -30,7 +30,7 @@ async def chat(
         for kind, location in media:
             await turns.attach(kind, location)
         aside(f"Loading {one_line(entry.id)}")
-        await router.load(entry)
+        await router.workers.load(entry)
         editor = Editor(COMMANDS, history_file(router.settings) if remember else None)
         aside("Send a message. /help lists the commands, and Ctrl-D leaves")
         await _converse(turns, editor)

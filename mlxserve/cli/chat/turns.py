@@ -26,7 +26,7 @@ class Turns:
         item = attachment(kind, location)
         trial = Conversation(messages=[question("", [item])])
         try:
-            await self.router.count(self.entry, trial.request())
+            await self.router.generation.count_tokens(self.entry, trial.request())
         except ServeError as error:
             raise ServeError(trial.explain(error, {})) from None
         self.attached.append(item)

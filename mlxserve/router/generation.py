@@ -1,0 +1,149 @@
+"""Runs chat and completion requests on a model's worker."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+
+from mlxserve.core import wire
+from mlxserve.core.config import Config
+from mlxserve.core.events import Done, Event, Finished, Heartbeat, Output
+from mlxserve.core.parts import Source, digests
+from mlxserve.core.request import Request
+from mlxserve.hub.entry import Entry
+from mlxserve.media.job import Job
+from mlxserve.media.loader import Loader
+from mlxserve.router.gate import admit_media, check_limits, require
+from mlxserve.router.handle import Channel
+from mlxserve.router.metrics import Metrics, note
+from mlxserve.router.resident import Resident, State, result_of
+from mlxserve.router.retry import retried, retried_stream
+from mlxserve.router.speech import SpeechClient
+from mlxserve.router.workers import WorkerClient
+
+HEARTBEAT_SECONDS = 5.0
+# A stream's first event commits it to a 200. A wait for room stays silent for this long, so that
+# with the default --queue-timeout it can still end in a real 503.
+SILENT_QUEUE_SECONDS = 65.0
+
+
+class GenerationClient:
+    """The front's side of the generation task."""
+
+    def __init__(
+        self,
+        config: Config,
+        workers: WorkerClient,
+        media: Loader,
+        speech: SpeechClient,
+        metrics: Metrics,
+    ) -> None:
+        self._config = config
+        self._settings = config.settings()
+        self._workers = workers
+        self._media = media
+        self._speech = speech
+        self._metrics = metrics
+
+    def generate(self, entry: Entry, request: Request) -> AsyncGenerator[Event, None]:
+        """Stream a request's events. Closing the generator, at any point, cancels the request."""
+        check_limits(request, self._settings)
+        note(entry.id)
+        events = retried_stream(lambda: self._generate(entry, request))
+        return self._metrics.record_generation(entry.id, events)
+
+    async def count_tokens(self, entry: Entry, request: Request) -> int:
+        """Return the length of the prompt in tokens, without loading the weights."""
+
+        async def attempt() -> int:
+            async with self._prepare(entry, request) as (*_, prepared):
+                return prepared.prompt_tokens
+
+        check_limits(request, self._settings)
+        return await retried(attempt)
+
+    async def render(self, entry: Entry, request: Request) -> str:
+        """Return the prompt as the chat template writes it."""
+        check_limits(request, self._settings)
+        async with self._load_media(entry, request) as (decoded, _):
+            return (await self._workers.ask(entry, wire.Render(decoded), wire.TextResult)).text
+
+    async def _generate(self, entry: Entry, request: Request) -> AsyncGenerator[Event, None]:
+        async with self._prepare(entry, request) as (resident, channel, job, _):
+            if resident.state is not State.LOADED:
+                async with contextlib.aclosing(self._wait_until_loaded(resident)) as heartbeats:
+                    async for heartbeat in heartbeats:
+                        yield heartbeat
+            channel.send(wire.Start())
+            event: wire.Answer | None = None
+            while not isinstance(event, Done):
+                try:
+                    async with asyncio.timeout(HEARTBEAT_SECONDS):
+                        event = await channel.receive()
+                except TimeoutError:
+                    event = Heartbeat()
+                assert isinstance(event, Event)
+                if job and isinstance(event, Output | Finished):
+                    # Prefill is over, and the worker has let go of the pixels.
+                    job.close()
+                    job = None
+                if isinstance(event, Done):
+                    self._workers.record_success(entry)
+                yield event
+
+    @contextlib.asynccontextmanager
+    async def _prepare(
+        self, entry: Entry, request: Request
+    ) -> AsyncIterator[tuple[Resident, Channel, Job | None, wire.Prepared]]:
+        """Send the request and its media to the worker, which validates and tokenizes them.
+
+        This needs no weights, so a bad request gets its status code and evicts nothing.
+        """
+        async with (
+            self._load_media(entry, request) as (decoded, job),
+            self._workers.connect(entry) as (resident, channel),
+        ):
+            wanted = {digest for part in decoded.media for digest in digests(part)}
+            while job and job.content:
+                digest, content = job.content.popitem()
+                if digest in wanted:
+                    await channel.ask(wire.Attach(digest, bytes(content)), wire.Accepted)
+            prepared = await channel.ask(wire.Prepare(decoded), wire.Prepared)
+            yield resident, channel, job, prepared
+
+    @contextlib.asynccontextmanager
+    async def _load_media(
+        self, entry: Entry, request: Request
+    ) -> AsyncIterator[tuple[Request, Job | None]]:
+        """Fetch and decode the request's media, whose memory is reserved until the block ends.
+
+        No lease is held meanwhile: a request that has media memory may be waiting to evict this
+        model, and the two would deadlock.
+        """
+        require(entry, "chat")
+        request = admit_media(entry, request, entry.unsupported_inputs)
+        if not request.parts(Source):
+            yield request, None
+            return
+        opened = await self._workers.describe(entry)
+        request = admit_media(entry, request, opened.unsupported_inputs)
+        sources = request.parts(Source)
+        with contextlib.closing(self._media.job()) as job:
+            settings = entry.settings(self._config)
+            parts = await self._media.load(job, sources, settings, opened.vision_spec)
+            parts = [await self._speech.with_transcript(part, job) for part in parts]
+            yield request.with_media(parts), job
+
+    async def _wait_until_loaded(self, resident: Resident) -> AsyncGenerator[Heartbeat, None]:
+        """Load the model, yielding heartbeats that keep the client's connection open."""
+        silent_until = time.monotonic() + SILENT_QUEUE_SECONDS
+        loading = asyncio.create_task(self._workers.ensure_loaded(resident))
+        try:
+            while not (await asyncio.wait([loading], timeout=HEARTBEAT_SECONDS))[0]:
+                if resident.granted.is_set() or time.monotonic() > silent_until:
+                    yield Heartbeat()
+            loading.result()
+        finally:
+            # Retrieve the error of a load that failed after the caller left, or asyncio logs it.
+            result_of(loading)
+            loading.cancel()

@@ -1,0 +1,65 @@
+"""Calls to a model's worker that are the same for every task."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Iterator
+from typing import TypeVar
+
+from mlxserve.core import wire
+from mlxserve.hub.entry import Entry
+from mlxserve.router.handle import Channel
+from mlxserve.router.residency import Residency
+from mlxserve.router.resident import Resident, State
+from mlxserve.router.retry import retried
+
+T = TypeVar("T")
+
+
+class WorkerClient:
+    """Talks to a model's worker, starting it if need be and holding a lease meanwhile."""
+
+    def __init__(self, residency: Residency) -> None:
+        self._residency = residency
+
+    @contextlib.contextmanager
+    def channel(self, entry: Entry) -> Iterator[tuple[Resident, Channel]]:
+        """Lease the model's worker and open a channel to it. The worker may still be starting."""
+        with self._residency.lease(entry) as resident, resident.worker.channel() as channel:
+            yield resident, channel
+
+    @contextlib.asynccontextmanager
+    async def connect(self, entry: Entry) -> AsyncIterator[tuple[Resident, Channel]]:
+        """Like `channel`, but wait until the worker has its tokenizer."""
+        with self.channel(entry) as (resident, channel):
+            await asyncio.shield(resident.opened)
+            yield resident, channel
+
+    async def ask(self, entry: Entry, command: wire.Command, expected: type[T]) -> T:
+        """Send a command that needs no weights, such as tokenizing, and return its answer."""
+
+        async def attempt() -> T:
+            async with self.connect(entry) as (_, channel):
+                return await channel.ask(command, expected)
+
+        return await retried(attempt)
+
+    async def describe(self, entry: Entry) -> wire.Opened:
+        """Return what the worker reads from the checkpoint, without loading its weights."""
+        with self._residency.lease(entry) as resident:
+            return await asyncio.shield(resident.opened)
+
+    async def load(self, entry: Entry) -> None:
+        """Load the model's weights ahead of any request."""
+        with self._residency.lease(entry) as resident:
+            await asyncio.shield(resident.opened)
+            await self.ensure_loaded(resident)
+
+    async def ensure_loaded(self, resident: Resident) -> None:
+        """Wait for room and then for the weights. The caller holds a lease."""
+        if resident.state is not State.LOADED:
+            await self._residency.wait_for_room(resident)
+        await asyncio.shield(resident.loaded)
+
+    def record_success(self, entry: Entry) -> None:
+        """Note that the model completed a request, which ends its run of crashes."""
+        self._residency.crashes.reset(entry.key)
