@@ -25,7 +25,7 @@ def fitting_context(memory: int, weight_bytes: int, token_bytes: float) -> int |
     return max(int(room / token_bytes / CACHE_OVERHEAD), _SHORTEST_CONTEXT)
 
 
-def cache_numbers(config: dict[str, Any]) -> int:
+def kv_elements_per_token(config: dict[str, Any]) -> int:
     """How many numbers full attention keeps for each token, or 0 if the config does not say."""
 
     def size(*keys: str) -> int:
@@ -40,7 +40,7 @@ def cache_numbers(config: dict[str, Any]) -> int:
     return in_layer * _full_layers(config, layers)
 
 
-def number_bytes(itemsize: int, kv_bits: int | None) -> float:
+def kv_element_bytes(itemsize: int, kv_bits: int | None) -> float:
     """A quantized group of 32 has a scale and a bias."""
     return kv_bits / 8 + 2 * itemsize / 32 if kv_bits else itemsize
 

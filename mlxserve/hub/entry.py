@@ -9,7 +9,7 @@ from pathlib import Path
 from mlxserve.core.capabilities import WITH_ADAPTER, TaskName, UnsupportedInputs
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
-from mlxserve.core.footprint import cache_numbers, fitting_context, number_bytes
+from mlxserve.core.footprint import fitting_context, kv_element_bytes, kv_elements_per_token
 from mlxserve.core.model_config import precision
 from mlxserve.core.settings import Settings
 from mlxserve.hub.detect import ENCODERS, input_length, task_of, unsupported_inputs
@@ -30,7 +30,7 @@ class Entry:
     family: str = ""
     precision: str | None = None
     stored_bytes: int = 0
-    cache_numbers: int = 0
+    kv_elements_per_token: int = 0
     unsupported_inputs: UnsupportedInputs = field(
         default_factory=lambda: unsupported_inputs(Path(), {})
     )
@@ -50,7 +50,9 @@ class Entry:
             entry.family = str(config.get("model_type") or "")
             entry.precision = precision(config)
             entry.unsupported_inputs = unsupported_inputs(folder, config)
-            entry.cache_numbers = 0 if entry.family in ENCODERS else cache_numbers(config)
+            entry.kv_elements_per_token = (
+                0 if entry.family in ENCODERS else kv_elements_per_token(config)
+            )
             entry.stored_bytes = sum(file.stat().st_size for file in weight_files(folder))
         return entry
 
@@ -70,7 +72,7 @@ class Entry:
 
     def usable_context(self, settings: Settings, memory: int) -> int | None:
         """An estimate, for a model that no worker has opened."""
-        token_bytes = self.cache_numbers * number_bytes(2, settings.kv_bits)
+        token_bytes = self.kv_elements_per_token * kv_element_bytes(2, settings.kv_bits)
         fitting = fitting_context(memory, self.stored_bytes, token_bytes)
         limits = (self.context_length, settings.context_length, not settings.hostfile and fitting)
         return min(filter(None, limits), default=None)

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from mlxserve.core.footprint import cache_numbers
+from mlxserve.core.footprint import kv_elements_per_token
 from tests.support import checkpoints
 from tests.support.engine import Rig
 from tests.support.server import Server, eventually
@@ -90,4 +90,4 @@ def test_the_estimate_of_a_cache_is_what_it_takes(models, family):
     config = checkpoints.FAMILIES[family]
     if family == "gpt-oss":
         config = config | {"layer_types": ["sliding_attention", "full_attention"]}
-    assert 4 * cache_numbers(config) == Rig(models / family).engine.traits.token_bytes
+    assert 4 * kv_elements_per_token(config) == Rig(models / family).engine.traits.token_bytes

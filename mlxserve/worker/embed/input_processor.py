@@ -6,7 +6,7 @@ from mlxserve.core import wire
 from mlxserve.core.capabilities import TaskName
 from mlxserve.core.encoding import EncodeRequest
 from mlxserve.core.errors import ServeError
-from mlxserve.core.footprint import cache_numbers, fitting_context
+from mlxserve.core.footprint import fitting_context, kv_elements_per_token
 from mlxserve.core.model_config import text_setting
 from mlxserve.core.request import Sampling
 from mlxserve.core.settings import Settings
@@ -33,7 +33,9 @@ class EmbedInputProcessor:
         self._tokenizer = Tokenizer(checkpoint.folder, settings.trust_remote_code)
         self._width, self._vocabulary = map(self._size, ("hidden_size", "vocab_size"))
         causal = checkpoint.config["model_type"] not in ENCODERS
-        token_bytes = causal * cache_numbers(checkpoint.config) * (4 if self._float32 else 2)
+        token_bytes = (
+            causal * kv_elements_per_token(checkpoint.config) * (4 if self._float32 else 2)
+        )
         limits = (
             input_length(checkpoint.folder, checkpoint.config) or self._tokenizer.max_length,
             fitting_context(settings.memory_bytes, self._weight_bytes, token_bytes),

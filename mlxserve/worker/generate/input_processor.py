@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from mlxserve.core import wire
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.core.footprint import cache_numbers, fitting_context, number_bytes
+from mlxserve.core.footprint import fitting_context, kv_element_bytes, kv_elements_per_token
 from mlxserve.core.parts import VisionSpec
 from mlxserve.core.request import ChatPrompt, Request, Sampling
 from mlxserve.core.settings import Settings
@@ -85,8 +85,8 @@ class InputProcessor:
         models = [each for each in (checkpoint, self.draft) if each]
         self.weight_bytes = sum(each.weight_bytes(self.float32) for each in models)
         self.weight_bytes += self.lora.weight_bytes if self.lora else 0
-        numbers = sum(cache_numbers(each.config) for each in models)
-        self.token_bytes = numbers * number_bytes(4 if self.float32 else 2, settings.kv_bits)
+        numbers = sum(kv_elements_per_token(each.config) for each in models)
+        self.token_bytes = numbers * kv_element_bytes(4 if self.float32 else 2, settings.kv_bits)
         self.token_bytes *= self.split.cache_share if self.split else 1
         fitting = fitting_context(settings.memory_bytes, self.weight_bytes, self.token_bytes)
         self._prompter = Prompter(checkpoint, settings, fitting)
