@@ -1,1 +1,1 @@
-"""Plain data that both processes share. Light imports only."""
+"""Plain data shared by the front and the workers. It imports no heavy library."""

@@ -2,7 +2,8 @@
 
 from typing import Literal
 
-# Why a chat model cannot take "image" (and so video) or "audio". What it can take has no entry.
+# Maps "image" (which covers video) or "audio" to the reason that a chat model refuses it.
+# A supported kind has no key.
 UnsupportedInputs = dict[str, str]
 
 TaskName = Literal["chat", "speech", "embedding", "rerank"]
@@ -12,11 +13,12 @@ WITH_ADAPTER: UnsupportedInputs = dict.fromkeys(
 )
 
 
-def modalities(task: TaskName, lacking: UnsupportedInputs) -> list[str]:
+def modalities(task: TaskName, unsupported: UnsupportedInputs) -> list[str]:
+    """The kinds of input that a model accepts, as GET /models lists them."""
     if task != "chat":
         return ["audio" if task == "speech" else "text"]
     return [
         "text",
-        *["image", "video"] * ("image" not in lacking),
-        *["audio"] * ("audio" not in lacking),
+        *["image", "video"] * ("image" not in unsupported),
+        *["audio"] * ("audio" not in unsupported),
     ]

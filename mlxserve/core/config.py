@@ -1,4 +1,4 @@
-"""Reads settings from their three sources. Flag beats variable beats file."""
+"""Reads settings from flags, environment variables and the settings file, in that precedence."""
 
 import difflib
 import os
@@ -18,14 +18,18 @@ DEFAULT_FILE = "~/.config/mlxserve/config.toml"
 
 @dataclass(frozen=True)
 class Config:
+    """The parsed settings from every source, before they are merged for one model."""
+
+    # From flags and environment variables.
     given: dict[str, Any] = field(default_factory=dict)
+    # The settings file's top level, and its section for each model.
     file: dict[str, Any] = field(default_factory=dict)
     sections: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     def settings(self, model_names: Iterable[str] = (), base_names: Iterable[str] = ()) -> Settings:
-        """The server's settings, or those of the model that goes by these names.
+        """The server's settings or, given a model's names, that model's.
 
-        An adapter has its base's, except that it is not kept in memory because the base is.
+        An adapter inherits its base model's section, apart from `pin` and `preload`.
         """
         values = dict(self.file)
         for name in base_names:
@@ -37,12 +41,13 @@ class Config:
 
 
 def load_config(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Config:
+    """Parse and validate every source. An error names the flag, variable or key at fault."""
     given = {}
     for name, option in OPTIONS.items():
         if flags.get(name) is not None:
             given[name] = _parse(name, flags[name], flag_name(name))
         elif text := environ.get(variable_name(name)):
-            # Folders are listed as in PATH. Origins and names can hold a colon.
+            # Folders are separated as in PATH. Other lists use commas, since URLs hold colons.
             items = text.split(os.pathsep) if option.metavar == "DIR" else re.split(r", *", text)
             value = items if option.repeatable else text
             given[name] = _parse(name, value, variable_name(name))
@@ -53,7 +58,9 @@ def load_config(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Config:
         return Config(given)
     table = _read_toml(path)
     models = table.pop("models", {})
-    if not isinstance(models, dict) or not all(isinstance(each, dict) for each in models.values()):
+    if not isinstance(models, dict) or not all(
+        isinstance(section, dict) for section in models.values()
+    ):
         raise ServeError(f'{path}: `models` holds one section a model, such as [models."org/name"]')
     file = _anchored(_parse_table(table, str(path), per_model=False), path.parent)
     sections = {
@@ -66,11 +73,14 @@ def load_config(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Config:
 
 
 def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """The file must mean the same wherever the server is started from."""
+    """Resolve relative paths against the settings file's folder.
+
+    The file then means the same wherever the server is started.
+    """
 
     def anchored(value: Any) -> Any:
         if isinstance(value, tuple):
-            return tuple(anchored(each) for each in value)
+            return tuple(anchored(item) for item in value)
         return str(folder / Path(value).expanduser())
 
     paths = (name for name in values if OPTIONS[name].metavar in ("DIR", "FILE"))
@@ -108,10 +118,11 @@ def _parse_table(table: dict[str, Any], where: str, per_model: bool) -> dict[str
 
 
 def _parse(name: str, value: Any, where: str) -> Any:
+    """Parse one setting's value. `where` names its source in errors."""
     option = OPTIONS[name]
     items = value if option.repeatable and isinstance(value, list) else [value]
     if option.repeatable:
-        # As `$UNSET:/models` leaves one. It would mean the current folder.
+        # `$UNSET:/models` leaves an empty item, which would mean the current folder.
         items = [item for item in items if item != ""]
     try:
         if any(isinstance(item, list | dict) for item in items):
@@ -125,8 +136,11 @@ def _parse(name: str, value: Any, where: str) -> Any:
 
 
 def _check_adapter_names(folders: tuple[str, ...], where: str) -> None:
-    """mlx-lm calls every adapter's folder `adapters`, unless told otherwise."""
-    names = Counter(Path(each).name.casefold() for each in set(folders))
+    """Refuse folder names that would make MODEL:FOLDER ambiguous.
+
+    Clashes are common, since mlx-lm names every adapter's folder `adapters` by default.
+    """
+    names = Counter(Path(folder).name.casefold() for folder in set(folders))
     if "latest" in names:
         raise ServeError(f"{where}: MODEL:latest means MODEL, so rename the folder `latest`")
     if twice := [name for name, count in names.items() if count > 1]:

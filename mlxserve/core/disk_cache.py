@@ -1,4 +1,4 @@
-"""The folder of the disk cache, as a whole: private, bounded, and emptied of what is old."""
+"""Manages the disk cache's folder: its permissions, its size limit and the expiry of entries."""
 
 import contextlib
 import errno
@@ -28,35 +28,46 @@ _TAG = "Signature: 8a477f597d28d172789f06886806bc55\n"
 
 
 class File(NamedTuple):
+    """One cache file, with the time of its last use."""
+
     used: float
     size: int
     path: Path
 
 
 class DiskCacheFolder:
+    """The folder that holds every model's cached prefixes. Several servers may share it."""
+
     def __init__(self, settings: Settings) -> None:
         self.path = Path(settings.cache_dir).expanduser().absolute() / "prompts"
         self._size = settings.disk_cache_size
         self._allowance = 0
 
     def files(self) -> list[File]:
-        """The least recently used first. Nothing but our own entries is ever counted or removed."""
+        """List the cache files, least recently used first.
+
+        Files that are not ours are never counted or removed.
+        """
         found = []
         for path in self.path.glob("*/*-*"):
             with contextlib.suppress(OSError):
                 if path.suffix in (SPAN, SNAPSHOT, UNFINISHED):
                     status = path.stat()
                     found.append(File(status.st_mtime, status.st_size, path))
-        return sorted(found, key=lambda each: (each.used, -_position(each.path)))
+        return sorted(found, key=lambda file: (file.used, -_position(file.path)))
 
     def limit(self, held: int) -> int:
-        """What it holds counts as free, or the default would shrink as it filled."""
+        """The size limit in bytes, given that the cache now holds `held`.
+
+        Those count as free space, or the default limit would shrink as the cache filled.
+        """
         if self._size is not None:
             return self._size
-        existing = next(each for each in (self.path, *self.path.parents) if each.exists())
+        existing = next(folder for folder in (self.path, *self.path.parents) if folder.exists())
         return min(_DEFAULT_MAX_BYTES, (shutil.disk_usage(existing).free + held) // 10)
 
     def make_room(self, size: int) -> None:
+        """Reserve space for an entry of `size` bytes, evicting others if needed."""
         size += _OVERHEAD_BYTES
         if size > self._allowance or not self.path.is_dir():
             self._create()
@@ -66,23 +77,27 @@ class DiskCacheFolder:
         self._allowance -= size
 
     def prune(self, wanted: int = 0) -> int:
-        """Remove what has expired, and then the oldest. Gives the bytes that may now be written."""
+        """Remove expired files, then the least recently used until `wanted` bytes fit.
+
+        Returns the bytes that may be written before the folder is measured again.
+        """
         files, now = self.files(), time.time()
-        held = sum(each.size for each in files)
+        held = sum(file.size for file in files)
         limit = self.limit(held)
         room = max(wanted if wanted <= limit else 0, int(limit * _RECOUNT_SHARE))
-        for each in files:
-            stale = now - each.used > LIFETIME_SECONDS or _is_orphan(each.path)
+        for file in files:
+            stale = now - file.used > LIFETIME_SECONDS or _is_orphan(file.path)
             # A server whose cache is off leaves the others' entries alone.
             if stale or (limit and held + room > limit):
-                held -= each.size
-                each.path.unlink(missing_ok=True)
+                held -= file.size
+                file.path.unlink(missing_ok=True)
         return room
 
     def clear(self) -> list[File]:
+        """Remove every cache file, and return what was removed."""
         files = self.files()
-        for each in files:
-            each.path.unlink(missing_ok=True)
+        for file in files:
+            file.path.unlink(missing_ok=True)
         for folder in self.path.glob("*/"):
             with contextlib.suppress(OSError):
                 folder.rmdir()
@@ -98,7 +113,10 @@ class DiskCacheFolder:
 
 
 def exclude_from_time_machine(path: Path) -> None:
-    """It sets the attribute that `tmutil addexclusion` does, which itself can take many seconds."""
+    """On macOS, keep a folder out of backups.
+
+    This sets the same attribute as `tmutil addexclusion`, which can take many seconds.
+    """
     if sys.platform == "darwin":
         value = plistlib.dumps("com.apple.backupd", fmt=plistlib.FMT_BINARY).hex()
         name = "com.apple.metadata:com_apple_backup_excludeItem"
@@ -107,7 +125,7 @@ def exclude_from_time_machine(path: Path) -> None:
 
 
 def _is_orphan(path: Path) -> bool:
-    """A file that a worker was writing when it ended."""
+    """Whether this is a partial file whose writer has exited."""
     writer = path.stem.rpartition(".")[2]
     try:
         if path.suffix == UNFINISHED and writer.isdecimal():
@@ -118,5 +136,6 @@ def _is_orphan(path: Path) -> bool:
 
 
 def _position(path: Path) -> int:
+    """The token position at the start of a cache file's name."""
     number = path.name.partition("-")[0]
     return int(number) if number.isdecimal() else 0

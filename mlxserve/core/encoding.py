@@ -1,28 +1,30 @@
-"""The neutral request to an embedding model or a reranker, and its answer."""
+"""The dialect-neutral request to an embedding model or a reranker, and its result."""
 
 from msgspec import Struct
 
 
 class EncodeRequest(Struct, frozen=True, kw_only=True, tag=True):
-    """Asks for a vector for each input or, given a query, for each one's relevance to it."""
+    """Asks for each input's embedding or, given a query, for its relevance to the query."""
 
     inputs: list[str | list[int]]
-    # The inputs' place in the request, for errors.
+    # The inputs' field in the request, for error messages.
     where: str = "input"
     query: str | None = None
-    # What a reranker that reads instructions is to judge by.
+    # The ranking criterion, for a reranker that takes instructions.
     instruction: str | None = None
     # Which of the checkpoint's own prompts goes before each input.
     prompt_name: str | None = None
     truncate: bool = False
-    # Where to truncate, if short of the model's length.
+    # The length to truncate to, if less than the model's maximum.
     max_tokens: int | None = None
     dimensions: int | None = None
-    # To length 1, even if the checkpoint does not.
+    # L2-normalize the embeddings, even if the checkpoint does not.
     normalize: bool = False
 
 
 class EncodeResult(Struct, frozen=True, tag=True):
+    """The embeddings or scores, and the number of input tokens."""
+
     # For each input, a vector or a single score, in little-endian float32.
     rows: list[bytes]
     tokens: int

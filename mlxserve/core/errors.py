@@ -5,7 +5,7 @@ from enum import StrEnum
 
 
 class Fault(StrEnum):
-    """What went wrong. Each dialect maps these to its own statuses."""
+    """The kind of error. Each dialect maps these to its own status codes."""
 
     INVALID = "invalid_request"
     UNSUPPORTED = "unsupported"
@@ -13,7 +13,7 @@ class Fault(StrEnum):
     MODEL_NOT_FOUND = "model_not_found"
     NOT_FOUND = "not_found"
     TOO_LARGE = "request_too_large"
-    # A download of media, for a reason that may pass.
+    # A media download failed, and a retry may succeed.
     FETCH_FAILED = "fetch_failed"
     TOO_SLOW = "request_timeout"
     UNAUTHORIZED = "invalid_api_key"
@@ -25,7 +25,10 @@ class Fault(StrEnum):
 
 
 class ServeError(Exception):
-    """The message names the field or file, the cause, and the setting that lifts a limit."""
+    """An error to show to the user.
+
+    Its message names the field or file, the cause, and any setting that lifts the limit.
+    """
 
     def __init__(self, message: str, fault: Fault = Fault.INVALID, field: str | None = None):
         super().__init__(message)
@@ -36,7 +39,7 @@ class ServeError(Exception):
 
 
 def describe(error: BaseException, limit: int = 400) -> str:
-    """Any exception as one bounded line."""
+    """Format any exception as one line, cutting a foreign one to `limit` characters."""
     text = " ".join(str(error).split())
     if not isinstance(error, ServeError):
         text = f"{type(error).__name__}: {text}".removesuffix(": ")
@@ -46,6 +49,7 @@ def describe(error: BaseException, limit: int = 400) -> str:
 
 
 def describe_exit(code: int) -> str:
+    """Say how a process ended, given its `returncode`."""
     if code >= 0:
         return f"exited with status {code}"
     hint = ", perhaps for lack of memory" if -code == signal.SIGKILL else ""

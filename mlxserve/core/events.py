@@ -1,8 +1,8 @@
-"""The neutral stream that answers a request.
+"""The dialect-neutral stream of events that answers a request.
 
-In order: Started, then each choice's Output and its Finished, then Done. PromptScored, if it was
-asked for, comes before the first choice's Output, and a Heartbeat at any point before Done. Failure
-is never an event: the stream raises ServeError.
+In order: Started, then each choice's Output and its Finished, then Done. PromptScored, if
+requested, comes before the first choice's Output, and a Heartbeat may come at any point before
+Done. Failure is never an event: the stream raises ServeError.
 """
 
 from typing import Literal
@@ -13,9 +13,11 @@ FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 class Logprob(Struct, frozen=True):
+    """One token with its bytes, its log-probability and its top alternatives."""
+
     token: int
     piece: bytes
-    # None for a token that is only listed.
+    # None for a token that is listed but not scored.
     value: float | None = None
     alternatives: list["Logprob"] = []
     # 1 is the likeliest.
@@ -23,7 +25,7 @@ class Logprob(Struct, frozen=True):
 
 
 class Heartbeat(Struct, frozen=True, tag=True):
-    """The request is valid and still being worked on."""
+    """The request is valid and still in progress."""
 
 
 class Started(Struct, frozen=True, tag=True):
@@ -35,45 +37,59 @@ class Started(Struct, frozen=True, tag=True):
 
 
 class PromptScored(Struct, frozen=True, tag=True):
-    """Every token of the first prompt, if the request asked for their scores."""
+    """The log-probability of every token of the first prompt, if they were requested."""
 
     tokens: list[Logprob]
 
 
 class Delta(Struct, frozen=True, tag=True):
+    """More of a choice's answer text."""
+
     choice: int
     text: str
     logprobs: list[Logprob] = []
 
 
 class ReasoningDelta(Struct, frozen=True, tag=True):
+    """More of a choice's reasoning text."""
+
     choice: int
     text: str
 
 
 class CallStarted(Struct, frozen=True, tag=True):
+    """The model has begun a tool call."""
+
     choice: int
     name: str
 
 
 class CallDelta(Struct, frozen=True, tag=True):
-    """More of the latest call's arguments. They add up to a JSON object, unless it is cut off."""
+    """More of the latest tool call's arguments.
+
+    The pieces add up to a JSON object, unless the reply is cut off.
+    """
 
     choice: int
     text: str
 
 
 class Finished(Struct, frozen=True, tag=True):
+    """One choice has ended."""
+
     choice: int
     reason: FinishReason
     # The stop string that ended it, if one did.
     stop: str | None = None
-    # Or the token: one of the request's, or an end token.
+    # The token that ended it, if one did: a requested stop token or an end token.
     token: int | None = None
 
 
 class Done(Struct, frozen=True, tag=True):
-    """Totals over all choices. A prompt counts once, and its cached tokens are part of it."""
+    """Usage and timings, totalled over all choices.
+
+    A prompt counts once, and `prompt_tokens` includes `cached_tokens`.
+    """
 
     prompt_tokens: int
     cached_tokens: int

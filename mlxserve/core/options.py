@@ -1,4 +1,4 @@
-"""What a setting is, and how each kind of value is read."""
+"""How a setting is declared, and the parsers for its values."""
 
 import contextlib
 from collections.abc import Callable
@@ -7,12 +7,14 @@ from typing import Any
 
 from mlxserve.core.units import parse_duration
 
-# The most frames a second that anyone may ask for.
+# The highest frame rate that a setting or a request may ask for.
 MAX_FPS = 120
 
 
 @dataclass(frozen=True)
 class Option:
+    """A setting's metadata: its help text, its parser, and where it applies."""
+
     help: str
     parse: Callable[[str], Any]
     metavar: str | None
@@ -23,10 +25,13 @@ class Option:
 
 
 def setting(default: Any, *args: Any, **kwargs: Any) -> Any:
+    """Declare a field of Settings. The arguments after `default` are Option's."""
     return field(default=default, metadata={"option": Option(*args, **kwargs)})
 
 
 def integer(low: int, high: int | None = None) -> Callable[[str], int]:
+    """Make a parser for a whole number in a range."""
+
     def parse(text: str) -> int:
         if text.strip().isdecimal() and low <= int(text) and (high is None or int(text) <= high):
             return int(text)
@@ -38,6 +43,8 @@ def integer(low: int, high: int | None = None) -> Callable[[str], int]:
 
 
 def one_of(*choices: str) -> Callable[[str], str]:
+    """Make a parser for one of `choices`, in any case."""
+
     def parse(text: str) -> str:
         if text.lower() not in choices:
             raise ValueError(f"expected one of {', '.join(choices)}")
@@ -47,6 +54,8 @@ def one_of(*choices: str) -> Callable[[str], str]:
 
 
 def number(low: float, high: float) -> Callable[[str], float]:
+    """Make a parser for a real number in a range."""
+
     def parse(text: str) -> float:
         with contextlib.suppress(ValueError):
             if low <= float(text) <= high:
@@ -70,31 +79,37 @@ def frame_rate(text: str) -> float:
 
 
 def backlog(text: str) -> float:
+    """Parse `audio_backlog`, which must exceed a speech model's 30-second window."""
     if (seconds := parse_duration(text)) < 31:
         raise ValueError("expected more than one window, so 31 s or more")
     return seconds
 
 
 def bits(text: str) -> int | None:
+    """Parse `kv_bits`, where 0 turns quantization off."""
     return int(one_of("8", "4", "0")(text)) or None
 
 
 def alias_rule(text: str) -> tuple[str, str]:
-    pattern, _, model = (each.strip() for each in text.partition("="))
+    """Parse PATTERN=MODEL."""
+    pattern, _, model = (part.strip() for part in text.partition("="))
     if not pattern or not model:
         raise ValueError("expected PATTERN=MODEL, such as claude-*=Qwen3-4B")
     return pattern, model
 
 
 def switch(text: str) -> bool:
+    """Parse a boolean."""
     on, off = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
     return one_of(*on, *off)(text) in on
 
 
 def limit(default: int, meaning: str) -> Any:
+    """Declare a server-wide limit on a count."""
     return setting(default, meaning, integer(1), "N", server_only=True)
 
 
 def sampling_default(meaning: str, parse: Callable[[str], float]) -> Any:
+    """Declare a model's default for a sampling parameter."""
     text = f"{meaning}, for a request that sets none (default: the checkpoint's)"
     return setting(None, text, parse, "N", per_model=True)

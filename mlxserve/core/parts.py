@@ -1,7 +1,7 @@
-"""What a message is made of, besides text.
+"""The parts of a message: text, images, video and audio.
 
-A dialect names media by its source. The front decodes each source, and a worker sees only pictures,
-clips and sounds, whose bytes travel apart from the request.
+A dialect gives each media part as a Source. The front decodes it into a Picture, a Clip or a Sound,
+and a worker sees only those. Their bytes are sent separately from the request.
 """
 
 from typing import Any, Literal
@@ -14,7 +14,9 @@ Kind = Literal["image", "video", "audio"]
 
 
 class Source(Struct, frozen=True, tag=True):
-    # The part's place in the request, for errors.
+    """A media part that has not been fetched or decoded yet."""
+
+    # The part's path in the request, for error messages.
     where: str
     # A URL or a path, as a JSON string with its quotes. It is a view of the request's body, so that
     # a large data URI is neither copied nor unescaped on the event loop. An upload is a BytesIO.
@@ -22,7 +24,7 @@ class Source(Struct, frozen=True, tag=True):
     kind: Kind = "image"
     # The location is base64 with no `data:` before it.
     is_base64: bool = False
-    # The caller's own name for it. It is part of its identity in caches, and never all of it.
+    # The caller's own id for it. Cache keys include it, but never rely on it alone.
     uuid: str | None = None
     low_detail: bool = False
     fps: float | None = None
@@ -32,18 +34,22 @@ class Source(Struct, frozen=True, tag=True):
 
 
 class Picture(Struct, frozen=True, tag=True):
+    """A decoded image, or one frame of a video."""
+
     where: str
     width: int
     height: int
-    # Of the size and the RGB bytes.
+    # A hash of the size and the RGB bytes.
     digest: bytes
     low_detail: bool
     uuid: str | None = None
 
 
 class Sound(Struct, frozen=True, tag=True):
+    """A range of samples from decoded audio."""
+
     where: str
-    # Of all its samples, of which this part is those from `first` to `last`.
+    # A hash of the whole recording. This part is its samples from `first` to `last`.
     digest: bytes
     first: int
     last: int
@@ -53,15 +59,17 @@ class Sound(Struct, frozen=True, tag=True):
 
 
 class Clip(Struct, frozen=True, tag=True):
+    """A decoded video: its sampled frames, and optionally its sound track."""
+
     where: str
     frames: list[Picture]
     # In seconds from the start of the source.
     times: list[float]
     duration: float
-    # Whether the model takes it as video, and not as so many pictures.
+    # Whether the model takes it as video, rather than as separate images.
     native: bool
     uuid: str | None = None
-    # Its sound track, if that is to be transcribed, and then what is said in it.
+    # The sound track, if it is to be transcribed, and later its transcript.
     sound: Sound | None = None
     speech: list[Segment] = []
 
@@ -71,12 +79,12 @@ Part = str | Source | Media
 
 
 def digests(item: Media) -> list[bytes]:
-    """Of the bytes that a worker needs for it."""
-    return [each.digest for each in item.frames] if isinstance(item, Clip) else [item.digest]
+    """The digests of the payloads that a worker needs for this part."""
+    return [frame.digest for frame in item.frames] if isinstance(item, Clip) else [item.digest]
 
 
 class VisionSpec(Struct, frozen=True):
-    """What a model's processor takes. Anything larger it would scale down itself."""
+    """What a model's processor accepts. It would scale anything larger down itself."""
 
     max_pixels: int | None = None
     max_edge: int | None = None

@@ -1,4 +1,4 @@
-"""The neutral request, which every dialect and the CLI translate into."""
+"""The dialect-neutral request, which every dialect and the CLI translate into."""
 
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar
@@ -15,6 +15,8 @@ Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class ToolCall(Struct, frozen=True):
+    """A tool call in an assistant's earlier message."""
+
     id: str
     name: str
     # JSON, though a client may send back anything.
@@ -22,6 +24,8 @@ class ToolCall(Struct, frozen=True):
 
 
 class Message(Struct, frozen=True):
+    """One message of a chat."""
+
     role: Role
     parts: list[Part]
     name: str | None = None
@@ -32,7 +36,9 @@ class Message(Struct, frozen=True):
 
 
 class Tool(Struct, frozen=True):
-    # Its schema's place in the request, for errors.
+    """A function that the model may call."""
+
+    # Its schema's path in the request, for error messages.
     where: str
     name: str
     description: str
@@ -43,20 +49,23 @@ class Tool(Struct, frozen=True):
 
 
 class Tools(Struct, frozen=True):
+    """The tools on offer, and the rules for calling them."""
+
     offered: list[Tool] = []
     choice: Literal["auto", "none", "required"] = "auto"
-    # If any, the only ones that may be called. The prompt still lists all, and so stays cached.
+    # If not empty, only these may be called. The prompt still lists all, so it stays cached.
     only: list[str] = []
     parallel: bool = True
 
     @property
     def allowed(self) -> list[Tool]:
+        """The tools that may be called in this reply."""
         usable = [] if self.choice == "none" else self.offered
         return [tool for tool in usable if not self.only or tool.name in self.only]
 
 
 class Reasoning(Struct, frozen=True):
-    """None leaves a thing to the model's template."""
+    """Controls for the model's reasoning. None leaves a choice to its chat template."""
 
     enabled: bool | None = None
     effort: Effort | None = None
@@ -64,7 +73,7 @@ class Reasoning(Struct, frozen=True):
 
 
 class Constraint(Struct, frozen=True):
-    """The form that an answer must have."""
+    """A structured output constraint, which is enforced with a grammar."""
 
     where: str
     # A JSON schema, a regular expression, a list of strings, or a grammar in Lark or GBNF.
@@ -73,15 +82,19 @@ class Constraint(Struct, frozen=True):
 
 
 class ChatPrompt(Struct, frozen=True, tag=True):
+    """Messages to render with the model's chat template."""
+
     messages: list[Message]
     template_options: dict[str, Any] = {}
     tools: Tools = Tools()
     reasoning: Reasoning = Reasoning()
-    # The last message is the assistant's, and the reply goes on from its end.
+    # The last message is the assistant's, and the reply continues it.
     continues: bool = False
 
 
 class TextPrompt(Struct, frozen=True, tag=True):
+    """Raw text to continue, with no chat template."""
+
     text: str
     suffix: str | None = None
     # Unless it is None, the prompt has a placeholder for each of these, in their order.
@@ -89,6 +102,8 @@ class TextPrompt(Struct, frozen=True, tag=True):
 
 
 class TokenPrompt(Struct, frozen=True, tag=True):
+    """A prompt that is already tokenized."""
+
     tokens: list[int]
     media: list[Part] | None = None
 
@@ -97,7 +112,7 @@ Prompt = ChatPrompt | TextPrompt | TokenPrompt
 
 
 class Sampling(Struct, frozen=True):
-    """How tokens are drawn. The defaults leave the model's distribution as it is."""
+    """Sampling parameters. The defaults leave the model's distribution unchanged."""
 
     temperature: float = 1.0
     top_p: float = 1.0
@@ -109,8 +124,10 @@ class Sampling(Struct, frozen=True):
 
 
 class PromptScoring(Struct, frozen=True):
+    """Asks for the log-probabilities of the prompt's own tokens."""
+
     alternatives: int = 0
-    # The first position to score. What comes before it may be taken from the cache.
+    # The first position to score. Earlier ones may come from the prefix cache.
     start: int = 1
 
 
@@ -124,7 +141,7 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     logit_bias: dict[int, float] = {}
     seed: int | None = None
     max_tokens: int | None = None
-    # Until there are this many, no end token is drawn and no stop string counts.
+    # Until there are this many, no end token is sampled and no stop string counts.
     min_tokens: int = 0
     stop: list[str] = []
     stop_tokens: list[int] = []
@@ -152,14 +169,17 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
             raise ServeError(message, Fault.UNSUPPORTED, where)
 
     def parts(self, kind: type[T]) -> list[T]:
-        return [part for each in self.prompts for part in _parts(each) if isinstance(part, kind)]
+        """Every part of this type, over all prompts."""
+        return [
+            part for prompt in self.prompts for part in _parts(prompt) if isinstance(part, kind)
+        ]
 
     @property
     def media(self) -> list[Media]:
         return [*self.parts(Picture), *self.parts(Clip), *self.parts(Sound)]
 
     def with_media(self, decoded: Iterable[Part]) -> "Request":
-        """The same request, with these in the places of its sources."""
+        """A copy in which each Source is replaced by the next of `decoded`."""
         remaining = iter(decoded)
 
         return self.with_parts(
@@ -167,13 +187,17 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
         )
 
     def with_parts(self, change: Callable[[Role, Part], Part]) -> "Request":
+        """A copy in which `change` has been applied to every part."""
+
         def in_message(message: Message) -> Message:
             return replace(message, parts=[change(message.role, part) for part in message.parts])
 
         def in_prompt(prompt: Prompt) -> Prompt:
             if isinstance(prompt, ChatPrompt):
                 return replace(prompt, messages=list(map(in_message, prompt.messages)))
-            return replace(prompt, media=prompt.media and [change("user", p) for p in prompt.media])
+            return replace(
+                prompt, media=prompt.media and [change("user", part) for part in prompt.media]
+            )
 
         return replace(self, prompts=list(map(in_prompt, self.prompts)))
 

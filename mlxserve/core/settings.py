@@ -22,7 +22,7 @@ from mlxserve.core.options import (
 )
 from mlxserve.core.units import format_duration, format_size, parse_duration, parse_size
 
-# The most frames of one clip that anyone may ask for.
+# The most frames of one clip that a setting or a request may ask for.
 MAX_FRAMES = 256
 TOOL_FORMATS = (
     "hermes",
@@ -38,6 +38,8 @@ TOOL_FORMATS = (
 
 @dataclass(frozen=True)
 class Settings:
+    """The resolved settings of a server, or of one of its models."""
+
     model: str | None = setting(
         None,
         "a model's folder, its name in a models folder, or a Hugging Face id",
@@ -256,20 +258,24 @@ class Settings:
     )
     prefix_cache_size: int | None = setting(
         None,
-        "memory for a model's cached prompts; 0 for none (default: from the memory limit)",
+        "memory for a model's prefix cache; 0 for none (default: from the memory limit)",
         parse_size,
         "SIZE",
         per_model=True,
     )
     speculation: bool = setting(
         True,
-        "guess tokens ahead and check them together, where that is faster",
+        "use speculative decoding where it is faster",
         switch,
         None,
         per_model=True,
     )
     draft_model: str | None = setting(
-        None, "a small model with the same vocabulary, to guess ahead", str, "MODEL", per_model=True
+        None,
+        "a small model with the same vocabulary, to propose draft tokens",
+        str,
+        "MODEL",
+        per_model=True,
     )
     adapter: tuple[str, ...] = setting(
         (),
@@ -281,7 +287,7 @@ class Settings:
     )
     kv_bits: int | None = setting(
         None,
-        "8 or 4: quantize the attention cache, which changes answers (default, or 0: off)",
+        "8 or 4: quantize the KV cache, which changes answers (default, or 0: off)",
         bits,
         "BITS",
         per_model=True,
@@ -350,10 +356,15 @@ class Settings:
 
     @property
     def memory_bytes(self) -> int:
+        """The memory limit, for a process that does not know Metal's working set."""
         return self.memory_for(working_set=None)
 
     def memory_for(self, working_set: int | None) -> int:
-        """Only a worker can ask Metal for its recommended working set. It is 2/3 of RAM or more."""
+        """The memory limit, given Metal's recommended working set if that is known.
+
+        Only a worker can ask Metal. The recommendation is at least 2/3 of RAM, so that is the
+        fallback.
+        """
         if self.memory_limit is not None:
             return self.memory_limit
         ram = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
@@ -362,10 +373,11 @@ class Settings:
 
     @property
     def media_bytes(self) -> int:
+        """The memory that all requests' decoded media may take."""
         return self.memory_bytes // 4 if self.media_memory is None else self.media_memory
 
 
-OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(Settings)}
+OPTIONS: dict[str, Option] = {field.name: field.metadata["option"] for field in fields(Settings)}
 
 
 def flag_name(name: str) -> str:
@@ -377,7 +389,7 @@ def variable_name(name: str) -> str:
 
 
 def help_for(name: str) -> str:
-    """With its default, unless the text has its own words for that."""
+    """A setting's help text, with its default appended if it has one."""
     option, default = OPTIONS[name], getattr(Settings, name)
     write: dict[str | None, Callable[[Any], str]] = {
         "SIZE": format_size,

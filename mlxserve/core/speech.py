@@ -1,41 +1,47 @@
-"""What is asked of a speech model, and what it answers.
+"""The options of a transcription, and the events that answer it.
 
-All transcription is one conversation: sound goes in, a commit ends an *item*, and each item gets
-its text and then Completed. A file is one item. Items are numbered from 0, and a commit or a clear
+Every transcription is a session: audio is appended, a commit ends an *item*, and each item gets its
+text and then Completed. A file is one item. Items are numbered from 0, and a commit or a clear
 opens the next.
 """
 
 from msgspec import Struct
 
-# Sound travels and is kept as mono, 16-bit samples at this rate.
+# Audio is sent and stored as mono, 16-bit samples at this rate.
 RATE = 16_000
 SAMPLE_BYTES = 2
 
 
 class TranscriptionOptions(Struct, frozen=True, kw_only=True):
+    """How a speech model is to transcribe."""
+
     translate: bool = False
     language: str | None = None
     prompt: str | None = None
     temperature: float = 0.0
     words: bool = False
-    # Text is wanted while an item is still open, and a commit is urgent.
+    # Stream text while an item is still open, and give its commit priority.
     live: bool = False
-    # The model must run, though the sound is no speech.
+    # A health check: run the model even though the audio holds no speech.
     is_probe: bool = False
 
 
 class Word(Struct, frozen=True):
+    """One word of a transcript, timed in seconds."""
+
     word: str
     start: float
     end: float
 
 
 class Segment(Struct, frozen=True):
+    """A stretch of a transcript, timed in seconds."""
+
     start: float
     end: float
     text: str
     words: list[Word] = []
-    # Whisper's own measures, for OpenAI's verbose format.
+    # Whisper's own statistics, for OpenAI's verbose format.
     tokens: list[int] = []
     temperature: float = 0.0
     avg_logprob: float = 0.0
@@ -44,7 +50,7 @@ class Segment(Struct, frozen=True):
 
 
 class TranscriptDelta(Struct, frozen=True, tag=True):
-    """More of an item's text. A file's comes with its segments."""
+    """More of an item's text. For a file, it comes with its segments."""
 
     item: int
     text: str
@@ -52,12 +58,14 @@ class TranscriptDelta(Struct, frozen=True, tag=True):
 
 
 class Completed(Struct, frozen=True, tag=True):
+    """An item's transcript is complete."""
+
     item: int
     language: str | None
 
 
 class Progress(Struct, frozen=True, tag=True):
-    """How many of all the samples sent are done with."""
+    """How many of the samples sent so far have been processed."""
 
     samples: int
 

@@ -1,4 +1,4 @@
-"""Sizes and durations as people write them."""
+"""Parses and formats sizes and durations, such as 16GB and 5m."""
 
 import re
 
@@ -33,7 +33,7 @@ def format_size(size: int) -> str:
 
 
 def format_duration(seconds: float) -> str:
-    """In the largest unit that it is more than one of, and a whole number."""
+    """Format in the largest unit that gives a whole number above 1, or else in seconds."""
     fitting = (unit for unit in "hm" if seconds > _SECONDS[unit] and not seconds % _SECONDS[unit])
     unit = next(fitting, "s")
     return f"{seconds / _SECONDS[unit]:g}{unit}"

@@ -1,8 +1,8 @@
-"""What the front and a worker say over their socket pair.
+"""The messages between the front and a worker, over their socket pair.
 
-A frame is a 4-byte length and MessagePack. The front sends (channel, command); the worker sends
-a Report of (channel, answer) pairs, and one Report holds a step of all its sequences. A channel is
-one conversation: a command and its answer, or any number of Attach, then Prepare, Start and the
+A frame is a 4-byte length and MessagePack. The front sends (channel, command). The worker sends a
+Report of (channel, answer) pairs, and one Report holds a step of all its sequences. A channel is
+one exchange: either a command and its answer, or any number of Attach, then Prepare, Start and the
 events that follow.
 """
 
@@ -21,7 +21,7 @@ from mlxserve.core.settings import Settings
 from mlxserve.core.speech import SpeechEvent, TranscriptionOptions
 
 HEADER_BYTES = 4
-# For what concerns the whole worker. A failure here says why it is about to exit.
+# The channel for messages about the whole worker. A failure on it says why the worker is exiting.
 NO_CHANNEL = -1
 
 
@@ -34,6 +34,8 @@ class Open(Struct, tag=True):
 
 
 class Opened(Struct, tag=True):
+    """Answers Open with what is known of a model before its weights are loaded."""
+
     weight_bytes: int
     context_length: int | None
     chat_template: str | None
@@ -43,7 +45,7 @@ class Opened(Struct, tag=True):
     takes_token_ids: bool = True
     markers: dict[str, str] = {}
     end_token: int | None = None
-    # What Metal recommends.
+    # Metal's recommended working set, in bytes.
     working_set: int | None = None
 
 
@@ -52,37 +54,44 @@ class Load(Struct, tag=True):
 
 
 class Rank(Struct):
+    """One process of a model that is sharded over several machines."""
+
     host: str
     pid: int
     weight_bytes: int
 
 
 class Loaded(Struct, tag=True):
+    """Answers Load."""
+
     device: str
     dtype: str
     # Why the model decodes one sequence at a time, if it does.
     unbatched_because: str | None
-    # How it is divided among machines, if it is.
+    # How it is sharded over machines, if it is.
     sharding: str | None = None
     ranks: list[Rank] = []
     on_gpu: bool = False
 
 
 class SetCacheBudget(Struct, tag=True):
-    """The memory that sequences and cached prefixes may take from now on."""
+    """Set the memory that running sequences and the prefix cache may take from now on."""
 
     size: int
 
 
 class Attach(Struct, tag=True):
-    """One picture's or sound's bytes. A message each, for all at once would stall the front."""
+    """Send the bytes of one image or recording.
+
+    Each has its own message, since encoding them all at once would stall the front.
+    """
 
     digest: bytes
     content: bytes
 
 
 class Accepted(Struct, tag=True):
-    pass
+    """Answers a command that succeeded and has no result."""
 
 
 class Prepare(Struct, tag=True):
@@ -92,77 +101,96 @@ class Prepare(Struct, tag=True):
 
 
 class Prepared(Struct, tag=True):
+    """Answers Prepare."""
+
     prompt_tokens: int
 
 
 class Start(Struct, tag=True):
-    pass
+    """Run the request that was prepared on this channel."""
 
 
 class Cancel(Struct, tag=True):
-    pass
+    """Drop this channel's request, whether it has started or not."""
 
 
 class CheckTranscription(Struct, tag=True):
-    """Whether a speech model can do this, asked before its weights are loaded."""
+    """Ask whether a speech model supports these options, before its weights are loaded."""
 
     options: TranscriptionOptions
 
 
 class ConfigureTranscription(Struct, tag=True):
-    """Begin to transcribe on this channel, or change how."""
+    """Begin a transcription on this channel, or change its options."""
 
     options: TranscriptionOptions
 
 
 class AppendAudio(Struct, tag=True):
+    """Add samples to the open item."""
+
     pcm: bytes
 
 
 class CommitAudio(Struct, tag=True):
-    pass
+    """End the open item, and transcribe the rest of it."""
 
 
 class ClearAudio(Struct, tag=True):
-    pass
+    """Discard the open item."""
 
 
 class Render(Struct, tag=True):
+    """Apply the chat template to a request, without running it."""
+
     request: Request
 
 
 class Tokenize(Struct, tag=True):
+    """Turn text into token ids."""
+
     text: str
     add_special: bool
 
 
 class Detokenize(Struct, tag=True):
+    """Turn token ids into text."""
+
     tokens: list[int]
 
 
 class TextResult(Struct, tag=True):
+    """Answers Render and Detokenize."""
+
     text: str
 
 
 class TokensResult(Struct, tag=True):
+    """Answers Tokenize with the ids, and each token's bytes."""
+
     tokens: list[int]
     pieces: list[bytes]
 
 
 class Failed(Struct, tag=True):
+    """A ServeError, which ends its channel."""
+
     message: str
     fault: Fault
     field: str | None
 
 
 class Stats(Struct, frozen=True):
+    """The engine's load and memory use."""
+
     running: int = 0
     waiting: int = 0
     prefix_cache_bytes: int = 0
     peak_memory_bytes: int = 0
     sequence_bytes: int = 0
     generated_tokens: int = 0
-    # What the oldest sequence needs, what all do, and when the oldest came, by the monotonic clock.
+    # The bytes that the oldest sequence needs, the bytes that all need, and the oldest's arrival
+    # time on the monotonic clock.
     need: tuple[int, int, float] = (0, 0, 0.0)
 
 
@@ -196,6 +224,8 @@ Answer = (
 
 
 class Report(Struct):
+    """One frame from a worker."""
+
     answers: list[tuple[int, Answer]]
     # Only the engine sends these, so their arrival also shows that it is making progress.
     stats: Stats | None = None
@@ -206,10 +236,11 @@ decode_report = msgspec.msgpack.Decoder(Report).decode
 
 
 def scratch_prefix(pid: int) -> str:
-    """Of a worker's temporary folders, which the front removes if it could not."""
+    """The prefix of a worker's temporary folders, so the front can remove any that it leaves."""
     return f"mlxserve-worker-{pid}-"
 
 
 def frame(message: Any) -> bytes:
+    """Encode a message, with its length in front."""
     payload = msgspec.msgpack.encode(message)
     return len(payload).to_bytes(HEADER_BYTES) + payload
