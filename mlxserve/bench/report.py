@@ -4,14 +4,11 @@ import os
 import platform
 import statistics
 import subprocess
-import sys
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import psutil
-from rich.console import Console
-from rich.table import Table
 
 from mlxserve.bench.workloads import Figure, Workloads
 
@@ -44,23 +41,20 @@ def _processor() -> str:
     return next(names, platform.machine())
 
 
-def print_table(model: str, results: dict[str, dict[str, Any]]) -> None:
-    """A column for each server, with the median and the range. The lead is over the best peer."""
+def table(results: dict[str, dict[str, Any]]) -> list[list[str]]:
+    """The headings and rows: a column for each server, and our lead over the best peer."""
     summaries = list(results.values())
     racing = len(summaries) > 1
-    table = Table("", *results, *["lead"] * racing, box=None)
+    headings = ["", *results, *["lead"] * racing]
+    rows = [headings]
     for name, figure in summaries[0]["figures"].items():
         row = [summary["figures"].get(name) for summary in summaries]
         ratio = [_lead(row)] if racing and all(row) else []
-        table.add_row(f"{name} ({figure['unit']})", *map(_cell, row), *ratio)
+        rows.append([f"{name} ({figure['unit']})", *map(_cell, row), *ratio])
     for key, label in (("prompt_tokens", "long prompt"), ("reply_tokens", "mean reply")):
         if key in summaries[0]:
-            table.add_row(f"{label} (tokens)", *(str(summary[key]) for summary in summaries))
-    console = Console(
-        markup=False, highlight=False, emoji=False, width=None if sys.stdout.isatty() else 160
-    )
-    console.print(f"{model}\n{machine()}\n", soft_wrap=True)
-    console.print(table)
+            rows.append([f"{label} (tokens)", *(str(summary[key]) for summary in summaries)])
+    return [row + [""] * (len(headings) - len(row)) for row in rows]
 
 
 def _lead(row: list[dict[str, Any]]) -> str:

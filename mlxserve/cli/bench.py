@@ -3,7 +3,6 @@
 import argparse
 import asyncio
 import contextlib
-import json
 import sys
 import tempfile
 from pathlib import Path
@@ -17,6 +16,7 @@ from mlxserve.bench.workloads import WORKLOADS, Plan, Workloads
 from mlxserve.cli.arguments import CHAT_WORKLOADS, typed_flags
 from mlxserve.cli.resolve import resolve_model
 from mlxserve.cli.serve import require_grpc
+from mlxserve.cli.terminal import one_line, print_json, print_table
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
 from mlxserve.router.gate import require
@@ -54,12 +54,13 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
             runners[own.name][0].router = servers.ours([*flags, f"--models-dir={weights}"], scratch)
         summaries = asyncio.run(_measure(runners, arguments.repeats))
     if not arguments.json:
-        report.print_table(title, summaries)
+        print(f"{one_line(title)}\n{report.machine()}\n")
+        print_table(report.table(summaries))
         return
     first, *others = summaries
     about = {"model": title, "url": arguments.url, "machine": report.machine()}
     rivals = {"peers": {name: summaries[name] for name in others}} if others else {}
-    print(json.dumps(about | summaries[first] | rivals, indent=2))
+    print_json(about | summaries[first] | rivals)
 
 
 def _plan(arguments: argparse.Namespace, usual: str) -> Plan:
