@@ -42,6 +42,8 @@ COMMON = {
     "rope_theta": 10_000,
     "tie_word_embeddings": False,
 }
+# Metal's fused attention kernels need a head size of 64 or more. At 16, a Mac never runs them.
+FUSED = COMMON | {"head_dim": 64}
 RECURRENT = {
     "full_attention_interval": 2,
     "linear_num_value_heads": 2,
@@ -52,14 +54,14 @@ RECURRENT = {
 }
 FAMILIES = {
     "llama": COMMON | {"model_type": "llama"},
-    "qwen3": COMMON | {"model_type": "qwen3"},
-    "qwen3.5": {"model_type": "qwen3_5", "text_config": COMMON | RECURRENT},
-    "gemma3": COMMON
+    "qwen3": FUSED | {"model_type": "qwen3"},
+    "qwen3.5": {"model_type": "qwen3_5", "text_config": FUSED | RECURRENT},
+    "gemma3": FUSED
     | {
         "model_type": "gemma3_text",
         "sliding_window": WINDOW,
         "sliding_window_pattern": 2,
-        "query_pre_attn_scalar": 16,
+        "query_pre_attn_scalar": 64,
     },
     "gpt-oss": COMMON
     | {

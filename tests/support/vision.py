@@ -15,7 +15,7 @@ from mlx_vlm.utils import (
 )
 
 from tests.support import checkpoints
-from tests.support.checkpoints import COMMON, RECURRENT, SPECIALS, WINDOW, write_json
+from tests.support.checkpoints import COMMON, FUSED, RECURRENT, SPECIALS, WINDOW, write_json
 
 # They follow the chat's own special tokens, so their ids are from 260.
 QWEN_TOKENS = ["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"]
@@ -71,7 +71,12 @@ FAMILIES = {
     "qwen3-vl": _QWEN
     | {
         "model_type": "qwen3_vl",
-        "text_config": _TEXT | {"model_type": "qwen3_vl_text", "rope_scaling": _MROPE},
+        "text_config": _TEXT
+        | {
+            "model_type": "qwen3_vl_text",
+            "head_dim": FUSED["head_dim"],
+            "rope_scaling": _MROPE | {"mrope_section": [16, 8, 8]},
+        },
         "vision_config": _QWEN_TOWER | {"deepstack_visual_indexes": [0]},
     },
     "qwen2.5-vl": _QWEN
