@@ -1,3 +1,5 @@
+"""Fixtures for the whole suite: tiny checkpoints, shared servers and real weights."""
+
 import json
 import os
 from pathlib import Path
@@ -7,11 +9,13 @@ from hypothesis import HealthCheck, settings
 
 from mlxserve.worker.device import load_fast_blas
 
+# Set before MLX is imported. The servers that the tests start inherit these too.
+# On a GPU, float32 products may otherwise run as TF32, which is outside our tolerances.
+os.environ["MLX_ENABLE_TF32"] = "0"
 # Test files run side by side, and BLAS threads that compete for a core only spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-# Before anything imports MLX, as in a worker.
-load_fast_blas()
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+load_fast_blas()
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import checkpoints, encoders, families, speech, vision  # noqa: E402
@@ -21,6 +25,23 @@ settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=HealthCheck
 )
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--no-downloads", action="store_true", help="skip the tests that download real weights"
+    )
+
+
+# First, so that `-m` can select by the mark.
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """Mark every test that reaches `download_weights` through any chain of fixtures."""
+    for item in items:
+        if "download_weights" in item.fixturenames:
+            item.add_marker("downloads")
+            if config.getoption("--no-downloads"):
+                item.add_marker(pytest.mark.skip("downloads real weights (--no-downloads)"))
 
 
 @pytest.fixture(scope="session")
@@ -42,7 +63,7 @@ def allowed(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def server(models, allowed):
-    """A router over those, shared by the tests that need no settings of their own."""
+    """A server of the tiny checkpoints, shared by the tests that need no settings of their own."""
     flags = "--models-dir", models, "--video-dir-allowlist", allowed, "--grpc-port", 0
     with Server(*flags) as running:
         yield running
@@ -50,7 +71,7 @@ def server(models, allowed):
 
 @pytest.fixture(scope="session")
 def talkers(tmp_path_factory):
-    """A router over models that have real chat templates, and always give the same reply."""
+    """A server of scripted models, which have real chat templates and always reply the same."""
     folder = tmp_path_factory.mktemp("talkers")
     families.build_talkers(folder)
     with Server("--models-dir", folder, "--alias", "claude-*=qwen3") as running:
@@ -59,42 +80,47 @@ def talkers(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def smollm():
-    return download(checkpoints.SMOLLM)
+def download_weights():
+    """A function that fetches a repository into the Hugging Face cache, and returns its folder."""
+    from huggingface_hub import snapshot_download
+
+    def download(repository):
+        files = ["*.json", "*.txt", "model.safetensors"]
+        others = ["onnx/*", "openvino/*", "runs/*"]
+        return Path(snapshot_download(repository, allow_patterns=files, ignore_patterns=others))
+
+    return download
 
 
 @pytest.fixture(scope="session")
-def smolvlm(tmp_path_factory):
-    """Without its cutting of pictures into 17 tiles, each of which takes a CPU seconds."""
+def smollm(download_weights):
+    return download_weights(checkpoints.SMOLLM)
+
+
+@pytest.fixture(scope="session")
+def smolvlm(download_weights, tmp_path_factory):
+    """SmolVLM2 with tiling off, since a CPU takes seconds over each of a picture's 17 tiles."""
     folder = tmp_path_factory.mktemp("real") / "smolvlm"
     folder.mkdir()
-    for file in download("HuggingFaceTB/SmolVLM2-256M-Video-Instruct").iterdir():
+    for file in download_weights("HuggingFaceTB/SmolVLM2-256M-Video-Instruct").iterdir():
         (folder / file.name).symlink_to(file)
-    settings = folder / "preprocessor_config.json"
-    content = json.loads(settings.read_text())
-    settings.unlink()
-    checkpoints.write_json(settings, **content | {"do_image_splitting": False})
+    processor = folder / "preprocessor_config.json"
+    content = json.loads(processor.read_text())
+    processor.unlink()
+    checkpoints.write_json(processor, **content | {"do_image_splitting": False})
     return folder
 
 
 @pytest.fixture(scope="session")
-def whisper():
-    return download("openai/whisper-tiny")
+def whisper(download_weights):
+    return download_weights("openai/whisper-tiny")
 
 
 @pytest.fixture(scope="session")
-def minilm():
-    return download("sentence-transformers/all-MiniLM-L6-v2")
+def minilm(download_weights):
+    return download_weights("sentence-transformers/all-MiniLM-L6-v2")
 
 
 @pytest.fixture(scope="session")
-def marco():
-    return download("cross-encoder/ms-marco-MiniLM-L6-v2")
-
-
-def download(repository):
-    from huggingface_hub import snapshot_download
-
-    files = ["*.json", "*.txt", "model.safetensors"]
-    others = ["onnx/*", "openvino/*", "runs/*"]
-    return Path(snapshot_download(repository, allow_patterns=files, ignore_patterns=others))
+def marco(download_weights):
+    return download_weights("cross-encoder/ms-marco-MiniLM-L6-v2")

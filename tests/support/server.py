@@ -25,7 +25,7 @@ def environment(**changes):
     return (
         kept
         | {
-            "MLXSERVE_CONFIG": os.devnull,
+            "MLXSERVE_CONFIG": str(Path(__file__).with_name("settings.toml")),
             "MLXSERVE_DISK_CACHE_SIZE": "0",
             "MLXSERVE_DRAIN_TIMEOUT": "0",
             "MLXSERVE_CACHE_DIR": os.devnull,
