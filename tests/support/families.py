@@ -10,7 +10,7 @@ from mlx.utils import tree_flatten, tree_map
 
 from mlxserve.core.request import Tool
 from mlxserve.core.settings import Settings
-from mlxserve.worker.generate.chat.prompt.prompter import Prompter
+from mlxserve.worker.generate.chat.prompt.builder import PromptBuilder
 from mlxserve.worker.models.checkpoint import inspect
 from tests.support import checkpoints
 
@@ -117,12 +117,12 @@ def build(folder, family, script="Hello"):
 
 
 @functools.cache
-def prompter(family, source=None, **settings):
+def builder(family, source=None, **settings):
     with tempfile.TemporaryDirectory() as scratch:
         build(Path(scratch) / "model", family)
         if source:
             (Path(scratch) / "model" / "chat_template.jinja").write_text(source)
-        return Prompter(inspect(Path(scratch) / "model", False), Settings(**settings))
+        return PromptBuilder(inspect(Path(scratch) / "model", False), Settings(**settings))
 
 
 def _distinct_pieces(script):

@@ -5,7 +5,7 @@ import json
 
 from mlxserve.core.events import CallDelta, CallStarted, Delta, ReasoningDelta
 from mlxserve.core.request import ChatPrompt, Message, Reasoning, ToolCall, Tools
-from mlxserve.worker.generate.chat.output.parser import Parser
+from mlxserve.worker.generate.chat.output.parser import OutputParser
 from tests.support import families
 
 QUESTION = [Message("user", ["Question"])]
@@ -15,19 +15,19 @@ THINKING = Reasoning(enabled=True)
 
 def markup(family, tools=OFFERED):
     prompt = ChatPrompt(QUESTION, tools=tools, reasoning=THINKING)
-    return families.prompter(family).prepare(prompt, {}).markup
+    return families.builder(family).prepare(prompt, {}).markup
 
 
 def written(family, calls, thought=None, text=""):
     """What the model would have had to generate for the template to be showing its own words."""
-    prompter, end = families.prompter(family), (families.FAMILIES | families.OTHERS)[family][3]
+    builder, end = families.builder(family), (families.FAMILIES | families.OTHERS)[family][3]
     made = [ToolCall(f"id{n}", name, json.dumps(given)) for n, (name, given) in enumerate(calls)]
     turn = [
         Message("assistant", [text], reasoning=thought, calls=made),
         *(Message("tool", ["Result"], call_id=each.id) for each in made),
     ]
     before, after = (
-        prompter.render(ChatPrompt(messages, tools=OFFERED, reasoning=THINKING))[0]
+        builder.render(ChatPrompt(messages, tools=OFFERED, reasoning=THINKING))[0]
         for messages in (QUESTION, QUESTION + turn)
     )
     assert after.startswith(before)
@@ -36,7 +36,7 @@ def written(family, calls, thought=None, text=""):
 
 def parsed(markup, reply, cuts=(), cut=False, guided=False):
     """Its reasoning, its text, and each call's name and arguments."""
-    parser, edges = Parser(markup, guided=guided), [0, *sorted(cuts), len(reply)]
+    parser, edges = OutputParser(markup, guided=guided), [0, *sorted(cuts), len(reply)]
     events = [each for a, b in itertools.pairwise(edges) for each in parser.feed(reply[a:b])]
     events += parser.feed("", final=True, cut=cut)
     calls = []

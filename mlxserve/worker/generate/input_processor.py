@@ -12,8 +12,8 @@ from mlxserve.core.parts import VisionSpec
 from mlxserve.core.request import ChatPrompt, Request, Sampling
 from mlxserve.core.settings import Settings
 from mlxserve.hub.detect import placeholder
+from mlxserve.worker.generate.chat.prompt.builder import PromptBuilder
 from mlxserve.worker.generate.chat.prompt.escape import MARK
-from mlxserve.worker.generate.chat.prompt.prompter import Prompter
 from mlxserve.worker.generate.distributed.split import plan
 from mlxserve.worker.generate.output_processor import OutputProcessor
 from mlxserve.worker.generate.sampling.grammar.matcher import GrammarCompiler
@@ -89,15 +89,15 @@ class InputProcessor:
         self.token_bytes = numbers * kv_element_bytes(4 if self.float32 else 2, settings.kv_bits)
         self.token_bytes *= self.split.cache_share if self.split else 1
         fitting = fitting_context(settings.memory_bytes, self.weight_bytes, self.token_bytes)
-        self._prompter = Prompter(checkpoint, settings, fitting)
+        self._builder = PromptBuilder(checkpoint, settings, fitting)
         if self.draft:
-            _check_draft(self.draft, settings, self._prompter.tokenizer)
+            _check_draft(self.draft, settings, self._builder.tokenizer)
         chosen = {name: getattr(settings, name) for name in Sampling.__struct_fields__}
         self._sampling = replace(
             checkpoint.sampling, **{k: v for k, v in chosen.items() if v is not None}
         )
-        self._guides = GrammarCompiler(self._prompter.tokenizer, self._prompter.habits)
-        self.processor = self._prompter.processor
+        self._guides = GrammarCompiler(self._builder.tokenizer, self._builder.capabilities)
+        self.processor = self._builder.processor
         self.needs_mlx_vlm = _needs_mlx_vlm(checkpoint, self.processor is not None)
         self.prepared: dict[int, OutputProcessor] = {}
         self._attached: defaultdict[int, dict[bytes, bytes]] = defaultdict(dict)
@@ -105,25 +105,25 @@ class InputProcessor:
     def describe(self) -> wire.Opened:
         return wire.Opened(
             weight_bytes=self.weight_bytes,
-            context_length=self._prompter.context_length,
-            chat_template=self._prompter.tokenizer.template,
+            context_length=self._builder.context_length,
+            chat_template=self._builder.tokenizer.template,
             sampling=self._sampling,
-            unsupported_inputs=self._prompter.unsupported_inputs,
+            unsupported_inputs=self._builder.unsupported_inputs,
             vision_spec=self.processor.vision_spec if self.processor else VisionSpec(),
-            markers=self._prompter.markers,
+            markers=self._builder.markers,
         )
 
     def answer(self, channel: int, command: wire.Command) -> wire.Answer | None:
-        tokenizer = self._prompter.tokenizer
+        tokenizer = self._builder.tokenizer
         match command:
             case wire.Attach(digest, content):
                 self._attached[channel][digest] = content
                 return wire.Accepted()
             case wire.Prepare(Request() as request):
                 pixels = self._attached.pop(channel, {})
-                prompts = [self._prompter.prepare(each, pixels) for each in request.prompts]
+                prompts = [self._builder.prepare(each, pixels) for each in request.prompts]
                 reply = OutputProcessor(
-                    request, prompts, self._prompter, self._guides, self._sampling
+                    request, prompts, self._builder, self._guides, self._sampling
                 )
                 self.prepared[channel] = reply
                 return wire.Prepared(reply.prompt_tokens)
@@ -131,12 +131,12 @@ class InputProcessor:
                 self.prepared.pop(channel, None)
                 self._attached.pop(channel, None)
             case wire.Render(Request(prompts=[ChatPrompt() as prompt])):
-                return wire.TextResult(self._prompter.render(prompt)[0].replace(MARK, ""))
+                return wire.TextResult(self._builder.render(prompt)[0].replace(MARK, ""))
             case wire.Tokenize(content, add_special):
-                self._prompter.check_size(content, "content")
+                self._builder.check_size(content, "content")
                 tokens = tokenizer.encode(content, add_special)
                 return wire.TokensResult(tokens, [tokenizer.piece(token) for token in tokens])
             case wire.Detokenize(tokens):
-                self._prompter.check_tokens(tokens, "tokens")
+                self._builder.check_tokens(tokens, "tokens")
                 return wire.TextResult(tokenizer.decode(tokens))
         return None

@@ -21,9 +21,9 @@ from mlxserve.core.events import (
 )
 from mlxserve.core.parts import Clip
 from mlxserve.core.request import Request, Sampling
-from mlxserve.worker.generate.chat.output.parser import Parser
-from mlxserve.worker.generate.chat.output.text import Characters, Stops
-from mlxserve.worker.generate.chat.prompt.prompter import PreparedPrompt, Prompter
+from mlxserve.worker.generate.chat.output.parser import OutputParser
+from mlxserve.worker.generate.chat.output.text import StopChecker, Utf8Decoder
+from mlxserve.worker.generate.chat.prompt.builder import PreparedPrompt, PromptBuilder
 from mlxserve.worker.generate.pending import Sampled
 from mlxserve.worker.generate.sampling.grammar.matcher import GrammarCompiler
 from mlxserve.worker.generate.sequence import Score, Sequence
@@ -35,9 +35,9 @@ _LOWEST_LOGPROB = -9999.0
 @dataclass
 class _Choice:
     index: int
-    characters: Characters
-    parser: Parser
-    stops: Stops
+    characters: Utf8Decoder
+    parser: OutputParser
+    stops: StopChecker
     end_tokens: frozenset[int]
     min_tokens: int
     # A sequence can have more: drafts may have stood beyond a stop string.
@@ -65,20 +65,20 @@ class OutputProcessor:
         self,
         request: Request,
         prompts: list[PreparedPrompt],
-        prompter: Prompter,
+        builder: PromptBuilder,
         guides: GrammarCompiler,
         defaults: Sampling,
     ) -> None:
         self._request = request
-        self._tokenizer = tokenizer = prompter.tokenizer
+        self._tokenizer = tokenizer = builder.tokenizer
         self._choices: dict[Sequence, _Choice] = {}
         self._reasoning_tokens = 0
-        prompter.check_tokens(list(request.logit_bias), "logit_bias")
-        prompter.check_tokens(request.stop_tokens, "stop_token_ids")
+        builder.check_tokens(list(request.logit_bias), "logit_bias")
+        builder.check_tokens(request.stop_tokens, "stop_token_ids")
         sampling = msgspec.structs.replace(defaults, **request.sampling)
         constraint = request.constraint
         for prompt in prompts:
-            room = prompter.context_length - len(prompt.tokens)
+            room = builder.context_length - len(prompt.tokens)
             guide = guides.make(
                 prompt.markup, constraint, prompt.thinking_budget, prompt.end_tokens
             )
@@ -108,9 +108,9 @@ class OutputProcessor:
                 index = len(self._choices)
                 self._choices[sequence] = _Choice(
                     index=index,
-                    characters=Characters(drop_space),
-                    parser=Parser(markup, index, has_grammar),
-                    stops=Stops(request.stop, request.keeps_stop),
+                    characters=Utf8Decoder(drop_space),
+                    parser=OutputParser(markup, index, has_grammar),
+                    stops=StopChecker(request.stop, request.keeps_stop),
                     end_tokens=prompt.end_tokens,
                     min_tokens=request.min_tokens,
                 )

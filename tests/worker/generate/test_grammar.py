@@ -24,15 +24,15 @@ MARKERS += ["<|end|>", "}", "]", "<|im_end|>"]
 
 @functools.cache
 def guides(family):
-    prompter = families.prompter(family)
-    return GrammarCompiler(prompter.tokenizer, prompter.habits)
+    builder = families.builder(family)
+    return GrammarCompiler(builder.tokenizer, builder.capabilities)
 
 
 class Walk:
     def __init__(self, family, tools=REQUIRED, constraint=None, reasoning=THINKING):
-        prompter = families.prompter(family)
-        prompt = prompter.prepare(ChatPrompt(QUESTION, tools=tools, reasoning=reasoning), {})
-        self.markup, self.tokenizer = prompt.markup, prompter.tokenizer
+        builder = families.builder(family)
+        prompt = builder.prepare(ChatPrompt(QUESTION, tools=tools, reasoning=reasoning), {})
+        self.markup, self.tokenizer = prompt.markup, builder.tokenizer
         self.guide = guides(family).make(
             prompt.markup, constraint, prompt.thinking_budget, prompt.end_tokens
         )

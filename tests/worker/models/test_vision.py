@@ -11,7 +11,7 @@ from mlxserve.core.parts import Clip, Picture
 from mlxserve.core.request import ChatPrompt, Message
 from mlxserve.core.settings import Settings
 from mlxserve.media.pixels import Pixels
-from mlxserve.worker.generate.chat.prompt.prompter import Prompter
+from mlxserve.worker.generate.chat.prompt.builder import PromptBuilder
 from mlxserve.worker.generate.kv_cache.attention import Layout
 from mlxserve.worker.models.checkpoint import inspect
 from mlxserve.worker.models.processor import Processor
@@ -39,14 +39,14 @@ class Film:
 
 
 @functools.cache
-def prompter(folder):
-    return Prompter(inspect(folder, False), Settings())
+def builder(folder):
+    return PromptBuilder(inspect(folder, False), Settings())
 
 
 class VisionRig(Rig):
     def __init__(self, folder, feature_bytes=2**24, **options):
-        self.prompter = prompter(folder)
-        processor = self.prompter.processor
+        self.builder = builder(folder)
+        processor = self.builder.processor
         self.model = VisionModel(inspect(folder, False), True, False, processor, feature_bytes)
         super().__init__(folder, model=self.model, **options)
         self._asked = {}
@@ -65,9 +65,9 @@ class VisionRig(Rig):
             return part if isinstance(part, str) else picture(part)
 
         prompt = ChatPrompt([Message("user", list(map(neutral, parts)))])
-        made = self.prompter.prepare(prompt, pixels)
+        made = self.builder.prepare(prompt, pixels)
         sequence = self.add(made.tokens, max_tokens, boundaries=made.boundaries, media=made.media)
-        self._asked[sequence] = self.prompter.render(prompt)[0], parts
+        self._asked[sequence] = self.builder.render(prompt)[0], parts
         return sequence
 
     def answer(self, *parts):
@@ -174,7 +174,7 @@ def test_another_picture_misses_and_the_text_before_it_still_hits(models, family
 def test_with_no_room_for_features_or_shapes(models, family, calls):
     rig = VisionRig(models / family, feature_bytes=0)
     rig.answer(WIDE, "What is it?")
-    rig.prompter.processor._shapes.clear()
+    rig.builder.processor._shapes.clear()
     repeated = rig.answer(WIDE, "What is it?")
     assert repeated.cached == repeated.prompt_length - 1
     calls.update(encoded=0)
@@ -220,7 +220,7 @@ def test_low_detail_reaches_a_processor_that_would_enlarge_the_picture(models, t
     folder = checkpoints.copy(models / "gemma4-vl", tmp_path / "model")
     checkpoints.write_json(folder / "processor_config.json", image_processor={"patch_size": 8})
     pictures = [Picture("", 64, 64, b"", low_detail) for low_detail in (False, True)]
-    shapes = [prompter(folder).processor.describe(p, {b"": bytes(3 * 64**2)})[0] for p in pictures]
+    shapes = [builder(folder).processor.describe(p, {b"": bytes(3 * 64**2)})[0] for p in pictures]
     assert [shape.length for shape in shapes] == [256, 64]
 
 

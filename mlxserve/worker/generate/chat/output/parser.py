@@ -29,7 +29,7 @@ class Markup:
     answer_is_bound: bool = False
 
 
-class Parser:
+class OutputParser:
     """`guided` says that the calls are written under a grammar."""
 
     def __init__(self, markup: Markup, choice: int = 0, guided: bool = False) -> None:

@@ -3,7 +3,7 @@
 import codecs
 
 
-class Characters:
+class Utf8Decoder:
     """Holds back half a character."""
 
     def __init__(self, drop_leading_space: bool = False) -> None:
@@ -16,7 +16,7 @@ class Characters:
         return self._decoder.decode(piece, final)
 
 
-class Stops:
+class StopChecker:
     """Holds back whatever might yet become a stop string."""
 
     def __init__(self, stops: list[str], keeps_stop: bool = False) -> None:

@@ -40,7 +40,7 @@ _RESERVED = frozenset(
 class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, tool_format: str = "auto") -> None:
         self._tokenizer = tokenizer
-        self.habits = TemplateCapabilities(tokenizer, tool_format)
+        self.capabilities = TemplateCapabilities(tokenizer, tool_format)
 
     def render(self, prompt: ChatPrompt, markers: Mapping[str, str]) -> tuple[str, list[Media]]:
         """The text, with a marker for each picture, clip or sound, and those in their order."""
@@ -54,14 +54,16 @@ class ChatTemplate:
             raise ServeError(
                 f"`chat_template_kwargs` cannot set `{reserved[0]}`", field="chat_template_kwargs"
             )
-        habits = self.habits
+        capabilities = self.capabilities
         tools = [tool for tool in prompt.tools.offered if not tool.deferred]
-        whole = history.fit(prompt.messages[: -1 if prompt.continues else None], tools, habits)
-        options: dict[str, Any] = {"add_generation_prompt": True} | reasoning.switches(
-            prompt.reasoning, habits
+        whole = history.fit(
+            prompt.messages[: -1 if prompt.continues else None], tools, capabilities
         )
-        if tools and habits.lists_tools:
-            if habits.thinking is CHANNELS:
+        options: dict[str, Any] = {"add_generation_prompt": True} | reasoning.switches(
+            prompt.reasoning, capabilities
+        )
+        if tools and capabilities.lists_tools:
+            if capabilities.thinking is CHANNELS:
                 tools = list(map(history.with_defaults_as_text, tools))
             options["tools"] = list(map(history.definition, tools))
         messages = [self._message(message, markers) for message in whole]
@@ -83,7 +85,7 @@ class ChatTemplate:
 
     def _up_to_the_answer(self, text: str, message: Message) -> str:
         """What goes between the generation prompt and an answer that the client has begun."""
-        thinking = self.habits.thinking
+        thinking = self.capabilities.thinking
         if thinking is None or text.rstrip().endswith(thinking.closer):
             return ""
         is_open = text.rstrip().endswith(thinking.opener)
@@ -93,10 +95,10 @@ class ChatTemplate:
         return thinking.opener * (not is_open) + thought + (thinking.answer or "\n\n")
 
     def _message(self, message: Message, markers: Mapping[str, str]) -> dict[str, Any]:
-        habits, role = self.habits, message.role
-        if role == "developer" and not habits.knows_developer:
+        capabilities, role = self.capabilities, message.role
+        if role == "developer" and not capabilities.knows_developer:
             role = "system"
-        if message.calls and message.reasoning and habits.thinking is CHANNELS:
+        if message.calls and message.reasoning and capabilities.thinking is CHANNELS:
             # Its template has one place for both, and raises if it is given the two.
             said = flatten(message.parts, markers)
             message = replace(message, parts=[], reasoning=f"{message.reasoning}\n{said}".strip())
@@ -104,7 +106,7 @@ class ChatTemplate:
         if message.name is not None:
             written["name"] = message.name
         if message.reasoning is not None:
-            written[habits.reasoning_key] = message.reasoning
+            written[capabilities.reasoning_key] = message.reasoning
         if message.calls:
             written["tool_calls"] = list(map(self._call, message.calls))
         if role == "tool":
@@ -113,23 +115,23 @@ class ChatTemplate:
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
         arguments: Any = history.arguments_of(call)
-        if self.habits.wants_argument_text:
+        if self.capabilities.wants_argument_text:
             arguments = json.dumps(arguments, ensure_ascii=False)
         function = {"name": call.name, "arguments": arguments}
         return {"id": self._id(call.id), "type": "function", "function": function}
 
     def _id(self, given: str) -> str:
         """Mistral's templates take only nine letters or digits."""
-        short = self.habits.wants_short_ids
+        short = self.capabilities.wants_short_ids
         return hashlib.sha256(given.encode()).hexdigest()[:9] if short else given
 
     def _content(self, message: Message, markers: Mapping[str, str]) -> Any:
         kinds = set(map(kind_of, message.parts)) - {"text"}
-        own = all(self.habits.item_markers.get(kind) == markers[kind] for kind in kinds)
+        own = all(self.capabilities.item_markers.get(kind) == markers[kind] for kind in kinds)
         # Few templates look for pictures in a tool's result, but all write its text.
         if not kinds or not own or message.role == "tool":
             text = flatten(message.parts, markers)
-            return [text_item(text)] if self.habits.needs_items else text
+            return [text_item(text)] if self.capabilities.needs_items else text
         items = []
         for kind, group in itertools.groupby(message.parts, kind_of):
             run = list(group)

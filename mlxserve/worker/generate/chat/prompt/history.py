@@ -16,26 +16,28 @@ from mlxserve.worker.generate.chat.prompt.capabilities import TemplateCapabiliti
 _SYSTEM = ("system", "developer")
 
 
-def fit(messages: list[Message], tools: list[Tool], habits: TemplateCapabilities) -> list[Message]:
+def fit(
+    messages: list[Message], tools: list[Tool], capabilities: TemplateCapabilities
+) -> list[Message]:
     messages = _match_results(messages)
-    if tools and not habits.lists_tools:
-        messages = _describe_tools(messages, tools, habits)
+    if tools and not capabilities.lists_tools:
+        messages = _describe_tools(messages, tools, capabilities)
     if any(each.calls or each.role == "tool" for each in messages):
-        if not habits.writes_calls:
-            messages = _spell_out_calls(messages, habits)
-        elif not habits.writes_parallel_calls:
+        if not capabilities.writes_calls:
+            messages = _spell_out_calls(messages, capabilities)
+        elif not capabilities.writes_parallel_calls:
             messages = _one_call_a_message(messages)
     fitted: list[Message] = []
     for message in messages:
         if message.role == "assistant":
-            if not (any(message.parts) or message.calls or habits.takes_silence):
+            if not (any(message.parts) or message.calls or capabilities.takes_silence):
                 continue
-            if all(each.role in _SYSTEM for each in fitted) and not habits.takes_a_greeting:
+            if all(each.role in _SYSTEM for each in fitted) and not capabilities.takes_a_greeting:
                 fitted.append(Message("user", [""]))
-            if message.calls and any(message.parts) and not habits.writes_text_with_calls:
-                _append(fitted, replace(message, calls=[]), habits)
+            if message.calls and any(message.parts) and not capabilities.writes_text_with_calls:
+                _append(fitted, replace(message, calls=[]), capabilities)
                 message = Message("assistant", [""], calls=message.calls)
-        _append(fitted, message, habits)
+        _append(fitted, message, capabilities)
     return fitted
 
 
@@ -67,23 +69,23 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
     return value if isinstance(value, dict) else {} if value is None else {"arguments": value}
 
 
-def _append(fitted: list[Message], message: Message, habits: TemplateCapabilities) -> None:
+def _append(fitted: list[Message], message: Message, capabilities: TemplateCapabilities) -> None:
     last = fitted[-1] if fitted else None
     role = message.role
     if last is None:
-        demoted = role in _SYSTEM and not habits.takes_system
+        demoted = role in _SYSTEM and not capabilities.takes_system
         fitted.append(replace(message, role="user") if demoted else message)
         return
-    if role in _SYSTEM and not habits.takes_later_system:
+    if role in _SYSTEM and not capabilities.takes_later_system:
         # It joins what it follows. As a turn of its own, it would have the template drop the
         # reasoning of the tool calls before it.
         joins = last.role != "assistant"
         message = replace(message, role="user")
     elif role == "user" and last.role == "tool":
-        joins = not habits.takes_user_after_tool
+        joins = not capabilities.takes_user_after_tool
     else:
         repeated = role == last.role and role in ("user", "assistant") and not last.calls
-        joins = repeated and not habits.takes_repeated_roles
+        joins = repeated and not capabilities.takes_repeated_roles
     if joins:
         parts = _joined(last.parts, message.parts)
         reasoning = message.reasoning or last.reasoning
@@ -120,10 +122,10 @@ def _as_text(result: Message) -> list[Part]:
 
 
 def _describe_tools(
-    messages: list[Message], tools: list[Tool], habits: TemplateCapabilities
+    messages: list[Message], tools: list[Tool], capabilities: TemplateCapabilities
 ) -> list[Message]:
     listed = "\n".join(json.dumps(definition(t)["function"], ensure_ascii=False) for t in tools)
-    example = habits.format.write([("tool_name", {"parameter_name": "value"})])
+    example = capabilities.format.write([("tool_name", {"parameter_name": "value"})])
     text = (
         f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}\n"
         "Its result will follow in <tool_response> tags. If no tool is needed, just answer."
@@ -133,12 +135,14 @@ def _describe_tools(
     return [Message("system", [text]), *messages]
 
 
-def _spell_out_calls(messages: list[Message], habits: TemplateCapabilities) -> list[Message]:
+def _spell_out_calls(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
     spelled: list[Message] = []
     after_result = False
     for message in messages:
         if message.calls:
-            calls = habits.format.write([(each.name, arguments_of(each)) for each in message.calls])
+            calls = capabilities.format.write(
+                [(each.name, arguments_of(each)) for each in message.calls]
+            )
             spelled.append(replace(message, parts=_joined(message.parts, [calls], "\n"), calls=[]))
         elif message.role == "tool":
             earlier = spelled.pop().parts if after_result else []

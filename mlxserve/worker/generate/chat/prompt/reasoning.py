@@ -10,14 +10,14 @@ _LEVELS: tuple[Effort, ...] = get_args(Effort)
 _BUDGETS: dict[Effort | None, int] = {"minimal": 256, "low": 1024, "medium": 8192}
 
 
-def switches(reasoning: Reasoning, habits: TemplateCapabilities) -> dict[str, Any]:
+def switches(reasoning: Reasoning, capabilities: TemplateCapabilities) -> dict[str, Any]:
     enabled = _is_enabled(reasoning)
     if enabled is None:
         return {}
     options: dict[str, Any] = {"enable_thinking": enabled}
-    levels = [level for level in habits.efforts if not enabled or level != "none"]
+    levels = [level for level in capabilities.efforts if not enabled or level != "none"]
     wanted = reasoning.effort if enabled else "none"
-    if wanted is None and "none" in habits.efforts:
+    if wanted is None and "none" in capabilities.efforts:
         wanted = "high"
     if wanted and levels:
         rank = _LEVELS.index(wanted)
@@ -27,11 +27,11 @@ def switches(reasoning: Reasoning, habits: TemplateCapabilities) -> dict[str, An
     return options
 
 
-def budget(reasoning: Reasoning, habits: TemplateCapabilities) -> int | None:
+def budget(reasoning: Reasoning, capabilities: TemplateCapabilities) -> int | None:
     if _is_enabled(reasoning) is False:
         # Some models think whatever their template says.
         return 0
-    if reasoning.budget is not None or habits.efforts:
+    if reasoning.budget is not None or capabilities.efforts:
         return reasoning.budget
     return _BUDGETS.get(reasoning.effort)
 

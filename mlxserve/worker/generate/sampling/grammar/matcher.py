@@ -114,9 +114,9 @@ class GrammarMatcher:
 class GrammarCompiler:
     """Compiles one model's grammars. An agent sends the same one with every turn."""
 
-    def __init__(self, tokenizer: Tokenizer, habits: TemplateCapabilities) -> None:
+    def __init__(self, tokenizer: Tokenizer, capabilities: TemplateCapabilities) -> None:
         self._tokenizer = tokenizer
-        self._habits = habits
+        self._capabilities = capabilities
         self._vocabularies: dict[frozenset[int], LLTokenizer] = {}
         self._compiled: LRUCache[tuple[str, frozenset[int]], LLMatcher]
         self._compiled = LRUCache(_REMEMBERED_GRAMMARS)
@@ -138,7 +138,9 @@ class GrammarCompiler:
 
     def _matcher(self, rules: str, end_tokens: frozenset[int]) -> LLMatcher:
         if end_tokens not in self._vocabularies:
-            markers = self._habits.format.write([("", {"": ""})]) + repr(self._habits.thinking)
+            markers = self._capabilities.format.write([("", {"": ""})]) + repr(
+                self._capabilities.thinking
+            )
             self._vocabularies[end_tokens] = vocabulary(self._tokenizer, end_tokens, markers)
         if (rules, end_tokens) not in self._compiled:
             limits = LLParserLimits(verbose_errors=False)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from mlxserve.core.events import CallDelta
 from mlxserve.core.request import Tool, Tools
 from mlxserve.worker.generate.chat.formats import FORMATS, THINKING
-from mlxserve.worker.generate.chat.output.parser import Markup, Parser
+from mlxserve.worker.generate.chat.output.parser import Markup, OutputParser
 from tests.support import families
 from tests.support.families import CODE, FAMILIES
 from tests.support.replies import OFFERED, loaded, markup, parsed, written
@@ -84,7 +84,7 @@ def test_our_own_way_of_writing_is_read_back(name):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_arguments_stream_before_the_call_ends(family):
     reply = written(family, [("run", {"code": "first second"})], "Hm")
-    events = Parser(markup(family)).feed(reply[: reply.index("second")])
+    events = OutputParser(markup(family)).feed(reply[: reply.index("second")])
     assert events[-1] == CallDelta(0, '{"code": "first ')
 
 

@@ -3,11 +3,11 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlxserve.worker.generate.chat.output.text import Characters, Stops
+from mlxserve.worker.generate.chat.output.text import StopChecker, Utf8Decoder
 
 
 def streamed(pieces, stops):
-    characters, stream, sent = Characters(), Stops(stops), []
+    characters, stream, sent = Utf8Decoder(), StopChecker(stops), []
     for number, piece in enumerate(pieces, start=1):
         final = number == len(pieces)
         sent.append(stream.feed(characters.feed(piece, final), final))
@@ -37,7 +37,7 @@ def test_a_character_that_is_cut_off_shows_as_one_replacement():
 
 
 def test_only_the_first_space_is_dropped():
-    stream = Characters(drop_leading_space=True)
+    stream = Utf8Decoder(drop_leading_space=True)
     assert [stream.feed(piece) for piece in (b"", b" a", b" b")] == ["", "a", " b"]
 
 

@@ -6,8 +6,8 @@ from mlxserve.core.errors import ServeError
 from mlxserve.core.parts import Clip, Picture
 from mlxserve.core.request import ChatPrompt, Message
 from mlxserve.core.settings import Settings
+from mlxserve.worker.generate.chat.prompt.builder import PromptBuilder
 from mlxserve.worker.generate.chat.prompt.clips import lead_sentence, spell_out
-from mlxserve.worker.generate.chat.prompt.prompter import Prompter
 from mlxserve.worker.models.checkpoint import inspect
 from tests.support import checkpoints, vision
 from tests.support.vision import QWEN_IMAGE, QWEN_VIDEO
@@ -36,17 +36,17 @@ TEMPLATES = {
 }
 
 
-def prompter(models, tmp_path, template, family="qwen3-vl"):
+def builder(models, tmp_path, template, family="qwen3-vl"):
     folder = checkpoints.copy(models / family, tmp_path / "model")
     checkpoints.write_json(folder / "chat_template.json", chat_template=template)
-    return Prompter(inspect(folder, False), Settings())
+    return PromptBuilder(inspect(folder, False), Settings())
 
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_prompt_is_the_same_whatever_the_template_takes(models, tmp_path, name):
     parts = ["Look: ", PICTURE, film(native=False), film(native=True), "What ", "moves?"]
     prompt = ChatPrompt([Message("system", ["Be brief"]), Message("user", parts)])
-    made = prompter(models, tmp_path, TEMPLATES[name])
+    made = builder(models, tmp_path, TEMPLATES[name])
     assert made.render(prompt)[0] == (
         f"<|im_start|>system\nBe brief<|im_end|>\n<|im_start|>user\nLook: {QWEN_IMAGE}\n"
         f"Here are 2 frames of a video, taken at 61.0, 63.5 seconds.\n{QWEN_IMAGE * 2}"
@@ -58,12 +58,12 @@ def test_the_prompt_is_the_same_whatever_the_template_takes(models, tmp_path, na
 
 
 def test_gemmas_marker_is_found_without_its_template(models, tmp_path):
-    made = prompter(models, tmp_path, checkpoints.TEMPLATE, "gemma3-vl")
+    made = builder(models, tmp_path, checkpoints.TEMPLATE, "gemma3-vl")
     assert "user\na<boi>b<" in made.render(ChatPrompt([Message("user", ["a", PICTURE, "b"])]))[0]
 
 
 def test_a_native_clip_gets_the_sentence_if_its_processor_writes_no_times(models, tmp_path):
-    made = prompter(models, tmp_path, checkpoints.TEMPLATE, "qwen2.5-vl")
+    made = builder(models, tmp_path, checkpoints.TEMPLATE, "qwen2.5-vl")
     text, _ = made.render(ChatPrompt([Message("user", [film(native=True)])]))
     assert f"taken at 61.0, 63.5 seconds.\n{QWEN_VIDEO}" in text
 
@@ -71,9 +71,7 @@ def test_a_native_clip_gets_the_sentence_if_its_processor_writes_no_times(models
 def test_a_picture_that_the_template_leaves_out_is_an_error(models, tmp_path):
     items = vision.template(image="{% if message.role == 'user' %}" + QWEN_IMAGE + "{% endif %}")
     with pytest.raises(ServeError, match="takes none in that role"):
-        prompter(models, tmp_path, items).prepare(
-            ChatPrompt([Message("system", [PICTURE])]), PIXELS
-        )
+        builder(models, tmp_path, items).prepare(ChatPrompt([Message("system", [PICTURE])]), PIXELS)
 
 
 def test_smolvlm_gets_its_own_format():

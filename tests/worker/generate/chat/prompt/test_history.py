@@ -11,8 +11,8 @@ EVERY = [*families.FAMILIES, *families.OTHERS]
 
 
 def rendered(family, messages, settings=None, **options):
-    prompter = families.prompter(family, **settings or {})
-    return prompter.render(ChatPrompt(messages, **{"tools": OFFERED} | options))[0]
+    builder = families.builder(family, **settings or {})
+    return builder.render(ChatPrompt(messages, **{"tools": OFFERED} | options))[0]
 
 
 def turn(*arguments, reasoning=None):
@@ -70,8 +70,8 @@ def test_a_template_that_wants_text_and_short_ids_gets_them():
         "{{ '[TOOL_CALLS]' + c.function.name + '[ARGS]' + c.function.arguments }}"
         "{% endfor %}{% endfor %}"
     )
-    prompter = families.prompter("mistral", source=source)
-    text, _ = prompter.render(ChatPrompt(QUESTION + turn('{"code":"é"}'), tools=OFFERED))
+    builder = families.builder("mistral", source=source)
+    text, _ = builder.render(ChatPrompt(QUESTION + turn('{"code":"é"}'), tools=OFFERED))
     assert text.endswith('Question[TOOL_CALLS]run[ARGS]{"code": "é"}Result0')
 
 
@@ -96,7 +96,7 @@ def test_a_format_that_is_set_is_the_one_that_is_taught():
 )
 def test_reasoning_options(family, reasoning, shown, budget):
     assert shown in rendered(family, QUESTION, reasoning=reasoning)
-    prepared = families.prompter(family).prepare(ChatPrompt(QUESTION, reasoning=reasoning), {})
+    prepared = families.builder(family).prepare(ChatPrompt(QUESTION, reasoning=reasoning), {})
     assert prepared.thinking_budget == budget
 
 

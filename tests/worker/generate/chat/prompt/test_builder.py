@@ -5,13 +5,13 @@ from transformers import PreTrainedTokenizerFast
 from mlxserve.core.errors import ServeError
 from mlxserve.core.request import ChatPrompt, Message, TextPrompt
 from mlxserve.core.settings import Settings
-from mlxserve.worker.generate.chat.prompt.prompter import Prompter
+from mlxserve.worker.generate.chat.prompt.builder import PromptBuilder
 from mlxserve.worker.models.checkpoint import inspect
 from tests.support import checkpoints
 
 
-def prompter(folder, **settings):
-    return Prompter(inspect(folder, False), Settings(**settings))
+def builder(folder, **settings):
+    return PromptBuilder(inspect(folder, False), Settings(**settings))
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def sentencepiece(folder):
     PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<s>", chat_template="<s>{{ messages[0].content }}"
     ).save_pretrained(folder)
-    return prompter(folder)
+    return builder(folder)
 
 
 def test_sentencepiece_pieces_keep_their_spaces_and_bytes(sentencepiece):
@@ -63,16 +63,16 @@ def test_an_id_in_the_padding_of_the_output_layer_adds_no_text(sentencepiece):
 
 def test_a_template_that_knows_the_developer_role_gets_it(folder):
     (folder / "chat_template.jinja").write_text("{{ messages[0].role == 'developer' }}")
-    assert prompter(folder).render(ChatPrompt([Message("developer", [""])]))[0] == "True"
+    assert builder(folder).render(ChatPrompt([Message("developer", [""])]))[0] == "True"
 
 
 def test_a_model_with_no_template_names_the_way_out(folder):
     (folder / "chat_template.jinja").unlink()
     with pytest.raises(ServeError, match="/v1/completions"):
-        prompter(folder).prepare(ChatPrompt([Message("user", ["Hi"])]), {})
+        builder(folder).prepare(ChatPrompt([Message("user", ["Hi"])]), {})
 
 
 def test_the_context_setting_only_lowers_the_checkpoints(models):
-    assert prompter(models / "reciter", context_length=999).context_length == 64
+    assert builder(models / "reciter", context_length=999).context_length == 64
     with pytest.raises(ServeError, match=r"is 10 tokens.*--context-length"):
-        prompter(models / "reciter", context_length=10).prepare(TextPrompt("x" * 10), {})
+        builder(models / "reciter", context_length=10).prepare(TextPrompt("x" * 10), {})

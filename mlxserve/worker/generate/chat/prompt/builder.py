@@ -46,7 +46,7 @@ class PreparedPrompt:
     thinking_budget: int | None
 
 
-class Prompter:
+class PromptBuilder:
     def __init__(
         self, checkpoint: Checkpoint, settings: Settings, fitting: int | None = None
     ) -> None:
@@ -65,7 +65,7 @@ class Prompter:
         if self.context_length < wanted:
             self._remedy = " or raise --memory-limit"
         self._template = ChatTemplate(tokenizer, settings.tool_format)
-        self.habits = self._template.habits
+        self.capabilities = self._template.capabilities
         self.processor: Processor | None = None
         self.unsupported_inputs = unsupported_inputs(checkpoint.folder, checkpoint.config)
         if settings.hostfile:
@@ -87,7 +87,7 @@ class Prompter:
         for kind in sorted(kinds):
             try:
                 processor = self.processor or Processor(checkpoint, trusted)
-                processor.learn(kind, self.habits.item_markers)
+                processor.learn(kind, self.capabilities.item_markers)
                 self.processor = processor
             except Exception as error:
                 log.debug("the processor failed", exc_info=True)
@@ -99,7 +99,7 @@ class Prompter:
     def markers(self) -> dict[str, str]:
         """What stands for each kind of media in a prompt that a caller has templated."""
         own = self.processor.markers if self.processor else {}
-        video = own.get("video") or self.habits.item_markers.get("video") or own.get("image")
+        video = own.get("video") or self.capabilities.item_markers.get("video") or own.get("image")
         return own | {"video": video} if video and "image" in own else own
 
     def render(self, prompt: ChatPrompt) -> tuple[str, list[Media]]:
@@ -129,8 +129,8 @@ class Prompter:
                 else:
                     tokens = self.tokenizer.encode_apart(text.split(MARK))
                 markup = self._markup(prompt, text)
-                budget = reasoning.budget(prompt.reasoning, self.habits)
-                found = map(self.tokenizer.find, self.habits.format.endings)
+                budget = reasoning.budget(prompt.reasoning, self.capabilities)
+                found = map(self.tokenizer.find, self.capabilities.format.endings)
                 end_tokens |= {token for token in found if token is not None}
             case TextPrompt(text, suffix) if suffix:
                 tokens, endings = infill_tokens(text, suffix, self.tokenizer)
@@ -149,17 +149,17 @@ class Prompter:
         return PreparedPrompt(tokens, boundaries, end_tokens, opens_text, media, markup, budget)
 
     def _markup(self, prompt: ChatPrompt, text: str) -> Markup:
-        thinking, end = self.habits.thinking, text[-200:].rstrip()
+        thinking, end = self.capabilities.thinking, text[-200:].rstrip()
         over = prompt.continues or bool(thinking and end.endswith(thinking.closer))
         tools = prompt.tools
-        if tools.choice == "required" and not self.habits.lists_tools:
+        if tools.choice == "required" and not self.capabilities.lists_tools:
             # A model that never learnt to call does not know when to stop, and repeats itself.
             tools = replace(tools, parallel=False)
         return Markup(
             thinking=thinking,
             thinking_open=bool(thinking and end.endswith(thinking.opener)) and not over,
             thinking_over=over,
-            format=self.habits.format if prompt.tools.offered else None,
+            format=self.capabilities.format if prompt.tools.offered else None,
             tools=tools,
         )
 
