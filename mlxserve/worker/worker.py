@@ -1,165 +1,183 @@
-"""The worker's three threads. One reads commands, one prepares prompts, and one owns MLX."""
+"""Runs one task on three threads.
+
+The reader thread takes commands off the socket. The input thread answers those that need no
+weights, so that tokenizing never holds up a step. The engine thread loads the model and does all
+MLX work.
+"""
 
 import contextlib
 import dataclasses
 import gc
+import importlib
 import os
 import queue
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
 from mlxserve.core import wire
 from mlxserve.core.capabilities import TaskName
 from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.settings import Settings
 from mlxserve.worker.device import Device
-from mlxserve.worker.generate.input_processor import InputProcessor
-from mlxserve.worker.generate.task import Service
+from mlxserve.worker.lifecycle import gc_frozen, next_message
 from mlxserve.worker.link import Link, failure
+from mlxserve.worker.task import Outbox, Task
 
-# mlx-audio and mlx-vlm take seconds to import, which a text model is spared.
-if TYPE_CHECKING:
-    from mlxserve.worker.embed.input_processor import EmbedInputProcessor
-    from mlxserve.worker.embed.task import EncoderService
-    from mlxserve.worker.transcribe.input_processor import TranscribeInputProcessor
-    from mlxserve.worker.transcribe.task import SpeechService
+_FOLDERS: dict[TaskName, str] = {
+    "chat": "generate",
+    "embedding": "embed",
+    "rerank": "embed",
+    "speech": "transcribe",
+}
+# A spare worker imports this task while it waits to be given a model.
+_LIKELIEST_TASK: TaskName = "chat"
 
-    AnyIntake = InputProcessor | TranscribeInputProcessor | EmbedInputProcessor
-    AnyService = Service | SpeechService | EncoderService
-
-T = TypeVar("T")
-
-# How long the engine stays idle before it returns freed buffers to the system.
-_REST_SECONDS = 1.0
 # How long a load, a step or a write to the disk cache may go on once the front has gone.
 _EXIT_SECONDS = 2.0
-_FOR_THE_ENGINE = wire.Open | wire.Load | wire.SetCacheBudget | wire.Start | wire.SpeechCommand
+_NEEDS_NO_WEIGHTS = (
+    wire.Attach
+    | wire.Prepare
+    | wire.CheckTranscription
+    | wire.Render
+    | wire.Tokenize
+    | wire.Detokenize
+)
+
+
+def _import_task(name: TaskName) -> type[Task[object]]:
+    """Import a task on demand, since mlx-audio and mlx-vlm take seconds that others are spared."""
+    task: type[Task[object]] = importlib.import_module(f"{__package__}.{_FOLDERS[name]}.task").TASK
+    return task
 
 
 class Worker:
+    """Routes the front's commands to a task, steps it, and reports what comes out."""
+
     def __init__(self, link: Link, device: Device) -> None:
         self._link = link
         self._device = device
-        self._side_thread = ThreadPoolExecutor(1, "prompts")
+        self._input_thread = ThreadPoolExecutor(1, "inputs")
         self._inbox: queue.SimpleQueue[tuple[int, wire.Command] | None] = queue.SimpleQueue()
-        self._task: TaskName = "chat"
-        self._intake: AnyIntake | None = None
-        self._service: AnyService | None = None
+        self._settings = Settings()
+        self._task: Task[object] | None = None
+        self._loaded = False
+        # By channel: media waiting for its Prepare, and requests waiting for their Start.
+        self._attachments: defaultdict[int, dict[bytes, bytes]] = defaultdict(dict)
+        self._prepared: dict[int, object] = {}
 
     def run(self) -> None:
-        """Load and run on the calling thread, for MLX's streams and lazy arrays belong to one."""
+        """Be the engine thread until the front goes.
+
+        MLX's streams and lazy arrays belong to one thread, so this one also opens and loads.
+        """
+        _import_task(_LIKELIEST_TASK)
         gc.freeze()
         gc.enable()
         threading.Thread(target=self._read_commands, name="commands", daemon=True).start()
         try:
             while True:
-                if self._service and self._service.busy and self._inbox.empty():
-                    self._service.step()
+                task = self._task if self._loaded else None
+                if task and task.busy and self._inbox.empty():
+                    outbox = Outbox(task.cancel)
+                    task.step(outbox)
+                    self._report(task, outbox)
                 elif message := next_message(self._inbox, self._device):
-                    with self._reporting(message[0]):
-                        self._obey(*message)
+                    with self._reporting_errors(message[0]):
+                        self._handle(*message)
                 else:
                     break
-            if isinstance(self._service, Service):
-                self._service.close()
+            if task:
+                task.close()
         finally:
             self._device.release()
 
-    def _obey(self, channel: int, command: wire.Command) -> None:
+    def _handle(self, channel: int, command: wire.Command) -> None:
+        if isinstance(command, wire.Open):
+            self._link.send([(channel, self._open(command))])
+        elif self._task and isinstance(command, wire.Load):
+            self._link.send([(channel, self._load(self._task))])
+        elif self._task and self._loaded:
+            self._apply(self._task, channel, command)
+
+    def _open(self, command: wire.Open) -> wire.Opened:
+        working_set = self._device.working_set
+        memory_limit = command.settings.memory_for(working_set)
+        self._settings = settings = dataclasses.replace(command.settings, memory_limit=memory_limit)
+        with gc_frozen():
+            task_class = _import_task(command.task)
+            flag = "--adapter" if settings.adapter else "--hostfile" if settings.hostfile else None
+            if flag and not task_class.takes_adapter_and_hostfile:
+                raise ServeError(f"{flag} is only for a chat model", Fault.UNSUPPORTED, "model")
+            self._task = task_class(replace(command, settings=settings), self._device)
+        return replace(self._task.describe(), working_set=working_set)
+
+    def _load(self, task: Task[object]) -> wire.Loaded:
+        with gc_frozen():
+            loaded = task.load(self._link)
+        self._device.settle(self._settings.memory_bytes, self._settings.wired_limit)
+        self._loaded = True
+        return replace(loaded, on_gpu=not self._device.is_cpu)
+
+    def _apply(self, task: Task[object], channel: int, command: wire.Command) -> None:
+        outbox = Outbox(task.cancel)
         match command:
-            # Opening imports model code, whose arrays must belong to this thread too.
-            case wire.Open(_, settings, task):
-                self._task = task
-                working_set = self._device.working_set
-                settings = dataclasses.replace(
-                    settings, memory_limit=settings.memory_for(working_set)
-                )
-                with for_good():
-                    self._intake = _open(replace(command, settings=settings), self._device.is_cpu)
-                opened = replace(self._intake.describe(), working_set=working_set)
-                self._link.send([(channel, opened)])
-            case wire.Load() if self._intake:
-                with for_good():
-                    self._service = _load(self._intake, self._task, self._device, self._link)
-                loaded = replace(self._service.describe(), on_gpu=not self._device.is_cpu)
-                self._link.send([(channel, loaded)])
-            case _ if self._service:
-                self._service.obey(channel, command)
+            case wire.Start():
+                # It is missing if it was cancelled on its way here. The front still wants a report.
+                if (request := self._prepared.pop(channel, None)) is not None:
+                    task.add(channel, request, outbox)
+            case wire.Cancel():
+                task.cancel(channel)
+            case wire.SetCacheBudget(size):
+                task.set_cache_budget(size)
+            case _:
+                task.feed(channel, command)
+        self._report(task, outbox)
+
+    def _report(self, task: Task[object], outbox: Outbox) -> None:
+        stats = replace(task.stats(), peak_memory_bytes=self._device.peak_memory())
+        self._link.send(outbox.answers, stats)
 
     def _read_commands(self) -> None:
+        """The reader thread. Cancel goes to both others, since either may hold the request."""
         try:
             for channel, command in self._link.commands():
-                if isinstance(command, _FOR_THE_ENGINE | wire.Cancel):
+                if not isinstance(command, _NEEDS_NO_WEIGHTS):
                     self._inbox.put((channel, command))
-                if not isinstance(command, _FOR_THE_ENGINE):
-                    self._side_thread.submit(self._answer, channel, command)
+                if isinstance(command, _NEEDS_NO_WEIGHTS | wire.Cancel):
+                    self._input_thread.submit(self._handle_input, channel, command)
         finally:
             self._inbox.put(None)
             time.sleep(_EXIT_SECONDS)
             os._exit(1)
 
-    def _answer(self, channel: int, command: wire.Command) -> None:
-        with self._reporting(channel):
-            if self._intake and (answer := self._intake.answer(channel, command)) is not None:
-                self._link.send([(channel, answer)])
+    def _handle_input(self, channel: int, command: wire.Command) -> None:
+        """The input thread's work for one command."""
+        if isinstance(command, wire.Cancel):
+            self._prepared.pop(channel, None)
+            self._attachments.pop(channel, None)
+        elif self._task:
+            with self._reporting_errors(channel):
+                self._link.send([(channel, self._answer(self._task, channel, command))])
+
+    def _answer(self, task: Task[object], channel: int, command: wire.Command) -> wire.Answer:
+        match command:
+            case wire.Attach(digest, content):
+                self._attachments[channel][digest] = content
+                return wire.Accepted()
+            case wire.Prepare():
+                attachments = self._attachments.pop(channel, {})
+                self._prepared[channel], prompt_tokens = task.prepare(command, attachments)
+                return wire.Prepared(prompt_tokens)
+        return task.query(command)
 
     @contextlib.contextmanager
-    def _reporting(self, channel: int) -> Iterator[None]:
+    def _reporting_errors(self, channel: int) -> Iterator[None]:
         try:
             yield
         except Exception as error:
             self._link.send([(channel, failure(error))])
-
-
-def next_message(inbox: queue.SimpleQueue[T], device: Device) -> T:
-    try:
-        return inbox.get(timeout=_REST_SECONDS)
-    except queue.Empty:
-        device.rest()
-        return inbox.get()
-
-
-@contextlib.contextmanager
-def for_good() -> Iterator[None]:
-    """Libraries and models are a million objects that stay. Each search for garbage among them
-    would slow a load, or later stall every stream.
-    """
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.collect()
-        gc.freeze()
-        gc.enable()
-
-
-def _open(command: wire.Open, on_cpu: bool) -> "AnyIntake":
-    path, settings = command.path, command.settings
-    if command.task == "chat":
-        return InputProcessor(path, settings, on_cpu)
-    if settings.adapter or settings.hostfile:
-        flag = "--adapter" if settings.adapter else "--hostfile"
-        raise ServeError(f"{flag} is only for a chat model", Fault.UNSUPPORTED, "model")
-    if command.task == "speech":
-        from mlxserve.worker.transcribe.input_processor import TranscribeInputProcessor
-
-        return TranscribeInputProcessor(path, settings, on_cpu)
-    from mlxserve.worker.embed.input_processor import EmbedInputProcessor
-
-    return EmbedInputProcessor(path, settings, command.task, on_cpu)
-
-
-def _load(intake: Any, task: TaskName, device: Device, link: Link) -> "AnyService":
-    if task == "chat":
-        return Service(intake, device, link)
-    if task == "speech":
-        from mlxserve.worker.transcribe.task import SpeechService
-
-        return SpeechService(intake, device, link)
-    from mlxserve.worker.embed.task import EncoderService
-
-    return EncoderService(intake, device, link)

@@ -18,6 +18,7 @@ from mlxserve.worker.embed.job import Job
 from mlxserve.worker.embed.recipe import read_recipe
 from mlxserve.worker.models.checkpoint import inspect
 from mlxserve.worker.models.tokenizer import Tokenizer, check_tokens
+from mlxserve.worker.task import unsupported
 
 # More than any model's length, and a bound on what one call may have tokenized.
 _MOST_CHARACTERS = 2**22
@@ -46,7 +47,6 @@ class EmbedInputProcessor:
         self._inputs = Inputs(
             self._tokenizer, self._recipe, self._length, self._vocabulary, bool(self._verdicts)
         )
-        self.prepared: dict[int, Job] = {}
 
     def describe(self) -> wire.Opened:
         return wire.Opened(self._weight_bytes, self._length, None, Sampling())
@@ -55,17 +55,14 @@ class EmbedInputProcessor:
         trusted, pooling = self.settings.trust_remote_code, self._recipe.pooling
         return Encoder(self._checkpoint, self._float32, trusted, pooling, self._verdicts)
 
-    def answer(self, channel: int, command: wire.Command) -> wire.Answer | None:
+    def prepare(self, request: EncodeRequest) -> Job:
+        if (request.dimensions or 0) > self._width:
+            message = f"`dimensions` is {request.dimensions}; this model has {self._width}"
+            raise ServeError(message, field="dimensions")
+        return Job(request, self._inputs.rows(request), self._recipe)
+
+    def query(self, command: wire.Command) -> wire.Answer:
         match command:
-            case wire.Prepare(EncodeRequest() as request):
-                if (request.dimensions or 0) > self._width:
-                    message = f"`dimensions` is {request.dimensions}; this model has {self._width}"
-                    raise ServeError(message, field="dimensions")
-                job = Job(request, self._inputs.rows(request), self._recipe)
-                self.prepared[channel] = job
-                return wire.Prepared(job.tokens)
-            case wire.Cancel():
-                self.prepared.pop(channel, None)
             case wire.Tokenize(content, add_special):
                 if len(content) > _MOST_CHARACTERS:
                     message = f"`content` has over {_MOST_CHARACTERS} characters"
@@ -75,7 +72,7 @@ class EmbedInputProcessor:
             case wire.Detokenize(tokens):
                 check_tokens(tokens, self._vocabulary, "tokens")
                 return wire.TextResult(self._tokenizer.decode(tokens))
-        return None
+        raise unsupported(command)
 
     def _size(self, key: str) -> int:
         if size := text_setting(self._checkpoint.config, key):

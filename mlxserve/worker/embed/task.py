@@ -1,99 +1,106 @@
-"""A loaded embedding model or reranker, shared by all its requests."""
+"""Embedding and reranking as a task: batches rows of similar length, from any requests."""
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 
 from mlxserve.core import wire
+from mlxserve.core.encoding import EncodeRequest
 from mlxserve.worker.device import Device
 from mlxserve.worker.embed.encoder import MOST_PADDING, EncoderInput
 from mlxserve.worker.embed.input_processor import EmbedInputProcessor
 from mlxserve.worker.embed.job import Job
-from mlxserve.worker.link import Link, failure
+from mlxserve.worker.link import Link
 from mlxserve.worker.prefill_budget import MAX_PAIRS, SHARED_SECONDS, PrefillBudget
+from mlxserve.worker.task import Outbox, Task, unsupported
 
-_ALWAYS_PADDED = 4
+# Even short rows may be padded by this many tokens to share a batch.
+_MIN_PADDING = 4
 
 
 @dataclass(frozen=True)
-class _Member:
+class _BatchRow:
+    """One row of a batch, with the request that it came from and its index there."""
+
     channel: int
-    place: int
+    index: int
     row: EncoderInput
 
 
-class EncoderService:
-    def __init__(self, intake: EmbedInputProcessor, device: Device, link: Link) -> None:
-        self._intake = intake
-        self._model = intake.load()
-        device.settle(intake.settings.memory_bytes, intake.settings.wired_limit)
+class EmbedTask(Task[Job]):
+    """Serves an embedding model or a reranker. Each step is one forward pass."""
+
+    def __init__(self, command: wire.Open, device: Device) -> None:
+        path, settings = command.path, command.settings
+        self._inputs = EmbedInputProcessor(path, settings, command.task, device.is_cpu)
         self._device = device
-        self._link = link
-        self._pace = PrefillBudget()
-        # In the order of their turns.
+        self._budget = PrefillBudget()
+        # In round-robin order.
         self._jobs: dict[int, Job] = {}
 
-    def describe(self) -> wire.Loaded:
+    def describe(self) -> wire.Opened:
+        return self._inputs.describe()
+
+    def prepare(self, command: wire.Prepare, attachments: Mapping[bytes, bytes]) -> tuple[Job, int]:
+        if not isinstance(command.request, EncodeRequest):
+            raise unsupported(command)
+        job = self._inputs.prepare(command.request)
+        return job, job.tokens
+
+    def query(self, command: wire.Command) -> wire.Answer:
+        return self._inputs.query(command)
+
+    def load(self, link: Link) -> wire.Loaded:
+        self._model = self._inputs.load()
         return wire.Loaded(self._device.name, self._model.dtype, None)
+
+    def add(self, channel: int, request: Job, outbox: Outbox) -> None:
+        self._jobs[channel] = request
+
+    def cancel(self, channel: int) -> None:
+        self._jobs.pop(channel, None)
 
     @property
     def busy(self) -> bool:
         return bool(self._jobs)
 
-    def obey(self, channel: int, command: wire.Command) -> None:
-        if isinstance(command, wire.Start):
-            if job := self._intake.prepared.pop(channel, None):
-                self._jobs[channel] = job
-            self._report([])
-        elif isinstance(command, wire.Cancel) and channel in self._jobs:
-            del self._jobs[channel]
-            self._report([])
-
-    def step(self) -> None:
+    def step(self, outbox: Outbox) -> None:
         batch = self._take_batch()
         channels = dict.fromkeys(member.channel for member in batch)
-        answers: list[tuple[int, wire.Answer]] = []
-        try:
+        with outbox.guard(*channels):
             self._compute(batch)
-        except Exception as error:
-            answers = [(channel, failure(error)) for channel in channels]
-        else:
-            done = (channel for channel in channels if not self._jobs[channel].waiting)
-            answers = [(channel, _answer(self._jobs[channel])) for channel in done]
-        for channel, _ in answers:
-            del self._jobs[channel]
-        self._report(answers)
+        for channel in channels:
+            if channel in self._jobs and not self._jobs[channel].waiting:
+                with outbox.guard(channel):
+                    outbox.put(channel, self._jobs.pop(channel).answer())
 
-    def _take_batch(self) -> list[_Member]:
-        """The longest row of the request whose turn it is, and anyone's that are nearly as long."""
+    def stats(self) -> wire.Stats:
+        return wire.Stats(running=len(self._jobs))
+
+    def _take_batch(self) -> list[_BatchRow]:
+        """Take the longest row of the next request in turn, and any that are nearly as long."""
         first = next(iter(self._jobs))
         width = len(self._jobs[first].waiting[-1][1].tokens)
-        least = width - min(max(width // 8, _ALWAYS_PADDED), MOST_PADDING)
-        room = max(min(self._pace.chunk_size(SHARED_SECONDS), MAX_PAIRS // width) // width, 1)
-        batch: list[_Member] = []
+        shortest = width - min(max(width // 8, _MIN_PADDING), MOST_PADDING)
+        tokens = min(self._budget.chunk_size(SHARED_SECONDS), MAX_PAIRS // width)
+        max_rows = max(tokens // width, 1)
+        batch: list[_BatchRow] = []
         for channel, job in self._jobs.items():
-            while job.waiting and len(batch) < room:
-                if not least <= len(job.waiting[-1][1].tokens) <= width:
+            while job.waiting and len(batch) < max_rows:
+                if not shortest <= len(job.waiting[-1][1].tokens) <= width:
                     break
-                batch.append(_Member(channel, *job.waiting.pop()))
+                batch.append(_BatchRow(channel, *job.waiting.pop()))
         self._jobs[first] = self._jobs.pop(first)
         return batch
 
-    def _compute(self, batch: list[_Member]) -> None:
+    def _compute(self, batch: list[_BatchRow]) -> None:
         began = time.perf_counter()
         outputs = np.array(self._model.run([member.row for member in batch]))
-        self._pace.record(len(batch) * len(batch[0].row.tokens), time.perf_counter() - began)
+        self._budget.record(len(batch) * len(batch[0].row.tokens), time.perf_counter() - began)
         for member, output in zip(batch, outputs, strict=True):
-            self._jobs[member.channel].outputs[member.place] = output
-
-    def _report(self, answers: list[tuple[int, wire.Answer]]) -> None:
-        stats = wire.Stats(len(self._jobs), peak_memory_bytes=self._device.peak_memory())
-        self._link.send(answers, stats)
+            self._jobs[member.channel].outputs[member.index] = output
 
 
-def _answer(job: Job) -> wire.Answer:
-    try:
-        return job.answer()
-    except Exception as error:
-        return failure(error)
+TASK = EmbedTask

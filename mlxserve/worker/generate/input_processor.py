@@ -1,6 +1,6 @@
-"""Answers all that needs no weights, on a side thread, so that decoding never waits for it."""
+"""Opens a generation checkpoint, and turns requests into sequences. None of it needs weights."""
 
-from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -21,12 +21,16 @@ from mlxserve.worker.models import text
 from mlxserve.worker.models.checkpoint import Checkpoint, inspect
 from mlxserve.worker.models.lora import Lora, inspect_lora
 from mlxserve.worker.models.tokenizer import Tokenizer
+from mlxserve.worker.task import unsupported
 
-_SAMPLE = "The quick brown fox, 2048 times:\n    return naïve(日本)"
+_VOCABULARY_PROBE = "The quick brown fox, 2048 times:\n    return naïve(日本)"
 
 
 def _needs_mlx_vlm(checkpoint: Checkpoint, has_processor: bool) -> bool:
-    """A family that neither library has is refused here, before it can evict a model."""
+    """Whether mlx-vlm loads this checkpoint, and not mlx-lm.
+
+    A family that neither has is refused here, before it can evict a model.
+    """
     if not has_processor and text.has_family(checkpoint):
         return False
     if has_processor or placeholder("image", checkpoint.config) is not None:
@@ -58,12 +62,14 @@ def _inspect_lora(checkpoint: Checkpoint, settings: Settings) -> Lora | None:
     return inspect_lora(Path(settings.adapter[0]))
 
 
+def _same_vocabulary(first: Tokenizer, second: Tokenizer) -> bool:
+    return first.encode(_VOCABULARY_PROBE) == second.encode(_VOCABULARY_PROBE)
+
+
 def _check_draft(draft: Checkpoint, settings: Settings, tokenizer: Tokenizer) -> None:
     if not text.has_family(draft):
         problem = "is no text model that mlx-lm has"
-    elif Tokenizer(draft.folder, settings.trust_remote_code).encode(_SAMPLE) != tokenizer.encode(
-        _SAMPLE
-    ):
+    elif not _same_vocabulary(Tokenizer(draft.folder, settings.trust_remote_code), tokenizer):
         problem = "has another vocabulary than this model, so its drafts would all be wrong"
     else:
         return
@@ -71,7 +77,7 @@ def _check_draft(draft: Checkpoint, settings: Settings, tokenizer: Tokenizer) ->
 
 
 class InputProcessor:
-    """An open checkpoint."""
+    """Validates and tokenizes requests for one checkpoint, and estimates the memory it needs."""
 
     def __init__(self, path: str, settings: Settings, on_cpu: bool) -> None:
         self.settings = settings
@@ -82,25 +88,23 @@ class InputProcessor:
             checkpoint = checkpoint.part(self.split.weight_share)
         self.float32 = checkpoint.wants_float32(settings, on_cpu)
         self.draft = _inspect_draft(settings)
-        models = [each for each in (checkpoint, self.draft) if each]
-        self.weight_bytes = sum(each.weight_bytes(self.float32) for each in models)
+        models = [model for model in (checkpoint, self.draft) if model]
+        self.weight_bytes = sum(model.weight_bytes(self.float32) for model in models)
         self.weight_bytes += self.lora.weight_bytes if self.lora else 0
-        numbers = sum(kv_elements_per_token(each.config) for each in models)
-        self.token_bytes = numbers * kv_element_bytes(4 if self.float32 else 2, settings.kv_bits)
+        elements = sum(kv_elements_per_token(model.config) for model in models)
+        # The KV cache that one token takes.
+        self.token_bytes = elements * kv_element_bytes(4 if self.float32 else 2, settings.kv_bits)
         self.token_bytes *= self.split.cache_share if self.split else 1
         fitting = fitting_context(settings.memory_bytes, self.weight_bytes, self.token_bytes)
         self._builder = PromptBuilder(checkpoint, settings, fitting)
         if self.draft:
             _check_draft(self.draft, settings, self._builder.tokenizer)
-        chosen = {name: getattr(settings, name) for name in Sampling.__struct_fields__}
-        self._sampling = replace(
-            checkpoint.sampling, **{k: v for k, v in chosen.items() if v is not None}
-        )
-        self._guides = GrammarCompiler(self._builder.tokenizer, self._builder.capabilities)
+        flags = {name: getattr(settings, name) for name in Sampling.__struct_fields__}
+        overrides = {name: value for name, value in flags.items() if value is not None}
+        self._sampling = replace(checkpoint.sampling, **overrides)
+        self._grammars = GrammarCompiler(self._builder.tokenizer, self._builder.capabilities)
         self.processor = self._builder.processor
         self.needs_mlx_vlm = _needs_mlx_vlm(checkpoint, self.processor is not None)
-        self.prepared: dict[int, OutputProcessor] = {}
-        self._attached: defaultdict[int, dict[bytes, bytes]] = defaultdict(dict)
 
     def describe(self) -> wire.Opened:
         return wire.Opened(
@@ -113,23 +117,15 @@ class InputProcessor:
             markers=self._builder.markers,
         )
 
-    def answer(self, channel: int, command: wire.Command) -> wire.Answer | None:
+    def prepare(self, request: Request, attachments: Mapping[bytes, bytes]) -> OutputProcessor:
+        """Tokenize a request's prompts, compile its grammar, and make its sequences."""
+        prompts = [self._builder.prepare(prompt, attachments) for prompt in request.prompts]
+        return OutputProcessor(request, prompts, self._builder, self._grammars, self._sampling)
+
+    def query(self, command: wire.Command) -> wire.Answer:
+        """Answer Render, Tokenize or Detokenize."""
         tokenizer = self._builder.tokenizer
         match command:
-            case wire.Attach(digest, content):
-                self._attached[channel][digest] = content
-                return wire.Accepted()
-            case wire.Prepare(Request() as request):
-                pixels = self._attached.pop(channel, {})
-                prompts = [self._builder.prepare(each, pixels) for each in request.prompts]
-                reply = OutputProcessor(
-                    request, prompts, self._builder, self._guides, self._sampling
-                )
-                self.prepared[channel] = reply
-                return wire.Prepared(reply.prompt_tokens)
-            case wire.Cancel():
-                self.prepared.pop(channel, None)
-                self._attached.pop(channel, None)
             case wire.Render(Request(prompts=[ChatPrompt() as prompt])):
                 return wire.TextResult(self._builder.render(prompt)[0].replace(MARK, ""))
             case wire.Tokenize(content, add_special):
@@ -139,4 +135,4 @@ class InputProcessor:
             case wire.Detokenize(tokens):
                 self._builder.check_tokens(tokens, "tokens")
                 return wire.TextResult(tokenizer.decode(tokens))
-        return None
+        raise unsupported(command)

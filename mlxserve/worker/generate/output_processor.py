@@ -1,4 +1,4 @@
-"""One request's sequences, and the events that their tokens become."""
+"""Turns one request's sampled tokens into events: text, reasoning, tool calls and usage."""
 
 import copy
 import hashlib
@@ -33,20 +33,22 @@ _LOWEST_LOGPROB = -9999.0
 
 
 @dataclass
-class _Choice:
+class _ChoiceState:
+    """The stages that one choice's bytes pass through: UTF-8, the parser, then stop strings."""
+
     index: int
-    characters: Utf8Decoder
+    utf8: Utf8Decoder
     parser: OutputParser
     stops: StopChecker
     end_tokens: frozenset[int]
     min_tokens: int
-    # A sequence can have more: drafts may have stood beyond a stop string.
-    taken: int = 0
+    # The sequence may hold more: draft tokens can be accepted beyond a stop string.
+    completion_tokens: int = 0
 
-    def read(self, piece: bytes, last: bool, cut: bool) -> list[Output]:
-        """Stop strings are looked for in the answer, and not in the reasoning or in a call."""
+    def feed(self, piece: bytes, last: bool, truncated: bool) -> list[Output]:
+        """Parse one token's bytes. Stop strings end the answer, but not reasoning or a call."""
         events: list[Output] = []
-        for event in self.parser.feed(self.characters.feed(piece, last), last, cut):
+        for event in self.parser.feed(self.utf8.feed(piece, last), last, truncated):
             if isinstance(event, Delta):
                 events += self._release(event.text, final=False)
             else:
@@ -56,22 +58,24 @@ class _Choice:
         return events + self._release("", final=True) if last else events
 
     def _release(self, text: str, final: bool) -> list[Output]:
-        safe = self.stops.feed(text, final) if self.taken >= self.min_tokens else text
+        safe = self.stops.feed(text, final) if self.completion_tokens >= self.min_tokens else text
         return [Delta(self.index, safe)] if safe else []
 
 
 class OutputProcessor:
+    """Makes a request's sequences, one for each choice, and processes the tokens they sample."""
+
     def __init__(
         self,
         request: Request,
         prompts: list[PreparedPrompt],
         builder: PromptBuilder,
-        guides: GrammarCompiler,
+        grammars: GrammarCompiler,
         defaults: Sampling,
     ) -> None:
         self._request = request
         self._tokenizer = tokenizer = builder.tokenizer
-        self._choices: dict[Sequence, _Choice] = {}
+        self._choices: dict[Sequence, _ChoiceState] = {}
         self._reasoning_tokens = 0
         builder.check_tokens(list(request.logit_bias), "logit_bias")
         builder.check_tokens(request.stop_tokens, "stop_token_ids")
@@ -79,11 +83,11 @@ class OutputProcessor:
         constraint = request.constraint
         for prompt in prompts:
             room = builder.context_length - len(prompt.tokens)
-            guide = guides.make(
+            matcher = grammars.make(
                 prompt.markup, constraint, prompt.thinking_budget, prompt.end_tokens
             )
             markup = replace(prompt.markup, answer_is_bound=bool(constraint))
-            has_grammar = bool(guide and guide.has_grammar)
+            has_grammar = bool(matcher and matcher.has_grammar)
             drop_space = prompt.opens_text and tokenizer.adds_leading_space and not constraint
             # With `ignore_eos` an end token adds no text, and the reply goes on.
             endings = prompt.end_tokens if has_grammar or not request.ignore_eos else frozenset()
@@ -91,7 +95,7 @@ class OutputProcessor:
                 sequence = Sequence(
                     tokens=list(prompt.tokens),
                     boundaries=prompt.boundaries,
-                    media=[copy.copy(each) for each in prompt.media],
+                    media=[copy.copy(placement) for placement in prompt.media],
                     max_tokens=min(request.max_tokens or room, room),
                     min_tokens=request.min_tokens,
                     priority=request.priority,
@@ -101,29 +105,34 @@ class OutputProcessor:
                     logit_bias=request.logit_bias,
                     seed=_choice_seed(request.seed, number),
                     logprobs=request.logprobs,
-                    guide=guide and guide.copy(),
+                    guide=matcher and matcher.copy(),
                     end_tokens=endings.union(request.stop_tokens),
                     salt=request.cache_salt,
                 )
                 index = len(self._choices)
-                self._choices[sequence] = _Choice(
+                self._choices[sequence] = _ChoiceState(
                     index=index,
-                    characters=Utf8Decoder(drop_space),
+                    utf8=Utf8Decoder(drop_space),
                     parser=OutputParser(markup, index, has_grammar),
                     stops=StopChecker(request.stop, request.keeps_stop),
                     end_tokens=prompt.end_tokens,
                     min_tokens=request.min_tokens,
                 )
         self.sequences = list(self._choices)
-        self._open = len(self.sequences)
+        self._unfinished = len(self.sequences)
 
     @property
     def prompt_tokens(self) -> int:
-        return sum(each.prompt_length for each in self.sequences[:: self._request.n])
+        return sum(sequence.prompt_length for sequence in self._first_choices)
+
+    @property
+    def _first_choices(self) -> list[Sequence]:
+        """One sequence for each prompt."""
+        return self.sequences[:: self._request.n]
 
     @property
     def complete(self) -> bool:
-        return not self._open
+        return not self._unfinished
 
     def started(self) -> Started:
         return Started(self.prompt_tokens, [clip.times for clip in self._request.parts(Clip)])
@@ -132,35 +141,35 @@ class OutputProcessor:
         for sequence in self.sequences:
             sequence.finished = True
 
-    def take(self, sampled: Sampled) -> list[Event]:
+    def process(self, sampled: Sampled) -> list[Event]:
+        """The events that one token gives. It finishes the sequence at a stop condition."""
         sequence = sampled.sequence
         choice = self._choices[sequence]
         if sequence.finished:
             return []
-        choice.taken += 1
+        choice.completion_tokens += 1
         request, token = self._request, sampled.token
         ended = token in sequence.end_tokens
-        cut = not ended and choice.taken >= sequence.max_tokens
+        truncated = not ended and choice.completion_tokens >= sequence.max_tokens
         withheld = token in request.stop_tokens and not request.keeps_stop
         piece = b"" if withheld or token in choice.end_tokens else self._tokenizer.piece(token)
         self._reasoning_tokens += choice.parser.thinking
-        events: list[Event] = [*choice.read(piece, ended or cut, cut)]
-        if sequence.prompt_scoring and choice.taken == 1:
+        events: list[Event] = [*choice.feed(piece, ended or truncated, truncated)]
+        if sequence.prompt_scoring and choice.completion_tokens == 1:
             events.insert(0, self._prompt_scored(sequence))
         if not withheld and (request.lists_tokens or (sampled.score and not ended)):
             logprobs = [self._logprob(token, sampled.score)]
-            said = events.pop() if events and isinstance(events[-1], Delta) else None
-            events.append(
-                Delta(choice.index, said.text if isinstance(said, Delta) else "", logprobs)
-            )
+            last = events.pop() if events and isinstance(events[-1], Delta) else None
+            text = last.text if isinstance(last, Delta) else ""
+            events.append(Delta(choice.index, text, logprobs))
 
-        whole = ended or choice.stops.found or choice.parser.satisfied
-        if whole or cut:
+        stopped = ended or choice.stops.found or choice.parser.satisfied
+        if stopped or truncated:
             sequence.finished = True
-            self._open -= 1
+            self._unfinished -= 1
             reason: FinishReason = "tool_calls" if choice.parser.calls else "stop"
             cause = choice.stops.found, token if ended else None
-            events.append(Finished(choice.index, reason if whole else "length", *cause))
+            events.append(Finished(choice.index, reason if stopped else "length", *cause))
             if self.complete:
                 events.append(self._done())
         return events
@@ -180,23 +189,23 @@ class OutputProcessor:
         return PromptScored(list(map(self._logprob, sequence.tokens, scores)))
 
     def _done(self) -> Done:
-        firsts = self.sequences[:: self._request.n]
-        began = min(each.admitted_at for each in firsts)
-        prefilled = max(each.prefilled_at for each in firsts)
+        firsts = self._first_choices
+        began = min(sequence.admitted_at for sequence in firsts)
+        prefilled_at = [sequence.prefilled_at for sequence in firsts]
         return Done(
             prompt_tokens=self.prompt_tokens,
-            cached_tokens=sum(each.cached for each in firsts),
-            completion_tokens=sum(each.taken for each in self._choices.values()),
-            prompt_seconds=prefilled - began,
-            completion_seconds=time.perf_counter() - min(each.prefilled_at for each in firsts),
+            cached_tokens=sum(sequence.cached for sequence in firsts),
+            completion_tokens=sum(choice.completion_tokens for choice in self._choices.values()),
+            prompt_seconds=max(prefilled_at) - began,
+            completion_seconds=time.perf_counter() - min(prefilled_at),
             reasoning_tokens=self._reasoning_tokens,
-            drafted_tokens=sum(each.drafted for each in self.sequences),
-            accepted_tokens=sum(each.accepted for each in self.sequences),
+            drafted_tokens=sum(sequence.drafted for sequence in self.sequences),
+            accepted_tokens=sum(sequence.accepted for sequence in self.sequences),
         )
 
 
 def _choice_seed(seed: int | None, number: int) -> int:
-    """Hashed, so that one seed's second choice is not the next seed's first."""
+    """A choice's own seed. It is hashed, so that seed 1's second choice is not seed 2's first."""
     if seed is None:
         return secrets.randbits(64)
     return int.from_bytes(hashlib.sha256(f"{seed}/{number}".encode()).digest()[:8])

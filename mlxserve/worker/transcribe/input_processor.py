@@ -11,6 +11,7 @@ from mlxserve.core.request import Sampling
 from mlxserve.core.settings import Settings
 from mlxserve.core.speech import TranscriptionOptions
 from mlxserve.worker.models.checkpoint import inspect
+from mlxserve.worker.task import unsupported
 from mlxserve.worker.transcribe.models.base import OtherSpeech, SpeechModel
 from mlxserve.worker.transcribe.models.voxtral import VoxtralRealtime
 from mlxserve.worker.transcribe.models.whisper import Whisper
@@ -21,7 +22,6 @@ _FIELDS = {"words": "timestamp_granularities", "translate": "translation"}
 
 class TranscribeInputProcessor:
     def __init__(self, path: str, settings: Settings, on_cpu: bool) -> None:
-        self.settings = settings
         checkpoint = inspect(Path(path), settings.trust_remote_code)
         self._float32 = checkpoint.wants_float32(settings, on_cpu)
         self._weight_bytes = checkpoint.weight_bytes(self._float32)
@@ -42,13 +42,13 @@ class TranscribeInputProcessor:
         self._model.load(self._float32)
         return self._model
 
-    def answer(self, channel: int, command: wire.Command) -> wire.Answer | None:
+    def query(self, command: wire.Command) -> wire.Answer:
         if isinstance(command, wire.CheckTranscription):
             self.normalised(command.options)
             return wire.Accepted()
         if isinstance(command, wire.Detokenize):
             return wire.TextResult(self._model.text_of(command.tokens))
-        return None
+        raise unsupported(command)
 
     def normalised(self, options: TranscriptionOptions) -> TranscriptionOptions:
         for name in ("translate", "words", "prompt", "temperature"):

@@ -1,4 +1,4 @@
-"""A loaded speech model, shared by all its connections and files."""
+"""Transcription as a task: shares one speech model among live connections and files."""
 
 import numpy as np
 from mlx_audio.stt.models.whisper.tokenizer import LANGUAGES
@@ -6,41 +6,38 @@ from mlx_audio.stt.models.whisper.tokenizer import LANGUAGES
 from mlxserve.core import wire
 from mlxserve.core.speech import Completed, SpeechEvent
 from mlxserve.worker.device import Device
-from mlxserve.worker.link import Link, failure
+from mlxserve.worker.link import Link
+from mlxserve.worker.task import Outbox, Task
 from mlxserve.worker.transcribe.commits import CommitQueue
 from mlxserve.worker.transcribe.input_processor import TranscribeInputProcessor
 
 
-def _with_language_name(event: SpeechEvent) -> SpeechEvent:
-    if isinstance(event, Completed):
-        return Completed(event.item, LANGUAGES.get(event.language))
-    return event
+class TranscribeTask(Task[None]):
+    """Serves a speech-to-text model. Audio is streamed in, so requests come through `feed`."""
 
-
-class SpeechService:
-    def __init__(self, intake: TranscribeInputProcessor, device: Device, link: Link) -> None:
-        self._intake = intake
-        self._model = intake.load()
-        device.settle(intake.settings.memory_bytes, intake.settings.wired_limit)
+    def __init__(self, command: wire.Open, device: Device) -> None:
+        self._inputs = TranscribeInputProcessor(command.path, command.settings, device.is_cpu)
         self._device = device
-        self._link = link
-        # In the order of their turns.
+        # In round-robin order.
         self._queues: dict[int, CommitQueue] = {}
 
-    def describe(self) -> wire.Loaded:
+    def describe(self) -> wire.Opened:
+        return self._inputs.describe()
+
+    def query(self, command: wire.Command) -> wire.Answer:
+        return self._inputs.query(command)
+
+    def load(self, link: Link) -> wire.Loaded:
+        self._model = self._inputs.load()
         return wire.Loaded(self._device.name, self._model.dtype, "speech takes turns, by windows")
 
-    @property
-    def busy(self) -> bool:
-        return any(queue.has_work() for queue in self._queues.values())
-
-    def obey(self, channel: int, command: wire.Command) -> None:
+    def feed(self, channel: int, command: wire.Command) -> None:
         queue = self._queues.get(channel)
         match command:
             case wire.ConfigureTranscription(options) if queue:
-                queue.decoder.options = self._intake.normalised(options)
+                queue.decoder.options = self._inputs.normalised(options)
             case wire.ConfigureTranscription(options):
-                decoder = self._model.decoder(self._intake.normalised(options))
+                decoder = self._model.decoder(self._inputs.normalised(options))
                 self._queues[channel] = CommitQueue(decoder)
             case wire.AppendAudio(pcm) if queue:
                 queue.append(np.frombuffer(pcm, "<i2").astype(np.float32) / np.float32(32768))
@@ -48,28 +45,34 @@ class SpeechService:
                 queue.commit()
             case wire.ClearAudio() if queue:
                 queue.clear()
-                self._report([])
-            case wire.Cancel():
-                self._queues.pop(channel, None)
-                self._report([])
 
-    def step(self) -> None:
-        """A live commit takes over within a step. The others take turns, a whole pass each."""
+    def cancel(self, channel: int) -> None:
+        self._queues.pop(channel, None)
+
+    @property
+    def busy(self) -> bool:
+        return any(queue.has_work() for queue in self._queues.values())
+
+    def step(self, outbox: Outbox) -> None:
+        """Advance one request. A live commit preempts, and others take turns of a whole pass."""
         ready = [channel for channel, queue in self._queues.items() if queue.has_work()]
-        channel = next((each for each in ready if self._queues[each].urgent), ready[0])
+        channel = next((channel for channel in ready if self._queues[channel].urgent), ready[0])
         queue = self._queues[channel]
-        answers: list[wire.Answer]
-        try:
-            answers = list(map(_with_language_name, queue.step()))
-            if not queue.in_mid_pass:
-                self._queues[channel] = self._queues.pop(channel)
-            else:
+        with outbox.guard(channel):
+            outbox.put(channel, *map(_with_language_name, queue.step()))
+            if queue.in_mid_pass:
                 self._queues = {channel: queue} | self._queues
-        except Exception as error:
-            del self._queues[channel]
-            answers = [failure(error)]
-        self._report([(channel, answer) for answer in answers])
+            else:
+                self._queues[channel] = self._queues.pop(channel)
 
-    def _report(self, answers: list[tuple[int, wire.Answer]]) -> None:
-        running = sum(queue.has_work() for queue in self._queues.values())
-        self._link.send(answers, wire.Stats(running, peak_memory_bytes=self._device.peak_memory()))
+    def stats(self) -> wire.Stats:
+        return wire.Stats(running=sum(queue.has_work() for queue in self._queues.values()))
+
+
+TASK = TranscribeTask
+
+
+def _with_language_name(event: SpeechEvent) -> SpeechEvent:
+    if isinstance(event, Completed):
+        return Completed(event.item, LANGUAGES.get(event.language))
+    return event

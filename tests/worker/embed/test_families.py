@@ -14,8 +14,8 @@ from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import Settings
 from mlxserve.hub.entry import Entry
 from mlxserve.worker.device import Device
-from mlxserve.worker.embed.input_processor import EmbedInputProcessor
-from mlxserve.worker.embed.task import EncoderService
+from mlxserve.worker.embed.task import EmbedTask
+from mlxserve.worker.task import Outbox
 from tests.support import checkpoints, reference
 from tests.support.encoders import END, build, hidden, tokens, unit
 
@@ -23,22 +23,23 @@ TEXTS = ["a long text, of many more tokens than the others", "short", "", "short
 
 
 class Worker:
+    """Drives an EmbedTask as the worker does, on one thread."""
+
     def __init__(self, folder, **settings):
-        task = Entry.at(folder.name, folder).task
-        self.intake = EmbedInputProcessor(str(folder), Settings(**settings), task, on_cpu=True)
-        self.service = EncoderService(self.intake, Device(mx), self)
+        name = Entry.at(folder.name, folder).task
+        self.task = EmbedTask(wire.Open(str(folder), Settings(**settings), name), Device(mx))
+        self.task.load(link=None)
         self.answers = {}
 
-    def send(self, answers, stats):
-        self.answers |= answers
-
     def start(self, channel, **request):
-        self.intake.answer(channel, wire.Prepare(EncodeRequest(**request)))
-        self.service.obey(channel, wire.Start())
+        job, _ = self.task.prepare(wire.Prepare(EncodeRequest(**request)), {})
+        self.task.add(channel, job, Outbox(self.task.cancel))
 
     def finish(self, channel):
         while channel not in self.answers:
-            self.service.step()
+            outbox = Outbox(self.task.cancel)
+            self.task.step(outbox)
+            self.answers |= outbox.answers
         return np.array([np.frombuffer(row, "<f4") for row in self.answers.pop(channel).rows])
 
     def encode(self, inputs, **request):
@@ -142,11 +143,11 @@ def test_a_decoder_ranks_by_its_odds_of_yes(tmp_path, tied):
     checkpoints.save(folder, config, checkpoints.random_weights(config), pieces=[b"yes", b"no"])
     worker = Worker(folder, context_length=400)
     worker.start(0, inputs=["x" * 500, "<|im_end|>", "<|im_end|>!"], query="why", truncate=True)
-    rows = [row.tokens for _, row in sorted(worker.service._jobs[0].waiting)]
+    rows = [row.tokens for _, row in sorted(worker.task._jobs[0].waiting)]
     odds = [reference.logprobs(folder, row, [0])[0] for row in rows]
     expected = [1 / (1 + np.exp(each[257] - each[256])) for each in odds]
     np.testing.assert_allclose(worker.finish(0)[:, 0], expected, atol=1e-4)
-    text = worker.intake.answer(0, wire.Detokenize(rows[0])).text
+    text = worker.task.query(wire.Detokenize(rows[0])).text
     assert len(rows[0]) == 400
     assert "\n<Query>: why\n<Document>: xxx" in text
     assert text.endswith("xxx<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n")
@@ -162,9 +163,9 @@ def test_a_search_does_not_wait_for_an_index_and_a_cancelled_one_ends(tmp_path):
     for channel, text in ((3, "three"), (2, "one")):
         expected = unit(hidden(model, tokens(text)).mean(0))
         np.testing.assert_allclose(worker.finish(channel)[0], expected, atol=1e-5)
-    assert worker.service.busy
-    worker.service.obey(1, wire.Cancel())
-    assert not worker.service.busy
+    assert worker.task.busy
+    worker.task.cancel(1)
+    assert not worker.task.busy
 
 
 @pytest.mark.parametrize(

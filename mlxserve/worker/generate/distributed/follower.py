@@ -20,8 +20,8 @@ from mlxserve.worker.generate.distributed import orders, rank
 from mlxserve.worker.generate.distributed.mirror import launch
 from mlxserve.worker.generate.kv_cache.prefix import PrefixCache
 from mlxserve.worker.generate.runner import ModelRunner
+from mlxserve.worker.lifecycle import gc_frozen, next_message
 from mlxserve.worker.link import frames
-from mlxserve.worker.worker import for_good, next_message
 
 
 class Follower:
@@ -48,7 +48,7 @@ class Follower:
                 self._folder = Path(folder).expanduser()
                 self._say(rank.introduce(self._folder, ips))
             case orders.Join(settings=settings):
-                with for_good():
+                with gc_frozen():
                     self._decoder = ModelRunner(
                         rank.join(self._folder, self._rank, order), settings.kv_bits
                     )
