@@ -1,6 +1,6 @@
 """A worker's entry point: `python -m mlxserve.worker SOCKET_FD LOG_LEVEL`.
 
-With `rank=N` in the place of the socket, it is a follower in a sharded model's group.
+With `rank=N` instead of the socket, the process is a follower rank of a sharded model.
 """
 
 import gc
@@ -17,11 +17,12 @@ log = logging.getLogger("mlxserve.worker")
 
 
 def main() -> None:
+    """Set up logging and BLAS, which must come before MLX is imported, and then run."""
     logging.basicConfig(format="worker %(process)d: %(message)s")
     logging.getLogger("mlxserve").setLevel(sys.argv[2].upper())
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     if not log.isEnabledFor(logging.DEBUG):
-        # The model libraries' warnings are about their own insides, which a user cannot change.
+        # The model libraries' warnings concern their internals, which a user cannot change.
         warnings.simplefilter("ignore")
     # A request never causes a download.
     os.environ["HF_HUB_OFFLINE"] = "1"
@@ -29,10 +30,10 @@ def main() -> None:
         log.warning("OpenBLAS was not found, so models will run very slowly")
 
     try:
-        # Imports make no garbage worth finding. `Worker.run` turns it on again.
+        # Collecting garbage only slows the imports. Each `run` turns it on again.
         gc.disable()
         role, _, number = sys.argv[1].rpartition("=")
-        (_follow if role else _work)(int(number))
+        (_run_follower if role else _run_worker)(int(number))
     except Exception as error:
         log.error("%s", describe(error), exc_info=log.isEnabledFor(logging.DEBUG))
         os._exit(1)
@@ -40,7 +41,7 @@ def main() -> None:
     os._exit(0)
 
 
-def _work(descriptor: int) -> None:
+def _run_worker(descriptor: int) -> None:
     connection = socket.socket(fileno=descriptor)
     # A child that held the socket open would hide this process's death from the front.
     connection.set_inheritable(False)
@@ -52,8 +53,8 @@ def _work(descriptor: int) -> None:
     Worker(Link(connection), Device(mx)).run()
 
 
-def _follow(rank: int) -> None:
-    # Standard output carries frames, which a library's `print` must not get among.
+def _run_follower(rank: int) -> None:
+    # Standard output carries frames, so a library's `print` must go elsewhere.
     upstream = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     import mlx.core as mx

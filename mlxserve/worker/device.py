@@ -1,4 +1,7 @@
-"""The CPU's BLAS and Metal's memory controls. MLX is not imported here: BLAS must come first."""
+"""The CPU's BLAS and Metal's memory controls.
+
+This module does not import MLX, because BLAS must be loaded first.
+"""
 
 import ctypes
 import importlib.util
@@ -36,7 +39,10 @@ def load_fast_blas() -> bool:
 
 
 def _blas_core() -> str | None:
-    """That OpenBLAS takes any processor newer than itself for a Pentium 4, at half the speed."""
+    """The kernel set that OpenBLAS should use on this processor.
+
+    OpenCV's copy takes any processor newer than itself for a Pentium 4, and runs at half speed.
+    """
     try:
         flags = set(Path("/proc/cpuinfo").read_text().split())
     except OSError:
@@ -56,10 +62,11 @@ class Device:
         self.working_set: int | None = mx.device_info().get("max_recommended_working_set_size")
 
     def settle(self, memory_limit: int, wired_limit: int | None) -> None:
-        """Call once, straight after loading, while the weights are all that is allocated.
+        """Cap MLX's buffer pool and wire the weights.
 
-        Wiring all memory while caches churn has panicked the kernel, and wiring none makes a large
-        model ten times slower. Buffers made after the limit is full stay unwired.
+        Call it once, straight after loading, while the weights are all that is allocated. Wiring
+        all memory while caches churn has panicked the kernel, and wiring none makes a large model
+        ten times slower. Buffers made after the limit is full stay unwired.
         """
         mx = self._mx
         mx.set_cache_limit(min(int(memory_limit * _POOL_SHARE), _POOL_MAX_BYTES))
@@ -73,9 +80,10 @@ class Device:
         return int(self._mx.get_peak_memory())
 
     def rest(self) -> None:
+        """Return the pool of freed buffers to the system. For when the engine is idle."""
         self._mx.synchronize()
         self._mx.clear_cache()
 
     def release(self) -> None:
-        """Streams belong to their thread. Left to the process's exit, they can crash it."""
+        """Destroy this thread's streams, which can crash the process if left until it exits."""
         self._mx.clear_streams()

@@ -14,23 +14,26 @@ log = logging.getLogger(__name__)
 
 
 class Link:
+    """Reads the front's commands, and sends it reports from any thread."""
+
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
-        self._sending = threading.Lock()
+        self._send_lock = threading.Lock()
 
     def commands(self) -> Iterator[tuple[int, wire.Command]]:
-        """Ends when the front closes its end, or dies."""
+        """Yield (channel, command) until the front closes its end or dies."""
         with self._socket.makefile("rb") as stream, contextlib.suppress(ConnectionError):
             yield from map(wire.decode_command, frames(stream))
 
     def send(self, answers: list[tuple[int, wire.Answer]], stats: wire.Stats | None = None) -> None:
         data = wire.frame(wire.Report(answers, stats))
         # If the front has gone, the reading side finds out and ends the process.
-        with self._sending, contextlib.suppress(ConnectionError):
+        with self._send_lock, contextlib.suppress(ConnectionError):
             self._socket.sendall(data)
 
 
 def frames(stream: IO[bytes]) -> Iterator[bytes]:
+    """Yield each length-prefixed payload, until the stream ends."""
     while len(header := stream.read(wire.HEADER_BYTES)) == wire.HEADER_BYTES:
         size = int.from_bytes(header)
         if len(payload := stream.read(size)) < size:
@@ -39,6 +42,7 @@ def frames(stream: IO[bytes]) -> Iterator[bytes]:
 
 
 def failure(error: Exception) -> wire.Failed:
+    """The message that tells the front of an error."""
     log.debug("a request failed", exc_info=error)
     if isinstance(error, ServeError):
         return wire.Failed(error.message, error.fault, error.field)

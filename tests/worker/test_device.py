@@ -22,7 +22,7 @@ GB = 2**30
 
 
 def stand_in(metal=True):
-    """It has only the names that the real module has."""
+    """A mock of `mlx.core`, with only the names that the real module has."""
     fake = mock.Mock(spec=mx)
     fake.default_device.return_value = fake.gpu if metal else fake.cpu
     fake.metal.is_available.return_value = metal
@@ -78,8 +78,8 @@ def test_a_workers_life_on_metal(models, monkeypatch):
             front.sendall(wire.frame((0, command)))
             while True:
                 report = wire.decode_report(replies.read(int.from_bytes(replies.read(4))))
-                assert not any(isinstance(each, wire.Failed) for _, each in report.answers)
-                if any(isinstance(each, until) for _, each in report.answers):
+                assert not any(isinstance(answer, wire.Failed) for _, answer in report.answers)
+                if any(isinstance(answer, until) for _, answer in report.answers):
                     return
 
         with front, front.makefile("rb") as replies:

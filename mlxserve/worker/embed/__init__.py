@@ -1,1 +1,1 @@
-"""Embeddings and reranking: one pass over each input, in batches of like length."""
+"""Embeddings and reranking: one forward pass over each input, in batches of similar length."""

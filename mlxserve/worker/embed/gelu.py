@@ -11,7 +11,8 @@ _COEFFICIENTS = (4.30638e-5, 2.765672e-4, 1.520143e-4, 9.2705272e-3, 4.22820123e
 
 
 @functools.partial(mx.compile, shapeless=True)
-def quick_gelu(x: mx.array) -> mx.array:
+def polynomial_gelu(x: mx.array) -> mx.array:
+    """Exact GELU, with `erf` computed by a polynomial."""
     size = mx.abs(x)
     z = size * 0.5**0.5
     tail: mx.array = 1 / (functools.reduce(lambda p, c: (p + c) * z, _COEFFICIENTS, 0 * z) + 1)
@@ -20,10 +21,10 @@ def quick_gelu(x: mx.array) -> mx.array:
     return (x + size * (1 - tail)) * 0.5
 
 
-def use_quick_gelu(model: Any) -> None:
-    """Only for float32. A layer that is one of GELU's approximations is left as it is."""
+def use_polynomial_gelu(model: Any) -> None:
+    """Replace a float32 model's exact GELU layers, and leave the approximate ones."""
     probe = mx.array([-2.5, 0.7])
     for parent in model.modules():
         for name, layer in list(parent.items()):
             if isinstance(layer, GELU) and mx.array_equal(layer(probe), gelu(probe)):
-                setattr(parent, name, quick_gelu)
+                setattr(parent, name, polynomial_gelu)

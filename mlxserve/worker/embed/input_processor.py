@@ -1,4 +1,4 @@
-"""An open embedding model or reranker. It checks and tokenizes requests without its weights."""
+"""Opens an embedding model or a reranker, and tokenizes its requests, without its weights."""
 
 from pathlib import Path
 
@@ -13,26 +13,28 @@ from mlxserve.core.settings import Settings
 from mlxserve.hub.detect import ENCODERS, input_length
 from mlxserve.hub.files import broken
 from mlxserve.worker.embed.encoder import Encoder
-from mlxserve.worker.embed.inputs import Inputs
-from mlxserve.worker.embed.job import Job
+from mlxserve.worker.embed.inputs import RowBuilder
+from mlxserve.worker.embed.job import EmbedJob
 from mlxserve.worker.embed.recipe import read_recipe
 from mlxserve.worker.models.checkpoint import inspect
 from mlxserve.worker.models.tokenizer import Tokenizer, check_tokens
 from mlxserve.worker.task import unsupported
 
-# More than any model's length, and a bound on what one call may have tokenized.
-_MOST_CHARACTERS = 2**22
+# A bound on what one call may tokenize. It is more than any model's context.
+_MAX_CHARACTERS = 2**22
 
 
 class EmbedInputProcessor:
+    """Validates and tokenizes requests for one checkpoint, and loads its model when asked."""
+
     def __init__(self, path: str, settings: Settings, task: TaskName, on_cpu: bool) -> None:
-        self.settings = settings
+        self._settings = settings
         self._checkpoint = checkpoint = inspect(Path(path), settings.trust_remote_code)
         self._recipe = read_recipe(checkpoint, task, settings.pooling)
         self._float32 = checkpoint.wants_float32(settings, on_cpu)
         self._weight_bytes = checkpoint.weight_bytes(self._float32)
         self._tokenizer = Tokenizer(checkpoint.folder, settings.trust_remote_code)
-        self._width, self._vocabulary = map(self._size, ("hidden_size", "vocab_size"))
+        self._hidden_size, self._vocab_size = map(self._config_size, ("hidden_size", "vocab_size"))
         causal = checkpoint.config["model_type"] not in ENCODERS
         token_bytes = (
             causal * kv_elements_per_token(checkpoint.config) * (4 if self._float32 else 2)
@@ -42,44 +44,49 @@ class EmbedInputProcessor:
             fitting_context(settings.memory_bytes, self._weight_bytes, token_bytes),
             settings.context_length,
         )
-        self._length = min(filter(None, limits))
-        self._verdicts = self._yes_and_no() if causal and task == "rerank" else None
-        self._inputs = Inputs(
-            self._tokenizer, self._recipe, self._length, self._vocabulary, bool(self._verdicts)
+        self._max_length = min(filter(None, limits))
+        self._yes_no_tokens = self._find_yes_no_tokens() if causal and task == "rerank" else None
+        self._row_builder = RowBuilder(
+            self._tokenizer,
+            self._recipe,
+            self._max_length,
+            self._vocab_size,
+            bool(self._yes_no_tokens),
         )
 
     def describe(self) -> wire.Opened:
-        return wire.Opened(self._weight_bytes, self._length, None, Sampling())
+        return wire.Opened(self._weight_bytes, self._max_length, None, Sampling())
 
     def load(self) -> Encoder:
-        trusted, pooling = self.settings.trust_remote_code, self._recipe.pooling
-        return Encoder(self._checkpoint, self._float32, trusted, pooling, self._verdicts)
+        trusted, pooling = self._settings.trust_remote_code, self._recipe.pooling
+        return Encoder(self._checkpoint, self._float32, trusted, pooling, self._yes_no_tokens)
 
-    def prepare(self, request: EncodeRequest) -> Job:
-        if (request.dimensions or 0) > self._width:
-            message = f"`dimensions` is {request.dimensions}; this model has {self._width}"
+    def prepare(self, request: EncodeRequest) -> EmbedJob:
+        if (request.dimensions or 0) > self._hidden_size:
+            message = f"`dimensions` is {request.dimensions}; this model has {self._hidden_size}"
             raise ServeError(message, field="dimensions")
-        return Job(request, self._inputs.rows(request), self._recipe)
+        return EmbedJob(request, self._row_builder.rows(request), self._recipe)
 
     def query(self, command: wire.Command) -> wire.Answer:
+        """Answer Tokenize or Detokenize."""
         match command:
             case wire.Tokenize(content, add_special):
-                if len(content) > _MOST_CHARACTERS:
-                    message = f"`content` has over {_MOST_CHARACTERS} characters"
+                if len(content) > _MAX_CHARACTERS:
+                    message = f"`content` has over {_MAX_CHARACTERS} characters"
                     raise ServeError(message, field="content")
                 tokens, _ = self._tokenizer.encode_plain(content, special=add_special)
                 return wire.TokensResult(tokens, list(map(self._tokenizer.piece, tokens)))
             case wire.Detokenize(tokens):
-                check_tokens(tokens, self._vocabulary, "tokens")
+                check_tokens(tokens, self._vocab_size, "tokens")
                 return wire.TextResult(self._tokenizer.decode(tokens))
         raise unsupported(command)
 
-    def _size(self, key: str) -> int:
+    def _config_size(self, key: str) -> int:
         if size := text_setting(self._checkpoint.config, key):
             return size
         raise broken(self._checkpoint.folder / "config.json", f"has no `{key}`")
 
-    def _yes_and_no(self) -> tuple[int, int]:
+    def _find_yes_no_tokens(self) -> tuple[int, int]:
         yes, no = map(self._tokenizer.find, ("yes", "no"))
         if yes is None or no is None:
             raise broken(self._checkpoint.folder / "tokenizer.json", "has no token for yes or no")

@@ -1,4 +1,4 @@
-"""One request's rows, and what has been computed of them."""
+"""The state of one embedding or rerank request."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,17 +11,20 @@ from mlxserve.worker.embed.recipe import Recipe
 Floats = NDArray[np.float32]
 
 
-class Job:
+class EmbedJob:
+    """A request's rows that still wait for a batch, and the outputs of those that have run."""
+
     def __init__(self, request: EncodeRequest, rows: list[EncoderInput], recipe: Recipe) -> None:
         self._request = request
         self._recipe = recipe
         self.tokens = sum(len(row.tokens) for row in rows)
-        # Each with its place in the request. The longest is last, and is taken first.
-        self.waiting = sorted(enumerate(rows), key=lambda each: len(each[1].tokens))
+        # (index in the request, row). The longest is last, and is taken first.
+        self.waiting = sorted(enumerate(rows), key=lambda entry: len(entry[1].tokens))
         self.outputs: dict[int, Floats] = {}
 
     def answer(self) -> EncodeResult:
-        values = np.stack([self.outputs[place] for place in range(len(self.outputs))])
+        """Turn the outputs into embeddings or scores, once every row has run."""
+        values = np.stack([self.outputs[index] for index in range(len(self.outputs))])
         if not np.isfinite(values).all():
             message = "the model's numbers overflowed: try --dtype float32"
             raise ServeError(message, Fault.INTERNAL)
@@ -29,13 +32,13 @@ class Job:
         if self._recipe.pooling is None:
             values = np.exp(-np.logaddexp(0, -values)) if self._recipe.sigmoid else values
         elif request.query is not None:
-            values = _unit(values[1:]) @ _unit(values[:1]).T
+            values = _normalize(values[1:]) @ _normalize(values[:1]).T
         else:
             values = values[:, : request.dimensions]
-            values = _unit(values) if self._recipe.normalize or request.normalize else values
+            values = _normalize(values) if self._recipe.normalize or request.normalize else values
         return EncodeResult([row.astype("<f4").tobytes() for row in values], self.tokens)
 
 
-def _unit(vectors: Floats) -> Floats:
-    unit: Floats = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
-    return unit
+def _normalize(vectors: Floats) -> Floats:
+    normalized: Floats = vectors / np.linalg.norm(vectors, axis=-1, keepdims=True).clip(1e-12)
+    return normalized

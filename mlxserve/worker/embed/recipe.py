@@ -1,4 +1,4 @@
-"""How a checkpoint's makers use it, read from the files of sentence-transformers."""
+"""Reads a checkpoint's pooling, normalization and prompts from sentence-transformers' files."""
 
 import logging
 from dataclasses import dataclass, field
@@ -16,12 +16,14 @@ from mlxserve.worker.models.checkpoint import Checkpoint
 log = logging.getLogger(__name__)
 
 _FAMILIES = (*ENCODERS, "qwen3")
-_STAGES = ("Transformer", "Pooling", "Normalize")
+_MODULES = ("Transformer", "Pooling", "Normalize")
 _POOLINGS = {"cls": "cls", "mean": "mean", "max": "max", "lasttoken": "last"}
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """How to prepare a model's inputs and post-process its outputs, as its authors do."""
+
     # None for a reranker, which has a head of its own.
     pooling: str | None = None
     normalize: bool = False
@@ -31,92 +33,114 @@ class Recipe:
     default_prompt: str | None = None
 
 
-class _Stage(msgspec.Struct):
+class _ModuleEntry(msgspec.Struct):
+    """One entry of modules.json."""
+
     type: str
     path: str = ""
 
 
-class _Described(msgspec.Struct):
+class _SentenceTransformersConfig(msgspec.Struct):
+    """The fields of config_sentence_transformers.json that we use."""
+
     prompts: dict[str, str] = {}
     default_prompt_name: str | None = None
     activation_fn: str | None = None
 
 
 def read_recipe(checkpoint: Checkpoint, task: TaskName, pooling: str) -> Recipe:
+    """Read the recipe, and refuse a checkpoint whose results we could not reproduce.
+
+    `pooling` is the --pooling setting, which overrides the checkpoint's unless it is auto.
+    """
     folder, config = checkpoint.folder, checkpoint.config
     if (family := config["model_type"]) not in _FAMILIES:
         cause = f"`model_type` is {family!r}, and only {', '.join(_FAMILIES)} can embed or rank"
-        raise _refusal(folder / "config.json", cause)
+        raise _unsupported(folder / "config.json", cause)
     if family not in ENCODERS and (
         config.get("is_causal") is False or config.get("use_bidirectional_attention")
     ):
-        raise _refusal(folder / "config.json", "a decoder that reads both ways is not supported")
-    described = _read(folder / "config_sentence_transformers.json", _Described) or _Described()
+        raise _unsupported(
+            folder / "config.json", "a decoder that reads both ways is not supported"
+        )
+    st_config = (
+        _read_optional(folder / "config_sentence_transformers.json", _SentenceTransformersConfig)
+        or _SentenceTransformersConfig()
+    )
     if task == "rerank":
         _check_head(folder, config)
-        return Recipe(sigmoid=_has_sigmoid(config, described))
-    stages = _stages(folder)
+        return Recipe(sigmoid=_has_sigmoid(config, st_config))
+    modules = _read_modules(folder)
     if pooling == "auto":
-        file = folder / stages.get("Pooling", "1_Pooling") / "config.json"
-        pooling = _pooling(file, "mean" if family in ENCODERS else "last")
+        file = folder / modules.get("Pooling", "1_Pooling") / "config.json"
+        pooling = _read_pooling(file, "mean" if family in ENCODERS else "last")
     text = read_json(folder / "sentence_bert_config.json", required=False)
     return Recipe(
         pooling,
-        normalize=not stages or "Normalize" in stages,
+        normalize=not modules or "Normalize" in modules,
         lower_case=bool(text.get("do_lower_case")),
-        prompts=described.prompts,
-        default_prompt=described.default_prompt_name,
+        prompts=st_config.prompts,
+        default_prompt=st_config.default_prompt_name,
     )
 
 
-def _stages(folder: Path) -> dict[str, str]:
-    listed = _read(folder / "modules.json", list[_Stage]) or []
-    stages = {stage.type.rpartition(".")[2]: stage.path for stage in listed}
-    if others := [name for name in stages if name not in _STAGES]:
-        raise _refusal(folder / "modules.json", f"its {others[0]} stage is not supported")
-    return stages
+def _read_modules(folder: Path) -> dict[str, str]:
+    """The folder of each sentence-transformers module, by its class name."""
+    listed = _read_optional(folder / "modules.json", list[_ModuleEntry]) or []
+    modules = {entry.type.rpartition(".")[2]: entry.path for entry in listed}
+    if others := [name for name in modules if name not in _MODULES]:
+        raise _unsupported(folder / "modules.json", f"its {others[0]} stage is not supported")
+    return modules
 
 
-def _pooling(file: Path, usual: str) -> str:
+def _read_pooling(file: Path, default: str) -> str:
     if not file.exists():
-        if usual == "mean":
+        if default == "mean":
             log.warning("%s is missing: using the mean, unless --pooling names another", file)
-        return usual
+        return default
     stated = read_json(file)
     flags = (key.removeprefix("pooling_mode_") for key, on in stated.items() if on is True)
-    named = [each.removesuffix("_tokens").removesuffix("_token") for each in flags]
-    modes = stated.get("pooling_mode") or [each for each in named if each != "include_prompt"]
+    named = [name.removesuffix("_tokens").removesuffix("_token") for name in flags]
+    modes = stated.get("pooling_mode") or [name for name in named if name != "include_prompt"]
     mode = "+".join(map(str, modes)) if isinstance(modes, list) else str(modes)
     if mode not in _POOLINGS or stated.get("include_prompt") is False:
-        raise _refusal(file, f"this pooling ({mode}) is not supported: choose one with --pooling")
+        raise _unsupported(
+            file, f"this pooling ({mode}) is not supported: choose one with --pooling"
+        )
     return _POOLINGS[mode]
 
 
 def _check_head(folder: Path, config: dict[str, Any]) -> None:
+    """Refuse a reranker that does not give one score for each pair."""
     classifies = "ForSequenceClassification" in str(config.get("architectures"))
     if classifies != (config["model_type"] in ENCODERS):
         cause = "a reranker must be an encoder with a classifier, or a Qwen3 that says yes or no"
-        raise _refusal(folder / "config.json", cause)
+        raise _unsupported(folder / "config.json", cause)
     labels = config.get("num_labels") or len(config.get("id2label") or "1")
     if classifies and labels != 1:
-        raise _refusal(folder / "config.json", f"it has {labels} labels, and a reranker has one")
+        raise _unsupported(
+            folder / "config.json", f"it has {labels} labels, and a reranker has one"
+        )
 
 
-def _has_sigmoid(config: dict[str, Any], described: _Described) -> bool:
-    """Unless the checkpoint names another function, in any of the three places that it has had."""
-    named = described.activation_fn, config.get("sentence_transformers")
+def _has_sigmoid(config: dict[str, Any], st_config: _SentenceTransformersConfig) -> bool:
+    """Whether a reranker's logit goes through a sigmoid.
+
+    It does unless the checkpoint names Identity, in any of the three places that it can.
+    """
+    named = st_config.activation_fn, config.get("sentence_transformers")
     older = config.get("sbert_ce_default_activation_function")
     return config["model_type"] not in ENCODERS or "Identity" not in str((named, older))
 
 
-def _read(file: Path, shape: Any) -> Any:
+def _read_optional(file: Path, schema: Any) -> Any:
     try:
-        return msgspec.json.decode(file.read_text("utf-8-sig"), type=shape)
+        return msgspec.json.decode(file.read_text("utf-8-sig"), type=schema)
     except FileNotFoundError:
         return None
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise broken(file, f"cannot be read ({error})") from None
 
 
-def _refusal(file: Path, cause: str) -> ServeError:
+def _unsupported(file: Path, cause: str) -> ServeError:
     return ServeError(f"{file}: {cause}", Fault.UNSUPPORTED, "model")

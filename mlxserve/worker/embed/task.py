@@ -9,9 +9,9 @@ import numpy as np
 from mlxserve.core import wire
 from mlxserve.core.encoding import EncodeRequest
 from mlxserve.worker.device import Device
-from mlxserve.worker.embed.encoder import MOST_PADDING, EncoderInput
+from mlxserve.worker.embed.encoder import MAX_PADDING, EncoderInput
 from mlxserve.worker.embed.input_processor import EmbedInputProcessor
-from mlxserve.worker.embed.job import Job
+from mlxserve.worker.embed.job import EmbedJob
 from mlxserve.worker.link import Link
 from mlxserve.worker.prefill_budget import MAX_PAIRS, SHARED_SECONDS, PrefillBudget
 from mlxserve.worker.task import Outbox, Task, unsupported
@@ -29,7 +29,7 @@ class _BatchRow:
     row: EncoderInput
 
 
-class EmbedTask(Task[Job]):
+class EmbedTask(Task[EmbedJob]):
     """Serves an embedding model or a reranker. Each step is one forward pass."""
 
     def __init__(self, command: wire.Open, device: Device) -> None:
@@ -38,12 +38,14 @@ class EmbedTask(Task[Job]):
         self._device = device
         self._budget = PrefillBudget()
         # In round-robin order.
-        self._jobs: dict[int, Job] = {}
+        self._jobs: dict[int, EmbedJob] = {}
 
     def describe(self) -> wire.Opened:
         return self._inputs.describe()
 
-    def prepare(self, command: wire.Prepare, attachments: Mapping[bytes, bytes]) -> tuple[Job, int]:
+    def prepare(
+        self, command: wire.Prepare, attachments: Mapping[bytes, bytes]
+    ) -> tuple[EmbedJob, int]:
         if not isinstance(command.request, EncodeRequest):
             raise unsupported(command)
         job = self._inputs.prepare(command.request)
@@ -56,7 +58,7 @@ class EmbedTask(Task[Job]):
         self._model = self._inputs.load()
         return wire.Loaded(self._device.name, self._model.dtype, None)
 
-    def add(self, channel: int, request: Job, outbox: Outbox) -> None:
+    def add(self, channel: int, request: EmbedJob, outbox: Outbox) -> None:
         self._jobs[channel] = request
 
     def cancel(self, channel: int) -> None:
@@ -83,7 +85,7 @@ class EmbedTask(Task[Job]):
         """Take the longest row of the next request in turn, and any that are nearly as long."""
         first = next(iter(self._jobs))
         width = len(self._jobs[first].waiting[-1][1].tokens)
-        shortest = width - min(max(width // 8, _MIN_PADDING), MOST_PADDING)
+        shortest = width - min(max(width // 8, _MIN_PADDING), MAX_PADDING)
         tokens = min(self._budget.chunk_size(SHARED_SECONDS), MAX_PAIRS // width)
         max_rows = max(tokens // width, 1)
         batch: list[_BatchRow] = []

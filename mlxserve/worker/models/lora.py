@@ -15,10 +15,13 @@ _WEIGHTS = "adapters.safetensors"
 
 @dataclass(frozen=True)
 class Lora:
+    """An adapter on disk, checked but not yet loaded."""
+
     folder: Path
     weight_bytes: int
 
     def apply(self, module: Any) -> None:
+        """Load the adapter into a model, in place."""
         try:
             load_adapters(module, str(self.folder))
         except Exception as error:
@@ -29,6 +32,7 @@ class Lora:
 
 
 def inspect_lora(folder: Path) -> Lora:
+    """Check an adapter's files without reading its weights."""
     config = read_json(folder / "adapter_config.json")
     if "peft_type" in config:
         message = f"{folder} is a PEFT adapter, and only those of `mlx_lm.lora` can be served"

@@ -20,10 +20,12 @@ _BYTE_OF_CHARACTER = {character: byte for byte, character in bytes_to_unicode().
 # Clients that parse replies themselves send these back in the text, and mean the tokens.
 _MODEL_MARKUP = re.compile(r"</?(think|tool_call|tool_response|arg_key|arg_value)>")
 # A character that merges with no other.
-_LEAD = "\x02"
+_SEPARATOR = "\x02"
 
 
 class Tokenizer:
+    """Wraps transformers' tokenizer, and adds each token's exact bytes, for streaming."""
+
     def __init__(self, folder: Path, trust_remote_code: bool) -> None:
         self._folder = folder
         self._options = {"trust_remote_code": trust_remote_code}
@@ -40,11 +42,12 @@ class Tokenizer:
             ) from error
         jinja = folder / "chat_template.jinja"
         self.template_file = jinja if jinja.exists() else folder / "tokenizer_config.json"
-        # Vision checkpoints keep the template that knows pictures with their processor's files.
+        # Vision checkpoints keep the template that handles images with their processor's files.
         for name in ("processor_config.json", "chat_template.json"):
             if template := read_json(folder / name, required=False).get("chat_template"):
                 self._inner.chat_template, self.template_file = template, folder / name
         self._pieces: dict[int, bytes] = {}
+        # A token is decoded after this one, so that it keeps its leading space.
         self._anchor = self.encode("a")[-1:]
         self._anchor_length = len(self.decode(self._anchor))
         self.size = len(self._inner)
@@ -79,8 +82,11 @@ class Tokenizer:
     def encode_plain(
         self, text: str, second: str | None = None, limit: int | None = None, special: bool = True
     ) -> tuple[list[int], list[int]]:
-        """The tokens, and which of the two texts each is of. A typed control token stays text."""
-        # In lists, since a second text that is empty would otherwise be taken for none.
+        """Encode a text or a pair of texts, into token ids and token type ids.
+
+        A special token that is typed in the text stays text.
+        """
+        # As a batch of one, since an empty second text would otherwise be taken for none.
         encoded = self._inner(
             [text],
             None if second is None else [second],
@@ -94,11 +100,11 @@ class Tokenizer:
         return encoded["input_ids"][0], encoded["token_type_ids"][0]
 
     def encode_within(self, text: str) -> list[int]:
-        """As in the middle of a text, where SentencePiece puts no space before it."""
-        return self.encode(_LEAD + text)[len(self.encode(_LEAD)) :]
+        """Encode as in the middle of a text, where SentencePiece adds no leading space."""
+        return self.encode(_SEPARATOR + text)[len(self.encode(_SEPARATOR)) :]
 
     def encode_apart(self, pieces: list[str]) -> list[int]:
-        """As one text, in which no token spans two pieces."""
+        """Encode the pieces as one text, in which no token spans two pieces."""
         rest = (token for piece in pieces[1:] for token in self.encode_within(piece))
         return [*self.encode(pieces[0]), *rest]
 
@@ -113,24 +119,27 @@ class Tokenizer:
             return bool(added.special or (marker and not _MODEL_MARKUP.fullmatch(text)))
 
         return {
-            each.content for each in self._inner.added_tokens_decoder.values() if is_control(each)
+            added.content
+            for added in self._inner.added_tokens_decoder.values()
+            if is_control(added)
         }
 
     def decode(self, tokens: list[int]) -> str:
         return str(self._inner.decode(tokens, clean_up_tokenization_spaces=False))
 
     def find(self, name: str) -> int | None:
+        """The id of the token with exactly this name, if the vocabulary has one."""
         token: int | None = self._inner.convert_tokens_to_ids(name)
-        return token if token is not None and self._name(token) == name else None
+        return token if token is not None and self._token_name(token) == name else None
 
     def piece(self, token: int) -> bytes:
         """The bytes that a token adds in the middle of a text, which may be part of a character."""
         if token not in self._pieces:
-            self._pieces[token] = self._find_piece(token)
+            self._pieces[token] = self._decode_piece(token)
         return self._pieces[token]
 
-    def _find_piece(self, token: int) -> bytes:
-        name = self._name(token)
+    def _decode_piece(self, token: int) -> bytes:
+        name = self._token_name(token)
         if name is None:
             return b""
         text = self.decode([*self._anchor, token])[self._anchor_length :]
@@ -141,7 +150,7 @@ class Tokenizer:
                 return bytes(_BYTE_OF_CHARACTER[character] for character in name)
         return text.encode()
 
-    def _name(self, token: int) -> str | None:
+    def _token_name(self, token: int) -> str | None:
         # A model's output layer is often padded past the end of its vocabulary.
         try:
             name: str | None = self._inner.convert_ids_to_tokens(token)
@@ -151,7 +160,10 @@ class Tokenizer:
 
 
 def check_tokens(tokens: list[int], vocabulary: int, field: str) -> None:
-    """The device checks no bounds, so a stray id would read or write other memory."""
+    """Refuse token ids outside the vocabulary.
+
+    The device checks no bounds, so a stray id would read or write other memory.
+    """
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < vocabulary:
             raise ServeError(

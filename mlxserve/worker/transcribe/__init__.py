@@ -1,1 +1,1 @@
-"""Speech to text: the commit queue, and the two kinds of decoder behind it."""
+"""Speech to text: the commit queue, and the windowed and streaming decoders behind it."""

@@ -1,4 +1,4 @@
-"""Turns changing guesses at a window's text into text that only grows (LocalAgreement)."""
+"""Turns changing hypotheses for a window into a transcript that only grows."""
 
 import re
 
@@ -7,51 +7,59 @@ _UNSPACED = "\u0e00-\u0eff\u3000-\u30ff\u3400-\u9fff\uff00-\uffef"
 _WORD = re.compile(rf"\s*(?:[{_UNSPACED}]|[^\s{_UNSPACED}]+)")
 
 
-class Agreement:
+class LocalAgreement:
+    """The LocalAgreement policy: a word is sent once two passes in a row agree on it."""
+
     def __init__(self) -> None:
-        # The words already sent for sound that is still in the window.
+        # The words already sent for audio that is still in the window.
         self._sent: list[str] = []
         self._previous: list[str] = []
 
-    def guess(self, text: str) -> str:
-        """What this pass and the last agree on. A last word may be only half spoken, and waits."""
-        fresh, _ = _beyond(_WORD.findall(text), self._sent)
+    def interim(self, text: str) -> str:
+        """Return the unsent words that this hypothesis shares with the previous one.
+
+        The last word may be only half spoken, so it waits.
+        """
+        fresh, _ = _strip_common_prefix(_WORD.findall(text), self._sent)
         count = 0
         for new, old in zip(fresh[:-1], self._previous[:-1], strict=False):
-            if _plain(new) != _plain(old):
+            if _normalize(new) != _normalize(old):
                 break
             count += 1
         self._sent += fresh[:count]
         self._previous = fresh[count:]
         return "".join(fresh[:count])
 
-    def settle(self, text: str) -> str:
-        """The rest of a text that will not be heard again. Words sent beyond it stay known."""
-        fresh, self._sent = _beyond(_WORD.findall(text), self._sent)
+    def finalize(self, text: str) -> str:
+        """Return the unsent rest of a final hypothesis.
+
+        Words that were sent beyond its end are remembered, so the next window won't repeat them.
+        """
+        fresh, self._sent = _strip_common_prefix(_WORD.findall(text), self._sent)
         self._previous = []
         return "".join(fresh)
 
 
-def _plain(word: str) -> str:
+def _normalize(word: str) -> str:
     return "".join(filter(str.isalnum, word.casefold()))
 
 
-def _beyond(words: list[str], sent: list[str]) -> tuple[list[str], list[str]]:
-    """What is left of each, once one has been lined up with the other's start.
+def _strip_common_prefix(words: list[str], sent: list[str]) -> tuple[list[str], list[str]]:
+    """Align the two lists' starts by edit distance, and return what is left of each.
 
-    Words are only matched, added or dropped, never taken for one another. So a rewording may say a
-    word twice, which is better than to lose one.
+    Words are matched, inserted or deleted, but never substituted. So a rewording may repeat a word,
+    which is better than losing one.
     """
-    ours, theirs = list(map(_plain, words)), list(map(_plain, sent))
-    row = list(range(len(ours) + 1))
+    new_words, sent_words = list(map(_normalize, words)), list(map(_normalize, sent))
+    row = list(range(len(new_words) + 1))
     # Each way to end is (edits, sent words used, new words used).
-    endings = [] if ours else [(0, 0, 0)]
-    for used, word in enumerate(theirs, start=1):
+    endings = [] if new_words else [(0, 0, 0)]
+    for used, word in enumerate(sent_words, start=1):
         above, row = row, [used]
-        for index, other in enumerate(ours):
+        for index, other in enumerate(new_words):
             row.append(above[index] if word == other else min(above[index + 1], row[-1]) + 1)
-        if row[-1] < len(ours) / 2:
-            endings.append((row[-1], used, len(ours)))
-    endings += [(edits, len(theirs), index) for index, edits in enumerate(row)]
-    _, used_sent, used_words = min(endings, key=lambda each: (each[0], -each[1], -each[2]))
+        if row[-1] < len(new_words) / 2:
+            endings.append((row[-1], used, len(new_words)))
+    endings += [(edits, len(sent_words), index) for index, edits in enumerate(row)]
+    _, used_sent, used_words = min(endings, key=lambda ending: (ending[0], -ending[1], -ending[2]))
     return words[used_words:], sent[used_sent:]

@@ -1,4 +1,4 @@
-"""An open speech checkpoint: what it can do is known before its weights are read."""
+"""Opens a speech checkpoint, and checks requests against it, without its weights."""
 
 from pathlib import Path
 
@@ -12,20 +12,22 @@ from mlxserve.core.settings import Settings
 from mlxserve.core.speech import TranscriptionOptions
 from mlxserve.worker.models.checkpoint import inspect
 from mlxserve.worker.task import unsupported
-from mlxserve.worker.transcribe.models.base import OtherSpeech, SpeechModel
+from mlxserve.worker.transcribe.models.base import GenericSpeechModel, SpeechModel
 from mlxserve.worker.transcribe.models.voxtral import VoxtralRealtime
 from mlxserve.worker.transcribe.models.whisper import Whisper
 
 _ADAPTERS: dict[str, type[SpeechModel]] = {"whisper": Whisper, "voxtral_realtime": VoxtralRealtime}
-_FIELDS = {"words": "timestamp_granularities", "translate": "translation"}
+_API_FIELDS = {"words": "timestamp_granularities", "translate": "translation"}
 
 
 class TranscribeInputProcessor:
+    """Validates options for one checkpoint, and loads its model when asked."""
+
     def __init__(self, path: str, settings: Settings, on_cpu: bool) -> None:
         checkpoint = inspect(Path(path), settings.trust_remote_code)
         self._float32 = checkpoint.wants_float32(settings, on_cpu)
         self._weight_bytes = checkpoint.weight_bytes(self._float32)
-        adapter = _ADAPTERS.get(checkpoint.config["model_type"], OtherSpeech)
+        adapter = _ADAPTERS.get(checkpoint.config["model_type"], GenericSpeechModel)
         self._model = adapter(checkpoint, settings.trust_remote_code)
 
     def describe(self) -> wire.Opened:
@@ -43,17 +45,19 @@ class TranscribeInputProcessor:
         return self._model
 
     def query(self, command: wire.Command) -> wire.Answer:
+        """Answer CheckTranscription or Detokenize."""
         if isinstance(command, wire.CheckTranscription):
-            self.normalised(command.options)
+            self.validate(command.options)
             return wire.Accepted()
         if isinstance(command, wire.Detokenize):
-            return wire.TextResult(self._model.text_of(command.tokens))
+            return wire.TextResult(self._model.detokenize(command.tokens))
         raise unsupported(command)
 
-    def normalised(self, options: TranscriptionOptions) -> TranscriptionOptions:
+    def validate(self, options: TranscriptionOptions) -> TranscriptionOptions:
+        """Refuse options that the model lacks, and return them with the language as a code."""
         for name in ("translate", "words", "prompt", "temperature"):
-            if getattr(options, name) and name not in self._model.honours:
-                field = _FIELDS.get(name, name)
+            if getattr(options, name) and name not in self._model.supported_options:
+                field = _API_FIELDS.get(name, name)
                 raise ServeError(f"this model does not support `{field}`", Fault.UNSUPPORTED, field)
         asked = (options.language or "auto").strip().lower()
         if asked == "auto":

@@ -35,9 +35,9 @@ class TranscribeTask(Task[None]):
         queue = self._queues.get(channel)
         match command:
             case wire.ConfigureTranscription(options) if queue:
-                queue.decoder.options = self._inputs.normalised(options)
+                queue.decoder.options = self._inputs.validate(options)
             case wire.ConfigureTranscription(options):
-                decoder = self._model.decoder(self._inputs.normalised(options))
+                decoder = self._model.decoder(self._inputs.validate(options))
                 self._queues[channel] = CommitQueue(decoder)
             case wire.AppendAudio(pcm) if queue:
                 queue.append(np.frombuffer(pcm, "<i2").astype(np.float32) / np.float32(32768))

@@ -1,4 +1,4 @@
-"""The decoder for models that hear a window at a time. Its positions are samples.
+"""The decoder for models that transcribe a window at a time, such as Whisper.
 
 Windows are cut at pauses and begin where speech does. So silence is never transcribed, no word is
 cut in two, and each window's times count from a known sample and cannot drift.
@@ -10,43 +10,51 @@ import numpy as np
 from msgspec.structs import replace
 
 from mlxserve.core.speech import RATE, Segment, TranscriptionOptions, Word
-from mlxserve.worker.transcribe.agreement import Agreement
-from mlxserve.worker.transcribe.commits import Pass, Said, Samples
-from mlxserve.worker.transcribe.pauses import Detector, levelled, quietest
+from mlxserve.worker.transcribe.agreement import LocalAgreement
+from mlxserve.worker.transcribe.commits import Resumable, Samples, Transcript
+from mlxserve.worker.transcribe.vad import VoiceDetector, amplify_quiet, find_pause
 
 WINDOW = 30 * RATE
 _EARLIEST_CUT = 22 * RATE
-# What is kept ahead of the first speech.
+# The silence that is kept before the first speech.
 _LEAD = RATE // 2
-# How much new sound is worth another guess. On a slow machine more gathers, and guesses are rarer.
-_GUESS_AFTER = RATE
+# How much new audio starts an interim pass. On a slow machine more gathers between passes.
+_INTERIM_INTERVAL = RATE
 # Speech later than this after a pass's last word was left out, and gets another pass.
 _TAIL = RATE
 
 
-class Recognized(NamedTuple):
+class WindowResult(NamedTuple):
+    """What a model made of one window."""
+
     # Timed from the window's start.
     segments: list[Segment]
     language: str | None
 
 
 class Recognizer(Protocol):
-    def recognize(self, samples: Samples, options: TranscriptionOptions) -> Pass[Recognized]: ...
+    """A model that transcribes one window."""
+
+    def recognize(
+        self, samples: Samples, options: TranscriptionOptions
+    ) -> Resumable[WindowResult]: ...
 
 
 class WindowedDecoder:
+    """An `AudioDecoder` that cuts its audio into windows. Its positions are samples."""
+
     def __init__(
-        self, recognizer: Recognizer, detector: Detector, options: TranscriptionOptions
+        self, recognizer: Recognizer, detector: VoiceDetector, options: TranscriptionOptions
     ) -> None:
         self._recognizer = recognizer
         self._detector = detector
         self.options = options
         self.language: str | None = None
-        self.guesses = False
+        self.is_interim = False
         self.position = 0
         self._item_language: str | None = None
-        self._pieces: list[Samples] = []
-        self._total = self._flushed = self._guessed = 0
+        self._chunks: list[Samples] = []
+        self._total = self._flushed = self._interim_end = 0
         self._begin_item()
 
     @property
@@ -54,7 +62,7 @@ class WindowedDecoder:
         return self._total - self.position
 
     def feed(self, samples: Samples) -> None:
-        self._pieces.append(samples)
+        self._chunks.append(samples)
         self._total += len(samples)
 
     def flush(self) -> int:
@@ -65,51 +73,61 @@ class WindowedDecoder:
         if self.position >= self._flushed:
             self._flushed = self.position
             self._begin_item()
-        self._pieces = [self._take(self._flushed - self.position)]
-        self._total = self._guessed = self._flushed
+        self._chunks = [self._peek(self._flushed - self.position)]
+        self._total = self._interim_end = self._flushed
 
-    def next_pass(self, end: int | None) -> Pass[Said] | None:
-        self.guesses = end is None and self.backlog <= WINDOW
-        if not self.guesses:
-            return self._settle(end)
-        fresh = self._total - max(self._guessed, self.position)
-        return self._guess() if self.options.live and fresh >= _GUESS_AFTER else None
+    def next_pass(self, end: int | None) -> Resumable[Transcript] | None:
+        self.is_interim = end is None and self.backlog <= WINDOW
+        if not self.is_interim:
+            return self._final_pass(end)
+        fresh = self._total - max(self._interim_end, self.position)
+        return self._interim_pass() if self.options.live and fresh >= _INTERIM_INTERVAL else None
 
-    def _guess(self) -> Pass[Said]:
-        self._guessed = self._total
-        if not self._skip_silence(self._take(WINDOW), ends_item=False):
-            return Said("", [])
-        segments, _ = yield from self._recognize(self._take(WINDOW))
-        return Said(self._agreement.guess("".join(each.text for each in segments)), [])
+    def _interim_pass(self) -> Resumable[Transcript]:
+        """Transcribe the open item so far, and keep its audio for later passes."""
+        self._interim_end = self._total
+        if not self._skip_silence(self._peek(WINDOW), ends_item=False):
+            return Transcript("", [])
+        segments, _ = yield from self._recognize(self._peek(WINDOW))
+        return Transcript(
+            self._agreement.interim("".join(segment.text for segment in segments)), []
+        )
 
-    def _settle(self, end: int | None) -> Pass[Said]:
+    def _final_pass(self, end: int | None) -> Resumable[Transcript]:
+        """Transcribe one window for the last time, and drop the audio that it covers."""
+
         def available() -> int:
             return (self._total if end is None else end) - self.position
 
-        said = Said("", [])
+        transcript = Transcript("", [])
         ends_item = end is not None and available() <= WINDOW
-        found = self._skip_silence(self._take(min(available(), WINDOW)), ends_item)
+        found = self._skip_silence(self._peek(min(available(), WINDOW)), ends_item)
         # Having skipped, an open item may no longer fill a window, and waits for more.
         if found and (end is not None or available() > WINDOW):
-            samples = self._take(min(available(), WINDOW))
+            samples = self._peek(min(available(), WINDOW))
             if available() > WINDOW:
-                samples = samples[: quietest(samples, _EARLIEST_CUT)]
+                samples = samples[: find_pause(samples, _EARLIEST_CUT)]
             segments, self.language = yield from self._recognize(samples)
             self._item_language = self.language
-            text = self._agreement.settle("".join(each.text for each in segments))
-            said = Said(text, [_moved(each, self.position / RATE) for each in segments])
+            text = self._agreement.finalize("".join(segment.text for segment in segments))
+            transcript = Transcript(
+                text, [_shifted(segment, self.position / RATE) for segment in segments]
+            )
             self._drop(self._covered(samples, segments))
         if self.position == end:
             self._begin_item()
-        return said
+        return transcript
 
-    def _recognize(self, samples: Samples) -> Pass[Recognized]:
+    def _recognize(self, samples: Samples) -> Resumable[WindowResult]:
         options = replace(self.options, language=self.options.language or self._item_language)
-        segments, language = yield from self._recognizer.recognize(levelled(samples), options)
-        return Recognized(_in_order(segments, len(samples) / RATE), language)
+        segments, language = yield from self._recognizer.recognize(amplify_quiet(samples), options)
+        return WindowResult(_with_monotonic_times(segments, len(samples) / RATE), language)
 
     def _covered(self, samples: Samples, segments: list[Segment]) -> int:
-        """Whisper sometimes stops early. What it did not reach stays for the next pass."""
+        """How many samples the segments account for.
+
+        Whisper sometimes stops early. What it did not reach stays for the next pass.
+        """
         reached = round(segments[-1].end * RATE) if segments else 0
         rest = samples[reached + _TAIL :]
         missed = reached >= _TAIL and self._detector.first_speech(rest) is not None
@@ -125,21 +143,21 @@ class WindowedDecoder:
         return first is not None
 
     def _begin_item(self) -> None:
-        self._agreement = Agreement()
+        self._agreement = LocalAgreement()
         self._item_language = None
 
-    def _take(self, count: int) -> Samples:
-        if len(self._pieces) != 1:
-            self._pieces = [np.concatenate([np.zeros(0, np.float32), *self._pieces])]
-        return self._pieces[0][:count]
+    def _peek(self, count: int) -> Samples:
+        if len(self._chunks) != 1:
+            self._chunks = [np.concatenate([np.zeros(0, np.float32), *self._chunks])]
+        return self._chunks[0][:count]
 
     def _drop(self, count: int) -> None:
-        self._pieces = [self._take(self.backlog)[count:]]
+        self._chunks = [self._peek(self.backlog)[count:]]
         self.position += count
 
 
-def _in_order(segments: list[Segment], duration: float) -> list[Segment]:
-    """Models let time run backwards, and past the end."""
+def _with_monotonic_times(segments: list[Segment], duration: float) -> list[Segment]:
+    """Clamp times, which models let run backwards and past the end. Drop empty segments."""
     clock = 0.0
 
     def next_time(time: float) -> float:
@@ -148,17 +166,19 @@ def _in_order(segments: list[Segment], duration: float) -> list[Segment]:
         return clock
 
     ordered = []
-    for each in segments:
-        start = next_time(each.start)
-        words = [Word(w.word, next_time(w.start), next_time(w.end)) for w in each.words]
-        if each.text.strip():
-            ordered.append(replace(each, start=start, words=words, end=next_time(each.end)))
+    for segment in segments:
+        start = next_time(segment.start)
+        words = [
+            Word(word.word, next_time(word.start), next_time(word.end)) for word in segment.words
+        ]
+        if segment.text.strip():
+            ordered.append(replace(segment, start=start, words=words, end=next_time(segment.end)))
     return ordered
 
 
-def _moved(segment: Segment, seconds: float) -> Segment:
-    def at(time: float) -> float:
+def _shifted(segment: Segment, seconds: float) -> Segment:
+    def shift(time: float) -> float:
         return round(time + seconds, 3)
 
-    words = [Word(each.word, at(each.start), at(each.end)) for each in segment.words]
-    return replace(segment, start=at(segment.start), end=at(segment.end), words=words)
+    words = [Word(word.word, shift(word.start), shift(word.end)) for word in segment.words]
+    return replace(segment, start=shift(segment.start), end=shift(segment.end), words=words)

@@ -1,29 +1,31 @@
+"""LocalAgreement: interim text only grows, and loses no word."""
+
 import pytest
 
-from mlxserve.worker.transcribe.agreement import Agreement
+from mlxserve.worker.transcribe.agreement import LocalAgreement
 
 
 def test_only_what_two_passes_agree_on_is_sent():
-    agreement = Agreement()
-    guesses = [
+    agreement = LocalAgreement()
+    hypotheses = [
         " Ask nut",
         " Ask not what you",
         " ask not, what your count",
         " Ask not what your country",
     ]
-    assert [agreement.guess(each) for each in guesses] == ["", " Ask", " not, what", " your"]
-    assert agreement.settle(" Ask not what your country can do.") == " country can do."
+    assert [agreement.interim(text) for text in hypotheses] == ["", " Ask", " not, what", " your"]
+    assert agreement.finalize(" Ask not what your country can do.") == " country can do."
 
 
 def test_a_last_pass_that_words_the_start_otherwise_doubles_nothing():
-    agreement = Agreement()
+    agreement = LocalAgreement()
     for _ in range(2):
-        agreement.guess(" it is an ill disposed young man who")
-    assert agreement.settle(" It's an ill-disposed young man who came.") == " who came."
+        agreement.interim(" it is an ill disposed young man who")
+    assert agreement.finalize(" It's an ill-disposed young man who came.") == " who came."
 
 
 @pytest.mark.parametrize(
-    ("guessed", "settled", "rest"),
+    ("hypothesis", "final", "rest"),
     [
         (" So um we need", " So we need five", " need five"),
         (" I want to go home", " I wanna go home now", " home now"),
@@ -35,21 +37,21 @@ def test_a_last_pass_that_words_the_start_otherwise_doubles_nothing():
         (" Thank you all so very much", " Do not", " Do not"),
     ],
 )
-def test_a_rewording_loses_nothing(guessed, settled, rest):
-    agreement = Agreement()
+def test_a_rewording_loses_nothing(hypothesis, final, rest):
+    agreement = LocalAgreement()
     for _ in range(2):
-        agreement.guess(guessed)
-    assert agreement.settle(settled) == rest
+        agreement.interim(hypothesis)
+    assert agreement.finalize(final) == rest
 
 
 def test_words_sent_beyond_a_cut_are_not_sent_again():
-    agreement = Agreement()
+    agreement = LocalAgreement()
     for _ in range(2):
-        agreement.guess(" one two three four five")
-    assert agreement.settle(" one two") == ""
-    assert agreement.settle(" three four five six") == " five six"
+        agreement.interim(" one two three four five")
+    assert agreement.finalize(" one two") == ""
+    assert agreement.finalize(" three four five six") == " five six"
 
 
 def test_a_script_without_spaces():
-    agreement = Agreement()
-    assert [agreement.guess(each) for each in ("今日は天", "今日は天気が")] == ["", "今日は"]
+    agreement = LocalAgreement()
+    assert [agreement.interim(text) for text in ("今日は天", "今日は天気が")] == ["", "今日は"]

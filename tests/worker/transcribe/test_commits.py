@@ -1,4 +1,4 @@
-"""The commit rules, on the real queue and decoders, with models that hear a level as a word."""
+"""The commit rules, on the real queue and decoders. Fake models read a level as a word."""
 
 import itertools
 from collections import deque
@@ -17,8 +17,8 @@ from mlxserve.core.speech import (
     TranscriptionOptions,
 )
 from mlxserve.worker.transcribe.commits import CommitQueue
-from mlxserve.worker.transcribe.native import NativeDecoder
-from mlxserve.worker.transcribe.windowed import Recognized, WindowedDecoder
+from mlxserve.worker.transcribe.streaming import StreamingDecoder
+from mlxserve.worker.transcribe.windowed import WindowedDecoder, WindowResult
 
 LIVE = TranscriptionOptions(live=True)
 
@@ -33,24 +33,24 @@ def words_in(samples, before=0.0):
     return [(at, f" w{round((samples[at] - 0.3) * 2048)}") for at in starts]
 
 
-class Windows:
+class FakeRecognizer:
     def recognize(self, samples, options):
         yield from range(2)
         words = words_in(samples)
-        return Recognized([Segment(at / RATE, at / RATE + 0.5, word) for at, word in words], "en")
+        return WindowResult([Segment(at / RATE, at / RATE + 0.5, word) for at, word in words], "en")
 
     def first_speech(self, samples):
         return next(iter(np.flatnonzero(samples)), None)
 
 
-class Rows:
-    lead_rows, delay_rows = 2, 6
+class FakeStreamingModel:
+    lead_frames, delay_frames = 2, 6
 
     def stream(self):
-        return Rows()
+        return FakeStreamingModel()
 
     def __init__(self):
-        self._late, self._level = deque([""] * self.delay_rows), 0.0
+        self._late, self._level = deque([""] * self.delay_frames), 0.0
 
     def step(self, samples):
         self._late.append("".join(word for _, word in words_in(samples, self._level)))
@@ -59,12 +59,12 @@ class Rows:
 
 
 DECODERS = {
-    "windowed": lambda options=LIVE: WindowedDecoder(Windows(), Windows(), options),
-    "native": lambda options=LIVE: NativeDecoder(Rows(), options),
+    "windowed": lambda options=LIVE: WindowedDecoder(FakeRecognizer(), FakeRecognizer(), options),
+    "streaming": lambda options=LIVE: StreamingDecoder(FakeStreamingModel(), options),
 }
 both_kinds = pytest.mark.parametrize("kind", DECODERS)
 
-item = st.fixed_dictionaries(
+ITEMS = st.fixed_dictionaries(
     {
         "words": st.sampled_from([0, 1, 2, 5, 45]),
         "cuts": st.lists(st.floats(0, 1), max_size=6),
@@ -84,13 +84,13 @@ def check_the_rules(queue, items, delays):
                 return
             events.extend(queue.step())
 
-    for number, each in enumerate(items):
-        words = list(itertools.islice(numbers, each["words"]))
-        sound = np.concatenate([np.zeros(0, np.float32), *map(spoken, words)])
-        for piece in np.split(sound, sorted(int(cut * len(sound)) for cut in each["cuts"])):
+    for number, item in enumerate(items):
+        words = list(itertools.islice(numbers, item["words"]))
+        audio = np.concatenate([np.zeros(0, np.float32), *map(spoken, words)])
+        for piece in np.split(audio, sorted(int(cut * len(audio)) for cut in item["cuts"])):
             queue.append(piece)
             work(next(steps))
-        if each["clear"]:
+        if item["clear"]:
             queue.clear()
         else:
             queue.commit()
@@ -111,26 +111,28 @@ def check_the_rules(queue, items, delays):
 
 @both_kinds
 @settings(max_examples=150)
-@given(items=st.lists(item, min_size=1, max_size=5), delays=delays)
+@given(items=st.lists(ITEMS, min_size=1, max_size=5), delays=delays)
 def test_each_commit_completes_once_in_order_with_its_own_words(kind, items, delays):
     check_the_rules(CommitQueue(DECODERS[kind]()), items, delays)
 
 
-class AtCommit(CommitQueue):
+class CompletesAtCommit(CommitQueue):
     def _head_is_decoded(self):
         return bool(self._commits)
 
 
-class OnDry(CommitQueue):
+class CompletesWhenDry(CommitQueue):
     """Decodes all that it has, and takes having no more for the end of the oldest item."""
 
     def commit(self):
         super().commit()
-        self._commits = deque(each._replace(end=self._commits[-1].end) for each in self._commits)
+        self._commits = deque(
+            commit._replace(end=self._commits[-1].end) for commit in self._commits
+        )
 
 
 @both_kinds
-@pytest.mark.parametrize("wrong", [AtCommit, OnDry])
+@pytest.mark.parametrize("wrong", [CompletesAtCommit, CompletesWhenDry])
 def test_the_rules_catch_a_queue_that_goes_by_timing(kind, wrong):
     back_to_back = [{"words": 2, "cuts": [], "clear": False}] * 2
     check_the_rules(CommitQueue(DECODERS[kind]()), back_to_back, [0])
@@ -146,15 +148,17 @@ def test_an_item_that_is_never_committed_gets_text_as_it_goes_in_bounded_memory(
         while queue.has_work():
             events += queue.step()
         assert queue.decoder.backlog <= 31 * RATE
-    heard = "".join(each.text for each in events if isinstance(each, TranscriptDelta)).split()
+    heard = "".join(event.text for event in events if isinstance(event, TranscriptDelta)).split()
     assert len(heard) > 190
     assert heard == [f"w{number}" for number in range(len(heard))]
-    assert max(each.samples for each in events if isinstance(each, Progress)) > 130 * RATE
+    assert max(event.samples for event in events if isinstance(event, Progress)) > 130 * RATE
 
 
-def test_a_commit_drops_a_guess_and_costs_one_pass(monkeypatch):
-    passes, recognize = [], Windows.recognize
-    monkeypatch.setattr(Windows, "recognize", lambda *a: passes.append(len(a[1])) or recognize(*a))
+def test_a_commit_drops_an_interim_pass_and_costs_one_pass(monkeypatch):
+    passes, recognize = [], FakeRecognizer.recognize
+    monkeypatch.setattr(
+        FakeRecognizer, "recognize", lambda *a: passes.append(len(a[1])) or recognize(*a)
+    )
     queue = CommitQueue(DECODERS["windowed"]())
     queue.append(np.concatenate([spoken(0), spoken(1)]))
     queue.step()
@@ -172,21 +176,24 @@ def test_a_files_times_do_not_drift(kind):
     queue.commit()
     while queue.has_work():
         segments += [
-            s for each in queue.step() if isinstance(each, TranscriptDelta) for s in each.segments
+            segment
+            for event in queue.step()
+            if isinstance(event, TranscriptDelta)
+            for segment in event.segments
         ]
-    assert len("".join(each.text for each in segments).split()) == 300
-    for each in segments:
-        first = int(each.text.split()[0][1:])
-        assert each.start == pytest.approx(first * len(spoken(0)) / RATE, abs=0.1)
+    assert len("".join(segment.text for segment in segments).split()) == 300
+    for segment in segments:
+        first = int(segment.text.split()[0][1:])
+        assert segment.start == pytest.approx(first * len(spoken(0)) / RATE, abs=0.1)
 
 
 def test_speech_that_a_pass_left_out_gets_another(monkeypatch):
-    recognize = Windows.recognize
+    recognize = FakeRecognizer.recognize
 
     def lazy(*arguments):
         segments, language = yield from recognize(*arguments)
-        return Recognized(segments[:10], language)
+        return WindowResult(segments[:10], language)
 
-    monkeypatch.setattr(Windows, "recognize", lazy)
+    monkeypatch.setattr(FakeRecognizer, "recognize", lazy)
     items = [{"words": 45, "cuts": [], "clear": False}]
     check_the_rules(CommitQueue(DECODERS["windowed"]()), items, [0])

@@ -12,7 +12,7 @@ from mlxserve.core.settings import Settings
 from mlxserve.core.speech import Completed, TranscriptDelta, TranscriptionOptions
 from mlxserve.worker.transcribe.commits import CommitQueue
 from mlxserve.worker.transcribe.input_processor import TranscribeInputProcessor
-from mlxserve.worker.transcribe.native import LOOKAHEAD, ROW
+from mlxserve.worker.transcribe.streaming import FRAME, LOOKAHEAD
 from tests.support import checkpoints
 from tests.support.speech import chirps
 
@@ -25,7 +25,7 @@ def floats(samples):
     return samples.astype(np.float32) / 32768
 
 
-def finished(work):
+def run_to_end(work):
     while True:
         try:
             next(work)
@@ -40,45 +40,45 @@ def voxtral(models):
 
 @pytest.mark.parametrize("seconds", [0.3, 8.1])
 def test_voxtrals_tokens_are_the_offline_ones(models, voxtral, seconds):
-    """The longer sound outlasts both windows."""
-    sound = floats(chirps(seconds))
-    theirs = load_model(models / "voxtral", strict=True)
-    theirs.config.eos_token_id = -1
-    expected = theirs.generate(sound).text
+    """The longer audio outlasts both windows."""
+    audio = floats(chirps(seconds))
+    reference = load_model(models / "voxtral", strict=True)
+    reference.config.eos_token_id = -1
+    expected = reference.generate(audio).text
     queue, events = CommitQueue(voxtral.decoder(TranscriptionOptions(live=True))), []
-    for piece in np.array_split(sound, 7):
+    for piece in np.array_split(audio, 7):
         queue.append(piece)
     queue.commit()
     while queue.has_work():
         events += queue.step()
-    assert "".join(each.text for each in events if isinstance(each, TranscriptDelta)) == expected
+    assert "".join(event.text for event in events if isinstance(event, TranscriptDelta)) == expected
     assert events[-1] == Completed(0, None)
     assert len(set(expected.split())) > (1 if seconds < 1 else 4)
 
 
 def test_voxtral_holds_no_more_after_many_windows_than_after_one(voxtral):
-    def held_after(rows):
-        for _ in range(rows):
-            stream.step(floats(chirps(0.1))[:ROW])
+    def held_after(frames):
+        for _ in range(frames):
+            stream.step(floats(chirps(0.1))[:FRAME])
         gc.collect()
         mx.synchronize()
         return mx.get_active_memory(), len(stream._mel._buf)
 
     stream = voxtral.stream()
-    stream.step(np.zeros(ROW + LOOKAHEAD, np.float32))
+    stream.step(np.zeros(FRAME + LOOKAHEAD, np.float32))
     assert held_after(120) == pytest.approx(held_after(300), abs=4096)
 
 
 def test_another_family_goes_through_its_own_generate(models):
-    sound = floats(chirps(3))
-    theirs = load_model(models / "parakeet", strict=True).generate(
-        mx.array(sound), dtype=mx.float32
+    audio = floats(chirps(3))
+    reference = load_model(models / "parakeet", strict=True).generate(
+        mx.array(audio), dtype=mx.float32
     )
-    segments, _ = finished(
-        loaded(models / "parakeet").recognize(sound, TranscriptionOptions(words=True))
+    segments, _ = run_to_end(
+        loaded(models / "parakeet").recognize(audio, TranscriptionOptions(words=True))
     )
-    assert "".join(each.text for each in segments).strip() == theirs.text != ""
-    assert [word.word for each in segments for word in each.words] == theirs.text.split()
+    assert "".join(segment.text for segment in segments).strip() == reference.text != ""
+    assert [word.word for segment in segments for word in segment.words] == reference.text.split()
 
 
 def test_a_checkpoint_that_lacks_a_layer_is_not_loaded_in_silence(models, tmp_path):

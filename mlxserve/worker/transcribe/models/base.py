@@ -15,9 +15,9 @@ from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.speech import RATE, Segment, TranscriptionOptions, Word
 from mlxserve.worker.models.checkpoint import Checkpoint
 from mlxserve.worker.models.loading import load_weights
-from mlxserve.worker.transcribe.commits import Decoder, Pass, Samples
-from mlxserve.worker.transcribe.pauses import Detector
-from mlxserve.worker.transcribe.windowed import Recognized, WindowedDecoder
+from mlxserve.worker.transcribe.commits import AudioDecoder, Resumable, Samples
+from mlxserve.worker.transcribe.vad import VoiceDetector
+from mlxserve.worker.transcribe.windowed import WindowedDecoder, WindowResult
 
 # For families whose own default would cut a window's text short.
 _MAX_TOKENS = 1024
@@ -29,17 +29,20 @@ _LANGUAGE_OPTIONS = {
 
 
 class SpeechModel:
-    """It is made without weights, so that a request can be checked before they are loaded."""
+    """The base of the speech adapters. By default a model is decoded in windows.
 
-    # Of a family whose segments come with their tokens.
+    It is made without weights, so that a request can be checked before they are loaded.
+    """
+
+    # Set by a family whose segments come with their tokens.
     context_length: int | None = None
     end_token: int | None = None
 
     def __init__(self, checkpoint: Checkpoint, trusted: bool) -> None:
         self._checkpoint = checkpoint
         self._trusted = trusted
-        # The options of Listening that it can carry out, and its languages if it lists them.
-        self.honours: Collection[str] = ()
+        # The TranscriptionOptions that it supports, and its languages if it lists them.
+        self.supported_options: Collection[str] = ()
         self.languages: Collection[str] = ()
 
     def load(self, float32: bool) -> None:
@@ -50,32 +53,36 @@ class SpeechModel:
             self._checkpoint, float32, self._trusted, build, dequantize_model
         )
         arrays: Any = tree_flatten(self._module.parameters())
-        self._dtype = next(a.dtype for _, a in arrays if mx.issubdtype(a.dtype, mx.floating))
+        self._dtype = next(
+            array.dtype for _, array in arrays if mx.issubdtype(array.dtype, mx.floating)
+        )
         self.dtype = str(self._dtype).removeprefix("mlx.core.")
-        self._detector = Detector()
+        self._detector = VoiceDetector()
 
-    def text_of(self, tokens: list[int]) -> str:
+    def detokenize(self, tokens: list[int]) -> str:
         raise NotImplementedError
 
-    def decoder(self, options: TranscriptionOptions) -> Decoder:
+    def decoder(self, options: TranscriptionOptions) -> AudioDecoder:
+        """A decoder for one new stream of audio."""
         return WindowedDecoder(self, self._detector, options)
 
-    def recognize(self, samples: Samples, options: TranscriptionOptions) -> Pass[Recognized]:
+    def recognize(self, samples: Samples, options: TranscriptionOptions) -> Resumable[WindowResult]:
+        """Transcribe one window."""
         raise NotImplementedError
 
     def _build(self, folder: Path, float32: bool) -> Any:
-        # Without these it would pass over missing layers, and guess the family from the folder.
+        # Without these it would skip missing layers, and guess the family from the folder.
         family = self._checkpoint.config["model_type"]
         return load_model(folder, lazy=True, strict=True, model_type=family, model_name_parts=[""])
 
 
-class OtherSpeech(SpeechModel):
+class GenericSpeechModel(SpeechModel):
     """Any family, through its own `generate`, which cannot be paused within a window."""
 
     def __init__(self, checkpoint: Checkpoint, trusted: bool) -> None:
         super().__init__(checkpoint, trusted)
         self._family = checkpoint.config["model_type"]
-        self.honours = ("words",) if self._family.startswith("parakeet") else ()
+        self.supported_options = ("words",) if self._family.startswith("parakeet") else ()
         if self._family == "voxtral":
             raise ServeError(
                 "this Voxtral needs PyTorch, which mlxserve does not use: try Voxtral Realtime",
@@ -83,25 +90,26 @@ class OtherSpeech(SpeechModel):
                 "model",
             )
 
-    def recognize(self, samples: Samples, options: TranscriptionOptions) -> Pass[Recognized]:
+    def recognize(self, samples: Samples, options: TranscriptionOptions) -> Resumable[WindowResult]:
         yield from ()
         offered = {"max_tokens": _MAX_TOKENS, "dtype": self._dtype}
         if code := options.language:
             name = LANGUAGES[code].title() if self._family == "qwen3_asr" else code
             offered |= dict.fromkeys(_LANGUAGE_OPTIONS.get(self._family, ["language"]), name)
-        taken = inspect.signature(self._module.generate).parameters
+        accepted = inspect.signature(self._module.generate).parameters
         result = self._module.generate(
             mx.array(samples),
-            **{name: value for name, value in offered.items() if name in taken},
+            **{name: value for name, value in offered.items() if name in accepted},
         )
         if hasattr(result, "sentences"):
-            segments = [_timed(each, options.words) for each in result.sentences]
+            segments = [_to_segment(sentence, options.words) for sentence in result.sentences]
         else:
             segments = [Segment(0, len(samples) / RATE, " " + result.text.strip())]
-        return Recognized(segments, options.language)
+        return WindowResult(segments, options.language)
 
 
-def _timed(sentence: Any, with_words: bool) -> Segment:
+def _to_segment(sentence: Any, with_words: bool) -> Segment:
+    """Convert one of Parakeet's aligned sentences, joining its tokens into words."""
     words: list[Word] = []
     for token in sentence.tokens if with_words else []:
         if words and not token.text.startswith(" "):

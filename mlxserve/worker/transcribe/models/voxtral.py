@@ -1,6 +1,6 @@
-"""Voxtral Realtime, a row at a time, from mlx-audio's streaming parts.
+"""Voxtral Realtime, a frame at a time, from mlx-audio's streaming parts.
 
-Its own session keeps every row, and stops at an end token and after some minutes. This one has
+Its own session keeps every frame, and stops at an end token and after some minutes. This one has
 bounded memory, and never stops.
 """
 
@@ -16,39 +16,45 @@ from mlx_audio.stt.models.voxtral_realtime.tokenizer import TekkenTokenizer
 from mlxserve.core.speech import RATE, TranscriptionOptions
 from mlxserve.hub.files import read_json
 from mlxserve.worker.arrays import arrays_in
-from mlxserve.worker.transcribe.commits import Decoder, Samples
+from mlxserve.worker.transcribe.commits import AudioDecoder, Samples
 from mlxserve.worker.transcribe.models.base import SpeechModel
-from mlxserve.worker.transcribe.native import ROW, NativeDecoder
+from mlxserve.worker.transcribe.streaming import FRAME, StreamingDecoder
 
 
 class VoxtralRealtime(SpeechModel):
+    """The `StreamingModel` adapter for Voxtral Realtime."""
+
     def load(self, float32: bool) -> None:
         read_json(self._checkpoint.folder / "tekken.json")
         super().load(float32)
         config = self._module.config
         self._tokenizer = TekkenTokenizer.from_model_path(self._checkpoint.folder)
-        self.lead_rows: int = config.n_left_pad_tokens
-        self.delay_rows: int = math.ceil(config.transcription_delay_ms * RATE / 1000 / ROW)
+        self.lead_frames: int = config.n_left_pad_tokens
+        self.delay_frames: int = math.ceil(config.transcription_delay_ms * RATE / 1000 / FRAME)
         # The loader derived these before the weights took their final type.
-        delay = compute_time_embedding(float(self.delay_rows), config.decoder.dim)
+        delay = compute_time_embedding(float(self.delay_frames), config.decoder.dim)
         self._module.decoder.precompute_ada_scales(delay.astype(self._dtype))
 
-    def decoder(self, options: TranscriptionOptions) -> Decoder:
-        return NativeDecoder(self, options)
+    def decoder(self, options: TranscriptionOptions) -> AudioDecoder:
+        return StreamingDecoder(self, options)
 
     def stream(self) -> "VoxtralStream":
-        return VoxtralStream(self._module, self._tokenizer, self.lead_rows + self.delay_rows)
+        return VoxtralStream(self._module, self._tokenizer, self.lead_frames + self.delay_frames)
 
 
 class VoxtralStream:
-    def __init__(self, module: Any, tokenizer: Any, padded_rows: int) -> None:
-        sound = module.config.audio_encoding_args
-        filters = compute_mel_filters(sound.num_mel_bins, sound.window_size, sound.sampling_rate)
+    """One context's spectrogram, encoder state and KV cache."""
+
+    def __init__(self, module: Any, tokenizer: Any, padded_frames: int) -> None:
+        encoding = module.config.audio_encoding_args
+        filters = compute_mel_filters(
+            encoding.num_mel_bins, encoding.window_size, encoding.sampling_rate
+        )
         self._mel = streaming.StreamingMel(
             mx.array(filters, mx.float32),
-            sound.window_size,
-            sound.hop_length,
-            sound.global_log_mel_max,
+            encoding.window_size,
+            encoding.hop_length,
+            encoding.global_log_mel_max,
         )
         self._stages = [
             streaming.StreamingConvStem(module.encoder),
@@ -57,20 +63,22 @@ class VoxtralStream:
         ]
         self._module = module
         self._tokenizer = tokenizer
-        self._padded_rows = padded_rows
+        self._padded_frames = padded_frames
         self._cache = module.decoder.make_cache()
-        self._row = 0
+        self._frame = 0
         self.token: int = module.config.bos_token_id
 
     def step(self, samples: Samples) -> bytes:
-        sound = self._mel.append(samples)
-        self._mel.trim(self._row * ROW)
+        features = self._mel.append(samples)
+        self._mel.trim(self._frame * FRAME)
         for stage in self._stages:
-            sound = stage.step(sound)
+            features = stage.step(features)
         decoder = self._module.decoder
-        hidden, _ = decoder.forward(sound + decoder.embed_token(self.token), self._row, self._cache)
-        self._row += 1
-        if self._row <= self._padded_rows:
+        hidden, _ = decoder.forward(
+            features + decoder.embed_token(self.token), self._frame, self._cache
+        )
+        self._frame += 1
+        if self._frame <= self._padded_frames:
             mx.eval(arrays_in(self._cache))
             self.token = self._module.config.streaming_pad_token_id
         else:

@@ -1,4 +1,4 @@
-"""Whisper, a layer and a token at a time: its own `generate` cannot be interrupted."""
+"""Whisper, run a layer and a token at a time, since its own `generate` cannot be interrupted."""
 
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,18 +17,20 @@ from transformers import AutoTokenizer
 from mlxserve.core.speech import RATE, Segment, TranscriptionOptions, Word
 from mlxserve.hub.files import broken, read_json, weight_files
 from mlxserve.worker.models.checkpoint import Checkpoint
-from mlxserve.worker.transcribe.commits import Pass, Samples
+from mlxserve.worker.transcribe.commits import Resumable, Samples
 from mlxserve.worker.transcribe.models.base import SpeechModel
-from mlxserve.worker.transcribe.models.whisper_tokens import Grammar, split_segments
-from mlxserve.worker.transcribe.windowed import Recognized
+from mlxserve.worker.transcribe.models.whisper_tokens import TimestampRules, split_segments
+from mlxserve.worker.transcribe.windowed import WindowResult
 
-# Text that packs this well is a loop. Whisper's own 2.4 takes a speaker's refrain for one.
-_LOOPING = 4.0
-_WARMER = (0.2, 0.4, 0.6, 0.8)
+# Text that compresses this well is a loop. Whisper's own 2.4 takes a speaker's refrain for one.
+_MAX_COMPRESSION_RATIO = 4.0
+_FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8)
 _MULTILINGUAL_VOCABULARY = 51865
 
 
 class Whisper(SpeechModel):
+    """The adapter for Whisper, with its own decoding loop."""
+
     def __init__(self, checkpoint: Checkpoint, trusted: bool) -> None:
         super().__init__(checkpoint, trusted)
         self._dims = whisper.ModelDimensions.from_dict(checkpoint.config)
@@ -36,7 +38,12 @@ class Whisper(SpeechModel):
         # The newest models have one language more, and one token more.
         count = self._dims.n_vocab - _MULTILINGUAL_VOCABULARY + 99 if self._multilingual else 1
         self.languages = list(LANGUAGES)[:count]
-        self.honours = ["words", "prompt", "temperature", *["translate"] * self._multilingual]
+        self.supported_options = [
+            "words",
+            "prompt",
+            "temperature",
+            *["translate"] * self._multilingual,
+        ]
         if not any(
             (checkpoint.folder / name).exists() for name in ("tokenizer.json", "vocab.json")
         ):
@@ -46,12 +53,17 @@ class Whisper(SpeechModel):
                 "is missing, as in many conversions: copy it and tokenizer_config.json from "
                 f"openai/whisper-{like}",
             )
-        self._vocabulary = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
-        self._grammar = Grammar(self._tokenizer("en", False), self._dims.n_vocab)
-        self.context_length, self.end_token = self._dims.n_text_ctx, self._grammar.end
+        self._hf_tokenizer = AutoTokenizer.from_pretrained(
+            checkpoint.folder, trust_remote_code=False
+        )
+        self._rules = TimestampRules(self._tokenizer("en", False), self._dims.n_vocab)
+        self.context_length, self.end_token = self._dims.n_text_ctx, self._rules.end
 
     def _build(self, folder: Path, float32: bool) -> Any:
-        """The library's loader always casts to float16, which is ten times slower on a CPU."""
+        """Build and load the model.
+
+        The library's loader always casts to float16, which is ten times slower on a CPU.
+        """
         module = whisper.Model(self._dims, mx.float32 if float32 else mx.float16)
         stored: dict[str, Any] = {}
         for file in weight_files(folder):
@@ -67,39 +79,46 @@ class Whisper(SpeechModel):
             module.set_alignment_heads(listed)
         return module
 
-    def recognize(self, samples: Samples, options: TranscriptionOptions) -> Pass[Recognized]:
+    def recognize(self, samples: Samples, options: TranscriptionOptions) -> Resumable[WindowResult]:
+        """Transcribe one window, and retry at higher temperatures while the text loops."""
         features, frames = yield from self._encode(samples)
         language = options.language or self._detect_language(features)
         tokenizer = self._tokenizer(language, options.translate)
-        warmer = [each for each in _WARMER if each > options.temperature]
-        for temperature in (options.temperature, *warmer):
+        fallbacks = [
+            fallback for fallback in _FALLBACK_TEMPERATURES if fallback > options.temperature
+        ]
+        for temperature in (options.temperature, *fallbacks):
             whole = yield from self._decode(features, tokenizer, options.prompt, temperature)
-            if whole.compression_ratio < _LOOPING:
+            if whole.compression_ratio < _MAX_COMPRESSION_RATIO:
                 break
-        cut_off = len(whole.tokens) == self._dims.n_text_ctx // 2
-        spans = split_segments(whole.tokens, tokenizer, len(samples) / RATE, cut_off)
+        truncated = len(whole.tokens) == self._dims.n_text_ctx // 2
+        spans = split_segments(whole.tokens, tokenizer, len(samples) / RATE, truncated)
         segments = [
-            replace(whole, start=start, end=end, tokens=tokens, text=self.text_of(tokens))
+            replace(whole, start=start, end=end, tokens=tokens, text=self.detokenize(tokens))
             for start, end, tokens in spans
         ]
         if options.words and segments:
             yield
             segments = self._with_words(segments, features, frames, tokenizer)
-        return Recognized(segments, language)
+        return WindowResult(segments, language)
 
     def _tokenizer(self, language: str, translate: bool) -> Any:
         task = "translate" if translate else "transcribe"
         count = len(self.languages)
         return whisper.HFTokenizerWrapper(
-            self._vocabulary, self._multilingual, count, language, task
+            self._hf_tokenizer, self._multilingual, count, language, task
         )
 
-    def text_of(self, tokens: list[int]) -> str:
-        words = [each for each in tokens if each < self._grammar.end]
-        return str(self._vocabulary.decode(words, clean_up_tokenization_spaces=False))
+    def detokenize(self, tokens: list[int]) -> str:
+        text_tokens = [token for token in tokens if token < self._rules.end]
+        return str(self._hf_tokenizer.decode(text_tokens, clean_up_tokenization_spaces=False))
 
-    def _encode(self, samples: Samples) -> Pass[tuple[mx.array, int]]:
-        """The spectrogram is padded and not the samples: padded samples are heard as "you"."""
+    def _encode(self, samples: Samples) -> Resumable[tuple[mx.array, int]]:
+        """Run the encoder. Returns its output, and how many frames hold audio.
+
+        The spectrogram is padded and not the samples, since padded samples are transcribed as
+        "you".
+        """
         mel = audio.log_mel_spectrogram(samples, self._dims.n_mels, padding=audio.N_FFT)
         frames = max(len(samples) // audio.HOP_LENGTH, 2)
         hidden = audio.pad_or_trim(mel[:frames], audio.N_FRAMES, axis=0)[None].astype(self._dtype)
@@ -122,36 +141,36 @@ class Whisper(SpeechModel):
 
     def _decode(
         self, features: mx.array, tokenizer: Any, prompt: str | None, temperature: float
-    ) -> Pass[Segment]:
-        """All of a window's tokens, with their measures, as one segment that has no times yet."""
+    ) -> Resumable[Segment]:
+        """Decode a window into one segment, with its tokens and scores but no times yet."""
         limit = self._dims.n_text_ctx // 2
-        given = list(tokenizer.sot_sequence)
+        prefix = list(tokenizer.sot_sequence)
         if prompt:
             # Text only: a control token that was typed in the prompt must not act as one.
-            hint = self._vocabulary.encode(
+            hint = self._hf_tokenizer.encode(
                 " " + prompt.strip(), add_special_tokens=False, split_special_tokens=True
             )
             hint = [token for token in hint if token < tokenizer.eot]
-            given = [tokenizer.sot_prev, *hint[-(limit - len(given) - 1) :], *given]
+            prefix = [tokenizer.sot_prev, *hint[-(limit - len(prefix) - 1) :], *prefix]
         random = np.random.default_rng(0)
         tokens: list[int] = []
         total, cache, no_speech = 0.0, None, 0.0
         while len(tokens) < limit:
             logits, cache, _ = self._module.decoder(
-                mx.array([tokens[-1:] or given]), features, cache
+                mx.array([tokens[-1:] or prefix]), features, cache
             )
             if not tokens and tokenizer.no_speech is not None:
-                at_start = logits[0, given.index(tokenizer.sot)].astype(mx.float32)
+                at_start = logits[0, prefix.index(tokenizer.sot)].astype(mx.float32)
                 no_speech = float(mx.softmax(at_start)[tokenizer.no_speech])
-            scores = self._grammar.logprobs(np.array(logits[0, -1].astype(mx.float32)), tokens)
+            scores = self._rules.logprobs(np.array(logits[0, -1].astype(mx.float32)), tokens)
             noise = random.gumbel(size=len(scores)) * temperature if temperature else 0
             token = int((scores + noise).argmax())
             total += float(scores[token])
-            if token == self._grammar.end:
+            if token == self._rules.end:
                 break
             tokens.append(token)
             yield
-        ratio = compression_ratio(self.text_of(tokens))
+        ratio = compression_ratio(self.detokenize(tokens))
         return Segment(
             0, 0, "", [], tokens, temperature, total / (len(tokens) + 1), ratio, no_speech
         )
@@ -159,17 +178,18 @@ class Whisper(SpeechModel):
     def _with_words(
         self, segments: list[Segment], features: mx.array, frames: int, tokenizer: Any
     ) -> list[Segment]:
+        """Add word timestamps, from the decoder's cross-attention."""
         # The library would run the encoder again. It is given one that has been run.
         encoded = SimpleNamespace(
             alignment_heads=self._module.alignment_heads,
             forward_with_cross_qk=lambda _, tokens: self._module.decoder(tokens, features)[::2],
         )
-        timed: list[dict[str, Any]] = [
-            {"seek": 0, "start": each.start, "end": each.end, "tokens": each.tokens}
-            for each in segments
+        aligned: list[dict[str, Any]] = [
+            {"seek": 0, "start": segment.start, "end": segment.end, "tokens": segment.tokens}
+            for segment in segments
         ]
         timing.add_word_timestamps(
-            segments=timed,
+            segments=aligned,
             model=encoded,
             tokenizer=tokenizer,
             mel=features[0],
@@ -180,7 +200,10 @@ class Whisper(SpeechModel):
             replace(
                 segment,
                 start=min(segment.start, float(times["start"])),
-                words=[Word(w["word"].strip(), w["start"], w["end"]) for w in times["words"]],
+                words=[
+                    Word(word["word"].strip(), word["start"], word["end"])
+                    for word in times["words"]
+                ],
             )
-            for segment, times in zip(segments, timed, strict=True)
+            for segment, times in zip(segments, aligned, strict=True)
         ]
