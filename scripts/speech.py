@@ -28,13 +28,13 @@ from mlxserve.bench.report import machine
 from mlxserve.cli.resolve import resolve_model
 from mlxserve.core.settings import Settings
 from mlxserve.core.speech import RATE
-from mlxserve.media.audio import Reader
+from mlxserve.media.audio import AudioReader
 from mlxserve.media.pool import CancelToken
 from mlxserve.worker.device import load_fast_blas
 
 
 def read(path: Path) -> np.ndarray:
-    with path.open("rb") as file, contextlib.closing(Reader(file, 0, None)) as reader:
+    with path.open("rb") as file, contextlib.closing(AudioReader(file, 0, None)) as reader:
         reader.fill(30 * RATE, CancelToken())
         return np.frombuffer(reader.finish()[0], "<i2")
 

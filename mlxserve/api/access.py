@@ -1,4 +1,8 @@
-"""Who gets in. Any web page can reach a port on this machine, by address or by a rebound name."""
+"""Access control: checks of the Host and Origin headers, CORS, and the API key.
+
+Listening on loopback is not enough, since any web page can reach a port on this machine, by address
+or by DNS rebinding.
+"""
 
 import fnmatch
 import ipaddress
@@ -11,7 +15,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mlxserve.api import page
-from mlxserve.api.key import Key
+from mlxserve.api.key import ApiKey
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.settings import Settings
 
@@ -21,16 +25,24 @@ _DESKTOP_SCHEMES = ("app", "tauri", "vscode-file", "vscode-webview")
 _KEY_PROTOCOL = "openai-insecure-api-key."
 
 
-class Access:
+class AccessControl:
+    """ASGI middleware that refuses a bad host, origin or key, and answers CORS preflights."""
+
     def __init__(
         self, app: ASGIApp, settings: Settings, refusal: Callable[[ServeError, str], ASGIApp]
     ) -> None:
         self._app = app
         self._refusal = refusal
-        own = socket.gethostname()
-        self._hosts = (*_HOSTS, own, own.partition(".")[0], settings.host, *settings.allowed_host)
-        self._origins = [each.rstrip("/") for each in settings.cors_origin]
-        self._key = Key(settings.api_key)
+        hostname = socket.gethostname()
+        self._hosts = (
+            *_HOSTS,
+            hostname,
+            hostname.partition(".")[0],
+            settings.host,
+            *settings.allowed_host,
+        )
+        self._origins = [origin.rstrip("/") for origin in settings.cors_origin]
+        self._key = ApiKey(settings.api_key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, app = Headers(scope=scope), self._app
@@ -38,32 +50,34 @@ class Access:
             self._check_host(headers.get("host"))
             if origin := headers.get("origin"):
                 self._check_origin(origin, headers.get("host"))
-                send = _sharing_with(origin, send)
+                send = _with_cors_headers(origin, send)
             elif headers.get("sec-fetch-site") == "cross-site" and scope["query_string"]:
-                # A page's pictures and links carry no origin, and could have a model loaded.
+                # A page's images and links carry no origin, and could have a model loaded.
                 raise ServeError("a page sent this with no `Origin` to check", Fault.FORBIDDEN)
             if scope.get("method") == "OPTIONS" and "access-control-request-method" in headers:
                 app = _preflight(headers)
             elif not _is_public(scope):
-                self._key.check(headers, _keys_in(scope.get("subprotocols") or []))
+                self._key.check(headers, _subprotocol_keys(scope.get("subprotocols") or []))
         except ServeError as error:
             app = self._refusal(error, scope["path"])
         await app(scope, receive, send)
 
     def _check_host(self, host: str | None) -> None:
-        name = _name_in(f"//{host}")
+        """Refuse a host name that is not this machine's, which is how DNS rebinding shows."""
+        name = _hostname(f"//{host}")
         if host and not _address(name) and not _matches(name, self._hosts):
             shown = (name or host)[:200]
             message = f"the host {shown!r} is not allowed: add --allowed-host {shown}"
             raise ServeError(message, Fault.FORBIDDEN)
 
     def _check_origin(self, origin: str, host: str | None) -> None:
-        scheme, _, place = origin.lower().partition("://")
-        name = _name_in(origin)
+        """Allow loopback pages, our own page, desktop apps, and those of --cors-origin."""
+        scheme, _, authority = origin.lower().partition("://")
+        name = _hostname(origin)
         address = _address(name)
         loopback = address.is_loopback if address else _matches(name, _HOSTS[:2])
-        near = scheme in ("http", "https") and (loopback or place == (host or "").lower())
-        if not near and scheme not in _DESKTOP_SCHEMES and not _matches(origin, self._origins):
+        is_local = scheme in ("http", "https") and (loopback or authority == (host or "").lower())
+        if not is_local and scheme not in _DESKTOP_SCHEMES and not _matches(origin, self._origins):
             message = (
                 f"the origin {origin[:200]!r} is not allowed: add --cors-origin {origin[:200]}"
             )
@@ -71,19 +85,20 @@ class Access:
 
 
 def _is_public(scope: Scope) -> bool:
-    """The page has to load before it can ask for the key."""
+    """Whether a request needs no key: a plain /health, or the page, which asks for the key."""
     if scope["path"] in page.FILES:
         return scope.get("method") in ("GET", "HEAD")
     return scope["path"] == "/health" and not scope["query_string"]
 
 
-def _keys_in(protocols: list[str]) -> list[str]:
-    named = [each.removeprefix(_KEY_PROTOCOL) for each in protocols]
+def _subprotocol_keys(protocols: list[str]) -> list[str]:
+    """Return the keys that a WebSocket's subprotocols may hold."""
+    named = [protocol.removeprefix(_KEY_PROTOCOL) for protocol in protocols]
     # A subprotocol cannot hold `=` or `/`, so such a key comes percent-encoded.
-    return [*named, *(unquote(each, "latin-1") for each in named)]
+    return [*named, *(unquote(key, "latin-1") for key in named)]
 
 
-def _name_in(url: str) -> str:
+def _hostname(url: str) -> str:
     try:
         return (urlsplit(url).hostname or "").removesuffix(".")
     except ValueError:
@@ -98,7 +113,7 @@ def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
 
 
 def _matches(text: str, patterns: Iterable[str]) -> bool:
-    return any(fnmatch.fnmatchcase(text.lower(), each.lower()) for each in patterns)
+    return any(fnmatch.fnmatchcase(text.lower(), pattern.lower()) for pattern in patterns)
 
 
 def _preflight(headers: Headers) -> Response:
@@ -111,16 +126,16 @@ def _preflight(headers: Headers) -> Response:
     return Response(status_code=204, headers=granted)
 
 
-def _sharing_with(origin: str, send: Send) -> Send:
+def _with_cors_headers(origin: str, send: Send) -> Send:
     added = [
         (b"access-control-allow-origin", origin.encode("latin-1")),
         (b"access-control-expose-headers", b"*"),
         (b"vary", b"origin"),
     ]
 
-    async def sharing(message: Message) -> None:
+    async def send_with_headers(message: Message) -> None:
         if message["type"] == "http.response.start":
             message["headers"] = [*message["headers"], *added]
         await send(message)
 
-    return sharing
+    return send_with_headers

@@ -1,4 +1,4 @@
-"""Answers a request in any dialect. A whole reply is only its stream, gathered."""
+"""Turns a request's events into an HTTP response in any dialect, streamed or whole."""
 
 import contextlib
 import uuid
@@ -17,28 +17,30 @@ Json = dict[str, Any]
 
 
 class Writer(ABC):
-    """Translates one request's events."""
+    """Translates one request's events into a dialect. A whole reply is its stream, collected."""
 
     media_type = sse.MEDIA_TYPE
     last_frame = b""
 
     def frame(self, chunk: Json) -> bytes:
+        """Encode a chunk for the wire."""
         return sse.typed(chunk)
 
     @abstractmethod
     def take(self, event: Event) -> list[Json]:
-        """The chunks that a stream gets for it."""
+        """Record an event, and return the chunks that a stream sends for it."""
 
     @abstractmethod
     def failure(self, error: ServeError) -> Json:
-        """The chunk that ends a stream which has failed."""
+        """Return the chunk that ends a failed stream."""
 
     @abstractmethod
     def whole(self) -> Json:
-        """The reply, once it has taken every event."""
+        """Return the complete reply, after the last event."""
 
 
 async def answer(events: AsyncGenerator[Event, None], writer: Writer, stream: bool) -> ASGIApp:
+    """Respond with a stream of the writer's chunks, or with its whole reply."""
     if stream:
         frames, kind = _frames(events, writer), writer.media_type
         return sse.EventStream(frames, lambda error: writer.frame(writer.failure(error)), kind)

@@ -1,4 +1,4 @@
-"""The table of routes."""
+"""The table of routes, and the ASGI application that serves them."""
 
 import contextlib
 
@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 from starlette.websockets import WebSocket
 
 from mlxserve.api import embeddings, health, models, page, tokens
-from mlxserve.api.access import Access
+from mlxserve.api.access import AccessControl
 from mlxserve.api.anthropic import routes as anthropic
 from mlxserve.api.anthropic.replies import error_body as anthropic_error_body
 from mlxserve.api.http import Endpoint, ErrorShape, Handler, error_body, error_response
@@ -20,10 +20,10 @@ from mlxserve.api.ollama import routes as ollama
 from mlxserve.api.ollama.replies import error_body as ollama_error_body
 from mlxserve.api.openai import audio
 from mlxserve.api.openai import routes as openai
-from mlxserve.api.realtime.connection import converse
+from mlxserve.api.realtime.connection import serve_socket
 from mlxserve.api.responses import routes as responses
-from mlxserve.api.responses.store import Store
-from mlxserve.api.traffic import Journal, Traffic
+from mlxserve.api.responses.store import ResponseStore
+from mlxserve.api.traffic import AccessLog, Traffic
 from mlxserve.core.errors import ServeError
 from mlxserve.router.router import Router
 
@@ -71,6 +71,8 @@ ROUTES: list[tuple[str, str, Handler]] = [
 
 
 def create_app(router: Router, traffic: Traffic) -> ASGIApp:
+    """Build the application: the routes, inside access control, inside the access log."""
+
     async def realtime(socket: WebSocket) -> None:
         with contextlib.ExitStack() as held:
             try:
@@ -78,7 +80,7 @@ def create_app(router: Router, traffic: Traffic) -> ASGIApp:
             except ServeError as error:
                 await socket.send_denial_response(error_response(error))
             else:
-                await converse(router, socket)
+                await serve_socket(router, socket)
 
     routes: list[BaseRoute] = [
         Route(path, Endpoint(router, handler, traffic, _error_shape(path)), methods=[method])
@@ -88,8 +90,8 @@ def create_app(router: Router, traffic: Traffic) -> ASGIApp:
     routes += page.routes()
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
     app.state.traffic = traffic
-    app.state.responses = Store(router.settings.response_store_size)
-    return Journal(Access(app, router.settings, _refusal), router.metrics)
+    app.state.responses = ResponseStore(router.settings.response_store_size)
+    return AccessLog(AccessControl(app, router.settings, _refusal), router.metrics)
 
 
 def _refusal(error: ServeError, path: str) -> Response:
@@ -97,19 +99,21 @@ def _refusal(error: ServeError, path: str) -> Response:
 
 
 def _error_shape(path: str) -> ErrorShape:
+    """Return the error format of the dialect that a path belongs to."""
     if path.startswith("/api/"):
         return ollama_error_body
     return anthropic_error_body if "/v1/messages" in path else error_body
 
 
 async def _no_such_route(request: HttpRequest, error: Exception) -> Response:
+    """Answer a 404 or 405, suggesting a route that differs only in its method or in `/v1`."""
     assert isinstance(error, HTTPException)
-    asked = request.url.path
-    near = [
+    requested = request.url.path
+    similar = [
         f"{method} {path}"
         for method, path, _ in ROUTES
-        if path in (asked, f"/v1{asked}", asked.removeprefix("/v1"))
+        if path in (requested, f"/v1{requested}", requested.removeprefix("/v1"))
     ]
-    hint = f"; did you mean {near[0]}?" if near else ""
-    problem = ServeError(f"no route {request.method} {asked}{hint}")
-    return error_response(problem, error.status_code, _error_shape(asked))
+    hint = f"; did you mean {similar[0]}?" if similar else ""
+    problem = ServeError(f"no route {request.method} {requested}{hint}")
+    return error_response(problem, error.status_code, _error_shape(requested))

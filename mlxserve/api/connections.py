@@ -1,4 +1,4 @@
-"""uvicorn's protocols, made to drop a client that stalls. They would wait for ever."""
+"""Connection limits: timeouts for stalled clients, which uvicorn lacks, and open files."""
 
 import asyncio
 import contextlib
@@ -15,9 +15,11 @@ _OPEN_FILES = 10240
 
 
 def protocols(seconds: float) -> dict[str, Any]:
-    """For uvicorn's Config."""
+    """Return uvicorn's `http` and `ws` options, with protocols that drop a stalled client."""
 
-    class Impatient(asyncio.Protocol):
+    class WriteTimeout(asyncio.Protocol):
+        """Aborts a connection whose client has read nothing for `seconds`."""
+
         transport: Any
         _deadline: asyncio.TimerHandle | None = None
 
@@ -38,7 +40,9 @@ def protocols(seconds: float) -> dict[str, Any]:
                 # Closing would wait for the client to read what is buffered.
                 self.transport.abort()
 
-    class Http(Impatient, H11Protocol):
+    class HttpProtocol(WriteTimeout, H11Protocol):
+        """Also aborts a connection whose request headers take longer than `seconds`."""
+
         _headers_due: asyncio.TimerHandle | None = None
 
         def connection_made(self, transport: Any) -> None:
@@ -63,13 +67,14 @@ def protocols(seconds: float) -> dict[str, Any]:
                 loop = asyncio.get_running_loop()
                 self._headers_due = loop.call_later(seconds, self.transport.abort)
 
-    class Socket(Impatient, WebSocketsSansIOProtocol):
-        pass
+    class WebSocketProtocol(WriteTimeout, WebSocketsSansIOProtocol):
+        """uvicorn's WebSocket protocol, with the write timeout."""
 
-    return {"http": Http, "ws": Socket}
+    return {"http": HttpProtocol, "ws": WebSocketProtocol}
 
 
 def allow_many() -> None:
+    """Raise the limit on open files, as far as the system allows."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if 0 <= soft < _OPEN_FILES:
         with contextlib.suppress(ValueError, OSError):

@@ -7,16 +7,18 @@ from typing import Literal
 from msgspec import Struct
 from starlette.responses import Response
 
-from mlxserve.api.http import Call, json_response
-from mlxserve.api.models import Named
+from mlxserve.api.http import HttpCall, json_response
+from mlxserve.api.models import ModelBody
 from mlxserve.api.options import Count, Limit, Texts, texts_or_tokens
 from mlxserve.core.encoding import EncodeRequest
 from mlxserve.router.router import Router
 
 
-class _Body(Named, kw_only=True):
+class _EncodeBody(ModelBody, kw_only=True):
+    """The truncation options that both routes take."""
+
     truncate: bool | None = None
-    # vLLM's: where to truncate, or -1 for the model's length.
+    # vLLM's extension: the length to truncate to, or -1 for the model's length.
     truncate_prompt_tokens: Limit | None = None
 
     def truncates(self) -> bool:
@@ -26,7 +28,9 @@ class _Body(Named, kw_only=True):
         return max(self.truncate_prompt_tokens or 0, 0) or None
 
 
-class EmbeddingsBody(_Body, kw_only=True):
+class EmbeddingsBody(_EncodeBody, kw_only=True):
+    """The body of /v1/embeddings."""
+
     input: Texts
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: Count | None = None
@@ -43,10 +47,14 @@ class EmbeddingsBody(_Body, kw_only=True):
 
 
 class Document(Struct):
+    """A document to rerank, given as an object."""
+
     text: str
 
 
-class RerankBody(_Body, kw_only=True):
+class RerankBody(_EncodeBody, kw_only=True):
+    """The body of /v1/rerank."""
+
     query: str
     documents: list[str | Document]
     top_n: Count | None = None
@@ -55,7 +63,10 @@ class RerankBody(_Body, kw_only=True):
 
     def request(self) -> EncodeRequest:
         return EncodeRequest(
-            inputs=[each if isinstance(each, str) else each.text for each in self.documents],
+            inputs=[
+                document if isinstance(document, str) else document.text
+                for document in self.documents
+            ],
             where="documents",
             query=self.query,
             instruction=self.instruction,
@@ -65,24 +76,25 @@ class RerankBody(_Body, kw_only=True):
 
 
 def floats(row: bytes) -> list[float]:
+    """Unpack a row of float32 values."""
     return array.array("f", row).tolist()
 
 
-async def embeddings(router: Router, call: Call) -> Response:
+async def embeddings(router: Router, call: HttpCall) -> Response:
     body = call.decoded(EmbeddingsBody)
     request = body.request()
     entry = await router.registry.find_for("embedding", body.model)
     encoded = await router.embedding.encode(entry, request)
-    show = _base64 if body.encoding_format == "base64" else floats
+    serialize = _base64 if body.encoding_format == "base64" else floats
     data = [
-        {"object": "embedding", "index": index, "embedding": show(row)}
+        {"object": "embedding", "index": index, "embedding": serialize(row)}
         for index, row in enumerate(encoded.rows)
     ]
     usage = _usage(encoded.tokens)
     return json_response({"object": "list", "model": entry.id, "data": data, "usage": usage})
 
 
-async def rerank(router: Router, call: Call) -> Response:
+async def rerank(router: Router, call: HttpCall) -> Response:
     body = call.decoded(RerankBody)
     request = body.request()
     entry = await router.registry.find_for("rerank", body.model)

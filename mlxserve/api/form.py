@@ -9,15 +9,15 @@ from python_multipart import FormParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
 
-from mlxserve.api.http import Call
+from mlxserve.api.http import HttpCall
 from mlxserve.core.errors import ServeError
 
 _SLICE_BYTES = 2**18
 
 
-async def read_form(request: Call) -> dict[str, list[str | io.BytesIO]]:
-    """Each field's values. The body is let go, so that an upload is not held twice."""
-    kind, options = parse_options_header(request.headers.get("content-type"))
+async def read_form(call: HttpCall) -> dict[str, list[str | io.BytesIO]]:
+    """Return each field's values. The raw body is released, so an upload is not held twice."""
+    kind, options = parse_options_header(call.headers.get("content-type"))
     if kind != b"multipart/form-data" or b"boundary" not in options:
         raise ServeError("the body must be a multipart/form-data form, with the sound as `file`")
     form: defaultdict[str, list[str | io.BytesIO]] = defaultdict(list)
@@ -28,7 +28,7 @@ async def read_form(request: Call) -> dict[str, list[str | io.BytesIO]]:
         is_file = hasattr(part, "file_object")
         form[name].append(part.file_object if is_file else (part.value or b"").decode())
 
-    body, request.content = request.content, bytearray()
+    body, call.content = call.content, bytearray()
     config = {"MAX_MEMORY_FILE_SIZE": len(body) + 1}
     try:
         parser = FormParser(

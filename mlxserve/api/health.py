@@ -10,7 +10,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 
-from mlxserve.api.http import Call, json_response
+from mlxserve.api.http import HttpCall, json_response
 from mlxserve.api.traffic import Traffic
 from mlxserve.core.encoding import EncodeRequest
 from mlxserve.core.errors import Fault, ServeError
@@ -18,16 +18,16 @@ from mlxserve.core.request import Request, TextPrompt
 from mlxserve.core.speech import RATE, TranscriptionOptions
 from mlxserve.hub.entry import Entry
 from mlxserve.router.residency import SHUTTING_DOWN
-from mlxserve.router.resident import State
 from mlxserve.router.router import Router
 
 
-async def health(router: Router, call: Call) -> Response:
-    if problem := trouble(router, call.app.state.traffic):
+async def health(router: Router, call: HttpCall) -> Response:
+    """GET /health. With `?probe=1` it also runs the models."""
+    if problem := unhealthy_reason(router, call.app.state.traffic):
         raise ServeError(problem, Fault.UNAVAILABLE)
     probed: list[Entry] = []
     if call.query_params.get("probe", "0").lower() not in ("0", "false"):
-        probed = await subjects(router, call.query_params.get("model"))
+        probed = await models_to_check(router, call.query_params.get("model"))
     for entry in probed:
         await probe(router, entry)
     names = [entry.id for entry in probed]
@@ -36,24 +36,27 @@ async def health(router: Router, call: Call) -> Response:
     )
 
 
-def trouble(router: Router, traffic: Traffic) -> str | None:
+def unhealthy_reason(router: Router, traffic: Traffic) -> str | None:
+    """Say why the server is unhealthy, or return None."""
     if router.only and (failure := router.status.of(router.only).failure):
         return failure
     if traffic.draining:
         return SHUTTING_DOWN
-    stuck = [each.entry.id for each in router.residency.residents if each.worker.stall_reason]
-    return f"{stuck[0]} has made no progress, and is being ended" if stuck else None
+    stalled = [
+        resident.entry.id for resident in router.residency.residents if resident.worker.stall_reason
+    ]
+    return f"{stalled[0]} has made no progress, and is being ended" if stalled else None
 
 
-async def subjects(router: Router, name: str | None, exact: bool = False) -> list[Entry]:
-    """The model that is named, or the only one, or else all that are loaded."""
+async def models_to_check(router: Router, name: str | None, exact: bool = False) -> list[Entry]:
+    """Return the model that is named, or the only one, or else all that are loaded."""
     if name or router.only:
         return [await router.registry.find(name, exact)]
-    return [each.entry for each in router.residency.residents if each.state is State.LOADED]
+    return [resident.entry for resident in router.residency.loaded()]
 
 
 async def probe(router: Router, entry: Entry) -> None:
-    """The least work that runs the model itself."""
+    """Run the smallest request that exercises the model itself, and raise if it fails."""
     try:
         if entry.task == "speech":
             tone = [round(3000 * math.sin(sample / 10)) for sample in range(RATE // 4)]
@@ -75,24 +78,31 @@ async def _exhaust(events: AsyncGenerator[object, None]) -> None:
             pass
 
 
-async def metrics(router: Router, call: Call) -> Response:
-    present = CollectorRegistry()
-    present.register(_Present(router, call.app.state.traffic))
-    text = generate_latest(router.metrics.registry) + generate_latest(present)
+async def metrics(router: Router, call: HttpCall) -> Response:
+    """GET /metrics, in Prometheus's text format."""
+    gauges = CollectorRegistry()
+    gauges.register(_GaugeCollector(router, call.app.state.traffic))
+    text = generate_latest(router.metrics.registry) + generate_latest(gauges)
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
-class _Present(Collector):
+class _GaugeCollector(Collector):
+    """Reads the gauges at the moment of a scrape."""
+
     def __init__(self, router: Router, traffic: Traffic) -> None:
         self._router = router
         self._traffic = traffic
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         router, budget = self._router, self._router.media.budget
-        for name, meaning, value in (
+        for name, help_text, value in (
             ("requests_in_progress", "Requests being answered", self._traffic.requests),
             ("sockets", "Open WebSockets", self._traffic.sockets),
-            ("leases", "Holds on workers", sum(each.leases for each in router.residency.residents)),
+            (
+                "leases",
+                "Holds on workers",
+                sum(resident.leases for resident in router.residency.residents),
+            ),
             (
                 "waiting_for_room",
                 "Requests whose model cannot be loaded yet",
@@ -101,15 +111,15 @@ class _Present(Collector):
             ("memory_limit_bytes", "For weights, caches and media", router.residency.memory_limit),
             ("media_reserved_bytes", "Reserved for decoding media", budget.reserved),
         ):
-            yield GaugeMetricFamily(f"mlxserve_{name}", meaning, value)
+            yield GaugeMetricFamily(f"mlxserve_{name}", help_text, value)
 
         sequences = GaugeMetricFamily("mlxserve_sequences", "The queue", labels=["model", "state"])
         memory = GaugeMetricFamily("mlxserve_memory_bytes", "In use", labels=["model", "kind"])
-        for each in (each for each in router.residency.residents if each.state is State.LOADED):
-            name, stats = each.entry.id, each.worker.stats
+        for resident in router.residency.loaded():
+            name, stats = resident.entry.id, resident.worker.stats
             sequences.add_metric([name, "running"], stats.running)
             sequences.add_metric([name, "waiting"], stats.waiting)
-            memory.add_metric([name, "weights"], each.opened.result().weight_bytes)
+            memory.add_metric([name, "weights"], resident.opened.result().weight_bytes)
             memory.add_metric([name, "sequences"], stats.sequence_bytes)
             memory.add_metric([name, "prefix_cache"], stats.prefix_cache_bytes)
         yield from (sequences, memory)

@@ -26,17 +26,18 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
-class Call(HttpRequest):
-    """A request whose body has been read, into one buffer that grew in place."""
+class HttpCall(HttpRequest):
+    """An HTTP request whose body has been read, into one buffer that grew in place."""
 
     content: bytearray
     max_depth: int
 
     def decoded(self, shape: type[T]) -> T:
+        """Parse and validate the JSON body as this type."""
         return decode(self.content, shape, max_depth=self.max_depth)
 
 
-Handler = Callable[[Router, Call], Awaitable[ASGIApp]]
+Handler = Callable[[Router, HttpCall], Awaitable[ASGIApp]]
 ErrorShape = Callable[[ServeError], dict[str, Any]]
 
 STATUS = {
@@ -77,7 +78,7 @@ class Endpoint:
         self._shape = shape
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Call(scope, receive)
+        request = HttpCall(scope, receive)
         request.max_depth = self._router.settings.max_json_depth
         try:
             with contextlib.ExitStack() as held, contextlib.suppress(ClientDisconnect):
@@ -87,37 +88,38 @@ class Endpoint:
                 ) or "probe" in request.query_params:
                     held.enter_context(self._traffic.request())
                 await self._read(request, held)
-                await self._answer_unless_left(request, send)
+                await self._answer_until_disconnect(request, send)
         except ServeError as error:
             await error_response(error, shape=self._shape)(scope, receive, send)
 
-    async def _read(self, request: Call, held: contextlib.ExitStack) -> None:
+    async def _read(self, request: HttpCall, held: contextlib.ExitStack) -> None:
+        """Read the body within the size and time limits. Its bytes count until `held` closes."""
         settings, size = self._router.settings, 0
         stated = int(request.headers.get("content-length") or 0)
         request.content = bytearray()
         held.callback(lambda: self._traffic.release(size))
         try:
-            async with asyncio.timeout(settings.client_timeout) as patience:
+            async with asyncio.timeout(settings.client_timeout) as deadline:
                 _check_size(stated, settings)
                 async for chunk in request.stream():
                     _check_size(size + len(chunk), settings)
                     self._traffic.hold(len(chunk))
                     size += len(chunk)
                     request.content += chunk
-                    patience.reschedule(asyncio.get_running_loop().time() + settings.client_timeout)
+                    deadline.reschedule(asyncio.get_running_loop().time() + settings.client_timeout)
         except TimeoutError:
             message = f"the body stalled for {settings.client_timeout:g} s (--client-timeout)"
             raise ServeError(message, Fault.TOO_SLOW) from None
 
-    async def _answer_unless_left(self, request: Call, send: Send) -> None:
+    async def _answer_until_disconnect(self, request: HttpCall, send: Send) -> None:
         async with asyncio.TaskGroup() as tasks:
             answering = tasks.create_task(self._answer(request, send))
             # With the body read, the only message left to receive is the disconnect.
-            leaving = asyncio.ensure_future(request.receive())
-            leaving.add_done_callback(lambda _: answering.cancel())
-            answering.add_done_callback(lambda _: leaving.cancel())
+            disconnect = asyncio.ensure_future(request.receive())
+            disconnect.add_done_callback(lambda _: answering.cancel())
+            answering.add_done_callback(lambda _: disconnect.cancel())
 
-    async def _answer(self, request: Call, send: Send) -> None:
+    async def _answer(self, request: HttpCall, send: Send) -> None:
         try:
             response = await self._handler(self._router, request)
             # A stream raises only before its status has been sent.
@@ -135,13 +137,16 @@ def _check_size(size: int, settings: Settings) -> None:
 
 
 def _check_depth(value: Any, limit: int) -> None:
-    """Of what was decoded, so that a body's megabytes of base64 are not searched for brackets."""
+    """Refuse JSON that is nested too deeply.
+
+    It walks the decoded value, so that megabytes of base64 are not searched for brackets.
+    """
     level = [value]
     for _ in range(limit + 1):
-        level = [each for each in level if isinstance(each, _NESTED)]
+        level = [node for node in level if isinstance(node, _NESTED)]
         if not level:
             return
-        level = [inner for each in level for inner in _children(each)]
+        level = [child for node in level for child in _children(node)]
     raise _too_deep(limit)
 
 
@@ -161,6 +166,7 @@ def decode(
     strict: bool = True,
     max_depth: int = Settings.max_json_depth,
 ) -> T:
+    """Parse and validate JSON as `shape`, or raise a `ServeError` that names the field."""
     text = memoryview(body)[len(BOM_UTF8) if body.startswith(BOM_UTF8) else 0 :]
     try:
         decoded = msgspec.json.decode(text, type=shape, strict=strict)
@@ -188,7 +194,7 @@ def json_response(
 
 
 def as_serve_error(error: BaseException, route: str) -> ServeError:
-    """Any other kind of exception is a fault of ours, and so is logged with its traceback."""
+    """Return the error to report. Any other exception is our bug, and its traceback is logged."""
     if isinstance(error, ServeError):
         return error
     log.error("%s failed", route, exc_info=error)
@@ -196,7 +202,7 @@ def as_serve_error(error: BaseException, route: str) -> ServeError:
 
 
 def error_body(error: ServeError) -> dict[str, Any]:
-    """OpenAI's shape, which llama-server's routes use as well."""
+    """Format an error in OpenAI's shape, which llama-server's routes use as well."""
     kind = "invalid_request_error" if STATUS[error.fault] < 500 else "server_error"
     return {
         "error": {"message": error.message, "type": kind, "param": error.field, "code": error.fault}
@@ -206,6 +212,7 @@ def error_body(error: ServeError) -> dict[str, Any]:
 def error_response(
     error: ServeError, status: int | None = None, shape: ErrorShape = error_body
 ) -> Response:
+    """Build an error's response, with the status and headers that its fault calls for."""
     note(error.fault)
     headers = _HEADERS.get(error.fault, {})
     if error.fault in (Fault.BUSY, Fault.UNAVAILABLE):

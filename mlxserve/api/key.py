@@ -1,4 +1,4 @@
-"""--api-key, for HTTP's headers and gRPC's metadata alike."""
+"""Checks --api-key, in HTTP headers and gRPC metadata alike."""
 
 import hashlib
 import hmac
@@ -7,21 +7,24 @@ from collections.abc import Iterable, Mapping
 from mlxserve.core.errors import Fault, ServeError
 
 
-class Key:
+class ApiKey:
+    """The server's API key. With none, every request passes."""
+
     def __init__(self, key: str | None) -> None:
         self._digest = _digest(key.encode()) if key else None
 
     def check(self, headers: Mapping[str, str], others: Iterable[str] = ()) -> None:
+        """Raise unless the key is the bearer token, the `x-api-key` header, or among `others`."""
         if self._digest is None:
             return
         scheme, _, bearer = headers.get("authorization", "").partition(" ")
         offered = [bearer.strip() * (scheme.lower() == "bearer"), headers.get("x-api-key", "")]
-        digests = (_digest(each.encode("latin-1", "replace")) for each in (*offered, *others))
-        if not any(hmac.compare_digest(each, self._digest) for each in digests):
+        digests = (_digest(key.encode("latin-1", "replace")) for key in (*offered, *others))
+        if not any(hmac.compare_digest(digest, self._digest) for digest in digests):
             message = "this server needs its --api-key, as `Authorization: Bearer` or `x-api-key`"
             raise ServeError(message, Fault.UNAUTHORIZED)
 
 
 def _digest(key: bytes) -> bytes:
-    """Digests are compared, so that not even the key's length shows in the time taken."""
+    """Hash a key, so that the time of a comparison does not even reveal its length."""
     return hashlib.sha256(key).digest()

@@ -1,4 +1,4 @@
-"""The router's own routes, in llama-server's shapes."""
+"""Routes that list, load, unload and describe models, in llama-server's shapes."""
 
 import asyncio
 from collections.abc import AsyncGenerator
@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from mlxserve import __version__
 from mlxserve.api import sse
-from mlxserve.api.http import Call, json_response
+from mlxserve.api.http import HttpCall, json_response
 from mlxserve.core import wire
 from mlxserve.core.capabilities import modalities
 from mlxserve.hub.entry import Entry
@@ -28,32 +28,36 @@ _STATS = (
 )
 
 
-class Named(msgspec.Struct, kw_only=True):
+class ModelBody(msgspec.Struct, kw_only=True):
+    """A body that may name a model."""
+
     model: str | None = None
 
 
-async def list_models(router: Router, request: Call) -> Response:
+async def list_models(router: Router, call: HttpCall) -> Response:
     catalog = await router.registry.rescan()
     data = [_model(router, router.status.of(entry)) for entry in catalog.entries]
     return json_response({"object": "list", "data": data, "warnings": catalog.warnings})
 
 
-async def get_model(router: Router, request: Call) -> Response:
-    entry = await router.registry.find(request.path_params["name"])
+async def get_model(router: Router, call: HttpCall) -> Response:
+    entry = await router.registry.find(call.path_params["name"])
     return json_response(_model(router, router.status.of(entry)))
 
 
-async def load(router: Router, request: Call) -> Response:
-    await router.workers.load(await router.registry.find(request.decoded(Named).model))
+async def load(router: Router, call: HttpCall) -> Response:
+    await router.workers.load(await router.registry.find(call.decoded(ModelBody).model))
     return json_response({"success": True})
 
 
-async def unload(router: Router, request: Call) -> Response:
-    await router.residency.unload(await router.registry.find(request.decoded(Named).model))
+async def unload(router: Router, call: HttpCall) -> Response:
+    await router.residency.unload(await router.registry.find(call.decoded(ModelBody).model))
     return json_response({"success": True})
 
 
-async def watch(router: Router, request: Call) -> sse.EventStream:
+async def watch(router: Router, call: HttpCall) -> sse.EventStream:
+    """GET /models/sse: stream each change of a model's state."""
+
     async def frames() -> AsyncGenerator[bytes, None]:
         with router.status.watch() as changes:
             yield b": watching\n\n"
@@ -72,7 +76,8 @@ async def watch(router: Router, request: Call) -> sse.EventStream:
     return sse.EventStream(frames())
 
 
-async def props(router: Router, request: Call) -> Response:
+async def props(router: Router, call: HttpCall) -> Response:
+    """GET /props: the server's properties, and a model's if one is named or it is the only one."""
     budget = router.media.budget
     content: dict[str, Any] = {
         "role": "server" if router.only else "router",
@@ -85,7 +90,7 @@ async def props(router: Router, request: Call) -> Response:
             "waiting": budget.waiting,
         },
     }
-    name = request.query_params.get("model")
+    name = call.query_params.get("model")
     if name or router.only:
         entry = await router.registry.find(name)
         opened = await router.workers.describe(entry)
@@ -111,6 +116,7 @@ async def props(router: Router, request: Call) -> Response:
 
 
 def _model(router: Router, status: Status) -> dict[str, Any]:
+    """Describe one model for the list."""
     entry = status.entry
     content: dict[str, Any] = {
         "id": entry.id,
@@ -144,6 +150,7 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
 
 
 def context_length(router: Router, status: Status) -> int | None:
+    """Return the worker's context length, or an estimate if the model is not in memory."""
     if status.opened:
         return status.opened.context_length
     return status.entry.usable_context(
@@ -152,7 +159,7 @@ def context_length(router: Router, status: Status) -> int | None:
 
 
 def _inputs(entry: Entry, opened: wire.Opened | None) -> list[str]:
-    """A worker may have found that a processor which is there does not work."""
+    """Return the input modalities. The worker's word wins: it may find a processor broken."""
     return modalities(entry.task, opened.unsupported_inputs if opened else entry.unsupported_inputs)
 
 

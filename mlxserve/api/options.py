@@ -1,4 +1,4 @@
-"""What the dialects' bodies have in common."""
+"""The field types and translations that the dialects' bodies share."""
 
 import json
 import re
@@ -15,12 +15,12 @@ Limit = Annotated[int, Meta(ge=-1, lt=2**31)]
 Count = Annotated[int, Meta(ge=1, lt=2**31)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 Texts = str | list[str | TokenId | list[TokenId]]
-Share = Annotated[float, Meta(ge=0, le=1)]
+Probability = Annotated[float, Meta(ge=0, le=1)]
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Factor = Annotated[float, Meta(ge=0.01, le=10)]
-MAX_ALTERNATIVES = 20
-Alternatives = Annotated[int, Meta(ge=0, le=MAX_ALTERNATIVES)]
+MAX_TOP_LOGPROBS = 20
+TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Choice = Literal["auto", "none", "required"]
 Schema = dict[str, Any]
 
@@ -28,19 +28,27 @@ _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
 def unsupported(field: str, detail: str = "") -> ServeError:
+    """Build the error for a field that we cannot honour."""
     return ServeError(f"`{field}` is not supported{detail}", Fault.UNSUPPORTED, field)
 
 
 def required(field: str) -> ServeError:
+    """Build the error for a missing field."""
     return ServeError(f"`{field}` is required", field=field)
 
 
 def given(**values: float | None) -> dict[str, int | float]:
+    """Return the values that are not None."""
     return {name: value for name, value in values.items() if value is not None}
 
 
+def stop_strings(stop: str | list[str] | None) -> list[str]:
+    """Normalise one stop string or several to a list, leaving out empty ones."""
+    return list(filter(None, [stop] if isinstance(stop, str) else stop or []))
+
+
 def texts_or_tokens(value: Texts, field: str) -> list[str | list[int]]:
-    """One text, one list of token ids, or a list of either."""
+    """Normalise one text, one list of token ids, or a list of either, to a list of inputs."""
     items = [value] if isinstance(value, str) else value
     if not items:
         raise ServeError(f"`{field}` is empty", field=field)
@@ -59,7 +67,7 @@ def tool(
     strict: bool | None,
     deferred: bool = False,
 ) -> Tool:
-    """`where` is the field of its schema."""
+    """Validate a tool's definition. `where` is the path of its schema in the body."""
     if not _TOOL_NAME.fullmatch(name := name or ""):
         field = where.rpartition(".")[0] + ".name"
         message = f"`{field}` must be 1 to 128 letters, digits or `_.:/-`, not {name[:200]!r}"
@@ -73,15 +81,18 @@ def tool(
 def tool_call(
     call_id: str | None, name: str | None, arguments: str | dict[str, Any] | None
 ) -> ToolCall:
-    """As a client sends it back, with its arguments as text or as an object."""
+    """Translate an earlier call that a client sends back, with arguments as text or an object."""
     text = json.dumps(arguments) if isinstance(arguments, dict) else arguments or ""
     return ToolCall(call_id or "", name or "", text)
 
 
 def tools(offered: list[Tool], choice: Choice, only: list[str], parallel: bool | None) -> Tools:
-    names = {each.name: each for each in offered}
-    if twice := [each.name for each in offered if names[each.name] is not each]:
-        raise ServeError(f"`tools` has two named {twice[0]!r}", field="tools")
+    """Validate the tools and the choice among them. `only` limits the choice to those names."""
+    names = {candidate.name: candidate for candidate in offered}
+    if duplicates := [
+        candidate.name for candidate in offered if names[candidate.name] is not candidate
+    ]:
+        raise ServeError(f"`tools` has two named {duplicates[0]!r}", field="tools")
     if unknown := [name for name in only if name not in names]:
         message = f"`tool_choice` names {unknown[0][:200]!r}, which is not among the `tools`"
         raise ServeError(message, field="tool_choice")
@@ -92,7 +103,7 @@ def tools(offered: list[Tool], choice: Choice, only: list[str], parallel: bool |
 
 
 def json_format(where: str, kind: str, schema: Schema | None, field: str) -> Constraint | None:
-    """`field` is where the schema is, within `where`."""
+    """Translate a response format to a constraint. `field` is the schema's path in `where`."""
     match kind:
         case "text":
             return None
@@ -106,7 +117,7 @@ def json_format(where: str, kind: str, schema: Schema | None, field: str) -> Con
 
 
 def paragraphs(parts: list[Part]) -> list[Part]:
-    """Blocks of text are each a whole, and must not run together."""
+    """Put a blank line between adjacent blocks of text, which must not run together."""
     spaced: list[Part] = []
     for part in filter(None, parts):
         follows_text = spaced and isinstance(spaced[-1], str) and isinstance(part, str)

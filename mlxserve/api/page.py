@@ -1,4 +1,4 @@
-"""The web page: the files of mlxserve/ui, which hold no secret and so need no key."""
+"""Serves the web page: the files of mlxserve/ui, which hold no secret and so need no key."""
 
 import hashlib
 from pathlib import Path
@@ -8,7 +8,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 _FOLDER = Path(__file__).parents[1] / "ui"
-# The system's own table is not trusted: some call a script plain text, which browsers refuse.
+# The system's MIME table is not used: some call a script plain text, which browsers refuse.
 _TYPES = {
     ".html": "text/html",
     ".css": "text/css",
@@ -25,7 +25,7 @@ _POLICY = (
     "base-uri 'none'",
     "form-action 'none'",
     "frame-ancestors 'none'",
-    # With no policy to make them, no string can be given to the browser as markup.
+    # Trusted Types are required and none can be made, so no string can be inserted as HTML.
     "require-trusted-types-for 'script'",
     "trusted-types 'none'",
 )
@@ -33,7 +33,7 @@ _HEADERS = {
     "content-security-policy": "; ".join(_POLICY),
     "x-content-type-options": "nosniff",
     "referrer-policy": "same-origin",
-    # Always ask, so that an upgrade never leaves a browser with old and new modules mixed.
+    # Always revalidate, so that an upgrade never leaves a browser with old and new modules mixed.
     "cache-control": "no-cache",
 }
 

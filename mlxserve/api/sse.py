@@ -16,17 +16,21 @@ _HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
 def data(content: Any) -> bytes:
+    """Encode a server-sent event that has only data."""
     return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
 def typed(content: dict[str, Any]) -> bytes:
-    """One with a `type` is an event of that name: Anthropic's clients go by it."""
+    """Encode a server-sent event, named after its `type` if any, as Anthropic's clients need."""
     name = f"event: {content['type']}\n".encode() if "type" in content else b""
     return name + data(content)
 
 
 class EventStream:
-    """The status waits for the first frame. An error before it is raised; after it, it is sent."""
+    """A streamed response whose status is not sent until its first frame.
+
+    An error before that is raised, so it gets a real status. A later one is sent as the last frame.
+    """
 
     def __init__(
         self,

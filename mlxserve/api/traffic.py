@@ -1,4 +1,4 @@
-"""Counts what is in progress against its limits, and gives each request an id and a line of log."""
+"""Admission limits on what is in progress, and the access log."""
 
 import contextlib
 import logging
@@ -20,6 +20,8 @@ CLIENT_LEFT = 499
 
 
 class Traffic:
+    """Counts the requests, sockets and body bytes in progress, and refuses any over the limits."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.requests = self.sockets = self._body_bytes = 0
@@ -28,6 +30,7 @@ class Traffic:
 
     @contextlib.contextmanager
     def request(self) -> Iterator[None]:
+        """Count a request for the length of the block, or refuse it."""
         self._admit(self.requests, self._settings.max_requests, "requests", "--max-requests")
         self.requests += 1
         try:
@@ -37,6 +40,7 @@ class Traffic:
 
     @contextlib.contextmanager
     def socket(self) -> Iterator[None]:
+        """Count a WebSocket for the length of the block, or refuse it."""
         self._admit(self.sockets, self._settings.max_sockets, "sockets", "--max-sockets")
         self.sockets += 1
         try:
@@ -45,7 +49,10 @@ class Traffic:
             self.sockets -= 1
 
     def hold(self, size: int) -> None:
-        """Bodies are in memory, so many at once get no more than two of the largest."""
+        """Count bytes of a body.
+
+        Bodies are in memory, so together they get twice --max-body-size.
+        """
         if self._body_bytes + size > 2 * self._settings.max_body_size:
             message = "the bodies in progress fill twice --max-body-size: try again"
             raise ServeError(message, Fault.BUSY)
@@ -62,8 +69,11 @@ class Traffic:
             raise ServeError(message, Fault.BUSY)
 
 
-class Line:
-    """One request's, with no query, header or body, which is where keys, prompts and media are."""
+class RequestLog:
+    """One request's id and log line.
+
+    The line has no query, header or body, which is where keys, prompts and media are.
+    """
 
     def __init__(self, metrics: Metrics) -> None:
         self.name = f"req_{secrets.token_hex(6)}"
@@ -73,6 +83,7 @@ class Line:
         NOTES.set(self._notes)
 
     def write(self, status: int | str, method: str, path: str, route: str, routine: bool) -> None:
+        """Count the request and log it. A routine one is logged only at the debug level."""
         self._metrics.requests.labels(route, status).inc()
         notes = ", ".join([*self._notes, f"{time.perf_counter() - self._began:.2f} s"])
         line = f"{self.name} {status} {method} {path[:200]}, {notes}"
@@ -80,15 +91,17 @@ class Line:
         log.log(level, "%s", line if line.isprintable() else repr(line))
 
 
-class Journal:
+class AccessLog:
+    """ASGI middleware that gives each request an id, and logs it when it ends."""
+
     def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
         self._app = app
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        line, status, answered = Line(self._metrics), 0, False
+        line, status, answered = RequestLog(self._metrics), 0, False
 
-        async def noting(message: Message) -> None:
+        async def send_and_record(message: Message) -> None:
             nonlocal status, answered
             if message["type"] == "websocket.accept":
                 status, answered = 101, True
@@ -101,7 +114,7 @@ class Journal:
             await send(message)
 
         try:
-            await self._app(scope, receive, noting)
+            await self._app(scope, receive, send_and_record)
         finally:
             status, method = status if answered else CLIENT_LEFT, scope.get("method", "SOCKET")
             # Clients and monitors poll these.

@@ -25,7 +25,9 @@ _STREAMED = {
 
 
 @dataclass(frozen=True)
-class Timed:
+class Timing:
+    """When a request was sent and its first and last tokens came, with its token counts."""
+
     sent_at: float
     first_at: float
     last_at: float
@@ -37,13 +39,15 @@ class Timed:
         return self.first_at - self.sent_at
 
 
-def tokens_per_second(replies: Sequence[Timed]) -> float:
-    """Of all together, from the first request to the last token."""
-    seconds = max(each.last_at for each in replies) - min(each.sent_at for each in replies)
-    return sum(each.completion_tokens for each in replies) / seconds
+def tokens_per_second(replies: Sequence[Timing]) -> float:
+    """Return the total throughput, from the first request to the last token."""
+    seconds = max(reply.last_at for reply in replies) - min(reply.sent_at for reply in replies)
+    return sum(reply.completion_tokens for reply in replies) / seconds
 
 
 class Client:
+    """A client of any OpenAI-compatible server, which times streamed replies."""
+
     def __init__(self, url: str, model: str | None) -> None:
         key = os.environ.get("MLXSERVE_BENCH_API_KEY")
         self.http = httpx.AsyncClient(
@@ -62,16 +66,16 @@ class Client:
         pictures: Sequence[str] = (),
         arrivals: list[float] | None = None,
         **options: Any,
-    ) -> Timed:
-        """`arrivals` gets the time of each chunk as it comes."""
-        shown = [{"type": "image_url", "image_url": {"url": url}} for url in pictures]
-        content = [*shown, {"type": "text", "text": question}] if shown else question
+    ) -> Timing:
+        """Time a chat completion. `arrivals` gets the time of each chunk as it comes."""
+        images = [{"type": "image_url", "image_url": {"url": url}} for url in pictures]
+        content = [*images, {"type": "text", "text": question}] if images else question
         body = {"messages": [{"role": "user", "content": content}], "max_tokens": max_tokens}
         arrivals = [] if arrivals is None else arrivals
         return await self._timed("/v1/chat/completions", body | options, arrivals)
 
-    async def complete(self, prompt: str, max_tokens: int) -> Timed:
-        """With nothing from the cache."""
+    async def complete(self, prompt: str, max_tokens: int) -> Timing:
+        """Time a text completion, salted so that it misses the prefix cache."""
         body = {"prompt": prompt, "max_tokens": max_tokens, "cache_salt": uuid.uuid4().hex}
         return await self._timed("/v1/completions", body, [])
 
@@ -80,9 +84,9 @@ class Client:
             "/v1/embeddings", {"input": texts, "encoding_format": "base64", "truncate": True}
         )
 
-    async def _timed(self, path: str, body: dict[str, Any], arrivals: list[float]) -> Timed:
+    async def _timed(self, path: str, body: dict[str, Any], arrivals: list[float]) -> Timing:
         body = _STREAMED | self._named | body
-        with self._reaching():
+        with self._connection_errors():
             # A server with a short backlog resets some of many connections that come at once.
             with contextlib.suppress(httpx.ReadError):
                 return await self._stream(path, body, arrivals)
@@ -91,20 +95,20 @@ class Client:
             return await self._stream(path, body, arrivals)
 
     async def post(self, path: str, body: dict[str, Any]) -> Any:
-        with self._reaching():
+        with self._connection_errors():
             response = await self.http.post(path, json=self._named | body)
         await _check(response)
         return response.json()
 
     @contextlib.contextmanager
-    def _reaching(self) -> Iterator[None]:
+    def _connection_errors(self) -> Iterator[None]:
         try:
             yield
         except httpx.HTTPError as error:
             raise ServeError(f"no answer from {self.http.base_url} ({describe(error)})") from error
 
     async def until_ready(self) -> None:
-        """Some servers answer 503 while they load."""
+        """Wait until a request succeeds. Some servers answer 503 while they load."""
         for _ in range(_READY_TRIES):
             try:
                 await self.chat("Hello", 1)
@@ -116,16 +120,19 @@ class Client:
                 return
 
     async def mlx_peak_memory(self) -> int | None:
-        """Only mlxserve reports it. On a Mac, resident memory can leave out the GPU's buffers."""
+        """Return MLX's own peak memory, which only mlxserve reports.
+
+        On a Mac, resident memory can leave out the GPU's buffers.
+        """
         try:
             models = (await self.http.get("/v1/models")).json()["data"]
             return max(
-                int(each["worker"]["peak_memory_bytes"]) for each in models if "worker" in each
+                int(model["worker"]["peak_memory_bytes"]) for model in models if "worker" in model
             )
         except (httpx.HTTPError, KeyError, TypeError, ValueError):
             return None
 
-    async def _stream(self, path: str, body: dict[str, object], arrivals: list[float]) -> Timed:
+    async def _stream(self, path: str, body: dict[str, object], arrivals: list[float]) -> Timing:
         usage = None
         sent_at = time.perf_counter()
         async with self.http.stream("POST", path, json=body) as response:
@@ -147,7 +154,7 @@ class Client:
         if not arrivals or not usage:
             raise ServeError("the server's stream had no tokens or no usage, so it cannot be timed")
         counts = usage["prompt_tokens"], usage["completion_tokens"]
-        return Timed(sent_at, arrivals[0], arrivals[-1], *counts)
+        return Timing(sent_at, arrivals[0], arrivals[-1], *counts)
 
 
 async def _check(response: httpx.Response) -> None:

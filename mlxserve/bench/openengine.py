@@ -6,7 +6,7 @@ import uuid
 import grpc
 
 from mlxserve.api.openengine import openengine_pb2 as pb
-from mlxserve.bench.client import Timed
+from mlxserve.bench.client import Timing
 from mlxserve.core.errors import ServeError
 
 
@@ -14,8 +14,8 @@ def connect(port: int) -> grpc.aio.Channel:
     return grpc.aio.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)])
 
 
-async def generate(channel: grpc.aio.Channel, prompt: str, max_tokens: int) -> Timed:
-    """What `Client.complete` asks for over HTTP."""
+async def generate(channel: grpc.aio.Channel, prompt: str, max_tokens: int) -> Timing:
+    """Time the gRPC equivalent of `Client.complete`."""
     call = channel.unary_stream(
         "/openengine.v1.Inference/Generate",
         pb.GenerateRequest.SerializeToString,
@@ -37,4 +37,4 @@ async def generate(channel: grpc.aio.Channel, prompt: str, max_tokens: int) -> T
     except grpc.aio.AioRpcError as error:
         raise ServeError(f"the server answered {error.code().name}: {error.details()}") from None
     counts = response.usage.prompt_tokens, response.usage.completion_tokens
-    return Timed(sent_at, arrivals[0], arrivals[-1], *counts)
+    return Timing(sent_at, arrivals[0], arrivals[-1], *counts)

@@ -24,7 +24,7 @@ def free_port() -> int:
 
 @contextlib.contextmanager
 def launch(command: list[str], port: int, env: Mapping[str, str] | None = None) -> Iterator[int]:
-    """Run a server for the length of the block. Gives its process id, once it is listening."""
+    """Run a server for the length of the block. Yields its process id, once it is listening."""
     with (
         tempfile.TemporaryFile() as output,
         subprocess.Popen(
@@ -77,6 +77,6 @@ class MemoryWatch:
         while not self._stop.is_set():
             with contextlib.suppress(psutil.Error):
                 root = psutil.Process(self._process())
-                total = sum(each.memory_info().rss for each in (root, *root.children(True)))
+                total = sum(process.memory_info().rss for process in (root, *root.children(True)))
                 self.peak = max(self.peak or 0, total)
             self._stop.wait(_SAMPLE_SECONDS)

@@ -9,21 +9,23 @@ _WORDS = (
 )
 
 
-def words(chance: random.Random, count: int) -> str:
-    return " ".join(chance.choices(_WORDS.split(), k=count))
+def words(rng: random.Random, count: int) -> str:
+    """Return random words, of about one token each."""
+    return " ".join(rng.choices(_WORDS.split(), k=count))
 
 
-def story(chance: random.Random) -> str:
-    return f"{words(chance, 4)}: write a long story, in ten chapters, that uses these words."
+def story(rng: random.Random) -> str:
+    """Return a short prompt that asks for a long reply."""
+    return f"{words(rng, 4)}: write a long story, in ten chapters, that uses these words."
 
 
-def rename(chance: random.Random) -> str:
-    """An edit as agents make them: most of the answer is in the prompt."""
-    item, group = chance.sample(_WORDS.split(), 2)
+def rename(rng: random.Random) -> str:
+    """Return a code edit as agents ask for them, with most of the answer in the prompt."""
+    item, group = rng.sample(_WORDS.split(), 2)
     return f'''Here is some Python code:
 
 ```python
-def summarise_{item}(records, limit={chance.randrange(10, 99)}):
+def summarise_{item}(records, limit={rng.randrange(10, 99)}):
     """Count each {group} and report the largest."""
     totals = {{}}
     for record in records:

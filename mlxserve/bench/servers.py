@@ -12,8 +12,8 @@ PEERS = ("mlx_lm", "mlx_vlm")
 
 
 @dataclass
-class Server:
-    """It keeps its port and its disk cache when it is started again."""
+class ServerProcess:
+    """A server that can be stopped and started, keeping its port and its disk cache."""
 
     name: str
     command: list[str]
@@ -38,7 +38,7 @@ class Server:
     def stop(self) -> None:
         self._running.close()
 
-    def __enter__(self) -> "Server":
+    def __enter__(self) -> "ServerProcess":
         self.start()
         return self
 
@@ -46,19 +46,23 @@ class Server:
         self._running.__exit__(*details)  # type: ignore[arg-type]
 
 
-def ours(flags: list[str], scratch: Path) -> Server:
+def ours(flags: list[str], scratch: Path) -> ServerProcess:
+    """Return an mlxserve server with these flags, and its cache in `scratch`."""
     command = [sys.executable, "-P", "-m", "mlxserve", "serve", "--api-key=", *flags]
-    return Server("mlxserve", command, {"MLXSERVE_CACHE_DIR": str(scratch / "mlxserve")})
+    return ServerProcess("mlxserve", command, {"MLXSERVE_CACHE_DIR": str(scratch / "mlxserve")})
 
 
-def peer(name: str, weights: Path, scratch: Path) -> Server:
+def peer(name: str, weights: Path, scratch: Path) -> ServerProcess:
+    """Return the server of mlx-lm or mlx-vlm."""
     # mlx-vlm's prefix cache, and its tier on disk.
     variables = {"APC_ENABLED": "1", "APC_DISK_PATH": str(scratch / name), "HF_HUB_OFFLINE": "1"}
-    return Server(f"{name}.server", _library(name, "server", "--model", str(weights)), variables)
+    return ServerProcess(
+        f"{name}.server", _library(name, "server", "--model", str(weights)), variables
+    )
 
 
 def for_a_cpu(library: str, source: Path, target: Path) -> Path:
-    """A copy in float32, which does not cut each picture into tiles."""
+    """Convert a checkpoint to float32, with image splitting off, and return the copy."""
     command = _library(library, "convert", "--hf-path", str(source), "--mlx-path", str(target))
     subprocess.run([*command, "--dtype", "float32", "--dequantize"], check=True, stdout=sys.stderr)
     for file in target.glob("*processor_config.json"):
@@ -67,7 +71,7 @@ def for_a_cpu(library: str, source: Path, target: Path) -> Path:
 
 
 def _library(name: str, *arguments: str) -> list[str]:
-    """Its own command line, after the same choice of BLAS that our workers make."""
+    """Return a library's own command, run with the same BLAS that our workers choose."""
     code = (
         "from mlxserve.worker.device import load_fast_blas; load_fast_blas(); "
         f"import runpy; runpy.run_module('{name}', run_name='__main__')"

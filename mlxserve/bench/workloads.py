@@ -1,4 +1,7 @@
-"""What is measured. Every prompt opens with words of its own, so only the cached run is cached."""
+"""The benchmark's workloads.
+
+Every prompt opens with random words, so only a run that is meant to hit the prefix cache does.
+"""
 
 import asyncio
 import base64
@@ -14,10 +17,10 @@ from typing import Any
 
 from PIL import Image
 
-from mlxserve.bench.agents import AGENTS, AgentPlan, converse
-from mlxserve.bench.client import Client, Timed, tokens_per_second
+from mlxserve.bench.agents import AGENTS, AgentPlan, run_conversations
+from mlxserve.bench.client import Client, Timing, tokens_per_second
 from mlxserve.bench.prompts import rename, story, words
-from mlxserve.bench.servers import Server
+from mlxserve.bench.servers import ServerProcess
 
 WORKLOADS = ("prompt", "streams", "copy", "sampled", "pause", "start", "grammar", "grpc", "embed")
 _SENTENCES = 256
@@ -36,7 +39,9 @@ _ENDLESS_LIST = {
 
 
 @dataclass(frozen=True)
-class Plan:
+class BenchPlan:
+    """Which workloads to run, and at what sizes."""
+
     workloads: list[str]
     streams: list[int]
     prompt_tokens: int
@@ -47,6 +52,8 @@ class Plan:
 
 @dataclass
 class Figure:
+    """One measured quantity, with its value in each run."""
+
     name: str
     unit: str
     runs: list[float]
@@ -57,15 +64,19 @@ class Figure:
 
 
 class Workloads:
-    """Two servers given the same seed get the same prompts."""
+    """Runs the workloads on one server. Two servers given the same seed get the same prompts."""
 
     def __init__(
-        self, client: Client, plan: Plan, seed: int | None = None, server: Server | None = None
+        self,
+        client: Client,
+        plan: BenchPlan,
+        seed: int | None = None,
+        server: ServerProcess | None = None,
     ) -> None:
         self.client = client
         self._server = server
-        # The same model, in a folder that is served.
-        self.router: Server | None = None
+        # A second server, which offers the same model by --models-dir and loads it on demand.
+        self.router: ServerProcess | None = None
         self._plan = plan
         self._random = random.Random(seed)
         self.figures: dict[str, Figure] = {}
@@ -81,26 +92,28 @@ class Workloads:
         await asyncio.gather(*(self.client.chat(self._story(), 8) for _ in range(2)))
 
     def steps(self) -> list[Callable[[], Awaitable[None]]]:
-        plan, timed = self._plan, functools.partial
+        """Return the plan's measurements, as functions to call in order."""
+        plan, bind = self._plan, functools.partial
         known: dict[str, list[Callable[[], Awaitable[None]]]] = {
             "prompt": [self._long_prompt],
-            "streams": [timed(self._streams, count) for count in plan.streams],
+            "streams": [bind(self._streams, count) for count in plan.streams],
             "copy": [self._copy],
             "sampled": [
-                timed(self._streams, 1, ", temperature 1", temperature=1),
-                timed(self._streams, 16, ", top-p 0.95", temperature=1, top_p=0.95),
+                bind(self._streams, 1, ", temperature 1", temperature=1),
+                bind(self._streams, 16, ", top-p 0.95", temperature=1, top_p=0.95),
             ],
             "pause": [self._pause],
             "start": [self._restart, self._unloaded],
             "grammar": [self._grammar],
-            "grpc": [timed(self._grpc, count) for count in plan.streams],
+            "grpc": [bind(self._grpc, count) for count in plan.streams],
             "embed": [self._embed],
         }
         steps = [step for name in plan.workloads for step in known[name]]
         steps += [self._pictures] * bool(plan.pictures)
-        return steps + ([timed(self._agents, plan.agents)] if plan.agents else [])
+        return steps + ([bind(self._agents, plan.agents)] if plan.agents else [])
 
     async def _copy(self) -> None:
+        """Measure decoding when the reply repeats the prompt, as speculative decoding favours."""
         reply = await self.client.chat(
             rename(self._random), self._plan.reply_tokens * 3 // 2, ignore_eos=False
         )
@@ -108,22 +121,24 @@ class Workloads:
         self._record("copying code", "tokens/s", (reply.completion_tokens - 1) / max(seconds, 1e-9))
 
     async def _pause(self) -> None:
+        """Measure the longest gap in one stream while another request's prompt is prefilled."""
         arrivals: list[float] = []
         stream = asyncio.create_task(self.client.chat(self._story(), 4096, (), arrivals))
 
-        async def flowing(count: int) -> None:
+        async def wait_for_chunks(count: int) -> None:
             while len(arrivals) < count and not (await asyncio.wait([stream], timeout=0.01))[0]:
                 pass
 
-        await flowing(4)
+        await wait_for_chunks(4)
         await self.client.chat(self._words(self._plan.prompt_tokens), 1)
-        await flowing(len(arrivals) + 1)
+        await wait_for_chunks(len(arrivals) + 1)
         stream.cancel()
         await asyncio.gather(stream, return_exceptions=True)
         gaps = [later - earlier for earlier, later in itertools.pairwise(arrivals)]
         self._record("longest pause in a prefill", "s", max(gaps, default=0.0))
 
     async def _restart(self) -> None:
+        """Measure the time to first token after a launch, and with a prompt in the disk cache."""
         assert self._server
         document = self._words(self._plan.prompt_tokens)
         await self.client.chat(document, 1)
@@ -138,6 +153,7 @@ class Workloads:
         self._record("first token, read before a restart", "s", reply.first_token_seconds)
 
     async def _unloaded(self) -> None:
+        """Measure the time to first token of a model that a running server has yet to load."""
         if self.router:
             with self.router as router:
                 client = Client(router.url, None)
@@ -147,51 +163,59 @@ class Workloads:
             self._record("first token, unloaded model", "s", reply.first_token_seconds)
 
     async def _agents(self, plan: AgentPlan) -> None:
+        """Measure the share of agents' prompts that comes from the prefix cache."""
         for name in AGENTS:
-            usages = await converse(name, self.client, plan, self._random)
-            prompts = [each.prompt_tokens for each in usages]
-            share = sum(each.cached_tokens for each in usages) / sum(prompts)
+            usages = await run_conversations(name, self.client, plan, self._random)
+            prompts = [usage.prompt_tokens for usage in usages]
+            share = sum(usage.cached_tokens for usage in usages) / sum(prompts)
             self._record(f"{name}, cached", "%", 100 * share)
             self._record(f"{name}, longest prompt", "tokens", max(prompts))
 
     async def _grammar(self) -> None:
-        """Short replies in turns, so that a drift in the machine's speed favours neither."""
+        """Measure the cost of constrained decoding.
+
+        Short replies with and without a schema alternate, so a drift in speed favours neither.
+        """
         schema = {"name": "chapters", "schema": _ENDLESS_LIST}
-        bound = {"response_format": {"type": "json_schema", "json_schema": schema}}
+        constrained = {"response_format": {"type": "json_schema", "json_schema": schema}}
         count, seconds = max(self._plan.reply_tokens // 4, 2), [0.0, 0.0]
         for kind in (0, 1, 1, 0) * 2:
-            reply = await self.client.chat(self._story(), count, (), None, **bound if kind else {})
+            reply = await self.client.chat(
+                self._story(), count, (), None, **constrained if kind else {}
+            )
             seconds[kind] += reply.last_at - reply.first_at
         self._record("decode with a schema, against without", "%", 100 * seconds[0] / seconds[1])
 
     async def _grpc(self, count: int) -> None:
-        """The same prompts by both ways in, in turns."""
+        """Measure throughput over HTTP and gRPC in turns, with the same prompts."""
         from mlxserve.bench import openengine
 
         assert self._server and self._server.grpc_port
         prompts = [self._story() for _ in range(count)]
         async with openengine.connect(self._server.grpc_port) as channel:
             await channel.channel_ready()
-            ways: dict[str, Callable[[str, int], Awaitable[Timed]]] = {
+            transports: dict[str, Callable[[str, int], Awaitable[Timing]]] = {
                 "HTTP": self.client.complete,
                 "gRPC": functools.partial(openengine.generate, channel),
             }
             for name in ("HTTP", "gRPC", "gRPC", "HTTP"):
-                asked = (ways[name](each, self._plan.reply_tokens) for each in prompts)
+                asked = (transports[name](prompt, self._plan.reply_tokens) for prompt in prompts)
                 rate = tokens_per_second(await asyncio.gather(*asked))
-                self._record(f"{_counted(count)} over {name}", "tokens/s", rate)
+                self._record(f"{_streams_label(count)} over {name}", "tokens/s", rate)
 
     async def _embed(self) -> None:
+        """Measure embedding throughput, batched and one request at a time."""
         sentences, began = self._sentences(), time.perf_counter()
         await self.client.embed(sentences)
         between = time.perf_counter()
-        for each in sentences:
-            await self.client.embed([each])
+        for sentence in sentences:
+            await self.client.embed([sentence])
         together, singly = between - began, time.perf_counter() - between
         self._record("embedding in one request", "sentences/s", _SENTENCES / together)
         self._record("embedding one by one", "sentences/s", _SENTENCES / singly)
 
     async def _long_prompt(self) -> None:
+        """Measure prefill, and the time to first token with a cold and a warm prefix cache."""
         document = self._words(self._plan.prompt_tokens)
         cold = await self.client.chat(f"{document}\n\nWhich word comes first?", 1)
         cached = await self.client.chat(f"{document}\n\nName the last word.", 1)
@@ -201,12 +225,14 @@ class Workloads:
         self._record("first token, cached", "s", cached.first_token_seconds)
 
     async def _pictures(self) -> None:
+        """Measure the time to first token with new images, and with the same ones again."""
         pictures = [self._picture() for _ in range(self._plan.pictures)]
         for state, question in (("new", "What do you see?"), ("seen", "Name the main colour.")):
             reply = await self.client.chat(question, 1, pictures)
             self._record(f"first token, {state} pictures", "s", reply.first_token_seconds)
 
     async def _streams(self, count: int, label: str = "", **options: Any) -> None:
+        """Measure the throughput of `count` concurrent streams."""
         replies = await asyncio.gather(
             *(
                 self.client.chat(self._story(), self._plan.reply_tokens, **options)
@@ -218,7 +244,7 @@ class Workloads:
         if count == 1 and not label and tokens[0] > 1:
             seconds = replies[0].last_at - replies[0].first_at
             self._record("decode", "tokens/s", (tokens[0] - 1) / seconds)
-        self._record(_counted(count) + label, "tokens/s", tokens_per_second(replies))
+        self._record(_streams_label(count) + label, "tokens/s", tokens_per_second(replies))
 
     def _sentences(self) -> list[str]:
         return [self._words(self._random.randint(5, 20)) + "." for _ in range(_SENTENCES)]
@@ -239,5 +265,5 @@ class Workloads:
         self.figures.setdefault(name, Figure(name, unit, [])).runs.append(value)
 
 
-def _counted(count: int) -> str:
+def _streams_label(count: int) -> str:
     return f"{count} stream{'s' * (count > 1)}"

@@ -12,7 +12,7 @@ from mlxserve.bench import report, servers
 from mlxserve.bench.agents import AGENT_PLANS
 from mlxserve.bench.client import Client
 from mlxserve.bench.process import MemoryWatch, free_port
-from mlxserve.bench.workloads import WORKLOADS, Plan, Workloads
+from mlxserve.bench.workloads import WORKLOADS, BenchPlan, Workloads
 from mlxserve.cli.arguments import CHAT_WORKLOADS, typed_flags
 from mlxserve.cli.resolve import resolve_model
 from mlxserve.cli.serve import require_grpc
@@ -63,7 +63,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     print_json(about | summaries[first] | rivals)
 
 
-def _plan(arguments: argparse.Namespace, usual: str) -> Plan:
+def _plan(arguments: argparse.Namespace, usual: str) -> BenchPlan:
     names = (arguments.workloads or usual).split(",")
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise ServeError(f"--workloads: {unknown[0]!r} is none of {', '.join(WORKLOADS)}")
@@ -75,7 +75,7 @@ def _plan(arguments: argparse.Namespace, usual: str) -> Plan:
         raise ServeError("--workloads: `embed` needs an embedding model, so it runs alone")
     if "grpc" in names:
         require_grpc("the `grpc` workload")
-    return Plan(
+    return BenchPlan(
         workloads=[] if arguments.agents else names,
         streams=arguments.streams,
         prompt_tokens=arguments.prompt_tokens,

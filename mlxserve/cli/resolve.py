@@ -11,7 +11,7 @@ from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import Settings
 from mlxserve.hub.catalog import scan
 from mlxserve.hub.entry import Entry
-from mlxserve.media.loader import Loader
+from mlxserve.media.loader import MediaLoader
 from mlxserve.router.router import Router
 
 
@@ -97,7 +97,7 @@ def own_router(config: Config) -> tuple[Router, Entry]:
     """For a command's own model. Whoever types a file or a URL may read it."""
     settings = dataclasses.replace(config.settings(), allow_private_urls=True)
     entry = resolve_model(settings)
-    loader = Loader(settings, allowlist=None)
+    loader = MediaLoader(settings, allowlist=None)
     router = Router(with_draft_folders(config), loader, entry, resolve_transcriber(settings))
     assert router.only
     return router, router.only

@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from mlxserve.api.openai.replies import ChatReplies, CompletionReplies
+from mlxserve.api.openai.replies import ChatCompletionWriter, TextCompletionWriter
 from mlxserve.cli.answer import Answer, aside, counts
 from mlxserve.cli.conversation import Attachment, Conversation, question
 from mlxserve.cli.resolve import own_router
@@ -73,7 +73,7 @@ def _is_stdin(location: str) -> bool:
 async def _run(
     router: Router, entry: Entry, request: Request, arguments: argparse.Namespace
 ) -> None:
-    writer = (CompletionReplies if arguments.raw else ChatReplies)(entry.id, request)
+    writer = (TextCompletionWriter if arguments.raw else ChatCompletionWriter)(entry.id, request)
     try:
         done = await Answer(writer.take if arguments.json else None).stream(router, entry, request)
     finally:

@@ -25,7 +25,7 @@ from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.settings import Settings
 from mlxserve.hub.entry import Entry
 from mlxserve.media.allowlist import Allowlist
-from mlxserve.media.loader import Loader
+from mlxserve.media.loader import MediaLoader
 from mlxserve.router.resident import State
 from mlxserve.router.router import Router
 
@@ -67,7 +67,10 @@ def router_for(config: Config, only: Entry | None) -> Router:
     for warning in allowlist.warnings:
         log.warning("%s", warning)
     return Router(
-        with_draft_folders(config), Loader(settings, allowlist), only, resolve_transcriber(settings)
+        with_draft_folders(config),
+        MediaLoader(settings, allowlist),
+        only,
+        resolve_transcriber(settings),
     )
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from rich.console import Console
 from rich.progress import Progress as Bar
 
-from mlxserve.api.openai.audio import AudioBody, sound_at
+from mlxserve.api.openai.audio import AudioBody, audio_source
 from mlxserve.api.openai.transcripts import Transcript
 from mlxserve.cli.resolve import own_router
 from mlxserve.core.config import Config
@@ -51,7 +51,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     if live and (arguments.files[1:] or arguments.format != "text" or arguments.output_dir):
         raise ServeError("- is transcribed alone, as text, to standard output")
     try:
-        options = replace(AudioBody.of(fields).listening(arguments.translate), live=live)
+        options = replace(AudioBody.of(fields).options(arguments.translate), live=live)
         targets = _targets(arguments)
         asyncio.run(_run(*own_router(config), options, targets, arguments))
     except ServeError as error:
@@ -90,7 +90,7 @@ async def _run(
             return
         for name, target in zip(arguments.files, targets, strict=True):
             try:
-                text = (await _from_file(router, entry, name, options)).written(arguments.format)
+                text = (await _from_file(router, entry, name, options)).render(arguments.format)
             except ServeError as error:
                 if error.field != "file":
                     raise
@@ -114,7 +114,7 @@ async def _from_file(
     with Bar(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(Path(name).name.replace("[", r"\["), total=None)
         async with contextlib.aclosing(
-            router.speech.transcribe(entry, sound_at(name), options)
+            router.speech.transcribe(entry, audio_source(name), options)
         ) as events:
             async for event in events:
                 transcript.take(event)
@@ -133,7 +133,7 @@ async def _from_stdin(listener: Listener) -> None:
             while more := os.read(sys.stdin.fileno(), 2**16):
                 data += more
                 whole = len(data) - len(data) % SAMPLE_BYTES
-                asyncio.run_coroutine_threadsafe(listener.hear(data[:whole]), loop).result()
+                asyncio.run_coroutine_threadsafe(listener.append(data[:whole]), loop).result()
                 data = data[whole:]
             asyncio.run_coroutine_threadsafe(listener.commit(), loop)
 

@@ -1,1 +1,1 @@
-"""From a request's sources to scaled pixels and samples, off the event loop and within a budget."""
+"""Fetches and decodes a request's media, off the event loop and within a memory budget."""

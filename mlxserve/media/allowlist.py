@@ -12,7 +12,10 @@ _SETTING = "--video-dir-allowlist"
 
 
 class Allowlist:
-    """Folders are resolved once, and known from then on by inode: paths have many spellings."""
+    """Opens local files, but only inside the allowed folders.
+
+    The folders are resolved once and then known by inode, since a path has many spellings.
+    """
 
     def __init__(self, folders: Iterable[str]) -> None:
         self._roots: set[tuple[int, int]] = set()
@@ -32,7 +35,10 @@ class Allowlist:
             self._roots.add(_identity(status))
 
     def open(self, path: str) -> BinaryIO:
-        """Every refusal reads the same, so that none tells whether a file exists."""
+        """Open an allowed file.
+
+        Every refusal reads the same, so none tells whether a file exists.
+        """
         try:
             if self._roots and Path(path).is_absolute():
                 real = Path(os.path.realpath(path))
@@ -47,7 +53,7 @@ class Allowlist:
         )
 
     def _descend(self, root: Path, names: tuple[str, ...]) -> BinaryIO:
-        """Step by step from the open folder, through no link, so that a swap leads nowhere."""
+        """Open a path one name at a time, following no symlink, so that a swap cannot escape."""
         descriptor = os.open(root, os.O_RDONLY | os.O_DIRECTORY)
         try:
             if _identity(os.fstat(descriptor)) not in self._roots:

@@ -1,4 +1,4 @@
-"""Any recording, or a video's sound track, as 16 kHz mono."""
+"""Decodes any recording, or a video's audio track, to 16 kHz mono."""
 
 import contextlib
 import hashlib
@@ -32,19 +32,19 @@ _FORMATS = {
 _GAP_SECONDS = 0.25
 
 
-class NoSound(Exception):
-    pass
+class NoAudioTrack(Exception):
+    """The file has no audio track that can be decoded."""
 
 
 class Resampler:
-    """Frames of any rate and channels to our own, also where those change in mid-stream."""
+    """Converts frames of any rate and layout to 16 kHz mono, even if those change mid-stream."""
 
     def __init__(self) -> None:
         self._inner: av.AudioResampler | None = None
         self._source: tuple[str, str, int] | None = None
 
     def convert(self, frame: av.AudioFrame) -> bytes:
-        frame = _averaged(frame) if frame.layout.nb_channels > 2 else frame
+        frame = _downmix(frame) if frame.layout.nb_channels > 2 else frame
         source = frame.format.name, frame.layout.name, frame.sample_rate
         rest = self.flush() if source != self._source else b""
         self._inner, self._source = self._inner or av.AudioResampler("s16", "mono", RATE), source
@@ -56,8 +56,11 @@ class Resampler:
         return _joined(inner.resample(None)) if inner else b""
 
 
-def _averaged(frame: av.AudioFrame) -> av.AudioFrame:
-    """FFmpeg would take a recorder's fourth microphone for a subwoofer, and leave it out."""
+def _downmix(frame: av.AudioFrame) -> av.AudioFrame:
+    """Average the channels.
+
+    FFmpeg's own downmix would take a recorder's fourth microphone for a subwoofer, and drop it.
+    """
     values = frame.to_ndarray()
     planes = values if frame.format.is_planar else values.reshape(-1, frame.layout.nb_channels).T
     mean = planes.mean(axis=0, keepdims=True).astype(values.dtype)
@@ -67,21 +70,21 @@ def _averaged(frame: av.AudioFrame) -> av.AudioFrame:
 
 
 def _joined(frames: list[av.AudioFrame]) -> bytes:
-    return b"".join(each.to_ndarray().tobytes() for each in frames)
+    return b"".join(frame.to_ndarray().tobytes() for frame in frames)
 
 
-class Reader:
-    """Decodes into a buffer whose size its caller decides, having reserved it."""
+class AudioReader:
+    """Decodes audio into a buffer whose size the caller sets, having reserved the memory."""
 
     def __init__(self, file: BinaryIO, start: float, end: float | None) -> None:
         with contextlib.ExitStack() as stack:
             self._container = container = stack.enter_context(
                 open_container(file, "sound", _FORMATS)
             )
-            # An iPhone's spatial sound has no decoder, and comes beside a track that has.
-            tracks = [each for each in container.streams.audio if each.codec_context]
+            # An iPhone's spatial audio has no decoder, and comes beside a track that has.
+            tracks = [stream for stream in container.streams.audio if stream.codec_context]
             if not tracks:
-                raise NoSound
+                raise NoAudioTrack
             self._stream = tracks[0]
             self._stack = stack.pop_all()
         stated = (container.duration or 0) / av.time_base
@@ -89,7 +92,7 @@ class Reader:
         self.estimate = math.ceil(max(min(stated, end or stated) - start, 0) * RATE)
         self.samples = np.zeros(0, "<i2")
         self.count = 0
-        # When its first sample sounds, in the source's time.
+        # The time of the first sample, on the source's clock.
         self.begins: float | None = None
         self._pieces = self._decode(start, math.inf if end is None else end)
         self._piece = np.zeros(0, "<i2")
@@ -98,7 +101,10 @@ class Reader:
         self._stack.close()
 
     def fill(self, capacity: int, token: CancelToken) -> bool:
-        """Whether the sound ended within this many samples."""
+        """Grow the buffer to `capacity` samples and decode into it.
+
+        Return whether the audio ended.
+        """
         self.samples.resize(capacity, refcheck=False)
         while True:
             taken = self._piece[: capacity - self.count]
@@ -113,12 +119,16 @@ class Reader:
             self._piece = np.frombuffer(piece, "<i2")
 
     def finish(self) -> tuple[memoryview, bytes]:
-        """The samples and their digest. The buffer itself shrinks: a slice would free nothing."""
+        """Return the samples and their digest.
+
+        The buffer is shrunk, as a slice would free nothing.
+        """
         self.samples.resize(self.count, refcheck=False)
         pcm = self.samples.view(np.uint8).data
         return pcm, hashlib.sha256(pcm).digest()
 
     def _decode(self, start: float, end: float) -> Iterator[bytes]:
+        """Yield the PCM between two times, with gaps filled by silence."""
         origin = (self._container.start_time or 0) / av.time_base
         if start:
             self._container.seek(round((start + origin) * av.time_base))

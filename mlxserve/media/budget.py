@@ -17,19 +17,22 @@ Reserve = Callable[[int], Awaitable[None]]
 
 
 def check_size(size: int, settings: Settings) -> None:
+    """Refuse a file that is over --media-max-size."""
     if size > settings.media_max_size:
         raise ServeError(f"it is over {format_size(settings.media_max_size)} (--media-max-size)")
 
 
-class MustYield(Exception):
-    """Release everything, and start again."""
+class BudgetPreempted(Exception):
+    """The request must release all its memory and start again, to let an older one through."""
 
 
-class Budget:
+class MediaBudget:
+    """Grants memory to requests, oldest first. Each is known by its ticket."""
+
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.on_change: Callable[[], None] = lambda: None
-        self._ages = itertools.count()
+        self._tickets = itertools.count()
         self._held: dict[int, int] = {}
         self._waiting: dict[int, tuple[int, asyncio.Future[None]]] = {}
 
@@ -41,44 +44,48 @@ class Budget:
     def waiting(self) -> int:
         return len(self._waiting)
 
-    def held_by(self, age: int) -> int:
-        return self._held.get(age, 0)
+    def held_by(self, ticket: int) -> int:
+        return self._held.get(ticket, 0)
 
     def enter(self) -> int:
-        """A new request's place in the order. It holds nothing yet."""
-        return next(self._ages)
+        """Return a new request's ticket, which is its place in the order. It holds nothing yet."""
+        return next(self._tickets)
 
-    async def grow(self, age: int, size: int) -> None:
-        total = self._held.get(age, 0) + size
+    async def grow(self, ticket: int, size: int) -> None:
+        """Wait for `size` more bytes. Raises `BudgetPreempted` if that would deadlock."""
+        total = self._held.get(ticket, 0) + size
         if total > self.limit:
             raise ServeError(
                 f"this request's media needs {format_size(total)} or more to decode, and "
                 f"--media-memory is {format_size(self.limit)}: send less, or raise that"
             )
         granted = asyncio.get_running_loop().create_future()
-        self._waiting[age] = size, granted
+        self._waiting[ticket] = size, granted
         try:
-            self._settle()
+            self._grant_waiters()
             await granted
             self.on_change()
         finally:
-            if self._waiting.pop(age, None):
-                self._settle()
+            if self._waiting.pop(ticket, None):
+                self._grant_waiters()
 
-    def shrink_to(self, age: int, size: int) -> None:
-        self._held.pop(age, None)
+    def shrink_to(self, ticket: int, size: int) -> None:
+        """Release all but `size` bytes."""
+        self._held.pop(ticket, None)
         if size:
-            self._held[age] = size
-        self._settle()
+            self._held[ticket] = size
+        self._grant_waiters()
         self.on_change()
 
-    def _settle(self) -> None:
-        while waiters := sorted(age for age, (_, wait) in self._waiting.items() if not wait.done()):
+    def _grant_waiters(self) -> None:
+        while waiters := sorted(
+            ticket for ticket, (_, wait) in self._waiting.items() if not wait.done()
+        ):
             oldest = waiters[0]
             size, granted = self._waiting[oldest]
             if self.reserved + size > self.limit:
                 if self._held.keys() <= set(waiters):
-                    self._waiting.pop(max(self._held))[1].set_exception(MustYield())
+                    self._waiting.pop(max(self._held))[1].set_exception(BudgetPreempted())
                 return
             del self._waiting[oldest]
             if size:

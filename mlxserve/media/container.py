@@ -1,4 +1,4 @@
-"""Opens a container, and finds how long its picture track really is."""
+"""Opens a media container with PyAV, and finds how long its video track really is."""
 
 import contextlib
 import io
@@ -27,7 +27,9 @@ _THREADS = min(os.cpu_count() or 1, 4)
 
 
 @dataclass(frozen=True)
-class Track:
+class VideoTrack:
+    """A video stream in an open container, with times in seconds from its start."""
+
     container: InputContainer
     stream: av.VideoStream
 
@@ -36,23 +38,26 @@ class Track:
         return float((timestamp - (self.stream.start_time or 0)) * self.stream.time_base)
 
     def seek(self, seconds: float) -> None:
-        """To the last key frame at or before this time."""
+        """Seek to the last key frame at or before this time."""
         assert self.stream.time_base is not None
         timestamp = round(seconds / self.stream.time_base) + (self.stream.start_time or 0)
         self.container.seek(timestamp, stream=self.stream)
 
     def key_frames(self) -> list[float]:
-        """Those that the demuxer knows of so far."""
+        """Return the times of the key frames that the demuxer knows of so far."""
         entries = self.stream.index_entries
-        return [self.seconds(each.timestamp) for each in entries if each.is_keyframe]
+        return [self.seconds(entry.timestamp) for entry in entries if entry.is_keyframe]
 
 
 @contextlib.contextmanager
 def open_container(file: BinaryIO, what: str, formats: dict[str, str]) -> Iterator[InputContainer]:
-    """Only these formats, and no protocols: a playlist would open other files and URLs."""
+    """Open a file in one of these formats.
+
+    No protocol is allowed, since a playlist would open other files and URLs.
+    """
     file.seek(0)
     # With no name, the format is judged by content alone.
-    nameless = SimpleNamespace(read=file.read, seek=_forgiving(file), tell=file.tell)
+    nameless = SimpleNamespace(read=file.read, seek=_safe_seek(file), tell=file.tell)
     try:
         container = av.open(
             nameless,
@@ -71,26 +76,33 @@ def open_container(file: BinaryIO, what: str, formats: dict[str, str]) -> Iterat
 
 
 @contextlib.contextmanager
-def open_track(file: BinaryIO) -> Iterator[Track]:
+def open_track(file: BinaryIO) -> Iterator[VideoTrack]:
+    """Open a file's default video track."""
     with open_container(file, "a video", _FORMATS) as container:
         # A song's cover is a video track of one picture.
         tracks = [
-            s for s in container.streams.video if Disposition.attached_pic not in s.disposition
+            track
+            for track in container.streams.video
+            if Disposition.attached_pic not in track.disposition
         ]
         if not tracks:
             raise ServeError("it has no video track")
-        usable = [s for s in tracks if s.codec_context and s.codec_context.width and s.time_base]
+        usable = [
+            track
+            for track in tracks
+            if track.codec_context and track.codec_context.width and track.time_base
+        ]
         if not usable:
             raise ServeError("its video track is damaged, or in a codec that has no decoder")
-        stream = max(usable, key=lambda each: Disposition.default in each.disposition)
+        stream = max(usable, key=lambda track: Disposition.default in track.disposition)
         check_source_size(stream.width, stream.height)
         stream.thread_type = "AUTO"
         stream.codec_context.thread_count = _THREADS
-        yield Track(container, stream)
+        yield VideoTrack(container, stream)
 
 
-def _forgiving(file: BinaryIO) -> object:
-    """FFmpeg tries offsets that a damaged file gives it, and expects a code, not an exception."""
+def _safe_seek(file: BinaryIO) -> object:
+    """Wrap `seek` to return -1 on failure, as FFmpeg expects when it tries a damaged offset."""
 
     def seek(offset: int, whence: int = io.SEEK_SET) -> int:
         try:
@@ -101,8 +113,11 @@ def _forgiving(file: BinaryIO) -> object:
     return seek
 
 
-def measure(track: Track, token: CancelToken) -> float:
-    """The duration, by the last packets: a browser's WebM states none, a cut file too much."""
+def measure_duration(track: VideoTrack, token: CancelToken) -> float:
+    """Return the duration according to the last packets.
+
+    The header is not enough: a browser's WebM states none, and a truncated file too much.
+    """
     container, stream = track.container, track.stream
     stated = None
     if stream.duration:
@@ -113,8 +128,10 @@ def measure(track: Track, token: CancelToken) -> float:
         with contextlib.suppress(av.FFmpegError):
             track.seek(stated)
 
-    # Matroska states only the longest track's duration, which may be the sound's.
-    others = [] if stream.duration else [s for s in container.streams if s.type != "video"]
+    # Matroska states only the longest track's duration, which may be the audio's.
+    others = (
+        [] if stream.duration else [other for other in container.streams if other.type != "video"]
+    )
     end = longest = 0.0
     for packet in container.demux(stream, *others):
         token.check()

@@ -9,7 +9,7 @@ import msgspec
 from mlxserve.core.errors import ServeError
 from mlxserve.media.pool import CancelToken
 
-# Decoding holds the interpreter's lock, so the event loop gets its turns between slices.
+# Decoding holds the GIL, so the event loop gets its turns between slices.
 SLICE_BYTES = 2**18
 _LONGEST_ESCAPE = len(rb"\u002B")
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
@@ -20,7 +20,10 @@ def is_data_uri(location: memoryview) -> bool:
 
 
 def decode(location: memoryview, token: CancelToken) -> io.BytesIO:
-    """Also takes bare base64. The stated type is ignored, since clients get it wrong."""
+    """Decode a data URI or bare base64, given as a JSON string with its quotes.
+
+    The stated type is ignored, since clients get it wrong.
+    """
     # A type may have commas of its own, as in `video/webm;codecs=vp9,opus`.
     header, found, _ = bytes(location[:1024]).lower().partition(b";base64,")
     if not is_data_uri(location):
@@ -45,7 +48,7 @@ def decode(location: memoryview, token: CancelToken) -> io.BytesIO:
 
 
 def _unescaped(text: memoryview) -> Iterator[bytes]:
-    """JSON writers variously escape `/`, `+`, `=` and line breaks."""
+    """Yield slices with JSON's escapes undone. Writers escape `/`, `+`, `=` or line breaks."""
     start = 0
     while start < len(text):
         piece = bytes(text[start : start + SLICE_BYTES])

@@ -1,4 +1,4 @@
-"""Downloads, for a server that must not be turned against the network that it stands in."""
+"""Downloads media by URL, guarded against server-side request forgery (SSRF)."""
 
 import asyncio
 import contextlib
@@ -24,6 +24,7 @@ async def resolve(host: str) -> list[str]:
 
 
 def is_public(text: str) -> bool:
+    """Whether an IP address is on the public internet."""
     address = ipaddress.ip_address(text)
     if isinstance(address, ipaddress.IPv6Address):
         # These carry an IPv4 address, which is where the packets go.
@@ -36,7 +37,7 @@ def is_public(text: str) -> bool:
 
 
 class Fetcher:
-    """One event loop's HTTP client. It is only a transport: no cookies, proxies or credentials."""
+    """Downloads URLs on one event loop, with a bare transport: no cookies, proxies or logins."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -47,19 +48,21 @@ class Fetcher:
         await self._transport.aclose()
 
     async def fetch(self, location: str, reserve: Reserve) -> io.BytesIO:
+        """Download a URL into memory within --media-timeout, reserving its bytes as they come."""
         seconds = self._settings.media_timeout
         try:
             async with asyncio.timeout(seconds) as deadline:
                 async with contextlib.aclosing(await self._follow(httpx.URL(location))) as response:
-                    return await self._read(response, _off_the_clock(reserve, deadline))
+                    return await self._read(response, _pausing_deadline(reserve, deadline))
         except TimeoutError:
             message = f"the download took over {seconds:g} s (--media-timeout)"
             raise ServeError(message, Fault.FETCH_FAILED) from None
         except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
-            passing = isinstance(error, httpx.HTTPError | OSError)
-            raise _failure(f"the download failed ({describe(error, 200)})", passing) from None
+            transient = isinstance(error, httpx.HTTPError | OSError)
+            raise _failure(f"the download failed ({describe(error, 200)})", transient) from None
 
     async def _follow(self, url: httpx.URL) -> httpx.Response:
+        """Follow redirects, checking the address of each."""
         for _ in range(MAX_REDIRECTS + 1):
             response = await self._get(url)
             if response.status_code == 200:
@@ -74,7 +77,7 @@ class Fetcher:
         raise ServeError(f"the download was redirected more than {MAX_REDIRECTS} times")
 
     async def _get(self, url: httpx.URL) -> httpx.Response:
-        """Connects to the very address that was judged, so a name cannot change its answer."""
+        """Send one GET to the very address that was checked, so DNS rebinding cannot change it."""
         if url.scheme not in ("http", "https") or not url.host or (url.port or 0) > 65535:
             raise ServeError("only valid http and https URLs are downloaded")
         name = url.raw_host.decode()
@@ -111,12 +114,12 @@ class Fetcher:
         return content
 
 
-def _failure(message: str, passing: bool) -> ServeError:
-    return ServeError(message, Fault.FETCH_FAILED if passing else Fault.INVALID)
+def _failure(message: str, transient: bool) -> ServeError:
+    return ServeError(message, Fault.FETCH_FAILED if transient else Fault.INVALID)
 
 
-def _off_the_clock(reserve: Reserve, deadline: asyncio.Timeout) -> Reserve:
-    """A wait for memory is no fault of the download's."""
+def _pausing_deadline(reserve: Reserve, deadline: asyncio.Timeout) -> Reserve:
+    """Wrap `reserve`, so that a wait for memory does not count against the download's time."""
 
     async def paused(size: int) -> None:
         clock = asyncio.get_running_loop().time

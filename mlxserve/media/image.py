@@ -1,4 +1,4 @@
-"""Still pictures, known by their content."""
+"""Decodes still images, whose format is told from their content."""
 
 import io
 from dataclasses import dataclass
@@ -33,15 +33,17 @@ _UPRIGHT = {
 
 
 @dataclass(frozen=True)
-class Still:
+class ImagePlan:
+    """What decoding an image will produce, and the memory that it will take."""
+
     bounds: Bounds
     source_size: tuple[int, int]
     kept_pixels: int
     working_bytes: int
 
 
-def plan(file: BinaryIO, bounds: Bounds) -> Still | None:
-    """From the header alone. None is for an animated GIF, which is a clip."""
+def plan(file: BinaryIO, bounds: Bounds) -> ImagePlan | None:
+    """Plan the decoding from the header alone. Returns None for an animated GIF, a video."""
     stored = file.seek(0, io.SEEK_END)
     with _open(file) as image:
         if getattr(image, "is_animated", False) and image.format not in _PHOTOS:
@@ -55,24 +57,25 @@ def plan(file: BinaryIO, bounds: Bounds) -> Still | None:
         width, height = bounds.fit(*source_size)
         image.draft(None, (width, height))
         working = image.width * image.height * _WORKING_BYTES + stored
-        return Still(bounds, source_size, width * height, working)
+        return ImagePlan(bounds, source_size, width * height, working)
 
 
-def decode(file: BinaryIO, still: Still, token: CancelToken) -> Pixels:
+def decode(file: BinaryIO, image_plan: ImagePlan, token: CancelToken) -> Pixels:
+    """Decode an image to upright RGB, scaled to the plan's bounds."""
     with _open(file) as opened:
-        if opened.size != still.source_size:
+        if opened.size != image_plan.source_size:
             raise ServeError("the file changed while it was read")
-        size = still.bounds.fit(*opened.size)
+        size = image_plan.bounds.fit(*opened.size)
         # A JPEG decodes straight to a half, a quarter or an eighth of its size.
         opened.draft(None, size)
         opened.load()
         token.check()
-        turn = _UPRIGHT.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
+        transpose = _UPRIGHT.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
         image = _eight_bits(opened) if opened.mode[0] in "IF" else opened
         mode = "RGBA" if image.has_transparency_data else "RGB"
         image = image if image.mode == mode else image.convert(mode)
         image = image.resize(size, Image.Resampling.LANCZOS, reducing_gap=3)
-    return Pixels.of(image if turn is None else image.transpose(turn))
+    return Pixels.of(image if transpose is None else image.transpose(transpose))
 
 
 def _open(file: BinaryIO) -> Image.Image:
@@ -88,7 +91,7 @@ def _open(file: BinaryIO) -> Image.Image:
 
 
 def _eight_bits(grey: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips, which turns nearly all of a 16-bit picture white."""
+    """Scale a 16-bit or float image to 8 bits. Pillow would clip it, to nearly all white."""
     import numpy as np
 
     values = np.asarray(grey)

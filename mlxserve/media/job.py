@@ -3,30 +3,32 @@
 import asyncio
 from dataclasses import dataclass, field
 
-from mlxserve.media.budget import Budget
+from mlxserve.media.budget import MediaBudget
 from mlxserve.media.pool import CancelToken
 
 
 @dataclass
-class Job:
-    budget: Budget
-    age: int
+class MediaJob:
+    """Holds a request's decoded media and its reserved memory, until it is closed."""
+
+    budget: MediaBudget
+    ticket: int
     token: CancelToken = field(default_factory=CancelToken)
-    # Each picture's RGB bytes and each sound's samples, by digest.
+    # Each image's RGB bytes and each recording's samples, by digest.
     content: dict[bytes, bytes | memoryview] = field(default_factory=dict)
-    # Its downloads run side by side, and the budget takes one wish from it at a time.
-    _turn: asyncio.Lock = field(default_factory=asyncio.Lock)
+    # Its downloads run concurrently, but the budget takes one reservation from it at a time.
+    _reserving: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @property
     def held(self) -> int:
-        return self.budget.held_by(self.age)
+        return self.budget.held_by(self.ticket)
 
     async def reserve(self, size: int) -> None:
-        async with self._turn:
-            await self.budget.grow(self.age, size)
+        async with self._reserving:
+            await self.budget.grow(self.ticket, size)
 
     def shrink_to(self, size: int) -> None:
-        self.budget.shrink_to(self.age, size)
+        self.budget.shrink_to(self.ticket, size)
 
     def close(self) -> None:
         self.content.clear()

@@ -1,4 +1,4 @@
-"""What pictures and frames have in common: a size to scale to, and plain RGB in the end."""
+"""What images and video frames share: size limits, and the decoded RGB."""
 
 import hashlib
 import math
@@ -14,11 +14,16 @@ MAX_SOURCE_PIXELS = 120_000_000
 
 @dataclass(frozen=True)
 class Bounds:
+    """Limits on an image's pixel count and on its longest edge."""
+
     pixels: int
     edge: int | None = None
 
     def fit(self, width: float, height: float) -> tuple[int, int]:
-        """The same shape, never enlarged."""
+        """Return the largest size within the bounds that keeps the aspect ratio.
+
+        It never enlarges.
+        """
         longest = max(width, height)
         scale = min(1, math.sqrt(self.pixels / (width * height)), (self.edge or longest) / longest)
         return max(1, int(width * scale + 1e-6)), max(1, int(height * scale + 1e-6))
@@ -26,6 +31,8 @@ class Bounds:
 
 @dataclass(frozen=True)
 class Pixels:
+    """A decoded image in RGB, with a digest of its content."""
+
     width: int
     height: int
     rgb: bytes
@@ -33,7 +40,7 @@ class Pixels:
 
     @classmethod
     def of(cls, image: Image.Image) -> "Pixels":
-        """Dropping the alpha channel would leave dark text on a black ground."""
+        """Convert an image, putting any transparency on white so that dark text stays readable."""
         if image.mode == "RGBA":
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
         rgb = image.convert("RGB").tobytes()

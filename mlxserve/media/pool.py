@@ -1,4 +1,4 @@
-"""The threads that do what would block the event loop."""
+"""The thread pool for decoding, which would block the event loop, and its cancellation."""
 
 import asyncio
 import contextlib
@@ -12,31 +12,36 @@ T = TypeVar("T")
 
 
 class Cancelled(Exception):
-    pass
+    """Raised in a decoding thread whose request was cancelled."""
 
 
 class CancelToken:
-    """One request's cancellation, as a thread sees it."""
+    """A request's cancellation flag, which decoding threads poll."""
 
     def __init__(self) -> None:
-        self._fired = threading.Event()
+        self._cancelled = threading.Event()
 
-    def fire(self) -> None:
-        self._fired.set()
+    def cancel(self) -> None:
+        self._cancelled.set()
 
     def check(self) -> None:
-        if self._fired.is_set():
+        if self._cancelled.is_set():
             raise Cancelled
 
 
-class Pool:
+class MediaPool:
+    """Runs blocking media work on a few threads."""
+
     def __init__(self) -> None:
         # At least two, so that one long clip does not hold up every picture.
         threads = min(max((os.cpu_count() or 2) // 2, 2), 4)
         self._executor = ThreadPoolExecutor(threads, "media")
 
     async def run(self, token: CancelToken, work: Callable[[], T]) -> T:
-        """If cancelled, this still ends only when the thread has, for it holds reserved memory."""
+        """Run `work` on a thread.
+
+        If cancelled, this still waits for the thread to stop, since that uses reserved memory.
+        """
 
         def checked() -> T:
             token.check()
@@ -47,7 +52,7 @@ class Pool:
         try:
             await asyncio.wait([result])
         except asyncio.CancelledError:
-            token.fire()
+            token.cancel()
             job.cancel()
             with contextlib.suppress(Exception):
                 await result

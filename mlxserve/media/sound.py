@@ -1,4 +1,4 @@
-"""Decodes a sound within the budget, though its header only estimates its length."""
+"""Decodes audio within the memory budget, though a header only estimates its length."""
 
 import contextlib
 from typing import TYPE_CHECKING
@@ -7,18 +7,21 @@ from mlxserve.core.errors import ServeError
 from mlxserve.core.parts import Sound, Source
 from mlxserve.core.settings import Settings
 from mlxserve.core.speech import RATE, SAMPLE_BYTES
-from mlxserve.media.job import Job
-from mlxserve.media.pool import Pool
+from mlxserve.media.job import MediaJob
+from mlxserve.media.pool import MediaPool
 from mlxserve.media.sources import Opener
 
 if TYPE_CHECKING:
-    from mlxserve.media.audio import Reader
+    from mlxserve.media.audio import AudioReader
 
 
 async def load_sound(
-    job: Job, pool: Pool, source: Source, opener: Opener, settings: Settings
+    job: MediaJob, pool: MediaPool, source: Source, opener: Opener, settings: Settings
 ) -> Sound | None:
-    """None if it has no sound track, or an empty one."""
+    """Decode a source's audio into the job, reserving memory as the buffer grows.
+
+    Returns None if it has no audio track, or an empty one.
+    """
     with contextlib.ExitStack() as stack:
         reader = await pool.run(job.token, lambda: _open(stack, source, opener))
         if reader is None:
@@ -45,12 +48,12 @@ async def load_sound(
     return Sound(source.where, digest, 0, reader.count, source.uuid, reader.begins or 0.0)
 
 
-def _open(stack: contextlib.ExitStack, source: Source, opener: Opener) -> "Reader | None":
-    from mlxserve.media.audio import NoSound, Reader
+def _open(stack: contextlib.ExitStack, source: Source, opener: Opener) -> "AudioReader | None":
+    from mlxserve.media.audio import AudioReader, NoAudioTrack
 
     try:
-        reader = Reader(stack.enter_context(opener()), source.start, source.end)
-    except NoSound:
+        reader = AudioReader(stack.enter_context(opener()), source.start, source.end)
+    except NoAudioTrack:
         return None
     stack.callback(reader.close)
     return reader

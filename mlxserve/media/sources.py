@@ -17,22 +17,25 @@ from mlxserve.core.settings import Settings
 from mlxserve.media import data_uri
 from mlxserve.media.allowlist import Allowlist
 from mlxserve.media.budget import Reserve, check_size
-from mlxserve.media.pool import CancelToken, Pool
+from mlxserve.media.pool import CancelToken, MediaPool
 
 if TYPE_CHECKING:
     from mlxserve.media.fetch import Fetcher
 
-# Call it on the pool. A local file is opened, and so checked, afresh each time.
+# Opens a source. Call it on the pool: a local file is opened, and so checked, each time.
 Opener = Callable[[], AbstractContextManager[BinaryIO]]
 
 _MAX_URL_BYTES = 16384
 _FORMS = "expected a data URI, an http or https URL, or a local file"
 
 
-class Sources:
-    """With no allowlist, any file is read: that is for a command line, whose user names them."""
+class SourceOpener:
+    """Resolves sources to readable files.
 
-    def __init__(self, settings: Settings, pool: Pool, allowlist: Allowlist | None) -> None:
+    With no allowlist any local file is read. That is for the command line, whose user names them.
+    """
+
+    def __init__(self, settings: Settings, pool: MediaPool, allowlist: Allowlist | None) -> None:
         self._settings = settings
         self._pool = pool
         self._allowlist = allowlist
@@ -44,6 +47,7 @@ class Sources:
             await self._fetcher.close()
 
     async def opener(self, source: Source, reserve: Reserve, token: CancelToken) -> Opener:
+        """Decode or download a source if need be, and return a function that opens it."""
         location = source.location
         if isinstance(location, io.BytesIO):
             check_size(location.seek(0, io.SEEK_END), self._settings)
@@ -69,6 +73,8 @@ class Sources:
         return await self._pool.run(token, lambda: _any_file(Path(text).expanduser()))
 
     async def _client(self, token: CancelToken) -> "Fetcher":
+        """Return the downloader, which is created on first use."""
+
         def start() -> "Fetcher":
             from mlxserve.media.fetch import Fetcher
 

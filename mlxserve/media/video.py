@@ -1,4 +1,4 @@
-"""Frames of a clip, by timestamp. Only those that are kept are converted, and none is stored."""
+"""Samples a video's frames by timestamp. Only the sampled ones are converted and kept."""
 
 import bisect
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ from PIL import Image
 
 from mlxserve.core.errors import ServeError
 from mlxserve.core.parts import Source
-from mlxserve.media.container import Track, measure, open_track
+from mlxserve.media.container import VideoTrack, measure_duration, open_track
 from mlxserve.media.pixels import Bounds, Pixels
 from mlxserve.media.pool import CancelToken
 from mlxserve.media.timeline import sample_times
@@ -27,7 +27,9 @@ _SPARSE_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
-class Reel:
+class VideoPlan:
+    """Which frames of a video will be decoded, at what size, and the memory that takes."""
+
     source_size: tuple[int, int]
     size: tuple[int, int]
     duration: float
@@ -45,50 +47,55 @@ class Reel:
 
 def plan(
     file: BinaryIO, source: Source, fps: float, max_frames: int, bounds: Bounds, token: CancelToken
-) -> Reel:
+) -> VideoPlan:
+    """Choose the sample times and the frame size, without decoding."""
     with open_track(file) as track:
         stream = track.stream
-        duration = measure(track, token)
+        duration = measure_duration(track, token)
         times = sample_times(duration, fps, max_frames, source.start, source.end)
         pixels = min(bounds.pixels, FRAME_PIXELS, CLIP_PIXELS // len(times))
         shown_width = stream.width * float(stream.sample_aspect_ratio or 1)
         size = Bounds(pixels, bounds.edge).fit(shown_width, stream.height)
-        return Reel((stream.width, stream.height), size, duration, times, track.key_frames())
+        return VideoPlan((stream.width, stream.height), size, duration, times, track.key_frames())
 
 
-def decode(file: BinaryIO, reel: Reel, token: CancelToken) -> dict[float, Pixels]:
-    """By each frame's own time. One that stays on screen over several samples is kept once."""
+def decode(file: BinaryIO, video_plan: VideoPlan, token: CancelToken) -> dict[float, Pixels]:
+    """Return the sampled frames by their own times. One that spans samples is kept once."""
     frames: dict[float, Pixels] = {}
     with open_track(file) as track:
-        if (track.stream.width, track.stream.height) != reel.source_size:
+        if (track.stream.width, track.stream.height) != video_plan.source_size:
             raise ServeError("the file changed while it was read")
         rotation = None
-        for time, frame in _shown(track, reel, token):
+        for time, frame in _sampled_frames(track, video_plan, token):
             rotation = frame.rotation if rotation is None else rotation
             if time not in frames:
-                frames[time] = Pixels.of(_scaled(frame, reel.size).rotate(rotation, expand=True))
+                frames[time] = Pixels.of(
+                    _scaled(frame, video_plan.size).rotate(rotation, expand=True)
+                )
     return frames
 
 
-def _shown(track: Track, reel: Reel, token: CancelToken) -> Iterator[tuple[float, av.VideoFrame]]:
-    """The frame that is on screen at each of the reel's times."""
-    spacing = (reel.times[-1] - reel.times[0]) / max(len(reel.times) - 1, 1)
+def _sampled_frames(
+    track: VideoTrack, video_plan: VideoPlan, token: CancelToken
+) -> Iterator[tuple[float, av.VideoFrame]]:
+    """Yield the frame that is on screen at each of the plan's times."""
+    spacing = (video_plan.times[-1] - video_plan.times[0]) / max(len(video_plan.times) - 1, 1)
     slack = spacing / 10 if spacing >= _SPARSE_SECONDS else 0
-    frames = _timed(track, token)
+    frames = _timed_frames(track, token)
     shown = upcoming = None
     position = 0.0
-    for time in reel.times:
+    for time in video_plan.times:
         # Seeking pays only past a key frame. Otherwise it would decode the same frames again.
-        passed = bisect.bisect_right(reel.key_frames, time)
-        if passed and reel.key_frames[passed - 1] > position:
+        passed = bisect.bisect_right(video_plan.key_frames, time)
+        if passed and video_plan.key_frames[passed - 1] > position:
             # Indexes hold decoding times, which run ahead, so a seek can land too late.
-            for target in (time, *reversed(reel.key_frames[max(passed - 3, 0) : passed - 1])):
+            for target in (time, *reversed(video_plan.key_frames[max(passed - 3, 0) : passed - 1])):
                 track.seek(target)
-                frames, shown = _timed(track, token), None
+                frames, shown = _timed_frames(track, token), None
                 upcoming = next(frames, None)
                 if upcoming and upcoming[0] <= time + _ROUNDING:
                     break
-        aim = time if time in (reel.times[0], reel.times[-1]) else time - slack
+        aim = time if time in (video_plan.times[0], video_plan.times[-1]) else time - slack
         while upcoming := upcoming or next(frames, None):
             position = upcoming[0]
             if shown and position > aim + _ROUNDING:
@@ -99,7 +106,8 @@ def _shown(track: Track, reel: Reel, token: CancelToken) -> Iterator[tuple[float
         yield shown
 
 
-def _timed(track: Track, token: CancelToken) -> Iterator[tuple[float, av.VideoFrame]]:
+def _timed_frames(track: VideoTrack, token: CancelToken) -> Iterator[tuple[float, av.VideoFrame]]:
+    """Yield each frame from the current position on, with its time."""
     for packet in track.container.demux(track.stream):
         token.check()
         for frame in packet.decode():

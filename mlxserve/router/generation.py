@@ -11,8 +11,8 @@ from mlxserve.core.events import Done, Event, Finished, Heartbeat, Output
 from mlxserve.core.parts import Source, digests
 from mlxserve.core.request import Request
 from mlxserve.hub.entry import Entry
-from mlxserve.media.job import Job
-from mlxserve.media.loader import Loader
+from mlxserve.media.job import MediaJob
+from mlxserve.media.loader import MediaLoader
 from mlxserve.router.gate import admit_media, check_limits, require
 from mlxserve.router.handle import Channel
 from mlxserve.router.metrics import Metrics, note
@@ -34,7 +34,7 @@ class GenerationClient:
         self,
         config: Config,
         workers: WorkerClient,
-        media: Loader,
+        media: MediaLoader,
         speech: SpeechClient,
         metrics: Metrics,
     ) -> None:
@@ -94,7 +94,7 @@ class GenerationClient:
     @contextlib.asynccontextmanager
     async def _prepare(
         self, entry: Entry, request: Request
-    ) -> AsyncIterator[tuple[Resident, Channel, Job | None, wire.Prepared]]:
+    ) -> AsyncIterator[tuple[Resident, Channel, MediaJob | None, wire.Prepared]]:
         """Send the request and its media to the worker, which validates and tokenizes them.
 
         This needs no weights, so a bad request gets its status code and evicts nothing.
@@ -114,7 +114,7 @@ class GenerationClient:
     @contextlib.asynccontextmanager
     async def _load_media(
         self, entry: Entry, request: Request
-    ) -> AsyncIterator[tuple[Request, Job | None]]:
+    ) -> AsyncIterator[tuple[Request, MediaJob | None]]:
         """Fetch and decode the request's media, whose memory is reserved until the block ends.
 
         No lease is held meanwhile: a request that has media memory may be waiting to evict this

@@ -33,13 +33,13 @@ class Listener:
         self._sent = self._done = self._commits = 0
         self._progressed = asyncio.Event()
         self._failed = self._leaving = False
-        self.tune(options)
+        self.configure(options)
 
-    def tune(self, options: TranscriptionOptions) -> None:
+    def configure(self, options: TranscriptionOptions) -> None:
         """Set the options for the audio that follows."""
         self._channel.send(wire.ConfigureTranscription(options))
 
-    async def hear(self, pcm: bytes | memoryview) -> None:
+    async def append(self, pcm: bytes | memoryview) -> None:
         """Send PCM audio."""
         for start in range(0, len(pcm), _SLICE_BYTES):
             await self._apply_backpressure()
@@ -82,7 +82,7 @@ class Listener:
         """Transcribe a whole recording as one item."""
 
         async def send() -> None:
-            await self.hear(pcm)
+            await self.append(pcm)
             await self.commit()
 
         sending = asyncio.create_task(send())

@@ -75,6 +75,10 @@ class Residency:
         """Return the residents that are loading or loaded."""
         return [resident for resident in self.residents if resident.state is not State.UNLOADED]
 
+    def loaded(self) -> list[Resident]:
+        """Return the residents whose weights are loaded."""
+        return [resident for resident in self.residents if resident.state is State.LOADED]
+
     def holder_of(self, entry: Entry) -> Resident | None:
         """Return the resident that holds or is loading this model's weights, if any."""
         return next((held for held in self.with_weights() if held.entry.key == entry.key), None)

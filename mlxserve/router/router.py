@@ -2,7 +2,7 @@
 
 from mlxserve.core.config import Config
 from mlxserve.hub.entry import Entry, with_adapters
-from mlxserve.media.loader import Loader
+from mlxserve.media.loader import MediaLoader
 from mlxserve.router.embedding import EmbeddingClient
 from mlxserve.router.generation import GenerationClient
 from mlxserve.router.metrics import Metrics
@@ -22,7 +22,7 @@ class Router:
     def __init__(
         self,
         config: Config,
-        media: Loader,
+        media: MediaLoader,
         only: Entry | None = None,
         transcriber: Entry | None = None,
     ) -> None:

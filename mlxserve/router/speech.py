@@ -12,8 +12,8 @@ from mlxserve.core.parts import Clip, Media, Sound, Source
 from mlxserve.core.settings import Settings
 from mlxserve.core.speech import Segment, SpeechEvent, TranscriptDelta, TranscriptionOptions
 from mlxserve.hub.entry import Entry
-from mlxserve.media.job import Job
-from mlxserve.media.loader import Loader
+from mlxserve.media.job import MediaJob
+from mlxserve.media.loader import MediaLoader
 from mlxserve.router.gate import require
 from mlxserve.router.listener import Listener
 from mlxserve.router.metrics import note
@@ -27,7 +27,11 @@ class SpeechClient:
     """The front's side of the transcription task. `transcriber` is the model for video tracks."""
 
     def __init__(
-        self, settings: Settings, workers: WorkerClient, media: Loader, transcriber: Entry | None
+        self,
+        settings: Settings,
+        workers: WorkerClient,
+        media: MediaLoader,
+        transcriber: Entry | None,
     ) -> None:
         self._settings = settings
         self._workers = workers
@@ -65,7 +69,7 @@ class SpeechClient:
         note(entry.id)
         return retried_stream(lambda: self._transcribe(entry, source, options))
 
-    async def with_transcript(self, part: Media, job: Job) -> Media:
+    async def with_transcript(self, part: Media, job: MediaJob) -> Media:
         """Replace a video's audio track with its transcript, if there is a transcriber.
 
         Transcripts are cached, since a chat sends the same video again with every turn.

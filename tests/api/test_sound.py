@@ -174,5 +174,5 @@ def test_words_stay_words_in_subtitles():
     transcript = Transcript(
         TranscriptionOptions(), segments=[Segment(3599.9996, 3601.5, " <b> & -->\n\nx")]
     )
-    assert transcript.written("srt") == "1\n01:00:00,000 --> 01:00:01,500\n<b> & → x\n\n"
-    assert transcript.written("vtt").endswith("01:00:01.500\n&lt;b&gt; &amp; --&gt; x\n\n")
+    assert transcript.render("srt") == "1\n01:00:00,000 --> 01:00:01,500\n<b> & → x\n\n"
+    assert transcript.render("vtt").endswith("01:00:01.500\n&lt;b&gt; &amp; --&gt; x\n\n")

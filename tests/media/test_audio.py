@@ -13,8 +13,8 @@ from mlxserve.core.errors import ServeError
 from mlxserve.core.parts import Source
 from mlxserve.core.settings import Settings
 from mlxserve.media import audio
-from mlxserve.media.loader import Loader
-from mlxserve.media.microphone import Microphone
+from mlxserve.media.loader import MediaLoader
+from mlxserve.media.microphone import LiveAudioDecoder
 from tests.support.speech import RATE, chirps, recording
 
 TONE = (np.sin(np.arange(3 * RATE) * 2 * np.pi * 440 / RATE) * 8000).astype("<i2")
@@ -22,7 +22,7 @@ TONE = (np.sin(np.arange(3 * RATE) * 2 * np.pi * 440 / RATE) * 8000).astype("<i2
 
 def decoded(content, start=0.0, end=None, **settings):
     async def scenario():
-        loader = Loader(Settings(**settings), allowlist=None)
+        loader = MediaLoader(Settings(**settings), allowlist=None)
         job, source = (
             loader.job(),
             Source("file", io.BytesIO(content), "audio", start=start, end=end),
@@ -109,7 +109,7 @@ def test_a_wav_that_was_streamed(size):
 @pytest.mark.parametrize("estimate", [0, 100, 10**10])
 def test_a_length_is_only_an_estimate(estimate, monkeypatch):
     wrong = property(lambda _: estimate, lambda *_: None)
-    monkeypatch.setattr(audio.Reader, "estimate", wrong, raising=False)
+    monkeypatch.setattr(audio.AudioReader, "estimate", wrong, raising=False)
     sound = chirps(25)
     assert np.array_equal(decoded(recording(sound), media_memory=2**20), sound)
 
@@ -137,7 +137,7 @@ def test_limits(settings, cause):
 
 def test_cancelling_in_mid_decode_gives_all_back():
     async def scenario():
-        loader = Loader(Settings(), allowlist=None)
+        loader = MediaLoader(Settings(), allowlist=None)
         job, source = loader.job(), Source("file", io.BytesIO(recording(chirps(600))), "audio")
         loading = asyncio.create_task(loader.load(job, [source], Settings()))
         while not loader.budget.reserved:  # noqa: ASYNC110
@@ -157,7 +157,7 @@ def test_cancelling_in_mid_decode_gives_all_back():
 )
 def test_how_live_bytes_are_cut_changes_no_sample(form, cuts):
     def heard(pieces):
-        microphone = Microphone(*form)
+        microphone = LiveAudioDecoder(*form)
         return b"".join(microphone.convert(each.tobytes()) for each in pieces) + microphone.flush()
 
     data = chirps(0.2).view(np.uint8)

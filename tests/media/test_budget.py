@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from mlxserve.core.errors import ServeError
-from mlxserve.media.budget import Budget, MustYield
+from mlxserve.media.budget import BudgetPreempted, MediaBudget
 
 
 def test_what_can_never_fit_is_refused_without_waiting():
     async def scenario():
-        budget = Budget(10)
+        budget = MediaBudget(10)
         await budget.grow(budget.enter(), 10)
         await budget.grow(budget.enter(), 11)
 
@@ -22,7 +22,7 @@ def test_what_can_never_fit_is_refused_without_waiting():
 
 def test_a_small_request_does_not_overtake_a_large_one():
     async def scenario():
-        budget, order = Budget(10), []
+        budget, order = MediaBudget(10), []
         holder = budget.enter()
         await budget.grow(holder, 6)
 
@@ -48,13 +48,13 @@ requests = st.tuples(st.lists(st.integers(0, 4), min_size=1, max_size=3), st.int
 @given(st.lists(requests, max_size=8))
 def test_requests_that_grow_in_stages_never_deadlock_or_overdraw(plans):
     async def scenario():
-        budget = Budget(12)
+        budget = MediaBudget(12)
 
         async def run(stages):
             age = budget.enter()
             while True:
                 try:
-                    with contextlib.suppress(MustYield):
+                    with contextlib.suppress(BudgetPreempted):
                         for size in stages:
                             await budget.grow(age, size)
                             assert budget.reserved <= 12
@@ -78,7 +78,7 @@ def test_requests_that_grow_in_stages_never_deadlock_or_overdraw(plans):
 class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
-        self.loop, self.budget = asyncio.new_event_loop(), Budget(12)
+        self.loop, self.budget = asyncio.new_event_loop(), MediaBudget(12)
         self.ages = [self.budget.enter() for _ in range(4)]
         self.growing, self.granted = {}, dict.fromkeys(self.ages, 0)
 
@@ -90,7 +90,7 @@ class Machine(RuleBasedStateMachine):
         try:
             await self.budget.grow(age, size)
             self.granted[age] += size
-        except (MustYield, ServeError, asyncio.CancelledError):
+        except (BudgetPreempted, ServeError, asyncio.CancelledError):
             self.release(age)
         finally:
             del self.growing[age]

@@ -3,7 +3,7 @@ import threading
 
 import pytest
 
-from mlxserve.media.pool import Cancelled, CancelToken, Pool
+from mlxserve.media.pool import Cancelled, CancelToken, MediaPool
 
 
 def test_cancelling_fires_the_token_waits_for_the_thread_and_skips_what_is_queued():
@@ -18,7 +18,7 @@ def test_cancelling_fires_the_token_waits_for_the_thread_and_skips_what_is_queue
             ended.append(token)
 
     async def scenario():
-        pool, tokens = Pool(), [CancelToken() for _ in range(9)]
+        pool, tokens = MediaPool(), [CancelToken() for _ in range(9)]
         tasks = [asyncio.create_task(pool.run(each, lambda t=each: work(t))) for each in tokens]
         await asyncio.to_thread(started.acquire)
         for task in reversed(tasks):

@@ -45,7 +45,7 @@ class Counting(CancelToken):
     def check(self):
         self.checks += 1
         if self.checks == self._fire_at:
-            self.fire()
+            self.cancel()
         super().check()
 
 

@@ -1,4 +1,4 @@
-"""The neutral Events as Anthropic's message, whole or as its events."""
+"""Translates neutral events to Anthropic's message, whole or streamed."""
 
 import msgspec
 
@@ -26,7 +26,7 @@ _ERRORS = {
     Fault.INTERNAL: "api_error",
     Fault.UNAVAILABLE: "overloaded_error",
 }
-# Clients drop a thinking block that has none, and would not send it back.
+# Clients drop a thinking block that has no signature, and would not send it back.
 _SIGNATURE = "mlxserve"
 
 
@@ -36,6 +36,8 @@ def error_body(error: ServeError) -> Json:
 
 
 class MessageWriter(Writer):
+    """Builds a message, one content block at a time."""
+
     def __init__(self, model: str) -> None:
         self._head = {"id": new_id("msg_"), "type": "message", "role": "assistant", "model": model}
         self._blocks: list[Json] = []
@@ -85,6 +87,7 @@ class MessageWriter(Writer):
                 return [{"type": "ping"}]
 
     def _extend(self, empty: Json, text: str) -> list[Json]:
+        """Add text to the open block, first opening `empty` if that is of another type."""
         kind = empty["type"]
         chunks = [] if self._open and self._open["type"] == kind else self._begin(empty)
         return [*chunks, self._delta(f"{kind}_delta", kind, text)]
@@ -92,13 +95,14 @@ class MessageWriter(Writer):
     def _begin(self, block: Json) -> list[Json]:
         chunks = self._close()
         self._open = block
-        return [*chunks, self._about("start") | {"content_block": block}]
+        return [*chunks, self._block_event("start") | {"content_block": block}]
 
     def _delta(self, kind: str, key: str, text: str) -> Json:
         self._pieces.append(text)
-        return self._about("delta") | {"delta": {"type": kind, key: text}}
+        return self._block_event("delta") | {"delta": {"type": kind, key: text}}
 
     def _close(self) -> list[Json]:
+        """Finish the open block, if there is one."""
         if self._open is None:
             return []
         text, kind, chunks = "".join(self._pieces), self._open["type"], []
@@ -106,17 +110,17 @@ class MessageWriter(Writer):
         if kind == "thinking":
             content["signature"] = _SIGNATURE
             chunks.append(self._delta("signature_delta", "signature", _SIGNATURE))
-        chunks.append(self._about("stop"))
+        chunks.append(self._block_event("stop"))
         self._blocks.append(self._open | content)
         self._open, self._pieces = None, []
         return chunks
 
-    def _about(self, stage: str) -> Json:
+    def _block_event(self, stage: str) -> Json:
         return {"type": f"content_block_{stage}", "index": len(self._blocks)}
 
 
 def _input(arguments: str) -> Json:
-    """Arguments that were cut off are no object."""
+    """Parse a call's arguments. Those that were cut off give an empty object."""
     try:
         return msgspec.json.decode(arguments, type=Json)
     except msgspec.DecodeError:
@@ -124,7 +128,7 @@ def _input(arguments: str) -> Json:
 
 
 def _usage(prompt: int, cached: int, output: int) -> Json:
-    """The three counts of input add up to the prompt."""
+    """Format the usage. Anthropic's three input counts add up to the prompt."""
     return {
         "input_tokens": prompt - cached,
         "cache_read_input_tokens": cached,

@@ -6,20 +6,21 @@ from typing import Annotated, Literal
 from msgspec import Meta, Raw
 from msgspec.structs import replace
 
-from mlxserve.api.models import Named
-from mlxserve.api.ollama.messages import OllamaMessage, neutral_messages, pictures
+from mlxserve.api.models import ModelBody
+from mlxserve.api.ollama.messages import OllamaMessage, image_sources, neutral_messages
 from mlxserve.api.openai.tools import ChatTool, neutral_tools
-from mlxserve.api.openai.unsupported import Refused, refuse_unsupported
+from mlxserve.api.openai.unsupported import UnsupportedFields, refuse_unsupported
 from mlxserve.api.options import (
-    Alternatives,
     Count,
     Factor,
     Limit,
     Penalty,
+    Probability,
     Schema,
-    Share,
     Temperature,
+    TopLogprobs,
     given,
+    stop_strings,
     unsupported,
 )
 from mlxserve.core.encoding import EncodeRequest
@@ -37,18 +38,20 @@ from mlxserve.core.request import (
 from mlxserve.core.units import parse_duration
 
 # Go writes a duration in several parts, as 1h30m.
-_PART = re.compile(r"[\d.]+[^\d.]*")
-# Beyond this a time has no date.
-_FOR_EVER = 10**9
+_DURATION_PART = re.compile(r"[\d.]+[^\d.]*")
+# A longer keep-alive means for ever, since its expiry could not be written as a date.
+_FOREVER_SECONDS = 10**9
 
 
-class Options(Refused, kw_only=True):
+class OllamaOptions(UnsupportedFields, kw_only=True):
+    """The `options` field: sampling parameters and limits."""
+
     # -1 is no limit, and -2 is "until the context is full".
     num_predict: Annotated[int, Meta(ge=-2, lt=2**31)] | None = None
     temperature: Temperature | None = None
-    top_p: Share | None = None
+    top_p: Probability | None = None
     top_k: Limit | None = None
-    min_p: Share | None = None
+    min_p: Probability | None = None
     repeat_penalty: Factor | None = None
     repeat_last_n: Limit | None = None
     presence_penalty: Penalty | None = None
@@ -74,49 +77,52 @@ class Options(Refused, kw_only=True):
         )
 
 
-class Body(Named, kw_only=True):
+class OllamaBody(ModelBody, kw_only=True):
+    """The fields of every request that uses a model."""
+
     keep_alive: float | str | None = None
 
-    def seconds_alive(self) -> float | None:
-        """None is for ever."""
+    def keep_alive_seconds(self) -> float | None:
+        """Parse `keep_alive`. None means for ever."""
         seconds = self.keep_alive or 0.0
         if isinstance(seconds, str):
             text = seconds.strip()
-            parts = _PART.findall(text[:100])
+            parts = _DURATION_PART.findall(text[:100])
             try:
                 if "".join(parts) != text.removeprefix("-") or not parts:
                     raise ValueError("expected a duration such as 30, 30s or 5m")
                 seconds = sum(map(parse_duration, parts)) * (-1 if text[0] == "-" else 1)
             except ValueError as error:
                 raise ServeError(f"`keep_alive`: {error}", field="keep_alive") from None
-        return seconds if 0 <= seconds < _FOR_EVER else None
+        return seconds if 0 <= seconds < _FOREVER_SECONDS else None
 
     @property
     def sets_keep_alive(self) -> bool:
         return self.keep_alive not in (None, "")
 
 
-class Generating(Body, kw_only=True):
+class OllamaGenerationBody(OllamaBody, kw_only=True):
+    """The fields that /api/chat and /api/generate share."""
+
     stream: bool | None = None
-    options: Options | None = None
+    options: OllamaOptions | None = None
     format: Literal["", "json"] | Schema | None = None
     think: bool | Effort | None = None
     logprobs: bool | None = None
-    top_logprobs: Alternatives | None = None
+    top_logprobs: TopLogprobs | None = None
 
     def request(self) -> Request | None:
-        """None if there is nothing to answer, which is how a model is loaded or unloaded."""
+        """Translate the body. None means no prompt, which asks only to load or unload the model."""
         if (prompt := self._prompt()) is None:
             return None
-        options = self.options or Options()
-        stops = [options.stop] if isinstance(options.stop, str) else options.stop or []
+        options = self.options or OllamaOptions()
         schema = {"type": "object"} if self.format == "json" else self.format
         return Request(
             prompts=[prompt],
             sampling=options.sampling(),
             seed=None if options.seed == -1 else options.seed,
             max_tokens=max(options.num_predict or 0, 0) or None,
-            stop=[stop for stop in stops if stop],
+            stop=stop_strings(options.stop),
             logprobs=self.top_logprobs or 0 if self.logprobs else None,
             constraint=Constraint("format", "json", schema) if schema else None,
         )
@@ -130,7 +136,9 @@ class Generating(Body, kw_only=True):
         raise NotImplementedError
 
 
-class ChatBody(Generating, kw_only=True):
+class OllamaChatBody(OllamaGenerationBody, kw_only=True):
+    """The body of /api/chat."""
+
     messages: list[OllamaMessage] | None = None
     tools: list[ChatTool] | None = None
 
@@ -144,12 +152,14 @@ class ChatBody(Generating, kw_only=True):
             messages.pop()
         continues = messages[-1].role == "assistant" and not messages[-1].calls
         # Ollama has only functions, and its Go client sends an empty type if given none.
-        functions = [replace(each, type=each.type or "function") for each in self.tools or []]
+        functions = [replace(tool, type=tool.type or "function") for tool in self.tools or []]
         tools = neutral_tools(functions, None, None)
         return ChatPrompt(messages, {}, tools, self._reasoning(), continues)
 
 
-class GenerateBody(Generating, kw_only=True):
+class OllamaGenerateBody(OllamaGenerationBody, kw_only=True):
+    """The body of /api/generate."""
+
     prompt: str | None = None
     suffix: str | None = None
     system: str | None = None
@@ -161,23 +171,25 @@ class GenerateBody(Generating, kw_only=True):
     def _prompt(self) -> Prompt | None:
         if self.context:
             raise unsupported("context", ": send the conversation to /api/chat")
-        # Editors send this one to mean no template.
+        # Editors send this template to mean no template.
         bare = re.sub(r"[\s-]", "", self.template or "") == "{{.Prompt}}"
         if self.template and not bare:
             raise unsupported("template", ": write out the prompt, and set `raw`")
         if not (self.prompt or self.images or self.suffix):
             return None
-        text, shown = self.prompt or "", pictures(self.images, "images")
+        text, images = self.prompt or "", image_sources(self.images, "images")
         if not (self.raw or bare or self.suffix):
             system = [Message("system", [self.system])] if self.system else []
-            messages = [*system, Message("user", [*shown, text])]
+            messages = [*system, Message("user", [*images, text])]
             return ChatPrompt(messages, reasoning=self._reasoning())
-        if self.system or shown:
+        if self.system or images:
             raise unsupported("system" if self.system else "images", " with `raw` or `suffix`")
         return TextPrompt(text, self.suffix)
 
 
-class EmbedBody(Body, kw_only=True):
+class OllamaEmbedBody(OllamaBody, kw_only=True):
+    """The body of /api/embed."""
+
     input: str | list[str] | None = None
     truncate: bool | None = None
     dimensions: Count | None = None
@@ -193,8 +205,8 @@ class EmbedBody(Body, kw_only=True):
         )
 
 
-class EmbeddingsBody(Body, kw_only=True):
-    """Of the older route, which takes one text."""
+class OllamaEmbeddingsBody(OllamaBody, kw_only=True):
+    """The body of /api/embeddings, the older route that takes one text."""
 
     prompt: str | None = None
 

@@ -11,6 +11,8 @@ from mlxserve.core.request import Message, ToolCall
 
 
 class OllamaMessage(Struct):
+    """An item of `messages`."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | None = None
     thinking: str | None = None
@@ -20,29 +22,36 @@ class OllamaMessage(Struct):
     tool_call_id: str | None = None
 
 
-def pictures(images: list[Raw] | None, where: str) -> list[Part]:
+def image_sources(images: list[Raw] | None, where: str) -> list[Part]:
     return [
-        Source(f"{where}[{n}]", memoryview(each), is_base64=True)
-        for n, each in enumerate(images or [])
+        Source(f"{where}[{index}]", memoryview(image), is_base64=True)
+        for index, image in enumerate(images or [])
     ]
 
 
 def neutral_messages(listed: list[OllamaMessage]) -> list[Message]:
-    """Most clients send no ids, so a result answers the first open call of its name."""
+    """Translate the messages, pairing each tool result with its call.
+
+    Most clients send no ids, so a result answers the first unanswered call of its name.
+    """
     messages: list[Message] = []
     unanswered: list[ToolCall] = []
-    for n, each in enumerate(listed):
-        parts = [*pictures(each.images, f"messages[{n}].images"), each.content or ""]
-        message = Message(each.role, parts, reasoning=each.thinking)
-        if each.role == "assistant":
-            calls = (call.neutral() for call in each.tool_calls or [])
-            unanswered = [replace(c, id=c.id or f"call_{n}_{k}") for k, c in enumerate(calls)]
+    for index, given in enumerate(listed):
+        parts = [*image_sources(given.images, f"messages[{index}].images"), given.content or ""]
+        message = Message(given.role, parts, reasoning=given.thinking)
+        if given.role == "assistant":
+            calls = (call.neutral() for call in given.tool_calls or [])
+            unanswered = [
+                replace(call, id=call.id or f"call_{index}_{number}")
+                for number, call in enumerate(calls)
+            ]
             message = replace(message, calls=list(unanswered))
-        elif each.role == "tool" and unanswered:
-            call = min(
-                unanswered, key=lambda c: (c.id != each.tool_call_id, c.name != each.tool_name)
+        elif given.role == "tool" and unanswered:
+            answered = min(
+                unanswered,
+                key=lambda call: (call.id != given.tool_call_id, call.name != given.tool_name),
             )
-            unanswered.remove(call)
-            message = replace(message, call_id=call.id)
+            unanswered.remove(answered)
+            message = replace(message, call_id=answered.id)
         messages.append(message)
     return messages

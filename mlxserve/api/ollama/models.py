@@ -1,4 +1,7 @@
-"""Ollama's routes that describe models. Clients call them for every model, so none is opened."""
+"""Ollama's routes that describe models.
+
+Clients call them for every model, so none of them starts a worker.
+"""
 
 import asyncio
 import contextlib
@@ -9,14 +12,13 @@ import time
 from starlette.responses import Response
 
 from mlxserve.api.answer import Json
-from mlxserve.api.http import Call, json_response
-from mlxserve.api.models import Named, context_length
+from mlxserve.api.http import HttpCall, json_response
+from mlxserve.api.models import ModelBody, context_length
 from mlxserve.api.ollama.replies import timestamp
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.model_config import text_setting
 from mlxserve.hub.entry import Entry
 from mlxserve.hub.files import read_json
-from mlxserve.router.resident import State
 from mlxserve.router.router import Router
 from mlxserve.router.status import Status
 
@@ -26,32 +28,34 @@ _THINKS = re.compile(r"enable_thinking|reasoning_effort|<think>|\[THINK\]")
 _NEVER_SECONDS = 100 * 365 * 86400
 
 
-class ShowBody(Named, kw_only=True):
+class ShowBody(ModelBody, kw_only=True):
+    """The body of /api/show and /api/pull."""
+
     # What older clients call the model.
     name: str | None = None
 
 
-async def version(router: Router, call: Call) -> Response:
+async def version(router: Router, call: HttpCall) -> Response:
     return json_response({"version": API_VERSION})
 
 
-async def tags(router: Router, call: Call) -> Response:
+async def tags(router: Router, call: HttpCall) -> Response:
     usable = filter(_is_usable, (await router.registry.rescan()).entries)
     listed = [_model(entry) | {"modified_at": timestamp(entry.created)} for entry in usable]
     return json_response({"models": listed})
 
 
-async def ps(router: Router, call: Call) -> Response:
-    loaded = (each.entry for each in router.residency.residents if each.state is State.LOADED)
+async def ps(router: Router, call: HttpCall) -> Response:
+    loaded = (resident.entry for resident in router.residency.loaded())
     listed = [_running(router, router.status.of(entry)) for entry in filter(_is_usable, loaded)]
     return json_response({"models": listed})
 
 
-async def show(router: Router, call: Call) -> Response:
+async def show(router: Router, call: HttpCall) -> Response:
     body = call.decoded(ShowBody)
     entry = await router.registry.find(body.model or body.name)
-    template, width = await asyncio.to_thread(_read, entry)
-    able = {
+    template, hidden_size = await asyncio.to_thread(_template_and_hidden_size, entry)
+    capabilities = {
         "completion": entry.task == "chat",
         # A template that knows no tools gets them described in its system prompt.
         "tools": entry.task == "chat",
@@ -64,18 +68,19 @@ async def show(router: Router, call: Call) -> Response:
             "modified_at": timestamp(entry.created),
             "template": template,
             "details": _details(entry),
-            "capabilities": [name for name, has in able.items() if has],
+            "capabilities": [name for name, has in capabilities.items() if has],
             "model_info": {
                 "general.architecture": entry.family,
                 "general.basename": entry.id,
                 f"{entry.family}.context_length": context_length(router, router.status.of(entry)),
-                f"{entry.family}.embedding_length": width,
+                f"{entry.family}.embedding_length": hidden_size,
             },
         }
     )
 
 
-async def manage(router: Router, call: Call) -> Response:
+async def manage(router: Router, call: HttpCall) -> Response:
+    """Answer /api/pull and /api/delete, neither of which changes what is on disk."""
     if call.method == "DELETE":
         raise ServeError("a request cannot remove a model: use `mlxserve rm`", Fault.UNSUPPORTED)
     # Many programs pull their model at every start, and stop if that fails.
@@ -90,7 +95,7 @@ async def manage(router: Router, call: Call) -> Response:
 
 
 def _is_usable(entry: Entry) -> bool:
-    """Ollama has no route for speech or reranking, and its clients would offer them for chat."""
+    """Whether to list a model. Ollama's clients would offer speech and rerank models for chat."""
     return entry.task in ("chat", "embedding")
 
 
@@ -130,10 +135,10 @@ def _running(router: Router, status: Status) -> Json:
     }
 
 
-def _read(entry: Entry) -> tuple[str, int | None]:
-    width = text_setting(read_json(entry.path / "config.json"), "hidden_size")
+def _template_and_hidden_size(entry: Entry) -> tuple[str, int | None]:
+    hidden_size = text_setting(read_json(entry.path / "config.json"), "hidden_size")
     with contextlib.suppress(OSError):
-        return (entry.path / "chat_template.jinja").read_text("utf-8", "replace"), width
+        return (entry.path / "chat_template.jinja").read_text("utf-8", "replace"), hidden_size
     files = (entry.path / name for name in ("chat_template.json", "tokenizer_config.json"))
     found = (read_json(file, required=False).get("chat_template") for file in files)
-    return next((each for each in found if isinstance(each, str)), ""), width
+    return next((template for template in found if isinstance(template, str)), ""), hidden_size

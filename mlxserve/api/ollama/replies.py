@@ -1,4 +1,4 @@
-"""The neutral Events as Ollama's replies, whole or a line each."""
+"""Translates neutral events to Ollama's replies, whole or as lines of JSON."""
 
 import contextlib
 import time
@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 import msgspec
 
 from mlxserve.api.answer import Json, Writer, new_id
-from mlxserve.api.openai.replies import scored_tokens
+from mlxserve.api.openai.replies import logprobs_json
 from mlxserve.core.errors import ServeError
 from mlxserve.core.events import (
     CallDelta,
@@ -33,12 +33,12 @@ def timestamp(seconds: float) -> str:
 
 
 def nanoseconds(seconds: float) -> int:
-    # Clients divide by these.
+    # Never zero, since clients divide by durations.
     return max(round(seconds * 1e9), 1)
 
 
-class Replies(Writer):
-    """The two routes differ only in where the text goes."""
+class OllamaWriter(Writer):
+    """The base of both routes' writers, which differ only in where the text goes."""
 
     media_type = b"application/x-ndjson"
 
@@ -46,7 +46,7 @@ class Replies(Writer):
         self._model = model
         self._began = time.perf_counter()
         self._text: list[str] = []
-        self._thoughts: list[str] = []
+        self._reasoning: list[str] = []
         self._logprobs: list[Logprob] = []
         self._calls: list[Json] = []
         # The name and the pieces of arguments of a call, which is sent only when it is whole.
@@ -65,7 +65,7 @@ class Replies(Writer):
                 self._logprobs += logprobs
                 return [self._chunk(text, logprobs=logprobs)]
             case ReasoningDelta(_, text):
-                self._thoughts.append(text)
+                self._reasoning.append(text)
                 return [self._chunk(thinking=text)]
             case CallStarted(_, name):
                 chunks, self._call = self._close_call(), [name]
@@ -94,15 +94,16 @@ class Replies(Writer):
         return error_body(error)
 
     def whole(self) -> Json:
-        text, thinking = "".join(self._text), "".join(self._thoughts)
+        text, thinking = "".join(self._text), "".join(self._reasoning)
         return self._chunk(text, thinking, self._calls, self._logprobs) | self._ending
 
     def without_answer(self, reason: str) -> Json:
+        """Return the reply to a request that only loaded or unloaded a model."""
         return self._chunk() | {"done": True, "done_reason": reason}
 
     def _close_call(self) -> list[Json]:
         pieces, self._call = self._call, []
-        # Arguments that were cut off are no object, and a client would run the call.
+        # A call whose arguments were cut off is dropped, or the client would run it.
         with contextlib.suppress(msgspec.DecodeError):
             arguments = msgspec.json.decode("".join(pieces[1:]), type=Json)
             function = {"index": len(self._calls), "name": pieces[0], "arguments": arguments}
@@ -119,7 +120,7 @@ class Replies(Writer):
     ) -> Json:
         others: Json = {"thinking": thinking, "tool_calls": calls}
         content = self._content(text, {key: value for key, value in others.items() if value})
-        scores = {"logprobs": scored_tokens(logprobs)} if logprobs else {}
+        scores = {"logprobs": logprobs_json(logprobs)} if logprobs else {}
         head = {"model": self._model, "created_at": timestamp(time.time())}
         return head | content | scores | {"done": False}
 
@@ -127,11 +128,15 @@ class Replies(Writer):
     def _content(self, text: str, others: Json) -> Json: ...
 
 
-class ChatReplies(Replies):
+class OllamaChatWriter(OllamaWriter):
+    """Writes the replies of /api/chat."""
+
     def _content(self, text: str, others: Json) -> Json:
         return {"message": {"role": "assistant", "content": text} | others}
 
 
-class GenerateReplies(Replies):
+class OllamaGenerateWriter(OllamaWriter):
+    """Writes the replies of /api/generate."""
+
     def _content(self, text: str, others: Json) -> Json:
         return {"response": text} | others

@@ -9,9 +9,14 @@ from starlette.types import ASGIApp
 
 from mlxserve.api.answer import answer
 from mlxserve.api.embeddings import floats
-from mlxserve.api.http import Call, json_response
+from mlxserve.api.http import HttpCall, json_response
 from mlxserve.api.ollama import bodies
-from mlxserve.api.ollama.replies import ChatReplies, GenerateReplies, Replies, nanoseconds
+from mlxserve.api.ollama.replies import (
+    OllamaChatWriter,
+    OllamaGenerateWriter,
+    OllamaWriter,
+    nanoseconds,
+)
 from mlxserve.core.encoding import EncodeResult
 from mlxserve.core.events import Event
 from mlxserve.core.request import Request
@@ -19,16 +24,16 @@ from mlxserve.hub.entry import Entry
 from mlxserve.router.router import Router
 
 
-async def chat(router: Router, call: Call) -> ASGIApp:
-    return await _generate(router, call.decoded(bodies.ChatBody), ChatReplies)
+async def chat(router: Router, call: HttpCall) -> ASGIApp:
+    return await _generate(router, call.decoded(bodies.OllamaChatBody), OllamaChatWriter)
 
 
-async def generate(router: Router, call: Call) -> ASGIApp:
-    return await _generate(router, call.decoded(bodies.GenerateBody), GenerateReplies)
+async def generate(router: Router, call: HttpCall) -> ASGIApp:
+    return await _generate(router, call.decoded(bodies.OllamaGenerateBody), OllamaGenerateWriter)
 
 
-async def embed(router: Router, call: Call) -> Response:
-    began, body = time.perf_counter(), call.decoded(bodies.EmbedBody)
+async def embed(router: Router, call: HttpCall) -> Response:
+    began, body = time.perf_counter(), call.decoded(bodies.OllamaEmbedBody)
     entry, encoded = await _encode(router, body)
     return json_response(
         {
@@ -40,15 +45,17 @@ async def embed(router: Router, call: Call) -> Response:
     )
 
 
-async def embeddings(router: Router, call: Call) -> Response:
-    _, encoded = await _encode(router, call.decoded(bodies.EmbeddingsBody))
+async def embeddings(router: Router, call: HttpCall) -> Response:
+    _, encoded = await _encode(router, call.decoded(bodies.OllamaEmbeddingsBody))
     return json_response({"embedding": floats(b"".join(encoded.rows))})
 
 
-async def _generate(router: Router, body: bodies.Generating, shape: type[Replies]) -> ASGIApp:
+async def _generate(
+    router: Router, body: bodies.OllamaGenerationBody, writer_type: type[OllamaWriter]
+) -> ASGIApp:
     request = body.request()
     entry = await router.registry.find(body.model)
-    writer = shape(body.model or entry.id)
+    writer = writer_type(body.model or entry.id)
     if request is None:
         done = writer.without_answer(await _load_or_unload(router, entry, body))
         return Response(writer.frame(done), media_type="application/json")
@@ -56,7 +63,7 @@ async def _generate(router: Router, body: bodies.Generating, shape: type[Replies
 
 
 async def _events(
-    router: Router, entry: Entry, body: bodies.Body, request: Request
+    router: Router, entry: Entry, body: bodies.OllamaBody, request: Request
 ) -> AsyncGenerator[Event, None]:
     with _kept_alive(router, entry, body):
         async with contextlib.aclosing(router.generation.generate(entry, request)) as events:
@@ -65,7 +72,7 @@ async def _events(
 
 
 async def _encode(
-    router: Router, body: bodies.EmbedBody | bodies.EmbeddingsBody
+    router: Router, body: bodies.OllamaEmbedBody | bodies.OllamaEmbeddingsBody
 ) -> tuple[Entry, EncodeResult]:
     entry = await router.registry.find_for("embedding", body.model)
     if (request := body.request()) is None:
@@ -75,8 +82,9 @@ async def _encode(
         return entry, await router.embedding.encode(entry, request)
 
 
-async def _load_or_unload(router: Router, entry: Entry, body: bodies.Body) -> str:
-    if body.sets_keep_alive and body.seconds_alive() == 0:
+async def _load_or_unload(router: Router, entry: Entry, body: bodies.OllamaBody) -> str:
+    """Handle a request with no input, and return its `done_reason`."""
+    if body.sets_keep_alive and body.keep_alive_seconds() == 0:
         await router.residency.unload(entry)
         return "unload"
     with _kept_alive(router, entry, body):
@@ -85,9 +93,9 @@ async def _load_or_unload(router: Router, entry: Entry, body: bodies.Body) -> st
 
 
 @contextlib.contextmanager
-def _kept_alive(router: Router, entry: Entry, body: bodies.Body) -> Iterator[None]:
-    """Checked before the work, and set after it, when the model has a worker."""
-    seconds = body.seconds_alive()
+def _kept_alive(router: Router, entry: Entry, body: bodies.OllamaBody) -> Iterator[None]:
+    """Validate `keep_alive` before the block, and apply it after, when the model has a worker."""
+    seconds = body.keep_alive_seconds()
     try:
         yield
     finally:

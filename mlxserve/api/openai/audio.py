@@ -11,7 +11,7 @@ from starlette.types import ASGIApp
 
 from mlxserve.api import sse
 from mlxserve.api.form import read_form
-from mlxserve.api.http import Call, decode
+from mlxserve.api.http import HttpCall, decode
 from mlxserve.api.openai.transcripts import MEDIA_TYPES, Format, Transcript
 from mlxserve.api.options import unsupported
 from mlxserve.core.errors import ServeError
@@ -23,6 +23,8 @@ _LISTS = ("timestamp_granularities", "include")
 
 
 class AudioBody(Struct, kw_only=True):
+    """The fields of a transcription's form, other than the file."""
+
     model: str | None = None
     language: str | None = None
     prompt: str | None = None
@@ -34,9 +36,11 @@ class AudioBody(Struct, kw_only=True):
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "AudioBody":
+        """Validate form fields, whose numbers and booleans come as text."""
         return decode(msgspec.json.encode(fields), cls, strict=False)
 
-    def listening(self, translate: bool) -> TranscriptionOptions:
+    def options(self, translate: bool) -> TranscriptionOptions:
+        """Translate the fields, refusing those that do not go together."""
         words = "word" in self.timestamp_granularities
         if self.include:
             raise unsupported("include")
@@ -54,37 +58,42 @@ class AudioBody(Struct, kw_only=True):
         )
 
 
-def sound_at(location: str) -> Source:
+def audio_source(location: str) -> Source:
+    """Return the source for a recording at a path, a URL or a data URI."""
     return Source("file", memoryview(msgspec.json.encode(location)), "audio")
 
 
-async def transcriptions(router: Router, request: Call) -> ASGIApp:
-    return await _answer(router, request, translate=False)
+async def transcriptions(router: Router, call: HttpCall) -> ASGIApp:
+    return await _answer(router, call, translate=False)
 
 
-async def translations(router: Router, request: Call) -> ASGIApp:
-    return await _answer(router, request, translate=True)
+async def translations(router: Router, call: HttpCall) -> ASGIApp:
+    return await _answer(router, call, translate=True)
 
 
-async def _answer(router: Router, request: Call, translate: bool) -> ASGIApp:
-    form = await read_form(request)
+async def _answer(router: Router, call: HttpCall, translate: bool) -> ASGIApp:
+    form = await read_form(call)
     files = form.pop("file", [])
     if len(files) != 1:
         raise ServeError("`file` is required, once", field="file")
-    texts = {name: [v for v in values if v and isinstance(v, str)] for name, values in form.items()}
-    body = AudioBody.of({k: v if k in _LISTS else v[-1] for k, v in texts.items() if v})
-    source = sound_at(files[0]) if isinstance(files[0], str) else Source("file", files[0], "audio")
-    transcript = Transcript(body.listening(translate))
-    events = router.speech.transcribe(
-        await router.registry.find_for("speech", body.model), source, transcript.options
+    fields: dict[str, str | list[str]] = {}
+    for name, values in form.items():
+        if texts := [value for value in values if value and isinstance(value, str)]:
+            fields[name] = texts if name in _LISTS else texts[-1]
+    body = AudioBody.of(fields)
+    source = (
+        audio_source(files[0]) if isinstance(files[0], str) else Source("file", files[0], "audio")
     )
+    transcript = Transcript(body.options(translate))
+    entry = await router.registry.find_for("speech", body.model)
+    events = router.speech.transcribe(entry, source, transcript.options)
     if body.stream:
         return sse.EventStream(_frames(events, transcript))
     async with contextlib.aclosing(events):
         async for event in events:
             transcript.take(event)
     media_type = MEDIA_TYPES.get(body.response_format, "text/plain")
-    return Response(transcript.written(body.response_format), media_type=media_type)
+    return Response(transcript.render(body.response_format), media_type=media_type)
 
 
 async def _frames(

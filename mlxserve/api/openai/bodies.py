@@ -7,27 +7,28 @@ from msgspec import Meta, Struct
 from mlxserve.api.openai.messages import ChatMessage
 from mlxserve.api.openai.tools import (
     ChatTool,
+    ChatToolChoice,
     Choices,
-    NamedChoice,
     ResponseFormat,
     StructuredOutputs,
     neutral_tools,
     only_one,
 )
-from mlxserve.api.openai.unsupported import Refused, refuse_unsupported
+from mlxserve.api.openai.unsupported import UnsupportedFields, refuse_unsupported
 from mlxserve.api.options import (
-    Alternatives,
     Choice,
     Count,
     Factor,
     Limit,
     Penalty,
+    Probability,
     Schema,
-    Share,
     Temperature,
     Texts,
     TokenId,
+    TopLogprobs,
     given,
+    stop_strings,
     texts_or_tokens,
     unsupported,
 )
@@ -46,11 +47,13 @@ from mlxserve.core.request import (
 
 
 class StreamOptions(Struct):
+    """The `stream_options` field."""
+
     include_usage: bool | None = None
 
 
-class Body(Refused, kw_only=True):
-    """What chat and text completions have in common."""
+class OpenAIBody(UnsupportedFields, kw_only=True):
+    """The fields that chat and text completions share, with vLLM's and llama-server's extras."""
 
     model: str | None = None
     stream: bool | None = None
@@ -60,9 +63,9 @@ class Body(Refused, kw_only=True):
     max_completion_tokens: Limit | None = None
     n_predict: Limit | None = None
     temperature: Temperature | None = None
-    top_p: Share | None = None
+    top_p: Probability | None = None
     top_k: Limit | None = None
-    min_p: Share | None = None
+    min_p: Probability | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     repetition_penalty: Factor | None = None
@@ -88,18 +91,17 @@ class Body(Refused, kw_only=True):
         refuse_unsupported(self, (self.repetition_penalty or self.repeat_penalty or 1) != 1)
         sampling = {name: getattr(self, name) for name in Sampling.__struct_fields__}
         sampling["repetition_penalty"] = self.repetition_penalty or self.repeat_penalty
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop or []
         if self.seed is not None and self.seed >= 2**64:
             raise ServeError("`seed` must fit in 64 bits", field="seed")
         return Request(
             prompts=prompts,
             n=self.n or 1,
             sampling=given(**sampling),
-            logit_bias={_token_id(key): by for key, by in (self.logit_bias or {}).items()},
+            logit_bias={_token_id(key): bias for key, bias in (self.logit_bias or {}).items()},
             # To llama-server's clients, -1 means a random seed.
             seed=None if self.seed == -1 else self.seed,
             max_tokens=self._token_limit(),
-            stop=[stop for stop in stops if stop],
+            stop=stop_strings(self.stop),
             stop_tokens=self.stop_token_ids or [],
             keeps_stop=bool(self.include_stop_str_in_output),
             min_tokens=self.min_tokens or 0,
@@ -110,6 +112,7 @@ class Body(Refused, kw_only=True):
         )
 
     def _constraint(self) -> Constraint | None:
+        """Return the structured output that is asked for, in whichever server's field."""
         guided = StructuredOutputs(
             self.guided_json, None, self.guided_regex, self.guided_choice, self.guided_grammar
         )
@@ -120,11 +123,12 @@ class Body(Refused, kw_only=True):
             Constraint("json_schema", "json", self.json_schema) if self.json_schema else None,
             Constraint("grammar", "grammar", self.grammar) if self.grammar else None,
         ]
-        return only_one([each for each in found if each])
+        return only_one([constraint for constraint in found if constraint])
 
     def _token_limit(self) -> int | None:
+        """Return the limit on new tokens, under whichever of its three names."""
         names = ("n_predict", "max_completion_tokens")
-        name = next((each for each in names if getattr(self, each) is not None), "max_tokens")
+        name = next((key for key in names if getattr(self, key) is not None), "max_tokens")
         limit: int | None = getattr(self, name)
         if limit == 0:
             raise ServeError(f"`{name}` must be at least 1", field=name)
@@ -137,13 +141,15 @@ def _token_id(key: str) -> int:
     return int(key)
 
 
-class ChatBody(Body, kw_only=True):
+class ChatBody(OpenAIBody, kw_only=True):
+    """The body of /v1/chat/completions."""
+
     messages: list[ChatMessage]
     logprobs: bool | None = None
-    top_logprobs: Alternatives | None = None
+    top_logprobs: TopLogprobs | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     tools: list[ChatTool] | None = None
-    tool_choice: Choice | NamedChoice | None = None
+    tool_choice: Choice | ChatToolChoice | None = None
     parallel_tool_calls: bool | None = None
     reasoning_effort: Effort | None = None
     enable_thinking: bool | None = None
@@ -156,7 +162,9 @@ class ChatBody(Body, kw_only=True):
     def _prompt(self) -> ChatPrompt:
         if not self.messages:
             raise ServeError("`messages` is empty: it needs at least one", field="messages")
-        messages = [each.neutral(f"messages[{index}]") for index, each in enumerate(self.messages)]
+        messages = [
+            message.neutral(f"messages[{index}]") for index, message in enumerate(self.messages)
+        ]
         continues = bool(self.continue_final_message)
         if continues and (messages[-1].role != "assistant" or messages[-1].calls):
             message = "`continue_final_message` needs the last message to be the assistant's text"
@@ -167,7 +175,7 @@ class ChatBody(Body, kw_only=True):
             )
         tools = neutral_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
         budgets = (self.thinking_budget, self.thinking_token_budget)
-        budget = next((each for each in budgets if each not in (None, -1)), None)
+        budget = next((budget for budget in budgets if budget not in (None, -1)), None)
         reasoning = Reasoning(self.enable_thinking, self.reasoning_effort, budget)
         return ChatPrompt(messages, self.chat_template_kwargs or {}, tools, reasoning, continues)
 
@@ -177,10 +185,12 @@ class ChatBody(Body, kw_only=True):
         return self._request([self._prompt()], self.top_logprobs or 0 if self.logprobs else None)
 
 
-class CompletionBody(Body, kw_only=True):
+class CompletionBody(OpenAIBody, kw_only=True):
+    """The body of /v1/completions."""
+
     prompt: Texts
     suffix: str | None = None
-    logprobs: Alternatives | None = None
+    logprobs: TopLogprobs | None = None
     tools: list[Any] | None = None
 
     def request(self) -> Request:

@@ -16,7 +16,7 @@ Seconds = Annotated[float, Meta(ge=0)]
 
 
 class MediaOptions(Struct, kw_only=True):
-    """Clients put these beside the URL, or on the part itself."""
+    """Options for one image, video or recording, given beside its URL or on the part itself."""
 
     detail: Literal["auto", "low", "high", "original"] | None = None
     fps: Annotated[float, Meta(gt=0, le=MAX_FPS)] | None = None
@@ -26,11 +26,15 @@ class MediaOptions(Struct, kw_only=True):
     uuid: str | None = None
 
 
-class Link(MediaOptions, kw_only=True):
+class MediaUrl(MediaOptions, kw_only=True):
+    """The value of `image_url`, `video_url` or `audio_url`."""
+
     url: Raw
 
 
-class Recording(MediaOptions, kw_only=True):
+class InputAudio(MediaOptions, kw_only=True):
+    """The value of `input_audio`: a recording in base64."""
+
     data: Raw
 
 
@@ -43,51 +47,57 @@ _KINDS: dict[str, Kind] = {
 
 
 class ContentPart(MediaOptions, kw_only=True):
+    """An item of a message's `content`."""
+
     type: str
     text: str | None = None
     refusal: str | None = None
-    image_url: Link | str | None = None
-    video_url: Link | str | None = None
-    audio_url: Link | str | None = None
-    input_audio: Recording | None = None
+    image_url: MediaUrl | str | None = None
+    video_url: MediaUrl | str | None = None
+    audio_url: MediaUrl | str | None = None
+    input_audio: InputAudio | None = None
 
     def neutral(self, where: str) -> Part:
         if self.type not in ("text", "refusal", *_KINDS):
             kinds = ", ".join(["text", *_KINDS])
             raise unsupported(where, f": only {kinds} parts are, and this is {self.type!r}")
-        value: Link | Recording | str | None = getattr(self, self.type)
+        value: MediaUrl | InputAudio | str | None = getattr(self, self.type)
         if value is None:
             raise required(f"{where}.{self.type}")
         if isinstance(value, str):
             if self.type in ("text", "refusal"):
                 return value
-            value = Link(url=Raw(msgspec.json.encode(value)))
+            value = MediaUrl(url=Raw(msgspec.json.encode(value)))
         return self._source(where, value)
 
-    def _source(self, where: str, link: Link | Recording) -> Source:
-        start, end = link.start or self.start or 0.0, self.end if link.end is None else link.end
+    def _source(self, where: str, media: MediaUrl | InputAudio) -> Source:
+        start, end = media.start or self.start or 0.0, self.end if media.end is None else media.end
         if end is not None and end <= start:
             raise ServeError(f"`{where}`: `end` must be after `start`", field=where)
         return Source(
             where=where,
-            location=memoryview(link.url if isinstance(link, Link) else link.data),
+            location=memoryview(media.url if isinstance(media, MediaUrl) else media.data),
             kind=_KINDS[self.type],
-            is_base64=isinstance(link, Recording),
-            uuid=link.uuid or self.uuid,
-            low_detail=(link.detail or self.detail) == "low",
-            fps=link.fps or self.fps,
-            max_frames=link.max_frames or self.max_frames,
+            is_base64=isinstance(media, InputAudio),
+            uuid=media.uuid or self.uuid,
+            low_detail=(media.detail or self.detail) == "low",
+            fps=media.fps or self.fps,
+            max_frames=media.max_frames or self.max_frames,
             start=start,
             end=end,
         )
 
 
 class CalledFunction(Struct):
+    """The name and arguments of an earlier tool call."""
+
     name: str
     arguments: str | dict[str, Any] | None = None
 
 
 class ChatCall(Struct):
+    """An item of an assistant message's `tool_calls`."""
+
     function: CalledFunction
     id: str | None = None
 
@@ -96,6 +106,8 @@ class ChatCall(Struct):
 
 
 class ChatMessage(Struct):
+    """An item of `messages`."""
+
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[ContentPart] | None = None
     name: str | None = None
@@ -112,9 +124,11 @@ class ChatMessage(Struct):
             raise required(f"{where}.content")
         parts: list[Part]
         if isinstance(self.content, list):
-            parts = [each.neutral(f"{where}.content[{n}]") for n, each in enumerate(self.content)]
+            parts = [
+                part.neutral(f"{where}.content[{index}]") for index, part in enumerate(self.content)
+            ]
         else:
             parts = [self.content or ""]
-        calls = [each.neutral() for each in self.tool_calls or [] if self.role == "assistant"]
+        calls = [call.neutral() for call in self.tool_calls or [] if self.role == "assistant"]
         reasoning = self.reasoning_content or self.reasoning
         return Message(self.role, parts, self.name, reasoning, calls, self.tool_call_id)

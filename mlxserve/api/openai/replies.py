@@ -1,4 +1,4 @@
-"""The neutral Events as OpenAI's replies, whole or in chunks."""
+"""Translates neutral events to OpenAI's completions, whole or in chunks."""
 
 import time
 from abc import abstractmethod
@@ -24,17 +24,19 @@ from mlxserve.core.request import Request
 
 
 @dataclass
-class _Choice:
+class _ChoiceState:
+    """What one choice has produced so far."""
+
     text: list[str] = field(default_factory=list)
-    thoughts: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
     # Each call's id and name, and the pieces of its arguments.
     calls: list[tuple[str, str, list[str]]] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     reason: FinishReason | None = None
 
 
-class Replies(Writer):
-    """The two routes differ only in the shape of a choice."""
+class OpenAIWriter(Writer):
+    """The base of both routes' writers, which differ only in the shape of a choice."""
 
     id_prefix: str
     whole_object: str
@@ -45,9 +47,9 @@ class Replies(Writer):
         self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
         self._with_logprobs = request.logprobs is not None
         self._with_usage = with_usage
-        self._choices = [_Choice() for _ in range(len(request.prompts) * request.n)]
+        self._choices = [_ChoiceState() for _ in range(len(request.prompts) * request.n)]
         self._open = set(range(len(self._choices)))
-        self._introduced: set[int] = set()
+        self._role_sent: set[int] = set()
         self._characters: Counter[int] = Counter()
         self._last: Json = {}
         self._totals: Json = {}
@@ -62,7 +64,7 @@ class Replies(Writer):
                 self._choices[index].logprobs += logprobs
                 return [self._chunk(index, {"content": text} if text else {}, logprobs)]
             case ReasoningDelta(index, text):
-                self._choices[index].thoughts.append(text)
+                self._choices[index].reasoning.append(text)
                 return [self._chunk(index, {"reasoning_content": text})]
             case CallStarted(index, name):
                 calls = self._choices[index].calls
@@ -93,8 +95,8 @@ class Replies(Writer):
     def whole(self) -> Json:
         self._characters.clear()
         listed = [
-            self._choice(index, self._whole_content(each), each.logprobs, each.reason)
-            for index, each in enumerate(self._choices)
+            self._choice(index, self._whole_content(choice), choice.logprobs, choice.reason)
+            for index, choice in enumerate(self._choices)
         ]
         return self._head | {"object": self.whole_object, "choices": listed} | self._totals
 
@@ -109,8 +111,8 @@ class Replies(Writer):
         logprobs: list[Logprob] | None = None,
         reason: FinishReason | None = None,
     ) -> Json:
-        if index not in self._introduced:
-            self._introduced.add(index)
+        if index not in self._role_sent:
+            self._role_sent.add(index)
             delta = {"role": "assistant", "content": ""} | delta
         choice = self._choice(index, self._chunk_content(delta), logprobs or None, reason)
         chunk = self._head | {"object": self.chunk_object, "choices": [choice]}
@@ -124,7 +126,7 @@ class Replies(Writer):
         return {"index": index, **content, "logprobs": shown, "finish_reason": reason}
 
     @abstractmethod
-    def _whole_content(self, choice: _Choice) -> Json: ...
+    def _whole_content(self, choice: _ChoiceState) -> Json: ...
 
     @abstractmethod
     def _chunk_content(self, delta: Json) -> Json: ...
@@ -133,32 +135,39 @@ class Replies(Writer):
     def _logprobs(self, index: int, logprobs: list[Logprob]) -> Json: ...
 
 
-class ChatReplies(Replies):
+class ChatCompletionWriter(OpenAIWriter):
+    """Writes the replies of /v1/chat/completions."""
+
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _whole_content(self, choice: _Choice) -> Json:
+    def _whole_content(self, choice: _ChoiceState) -> Json:
         text = "".join(choice.text)
         message: Json = {"role": "assistant", "content": text, "refusal": None}
-        if choice.thoughts:
-            message["reasoning_content"] = "".join(choice.thoughts)
+        if choice.reasoning:
+            message["reasoning_content"] = "".join(choice.reasoning)
         if choice.calls:
-            message |= {"content": text or None, "tool_calls": [_call(*c) for c in choice.calls]}
+            message |= {
+                "content": text or None,
+                "tool_calls": [_call(*call) for call in choice.calls],
+            }
         return {"message": message}
 
     def _chunk_content(self, delta: Json) -> Json:
         return {"delta": delta}
 
     def _logprobs(self, index: int, logprobs: list[Logprob]) -> Json:
-        return {"content": scored_tokens(logprobs), "refusal": None}
+        return {"content": logprobs_json(logprobs), "refusal": None}
 
 
-class CompletionReplies(Replies):
+class TextCompletionWriter(OpenAIWriter):
+    """Writes the replies of /v1/completions."""
+
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def _whole_content(self, choice: _Choice) -> Json:
+    def _whole_content(self, choice: _ChoiceState) -> Json:
         return {"text": "".join(choice.text)}
 
     def _chunk_content(self, delta: Json) -> Json:
@@ -166,27 +175,30 @@ class CompletionReplies(Replies):
 
     def _logprobs(self, index: int, logprobs: list[Logprob]) -> Json:
         offsets = []
-        for each in logprobs:
+        for logprob in logprobs:
             offsets.append(self._characters[index])
             # Every byte of UTF-8 starts a character, except those of the form 10xxxxxx.
-            self._characters[index] += sum(byte >> 6 != 0b10 for byte in each.piece)
+            self._characters[index] += sum(byte >> 6 != 0b10 for byte in logprob.piece)
         return {
             "tokens": list(map(_token, logprobs)),
-            "token_logprobs": [each.value for each in logprobs],
+            "token_logprobs": [logprob.value for logprob in logprobs],
             "top_logprobs": [
-                {_token(other): other.value for other in (*each.alternatives, each)}
-                for each in logprobs
+                {_token(other): other.value for other in (*logprob.alternatives, logprob)}
+                for logprob in logprobs
             ],
             "text_offset": offsets,
         }
 
 
-def scored_tokens(logprobs: list[Logprob]) -> list[Json]:
-    def entry(each: Logprob) -> Json:
-        return {"token": _token(each), "logprob": each.value, "bytes": list(each.piece)}
+def logprobs_json(logprobs: list[Logprob]) -> list[Json]:
+    """Format log-probabilities as chat completions do. Responses and Ollama use the same shape."""
+
+    def entry(logprob: Logprob) -> Json:
+        return {"token": _token(logprob), "logprob": logprob.value, "bytes": list(logprob.piece)}
 
     return [
-        entry(each) | {"top_logprobs": list(map(entry, each.alternatives))} for each in logprobs
+        entry(logprob) | {"top_logprobs": list(map(entry, logprob.alternatives))}
+        for logprob in logprobs
     ]
 
 
@@ -200,6 +212,7 @@ def _token(logprob: Logprob) -> str:
 
 
 def _totals(done: Done) -> Json:
+    """Return OpenAI's `usage` and llama-server's `timings`."""
     computed = done.prompt_tokens - done.cached_tokens
     return {
         "usage": {

@@ -3,26 +3,26 @@
 from starlette.types import ASGIApp
 
 from mlxserve.api.answer import answer
-from mlxserve.api.http import Call
+from mlxserve.api.http import HttpCall
 from mlxserve.api.openai.bodies import ChatBody, CompletionBody
-from mlxserve.api.openai.replies import ChatReplies, CompletionReplies, Replies
+from mlxserve.api.openai.replies import ChatCompletionWriter, OpenAIWriter, TextCompletionWriter
 from mlxserve.router.router import Router
 
 
-async def chat_completions(router: Router, request: Call) -> ASGIApp:
-    return await _complete(router, request.decoded(ChatBody), ChatReplies)
+async def chat_completions(router: Router, call: HttpCall) -> ASGIApp:
+    return await _complete(router, call.decoded(ChatBody), ChatCompletionWriter)
 
 
-async def completions(router: Router, request: Call) -> ASGIApp:
-    body = request.decoded(CompletionBody)
-    return await _complete(router, body, CompletionReplies)
+async def completions(router: Router, call: HttpCall) -> ASGIApp:
+    body = call.decoded(CompletionBody)
+    return await _complete(router, body, TextCompletionWriter)
 
 
 async def _complete(
-    router: Router, body: ChatBody | CompletionBody, shape: type[Replies]
+    router: Router, body: ChatBody | CompletionBody, writer_type: type[OpenAIWriter]
 ) -> ASGIApp:
     request = body.request()
     entry = await router.registry.find(body.model)
     with_usage = bool(body.stream_options and body.stream_options.include_usage)
     events = router.generation.generate(entry, request)
-    return await answer(events, shape(entry.id, request, with_usage), bool(body.stream))
+    return await answer(events, writer_type(entry.id, request, with_usage), bool(body.stream))

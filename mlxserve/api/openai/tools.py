@@ -1,4 +1,4 @@
-"""Chat completions' tools, and the ways that servers have of asking for structured output."""
+"""The tools of a chat completion, and the fields in which servers ask for structured output."""
 
 from typing import Annotated
 
@@ -12,7 +12,9 @@ from mlxserve.core.request import Constraint, Tool, Tools
 Choices = Annotated[list[str], Meta(min_length=1)]
 
 
-class Function(Struct):
+class FunctionDefinition(Struct):
+    """A tool's name, description and schema."""
+
     name: str
     description: str | None = None
     parameters: Schema | None = None
@@ -20,38 +22,53 @@ class Function(Struct):
 
 
 class ChatTool(Struct):
+    """An item of `tools`."""
+
     type: str = "function"
-    function: Function | None = None
+    function: FunctionDefinition | None = None
 
     def neutral(self, where: str) -> list[Tool]:
-        """A hosted tool, such as a web search, is skipped."""
+        """Translate the tool. A hosted one, such as a web search, gives an empty list."""
         if self.type == "custom":
             raise unsupported(f"{where}.type", " as 'custom' here: use /v1/responses")
         if self.type != "function":
             return []
-        if (own := self.function) is None:
+        if (function := self.function) is None:
             raise required(f"{where}.function")
         field = f"{where}.function.parameters"
-        return [options.tool(field, own.name, own.description, own.parameters, own.strict)]
+        return [
+            options.tool(
+                field, function.name, function.description, function.parameters, function.strict
+            )
+        ]
 
 
-class Allowed(Struct):
+class AllowedTools(Struct):
+    """A subset of the tools that the model may call."""
+
     mode: Choice
     tools: list[ChatTool]
 
 
-class NamedChoice(ChatTool):
-    allowed_tools: Allowed | None = None
+class ChatToolChoice(ChatTool):
+    """A `tool_choice` that names one function, or a subset of them."""
+
+    allowed_tools: AllowedTools | None = None
 
 
 def neutral_tools(
-    listed: list[ChatTool] | None, choice: Choice | NamedChoice | None, parallel: bool | None
+    listed: list[ChatTool] | None, choice: Choice | ChatToolChoice | None, parallel: bool | None
 ) -> Tools:
-    offered = [tool for n, each in enumerate(listed or []) for tool in each.neutral(f"tools[{n}]")]
-    if not isinstance(choice, NamedChoice):
+    """Translate `tools`, `tool_choice` and `parallel_tool_calls`."""
+    offered = [
+        tool
+        for index, given in enumerate(listed or [])
+        for tool in given.neutral(f"tools[{index}]")
+    ]
+    if not isinstance(choice, ChatToolChoice):
         return options.tools(offered, choice or "auto", [], parallel)
     if choice.allowed_tools:
-        names = [each.function.name for each in choice.allowed_tools.tools if each.function]
+        names = [tool.function.name for tool in choice.allowed_tools.tools if tool.function]
         return options.tools(
             offered, choice.allowed_tools.mode if names else "none", names, parallel
         )
@@ -61,13 +78,17 @@ def neutral_tools(
 
 
 class NamedSchema(Struct):
+    """The `json_schema` of a response format."""
+
     schema: Schema | None = None
 
 
 class ResponseFormat(Struct):
+    """The `response_format` field."""
+
     type: str = "text"
     json_schema: NamedSchema | None = None
-    # llama-server's place for it.
+    # llama-server takes the schema here.
     schema: Schema | None = None
 
     def neutral(self) -> Constraint | None:
@@ -76,7 +97,7 @@ class ResponseFormat(Struct):
 
 
 class StructuredOutputs(Struct, forbid_unknown_fields=True):
-    """vLLM's."""
+    """vLLM's `structured_outputs` field."""
 
     json: Schema | None = None
     json_object: bool | None = None
@@ -92,11 +113,12 @@ class StructuredOutputs(Struct, forbid_unknown_fields=True):
             Constraint(f"{prefix}choice", "choice", self.choice),
             Constraint(f"{prefix}grammar", "grammar", self.grammar or None),
         ]
-        return [each for each in found if each.value is not None]
+        return [constraint for constraint in found if constraint.value is not None]
 
 
 def only_one(constraints: list[Constraint]) -> Constraint | None:
+    """Return the constraint, if any, and refuse a request that has several."""
     if len(constraints) > 1:
-        first, second = (each.where for each in constraints[:2])
+        first, second = (constraint.where for constraint in constraints[:2])
         raise ServeError(f"`{first}` and `{second}` cannot be used together", field=second)
     return constraints[0] if constraints else None

@@ -20,11 +20,13 @@ from mlxserve.core.speech import (
 Format = Literal["json", "text", "verbose_json", "srt", "vtt"]
 MEDIA_TYPES = {"json": "application/json", "verbose_json": "application/json", "vtt": "text/vtt"}
 # OpenAI's `seek` counts the frames of Whisper's spectrogram.
-_FRAMES_A_SECOND = 100
+_FRAMES_PER_SECOND = 100
 
 
 @dataclass
 class Transcript:
+    """Collects a transcription's events, and renders the result."""
+
     options: TranscriptionOptions
     duration: float = 0.0
     language: str | None = None
@@ -45,11 +47,14 @@ class Transcript:
             case Completed():
                 self.language = event.language
 
-    def written(self, format: Format) -> str:
+    def render(self, format: Format) -> str:
         if format == "text":
             return self.text + "\n"
         if format in ("srt", "vtt"):
-            cues = (_cue(n, each, format == "vtt") for n, each in enumerate(self.segments, start=1))
+            cues = (
+                _cue(number, segment, format == "vtt")
+                for number, segment in enumerate(self.segments, start=1)
+            )
             return "WEBVTT\n\n" * (format == "vtt") + "".join(cues)
         content = {"text": self.text, "usage": {"type": "duration", "seconds": self.duration}}
         verbose = self._verbose() if format == "verbose_json" else {}
@@ -57,26 +62,29 @@ class Transcript:
 
     def _verbose(self) -> dict[str, Any]:
         segments = msgspec.to_builtins(self.segments)
-        words = [word for each in segments for word in each.pop("words")]
+        words = [word for segment in segments for word in segment.pop("words")]
         return {
             "task": "translate" if self.options.translate else "transcribe",
             "language": self.language or "unknown",
             "duration": self.duration,
             "segments": [
-                {"id": number, "seek": int(each["start"] * _FRAMES_A_SECOND)} | each
-                for number, each in enumerate(segments)
+                {"id": number, "seek": int(segment["start"] * _FRAMES_PER_SECOND)} | segment
+                for number, segment in enumerate(segments)
             ],
         } | ({"words": words} if self.options.words else {})
 
 
 def _cue(number: int, segment: Segment, vtt: bool) -> str:
-    """A blank line or an arrow would end the cue, and WebVTT reads `<` and `&` as markup."""
+    """Format a segment as an SRT or WebVTT cue.
+
+    A blank line or an arrow would end the cue, and WebVTT reads `<` and `&` as markup.
+    """
     text = " ".join(segment.text.split())
     text = html.escape(text, quote=False) if vtt else text.replace("-->", "\u2192")
-    start, end = (_clock(time, "." if vtt else ",") for time in (segment.start, segment.end))
+    start, end = (_timestamp(time, "." if vtt else ",") for time in (segment.start, segment.end))
     return f"{number}\n" * (not vtt) + f"{start} --> {end}\n{text}\n\n"
 
 
-def _clock(time: float, point: str) -> str:
+def _timestamp(time: float, point: str) -> str:
     seconds, milliseconds = divmod(round(time * 1000), 1000)
     return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{point}{milliseconds:03}"

@@ -1,4 +1,7 @@
-"""Options that would change the answer and that we cannot honour. Unknown fields are hints."""
+"""Refuses options that would change the answer and that we cannot honour.
+
+Any field that is not known at all is taken for a hint, and ignored.
+"""
 
 from typing import TYPE_CHECKING, Any
 
@@ -6,8 +9,8 @@ import msgspec
 
 from mlxserve.api.options import unsupported
 
-# Each with the values that ask for nothing, which clients send as a matter of course.
-_NEUTRAL: dict[str, tuple[Any, ...]] = {
+# Each option, with the values that ask for nothing, which clients send as a matter of course.
+_NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
@@ -41,15 +44,19 @@ _HINTS = {"functions": ": use `tools`", "function_call": ": use `tool_choice`"}
 
 if TYPE_CHECKING:
 
-    class Refused(msgspec.Struct): ...
+    class UnsupportedFields(msgspec.Struct):
+        """A struct with a field for each option above."""
 
 else:
     # A base of the bodies, so that one pass over a large body reads these too.
-    Refused = msgspec.defstruct("Refused", [(name, Any, None) for name in _NEUTRAL], kw_only=True)
+    UnsupportedFields = msgspec.defstruct(
+        "UnsupportedFields", [(name, Any, None) for name in _NO_OP_VALUES], kw_only=True
+    )
 
 
-def refuse_unsupported(body: Refused, penalises_repeats: bool) -> None:
-    for name, neutral in _NEUTRAL.items():
+def refuse_unsupported(body: UnsupportedFields, penalises_repeats: bool) -> None:
+    """Raise if such an option is set. A penalty's window matters only if there is a penalty."""
+    for name, no_ops in _NO_OP_VALUES.items():
         matters = penalises_repeats or name not in _PENALTY_WINDOWS
-        if matters and getattr(body, name) not in (None, *neutral):
+        if matters and getattr(body, name) not in (None, *no_ops):
             raise unsupported(name, _HINTS.get(name, ""))

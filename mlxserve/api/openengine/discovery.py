@@ -1,4 +1,4 @@
-"""What this server and its models offer, how busy they are, and whether they work."""
+"""OpenEngine's discovery, load and health methods."""
 
 import time
 import uuid
@@ -9,7 +9,7 @@ from mlxserve import __version__
 from mlxserve.api import health
 from mlxserve.api.openengine import openengine_pb2 as pb
 from mlxserve.api.openengine.inference import Context
-from mlxserve.api.options import MAX_ALTERNATIVES
+from mlxserve.api.options import MAX_TOP_LOGPROBS
 from mlxserve.api.traffic import Traffic
 from mlxserve.core.capabilities import modalities
 from mlxserve.core.errors import ServeError
@@ -19,7 +19,7 @@ from mlxserve.router.resident import State
 from mlxserve.router.router import Router
 
 _SCHEMA_RELEASE = "768a93c7b44e40f28c692ad0b471a8f2"
-_GUIDES = [
+_GUIDED_MODES = [
     pb.GUIDED_DECODING_MODE_JSON_SCHEMA,
     pb.GUIDED_DECODING_MODE_REGEX,
     pb.GUIDED_DECODING_MODE_EBNF_GRAMMAR,
@@ -29,7 +29,9 @@ _GUIDES = [
 _READY, _NOT_READY = pb.HEALTH_STATE_READY, pb.HEALTH_STATE_NOT_READY
 
 
-class Discovery:
+class DiscoveryService:
+    """Reports what this server and its models offer, how busy they are, and if they work."""
+
     def __init__(self, router: Router, traffic: Traffic) -> None:
         self._router = router
         self._traffic = traffic
@@ -43,7 +45,7 @@ class Discovery:
             engine_version=__version__,
             engine_role=pb.ENGINE_ROLE_AGGREGATED,
             instance_id=self._instance,
-            supported_models=[each.id for each in entries if each.task in ("chat", "speech")],
+            supported_models=[entry.id for entry in entries if entry.task in ("chat", "speech")],
             parallelism=self._parallelism(),
             kv_connector=pb.KvConnectorInfo(
                 enabled=False, supports_remote_prefill=False, supports_decode_pull=False
@@ -55,7 +57,7 @@ class Discovery:
         )
 
     def _parallelism(self) -> pb.ParallelismInfo:
-        """Only of the one model, once it is loaded: otherwise it is not known."""
+        """Describe the sharding, which is known only for the one model of -m, once it is loaded."""
         info = pb.ParallelismInfo(data_parallel_size=1, data_parallel_rank=0)
         if loaded := self._router.only and self._router.status.of(self._router.only).loaded:
             info.tensor_parallel_size = len(loaded.ranks) if loaded.sharding == "tensor" else 1
@@ -68,12 +70,14 @@ class Discovery:
             require(entry, "chat")
         opened = await self._router.workers.describe(entry)
         media = [
-            each for each in modalities(entry.task, opened.unsupported_inputs) if each != "text"
+            modality
+            for modality in modalities(entry.task, opened.unsupported_inputs)
+            if modality != "text"
         ]
-        scores = pb.LogprobCapabilities(
+        logprobs = pb.LogprobCapabilities(
             supported=chat,
             candidate_selection_modes=[pb.CANDIDATE_TOKEN_SELECTION_MODE_TOP_N] * chat,
-            max_top_n=MAX_ALTERNATIVES * chat,
+            max_top_n=MAX_TOP_LOGPROBS * chat,
         )
         return pb.ModelInfo(
             model_id=entry.id,
@@ -83,9 +87,11 @@ class Discovery:
             supports_text_input=True,
             supports_token_ids_input=opened.takes_token_ids,
             generation=pb.GenerationCapabilities(
-                prompt_logprobs=scores,
-                output_logprobs=scores,
-                guided_decoding=pb.GuidedDecodingCapabilities(supported=chat, modes=_GUIDES * chat),
+                prompt_logprobs=logprobs,
+                output_logprobs=logprobs,
+                guided_decoding=pb.GuidedDecodingCapabilities(
+                    supported=chat, modes=_GUIDED_MODES * chat
+                ),
                 max_num_sequences=self._router.settings.max_choices if chat else 1,
                 supports_priority=chat,
                 supports_stop_in_output=True,
@@ -99,9 +105,9 @@ class Discovery:
         )
 
     async def load(self, body: pb.GetLoadRequest, context: Context) -> pb.LoadInfo:
-        stats = [each.worker.stats for each in self._router.residency.residents]
-        running = sum(each.running for each in stats)
-        queued = sum(each.waiting for each in stats) + len(self._router.residency.queue)
+        stats = [resident.worker.stats for resident in self._router.residency.residents]
+        running = sum(worker.running for worker in stats)
+        queued = sum(worker.waiting for worker in stats) + len(self._router.residency.queue)
         rank = pb.RankLoadInfo(
             data_parallel_rank=0, running_requests=running, queued_requests=queued
         )
@@ -113,8 +119,8 @@ class Discovery:
             active_kv_sessions=0,
             ranks=[rank] * body.include_per_rank,
             attributes=_struct(
-                sequence_bytes=sum(each.sequence_bytes for each in stats),
-                prefix_cache_bytes=sum(each.prefix_cache_bytes for each in stats),
+                sequence_bytes=sum(worker.sequence_bytes for worker in stats),
+                prefix_cache_bytes=sum(worker.prefix_cache_bytes for worker in stats),
                 media_reserved_bytes=self._router.media.budget.reserved,
                 memory_limit_bytes=self._router.residency.memory_limit,
             ),
@@ -122,32 +128,33 @@ class Discovery:
 
     async def health(self, body: pb.HealthRequest, context: Context) -> pb.HealthResponse:
         router = self._router
-        entries = await health.subjects(router, body.model, exact=True)
-        probes = [await self._probe(each) for each in entries if body.include_inference_probe]
+        entries = await health.models_to_check(router, body.model, exact=True)
+        probes = [await self._probe(entry) for entry in entries if body.include_inference_probe]
         if body.include_inference_probe and not entries:
             message = "no model is loaded: name one"
             probes = [_check("inference_probe", pb.HEALTH_STATE_DEGRADED, message)]
-        trouble = health.trouble(router, self._traffic)
+        problem = health.unhealthy_reason(router, self._traffic)
         aggregated = body.role in (pb.ENGINE_ROLE_UNSPECIFIED, pb.ENGINE_ROLE_AGGREGATED)
         checks = [
             _check("grpc", _READY),
-            _check("scheduler", _NOT_READY if trouble else _READY, trouble),
+            _check("scheduler", _NOT_READY if problem else _READY, problem),
             *map(self._model_check, entries),
             _check("role", _READY if aggregated else _NOT_READY, "aggregated"),
             *probes,
         ]
         worst_first = (_NOT_READY, pb.HEALTH_STATE_STARTING, pb.HEALTH_STATE_DEGRADED, _READY)
-        state = min((each.state for each in checks), key=worst_first.index)
+        state = min((check.state for check in checks), key=worst_first.index)
         return pb.HealthResponse(state=state, checks=checks)
 
     @property
     def serving(self) -> bool:
+        """Whether the standard gRPC health service should say SERVING."""
         only = self._router.only
         starting = only and self._model_check(only).state != _READY
-        return not starting and not health.trouble(self._router, self._traffic)
+        return not starting and not health.unhealthy_reason(self._router, self._traffic)
 
     def _model_check(self, entry: Entry) -> pb.HealthCheck:
-        """One that is unloaded is ready, for a request would load it."""
+        """Check one model. One that is unloaded counts as ready, since a request would load it."""
         status = self._router.status.of(entry)
         if status.failure:
             return _check("model", _NOT_READY, status.failure)

@@ -1,4 +1,4 @@
-"""Generate and Abort.
+"""OpenEngine's Generate and Abort methods.
 
 A request is accepted once its engine has it. Before that a failure is the call's status; after it,
 a failure is the last event, and the status is OK.
@@ -15,9 +15,9 @@ from grpc import StatusCode, aio
 from mlxserve.api.http import as_serve_error
 from mlxserve.api.openengine import openengine_pb2 as pb
 from mlxserve.api.openengine import speech
-from mlxserve.api.openengine.replies import Replies
-from mlxserve.api.openengine.requests import neutral, priority_in
-from mlxserve.api.openengine.status import RefusalError
+from mlxserve.api.openengine.replies import ResponseBuffer
+from mlxserve.api.openengine.requests import neutral, parse_priority
+from mlxserve.api.openengine.status import StatusError
 from mlxserve.api.options import required, unsupported
 from mlxserve.api.traffic import Traffic
 from mlxserve.core.errors import Fault, ServeError
@@ -33,33 +33,37 @@ _REMEMBERED_IDS = 4096
 _LONGEST_ID = 1024
 
 
-class Inference:
+class InferenceService:
+    """Runs generations, and tracks them by id so that they can be aborted."""
+
     def __init__(self, router: Router, traffic: Traffic) -> None:
         self._router = router
         self._traffic = traffic
-        # What takes each request's events. Cancelling it frees all that the request holds.
+        # The task that consumes each request's events. Cancelling it frees all that it holds.
         self._active: dict[str, asyncio.Task[None]] = {}
         self._finished: LRUCache[str, None] = LRUCache(_REMEMBERED_IDS)
 
     async def generate(self, body: pb.GenerateRequest, context: Context) -> None:
-        priority = priority_in(context.invocation_metadata() or ())
+        priority = parse_priority(context.invocation_metadata() or ())
         if not 0 < len(name := body.request_id) <= _LONGEST_ID:
             raise ServeError(f"`request_id` must have 1 to {_LONGEST_ID} characters")
         if name in self._active:
-            raise RefusalError(StatusCode.ALREADY_EXISTS, f"the request {name!r} is in progress")
+            raise StatusError(StatusCode.ALREADY_EXISTS, f"the request {name!r} is in progress")
         request = neutral(body, priority, self._router.settings.max_json_depth)
-        replies, news = Replies(body, request), asyncio.Event()
+        buffer, wakeup = ResponseBuffer(body, request), asyncio.Event()
         with self._traffic.request():
             self._traffic.hold(size := body.ByteSize())
-            taking = asyncio.create_task(_take(self._events(body.model, request), replies, news))
-            taking.add_done_callback(lambda _: news.set())
-            self._active[name] = taking
+            consumer = asyncio.create_task(
+                _consume(self._events(body.model, request), buffer, wakeup)
+            )
+            consumer.add_done_callback(lambda _: wakeup.set())
+            self._active[name] = consumer
             try:
-                await self._send(taking, replies, news, context)
+                await self._send(consumer, buffer, wakeup, context)
             finally:
                 self._traffic.release(size)
                 self._finished[name] = None
-                _stop(self._active.pop(name))
+                _cancel_once(self._active.pop(name))
 
     async def abort(self, body: pb.AbortRequest, context: Context) -> pb.AbortResponse:
         match body.WhichOneof("target"):
@@ -73,7 +77,7 @@ class Inference:
                 names = [body.request_id]
             case _:
                 raise ServeError(f"no request {body.request_id[:200]!r}", Fault.NOT_FOUND)
-        count = sum(_stop(self._active[name]) for name in names if name in self._active)
+        count = sum(_cancel_once(self._active[name]) for name in names if name in self._active)
         status = pb.ABORT_STATUS_ABORTED if count else pb.ABORT_STATUS_ALREADY_FINISHED
         return pb.AbortResponse(status=status, message=f"{count} request(s) aborted")
 
@@ -92,44 +96,52 @@ class Inference:
                 yield event
 
     async def _send(
-        self, taking: asyncio.Task[None], replies: Replies, news: asyncio.Event, context: Context
+        self,
+        consumer: asyncio.Task[None],
+        buffer: ResponseBuffer,
+        wakeup: asyncio.Event,
+        context: Context,
     ) -> None:
-        while not replies.accepted and not taking.done():
-            await news.wait()
-            news.clear()
-        if not replies.accepted:
-            if taking.cancelled():
-                raise RefusalError(StatusCode.CANCELLED, "it was aborted before it was submitted")
-            taking.result()
+        """Wait for the request to be accepted, then write its responses as they come."""
+        while not buffer.accepted and not consumer.done():
+            await wakeup.wait()
+            wakeup.clear()
+        if not buffer.accepted:
+            if consumer.cancelled():
+                raise StatusError(StatusCode.CANCELLED, "it was aborted before it was submitted")
+            consumer.result()
         await context.send_initial_metadata(())
         while True:
-            news.clear()
-            if ended := taking.done():
-                _conclude(taking, replies)
-            for response in replies.collect():
-                await self._write(response, taking, replies, context)
+            wakeup.clear()
+            if ended := consumer.done():
+                _conclude(consumer, buffer)
+            for response in buffer.collect():
+                await self._write(response, consumer, buffer, context)
             if ended:
                 return
-            await news.wait()
+            await wakeup.wait()
 
     async def _write(
         self,
         response: pb.GenerateResponse,
-        taking: asyncio.Task[None],
-        replies: Replies,
+        consumer: asyncio.Task[None],
+        buffer: ResponseBuffer,
         context: Context,
     ) -> None:
-        """A stalled reader loses its place in the engine, and has a while longer to learn why."""
-        patience = self._router.settings.client_timeout
-        seconds = min(patience, _STALL_SECONDS)
+        """Write one response.
+
+        If the reader stalls, its request is cancelled, and it has a while longer to read why.
+        """
+        client_timeout = self._router.settings.client_timeout
+        seconds = min(client_timeout, _STALL_SECONDS)
 
         def give_up() -> None:
-            _stop(taking)
-            replies.fail(ServeError(f"the reader stalled for {seconds:g} s", Fault.TOO_SLOW))
+            _cancel_once(consumer)
+            buffer.fail(ServeError(f"the reader stalled for {seconds:g} s", Fault.TOO_SLOW))
 
         stalled = asyncio.get_running_loop().call_later(seconds, give_up)
         try:
-            async with asyncio.timeout(seconds + max(patience, _STALL_SECONDS)):
+            async with asyncio.timeout(seconds + max(client_timeout, _STALL_SECONDS)):
                 await context.write(response)
         except TimeoutError:
             # Not even a status could get past what it has not read.
@@ -138,27 +150,34 @@ class Inference:
             stalled.cancel()
 
 
-async def _take(events: AsyncGenerator[Event, None], replies: Replies, news: asyncio.Event) -> None:
+async def _consume(
+    events: AsyncGenerator[Event, None], buffer: ResponseBuffer, wakeup: asyncio.Event
+) -> None:
+    """Buffer a request's events as they come, however slow the client is."""
     async with contextlib.aclosing(events):
         async for event in events:
-            replies.take(event)
-            news.set()
+            buffer.take(event)
+            wakeup.set()
 
 
-def _stop(taking: asyncio.Task[None]) -> bool:
-    """Once only: a second cancellation would cut short the wait for a decoder's thread."""
-    if taking.done():
+def _cancel_once(consumer: asyncio.Task[None]) -> bool:
+    """Cancel a request, and return whether it was still running.
+
+    A second cancellation would cut short the wait for a media decoder's thread.
+    """
+    if consumer.done():
         # If it failed while the client was leaving, nobody is left to tell.
-        _ = taking.cancelled() or taking.exception()
+        _ = consumer.cancelled() or consumer.exception()
         return False
-    return bool(taking.cancelling()) or taking.cancel()
+    return bool(consumer.cancelling()) or consumer.cancel()
 
 
-def _conclude(taking: asyncio.Task[None], replies: Replies) -> None:
-    if taking.cancelled():
-        if not replies.over:
-            replies.cancel()
-    elif error := taking.exception():
+def _conclude(consumer: asyncio.Task[None], buffer: ResponseBuffer) -> None:
+    """Buffer the last response of a request that was cancelled or failed."""
+    if consumer.cancelled():
+        if not buffer.ended:
+            buffer.cancel()
+    elif error := consumer.exception():
         failure = as_serve_error(error, "Generate")
         note(f"then {failure.fault}")
-        replies.fail(failure)
+        buffer.fail(failure)

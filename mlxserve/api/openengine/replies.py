@@ -1,4 +1,4 @@
-"""The neutral Events as GenerateResponses."""
+"""Translates neutral events to GenerateResponses."""
 
 from typing import Any
 
@@ -9,8 +9,8 @@ from mlxserve.core.events import Delta, Done, Event, Finished, Logprob, PromptSc
 from mlxserve.core.request import Request
 
 
-class Replies:
-    """Holds responses until they are collected, so tokens that wait for the reader go as one."""
+class ResponseBuffer:
+    """Holds responses until they are collected, merging tokens that wait for the reader."""
 
     def __init__(self, body: pb.GenerateRequest, request: Request) -> None:
         self._id = body.request_id
@@ -22,12 +22,13 @@ class Replies:
         self._open: set[int] = set()
         self._usage = pb.Usage()
         self._held: list[pb.GenerateResponse] = []
-        # For each output, the response among those that takes its next tokens.
+        # For each output, the held response that takes its next tokens.
         self._growing: dict[int, pb.TokenOutput] = {}
         self._last: pb.GenerationFinished | None = None
-        self.accepted = self.over = False
+        self.accepted = self.ended = False
 
     def collect(self) -> list[pb.GenerateResponse]:
+        """Remove and return the responses that are ready."""
         held, self._held, self._growing = self._held, [], {}
         return held
 
@@ -50,12 +51,13 @@ class Replies:
                 self._end(finished=self._last)
 
     def cancel(self) -> None:
+        """Finish every open output as cancelled."""
         for index in sorted(self._open):
             self._finish(index, pb.FINISH_REASON_CANCELLED)
         self._end(finished=self._last)
 
     def fail(self, error: ServeError) -> None:
-        """What the reader has not been sent yet stays ahead of it."""
+        """End with an error, after the responses that are already buffered."""
         self._end(error=engine_error(error))
 
     def _add_tokens(self, index: int, text: str, tokens: list[Logprob]) -> None:
@@ -69,7 +71,7 @@ class Replies:
         self._usage.completion_tokens += len(tokens)
 
     def _token(self, token: Logprob) -> pb.TokenInfo:
-        candidates = [pb.LogProb(**self._fields(each)) for each in token.alternatives]
+        candidates = [pb.LogProb(**self._fields(candidate)) for candidate in token.alternatives]
         return pb.TokenInfo(**self._fields(token), candidates=candidates)
 
     def _fields(self, token: Logprob) -> dict[str, Any]:
@@ -86,15 +88,15 @@ class Replies:
     def _finish(
         self, index: int, reason: pb.FinishReason, match: pb.StopMatch | None = None
     ) -> None:
-        """The last one waits for the totals, since no response may have them alone."""
+        """Finish an output. The last one waits for the usage, which no response may carry alone."""
         self._open.remove(index)
         self._last = pb.GenerationFinished(output_index=index, reason=reason, stop_match=match)
         if self._open:
             self._add(finished=self._last)
 
     def _end(self, **event: Any) -> None:
-        if not self.over:
-            self.over = True
+        if not self.ended:
+            self.ended = True
             self._usage.total_tokens = self._usage.prompt_tokens + self._usage.completion_tokens
             self._add(**event, usage=self._usage)
 

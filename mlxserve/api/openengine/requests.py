@@ -1,4 +1,4 @@
-"""GenerateRequest and its metadata, as the neutral Request."""
+"""Translates a GenerateRequest and its metadata to the neutral Request."""
 
 import io
 import math
@@ -13,7 +13,7 @@ from mlxserve.api.http import decode
 from mlxserve.api.openai.bodies import CompletionBody
 from mlxserve.api.openengine import openengine_pb2 as pb
 from mlxserve.api.openengine.status import no_adapters
-from mlxserve.api.options import MAX_ALTERNATIVES, Schema, required, unsupported
+from mlxserve.api.options import MAX_TOP_LOGPROBS, Schema, required, unsupported
 from mlxserve.core.errors import ServeError
 from mlxserve.core.parts import Kind, Part, Source
 from mlxserve.core.request import Constraint, PromptScoring, Request, TextPrompt, TokenPrompt
@@ -30,8 +30,8 @@ _NUMBERS = {
 }
 
 
-def priority_in(metadata: Iterable[tuple[str, Any]]) -> int:
-    """It checks the contract's other keys too."""
+def parse_priority(metadata: Iterable[tuple[str, Any]]) -> int:
+    """Validate all of a call's OpenEngine metadata, and return its priority."""
     seen: dict[str, str] = {}
     for key, value in (pair for pair in metadata if pair[0].startswith("openengine-")):
         if key in seen or not value:
@@ -45,16 +45,17 @@ def priority_in(metadata: Iterable[tuple[str, Any]]) -> int:
 
 
 def neutral(body: pb.GenerateRequest, priority: int, max_depth: int) -> Request:
+    """Translate a GenerateRequest."""
     if body.lora_name:
         raise no_adapters()
     if body.kv.HasField("session"):
         raise unsupported("kv.session", ": this engine's role is aggregated")
-    media: list[Part] = [_source(each, f"media[{n}]") for n, each in enumerate(body.media)]
+    media: list[Part] = [_source(item, f"media[{index}]") for index, item in enumerate(body.media)]
     has_ids = body.HasField("token_ids")
     stopping, response = body.stopping, body.response
-    if not all(each.WhichOneof("condition") for each in stopping.conditions):
+    if not all(condition.WhichOneof("condition") for condition in stopping.conditions):
         raise ServeError("`stopping.conditions` has one with neither text nor a token")
-    scoring = PromptScoring(_top(response, "prompt_candidates"), response.prompt_logprob_start)
+    scoring = PromptScoring(_top_n(response, "prompt_candidates"), response.prompt_logprob_start)
     return replace(
         _options(body),
         prompts=[
@@ -62,10 +63,14 @@ def neutral(body: pb.GenerateRequest, priority: int, max_depth: int) -> Request:
             if has_ids
             else TextPrompt(body.prompt, media=media)
         ],
-        stop=[each.stop_text for each in stopping.conditions if each.stop_text],
-        stop_tokens=[e.stop_token_id for e in stopping.conditions if e.HasField("stop_token_id")],
+        stop=[condition.stop_text for condition in stopping.conditions if condition.stop_text],
+        stop_tokens=[
+            condition.stop_token_id
+            for condition in stopping.conditions
+            if condition.HasField("stop_token_id")
+        ],
         keeps_stop=stopping.include_stop_in_output,
-        logprobs=_top(response, "output_candidates") if response.return_output_logprobs else None,
+        logprobs=_top_n(response, "output_candidates") if response.return_output_logprobs else None,
         lists_tokens=True,
         prompt_scoring=scoring if response.return_prompt_logprobs else None,
         constraint=_constraint(body.guided, max_depth),
@@ -76,11 +81,11 @@ def neutral(body: pb.GenerateRequest, priority: int, max_depth: int) -> Request:
 
 
 def _options(body: pb.GenerateRequest) -> Request:
-    """Those that a completion has too, and so with the same ranges."""
+    """Translate the options that a text completion has too, through the same validation."""
     fields = [*body.sampling.ListFields(), *body.stopping.ListFields()]
     given = {field.name: value for field, value in fields if isinstance(value, int | float)}
-    if odd := [name for name, value in given.items() if not math.isfinite(value)]:
-        raise ServeError(f"`{odd[0]}` is not a finite number")
+    if not_finite := [name for name, value in given.items() if not math.isfinite(value)]:
+        raise ServeError(f"`{not_finite[0]}` is not a finite number")
     count = given.pop("num_sequences", 1)
     if not count:
         raise ServeError("`sampling.num_sequences` must be at least 1")
@@ -88,12 +93,12 @@ def _options(body: pb.GenerateRequest) -> Request:
     return replace(request, n=count)
 
 
-def _top(options: pb.ResponseOptions, name: str) -> int:
+def _top_n(options: pb.ResponseOptions, name: str) -> int:
     selection: pb.CandidateTokenSelection = getattr(options, name)
     if (mode := selection.WhichOneof("selection")) not in (None, "top_n"):
         raise unsupported(f"response.{name}.{mode}", ": only `top_n` is")
-    if selection.top_n > MAX_ALTERNATIVES:
-        raise ServeError(f"`response.{name}.top_n` is over {MAX_ALTERNATIVES}")
+    if selection.top_n > MAX_TOP_LOGPROBS:
+        raise ServeError(f"`response.{name}.top_n` is over {MAX_TOP_LOGPROBS}")
     return selection.top_n
 
 

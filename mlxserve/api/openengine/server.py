@@ -13,13 +13,13 @@ from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
 from mlxserve.api.http import as_serve_error
-from mlxserve.api.key import Key
+from mlxserve.api.key import ApiKey
 from mlxserve.api.openengine import openengine_pb2 as pb
-from mlxserve.api.openengine.discovery import Discovery
-from mlxserve.api.openengine.inference import Context, Inference
+from mlxserve.api.openengine.discovery import DiscoveryService
+from mlxserve.api.openengine.inference import Context, InferenceService
 from mlxserve.api.openengine.status import no_adapters, status_of
 from mlxserve.api.options import unsupported
-from mlxserve.api.traffic import Line, Traffic
+from mlxserve.api.traffic import RequestLog, Traffic
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.router.router import Router
 
@@ -29,9 +29,9 @@ _MESSAGE_BYTES = 64 * 2**20
 _OPTIONS = [
     ("grpc.max_receive_message_length", _MESSAGE_BYTES),
     ("grpc.max_send_message_length", _MESSAGE_BYTES),
-    # Or else two servers would share a port without a word.
+    # Otherwise two servers would silently share a port.
     ("grpc.so_reuseport", 0),
-    # Finds a client whose machine has gone, and lets a fleet's router look for ours.
+    # Keepalives detect a client whose machine has gone, and let a fleet's router ping us.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
@@ -44,7 +44,7 @@ _GRACE_SECONDS = 2.0
 
 @contextlib.asynccontextmanager
 async def serving(router: Router, traffic: Traffic, host: str, port: int) -> AsyncIterator[str]:
-    """Gives its address."""
+    """Serve gRPC for the length of the block, and yield the address."""
     server = grpc.aio.server(options=_OPTIONS)
     server.add_generic_rpc_handlers(_Services(router, traffic).handlers())
     host = f"[{host}]" if ":" in host else host
@@ -60,18 +60,22 @@ async def serving(router: Router, traffic: Traffic, host: str, port: int) -> Asy
 
 
 class _Services:
+    """The OpenEngine, health and reflection services."""
+
     def __init__(self, router: Router, traffic: Traffic) -> None:
         self._router = router
-        self._key = Key(router.settings.api_key)
-        inference, self._discovery = Inference(router, traffic), Discovery(router, traffic)
+        self._key = ApiKey(router.settings.api_key)
+        inference, self._discovery = (
+            InferenceService(router, traffic),
+            DiscoveryService(router, traffic),
+        )
         self._services: list[Any] = [
             *pb.DESCRIPTOR.services_by_name.values(),
             *health_pb2.DESCRIPTOR.services_by_name.values(),
             *reflection_pb2.DESCRIPTOR.services_by_name.values(),
         ]
-        self._reflection: Any = reflection.aio.ReflectionServicer(
-            [each.full_name for each in self._services]
-        )
+        self._service_names = [service.full_name for service in self._services]
+        self._reflection: Any = reflection.aio.ReflectionServicer(self._service_names)
         self._methods: dict[str, Method] = {
             "Generate": inference.generate,
             "Abort": inference.abort,
@@ -94,26 +98,30 @@ class _Services:
 
     def _handler(self, service: ServiceDescriptor) -> grpc.GenericRpcHandler:
         handlers: dict[str, Any] = {}
-        for each in (each for each in service.methods if each.name in self._methods):
-            method, request = self._methods[each.name], GetMessageClass(each.input_type)
+        for rpc in service.methods:
+            if rpc.name not in self._methods:
+                continue
+            method, request = self._methods[rpc.name], GetMessageClass(rpc.input_type)
             kinds = (
-                "stream" if one else "unary"
-                for one in (each.client_streaming, each.server_streaming)
+                "stream" if streams else "unary"
+                for streams in (rpc.client_streaming, rpc.server_streaming)
             )
             make = getattr(grpc, f"{'_'.join(kinds)}_rpc_method_handler")
-            path = f"/{service.full_name}/{each.name}"
-            handlers[each.name] = make(
-                self._guarded(method, path, is_open=service.name == "Health"),
+            path = f"/{service.full_name}/{rpc.name}"
+            handlers[rpc.name] = make(
+                self._guarded(method, path, is_public=service.name == "Health"),
                 _parser(request),
-                GetMessageClass(each.output_type).SerializeToString,
+                GetMessageClass(rpc.output_type).SerializeToString,
             )
         return grpc.method_handlers_generic_handler(service.full_name, handlers)
 
-    def _guarded(self, method: Method, path: str, is_open: bool) -> Method:
+    def _guarded(self, method: Method, path: str, is_public: bool) -> Method:
+        """Wrap a method with the key check, the mapping of errors to statuses, and the log."""
+
         async def call(body: Any, context: Context) -> Any:
-            line, status = Line(self._router.metrics), grpc.StatusCode.CANCELLED
+            line, status = RequestLog(self._router.metrics), grpc.StatusCode.CANCELLED
             try:
-                if not is_open:
+                if not is_public:
                     self._key.check(dict(context.invocation_metadata() or ()))  # type: ignore[arg-type]
                 if isinstance(body, DecodeError):
                     raise ServeError(f"the message cannot be read ({body})")
@@ -132,15 +140,15 @@ class _Services:
 
         return call
 
-    def _state(self, service: str) -> health_pb2.HealthCheckResponse:
+    def _health_status(self, service: str) -> health_pb2.HealthCheckResponse:
         known = health_pb2.HealthCheckResponse
-        if service not in ("", "inference", "liveness", *(s.full_name for s in self._services)):
+        if service not in ("", "inference", "liveness", *self._service_names):
             return known(status=known.SERVICE_UNKNOWN)
         serving = service == "liveness" or self._discovery.serving
         return known(status=known.SERVING if serving else known.NOT_SERVING)
 
     async def _check(self, body: Any, context: Context) -> health_pb2.HealthCheckResponse:
-        state = self._state(body.service)
+        state = self._health_status(body.service)
         if state.status == state.SERVICE_UNKNOWN:
             raise ServeError("the services are `inference` and `liveness`", Fault.NOT_FOUND)
         return state
@@ -148,7 +156,7 @@ class _Services:
     async def _watch(self, body: Any, context: Context) -> None:
         last = None
         while True:
-            if (state := self._state(body.service)) != last:
+            if (state := self._health_status(body.service)) != last:
                 await context.write(last := state)
             await asyncio.sleep(_WATCH_SECONDS)
 
@@ -158,7 +166,7 @@ class _Services:
 
 
 def _parser(message: Any) -> Callable[[bytes], Any]:
-    """An error that is raised here would reach the client as UNKNOWN."""
+    """Return a deserializer that returns its error. A raised one would arrive as UNKNOWN."""
 
     def parse(content: bytes) -> Any:
         try:

@@ -28,8 +28,11 @@ _CUTOFFS = ("top_p", "top_k", "min_p")
 async def transcribe(
     router: Router, entry: Entry, request: Request, opened: wire.Opened
 ) -> AsyncGenerator[Event, None]:
+    """Run a Generate request on a speech model, and yield a generation's events."""
     _refuse_options(request)
-    events = router.speech.transcribe(entry, _sound(entry, request), _listening(request))
+    events = router.speech.transcribe(
+        entry, _audio_source(entry, request), _transcription_options(request)
+    )
     finished, count, began = Finished(0, "stop", token=opened.end_token), 0, time.perf_counter()
     async with contextlib.aclosing(events):
         async for event in events:
@@ -38,12 +41,10 @@ async def transcribe(
             elif isinstance(event, TranscriptDelta):
                 tokens = [token for segment in event.segments for token in segment.tokens]
                 text = event.text
-                if ending := _ending(tokens, count, request):
+                if ending := _find_stop(tokens, count, request):
                     tokens, finished = ending
-                    text = (
-                        await router.workers.ask(entry, wire.Detokenize(tokens), wire.TextResult)
-                    ).text
-                    text = text if count else text.lstrip()
+                    cut = await router.workers.ask(entry, wire.Detokenize(tokens), wire.TextResult)
+                    text = cut.text if count else cut.text.lstrip()
                 count += len(tokens)
                 yield Delta(0, text, [Logprob(token, b"") for token in tokens])
                 if ending:
@@ -52,25 +53,29 @@ async def transcribe(
     yield Done(0, 0, count, 0.0, time.perf_counter() - began)
 
 
-def _ending(tokens: list[int], count: int, request: Request) -> tuple[list[int], Finished] | None:
-    for at, token in enumerate(tokens):
-        if count + at == request.max_tokens:
-            return tokens[:at], Finished(0, "length")
+def _find_stop(
+    tokens: list[int], count: int, request: Request
+) -> tuple[list[int], Finished] | None:
+    """If a stop token or the token limit falls in these tokens, return those kept and why."""
+    for index, token in enumerate(tokens):
+        if count + index == request.max_tokens:
+            return tokens[:index], Finished(0, "length")
         if token in request.stop_tokens:
-            return tokens[: at + request.keeps_stop], Finished(0, "stop", token=token)
+            return tokens[: index + request.keeps_stop], Finished(0, "stop", token=token)
     return None
 
 
-def _sound(entry: Entry, request: Request) -> Source:
+def _audio_source(entry: Entry, request: Request) -> Source:
     sources = request.parts(Source)
-    if other := next((each for each in sources if each.kind != "audio"), None):
+    if other := next((source for source in sources if source.kind != "audio"), None):
         raise ServeError(f"`{other.where}`: {entry.id} takes only audio", Fault.UNSUPPORTED)
     if len(sources) != 1:
         raise ServeError(f"`media` has {len(sources)} items, and {entry.id} takes one recording")
     return sources[0]
 
 
-def _listening(request: Request) -> TranscriptionOptions:
+def _transcription_options(request: Request) -> TranscriptionOptions:
+    """Read the language, task and prompt from a prompt in Whisper's control tokens."""
     (prompt,) = request.prompts
     assert isinstance(prompt, TextPrompt)
     found = _TASK_PROMPT.fullmatch(prompt.text.strip()[-_LONGEST_PROMPT:])
@@ -88,7 +93,8 @@ def _listening(request: Request) -> TranscriptionOptions:
 
 
 def _refuse_options(request: Request) -> None:
-    # Routers send these with every request, and they change nothing that is greedy.
+    """Raise for any option of generation that a speech model cannot honour."""
+    # Routers send these with every request, and cutoffs do not affect greedy decoding.
     harmless = ["temperature", *([] if request.sampling.get("temperature") else _CUTOFFS)]
     asked = {
         f"sampling.{name}": name not in harmless and value not in (getattr(Sampling(), name), -1)

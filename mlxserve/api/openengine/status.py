@@ -1,4 +1,4 @@
-"""Our faults as the contract's statuses, and as its error events."""
+"""Maps our faults to gRPC statuses, and to OpenEngine's error events."""
 
 from grpc import StatusCode
 
@@ -25,8 +25,8 @@ _CODES = {
 }
 
 
-class RefusalError(ServeError):
-    """With a status that only this contract has a use for."""
+class StatusError(ServeError):
+    """An error with a gRPC status that no `Fault` maps to."""
 
     def __init__(self, status: StatusCode, message: str) -> None:
         super().__init__(message)
@@ -34,7 +34,7 @@ class RefusalError(ServeError):
 
 
 def status_of(error: ServeError) -> StatusCode:
-    if isinstance(error, RefusalError):
+    if isinstance(error, StatusError):
         return error.status
     return _STATUS.get(error.fault, StatusCode.INTERNAL)
 
@@ -45,6 +45,6 @@ def engine_error(error: ServeError) -> pb.EngineError:
     return pb.EngineError(code=code, message=error.message, retryable=retryable)
 
 
-def no_adapters() -> RefusalError:
+def no_adapters() -> StatusError:
     message = "adapters are not loaded over gRPC: serve one with --adapter, and name it as `model`"
-    return RefusalError(StatusCode.FAILED_PRECONDITION, message)
+    return StatusError(StatusCode.FAILED_PRECONDITION, message)

@@ -1,4 +1,4 @@
-"""Reads a socket ahead of what is being obeyed.
+"""Reads a socket ahead of the event that is being handled.
 
 A client's pings are answered only as its frames are read, and the official one hangs up when one
 goes unanswered for 20 seconds. So a wait for the model must not stop the reading, up to a bound.
@@ -14,6 +14,8 @@ _FRAME_BYTES = 256
 
 
 class Inbox:
+    """A queue of a socket's frames, bounded in bytes."""
+
     def __init__(self, socket: WebSocket) -> None:
         self._socket = socket
         self._frames: asyncio.Queue[bytes | None] = asyncio.Queue()
@@ -21,7 +23,7 @@ class Inbox:
         self._taken = asyncio.Event()
 
     async def fill(self) -> None:
-        """Ends when the client has gone."""
+        """Read frames until the client disconnects, pausing while the queue is full."""
         while (message := await self._socket.receive())["type"] == "websocket.receive":
             frame = None if message.get("text") is None else message["text"].encode()
             self._frames.put_nowait(frame)
@@ -31,7 +33,7 @@ class Inbox:
                 await self._taken.wait()
 
     async def take(self) -> bytes | None:
-        """None is a binary frame."""
+        """Return the next text frame, or None for a binary one."""
         frame = await self._frames.get()
         self._bytes -= len(frame or b"") + _FRAME_BYTES
         self._taken.set()

@@ -1,4 +1,4 @@
-"""A connection's items, from first sound to transcript, and the model that hears them."""
+"""A connection's items, from first audio to transcript, and its stream to the speech model."""
 
 import asyncio
 import contextlib
@@ -25,13 +25,15 @@ _TRANSCRIPTION = "conversation.item.input_audio_transcription"
 
 
 @dataclass
-class Item:
+class AudioItem:
+    """The audio between two commits, and its transcript so far."""
+
     id: str = field(default_factory=lambda: new_id("item_"))
     previous: str | None = None
     samples: int = 0
     pieces: list[str] = field(default_factory=list)
 
-    def shown(self, transcript: str | None) -> dict[str, Any]:
+    def to_json(self, transcript: str | None) -> dict[str, Any]:
         item = {
             "id": self.id,
             "object": "realtime.item",
@@ -43,15 +45,17 @@ class Item:
         return {"previous_item_id": self.previous, "item": item}
 
 
-class Items:
+class ItemTracker:
+    """Sends the open item's audio to the model, and relays each item's text to the client."""
+
     def __init__(self, router: Router, emit: Emit) -> None:
         self._router = router
         self._emit = emit
-        self.open = Item()
+        self.open = AudioItem()
         # The worker knows items by number. This is the open one's.
         self._number = 0
-        # Those that wait for the rest of their text.
-        self._committed: dict[int, Item] = {}
+        # The items that wait for the rest of their text.
+        self._committed: dict[int, AudioItem] = {}
         self._last_committed: str | None = None
         self._lease = contextlib.AsyncExitStack()
         self._listener: Listener | None = None
@@ -65,12 +69,13 @@ class Items:
         return self._listener is not None
 
     async def connect(self, entry: Entry, options: TranscriptionOptions) -> None:
+        """Switch to this model and these options, once the committed items are complete."""
         if self._listener and self._entry and self._entry.key == entry.key:
             await self._router.speech.check(entry, options)
-            # What is committed is heard as it was when it was spoken.
+            # Committed audio is transcribed with the options that held when it was spoken.
             await self.drain()
             if self._listener:
-                self._listener.tune(options)
+                self._listener.configure(options)
             return
         if self.open.samples:
             raise ServeError("the model can change only between items: commit or clear first")
@@ -89,14 +94,16 @@ class Items:
         await self._lease.aclose()
 
     async def drain(self) -> None:
+        """Wait until every committed item is complete or has failed."""
         await self._drained.wait()
 
-    async def hear(self, pcm: bytes) -> None:
+    async def append(self, pcm: bytes) -> None:
         if pcm and self._listener:
             self.open.samples += len(pcm) // SAMPLE_BYTES
-            await self._listener.hear(pcm)
+            await self._listener.append(pcm)
 
     async def commit(self, announce: bool = True) -> None:
+        """End the open item, and open the next."""
         if (listener := self._listener) is None:
             return
         item = self._committed[self._number] = self.open
@@ -107,49 +114,51 @@ class Items:
             await self._emit(
                 "input_audio_buffer.committed", item_id=item.id, previous_item_id=item.previous
             )
-        await self._emit("conversation.item.added", **item.shown(None))
+        await self._emit("conversation.item.added", **item.to_json(None))
         await listener.commit()
 
     def clear(self) -> None:
+        """Discard the open item."""
         if self._listener:
             self._listener.clear()
         self._open_next()
 
     def _open_next(self) -> None:
         self._number += 1
-        self.open = Item()
+        self.open = AudioItem()
 
-    def _find(self, number: int) -> Item | None:
-        """None if it was cleared, with words still on their way."""
+    def _find(self, number: int) -> AudioItem | None:
+        """Return an item by number, or None if it was cleared with text still on its way."""
         return self.open if number == self._number else self._committed.get(number)
 
     async def _relay(self, listener: Listener) -> None:
+        """Forward the model's events. If its worker is lost, fail the items that had audio."""
         try:
             while True:
                 event = await listener.receive()
                 if isinstance(event, TranscriptDelta) and (item := self._find(event.item)):
                     item.pieces.append(event.text)
-                    await self._tell("delta", item, delta=event.text)
+                    await self._emit_transcription("delta", item, delta=event.text)
                 elif isinstance(event, Completed):
                     await self._complete(self._committed.pop(event.item))
         except ServeError as error:
             lost = list(self._committed.values())
-            # An item with no sound yet lives on, since `speech_started` may have named it.
+            # An item with no audio yet lives on, since `speech_started` may have named it.
             if self.open.samples:
                 lost.append(self.open)
-                self.open = Item()
+                self.open = AudioItem()
             self._listener, self._relaying, self._committed = None, None, {}
             await self._lease.aclose()
             for item in lost:
-                await self._tell("failed", item, **error_body(error))
+                await self._emit_transcription("failed", item, **error_body(error))
             self._drained.set()
 
-    async def _complete(self, item: Item) -> None:
+    async def _complete(self, item: AudioItem) -> None:
         text, usage = "".join(item.pieces), {"type": "duration", "seconds": item.samples / RATE}
-        await self._tell("completed", item, transcript=text, usage=usage)
-        await self._emit("conversation.item.done", **item.shown(text))
+        await self._emit_transcription("completed", item, transcript=text, usage=usage)
+        await self._emit("conversation.item.done", **item.to_json(text))
         if not self._committed:
             self._drained.set()
 
-    async def _tell(self, what: str, item: Item, **fields: Any) -> None:
-        await self._emit(f"{_TRANSCRIPTION}.{what}", item_id=item.id, content_index=0, **fields)
+    async def _emit_transcription(self, stage: str, item: AudioItem, **fields: Any) -> None:
+        await self._emit(f"{_TRANSCRIPTION}.{stage}", item_id=item.id, content_index=0, **fields)

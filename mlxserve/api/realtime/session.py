@@ -1,4 +1,4 @@
-"""A session's settings, as its events state them."""
+"""A realtime session's settings, in the shape that its events give them."""
 
 from typing import Annotated, Any, Literal
 
@@ -14,38 +14,47 @@ _OLD_FORMATS = {"pcm16": "audio/pcm", "g711_ulaw": "audio/pcmu", "g711_alaw": "a
 Milliseconds = Annotated[int, Meta(ge=0, le=10_000)]
 
 
-class SoundFormat(Struct, frozen=True):
+class AudioFormat(Struct, frozen=True):
+    """The encoding of the client's audio."""
+
     type: Literal["audio/pcm", "audio/pcmu", "audio/pcma"] = "audio/pcm"
     rate: Annotated[int, Meta(ge=8000, le=192_000)] = 24_000
 
     @property
-    def true_rate(self) -> int:
+    def sample_rate(self) -> int:
+        """The rate in effect. G.711 has a fixed one, whatever `rate` says."""
         return self.rate if self.type == "audio/pcm" else _G711_RATE
 
 
-class Transcription(Struct, frozen=True):
+class TranscriptionConfig(Struct, frozen=True):
+    """The speech model, and the hints for it."""
+
     model: str | None = None
     language: str | None = None
     prompt: str | None = None
 
-    def listening(self) -> TranscriptionOptions:
+    def options(self) -> TranscriptionOptions:
         return TranscriptionOptions(language=self.language, prompt=self.prompt, live=True)
 
 
 class TurnDetection(Struct, frozen=True):
+    """The settings of voice activity detection."""
+
     type: Literal["server_vad"] = "server_vad"
     threshold: Annotated[float, Meta(ge=0, le=1)] = 0.5
     prefix_padding_ms: Milliseconds = 300
     silence_duration_ms: Milliseconds = 500
 
 
-class Session(Struct, frozen=True):
-    format: SoundFormat
-    transcription: Transcription = Transcription()
+class SessionConfig(Struct, frozen=True):
+    """All that `session.update` can change."""
+
+    format: AudioFormat
+    transcription: TranscriptionConfig = TranscriptionConfig()
     turn_detection: TurnDetection | None = None
 
-    def updated(self, session: dict[str, Any]) -> "Session":
-        """What is left out keeps its value. The beta's flat names are understood too."""
+    def updated(self, session: dict[str, Any]) -> "SessionConfig":
+        """Return these settings with an update merged in. The beta's flat names work too."""
         old_format = session.get("input_audio_format")
         changes = {
             "format": old_format and {"type": _OLD_FORMATS.get(str(old_format), old_format)},
@@ -60,9 +69,9 @@ class Session(Struct, frozen=True):
                 merged[key] = (merged.get(key) or {}) | value
             elif value is not None or key == "turn_detection":
                 merged[key] = value
-        return decode(msgspec.json.encode(merged), Session)
+        return decode(msgspec.json.encode(merged), SessionConfig)
 
-    def shown(self, session_id: str) -> dict[str, Any]:
+    def to_json(self, session_id: str) -> dict[str, Any]:
         settings = msgspec.to_builtins(self)
         if self.format.type != "audio/pcm":
             del settings["format"]["rate"]

@@ -1,4 +1,4 @@
-"""A custom tool's text, out of the arguments of the function that stands for it."""
+"""Extracts a custom tool's text from the arguments of the function that stands for it."""
 
 import json
 import re
@@ -11,11 +11,14 @@ _CHARACTERS = re.compile(
 
 
 class CustomInput:
+    """An incremental parser of `{"input": "..."}`."""
+
     def __init__(self) -> None:
         self._unread = ""
         self._inside = False
 
     def feed(self, arguments: str) -> str:
+        """Take a piece of the arguments, and return the text that it completes."""
         self._unread += arguments
         if not self._inside and (opening := _OPENING.match(self._unread)):
             self._unread, self._inside = self._unread[opening.end() :], True
@@ -25,7 +28,10 @@ class CustomInput:
         return str(json.loads(f'"{match[0]}"'))
 
     def rest(self) -> str:
-        """The one parameter, if the model gave it another name, or else all that it wrote."""
+        """Return the text at the end, if the arguments did not open as expected.
+
+        That is the one parameter, if the model gave it another name, or else all that it wrote.
+        """
         if self._inside:
             return ""
         try:

@@ -1,4 +1,4 @@
-"""The items of a conversation, as messages."""
+"""The Responses API's input items, and their translation to neutral messages."""
 
 import json
 from typing import Any, Literal
@@ -11,7 +11,9 @@ from mlxserve.core.parts import Part, Source
 from mlxserve.core.request import Message
 
 
-class Content(Struct):
+class ItemContent(Struct):
+    """A part of an item's content."""
+
     type: str
     text: str | None = None
     refusal: str | None = None
@@ -33,20 +35,22 @@ class Content(Struct):
         return text
 
 
-Contents = str | list[Content] | None
+Contents = str | list[ItemContent] | None
 
 
-class Item(Struct):
+class InputItem(Struct):
+    """An item of `input`. It has the fields of every type of item."""
+
     type: str | None = None
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"] | None = None
     content: Contents = None
-    summary: list[Content] | None = None
+    summary: list[ItemContent] | None = None
     call_id: str | None = None
     name: str | None = None
     arguments: str | dict[str, Any] | None = None
     input: str | None = None
-    output: str | list[Content] | dict[str, Any] | None = None
+    output: str | list[ItemContent] | dict[str, Any] | None = None
 
     @property
     def is_reference(self) -> bool:
@@ -55,8 +59,11 @@ class Item(Struct):
         )
 
 
-def extend(messages: list[Message], item: Item, where: str) -> None:
-    """An assistant's turn comes as several items: its reasoning, its text, and each call."""
+def extend(messages: list[Message], item: InputItem, where: str) -> None:
+    """Add an item to the messages.
+
+    An assistant's turn comes as several items (reasoning, text and each call), which are merged.
+    """
     match item.type or "message":
         case "message" if item.role is None:
             raise required(f"{where}.role")
@@ -66,7 +73,7 @@ def extend(messages: list[Message], item: Item, where: str) -> None:
             messages.append(Message(item.role, _parts(item.content, f"{where}.content")))
         case "message":
             parts = _parts(item.content, f"{where}.content")
-            turn = _open_turn(messages, unless_said=True)
+            turn = _pop_assistant_turn(messages, unless_has_text=True)
             messages.append(replace(turn, parts=paragraphs([*turn.parts, *parts])))
         case "reasoning":
             parts = _parts(item.content or item.summary, f"{where}.content")
@@ -77,26 +84,27 @@ def extend(messages: list[Message], item: Item, where: str) -> None:
                 {"input": item.input or ""} if item.type == "custom_tool_call" else item.arguments
             )
             call = tool_call(item.call_id, item.name, given)
-            turn = _open_turn(messages, unless_said=False)
+            turn = _pop_assistant_turn(messages, unless_has_text=False)
             messages.append(replace(turn, calls=[*turn.calls, call]))
         case "function_call_output" | "custom_tool_call_output":
             output = json.dumps(item.output) if isinstance(item.output, dict) else item.output
             messages.append(
                 Message("tool", _parts(output, f"{where}.output"), call_id=item.call_id)
             )
-        # What OpenAI's own tools did.
+        # The calls and results of OpenAI's hosted tools are skipped.
         case kind if not kind.endswith(("_call", "_call_output")):
             raise unsupported(where, f": it is an item of the type {kind[:200]!r}")
 
 
-def _open_turn(messages: list[Message], unless_said: bool) -> Message:
+def _pop_assistant_turn(messages: list[Message], unless_has_text: bool) -> Message:
+    """Remove and return the assistant message that the next item continues, or else a new one."""
     last = messages[-1] if messages else None
-    if last and last.role == "assistant" and (last.calls or not (unless_said and last.parts)):
+    if last and last.role == "assistant" and (last.calls or not (unless_has_text and last.parts)):
         return messages.pop()
     return Message("assistant", [])
 
 
 def _parts(content: Contents, where: str) -> list[Part]:
     if isinstance(content, list):
-        return paragraphs([each.neutral(f"{where}[{n}]") for n, each in enumerate(content)])
+        return paragraphs([part.neutral(f"{where}[{index}]") for index, part in enumerate(content)])
     return [content or ""]

@@ -1,11 +1,11 @@
-"""The neutral Events as a response, whole or as its events."""
+"""Translates neutral events to a response, whole or streamed."""
 
 import itertools
 import time
 from collections.abc import Callable
 
 from mlxserve.api.answer import Json, Writer, new_id
-from mlxserve.api.openai.replies import scored_tokens
+from mlxserve.api.openai.replies import logprobs_json
 from mlxserve.api.responses.custom import CustomInput
 from mlxserve.core.errors import ServeError
 from mlxserve.core.events import (
@@ -28,16 +28,19 @@ _KINDS = {
 
 
 class ResponseWriter(Writer):
-    """`keep` gets the finished response, before the client can know that it is finished."""
+    """Builds a response, one output item at a time.
 
-    def __init__(self, model: str, echo: Json, keep: Callable[[Json], None]) -> None:
+    `on_finished` gets the finished response before the client can know that it is finished.
+    """
+
+    def __init__(self, model: str, echo: Json, on_finished: Callable[[Json], None]) -> None:
         head = {"id": new_id("resp_"), "object": "response", "created_at": int(time.time())}
         self._response: Json = (
             head | echo | {"model": model, "status": "in_progress", "usage": None}
         )
         self._response |= {"error": None, "incomplete_details": None}
-        self._custom_tools = {each["name"] for each in echo["tools"] if each["type"] == "custom"}
-        self._keep = keep
+        self._custom_tools = {tool["name"] for tool in echo["tools"] if tool["type"] == "custom"}
+        self._on_finished = on_finished
         self._numbers = itertools.count()
         self._created = False
         self._items: list[Json] = []
@@ -65,11 +68,11 @@ class ResponseWriter(Writer):
             case Delta(_, "") if self._open.get("type") != "message":
                 return []
             case Delta(_, text, logprobs):
-                chunks = self._within("message", role="assistant", content=[])
-                self._logprobs += (scored := scored_tokens(logprobs))
+                chunks = self._ensure_open("message", role="assistant", content=[])
+                self._logprobs += (scored := logprobs_json(logprobs))
                 return [*chunks, self._delta(text) | {"logprobs": scored}]
             case ReasoningDelta(_, text):
-                return [*self._within("reasoning", summary=[], content=[]), self._delta(text)]
+                return [*self._ensure_open("reasoning", summary=[], content=[]), self._delta(text)]
             case CallStarted(_, name) if name in self._custom_tools:
                 chunks = self._begin(
                     "custom_tool_call", call_id=new_id("call_"), name=name, input=""
@@ -92,40 +95,42 @@ class ResponseWriter(Writer):
                 return self._close()
             case Done():
                 self._response["usage"] = _usage(event)
-                self._keep(self.whole())
+                self._on_finished(self.whole())
                 return [self._progress(self._response["status"])]
             case _:
                 return [self._progress("in_progress")]
 
-    def _within(self, kind: str, **fields: object) -> list[Json]:
+    def _ensure_open(self, kind: str, **fields: object) -> list[Json]:
+        """Open an item of this type, unless the open one is of that type already."""
         return [] if self._open.get("type") == kind else self._begin(kind, **fields)
 
     def _begin(self, kind: str, **fields: object) -> list[Json]:
         chunks = self._close()
         # The store finds an item by the response's id, which is part of its own.
-        own = self._response["id"].replace("resp", _KINDS[kind][0]) + f"_{len(self._items)}"
-        self._open = {"id": own, "type": kind, "status": "in_progress"} | fields
+        item_id = self._response["id"].replace("resp", _KINDS[kind][0]) + f"_{len(self._items)}"
+        self._open = {"id": item_id, "type": kind, "status": "in_progress"} | fields
         chunks.append(
             self._event("output_item.added", output_index=len(self._items), item=self._open)
         )
         if "content" in self._open:
-            chunks.append(self._about_text("content_part.added", part=self._part("")))
+            chunks.append(self._text_event("content_part.added", part=self._part("")))
         return chunks
 
     def _delta(self, text: str) -> Json:
         self._pieces.append(text)
-        return self._about_text(f"{_KINDS[self._open['type']][1]}.delta", delta=text)
+        return self._text_event(f"{_KINDS[self._open['type']][1]}.delta", delta=text)
 
     def _close(self, status: str = "completed") -> list[Json]:
+        """Finish the open item, if there is one."""
         if not self._open:
             return []
         rest = self._custom.rest() if self._custom else ""
         chunks = [self._delta(rest)] if rest else []
         text, (_, name, key) = "".join(self._pieces), _KINDS[self._open["type"]]
-        chunks.append(self._about_text(f"{name}.done", **{key: text}))
+        chunks.append(self._text_event(f"{name}.done", **{key: text}))
         if "content" in self._open:
             chunks[-1] |= {"logprobs": self._logprobs} if name == "output_text" else {}
-            chunks.append(self._about_text("content_part.done", part=self._part(text)))
+            chunks.append(self._text_event("content_part.done", part=self._part(text)))
             item = self._open | {"content": [self._part(text)], "status": status}
         else:
             chunks[-1]["name"] = self._open["name"]
@@ -141,7 +146,7 @@ class ResponseWriter(Writer):
         logprobs = list(self._logprobs)
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": logprobs}
 
-    def _about_text(self, name: str, **fields: object) -> Json:
+    def _text_event(self, name: str, **fields: object) -> Json:
         place = {"item_id": self._open["id"], "output_index": len(self._items)}
         return (
             self._event(name, **place, **{"content_index": 0} if "content" in self._open else {})

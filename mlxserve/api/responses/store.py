@@ -7,7 +7,7 @@ from cachetools import LRUCache
 
 from mlxserve.api.answer import Json
 from mlxserve.api.responses.bodies import ResponsesBody
-from mlxserve.api.responses.items import Item, extend
+from mlxserve.api.responses.items import InputItem, extend
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.parts import Source
 from mlxserve.core.request import Message
@@ -17,22 +17,31 @@ _MESSAGE_BYTES = 512
 
 
 @dataclass(frozen=True)
-class _Stored:
+class _StoredResponse:
+    """A response as JSON, and the conversation up to its end."""
+
     response: bytes
     conversation: list[Message]
 
     @property
     def size(self) -> int:
-        """Turns share their messages, but each is charged for all, as it may outlive the others."""
+        """The bytes charged for it. Shared messages count in full, as it may outlive the others."""
         return len(self.response) + sum(map(_size, self.conversation))
 
 
-class Store:
+class ResponseStore:
+    """An LRU cache of responses, for retrieval and `previous_response_id`."""
+
     def __init__(self, capacity: int) -> None:
-        self._kept: LRUCache[str, _Stored] = LRUCache(capacity, lambda stored: stored.size)
+        self._responses: LRUCache[str, _StoredResponse] = LRUCache(
+            capacity, lambda stored: stored.size
+        )
 
     def conversation(self, body: ResponsesBody) -> list[Message]:
-        """Instructions are no part of it: each request brings its own."""
+        """Return the previous response's messages, followed by this body's input.
+
+        Instructions are no part of it: each request brings its own.
+        """
         earlier = body.previous_response_id
         messages = list(self._find(earlier, "previous_response_id").conversation) if earlier else []
         for number, item in enumerate(body.items):
@@ -40,30 +49,32 @@ class Store:
             extend(messages, self._item(item.id or "", where) if item.is_reference else item, where)
         return messages
 
-    def keep(self, conversation: list[Message], response: Json) -> None:
+    def add(self, conversation: list[Message], response: Json) -> None:
+        """Store a response, unless it alone is larger than the store."""
         messages = list(conversation)
-        for item in msgspec.convert(response["output"], list[Item]):
+        for item in msgspec.convert(response["output"], list[InputItem]):
             extend(messages, item, "output")
-        stored = _Stored(msgspec.json.encode(response), messages)
-        if stored.size <= self._kept.maxsize:
-            self._kept[response["id"]] = stored
+        stored = _StoredResponse(msgspec.json.encode(response), messages)
+        if stored.size <= self._responses.maxsize:
+            self._responses[response["id"]] = stored
 
     def response(self, name: str) -> Json:
         return msgspec.json.decode(self._find(name, "response_id").response, type=Json)
 
     def delete(self, name: str) -> None:
         self._find(name, "response_id")
-        del self._kept[name]
+        del self._responses[name]
 
-    def _item(self, name: str, where: str) -> Item:
+    def _item(self, name: str, where: str) -> InputItem:
+        """Find a stored output item by its id, which contains its response's id."""
         owner = "resp_" + name.partition("_")[2].partition("_")[0]
-        for item in self.response(owner)["output"] if owner in self._kept else []:
+        for item in self.response(owner)["output"] if owner in self._responses else []:
             if item["id"] == name:
-                return msgspec.convert(item, Item)
+                return msgspec.convert(item, InputItem)
         raise _missing(name, f"{where}.id")
 
-    def _find(self, name: str, field: str) -> _Stored:
-        if (stored := self._kept.get(name)) is None:
+    def _find(self, name: str, field: str) -> _StoredResponse:
+        if (stored := self._responses.get(name)) is None:
             raise _missing(name, field)
         return stored
 
