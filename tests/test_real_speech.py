@@ -1,4 +1,4 @@
-"""whisper-tiny, on real recordings."""
+"""Real weights: whisper-tiny, on speech from espeak-ng."""
 
 import itertools
 import json
@@ -15,25 +15,31 @@ from mlx.utils import tree_flatten
 from mlx_audio.stt.utils import load_model
 
 from tests.support.checkpoints import write_json
-from tests.support.media import shared
+from tests.support.media import clip, noise, with_sound
 from tests.support.server import COMMAND, Server, environment, eventually, mlxserve
-from tests.support.speech import JFK, RATE, connect, plain, recording, samples_of
+from tests.support.speech import PARAGRAPH, RATE, SENTENCE, connect, plain, recording, spoken
 
-YOUNG_MAN = "he was not an ill disposed young man"
+PARAGRAPH_WORDS, SENTENCE_WORDS = plain(PARAGRAPH), plain(SENTENCE)
 
 
 @pytest.fixture(scope="module")
-def ears(whisper):
+def whisper_server(whisper):
     with Server("-m", whisper) as server:
         yield server
 
 
 @pytest.fixture
-def jfk():
-    return samples_of(shared("jfk.flac"))
+def paragraph():
+    return spoken(PARAGRAPH)
+
+
+def last_sound(samples):
+    """When the voice ends, in seconds. espeak-ng adds silence after it."""
+    return np.flatnonzero(np.abs(samples) > 100)[-1] / RATE
 
 
 def running(server):
+    """How many transcriptions the only model has in progress."""
     (model,) = server.models().values()
     return model["worker"]["running"]
 
@@ -43,113 +49,138 @@ def transcribe(server, file, **options):
 
 
 @pytest.mark.parametrize("format", ["json", "text", "srt", "vtt"])
-def test_every_word_in_each_format(ears, format):
-    reply = transcribe(ears, shared("jfk.flac"), response_format=format)
+def test_every_word_in_each_format(whisper_server, paragraph, format):
+    stereo = recording(paragraph, "flac", "flac", 44100, (1, 1))
+    reply = transcribe(whisper_server, stereo, response_format=format)
     text = reply.text if format == "json" else reply
     if format in ("srt", "vtt"):
         assert text.startswith("1\n00:00:00," if format == "srt" else "WEBVTT\n\n00:00:00.")
         text = " ".join(re.findall(r"--> .*\n(.*)", text))
-    assert plain(text) == JFK
+    assert plain(text) == PARAGRAPH_WORDS
 
 
-def test_words_are_timed_after_a_silence(ears, jfk):
-    late = recording(np.concatenate([np.zeros(40 * RATE), jfk]), "ipod", "aac", 44100, (0, 1))
+def test_words_are_timed_after_a_silence(whisper_server, paragraph):
+    onset = 40.3
+    late = recording(
+        np.concatenate([np.zeros(round(onset * RATE)), paragraph]), "ipod", "aac", 44100, (0, 1)
+    )
     options = {"response_format": "verbose_json", "timestamp_granularities": ["word", "segment"]}
-    reply = transcribe(ears, late, **options, language="en-US", prompt="A speech.")
-    assert plain(" ".join(each.word for each in reply.words)) == plain(reply.text) == JFK
-    times = [time for each in reply.words for time in (each.start, each.end)]
+    reply = transcribe(whisper_server, late, **options, language="en-US", prompt="A speech.")
+    assert (
+        plain(" ".join(word.word for word in reply.words)) == plain(reply.text) == PARAGRAPH_WORDS
+    )
+    times = [time for word in reply.words for time in (word.start, word.end)]
     assert times == sorted(times)
-    assert 39.5 < times[0] < 41 and 50 < times[-1] <= reply.duration == pytest.approx(51, abs=0.1)
-    assert (reply.language, reply.words[4].end) == ("english", pytest.approx(42.3, abs=0.4))
+    end = onset + len(paragraph) / RATE
+    assert 39.5 < times[0] < 41
+    assert end - 1 < times[-1] <= reply.duration == pytest.approx(end, abs=0.1)
+    assert reply.language == "english"
+    first_sentence = PARAGRAPH[: PARAGRAPH.index(".") + 1]
+    last_word = reply.words[len(first_sentence.split()) - 1]
+    assert last_word.end == pytest.approx(onset + last_sound(spoken(first_sentence)), abs=0.4)
 
 
-def test_a_translation(ears):
-    reply = ears.client.audio.translations.create(model="any", file=shared("librivox-0880.wav"))
-    assert "young man" in plain(reply.text)
-    assert ears.http.get("/props").json()["takes_token_ids"] is False
+def test_a_translation(whisper_server):
+    reply = whisper_server.client.audio.translations.create(
+        model="any", file=recording(spoken(SENTENCE))
+    )
+    assert "what you think" in plain(reply.text)
+    assert whisper_server.http.get("/props").json()["takes_token_ids"] is False
 
 
-def test_silence_and_noise_are_no_words(ears):
-    noise = np.random.default_rng(0).normal(0, 300, 5 * RATE)
-    assert [transcribe(ears, recording(each)).text for each in (np.zeros(90 * RATE), noise)] == [
-        "",
-        "",
-    ]
+def test_silence_and_noise_are_no_words(whisper_server):
+    hiss = np.random.default_rng(0).normal(0, 300, 5 * RATE)
+    assert transcribe(whisper_server, recording(np.zeros(90 * RATE))).text == ""
+    assert transcribe(whisper_server, recording(hiss)).text == ""
 
 
-def test_quiet_speech_at_a_telephones_rate(ears, jfk):
-    assert plain(transcribe(ears, recording(jfk / 300, rate=8000)).text) == JFK
+def test_quiet_speech_at_a_telephones_rate(whisper_server):
+    # At 8 kHz, whisper-tiny mishears the other sentences from this voice.
+    sentence = "Please let us know if you have any questions."
+    reply = transcribe(whisper_server, recording(spoken(sentence) / 300, rate=8000))
+    assert plain(reply.text) == plain(sentence)
 
 
-def test_two_minutes_stream_lose_nothing_and_hold_nobody_up(ears, jfk):
+def test_a_long_recording_streams_whole_and_blocks_no_other_request(whisper_server, paragraph):
     stream = transcribe(
-        ears, recording(np.tile(jfk, 11), "flac", "flac"), stream=True, language="en"
+        whisper_server,
+        recording(np.tile(paragraph, 11), "flac", "flac"),
+        stream=True,
+        language="en",
     )
     events = [next(stream)]
     with ThreadPoolExecutor() as pool:
         rest = pool.submit(list, stream)
-        assert plain(transcribe(ears, shared("librivox-0880.wav")).text) == YOUNG_MAN
+        assert plain(transcribe(whisper_server, recording(spoken(SENTENCE))).text) == SENTENCE_WORDS
         assert not rest.done()
         *deltas, done = events + rest.result()
     assert len(deltas) > 3
-    assert "".join(each.delta for each in deltas) == done.text
-    assert plain(done.text) == " ".join([JFK] * 11)
+    assert "".join(event.delta for event in deltas) == done.text
+    assert plain(done.text) == " ".join([PARAGRAPH_WORDS] * 11)
 
 
-def test_a_client_that_leaves_ends_its_transcription(ears, jfk):
-    with transcribe(ears, recording(np.tile(jfk, 300)), stream=True):
-        eventually(lambda: running(ears))
-    eventually(lambda: not running(ears), seconds=20)
-    assert ears.http.get("/props").json()["media"]["reserved_bytes"] == 0
+def test_a_client_that_leaves_ends_its_transcription(whisper_server, paragraph):
+    with transcribe(whisper_server, recording(np.tile(paragraph, 300)), stream=True):
+        eventually(lambda: running(whisper_server))
+    eventually(lambda: not running(whisper_server), seconds=20)
+    assert whisper_server.http.get("/props").json()["media"]["reserved_bytes"] == 0
 
 
 @pytest.mark.parametrize("rate", [16000, 24000])
-def test_two_sentences_committed_back_to_back(ears, rate):
-    with connect(ears, rate=rate) as socket:
-        socket.append(samples_of(shared("jfk.flac"), rate), 10**6)
+def test_two_sentences_committed_back_to_back(whisper_server, rate):
+    with connect(whisper_server, rate=rate) as socket:
+        socket.append(spoken(PARAGRAPH, rate), 10**6)
         socket.commit()
-        socket.append(samples_of(shared("librivox-0880.wav"), rate))
+        socket.append(spoken(SENTENCE, rate))
         socket.commit()
-        # This is for what comes next, and must not reach what is committed.
+        # The new language must apply only to later sound, not to what is committed.
         socket.update(transcription={"language": "ja"})
-        assert list(map(plain, socket.finish())) == [JFK, YOUNG_MAN, ""]
+        assert list(map(plain, socket.finish())) == [PARAGRAPH_WORDS, SENTENCE_WORDS, ""]
 
 
-def test_words_come_while_the_item_is_open(ears, jfk):
-    with connect(ears) as socket:
-        for piece in np.split(jfk, [8 * RATE]):
+def test_deltas_arrive_before_the_commit(whisper_server, paragraph):
+    with connect(whisper_server) as socket:
+        for piece in np.split(paragraph, [8 * RATE]):
             socket.append(piece, 10**6)
             socket.update()
             socket.until("session.updated")
-            eventually(lambda: running(ears))
-            eventually(lambda: not running(ears))
+            eventually(lambda: running(whisper_server))
+            eventually(lambda: not running(whisper_server))
         socket.update()
         socket.until("session.updated")
-        assert plain("".join(each["delta"] for each in socket.of("delta"))).startswith("and so my")
-        assert list(map(plain, socket.finish())) == [JFK]
+        so_far = "".join(event["delta"] for event in socket.of("delta"))
+        assert plain(so_far).startswith("welcome to the")
+        assert list(map(plain, socket.finish())) == [PARAGRAPH_WORDS]
 
 
-def test_the_server_finds_the_turns(ears):
-    said, pause = samples_of(shared("librivox-0880.wav")), np.zeros(2 * RATE, "<i2")
-    with connect(ears, intent="transcription") as socket:
-        socket.append(np.concatenate([pause, said, pause, said]))
-        # In mid-turn, which must still end.
+def test_server_vad_finds_the_turns(whisper_server):
+    sentence, pause = spoken(SENTENCE), np.zeros(2 * RATE, "<i2")
+    sentence = sentence[: round(last_sound(sentence) * RATE)]
+    with connect(whisper_server, intent="transcription") as socket:
+        socket.append(np.concatenate([pause, sentence, pause, sentence]))
+        # An update in mid-turn must not keep that turn from ending.
         socket.update(turn_detection={"prefix_padding_ms": 200})
         socket.append(pause)
         *turns, rest = map(plain, socket.finish())
-    assert [bool(re.fullmatch("he was not .* young man", each)) for each in turns] == [True, True]
+    assert turns == [SENTENCE_WORDS] * 2
     assert rest == ""
     starts, stops = socket.of("speech_started"), socket.of("speech_stopped")
-    assert [each["audio_start_ms"] for each in starts] == pytest.approx([1900, 6900], abs=400)
-    assert [each["audio_end_ms"] for each in stops] == pytest.approx([5300, 10300], abs=400)
+    # A turn starts 300 ms before the voice, and ends 500 ms after it.
+    onsets = 1000 * np.array([2, 4 + len(sentence) / RATE])
+    ends = onsets + 1000 * len(sentence) / RATE
+    assert [event["audio_start_ms"] for event in starts] == pytest.approx(onsets - 300, abs=400)
+    assert [event["audio_end_ms"] for event in stops] == pytest.approx(ends + 500, abs=400)
     ids = [
-        [each["item_id"] for each in events] for events in (starts, stops, socket.of("committed"))
+        [event["item_id"] for event in events] for events in (starts, stops, socket.of("committed"))
     ]
     assert all(first == second for first, second in itertools.pairwise(ids))
 
 
-def test_the_shell_writes_files_and_goes_on_past_a_bad_one(whisper, tmp_path):
-    files = [tmp_path / "absent.mp3", shared("librivox-0880.wav"), shared("flower.mp4")]
+def test_the_command_writes_files_and_goes_on_past_a_bad_one(whisper, tmp_path):
+    files = [tmp_path / name for name in ("absent.mp3", "sentence.wav", "wordless.mp4")]
+    files[1].write_bytes(recording(spoken(SENTENCE)))
+    hiss = np.random.default_rng(0).normal(0, 300, RATE).astype("<i2")
+    files[2].write_bytes(clip([noise(0), noise(1)], setup=with_sound(1, hiss)))
     command = ["transcribe", "-m", whisper, "--format", "json", "-o", tmp_path / "out"]
     result = mlxserve(*command, *files)
     assert (result.returncode, result.stdout) == (1, "")
@@ -158,13 +189,13 @@ def test_the_shell_writes_files_and_goes_on_past_a_bad_one(whisper, tmp_path):
         file.name: json.loads(file.read_text())["text"] for file in (tmp_path / "out").iterdir()
     }
     assert {name: plain(text) for name, text in written.items()} == {
-        "librivox-0880.json": YOUNG_MAN,
-        "flower.json": "",
+        "sentence.json": SENTENCE_WORDS,
+        "wordless.json": "",
     }
     assert "would be overwritten" in mlxserve(*command, *files).stderr
 
 
-def test_the_shell_hears_standard_input_with_an_mlx_conversion(whisper, tmp_path):
+def test_the_command_reads_standard_input_with_an_mlx_conversion(whisper, tmp_path):
     """As mlx-whisper converts one: OpenAI's names, 8 bits, `weights.npz` and no tokenizer."""
     model = load_model(whisper)
     nn.quantize(model, bits=8)
@@ -176,14 +207,14 @@ def test_the_shell_hears_standard_input_with_an_mlx_conversion(whisper, tmp_path
     assert "openai/whisper-tiny" in refused.stderr
     for name in ("tokenizer.json", "tokenizer_config.json"):
         (tmp_path / name).symlink_to(whisper / name)
-    sound = samples_of(shared("librivox-0880.wav")).tobytes()
+    sound = spoken(SENTENCE).tobytes()
     command = [COMMAND, "transcribe", "-m", tmp_path, "-"]
     result = subprocess.run(
         command, input=sound, capture_output=True, env=environment(), check=True
     )
-    assert plain(result.stdout.decode()) == YOUNG_MAN
+    assert plain(result.stdout.decode()) == SENTENCE_WORDS
 
 
-def test_an_unknown_language(ears):
+def test_an_unknown_language(whisper_server):
     with pytest.raises(openai.BadRequestError, match="'yue'"):
-        transcribe(ears, recording(np.zeros(99)), language="yue")
+        transcribe(whisper_server, recording(np.zeros(99)), language="yue")

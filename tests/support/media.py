@@ -4,25 +4,15 @@ import base64
 import io
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
-from pathlib import Path
 
 import av
 import numpy as np
 import pillow_heif
-import pytest
 from PIL import Image
 
 pillow_heif.register_heif_opener()
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
-
-
-def shared(name):
-    """A real photograph or film, from a folder beside the checkout."""
-    path = Path(__file__).parents[3] / "shared" / "media" / name
-    if not path.exists():
-        pytest.skip(f"there is no ../shared/media/{name}")
-    return path
 
 
 def noise(seed, width=48, height=32):

@@ -17,10 +17,6 @@ from mlx.utils import tree_flatten
 from tests.support.checkpoints import write_json
 
 RATE = 16_000
-JFK = (
-    "and so my fellow americans ask not what your country can do for you "
-    "ask what you can do for your country"
-)
 # whisper-tiny mishears much of what espeak-ng says. It gets these right at 130 to 175 words a
 # minute, in an American voice and a British one.
 SENTENCE = "Please tell us what you think about this."
