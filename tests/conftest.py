@@ -19,6 +19,7 @@ load_fast_blas()
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import checkpoints, encoders, families, speech, vision  # noqa: E402
+from tests.support.release import extract  # noqa: E402
 from tests.support.server import Server  # noqa: E402
 
 settings.register_profile(
@@ -77,6 +78,12 @@ def talkers(tmp_path_factory):
     with Server("--models-dir", folder, "--alias", "claude-*=qwen3") as running:
         running.folder = folder
         yield running
+
+
+@pytest.fixture(scope="session")
+def release(tmp_path_factory):
+    """The last release's files. With this as PYTHONPATH, the command runs that release."""
+    return extract(tmp_path_factory.mktemp("release"))
 
 
 @pytest.fixture(scope="session")

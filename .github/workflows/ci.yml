@@ -19,6 +19,9 @@ jobs:
     timeout-minutes: 30
     steps:
       - uses: actions/checkout@v4
+        with:
+          # The upgrade tests run the last release from the history.
+          fetch-depth: 0
       - uses: astral-sh/setup-uv@v6
       - uses: actions/cache@v4
         with:
