@@ -6,9 +6,6 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 import pytest
-from mlxserve.driver.device import Device
-from mlxserve.driver.embed.task import EmbedTask
-from mlxserve.driver.task import Outbox
 from transformers import AutoConfig
 
 from mlxserve.core import wire
@@ -16,6 +13,9 @@ from mlxserve.core.encoding import EncodeRequest
 from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import Settings
 from mlxserve.hub.entry import Entry
+from mlxserve.worker.device import Device
+from mlxserve.worker.embed.task import EmbedTask
+from mlxserve.worker.task import Outbox
 from tests.support import checkpoints, reference
 from tests.support.encoders import END, build, hidden, tokens, unit
 
