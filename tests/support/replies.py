@@ -34,11 +34,11 @@ def written(family, calls, thought=None, text=""):
     return after.removeprefix(before).partition(end)[0]
 
 
-def parsed(markup, reply, cuts=(), cut=False, guided=False):
+def parsed(markup, reply, cuts=(), truncated=False, guided=False):
     """Its reasoning, its text, and each call's name and arguments."""
     parser, edges = OutputParser(markup, guided=guided), [0, *sorted(cuts), len(reply)]
     events = [each for a, b in itertools.pairwise(edges) for each in parser.feed(reply[a:b])]
-    events += parser.feed("", final=True, cut=cut)
+    events += parser.feed("", final=True, truncated=truncated)
     calls = []
     for event in events:
         if isinstance(event, CallStarted):

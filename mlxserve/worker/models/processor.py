@@ -1,4 +1,4 @@
-"""The adapter over mlx-vlm's processors. Each picture, clip or sound is processed alone."""
+"""The adapter over mlx-vlm's processors. Each image, video or audio part is processed alone."""
 
 import copy
 import threading
@@ -22,11 +22,11 @@ from mlxserve.worker.models.placement import key_for
 Inputs = dict[str, Any]
 
 # Shapes are remembered up to this many tokens in all, at about 50 bytes a token.
-_REMEMBERED_TOKENS = 500_000
+_CACHED_TOKENS = 500_000
 # Low detail, in the terms of the processors that would otherwise enlarge a small picture.
 _LOW_DETAIL = {"do_image_splitting": False, "do_pan_and_scan": False, "max_soft_tokens": 70}
 _SAMPLE_EDGE = 64
-_SHORTEST_SOUND = 1600
+_MIN_AUDIO_SAMPLES = 1600
 
 
 @dataclass(eq=False)
@@ -66,6 +66,8 @@ class Supply:
 
 
 class Processor:
+    """Turns media into a model's inputs, and its marker into placeholder tokens."""
+
     def __init__(self, checkpoint: Checkpoint, trusted: bool) -> None:
         from mlx_vlm.utils import get_model_and_args, load_processor
 
@@ -74,39 +76,43 @@ class Processor:
             # Importing the architecture is what registers its processor.
             get_model_and_args(config, folder, trusted)
             inner: Any = load_processor(folder, add_detokenizer=False, trust_remote_code=trusted)
-        self._inner, self._low = inner, _in_low_detail(inner)
+        self._inner, self._low_detail = inner, _low_detail_copy(inner)
         # Rarely, the engine's thread has to process a picture too.
         self._lock = threading.Lock()
-        self._shapes: LRUCache[int, Shape] = LRUCache(_REMEMBERED_TOKENS, _cost)
+        self._shapes: LRUCache[int, Shape] = LRUCache(_CACHED_TOKENS, _cache_size)
 
         ids = (
             placeholder("image", config),
             placeholder("audio", config),
             config.get("video_token_id"),
         )
-        self.placeholders = frozenset(each for each in ids if each is not None)
+        self.placeholders = frozenset(token for token in ids if token is not None)
         attention = (config.get("text_config") or {}).get("use_bidirectional_attention")
         self.bidirectional = family == "gemma3" or attention == "vision"
         self.smolvlm_video = family == "smolvlm"
         self._qwen_video = family.startswith("qwen") and getattr(inner, "video_processor", None)
-        self.tells_time = False
+        self.writes_timestamps = False
         # The text that stands for one item of each kind that it takes.
         self.markers: dict[str, str] = {}
 
     @property
     def vision_spec(self) -> VisionSpec:
+        """How large an image the front should send, and whether video is native."""
         native = self.smolvlm_video or "video" in self.markers
         return VisionSpec(*_largest_picture(self._inner.image_processor), native_video=native)
 
-    def learn(self, kind: str, template_markers: Mapping[str, str]) -> None:
-        """Find how it takes "image" or "audio", by trying it on a sample."""
+    def detect_markers(self, kind: str, template_markers: Mapping[str, str]) -> None:
+        """Find the marker for "image" or "audio", by trying each candidate on a sample."""
         self._find_marker(kind, template_markers)
         if kind == "image" and self._qwen_video:
-            self.tells_time = "seconds" in self._find_marker("video", template_markers).text
+            self.writes_timestamps = "seconds" in self._find_marker("video", template_markers).text
 
     def describe(self, item: Media, content: Mapping[bytes, bytes]) -> tuple[Shape, Supply]:
-        """Content that was seen before is not processed now: its features are likely cached."""
-        key = _key(item)
+        """Work out how a media part lies in a prompt, and how to get its inputs.
+
+        Content that was seen before is not processed now, since its features are likely cached.
+        """
+        key = _content_key(item)
         own = {digest: content[digest] for digest in digests(item)}
         supply = Supply(lambda: self._process(item, own), sum(map(len, own.values())))
         if shape := self._shapes.get(key):
@@ -122,10 +128,12 @@ class Processor:
     def _process(self, item: Media, content: Mapping[bytes, bytes]) -> Inputs:
         from mlx_vlm.utils import prepare_inputs
 
-        options = _for_the_library(item, content) | {"prompts": self.markers[kind_of(item)]}
+        options = _processor_arguments(item, content) | {"prompts": self.markers[kind_of(item)]}
         low = isinstance(item, Picture) and item.low_detail
         with self._lock:
-            inputs = prepare_inputs(self._low if low else self._inner, padding=False, **options)
+            inputs = prepare_inputs(
+                self._low_detail if low else self._inner, padding=False, **options
+            )
         return dict(convert(inputs, mx.array, np.array))
 
     def _shape(self, key: int, inputs: Inputs) -> Shape:
@@ -139,7 +147,7 @@ class Processor:
         return Shape(key, text, slots - slots[0])
 
     def _find_marker(self, kind: str, template_markers: Mapping[str, str]) -> Shape:
-        """Keep the first candidate that the processor expands, and give what it made of it."""
+        """Keep the first candidate that the processor expands, and return that expansion."""
         token = getattr(self._inner, f"{kind}_token", None)
         start, end = "<|vision_start|>", "<|vision_end|>"
         framed = start in self._inner.tokenizer.get_added_vocab() and f"{start}{token}{end}"
@@ -150,25 +158,28 @@ class Processor:
         for marker in filter(None, candidates):
             self.markers[kind] = str(marker)
             try:
-                return self._sample(kind)
+                return self._probe(kind)
             except Exception as error:
                 failure = error
         self.markers.pop(kind, None)
         raise failure
 
-    def _sample(self, kind: str) -> Shape:
+    def _probe(self, kind: str) -> Shape:
         picture = Picture("", _SAMPLE_EDGE, _SAMPLE_EDGE, b"", low_detail=True)
         samples: dict[str, Media] = {
             "image": picture,
             "video": Clip("", [picture] * 2, [0, 1], 2, native=True),
-            "audio": Sound("", b"", 0, _SHORTEST_SOUND),
+            "audio": Sound("", b"", 0, _MIN_AUDIO_SAMPLES),
         }
         item = samples[kind]
         return self._shape(0, self._process(item, {b"": bytes(3 * _SAMPLE_EDGE**2)}))
 
 
 def convert(value: Any, kind: type, to: Callable[[Any], Any]) -> Any:
-    """Arrays cross between threads as NumPy's, for MLX's belong to the thread that made them."""
+    """Convert every array of one kind in nested dicts and lists.
+
+    Arrays cross between threads as NumPy's, because MLX's belong to the thread that made them.
+    """
     if isinstance(value, dict):
         return {key: convert(item, kind, to) for key, item in value.items()}
     if isinstance(value, list):
@@ -176,16 +187,19 @@ def convert(value: Any, kind: type, to: Callable[[Any], Any]) -> Any:
     return to(value) if isinstance(value, kind) else value
 
 
-def _for_the_library(item: Media, content: Mapping[bytes, bytes]) -> dict[str, Any]:
+def _processor_arguments(item: Media, content: Mapping[bytes, bytes]) -> dict[str, Any]:
     from mlx_vlm.utils import VideoMetadata
 
     if isinstance(item, Sound):
         samples = np.frombuffer(content[item.digest], "<i2")[item.first : item.last]
         # A shorter scrap would get no token at all.
-        samples = np.pad(samples, (0, max(_SHORTEST_SOUND - len(samples), 0)))
+        samples = np.pad(samples, (0, max(_MIN_AUDIO_SAMPLES - len(samples), 0)))
         return {"audio": [samples.astype(np.float32) / 32768]}
     frames = item.frames if isinstance(item, Clip) else [item]
-    images = [Image.frombytes("RGB", (f.width, f.height), content[f.digest]) for f in frames]
+    images = [
+        Image.frombytes("RGB", (frame.width, frame.height), content[frame.digest])
+        for frame in frames
+    ]
     if isinstance(item, Picture):
         return {"images": images}
     # Times are given as frame numbers and a rate, so any time fits a rate of 1,000.
@@ -199,16 +213,17 @@ def _for_the_library(item: Media, content: Mapping[bytes, bytes]) -> dict[str, A
     }
 
 
-def _key(item: Media) -> int:
-    how = [getattr(item, name, None) for name in ("times", "low_detail", "first", "last")]
-    return key_for(repr((item.uuid, how, digests(item))))
+def _content_key(item: Media) -> int:
+    """The key that stands for this content in the prefix cache."""
+    options = [getattr(item, name, None) for name in ("times", "low_detail", "first", "last")]
+    return key_for(repr((item.uuid, options, digests(item))))
 
 
-def _cost(shape: Shape) -> int:
-    return min(shape.length, _REMEMBERED_TOKENS)
+def _cache_size(shape: Shape) -> int:
+    return min(shape.length, _CACHED_TOKENS)
 
 
-def _in_low_detail(processor: Any) -> Any:
+def _low_detail_copy(processor: Any) -> Any:
     low = copy.copy(processor)
     low.image_processor = copy.copy(processor.image_processor)
     for name, value in _LOW_DETAIL.items():
@@ -218,7 +233,10 @@ def _in_low_detail(processor: Any) -> Any:
 
 
 def _largest_picture(image_processor: Any) -> tuple[int | None, int | None]:
-    """In pixels, or by its longer side. Qwen's `longest_edge` is a count of pixels too."""
+    """The largest image that a processor uses, as (pixels, longer side).
+
+    Qwen's `longest_edge` is a count of pixels too.
+    """
     if pixels := getattr(image_processor, "max_pixels", None):
         return int(pixels), None
     size: Any = getattr(image_processor, "size", None)

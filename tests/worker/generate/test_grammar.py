@@ -1,3 +1,5 @@
+"""Grammars, walked token by token with no model."""
+
 import functools
 import json
 import random
@@ -23,48 +25,51 @@ MARKERS += ["<|end|>", "}", "]", "<|im_end|>"]
 
 
 @functools.cache
-def guides(family):
+def compiler(family):
     builder = families.builder(family)
     return GrammarCompiler(builder.tokenizer, builder.capabilities)
 
 
 class Walk:
+    """One reply's path through its grammar."""
+
     def __init__(self, family, tools=REQUIRED, constraint=None, reasoning=THINKING):
         builder = families.builder(family)
         prompt = builder.prepare(ChatPrompt(QUESTION, tools=tools, reasoning=reasoning), {})
         self.markup, self.tokenizer = prompt.markup, builder.tokenizer
-        self.guide = guides(family).make(
+        self.matcher = compiler(family).make(
             prompt.markup, constraint, prompt.thinking_budget, prompt.end_tokens
         )
         self.ends, self.tokens = prompt.end_tokens, []
 
     def allowed(self):
-        if self.guide.mask is None:
+        if self.matcher.mask is None:
             return list(range(self.tokenizer.size))
-        bits = np.unpackbits(np.frombuffer(self.guide.mask, np.uint8), bitorder="little")
+        bits = np.unpackbits(np.frombuffer(self.matcher.mask, np.uint8), bitorder="little")
         return np.flatnonzero(bits).tolist()
 
-    def say(self, text):
-        """Whether all of it was allowed. A marker may come as its token or letter by letter."""
+    def feed(self, text):
+        """Whether all of this text is allowed. A marker may be one token, or single bytes."""
         for token in self.tokenizer.encode(text):
             spelled = [token] if token in self.allowed() else self.tokenizer.piece(token)
-            for each in spelled:
-                if each not in self.allowed():
+            for piece in spelled:
+                if piece not in self.allowed():
                     return False
-                self.take(each)
+                self.accept(piece)
         return True
 
-    def take(self, token):
+    def accept(self, token):
         self.tokens.append(token)
-        self.guide.accept(token)
+        self.matcher.accept(token)
 
-    def wander(self, chance):
+    def sample_reply(self, rng):
+        """Pick allowed tokens at random until the reply ends."""
         while not self.ends & set(self.tokens[-1:]):
-            marker = self.tokenizer.encode(chance.choice(MARKERS))
-            if chance.random() < 0.3 and marker[0] in self.allowed():
-                self.say(self.tokenizer.decode(marker))
+            marker = self.tokenizer.encode(rng.choice(MARKERS))
+            if rng.random() < 0.3 and marker[0] in self.allowed():
+                self.feed(self.tokenizer.decode(marker))
             else:
-                self.take(chance.choice(self.allowed()))
+                self.accept(rng.choice(self.allowed()))
         return self.tokenizer.decode(self.tokens[:-1])
 
 
@@ -73,7 +78,7 @@ def test_whatever_the_grammar_allows_is_a_valid_call(family):
     schemas = {tool.name: tool.parameters for tool in TOOLS}
     for seed in range(12):
         walk = Walk(family)
-        reply = walk.wander(random.Random(seed))
+        reply = walk.sample_reply(random.Random(seed))
         _, text, calls = parsed(walk.markup, reply, guided=True)
         assert calls and not text, reply
         for name, arguments in loaded(calls):
@@ -86,68 +91,70 @@ def test_the_grammar_allows_what_the_family_writes(family, tools):
     calls = [("run", {"code": CODE, "count": 7, "mode": "slow"}), ("run_all", {})]
     reply = written(family, calls[:1] if family == "llama3" else calls, "Hm <tool_call>")
     walk = Walk(family, tools)
-    assert walk.say(reply + "<|im_end|>"), walk.tokenizer.decode(walk.tokens)
+    assert walk.feed(reply + "<|im_end|>"), walk.tokenizer.decode(walk.tokens)
 
 
 def test_the_grammar_allows_what_gpt_oss_writes():
     """Its template puts the recipient first, which the model does not."""
     thought = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>"
     call = 'commentary to=functions.run <|constrain|>json<|message|>{"code":"a"}<|call|>'
-    assert Walk("gpt-oss").say(thought + call)
-    assert Walk("gpt-oss", STRICT).say(thought + "final<|message|>It is 4<|im_end|>")
-    assert Walk("gpt-oss", Tools(), YES).say(thought + "final<|message|>yes<|im_end|>")
+    assert Walk("gpt-oss").feed(thought + call)
+    assert Walk("gpt-oss", STRICT).feed(thought + "final<|message|>It is 4<|im_end|>")
+    assert Walk("gpt-oss", Tools(), YES).feed(thought + "final<|message|>yes<|im_end|>")
 
 
 @pytest.mark.parametrize("family", sorted(FAMILIES.keys() - {"gpt-oss"}))
-def test_strict_leaves_text_free_and_binds_a_call_and_none_bars_one(family):
-    good, bad = (written(family, [("run", {"code": "a", "count": n})], "Hm") for n in (7, 700))
+def test_strict_leaves_text_free_and_constrains_a_call_and_none_bars_one(family):
+    good, bad = (
+        written(family, [("run", {"code": "a", "count": count})], "Hm") for count in (7, 700)
+    )
     closer = "Hm</think>" if Walk(family).markup.thinking_open else ""
     for tools in (STRICT, Tools(TOOLS, "none")):
-        assert Walk(family, tools).say(closer + "a < b, {c} [d]<|im_end|>")
-    assert not Walk(family, STRICT).say(bad)
-    assert not Walk(family, Tools(TOOLS, "none")).say(good)
-    assert not Walk(family, Tools(TOOLS, "required", ["run_all"])).say(good)
+        assert Walk(family, tools).feed(closer + "a < b, {c} [d]<|im_end|>")
+    assert not Walk(family, STRICT).feed(bad)
+    assert not Walk(family, Tools(TOOLS, "none")).feed(good)
+    assert not Walk(family, Tools(TOOLS, "required", ["run_all"])).feed(good)
 
 
 def test_without_strict_or_a_choice_there_is_no_grammar():
-    assert Walk("qwen3", Tools(TOOLS)).guide is None
+    assert Walk("qwen3", Tools(TOOLS)).matcher is None
 
 
-def test_a_grammar_binds_from_the_token_after_the_reasoning():
+def test_a_grammar_applies_from_the_token_after_the_reasoning():
     walk = Walk("qwen3", Tools(), YES)
-    assert walk.say("<think>Anything at all</think>")
+    assert walk.feed("<think>Anything at all</think>")
     assert bytes(walk.allowed()) == b"\ny"
-    assert Walk("qwen3", Tools(), YES).say("yes<|im_end|>")
+    assert Walk("qwen3", Tools(), YES).feed("yes<|im_end|>")
     walk = Walk("qwen3.5", Tools(), YES)
-    assert walk.say("yes") and not walk.ends & set(walk.allowed())
+    assert walk.feed("yes") and not walk.ends & set(walk.allowed())
 
 
 def test_with_tools_and_a_format_either_may_come():
     call = written("qwen3-coder", [("run_all", {})])
-    assert Walk("qwen3-coder", Tools(TOOLS), YES).say(call + "<|im_end|>")
-    assert Walk("qwen3-coder", Tools(TOOLS), YES).say("yes<|im_end|>")
-    assert not Walk("qwen3-coder", Tools(TOOLS), YES).say("no")
+    assert Walk("qwen3-coder", Tools(TOOLS), YES).feed(call + "<|im_end|>")
+    assert Walk("qwen3-coder", Tools(TOOLS), YES).feed("yes<|im_end|>")
+    assert not Walk("qwen3-coder", Tools(TOOLS), YES).feed("no")
 
 
 @pytest.mark.parametrize("constraint", [None, YES])
 @pytest.mark.parametrize(("family", "opener"), [("qwen3", "<think>"), ("qwen3.5", "")])
 def test_a_spent_budget_closes_the_reasoning(family, opener, constraint):
     walk = Walk(family, Tools(), constraint, Reasoning(budget=3))
-    assert walk.say(opener + "abc")
+    assert walk.feed(opener + "abc")
     assert walk.allowed() == walk.tokenizer.encode("</think>")
-    assert walk.say("</think>yes")
-    assert walk.guide.binding == bool(constraint)
+    assert walk.feed("</think>yes")
+    assert walk.matcher.binding == bool(constraint)
 
 
-def test_a_budget_lets_go_of_a_model_that_does_not_think():
+def test_a_budget_stops_applying_to_a_model_that_does_not_think():
     walk = Walk("qwen3", Tools(), None, Reasoning(budget=3))
-    assert walk.say("Hi") and not walk.guide.binding
+    assert walk.feed("Hi") and not walk.matcher.binding
 
 
 def test_a_schema_that_cannot_be_enforced_fails_only_where_that_was_asked():
     odd = Tool("tools[2]", "odd", "", {"properties": {"a": {"pattern": "(?=a)"}}})
     for family in ("qwen3", "qwen3-coder"):
-        assert Walk(family, Tools([*STRICT.offered, odd])).guide
+        assert Walk(family, Tools([*STRICT.offered, odd])).matcher
         with pytest.raises(ServeError, match=r"tools\[2\].*look-around"):
             Walk(family, Tools([*TOOLS, odd], "required"))
 
@@ -155,7 +162,7 @@ def test_a_schema_that_cannot_be_enforced_fails_only_where_that_was_asked():
 def test_a_constrained_string_survives_a_format_without_quotes():
     schema = {"properties": {"day": {"type": "string", "format": "date"}}, "required": ["day"]}
     walk = Walk("glm4.7", Tools([Tool("", "plan", "", schema, strict=True)], "required"))
-    *_, calls = parsed(walk.markup, walk.wander(random.Random(0)), guided=True)
+    *_, calls = parsed(walk.markup, walk.sample_reply(random.Random(0)), guided=True)
     assert len(json.loads(calls[0][1])["day"]) == len("2026-01-15")
 
 
@@ -164,17 +171,17 @@ def test_llamas_json_answer_is_not_taken_for_a_call():
         "format", "json", {"properties": {"name": {}}, "additionalProperties": False}
     )
     call = written("llama3", [("run", {"code": "a", "place": {"at": [1]}})])
-    assert Walk("llama3", Tools(TOOLS), person).say(call + "<|im_end|>")
-    assert Walk("llama3", Tools(TOOLS), person).say('{"name": "Bob"}<|im_end|>')
-    assert Walk("llama3", STRICT).say('{"name": "Bob"}<|im_end|>')
-    assert not Walk("llama3", Tools(TOOLS, "none")).say('{"type": "function", "name": "run"')
+    assert Walk("llama3", Tools(TOOLS), person).feed(call + "<|im_end|>")
+    assert Walk("llama3", Tools(TOOLS), person).feed('{"name": "Bob"}<|im_end|>')
+    assert Walk("llama3", STRICT).feed('{"name": "Bob"}<|im_end|>')
+    assert not Walk("llama3", Tools(TOOLS, "none")).feed('{"type": "function", "name": "run"')
 
 
-def test_a_call_without_its_outer_tag_is_bound_too():
+def test_a_call_without_its_outer_tag_is_constrained_too():
     start = "<function=run>\n<parameter=code>\na\n</parameter>\n<parameter=count>\n"
-    assert Walk("qwen3-coder", STRICT).say(start + "7")
-    assert not Walk("qwen3-coder", STRICT).say(start + "many")
-    assert not Walk("qwen3-coder", Tools(TOOLS, "none")).say(start)
+    assert Walk("qwen3-coder", STRICT).feed(start + "7")
+    assert not Walk("qwen3-coder", STRICT).feed(start + "many")
+    assert not Walk("qwen3-coder", Tools(TOOLS, "none")).feed(start)
 
 
 MAYBE = {"anyOf": [{"type": "string"}, {"type": "null"}]}
@@ -192,5 +199,5 @@ SHAPES = [
 def test_common_schemas_take_the_familys_own_spelling(family, schema, arguments):
     walk = Walk(family, Tools([Tool("", "run", "", schema, strict=True)], "required"))
     reply = written(family, [("run", arguments)], "Hm")
-    assert walk.say(reply + "<|im_end|>"), walk.tokenizer.decode(walk.tokens)
+    assert walk.feed(reply + "<|im_end|>"), walk.tokenizer.decode(walk.tokens)
     assert loaded(parsed(walk.markup, reply, guided=True)[2]) == [("run", arguments)]

@@ -1,1 +1,1 @@
-"""Chat templates, tool formats and the output parser."""
+"""Chat templates, tool-call formats, and the parser for reasoning and tool calls."""

@@ -1,9 +1,11 @@
 """How each family marks its reasoning and its tool calls. The parser and the grammar share these.
 
-A format has patterns for reading, which take what models really write, and one way of writing, for
-grammars and for templates that cannot write a call. No pattern may match a text and also a longer
-one, or the result would depend on how the reply was split. A match is consumed only up to its group
-`next`, if it has one. END matches where the model ended its reply.
+A format has lenient patterns for parsing, which accept what models really write. It also has one
+canonical spelling, for grammars and for templates that cannot write a call.
+
+No pattern may match both a text and a longer one, or the result would depend on how the reply was
+split. A match is consumed only up to its group `next`, if it has one. END matches where the model
+ended its reply.
 """
 
 import importlib
@@ -16,18 +18,20 @@ from typing import Any
 import mlx_lm.tool_parsers
 from regex import escape
 
-# In a way of writing: the tool's or parameter's name, and a line break that may be left out.
-NAME, GAP = "\x01", "\x02"
+# Placeholders in the strings below: a tool's or parameter's name, and an optional line break.
+NAME, OPTIONAL_NEWLINE = "\x01", "\x02"
 END = "\x03"
 ANY_NAME = r"[^\s<>\[\]{}\"']{1,128}"
 
 
 @dataclass(frozen=True)
-class Thinking:
+class ReasoningFormat:
+    """The tags around a family's reasoning."""
+
     opener: str
     closer: str
     # Harmony's replies are a series of messages. This is written between the closer and the next,
-    joint: str = ""
+    separator: str = ""
     # this before the answer,
     answer: str = ""
     # and these patterns match the headers that are dropped.
@@ -35,37 +39,39 @@ class Thinking:
 
     @property
     def opening(self) -> str:
-        return rf"\s*({escape(self.joint)})?{escape(self.opener)}"
+        """The pattern that starts reasoning."""
+        return rf"\s*({escape(self.separator)})?{escape(self.opener)}"
 
 
 _ASSISTANT = r"(<\|start\|>assistant)?"
 _REST_OF_HEADER = r"([^<]|<\|(channel|constrain)\|>){0,200}<\|message\|>"
-CHANNELS = Thinking(
+HARMONY_CHANNELS = ReasoningFormat(
     "<|channel|>analysis<|message|>",
     "<|end|>",
-    joint="<|start|>assistant",
+    separator="<|start|>assistant",
     answer="<|channel|>final<|message|>",
     headers=(r"<\|end\|>", rf"{_ASSISTANT}<\|channel\|>{_REST_OF_HEADER}"),
 )
-# Each with the string in a template or a vocabulary that gives it away.
+# Keyed by the string that identifies each in a template or a vocabulary.
 THINKING = {
-    "<|channel|>": CHANNELS,
-    "<channel|>": Thinking("<|channel>thought", "<channel|>"),
-    "[/THINK]": Thinking("[THINK]", "[/THINK]"),
-    "</seed:think>": Thinking("<seed:think>", "</seed:think>"),
-    "</longcat_think>": Thinking("<longcat_think>", "</longcat_think>"),
-    "</think>": Thinking("<think>", "</think>"),
+    "<|channel|>": HARMONY_CHANNELS,
+    "<channel|>": ReasoningFormat("<|channel>thought", "<channel|>"),
+    "[/THINK]": ReasoningFormat("[THINK]", "[/THINK]"),
+    "</seed:think>": ReasoningFormat("<seed:think>", "</seed:think>"),
+    "</longcat_think>": ReasoningFormat("<longcat_think>", "</longcat_think>"),
+    "</think>": ReasoningFormat("<think>", "</think>"),
 }
 
 
 @dataclass(frozen=True)
-class Pairs:
-    """Arguments that are written one by one, with their strings unescaped."""
+class KeyValueSyntax:
+    """The syntax of arguments that are written as key-value pairs, with strings unescaped."""
 
+    # What is written before and after each value, and around a string.
     before: str
     after: str
     quote: str = ""
-    joint: str = ""
+    separator: str = ""
     in_alphabetical_order: bool = False
     # Patterns for a value's start, with the group `key`, and for its end. Without them, the
     # arguments are read as JSON is.
@@ -77,48 +83,51 @@ class Pairs:
 
 @dataclass(frozen=True)
 class Format:
+    """One family's tool-call markup."""
+
     # Matches from a call's start to its arguments, with NAME in the place of the name.
     head: str
     # What may follow the arguments, in order. Each is optional.
     tails: tuple[str, ...]
-    # A call is written as: opener, naming, its arguments, closer.
+    # A call is written as: opener, name_template, its arguments, closer.
     opener: str
-    naming: str
+    name_template: str
     closer: str = ""
-    pairs: Pairs | None = None
-    # The head of a further call, where that differs, and how it and the last one's end are written.
-    again: str = ""
-    joint: str = ""
-    last: str = ""
-    # Further ways to write the opener, and further text that only a call may hold.
+    pairs: KeyValueSyntax | None = None
+    # For parallel calls: the head of a later one if it differs, and what goes between and after.
+    next_head: str = ""
+    separator: str = ""
+    terminator: str = ""
+    # Other spellings of the opener, and other text that only a call may hold.
     other_openers: tuple[str, ...] = ()
     reserved: tuple[str, ...] = ()
     # A call has no marker, so it must be the whole reply and name a tool that was offered.
     bare: bool = False
-    # The family makes one call a reply, in the place of an answer.
+    # The family makes at most one call in a reply, instead of an answer.
     single: bool = False
-    # For a call that `head` does not match: a pattern with the group `body`, and what reads that.
-    whole: str = ""
-    read_whole: Callable[[str, Any], Any] | None = None
+    # For a call that `head` does not match: a pattern with the group `body`, and its parser.
+    fallback: str = ""
+    parse_fallback: Callable[[str, Any], Any] | None = None
     # Tokens that end a reply, which not every checkpoint lists.
-    endings: tuple[str, ...] = ()
+    end_tokens: tuple[str, ...] = ()
 
     def write(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
+        """Write (name, arguments) calls in the canonical spelling."""
         bodies = [
-            self.naming.replace(GAP, "\n").replace(NAME, name)
+            self.name_template.replace(OPTIONAL_NEWLINE, "\n").replace(NAME, name)
             + self._write_arguments(arguments)
-            + self.closer.replace(GAP, "\n")
+            + self.closer.replace(OPTIONAL_NEWLINE, "\n")
             for name, arguments in calls
         ]
-        return self.opener + (self.joint or "\n" + self.opener).join(bodies) + self.last
+        return self.opener + (self.separator or "\n" + self.opener).join(bodies) + self.terminator
 
     def _write_arguments(self, arguments: dict[str, Any]) -> str:
         if (pairs := self.pairs) is None:
             return json.dumps(arguments, ensure_ascii=False)
-        return pairs.joint.join(
-            pairs.before.replace(GAP, "\n").replace(NAME, key)
+        return pairs.separator.join(
+            pairs.before.replace(OPTIONAL_NEWLINE, "\n").replace(NAME, key)
             + (pairs.quote + value + pairs.quote if isinstance(value, str) else json.dumps(value))
-            + pairs.after.replace(GAP, "\n")
+            + pairs.after.replace(OPTIONAL_NEWLINE, "\n")
             for key, value in arguments.items()
         )
 
@@ -127,18 +136,21 @@ class Format:
 JSON_START = r'\s*\{\s*("type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*'
 _JSON_HEAD = rf'{JSON_START}"{NAME}"\s*,\s*"(arguments|parameters)"\s*:\s*(?P<next>\{{)'
 _JSON_TAIL = r'\s*(,\s*"\w+"\s*:\s*"[^"]*"\s*)?\}'
-_JSON_NAMING = f'{{"name": "{NAME}", "arguments": '
+_JSON_NAME_TEMPLATE = f'{{"name": "{NAME}", "arguments": '
 
 
-def _json_between(opener: str, closer: str, whole: str, read: Callable[[str, Any], Any]) -> Format:
+def _json_between(
+    opener: str, closer: str, fallback: str, parse: Callable[[str, Any], Any]
+) -> Format:
+    """A format whose calls are JSON objects between two tags."""
     return Format(
         head=escape(opener) + _JSON_HEAD,
         tails=(_JSON_TAIL, rf"[\s}}]*{escape(closer)}"),
         opener=opener,
-        naming=GAP + _JSON_NAMING,
-        closer=f"}}{GAP}{closer}",
-        whole=rf"{escape(opener)}(?P<body>{whole})({escape(closer)}|{END})",
-        read_whole=read,
+        name_template=OPTIONAL_NEWLINE + _JSON_NAME_TEMPLATE,
+        closer=f"}}{OPTIONAL_NEWLINE}{closer}",
+        fallback=rf"{escape(opener)}(?P<body>{fallback})({escape(closer)}|{END})",
+        parse_fallback=parse,
     )
 
 
@@ -156,9 +168,9 @@ FORMATS = {
         opener="<tool_call>\n<function=",
         other_openers=("<function=",),
         reserved=("<tool_call>",),
-        naming=f"{NAME}>\n",
+        name_template=f"{NAME}>\n",
         closer="</function>\n</tool_call>",
-        pairs=Pairs(
+        pairs=KeyValueSyntax(
             f"<parameter={NAME}>\n",
             "\n</parameter>\n",
             opening=r"\s*<parameter=(?P<key>[^<>\n]+)>(\n|(?P<next>[^\n]))",
@@ -170,72 +182,77 @@ FORMATS = {
         head=rf"<tool_call>\s*{NAME}\s*(?P<next><arg_key>|</tool_call>)",
         tails=(r"\s*</tool_call>",),
         opener="<tool_call>",
-        naming=NAME + GAP,
+        name_template=NAME + OPTIONAL_NEWLINE,
         closer="</tool_call>",
-        pairs=Pairs(
-            f"<arg_key>{NAME}</arg_key>{GAP}<arg_value>",
-            f"</arg_value>{GAP}",
+        pairs=KeyValueSyntax(
+            f"<arg_key>{NAME}</arg_key>{OPTIONAL_NEWLINE}<arg_value>",
+            f"</arg_value>{OPTIONAL_NEWLINE}",
             opening=r"\s*<arg_key>(?P<key>[^<>\n]+)</arg_key>\s*<arg_value>",
             closing=rf"</arg_value>\s*(?P<next><arg_key>|</tool_call>|{END})",
         ),
-        endings=("<|observation|>",),
+        end_tokens=("<|observation|>",),
     ),
     "gemma4": Format(
         head=rf"<\|tool_call>call:{NAME}\s*(?P<next>\{{)",
         tails=(r"[\s}]*<tool_call\|>",),
         opener="<|tool_call>",
-        naming=f"call:{NAME}{{",
+        name_template=f"call:{NAME}{{",
         closer="}<tool_call|>",
-        pairs=Pairs(f"{NAME}:", "", quote='<|"|>', joint=",", in_alphabetical_order=True),
-        endings=("<|tool_response>",),
+        pairs=KeyValueSyntax(
+            f"{NAME}:", "", quote='<|"|>', separator=",", in_alphabetical_order=True
+        ),
+        end_tokens=("<|tool_response>",),
     ),
     "harmony": Format(
         head=rf"{_ASSISTANT}(<\|channel\|>\w+)? to=(functions\.)?{NAME}(?=[ <]){_REST_OF_HEADER}",
         tails=(r"\s*<\|call\|>",),
         opener="<|channel|>commentary to=functions.",
-        naming=f"{NAME} <|constrain|>json<|message|>",
+        name_template=f"{NAME} <|constrain|>json<|message|>",
         reserved=("<|channel|>", "<|start|>"),
         single=True,
-        endings=("<|call|>", "<|return|>"),
+        end_tokens=("<|call|>", "<|return|>"),
     ),
     "mistral": Format(
         head=rf"\[TOOL_CALLS\]\s*{NAME}(\[CALL_ID\]\w+)?(\[ARGS\])?\s*(?P<next>\{{)",
         tails=(),
         opener="[TOOL_CALLS]",
-        naming=f"{NAME}[ARGS]",
+        name_template=f"{NAME}[ARGS]",
     ),
     "mistral-list": Format(
         head=r"\[TOOL_CALLS\]\s*\[" + _JSON_HEAD,
         tails=(_JSON_TAIL, r"\s*\]"),
         opener="[TOOL_CALLS][",
-        naming=_JSON_NAMING,
+        name_template=_JSON_NAME_TEMPLATE,
         closer="}",
         reserved=("[TOOL_CALLS]",),
-        again=r"\s*," + _JSON_HEAD,
-        joint=", ",
-        last="]",
+        next_head=r"\s*," + _JSON_HEAD,
+        separator=", ",
+        terminator="]",
     ),
     "llama3": Format(
         head=r"(<\|python_tag\|>)?" + _JSON_HEAD,
         tails=(_JSON_TAIL,),
         opener='{"name"',
-        naming=f': "{NAME}", "parameters": ',
+        name_template=f': "{NAME}", "parameters": ',
         closer="}",
-        again=r"\s*;?" + _JSON_HEAD,
+        next_head=r"\s*;?" + _JSON_HEAD,
         reserved=("<|python_tag|>",),
         bare=True,
         single=True,
-        endings=("<|eom_id|>",),
+        end_tokens=("<|eom_id|>",),
     ),
 }
 
 
-def borrowed(sample: str) -> Format | None:
-    """One of mlx-lm's parsers, which read a whole call. Under a grammar, its markers hold JSON."""
-    for found in pkgutil.iter_modules(mlx_lm.tool_parsers.__path__):
-        module = importlib.import_module(f"mlx_lm.tool_parsers.{found.name}")
+def mlx_lm_format(sample: str) -> Format | None:
+    """A format from the mlx-lm tool parser whose opening tag is in `sample`, if any.
+
+    Those parsers read a whole call at once. Under a grammar, their tags hold JSON.
+    """
+    for module_info in pkgutil.iter_modules(mlx_lm.tool_parsers.__path__):
+        module = importlib.import_module(f"mlx_lm.tool_parsers.{module_info.name}")
         opener, closer = module.tool_call_start, module.tool_call_end
-        is_ours = any(each.opener.startswith(opener) for each in FORMATS.values())
+        is_ours = any(format.opener.startswith(opener) for format in FORMATS.values())
         if closer and opener in sample and not is_ours:
             return _json_between(opener, closer, ".*?", module.parse_tool_call)
     return None

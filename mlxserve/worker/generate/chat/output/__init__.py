@@ -1,1 +1,1 @@
-"""From sampled tokens to Events."""
+"""Parses generated text into reasoning, answer and tool calls, as it streams."""

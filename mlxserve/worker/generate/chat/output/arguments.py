@@ -11,24 +11,27 @@ from regex import escape
 
 from mlxserve.core.request import Tool
 from mlxserve.worker.generate.chat import schemas
-from mlxserve.worker.generate.chat.formats import NAME, Pairs
-from mlxserve.worker.generate.chat.output.scanner import Emit, Scanner, Wait
+from mlxserve.worker.generate.chat.formats import NAME, KeyValueSyntax
+from mlxserve.worker.generate.chat.output.scanner import Emit, Scanner, Waiting
 
 _RAW_QUOTE = '<|"|>'
 _QUOTE = rf"[\"']|{escape(_RAW_QUOTE)}"
 _HEX = "[0-9a-fA-F]"
-# Half of a surrogate pair is no escape, for clients reject it.
+# A lone surrogate does not count as an escape, because clients reject it.
 _ESCAPE = (
     rf"\\([\"'\\/bfnrt]|u([0-9a-cA-CefEF]{_HEX}|[dD][0-7]){_HEX}{{2}}"
     rf"|u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})"
 )
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-_WORDS = {"true": "true", "false": "false", "null": "null", "none": "null", "": "null"}
+_KEYWORDS = {"true": "true", "false": "false", "null": "null", "none": "null", "": "null"}
 _MAX_DEPTH = 100
 
 
-def read_literal(scanner: Scanner, emit: Emit, depth: int = 0) -> Wait[None]:
-    """JSON, or Gemma's spelling of it. Whatever slips the model makes, what comes out is valid."""
+def read_literal(scanner: Scanner, emit: Emit, depth: int = 0) -> Waiting[None]:
+    """Read one value, in JSON or Gemma's variant of it.
+
+    Whatever mistakes the model makes, what is emitted is valid JSON.
+    """
     yield from scanner.run(r"\s")
     if bracket := (yield from scanner.take(r"[{\[]")):
         if depth < _MAX_DEPTH:
@@ -39,10 +42,10 @@ def read_literal(scanner: Scanner, emit: Emit, depth: int = 0) -> Wait[None]:
         yield from _read_string(scanner, emit, quote[0])
     else:
         word = (yield from scanner.run(r'[^,{}\[\]<"\n]')).strip()
-        emit(word if _NUMBER.fullmatch(word) else _WORDS.get(word.lower()) or _json(word))
+        emit(word if _NUMBER.fullmatch(word) else _KEYWORDS.get(word.lower()) or _json(word))
 
 
-def _read_container(scanner: Scanner, emit: Emit, bracket: str, depth: int) -> Wait[None]:
+def _read_container(scanner: Scanner, emit: Emit, bracket: str, depth: int) -> Waiting[None]:
     emit(bracket)
     separator = ""
     while True:
@@ -63,7 +66,7 @@ def _read_container(scanner: Scanner, emit: Emit, bracket: str, depth: int) -> W
     emit("}" if bracket == "{" else "]")
 
 
-def _read_string(scanner: Scanner, emit: Emit, quote: str) -> Wait[None]:
+def _read_string(scanner: Scanner, emit: Emit, quote: str) -> Waiting[None]:
     patterns = [escape(quote)] if quote == _RAW_QUOTE else [quote, _ESCAPE]
     emit('"')
     while True:
@@ -76,9 +79,12 @@ def _read_string(scanner: Scanner, emit: Emit, quote: str) -> Wait[None]:
 
 
 def read_pairs(
-    scanner: Scanner, emit: Emit, pairs: Pairs, tool: Tool | None, guided: bool
-) -> Wait[None]:
-    """Such values have no quotes, so only the schema can tell the string 12 from the number."""
+    scanner: Scanner, emit: Emit, pairs: KeyValueSyntax, tool: Tool | None, guided: bool
+) -> Waiting[None]:
+    """Read key-value arguments, and emit them as a JSON object.
+
+    Such values have no quotes, so only the schema can tell the string 12 from the number.
+    """
     schema = schemas.arguments(tool.parameters) if tool else {}
     ends = [pairs.closing]
     if pairs.unclosed and not guided:
@@ -90,27 +96,28 @@ def read_pairs(
         key = opening["key"].strip()
         emit(f"{separator}{_json(key)}: ")
         separator = ", "
-        own = schemas.properties(schema).get(key)
-        admitted = schemas.types(own, schema)
-        if guided and not schemas.raw_text(own, schema, bool(tool and tool.strict)):
+        value_schema = schemas.properties(schema).get(key)
+        allowed = schemas.types(value_schema, schema)
+        if guided and not schemas.raw_text(value_schema, schema, bool(tool and tool.strict)):
             yield from read_literal(scanner, emit)
             yield from scanner.run(r"[\s]")
-        elif "null" in admitted and (yield from scanner.take(f"(null|None){pairs.closing}")):
+        elif "null" in allowed and (yield from scanner.take(f"(null|None){pairs.closing}")):
             emit("null")
             continue
-        elif admitted - {"null"} == {"string"}:
+        elif allowed - {"null"} == {"string"}:
             emit('"')
             yield from scanner.until("\n<", ends, _escaping(emit))
             emit('"')
         else:
             pieces: list[str] = []
             yield from scanner.until("\n<", ends, pieces.append)
-            emit(_json(_typed("".join(pieces), admitted)))
+            emit(_json(_coerce("".join(pieces), allowed)))
         yield from scanner.take(pairs.closing)
     emit("}")
 
 
-def _typed(text: str, admitted: set[str]) -> Any:
+def _coerce(text: str, allowed: set[str]) -> Any:
+    """Parse an unquoted value, or leave it a string if its schema's types call for that."""
     try:
         value = msgspec.json.decode(text)
     except (msgspec.DecodeError, RecursionError):
@@ -121,7 +128,7 @@ def _typed(text: str, admitted: set[str]) -> Any:
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return text
     kind = schemas.type_of(value)
-    return text if kind == "string" or ("string" in admitted and kind not in admitted) else value
+    return text if kind == "string" or ("string" in allowed and kind not in allowed) else value
 
 
 def _escaping(emit: Emit) -> Emit:

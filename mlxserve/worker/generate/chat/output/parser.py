@@ -10,27 +10,36 @@ from regex import escape
 
 from mlxserve.core.events import CallDelta, CallStarted, Delta, Output, ReasoningDelta
 from mlxserve.core.request import Tools
-from mlxserve.worker.generate.chat.formats import ANY_NAME, GAP, NAME, Format, Thinking
+from mlxserve.worker.generate.chat.formats import (
+    ANY_NAME,
+    NAME,
+    OPTIONAL_NEWLINE,
+    Format,
+    ReasoningFormat,
+)
 from mlxserve.worker.generate.chat.output.arguments import read_literal, read_pairs
-from mlxserve.worker.generate.chat.output.scanner import EndedError, Scanner, Wait
+from mlxserve.worker.generate.chat.output.scanner import Scanner, TruncatedError, Waiting
 
 
 @dataclass(frozen=True)
 class Markup:
-    """What to expect in one reply. By default, nothing but text."""
+    """The markup to expect in one reply. By default there is none."""
 
-    thinking: Thinking | None = None
+    thinking: ReasoningFormat | None = None
     # The prompt has opened the reasoning, or has closed it.
     thinking_open: bool = False
     thinking_over: bool = False
     format: Format | None = None
     tools: Tools = Tools()  # noqa: RUF009 (it is frozen)
-    # A grammar shapes the answer, so nothing in it is markup.
+    # A grammar constrains the answer, so nothing in it is markup.
     answer_is_bound: bool = False
 
 
 class OutputParser:
-    """`guided` says that the calls are written under a grammar."""
+    """The streaming parser for one choice. How its text is split changes nothing.
+
+    `guided` says that the calls are generated under a grammar.
+    """
 
     def __init__(self, markup: Markup, choice: int = 0, guided: bool = False) -> None:
         self._markup = markup
@@ -40,162 +49,174 @@ class OutputParser:
         self._scanner = Scanner()
         self._events: list[Output] = []
         # White space is held back: next to markup it is layout, and is dropped.
-        self._space = ""
-        # What parts one of Harmony's messages from the text before it.
-        self._gap, self._spoke = "", False
-        self._reading = self._read()
+        self._held_space = ""
+        # What separates one of Harmony's messages from the text before it.
+        self._paragraph_break, self._has_text = "", False
+        self._coroutine = self._read()
         self.thinking = markup.thinking_open
         self.calls = 0
-        # Nothing that the model could add is wanted.
+        # Set once the reply has all the calls that the request allows.
         self.satisfied = False
 
-    def feed(self, text: str, final: bool = False, cut: bool = False) -> list[Output]:
+    def feed(self, text: str, final: bool = False, truncated: bool = False) -> list[Output]:
+        """Add text, and return the events that it completes."""
         self._scanner.text += text
-        self._scanner.ended, self._scanner.cut = final, cut
-        next(self._reading, None)
+        self._scanner.ended, self._scanner.truncated = final, truncated
+        next(self._coroutine, None)
         events, self._events = self._events, []
         return events
 
-    def _read(self) -> Wait[None]:
-        with contextlib.suppress(EndedError):
+    def _read(self) -> Waiting[None]:
+        with contextlib.suppress(TruncatedError):
             yield from self._read_reply()
         if not self.thinking:
-            self._emit(Delta, self._space)
+            self._emit(Delta, self._held_space)
 
-    def _read_reply(self) -> Wait[None]:
+    def _read_reply(self) -> Waiting[None]:
         scanner, thinking, format = self._scanner, self._markup.thinking, self._markup.format
-        bound = self._markup.answer_is_bound
-        may_open = not (bound and self._markup.thinking_over)
+        constrained = self._markup.answer_is_bound
+        may_open = not (constrained and self._markup.thinking_over)
         if thinking and (
             self.thinking or (may_open and (yield from scanner.take(thinking.opening)))
         ):
-            yield from self._read_thought(thinking)
+            yield from self._read_reasoning(thinking)
 
         calling = format and self._markup.tools.choice != "none"
-        head = self._named(format.head) if format and calling else ""
-        whole = format.whole if format and calling else ""
+        head = self._with_name_group(format.head) if format and calling else ""
+        fallback = format.fallback if format and calling else ""
         headers = [thinking.opening, *thinking.headers] if thinking and thinking.headers else []
-        patterns = list(filter(None, [head, whole, *headers]))
+        patterns = list(filter(None, [head, fallback, *headers]))
         # Only here may a call have no marker at its start.
         if head and (yield from scanner.peek(rf"\s*({head})")):
             if not (yield from scanner.peek(head)):
                 yield from scanner.run(r"\s")
             yield from self._read_calls(head)
-        elif bound:
+        elif constrained:
             if headers:
                 yield from scanner.take(headers[-1])
             yield from scanner.until("<", [], lambda text: self._emit(Delta, text))
         while not self.satisfied and (
-            pattern := (yield from scanner.until("<[", patterns, self._say))
+            pattern := (yield from scanner.until("<[", patterns, self._emit_text))
         ):
             if pattern == head:
                 yield from self._read_calls(head)
-            elif pattern == whole:
-                yield from self._read_whole(whole)
+            elif pattern == fallback:
+                yield from self._read_fallback(fallback)
             else:
                 yield from scanner.take(pattern)
                 if thinking and pattern == thinking.opening:
-                    yield from self._read_thought(thinking)
-                self._gap = "\n\n" * self._spoke
+                    yield from self._read_reasoning(thinking)
+                self._paragraph_break = "\n\n" * self._has_text
 
-    def _read_thought(self, thinking: Thinking) -> Wait[None]:
-        scanner, format, thought = self._scanner, self._markup.format, []
+    def _read_reasoning(self, thinking: ReasoningFormat) -> Waiting[None]:
+        scanner, format, reasoning = self._scanner, self._markup.format, []
 
-        def think(text: str) -> None:
-            thought.append(text)
-            self._say(text)
+        def emit_reasoning(text: str) -> None:
+            reasoning.append(text)
+            self._emit_text(text)
 
         self.thinking = True
         yield from scanner.run(r"\s")
-        closing = yield from scanner.until(thinking.closer[0], [escape(thinking.closer)], think)
-        self.thinking, self._space = False, ""
+        closing = yield from scanner.until(
+            thinking.closer[0], [escape(thinking.closer)], emit_reasoning
+        )
+        self.thinking, self._held_space = False, ""
         if closing:
             yield from scanner.take(closing)
             yield from scanner.run(r"\n" if self._markup.answer_is_bound else r"\s")
-        elif format and (end := format.closer.rpartition(GAP)[2]):
+        elif format and (end := format.closer.rpartition(OPTIONAL_NEWLINE)[2]):
             # The model made its calls and stopped, and forgot to close its reasoning first.
-            text = "".join(thought).rstrip()
+            text = "".join(reasoning).rstrip()
             if text.endswith(end) and format.opener in text:
                 scanner.text = text[text.index(format.opener) :]
 
-    def _read_calls(self, head: str) -> Wait[None]:
+    def _read_calls(self, head: str) -> Waiting[None]:
         scanner, format = self._scanner, self._markup.format
         assert format
         while head and not self.satisfied and (match := (yield from scanner.take(head))):
             self._start_call(match["name"])
             if format.pairs and format.pairs.opening:
                 tool = self._tools.get(match["name"])
-                yield from read_pairs(scanner, self._argue, format.pairs, tool, self._guided)
+                yield from read_pairs(
+                    scanner, self._emit_arguments, format.pairs, tool, self._guided
+                )
             elif (yield from scanner.peek(r"\s*\{")):
-                yield from read_literal(scanner, self._argue)
+                yield from read_literal(scanner, self._emit_arguments)
             else:
-                self._argue("{}")
+                self._emit_arguments("{}")
             for tail in format.tails:
                 yield from scanner.drop(tail)
             self.satisfied = not self._markup.tools.parallel
-            head = self._named(format.again)
+            head = self._with_name_group(format.next_head)
         yield from scanner.run(r"\s")
 
-    def _read_whole(self, pattern: str) -> Wait[None]:
+    def _read_fallback(self, pattern: str) -> Waiting[None]:
+        """Parse a call that cannot be streamed. If it is invalid, it stays text."""
         scanner, format = self._scanner, self._markup.format
         match = yield from scanner.peek(pattern)
-        assert match and format and format.read_whole
+        assert match and format and format.parse_fallback
         tools = [
-            {"function": {"name": n, "parameters": t.parameters}} for n, t in self._tools.items()
+            {"function": {"name": name, "parameters": tool.parameters}}
+            for name, tool in self._tools.items()
         ]
         try:
-            read = format.read_whole(match["body"], tools)
-            calls = list(map(_checked, read if isinstance(read, list) else [read]))
+            read = format.parse_fallback(match["body"], tools)
+            calls = list(map(_validate_call, read if isinstance(read, list) else [read]))
         except Exception:
             calls = []
         if not calls:
-            scanner.pass_on(1, self._say)
+            scanner.emit_prefix(1, self._emit_text)
             return
         yield from scanner.take(pattern)
         self.satisfied = not self._markup.tools.parallel
         for name, arguments in calls[:1] if self.satisfied else calls:
             self._start_call(name)
-            self._argue(arguments)
+            self._emit_arguments(arguments)
         yield from scanner.run(r"\s")
 
-    def _named(self, pattern: str) -> str:
-        """A call to a tool that does not exist is still a call: the agent will tell the model."""
+    def _with_name_group(self, pattern: str) -> str:
+        """Replace NAME with a group that captures the tool's name.
+
+        A call to an unknown tool is still a call, since the agent will tell the model.
+        """
         bare = self._markup.format and self._markup.format.bare
         names = "|".join(map(escape, self._tools)) if bare else ANY_NAME
         return pattern.replace(NAME, f"(?P<name>{names})")
 
     def _start_call(self, name: str) -> None:
         self.calls += 1
-        self._space = ""
+        self._held_space = ""
         self._events.append(CallStarted(self._choice, name))
 
-    def _argue(self, text: str) -> None:
+    def _emit_arguments(self, text: str) -> None:
         self._emit(CallDelta, text)
 
-    def _say(self, text: str) -> None:
-        text = self._space + text
+    def _emit_text(self, text: str) -> None:
+        text = self._held_space + text
         body = text.rstrip() if self.thinking or self._markup.format else text
-        self._space = text[len(body) :]
+        self._held_space = text[len(body) :]
         if self.thinking:
             self._emit(ReasoningDelta, body)
         elif body:
-            self._emit(Delta, self._gap + body)
-            self._gap, self._spoke = "", True
+            self._emit(Delta, self._paragraph_break + body)
+            self._paragraph_break, self._has_text = "", True
 
     def _emit(self, kind: type[Delta | ReasoningDelta | CallDelta], text: str) -> None:
+        """Queue an event, merged into the previous one if that is of the same kind."""
         if self._events and isinstance(last := self._events[-1], kind):
             self._events[-1] = replace(last, text=last.text + text)
         elif text:
             self._events.append(kind(self._choice, text))
 
 
-def _checked(call: dict[str, Any]) -> tuple[str, str]:
+def _validate_call(call: dict[str, Any]) -> tuple[str, str]:
+    """A parsed call's name and JSON arguments. Raises if it is malformed."""
     name, arguments = call["name"], call.get("arguments", call.get("parameters")) or {}
     if isinstance(arguments, str):
         arguments = json.loads(arguments)
     if not isinstance(name, str) or not isinstance(arguments, dict):
         raise TypeError("not a call")
     text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-    # Half of a surrogate pair could not be sent.
+    # Raises on a lone surrogate, which could not be sent.
     (name + text).encode()
     return name, text

@@ -1,10 +1,10 @@
-"""Turns one sequence's bytes into text that is safe to send."""
+"""Turns one sequence's bytes into text that is safe to stream."""
 
 import codecs
 
 
 class Utf8Decoder:
-    """Holds back half a character."""
+    """Decodes tokens' bytes incrementally, holding back an incomplete character."""
 
     def __init__(self, drop_leading_space: bool = False) -> None:
         self._drop_space = drop_leading_space
@@ -17,7 +17,7 @@ class Utf8Decoder:
 
 
 class StopChecker:
-    """Holds back whatever might yet become a stop string."""
+    """Finds stop strings, holding back any text that might yet become one."""
 
     def __init__(self, stops: list[str], keeps_stop: bool = False) -> None:
         self._keeps_stop = keeps_stop
@@ -26,6 +26,7 @@ class StopChecker:
         self.found: str | None = None
 
     def feed(self, text: str, final: bool = False) -> str:
+        """Return the text that is now safe to send. It sets `found` at a stop string."""
         text, self._held = self._held + text, ""
         # The match that ends first wins, so that how the text was split makes no difference.
         matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]

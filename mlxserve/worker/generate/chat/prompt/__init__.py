@@ -1,1 +1,1 @@
-"""From a request to tokens. Runs on a side thread, and needs no weights."""
+"""Turns a request into prompt tokens. It runs on the input thread, and needs no weights."""

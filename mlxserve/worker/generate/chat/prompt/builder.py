@@ -1,4 +1,4 @@
-"""The one path from any prompt to the tokens that the engine runs."""
+"""Turns any kind of prompt into the tokens that the engine runs."""
 
 import logging
 from collections.abc import Mapping
@@ -16,10 +16,10 @@ from mlxserve.hub.detect import unsupported_inputs
 from mlxserve.worker.generate.chat.output.parser import Markup
 from mlxserve.worker.generate.chat.prompt import reasoning
 from mlxserve.worker.generate.chat.prompt.chat import ChatTemplate
-from mlxserve.worker.generate.chat.prompt.clips import spell_out
-from mlxserve.worker.generate.chat.prompt.escape import MARK, Escaper
+from mlxserve.worker.generate.chat.prompt.clips import expand_media
+from mlxserve.worker.generate.chat.prompt.escape import MARK, ControlTokenEscaper
 from mlxserve.worker.generate.chat.prompt.infill import infill_tokens
-from mlxserve.worker.generate.chat.prompt.placing import Placer
+from mlxserve.worker.generate.chat.prompt.placing import MediaPlacer
 from mlxserve.worker.models.checkpoint import Checkpoint
 from mlxserve.worker.models.placement import Placement
 from mlxserve.worker.models.processor import Processor
@@ -31,12 +31,16 @@ log = logging.getLogger(__name__)
 _FALLBACK_CONTEXT = 32768
 # Tokenizers with no limit of their own report an enormous one.
 _PLAUSIBLE_CONTEXT = 2**24
+# Up to this many characters are tokenized even if too long, for an exact count in the error.
 _ALWAYS_TOKENIZED = 2**21
 
 
 @dataclass(frozen=True)
 class PreparedPrompt:
+    """A tokenized prompt, and what is needed to generate and parse its reply."""
+
     tokens: list[int]
+    # Where messages end, which are the best positions for snapshots.
     boundaries: list[int]
     end_tokens: frozenset[int]
     # Whether the reply opens a text of its own, or continues the prompt's.
@@ -47,12 +51,14 @@ class PreparedPrompt:
 
 
 class PromptBuilder:
+    """Renders, tokenizes and checks one model's prompts."""
+
     def __init__(
-        self, checkpoint: Checkpoint, settings: Settings, fitting: int | None = None
+        self, checkpoint: Checkpoint, settings: Settings, fitting_context: int | None = None
     ) -> None:
-        """`fitting` is the context that there is memory for."""
+        """`fitting_context` is the longest context that there is memory for."""
         self.tokenizer = tokenizer = Tokenizer(checkpoint.folder, settings.trust_remote_code)
-        self._vocabulary = text_setting(checkpoint.config, "vocab_size") or tokenizer.size
+        self._vocab_size = text_setting(checkpoint.config, "vocab_size") or tokenizer.size
         own_end = set() if tokenizer.end_token is None else {tokenizer.end_token}
         self._end_tokens = checkpoint.end_tokens | own_end
         stated = trained_context(checkpoint.config)
@@ -60,10 +66,10 @@ class PromptBuilder:
             stated = tokenizer.max_length
         limits = [limit for limit in (stated, settings.context_length) if limit]
         wanted = min(limits, default=_FALLBACK_CONTEXT)
-        self.context_length = min(wanted, fitting or wanted)
-        self._remedy = "" if wanted == stated else " or raise --context-length"
+        self.context_length = min(wanted, fitting_context or wanted)
+        self._length_advice = "" if wanted == stated else " or raise --context-length"
         if self.context_length < wanted:
-            self._remedy = " or raise --memory-limit"
+            self._length_advice = " or raise --memory-limit"
         self._template = ChatTemplate(tokenizer, settings.tool_format)
         self.capabilities = self._template.capabilities
         self.processor: Processor | None = None
@@ -80,14 +86,14 @@ class PromptBuilder:
         if self.processor:
             controls |= {tokenizer.piece(token).decode() for token in self.processor.placeholders}
             controls |= set(self.processor.markers.values())
-        self._escaper = Escaper(controls)
+        self._escaper = ControlTokenEscaper(controls)
 
     def _open_processor(self, checkpoint: Checkpoint, trusted: bool, kinds: set[str]) -> None:
-        """What its files promise and its processor cannot do is lacking too."""
+        """Load the media processor, and record each kind that it fails on as unsupported."""
         for kind in sorted(kinds):
             try:
                 processor = self.processor or Processor(checkpoint, trusted)
-                processor.learn(kind, self.capabilities.item_markers)
+                processor.detect_markers(kind, self.capabilities.part_markers)
                 self.processor = processor
             except Exception as error:
                 log.debug("the processor failed", exc_info=True)
@@ -97,23 +103,25 @@ class PromptBuilder:
 
     @property
     def markers(self) -> dict[str, str]:
-        """What stands for each kind of media in a prompt that a caller has templated."""
+        """The marker for each kind of media, in a prompt that a caller has templated."""
         own = self.processor.markers if self.processor else {}
-        video = own.get("video") or self.capabilities.item_markers.get("video") or own.get("image")
+        video = own.get("video") or self.capabilities.part_markers.get("video") or own.get("image")
         return own | {"video": video} if video and "image" in own else own
 
     def render(self, prompt: ChatPrompt) -> tuple[str, list[Media]]:
+        """Apply the chat template. Returns the escaped text, and its media parts in order."""
         if self.processor is None:
             return self._template.render(self._escaper.prompt(prompt), {})
-        smolvlm, tells_time = self.processor.smolvlm_video, self.processor.tells_time
+        smolvlm, writes_timestamps = self.processor.smolvlm_video, self.processor.writes_timestamps
         messages = [
-            replace(message, parts=spell_out(message.parts, smolvlm, tells_time))
+            replace(message, parts=expand_media(message.parts, smolvlm, writes_timestamps))
             for message in prompt.messages
         ]
         escaped = self._escaper.prompt(replace(prompt, messages=messages))
         return self._template.render(escaped, self.processor.markers)
 
-    def prepare(self, prompt: Prompt, pixels: Mapping[bytes, bytes]) -> PreparedPrompt:
+    def prepare(self, prompt: Prompt, attachments: Mapping[bytes, bytes]) -> PreparedPrompt:
+        """Tokenize a prompt, and check that it fits. `attachments` holds media, by digest."""
         end_tokens = self._end_tokens
         media: list[Placement] = []
         markup, budget = Markup(), None
@@ -121,16 +129,16 @@ class PromptBuilder:
             self.check_size(prompt.text + (prompt.suffix or ""), "prompt")
         match prompt:
             case ChatPrompt():
-                text, shown = self.render(prompt)
+                text, media_parts = self.render(prompt)
                 self.check_size(text, "messages")
-                if shown and self.processor:
-                    placer = Placer(self.processor, self.tokenizer, pixels)
-                    tokens, media = placer.in_text(text, shown)
+                if media_parts and self.processor:
+                    placer = MediaPlacer(self.processor, self.tokenizer, attachments)
+                    tokens, media = placer.in_text(text, media_parts)
                 else:
                     tokens = self.tokenizer.encode_apart(text.split(MARK))
                 markup = self._markup(prompt, text)
                 budget = reasoning.budget(prompt.reasoning, self.capabilities)
-                found = map(self.tokenizer.find, self.capabilities.format.endings)
+                found = map(self.tokenizer.find, self.capabilities.format.end_tokens)
                 end_tokens |= {token for token in found if token is not None}
             case TextPrompt(text, suffix) if suffix:
                 tokens, endings = infill_tokens(text, suffix, self.tokenizer)
@@ -141,14 +149,15 @@ class PromptBuilder:
                 tokens = prompt.tokens
         if not isinstance(prompt, ChatPrompt) and prompt.media is not None and self.processor:
             self._check(tokens, "prompt", [])
-            placer = Placer(self.processor, self.tokenizer, pixels)
+            placer = MediaPlacer(self.processor, self.tokenizer, attachments)
             tokens, media = placer.in_tokens(tokens, prompt.media, self.markers)
         self._check(tokens, "messages" if isinstance(prompt, ChatPrompt) else "prompt", media)
         opens_text = isinstance(prompt, ChatPrompt) and not prompt.continues
-        boundaries = self._boundaries(tokens)
+        boundaries = self._message_boundaries(tokens)
         return PreparedPrompt(tokens, boundaries, end_tokens, opens_text, media, markup, budget)
 
     def _markup(self, prompt: ChatPrompt, text: str) -> Markup:
+        """The markup to expect in the reply to this rendered prompt."""
         thinking, end = self.capabilities.thinking, text[-200:].rstrip()
         over = prompt.continues or bool(thinking and end.endswith(thinking.closer))
         tools = prompt.tools
@@ -164,12 +173,18 @@ class PromptBuilder:
         )
 
     def check_size(self, text: str, field: str) -> None:
-        """Tokenizing takes a hundred times a text's memory, and holds up every other prompt."""
+        """Refuse a text that cannot fit, before it is tokenized.
+
+        Tokenizing takes a hundred times a text's memory, and holds up every other prompt.
+        """
         if len(text) > max(self.context_length * LONGEST_TOKEN, _ALWAYS_TOKENIZED):
-            raise self._too_long(len(text) // LONGEST_TOKEN, field, self._remedy)
+            raise self._too_long(len(text) // LONGEST_TOKEN, field, self._length_advice)
 
     def _too_long(self, count: int, field: str, advice: str) -> ServeError:
-        """Agents know when to compact by these very words: Anthropic's, and then OpenAI's."""
+        """The context-length error.
+
+        Agents match its exact words to know when to compact: Anthropic's first, then OpenAI's.
+        """
         return ServeError(
             f"prompt is too long: {count} tokens > {self.context_length - 1} maximum. This model's "
             f"maximum context length is {self.context_length} tokens, reply included: "
@@ -179,7 +194,7 @@ class PromptBuilder:
         )
 
     def check_tokens(self, tokens: list[int], field: str) -> None:
-        check_tokens(tokens, self._vocabulary, field)
+        check_tokens(tokens, self._vocab_size, field)
 
     def _encode_raw(self, text: str) -> list[int]:
         tokens = self.tokenizer.encode(text, add_special=True)
@@ -192,14 +207,14 @@ class PromptBuilder:
         if not tokens:
             raise ServeError(f"`{field}` comes to no tokens at all", field=field)
         if len(tokens) >= self.context_length:
-            advice = self._remedy
-            if taken := sum(each.end - each.start for each in media):
+            advice = self._length_advice
+            if taken := sum(placement.end - placement.start for placement in media):
                 advice += f". Media takes {taken} of them: lower `max_frames`, or use low `detail`"
             raise self._too_long(len(tokens), field, advice)
         self.check_tokens(tokens, field)
 
-    def _boundaries(self, tokens: list[int]) -> list[int]:
+    def _message_boundaries(self, tokens: list[int]) -> list[int]:
         """Where messages end: after a control token that follows more than a role's name."""
         control = self.tokenizer.control_tokens | self._end_tokens
-        marks = [index + 1 for index, token in enumerate(tokens) if token in control]
-        return [end for start, end in zip([0, *marks], marks, strict=False) if end - start > 3]
+        ends = [index + 1 for index, token in enumerate(tokens) if token in control]
+        return [end for start, end in zip([0, *ends], ends, strict=False) if end - start > 3]

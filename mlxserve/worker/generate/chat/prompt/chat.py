@@ -1,4 +1,4 @@
-"""Messages to prompt text, through the checkpoint's template."""
+"""Renders messages into prompt text, through the checkpoint's chat template."""
 
 import hashlib
 import itertools
@@ -13,9 +13,9 @@ from mlxserve.core.errors import Fault, ServeError, describe
 from mlxserve.core.parts import Media, Part, kind_of
 from mlxserve.core.request import ChatPrompt, Message, ToolCall
 from mlxserve.hub.files import broken
-from mlxserve.worker.generate.chat.formats import CHANNELS
+from mlxserve.worker.generate.chat.formats import HARMONY_CHANNELS
 from mlxserve.worker.generate.chat.prompt import history, reasoning
-from mlxserve.worker.generate.chat.prompt.capabilities import TemplateCapabilities, text_item
+from mlxserve.worker.generate.chat.prompt.capabilities import TemplateCapabilities, text_part
 from mlxserve.worker.models.tokenizer import Tokenizer
 
 # These would be taken as arguments of the renderer, and not as variables of the template.
@@ -38,12 +38,14 @@ _RESERVED = frozenset(
 
 
 class ChatTemplate:
+    """A chat template, with each message converted to the form that it expects."""
+
     def __init__(self, tokenizer: Tokenizer, tool_format: str = "auto") -> None:
         self._tokenizer = tokenizer
         self.capabilities = TemplateCapabilities(tokenizer, tool_format)
 
     def render(self, prompt: ChatPrompt, markers: Mapping[str, str]) -> tuple[str, list[Media]]:
-        """The text, with a marker for each picture, clip or sound, and those in their order."""
+        """Return the prompt, with a marker for each media part, and those parts in order."""
         if self._tokenizer.apply_template is None:
             raise ServeError(
                 "this model has no chat template: use /v1/completions, or `mlxserve run --raw`",
@@ -56,17 +58,17 @@ class ChatTemplate:
             )
         capabilities = self.capabilities
         tools = [tool for tool in prompt.tools.offered if not tool.deferred]
-        whole = history.fit(
+        fitted = history.fit(
             prompt.messages[: -1 if prompt.continues else None], tools, capabilities
         )
-        options: dict[str, Any] = {"add_generation_prompt": True} | reasoning.switches(
+        options: dict[str, Any] = {"add_generation_prompt": True} | reasoning.template_options(
             prompt.reasoning, capabilities
         )
         if tools and capabilities.lists_tools:
-            if capabilities.thinking is CHANNELS:
+            if capabilities.thinking is HARMONY_CHANNELS:
                 tools = list(map(history.with_defaults_as_text, tools))
             options["tools"] = list(map(history.definition, tools))
-        messages = [self._message(message, markers) for message in whole]
+        messages = [self._message(message, markers) for message in fitted]
         try:
             options |= prompt.template_options
             text = self._tokenizer.apply_template(messages, tokenize=False, **options)
@@ -79,29 +81,33 @@ class ChatTemplate:
                 field="messages",
             ) from error
         if prompt.continues:
-            whole.append(prompt.messages[-1])
-            text += self._up_to_the_answer(text, whole[-1]) + flatten(whole[-1].parts, markers)
-        return text, [part for each in whole for part in each.parts if isinstance(part, Media)]
+            fitted.append(prompt.messages[-1])
+            text += self._before_prefilled_answer(text, fitted[-1]) + flatten(
+                fitted[-1].parts, markers
+            )
+        return text, [
+            part for message in fitted for part in message.parts if isinstance(part, Media)
+        ]
 
-    def _up_to_the_answer(self, text: str, message: Message) -> str:
-        """What goes between the generation prompt and an answer that the client has begun."""
+    def _before_prefilled_answer(self, text: str, message: Message) -> str:
+        """The text between the generation prompt and an answer that the client has begun."""
         thinking = self.capabilities.thinking
         if thinking is None or text.rstrip().endswith(thinking.closer):
             return ""
         is_open = text.rstrip().endswith(thinking.opener)
         if not is_open and not message.reasoning:
             return thinking.answer
-        thought = (message.reasoning or "") + thinking.closer + thinking.joint
-        return thinking.opener * (not is_open) + thought + (thinking.answer or "\n\n")
+        closed_reasoning = (message.reasoning or "") + thinking.closer + thinking.separator
+        return thinking.opener * (not is_open) + closed_reasoning + (thinking.answer or "\n\n")
 
     def _message(self, message: Message, markers: Mapping[str, str]) -> dict[str, Any]:
         capabilities, role = self.capabilities, message.role
         if role == "developer" and not capabilities.knows_developer:
             role = "system"
-        if message.calls and message.reasoning and capabilities.thinking is CHANNELS:
+        if message.calls and message.reasoning and capabilities.thinking is HARMONY_CHANNELS:
             # Its template has one place for both, and raises if it is given the two.
-            said = flatten(message.parts, markers)
-            message = replace(message, parts=[], reasoning=f"{message.reasoning}\n{said}".strip())
+            text = flatten(message.parts, markers)
+            message = replace(message, parts=[], reasoning=f"{message.reasoning}\n{text}".strip())
         written = {"role": role, "content": self._content(message, markers)}
         if message.name is not None:
             written["name"] = message.name
@@ -110,7 +116,7 @@ class ChatTemplate:
         if message.calls:
             written["tool_calls"] = list(map(self._call, message.calls))
         if role == "tool":
-            written["tool_call_id"] = self._id(message.call_id or "")
+            written["tool_call_id"] = self._call_id(message.call_id or "")
         return written
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
@@ -118,28 +124,31 @@ class ChatTemplate:
         if self.capabilities.wants_argument_text:
             arguments = json.dumps(arguments, ensure_ascii=False)
         function = {"name": call.name, "arguments": arguments}
-        return {"id": self._id(call.id), "type": "function", "function": function}
+        return {"id": self._call_id(call.id), "type": "function", "function": function}
 
-    def _id(self, given: str) -> str:
-        """Mistral's templates take only nine letters or digits."""
+    def _call_id(self, call_id: str) -> str:
+        """A call's id, hashed for Mistral's templates, which take only nine letters or digits."""
         short = self.capabilities.wants_short_ids
-        return hashlib.sha256(given.encode()).hexdigest()[:9] if short else given
+        return hashlib.sha256(call_id.encode()).hexdigest()[:9] if short else call_id
 
     def _content(self, message: Message, markers: Mapping[str, str]) -> Any:
         kinds = set(map(kind_of, message.parts)) - {"text"}
-        own = all(self.capabilities.item_markers.get(kind) == markers[kind] for kind in kinds)
+        template_writes_them = all(
+            self.capabilities.part_markers.get(kind) == markers[kind] for kind in kinds
+        )
         # Few templates look for pictures in a tool's result, but all write its text.
-        if not kinds or not own or message.role == "tool":
+        if not kinds or not template_writes_them or message.role == "tool":
             text = flatten(message.parts, markers)
-            return [text_item(text)] if self.capabilities.needs_items else text
+            return [text_part(text)] if self.capabilities.needs_content_parts else text
         items = []
         for kind, group in itertools.groupby(message.parts, kind_of):
             run = list(group)
             items += (
-                [text_item(flatten(run, {}))] if kind == "text" else [{"type": kind}] * len(run)
+                [text_part(flatten(run, {}))] if kind == "text" else [{"type": kind}] * len(run)
             )
         return items
 
 
 def flatten(parts: list[Part], markers: Mapping[str, str]) -> str:
+    """Join parts into one string, with a marker for each media part."""
     return "".join(part if isinstance(part, str) else markers[kind_of(part)] for part in parts)

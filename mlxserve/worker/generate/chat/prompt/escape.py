@@ -1,7 +1,7 @@
-"""Keeps a control token that is typed in a message as plain characters.
+"""Keeps a special token that is typed in a message as plain text, against prompt injection.
 
-A mark goes after its first character. The template carries the mark along, and the prompt is then
-tokenized in the pieces between marks. A prompt with nothing to escape has none, and is untouched.
+MARK is inserted after its first character. The template carries the mark along, and the prompt is
+then tokenized in the pieces between marks. A prompt with nothing to escape is unchanged.
 """
 
 import json
@@ -18,19 +18,21 @@ from mlxserve.core.parts import Part
 from mlxserve.core.request import ChatPrompt, Message, Tool, ToolCall
 from mlxserve.worker.generate.chat.prompt.history import arguments_of
 
-# No text can hold it by design, and no filter of a template changes it.
+# Random, so that no client can write it. Digits, so that no template filter changes it.
 MARK = f"0{secrets.randbelow(10**24):024}0"
 
 
-class Escaper:
+class ControlTokenEscaper:
+    """Marks the control tokens in every string of a chat prompt."""
+
     def __init__(self, controls: Iterable[str]) -> None:
         # Some vocabularies have thousands.
         by_start: defaultdict[str, list[str]] = defaultdict(list)
         for control in controls:
             if len(control) > 1:
                 by_start[control[:2]].append(control)
-        self._by_start = {start: tuple(each) for start, each in by_start.items()}
-        starts = "|".join(f"{re.escape(each[0])}(?={re.escape(each[1])})" for each in by_start)
+        self._by_start = {start: tuple(group) for start, group in by_start.items()}
+        starts = "|".join(f"{re.escape(start[0])}(?={re.escape(start[1])})" for start in by_start)
         self._starts = re.compile(starts or "(?!)")
 
     def prompt(self, prompt: ChatPrompt) -> ChatPrompt:
@@ -48,7 +50,7 @@ class Escaper:
         return replace(message, parts=parts, calls=list(map(self._call, message.calls)), **texts)
 
     def _call(self, call: ToolCall) -> ToolCall:
-        """Decoded first, since JSON can spell any character by its number."""
+        """Escape a call's arguments after decoding them, since JSON can hide any character."""
         arguments = json.dumps(self._value(arguments_of(call)))
         return ToolCall(self._value(call.id), self._value(call.name), arguments)
 
@@ -58,11 +60,11 @@ class Escaper:
 
     def _value(self, value: Any) -> Any:
         if isinstance(value, dict):
-            return {self._value(key): self._value(each) for key, each in value.items()}
+            return {self._value(key): self._value(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(self._value, value))
-        return self._starts.sub(self._marked, value) if isinstance(value, str) else value
+        return self._starts.sub(self._insert_mark, value) if isinstance(value, str) else value
 
-    def _marked(self, found: re.Match[str]) -> str:
+    def _insert_mark(self, found: re.Match[str]) -> str:
         text, at = found.string, found.start()
         return found[0] + MARK * text.startswith(self._by_start[text[at : at + 2]], at)

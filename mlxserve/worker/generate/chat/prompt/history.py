@@ -1,6 +1,7 @@
-"""Reshapes a conversation into one that the template can write, and loses nothing on the way.
+"""Rewrites a conversation into one that the chat template accepts, without losing content.
 
-Each change depends only on the messages around it, so one turn's prompt stays the next one's start.
+Each change depends only on nearby messages, so one turn's prompt stays a prefix of the next, and
+the prefix cache still hits.
 """
 
 import json
@@ -19,20 +20,24 @@ _SYSTEM = ("system", "developer")
 def fit(
     messages: list[Message], tools: list[Tool], capabilities: TemplateCapabilities
 ) -> list[Message]:
+    """Work around each feature of this conversation that the template lacks."""
     messages = _match_results(messages)
     if tools and not capabilities.lists_tools:
         messages = _describe_tools(messages, tools, capabilities)
-    if any(each.calls or each.role == "tool" for each in messages):
+    if any(message.calls or message.role == "tool" for message in messages):
         if not capabilities.writes_calls:
-            messages = _spell_out_calls(messages, capabilities)
+            messages = _calls_as_text(messages, capabilities)
         elif not capabilities.writes_parallel_calls:
-            messages = _one_call_a_message(messages)
+            messages = _split_parallel_calls(messages)
     fitted: list[Message] = []
     for message in messages:
         if message.role == "assistant":
-            if not (any(message.parts) or message.calls or capabilities.takes_silence):
+            if not (any(message.parts) or message.calls or capabilities.takes_empty_assistant):
                 continue
-            if all(each.role in _SYSTEM for each in fitted) and not capabilities.takes_a_greeting:
+            if (
+                all(earlier.role in _SYSTEM for earlier in fitted)
+                and not capabilities.takes_assistant_first
+            ):
                 fitted.append(Message("user", [""]))
             if message.calls and any(message.parts) and not capabilities.writes_text_with_calls:
                 _append(fitted, replace(message, calls=[]), capabilities)
@@ -42,25 +47,35 @@ def fit(
 
 
 def definition(tool: Tool) -> dict[str, Any]:
+    """A tool in OpenAI's form, which templates expect."""
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
     return {"type": "function", "function": function}
 
 
 def with_defaults_as_text(tool: Tool) -> Tool:
-    """gpt-oss's template adds the default of a list of choices to a string, and so raises."""
+    """Turn the defaults of enum parameters into strings.
 
-    def mended(own: Any) -> Any:
-        listed = isinstance(own, dict) and own.keys() & {"enum", "oneOf"}
-        if not listed or isinstance(own.get("default", ""), str):
-            return own
-        return own | {"default": json.dumps(own["default"])}
+    gpt-oss's template concatenates them with a string, and raises on any other type.
+    """
 
-    mapped = {key: mended(own) for key, own in schemas.properties(tool.parameters).items()}
+    def with_text_default(schema: Any) -> Any:
+        listed = isinstance(schema, dict) and schema.keys() & {"enum", "oneOf"}
+        if not listed or isinstance(schema.get("default", ""), str):
+            return schema
+        return schema | {"default": json.dumps(schema["default"])}
+
+    mapped = {
+        key: with_text_default(schema)
+        for key, schema in schemas.properties(tool.parameters).items()
+    }
     return replace(tool, parameters=tool.parameters | {"properties": mapped})
 
 
 def arguments_of(call: ToolCall) -> dict[str, Any]:
-    """Clients send back what a model wrote, which may be nothing, or cut off."""
+    """A call's arguments as a dict.
+
+    Clients send back whatever the model wrote, which may be empty or truncated.
+    """
     try:
         value = json.loads(call.arguments.strip() or "{}", strict=False)
         json.dumps(value, ensure_ascii=False).encode()
@@ -70,6 +85,7 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
 
 
 def _append(fitted: list[Message], message: Message, capabilities: TemplateCapabilities) -> None:
+    """Add a message, or merge it into the last one if the template forbids that order of roles."""
     last = fitted[-1] if fitted else None
     role = message.role
     if last is None:
@@ -87,93 +103,99 @@ def _append(fitted: list[Message], message: Message, capabilities: TemplateCapab
         repeated = role == last.role and role in ("user", "assistant") and not last.calls
         joins = repeated and not capabilities.takes_repeated_roles
     if joins:
-        parts = _joined(last.parts, message.parts)
+        parts = _join_parts(last.parts, message.parts)
         reasoning = message.reasoning or last.reasoning
         fitted[-1] = replace(last, parts=parts, calls=message.calls, reasoning=reasoning)
     else:
         fitted.append(message)
 
 
-def _joined(first: list[Part], second: list[Part], gap: str = "\n\n") -> list[Part]:
+def _join_parts(first: list[Part], second: list[Part], gap: str = "\n\n") -> list[Part]:
     return [*first, *[gap] * (any(first) and any(second)), *second]
 
 
 def _match_results(messages: list[Message]) -> list[Message]:
-    """Each result gets its call's name, and follows the calls with nothing in between."""
+    """Give each tool result its call's name, and move it to just after the calls."""
     matched: list[Message] = []
     names: dict[str | None, str] = {}
-    place = 0
+    insert_at = 0
     for message in messages:
         if message.role == "assistant":
-            names, place = {call.id: call.name for call in message.calls}, len(matched) + 1
+            names, insert_at = {call.id: call.name for call in message.calls}, len(matched) + 1
         if message.role != "tool":
             matched.append(message)
         elif names:
             name = message.name or names.get(message.call_id, "")
-            matched.insert(place, replace(message, name=name))
-            place += 1
+            matched.insert(insert_at, replace(message, name=name))
+            insert_at += 1
         else:
-            matched.append(Message("user", _as_text(message)))
+            matched.append(Message("user", _result_as_text(message)))
     return matched
 
 
-def _as_text(result: Message) -> list[Part]:
+def _result_as_text(result: Message) -> list[Part]:
     return ["<tool_response>\n", *result.parts, "\n</tool_response>"]
 
 
 def _describe_tools(
     messages: list[Message], tools: list[Tool], capabilities: TemplateCapabilities
 ) -> list[Message]:
-    listed = "\n".join(json.dumps(definition(t)["function"], ensure_ascii=False) for t in tools)
+    """List the tools in the system prompt, for a template that cannot."""
+    listed = "\n".join(
+        json.dumps(definition(tool)["function"], ensure_ascii=False) for tool in tools
+    )
     example = capabilities.format.write([("tool_name", {"parameter_name": "value"})])
     text = (
         f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}\n"
         "Its result will follow in <tool_response> tags. If no tool is needed, just answer."
     )
     if messages and messages[0].role in _SYSTEM:
-        return [replace(messages[0], parts=_joined(messages[0].parts, [text])), *messages[1:]]
+        return [replace(messages[0], parts=_join_parts(messages[0].parts, [text])), *messages[1:]]
     return [Message("system", [text]), *messages]
 
 
-def _spell_out_calls(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
-    spelled: list[Message] = []
+def _calls_as_text(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
+    """Write calls and results as message text, for a template that cannot render them."""
+    converted: list[Message] = []
     after_result = False
     for message in messages:
         if message.calls:
             calls = capabilities.format.write(
-                [(each.name, arguments_of(each)) for each in message.calls]
+                [(call.name, arguments_of(call)) for call in message.calls]
             )
-            spelled.append(replace(message, parts=_joined(message.parts, [calls], "\n"), calls=[]))
+            converted.append(
+                replace(message, parts=_join_parts(message.parts, [calls], "\n"), calls=[])
+            )
         elif message.role == "tool":
-            earlier = spelled.pop().parts if after_result else []
-            spelled.append(Message("user", _joined(earlier, _as_text(message), "\n")))
+            earlier = converted.pop().parts if after_result else []
+            converted.append(Message("user", _join_parts(earlier, _result_as_text(message), "\n")))
         else:
-            spelled.append(message)
+            converted.append(message)
         after_result = message.role == "tool"
-    return spelled
+    return converted
 
 
-def _one_call_a_message(messages: list[Message]) -> list[Message]:
-    """Each call is put just ahead of its result."""
+def _split_parallel_calls(messages: list[Message]) -> list[Message]:
+    """Give each call its own message, just before its result."""
     split: list[Message] = []
     waiting: list[ToolCall] = []
-    lead = Message("assistant", [""])
+    carrier = Message("assistant", [""])
 
-    def ask(call: ToolCall) -> None:
-        nonlocal lead
+    def emit_call(call: ToolCall) -> None:
+        nonlocal carrier
         waiting.remove(call)
-        split.append(replace(lead, calls=[call]))
-        lead = Message("assistant", [""])
+        split.append(replace(carrier, calls=[call]))
+        carrier = Message("assistant", [""])
 
     for message in messages:
         if message.role == "tool" and waiting:
-            ask(next((each for each in waiting if each.id == message.call_id), waiting[0]))
+            emit_call(next((call for call in waiting if call.id == message.call_id), waiting[0]))
         while waiting and message.role != "tool":
-            ask(waiting[0])
+            emit_call(waiting[0])
         if message.calls:
-            lead, waiting = message, list(message.calls)
+            carrier, waiting = message, list(message.calls)
         else:
             split.append(message)
     while waiting:
-        ask(waiting[0])
+        emit_call(waiting[0])
     return split

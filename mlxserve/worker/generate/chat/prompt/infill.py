@@ -1,4 +1,4 @@
-"""Prompts that ask a code model to fill in the middle."""
+"""Fill-in-the-middle (FIM) prompts for code models."""
 
 from typing import Final
 
@@ -18,7 +18,7 @@ _FORMATS: list[tuple[str | int, ...]] = [
     ("[SUFFIX]", SUFFIX, "[PREFIX]", PREFIX),  # Codestral
 ]
 # Models end a middle with these, and their generation_config.json seldom lists them.
-_ENDINGS = (
+_END_TOKENS = (
     "<|endoftext|>",
     "<|fim_pad|>",
     "<|file_sep|>",
@@ -29,7 +29,7 @@ _ENDINGS = (
 
 
 def infill_tokens(prefix: str, suffix: str, tokenizer: Tokenizer) -> tuple[list[int], set[int]]:
-    """The prompt, and the further tokens that end the reply."""
+    """Return the FIM prompt, and the extra tokens that end the reply."""
     for layout in _FORMATS:
         names = [part for part in layout if isinstance(part, str)]
         markers = {name: token for name in names if (token := tokenizer.find(name)) is not None}
@@ -41,10 +41,14 @@ def infill_tokens(prefix: str, suffix: str, tokenizer: Tokenizer) -> tuple[list[
             Fault.UNSUPPORTED,
             "suffix",
         )
-    tokens = [t for t in tokenizer.encode("", add_special=True)[:1] if t == tokenizer.start_token]
+    tokens = [
+        token
+        for token in tokenizer.encode("", add_special=True)[:1]
+        if token == tokenizer.start_token
+    ]
     for part in layout:
         tokens += (
             [markers[part]] if isinstance(part, str) else tokenizer.encode((prefix, suffix)[part])
         )
-    endings = {token for name in _ENDINGS if (token := tokenizer.find(name)) is not None}
+    endings = {token for name in _END_TOKENS if (token := tokenizer.find(name)) is not None}
     return tokens, endings | set(markers.values())

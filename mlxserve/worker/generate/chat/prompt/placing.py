@@ -1,4 +1,4 @@
-"""Puts each picture's tokens in the place of its marker, and notes where they fall.
+"""Expands each media marker into its placeholder tokens, and records where they fall.
 
 Markers are expanded as text, since the tokens at their edges can merge with a neighbour.
 """
@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 from mlxserve.core.errors import ServeError
 from mlxserve.core.parts import Clip, Media, Part, Sound, kind_of
-from mlxserve.worker.generate.chat.prompt.clips import spell_out
+from mlxserve.worker.generate.chat.prompt.clips import expand_media
 from mlxserve.worker.generate.chat.prompt.escape import MARK
 from mlxserve.worker.models.placement import Placement
 from mlxserve.worker.models.processor import Processor, Shape, Supply
@@ -19,8 +19,8 @@ from mlxserve.worker.models.tokenizer import Tokenizer
 Placed = tuple[list[int], list[Placement]]
 
 
-class Placer:
-    """For one prompt."""
+class MediaPlacer:
+    """Places the media of one prompt."""
 
     def __init__(
         self, processor: Processor, tokenizer: Tokenizer, pixels: Mapping[bytes, bytes]
@@ -29,23 +29,23 @@ class Placer:
         self._described: list[tuple[Media, Shape, Supply]] = []
 
     def in_text(self, text: str, media: list[Media]) -> Placed:
-        """As our own rendering of a chat has them."""
+        """Expand the markers in a chat that we rendered, and tokenize it."""
         markers = self._processor.markers
         pieces = re.split(f"({'|'.join(map(re.escape, markers.values()))})", text)
-        if pieces[1::2] != [markers[kind_of(each)] for each in media]:
+        if pieces[1::2] != [markers[kind_of(item)] for item in media]:
             raise _mismatch()
-        pieces[1::2] = map(self._expanded, media)
-        return self._located(self._tokenizer.encode_apart("".join(pieces).split(MARK)), _mismatch())
+        pieces[1::2] = map(self._expand_marker, media)
+        return self._locate(self._tokenizer.encode_apart("".join(pieces).split(MARK)), _mismatch())
 
     def in_tokens(self, tokens: list[int], media: list[Part], markers: Mapping[str, str]) -> Placed:
-        """As a caller has them. Its tokens stay as they are, except those that touch a marker."""
+        """Expand the markers in a caller's tokens. Only tokens that touch a marker change."""
         pieces = list(map(self._tokenizer.piece, tokens))
         text, edges = b"".join(pieces), [0, *itertools.accumulate(map(len, pieces))]
         # SmolVLM's marker for a clip is plain text, which a prompt with no clip may well hold.
-        has_clip = any(isinstance(each, Clip) for each in media)
-        sought = [marker for kind, marker in markers.items() if kind != "video" or has_clip]
-        pattern = re.compile("|".join(map(re.escape, sought)).encode())
-        _check_markers([each.decode() for each in pattern.findall(text)], media, markers)
+        has_clip = any(isinstance(item, Clip) for item in media)
+        wanted = [marker for kind, marker in markers.items() if kind != "video" or has_clip]
+        pattern = re.compile("|".join(map(re.escape, wanted)).encode())
+        _check_markers([marker.decode() for marker in pattern.findall(text)], media, markers)
 
         spans: list[list[int]] = []
         for found in pattern.finditer(text):
@@ -57,7 +57,7 @@ class Placer:
                 first = spans.pop()[0]
             spans.append([first, last])
 
-        written = (self._spelled(each).encode() for each in media)
+        written = (self._expand_part(item).encode() for item in media)
         placed, done = [], 0
         for first, last in spans:
             stretch = pattern.sub(lambda _: next(written), text[edges[first] : edges[last]])
@@ -65,18 +65,23 @@ class Placer:
             placed += tokens[done:first] + expanded
             done = last
         problem = "`prompt` ends with a placeholder, or has one that is expanded or incomplete"
-        return self._located(placed + tokens[done:], ServeError(problem, field="prompt"))
+        return self._locate(placed + tokens[done:], ServeError(problem, field="prompt"))
 
-    def _spelled(self, item: Part) -> str:
-        parts = spell_out([item], self._processor.smolvlm_video, self._processor.tells_time)
-        return "".join(self._expanded(p) if isinstance(p, Media) else str(p) for p in parts)
+    def _expand_part(self, item: Part) -> str:
+        parts = expand_media(
+            [item], self._processor.smolvlm_video, self._processor.writes_timestamps
+        )
+        return "".join(
+            self._expand_marker(part) if isinstance(part, Media) else str(part) for part in parts
+        )
 
-    def _expanded(self, item: Media) -> str:
+    def _expand_marker(self, item: Media) -> str:
         shape, supply = self._processor.describe(item, self._pixels)
         self._described.append((item, shape, supply))
         return shape.text
 
-    def _located(self, tokens: list[int], mismatch: ServeError) -> Placed:
+    def _locate(self, tokens: list[int], mismatch: ServeError) -> Placed:
+        """Find each item's placeholder tokens. Raises `mismatch` if they are not as expected."""
         processor = self._processor
         found = [index for index, token in enumerate(tokens) if token in processor.placeholders]
         if len(found) != sum(len(shape.slots) for _, shape, _ in self._described):
@@ -86,7 +91,7 @@ class Placer:
             start = found[taken]
             taken += len(shape.slots)
             end = found[taken - 1] + 1
-            # The prompt's last token is decoded, and decoding takes no pictures.
+            # The prompt's last token is decoded, and a decode step takes no media.
             if end - start != shape.length or end == len(tokens):
                 raise mismatch
             whole = processor.bidirectional and not isinstance(item, Sound)
@@ -95,6 +100,7 @@ class Placer:
 
 
 def _check_markers(found: list[str], media: list[Part], markers: Mapping[str, str]) -> None:
+    """Refuse a prompt whose markers differ from its media in number or kind."""
     if len(found) != len(media):
         listed = ", ".join(f"{marker} for {kind}" for kind, marker in markers.items())
         message = f"`media` has {len(media)} item(s), and the prompt {len(found)} placeholder(s)"

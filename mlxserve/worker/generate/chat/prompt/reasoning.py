@@ -1,4 +1,4 @@
-"""Turns a request's wishes about reasoning into a template's switches, and a budget of tokens."""
+"""Turns a request's reasoning options into template variables and a thinking budget."""
 
 from typing import Any, get_args
 
@@ -6,11 +6,12 @@ from mlxserve.core.request import Effort, Reasoning
 from mlxserve.worker.generate.chat.prompt.capabilities import TemplateCapabilities
 
 _LEVELS: tuple[Effort, ...] = get_args(Effort)
-# What the lower efforts mean to a model whose template has no word for them.
+# The token budgets of the lower efforts, for a template with no `reasoning_effort`.
 _BUDGETS: dict[Effort | None, int] = {"minimal": 256, "low": 1024, "medium": 8192}
 
 
-def switches(reasoning: Reasoning, capabilities: TemplateCapabilities) -> dict[str, Any]:
+def template_options(reasoning: Reasoning, capabilities: TemplateCapabilities) -> dict[str, Any]:
+    """Set `enable_thinking`, and the nearest `reasoning_effort` that the template knows."""
     enabled = _is_enabled(reasoning)
     if enabled is None:
         return {}
@@ -28,6 +29,7 @@ def switches(reasoning: Reasoning, capabilities: TemplateCapabilities) -> dict[s
 
 
 def budget(reasoning: Reasoning, capabilities: TemplateCapabilities) -> int | None:
+    """The most tokens that the reasoning may take, or None for no limit."""
     if _is_enabled(reasoning) is False:
         # Some models think whatever their template says.
         return 0
@@ -37,6 +39,7 @@ def budget(reasoning: Reasoning, capabilities: TemplateCapabilities) -> int | No
 
 
 def _is_enabled(reasoning: Reasoning) -> bool | None:
+    """Whether the request wants reasoning, or None if it does not say."""
     if reasoning.enabled is False or reasoning.effort == "none" or reasoning.budget == 0:
         return False
     return True if reasoning.enabled or reasoning.effort or reasoning.budget else None

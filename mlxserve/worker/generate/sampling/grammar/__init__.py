@@ -1,1 +1,1 @@
-"""Holds a reply to a schema, a pattern or a tool call, through llguidance."""
+"""Structured output: constrains a reply to a schema, a regex or a tool call, with llguidance."""

@@ -1,4 +1,4 @@
-"""One sequence's grammar and thinking budget, as a mask on its next token."""
+"""One sequence's grammar and thinking budget, as a bitmask over its next token."""
 
 import contextlib
 import copy
@@ -15,52 +15,64 @@ from mlxserve.worker.generate.sampling.grammar.rules import grammar
 from mlxserve.worker.generate.sampling.grammar.vocabulary import vocabulary
 from mlxserve.worker.models.tokenizer import Tokenizer
 
-_REMEMBERED_GRAMMARS = 16
+_CACHED_GRAMMARS = 16
 
 
-class _Budget:
-    """Counts the tokens of the reasoning, and spells its closer once they are spent."""
+class _ThinkingBudget:
+    """Counts reasoning tokens, and forces the closing tag once the budget is spent."""
 
     def __init__(self, markup: Markup, tokens: int, tokenizer: Tokenizer) -> None:
         assert markup.thinking
         self._opener = markup.thinking.opener.encode()
         self._closer = markup.thinking.closer.encode()
-        ending = markup.thinking.closer + markup.thinking.joint
+        ending = markup.thinking.closer + markup.thinking.separator
         ending += "" if markup.format else markup.thinking.answer
         self._ending = tokenizer.encode_within(ending)
         self._piece = tokenizer.piece
-        self._left = tokens
+        self._remaining = tokens
         self._thinking = markup.thinking_open
         self._recent = b""
         self._forced = 0
-        self.over = False
+        self.finished = False
 
     @property
-    def due(self) -> int | None:
-        spent = self._thinking and self._left <= 0 and not self.over
+    def forced_token(self) -> int | None:
+        """The token that must come next, if any."""
+        spent = self._thinking and self._remaining <= 0 and not self.finished
         # A character that has been begun gets up to three more tokens.
-        if spent and self._left > -3 and self._recent.decode(errors="replace")[-1:] == "\ufffd":
+        if (
+            spent
+            and self._remaining > -3
+            and self._recent.decode(errors="replace")[-1:] == "\ufffd"
+        ):
             return None
         return self._ending[self._forced] if spent else None
 
     def accept(self, token: int) -> None:
-        if token == self.due:
+        if token == self.forced_token:
             self._forced += 1
-            self.over = self._forced == len(self._ending)
+            self.finished = self._forced == len(self._ending)
             return
         self._recent += self._piece(token)
         if self._thinking:
-            self._left -= 1
-            self.over = self._closer in self._recent
+            self._remaining -= 1
+            self.finished = self._closer in self._recent
             self._recent = self._recent[-len(self._closer) :]
         else:
             start = self._recent.lstrip()
             self._thinking = start.startswith(self._opener)
-            self.over = not self._thinking and not self._opener.startswith(start)
+            self.finished = not self._thinking and not self._opener.startswith(start)
 
 
 class GrammarMatcher:
-    def __init__(self, matcher: LLMatcher | None, budget: _Budget | None, where: str) -> None:
+    """Tracks one sequence through its grammar.
+
+    `mask` has a bit set for each token that may come next, or is None if any may.
+    """
+
+    def __init__(
+        self, matcher: LLMatcher | None, budget: _ThinkingBudget | None, where: str
+    ) -> None:
         self._matcher = matcher
         self._budget = budget
         self._where = where
@@ -69,17 +81,20 @@ class GrammarMatcher:
 
     @property
     def binding(self) -> bool:
+        """Whether it may still restrict a token."""
         return bool(self._matcher or self._budget)
 
     def accept(self, token: int) -> None:
+        """Advance past a sampled token, and compute the next mask."""
         if self._matcher:
             self._matcher.consume_token(token)
         if self._budget:
             self._budget.accept(token)
-            self._budget = None if self._budget.over else self._budget
+            self._budget = None if self._budget.finished else self._budget
         self.mask = self._next_mask()
 
     def masks_along(self, drafts: list[int]) -> list[bytes | None]:
+        """The mask now, and after each draft token up to the first that the grammar forbids."""
         masks, ahead = [self.mask], self.copy()
         with contextlib.suppress(ServeError):
             for token in drafts:
@@ -91,16 +106,18 @@ class GrammarMatcher:
         return masks
 
     def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin._matcher = self._matcher and self._matcher.deep_copy()
-        twin._budget = copy.copy(self._budget)
-        return twin
+        clone = copy.copy(self)
+        clone._matcher = self._matcher and self._matcher.deep_copy()
+        clone._budget = copy.copy(self._budget)
+        return clone
 
     def _next_mask(self) -> bytes | None:
-        matcher, due = self._matcher, self._budget.due if self._budget else None
+        matcher, forced_token = self._matcher, self._budget.forced_token if self._budget else None
         # A grammar first has the model finish a character that it has begun.
-        if due is not None and (matcher is None or matcher.validate_tokens([due])):
-            return bytes(due // 8) + bytes([1 << due % 8])
+        if forced_token is not None and (
+            matcher is None or matcher.validate_tokens([forced_token])
+        ):
+            return bytes(forced_token // 8) + bytes([1 << forced_token % 8])
         if matcher is None:
             return None
         mask = matcher.compute_bitmask()
@@ -112,14 +129,14 @@ class GrammarMatcher:
 
 
 class GrammarCompiler:
-    """Compiles one model's grammars. An agent sends the same one with every turn."""
+    """Compiles one model's grammars, and caches them, since an agent repeats its own."""
 
     def __init__(self, tokenizer: Tokenizer, capabilities: TemplateCapabilities) -> None:
         self._tokenizer = tokenizer
         self._capabilities = capabilities
         self._vocabularies: dict[frozenset[int], LLTokenizer] = {}
         self._compiled: LRUCache[tuple[str, frozenset[int]], LLMatcher]
-        self._compiled = LRUCache(_REMEMBERED_GRAMMARS)
+        self._compiled = LRUCache(_CACHED_GRAMMARS)
 
     def make(
         self,
@@ -128,13 +145,16 @@ class GrammarCompiler:
         budget: int | None,
         end_tokens: frozenset[int],
     ) -> GrammarMatcher | None:
-        counter = None
+        """A new matcher for one reply, or None if the reply is unconstrained."""
+        thinking_budget = None
         if budget is not None and markup.thinking and not markup.thinking_over:
-            counter = _Budget(markup, budget, self._tokenizer)
+            thinking_budget = _ThinkingBudget(markup, budget, self._tokenizer)
         rules = grammar(markup, constraint)
         matcher = self._matcher(rules, end_tokens) if rules else None
         where = constraint.where if constraint else "tools"
-        return GrammarMatcher(matcher, counter, where) if matcher or counter else None
+        return (
+            GrammarMatcher(matcher, thinking_budget, where) if matcher or thinking_budget else None
+        )
 
     def _matcher(self, rules: str, end_tokens: frozenset[int]) -> LLMatcher:
         if end_tokens not in self._vocabularies:

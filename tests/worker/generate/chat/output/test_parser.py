@@ -1,3 +1,5 @@
+"""The streaming parser, on what each family's template writes and on what models get wrong."""
+
 import dataclasses
 import json
 
@@ -28,7 +30,8 @@ CALLS = st.lists(
 CUTS = st.sets(st.integers(0, 400), max_size=40)
 
 
-def every_way(markup, reply, **options):
+def parse_whole_and_split(markup, reply, **options):
+    """Parse a reply, and check that it parses the same a character at a time."""
     whole = parsed(markup, reply, **options)
     assert parsed(markup, reply, range(len(reply)), **options) == whole
     return whole
@@ -48,7 +51,7 @@ def test_what_a_template_writes_is_read_back_however_it_is_split(family, calls, 
     thought = "" if family in ("llama3", "qwen3-coder") else "Is a < b?\n\nYes."
     text = "" if single or family == "gemma4" else "I will <b>run</b> [it]."
     reply = written(family, calls, thought or None, text)
-    read = every_way(markup(family), reply)
+    read = parse_whole_and_split(markup(family), reply)
     assert (*read[:2], loaded(read[2])) == (thought, text, calls)
     assert parsed(markup(family), reply, cuts) == read
 
@@ -68,16 +71,20 @@ def test_any_jumble_of_markup_parses_the_same_however_it_is_split(name, data):
     )
     reply = "".join(data.draw(st.lists(piece, max_size=5)))
     expected = Markup(thinking, format=format, tools=OFFERED)
-    cut = data.draw(st.booleans())
-    *_, calls = every_way(expected, reply, cut=cut)
-    assert all(isinstance(each, dict) for _, each in loaded(calls[:-1] if cut else calls))
+    truncated = data.draw(st.booleans())
+    *_, calls = parse_whole_and_split(expected, reply, truncated=truncated)
+    assert all(
+        isinstance(arguments, dict) for _, arguments in loaded(calls[:-1] if truncated else calls)
+    )
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_our_own_way_of_writing_is_read_back(name):
+def test_the_canonical_spelling_is_read_back(name):
     calls = [("run", {"code": CODE, "count": 3}), ("run_all", {})]
     calls = calls[:1] if FORMATS[name].single else calls
-    read = every_way(Markup(format=FORMATS[name], tools=OFFERED), FORMATS[name].write(calls))
+    read = parse_whole_and_split(
+        Markup(format=FORMATS[name], tools=OFFERED), FORMATS[name].write(calls)
+    )
     assert (read[1], loaded(read[2])) == ("", calls)
 
 
@@ -92,7 +99,7 @@ def test_arguments_stream_before_the_call_ends(family):
 def test_a_reply_cut_anywhere_leaks_no_markup(family):
     reply = written(family, [("run", {"code": "a", "count": 12})], "Hm")
     for end in range(len(reply)):
-        thought, text, calls = parsed(markup(family), reply[:end], cut=True)
+        thought, text, calls = parsed(markup(family), reply[:end], truncated=True)
         assert not text.strip() and "Hm".startswith(thought), reply[:end]
         # A number that was cut short must not pass for the whole.
         assert not calls or not calls[0][1].endswith(": 1}")
@@ -116,7 +123,7 @@ def test_a_reply_cut_anywhere_leaks_no_markup(family):
     ],
 )
 def test_text_that_only_looks_like_a_call_is_kept(family, text):
-    assert every_way(markup(family), text) == ("", text, [])
+    assert parse_whole_and_split(markup(family), text) == ("", text, [])
 
 
 HERMES = '<tool_call>\n{{"name": "run", "arguments": {}\n</tool_call>'
@@ -146,14 +153,14 @@ HERMES = '<tool_call>\n{{"name": "run", "arguments": {}\n</tool_call>'
         ("lfm2", '<|tool_call_start|>[run(code="a\\nb")]<|tool_call_end|>'),
     ],
 )
-def test_a_call_in_another_spelling_or_with_a_slip(family, reply):
-    assert every_way(markup(family), reply) == ("", "", [("run", '{"code": "a\\nb"}')])
+def test_a_call_in_another_spelling_or_with_a_mistake(family, reply):
+    assert parse_whole_and_split(markup(family), reply) == ("", "", [("run", '{"code": "a\\nb"}')])
 
 
 def test_the_older_mistral_list():
     call = '{"name": "run_all", "arguments": {}, "id": "a1b2c3d4e"}'
     expected = Markup(format=FORMATS["mistral-list"], tools=OFFERED)
-    assert every_way(expected, f"[TOOL_CALLS] [{call}, {call}]") == (
+    assert parse_whole_and_split(expected, f"[TOOL_CALLS] [{call}, {call}]") == (
         "",
         "",
         [("run_all", "{}")] * 2,
@@ -178,32 +185,36 @@ def test_the_older_mistral_list():
 )
 def test_a_value_without_quotes_is_typed_by_its_schema(schema, text, value):
     tools = Tools([Tool("", "run", "", {"properties": {"code": schema}})])
-    *_, calls = every_way(markup("qwen3-coder", tools), families.CALL.format(text, ""))
+    *_, calls = parse_whole_and_split(markup("qwen3-coder", tools), families.CALL.format(text, ""))
     assert loaded(calls) == [("run", {"code": value})]
 
 
 def test_harmonys_messages():
     reply = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant"
     reply += "<|channel|>final<|message|>It is 4"
-    assert every_way(markup("gpt-oss", Tools()), reply) == ("Hm", "It is 4", [])
+    assert parse_whole_and_split(markup("gpt-oss", Tools()), reply) == ("Hm", "It is 4", [])
 
 
-def test_a_call_inside_the_reasoning_is_only_thought_of():
+def test_a_call_inside_the_reasoning_stays_reasoning():
     call = FORMATS["hermes"].write([("run_all", {})])
-    assert every_way(markup("qwen3"), f"<think>{call}</think>No") == (call, "No", [])
+    assert parse_whole_and_split(markup("qwen3"), f"<think>{call}</think>No") == (call, "No", [])
 
 
 def test_a_call_that_ends_unclosed_reasoning_is_made():
-    thought, text, calls = every_way(markup("qwen3.5"), "Hm\n" + families.CALL.format("a", ""))
+    thought, text, calls = parse_whole_and_split(
+        markup("qwen3.5"), "Hm\n" + families.CALL.format("a", "")
+    )
     assert thought.startswith("Hm") and (text, calls) == ("", [("run", '{"code": "a"}')])
 
 
 def test_nothing_in_a_structured_answer_is_markup():
     answer = ' {"tip": "use <function=run></function>"} '
     bound = dataclasses.replace(markup("qwen3.5"), answer_is_bound=True)
-    assert every_way(bound, f"Hm</think>\n\n{answer}") == ("Hm", answer, [])
+    assert parse_whole_and_split(bound, f"Hm</think>\n\n{answer}") == ("Hm", answer, [])
 
 
 def test_half_of_a_surrogate_pair_stays_text():
-    *_, calls = every_way(markup("qwen3"), HERMES.format('{"code": "\\ud83d \\ud83d\\ude42"}}'))
+    *_, calls = parse_whole_and_split(
+        markup("qwen3"), HERMES.format('{"code": "\\ud83d \\ud83d\\ude42"}}')
+    )
     assert loaded(calls) == [("run", {"code": "\\ud83d 🙂"})]

@@ -1,3 +1,5 @@
+"""Incremental UTF-8 decoding and stop strings."""
+
 import itertools
 
 from hypothesis import given
@@ -7,10 +9,10 @@ from mlxserve.worker.generate.chat.output.text import StopChecker, Utf8Decoder
 
 
 def streamed(pieces, stops):
-    characters, stream, sent = Utf8Decoder(), StopChecker(stops), []
+    utf8, stream, sent = Utf8Decoder(), StopChecker(stops), []
     for number, piece in enumerate(pieces, start=1):
         final = number == len(pieces)
-        sent.append(stream.feed(characters.feed(piece, final), final))
+        sent.append(stream.feed(utf8.feed(piece, final), final))
         if stream.found:
             break
     return sent

@@ -1,3 +1,5 @@
+"""Tokenizers, start tokens and the context length, through the prompt builder."""
+
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 from transformers import PreTrainedTokenizerFast

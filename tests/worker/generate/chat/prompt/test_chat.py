@@ -7,7 +7,7 @@ from mlxserve.core.parts import Clip, Picture
 from mlxserve.core.request import ChatPrompt, Message
 from mlxserve.core.settings import Settings
 from mlxserve.worker.generate.chat.prompt.builder import PromptBuilder
-from mlxserve.worker.generate.chat.prompt.clips import lead_sentence, spell_out
+from mlxserve.worker.generate.chat.prompt.clips import expand_media, lead_sentence
 from mlxserve.worker.models.checkpoint import inspect
 from tests.support import checkpoints, vision
 from tests.support.vision import QWEN_IMAGE, QWEN_VIDEO
@@ -16,11 +16,11 @@ PICTURE = Picture("", 32, 32, b"digest", low_detail=False)
 PIXELS = {b"digest": bytes(3 * 32 * 32)}
 
 
-def film(native):
+def video(native):
     return Clip("", [PICTURE] * 2, [61.0, 63.5], 3700, native)
 
 
-def looping(body):
+def template_with(body):
     return checkpoints.TEMPLATE.replace("{{ message.content }}", body)
 
 
@@ -29,10 +29,10 @@ TEXTS = "{% for item in message.content if item.type == 'text' %}{{ item.text }}
 TEMPLATES = {
     "image items": vision.template(image=QWEN_IMAGE),
     "no items": checkpoints.TEMPLATE,
-    "only strings, and raises otherwise": looping("{{ '' + message.content }}"),
+    "only strings, and raises otherwise": template_with("{{ '' + message.content }}"),
     "video items but no image items": vision.template(video=QWEN_VIDEO),
     "audio items but no image items": vision.template(audio="<audio>"),
-    "only lists, with pictures moved to the front": looping(IMAGES + TEXTS),
+    "only lists, with pictures moved to the front": template_with(IMAGES + TEXTS),
 }
 
 
@@ -44,27 +44,30 @@ def builder(models, tmp_path, template, family="qwen3-vl"):
 
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_the_prompt_is_the_same_whatever_the_template_takes(models, tmp_path, name):
-    parts = ["Look: ", PICTURE, film(native=False), film(native=True), "What ", "moves?"]
+    parts = ["Look: ", PICTURE, video(native=False), video(native=True), "What ", "moves?"]
     prompt = ChatPrompt([Message("system", ["Be brief"]), Message("user", parts)])
-    made = builder(models, tmp_path, TEMPLATES[name])
-    assert made.render(prompt)[0] == (
+    prompt_builder = builder(models, tmp_path, TEMPLATES[name])
+    assert prompt_builder.render(prompt)[0] == (
         f"<|im_start|>system\nBe brief<|im_end|>\n<|im_start|>user\nLook: {QWEN_IMAGE}\n"
         f"Here are 2 frames of a video, taken at 61.0, 63.5 seconds.\n{QWEN_IMAGE * 2}"
         f"{QWEN_VIDEO}What moves?<|im_end|>\n<|im_start|>assistant\n"
     )
-    prepared = made.prepare(prompt, PIXELS)
+    prepared = prompt_builder.prepare(prompt, PIXELS)
     assert len(prepared.media) == 4
-    assert "<62.2 seconds>" in made.tokenizer.decode(prepared.tokens)
+    assert "<62.2 seconds>" in prompt_builder.tokenizer.decode(prepared.tokens)
 
 
 def test_gemmas_marker_is_found_without_its_template(models, tmp_path):
-    made = builder(models, tmp_path, checkpoints.TEMPLATE, "gemma3-vl")
-    assert "user\na<boi>b<" in made.render(ChatPrompt([Message("user", ["a", PICTURE, "b"])]))[0]
+    prompt_builder = builder(models, tmp_path, checkpoints.TEMPLATE, "gemma3-vl")
+    assert (
+        "user\na<boi>b<"
+        in prompt_builder.render(ChatPrompt([Message("user", ["a", PICTURE, "b"])]))[0]
+    )
 
 
 def test_a_native_clip_gets_the_sentence_if_its_processor_writes_no_times(models, tmp_path):
-    made = builder(models, tmp_path, checkpoints.TEMPLATE, "qwen2.5-vl")
-    text, _ = made.render(ChatPrompt([Message("user", [film(native=True)])]))
+    prompt_builder = builder(models, tmp_path, checkpoints.TEMPLATE, "qwen2.5-vl")
+    text, _ = prompt_builder.render(ChatPrompt([Message("user", [video(native=True)])]))
     assert f"taken at 61.0, 63.5 seconds.\n{QWEN_VIDEO}" in text
 
 
@@ -75,7 +78,7 @@ def test_a_picture_that_the_template_leaves_out_is_an_error(models, tmp_path):
 
 
 def test_smolvlm_gets_its_own_format():
-    parts = spell_out([film(native=True)], smolvlm=True, tells_time=False)
+    parts = expand_media([video(native=True)], smolvlm=True, writes_timestamps=False)
     assert "two frames from a 1:01:40" in parts[0]
     assert [part[-6:] for part in parts[1:-1:2]] == ["01:01:", "01:03:"]
     assert parts[2::2] == [PICTURE] * 2
@@ -86,7 +89,7 @@ def test_smolvlm_gets_its_own_format():
 )
 def test_smolvlm_counts_in_words(count, words):
     many = Clip("", [PICTURE] * count, [0] * count, 1, native=True)
-    assert f" {words} frames" in spell_out([many], smolvlm=True, tells_time=False)[0]
+    assert f" {words} frames" in expand_media([many], smolvlm=True, writes_timestamps=False)[0]
 
 
 def test_times_get_the_digits_that_tell_them_apart():

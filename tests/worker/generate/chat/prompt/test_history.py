@@ -7,7 +7,7 @@ from mlxserve.worker.generate.chat.formats import FORMATS
 from tests.support import families
 from tests.support.replies import OFFERED, QUESTION
 
-EVERY = [*families.FAMILIES, *families.OTHERS]
+ALL_FAMILIES = [*families.FAMILIES, *families.OTHERS]
 
 
 def rendered(family, messages, settings=None, **options):
@@ -16,8 +16,10 @@ def rendered(family, messages, settings=None, **options):
 
 
 def turn(*arguments, reasoning=None):
-    calls = [ToolCall(f"toolu_{n:024}", "run", each) for n, each in enumerate(arguments)]
-    results = [Message("tool", [f"Result{n}"], call_id=each.id) for n, each in enumerate(calls)]
+    calls = [ToolCall(f"toolu_{index:024}", "run", text) for index, text in enumerate(arguments)]
+    results = [
+        Message("tool", [f"Result{index}"], call_id=call.id) for index, call in enumerate(calls)
+    ]
     return [Message("assistant", [""], reasoning=reasoning, calls=calls), *results]
 
 
@@ -36,7 +38,7 @@ AGENT = [
 ]
 
 
-@pytest.mark.parametrize("family", EVERY)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_system_messages_and_repeated_roles_keep_their_places(family):
     text = rendered(family, AGENT)
     places = [text.index(f"Word{digit}") for digit in "0123456789A"]
@@ -44,10 +46,12 @@ def test_system_messages_and_repeated_roles_keep_their_places(family):
     assert places[5] < text.index("Result0") < places[6]
 
 
-@pytest.mark.parametrize("family", EVERY)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_parallel_empty_and_broken_calls_all_reach_the_prompt(family):
     text = rendered(family, QUESTION + turn("", '{"code": "CutOff', "null", '{"code": "Whole"}'))
-    assert all(word in text for word in ("CutOff", "Whole", *(f"Result{n}" for n in range(4))))
+    assert all(
+        word in text for word in ("CutOff", "Whole", *(f"Result{index}" for index in range(4)))
+    )
 
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3.5", "mistral", "gemma4", "glm4.7", "gpt-oss"])
@@ -113,7 +117,7 @@ def test_an_answer_that_is_begun_ends_the_prompt(family, ending):
     assert rendered(family, messages, continues=True).endswith(ending)
 
 
-@pytest.mark.parametrize("family", EVERY)
+@pytest.mark.parametrize("family", ALL_FAMILIES)
 def test_untidy_histories_lose_nothing(family):
     asking, first, second = turn("{}", "{}")
     messages = [
