@@ -15,9 +15,10 @@ import socket
 import sys
 from collections.abc import Iterator
 
-from mlxserve.cli import serve
+from mlxserve.api.server import HTTPServer, listen
 from mlxserve.cli.address import url
 from mlxserve.cli.resolve import resolve_model
+from mlxserve.cli.serve import router_for
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
 from mlxserve.router.gate import require
@@ -41,13 +42,13 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         raise ServeError(f"`{agent}` is not on the PATH: `npm install -g {_PACKAGES[agent]}`")
     entry = resolve_model(settings)
     require(entry, "chat")
-    router = serve.router_for(config, entry)
-    with serve.listen("127.0.0.1", 0) as listener:
+    router = router_for(config, entry)
+    with listen("127.0.0.1", 0) as listener:
         status = asyncio.run(_launch(listener, router, program, arguments))
     sys.exit(status if status >= 0 else 128 - status)
 
 
-class _Beside(serve.Server):
+class _BackgroundServer(HTTPServer):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
@@ -56,7 +57,7 @@ class _Beside(serve.Server):
 async def _launch(
     listener: socket.socket, router: Router, program: str, arguments: argparse.Namespace
 ) -> int:
-    server, entry = _Beside(router), router.only
+    server, entry = _BackgroundServer(router), router.only
     assert entry
     serving = asyncio.create_task(server.serve([listener]))
     try:

@@ -49,13 +49,14 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
 
 
 def _install(agent: Agent, arguments: argparse.Namespace, config: Config) -> None:
+    from mlxserve.api.server import listen
     from mlxserve.cli import resolve, serve
 
     settings = config.settings()
     # What would fail at every start fails here, where it is seen. So do downloads.
     serve.check_settings(settings)
     if agent.state() is None:
-        serve.listen(settings.host, settings.port).close()
+        listen(settings.host, settings.port).close()
     folders = [Path(each).expanduser() for each in settings.models_dir] or default_folders()
     if settings.model:
         folders = [resolve.resolve_model(settings).path]

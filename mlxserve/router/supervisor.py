@@ -1,0 +1,93 @@
+"""A server's background work: preloading, restarting pinned models, and expiring the disk cache."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable
+
+from mlxserve.core.disk_cache import DiskCacheFolder
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.hub.entry import Entry
+from mlxserve.router.resident import State
+from mlxserve.router.router import Router
+
+log = logging.getLogger(__name__)
+
+_PRUNE_SECONDS = 3600
+
+
+async def prune_disk_cache(folder: DiskCacheFolder) -> None:
+    """Prune the disk cache every hour, so that entries expire even if no model writes any."""
+    while True:
+        with contextlib.suppress(OSError):
+            await asyncio.to_thread(folder.prune)
+        await asyncio.sleep(_PRUNE_SECONDS)
+
+
+async def supervise(router: Router, on_ready: Callable[[list[Entry]], None]) -> None:
+    """Load the first models, then log state changes and reload pinned models that crash.
+
+    `on_ready` gets the catalog's entries before anything loads. A reload cannot wait for a request:
+    with -m, /health fails until the model is back, so a load balancer would send none.
+    """
+    reloads: dict[str, asyncio.Task[None]] = {}
+    loaded: set[str] = set()
+    with router.status.watch() as changes, contextlib.ExitStack() as stack:
+        await _start(router, on_ready)
+        stack.callback(lambda: [task.cancel() for task in reloads.values()])
+        preloading = asyncio.create_task(_preload(router))
+        stack.callback(preloading.cancel)
+        while status := await changes.get():
+            entry, died = status.entry, status.state is State.UNLOADED and status.failure
+            if died:
+                log.warning("%s", status.failure)
+            else:
+                log.info("%s: %s", entry.id, status.state)
+            pinned = entry is router.only or entry.settings(router.config).pin
+            if died and pinned and entry.id in loaded:
+                reloads[entry.id] = asyncio.create_task(_reload(router, entry))
+            (loaded.add if status.state is State.LOADED else loaded.discard)(entry.id)
+
+
+async def _reload(router: Router, entry: Entry) -> None:
+    """Load a model again, retrying for as long as the failure may be temporary."""
+    while router.status.of(entry).failure:
+        try:
+            await router.workers.load(entry)
+        except ServeError as error:
+            if error.fault not in (Fault.UNAVAILABLE, Fault.INTERNAL):
+                return
+            await asyncio.sleep(error.retry_seconds)
+
+
+async def _preload(router: Router) -> None:
+    """Load the models whose settings have `preload`, one at a time."""
+    for entry in (await router.registry.rescan()).entries:
+        if entry.settings(router.config).preload:
+            try:
+                await router.workers.load(entry)
+            except ServeError as error:
+                log.warning("%s was not preloaded: %s", entry.id, error)
+
+
+async def _start(router: Router, on_ready: Callable[[list[Entry]], None]) -> None:
+    """Scan the catalog, and load the one model or else start a spare worker."""
+    if router.settings.disk_cache_size != 0:
+        where = DiskCacheFolder(router.settings).path
+        log.info("Prompts are cached in %s for a week; `mlxserve cache clear` empties it", where)
+    catalog = await router.registry.rescan()
+    for warning in catalog.warnings:
+        log.warning("%s", warning)
+    on_ready(catalog.entries)
+    if router.only:
+        try:
+            await router.workers.load(router.only)
+        except ServeError as error:
+            # A broken model ends the server, but a load that was only interrupted does not.
+            if error.fault is not Fault.UNAVAILABLE:
+                raise
+        return
+    for pattern, model in router.settings.alias:
+        if catalog.find(model) is None:
+            log.warning("--alias %s: %s", pattern, catalog.not_found(model).message)
+    router.residency.keep_spare()
