@@ -17,16 +17,16 @@ from typing import Literal
 import psutil
 
 from mlxserve import __version__
-from mlxserve.cli import library
-from mlxserve.cli.faults import fault_of
-from mlxserve.cli.library import command
 from mlxserve.cli.terminal import print_json, print_table
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
 from mlxserve.core.footprint import footprint
 from mlxserve.core.settings import Settings
 from mlxserve.core.units import format_size
-from mlxserve.hub.catalog import Catalog, Place, hub_cache, unreadable_because
+from mlxserve.hub.catalog import Catalog, Location, scan_known, unreadable_because
+from mlxserve.hub.inspect import Depth, inspect_checkpoint
+from mlxserve.hub.names import SUGGESTED_MODEL, USE_MLX, command
+from mlxserve.hub.repository import hub_cache
 
 _LIBRARIES = ("mlx", "mlx-lm", "mlx-vlm", "mlx-audio", "transformers", "huggingface-hub")
 _REINSTALL = "Install mlxserve again, in a fresh environment"
@@ -53,7 +53,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     settings = config.settings()
     device, working_set = _device()
     limit = settings.memory_for(working_set)
-    catalog = library.known(settings)
+    catalog = scan_known(settings)
     findings = [
         *_system(),
         *_versions(),
@@ -61,7 +61,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         _memory(limit),
         *_disks(settings),
         *_folders(catalog),
-        *_models(catalog, limit),
+        *_models(catalog, config, limit),
     ]
     if arguments.json:
         print_json([asdict(each) for each in findings])
@@ -168,8 +168,8 @@ def _disks(settings: Settings) -> Iterator[Finding]:
 
 
 def _folders(catalog: Catalog) -> Iterator[Finding]:
-    for root in dict.fromkeys(each.root for each in catalog.places):
-        models = {each.checkpoint for each in catalog.places if each.root == root} - {None}
+    for root in dict.fromkeys(each.root for each in catalog.locations):
+        models = {each.checkpoint for each in catalog.locations if each.root == root} - {None}
         yield Finding("ok", "folder", f"{root} holds {len(models)} model(s)")
     for folder, error in catalog.unreadable.items():
         advice = "Correct --models-dir, or connect the disk that it is on"
@@ -183,34 +183,43 @@ def _folders(catalog: Catalog) -> Iterator[Finding]:
             advice = "Give your user permission to read it"
         yield Finding("problem", "folder", unreadable_because(folder, error), advice)
     if not catalog.entries:
-        advice = f"Try {command('pull', library.FIRST_MODEL)}"
+        advice = f"Try {command('pull', SUGGESTED_MODEL)}"
         yield Finding("warning", "model", "there are none", advice)
 
 
-def _models(catalog: Catalog, limit: int) -> Iterator[Finding]:
-    places = {each.name: each for each in catalog.places if each.checkpoint}
+def _models(catalog: Catalog, config: Config, limit: int) -> Iterator[Finding]:
+    locations = {each.name: each for each in catalog.locations if each.checkpoint}
     for entry in catalog.entries:
-        if fault := fault_of(entry.path):
-            yield Finding("problem", "model", f"{entry.id}: {fault}", _mend(places[entry.id]))
-        elif (needed := footprint(entry.stored_bytes)) > limit:
+        verdict = inspect_checkpoint(entry.path, Depth.EVERYTHING, entry.id)
+        if verdict.fault:
+            # The advice says how to download it again.
+            cause = verdict.fault.message.removesuffix(": download the model again")
+            yield Finding("problem", "model", f"{entry.id}: {cause}", _mend(locations[entry.id]))
+            continue
+        if verdict.refusal(entry.settings(config).trust_remote_code):
+            detail = f"{entry.id} needs to run its own Python code"
+            yield Finding("warning", "model", detail, "If you trust it, use --trust-remote-code")
+        if (needed := footprint(entry.stored_bytes)) > limit:
             detail = f"{entry.id} needs about {format_size(needed)} of memory"
             advice = "Use a smaller or more quantized one, or raise --memory-limit"
             yield Finding("warning", "model", detail, advice)
-    for place in catalog.places:
-        if library.is_unfinished(place):
-            what = "an update" if place.checkpoint else "its download"
-            advice = f"Resume it with {command('pull', place.name)}"
-            advice += "" if place.checkpoint else f", or discard it: {command('rm', place.name)}"
-            yield Finding("warning", "model", f"{place.name}: {what} is unfinished", advice)
-        elif library.is_gguf(place):
-            detail = f"{place.name} is GGUF, which is not served"
-            yield Finding("warning", "model", detail, f"To run it, {library.USE_MLX}")
+    for location in catalog.locations:
+        if location.is_unfinished:
+            what = "an update" if location.checkpoint else "its download"
+            advice = f"Resume it with {command('pull', location.name)}"
+            advice += (
+                "" if location.checkpoint else f", or discard it: {command('rm', location.name)}"
+            )
+            yield Finding("warning", "model", f"{location.name}: {what} is unfinished", advice)
+        elif location.is_gguf:
+            detail = f"{location.name} is GGUF, which is not served"
+            yield Finding("warning", "model", detail, f"To run it, {USE_MLX}")
 
 
-def _mend(place: Place) -> str:
-    if place.in_hub:
+def _mend(location: Location) -> str:
+    if location.in_hub:
         return (
-            f"Fetch what is lacking with {command('pull', place.name)}; "
-            f"if that does not mend it, {command('rm', place.name)} first"
+            f"Fetch what is lacking with {command('pull', location.name)}; "
+            f"if that does not mend it, {command('rm', location.name)} first"
         )
-    return f"Download or copy it again, or remove it: {command('rm', place.name)}"
+    return f"Download or copy it again, or remove it: {command('rm', location.name)}"

@@ -1,24 +1,83 @@
-"""`mlxserve pull`."""
+"""`mlxserve pull`: download models, showing progress on standard error."""
 
 import argparse
+import sys
 
-from mlxserve.cli import library, wanted
-from mlxserve.cli.download import download
+from rich import progress
+from rich.console import Console
+
 from mlxserve.cli.terminal import note
 from mlxserve.core.config import Config
-from mlxserve.core.errors import ServeError
-from mlxserve.hub.catalog import hub_cache
+from mlxserve.core.settings import Settings
+from mlxserve.core.units import format_size
+from mlxserve.hub import pull_events as events
+from mlxserve.hub.catalog import scan_served
+from mlxserve.hub.download import RESUME, download
+from mlxserve.hub.entry import Entry
+from mlxserve.hub.names import require_hub_id
+from mlxserve.hub.repository import hub_cache
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
-    # A slip in the last name should not come to light an hour later.
-    repositories = [_repository(name) for name in arguments.names]
-    pulled = {download(name, config.settings([name])).path for name in repositories}
-    if pulled - {entry.path for entry in library.served(config.settings()).entries}:
+    # All are checked first, so that a typo in the last name does not show an hour later.
+    repositories = [require_hub_id(name) for name in arguments.names]
+    pulled = {pull(name, config.settings([name])).path for name in repositories}
+    if pulled - {entry.path for entry in scan_served(config.settings()).entries}:
         note(f"-m finds it. For `list` and `serve` to see it, add {hub_cache()} to --models-dir")
 
 
-def _repository(name: str) -> str:
-    if (repository := wanted.hub_id(name)) is None or name.endswith(".gguf"):
-        raise ServeError(wanted.not_an_id(name))
-    return repository
+def pull(name: str, settings: Settings) -> Entry:
+    """Download one repository, for this command or for another's -m."""
+    display = _PullDisplay()
+    try:
+        return download(name, settings, display.show)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(f"interrupted: {RESUME}") from None
+    finally:
+        display.hide_bar()
+
+
+class _PullDisplay:
+    """Prints a download's events, with a progress bar if standard error is a terminal."""
+
+    def __init__(self) -> None:
+        self._bar = progress.Progress(
+            progress.TaskProgressColumn(),
+            progress.BarColumn(),
+            progress.DownloadColumn(binary_units=True),
+            progress.TransferSpeedColumn(),
+            progress.TimeRemainingColumn(),
+            console=Console(stderr=True),
+            transient=True,
+            disable=not sys.stderr.isatty(),
+        )
+
+    def show(self, event: events.PullEvent) -> None:
+        match event:
+            case events.PullTooLarge(name, needed, limit):
+                note(
+                    f"Warning: {name} needs about {format_size(needed)} of memory, and models may "
+                    f"use {format_size(limit)} here (--memory-limit). A smaller or more "
+                    "quantized one may fit"
+                )
+            case events.PullWaiting(name):
+                note(f"Waiting for another pull of {name}")
+            case events.PullStarted(name, count, total, received):
+                resumed = f", of which {format_size(received)} is here" if received else ""
+                note(f"Pulling {name}: {count} file(s), {format_size(total)}{resumed}")
+                self._bar.start()
+                self._bar.add_task("", total=total, completed=received)
+            case events.PullProgress(_, received):
+                self._bar.update(self._bar.task_ids[0], completed=received)
+            case events.PullFinished(name, was_up_to_date, kept_older_revision):
+                self.hide_bar()
+                note(f"{name} is up to date" if was_up_to_date else f"Pulled {name}")
+                if kept_older_revision:
+                    note(
+                        "Its earlier revision is kept, since a program may be using it: "
+                        "see `hf cache prune`"
+                    )
+
+    def hide_bar(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()

@@ -19,16 +19,10 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     loaded = [each["id"] for each in in_memory(models)]
     # Looked up here, since a server of one model would take any slip for its name.
     catalog = Catalog([Entry(each["id"], Path(), each["aliases"]) for each in models])
-    names = [_find(catalog, name) for name in arguments.names] or loaded
+    names = [catalog.require(name).id for name in arguments.names] or loaded
     for name in dict.fromkeys(names):
         if name in loaded:
             server.unload(name)
         print(one_line(f"Unloaded {name}" if name in loaded else f"{name} was not loaded"))
     if not names:
         print("No model was loaded")
-
-
-def _find(catalog: Catalog, name: str) -> str:
-    if (entry := catalog.find(name)) is None:
-        raise catalog.not_found(name)
-    return entry.id

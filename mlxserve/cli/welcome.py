@@ -4,10 +4,10 @@ import json
 import shlex
 
 from mlxserve.cli.address import reachable_url, url
-from mlxserve.cli.library import FIRST_MODEL
 from mlxserve.cli.terminal import one_line
 from mlxserve.core.capabilities import TaskName, modalities
 from mlxserve.hub.entry import Entry
+from mlxserve.hub.names import SUGGESTED_MODEL
 
 _MOST_LISTED = 12
 # The best first.
@@ -35,7 +35,9 @@ def welcome(entries: list[Entry], host: str, port: int, has_key: bool) -> str:
             f"  {_curl(entries, reachable_url(host, port), has_key)}",
         ]
     else:
-        lines.append(f"No restart is needed after a download, as by `mlxserve pull {FIRST_MODEL}`")
+        lines.append(
+            f"No restart is needed after a download, as by `mlxserve pull {SUGGESTED_MODEL}`"
+        )
     return "\n".join(map(one_line, lines))
 
 

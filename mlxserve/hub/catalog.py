@@ -1,4 +1,4 @@
-"""Finds models on disk and gives them names. It reads folders only, and never loads anything."""
+"""Finds the models on disk and names them. It only reads folders, and never loads anything."""
 
 import contextlib
 import difflib
@@ -8,46 +8,77 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.hub.detect import speech_family
+from mlxserve.core.settings import Settings
 from mlxserve.hub.entry import Entry
-from mlxserve.hub.files import VOCABULARIES, WEIGHT_PATTERNS, find_weights, read_json, weight_files
-
-HUB_PREFIX = "models--"
-# A folder in a hub repository, with a file for each revision that a pull has completed.
-RECEIPTS = ".mlxserve-pulled"
+from mlxserve.hub.files import find_weights, read_json
+from mlxserve.hub.inspect import is_checkpoint
+from mlxserve.hub.names import HUB_PREFIX
+from mlxserve.hub.repository import PULLING, Repository, hub_cache
 
 
 @dataclass(frozen=True)
-class Place:
-    """Where a name was found. No link in these paths is resolved."""
+class Location:
+    """A folder that a scan found under a name. No link in its paths is resolved."""
 
     name: str
+    # The models folder that it was found under.
     root: Path
-    # In a hub cache, the whole repository.
+    # In a Hub cache, this is the whole repository.
     folder: Path
-    # None if it holds nothing that can be served, such as GGUF or a part of a download.
+    # None if it holds nothing that can be served, such as GGUF or a partial download.
     checkpoint: Path | None
 
     @property
     def in_hub(self) -> bool:
         return self.folder.name.startswith(HUB_PREFIX)
 
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether a download into it was begun and not finished, by us or by another program."""
+        if not self.in_hub:
+            return False
+        if os.access(self.folder / PULLING, os.F_OK):
+            return True
+        weights = any(map(find_weights, self.folder.glob("snapshots/*")))
+        return not self.checkpoint and (weights or any(self.folder.glob("blobs/*.incomplete")))
+
+    @property
+    def is_gguf(self) -> bool:
+        """Whether it holds GGUF files and no checkpoint."""
+        pattern = "snapshots/**/*.gguf" if self.in_hub else "*.gguf"
+        return not self.checkpoint and any(self.folder.glob(pattern))
+
 
 @dataclass(frozen=True)
 class Catalog:
+    """The result of a scan: the servable models, and every location that was found."""
+
     entries: list[Entry]
     # Why a folder gave no models.
     warnings: list[str] = field(default_factory=list)
-    places: list[Place] = field(default_factory=list)
+    locations: list[Location] = field(default_factory=list)
     unreadable: dict[Path, OSError] = field(default_factory=dict)
 
     def find(self, name: str) -> Entry | None:
+        """The model with this id or alias. An exact match beats one in another case."""
         exact = (entry for entry in self.entries if name in entry.names)
         folded = name.casefold()
         loose = (entry for entry in self.entries if folded in map(str.casefold, entry.names))
         return next(exact, None) or next(loose, None)
 
+    def require(self, name: str) -> Entry:
+        """Like `find`, but raises `not_found`."""
+        if (entry := self.find(name)) is None:
+            raise self.not_found(name)
+        return entry
+
+    def locations_named(self, name: str) -> list[Location]:
+        """The locations with exactly this name, or else those with it in any case."""
+        loose = [found for found in self.locations if found.name.casefold() == name.casefold()]
+        return [found for found in loose if found.name == name] or loose
+
     def not_found(self, name: str) -> ServeError:
+        """Make the error for an unknown name, with the nearest names as advice."""
         ids = [entry.id for entry in self.entries]
         if near := _near_names(name[:200], ids):
             advice = f"did you mean {', '.join(near)}?"
@@ -60,6 +91,8 @@ class Catalog:
 
 
 def _near_names(name: str, ids: list[str]) -> list[str]:
+    """Up to three ids that resemble `name`, the closest first."""
+
     def closeness(candidate: str) -> float:
         wanted, whole = name.casefold(), candidate.casefold()
         if wanted in whole:
@@ -67,19 +100,15 @@ def _near_names(name: str, ids: list[str]) -> list[str]:
         forms = (whole, whole.rpartition("/")[2])
         return max(difflib.SequenceMatcher(None, wanted, form).ratio() for form in forms)
 
-    return [each for each in sorted(ids, key=closeness, reverse=True)[:3] if closeness(each) >= 0.6]
-
-
-def hub_cache() -> Path:
-    """Where huggingface_hub keeps its downloads. Asking it would cost a slow import."""
-    if folder := os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE"):
-        return Path(folder).expanduser()
-    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.environ.get("HF_HOME") or f"{caches}/huggingface").expanduser() / "hub"
+    return [
+        candidate
+        for candidate in sorted(ids, key=closeness, reverse=True)[:3]
+        if closeness(candidate) >= 0.6
+    ]
 
 
 def default_folders() -> list[Path]:
-    """What is served when no folder is named."""
+    """The folders to serve when none is named: the Hugging Face cache, and LM Studio's."""
     pointer = Path.home() / ".lmstudio-home-pointer"
     homes = [Path.home() / ".lmstudio", Path.home() / ".cache" / "lm-studio"]
     with contextlib.suppress(OSError, ValueError):
@@ -89,107 +118,94 @@ def default_folders() -> list[Path]:
         # LM Studio lets its user move the models.
         home = next(filter(Path.is_dir, homes), homes[0])
         folders.insert(0, Path(read_json(home / "settings.json")["downloadsFolder"]))
-    return [hub_cache(), *[each for each in folders if os.access(each, os.F_OK)][:1]]
+    return [hub_cache(), *[folder for folder in folders if os.access(folder, os.F_OK)][:1]]
+
+
+def scan_served(settings: Settings) -> Catalog:
+    """Scan the folders that `mlxserve serve` would offer."""
+    return scan(settings.models_dir or _existing(default_folders()))
+
+
+def scan_known(settings: Settings) -> Catalog:
+    """Scan for every model that a command can name: those served, and those that were pulled."""
+    defaults = [hub_cache()] if settings.models_dir else default_folders()
+    return scan([*settings.models_dir, *_existing(defaults)])
+
+
+def _existing(folders: list[Path]) -> list[Path]:
+    """Drop the default folders that do not exist. An unreadable one stays, to be reported."""
+
+    def exists(folder: Path) -> bool:
+        try:
+            folder.lstat()
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return True
+
+    return list(filter(exists, folders))
 
 
 def scan(roots: Iterable[str | Path]) -> Catalog:
+    """Find the models in these folders.
+
+    A second path to the same model becomes an alias, and a second model with the same name gets its
+    root's name as a prefix.
+    """
     # By inode, since links and a file system that ignores case give one folder many paths.
     entries: dict[tuple[int, int], Entry] = {}
-    places: dict[str, Place] = {}
-    passed_over: list[Place] = []
+    locations: dict[str, Location] = {}
+    unservable: list[Location] = []
     unreadable: dict[Path, OSError] = {}
-    for root in dict.fromkeys(Path(each).expanduser().absolute() for each in roots):
-        for place in _places_in(root, root, unreadable):
-            name, folder = place.name, place.checkpoint
+    for root in dict.fromkeys(Path(path).expanduser().absolute() for path in roots):
+        for location in _locations_in(root, root, unreadable):
+            name, folder = location.name, location.checkpoint
             if folder is None:
-                passed_over.append(place)
+                unservable.append(location)
                 continue
             try:
                 status = folder.stat()
                 entry = entries.get((status.st_dev, status.st_ino))
                 if entry is None:
-                    while name in places:
+                    while name in locations:
                         name = f"{root.name}/{name}"
                     entries[status.st_dev, status.st_ino] = Entry.at(name, folder)
-                elif name not in places:
+                elif name not in locations:
                     entry.aliases.append(name)
-                places.setdefault(name, replace(place, name=name))
+                locations.setdefault(name, replace(location, name=name))
             except OSError:
                 continue  # It was removed during the scan.
     return Catalog(
         sorted(entries.values(), key=lambda entry: entry.id.casefold()),
         [unreadable_because(folder, error) for folder, error in unreadable.items()],
-        [*places.values(), *passed_over],
+        [*locations.values(), *unservable],
         unreadable,
     )
 
 
 def unreadable_because(folder: Path, error: OSError) -> str:
+    """The message for a folder that a scan could not read."""
     if isinstance(error, FileNotFoundError):
         return f"the folder {folder} does not exist"
     return f"the folder {folder} cannot be read ({error.strerror})"
 
 
-def _places_in(root: Path, folder: Path, unreadable: dict[Path, OSError]) -> Iterator[Place]:
+def _locations_in(root: Path, folder: Path, unreadable: dict[Path, OSError]) -> Iterator[Location]:
+    """Search a folder down to two levels below `root`, noting those that cannot be read."""
     parents = folder.relative_to(root).parts
     try:
         children = sorted(child for child in folder.iterdir() if not child.name.startswith("."))
         name = "/".join(parents) or folder.resolve().name
         if folder.name.startswith(HUB_PREFIX):
             name = folder.name.removeprefix(HUB_PREFIX).replace("--", "/")
-            yield Place(name, root, folder, _current_snapshot(folder))
-        elif _is_model(children):
-            yield Place(name, root, folder, folder)
+            yield Location(name, root, folder, Repository(folder).current_snapshot())
+        elif is_checkpoint(children):
+            yield Location(name, root, folder, folder)
         else:
             if any(child.suffix == ".gguf" for child in children):
-                yield Place(name, root, folder, None)
+                yield Location(name, root, folder, None)
             if len(parents) < 2:
                 # Real folders first, so that a link to a model becomes its alias and not its id.
                 for child in sorted(filter(Path.is_dir, children), key=Path.is_symlink):
-                    yield from _places_in(root, child, unreadable)
+                    yield from _locations_in(root, child, unreadable)
     except OSError as error:
         unreadable[folder] = error
-
-
-def _is_model(children: list[Path]) -> bool:
-    """Half a checkpoint counts, so that a request for it can name what is missing."""
-    if any(child.match(pattern) for child in children for pattern in WEIGHT_PATTERNS):
-        return True
-    # A stray config.json must not hide the models beside it, and GGUF cannot be served.
-    return any(child.name == "config.json" for child in children) and not any(
-        child.suffix == ".gguf"
-        or child.name == "adapter_config.json"
-        or child.name.startswith(HUB_PREFIX)
-        or (child.is_dir() and any(child.glob("**/model*.safetensors")))
-        for child in children
-    )
-
-
-def _current_snapshot(repository: Path) -> Path | None:
-    """Of the whole ones, that which `refs/main` names, or else the newest."""
-    snapshots = filter(_is_whole, repository.glob("snapshots/*"))
-    main = repository / "refs" / "main"
-    revision = main.read_text(errors="replace").strip() if main.is_file() else None
-    return max(
-        snapshots, key=lambda each: (each.name == revision, each.stat().st_mtime), default=None
-    )
-
-
-def receipt(snapshot: Path) -> Path:
-    return snapshot.parent.parent / RECEIPTS / snapshot.name
-
-
-def _is_whole(snapshot: Path) -> bool:
-    """Other programs download into the same cache, and leave no receipt: judge by the files."""
-    if receipt(snapshot).exists():
-        return bool(find_weights(snapshot))
-    try:
-        weight_files(snapshot)
-        config = read_json(snapshot / "config.json")
-    except ServeError:
-        return False
-    # Parakeet's vocabulary is in its config, and MLX's conversions of Whisper often have none.
-    if speech_family(config) == "parakeet" or "n_audio_state" in config:
-        return True
-    described = any((snapshot / name).exists() for name in ("tokenizer_config.json", "tekken.json"))
-    return described and any(any(snapshot.glob(pattern)) for pattern in VOCABULARIES)

@@ -1,15 +1,20 @@
-"""What a checkpoint takes as input, read from its files. Whatever is in doubt is not supported."""
+"""Reads a checkpoint's task, inputs and defaults from its files.
+
+An input whose support is in doubt counts as unsupported.
+"""
 
 import functools
-import json
 import re
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from mlxserve.core.capabilities import TaskName, UnsupportedInputs
 from mlxserve.core.errors import ServeError
 from mlxserve.core.model_config import text_setting, trained_context
-from mlxserve.hub.files import MAX_HEADER_BYTES, read_json, weight_files
+from mlxserve.core.request import Sampling
+from mlxserve.hub.files import broken, read_header, read_json, weight_files
 
 _PLACEHOLDER_KEYS = {
     "image": ("image_token_id", "image_token_index", "media_placeholder_token_id"),
@@ -19,11 +24,11 @@ _TOWERS = {
     "image": re.compile(r"(^|\.)(vision(_\w+)?|visual|vit|vpm)\."),
     "audio": re.compile(r"(^|\.)audio_(tower|encoder|model)\."),
 }
-# The engine puts features in the place of tokens. These attend to them otherwise, or (Gemma 3n)
-# give text other embeddings beside media than alone.
-_NOT_IN_PLACE = ("florence2", "gemma3n", "mllama", "paligemma")
+# The engine replaces placeholder tokens' embeddings with media features. These families attend to
+# media in another way or, as Gemma 3n does, embed text differently when media is present.
+_UNSUPPORTED_MEDIA_FAMILIES = ("florence2", "gemma3n", "mllama", "paligemma")
 # mlx-audio's speech-to-text families, by `model_type`.
-_SPEECH = (
+_SPEECH_FAMILIES = (
     "canary",
     "cohere_asr",
     "glmasr",
@@ -37,10 +42,12 @@ _SPEECH = (
     "voxtral_realtime",
     "whisper",
 )
+# Encoder-only families, which have no KV cache.
 ENCODERS = ("bert", "modernbert", "xlm-roberta")
 
 
 def task_of(name: str, folder: Path, config: dict[str, Any]) -> TaskName:
+    """Infer whether a checkpoint chats, transcribes, embeds or reranks."""
     if speech_family(config):
         return "speech"
     if "ForSequenceClassification" in str(config.get("architectures")):
@@ -58,7 +65,8 @@ def task_of(name: str, folder: Path, config: dict[str, Any]) -> TaskName:
 
 
 def speech_family(config: dict[str, Any]) -> str | None:
-    if config.get("model_type") in _SPEECH:
+    """The mlx-audio family of a speech-to-text checkpoint, or None for any other."""
+    if config.get("model_type") in _SPEECH_FAMILIES:
         return str(config["model_type"])
     # NeMo's checkpoints, and OpenAI's own for Whisper, state no `model_type`.
     if str(config.get("target")).startswith("nemo.collections.asr"):
@@ -67,52 +75,92 @@ def speech_family(config: dict[str, Any]) -> str | None:
 
 
 def unsupported_inputs(folder: Path, config: dict[str, Any]) -> UnsupportedInputs:
-    reasons = {kind: _why_not(kind, folder, config) for kind in _TOWERS}
+    """Why a chat checkpoint cannot take images, and why it cannot take audio."""
+    reasons = {kind: _why_unsupported(kind, folder, config) for kind in _TOWERS}
     return {kind: reason for kind, reason in reasons.items() if reason}
 
 
 def placeholder(kind: str, config: dict[str, Any]) -> int | None:
+    """The id of the token that stands for an "image" or for "audio" in a prompt."""
     ids = (config.get(key) for key in _PLACEHOLDER_KEYS[kind])
-    return next((each for each in ids if isinstance(each, int) and each >= 0), None)
+    return next((token for token in ids if isinstance(token, int) and token >= 0), None)
 
 
-def _why_not(kind: str, folder: Path, config: dict[str, Any]) -> str | None:
+def _why_unsupported(kind: str, folder: Path, config: dict[str, Any]) -> str | None:
     tower = "vision" if kind == "image" else "audio"
     if not config.get(f"{tower}_config"):
         return f"its config.json describes no {tower} tower"
-    if placeholder(kind, config) is None or config.get("model_type") in _NOT_IN_PLACE:
+    if placeholder(kind, config) is None or config.get("model_type") in _UNSUPPORTED_MEDIA_FAMILIES:
         return "its family takes them in a way that mlxserve does not support"
     try:
-        alone = read_json(folder / "preprocessor_config.json", required=False)
-        joint = read_json(folder / "processor_config.json", required=False)
-        if kind == "image" and not (alone or joint.get("image_processor")):
+        preprocessor = read_json(folder / "preprocessor_config.json", required=False)
+        processor = read_json(folder / "processor_config.json", required=False)
+        if kind == "image" and not (preprocessor or processor.get("image_processor")):
             return "it has no preprocessor_config.json"
-        if kind == "audio" and not ("feature_size" in alone or joint.get("feature_extractor")):
+        if kind == "audio" and not (
+            "feature_size" in preprocessor or processor.get("feature_extractor")
+        ):
             return "its processor_config.json has no `feature_extractor`"
         if not any(kind in _towers(file, file.stat().st_mtime_ns) for file in weight_files(folder)):
             return f"its weights hold no {tower} tower"
-    except (ServeError, OSError, ValueError, TypeError) as error:
+    except (ServeError, OSError) as error:
         return f"its files cannot be read ({error})"
     return None
 
 
 @functools.lru_cache(maxsize=4096)
 def _towers(file: Path, modified: int) -> set[str]:
-    """By hand, since the safetensors library would bring NumPy into the front for this.
+    """The kinds of media that a weight file holds a tower for.
 
-    `modified` is only part of the key, so that a file which has changed is read again.
+    `modified` is only part of the cache key, so that a file which has changed is read again.
     """
-    with file.open("rb") as stream:
-        size = int.from_bytes(stream.read(8), "little")
-        names = json.loads(stream.read(min(size, MAX_HEADER_BYTES)))
+    names, _ = read_header(file)
     return {kind for kind, pattern in _TOWERS.items() if any(map(pattern.search, names))}
 
 
+def text_only() -> UnsupportedInputs:
+    """The unsupported inputs of a checkpoint whose config describes no tower."""
+    return unsupported_inputs(Path(), {})
+
+
+def remote_code_file(folder: Path, config: dict[str, Any]) -> Path | None:
+    """The file that asks to run the checkpoint's own Python code, if it cannot load without.
+
+    Many checkpoints mention code in `auto_map` and load well without it.
+    """
+    tokenizer = read_json(folder / "tokenizer_config.json", required=False)
+    if config.get("model_file"):
+        return folder / "config.json"
+    if tokenizer.get("auto_map") and not (folder / "tokenizer.json").exists():
+        return folder / "tokenizer_config.json"
+    return None
+
+
+def generation_defaults(folder: Path, config: dict[str, Any]) -> tuple[Sampling, frozenset[int]]:
+    """The checkpoint's default sampling parameters, and every end token that its configs list."""
+    file = folder / "generation_config.json"
+    generation = read_json(file, required=False)
+    values = {key: value for key, value in generation.items() if value is not None}
+    if values.get("do_sample") is False:
+        values["temperature"] = 0.0
+    try:
+        sampling = msgspec.convert(values, Sampling, strict=False)
+    except msgspec.ValidationError as error:
+        raise broken(file, str(error)) from None
+    tables = (generation, config, config.get("text_config") or {})
+    listed = [table.get("eos_token_id") for table in tables]
+    tokens = [token for ids in listed for token in (ids if isinstance(ids, list) else [ids])]
+    return sampling, frozenset(token for token in tokens if isinstance(token, int))
+
+
 def input_length(folder: Path, config: dict[str, Any]) -> int | None:
-    """The longest input that it was trained on, which is often less than it has positions for."""
+    """The longest input that the model was trained on.
+
+    For an embedding model, that is often less than it has positions for.
+    """
     positions = trained_context(config)
     if positions and config.get("model_type") == "xlm-roberta":
-        # Its positions are counted on from the padding token's id, which is 1.
+        # Its position ids start after the padding token's id, which is 1.
         positions -= 2
     stated = read_json(folder / "sentence_bert_config.json", required=False)
     return min(filter(None, (positions, text_setting(stated, "max_seq_length"))), default=None)

@@ -3,7 +3,8 @@ import os
 
 import pytest
 
-from mlxserve.hub.catalog import default_folders, receipt, scan
+from mlxserve.hub.catalog import default_folders, scan
+from mlxserve.hub.repository import receipt
 from tests.support.hub import MODEL, cached, write
 
 

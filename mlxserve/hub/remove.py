@@ -1,0 +1,118 @@
+"""Deletes models from the disk, and never anything outside a models folder."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterable
+from pathlib import Path
+from typing import NoReturn
+
+from mlxserve.core.errors import ServeError
+from mlxserve.hub.catalog import Catalog, Location
+from mlxserve.hub.repository import Repository
+
+
+def plan_removal(catalog: Catalog, names: Iterable[str]) -> list[Location]:
+    """Find what these names would delete. Raises if any is unknown or unsafe to delete."""
+    locations = list(dict.fromkeys(_find(catalog, name) for name in names))
+    for location in locations:
+        _require_removable(location, catalog)
+    return locations
+
+
+def remove(location: Location) -> None:
+    """Delete a location that `plan_removal` returned. Of a link, only the link is deleted."""
+    try:
+        _remove(location)
+    except OSError as error:
+        raise ServeError(f"cannot delete {error.filename}: {error.strerror}") from None
+
+
+def _find(catalog: Catalog, name: str) -> Location:
+    """The one location that a name means."""
+    locations = catalog.locations_named(name)
+    # If a complete model and an unfinished download share a name, the download goes first.
+    unfinished = [found for found in locations if not found.checkpoint and found.is_unfinished]
+    names = [location.name for location in locations]
+    if len(set(names)) > 1:
+        raise ServeError(f"{name} could be {' or '.join(names)}: say which")
+    if locations:
+        return (unfinished or locations)[0]
+    if name.startswith((".", "/", "~")):
+        raise ServeError(f"{name} is a path: `rm` takes only the names that `mlxserve list` shows")
+    raise catalog.not_found(name)
+
+
+def _require_removable(location: Location, catalog: Catalog) -> None:
+    """Refuse a models folder itself, a folder outside one, or one that holds another model."""
+    folder, root = location.folder, location.root
+    if folder == root:
+        cause = f"{folder} is the models folder itself"
+    elif not any(root.samefile(parent) for parent in _with_parents(folder.parent)):
+        cause = f"a link leads out of {root}, to {folder.resolve()}"
+    elif not folder.is_symlink() and (nested := _nested_model(location, catalog)):
+        cause = f"{folder} also holds {nested}"
+    else:
+        return
+    raise ServeError(f"{location.name} was not removed: {cause}. Delete it yourself if you mean to")
+
+
+def _with_parents(folder: Path) -> list[Path]:
+    return [folder.resolve(), *folder.resolve().parents]
+
+
+def _nested_model(location: Location, catalog: Catalog) -> str | None:
+    """The name of another model that would be deleted with this one, if there is any."""
+    others = (other for other in catalog.locations if other != location)
+    inside = (
+        other for other in others if location.folder.resolve() in _with_parents(other.folder.parent)
+    )
+    return next((other.name for other in inside), None)
+
+
+def disk_usage(location: Location) -> int:
+    """The bytes that a location's own files take.
+
+    Links are not counted, except for blobs, which may link into a store that a Hub cache's
+    repositories share.
+    """
+    paths = (Path(top, name) for top, _, names in os.walk(location.folder) for name in names)
+    shared = location.folder / "blobs" if location.in_hub else None
+    owned = (path for path in paths if path.parent == shared or not path.is_symlink())
+    return sum(path.stat().st_size for path in owned if path.exists())
+
+
+def _remove(location: Location) -> None:
+    """Delete a location, and its publisher's folder if that is left empty."""
+    if location.folder.is_symlink():
+        location.folder.unlink()
+    elif location.in_hub:
+        _remove_repository(location)
+    else:
+        shutil.rmtree(location.folder)
+    publisher = location.folder.parent
+    if publisher != location.root and not publisher.is_symlink() and not any(publisher.iterdir()):
+        publisher.rmdir()
+
+
+def _remove_repository(location: Location) -> None:
+    """Delete every revision of a repository in a Hub cache, unless it is being pulled."""
+    from huggingface_hub import DeleteCacheStrategy
+
+    def refuse() -> NoReturn:
+        raise ServeError(f"{location.name} is being pulled: stop that first")
+
+    # The library logs a failure with a traceback and carries on. `rmtree` below raises it instead.
+    logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
+    with Repository(location.folder).locked(refuse):
+        # The library also frees the shared blobs that no other repository uses.
+        DeleteCacheStrategy(
+            expected_freed_size=0,
+            repos=frozenset([location.folder]),
+            blobs=frozenset(),
+            refs=frozenset(),
+            snapshots=frozenset(),
+            cache_dir=location.folder.parent,
+        ).execute()
+        if location.folder.exists():
+            shutil.rmtree(location.folder)
