@@ -1,1 +1,1 @@
-"""The `mlxserve` command: one file for each subcommand."""
+"""The `mlxserve` command: a file for each subcommand, which parses and prints, and helpers."""

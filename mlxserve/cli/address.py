@@ -1,4 +1,4 @@
-"""A server's address, as a URL."""
+"""Formats a server's address as a URL."""
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}
 
@@ -8,5 +8,5 @@ def url(host: str, port: int) -> str:
 
 
 def reachable_url(host: str, port: int) -> str:
-    """A server that listens everywhere is reached on loopback."""
+    """The URL for a client on this machine. A wildcard address becomes loopback."""
     return url(_LOOPBACK.get(host, host), port)

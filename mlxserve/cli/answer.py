@@ -1,4 +1,4 @@
-"""Prints an answer as it comes, for `run` and its chat."""
+"""Prints a streamed answer, for `run` and its chat."""
 
 import contextlib
 import os
@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import TextIO
 
-from mlxserve.cli.terminal import harmless
+from mlxserve.cli.terminal import escape_controls
 from mlxserve.core.events import Delta, Done, Event, Finished, ReasoningDelta, Started
 from mlxserve.core.request import Request
 from mlxserve.hub.entry import Entry
@@ -14,17 +14,18 @@ from mlxserve.router.router import Router
 
 
 class Answer:
-    """What has come so far, which outlasts an interruption."""
+    """Streams one answer to the terminal, and keeps the text so far if it is interrupted."""
 
-    def __init__(self, take: Callable[[Event], object] | None = None) -> None:
-        """With `take`, the events go to it and the text is not printed."""
+    def __init__(self, on_event: Callable[[Event], object] | None = None) -> None:
+        """With `on_event`, every event goes to that callback and the text is not printed."""
         self.text = ""
         self.reasoning = ""
         self.cut_off = False
-        self._take = take
+        self._on_event = on_event
         self._open_line: TextIO | None = None
 
     async def stream(self, router: Router, entry: Entry, request: Request) -> Done:
+        """Run the request, printing its text as it arrives, and return its usage."""
         try:
             async with contextlib.aclosing(router.generation.generate(entry, request)) as events:
                 async for event in events:
@@ -35,15 +36,15 @@ class Answer:
         return event
 
     def _handle(self, event: Event) -> None:
-        if self._take:
-            self._take(event)
+        if self._on_event:
+            self._on_event(event)
         match event:
             case Started(clips=clips):
                 for number, times in enumerate(clips, start=1):
-                    aside(f"clip {number}: {_spacing(times)}")
+                    aside(f"clip {number}: {_describe_frames(times)}")
             case ReasoningDelta(_, text):
                 self.reasoning += text
-                # Reasoning goes with the progress, so that a pipe gets only the answer.
+                # Reasoning goes to standard error, so that a pipe gets only the answer.
                 self._write(text, sys.stderr)
             case Delta(_, text):
                 self.text += text
@@ -52,11 +53,11 @@ class Answer:
                 self.cut_off = reason == "length"
 
     def _write(self, text: str, stream: TextIO) -> None:
-        if self._take or not text:
+        if self._on_event or not text:
             return
         if self._open_line is not stream:
             self._end_line()
-        shown = harmless(text.replace("\r", "")) if stream.isatty() else text
+        shown = escape_controls(text.replace("\r", "")) if stream.isatty() else text
         print(_dim(shown) if stream is sys.stderr else shown, end="", file=stream, flush=True)
         self._open_line = None if text.endswith("\n") else stream
 
@@ -67,10 +68,12 @@ class Answer:
 
 
 def aside(text: str) -> None:
-    print(_dim(harmless(text)), file=sys.stderr, flush=True)
+    """Print a dimmed remark on standard error."""
+    print(_dim(escape_controls(text)), file=sys.stderr, flush=True)
 
 
-def counts(done: Done) -> str:
+def usage_summary(done: Done) -> str:
+    """One line with the token counts and the speed."""
     cached = f" ({done.cached_tokens} cached)" if done.cached_tokens else ""
     return (
         f"{done.prompt_tokens} prompt tokens{cached} in {done.prompt_seconds:.2f} s, "
@@ -84,7 +87,8 @@ def _dim(text: str) -> str:
     return f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() and not plain else text
 
 
-def _spacing(times: list[float]) -> str:
+def _describe_frames(times: list[float]) -> str:
+    """Say how many frames were sampled from a clip, and at what times."""
     if len(times) == 1:
         return f"1 frame, at {times[0]:.1f} s"
     apart = (times[-1] - times[0]) / (len(times) - 1)

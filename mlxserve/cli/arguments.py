@@ -1,4 +1,4 @@
-"""The command line. Nothing here imports a library, so --help is quick."""
+"""Declares every command's arguments. It imports no library, so that --help is quick."""
 
 import argparse
 import functools
@@ -12,24 +12,27 @@ from mlxserve.core.settings import OPTIONS, flag_name, help_for
 
 Parser = argparse.ArgumentParser
 
-# For the commands that load a model of their own.
-_LOCAL = [name for name, option in OPTIONS.items() if not option.server_only]
-_ADDRESS = ("host", "port", "api_key")
+# The settings of the commands that load a model themselves, with no server.
+_LOCAL_SETTINGS = [name for name, option in OPTIONS.items() if not option.server_only]
+_ADDRESS_SETTINGS = ("host", "port", "api_key")
 CHAT_WORKLOADS = "prompt,streams,copy,pause"
 
 
 class _Parser(Parser):
+    """A parser whose errors are one line, without the usage text."""
+
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"{self.prog}: {message} (see `{self.prog} --help`)\n")
 
 
 def parse(words: list[str]) -> argparse.Namespace:
+    """Parse a command line, including `launch`'s `--` and `run`'s positional arguments."""
     parser = build_parser()
     end = words.index("--") if words[:1] == ["launch"] and "--" in words else len(words)
     arguments, extra = parser.parse_known_args(words[:end])
     arguments.passed_on = words[end + 1 :]
     if arguments.command == "run":
-        # argparse does not look for a second optional word once a flag has followed the first.
+        # argparse misses a second optional positional if a flag comes after the first.
         bare = [word for word in extra if not word.startswith("-") or " " in word]
         if bare == extra:
             extra = _take_words(arguments, [*filter(None, [arguments.name, arguments.text]), *bare])
@@ -39,7 +42,7 @@ def parse(words: list[str]) -> argparse.Namespace:
 
 
 def _take_words(arguments: argparse.Namespace, words: list[str]) -> list[str]:
-    """`run MODEL PROMPT` is `run -m MODEL -p PROMPT`. Returns the words that are left."""
+    """Read `run MODEL PROMPT` as `run -m MODEL -p PROMPT`, and return the words left over."""
     if words and arguments.model is None:
         arguments.model, *words = words
     if words and arguments.prompt is None:
@@ -49,18 +52,21 @@ def _take_words(arguments: argparse.Namespace, words: list[str]) -> list[str]:
 
 def typed_flags(
     arguments: argparse.Namespace,
-    but: str,
+    omit: str,
     rewrite: Callable[[str, str], str] = lambda name, value: value,
 ) -> list[str]:
-    """The settings that were typed, for a server that this command starts."""
+    """Turn the settings that were typed back into flags, for a server that a command starts.
+
+    The setting `omit` is left out, and `rewrite` may change each value.
+    """
     flags = []
-    for name in ("config", *(each for each in OPTIONS if each != but)):
+    for name in ("config", *(setting for setting in OPTIONS if setting != omit)):
         value = getattr(arguments, name, None)
         if isinstance(value, bool):
             flags.append(flag_name(name if value else f"no_{name}"))
         elif value is not None:
             values = value if isinstance(value, list) else [value]
-            flags += [f"{flag_name(name)}={rewrite(name, each)}" for each in values]
+            flags += [f"{flag_name(name)}={rewrite(name, item)}" for item in values]
     return flags
 
 
@@ -71,13 +77,13 @@ def build_parser() -> Parser:
     command = functools.partial(_command, commands)
 
     _add_settings(command("serve", "Serve one model, or folders of them, over HTTP."), OPTIONS)
-    _run(command("run", "Chat with a model, or answer one prompt."))
-    _transcribe(command("transcribe", "Turn recordings, or live sound, into text."))
+    _add_run_arguments(command("run", "Chat with a model, or answer one prompt."))
+    _add_transcribe_arguments(command("transcribe", "Turn recordings, or live sound, into text."))
 
     launch = command("launch", "Start a coding agent on a local model.")
     launch.add_argument("agent", choices=("claude", "codex"))
     launch.epilog = "Whatever follows `--` is passed on to the agent."
-    _add_settings(launch, _LOCAL)
+    _add_settings(launch, _LOCAL_SETTINGS)
 
     pull = command("pull", "Download models from Hugging Face, or update them.")
     pull.add_argument("names", nargs="+", metavar="MODEL", help="an id, or its page's address")
@@ -103,14 +109,14 @@ def build_parser() -> Parser:
 
     ps = command("ps", "List the models that a server has in memory.")
     _add_json(ps)
-    _add_settings(ps, _ADDRESS)
+    _add_settings(ps, _ADDRESS_SETTINGS)
 
     stop = command("stop", "Unload models from a server's memory.")
     stop.add_argument("names", nargs="*", metavar="MODEL", help="a name that `ps` shows")
     stop.add_argument("--all", action="store_true", help="unload every model")
-    _add_settings(stop, _ADDRESS)
+    _add_settings(stop, _ADDRESS_SETTINGS)
 
-    _service(command("service", "Keep a server running in the background, on macOS."))
+    _add_service_arguments(command("service", "Keep a server running in the background, on macOS."))
 
     doctor = command("doctor", "Check this computer and its models, and say what to mend.")
     _add_json(doctor)
@@ -120,7 +126,7 @@ def build_parser() -> Parser:
     cache.add_argument("action", choices=("info", "clear"))
     _add_settings(cache, ("cache_dir", "disk_cache_size"))
 
-    _bench(command("bench", "Measure a server as its clients see it."))
+    _add_bench_arguments(command("bench", "Measure a server as its clients see it."))
 
     completion = command("completion", "Print a shell's completion script.")
     completion.add_argument("shell", choices=("bash", "zsh", "fish"))
@@ -135,7 +141,7 @@ def _command(commands: Any, name: str, summary: str, *aliases: str) -> Parser:
     return parser
 
 
-def _run(run: Parser) -> None:
+def _add_run_arguments(run: Parser) -> None:
     run.add_argument("name", nargs="?", metavar="MODEL", help="the same as -m")
     run.add_argument("text", nargs="?", metavar="PROMPT", help="the same as -p")
     run.add_argument("-p", "--prompt", help="the question, after any piped text (default: chat)")
@@ -165,10 +171,10 @@ def _run(run: Parser) -> None:
         action="store_false",
         help="do not keep the lines that are typed in this chat",
     )
-    _add_settings(run, _LOCAL)
+    _add_settings(run, _LOCAL_SETTINGS)
 
 
-def _transcribe(transcribe: Parser) -> None:
+def _add_transcribe_arguments(transcribe: Parser) -> None:
     transcribe.add_argument(
         "files",
         nargs="+",
@@ -183,10 +189,10 @@ def _transcribe(transcribe: Parser) -> None:
     transcribe.add_argument("--temp", type=float, metavar="T", help="the temperature")
     transcribe.add_argument("--translate", action="store_true", help="translate into English")
     transcribe.add_argument("--words", action="store_true", help="time each word, in verbose_json")
-    _add_settings(transcribe, _LOCAL)
+    _add_settings(transcribe, _LOCAL_SETTINGS)
 
 
-def _service(service: Parser) -> None:
+def _add_service_arguments(service: Parser) -> None:
     actions = service.add_subparsers(dest="action", metavar="ACTION", required=True)
     action = functools.partial(_command, actions)
     _add_settings(
@@ -202,7 +208,7 @@ def _service(service: Parser) -> None:
     )
 
 
-def _bench(bench: Parser) -> None:
+def _add_bench_arguments(bench: Parser) -> None:
     bench.add_argument("--url", help="an OpenAI-compatible server (default: start our own)")
     bench.add_argument("--pid", type=_count, help="that server's process, to measure its memory")
     bench.add_argument(
@@ -228,7 +234,7 @@ def _bench(bench: Parser) -> None:
         "--agents", choices=("short", "long"), help="measure only how agents' turns are cached"
     )
     _add_json(bench)
-    _add_settings(bench, _LOCAL)
+    _add_settings(bench, _LOCAL_SETTINGS)
 
 
 def _add_json(parser: argparse._ActionsContainer) -> None:
@@ -247,10 +253,11 @@ def _count(text: str) -> int:
 
 
 def _counts(text: str) -> list[int]:
-    return [_count(each) for each in text.split(",")]
+    return [_count(item) for item in text.split(",")]
 
 
 def _add_settings(parser: Parser, names: Iterable[str]) -> None:
+    """Give a command --config, and a flag for each of these settings."""
     group = parser.add_argument_group(
         "settings", "Each is also an MLXSERVE_* variable, and a key of the settings file."
     )

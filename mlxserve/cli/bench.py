@@ -1,4 +1,4 @@
-"""`mlxserve bench`."""
+"""`mlxserve bench`: measure our server, its peers, or a server that is already running."""
 
 import argparse
 import asyncio
@@ -32,14 +32,14 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
             client = Client(arguments.url, settings.model)
             runners = {arguments.url: (Workloads(client, plan), MemoryWatch(lambda: arguments.pid))}
         else:
-            # Here and not in the server, so that a download shows its progress.
+            # Resolved here rather than in the server, so that a download shows its progress.
             entry = resolve_model(settings)
             if entry.task == "embedding":
                 plan = _plan(arguments, "embed")
             require(entry, "embedding" if "embed" in plan.workloads else "chat")
             scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
             title, weights, runners = entry.id, entry.path, {}
-            peers = [each for each in servers.PEERS if arguments.peers]
+            peers = [peer for peer in servers.PEERS if arguments.peers]
             peers = peers[1:] if plan.pictures else peers
             if peers and sys.platform != "darwin":
                 weights = servers.for_a_cpu(peers[0], weights, scratch / "float32")
@@ -47,7 +47,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
             own = servers.ours([*flags, f"--model={weights}"], scratch)
             own.grpc_port = free_port() if "grpc" in plan.workloads else None
             seed = 0 if peers else None
-            for server in (own, *(servers.peer(each, weights, scratch) for each in peers)):
+            for server in (own, *(servers.peer(peer, weights, scratch) for peer in peers)):
                 stack.enter_context(server)
                 workloads = Workloads(Client(server.url, str(weights)), plan, seed, server)
                 runners[server.name] = workloads, MemoryWatch(server.process)
@@ -63,8 +63,9 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     print_json(about | summaries[first] | rivals)
 
 
-def _plan(arguments: argparse.Namespace, usual: str) -> BenchPlan:
-    names = (arguments.workloads or usual).split(",")
+def _plan(arguments: argparse.Namespace, default_workloads: str) -> BenchPlan:
+    """Check the flags against each other, and turn them into the workloads to run."""
+    names = (arguments.workloads or default_workloads).split(",")
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise ServeError(f"--workloads: {unknown[0]!r} is none of {', '.join(WORKLOADS)}")
     if arguments.url and (arguments.peers or {"start", "grpc"} & set(names)):
@@ -86,6 +87,7 @@ def _plan(arguments: argparse.Namespace, usual: str) -> BenchPlan:
 
 
 async def _measure(runners: dict[str, tuple[Workloads, MemoryWatch]], repeats: int) -> Summaries:
+    """Warm every server up, run the workloads `repeats` times, and summarise each server."""
     async with contextlib.AsyncExitStack() as stack:
         for workloads, memory in runners.values():
             await stack.enter_async_context(workloads.client.http)
@@ -94,7 +96,7 @@ async def _measure(runners: dict[str, tuple[Workloads, MemoryWatch]], repeats: i
         turns = [workloads.steps() for workloads, _ in runners.values()]
         for number in range(repeats):
             print(f"run {number + 1} of {repeats}", file=sys.stderr)
-            # They take turns at each workload, and at going first, since a machine's speed drifts.
+            # Servers alternate at each workload, and in going first, since machine speed drifts.
             for steps in zip(*turns[:: -1 if number % 2 else 1], strict=True):
                 for step in steps:
                     await step()

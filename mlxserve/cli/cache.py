@@ -1,4 +1,4 @@
-"""`mlxserve cache`."""
+"""`mlxserve cache`: describe or empty the disk cache."""
 
 import argparse
 import contextlib
@@ -12,14 +12,14 @@ from mlxserve.core.units import format_size
 
 
 def history_file(settings: Settings) -> Path:
-    """What was typed in chats. It holds prompts too, so it goes when they do."""
+    """The file of lines typed in chats. It holds prompts too, so `cache clear` removes it."""
     return Path(settings.cache_dir).expanduser() / "chat-history"
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
     folder = DiskCacheFolder(config.settings())
     files = folder.clear() if arguments.action == "clear" else folder.files()
-    held = sum(each.size for each in files)
+    held = sum(file.size for file in files)
     if arguments.action == "clear":
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             history_file(config.settings()).unlink()
@@ -27,6 +27,6 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         return
     print(f"folder: {folder.path}")
     print(f"size: {format_size(held)} of {format_size(folder.limit(held))}")
-    print(f"files: {len(files)}, for {len({each.path.parent for each in files})} model(s)")
+    print(f"files: {len(files)}, for {len({file.path.parent for file in files})} model(s)")
     if files:
         print(f"oldest use: {time.strftime('%Y-%m-%d %H:%M', time.localtime(files[0].used))}")

@@ -1,4 +1,4 @@
-"""`mlxserve completion`."""
+"""`mlxserve completion`: print a shell's completion script, which also offers model names."""
 
 import argparse
 from collections.abc import Iterator
@@ -41,6 +41,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
 
 
 def _actions(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:
+    """Every argument of a parser and of its subcommands."""
     for action in parser._actions:
         yield action
         if isinstance(action.choices, dict):

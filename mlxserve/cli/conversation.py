@@ -1,6 +1,6 @@
-"""What `run` has been told so far, kept as the API's own JSON.
+"""`run`'s conversation, kept as the JSON of a chat completion request.
 
-So a flag or a chat command has the range and the meaning of the field that it sets.
+So a flag or a chat command has the same range and meaning as the API field that it sets.
 """
 
 import argparse
@@ -19,6 +19,8 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Attachment:
+    """An image, a video or a recording to send with a message."""
+
     kind: str
     # A path, a URL or a data URI.
     location: str
@@ -30,19 +32,22 @@ class Attachment:
         return {"type": f"{self.kind}_url", f"{self.kind}_url": self.location, "label": self.label}
 
 
-def question(text: str, attachments: list[Attachment]) -> Json:
-    parts = [each.part for each in attachments]
+def user_message(text: str, attachments: list[Attachment]) -> Json:
+    """Make a user message, with its attachments before its text."""
+    parts = [attachment.part for attachment in attachments]
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
 
 
 @dataclass
 class Conversation:
+    """A system prompt, the request's options, and the messages so far."""
+
     system: str | None = None
     options: Json = field(default_factory=dict)
     messages: list[Json] = field(default_factory=list)
 
     @classmethod
-    def begun_by(cls, arguments: argparse.Namespace) -> "Conversation":
+    def from_arguments(cls, arguments: argparse.Namespace) -> "Conversation":
         options = {
             "temperature": arguments.temp,
             "max_tokens": arguments.max_tokens,
@@ -52,26 +57,32 @@ class Conversation:
         return cls(arguments.system, options)
 
     @property
-    def whole(self) -> list[Json]:
+    def all_messages(self) -> list[Json]:
         return [{"role": "system", "content": self.system}] * bool(self.system) + self.messages
 
     def request(self) -> Request:
-        return decode(_encoded(self.options | {"messages": self.whole}), ChatBody).request()
+        return decode(_encoded(self.options | {"messages": self.all_messages}), ChatBody).request()
 
     def continuation(self, text: str) -> Request:
+        """A request to continue raw text, with no chat template."""
         return decode(_encoded(self.options | {"prompt": text}), CompletionBody).request()
 
     def check_options(self) -> None:
-        Conversation(options=self.options, messages=[question("Hi", [])]).request()
+        """Raise if the API would refuse these options."""
+        Conversation(options=self.options, messages=[user_message("Hi", [])]).request()
 
     def explain(self, error: ServeError, names: dict[str, str]) -> str:
-        """The message, with what the user typed in the place of the body's field."""
+        """An error's message, with the API's field name replaced by what the user typed."""
         typed = names.get(error.field or "", "the prompt")
         if place := re.fullmatch(r"messages\[(\d+)\]\.content\[(\d+)\]", error.field or ""):
-            typed = self.whole[int(place[1])]["content"][int(place[2])].get("label", typed)
+            typed = self.all_messages[int(place[1])]["content"][int(place[2])].get("label", typed)
         return error.message.replace(f"`{error.field}`", str(typed))
 
 
 def _encoded(body: Json) -> bytes:
-    """Bytes that were not UTF-8 reach us as lone surrogates, which JSON may not hold."""
+    """Encode a body as JSON in UTF-8.
+
+    Input that was not UTF-8 reaches us as lone surrogates, which JSON may not hold, so they are
+    replaced.
+    """
     return json.dumps(body, ensure_ascii=False).encode(errors="replace")

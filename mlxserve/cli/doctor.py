@@ -1,4 +1,4 @@
-"""`mlxserve doctor`."""
+"""`mlxserve doctor`: check this computer and its models, and say how to fix each problem."""
 
 import argparse
 import errno
@@ -31,9 +31,9 @@ from mlxserve.hub.repository import hub_cache
 _LIBRARIES = ("mlx", "mlx-lm", "mlx-vlm", "mlx-audio", "transformers", "huggingface-hub")
 _REINSTALL = "Install mlxserve again, in a fresh environment"
 _OLDEST_MACOS = 14
-_LITTLE_DISK = 5 * 2**30
+_LOW_DISK_BYTES = 5 * 2**30
 _PROBE_SECONDS = 60
-# It computes, since a device can be listed and still not work.
+# The probe computes something, since a device can be listed and still not work.
 _PROBE = """
 import json, mlx.core as mx
 assert (mx.ones(2) + 1).sum().item() == 4
@@ -43,6 +43,8 @@ print(json.dumps(mx.device_info() | {"is_cpu": mx.default_device() == mx.cpu}))
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check, with advice if something is wrong."""
+
     status: Literal["ok", "warning", "problem"]
     check: str
     detail: str
@@ -64,18 +66,19 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         *_models(catalog, config, limit),
     ]
     if arguments.json:
-        print_json([asdict(each) for each in findings])
+        print_json([asdict(finding) for finding in findings])
     else:
         rows: list[tuple[str, str, str]] = []
-        for each in findings:
-            rows.append((each.status, each.check, each.detail))
-            rows += [("", "", each.advice)] if each.advice else []
+        for finding in findings:
+            rows.append((finding.status, finding.check, finding.detail))
+            rows += [("", "", finding.advice)] if finding.advice else []
         print_table(rows)
-    if count := sum(each.status == "problem" for each in findings):
+    if count := sum(finding.status == "problem" for finding in findings):
         raise ServeError(f"{count} problem(s) found")
 
 
 def _system() -> Iterator[Finding]:
+    """Check the operating system, and that Python is native to Apple Silicon."""
     machine = platform.machine()
     python = f"{platform.python_version()} for {machine}, at {sys.executable}"
     if platform.system() != "Darwin":
@@ -102,12 +105,13 @@ def _system() -> Iterator[Finding]:
 
 
 def _is_apple_silicon() -> bool:
-    """Under Rosetta, everything else says x86."""
+    """Ask the kernel about the hardware, since under Rosetta `platform` reports x86."""
     words = [shutil.which("sysctl") or "/usr/sbin/sysctl", "-n", "hw.optional.arm64"]
     return subprocess.run(words, capture_output=True).stdout.strip() == b"1"
 
 
 def _versions() -> Iterator[Finding]:
+    """Check that each library is installed, and list their versions."""
     found = [f"mlxserve {__version__}"]
     for name in _LIBRARIES:
         try:
@@ -118,7 +122,10 @@ def _versions() -> Iterator[Finding]:
 
 
 def _device() -> tuple[Finding, int | None]:
-    """Asked of another process, which a broken MLX may abort. With Metal's working set, if any."""
+    """Check that MLX runs, and get Metal's recommended working set if there is one.
+
+    The probe runs in a subprocess, since a broken MLX may abort.
+    """
     words = [sys.executable, "-P", "-c", _PROBE]
     try:
         done = subprocess.run(words, capture_output=True, timeout=_PROBE_SECONDS)
@@ -137,6 +144,7 @@ def _device() -> tuple[Finding, int | None]:
 
 
 def _memory(limit: int) -> Finding:
+    """Compare the memory limit with the machine's memory."""
     memory = psutil.virtual_memory()
     detail = (
         f"{format_size(memory.total)}, of which {format_size(memory.available)} is available now; "
@@ -148,19 +156,20 @@ def _memory(limit: int) -> Finding:
 
 
 def _disks(settings: Settings) -> Iterator[Finding]:
+    """Check that the folders for downloads and the disk cache are writable, and have space."""
     uses = [("downloads", hub_cache(), "HF_HOME")]
     if settings.disk_cache_size != 0:
         uses.append(("disk cache", Path(settings.cache_dir).expanduser(), "--cache-dir"))
     for use, folder, setting in uses:
-        lineage = (folder, *folder.absolute().parents)
-        nearest = next(each for each in lineage if os.access(each, os.F_OK))
+        parents = (folder, *folder.absolute().parents)
+        nearest = next(parent for parent in parents if os.access(parent, os.F_OK))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
             advice = f"Mend its permissions, or choose another folder with {setting}"
             yield Finding("problem", use, f"{folder} cannot be written", advice)
             continue
         free = shutil.disk_usage(nearest).free
         detail = f"{folder}, with {format_size(free)} free"
-        if free < _LITTLE_DISK:
+        if free < _LOW_DISK_BYTES:
             advice = "Make room with `mlxserve rm` or `mlxserve cache clear`"
             yield Finding("warning", use, detail, advice)
         else:
@@ -168,13 +177,16 @@ def _disks(settings: Settings) -> Iterator[Finding]:
 
 
 def _folders(catalog: Catalog) -> Iterator[Finding]:
-    for root in dict.fromkeys(each.root for each in catalog.locations):
-        models = {each.checkpoint for each in catalog.locations if each.root == root} - {None}
+    """Count the models in each models folder, and report folders that cannot be read."""
+    for root in dict.fromkeys(location.root for location in catalog.locations):
+        models = {
+            location.checkpoint for location in catalog.locations if location.root == root
+        } - {None}
         yield Finding("ok", "folder", f"{root} holds {len(models)} model(s)")
     for folder, error in catalog.unreadable.items():
         advice = "Correct --models-dir, or connect the disk that it is on"
         if error.errno == errno.EPERM and platform.system() == "Darwin":
-            # A file's own permissions give EACCES.
+            # EPERM comes from macOS's privacy controls. A file's own permissions give EACCES.
             advice = (
                 "macOS guards it: allow your terminal under System Settings > Privacy & Security > "
                 "Files & Folders, or move it out of Desktop, Documents, Downloads or iCloud"
@@ -188,13 +200,16 @@ def _folders(catalog: Catalog) -> Iterator[Finding]:
 
 
 def _models(catalog: Catalog, config: Config, limit: int) -> Iterator[Finding]:
-    locations = {each.name: each for each in catalog.locations if each.checkpoint}
+    """Report models that are broken, untrusted, too large, unfinished or in GGUF."""
+    locations = {location.name: location for location in catalog.locations if location.checkpoint}
     for entry in catalog.entries:
         verdict = inspect_checkpoint(entry.path, Depth.EVERYTHING, entry.id)
         if verdict.fault:
             # The advice says how to download it again.
             cause = verdict.fault.message.removesuffix(": download the model again")
-            yield Finding("problem", "model", f"{entry.id}: {cause}", _mend(locations[entry.id]))
+            yield Finding(
+                "problem", "model", f"{entry.id}: {cause}", _repair_advice(locations[entry.id])
+            )
             continue
         if verdict.refusal(entry.settings(config).trust_remote_code):
             detail = f"{entry.id} needs to run its own Python code"
@@ -216,7 +231,8 @@ def _models(catalog: Catalog, config: Config, limit: int) -> Iterator[Finding]:
             yield Finding("warning", "model", detail, f"To run it, {USE_MLX}")
 
 
-def _mend(location: Location) -> str:
+def _repair_advice(location: Location) -> str:
+    """The advice for a broken checkpoint."""
     if location.in_hub:
         return (
             f"Fetch what is lacking with {command('pull', location.name)}; "

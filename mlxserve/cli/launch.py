@@ -1,6 +1,6 @@
-"""`mlxserve launch`: a coding agent, and a server for it that lasts as long as it does.
+"""`mlxserve launch`: run a coding agent, with a server that lasts as long as it does.
 
-The agent is set up through its environment and its arguments, so none of its files changes.
+The agent is configured through its environment and arguments, so none of its files changes.
 """
 
 import argparse
@@ -26,7 +26,7 @@ from mlxserve.router.router import Router
 
 _PACKAGES = {"claude": "@anthropic-ai/claude-code", "codex": "@openai/codex"}
 # A first prefill on a large model takes minutes.
-_PATIENCE_MS = 3_600_000
+_API_TIMEOUT_MS = 3_600_000
 _CLAUDE_MODELS = (
     "ANTHROPIC_MODEL",
     "ANTHROPIC_DEFAULT_OPUS_MODEL",
@@ -49,6 +49,8 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
 
 
 class _BackgroundServer(HTTPServer):
+    """A server that installs no signal handlers, since signals are for the agent."""
+
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield
@@ -57,6 +59,7 @@ class _BackgroundServer(HTTPServer):
 async def _launch(
     listener: socket.socket, router: Router, program: str, arguments: argparse.Namespace
 ) -> int:
+    """Load the model, run the agent until it exits, and return its exit status."""
     server, entry = _BackgroundServer(router), router.only
     assert entry
     serving = asyncio.create_task(server.serve([listener]))
@@ -66,7 +69,7 @@ async def _launch(
         context = (await router.workers.describe(entry)).context_length or 0
         setup = _claude if arguments.agent == "claude" else _codex
         flags, variables = setup(url(*listener.getsockname()), entry.id, context)
-        # In the environment alone, which other users cannot list.
+        # The key goes only in the environment, since other users can list arguments.
         name = "ANTHROPIC_AUTH_TOKEN" if arguments.agent == "claude" else "MLXSERVE_API_KEY"
         variables[name] = router.settings.api_key or "unused"
         # The terminal is the agent's from here on, and so is Ctrl-C.
@@ -86,6 +89,7 @@ async def _launch(
 
 
 def _claude(address: str, model: str, context: int) -> tuple[list[str], dict[str, str]]:
+    """The arguments and environment variables that point Claude Code at our server."""
     variables = dict.fromkeys(_CLAUDE_MODELS, model) | {
         "ANTHROPIC_BASE_URL": address,
         "ANTHROPIC_API_KEY": "",
@@ -95,13 +99,14 @@ def _claude(address: str, model: str, context: int) -> tuple[list[str], dict[str
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(context),
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": str(min(32000, context // 4)),
         "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-        "API_TIMEOUT_MS": str(_PATIENCE_MS),
+        "API_TIMEOUT_MS": str(_API_TIMEOUT_MS),
     }
-    # As an argument too, since the `env` of its settings file beats its environment.
+    # Also passed as an argument, since the `env` of its settings file overrides its environment.
     return ["--settings", json.dumps({"env": variables})], variables
 
 
 def _codex(address: str, model: str, context: int) -> tuple[list[str], dict[str, str]]:
+    """The arguments and environment variables that point Codex at our server."""
     settings = {
         "model": model,
         "model_context_window": context,

@@ -1,4 +1,4 @@
-"""The user's launchd agent: all that `service` knows of macOS."""
+"""Manages the user's launchd agent. This is all the macOS-specific code of `service`."""
 
 import os
 import plistlib
@@ -18,11 +18,16 @@ _SECONDS_TO_EXIT = 20
 
 
 def is_guarded(folder: Path) -> bool:
-    """macOS's permission to read these is each program's own, so the terminal's is no help."""
-    return any(folder.resolve().is_relative_to(Path(each).expanduser()) for each in _GUARDED)
+    """Whether macOS's privacy controls protect this folder.
+
+    Access is granted to each program separately, so the terminal's does not extend to a service.
+    """
+    return any(folder.resolve().is_relative_to(Path(guarded).expanduser()) for guarded in _GUARDED)
 
 
-class Agent:
+class LaunchAgent:
+    """Our launchd job: its plist, its log, and the launchctl calls that control it."""
+
     def __init__(self) -> None:
         if shutil.which("launchctl") is None:
             raise ServeError(
@@ -34,6 +39,7 @@ class Agent:
         self._target = f"{self._domain}/{LABEL}"
 
     def write(self, command: list[str], variables: dict[str, str], drain_seconds: float) -> None:
+        """Write the job's plist atomically, readable only by the user."""
         job = {
             "Label": LABEL,
             "ProgramArguments": command,
@@ -41,7 +47,7 @@ class Agent:
             "WorkingDirectory": str(Path.home()),
             "RunAtLoad": True,
             "KeepAlive": True,
-            # launchd throttles any other kind, and a model then runs several times slower.
+            # launchd throttles any other process type, and a model then runs several times slower.
             "ProcessType": "Interactive",
             "ExitTimeOut": int(drain_seconds) + _SECONDS_TO_EXIT,
             "StandardOutPath": str(self.log),
@@ -64,7 +70,7 @@ class Agent:
             Path(draft).unlink(missing_ok=True)
 
     def read(self) -> tuple[list[str], dict[str, str]]:
-        """The command and the variables that were written."""
+        """The command and the environment variables in the plist."""
         try:
             job: dict[str, Any] = plistlib.loads(self.plist.read_bytes())
             return list(job["ProgramArguments"]), dict(job.get("EnvironmentVariables", {}))
@@ -74,14 +80,15 @@ class Agent:
             ) from None
 
     def state(self) -> dict[str, str] | None:
-        """The job's own lines of launchd's report, or None if launchd does not have it."""
+        """The top-level fields of `launchctl print`, or None if the job is not loaded."""
         report = _launchctl("print", self._target)
         if report.returncode:
             return None
         return dict(re.findall(r"^\t(\w[\w ]*) = (.*)$", report.stdout, re.MULTILINE))
 
     def start(self) -> None:
-        # One that was switched off in System Settings, or by `launchctl disable`, stays off.
+        """Enable and load the job."""
+        # Otherwise a job that was disabled, in System Settings or by launchctl, would stay off.
         _launchctl("enable", self._target)
         done = _launchctl("bootstrap", self._domain, str(self.plist))
         if done.returncode:
@@ -93,10 +100,11 @@ class Agent:
             )
 
     def stop(self) -> None:
+        """Unload the job, and wait until it has gone."""
         if (state := self.state()) is None:
             return
         done = _launchctl("bootout", self._target)
-        # That can return while requests drain, and until they have the label cannot be used again.
+        # `bootout` can return while requests still drain, and the label is taken until they end.
         allowed = state.get("exit timeout", "")
         deadline = time.monotonic() + _SECONDS_TO_EXIT + (int(allowed) if allowed.isdigit() else 0)
         while self.state() is not None:

@@ -1,4 +1,4 @@
-"""Runs a command. Its module is imported only then, so --help is quick."""
+"""The entry point. It imports a command's module only to run it, so that --help is quick."""
 
 import contextlib
 import importlib
@@ -15,6 +15,7 @@ from mlxserve.router import spawn
 
 
 def main() -> NoReturn:
+    """Run a command. Any failure prints one line and exits with a non-zero status."""
     try:
         arguments = parse(sys.argv[1:])
         config = load_config(vars(arguments), os.environ)
@@ -27,7 +28,7 @@ def main() -> NoReturn:
     except KeyboardInterrupt as interrupt:
         _fail(str(interrupt) or "interrupted", 130)
     except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python must not flush again at exit.
+        # The reader, such as `head`, has closed the pipe. Python must not flush again at exit.
         os._exit(141)
     except Exception as error:
         if not isinstance(error, ServeError):

@@ -1,19 +1,19 @@
-"""`mlxserve ps`."""
+"""`mlxserve ps`: list the models that a running server has in memory."""
 
 import argparse
 from typing import Any
 
-from mlxserve.cli.remote import Remote, in_memory
+from mlxserve.cli.remote import ServerClient, in_memory
 from mlxserve.cli.terminal import print_json, print_table
 from mlxserve.core.config import Config
 from mlxserve.core.units import format_size
 
 _HEADINGS = ("NAME", "STATE", "MEMORY", "DEVICE", "CONTEXT", "REQUESTS", "UNLOADS")
-_HELD = ("weight_bytes", "sequence_bytes", "prefix_cache_bytes")
+_MEMORY_FIELDS = ("weight_bytes", "sequence_bytes", "prefix_cache_bytes")
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
-    models = in_memory(Remote(config.settings()).models())
+    models = in_memory(ServerClient(config.settings()).models())
     if arguments.json:
         print_json(models)
     else:
@@ -21,9 +21,9 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
 
 
 def _row(model: dict[str, Any]) -> list[object]:
-    """A model that is still loading has few of these."""
+    """One model's row. A model that is still loading has few of the fields."""
     worker = model.get("worker", {})
-    held = sum(worker.get(name, 0) for name in _HELD)
+    held = sum(worker.get(name, 0) for name in _MEMORY_FIELDS)
     requests = worker.get("running", 0) + worker.get("waiting", 0)
     state, seconds = model["status"]["value"], worker.get("expires_in")
     unloads = None if requests or state != "loaded" else "never"

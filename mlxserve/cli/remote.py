@@ -1,4 +1,4 @@
-"""A running server, as `ps` and `stop` reach it."""
+"""The HTTP client with which `ps` and `stop` reach a running server."""
 
 from typing import Any
 
@@ -8,32 +8,36 @@ from mlxserve.cli.address import reachable_url
 from mlxserve.core.errors import ServeError, describe
 from mlxserve.core.settings import Settings
 
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
-class Remote:
+class ServerClient:
+    """Calls the server at --host and --port, and turns each failure into advice."""
+
     def __init__(self, settings: Settings) -> None:
         self._url = reachable_url(settings.host, settings.port)
         self._key = settings.api_key
 
     def models(self) -> list[dict[str, Any]]:
-        models = self._call("GET", "/models", None, _PATIENCE_SECONDS).get("data")
+        models = self._call("GET", "/models", None, _TIMEOUT_SECONDS).get("data")
         if not isinstance(models, list) or not all(map(_is_ours, models)):
-            raise self._stranger()
+            raise self._not_ours_error()
         return models
 
     def unload(self, name: str) -> None:
-        # The server waits for the model's requests, and has its own limit for that.
+        # No read timeout: the server waits for the model's requests, and has its own limit.
         self._call("POST", "/models/unload", {"model": name}, None)
 
-    def _call(self, method: str, path: str, body: Any, patience: float | None) -> dict[str, Any]:
+    def _call(
+        self, method: str, path: str, body: Any, read_timeout: float | None
+    ) -> dict[str, Any]:
         try:
             response = httpx.request(
                 method,
                 self._url + path,
                 json=body,
                 headers={b"authorization": f"Bearer {self._key}".encode()} if self._key else {},
-                timeout=httpx.Timeout(_PATIENCE_SECONDS, read=patience),
+                timeout=httpx.Timeout(_TIMEOUT_SECONDS, read=read_timeout),
                 # A proxy that is meant for the internet cannot reach this machine's ports.
                 trust_env=False,
             )
@@ -48,17 +52,17 @@ class Remote:
                 f"no answer from {self._url} ({cause}): check --host and --port"
             ) from None
         if response.status_code == 401:
-            lack = "refused that key" if self._key else "needs its key"
-            raise ServeError(f"the server at {self._url} {lack}: set MLXSERVE_API_KEY")
+            problem = "refused that key" if self._key else "needs its key"
+            raise ServeError(f"the server at {self._url} {problem}: set MLXSERVE_API_KEY")
         try:
             content = dict(response.json())
             if response.is_success:
                 return content
             raise ServeError(str(content["error"]["message"]))
         except (ValueError, TypeError, KeyError):
-            raise self._stranger() from None
+            raise self._not_ours_error() from None
 
-    def _stranger(self) -> ServeError:
+    def _not_ours_error(self) -> ServeError:
         return ServeError(f"what answers at {self._url} is not mlxserve: name yours with --port")
 
 
@@ -67,4 +71,5 @@ def _is_ours(model: Any) -> bool:
 
 
 def in_memory(models: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [each for each in models if each["status"]["value"] != "unloaded"]
+    """The models that are in any state but unloaded."""
+    return [model for model in models if model["status"]["value"] != "unloaded"]

@@ -1,4 +1,4 @@
-"""Turns MODEL into a folder. Only a command line can name a path or cause a download."""
+"""Resolves the flags that name a model, downloading it with a progress bar if need be."""
 
 import dataclasses
 from typing import Any
@@ -13,6 +13,7 @@ from mlxserve.router.router import Router
 
 
 def resolve_model(settings: Settings) -> Entry:
+    """The model that -m names."""
     name = settings.model
     if not name:
         raise ServeError(
@@ -29,6 +30,7 @@ def _pull(name: str, settings: Settings) -> Entry:
 
 
 def resolve_transcriber(settings: Settings) -> Entry | None:
+    """The speech model that --video-transcriber names, if any."""
     if not settings.video_transcriber:
         return None
     entry = resolve_model(dataclasses.replace(settings, model=settings.video_transcriber))
@@ -38,7 +40,10 @@ def resolve_transcriber(settings: Settings) -> Entry | None:
 
 
 def with_draft_folders(config: Config) -> Config:
-    """Every draft model's name as its folder, since a worker can neither search nor download."""
+    """A copy of the config in which each draft model's name is replaced by its folder.
+
+    A worker can neither search the catalog nor download.
+    """
 
     def resolved(values: dict[str, Any]) -> dict[str, Any]:
         if not values.get("draft_model"):
@@ -56,7 +61,10 @@ def with_draft_folders(config: Config) -> Config:
 
 
 def own_router(config: Config) -> tuple[Router, Entry]:
-    """For a command's own model. Whoever types a file or a URL may read it."""
+    """Make a router for a command that runs its model without a server.
+
+    It may read any file or URL, since they come from the user's own command line.
+    """
     settings = dataclasses.replace(config.settings(), allow_private_urls=True)
     entry = resolve_model(settings)
     loader = MediaLoader(settings, allowlist=None)

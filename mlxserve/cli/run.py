@@ -1,4 +1,4 @@
-"""`mlxserve run`: the server's own path to a model, without HTTP."""
+"""`mlxserve run`: answer one prompt or start a chat, through the server's router but no HTTP."""
 
 import argparse
 import asyncio
@@ -9,8 +9,8 @@ import sys
 from pathlib import Path
 
 from mlxserve.api.openai.replies import ChatCompletionWriter, TextCompletionWriter
-from mlxserve.cli.answer import Answer, aside, counts
-from mlxserve.cli.conversation import Attachment, Conversation, question
+from mlxserve.cli.answer import Answer, aside, usage_summary
+from mlxserve.cli.conversation import Attachment, Conversation, user_message
 from mlxserve.cli.resolve import own_router
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
@@ -22,7 +22,7 @@ _FLAGS = {"temperature": "--temp", "max_tokens": "--max-tokens", "seed": "--seed
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
-    conversation = Conversation.begun_by(arguments)
+    conversation = Conversation.from_arguments(arguments)
     try:
         if arguments.prompt is None and sys.stdin and sys.stdin.isatty():
             _chat(conversation, arguments, config)
@@ -43,6 +43,7 @@ def _chat(conversation: Conversation, arguments: argparse.Namespace, config: Con
 
 
 def _request(conversation: Conversation, arguments: argparse.Namespace) -> Request:
+    """Build the request from the prompt, any piped text and the media flags."""
     media = arguments.media or []
     piped = "" if any(_is_stdin(location) for _, location in media) else _piped()
     text = f"{piped.rstrip(os.linesep)}\n\n{arguments.prompt}" if piped and arguments.prompt else ""
@@ -54,17 +55,19 @@ def _request(conversation: Conversation, arguments: argparse.Namespace) -> Reque
             raise ServeError("--system, --think and media need the template, which --raw turns off")
         return conversation.continuation(text)
     attached = [Attachment(kind, where, f"--{kind} {where[:200]}") for kind, where in media]
-    conversation.messages.append(question(text, attached))
+    conversation.messages.append(user_message(text, attached))
     return conversation.request()
 
 
 def _piped() -> str:
+    """The text on standard input, unless that is a terminal."""
     if not sys.stdin or sys.stdin.isatty():
         return ""
     return sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
 
 
 def _is_stdin(location: str) -> bool:
+    """Whether a media flag names standard input, as /dev/stdin does."""
     with contextlib.suppress(OSError, ValueError):
         return os.path.samestat(Path(location).stat(), os.fstat(0))
     return False
@@ -80,4 +83,4 @@ async def _run(
         await router.close()
     if arguments.json:
         print(json.dumps(writer.whole(), ensure_ascii=False, indent=2))
-    aside(counts(done))
+    aside(usage_summary(done))

@@ -1,4 +1,4 @@
-"""`mlxserve serve`."""
+"""`mlxserve serve`: check the flags, print the welcome and run the server."""
 
 import argparse
 import asyncio
@@ -39,6 +39,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
 
 
 def check_settings(settings: Settings) -> None:
+    """Refuse settings with which a server could never start."""
     if settings.grpc_port is not None:
         require_grpc("--grpc-port")
     for name in ("hostfile", "adapter"):
@@ -48,12 +49,16 @@ def check_settings(settings: Settings) -> None:
             )
 
 
-def require_grpc(user: str) -> None:
+def require_grpc(feature: str) -> None:
+    """Raise unless the `grpc` extra is installed. `feature` is what needs it."""
     if not all(map(find_spec, _GRPC_MODULES)):
-        raise ServeError(f"{user} needs the `grpc` extra: in the clone, uv tool install '.[grpc]'")
+        raise ServeError(
+            f"{feature} needs the `grpc` extra: in the clone, uv tool install '.[grpc]'"
+        )
 
 
 def router_for(config: Config, only: Entry | None) -> Router:
+    """Make a server's router, which reads local media only from the allowed folders."""
     settings = config.settings()
     allowlist = Allowlist(settings.video_dir_allowlist)
     for warning in allowlist.warnings:

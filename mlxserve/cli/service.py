@@ -1,4 +1,4 @@
-"""`mlxserve service`: a server that starts at login, and again if it ends."""
+"""`mlxserve service`: manage a server that starts at login, and restarts if it exits."""
 
 import argparse
 import os
@@ -9,7 +9,7 @@ from typing import Any
 
 from mlxserve.cli.address import reachable_url
 from mlxserve.cli.arguments import build_parser, typed_flags
-from mlxserve.cli.launchd import Agent, is_guarded
+from mlxserve.cli.launchd import LaunchAgent, is_guarded
 from mlxserve.cli.terminal import note, one_line, print_json, print_table
 from mlxserve.core.config import Config, load_config
 from mlxserve.core.errors import ServeError
@@ -23,7 +23,7 @@ _HUB_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_H
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
-    agent = Agent()
+    agent = LaunchAgent()
     match arguments.action:
         case "install":
             _install(agent, arguments, config)
@@ -48,16 +48,17 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
             os.execvp("tail", ["tail", "-n", str(arguments.lines), *follow, str(agent.log)])
 
 
-def _install(agent: Agent, arguments: argparse.Namespace, config: Config) -> None:
+def _install(agent: LaunchAgent, arguments: argparse.Namespace, config: Config) -> None:
+    """Check the settings, write the job and start it."""
     from mlxserve.api.server import listen
     from mlxserve.cli import resolve, serve
 
     settings = config.settings()
-    # What would fail at every start fails here, where it is seen. So do downloads.
+    # Fail here, in front of the user, on what would fail at every start. Download here too.
     serve.check_settings(settings)
     if agent.state() is None:
         listen(settings.host, settings.port).close()
-    folders = [Path(each).expanduser() for each in settings.models_dir] or default_folders()
+    folders = [Path(folder).expanduser() for folder in settings.models_dir] or default_folders()
     if settings.model:
         folders = [resolve.resolve_model(settings).path]
     resolve.resolve_transcriber(settings)
@@ -79,19 +80,22 @@ def _install(agent: Agent, arguments: argparse.Namespace, config: Config) -> Non
 
 
 def _variables(arguments: argparse.Namespace) -> dict[str, str]:
+    """The environment variables to copy into the job."""
     variables = {name: _absolute(os.environ[name]) for name in _HUB_FOLDERS if os.environ.get(name)}
     for name in ("config", *OPTIONS):
         if text := os.environ.get(variable_name(name)):
             is_list = name in OPTIONS and OPTIONS[name].metavar == "DIR"
             items = text.split(os.pathsep) if is_list else [text]
-            variables[variable_name(name)] = os.pathsep.join(_anchored(name, it) for it in items)
+            variables[variable_name(name)] = os.pathsep.join(
+                _anchored(name, item) for item in items
+            )
     if arguments.api_key is not None:
         variables[variable_name("api_key")] = arguments.api_key
     return variables
 
 
 def _anchored(name: str, value: str) -> str:
-    """The service starts in another folder than this one."""
+    """Make a setting's value absolute if it is a path, since the service starts elsewhere."""
     kind = OPTIONS[name].metavar if name in OPTIONS else "FILE"
     is_path = kind in ("DIR", "FILE") or (kind == "MODEL" and Path(value).expanduser().is_dir())
     return _absolute(value) if value and is_path else value
@@ -101,7 +105,8 @@ def _absolute(path: str) -> str:
     return str(Path(path).expanduser().absolute())
 
 
-def _status(agent: Agent, as_json: bool) -> None:
+def _status(agent: LaunchAgent, as_json: bool) -> None:
+    """Print the job's state, and raise unless it is running."""
     state = agent.state() or {}
     installed, pid = agent.plist.exists(), state.get("pid", "")
     command, variables = agent.read() if installed else ([], {})
@@ -131,5 +136,6 @@ def _status(agent: Agent, as_json: bool) -> None:
 
 
 def _settings_of(command: list[str], variables: dict[str, str]) -> Settings:
+    """The settings with which the installed job runs."""
     flags, _ = build_parser().parse_known_args(["serve", *command[1 + len(_SERVE) :]])
     return load_config(vars(flags), variables).settings()

@@ -1,9 +1,9 @@
-"""`mlxserve stop`."""
+"""`mlxserve stop`: unload models from a running server's memory."""
 
 import argparse
 from pathlib import Path
 
-from mlxserve.cli.remote import Remote, in_memory
+from mlxserve.cli.remote import ServerClient, in_memory
 from mlxserve.cli.terminal import one_line
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
@@ -14,11 +14,11 @@ from mlxserve.hub.entry import Entry
 def main(arguments: argparse.Namespace, config: Config) -> None:
     if bool(arguments.names) == arguments.all:
         raise ServeError("either name the models to unload, or pass --all")
-    server = Remote(config.settings())
+    server = ServerClient(config.settings())
     models = server.models()
-    loaded = [each["id"] for each in in_memory(models)]
-    # Looked up here, since a server of one model would take any slip for its name.
-    catalog = Catalog([Entry(each["id"], Path(), each["aliases"]) for each in models])
+    loaded = [model["id"] for model in in_memory(models)]
+    # Names are looked up here, since a server of one model answers to any name, even a typo.
+    catalog = Catalog([Entry(model["id"], Path(), model["aliases"]) for model in models])
     names = [catalog.require(name).id for name in arguments.names] or loaded
     for name in dict.fromkeys(names):
         if name in loaded:

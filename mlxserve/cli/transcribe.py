@@ -1,4 +1,4 @@
-"""`mlxserve transcribe`."""
+"""`mlxserve transcribe`: turn recordings, or live audio on standard input, into text."""
 
 import argparse
 import asyncio
@@ -60,7 +60,10 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
 
 
 def _targets(arguments: argparse.Namespace) -> list[Path | None]:
-    """Where each transcript goes, settled before any work, so that none overwrites anything."""
+    """Each transcript's file, or None for standard output.
+
+    They are all checked before any work starts, so that none overwrites anything.
+    """
     if not arguments.output_dir:
         return [None] * len(arguments.files)
     suffix = _SUFFIXES.get(arguments.format, arguments.format)
@@ -94,7 +97,7 @@ async def _run(
             except ServeError as error:
                 if error.field != "file":
                     raise
-                # One bad file does not cost the others their transcripts.
+                # One bad file does not stop the others from being transcribed.
                 failures.append(error.message.replace("`file`", name))
                 continue
             if target:
@@ -110,6 +113,7 @@ async def _run(
 async def _from_file(
     router: Router, entry: Entry, name: str, options: TranscriptionOptions
 ) -> Transcript:
+    """Transcribe one recording, with a progress bar."""
     transcript, console = Transcript(options), Console(stderr=True)
     with Bar(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(Path(name).name.replace("[", r"\["), total=None)
@@ -124,6 +128,7 @@ async def _from_file(
 
 
 async def _from_stdin(listener: Listener) -> None:
+    """Transcribe raw PCM from standard input, printing the text as it comes."""
     loop = asyncio.get_running_loop()
 
     def pump() -> None:

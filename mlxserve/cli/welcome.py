@@ -1,4 +1,4 @@
-"""What `serve` says at the start: its address, its models, and a request to try."""
+"""The message that `serve` prints at the start: its address, its models and a request to try."""
 
 import json
 import shlex
@@ -9,8 +9,8 @@ from mlxserve.core.capabilities import TaskName, modalities
 from mlxserve.hub.entry import Entry
 from mlxserve.hub.names import SUGGESTED_MODEL
 
-_MOST_LISTED = 12
-# The best first.
+_MAX_LISTED = 12
+# A path and a body for each task, in order of preference.
 _EXAMPLES: dict[TaskName, tuple[str, dict[str, object]]] = {
     "chat": (
         "chat/completions",
@@ -26,8 +26,8 @@ def welcome(entries: list[Entry], host: str, port: int, has_key: bool) -> str:
     served = entries[0].id if len(entries) == 1 else f"{len(entries)} models"
     lines = [f"Serving {served} at {url(host, port)}"]
     if entries[1:]:
-        lines += [f"  {each.id} ({_use(each)})" for each in entries[:_MOST_LISTED]]
-    if others := len(entries[_MOST_LISTED:]):
+        lines += [f"  {entry.id} ({_purpose(entry)})" for entry in entries[:_MAX_LISTED]]
+    if others := len(entries[_MAX_LISTED:]):
         lines.append(f"  and {others} more, which `mlxserve list` shows")
     if entries:
         lines += [
@@ -41,7 +41,8 @@ def welcome(entries: list[Entry], host: str, port: int, has_key: bool) -> str:
     return "\n".join(map(one_line, lines))
 
 
-def _use(entry: Entry) -> str:
+def _purpose(entry: Entry) -> str:
+    """What a model is for: a chat model's inputs, or another model's task."""
     return (
         ", ".join(modalities(entry.task, entry.unsupported_inputs))
         if entry.task == "chat"
@@ -50,9 +51,15 @@ def _use(entry: Entry) -> str:
 
 
 def _curl(entries: list[Entry], address: str, has_key: bool) -> str:
-    """For the smallest model, which loads soonest. One with no weights is broken."""
+    """An example request for the smallest model of the preferred task, which loads soonest.
+
+    A model with no weights is broken, and so is chosen last.
+    """
     tasks = list(_EXAMPLES)
-    entry = min(entries, key=lambda e: (not e.stored_bytes, tasks.index(e.task), e.stored_bytes))
+    entry = min(
+        entries,
+        key=lambda model: (not model.stored_bytes, tasks.index(model.task), model.stored_bytes),
+    )
     path, body = _EXAMPLES[entry.task]
     if body:
         content = ["-d", json.dumps({"model": entry.id} | body)]

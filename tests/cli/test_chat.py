@@ -1,4 +1,4 @@
-"""The chat, in a pseudo-terminal. A model's load is slow, so each test holds a long one."""
+"""The chat, in a pseudo-terminal. Loading a model is slow, so each test is a long conversation."""
 
 import json
 import re
@@ -17,6 +17,8 @@ ANSWER = "Hi \x1b[2J[red]there"
 
 
 class Chat:
+    """Drives a chat. Calling it enters a line, and returns what is printed in response."""
+
     def __init__(self, terminal, folder):
         self.terminal, self.folder = terminal, folder
         self.opening = self.printed()
@@ -39,14 +41,14 @@ class Chat:
         return json.loads(file.read_text())["messages"]
 
     def questions(self):
-        return [each["content"] for each in self.messages() if each["role"] == "user"]
+        return [message["content"] for message in self.messages() if message["role"] == "user"]
 
     def leave(self, keys):
         workers = psutil.Process(self.terminal.pid).children()
         self.terminal.send(keys)
         self.terminal.expect(pexpect.EOF)
         assert self.terminal.wait() == 0
-        assert workers and not any(each.is_running() for each in workers)
+        assert workers and not any(worker.is_running() for worker in workers)
 
 
 def prompt_tokens(printed):
@@ -98,7 +100,7 @@ def test_a_conversation_with_editing_history_and_commands(user, tmp_path):
         chat("/set max_tokens 1")
         assert "cut off" in (thinking := chat("Hello"))
         chat("/set think off")
-        # The template then writes an empty thought into the prompt.
+        # The template then writes an empty reasoning block into the prompt.
         assert prompt_tokens(chat("/retry")) > prompt_tokens(thinking)
         assert "/video FILE" in chat("/help")
         chat.leave("/bye\r")
@@ -108,7 +110,7 @@ def test_a_conversation_with_editing_history_and_commands(user, tmp_path):
 
 
 def test_ctrl_c_stops_the_answer_and_not_the_program(user, models, tmp_path):
-    # With no token that ends it, an answer outlasts any test.
+    # This model never samples an end token, so its answer outlasts any test.
     model = checkpoints.copy(models / "llama", tmp_path / "endless")
     weights = mx.load(str(models / "llama" / "model.safetensors"))
     weights["lm_head.weight"] *= 0
@@ -124,7 +126,7 @@ def test_ctrl_c_stops_the_answer_and_not_the_program(user, models, tmp_path):
         chat.printed()
         chat("/set max_tokens 2")
         assert "2 generated" in chat("Again")
-        asked, partial, again, _ = (each["content"] for each in chat.messages())
+        asked, partial, again, _ = (message["content"] for message in chat.messages())
         assert (asked, partial[:2], again) == ("Go on", "\0\0", "Again")
         assert psutil.Process(terminal.pid).children() == workers
         chat.leave("\x04")
@@ -154,7 +156,9 @@ def test_pictures_clips_and_sound(user, models, tmp_path):
         picture.unlink()
         assert "Attached" in chat(f"/video {clip}")
         assert "clip 1: 2 frames" in chat(f"/audio '{sound}' And these?")
-        kinds = [[part.get("text", part["type"]) for part in each] for each in chat.questions()]
+        kinds = [
+            [part.get("text", part["type"]) for part in question] for question in chat.questions()
+        ]
         assert kinds == [
             ["image_url", "What's this?"],
             ["image_url", "video_url", "audio_url", "And these?"],

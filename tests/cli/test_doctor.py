@@ -1,8 +1,10 @@
+"""`mlxserve doctor`."""
+
 import json
 
-from tests.support.hub import MODEL, WEIGHTS, cached, write
+from tests.support.hub import MODEL, WEIGHTS, cached, changed, write
 
-# What an x86 Python is told on a Mac that guards its Documents folder.
+# Imitates an x86 Python on a Mac whose privacy controls protect the Documents folder.
 ROSETTA = """
 import errno, pathlib, platform
 platform.system, platform.machine = lambda: "Darwin", lambda: "x86_64"
@@ -17,11 +19,11 @@ pathlib.Path.iterdir = guarded
 
 
 def problems(result):
-    found = (each for each in json.loads(result.stdout) if each["status"] == "problem")
-    return [f"{each['detail']} -> {each['advice']}" for each in found]
+    found = (finding for finding in json.loads(result.stdout) if finding["status"] == "problem")
+    return [f"{finding['detail']} -> {finding['advice']}" for finding in found]
 
 
-def test_sound_checkpoints_of_every_kind_pass(user, models):
+def test_healthy_checkpoints_of_every_kind_pass(user, models):
     result = user("doctor", "--models-dir", models)
     assert (result.returncode, result.stderr) == (0, "")
     for part in ("device", "models may use", "mlx-lm 0.", f"{models} holds"):
@@ -40,7 +42,7 @@ def test_each_broken_checkpoint_is_named_with_what_to_do(user):
         "words": ({"tokenizer.json": None}, "tokenizer.json: is missing"),
     }
     for name, (changes, _) in faults.items():
-        write(user.home / "models" / name, {k: v for k, v in (MODEL | changes).items() if v})
+        write(user.home / "models" / name, changed(changes))
     write(user.home / "models" / "quants", {"q4.gguf": b""})
     cached(user.cache, "zoo/cut", MODEL | {"model.safetensors": b""})
     cached(user.cache, "zoo/adapter", {"adapter_config.json": b"{}"})
@@ -54,12 +56,12 @@ def test_each_broken_checkpoint_is_named_with_what_to_do(user):
 
 
 def test_rosetta_a_guarded_folder_and_an_mlx_that_does_not_load(user):
-    stand_ins = {
+    fakes = {
         "sitecustomize.py": ROSETTA.encode(),
         "mlx/__init__.py": b"raise ImportError('incompatible architecture')",
         "sysctl": b'#!/bin/sh\n[ "$2" = hw.optional.arm64 ] && echo 1',
     }
-    mac = write(user.home / "mac", stand_ins)
+    mac = write(user.home / "mac", fakes)
     (mac / "sysctl").chmod(0o755)
     flags = ["--json", "--models-dir", write(user.home / "Documents")]
     system, python, device, folder = problems(user("doctor", *flags, PYTHONPATH=mac, PATH=mac))

@@ -1,4 +1,4 @@
-"""The agents are stand-ins that call the server as they were told to, and print what they got."""
+"""`mlxserve launch`, with fake agents that call the server as configured and print the result."""
 
 import json
 import os
@@ -34,7 +34,7 @@ def test_an_agent_gets_a_server_that_lasts_as_long_as_it_does(models, tmp_path, 
     done = mlxserve("launch", agent, *flags, PATH=f"{tmp_path}:{os.environ['PATH']}", HOME=home)
     url, *seen = json.loads(done.stdout)
     assert (done.returncode, seen) == (7, [200, 999, "llama", ["-m", "its own"]])
-    assert not {".claude", ".claude.json", ".codex"} & {each.name for each in home.iterdir()}
+    assert not {".claude", ".claude.json", ".codex"} & {file.name for file in home.iterdir()}
     with pytest.raises(httpx.ConnectError):
         httpx.get(url, trust_env=False)
 

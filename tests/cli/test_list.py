@@ -20,10 +20,10 @@ def test_the_table_tells_size_quantization_modalities_and_context(user, models):
 
 def test_json_agrees_with_the_server(user, models, server):
     served, listed = server.models(), user.json("list", "--models-dir", models)
-    assert [each["id"] for each in listed] == list(served)
-    for each in listed:
+    assert [model["id"] for model in listed] == list(served)
+    for model in listed:
         for name in ("task", "size_bytes", "precision", "aliases", "created"):
-            assert each[name] == served[each["id"]][name]
+            assert model[name] == served[model["id"]][name]
 
 
 def test_with_no_folder_named_the_hub_cache_and_lm_studio_are_listed(user):
@@ -35,7 +35,7 @@ def test_with_no_folder_named_the_hub_cache_and_lm_studio_are_listed(user):
     result = user("list")
     assert "org/pulled" in result.stdout and "pub/[red]a&<b> 日本\\x1b[2J " in result.stdout
     assert "1 unfinished or in GGUF" in result.stderr
-    assert [each["id"] for each in user.json("list", "RED")] == [f"pub/{ODD}"]
+    assert [model["id"] for model in user.json("list", "RED")] == [f"pub/{ODD}"]
     assert_fails(user("run", "pub/quants", "Hi"), "GGUF", "mlx-community")
 
 

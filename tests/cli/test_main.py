@@ -34,7 +34,7 @@ from tests.support.server import Server, mlxserve
         ("bench --streams 1,x", "--streams"),
     ],
 )
-def test_a_mistake(user, models, arguments, cause):
+def test_a_mistake_prints_its_cause(user, models, arguments, cause):
     words = [word.format(models=models) for word in arguments.split()]
     assert_fails(user(*words, MLXSERVE_MODELS_DIR=models), cause)
 

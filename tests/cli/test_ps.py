@@ -11,13 +11,13 @@ def test_a_model_is_listed_until_it_is_stopped(user, server):
     at = ["--port", server.http.base_url.port]
     server.chat("llama")
     rows = [line.split() for line in user("ps", *at).stdout.splitlines()]
-    (row,) = (each for each in rows if each[0] == "llama")
+    (row,) = (row for row in rows if row[0] == "llama")
     assert (row[1], row[-3], row[-1]) == ("loaded", "in", "min")
     assert_fails(user("stop", "llama", "lamma", *at), "did you mean")
     assert server.states()["llama"] == "loaded"
     assert user("stop", "LLAMA", *at).stdout == "Unloaded llama\n"
     assert server.states()["llama"] == "unloaded"
-    assert "llama" not in [each["id"] for each in user.json("ps", *at)]
+    assert "llama" not in [model["id"] for model in user.json("ps", *at)]
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+"""`mlxserve pull`, against a fake Hub."""
+
 import signal
 from pathlib import Path
 
@@ -29,14 +31,15 @@ def user(hub, tmp_path):
 def files_of(user):
     (entry,) = scan([user.cache]).entries
     files = filter(Path.is_file, entry.path.rglob("*"))
-    return {str(each.relative_to(entry.path)): each.read_bytes() for each in files}
+    return {str(file.relative_to(entry.path)): file.read_bytes() for file in files}
 
 
 def blobs(user):
-    return {each.name: each for each in user.cache.glob("*/blobs/*")}
+    return {blob.name: blob for blob in user.cache.glob("*/blobs/*")}
 
 
 def wait_for_all_but(stalled, hub, user):
+    """Wait until the download of `stalled` has stalled, and every other file has arrived."""
     files = hub.repositories["org/Name"]
     others = {etag(name, files[name]) for name in files if name != stalled}
     eventually(lambda: stalled not in hub.stalls and others <= blobs(user).keys())
@@ -88,7 +91,7 @@ def test_a_pull_that_is_killed_is_no_model_and_can_be_removed(hub, user):
         wait_for_all_but("tokenizer.json", hub, user)
         assert_fails(user("rm", "--yes", "org/Name"), "is being pulled")
     assert scan([user.cache]).entries == []
-    (finding,) = (each for each in user.json("doctor") if "org/Name" in each["detail"])
+    (finding,) = (found for found in user.json("doctor") if "org/Name" in found["detail"])
     assert "unfinished" in finding["detail"] and "`mlxserve pull org/Name`" in finding["advice"]
     assert user("rm", "--yes", "org/Name").returncode == 0
     assert list(user.cache.iterdir()) == []
@@ -110,7 +113,7 @@ def test_an_interrupted_update_leaves_the_old_model_until_a_waiting_pull_ends_it
 
 
 def test_run_finishes_a_download_that_another_program_left(hub, user, models):
-    files = {each.name: each.read_bytes() for each in (models / "reciter").iterdir()}
+    files = {file.name: file.read_bytes() for file in (models / "reciter").iterdir()}
     hub.repositories["org/Name"] = files
     cached(
         user.cache, "org/Name", {key: files[key] for key in ("config.json", "model.safetensors")}

@@ -1,3 +1,5 @@
+"""`mlxserve rm`."""
+
 import pytest
 
 from tests.support.hub import assert_fails, cached, write
@@ -26,13 +28,13 @@ def test_a_hub_model_goes_with_all_its_revisions_and_a_fork_stays(user):
     for name, revision in (("org/name", "abc"), ("org/name", "def"), ("fork/name", "abc")):
         cached(user.cache, name, revision=revision)
     assert user("rm", "-y", "org/name").stdout == "Removed org/name\n"
-    assert [each.name for each in user.cache.iterdir()] == ["models--fork--name"]
+    assert [folder.name for folder in user.cache.iterdir()] == ["models--fork--name"]
     assert user.listed() == ["fork/name"]
 
 
 def test_nothing_outside_a_models_folder_is_deleted(user, folder):
     outside = write(user.home / "outside" / "model")
-    before = {each: each.read_bytes() for each in outside.iterdir()}
+    before = {file: file.read_bytes() for file in outside.iterdir()}
     inside = write(folder / "inside")
     (inside / "folder").symlink_to(outside)
     (inside / "file").symlink_to(outside / "config.json")
@@ -45,8 +47,8 @@ def test_nothing_outside_a_models_folder_is_deleted(user, folder):
     assert_fails(user("rm", "-y", "model", "--models-dir", outside), "the models folder itself")
     assert inside.exists()
     assert user("rm", "-y", "inside", "link").returncode == 0
-    assert [each.name for each in folder.iterdir()] == ["pub"]
-    assert {each: each.read_bytes() for each in outside.iterdir()} == before
+    assert [child.name for child in folder.iterdir()] == ["pub"]
+    assert {file: file.read_bytes() for file in outside.iterdir()} == before
 
 
 def test_a_model_that_holds_another_is_kept(user, folder):

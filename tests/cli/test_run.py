@@ -1,3 +1,5 @@
+"""`mlxserve run` with one prompt."""
+
 import json
 import signal
 import subprocess
@@ -41,7 +43,7 @@ def test_ctrl_c_prints_one_line_and_leaves_no_worker(models):
     assert not worker.is_running()
 
 
-def test_a_reader_that_has_had_enough_ends_it_quietly(models):
+def test_a_closed_pipe_ends_it_quietly(models):
     command = [COMMAND, "run", "-m", models / "llama", "-p", "Hello", "--temp", "0"]
     pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(command, env=environment(), **pipes) as process:

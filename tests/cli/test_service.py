@@ -1,4 +1,4 @@
-"""Against a stand-in for launchctl, which records its calls and keeps one job's state."""
+"""`mlxserve service`, against a fake launchctl that records its calls and keeps one job's state."""
 
 import os
 import plistlib

@@ -1,3 +1,5 @@
+"""Settings from flags, environment variables and the settings file."""
+
 import os
 
 import pytest
@@ -7,7 +9,7 @@ from mlxserve.core.config import load_config
 from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import OPTIONS, Settings, flag_name, variable_name
 
-# A value for each setting as it is written, and as it is understood.
+# A value for each setting as it is written, and as it is parsed.
 EXAMPLES = {
     "model": ("org/name", "org/name"),
     "models_dir": ("/models", ("/models",)),
@@ -119,7 +121,7 @@ def test_several_folders(configured, tmp_path):
     assert beside_the_file == ("/a", str(tmp_path / "b"))
 
 
-def test_a_file_as_people_save_it(configured, tmp_path, monkeypatch):
+def test_a_file_may_have_a_bom_crlf_and_loose_spellings(configured, tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     plain = f'memory_limit = "16GB"\nmodels_dir = ["{tmp_path}/m"]\ncache_dir = "{tmp_path}/c"\n'
     saved = '# é\r\nMemory-Limit = "16 GiB"\r\nmodels-dir = "~/m"\r\ncache-dir = "~/c"'
@@ -127,7 +129,7 @@ def test_a_file_as_people_save_it(configured, tmp_path, monkeypatch):
     assert configured(file=saved, encoding="utf-8-sig").settings() == expected
 
 
-def test_origins_in_a_variable_are_parted_by_commas(configured):
+def test_origins_in_a_variable_are_separated_by_commas(configured):
     origins = configured(MLXSERVE_CORS_ORIGIN="http://a:1, app://b").settings().cors_origin
     assert origins == ("http://a:1", "app://b")
 
@@ -171,6 +173,6 @@ def test_an_empty_item_is_not_the_current_folder(configured):
     assert settings.video_dir_allowlist == ("/clips",)
 
 
-def test_an_adapter_cannot_take_its_bases_tag(configured):
+def test_an_adapter_cannot_be_named_latest(configured):
     with pytest.raises(ServeError, match="rename the folder `latest`"):
         configured("--adapter", "/runs/latest")

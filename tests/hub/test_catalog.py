@@ -1,3 +1,5 @@
+"""Finding and naming the models on disk."""
+
 import json
 import os
 
@@ -5,7 +7,7 @@ import pytest
 
 from mlxserve.hub.catalog import default_folders, scan
 from mlxserve.hub.repository import receipt
-from tests.support.hub import MODEL, cached, write
+from tests.support.hub import MODEL, cached, changed, write
 
 
 def model(folder):
@@ -40,7 +42,7 @@ def test_refs_main_beats_a_newer_snapshot_and_links_are_not_followed_into_blobs(
     assert scan([tmp_path]).entries[0].path == old.resolve()
 
 
-def test_what_is_not_a_model_is_passed_over(tmp_path):
+def test_what_is_not_a_model_is_skipped(tmp_path):
     model(tmp_path / "real")
     model(tmp_path / ".Trash")
     for name in (".DS_Store", "config.json", "forks/._model.safetensors", "forks/._config.json"):
@@ -92,7 +94,7 @@ WHISPER = {"config.json": b'{"model_type": "whisper"}'}
     ],
 )
 def test_part_of_a_download_is_no_model_and_does_not_displace_one(tmp_path, changes):
-    part = snapshot(tmp_path, "new", {k: v for k, v in (MODEL | changes).items() if v})
+    part = snapshot(tmp_path, "new", changed(changes))
     write(part.parent.parent, {"refs/main": b"new"})
     assert ids(tmp_path) == []
     old = snapshot(tmp_path, "old")

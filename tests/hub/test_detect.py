@@ -1,4 +1,4 @@
-"""A model lists pictures only if it can really take them."""
+"""A model lists image input only if it can really take images."""
 
 import mlx.core as mx
 import openai
@@ -8,12 +8,13 @@ from tests.support import checkpoints
 from tests.support.media import asking, noise, picture
 from tests.support.server import Server
 
-SEEING = ["text", "image", "video"]
+VISION_INPUTS = ["text", "image", "video"]
 
 
 @pytest.fixture(scope="module")
-def maimed(models, tmp_path_factory):
-    folder, source = tmp_path_factory.mktemp("maimed"), models / "gemma3-vl"
+def incomplete(models, tmp_path_factory):
+    """A server of copies of one vision model, most of them missing something that images need."""
+    folder, source = tmp_path_factory.mktemp("incomplete"), models / "gemma3-vl"
     checkpoints.copy(source, folder / "whole")
     checkpoints.copy(source, folder / "no-config", vision_config=None)
     checkpoints.copy(source, folder / "cross-attention", model_type="mllama")
@@ -21,7 +22,9 @@ def maimed(models, tmp_path_factory):
     odd = checkpoints.copy(source, folder / "odd-processor") / "preprocessor_config.json"
     checkpoints.write_json(odd, size="large")
     weights = mx.load(str(source / "model.safetensors"))
-    language = {name: each for name, each in weights.items() if name.startswith("language_model")}
+    language = {
+        name: weight for name, weight in weights.items() if name.startswith("language_model")
+    }
     towerless = checkpoints.copy(source, folder / "no-tower")
     mx.save_safetensors(str(towerless / "model.safetensors"), language)
     with Server("--models-dir", folder) as server:
@@ -30,7 +33,7 @@ def maimed(models, tmp_path_factory):
 
 def inputs(server):
     return {
-        name: each["architecture"]["input_modalities"] for name, each in server.models().items()
+        name: model["architecture"]["input_modalities"] for name, model in server.models().items()
     }
 
 
@@ -43,22 +46,22 @@ def inputs(server):
         ("no-tower", "weights hold no vision tower"),
     ],
 )
-def test_what_is_missing_fails_closed_with_no_load(maimed, name, cause):
-    assert (inputs(maimed)[name], inputs(maimed)["whole"]) == (["text"], SEEING)
+def test_what_is_missing_fails_closed_with_no_load(incomplete, name, cause):
+    assert (inputs(incomplete)[name], inputs(incomplete)["whole"]) == (["text"], VISION_INPUTS)
     with pytest.raises(openai.BadRequestError, match=cause):
-        maimed.chat(name, asking(picture(noise(0))))
-    assert maimed.states()[name] == "unloaded"
+        incomplete.chat(name, asking(picture(noise(0))))
+    assert incomplete.states()[name] == "unloaded"
 
 
-def test_props_lists_them_too(maimed):
-    props = maimed.http.get("/props?model=whole").json()
-    assert props["input_modalities"] == SEEING
+def test_props_lists_them_too(incomplete):
+    props = incomplete.http.get("/props?model=whole").json()
+    assert props["input_modalities"] == VISION_INPUTS
     assert props["modalities"] == {"vision": True, "video": True, "audio": False}
 
 
 @pytest.mark.parametrize("name", ["no-tower", "odd-processor"])
-def test_text_is_still_served(maimed, name):
-    assert maimed.chat(name).choices
-    assert inputs(maimed)[name] == ["text"]
+def test_text_is_still_served(incomplete, name):
+    assert incomplete.chat(name).choices
+    assert inputs(incomplete)[name] == ["text"]
     with pytest.raises(openai.BadRequestError, match="takes no pictures"):
-        maimed.chat(name, asking(picture(noise(0))))
+        incomplete.chat(name, asking(picture(noise(0))))

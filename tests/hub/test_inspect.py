@@ -9,7 +9,7 @@ from mlxserve.core.errors import ServeError
 from mlxserve.hub.catalog import scan
 from mlxserve.hub.inspect import Depth, inspect_checkpoint
 from mlxserve.worker.models.checkpoint import inspect
-from tests.support.hub import MODEL, WEIGHTS, User, write
+from tests.support.hub import WEIGHTS, User, changed, write
 
 
 def config(**fields):
@@ -29,12 +29,12 @@ BROKEN = {
 
 
 def checkpoint(folder, changes):
-    return write(folder, {name: content for name, content in (MODEL | changes).items() if content})
+    return write(folder, changed(changes))
 
 
 def test_list_show_doctor_and_the_worker_agree_on_what_is_broken(tmp_path):
     user = User(tmp_path, MLXSERVE_MODELS_DIR=tmp_path / "models")
-    write(tmp_path / "models" / "sound")
+    write(tmp_path / "models" / "healthy")
     messages = {}
     for name, (changes, cause) in BROKEN.items():
         with pytest.raises(ServeError, match=cause) as raised:
@@ -46,7 +46,7 @@ def test_list_show_doctor_and_the_worker_agree_on_what_is_broken(tmp_path):
     problems = {found["detail"] for found in user.json("doctor") if found["status"] == "problem"}
     assert problems == {f"{name}: {message}" for name, message in messages.items()}
     assert messages["lfs"] in user("show", "lfs").stdout
-    assert "problem" not in user("show", "sound").stdout
+    assert "problem" not in user("show", "healthy").stdout
 
 
 def test_a_tokenizer_in_the_checkpoints_own_code_needs_trust_and_is_not_missing(tmp_path):

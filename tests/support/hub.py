@@ -1,4 +1,4 @@
-"""A Hugging Face hub of the tests' own, on loopback, and a user whose home is a scratch folder."""
+"""A fake Hugging Face Hub on loopback, and a user whose home is a scratch folder."""
 
 import contextlib
 import hashlib
@@ -15,7 +15,7 @@ from tests.support.server import COMMAND, environment, mlxserve
 
 _HEADER = json.dumps({"w": {"dtype": "U8", "shape": [4], "data_offsets": [0, 4]}}).encode()
 WEIGHTS = len(_HEADER).to_bytes(8, "little") + _HEADER + b"1234"
-# Enough to be listed, though not to be loaded.
+# The files of a checkpoint that passes inspection, though no library could load it.
 MODEL = {
     "config.json": b'{"model_type": "llama", "max_position_embeddings": 77}',
     "model.safetensors": WEIGHTS,
@@ -24,7 +24,13 @@ MODEL = {
 }
 
 
+def changed(changes):
+    """MODEL's files with these replaced, or left out where the content is None."""
+    return {name: content for name, content in (MODEL | changes).items() if content is not None}
+
+
 def write(folder, files=MODEL):
+    """Write files into a folder, given their names and contents, and return the folder."""
     for name, content in files.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_bytes(content)
@@ -32,7 +38,7 @@ def write(folder, files=MODEL):
 
 
 def cached(cache, name, files=MODEL, revision="abc"):
-    """A snapshot as another program leaves one: each file is a link into `blobs`."""
+    """Write a snapshot as another program would, with each file a link into `blobs`."""
     repository = cache / f"models--{name.replace('/', '--')}"
     snapshot = repository / "snapshots" / revision
     snapshot.mkdir(parents=True)
@@ -43,10 +49,12 @@ def cached(cache, name, files=MODEL, revision="abc"):
 
 
 def etag(name, content):
+    """A file's hash as the Hub gives it: SHA-256 for weights, and SHA-1 for small files."""
     return (hashlib.sha256 if name.endswith(".safetensors") else hashlib.sha1)(content).hexdigest()
 
 
 def assert_fails(result, *causes):
+    """Assert that a command failed with one line, which holds each of `causes`."""
     assert result.returncode != 0
     assert result.stdout == ""
     (line,) = result.stderr.splitlines()
@@ -76,6 +84,7 @@ class User:
 
     @contextlib.contextmanager
     def starting(self, *arguments):
+        """Start a command in the background, and kill it on exit."""
         words, env = [COMMAND, *map(str, arguments)], environment(**self.variables)
         pipes = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         with subprocess.Popen(words, env=env, text=True, **pipes) as process:
@@ -86,8 +95,8 @@ class User:
 
     @contextlib.contextmanager
     def terminal(self, *arguments, **variables):
-        """The command in a pseudo-terminal."""
-        # Nothing here would answer a question about the cursor's place.
+        """Run a command in a pseudo-terminal."""
+        # This terminal would never answer a request for the cursor's position.
         screen = {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": 1}
         with pexpect.spawn(
             COMMAND,
@@ -108,14 +117,17 @@ class User:
 
 
 class Hub:
+    """Serves repositories from memory, with gating, wrong sizes, damage and stalls on request."""
+
     def __init__(self):
         # Each repository's files, by name.
         self.repositories = {}
         self.gated = set()
-        # For a file: the size to claim, the bytes to send in its place, and where to fall silent.
+        # By file name: a size to claim, bytes to send instead, and an offset at which to stall.
         self.sizes, self.damaged, self.stalls = {}, {}, {}
-        # Each download's file and first byte.
+        # The file name and starting offset of each download.
         self.sent = []
+        # Set to let stalled downloads continue.
         self.released = threading.Event()
         self._server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
@@ -141,13 +153,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     def _answer(self, hub, path):
         found = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/resolve/\w+/(.+))?", path)
         wanted, file = found.groups() if found else ("", None)
-        name = next((each for each in hub.repositories if each.lower() == wanted.lower()), None)
+        name = next((known for known in hub.repositories if known.lower() == wanted.lower()), None)
         if name is None:
             return self._reply(401, {"X-Error-Code": "RepoNotFound"})
         files = hub.repositories[name]
         commit = hashlib.sha1(repr([(key, etag(key, files[key])) for key in files]).encode())
         if file is None:
-            siblings = [{"rfilename": each} for each in files]
+            siblings = [{"rfilename": filename} for filename in files]
             about = {"id": name, "sha": commit.hexdigest(), "siblings": siblings}
             return self._reply(200, {}, json.dumps(about).encode())
         if name in hub.gated and self.headers["Authorization"] != "Bearer granted":

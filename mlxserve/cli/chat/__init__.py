@@ -1,1 +1,1 @@
-"""`mlxserve run` on a terminal, with no prompt given."""
+"""The interactive chat that `mlxserve run` starts on a terminal when it has no prompt."""

@@ -1,4 +1,4 @@
-"""What a line of the chat means."""
+"""Interprets a line of the chat: a message, a slash command or a dropped file."""
 
 import difflib
 import json
@@ -8,7 +8,7 @@ from dataclasses import replace
 from mlxserve.cli.answer import aside
 from mlxserve.cli.chat import files, saved
 from mlxserve.cli.chat.editor import unfenced
-from mlxserve.cli.chat.turns import Turns
+from mlxserve.cli.chat.state import ChatState
 from mlxserve.cli.conversation import Conversation
 from mlxserve.core.errors import ServeError
 from mlxserve.core.request import Sampling
@@ -27,33 +27,35 @@ COMMANDS = {
     "/help": "show this",
     "/bye": "leave, as Ctrl-D does",
 }
-LEAVING = ("/bye", "/exit", "/quit")
-_KEYS = """
+EXIT_COMMANDS = ("/bye", "/exit", "/quit")
+_KEY_HELP = """
 Ctrl-C stops an answer. Up and Ctrl-R recall what you typed, and Tab completes.
 For several lines, paste them, use Alt-Enter, or put them between \"\"\" and \"\"\"."""
-# What /set calls each field of the request.
+# Maps each name that /set takes to its field in the request.
 _OPTIONS = {name: name for name in (*Sampling.__struct_fields__, "max_tokens", "seed")} | {
     "think": "enable_thinking"
 }
-_OTHER_NAMES = {"temp": "temperature", "num_predict": "max_tokens"}
-_WORDS = {"on": True, "true": True, "off": False, "false": False, "default": None}
+_OPTION_ALIASES = {"temp": "temperature", "num_predict": "max_tokens"}
+_KEYWORDS = {"on": True, "true": True, "off": False, "false": False, "default": None}
 
 
-async def obey(turns: Turns, line: str) -> None:
+async def handle_line(state: ChatState, line: str) -> None:
+    """Act on one line that the user entered."""
     text = line.strip()
     if (quoted := unfenced(text)) is not None:
-        await turns.say(quoted)
+        await state.send(quoted)
     elif command := re.fullmatch(r"/([a-zA-Z]+|\?)(?:\s+(.*))?", text, re.DOTALL):
-        await _command(turns, command[1].lower(), command[2] or "")
+        await _command(state, command[1].lower(), command[2] or "")
     elif (found := files.dropped(text))[0]:
-        await _attach(turns, *found)
-    elif text or turns.attached:
+        await _attach(state, *found)
+    elif text or state.attached:
         # Pasted code keeps the indent of its first line.
-        await turns.say(line.rstrip())
+        await state.send(line.rstrip())
 
 
-async def _command(turns: Turns, name: str, rest: str) -> None:
-    conversation = turns.conversation
+async def _command(state: ChatState, name: str, rest: str) -> None:
+    """Run the slash command `name`, with the rest of its line."""
+    conversation = state.conversation
     match name:
         case "image" | "video" | "audio" | "save" | "load" if not rest:
             raise ServeError(f"name a file: /{name} FILE")
@@ -63,7 +65,7 @@ async def _command(turns: Turns, name: str, rest: str) -> None:
             locations, text = files.leading_files(rest)
             if not locations:
                 raise ServeError(f"there is no file {files.first_word(rest)[0]}")
-            await _attach(turns, [(name, each) for each in locations], text)
+            await _attach(state, [(name, location) for location in locations], text)
         case "system":
             quoted = unfenced(rest)
             conversation.system = rest if quoted is None else quoted
@@ -71,35 +73,39 @@ async def _command(turns: Turns, name: str, rest: str) -> None:
         case "set":
             _set(conversation, rest.split())
         case "retry":
-            await turns.retry()
+            await state.retry()
         case "undo":
-            aside(turns.undo())
+            aside(state.undo())
         case "clear":
-            turns.restart([])
+            state.restart([])
             aside("Started a new conversation")
         case "save":
-            if not conversation.whole:
+            if not conversation.all_messages:
                 raise ServeError("there is nothing to save yet")
             saved.save(conversation, _file_name(rest))
             aside(f"Saved {_file_name(rest)}")
         case "load":
             loaded = saved.load(_file_name(rest))
             conversation.system = loaded.system
-            turns.restart(loaded.messages)
+            state.restart(loaded.messages)
             aside(f"Loaded {len(loaded.messages)} messages")
         case "help" | "?":
-            aside("\n".join([*(f"{usage:20}{text}" for usage, text in COMMANDS.items()), _KEYS]))
+            aside(
+                "\n".join([*(f"{usage:20}{text}" for usage, text in COMMANDS.items()), _KEY_HELP])
+            )
         case _:
-            near = difflib.get_close_matches(f"/{name}", [each.split()[0] for each in COMMANDS], 1)
+            near = difflib.get_close_matches(
+                f"/{name}", [usage.split()[0] for usage in COMMANDS], 1
+            )
             advice = f"did you mean {near[0]}?" if near else "/help lists them."
             raise ServeError(f'/{name} is not a command: {advice} To send it, wrap it in """')
 
 
-async def _attach(turns: Turns, media: list[tuple[str, str]], text: str) -> None:
+async def _attach(state: ChatState, media: list[tuple[str, str]], text: str) -> None:
     for kind, location in media:
-        await turns.attach(kind, location)
+        await state.attach(kind, location)
     if text:
-        await turns.say(text)
+        await state.send(text)
 
 
 def _file_name(text: str) -> str:
@@ -108,6 +114,7 @@ def _file_name(text: str) -> str:
 
 
 def _set(conversation: Conversation, words: list[str]) -> None:
+    """Run /set: show every option, or check and change one."""
     if not words:
         for name, field in _OPTIONS.items():
             value = conversation.options.get(field)
@@ -117,7 +124,7 @@ def _set(conversation: Conversation, words: list[str]) -> None:
     words = words[words[0] == "parameter" :]
     words = {"think": ["think", "on"], "nothink": ["think", "off"]}.get(" ".join(words), words)
     name = words[0].lower().replace("-", "_") if words else ""
-    name = _OTHER_NAMES.get(name, name)
+    name = _OPTION_ALIASES.get(name, name)
     if len(words) != 2 or name not in _OPTIONS:
         raise ServeError(f"/set takes a value, or `default`, for one of {', '.join(_OPTIONS)}")
     options = conversation.options | {_OPTIONS[name]: _value(words[1])}
@@ -130,8 +137,9 @@ def _set(conversation: Conversation, words: list[str]) -> None:
 
 
 def _value(word: str) -> object:
-    if word.lower() in _WORDS:
-        return _WORDS[word.lower()]
+    """Parse an option's value as a boolean, `default`, a number, or else a string."""
+    if word.lower() in _KEYWORDS:
+        return _KEYWORDS[word.lower()]
     if re.fullmatch(r"-?\d{1,20}", word):
         return int(word)
     return float(word) if re.fullmatch(r"-?\d{0,20}\.\d+", word) else word

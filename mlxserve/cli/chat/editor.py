@@ -17,10 +17,12 @@ from mlxserve.cli.answer import aside
 from mlxserve.cli.chat.files import KINDS
 
 _FENCE = '"""'
-_TAKE_A_FILE = [f"/{name}" for name in (*KINDS, "save", "load")]
+_FILE_COMMANDS = [f"/{name}" for name in (*KINDS, "save", "load")]
 
 
 class Editor:
+    """A multi-line prompt. With no `history` file, lines are remembered only in memory."""
+
     def __init__(self, commands: Mapping[str, str], history: Path | None) -> None:
         self._session: PromptSession[str] = PromptSession(
             ">>> ",
@@ -38,7 +40,7 @@ class Editor:
         )
 
     async def read(self) -> str | None:
-        """None at Ctrl-D."""
+        """Read one entry, or None at Ctrl-D. Ctrl-C discards what has been typed."""
         while True:
             try:
                 return await self._session.prompt_async(handle_sigint=False)
@@ -57,6 +59,7 @@ def unfenced(text: str) -> str | None:
 
 
 def _keys() -> KeyBindings:
+    """Bind Enter to send, unless a triple quote is open, and Alt-Enter to start a new line."""
     keys = KeyBindings()
 
     @keys.add("enter", filter=~is_searching)
@@ -75,6 +78,7 @@ def _keys() -> KeyBindings:
 
 
 def _history(path: Path | None) -> History:
+    """Open the history file privately, or fall back to memory if it cannot be written."""
     if path is None:
         return InMemoryHistory()
     try:
@@ -83,18 +87,23 @@ def _history(path: Path | None) -> History:
     except OSError as error:
         aside(f"What you type will not be remembered: {path} cannot be written ({error.strerror})")
         return InMemoryHistory()
-    return _Remembered(path)
+    return _PrivateHistory(path)
 
 
-class _Remembered(FileHistory):
+class _PrivateHistory(FileHistory):
+    """A history file that only the user can read, and whose write errors are ignored."""
+
     def store_string(self, string: str) -> None:
-        """A full disk must not cost the message. The file may have been cleared, too."""
+        """Append an entry. A full disk must not lose the message that is being sent."""
         with contextlib.suppress(OSError, UnicodeError):
+            # `cache clear` may have removed the file.
             os.close(os.open(self.filename, os.O_RDWR | os.O_CREAT, 0o600))
             super().store_string(string)
 
 
 class _Completer(Completer):
+    """Completes slash commands, and paths after the commands that take a file."""
+
     def __init__(self, commands: Mapping[str, str]) -> None:
         self._commands = commands
         self._paths = PathCompleter(expanduser=True)
@@ -103,7 +112,7 @@ class _Completer(Completer):
         name, space, rest = document.text_before_cursor.partition(" ")
         if not space and name.startswith("/"):
             return self._names(name)
-        return self._paths.get_completions(Document(rest), event) if name in _TAKE_A_FILE else ()
+        return self._paths.get_completions(Document(rest), event) if name in _FILE_COMMANDS else ()
 
     def _names(self, start: str) -> Iterator[Completion]:
         for usage, meaning in self._commands.items():

@@ -1,4 +1,4 @@
-"""Files as they are named in a chat: typed, pasted, or dropped on the terminal."""
+"""Finds the files that a line of the chat names: typed, pasted, or dropped on the terminal."""
 
 import base64
 import mimetypes
@@ -14,18 +14,21 @@ KINDS = ("image", "video", "audio")
 # One word as a shell reads it. A screenshot's name has a narrow space, which is not escaped.
 _WORD = re.compile(r"""(?:\\.|'[^']*'|"(?:\\.|[^"\\])*"|[^ \t\n\\'"])+(?=[ \t\n]|$)""")
 _URL = re.compile(r"(https?|file)://")
-# Python's table has these only in its later versions.
+# `mimetypes` knows these only in later versions of Python.
 _SUFFIXES = {".webp": "image", ".m4a": "audio", ".flac": "audio", ".ogg": "audio", ".mkv": "video"}
-_MOST_KEPT_BYTES = 32 * 2**20
+_MAX_EMBEDDED_BYTES = 32 * 2**20
 
 
 def is_file(location: str) -> bool:
-    """Any text at all may be asked about, however long, and whatever follows its ~."""
+    """Whether this text names a file.
+
+    Unlike pathlib, it never raises, however long the text is and whatever follows a ~.
+    """
     return os.path.isfile(os.path.expanduser(location))  # noqa: PTH111, PTH113
 
 
 def first_word(text: str) -> tuple[str, str]:
-    """Without its quotes and backslashes, and then the rest as it was typed."""
+    """Split off the first word, unquoted as a shell would, from the rest as it was typed."""
     found = _WORD.match(text)
     if is_file(text) or not found:
         return text, ""
@@ -33,7 +36,7 @@ def first_word(text: str) -> tuple[str, str]:
 
 
 def leading_files(text: str) -> tuple[list[str], str]:
-    """The files or the URL that a text starts with, and what follows them."""
+    """Split off the files or the URL that a text starts with."""
     locations: list[str] = []
     while text:
         word, rest = first_word(text)
@@ -45,7 +48,7 @@ def leading_files(text: str) -> tuple[list[str], str]:
 
 
 def dropped(text: str) -> tuple[list[tuple[str, str]], str]:
-    """The media that a message starts with, each by its full path, and the rest of the message."""
+    """Split off the media files that a message starts with, as (kind, full path) pairs."""
     media = []
     while text:
         word, rest = first_word(text)
@@ -63,13 +66,16 @@ def _kind_of(path: str) -> str | None:
 
 
 def attachment(kind: str, location: str) -> Attachment:
-    """Every turn sends it again, so its content is kept: a dropped screenshot is soon deleted."""
+    """Make an attachment, embedding the file's content unless it is large.
+
+    Every turn sends it again, and a dropped screenshot's file is soon deleted.
+    """
     label = location[:200]
     if not is_file(location):
         return Attachment(kind, location, label)
     path = Path(location).expanduser().absolute()
     try:
-        if path.stat().st_size > _MOST_KEPT_BYTES:
+        if path.stat().st_size > _MAX_EMBEDDED_BYTES:
             return Attachment(kind, str(path), label)
         content = base64.b64encode(path.read_bytes()).decode()
     except OSError as error:

@@ -1,4 +1,4 @@
-"""A conversation in a file: the `messages` of a chat completion request."""
+"""Saves and loads a conversation, as the `messages` of a chat completion request."""
 
 import json
 import os
@@ -9,7 +9,8 @@ from mlxserve.core.errors import ServeError
 
 
 def save(conversation: Conversation, name: str) -> None:
-    content = json.dumps({"messages": conversation.whole}, ensure_ascii=False, indent=2)
+    """Write the conversation to a new file. An existing one is never overwritten."""
+    content = json.dumps({"messages": conversation.all_messages}, ensure_ascii=False, indent=2)
     path = _path(name)
     try:
         with path.open("x", encoding="utf-8", errors="replace") as file:
@@ -21,6 +22,7 @@ def save(conversation: Conversation, name: str) -> None:
 
 
 def load(name: str) -> Conversation:
+    """Read a saved conversation, and check that it makes a valid request."""
     try:
         messages = json.loads(_path(name).read_bytes())["messages"]
         # A long conversation is trimmed from its start, and must keep its system prompt.
@@ -36,5 +38,5 @@ def load(name: str) -> Conversation:
 
 
 def _path(name: str) -> Path:
-    """`Path.expanduser` raises at a ~ that names no user."""
+    """Expand a leading ~. `Path.expanduser` would raise if it named no user."""
     return Path(os.path.expanduser(name))  # noqa: PTH111

@@ -6,9 +6,9 @@ import signal
 
 from mlxserve.cli.answer import aside
 from mlxserve.cli.cache import history_file
-from mlxserve.cli.chat.commands import COMMANDS, LEAVING, obey
+from mlxserve.cli.chat.commands import COMMANDS, EXIT_COMMANDS, handle_line
 from mlxserve.cli.chat.editor import Editor
-from mlxserve.cli.chat.turns import Turns
+from mlxserve.cli.chat.state import ChatState
 from mlxserve.cli.conversation import Conversation
 from mlxserve.cli.terminal import note, one_line
 from mlxserve.core.errors import describe
@@ -24,32 +24,34 @@ async def chat(
     media: list[tuple[str, str]],
     remember: bool,
 ) -> None:
+    """Load the model, and chat until the user leaves."""
     try:
         require(entry, "chat")
-        turns = Turns(router, entry, conversation)
+        state = ChatState(router, entry, conversation)
         for kind, location in media:
-            await turns.attach(kind, location)
+            await state.attach(kind, location)
         aside(f"Loading {one_line(entry.id)}")
         await router.workers.load(entry)
         editor = Editor(COMMANDS, history_file(router.settings) if remember else None)
         aside("Send a message. /help lists the commands, and Ctrl-D leaves")
-        await _converse(turns, editor)
+        await _converse(state, editor)
     finally:
         await router.close()
 
 
-async def _converse(turns: Turns, editor: Editor) -> None:
+async def _converse(state: ChatState, editor: Editor) -> None:
+    """Read and handle lines. Ctrl-C cancels only the line that is being handled."""
     work: asyncio.Task[None] | None = None
 
     def interrupt() -> None:
-        # Once only, so that a second press does not interrupt the tidying up.
+        # Once only, so that a second press does not interrupt the cleanup.
         if work and not work.cancelling():
             work.cancel()
 
     # While a line is being edited, Ctrl-C is a key and not a signal.
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, interrupt)
-    while (line := await editor.read()) is not None and line.strip().lower() not in LEAVING:
-        work = asyncio.create_task(obey(turns, line))
+    while (line := await editor.read()) is not None and line.strip().lower() not in EXIT_COMMANDS:
+        work = asyncio.create_task(handle_line(state, line))
         await asyncio.wait([work])
         try:
             work.result()
@@ -58,6 +60,6 @@ async def _converse(turns: Turns, editor: Editor) -> None:
         except BrokenPipeError:
             raise
         except Exception as error:
-            # Whatever one line does, the conversation is not lost.
+            # No error in one line may end the chat and lose the conversation.
             logging.getLogger(__name__).debug("the line failed", exc_info=True)
             note(f"Error: {describe(error)}")

@@ -1,30 +1,34 @@
-"""A conversation's turns with a model. A turn that gets no answer changes nothing."""
+"""The state of a chat, and the turns that change it. A turn that gets no answer changes nothing."""
 
 from dataclasses import replace
 
-from mlxserve.cli.answer import Answer, aside, counts
+from mlxserve.cli.answer import Answer, aside, usage_summary
 from mlxserve.cli.chat.files import attachment
-from mlxserve.cli.conversation import Attachment, Conversation, Json, question
+from mlxserve.cli.conversation import Attachment, Conversation, Json, user_message
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.events import Done
 from mlxserve.hub.entry import Entry
 from mlxserve.router.router import Router
 
 
-class Turns:
+class ChatState:
+    """A conversation with one model, and the attachments that wait for the next message."""
+
     def __init__(self, router: Router, entry: Entry, conversation: Conversation) -> None:
         self.router = router
         self.entry = entry
         self.conversation = conversation
-        # For the next message.
         self.attached: list[Attachment] = []
         # How many of the first messages no longer fit in the context. /save still writes them.
-        self._forgotten = 0
+        self._trimmed = 0
 
     async def attach(self, kind: str, location: str) -> None:
-        """It is decoded now, so that a bad file is refused before a question is typed about it."""
+        """Attach a file to the next message.
+
+        It is decoded now, so that a bad file is refused before a question is typed about it.
+        """
         item = attachment(kind, location)
-        trial = Conversation(messages=[question("", [item])])
+        trial = Conversation(messages=[user_message("", [item])])
         try:
             await self.router.generation.count_tokens(self.entry, trial.request())
         except ServeError as error:
@@ -32,22 +36,26 @@ class Turns:
         self.attached.append(item)
         aside(f"Attached {item.label}")
 
-    async def say(self, text: str) -> None:
-        await self._answer([*self.conversation.messages, question(text, self.attached)], True)
+    async def send(self, text: str) -> None:
+        """Send a user message with the waiting attachments, and print the answer."""
+        await self._answer([*self.conversation.messages, user_message(text, self.attached)], True)
 
     async def retry(self) -> None:
+        """Answer the last question again, replacing its answer."""
         await self._answer(self.conversation.messages[: self._last_question() + 1], False)
 
     def undo(self) -> str:
+        """Drop the last attachment, or else the last question, and say which was dropped."""
         if self.attached:
             return f"Dropped {self.attached.pop().label}"
         del self.conversation.messages[self._last_question() :]
-        if self._forgotten >= len(self.conversation.messages):
-            self._forgotten = 0
+        if self._trimmed >= len(self.conversation.messages):
+            self._trimmed = 0
         return "Took back the last question and its answer"
 
     def restart(self, messages: list[Json]) -> None:
-        self.conversation.messages, self.attached, self._forgotten = messages, [], 0
+        """Replace the conversation's messages."""
+        self.conversation.messages, self.attached, self._trimmed = messages, [], 0
 
     def _last_question(self) -> int:
         if not (questions := _questions(self.conversation.messages)):
@@ -55,11 +63,12 @@ class Turns:
         return questions[-1]
 
     async def _answer(self, messages: list[Json], takes_attached: bool) -> None:
-        answer, forgotten = Answer(), self._forgotten
+        """Stream an answer, leaving out the oldest turns until the prompt fits the context."""
+        answer, trimmed = Answer(), self._trimmed
         done: Done | None = None
         try:
             while done is None:
-                sent = replace(self.conversation, messages=messages[forgotten:])
+                sent = replace(self.conversation, messages=messages[trimmed:])
                 try:
                     done = await answer.stream(self.router, self.entry, sent.request())
                 except ServeError as error:
@@ -67,20 +76,21 @@ class Turns:
                     if error.fault is not Fault.CONTEXT_EXCEEDED or not later:
                         raise ServeError(sent.explain(error, {})) from None
                     # Half at a time, so that the next turns find their start in the prefix cache.
-                    forgotten += later[(len(later) - 1) // 2]
+                    trimmed += later[(len(later) - 1) // 2]
         finally:
-            # What was said before an interruption is on the screen, and may be asked about.
+            # An interrupted answer is kept, since it is on the screen and may be asked about.
             if done or answer.text:
                 self.conversation.messages = [*messages, _reply(answer)]
                 self.attached = [] if takes_attached else self.attached
-                if forgotten > self._forgotten:
-                    aside(f"The context is full: the first {forgotten} messages are left out")
-                self._forgotten = forgotten
-        aside(counts(done) + (", and cut off by the token limit" if answer.cut_off else ""))
+                if trimmed > self._trimmed:
+                    aside(f"The context is full: the first {trimmed} messages are left out")
+                self._trimmed = trimmed
+        aside(usage_summary(done) + (", and cut off by the token limit" if answer.cut_off else ""))
 
 
 def _questions(messages: list[Json]) -> list[int]:
-    return [index for index, each in enumerate(messages) if each["role"] == "user"]
+    """The indexes of the user's messages."""
+    return [index for index, message in enumerate(messages) if message["role"] == "user"]
 
 
 def _reply(answer: Answer) -> Json:
