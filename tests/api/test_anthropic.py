@@ -1,3 +1,5 @@
+"""/v1/messages, through Anthropic's official client."""
+
 import base64
 import io
 import itertools
@@ -29,7 +31,7 @@ def text(words):
 
 def test_the_order_of_events(talkers):
     events = talkers.events("/v1/messages", model="qwen3", messages=HELLO, thinking=ADAPTIVE)
-    names = [each.get("delta", {}).get("type", each["type"]) for each in events]
+    names = [event.get("delta", {}).get("type", event["type"]) for event in events]
     assert [name for name, _ in itertools.groupby(names) if name != "ping"] == [
         "message_start",
         *["content_block_start", "thinking_delta", "signature_delta", "content_block_stop"],
@@ -100,7 +102,7 @@ def test_a_deferred_tool_costs_nothing_until_it_is_found(talkers):
     assert count(talkers, "qwen3", found, tools=[later]) > 500
 
 
-def test_a_full_context_is_told_in_the_words_that_claude_code_knows(server):
+def test_a_full_context_has_the_message_that_claude_code_recognises(server):
     with pytest.raises(anthropic.BadRequestError) as caught:
         create(server, "reciter", [{"role": "user", "content": "a" * 100}], stream=True)
     error = caught.value.body["error"]
@@ -137,7 +139,7 @@ def test_a_result_that_the_model_cannot_take_does_not_end_the_session(talkers):
         ),
     ],
 )
-def test_errors_have_its_own_shape(talkers, body, status, named):
+def test_errors_have_anthropics_shape(talkers, body, status, named):
     body = {"model": "qwen3", "messages": HELLO, "stream": True} | body
     response = talkers.http.post("/v1/messages", json=body)
     assert (response.status_code, response.json()["type"]) == (status, "error")

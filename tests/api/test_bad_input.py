@@ -1,3 +1,5 @@
+"""Invalid requests get the right status, and a message that names the cause."""
+
 import openai
 import pytest
 
@@ -9,6 +11,7 @@ def user(content):
 
 
 def refusal(response, status=400):
+    """Check the response's status, and return its error."""
     assert response.status_code == status, response.text
     return response.json()["error"]
 
@@ -97,7 +100,7 @@ def test_a_prompt_past_the_context_gets_both_counts(server):
     assert server.complete("reciter", "x" * 63).usage.completion_tokens == 1
 
 
-def test_an_unknown_model_gets_the_near_names(server):
+def test_an_unknown_model_gets_similar_names(server):
     with pytest.raises(openai.NotFoundError, match=r"did you mean qwen3\.5, .*qwen3\?"):
         server.chat("Qwen-3.5")
 

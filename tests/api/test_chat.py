@@ -12,7 +12,7 @@ HELLO_PROMPT = "<|im_start|>user\nHello<|im_end|>\n<|im_start|>assistant\n"
 HELLO_TOKENS = 24
 
 
-def say(server, model="llama", **options):
+def reply_text(server, model="llama", **options):
     reply = server.chat(model, **{"max_tokens": 24, "ignore_eos": True} | options)
     return reply.choices[0].message.content
 
@@ -51,7 +51,7 @@ def test_a_stream_adds_up_to_the_whole_reply(server):
 
     def summary(choice):
         entries = choice.logprobs.content
-        tokens = [(each.bytes, len(each.top_logprobs)) for each in entries]
+        tokens = [(entry.bytes, len(entry.top_logprobs)) for entry in entries]
         return choice.index, choice.message.content, choice.finish_reason, tokens
 
     assert list(map(summary, streamed.choices)) == list(map(summary, whole.choices))
@@ -74,18 +74,18 @@ def test_usage_is_one_chunk_with_no_choices_and_only_on_request(server):
     assert last["usage"]["prompt_tokens_details"] == {"cached_tokens": HELLO_TOKENS - 1}
 
 
-def test_a_seed_repeats_alone_and_in_a_crowd_and_nothing_else_does(server):
-    alone = say(server, seed=1)
+def test_a_seed_repeats_alone_and_in_a_batch_and_nothing_else_does(server):
+    alone = reply_text(server, seed=1)
     seeds = [1, 2, 3, None, 1, None, -1, -1, 2**64 - 1, 0]
     with ThreadPoolExecutor(len(seeds)) as pool:
-        crowd = list(pool.map(lambda seed: say(server, seed=seed), seeds))
-    assert crowd[0] == crowd[4] == alone
-    assert len(set(crowd)) == len(seeds) - 1
+        batched = list(pool.map(lambda seed: reply_text(server, seed=seed), seeds))
+    assert batched[0] == batched[4] == alone
+    assert len(set(batched)) == len(seeds) - 1
 
 
 @pytest.mark.parametrize("narrow", [{"top_k": 1}, {"top_p": 0.001}, {"min_p": 1}])
 def test_a_filter_that_leaves_one_token_is_greedy(server, narrow):
-    assert say(server, **narrow) == say(server, temperature=0) != say(server)
+    assert reply_text(server, **narrow) == reply_text(server, temperature=0) != reply_text(server)
 
 
 @pytest.mark.parametrize(
@@ -99,7 +99,7 @@ def test_a_filter_that_leaves_one_token_is_greedy(server, narrow):
 )
 def test_each_penalty_reaches_the_sampler(server, penalty):
     options = {"temperature": 0, "max_tokens": 60}
-    assert say(server, **options, **penalty) != say(server, **options)
+    assert reply_text(server, **options, **penalty) != reply_text(server, **options)
 
 
 @pytest.mark.parametrize("limit", [{"max_completion_tokens": 2}, {"n_predict": 2.0}])
@@ -118,7 +118,9 @@ def test_hints_and_options_that_ask_for_nothing_are_accepted(server):
     neutral = {"tools": [], "response_format": {"type": "text"}, "top_k": -1, "repeat_last_n": 64}
     parts = [{"type": "text", "text": "Hello", "cache_control": {"type": "ephemeral"}}]
     messages = [{"role": "user", "content": parts}]
-    assert say(server, messages=messages, seed=1, **hints, **neutral) == say(server, seed=1)
+    assert reply_text(server, messages=messages, seed=1, **hints, **neutral) == reply_text(
+        server, seed=1
+    )
 
 
 def test_the_template_gets_developer_as_system_and_its_own_variables(server):
@@ -127,11 +129,11 @@ def test_the_template_gets_developer_as_system_and_its_own_variables(server):
     prompt = server.http.post("/apply-template", json=body).json()["prompt"]
     assert prompt == f"<|im_start|>system\nBe brief<|im_end|>\n{HELLO_PROMPT}Well"
     raw = server.complete("llama", prompt, seed=1, max_tokens=24, ignore_eos=True)
-    assert say(server, **body, seed=1) == raw.choices[0].text
+    assert reply_text(server, **body, seed=1) == raw.choices[0].text
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_logprobs_agree_with_mlx_lm_alone_in_a_crowd_and_on_the_next_turn(server, models, family):
+def test_logprobs_agree_with_mlx_lm_alone_in_a_batch_and_on_the_next_turn(server, models, family):
     def ask(messages, length):
         options = {"logprobs": True, "top_logprobs": 4, "ignore_eos": True, "seed": length}
         reply = server.chat(family, messages, max_tokens=length, **options)
@@ -143,7 +145,10 @@ def test_logprobs_agree_with_mlx_lm_alone_in_a_crowd_and_on_the_next_turn(server
     def error(reply, prompt):
         steps = reply.choices[0].logprobs.content
         assert all(len(step.top_logprobs) == 4 for step in steps)
-        scored = [[(token_id(t), t.logprob) for t in (step, *step.top_logprobs)] for step in steps]
+        scored = [
+            [(token_id(candidate), candidate.logprob) for candidate in (step, *step.top_logprobs)]
+            for step in steps
+        ]
         return reference.error(models / family, prompt, list(map(token_id, steps)), scored)
 
     def question(text):
@@ -153,10 +158,12 @@ def test_logprobs_agree_with_mlx_lm_alone_in_a_crowd_and_on_the_next_turn(server
     first_turn = [system, question("Why is the sky blue and not green?")]
     alone = ask(first_turn, 10)
     with server.endless(family), ThreadPoolExecutor(4) as pool:
-        crowd = list(pool.map(lambda n: ask([system, question(str(n) * n)], n), [40, 5, 22, 13]))
+        batched = list(
+            pool.map(lambda size: ask([system, question(str(size) * size)], size), [40, 5, 22, 13])
+        )
     answer = {"role": "assistant", "content": "Light"}
     next_turn = ask([*first_turn, answer, question("And at night?")], 10)
 
-    assert max(error(*each) for each in (alone, *crowd, next_turn)) < reference.TOLERANCE
-    assert min(reply.timings["cache_n"] for reply, _ in crowd) > len(system["content"])
+    assert max(error(*result) for result in (alone, *batched, next_turn)) < reference.TOLERANCE
+    assert min(reply.timings["cache_n"] for reply, _ in batched) > len(system["content"])
     assert next_turn[0].timings["cache_n"] >= len(alone[1]) - 1

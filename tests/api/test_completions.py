@@ -6,7 +6,7 @@ from tests.support.checkpoints import RECITAL, TOKEN
 
 
 def recite(server, **options):
-    """The text and the reason, which must be the same streamed and not."""
+    """Return the text and the finish reason, checking that streaming gives the same."""
     (whole,) = server.complete("reciter", "x", **options).choices
     stream = server.client.completions.create(
         model="reciter", prompt="x", stream=True, extra_body=options
@@ -72,7 +72,7 @@ def test_logprobs(server):
         assert max(best.values()) == best[token] == value <= 0
 
 
-def test_suffix_asks_for_the_middle(server):
+def test_suffix_asks_for_fill_in_the_middle(server):
     options = {"seed": 1, "max_tokens": 20, "ignore_eos": True}
     filled = server.complete("llama", "def f(", suffix="): pass", **options)
     by_hand = "<|fim_prefix|>def f(<|fim_suffix|>): pass<|fim_middle|>"
@@ -87,7 +87,7 @@ def test_suffix_asks_for_the_middle(server):
     assert texts[0] == texts[1]
 
 
-def test_a_middle_also_ends_at_the_end_of_text(server):
+def test_fill_in_the_middle_also_ends_at_the_end_of_text(server):
     bias = {str(TOKEN["<|endoftext|>"]): 100}
     (choice,) = server.complete("llama", "a", suffix="b", logit_bias=bias, max_tokens=5).choices
     assert (choice.text, choice.finish_reason) == ("", "stop")

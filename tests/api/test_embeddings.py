@@ -1,4 +1,4 @@
-"""On real weights, against the scores in the documentation of Sentence Transformers."""
+"""Embeddings and reranking on real weights, against Sentence Transformers' published scores."""
 
 import numpy as np
 import pytest
@@ -25,8 +25,8 @@ def server(minilm, marco, models, tmp_path_factory):
 
 def embed(server, texts, **options):
     reply = server.client.embeddings.create(model="minilm", input=texts, **options)
-    assert [each.index for each in reply.data] == list(range(len(reply.data)))
-    return np.array([each.embedding for each in reply.data])
+    assert [item.index for item in reply.data] == list(range(len(reply.data)))
+    return np.array([item.embedding for item in reply.data])
 
 
 def rerank(server, documents, **options):
@@ -35,20 +35,22 @@ def rerank(server, documents, **options):
 
 
 def test_the_published_similarities_alone_and_in_a_padded_batch(server):
-    alone = [embed(server, each, encoding_format="float")[0] for each in SENTENCES]
+    alone = [embed(server, sentence, encoding_format="float")[0] for sentence in SENTENCES]
     padded = embed(
         server, ["One sentence that is a little longer, too.", *SENTENCES], encoding_format="float"
     )
-    for a, b, c in (alone, padded[1:]):
-        assert [a @ b, a @ c, b @ c] == pytest.approx([0.6660, 0.1046, 0.1411], abs=1e-4)
+    for first, second, third in (alone, padded[1:]):
+        assert [first @ second, first @ third, second @ third] == pytest.approx(
+            [0.6660, 0.1046, 0.1411], abs=1e-4
+        )
 
 
 def test_the_published_relevance_alone_and_in_a_padded_batch(server):
-    alone = [rerank(server, [each])[0] for each in PASSAGES]
-    longer = [each + " It is big." for each in PASSAGES]
-    padded = sorted(rerank(server, PASSAGES + longer), key=lambda each: each["index"])
+    alone = [rerank(server, [passage])[0] for passage in PASSAGES]
+    longer = [passage + " It is big." for passage in PASSAGES]
+    padded = sorted(rerank(server, PASSAGES + longer), key=lambda result: result["index"])
     for results in (alone, padded[:2]):
-        scores = [each["relevance_score"] for each in results]
+        scores = [result["relevance_score"] for result in results]
         assert scores == pytest.approx([-4.320078, 8.607138], abs=1e-3)
 
 
@@ -105,7 +107,7 @@ def test_bad_input(server, path, body, words):
     assert (response.status_code, words in response.text) == (400, True), response.text
 
 
-def test_they_are_probed_and_take_no_chat_models_place(server):
+def test_encoders_are_probed_and_take_no_chat_models_slot(server):
     for name in ("minilm", "marco", "llama"):
         assert server.http.get(f"/health?probe=1&model={name}").json()["probed"] == [name]
     assert set(server.states().values()) == {"loaded"}

@@ -186,45 +186,46 @@ EVENTS = [
 
 
 def places(value):
-    """Each container within it, with each of its keys."""
+    """Yield every container within a JSON value, once with each of its keys."""
     if isinstance(value, dict | list):
         for key in value if isinstance(value, dict) else range(len(value)):
             yield value, key
             yield from places(value[key])
 
 
-def mutated(original, chance):
-    """With a description of each change."""
+def mutated(original, rng):
+    """Return a randomly changed copy of a body, and a description of each change."""
     body, changes = json.loads(json.dumps(original)), []
-    for _ in range(chance.choice([1, 1, 2, 3])):
-        container, key = chance.choice(list(places(body)))
-        old, draw = container[key], chance.random()
+    for _ in range(rng.choice([1, 1, 2, 3])):
+        container, key = rng.choice(list(places(body)))
+        old, draw = container[key], rng.random()
         if draw < 0.2:
             del container[key]
             change = "was dropped"
         elif draw < 0.35 and isinstance(container, list):
-            container.insert(chance.randrange(len(container)), copy.deepcopy(old))
+            container.insert(rng.randrange(len(container)), copy.deepcopy(old))
             change = "was repeated"
         else:
             # One of the same type gets past validation, to the code behind it.
             alike = {str: TEXTS, int: NUMBERS, float: NUMBERS}.get(type(old), OTHERS)
-            pool = alike if draw < 0.75 else chance.choice([TEXTS, NUMBERS, OTHERS])
-            container[key] = copy.deepcopy(chance.choice(pool))
+            pool = alike if draw < 0.75 else rng.choice([TEXTS, NUMBERS, OTHERS])
+            container[key] = copy.deepcopy(rng.choice(pool))
             change = f"became {container[key]!a:.60}"
         changes.append(f"{key!r}: {old!a:.60} {change}")
     return body, changes
 
 
-def damaged(original, chance):
-    content, draw = bytearray(original), chance.random()
+def damaged(original, rng):
+    """Return a file that is cut short or has bytes changed, and a description of that."""
+    content, draw = bytearray(original), rng.random()
     if draw < 0.25:
-        size = chance.randrange(len(content))
+        size = rng.randrange(len(content))
         return original[:size], f"cut to {size} bytes"
     changes = {}
-    for _ in range(chance.choice([1, 2, 8])):
+    for _ in range(rng.choice([1, 2, 8])):
         # Sizes, rates and counts are mostly in the first bytes.
-        at = chance.randrange(min(len(content), 64) if draw < 0.6 else len(content))
-        content[at] = changes[at] = chance.choice([0, 1, 127, 128, 255, chance.randrange(256)])
+        at = rng.randrange(min(len(content), 64) if draw < 0.6 else len(content))
+        content[at] = changes[at] = rng.choice([0, 1, 127, 128, 255, rng.randrange(256)])
     return bytes(content), f"bytes {changes}"
 
 
@@ -237,6 +238,7 @@ def check_error(error):
 
 
 def status_of(server, path, body):
+    """Post a body, check that no error in the reply blames the server, and return the status."""
     response = server.http.post(path, content=json.dumps(body), timeout=HANG_SECONDS)
     assert response.status_code < 500, response.text
     if path.startswith("/api/"):
@@ -256,16 +258,19 @@ def status_of(server, path, body):
 
 
 def survives(server, model, attempt, original, mutate, seed, rounds=ROUNDS):
-    """Reports every find at once. `attempt` says whether its input was accepted."""
+    """Try many mutations, report all their failures at once, and check that the worker lived.
+
+    `attempt` returns whether its input was accepted.
+    """
     assert attempt(original)
-    pid, finds = server.worker(model)["pid"], []
+    pid, failures = server.worker(model)["pid"], []
     for number in range(rounds):
         changed, changes = mutate(original, random.Random(f"{SEED} {seed} {number}"))
         try:
             attempt(changed)
         except Exception as error:
-            finds.append(f"round {number}, {changes}: {error!r:.400}")
-    assert not finds, "\n".join(finds)
+            failures.append(f"round {number}, {changes}: {error!r:.400}")
+    assert not failures, "\n".join(failures)
     assert server.worker(model)["pid"] == pid
 
 
@@ -316,7 +321,7 @@ def test_mutated_realtime_events(server):
     survives(server, "voxtral", attempt, EVENTS, mutated, "realtime", ROUNDS // 4)
 
 
-def sound(content):
+def audio_part(content):
     data = base64.b64encode(content).decode()
     return {"type": "input_audio", "input_audio": {"data": data, "format": "wav"}}
 
@@ -333,10 +338,10 @@ MEDIA = {
     "mp4": (video, lambda: clip(frames(), codec="libx264", setup=with_sound(2))),
     "webm": (video, lambda: clip(frames(), codec="libvpx-vp9", format="webm")),
     "animation": (video, lambda: clip(frames(), codec="gif", format="gif")),
-    "wav": (sound, lambda: recording(chirps(0.3))),
-    "flac": (sound, lambda: recording(chirps(0.3), "flac", "flac")),
-    "mp3": (sound, lambda: recording(chirps(0.3), "mp3", "libmp3lame")),
-    "m4a": (sound, lambda: recording(chirps(0.3), "mp4", "aac")),
+    "wav": (audio_part, lambda: recording(chirps(0.3))),
+    "flac": (audio_part, lambda: recording(chirps(0.3), "flac", "flac")),
+    "mp3": (audio_part, lambda: recording(chirps(0.3), "mp3", "libmp3lame")),
+    "m4a": (audio_part, lambda: recording(chirps(0.3), "mp4", "aac")),
 }
 
 

@@ -1,4 +1,4 @@
-"""Who gets in, how much they may send, and what the server tells of it."""
+"""Authentication, host and origin checks, request limits, the access log and metrics."""
 
 import contextlib
 import json
@@ -33,6 +33,7 @@ LIMITS = {
 
 @pytest.fixture(scope="module")
 def guarded(models):
+    """A server with an API key, extra allowed hosts and origins, and low limits."""
     flags = [f"--{name}={value}" for name, value in LIMITS.items()]
     flags += ["--cors-origin", "chrome-extension://*", "--allowed-host", "*.tailnet.example"]
     with Server("-m", models / "llama", *flags, MLXSERVE_API_KEY=KEY) as server:
@@ -43,11 +44,12 @@ def guarded(models):
 
 
 def bare(server, method, path, **options):
+    """Send a request without the fixture's key."""
     return httpx.request(method, server.url + path, trust_env=False, **options)
 
 
-def opened(server, **options):
-    """The status of a socket's handshake."""
+def handshake_status(server, **options):
+    """Open a WebSocket, and return the status of its handshake."""
     try:
         with connect(server.url.replace("http", "ws") + "/v1/realtime", proxy=None, **options):
             return 101
@@ -58,10 +60,11 @@ def opened(server, **options):
 
 
 def metric(server, name, **labels):
+    """Return the sum of a metric's samples that have these labels."""
     families = text_string_to_metric_families(server.http.get("/metrics").text)
     samples = [sample for family in families for sample in family.samples]
-    named = [each for each in samples if each.name == f"mlxserve_{name}"]
-    return sum(each.value for each in named if labels.items() <= each.labels.items())
+    named = [sample for sample in samples if sample.name == f"mlxserve_{name}"]
+    return sum(sample.value for sample in named if labels.items() <= sample.labels.items())
 
 
 def test_only_a_bare_health_check_needs_no_key(guarded):
@@ -77,25 +80,27 @@ def test_only_a_bare_health_check_needs_no_key(guarded):
 
 
 def test_sockets_are_guarded_and_counted(guarded):
-    assert opened(guarded) == 401
-    assert opened(guarded, additional_headers=BEARER, origin="https://evil.example") == 403
+    assert handshake_status(guarded) == 401
+    assert (
+        handshake_status(guarded, additional_headers=BEARER, origin="https://evil.example") == 403
+    )
     in_a_browser = ["realtime", f"openai-insecure-api-key.{KEY}"]
     url = guarded.url.replace("http", "ws") + "/v1/realtime"
     with connect(url, proxy=None, subprotocols=in_a_browser) as first:
         assert first.subprotocol == "realtime"
-        assert opened(guarded, additional_headers=BEARER) == 429
+        assert handshake_status(guarded, additional_headers=BEARER) == 429
 
 
 @pytest.mark.parametrize(
     ("host", "passes"),
     [
-        *[(each, True) for each in ("localhost:1", "192.0.2.7", "[::1]:8080", "Mac.LOCAL.")],
-        *[(each, True) for each in ("host.docker.internal", "mac.tailnet.example")],
+        *[(host, True) for host in ("localhost:1", "192.0.2.7", "[::1]:8080", "Mac.LOCAL.")],
+        *[(host, True) for host in ("host.docker.internal", "mac.tailnet.example")],
         (socket.gethostname(), True),
-        *[(each, False) for each in ("evil.example", "localhost.evil.example", "[", "127.0.0.1.x")],
+        *[(host, False) for host in ("evil.example", "localhost.evil.example", "[", "127.0.0.1.x")],
     ],
 )
-def test_a_rebound_name_is_refused(guarded, host, passes):
+def test_dns_rebinding_is_refused(guarded, host, passes):
     response = guarded.http.get("/health", headers={"host": host})
     assert response.status_code == (200 if passes else 403)
     assert passes or "--allowed-host" in response.text
@@ -104,11 +109,14 @@ def test_a_rebound_name_is_refused(guarded, host, passes):
 @pytest.mark.parametrize(
     ("origin", "passes"),
     [
-        *[(each, True) for each in ("http://localhost:5173", "https://[::1]", "http://192.0.2.7")],
-        *[(each, True) for each in ("app://x", "tauri://localhost", "vscode-webview://a1")],
+        *[
+            (origin, True)
+            for origin in ("http://localhost:5173", "https://[::1]", "http://192.0.2.7")
+        ],
+        *[(origin, True) for origin in ("app://x", "tauri://localhost", "vscode-webview://a1")],
         ("chrome-extension://abc", True),
-        *[(each, False) for each in ("https://evil.example", "null", "http://192.0.2.8")],
-        *[(each, False) for each in ("http://localhost.evil.example", "http://printer.local")],
+        *[(origin, False) for origin in ("https://evil.example", "null", "http://192.0.2.8")],
+        *[(origin, False) for origin in ("http://localhost.evil.example", "http://printer.local")],
     ],
 )
 def test_a_foreign_page_is_refused_even_for_a_form(guarded, origin, passes):
@@ -152,7 +160,7 @@ def test_a_body_of_unstated_length_or_endless_depth(guarded):
     assert "--max-json-depth" in guarded.http.post("/tokenize", content=b'{"a":' + b"[" * 9000).text
 
 
-def test_a_full_queue_answers_429_and_is_still_watched(guarded):
+def test_a_full_queue_answers_429_and_can_still_be_monitored(guarded):
     with contextlib.ExitStack() as streams:
         for _ in range(3):
             streams.enter_context(guarded.endless("any"))
@@ -165,7 +173,8 @@ def test_a_full_queue_answers_429_and_is_still_watched(guarded):
 
 
 @contextlib.contextmanager
-def raw(server, content):
+def raw_connection(server, content):
+    """Send text on a plain socket with a small receive buffer."""
     with socket.socket() as connection:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
         connection.settimeout(60)
@@ -174,7 +183,7 @@ def raw(server, content):
         yield connection
 
 
-def posting(body, length=None):
+def post_text(body, length=None):
     head = f"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\nx-api-key: {KEY}\r\n"
     return f"{head}content-length: {length or len(body)}\r\n\r\n{body}"
 
@@ -182,9 +191,9 @@ def posting(body, length=None):
 def test_clients_that_stall_slow_nobody_and_are_dropped(guarded):
     endless = {"prompt": "a", "stream": True, "ignore_eos": True, "logprobs": 20, "n": 8}
     with (
-        raw(guarded, posting(json.dumps(endless))),
-        raw(guarded, posting("{", length=99)) as slow,
-        raw(guarded, "GET /hea") as silent,
+        raw_connection(guarded, post_text(json.dumps(endless))),
+        raw_connection(guarded, post_text("{", length=99)) as slow,
+        raw_connection(guarded, "GET /hea") as silent,
     ):
         eventually(lambda: guarded.worker("llama")["running"])
         assert guarded.chat("any").choices
@@ -192,14 +201,14 @@ def test_clients_that_stall_slow_nobody_and_are_dropped(guarded):
         assert silent.recv(1) == b""
         eventually(lambda: not guarded.worker("llama")["running"])
     assert metric(guarded, "leases") == 0
-    with raw(guarded, "GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n") as reused:
+    with raw_connection(guarded, "GET /health HTTP/1.1\r\nhost: localhost\r\n\r\n") as reused:
         while b"probed" not in reused.recv(4096):
             pass
         reused.sendall(b"GET /hea")
         assert reused.recv(1) == b""
 
 
-def test_a_request_has_one_line_and_its_figures_but_no_secrets(guarded):
+def test_a_request_has_one_log_line_with_its_figures_but_no_secrets(guarded):
     before = metric(guarded, "completion_tokens_total"), metric(guarded, "cached_tokens_total")
     body = {"prompt": "private words", "max_tokens": 3, "ignore_eos": True}
     for _ in range(2):

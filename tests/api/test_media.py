@@ -1,4 +1,4 @@
-"""Pictures and clips through the real server."""
+"""Images and videos through the real server."""
 
 import json
 import re
@@ -16,8 +16,8 @@ from tests.support.server import Server, eventually, mlxserve
 from tests.support.web import Site
 
 CAT, DOG = noise(0, 96, 48), noise(1, 48, 64)
-FILM = clip([noise(n, 64, 48) for n in range(20)])
-SHORT = clip([noise(n, 32, 64) for n in range(8)])
+VIDEO = clip([noise(seed, 64, 48) for seed in range(20)])
+SHORT_VIDEO = clip([noise(seed, 32, 64) for seed in range(8)])
 COUNT = "/v1/chat/completions/input_tokens"
 
 
@@ -31,7 +31,7 @@ def rendered(server, messages, model="gemma3-vl"):
     return response.json()["prompt"]
 
 
-def counted(server, messages, model="qwen3-vl"):
+def count_tokens(server, messages, model="qwen3-vl"):
     response = post(server, COUNT, messages, model)
     assert response.status_code == 200, response.text
     return response.json()["input_tokens"]
@@ -48,6 +48,7 @@ def budget(server):
 
 
 def png_that_claims(width, height):
+    """Return a small PNG whose header states this size."""
     content = bytearray(encoded(CAT))
     content[16:24] = struct.pack(">II", width, height)
     content[29:33] = struct.pack(">I", zlib.crc32(content[12:29]))
@@ -63,25 +64,25 @@ def test_pictures_across_turns_agree_with_mlx_vlm(server, models, family):
     with server.endless(family):
         reply = server.chat(family, messages, n=2, logprobs=True, logit_bias=bytes_only)
     for choice in reply.choices:
-        said = [(each.bytes[0], each.logprob) for each in choice.logprobs.content]
-        tokens = [token for token, _ in said]
+        generated = [(entry.bytes[0], entry.logprob) for entry in choice.logprobs.content]
+        tokens = [token for token, _ in generated]
         prompt, expected = vision.logprobs(models / family, text, tokens, [CAT, DOG])
-        assert reference.difference(expected, [[each] for each in said]) < reference.TOLERANCE
-    assert reply.usage.prompt_tokens == counted(server, messages, family) == len(prompt)
+        assert reference.difference(expected, [[pair] for pair in generated]) < reference.TOLERANCE
+    assert reply.usage.prompt_tokens == count_tokens(server, messages, family) == len(prompt)
     assert budget(server)["reserved_bytes"] == 0
 
 
 def test_a_picture_and_a_native_clip_in_one_message(server):
-    messages = asking(picture(CAT), video(FILM, max_frames=3), picture(DOG), "Well?")
+    messages = asking(picture(CAT), video(VIDEO, max_frames=3), picture(DOG), "Well?")
     markers = vision.QWEN_IMAGE + vision.QWEN_VIDEO + vision.QWEN_IMAGE
     assert f"{markers}Well?" in rendered(server, messages, "qwen3-vl")
-    assert server.chat("qwen3-vl", messages).usage.prompt_tokens == counted(server, messages)
+    assert server.chat("qwen3-vl", messages).usage.prompt_tokens == count_tokens(server, messages)
 
 
 @pytest.mark.parametrize("mode", ["auto", "frames"])
-def test_every_front_counts_two_clips_alike(models, tmp_path, mode):
+def test_every_dialect_counts_two_clips_alike(models, tmp_path, mode):
     files = [tmp_path / "a b.mp4", tmp_path / "blob"]
-    for file, content in zip(files, (FILM, SHORT), strict=True):
+    for file, content in zip(files, (VIDEO, SHORT_VIDEO), strict=True):
         file.write_bytes(content)
     flags = ["--video-max-frames", 4, "--video-mode", mode]
     clips = ["--video", files[0], "--video", files[1]]
@@ -92,11 +93,11 @@ def test_every_front_counts_two_clips_alike(models, tmp_path, mode):
     assert "clip 2: 4 frames, 1.17 s apart" in run.stderr
     counts = [json.loads(run.stdout)["usage"]["prompt_tokens"]]
 
-    messages = asking(video(files[0].as_uri()), video(SHORT), "Why?")
+    messages = asking(video(files[0].as_uri()), video(SHORT_VIDEO), "Why?")
     for source in (["-m", models / "qwen3-vl"], ["--models-dir", models]):
         with Server(*source, *flags, MLXSERVE_VIDEO_DIR_ALLOWLIST=tmp_path) as server:
             counts += [
-                counted(server, messages),
+                count_tokens(server, messages),
                 server.chat("qwen3-vl", messages).usage.prompt_tokens,
             ]
             prompt = rendered(server, messages, "qwen3-vl")
@@ -119,20 +120,23 @@ def test_every_front_counts_two_clips_alike(models, tmp_path, mode):
     ],
 )
 def test_a_part_chooses_its_frames(server, options, times):
-    for part in (video(FILM, **options), video(FILM) | options):
+    for part in (video(VIDEO, **options), video(VIDEO) | options):
         prompt = rendered(server, asking(part, "Why?"))
         assert f"taken at {times} seconds.\n{'<boi>' * len(times.split())}Why?" in prompt
 
 
 def test_low_detail_and_the_processors_own_maximum_bound_the_tokens(server, models, tmp_path):
     large = noise(0, 3000, 2000)
-    text_only = counted(server, asking(""))
-    assert 200 < counted(server, asking(picture(large))) - text_only <= 256 + 2
+    text_only = count_tokens(server, asking(""))
+    assert 200 < count_tokens(server, asking(picture(large))) - text_only <= 256 + 2
 
     folder = checkpoints.copy(models / "qwen3-vl", tmp_path / "keen")
     checkpoints.write_json(folder / "preprocessor_config.json", max_pixels=10**8)
     with Server("--models-dir", folder) as keen:
-        tokens = [counted(keen, asking(picture(large, detail=d)), "keen") for d in ("high", "low")]
+        tokens = [
+            count_tokens(keen, asking(picture(large, detail=detail)), "keen")
+            for detail in ("high", "low")
+        ]
     assert [count - text_only - 2 for count in tokens] == [153 * 102, 32 * 21]
 
 
@@ -144,7 +148,7 @@ def test_an_animated_gif_sent_as_a_picture_is_a_clip(server):
 def test_a_url_may_be_given_bare(server, allowed):
     CAT.save(allowed / "cat #1.jpg", "HEIF")
     bare = {"type": "image_url", "image_url": str(allowed / "cat #1.jpg")}
-    assert counted(server, asking(bare)) == counted(server, asking(picture(CAT)))
+    assert count_tokens(server, asking(bare)) == count_tokens(server, asking(picture(CAT)))
 
 
 BAD = {
@@ -155,7 +159,7 @@ BAD = {
     "still as a clip": (video(encoded(CAT)), "not a video"),
     "cut png": (picture(encoded(noise(0, 500, 500))[:-900]), "truncated"),
     "cut jpeg": (picture(encoded(noise(0, 500, 500), "JPEG")[:-900]), "truncated"),
-    "cut clip": (video(FILM[:-900]), "truncated"),
+    "cut clip": (video(VIDEO[:-900]), "truncated"),
     "base64": (picture("data:image/png;base64,!!!!"), "not valid base64"),
     "no base64": (picture("data:image/svg+xml,<svg/>"), "base64,DATA"),
     "pixels": (picture(png_that_claims(20_000, 20_000)), "20000 x 20000 pixels"),
@@ -164,10 +168,10 @@ BAD = {
     "number": ({"type": "image_url", "image_url": {"url": 5}}, "expected a data URI"),
     "no url": ({"type": "video_url"}, "required"),
     "file": (picture(__file__), "--video-dir-allowlist"),
-    "late": (video(FILM, start=60), "ends at 10.00 s"),
-    "backwards": (video(FILM, start=2, end=1), "after `start`"),
-    "frames": (video(FILM, max_frames=257), "<= 256"),
-    "rate": (video(FILM, fps=0), "> 0"),
+    "late": (video(VIDEO, start=60), "ends at 10.00 s"),
+    "backwards": (video(VIDEO, start=2, end=1), "after `start`"),
+    "frames": (video(VIDEO, max_frames=257), "<= 256"),
+    "rate": (video(VIDEO, fps=0), "> 0"),
 }
 
 
@@ -197,25 +201,27 @@ def test_a_typed_marker_never_takes_a_pictures_place(server):
         )
 
 
-def test_frames_past_the_context_get_both_counts_and_the_way_out(models):
+def test_frames_past_the_context_get_both_counts_and_the_remedy(models):
     with Server("--models-dir", models, "--context-length", 100) as server:
-        error = refusal(server, asking(video(FILM)), "gemma3-vl")
+        error = refusal(server, asking(video(VIDEO)), "gemma3-vl")
     assert re.search(r"\d+ tokens.* is 100 tokens.*`max_frames`", error["message"])
 
 
-def test_a_private_url_is_refused_and_a_blind_model_fetches_and_loads_nothing(server, models):
+def test_a_private_url_is_refused_and_a_text_model_fetches_and_loads_nothing(server, models):
     with Site({"/cat": encoded(CAT)}) as site:
         messages = asking(picture(f"{site.url}/cat"))
         assert "--allow-private-urls" in refusal(server, messages)["message"]
         with Server("--models-dir", models, "--allow-private-urls") as open_server:
             assert "llama takes no pictures" in refusal(open_server, messages, "llama")["message"]
             assert site.seen == []
-            assert counted(open_server, messages) == counted(server, asking(picture(CAT)))
+            assert count_tokens(open_server, messages) == count_tokens(server, asking(picture(CAT)))
             assert set(open_server.states().values()) == {"unloaded"}
         assert len(site.seen) == 1
 
 
 class TestTheBudget:
+    """Requests under a --media-memory of 1 MB."""
+
     @pytest.fixture(scope="class")
     @staticmethod
     def tight(models):
@@ -269,22 +275,22 @@ def test_pyav_and_opencv_never_share_a_process(server):
         pytest.skip("psutil cannot list a process's libraries here")
 
     def packages(pid):
-        paths = [each.path for each in psutil.Process(pid).memory_maps()]
+        paths = [region.path for region in psutil.Process(pid).memory_maps()]
         return {name for name in ("av", "cv2") if any(f"/{name}/" in path for path in paths)}
 
-    server.chat("qwen3-vl", asking(video(FILM), picture(CAT)))
+    server.chat("qwen3-vl", asking(video(VIDEO), picture(CAT)))
     assert packages(server.process.pid) == {"av"}
     assert "av" not in packages(server.worker("qwen3-vl")["pid"])
 
 
 def test_run_keeps_the_order_typed_and_reads_any_file_url_or_pipe(server, models, tmp_path):
     CAT.save(tmp_path / "cat.png")
-    (tmp_path / "film").write_bytes(SHORT)
+    (tmp_path / "film").write_bytes(SHORT_VIDEO)
     with Site({"/dog": encoded(DOG)}) as site:
         media = ["--image", tmp_path / "cat.png", "--video", tmp_path / "film"]
         flags = [*media, "--image", f"{site.url}/dog", "--temp", 0, "-n", 12, "--json"]
         run = mlxserve("run", "-m", models / "gemma3-vl", *flags, stdin="Well?")
-    messages = asking(picture(CAT), video(SHORT), picture(DOG), "Well?")
+    messages = asking(picture(CAT), video(SHORT_VIDEO), picture(DOG), "Well?")
     served = server.chat("gemma3-vl", messages, temperature=0, max_tokens=12)
     printed = json.loads(run.stdout)
     assert printed["choices"][0]["message"]["content"] == served.choices[0].message.content

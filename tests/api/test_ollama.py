@@ -1,4 +1,4 @@
-"""Through Ollama's official client."""
+"""Ollama's API, through its official client."""
 
 import contextlib
 import json
@@ -28,19 +28,19 @@ def client(connect, server):
 
 
 def test_chat_whole_and_streamed_is_openais_text(server, client):
-    theirs = server.chat("llama", temperature=0, max_tokens=6, logprobs=True)
+    from_openai = server.chat("llama", temperature=0, max_tokens=6, logprobs=True)
     whole = client.chat("llama:latest", HELLO, options=GREEDY | {"num_ctx": 9}, logprobs=True)
     *chunks, last = client.chat("llama", HELLO, options=GREEDY, stream=True)
-    text = theirs.choices[0].message.content
-    assert whole.message.content == "".join(each.message.content for each in chunks) == text
-    assert not any(each.done for each in chunks)
+    text = from_openai.choices[0].message.content
+    assert whole.message.content == "".join(chunk.message.content for chunk in chunks) == text
+    assert not any(chunk.done for chunk in chunks)
     for end in (whole, last):
         assert (end.done, end.done_reason, end.eval_count) == (True, "length", 6)
-        assert end.prompt_eval_count == theirs.usage.prompt_tokens
+        assert end.prompt_eval_count == from_openai.usage.prompt_tokens
         assert end.total_duration >= end.eval_duration > 0
     assert whole.model == "llama:latest"
-    expected = [each.logprob for each in theirs.choices[0].logprobs.content]
-    assert [each.logprob for each in whole.logprobs] == pytest.approx(expected, abs=1e-3)
+    expected = [entry.logprob for entry in from_openai.choices[0].logprobs.content]
+    assert [entry.logprob for entry in whole.logprobs] == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_reply_is_streamed_unless_told_otherwise(server):
@@ -49,7 +49,7 @@ def test_a_reply_is_streamed_unless_told_otherwise(server):
     )
     assert response.headers["content-type"] == "application/x-ndjson"
     lines = list(map(json.loads, response.text.removesuffix("\n").split("\n")))
-    assert "".join(each["response"] for each in lines) == "ď日本🙂 ab STOP cd ST"
+    assert "".join(line["response"] for line in lines) == "ď日本🙂 ab STOP cd ST"
 
 
 def test_generate_has_the_template_unless_it_is_raw(server, client):
@@ -79,18 +79,20 @@ def test_a_last_message_of_the_assistant_is_continued(client):
 def test_a_tool_round_trip(connect, talkers, stream):
     client = connect(talkers)
     reply = client.chat("qwen3.5", HELLO, tools=[RUN], think=True, stream=stream)
-    messages = [each.message for each in (reply if stream else [reply])]
-    calls = [call for each in messages for call in each.tool_calls or []]
-    assert [each.function.arguments for each in calls] == [
+    messages = [chunk.message for chunk in (reply if stream else [reply])]
+    calls = [call for message in messages for call in message.tool_calls or []]
+    assert [call.function.arguments for call in calls] == [
         {"code": CODE, "count": 7},
         {"code": "007"},
     ]
-    assert "".join(each.thinking or "" for each in messages).strip() == "Let me see."
-    assert "".join(each.content for each in messages).strip() == "I will run it."
+    assert "".join(message.thinking or "" for message in messages).strip() == "Let me see."
+    assert "".join(message.content for message in messages).strip() == "I will run it."
 
     results = [{"role": "tool", "tool_name": "run", "content": text} for text in ("one", "two")]
     history = [*HELLO, ollama.Message(role="assistant", tool_calls=calls), *results]
-    counts = [client.chat("qwen3.5", history[:n], options=GREEDY).prompt_eval_count for n in (3, 4)]
+    counts = [
+        client.chat("qwen3.5", history[:end], options=GREEDY).prompt_eval_count for end in (3, 4)
+    ]
     assert counts[1] - counts[0] == len("\n<tool_response>\ntwo\n</tool_response>")
 
 
@@ -109,12 +111,12 @@ def test_thinking_can_be_turned_off(connect, talkers):
 
 def test_a_picture_goes_before_the_text(server, client):
     image = noise(1)
-    theirs = server.chat("qwen3-vl", asking(picture(image), "Hi"), temperature=0, max_tokens=6)
+    from_openai = server.chat("qwen3-vl", asking(picture(image), "Hi"), temperature=0, max_tokens=6)
     message = {"role": "user", "content": "Hi", "images": [encoded(image)]}
     chat = client.chat("qwen3-vl", [message], options=GREEDY)
     generated = client.generate("qwen3-vl", "Hi", images=[encoded(image)], options=GREEDY)
-    assert chat.message.content == generated.response == theirs.choices[0].message.content
-    assert chat.prompt_eval_count == theirs.usage.prompt_tokens
+    assert chat.message.content == generated.response == from_openai.choices[0].message.content
+    assert chat.prompt_eval_count == from_openai.usage.prompt_tokens
     assert "vision" in client.show("qwen3-vl").capabilities
 
 
@@ -125,11 +127,13 @@ def test_format(client):
 
 
 def test_embeddings(server, client):
-    theirs = server.client.embeddings.create(
+    from_openai = server.client.embeddings.create(
         model="bert", input=["a", "b"], encoding_format="float"
     )
     reply = client.embed("bert:latest", ["a", "b", "long" * 99])
-    np.testing.assert_allclose(reply.embeddings[:2], [e.embedding for e in theirs.data], atol=1e-5)
+    np.testing.assert_allclose(
+        reply.embeddings[:2], [item.embedding for item in from_openai.data], atol=1e-5
+    )
     assert reply.prompt_eval_count == 3 + 3 + 130
     assert client.embeddings("bert", "a").embedding == pytest.approx(reply.embeddings[0], abs=1e-5)
     with pytest.raises(ollama.ResponseError, match="398 tokens"):
@@ -138,10 +142,10 @@ def test_embeddings(server, client):
 
 
 def test_tags_show_and_version(server, client):
-    listed = {each.model: each for each in client.list().models}
+    listed = {model.model: model for model in client.list().models}
     assert listed["llama-4bit:latest"].details.quantization_level == "4bit"
     assert "whisper:latest" not in listed
-    assert len({each.digest for each in listed.values()}) == len(listed)
+    assert len({model.digest for model in listed.values()}) == len(listed)
     facts = client.show("gemma3:latest").modelinfo
     context = facts[facts["general.architecture"] + ".context_length"]
     assert context == server.models()["gemma3"]["context_length"]
@@ -150,12 +154,12 @@ def test_tags_show_and_version(server, client):
 
 def test_a_model_that_is_served_needs_no_pull(client):
     assert client.pull("llama:latest").status == "success"
-    assert [each.status for each in client.pull("llama", stream=True)] == ["success"]
+    assert [progress.status for progress in client.pull("llama", stream=True)] == ["success"]
 
 
 def test_a_window_of_0_turns_the_penalties_off(client):
     off = {"repeat_last_n": 0, "repeat_penalty": 0.1, "presence_penalty": -2}
-    plain, again = (client.chat("llama", HELLO, options=GREEDY | each) for each in ({}, off))
+    plain, again = (client.chat("llama", HELLO, options=GREEDY | options) for options in ({}, off))
     assert again.message.content == plain.message.content
     # Its prompt was cached, and clients divide by this.
     assert again.prompt_eval_duration > 1
@@ -173,8 +177,8 @@ def test_a_tool_with_an_empty_type_is_a_function(server):
 
 def test_keep_alive(client):
     def left():
-        found = [each for each in client.ps().models if each.model == "reciter:latest"]
-        return [(each.expires_at - datetime.now(UTC)).total_seconds() for each in found]
+        found = [model for model in client.ps().models if model.model == "reciter:latest"]
+        return [(model.expires_at - datetime.now(UTC)).total_seconds() for model in found]
 
     assert client.generate("reciter", keep_alive="1h30m").done_reason == "load"
     assert left() == [pytest.approx(5400, abs=120)]
@@ -189,23 +193,37 @@ def test_keep_alive(client):
 @pytest.mark.parametrize(
     ("call", "status", "words"),
     [
-        (lambda c: c.chat("lama:7b", HELLO), 404, "did you mean llama"),
-        (lambda c: next(c.chat("llama", HELLO, options={"top_p": 2}, stream=True)), 400, "top_p"),
-        (lambda c: c.chat("llama", HELLO, options={"mirostat": 2}), 400, "`mirostat`"),
-        (lambda c: c.chat("llama", HELLO, keep_alive="soon"), 400, "`keep_alive`"),
-        (lambda c: c.generate("llama", "a", context=[1]), 400, "/api/chat"),
-        (lambda c: c.generate("llama", "a", template="[{{ .Prompt }}]"), 400, "`template`"),
-        (lambda c: c.generate("llama", "a", images=[b"abc"]), 400, r"images\[0\].*no pictures"),
+        (lambda client: client.chat("lama:7b", HELLO), 404, "did you mean llama"),
         (
-            lambda c: c.chat("llama", HELLO, options={"repeat_last_n": 8, "presence_penalty": 1}),
+            lambda client: next(client.chat("llama", HELLO, options={"top_p": 2}, stream=True)),
+            400,
+            "top_p",
+        ),
+        (lambda client: client.chat("llama", HELLO, options={"mirostat": 2}), 400, "`mirostat`"),
+        (lambda client: client.chat("llama", HELLO, keep_alive="soon"), 400, "`keep_alive`"),
+        (lambda client: client.generate("llama", "a", context=[1]), 400, "/api/chat"),
+        (
+            lambda client: client.generate("llama", "a", template="[{{ .Prompt }}]"),
+            400,
+            "`template`",
+        ),
+        (
+            lambda client: client.generate("llama", "a", images=[b"abc"]),
+            400,
+            r"images\[0\].*no pictures",
+        ),
+        (
+            lambda client: client.chat(
+                "llama", HELLO, options={"repeat_last_n": 8, "presence_penalty": 1}
+            ),
             400,
             "`repeat_last_n`",
         ),
-        (lambda c: c.pull("lama"), 400, "mlxserve pull.*did you mean llama"),
-        (lambda c: c.delete("llama"), 400, "mlxserve rm"),
+        (lambda client: client.pull("lama"), 400, "mlxserve pull.*did you mean llama"),
+        (lambda client: client.delete("llama"), 400, "mlxserve rm"),
     ],
 )
-def test_errors_have_its_shape(client, call, status, words):
+def test_errors_have_ollamas_shape(client, call, status, words):
     with pytest.raises(ollama.ResponseError, match=words) as caught:
         call(client)
     assert (caught.value.status_code, type(caught.value.error)) == (status, str)

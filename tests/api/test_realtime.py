@@ -26,12 +26,12 @@ def test_commits_back_to_back_however_the_bytes_are_cut(server):
     socket, texts = two_items(server, 10**6)
     assert [bool(text) for text in texts] == [True, False, True]
     assert two_items(server, 333)[1] == texts
-    ids = [each["item_id"] for each in socket.of("completed")]
-    committed = [(each["item_id"], each["previous_item_id"]) for each in socket.of("committed")]
+    ids = [event["item_id"] for event in socket.of("completed")]
+    committed = [(event["item_id"], event["previous_item_id"]) for event in socket.of("committed")]
     assert committed == [(ids[0], None), (ids[1], ids[0])]
-    assert [each["usage"]["seconds"] for each in socket.of("completed")] == [1, 0, 0.7]
+    assert [event["usage"]["seconds"] for event in socket.of("completed")] == [1, 0, 0.7]
     for ending in ("item.added", "item.done"):
-        assert [each["item"]["id"] for each in socket.of(ending)] == ids
+        assert [event["item"]["id"] for event in socket.of(ending)] == ids
     file = server.client.audio.transcriptions.create(model="voxtral", file=recording(FIRST))
     assert file.text == texts[0]
 
@@ -99,7 +99,7 @@ def test_a_bad_event_gets_an_error_and_the_socket_goes_on(server):
         assert socket.finish() == two_items(server, 999)[1][:1]
 
 
-def test_a_dead_worker_fails_each_open_item_and_more_sound_reloads_it(server):
+def test_a_dead_worker_fails_each_open_item_and_more_audio_reloads_it(server):
     with connect(server, "voxtral") as socket:
         socket.commit()
         socket.until("item.done")
@@ -118,7 +118,7 @@ def test_a_dead_worker_fails_each_open_item_and_more_sound_reloads_it(server):
         assert socket.finish()[-1] == two_items(server, 999)[1][0]
 
 
-def test_sound_on_its_way_to_a_worker_that_dies_is_heard_or_reported(models):
+def test_audio_on_its_way_to_a_worker_that_dies_is_transcribed_or_reported(models):
     # A new server, whose first append is slow to convert: the worker dies in that time.
     with Server("--models-dir", models) as server, connect(server, "voxtral") as socket:
         socket.commit()
@@ -162,7 +162,7 @@ def test_an_unload_finishes_what_is_committed_and_lets_the_socket_go_on(server):
     assert first == second != ""
 
 
-def test_captions_lock_out_no_chat_and_a_fast_sender_loses_nothing(models):
+def test_live_transcription_locks_out_no_chat_and_a_fast_sender_loses_nothing(models):
     flags = ["--models-max", 1, "--audio-backlog", 31, "--realtime-sample-rate", 16000]
     with Server("--models-dir", models, *flags) as server:
         with connect(server, "voxtral", rate=None) as socket:

@@ -1,3 +1,5 @@
+"""/v1/responses, through the official client."""
+
 import base64
 import io
 import json
@@ -26,10 +28,14 @@ def count(server, **body):
 def test_every_delta_adds_up_to_its_item(talkers):
     with talkers.client.responses.stream(model="qwen3.5", input="Hello", tools=TOOLS) as stream:
         events, final = list(stream), stream.get_final_response()
-    assert [each.sequence_number for each in events] == list(range(len(events)))
-    assert [each.type for each in final.output] == ["reasoning", "message", *["function_call"] * 2]
+    assert [event.sequence_number for event in events] == list(range(len(events)))
+    assert [item.type for item in final.output] == ["reasoning", "message", *["function_call"] * 2]
     for item in final.output:
-        deltas = [e.delta for e in events if e.type.endswith(".delta") and e.item_id == item.id]
+        deltas = [
+            event.delta
+            for event in events
+            if event.type.endswith(".delta") and event.item_id == item.id
+        ]
         whole = item.arguments if item.type == "function_call" else item.content[0].text
         assert "".join(deltas) == whole
 
@@ -38,11 +44,11 @@ def test_a_previous_response_or_references_stand_for_the_history(talkers):
     common = {"model": "qwen3.5", "tools": TOOLS}
     first = talkers.client.responses.create(**common, input="Hello", instructions="Not inherited")
     results = [
-        {"type": "function_call_output", "call_id": each.call_id, "output": "Done"}
-        for each in first.output[2:]
+        {"type": "function_call_output", "call_id": call.call_id, "output": "Done"}
+        for call in first.output[2:]
     ]
     spelled = count(talkers, **common, input=[*HELLO, *first.output, *results])
-    references = [{"type": "item_reference", "id": each.id} for each in first.output]
+    references = [{"type": "item_reference", "id": item.id} for item in first.output]
     assert count(talkers, **common, input=[*HELLO, *references, *results]) == spelled
     second = talkers.client.responses.create(**common, input=results, previous_response_id=first.id)
     assert second.usage.input_tokens == spelled
@@ -54,7 +60,7 @@ def test_a_previous_response_or_references_stand_for_the_history(talkers):
 def test_the_store_is_bounded_and_a_missing_response_is_named(talkers):
     with Server("-m", talkers.folder / "qwen3", "--response-store-size", "20KB") as server:
         create = server.client.responses.create
-        ids = [create(model="any", input="a" * 4000, store=n < 5).id for n in range(6)]
+        ids = [create(model="any", input="a" * 4000, store=index < 5).id for index in range(6)]
         assert create(model="any", input="b", previous_response_id=ids[4]).output_text
         for missing in (ids[0], ids[5], "resp_1"):
             with pytest.raises(openai.NotFoundError, match=f"previous_response_id.*{missing}"):
@@ -67,7 +73,7 @@ def test_a_custom_tool_takes_plain_text(talkers):
     events = list(talkers.client.responses.create(**common, input="Hello", stream=True))
     call = events[-1].response.output[-1]
     assert (call.type, call.name, call.input) == ("custom_tool_call", "patch", 'a\n"b" 🙂')
-    deltas = [each.delta for each in events if each.type.endswith("call_input.delta")]
+    deltas = [event.delta for event in events if event.type.endswith("call_input.delta")]
     assert len(deltas) > 1 and "".join(deltas) == call.input
     result = {"type": "custom_tool_call_output", "call_id": call.call_id, "output": "Done"}
     assert count(talkers, **common, input=[*HELLO, call, result]) > count(

@@ -1,4 +1,4 @@
-"""Sound in chat, and the audio routes' refusals, on tiny checkpoints."""
+"""Audio in chat, and the audio routes' refusals, on tiny checkpoints."""
 
 import base64
 import json
@@ -15,7 +15,7 @@ from tests.support.media import asking, clip, noise, part, picture, video, with_
 from tests.support.server import Server, mlxserve
 from tests.support.speech import chirps, recording
 
-EARS = "gemma4-vl"
+AUDIO_MODEL = "gemma4-vl"
 
 
 def sound(samples, **options):
@@ -24,12 +24,13 @@ def sound(samples, **options):
 
 
 def scored(server, messages):
+    """Return a reply, and each of its tokens with its log-probability."""
     bytes_only = {str(token): -100 for token in range(256, 266)}
-    reply = server.chat(EARS, messages, logprobs=True, logit_bias=bytes_only, seed=1)
-    return reply, [(each.bytes[0], each.logprob) for each in reply.choices[0].logprobs.content]
+    reply = server.chat(AUDIO_MODEL, messages, logprobs=True, logit_bias=bytes_only, seed=1)
+    return reply, [(entry.bytes[0], entry.logprob) for entry in reply.choices[0].logprobs.content]
 
 
-def rendered(server, messages, model=EARS):
+def rendered(server, messages, model=AUDIO_MODEL):
     return server.http.post("/apply-template", json={"model": model, "messages": messages}).json()[
         "prompt"
     ]
@@ -39,15 +40,17 @@ def test_a_sound_among_pictures_and_text_agrees_with_mlx_vlm(server, models):
     messages = asking("Hear ", sound(chirps(1.3)), " and see ", picture(noise(0)), "Alike?")
     text = rendered(server, messages)
     assert "Hear <sound> and see <soft>Alike?" in text
-    with server.endless(EARS):
-        reply, said = scored(server, messages)
+    with server.endless(AUDIO_MODEL):
+        reply, generated = scored(server, messages)
 
     def error(samples):
         heard = [samples.astype(np.float32) / 32768]
-        tokens = [token for token, _ in said]
-        prompt, expected = vision.logprobs(models / EARS, text, tokens, [noise(0)], sounds=heard)
+        tokens = [token for token, _ in generated]
+        prompt, expected = vision.logprobs(
+            models / AUDIO_MODEL, text, tokens, [noise(0)], sounds=heard
+        )
         assert len(prompt) == reply.usage.prompt_tokens
-        return reference.difference(expected, [[each] for each in said])
+        return reference.difference(expected, [[pair] for pair in generated])
 
     assert error(chirps(1.3)) < reference.TOLERANCE < error(chirps(1.3, seed=1)) / 10
 
@@ -55,7 +58,10 @@ def test_a_sound_among_pictures_and_text_agrees_with_mlx_vlm(server, models):
 def test_sound_past_thirty_seconds_is_split_and_not_dropped(server):
     long, short = (asking(part("audio", recording(chirps(seconds)))) for seconds in (61, 1))
     assert "<sound>" * 3 in rendered(server, long)
-    counts = [server.chat(EARS, each, max_tokens=1).usage.prompt_tokens for each in (long, short)]
+    counts = [
+        server.chat(AUDIO_MODEL, messages, max_tokens=1).usage.prompt_tokens
+        for messages in (long, short)
+    ]
     assert counts[0] - counts[1] == pytest.approx(60 * 25, abs=6)
 
 
@@ -72,24 +78,27 @@ def test_the_same_uuid_with_other_bytes_never_gets_the_old_answer(server):
     assert ask(5, uuid="b")[0].timings["prompt_n"] > 25
 
 
-def test_the_shell_takes_sound_too(server, models, tmp_path):
+def test_the_command_line_takes_audio_too(server, models, tmp_path):
     (tmp_path / "a.flac").write_bytes(recording(chirps(1), "flac", "flac"))
     flags = ["--audio", tmp_path / "a.flac", "-p", "Well?", "--temp", 0, "-n", 4, "--json"]
-    printed = json.loads(mlxserve("run", "-m", models / EARS, *flags).stdout)
-    served = server.chat(EARS, asking(sound(chirps(1)), "Well?"), temperature=0)
+    printed = json.loads(mlxserve("run", "-m", models / AUDIO_MODEL, *flags).stdout)
+    served = server.chat(AUDIO_MODEL, asking(sound(chirps(1)), "Well?"), temperature=0)
     assert printed["choices"][0]["message"]["content"] == served.choices[0].message.content
     assert printed["usage"]["prompt_tokens"] == served.usage.prompt_tokens
 
 
-def test_hearing_fails_closed(models, tmp_path):
-    checkpoints.copy(models / EARS, tmp_path / "whole")
-    checkpoints.copy(models / EARS, tmp_path / "no-config", audio_config=None)
-    processor = checkpoints.copy(models / EARS, tmp_path / "no-processor") / "processor_config.json"
+def test_audio_input_fails_closed(models, tmp_path):
+    checkpoints.copy(models / AUDIO_MODEL, tmp_path / "whole")
+    checkpoints.copy(models / AUDIO_MODEL, tmp_path / "no-config", audio_config=None)
+    processor = (
+        checkpoints.copy(models / AUDIO_MODEL, tmp_path / "no-processor") / "processor_config.json"
+    )
     checkpoints.write_json(processor, feature_extractor=None)
-    weights = mx.load(str(models / EARS / "model.safetensors"))
-    kept = {name: each for name, each in weights.items() if "audio" not in name}
+    weights = mx.load(str(models / AUDIO_MODEL / "model.safetensors"))
+    kept = {name: weight for name, weight in weights.items() if "audio" not in name}
     mx.save_safetensors(
-        str(checkpoints.copy(models / EARS, tmp_path / "no-tower") / "model.safetensors"), kept
+        str(checkpoints.copy(models / AUDIO_MODEL, tmp_path / "no-tower") / "model.safetensors"),
+        kept,
     )
     with Server("--models-dir", tmp_path) as server:
         for name, model in server.models().items():
@@ -99,12 +108,12 @@ def test_hearing_fails_closed(models, tmp_path):
                 server.chat(name, asking(part("audio", "/absent.wav")))
 
 
-def test_a_clips_speech_follows_its_frames_and_every_front_agrees(models, tmp_path):
-    film = clip([noise(n) for n in range(4)], setup=with_sound(2, chirps(2)))
-    (tmp_path / "film.mp4").write_bytes(film)
+def test_a_clips_speech_follows_its_frames_and_every_dialect_agrees(models, tmp_path):
+    video_file = clip([noise(seed) for seed in range(4)], setup=with_sound(2, chirps(2)))
+    (tmp_path / "film.mp4").write_bytes(video_file)
     flags = ["-m", models / "gemma3-vl", "--video-transcriber", models / "voxtral"]
     run = mlxserve("run", *flags, "--video", tmp_path / "film.mp4", "-p", "Who?", "-n", 1, "--json")
-    messages = asking(video(film), "Who?")
+    messages = asking(video(video_file), "Who?")
     with Server(*flags) as server:
         prompt = rendered(server, messages)
         counted = server.http.post("/v1/chat/completions/input_tokens", json={"messages": messages})
@@ -139,7 +148,7 @@ def test_each_kind_of_model_names_its_own_route(server):
         (None, {"timestamp_granularities[]": "word"}, "verbose_json"),
         (None, {"include[]": "logprobs"}, "`include` is not supported"),
     ],
-    ids=lambda each: str(each)[:25],
+    ids=lambda value: str(value)[:25],
 )
 def test_a_bad_upload_gets_a_400_that_names_the_cause(server, content, fields, cause):
     files = {"file": ("a.wav", recording(chirps(1)) if content is None else content)}
@@ -170,7 +179,7 @@ def test_a_body_that_is_no_form(server, kind, body, cause):
     assert cause in response.json()["error"]["message"]
 
 
-def test_words_stay_words_in_subtitles():
+def test_markup_in_a_transcript_is_escaped_in_subtitles():
     transcript = Transcript(
         TranscriptionOptions(), segments=[Segment(3599.9996, 3601.5, " <b> & -->\n\nx")]
     )

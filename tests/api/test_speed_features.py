@@ -1,4 +1,4 @@
-"""Drafts, the disk cache and the quantized cache, through the installed command."""
+"""Speculative decoding, the disk cache and KV quantization, through the installed command."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -26,11 +26,11 @@ def test_every_feature_in_one_batch_and_after_a_restart(models, tmp_path):
         return server.chat("any", messages, max_tokens=2000, **options)
 
     with Server(*flags, *disk, "--no-speculation") as first:
-        alone = [ask(first, each) for each in requests]
+        alone = [ask(first, request) for request in requests]
         assert str(tmp_path / "prompts") in first.log
-    assert not any(each.timings["draft_n"] for each in alone)
+    assert not any(reply.timings["draft_n"] for reply in alone)
     with Server(*flags, *disk) as second, ThreadPoolExecutor(3) as pool:
-        together = list(pool.map(lambda each: ask(second, each), requests))
+        together = list(pool.map(lambda request: ask(second, request), requests))
     for before, after in zip(alone, together, strict=True):
         assert after.choices == before.choices
         assert after.usage.completion_tokens == before.usage.completion_tokens

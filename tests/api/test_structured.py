@@ -1,3 +1,5 @@
+"""Structured output: replies obey their schema, regex, choice or grammar."""
+
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +11,7 @@ from tests.support.server import HELLO
 
 
 def record(**properties):
+    """Return the schema of an object with exactly these properties."""
     closed = {"required": list(properties), "additionalProperties": False}
     return {"type": "object", "properties": properties} | closed
 
@@ -44,10 +47,11 @@ def test_a_hundred_sampled_replies_in_a_mixed_batch(server):
     alone = [free(seed) for seed in range(10)]
     with ThreadPoolExecutor(16) as pool:
         pairs = [
-            (pool.submit(ask, n), n % 10 == 0 and pool.submit(free, n // 10)) for n in range(100)
+            (pool.submit(ask, index), index % 10 == 0 and pool.submit(free, index // 10))
+            for index in range(100)
         ]
     assert [other.result() for _, other in pairs if other] == alone
-    choices = [(each.result(), SCHEMAS[n % 10]) for n, (each, _) in enumerate(pairs)]
+    choices = [(future.result(), SCHEMAS[index % 10]) for index, (future, _) in enumerate(pairs)]
     finished = [(choice, schema) for choice, schema in choices if choice.finish_reason == "stop"]
     assert len(finished) >= 90 and len({choice.message.content for choice, _ in finished}) > 60
     for choice, schema in finished:
@@ -67,7 +71,7 @@ def test_a_hundred_sampled_replies_in_a_mixed_batch(server):
 def test_each_kind_in_chat_and_in_a_raw_completion(server, options, pattern):
     chat = server.chat("qwen3.5", n=2, max_tokens=30, ignore_eos=True, **options)
     raw = server.complete("qwen3.5", "a", max_tokens=30, **options)
-    for text in (*(each.message.content for each in chat.choices), raw.choices[0].text):
+    for text in (*(choice.message.content for choice in chat.choices), raw.choices[0].text):
         assert re.fullmatch(pattern, text)
 
 

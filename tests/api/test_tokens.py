@@ -1,3 +1,6 @@
+"""/tokenize and /detokenize."""
+
+
 def post(server, path, **body):
     return server.http.post(path, json={"model": "llama"} | body).json()
 
@@ -10,7 +13,7 @@ def test_a_round_trip(server):
 
 def test_a_piece_that_is_part_of_a_character_shows_its_bytes(server):
     pieces = post(server, "/tokenize", content="aď", with_pieces=True)["tokens"]
-    assert [(each["id"], each["piece"]) for each in pieces] == [
+    assert [(token["id"], token["piece"]) for token in pieces] == [
         (97, "a"),
         (196, [196]),
         (143, [143]),

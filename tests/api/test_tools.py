@@ -72,7 +72,7 @@ def test_a_stop_string_counts_only_in_the_answer(talkers):
 
 def test_a_thinking_budget(talkers):
     message = talkers.chat("qwen3.5", thinking_budget=2, max_tokens=4).choices[0].message
-    # Once its closer is forced, this model begins its script again.
+    # Once the end of its reasoning is forced, this model begins its script again.
     assert (message.reasoning_content, message.content) == ("Let me see", "Let m")
 
 

@@ -1,4 +1,4 @@
-"""That the benchmark runs and reports. No speed is asserted."""
+"""The benchmark runs and reports its figures. No speed is asserted."""
 
 import json
 

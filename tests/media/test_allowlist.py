@@ -1,3 +1,5 @@
+"""Which local files a request may read."""
+
 import os
 
 import pytest

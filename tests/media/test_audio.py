@@ -1,3 +1,5 @@
+"""Decoding recordings and live audio to 16 kHz mono."""
+
 import asyncio
 import io
 import struct
@@ -21,6 +23,8 @@ TONE = (np.sin(np.arange(3 * RATE) * 2 * np.pi * 440 / RATE) * 8000).astype("<i2
 
 
 def decoded(content, start=0.0, end=None, **settings):
+    """Return a file's samples, checking that exactly their memory is reserved and then freed."""
+
     async def scenario():
         loader = MediaLoader(Settings(**settings), allowlist=None)
         job, source = (
@@ -157,8 +161,8 @@ def test_cancelling_in_mid_decode_gives_all_back():
 )
 def test_how_live_bytes_are_cut_changes_no_sample(form, cuts):
     def heard(pieces):
-        microphone = LiveAudioDecoder(*form)
-        return b"".join(microphone.convert(each.tobytes()) for each in pieces) + microphone.flush()
+        decoder = LiveAudioDecoder(*form)
+        return b"".join(decoder.convert(piece.tobytes()) for piece in pieces) + decoder.flush()
 
     data = chirps(0.2).view(np.uint8)
     assert heard(np.split(data, sorted(cuts))) == heard([data]) != b""

@@ -1,3 +1,5 @@
+"""The media memory budget is fair, never overdrawn, and never deadlocks."""
+
 import asyncio
 import contextlib
 
@@ -27,10 +29,10 @@ def test_a_small_request_does_not_overtake_a_large_one():
         await budget.grow(holder, 6)
 
         async def ask(size):
-            age = budget.enter()
-            await budget.grow(age, size)
+            ticket = budget.enter()
+            await budget.grow(ticket, size)
             order.append(size)
-            budget.shrink_to(age, 0)
+            budget.shrink_to(ticket, 0)
 
         waiting = asyncio.gather(ask(10), ask(1))
         await asyncio.sleep(0)
@@ -51,17 +53,17 @@ def test_requests_that_grow_in_stages_never_deadlock_or_overdraw(plans):
         budget = MediaBudget(12)
 
         async def run(stages):
-            age = budget.enter()
+            ticket = budget.enter()
             while True:
                 try:
                     with contextlib.suppress(BudgetPreempted):
                         for size in stages:
-                            await budget.grow(age, size)
+                            await budget.grow(ticket, size)
                             assert budget.reserved <= 12
                             await asyncio.sleep(0)
                         return
                 finally:
-                    budget.shrink_to(age, 0)
+                    budget.shrink_to(ticket, 0)
 
         tasks = [asyncio.create_task(run(stages)) for stages, _ in plans]
         for turn in range(500):
@@ -75,42 +77,44 @@ def test_requests_that_grow_in_stages_never_deadlock_or_overdraw(plans):
     asyncio.run(scenario())
 
 
-class Machine(RuleBasedStateMachine):
+class BudgetMachine(RuleBasedStateMachine):
+    """Four requests that reserve, wait and finish in a random order."""
+
     def __init__(self):
         super().__init__()
         self.loop, self.budget = asyncio.new_event_loop(), MediaBudget(12)
-        self.ages = [self.budget.enter() for _ in range(4)]
-        self.growing, self.granted = {}, dict.fromkeys(self.ages, 0)
+        self.tickets = [self.budget.enter() for _ in range(4)]
+        self.growing, self.granted = {}, dict.fromkeys(self.tickets, 0)
 
     def settle(self):
         for _ in range(8):
             self.loop.run_until_complete(asyncio.sleep(0))
 
-    async def grow(self, age, size):
+    async def grow(self, ticket, size):
         try:
-            await self.budget.grow(age, size)
-            self.granted[age] += size
+            await self.budget.grow(ticket, size)
+            self.granted[ticket] += size
         except (BudgetPreempted, ServeError, asyncio.CancelledError):
-            self.release(age)
+            self.release(ticket)
         finally:
-            del self.growing[age]
+            del self.growing[ticket]
 
-    def release(self, age):
-        self.granted[age] = 0
-        self.budget.shrink_to(age, 0)
+    def release(self, ticket):
+        self.granted[ticket] = 0
+        self.budget.shrink_to(ticket, 0)
 
-    @rule(age=st.integers(0, 3), size=st.integers(0, 8))
-    def ask(self, age, size):
-        if age not in self.growing:
-            self.growing[age] = self.loop.create_task(self.grow(age, size))
+    @rule(ticket=st.integers(0, 3), size=st.integers(0, 8))
+    def ask(self, ticket, size):
+        if ticket not in self.growing:
+            self.growing[ticket] = self.loop.create_task(self.grow(ticket, size))
         self.settle()
 
-    @rule(age=st.integers(0, 3))
-    def finish(self, age):
-        if age in self.growing:
-            self.growing[age].cancel()
+    @rule(ticket=st.integers(0, 3))
+    def finish(self, ticket):
+        if ticket in self.growing:
+            self.growing[ticket].cancel()
         else:
-            self.release(age)
+            self.release(ticket)
         self.settle()
 
     @invariant()
@@ -119,15 +123,17 @@ class Machine(RuleBasedStateMachine):
 
     @invariant()
     def whoever_waits_does_so_for_someone_who_does_not(self):
-        working = [age for age, size in self.granted.items() if size and age not in self.growing]
+        working = [
+            ticket for ticket, size in self.granted.items() if size and ticket not in self.growing
+        ]
         assert working or not self.growing
 
     def teardown(self):
-        for age in self.ages * 2:
-            self.finish(age)
+        for ticket in self.tickets * 2:
+            self.finish(ticket)
         self.loop.close()
         assert (self.budget.reserved, self.budget.waiting) == (0, 0)
 
 
-TestBudget = Machine.TestCase
+TestBudget = BudgetMachine.TestCase
 TestBudget.settings = settings(max_examples=60, stateful_step_count=30)

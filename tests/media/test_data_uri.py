@@ -1,3 +1,5 @@
+"""Decoding base64 data URIs in slices."""
+
 import base64
 import json
 

@@ -1,4 +1,7 @@
-"""Every connection here is to the test's own server, and no name is really looked up."""
+"""Downloads, and their guard against private addresses.
+
+Every connection here is to the test's own server, and no name is really looked up.
+"""
 
 import asyncio
 
@@ -13,7 +16,9 @@ from tests.support.web import Site
 @pytest.fixture
 def site(monkeypatch):
     def redirect(target):
-        return lambda h: h.reply(302, location=target.format(site.port), set_cookie="a=b")
+        return lambda handler: handler.reply(
+            302, location=target.format(site.port), set_cookie="a=b"
+        )
 
     pages = {
         "/cat": b"cat",
@@ -22,8 +27,8 @@ def site(monkeypatch):
         "/inward": redirect("http://inside.test:{}/cat"),
         "/to-file": redirect("file:///cat"),
         "/large": b"x" * 5000,
-        "/stated": lambda h: h.reply(200, b"x", content_length=5000),
-        "/slow": lambda h: site.closing.wait(),
+        "/stated": lambda handler: handler.reply(200, b"x", content_length=5000),
+        "/slow": lambda handler: site.closing.wait(),
     }
 
     async def resolve(host):
@@ -53,7 +58,7 @@ def download(site, path, host="outside.test", **settings):
 
 @pytest.fixture
 def outside_is_public(monkeypatch, site):
-    """The one loopback server plays both parts: it counts as public under one of its names."""
+    """Make the one loopback server count as public under one of its names only."""
     asked = []
 
     async def resolve(host):
@@ -95,7 +100,7 @@ def test_each_hop_is_looked_up_once_and_carries_its_name_but_no_cookie(site, out
     assert (headers["host"], headers["cookie"]) == (f"outside.test:{site.port}", None)
 
 
-def test_a_redirect_is_judged_too(site, outside_is_public):
+def test_a_redirect_is_checked_too(site, outside_is_public):
     with pytest.raises(ServeError, match=r"inside\.test is a private address"):
         download(site, "/inward")
     assert [path for path, _ in site.seen] == ["/inward"]

@@ -1,3 +1,5 @@
+"""Decoding still images."""
+
 import io
 
 import numpy as np
@@ -66,7 +68,7 @@ def test_transparency_is_white(mode, clear, ink, options):
     ("mode", "value", "format"),
     [("I;16", 2**15, "PNG"), ("I;16B", 2**15, "TIFF"), ("F", 0.5, "TIFF")],
 )
-def test_deep_grey_is_scaled_not_clipped(mode, value, format):
+def test_high_bit_depth_grey_is_scaled_not_clipped(mode, value, format):
     dtype = {"I;16": "<u2", "I;16B": ">u2", "F": "f4"}[mode]
     grey = Image.fromarray(np.full((8, 8), value, dtype))
     assert decoded(encoded(grey, format)).getpixel((0, 0)) == near((128, 128, 128))

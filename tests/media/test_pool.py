@@ -1,3 +1,5 @@
+"""Cancelling work on the media pool."""
+
 import asyncio
 import threading
 
@@ -6,7 +8,7 @@ import pytest
 from mlxserve.media.pool import Cancelled, CancelToken, MediaPool
 
 
-def test_cancelling_fires_the_token_waits_for_the_thread_and_skips_what_is_queued():
+def test_cancelling_sets_the_token_waits_for_the_thread_and_skips_what_is_queued():
     started, ended = threading.Semaphore(0), []
 
     def work(token):
@@ -19,7 +21,10 @@ def test_cancelling_fires_the_token_waits_for_the_thread_and_skips_what_is_queue
 
     async def scenario():
         pool, tokens = MediaPool(), [CancelToken() for _ in range(9)]
-        tasks = [asyncio.create_task(pool.run(each, lambda t=each: work(t))) for each in tokens]
+        tasks = [
+            asyncio.create_task(pool.run(token, lambda token=token: work(token)))
+            for token in tokens
+        ]
         await asyncio.to_thread(started.acquire)
         for task in reversed(tasks):
             task.cancel()

@@ -1,3 +1,5 @@
+"""Sampling a video's frames."""
+
 import io
 import itertools
 import socket
@@ -18,33 +20,35 @@ from tests.support.media import BLUE, RED, WHITE, clip, encoded, noise, with_sou
 
 
 def ramp(count):
-    """Each frame's grey is its number, times six."""
-    return [Image.new("RGB", (64, 64), (6 * n,) * 3) for n in range(count)]
+    """Return grey frames, each six times as bright as its index."""
+    return [Image.new("RGB", (64, 64), (6 * index,) * 3) for index in range(count)]
 
 
 def frames(content, fps=2, max_frames=16, token=None, **span):
+    """Return a video's sampled frames, by time."""
     file = io.BytesIO(content)
-    reel = video.plan(file, Source("", b"", **span), fps, max_frames, Bounds(2**22), CancelToken())
+    plan = video.plan(file, Source("", b"", **span), fps, max_frames, Bounds(2**22), CancelToken())
     return {
-        round(time, 2): Image.frombytes("RGB", (each.width, each.height), each.rgb)
-        for time, each in video.decode(file, reel, token or CancelToken()).items()
+        round(time, 2): Image.frombytes("RGB", (pixels.width, pixels.height), pixels.rgb)
+        for time, pixels in video.decode(file, plan, token or CancelToken()).items()
     }
 
 
 def numbers(sampled):
+    """Return the index in the ramp of each sampled frame."""
     return {time: round(image.getpixel((5, 5))[0] / 6) for time, image in sampled.items()}
 
 
-class Counting(CancelToken):
-    """It is checked once a packet."""
+class CountingToken(CancelToken):
+    """Counts its checks, of which there is one a packet, and can cancel itself at one of them."""
 
-    def __init__(self, fire_at=None):
+    def __init__(self, cancel_at=None):
         super().__init__()
-        self.checks, self._fire_at = 0, fire_at
+        self.checks, self._cancel_at = 0, cancel_at
 
     def check(self):
         self.checks += 1
-        if self.checks == self._fire_at:
+        if self.checks == self._cancel_at:
             self.cancel()
         super().check()
 
@@ -68,7 +72,7 @@ class Counting(CancelToken):
 )
 def test_each_container_and_codec_gives_the_frames_of_the_right_times(format, codec, muxer):
     content = clip(ramp(40), 10, codec, format, **muxer)
-    assert numbers(frames(content)) == {n / 2: 5 * n for n in range(8)}
+    assert numbers(frames(content)) == {index / 2: 5 * index for index in range(8)}
     assert numbers(frames(content, max_frames=3)) == {0: 0, 2: 20, 3.5: 35}
     assert numbers(frames(content, fps=5, start=2.4, end=3)) == {2.4: 24, 2.6: 26, 2.8: 28}
 
@@ -78,7 +82,10 @@ def test_a_gif_with_transparency_and_frames_that_linger():
     clear.putpixel((0, 0), (*RED, 255))
     options = {"append_images": [Image.new("RGBA", (32, 32), BLUE)], "duration": [1500, 1000]}
     sampled = frames(encoded(clear, "GIF", save_all=True, **options))
-    assert {time: each.getpixel((9, 9)) for time, each in sampled.items()} == {0: WHITE, 1.5: BLUE}
+    assert {time: image.getpixel((9, 9)) for time, image in sampled.items()} == {
+        0: WHITE,
+        1.5: BLUE,
+    }
 
 
 @pytest.mark.parametrize(("format", "codec"), [("mp4", "libx264"), ("webm", "libvpx-vp9")])
@@ -124,20 +131,20 @@ def test_a_track_with_no_decoder_is_skipped():
 
 def test_it_seeks_and_never_decodes_a_frame_twice():
     long = [noise(0, 16, 16)] * 3000
-    token = Counting()
+    token = CountingToken()
     assert len(frames(clip(long, 10, "libx264"), token=token)) == 16
     assert token.checks < 300
 
     def one_key_frame(_, stream):
         stream.codec_context.options = {"g": "9999"}
 
-    token = Counting()
+    token = CountingToken()
     assert len(frames(clip(long, 10, "libx264", setup=one_key_frame), token=token)) == 16
     assert token.checks <= 3001
 
 
 def test_cancellation_stops_between_frames():
-    token = Counting(fire_at=5)
+    token = CountingToken(cancel_at=5)
     with pytest.raises(Cancelled):
         frames(clip(ramp(40), 10), token=token)
     assert token.checks == 5
@@ -154,7 +161,7 @@ def test_cancellation_stops_between_frames():
 )
 @pytest.mark.parametrize("share", [0.3, 0.6])
 def test_a_truncated_clip_is_refused(format, codec, muxer, share):
-    content = clip([noise(n, 64, 64) for n in range(40)], 10, codec, format, **muxer)
+    content = clip([noise(seed, 64, 64) for seed in range(40)], 10, codec, format, **muxer)
     with pytest.raises(ServeError, match="truncated"):
         frames(content[: int(len(content) * share)])
 
@@ -163,7 +170,7 @@ def test_a_web_video_with_sound_whole_and_cut_short():
     images = [noise(seed, 960, 540) for seed in range(51)]
     fragmented = {"movflags": "frag_keyframe+empty_moov"}
     content = clip(images, 10, "libx264", setup=with_sound(5), **fragmented)
-    assert [each.size for each in frames(content).values()] == [(960, 540)] * 11
+    assert [image.size for image in frames(content).values()] == [(960, 540)] * 11
     with pytest.raises(ServeError, match="truncated"):
         frames(content[: len(content) // 2])
 

@@ -1,3 +1,5 @@
+"""A headless Chromium, and a server for it to visit."""
+
 import contextlib
 import json
 import os
@@ -55,7 +57,7 @@ def site(models, tmp_path_factory):
 
 @pytest.fixture
 def visit(browser, site):
-    """Makes visitors, each with a new profile, and fails the test if one of them saw a fault."""
+    """Yield a factory of visitors, each with a new profile. Fail the test if one saw a fault."""
     visitors = []
 
     def arrive(knows_key=True, **device):
@@ -72,7 +74,7 @@ def visit(browser, site):
 
     with contextlib.ExitStack() as stack:
         yield arrive
-    assert [fault for each in visitors for fault in each.faults] == []
+    assert [fault for visitor in visitors for fault in visitor.faults] == []
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""The page as a user works it, and the sound of a user to work it with."""
+"""Drives the web page as a user would, and makes audio for its microphone."""
 
 import base64
 from pathlib import Path
@@ -38,7 +38,10 @@ _HAND_OVER = """([how, name, type, content]) => {
 
 
 class Visitor:
-    """`faults` gathers what the page must never do, and `asked` the chat requests that it sent."""
+    """One browser profile on the page.
+
+    `faults` gathers what the page must never do, and `asked` the chat requests that it sent.
+    """
 
     def __init__(self, page, url):
         self.page, self.url = page, url
@@ -64,8 +67,8 @@ class Visitor:
             self.asked.append(request.post_data_json)
 
     def excuse(self, status):
-        """Chromium logs each refusal by the server, even one that the page handles."""
-        self.faults = [each for each in self.faults if f"status of {status}" not in each]
+        """Forget the faults for this status. Chromium logs even a refusal that the page handles."""
+        self.faults = [fault for fault in self.faults if f"status of {status}" not in fault]
 
     def open(self, view, model=None):
         self.page.goto(f"{self.url}/#{view}")
@@ -96,7 +99,7 @@ class Visitor:
         return answer
 
     def hand_over(self, how, name, type, content):
-        """By "drop" or by "paste"."""
+        """Give the page a file. `how` is "drop" or "paste"."""
         self.page.evaluate(_HAND_OVER, [how, name, type, base64.b64encode(content).decode()])
 
     def copied(self, button):
@@ -111,7 +114,7 @@ class Visitor:
 
 
 def babble(seconds):
-    """Gliding vowels and then a pause. Voice detection takes these for speech, and tones not."""
+    """Return gliding vowels and then a pause, which pass voice detection as tones do not."""
     time = np.arange(round(seconds * RATE)) / RATE
 
     def sway(hertz):
@@ -120,8 +123,8 @@ def babble(seconds):
     pitch = 130 + 25 * sway(1.3)
     phase = 2 * np.pi * np.cumsum(pitch) / RATE
     voice = (0.6 + 0.4 * sway(4)) * sum(
-        np.sin(n * phase) / n / (1 + ((n * pitch - formant) / 80) ** 2)
-        for n in range(1, 30)
+        np.sin(harmonic * phase) / harmonic / (1 + ((harmonic * pitch - formant) / 80) ** 2)
+        for harmonic in range(1, 30)
         for formant in (500 + 220 * sway(3), 1500 + 500 * sway(2), 2600)
     )
     return np.concatenate([voice / np.abs(voice).max() * 16000, np.zeros(RATE)]).astype("<i2")

@@ -20,7 +20,7 @@ PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobil
 
 def test_the_files_need_no_key_and_come_under_a_strict_policy(site):
     folder = Path(mlxserve.__file__).with_name("ui")
-    files = [each for each in folder.rglob("[!.]*.*") if each.name != "index.html"]
+    files = [file for file in folder.rglob("[!.]*.*") if file.name != "index.html"]
     with httpx.Client(base_url=site.url, trust_env=False) as stranger:
         for file in files:
             assert stranger.get(f"/ui/{file.relative_to(folder)}").content == file.read_bytes()
@@ -69,8 +69,8 @@ def test_a_chat(user, site):
     second = user.ask("And again?")
     sent = user.asked[-1]
     assert (sent["temperature"], sent["top_k"], "top_p" in sent) == (0, 5, False)
-    said = [each["content"] for each in sent["messages"]]
-    assert said == ["Be brief.", "What is 2+2?", ANSWER, "And again?"]
+    contents = [message["content"] for message in sent["messages"]]
+    assert contents == ["Be brief.", "What is 2+2?", ANSWER, "And again?"]
     assert sent["messages"][2]["reasoning_content"] == THOUGHT
     total = site.http.post("/v1/chat/completions/input_tokens", json=sent).json()["input_tokens"]
     expect(
@@ -158,7 +158,7 @@ def test_model_output_and_names_stay_text(user):
     expect(page.get_by_role("heading", name=HOSTILE)).to_be_visible()
     expect(page.locator("body script, [onerror], [onload], #thread img")).to_have_count(0)
 
-    # Should the page ever slip, the browser still refuses markup. This also proves the watch.
+    # Should the page ever slip, the browser still refuses markup. This also tests the fault watch.
     assert user.faults == []
     slip = "() => { try { document.body.innerHTML = '<b>' } catch (error) { return error.name } }"
     with page.expect_console_message(lambda message: "trusted-types-for blocked" in message.text):
@@ -203,11 +203,11 @@ def test_live_transcription_from_the_microphone(user):
     expect(user.button("Record")).to_be_focused()
     expect(page.locator("#transcribe-problem")).to_be_hidden()
 
-    done = [each["transcript"].strip() for each in events if each["type"].endswith(".completed")]
-    heard = [each for each in done if each]
-    expect(page.locator("#segments p")).to_have_text(heard)
-    assert user.copied(user.button("Copy the text")) == "\n".join(heard)
-    start = next(each["audio_start_ms"] for each in events if "audio_start_ms" in each)
+    done = [event["transcript"].strip() for event in events if event["type"].endswith(".completed")]
+    transcripts = [text for text in done if text]
+    expect(page.locator("#segments p")).to_have_text(transcripts)
+    assert user.copied(user.button("Copy the text")) == "\n".join(transcripts)
+    start = next(event["audio_start_ms"] for event in events if "audio_start_ms" in event)
     seconds, ms = divmod(start, 1000)
     assert user.saved("Save as SRT")[1].startswith(f"1\n00:00:{seconds:02},{ms:03} --> ")
 
@@ -257,7 +257,7 @@ def test_models_are_listed_loaded_plotted_and_unloaded(user, site):
     for plot in (throughput, memory):
         points = plot.locator(".layer-0 polyline").get_attribute("points").split()
         # The plot's foot is at 100.
-        assert min(float(each.split(",")[1]) for each in points) < 100
+        assert min(float(point.split(",")[1]) for point in points) < 100
 
     row.get_by_role("button", name="Unload").click()
     expect(row.locator(".state")).to_have_text("Not loaded")

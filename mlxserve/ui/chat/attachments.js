@@ -10,7 +10,7 @@ import { newId } from "./tree.js";
 // As base64, more would pass the longest string that a browser can make.
 const MAX_MEDIA_BYTES = 300 * 2 ** 20;
 const MAX_TEXT_BYTES = 2 * 2 ** 20;
-// By name, since browsers know no type for some of these, and call TypeScript a video.
+// Kinds by file name, since browsers know no type for some of these, and call TypeScript a video.
 const ENDINGS = {
   image: /\.(png|jpe?g|webp|hei[cf]|avif|gif|bmp|tiff?)$/i,
   video: /\.(mp4|m4v|mov|webm|mkv|avi)$/i,

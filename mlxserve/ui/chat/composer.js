@@ -7,7 +7,7 @@ import { dropFiles, save } from "./store.js";
 
 const area = byId("draft");
 
-/** `current` gives the chat and the model on screen. */
+/** Sets up the message box. `current` gives the chat and the model on screen. */
 export function startComposer({ current, onSend, onStop }) {
   let problem = "";
   let attaching = Promise.resolve();

@@ -7,7 +7,7 @@ import { chats, save } from "./store.js";
 
 const DAY_MS = 86_400_000;
 
-/** Gives the function that draws the list. */
+/** Sets up the list of chats, and returns the function that draws it. */
 export function startHistory({ currentId, onOpen, onRename, onDelete }) {
   const [list, search] = ["chats", "search"].map(byId);
   let drawnFrom;

@@ -3,7 +3,7 @@
 import { requestJson } from "../shared/api.js";
 import { byId, html } from "../shared/dom.js";
 
-// By the API's names. Those with a `notch` have a slider too.
+// The numeric settings, by the API's names. Those with a `notch` have a slider too.
 const NUMBERS = {
   temperature: { label: "Temperature", min: 0, max: 2, notch: 0.05 },
   top_p: { label: "Top-p", min: 0, max: 1, notch: 0.01 },
@@ -24,7 +24,7 @@ const REASONING = {
 };
 
 const form = byId("settings-form");
-const fields = () => [...form.elements].filter((each) => each.name);
+const fields = () => [...form.elements].filter((element) => element.name);
 const sliders = new Map();
 let described = null;
 
@@ -88,7 +88,7 @@ export async function showDefaults(model) {
 
 /** The first field that is wrong, and what to tell the user. */
 export function findMistake() {
-  const field = fields().find((each) => !each.validity.valid);
+  const field = fields().find((input) => !input.validity.valid);
   return field && { field, text: `${field.labels[0].firstChild.data.trim()}: ${field.validationMessage}` };
 }
 

@@ -25,7 +25,7 @@ function transact(store, mode, act) {
 
 const read = (store, act) => transact(store, "readonly", act);
 
-/** Tells whether it worked. */
+/** Runs a write transaction, and resolves to whether it worked. */
 function write(store, act) {
   return transact(store, "readwrite", act).then(() => true, warn);
 }
@@ -48,7 +48,7 @@ function openDatabase() {
   });
 }
 
-/** Another tab's change is taken unless `isBusy(id)`, and then `onNews(id)` is called. */
+/** Opens the database. Another tab's change is taken, with a call of `onNews(id)`, unless `isBusy(id)`. */
 export async function openStore({ isBusy, onNews }) {
   try {
     database = await openDatabase();
@@ -106,7 +106,7 @@ export function saveBlob(id, blob) {
   return write("files", (store) => store.put(blob, id));
 }
 
-/** Undefined if the browser has lost it. */
+/** Loads a stored file, or gives undefined if the browser has lost it. */
 export async function loadBlob(id) {
   return blobs.get(id) ?? read("files", (store) => store.get(id)).catch(() => undefined);
 }
@@ -116,7 +116,7 @@ export const fileIds = (holders) => holders.flatMap(({ files = [] }) => files.ma
 /** Deletes those of these files that no chat holds. */
 export function dropFiles(ids) {
   const held = new Set(fileIds([...chats.values()].flatMap((chat) => [chat.draft, ...chat.messages])));
-  for (const id of ids.filter((each) => !held.has(each))) {
+  for (const id of ids.filter((fileId) => !held.has(fileId))) {
     blobs.delete(id);
     write("files", (store) => store.delete(id));
   }

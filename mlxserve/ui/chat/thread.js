@@ -15,7 +15,7 @@ let lastTop = 0;
 export function drawThread(chat, actions) {
   const line = shownLine(chat);
   const live = answering.get(chat.id)?.message;
-  drawn = new Map(line.map((each) => [each.id, drawn.get(each.id) ?? drawMessage(each, actions)]));
+  drawn = new Map(line.map((message) => [message.id, drawn.get(message.id) ?? drawMessage(message, actions)]));
   for (const node of [...thread.children]) if (!drawn.has(node.dataset.id)) node.remove();
   for (const message of line) {
     const { node, update } = drawn.get(message.id);
@@ -29,7 +29,7 @@ export function drawThread(chat, actions) {
 /** Moves the focus to a message's button of that name, or to its first if that one is disabled. */
 export function focusButton(id, label) {
   const buttons = [...drawn.get(id).node.querySelectorAll("footer button:enabled")];
-  (buttons.find((each) => each.ariaLabel === label) ?? buttons[0])?.focus();
+  (buttons.find((button) => button.ariaLabel === label) ?? buttons[0])?.focus();
 }
 
 export function followEnd() {

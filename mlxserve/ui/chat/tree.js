@@ -10,13 +10,13 @@ export function newChat() {
 }
 
 export function shownLine(chat) {
-  const byId = new Map(chat.messages.map((each) => [each.id, each]));
+  const byId = new Map(chat.messages.map((message) => [message.id, message]));
   const line = [];
   for (let at = byId.get(chat.leaf); at; at = byId.get(at.parent)) line.push(at);
   return line.reverse();
 }
 
-const childrenOf = (chat, id) => chat.messages.filter((each) => each.parent === id);
+const childrenOf = (chat, id) => chat.messages.filter((message) => message.parent === id);
 
 export const versionsOf = (chat, message) => childrenOf(chat, message.parent);
 
@@ -37,9 +37,9 @@ export function showFrom(chat, id) {
 export function removeFrom(chat, message) {
   const ids = new Set([message.id]);
   // A child is always later in the list than its parent.
-  for (const each of chat.messages) if (ids.has(each.parent)) ids.add(each.id);
-  const removed = chat.messages.filter((each) => ids.has(each.id));
-  chat.messages = chat.messages.filter((each) => !ids.has(each.id));
+  for (const other of chat.messages) if (ids.has(other.parent)) ids.add(other.id);
+  const removed = chat.messages.filter((other) => ids.has(other.id));
+  chat.messages = chat.messages.filter((other) => !ids.has(other.id));
   showFrom(chat, message.parent);
   return removed;
 }

@@ -25,7 +25,7 @@ const chosenModel = () => catalog.find(picker.value);
 // Until its first message, a chat follows whatever was last chosen in any other.
 const settings = () => chat.settings ?? lasting.get("settings", {});
 
-/** Gives the function that shows the chat with an id, or a new one. */
+/** Sets up the chat view, and returns the function that shows the chat with an id, or a new one. */
 export async function startChat() {
   startPanels();
   startSettings((values) => {
@@ -59,7 +59,7 @@ export function openNewChat(model) {
 
 function open(id) {
   const previous = chat;
-  chat = chats.get(id) ?? [...chats.values()].find((each) => !each.title) ?? tree.newChat();
+  chat = chats.get(id) ?? [...chats.values()].find((stored) => !stored.title) ?? tree.newChat();
   if (!chat.title) chat.settings = chat.model = undefined;
   showSettings(settings());
   draw();
@@ -102,7 +102,7 @@ function draw() {
   byId("chat-model-state").hidden = !model;
   if (model) showState(byId("chat-model-state"), model);
   showDefaults(model);
-  const used = tree.shownLine(chat).findLast((each) => each.usage)?.usage.total_tokens;
+  const used = tree.shownLine(chat).findLast((message) => message.usage)?.usage.total_tokens;
   const room = model?.context_length;
   say(byId("context"), used && room && `${count(used)} of ${count(room)} tokens`);
   byId("export").disabled = !chat.messages.length;

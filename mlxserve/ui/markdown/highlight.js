@@ -49,7 +49,7 @@ export function highlight(text, language) {
   const nodes = [];
   let at = 0;
   for (const { 0: token, index, groups } of text.matchAll(pattern)) {
-    const found = Object.keys(groups).find((each) => groups[each] !== undefined);
+    const found = Object.keys(groups).find((group) => groups[group] !== undefined);
     const kind = found === "word" ? kindOfWord(token, text[index + token.length], name) : found;
     if (!kind) continue;
     nodes.push(text.slice(at, index), html("span", { class: kind }, token));

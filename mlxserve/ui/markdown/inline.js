@@ -68,8 +68,8 @@ function emphasize(nodes, open, marks, before = " ", after = " ") {
   const opens = !inWord && /\S/.test(after) && !(sign === "_" && word.test(before));
   const closes = !inWord && /\S/.test(before) && !(sign === "_" && word.test(after));
   let left = marks.length;
-  const fits = (each) =>
-    each.sign === sign && (!opens || each.left === left || Math.max(each.left, left) > 2);
+  const fits = (opener) =>
+    opener.sign === sign && (!opens || opener.left === left || Math.max(opener.left, left) > 2);
   while (closes && left) {
     const index = open.findLastIndex(fits);
     if (index < 0) break;

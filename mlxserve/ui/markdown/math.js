@@ -7,7 +7,7 @@ const TOKEN = /\\(?:text\w*|mathrm|operatorname|begin|end) ?\{[^{}]*\}|\\[a-zA-Z
 const MAX_LENGTH = 4000;
 const IGNORED = /^\\(displaystyle|limits|[bB]igg?[lr]?)$/;
 
-/** Null for TeX that is unfinished or beyond us, which is better shown as it was written. */
+/** Converts TeX to MathML. Null if it is unfinished or unsupported, to be shown as written. */
 export function formula(source, display = "inline") {
   if (source.length > MAX_LENGTH) return null;
   const tokens = (source.match(TOKEN) ?? []).filter((token) => !IGNORED.test(token));
@@ -54,7 +54,7 @@ function scripted(tokens) {
   return [space("0.17em"), whole, tokens[0] !== "(" && space("0.17em")];
 }
 
-/** Without braces an argument is one character: \frac12 is a half. */
+/** Parses a command's argument. Without braces it is one character: \frac12 is a half. */
 function argument(tokens) {
   if (/^\d./.test(tokens[0])) tokens.splice(0, 1, ...tokens[0]);
   return atom(tokens);

@@ -9,7 +9,7 @@ import { formula } from "./math.js";
 
 const drawnFrom = new WeakMap();
 
-/** Redraws only the blocks that changed, so a selection outlives the tokens that follow it. */
+/** Renders Markdown, redrawing only the blocks that changed, so that a selection survives. */
 export function renderMarkdown(container, text) {
   const blocks = parseBlocks(text);
   blocks.forEach((block, index) => {
@@ -54,7 +54,7 @@ function code(block) {
   return fillCode(html("div", { class: "code" }, bar, html("pre", { tabindex: 0 }, content)), block);
 }
 
-/** In place, so that a block can be scrolled and copied while it grows. */
+/** Updates a code block in place, so that it can be scrolled and copied while it grows. */
 function fillCode(node, { language, text }) {
   node.querySelector(".row > span").textContent = language;
   node.querySelector("code").replaceChildren(html("span", {}, highlight(text, language)));

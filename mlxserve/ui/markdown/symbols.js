@@ -1,6 +1,6 @@
 // TeX's names for characters.
 
-/** From "name character name character ...". */
+/** Builds a table from "name character name character ...". */
 function table(text) {
   return new Map([...text.matchAll(/(\S+) (\S+)/g)].map(([, name, sign]) => [name, sign]));
 }
@@ -21,7 +21,7 @@ export const OPERATORS = table(`
   vdots ⋮  ddots ⋱  langle ⟨  rangle ⟩  lfloor ⌊  rfloor ⌋  lceil ⌈  rceil ⌉  lvert |  rvert |
   { {  } }  | ‖  int ∫  iint ∬  oint ∮  bmod mod  mod mod`);
 
-/** Those whose limits go above and below. */
+/** The operators whose limits go above and below. */
 export const SUMS = table("sum ∑  prod ∏  bigcup ⋃  bigcap ⋂  lim lim  max max  min min  sup sup");
 
 export const FUNCTIONS = new Set(

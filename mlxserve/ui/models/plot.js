@@ -5,7 +5,7 @@ import { SPAN_SECONDS, sum } from "./samples.js";
 
 const HEIGHT = 100;
 
-/** `ceiling` rounds the highest value up to the top of the scale. Gives the node and its `draw`. */
+/** Creates a plot's node and its `draw`. `ceiling` rounds the highest value up to the scale's top. */
 export function createPlot({ title, layers, format, ceiling }) {
   const [value, detail] = [html("strong"), html("span", { class: "muted small" })];
   const ticks = [html("span"), html("span"), html("span", {}, "0")];
@@ -21,7 +21,7 @@ export function createPlot({ title, layers, format, ceiling }) {
     html("div", { class: "row axis" }, html("span", {}, "2 min ago"), html("span", {}, "now")),
   );
 
-  /** Each point has a `time`, and `values` with one for each layer. */
+  /** Draws the points. Each has a `time`, and `values` with one for each layer. */
   function draw(points, headline, note) {
     const top = ceiling(Math.max(...points.map(({ values }) => sum(values))));
     const now = points.at(-1).time;

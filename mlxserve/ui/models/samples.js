@@ -8,26 +8,26 @@ export const memoryOf = (worker = {}) => [
   worker.prefix_cache_bytes ?? 0,
 ];
 
-export const sum = (numbers) => numbers.reduce((total, each) => total + each, 0);
+export const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 
 export class Samples {
-  /** Each has its `time` in seconds, `tokens` a second, and `memory` by kind. */
+  /** The samples. Each has its `time` in seconds, `tokens` a second, and `memory` by kind. */
   all = [];
   #totals = new Map();
 
   add(models, time) {
     // A worker that has not loaded its weights holds none of them yet.
-    const workers = models.map(({ worker }) => worker).filter((each) => each?.generated_tokens !== undefined);
+    const workers = models.map(({ worker }) => worker).filter((worker) => worker?.generated_tokens !== undefined);
     const previous = this.all.at(-1);
     // By process, since a model that is loaded again counts from zero.
-    const gained = workers.map((each) => Math.max(0, each.generated_tokens - (this.#totals.get(each.pid) ?? 0)));
+    const gained = workers.map((worker) => Math.max(0, worker.generated_tokens - (this.#totals.get(worker.pid) ?? 0)));
     // Two looks in quick succession would make a spike of a single token.
     if (previous && time - previous.time < 0.5) return;
-    this.#totals = new Map(workers.map((each) => [each.pid, each.generated_tokens]));
+    this.#totals = new Map(workers.map((worker) => [worker.pid, worker.generated_tokens]));
     this.all.push({
       time,
       tokens: previous ? sum(gained) / (time - previous.time) : 0,
-      memory: [0, 1, 2].map((kind) => sum(workers.map((each) => memoryOf(each)[kind]))),
+      memory: [0, 1, 2].map((kind) => sum(workers.map((worker) => memoryOf(worker)[kind]))),
     });
     // One from before the span stays, so that the line reaches the edge.
     while (this.all[1]?.time < time - SPAN_SECONDS) this.all.shift();

@@ -67,7 +67,7 @@ function drawPlots() {
   const peak = Math.max(...samples.all.map(({ tokens }) => tokens));
   const rates = samples.all.map(({ time, tokens }) => ({ time, values: [tokens] }));
   throughput.draw(rates, `${rate(last.tokens)} tokens/s`, `peak ${rate(peak)}`);
-  const bytes = samples.all.map((each) => ({ time: each.time, values: each.memory }));
+  const bytes = samples.all.map((sample) => ({ time: sample.time, values: sample.memory }));
   memory.draw(bytes, size(sum(last.memory)), memoryLimit ? `of ${size(memoryLimit)}` : "");
 }
 

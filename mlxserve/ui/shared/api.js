@@ -20,7 +20,7 @@ export async function request(path, { json, form, signal } = {}) {
 
 export const requestJson = async (path, options) => (await request(path, options)).json();
 
-// The server refuses half of an emoji, which would spoil a conversation for good.
+// Replaces lone surrogates. The server refuses them, which would spoil a conversation for good.
 const wellFormed = (_, value) => (typeof value === "string" ? value.toWellFormed() : value);
 
 async function messageOf(response) {
@@ -37,7 +37,7 @@ export async function* events(response) {
     if (done) throw new Error("The connection was lost before the answer ended.");
     const lines = (unfinished + value).split("\n");
     unfinished = lines.pop();
-    for (const line of lines.filter((each) => each.startsWith("data:"))) {
+    for (const line of lines.filter((candidate) => candidate.startsWith("data:"))) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
       const event = JSON.parse(data);

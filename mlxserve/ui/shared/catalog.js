@@ -1,4 +1,4 @@
-// The server's models, asked for again and again while the page is in sight.
+// The server's models, polled while the page is visible.
 
 import { requestJson } from "./api.js";
 
@@ -11,14 +11,14 @@ let timer;
 let latest = 0;
 
 export const catalog = {
-  /** Null until the server has answered. */
+  /** The list of models, or null until the server has answered. */
   models: null,
   warnings: [],
   problem: "",
 
-  find: (id) => catalog.models?.find((each) => each.id === id),
+  find: (id) => catalog.models?.find((model) => model.id === id),
   watch: (watcher) => watchers.push(watcher),
-  /** It is asked more often while any of these is true. */
+  /** Adds a condition under which the server is polled more often. */
   hurryWhile: (condition) => reasonsToHurry.push(condition),
 
   async refresh() {
@@ -49,15 +49,15 @@ export function showState(node, { status }) {
 
 /** Keeps a <select> to the models of a task. It holds `wanted` if it can, or else a loaded one. */
 export function offerModels(select, task, wanted) {
-  const models = (catalog.models ?? []).filter((each) => each.task === task);
-  const ids = models.map((each) => each.id);
+  const models = (catalog.models ?? []).filter((model) => model.task === task);
+  const ids = models.map((model) => model.id);
   // Rebuilding it would close its menu under the pointer.
   if (select.dataset.ids !== JSON.stringify(ids)) {
     select.dataset.ids = JSON.stringify(ids);
     select.replaceChildren(...ids.map((id) => new Option(id, id)));
     if (!ids.length) select.append(new Option(`No ${task} model`, ""));
     select.disabled = !ids.length;
-    select.value = (models.find((each) => each.status.value === "loaded") ?? models[0])?.id ?? "";
+    select.value = (models.find((model) => model.status.value === "loaded") ?? models[0])?.id ?? "";
   }
   if (ids.includes(wanted) && select.value !== wanted) select.value = wanted;
 }

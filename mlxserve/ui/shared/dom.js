@@ -26,7 +26,7 @@ export const html = maker("1999/xhtml");
 export const svg = maker("2000/svg");
 export const mathml = maker("1998/Math/MathML");
 
-/** Leaves equal text alone, which keeps a selection, and keeps a screen reader from repeating it. */
+/** Sets a node's text only if it differs, which keeps a selection and keeps screen readers quiet. */
 export function setText(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }
@@ -37,10 +37,10 @@ export function say(node, text) {
   node.hidden = !text;
 }
 
-/** Enter also confirms an input method's word. Safari reports that one only by its code. */
+/** Whether a key belongs to an input method, as Enter can. Safari reports that only by its code. */
 export const isComposing = (event) => event.isComposing || event.keyCode === 229;
 
-/** A touch keyboard has no Shift+Enter, so there Enter breaks the line. */
+/** Whether a key submits. A touch keyboard has no Shift+Enter, so there Enter breaks the line. */
 export function isSubmit(event) {
   if (event.key !== "Enter" || event.shiftKey || isComposing(event)) return false;
   return event.metaKey || event.ctrlKey || !isTouch();

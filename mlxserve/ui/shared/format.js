@@ -6,7 +6,7 @@ export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 
 
 export const rate = (number) => (number < 100 ? number.toFixed(1) : count(number));
 
-/** In the server's units: a GB is 2^30 bytes. */
+/** Formats a size in the server's units: a GB is 2^30 bytes. */
 export function size(bytes) {
   if (bytes >= 2 ** 30) return `${(bytes / 2 ** 30).toFixed(1)} GB`;
   if (bytes >= 2 ** 20 || !bytes) return `${Math.round(bytes / 2 ** 20)} MB`;

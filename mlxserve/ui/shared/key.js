@@ -11,11 +11,11 @@ const bytes = () => [...new TextEncoder().encode(key)];
 
 export const currentKey = () => key;
 
-/** A header holds bytes, one to a character. */
+/** The header that carries the key. A header holds bytes, one to a character. */
 export const keyHeaders = () =>
   key ? { authorization: `Bearer ${String.fromCharCode(...bytes())}` } : {};
 
-/** A socket takes no header, and a subprotocol's name few characters, so each byte is escaped. */
+/** The subprotocols that carry the key, since a socket takes no header. Each byte is escaped. */
 export function keyProtocols() {
   const escaped = bytes().map((byte) => `%${byte.toString(16).padStart(2, "0")}`);
   return key ? ["realtime", `openai-insecure-api-key.${escaped.join("")}`] : ["realtime"];

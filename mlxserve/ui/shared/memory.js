@@ -12,7 +12,7 @@ function over(storage) {
         return otherwise;
       }
     },
-    /** Null forgets it. Tells whether it worked. */
+    /** Stores a value, or removes it if null. Returns whether that worked. */
     set(name, value) {
       try {
         if (value === null) window[storage].removeItem(PREFIX + name);

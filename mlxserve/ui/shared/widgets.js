@@ -26,7 +26,7 @@ async function copy(text) {
     await navigator.clipboard.writeText(text);
     return true;
   } catch {
-    // Over plain HTTP from another machine there is only the old way.
+    // Over plain HTTP from another machine there is no Clipboard API.
     const focused = document.activeElement;
     const area = html("textarea", { class: "unseen", readonly: true }, text);
     document.body.append(area);
@@ -61,7 +61,7 @@ export function toast(text, { undo, settle } = {}) {
   byId("toasts").append(node);
 }
 
-/** For screen readers only. */
+/** Announces text to screen readers, without showing it. */
 export function announce(text) {
   byId("announcer").textContent = text;
 }

@@ -25,7 +25,7 @@ export async function listen(transcription, { signal, finish, onPhase, onLevel, 
   };
   const onSound = (samples) => {
     seconds += samples.length / microphone.rate;
-    onLevel(samples.reduce((peak, each) => Math.max(peak, Math.abs(each)), 0) / 32767);
+    onLevel(samples.reduce((peak, sample) => Math.max(peak, Math.abs(sample)), 0) / 32767);
     send({ type: "input_audio_buffer.append", audio: base64(samples) });
   };
   const wrapUp = async () => {
@@ -39,7 +39,7 @@ export async function listen(transcription, { signal, finish, onPhase, onLevel, 
     const segment = segments.get(id) ?? { start: seconds, text: "", open: true };
     segments.set(id, Object.assign(segment, fields));
     // A turn that has not ended yet lasts until now.
-    onSegments([...segments.values()].map((each) => ({ end: seconds, ...each })));
+    onSegments([...segments.values()].map((segment) => ({ end: seconds, ...segment })));
   };
   const obey = ({ type, item_id: id, ...event }) => {
     if (event.error) ended.reject(new Error(event.error.message));

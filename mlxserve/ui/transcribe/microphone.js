@@ -14,7 +14,7 @@ export function whyNoMicrophone() {
   return navigator.mediaDevices && window.AudioWorkletNode ? "" : "This browser cannot record sound.";
 }
 
-/** `onEnd` is called if the device goes away. */
+/** Starts capturing, and passes the samples to `onSound`. `onEnd` is called if the device goes away. */
 export async function openMicrophone({ onSound, onEnd }) {
   // Made before any wait: Safari starts one only in the course of a click.
   const context = new AudioContext();

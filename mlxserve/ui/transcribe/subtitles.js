@@ -9,17 +9,17 @@ export const asText = (segments) => segments.map(({ text }) => text.trim()).join
 
 export function asSrt(segments) {
   // An arrow would be read as the next cue's times.
-  const cue = (each, index) => `${index + 1}\n${times(each, ",")}\n${each.text.replaceAll("-->", "→")}\n\n`;
+  const cue = (segment, index) => `${index + 1}\n${times(segment, ",")}\n${segment.text.replaceAll("-->", "→")}\n\n`;
   return segments.flatMap(cues).map(cue).join("");
 }
 
 export function asVtt(segments) {
   const escaped = (text) => text.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
-  const cue = (each) => `${times(each, ".")}\n${escaped(each.text)}\n\n`;
+  const cue = (segment) => `${times(segment, ".")}\n${escaped(segment.text)}\n\n`;
   return `WEBVTT\n\n${segments.flatMap(cues).map(cue).join("")}`;
 }
 
-/** A long turn is cut between words into even parts, which share its time by their lengths. */
+/** Splits a long segment between words into even cues, which share its time by their lengths. */
 function cues({ start, end, text }) {
   const whole = text.trim().replace(/\s+/g, " ");
   const target = whole.length / Math.ceil(whole.length / LONGEST_CUE);

@@ -29,7 +29,7 @@ export function startTranscript() {
   show(lasting.get("transcript"));
 }
 
-/** With a `recording`, it can be played from any segment. */
+/** Shows a new transcript. With a `recording`, it can be played from any segment. */
 export function replaceTranscript(transcript, recording) {
   const old = shown;
   // What was spoken into a microphone cannot be had again.

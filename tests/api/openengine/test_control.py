@@ -34,6 +34,7 @@ def fleet(server):
 
 @pytest.fixture(scope="module")
 def alone(models):
+    """A client of a server that has one model, and runs one sequence at a time."""
     flags = "--grpc-port", 0, "--max-batch", 1, "--client-timeout", 1
     with Server("-m", models / "llama", *flags) as server, Fleet(server) as client:
         eventually(lambda: client.call("Health").state == READY)
@@ -41,7 +42,7 @@ def alone(models):
 
 
 def checks(response):
-    return {each.name: each.state for each in response.checks}
+    return {check.name: check.state for check in response.checks}
 
 
 def test_the_stubs_are_those_of_the_proto(tmp_path):
@@ -138,7 +139,7 @@ def test_a_worker_that_dies_is_one_error_event_and_then_ok(alone):
     assert alone.generate("").tokens
 
 
-def test_the_key_and_a_wedged_speech_worker(whisper):
+def test_the_key_and_a_stalled_speech_worker(whisper):
     flags = "--grpc-port", 0, "--api-key", "secret", "--stall-timeout", 2
     with Server("-m", whisper, *flags) as server, Fleet(server) as fleet:
         server.http.headers.update(KEY)

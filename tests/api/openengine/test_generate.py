@@ -35,15 +35,15 @@ def test_text_and_ids_give_what_http_gives(server, fleet, sampling):
         )
         (tokens,) = reply.outputs
         assert reply.text == over_http.text
-        assert [each.token for each in tokens] == over_http.logprobs.tokens
-        assert [e.logprob for e in tokens] == pytest.approx(
+        assert [token.token for token in tokens] == over_http.logprobs.tokens
+        assert [token.logprob for token in tokens] == pytest.approx(
             over_http.logprobs.token_logprobs, abs=1e-3
         )
         assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(PROMPT), 12)
         assert reply.finished[0].reason == pb.FINISH_REASON_LENGTH
-        for each in tokens:
-            assert [other.rank for other in each.candidates] == [1, 2, 3]
-            assert each.rank > 3 or each.candidates[each.rank - 1].token_id == each.token_id
+        for token in tokens:
+            assert [other.rank for other in token.candidates] == [1, 2, 3]
+            assert token.rank > 3 or token.candidates[token.rank - 1].token_id == token.token_id
 
 
 def test_a_fleets_router_gets_ids_and_no_text(fleet):
@@ -53,11 +53,11 @@ def test_a_fleets_router_gets_ids_and_no_text(fleet):
 
 
 @pytest.mark.parametrize("model", ["llama", "qwen3.5"])
-def test_a_prompt_is_scored_as_its_tokens_were_when_they_were_drawn(fleet, model):
+def test_a_prompt_is_scored_as_its_tokens_were_when_they_were_sampled(fleet, model):
     start, stopping = [9, 8, 7], {"max_tokens": 150, "ignore_eos": True}
     sampling = {"temperature": 1, "seed": 1}
     drawn = fleet.generate(model, start, sampling=sampling, stopping=stopping, response=SCORED)
-    expected = [each.logprob for each in drawn.outputs[0]]
+    expected = [token.logprob for token in drawn.outputs[0]]
     for first in (0, 140):
         asked = {"return_prompt_logprobs": True, "prompt_logprob_start": first}
         reply = fleet.generate(
@@ -66,16 +66,18 @@ def test_a_prompt_is_scored_as_its_tokens_were_when_they_were_drawn(fleet, model
             sampling={"num_sequences": 2},
             response=asked | {"prompt_candidates": {"top_n": 2}},
         )
-        assert [each.token_id for each in reply.prompt] == start + drawn.tokens
-        scored = [each for each in reply.prompt if each.HasField("logprob")]
+        assert [token.token_id for token in reply.prompt] == start + drawn.tokens
+        scored = [token for token in reply.prompt if token.HasField("logprob")]
         assert len(scored) == 153 - max(first, 1) and len(scored[0].candidates) == 2
-        assert np.allclose([e.logprob for e in scored][-150:], expected[-len(scored) :], atol=2e-3)
+        assert np.allclose(
+            [token.logprob for token in scored][-150:], expected[-len(scored) :], atol=2e-3
+        )
         assert (reply.usage.cached_prompt_tokens > 100) == bool(first)
 
 
 def test_several_sequences_each_finish_once(fleet):
     reply = fleet.generate("llama", sampling={"num_sequences": 3, "temperature": 1, "seed": 4})
-    assert len({tuple(each.token_id for each in own) for own in reply.outputs}) == 3
+    assert len({tuple(token.token_id for token in output) for output in reply.outputs}) == 3
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (5, 12)
 
 
@@ -189,7 +191,7 @@ def test_abort(fleet):
     assert refusal(fleet.start, "llama", request_id="one")[0] == "ALREADY_EXISTS"
     assert fleet.call("Abort", request_id="one").status == pb.ABORT_STATUS_ABORTED
     reply = Reply(stream, 2)
-    assert {each.reason for each in reply.finished.values()} == {pb.FINISH_REASON_CANCELLED}
+    assert {finished.reason for finished in reply.finished.values()} == {pb.FINISH_REASON_CANCELLED}
     assert reply.usage.completion_tokens == sum(map(len, reply.outputs))
     assert fleet.call("Abort", request_id="one").status == pb.ABORT_STATUS_ALREADY_FINISHED
     assert fleet.generate("llama", request_id="one").tokens
@@ -204,5 +206,5 @@ def test_abort_all_and_a_client_that_leaves_free_the_engine(fleet):
     streams.pop().cancel()
     eventually(lambda: fleet.load().running_requests == 2)
     fleet.call("Abort", all_requests={})
-    assert all(Reply(each).finished[0].reason == pb.FINISH_REASON_CANCELLED for each in streams)
+    assert all(Reply(stream).finished[0].reason == pb.FINISH_REASON_CANCELLED for stream in streams)
     eventually(lambda: fleet.load().running_requests == 0)

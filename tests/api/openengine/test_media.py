@@ -1,4 +1,4 @@
-"""Pictures, clips and sound through Generate."""
+"""Images, videos and audio through Generate."""
 
 import threading
 
@@ -32,20 +32,22 @@ def reserved(fleet):
 
 
 def templated(server, model, messages):
+    """Return the rendered prompt, as text and as token ids."""
     body = {"model": model, "messages": messages}
     text = server.http.post("/apply-template", json=body).json()["prompt"]
     return text, server.http.post("/tokenize", json=body | {"content": text}).json()["tokens"]
 
 
 def over_http(server, model, messages):
+    """Return the prompt's length and the reply's log-probabilities, from a chat completion."""
     options = {"temperature": 0, "logprobs": True, "ignore_eos": True}
     reply = server.chat(model, messages, **options)
-    return reply.usage.prompt_tokens, [e.logprob for e in reply.choices[0].logprobs.content]
+    return reply.usage.prompt_tokens, [entry.logprob for entry in reply.choices[0].logprobs.content]
 
 
 def assert_same(reply, expected):
     assert reply.usage.prompt_tokens == expected[0]
-    assert [each.logprob for each in reply.outputs[0]] == pytest.approx(expected[1], abs=1e-3)
+    assert [token.logprob for token in reply.outputs[0]] == pytest.approx(expected[1], abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -59,14 +61,14 @@ def assert_same(reply, expected):
     ids=["picture", "two pictures", "clip", "sound"],
 )
 def test_every_source_gives_what_a_chat_gives(fleet, model, media):
-    messages = asking("Look ", *(part(*each) for each in media), "What is it?")
+    messages = asking("Look ", *(part(*spec) for spec in media), "What is it?")
     text, ids = templated(fleet.server, model, messages)
     expected = over_http(fleet.server, model, messages)
-    with Site({f"/{n}": content for n, (_, content) in enumerate(media)}) as site:
+    with Site({f"/{index}": content for index, (_, content) in enumerate(media)}) as site:
         for prompt, items in (
-            (text, [item(*each) for each in media]),
+            (text, [item(*spec) for spec in media]),
             (ids, [item(kind, data_uri=data_uri(content)) for kind, content in media]),
-            (ids, [item(kind, url=f"{site.url}/{n}") for n, (kind, _) in enumerate(media)]),
+            (ids, [item(kind, url=f"{site.url}/{index}") for index, (kind, _) in enumerate(media)]),
         ):
             assert_same(fleet.generate(model, prompt, media=items, response=SCORED), expected)
     assert reserved(fleet) == 0
@@ -139,7 +141,7 @@ def test_bad_media_is_invalid(fleet, prompt, media, words):
     assert reserved(fleet) == 0
 
 
-def test_the_gate_runs_before_any_fetch(fleet):
+def test_modalities_are_checked_before_any_fetch(fleet):
     with Site({"/1": FIRST}) as site:
         media = [item(kind, url=f"{site.url}/1") for kind in ("image", "audio")]
         for model, prompt in (("qwen3-vl", "?"), ("openai/whisper-tiny", ""), ("llama", "?")):
@@ -175,7 +177,7 @@ def test_memory_is_released_on_every_path(fleet, ending):
         eventually(lambda: reserved(fleet) == 0)
 
 
-def hear(fleet, media, prompt="", **fields):
+def transcribe(fleet, media, prompt="", **fields):
     return fleet.generate("openai/whisper-tiny", prompt, media=[media], **{"stopping": {}} | fields)
 
 
@@ -185,7 +187,7 @@ def speech():
 
 
 @pytest.mark.parametrize("format", [("wav", "pcm_s16le"), ("flac", "flac"), ("mp3", "libmp3lame")])
-def test_whisper_hears_real_speech_from_each_source(fleet, speech, format):
+def test_whisper_transcribes_real_speech_from_each_source(fleet, speech, format):
     content, task = (
         recording(speech, *format, rate=44100),
         "<|startoftranscript|><|en|><|transcribe|>",
@@ -196,7 +198,7 @@ def test_whisper_hears_real_speech_from_each_source(fleet, speech, format):
             (task, {"data_uri": data_uri(content)}),
             (task + "<|notimestamps|>", {"url": f"{site.url}/a"}),
         ):
-            reply = hear(fleet, item("audio", **source), prompt)
+            reply = transcribe(fleet, item("audio", **source), prompt)
             assert plain(reply.text) == plain(SENTENCE)
             assert reply.usage.completion_tokens == len(reply.tokens) > 7
             assert reply.finished[0].stop_match.eos_token_id == 50257
@@ -205,7 +207,7 @@ def test_whisper_hears_real_speech_from_each_source(fleet, speech, format):
 def test_an_mp3_that_is_shorter_than_it_says_leaves_the_budget_at_zero(fleet):
     padded = np.concatenate([spoken(PARAGRAPH), np.zeros(60 * 16000)])
     whole = recording(padded, "mp3", "libmp3lame")
-    reply = hear(fleet, item("audio", whole[: len(whole) // 5]), stopping={"max_tokens": 5})
+    reply = transcribe(fleet, item("audio", whole[: len(whole) // 5]), stopping={"max_tokens": 5})
     assert len(reply.tokens) == 5 and reply.finished[0].reason == pb.FINISH_REASON_LENGTH
     assert plain(reply.text) and plain(PARAGRAPH).startswith(plain(reply.text))
     assert reserved(fleet) == 0
