@@ -201,6 +201,13 @@ def as_serve_error(error: BaseException, route: str) -> ServeError:
     return ServeError(describe(error), Fault.INTERNAL)
 
 
+def mid_stream_error(error: BaseException, route: str) -> ServeError:
+    """Like `as_serve_error`, and note it in the log line, whose status already says success."""
+    failure = as_serve_error(error, route)
+    note(f"then {failure.fault}")
+    return failure
+
+
 def error_body(error: ServeError) -> dict[str, Any]:
     """Format an error in OpenAI's shape, which llama-server's routes use as well."""
     kind = "invalid_request_error" if STATUS[error.fault] < 500 else "server_error"

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Sized
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta
@@ -35,6 +36,11 @@ def unsupported(field: str, detail: str = "") -> ServeError:
 def required(field: str) -> ServeError:
     """Build the error for a missing field."""
     return ServeError(f"`{field}` is required", field=field)
+
+
+def require_messages(messages: Sized) -> None:
+    if not messages:
+        raise ServeError("`messages` is empty: it needs at least one", field="messages")
 
 
 def given(**values: float | None) -> dict[str, int | float]:

@@ -7,9 +7,8 @@ from typing import Any
 import msgspec
 from starlette.types import Receive, Scope, Send
 
-from mlxserve.api.http import as_serve_error, error_body
+from mlxserve.api.http import error_body, mid_stream_error
 from mlxserve.core.errors import ServeError
-from mlxserve.router.metrics import note
 
 MEDIA_TYPE = b"text/event-stream; charset=utf-8"
 _HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
@@ -56,7 +55,5 @@ class EventStream:
         except Exception as error:
             if not opened:
                 raise
-            failure = as_serve_error(error, scope["path"])
-            note(f"then {failure.fault}")
-            last = self._failure(failure)
+            last = self._failure(mid_stream_error(error, scope["path"]))
         await send({"type": "http.response.body", "body": last})

@@ -14,18 +14,20 @@ from mlxserve.bench.workloads import Figure, Workloads
 
 
 def summarise(workloads: Workloads, memory: dict[str, int | None]) -> dict[str, Any]:
+    """Return one server's figures and token counts, as JSON."""
     figures = list(workloads.figures.values())
     figures += [Figure(name, "MB", [size / 2**20]) for name, size in memory.items() if size]
     lengths = {"prompt_tokens": workloads.prompt_tokens, "reply_tokens": workloads.reply_tokens}
-    return {key: round(statistics.mean(each)) for key, each in lengths.items() if each} | {
+    return {key: round(statistics.mean(counts)) for key, counts in lengths.items() if counts} | {
         "figures": {
-            each.name: {"unit": each.unit, "median": each.median, "runs": each.runs}
-            for each in figures
+            figure.name: {"unit": figure.unit, "median": figure.median, "runs": figure.runs}
+            for figure in figures
         },
     }
 
 
 def machine() -> str:
+    """Describe the hardware, the system and MLX's version in one line."""
     return (
         f"{_processor()}, {os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GB, "
         f"{platform.system()} {platform.mac_ver()[0] or platform.machine()}, mlx {version('mlx')}"
@@ -44,12 +46,12 @@ def _processor() -> str:
 def table(results: dict[str, dict[str, Any]]) -> list[list[str]]:
     """The headings and rows: a column for each server, and our lead over the best peer."""
     summaries = list(results.values())
-    racing = len(summaries) > 1
-    headings = ["", *results, *["lead"] * racing]
+    has_peers = len(summaries) > 1
+    headings = ["", *results, *["lead"] * has_peers]
     rows = [headings]
     for name, figure in summaries[0]["figures"].items():
         row = [summary["figures"].get(name) for summary in summaries]
-        ratio = [_lead(row)] if racing and all(row) else []
+        ratio = [_lead(row)] if has_peers and all(row) else []
         rows.append([f"{name} ({figure['unit']})", *map(_cell, row), *ratio])
     for key, label in (("prompt_tokens", "long prompt"), ("reply_tokens", "mean reply")):
         if key in summaries[0]:
@@ -58,12 +60,14 @@ def table(results: dict[str, dict[str, Any]]) -> list[list[str]]:
 
 
 def _lead(row: list[dict[str, Any]]) -> str:
-    own, *peers = (each["median"] for each in row)
+    """Return how many times better our median is than the best peer's."""
+    own, *peers = (figure["median"] for figure in row)
     less_is_better = row[0]["unit"] in ("s", "MB")
     return f"{min(peers) / max(own, 1e-9) if less_is_better else own / max(peers):.2f}"
 
 
 def _cell(figure: dict[str, Any] | None) -> str:
+    """Format a figure's median, and its range if there were several runs."""
     if figure is None:
         return ""
     runs = figure["runs"]

@@ -7,7 +7,6 @@ from msgspec import Struct
 from mlxserve.api import options
 from mlxserve.api.anthropic.messages import AnthropicMessage, Block, MessageTranslator
 from mlxserve.api.options import Choice, Count, Limit, Probability, Schema, Temperature, unsupported
-from mlxserve.core.errors import ServeError
 from mlxserve.core.request import ChatPrompt, Effort, Reasoning, Request, Tools
 
 _CHOICES: dict[str, Choice] = {
@@ -79,8 +78,7 @@ class MessagesBody(Struct, kw_only=True):
     mcp_servers: list[Any] | None = None
 
     def request(self) -> Request:
-        if not self.messages:
-            raise ServeError("`messages` is empty: it needs at least one", field="messages")
+        options.require_messages(self.messages)
         if self.mcp_servers:
             raise unsupported("mcp_servers")
         tools, config = self._tools(), self.output_config or OutputConfig()

@@ -28,6 +28,7 @@ from mlxserve.api.options import (
     TokenId,
     TopLogprobs,
     given,
+    require_messages,
     stop_strings,
     texts_or_tokens,
     unsupported,
@@ -160,8 +161,7 @@ class ChatBody(OpenAIBody, kw_only=True):
     add_generation_prompt: bool | None = None
 
     def _prompt(self) -> ChatPrompt:
-        if not self.messages:
-            raise ServeError("`messages` is empty: it needs at least one", field="messages")
+        require_messages(self.messages)
         messages = [
             message.neutral(f"messages[{index}]") for index, message in enumerate(self.messages)
         ]

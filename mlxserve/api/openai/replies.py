@@ -24,7 +24,7 @@ from mlxserve.core.request import Request
 
 
 @dataclass
-class _ChoiceState:
+class _ChoiceContent:
     """What one choice has produced so far."""
 
     text: list[str] = field(default_factory=list)
@@ -47,7 +47,7 @@ class OpenAIWriter(Writer):
         self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
         self._with_logprobs = request.logprobs is not None
         self._with_usage = with_usage
-        self._choices = [_ChoiceState() for _ in range(len(request.prompts) * request.n)]
+        self._choices = [_ChoiceContent() for _ in range(len(request.prompts) * request.n)]
         self._open = set(range(len(self._choices)))
         self._role_sent: set[int] = set()
         self._characters: Counter[int] = Counter()
@@ -126,7 +126,7 @@ class OpenAIWriter(Writer):
         return {"index": index, **content, "logprobs": shown, "finish_reason": reason}
 
     @abstractmethod
-    def _whole_content(self, choice: _ChoiceState) -> Json: ...
+    def _whole_content(self, choice: _ChoiceContent) -> Json: ...
 
     @abstractmethod
     def _chunk_content(self, delta: Json) -> Json: ...
@@ -142,7 +142,7 @@ class ChatCompletionWriter(OpenAIWriter):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def _whole_content(self, choice: _ChoiceState) -> Json:
+    def _whole_content(self, choice: _ChoiceContent) -> Json:
         text = "".join(choice.text)
         message: Json = {"role": "assistant", "content": text, "refusal": None}
         if choice.reasoning:
@@ -167,7 +167,7 @@ class TextCompletionWriter(OpenAIWriter):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def _whole_content(self, choice: _ChoiceState) -> Json:
+    def _whole_content(self, choice: _ChoiceContent) -> Json:
         return {"text": "".join(choice.text)}
 
     def _chunk_content(self, delta: Json) -> Json:

@@ -12,7 +12,7 @@ from typing import Any
 from cachetools import LRUCache
 from grpc import StatusCode, aio
 
-from mlxserve.api.http import as_serve_error
+from mlxserve.api.http import mid_stream_error
 from mlxserve.api.openengine import openengine_pb2 as pb
 from mlxserve.api.openengine import speech
 from mlxserve.api.openengine.replies import ResponseBuffer
@@ -23,7 +23,6 @@ from mlxserve.api.traffic import Traffic
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.events import Event
 from mlxserve.core.request import Request, TokenPrompt
-from mlxserve.router.metrics import note
 from mlxserve.router.router import Router
 
 Context = aio.ServicerContext[Any, Any]
@@ -178,6 +177,4 @@ def _conclude(consumer: asyncio.Task[None], buffer: ResponseBuffer) -> None:
         if not buffer.ended:
             buffer.cancel()
     elif error := consumer.exception():
-        failure = as_serve_error(error, "Generate")
-        note(f"then {failure.fault}")
-        buffer.fail(failure)
+        buffer.fail(mid_stream_error(error, "Generate"))

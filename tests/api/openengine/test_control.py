@@ -27,12 +27,6 @@ KEY = [("authorization", "Bearer secret")]
 
 
 @pytest.fixture(scope="module")
-def fleet(server):
-    with Fleet(server) as client:
-        yield client
-
-
-@pytest.fixture(scope="module")
 def alone(models):
     """A client of a server that has one model, and runs one sequence at a time."""
     flags = "--grpc-port", 0, "--max-batch", 1, "--client-timeout", 1

@@ -8,17 +8,11 @@ import pytest
 
 from mlxserve.api.openengine import openengine_pb2 as pb
 from tests.support import checkpoints
-from tests.support.fleet import Fleet, Reply, item, refusal
+from tests.support.fleet import Reply, item, refusal
 from tests.support.server import eventually
 
 PROMPT = "A prompt that is long enough to cross a window of sixteen. " * 3
 SCORED = {"return_output_logprobs": True, "output_candidates": {"top_n": 3}}
-
-
-@pytest.fixture(scope="module")
-def fleet(server):
-    with Fleet(server) as client:
-        yield client
 
 
 def tokenize(server, model, text):
