@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import Progress as Bar
 
 from mlxserve.api.openai.audio import AudioBody, audio_source
-from mlxserve.api.openai.transcripts import Transcript
+from mlxserve.api.openai.transcripts import TranscriptBuilder
 from mlxserve.cli.resolve import own_router
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
@@ -112,9 +112,9 @@ async def _run(
 
 async def _from_file(
     router: Router, entry: Entry, name: str, options: TranscriptionOptions
-) -> Transcript:
+) -> TranscriptBuilder:
     """Transcribe one recording, with a progress bar."""
-    transcript, console = Transcript(options), Console(stderr=True)
+    transcript, console = TranscriptBuilder(options), Console(stderr=True)
     with Bar(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(Path(name).name.replace("[", r"\["), total=None)
         async with contextlib.aclosing(

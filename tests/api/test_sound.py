@@ -8,7 +8,7 @@ import numpy as np
 import openai
 import pytest
 
-from mlxserve.api.openai.transcripts import Transcript
+from mlxserve.api.openai.transcripts import TranscriptBuilder
 from mlxserve.core.speech import Segment, TranscriptionOptions
 from tests.support import checkpoints, reference, vision
 from tests.support.media import asking, clip, noise, part, picture, video, with_sound
@@ -180,7 +180,7 @@ def test_a_body_that_is_no_form(server, kind, body, cause):
 
 
 def test_markup_in_a_transcript_is_escaped_in_subtitles():
-    transcript = Transcript(
+    transcript = TranscriptBuilder(
         TranscriptionOptions(), segments=[Segment(3599.9996, 3601.5, " <b> & -->\n\nx")]
     )
     assert transcript.render("srt") == "1\n01:00:00,000 --> 01:00:01,500\n<b> & → x\n\n"

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 from mlxserve.api import sse
 from mlxserve.api.form import read_form
 from mlxserve.api.http import HttpCall, decode
-from mlxserve.api.openai.transcripts import MEDIA_TYPES, Format, Transcript
+from mlxserve.api.openai.transcripts import MEDIA_TYPES, Format, TranscriptBuilder
 from mlxserve.api.options import unsupported
 from mlxserve.core.errors import ServeError
 from mlxserve.core.parts import Sound, Source
@@ -84,7 +84,7 @@ async def _answer(router: Router, call: HttpCall, translate: bool) -> ASGIApp:
     source = (
         audio_source(files[0]) if isinstance(files[0], str) else Source("file", files[0], "audio")
     )
-    transcript = Transcript(body.options(translate))
+    transcript = TranscriptBuilder(body.options(translate))
     entry = await router.registry.find_for("speech", body.model)
     events = router.speech.transcribe(entry, source, transcript.options)
     if body.stream:
@@ -97,7 +97,7 @@ async def _answer(router: Router, call: HttpCall, translate: bool) -> ASGIApp:
 
 
 async def _frames(
-    events: AsyncGenerator[Sound | SpeechEvent, None], transcript: Transcript
+    events: AsyncGenerator[Sound | SpeechEvent, None], transcript: TranscriptBuilder
 ) -> AsyncGenerator[bytes, None]:
     async with contextlib.aclosing(events):
         async for event in events:

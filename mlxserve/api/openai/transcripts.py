@@ -24,7 +24,7 @@ _FRAMES_PER_SECOND = 100
 
 
 @dataclass
-class Transcript:
+class TranscriptBuilder:
     """Collects a transcription's events, and renders the result."""
 
     options: TranscriptionOptions
