@@ -1,8 +1,9 @@
 """Whisper, run a layer and a token at a time, since its own `generate` cannot be interrupted."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 import numpy as np
@@ -26,6 +27,14 @@ from mlxserve.worker.transcribe.windowed import WindowResult
 _MAX_COMPRESSION_RATIO = 4.0
 _FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8)
 _MULTILINGUAL_VOCABULARY = 51865
+
+
+class _LaunchedStep(NamedTuple):
+    """A decode step's results, which the device may still be computing."""
+
+    token: mx.array
+    logprob: mx.array
+    logits: mx.array
 
 
 class Whisper(SpeechModel):
@@ -152,20 +161,18 @@ class Whisper(SpeechModel):
             )
             hint = [token for token in hint if token < tokenizer.eot]
             prefix = [tokenizer.sot_prev, *hint[-(limit - len(prefix) - 1) :], *prefix]
-        random = np.random.default_rng(0)
         tokens: list[int] = []
-        total, cache, no_speech = 0.0, None, 0.0
-        while len(tokens) < limit:
-            logits, cache, _ = self._module.decoder(
-                mx.array([tokens[-1:] or prefix]), features, cache
-            )
+        total, no_speech = 0.0, 0.0
+        steps = self._launch_steps(features, prefix, temperature, limit)
+        pending = next(steps, None)
+        while step := pending:
+            # Launch the next step before reading this one, so that the device works meanwhile.
+            pending = next(steps, None)
             if not tokens and tokenizer.no_speech is not None:
-                at_start = logits[0, prefix.index(tokenizer.sot)].astype(mx.float32)
+                at_start = step.logits[0, prefix.index(tokenizer.sot)].astype(mx.float32)
                 no_speech = float(mx.softmax(at_start)[tokenizer.no_speech])
-            scores = self._rules.logprobs(np.array(logits[0, -1].astype(mx.float32)), tokens)
-            noise = random.gumbel(size=len(scores)) * temperature if temperature else 0
-            token = int((scores + noise).argmax())
-            total += float(scores[token])
+            token = int(step.token)
+            total += float(step.logprob)
             if token == self._rules.end:
                 break
             tokens.append(token)
@@ -174,6 +181,24 @@ class Whisper(SpeechModel):
         return Segment(
             0, 0, "", [], tokens, temperature, total / (len(tokens) + 1), ratio, no_speech
         )
+
+    def _launch_steps(
+        self, features: mx.array, prefix: list[int], temperature: float, limit: int
+    ) -> Iterator[_LaunchedStep]:
+        """Launch one decode step each time that it is advanced, and never wait for the device."""
+        random = np.random.default_rng(0)
+        inputs, cache, state = mx.array([prefix]), None, None
+        for _ in range(limit):
+            logits, cache, _ = self._module.decoder(inputs, features, cache)
+            scores = logprobs = self._rules.logprobs(logits[0, -1].astype(mx.float32), state)
+            if temperature:
+                noise = random.gumbel(size=logprobs.size) * temperature
+                scores = logprobs + mx.array(noise.astype(np.float32))
+            token = mx.argmax(scores)
+            step = _LaunchedStep(token, logprobs[token], logits)
+            mx.async_eval(step.token, step.logprob)
+            yield step
+            inputs, state = token.reshape(1, 1), self._rules.advance(state, token)
 
     def _with_words(
         self, segments: list[Segment], features: mx.array, frames: int, tokenizer: Any
