@@ -13,6 +13,10 @@ from typing import Any
 # Freed buffers stay in MLX's pool, whose own cap is nearly all of RAM.
 _POOL_SHARE = 1 / 16
 _POOL_MAX_BYTES = 2**30
+# MLX counts more against the wired limit than it reports as active: its 1 MiB heap, and each
+# buffer's allocated size, where a small one may round up to a 16 KiB page. A buffer that does not
+# fit is left out whole, and may be the largest. This covers the heap and 4,000 small arrays.
+_WIRED_MARGIN_BYTES = 2**26
 
 
 def load_fast_blas() -> bool:
@@ -73,8 +77,11 @@ class Device:
         mx.synchronize()
         mx.clear_cache()
         if not self.is_cpu and mx.metal.is_available():
-            wanted = mx.get_active_memory() if wired_limit is None else wired_limit
-            mx.set_wired_limit(min(wanted, mx.device_info()["max_recommended_working_set_size"]))
+            if wired_limit is None:
+                wired_limit = mx.get_active_memory() + _WIRED_MARGIN_BYTES
+            mx.set_wired_limit(
+                min(wired_limit, mx.device_info()["max_recommended_working_set_size"])
+            )
 
     def peak_memory(self) -> int:
         return int(self._mx.get_peak_memory())

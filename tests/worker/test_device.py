@@ -18,7 +18,7 @@ from mlxserve.worker.link import Link
 from mlxserve.worker.models.text import TextModel
 from tests.support.server import eventually
 
-GB = 2**30
+MB, GB = 2**20, 2**30
 
 
 def stand_in(metal=True):
@@ -35,11 +35,21 @@ def stand_in(metal=True):
     return fake
 
 
-@pytest.mark.parametrize(("asked", "wired"), [(None, 5), (0, 0), (8 * GB, 8), (99 * GB, 20)])
-def test_the_weights_alone_are_wired_unless_told_otherwise(asked, wired):
+@pytest.mark.parametrize(
+    ("asked", "wired"), [(None, 5 * GB + 64 * MB), (0, 0), (8 * GB, 8 * GB), (99 * GB, 20 * GB)]
+)
+def test_the_weights_and_a_margin_are_wired_unless_told_otherwise(asked, wired):
     fake = stand_in()
     Device(fake).settle(16 * GB, asked)
-    fake.set_wired_limit.assert_called_once_with(wired * GB)
+    fake.set_wired_limit.assert_called_once_with(wired)
+
+
+def test_the_margin_never_takes_the_limit_past_the_working_set():
+    """MLX raises on a limit above it."""
+    fake = stand_in()
+    fake.get_active_memory.return_value = 20 * GB - MB
+    Device(fake).settle(24 * GB, None)
+    fake.set_wired_limit.assert_called_once_with(20 * GB)
 
 
 def test_nothing_is_wired_on_a_cpu():
