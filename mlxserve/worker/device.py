@@ -10,6 +10,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from mlxserve.worker.power import SleepInhibitor
+
 # Freed buffers stay in MLX's pool, whose own cap is nearly all of RAM.
 _POOL_SHARE = 1 / 16
 _POOL_MAX_BYTES = 2**30
@@ -61,6 +63,7 @@ class Device:
 
     def __init__(self, mx: Any) -> None:
         self._mx = mx
+        self._sleep = SleepInhibitor()
         self.is_cpu: bool = mx.default_device() == mx.cpu
         self.name: str = mx.device_info().get("device_name", "unknown")
         self.working_set: int | None = mx.device_info().get("max_recommended_working_set_size")
@@ -86,10 +89,15 @@ class Device:
     def peak_memory(self) -> int:
         return int(self._mx.get_peak_memory())
 
+    def wake(self) -> None:
+        """Keep the system from idle sleep, until `rest`."""
+        self._sleep.hold()
+
     def rest(self) -> None:
-        """Return the pool of freed buffers to the system. For when the engine is idle."""
+        """Return the pool of freed buffers to the system, and allow it to sleep."""
         self._mx.synchronize()
         self._mx.clear_cache()
+        self._sleep.release()
 
     def release(self) -> None:
         """Destroy this thread's streams, which can crash the process if left until it exits."""

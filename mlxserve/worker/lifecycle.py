@@ -10,17 +10,19 @@ from mlxserve.worker.device import Device
 
 T = TypeVar("T")
 
-# How long the engine stays idle before it returns freed buffers to the system.
+# How long the engine stays idle before it returns freed buffers, and lets the system sleep.
 _IDLE_SECONDS = 1.0
 
 
 def next_message(inbox: queue.SimpleQueue[T], device: Device) -> T:
-    """Wait for a message, and let the device rest if none comes soon."""
+    """Wait for a message. The device rests if none comes soon, and is awake once one has."""
     try:
-        return inbox.get(timeout=_IDLE_SECONDS)
+        message = inbox.get(timeout=_IDLE_SECONDS)
     except queue.Empty:
         device.rest()
-        return inbox.get()
+        message = inbox.get()
+    device.wake()
+    return message
 
 
 @contextlib.contextmanager
