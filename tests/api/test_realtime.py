@@ -2,9 +2,7 @@
 
 import os
 import signal
-import time
 
-import psutil
 import pytest
 
 from tests.support.server import Server, eventually
@@ -118,18 +116,43 @@ def test_a_dead_worker_fails_each_open_item_and_more_audio_reloads_it(server):
         assert socket.finish()[-1] == two_items(server, 999)[1][0]
 
 
-def test_audio_on_its_way_to_a_worker_that_dies_is_transcribed_or_reported(models):
-    # A new server, whose first append is slow to convert: the worker dies in that time.
-    with Server("--models-dir", models) as server, connect(server, "voxtral") as socket:
+# As the front's sitecustomize.py: resampling says that it has begun, and waits to be let go.
+PAUSE_IN_CONVERSION = """
+import sys
+
+if "serve" in sys.orig_argv:
+    from pathlib import Path
+
+    from mlxserve.media.microphone import LiveAudioDecoder
+
+    def convert(self, data, original=LiveAudioDecoder.convert):
+        Path(__file__).with_name("converting").touch()
+        Path(__file__).with_name("gate").read_bytes()
+        return original(self, data)
+
+    LiveAudioDecoder.convert = convert
+"""
+
+
+def test_audio_that_is_being_converted_when_its_worker_dies_is_transcribed(models, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(PAUSE_IN_CONVERSION)
+    os.mkfifo(tmp_path / "gate")
+    with (
+        Server("--models-dir", models, PYTHONPATH=tmp_path) as server,
+        connect(server, "voxtral") as socket,
+    ):
         socket.commit()
         socket.until("item.done")
         pid = server.worker("voxtral")["pid"]
         socket.append(FIRST, 10**6)
-        time.sleep(0.02)
-        os.kill(pid, signal.SIGKILL)
-        eventually(lambda: not psutil.pid_exists(pid))
+        eventually((tmp_path / "converting").exists)
+        with (tmp_path / "gate").open("wb"):
+            os.kill(pid, signal.SIGKILL)
+            # The front tells a worker's connections of its death before it stops listing it.
+            eventually(lambda: not server.worker("voxtral"))
         socket.finish()
-    assert socket.of("failed") or socket.of("completed")[-1]["usage"]["seconds"] == 1
+    assert not socket.of("failed")
+    assert socket.of("completed")[-1]["usage"]["seconds"] == 1
 
 
 def test_a_sender_that_waits_for_the_model_still_has_its_pings_answered(server):
