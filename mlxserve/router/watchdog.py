@@ -5,6 +5,8 @@ was itself stopped, adds one tick and no more.
 """
 
 import contextlib
+import ctypes
+import sys
 from collections.abc import Hashable
 
 TICK_SECONDS = 0.5
@@ -13,6 +15,7 @@ _BUSY_TIMEOUT_FACTOR = 5
 # Either this share of a core or this much growth in memory, within a tick, counts as progress.
 _BUSY_CPU_SHARE = 0.02
 _GROWTH_BYTES = 2**18
+_RUSAGE_INFO_V0 = 0
 
 
 class Watchdog:
@@ -55,13 +58,37 @@ class Watchdog:
     def _made_progress(self) -> bool:
         """Whether the process has used the CPU or grown since the last look.
 
-        Growth counts because reading weights from a slow disk takes almost no CPU time.
+        Growth counts because reading weights from a slow disk, or waiting for the GPU, takes
+        almost no CPU time.
         """
         import psutil
 
         seconds, size = self._usage
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(self._pid)
-            self._usage = sum(process.cpu_times()[:2]), process.memory_info().rss
+            footprint = _physical_footprint(self._pid) or process.memory_info().rss
+            self._usage = sum(process.cpu_times()[:2]), footprint
         computed = self._usage[0] - seconds > _BUSY_CPU_SHARE * TICK_SECONDS
         return computed or self._usage[1] - size > _GROWTH_BYTES
+
+
+class _ResourceUsage(ctypes.Structure):
+    """macOS's `rusage_info_v0`, from <sys/resource.h>."""
+
+    _fields_ = (
+        ("uuid", ctypes.c_uint8 * 16),
+        ("times_wakeups_and_other_sizes", ctypes.c_uint64 * 7),
+        ("phys_footprint", ctypes.c_uint64),
+        ("start_and_exit_times", ctypes.c_uint64 * 2),
+    )
+
+
+def _physical_footprint(pid: int) -> int | None:
+    """A process's memory as Activity Monitor shows it, or None where there is no such figure.
+
+    Unlike the resident size, it includes Metal's buffers: the weights and the KV cache.
+    """
+    usage, on_mac = _ResourceUsage(), sys.platform == "darwin"
+    if on_mac and ctypes.CDLL(None).proc_pid_rusage(pid, _RUSAGE_INFO_V0, ctypes.byref(usage)) == 0:
+        return int(usage.phys_footprint)
+    return None

@@ -2,9 +2,12 @@
 
 import contextlib
 import ctypes
+import itertools
+import struct
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -36,6 +39,33 @@ def test_an_inactive_worker_is_stalled_even_in_a_load():
 def test_a_step_that_computes_gets_longer_and_a_load_as_long_as_it_takes():
     assert ticks_until_stalled("while True: pass", is_load=False) == 21
     assert ticks_until_stalled("while True: pass", is_load=True) is None
+
+
+@pytest.mark.parametrize(
+    ("growth", "status", "is_load", "stalls_at"),
+    [
+        (2**20, 0, True, [None]),
+        (2**20, 0, False, [21]),
+        (0, 0, True, [5, 6]),
+        (2**20, -1, True, [5, 6]),
+    ],
+    ids=["a load", "an endless step", "no growth", "the call fails"],
+)
+def test_on_a_mac_growth_in_gpu_memory_is_progress(monkeypatch, growth, status, is_load, stalls_at):
+    """The process uses no CPU, and its resident size is constant."""
+    footprints = itertools.count(2**30, growth)
+
+    def proc_pid_rusage(pid, flavor, result):
+        assert flavor == 0
+        usage = struct.pack("16x10Q", *[0] * 7, next(footprints), 0, 0)
+        assert ctypes.sizeof(result._obj) == len(usage)
+        ctypes.memmove(result, usage, len(usage))
+        return status
+
+    library = SimpleNamespace(proc_pid_rusage=proc_pid_rusage)
+    monkeypatch.setattr("mlxserve.router.watchdog.sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(ctypes, "CDLL", lambda name: library)
+    assert ticks_until_stalled("import time; time.sleep(99)", is_load) in stalls_at
 
 
 @pytest.mark.parametrize("level", [1, 2, 4])
