@@ -28,7 +28,7 @@ _WATCH_POLICY = """addEventListener("securitypolicyviolation",
     (event) => console.error(`${event.violatedDirective} blocked ${event.blockedURI}`))"""
 _HAND_OVER = """([how, name, type, content]) => {
     const data = new DataTransfer();
-    const bytes = Uint8Array.from(atob(content), (each) => each.charCodeAt(0));
+    const bytes = Uint8Array.from(atob(content), (character) => character.charCodeAt(0));
     data.items.add(new File([bytes], name, { type }));
     const options = { bubbles: true, cancelable: true };
     document.activeElement.dispatchEvent(how === "drop"
