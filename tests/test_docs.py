@@ -1,4 +1,4 @@
-"""The manual's examples, on tiny checkpoints under the names that it uses."""
+"""Runs the docs' examples, with tiny checkpoints under the model names that they use."""
 
 import base64
 import contextlib
@@ -37,12 +37,13 @@ SELF_CONTAINED = ("run", "transcribe", "list", "completion")
 
 
 def blocks(language):
-    found = (each for page in PAGES for each in FENCED.findall(page.read_text()))
+    """The text of every fenced code block in that language."""
+    found = (block for page in PAGES for block in FENCED.findall(page.read_text()))
     return [text for kind, text in found if kind == language]
 
 
 def commands(program):
-    """The arguments of each use of it, wherever that is in a line."""
+    """The arguments of each call of the program, anywhere in a shell example."""
     for block in blocks("sh"):
         words = shlex.shlex(re.sub(r"(#.*)?\n", ";", block.replace("\\\n", "")), None, True, True)
         words.whitespace_split = True
@@ -51,30 +52,32 @@ def commands(program):
             if word.strip(";|&>"):
                 command.append(word)
             else:
+                if command[:2] == ["uv", "run"]:
+                    del command[:2]
                 if command[:1] == [program]:
                     yield command[1:]
                 command = []
 
 
 @pytest.fixture(scope="module")
-def desk(models, tmp_path_factory):
+def workdir(models, tmp_path_factory):
     """A folder with the models and the files that the examples name."""
-    desk = tmp_path_factory.mktemp("desk")
+    workdir = tmp_path_factory.mktemp("examples")
     for name, tiny in STAND_INS.items():
-        shutil.copytree(models / tiny, desk / "models" / name)
-    encoders.build(desk / "models/cross-encoder/ms-marco-MiniLM-L6-v2", "bert", ranks=True)
+        shutil.copytree(models / tiny, workdir / "models" / name)
+    encoders.build(workdir / "models/cross-encoder/ms-marco-MiniLM-L6-v2", "bert", ranks=True)
     movie = clip([noise(0), noise(1)], setup=with_sound(1))
     files = {"talk.mp4": movie, "walk.mov": movie, "a.m4a": recording(chirps(1), "mp4", "aac")}
     files |= {"a.png": encoded(noise(0)), "cat.heic": encoded(noise(0), "HEIF")}
     for name, content in files.items():
-        (desk / name).write_bytes(content)
-    return desk
+        (workdir / name).write_bytes(content)
+    return workdir
 
 
 @pytest.fixture(scope="module")
-def served(desk):
+def served(workdir):
     with Server(
-        "--models-dir", desk / "models", "--context-length", 128, "--temperature", 0
+        "--models-dir", workdir / "models", "--context-length", 128, "--temperature", 0
     ) as server:
         yield server
 
@@ -88,11 +91,11 @@ def test_every_command_line_is_understood():
 
 @pytest.mark.parametrize(
     "words",
-    sorted({tuple(each) for each in commands("mlxserve") if each[0] in SELF_CONTAINED}),
+    sorted({tuple(words) for words in commands("mlxserve") if words[0] in SELF_CONTAINED}),
     ids=" ".join,
 )
-def test_a_command(desk, words, monkeypatch):
-    monkeypatch.chdir(desk)
+def test_a_command_example(workdir, words, monkeypatch):
+    monkeypatch.chdir(workdir)
     words = [word.replace("*", "a") for word in words]
     settings = {"MLXSERVE_MODELS_DIR": "models", "MLXSERVE_CONTEXT_LENGTH": 256}
     result = mlxserve(*words, stdin="Hello", HF_HUB_OFFLINE=1, **settings)
@@ -100,8 +103,8 @@ def test_a_command(desk, words, monkeypatch):
 
 
 @pytest.mark.parametrize("words", list(commands("curl")), ids=lambda words: words[0])
-def test_a_request(served, words):
-    assert "error" not in curl(each.replace("http://127.0.0.1:8080", served.url) for each in words)
+def test_a_curl_example(served, words):
+    assert "error" not in curl(word.replace("http://127.0.0.1:8080", served.url) for word in words)
 
 
 def test_the_request_that_a_server_suggests(served):
@@ -115,7 +118,7 @@ def curl(words):
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
-def test_python(served, capsys):
+def test_the_python_examples(served, capsys):
     names = {"client": served.client, "base64_pcm": base64.b64encode(chirps(1)).decode()}
     assert len(blocks("python")) >= 4
     for block in blocks("python"):
@@ -123,17 +126,17 @@ def test_python(served, capsys):
         exec(block.replace("http://127.0.0.1:8080", served.url), scope)
         assert capsys.readouterr().out, block
         with contextlib.ExitStack() as opened:
-            for each in scope.values():
-                if each is not served.client and hasattr(type(each), "close"):
-                    opened.callback(each.close)
+            for value in scope.values():
+                if value is not served.client and hasattr(type(value), "close"):
+                    opened.callback(value.close)
 
 
-def test_files(tmp_path):
+def test_the_example_settings_file_and_hostfile(tmp_path):
     file = tmp_path / "example"
-    (settings,) = (each for each in blocks("toml") if "model_provider" not in tomllib.loads(each))
+    (settings,) = (text for text in blocks("toml") if "model_provider" not in tomllib.loads(text))
     file.write_text(settings)
     assert load_config({"config": str(file)}, {}).settings(["mlx-community/Qwen3-4B-4bit"]).pin
-    (hosts,) = (each for each in blocks("json") if "hosts" in json.loads(each))
+    (hosts,) = (text for text in blocks("json") if "hosts" in json.loads(text))
     file.write_text(hosts)
     assert len(read_hosts(str(file)).hosts) == 2
 
@@ -143,7 +146,7 @@ def test_the_settings_reference_is_current():
     assert subprocess.run(command, capture_output=True, text=True).stderr == ""
 
 
-def test_every_route_is_in_the_manual():
+def test_every_route_is_documented():
     manual = "".join(page.read_text() for page in PAGES)
     assert [path for _, path, _ in ROUTES if path.partition("{")[0] not in manual] == []
 
@@ -155,4 +158,4 @@ def test_links_lead_somewhere(page):
         assert file.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", file.read_text().lower(), re.MULTILINE)
-            assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in headings]
