@@ -30,7 +30,7 @@ GROUP = 250
 
 
 def make_clip(path: Path) -> None:
-    """A pan over a texture, in H.264. One group of frames is encoded, and then repeated."""
+    """Write an H.264 pan over a texture. One group of frames is encoded, and then repeated."""
     cells = np.random.default_rng(0).integers(0, 256, (90, 220, 3), dtype=np.uint8)
     texture = Image.fromarray(cells).resize((2640, 1080), Image.Resampling.BICUBIC)
     with av.open(path, "w") as container:
@@ -65,7 +65,10 @@ def body(url: str) -> bytes:
 
 
 def measure(http: httpx.Client, front: psutil.Process, content: bytes, repeats: int) -> str:
-    """/apply-template decodes the frames and runs no model. input_tokens also sends them on."""
+    """Report the front process's decoding time, peak memory and /health latency.
+
+    /apply-template only decodes the frames. input_tokens also sends them to the worker.
+    """
     with peak_megabytes(front) as sizes:
         times = [timed(lambda: post(http, "/apply-template", content)) for _ in range(repeats)]
         health = health_during(http, "/v1/chat/completions/input_tokens", content)

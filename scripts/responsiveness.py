@@ -29,6 +29,7 @@ POLL_SECONDS = 0.02
 
 
 def timed(action: Callable[[], object]) -> float:
+    """How long the action takes, in milliseconds."""
     began = time.perf_counter()
     action()
     return (time.perf_counter() - began) * 1000
@@ -36,7 +37,7 @@ def timed(action: Callable[[], object]) -> float:
 
 @contextlib.contextmanager
 def peak_megabytes(process: psutil.Process) -> Iterator[list[float]]:
-    """Samples of its resident memory, 200 a second, for the length of the block."""
+    """Sample a process's resident memory 200 times a second, until the block ends."""
     sizes, done = [], threading.Event()
 
     def watch() -> None:
@@ -57,6 +58,7 @@ def post(http: httpx.Client, path: str, body: bytes) -> None:
 
 
 def health_during(http: httpx.Client, path: str, body: bytes) -> list[float]:
+    """The latencies of /health, in milliseconds, while this request is in progress."""
     with ThreadPoolExecutor(1) as pool:
         work = pool.submit(post, http, path, body)
         times = []
@@ -68,6 +70,7 @@ def health_during(http: httpx.Client, path: str, body: bytes) -> list[float]:
 
 
 def one_launch(folder: Path) -> dict[str, list[float]]:
+    """Start a server, and take one round of every measurement."""
     port = free_port()
     command = [COMMAND, "serve", "--models-dir", str(folder), "--port", str(port)]
     with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as http:
@@ -94,7 +97,7 @@ def main() -> None:
     for name in runs[0]:
         values = [value for run in runs for value in run[name]]
         ranks = statistics.median(values), sorted(values)[len(values) * 99 // 100], max(values)
-        print(f"{name:32}{''.join(f'{each:8.1f}' for each in ranks)}{len(values):9}")
+        print(f"{name:32}{''.join(f'{figure:8.1f}' for figure in ranks)}{len(values):9}")
 
 
 if __name__ == "__main__":

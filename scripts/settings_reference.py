@@ -8,22 +8,25 @@ from mlxserve.core.settings import OPTIONS, flag_name, help_for
 
 PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
 TABLE = re.compile(r"(<!-- generated: (server|model) -->\n).*?(<!-- end -->)", re.DOTALL)
+HEADER = "| Flag | Default | Meaning |\n|---|---|---|\n"
 
 
 def row(name):
+    """One setting's table row, from its help text."""
     option = OPTIONS[name]
     meaning, _, default = help_for(name).partition(" (default")
     default = re.sub(r"^, or 0: (.*)", r"\1, or 0", default[:-1]).removeprefix(": ")
     flag = " ".join(filter(None, [flag_name(name), option.metavar]))
-    flags = ", ".join(f"`{each}`" for each in (option.short, flag) if each)
+    flags = ", ".join(f"`{spelling}`" for spelling in (option.short, flag) if spelling)
     return (
         f"| {flags} | {default or 'none' if option.metavar else default or 'off'} | {meaning} |\n"
     )
 
 
 def table(found):
-    names = [name for name, each in OPTIONS.items() if each.per_model == (found[2] == "model")]
-    return f"{found[1]}| Flag | Default | |\n|---|---|---|\n{''.join(map(row, names))}{found[3]}"
+    """The new text for a match of TABLE."""
+    names = [name for name, option in OPTIONS.items() if option.per_model == (found[2] == "model")]
+    return "".join([found[1], HEADER, *map(row, names), found[3]])
 
 
 if __name__ == "__main__":

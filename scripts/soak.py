@@ -1,4 +1,4 @@
-"""Mixed requests from many clients, on loopback, while clients leave and workers are killed.
+"""Soak test: many clients send mixed requests, while some disconnect and workers are killed.
 
 uv run scripts/soak.py [--requests 2000] [--clients 32] [--faults 20]
 
@@ -36,9 +36,9 @@ CHAT_MODELS = ["llama", "qwen3-vl", "gemma4-vl"]
 SPEECH_MODEL = "voxtral"
 KINDS = ["text"] * 10 + ["picture"] * 4 + ["clip", "clip", "sound", "sound", "file", "socket"]
 VARIANTS = 3
-LEAVING = 0.2
+DISCONNECT_SHARE = 0.2
 # A request that takes longer than this has hung.
-PATIENCE_SECONDS = 240
+HANG_SECONDS = 240
 EXPECTED_ERRORS = {"internal_error", "unavailable"}
 GAUGES = ("leases", "media_reserved_bytes", "requests_in_progress", "sockets", "waiting_for_room")
 
@@ -52,6 +52,8 @@ class RefusedError(Exception):
 
 
 class Soak:
+    """Sends requests to one server, and tallies their outcomes and any problems."""
+
     def __init__(self, server, http):
         self.server, self.http = server, http
         self.outcomes, self.answers, self.problems = Counter(), {}, []
@@ -63,7 +65,7 @@ class Soak:
                 media.video(media.clip([media.noise(seed), media.noise(seed + 9)]))
                 for seed in range(VARIANTS)
             ],
-            "sound": [media.part("audio", speech.recording(each)) for each in self.sounds],
+            "sound": [media.part("audio", speech.recording(samples)) for samples in self.sounds],
         }
 
     async def run(self, jobs, clients):
@@ -73,23 +75,28 @@ class Soak:
 
         await asyncio.gather(*(client() for _ in range(clients)))
 
-    async def attempt(self, number, kind, model, variant, leaves_after):
+    async def attempt(self, number, kind, model, variant, disconnect_after):
         try:
-            async with asyncio.timeout(leaves_after or PATIENCE_SECONDS):
+            async with asyncio.timeout(disconnect_after or HANG_SECONDS):
                 await self.check(number, kind, model, variant)
             self.outcomes["right"] += 1
         except RefusedError as error:
             self.outcomes[str(error)] += 1
         except Exception as error:
-            if leaves_after and isinstance(error, TimeoutError):
-                self.outcomes["left"] += 1
+            if disconnect_after and isinstance(error, TimeoutError):
+                self.outcomes["disconnected"] += 1
             else:
                 self.problems.append(f"request {number} ({kind}, {model}): {error!r}")
 
     async def check(self, number, kind, model, variant):
-        """Either a grammar has it say its own number, or it must say what it did the first time."""
+        """Send one request, and check its answer.
+
+        Either a grammar forces it to repeat its own number, or it must match the first such answer.
+        """
         if kind in ("file", "socket"):
-            text = await (self.upload if kind == "file" else self.speak)(self.sounds[variant])
+            text = await (self.upload if kind == "file" else self.transcribe_live)(
+                self.sounds[variant]
+            )
         elif number % 3 == 0:
             own = f"request {number} " * 3
             text = await self.chat(model, kind, variant, number, guided_choice=[own], max_tokens=99)
@@ -111,7 +118,9 @@ class Soak:
         *chunks, last = [line[6:] for line in response.text.split("\n\n") if line]
         if last != "[DONE]":
             raise RefusedError(json.loads(last)["error"])
-        return "".join(json.loads(c)["choices"][0]["delta"].get("content", "") for c in chunks)
+        return "".join(
+            json.loads(chunk)["choices"][0]["delta"].get("content", "") for chunk in chunks
+        )
 
     async def upload(self, samples):
         form = {"data": {"model": SPEECH_MODEL}, "files": {"file": speech.recording(samples)}}
@@ -120,7 +129,7 @@ class Soak:
             raise RefusedError(response.json()["error"])
         return response.json()["text"]
 
-    async def speak(self, samples):
+    async def transcribe_live(self, samples):
         url = f"{self.server.url.replace('http', 'ws')}/v1/realtime?model={SPEECH_MODEL}"
         audio = base64.b64encode(samples.tobytes()).decode()
         async with websockets.connect(url, proxy=None) as socket:
@@ -131,8 +140,8 @@ class Soak:
                     return event["transcript"]
         raise RefusedError(event["error"])
 
-    async def disturb(self, jobs, faults, chance):
-        """Each fault comes when its share of the requests has been taken."""
+    async def inject_faults(self, jobs, faults, rng):
+        """Kill or freeze random workers, at even intervals through the jobs."""
         total = len(jobs)
         for number in range(1, faults + 1):
             while True:
@@ -140,26 +149,27 @@ class Soak:
                 workers = psutil.Process(self.server.process.pid).children()
                 if workers and len(jobs) <= total * (1 - number / (faults + 1)):
                     break
-            how = signal.SIGKILL if number % 2 else signal.SIGSTOP
+            fault = signal.SIGKILL if number % 2 else signal.SIGSTOP
             with contextlib.suppress(psutil.NoSuchProcess):
-                chance.choice(workers).send_signal(how)
-            self.outcomes[how.name] += 1
+                rng.choice(workers).send_signal(fault)
+            self.outcomes[fault.name] += 1
 
 
-def job(number, chance, leaving):
-    kind = chance.choice(KINDS)
+def random_job(number, rng, disconnect_share):
+    """The arguments of one `Soak.attempt`."""
+    kind = rng.choice(KINDS)
     usable = CHAT_MODELS[{"text": 0, "sound": 2}.get(kind, 1) :]
-    model = SPEECH_MODEL if kind in ("file", "socket") else chance.choice(usable)
-    leaves_after = chance.uniform(0.002, 0.1) if chance.random() < leaving else None
-    return number, kind, model, chance.randrange(VARIANTS), leaves_after
+    model = SPEECH_MODEL if kind in ("file", "socket") else rng.choice(usable)
+    disconnect_after = rng.uniform(0.002, 0.1) if rng.random() < disconnect_share else None
+    return number, kind, model, rng.randrange(VARIANTS), disconnect_after
 
 
-def at_rest(server):
-    """The front's memory and open files, and the gauges that are not zero."""
+def idle_resources(server):
+    """The idle front process's memory and open files, and any gauges that are not zero."""
 
     def held():
         families = text_string_to_metric_families(server.http.get("/metrics").text)
-        values = {each.name: each.samples[0].value for each in families if each.samples}
+        values = {family.name: family.samples[0].value for family in families if family.samples}
         return {name: values[f"mlxserve_{name}"] for name in GAUGES if values[f"mlxserve_{name}"]}
 
     with contextlib.suppress(AssertionError):
@@ -169,27 +179,28 @@ def at_rest(server):
     return front.memory_info().rss, front.num_fds() - len(front.children()), held()
 
 
-async def phase(soak, jobs, clients, faults, chance):
+async def phase(soak, jobs, clients, faults, rng):
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     options = {"base_url": soak.server.url, "timeout": None, "trust_env": False}
     async with httpx.AsyncClient(**options, limits=limits) as soak.http:
-        await asyncio.gather(soak.disturb(jobs, faults, chance), soak.run(jobs, clients))
+        await asyncio.gather(soak.inject_faults(jobs, faults, rng), soak.run(jobs, clients))
 
 
-def soak_on(models, arguments, scratch):
-    chance = random.Random(arguments.seed)
+def run_soak(models, arguments, scratch):
+    """Warm the server up, run the soak, and return the problems found."""
+    rng = random.Random(arguments.seed)
     flags = ["--models-dir", models, "--models-max", 2, "--stall-timeout", 5]
     flags += ["--realtime-sample-rate", 16000, "--cache-dir", scratch, "--disk-cache-size", "20MB"]
     with Server(*flags, OPENBLAS_NUM_THREADS=1) as server:
         soak = Soak(server, None)
-        warming = [job(number, chance, 0) for number in range(max(arguments.requests // 8, 60))]
-        warming.sort(key=lambda each: each[2])
-        asyncio.run(phase(soak, warming, arguments.clients, 0, chance))
-        before = at_rest(server)
+        warm_up = [random_job(number, rng, 0) for number in range(max(arguments.requests // 8, 60))]
+        warm_up.sort(key=lambda request: request[2])
+        asyncio.run(phase(soak, warm_up, arguments.clients, 0, rng))
+        before = idle_resources(server)
         soak.outcomes.clear()
-        jobs = [job(number, chance, LEAVING) for number in range(arguments.requests)]
-        asyncio.run(phase(soak, jobs, arguments.clients, arguments.faults, chance))
-        after = at_rest(server)
+        jobs = [random_job(number, rng, DISCONNECT_SHARE) for number in range(arguments.requests)]
+        asyncio.run(phase(soak, jobs, arguments.clients, arguments.faults, rng))
+        after = idle_resources(server)
     if after[2]:
         soak.problems.append(f"still held: {after[2]}")
     for name, first, last in zip(("memory", "open files"), before, after, strict=False):
@@ -212,7 +223,7 @@ def main():
         models = arguments.models_dir or Path(scratch, "models")
         for kind in () if arguments.models_dir else (checkpoints, vision, speech):
             kind.build_all(models)
-        problems = soak_on(models, arguments, scratch)
+        problems = run_soak(models, arguments, scratch)
     sys.exit("\n".join(problems) or None)
 
 

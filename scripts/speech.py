@@ -50,8 +50,8 @@ def encoded(samples: np.ndarray, format: str, codec: str, rate: int = RATE) -> b
     return buffer.getvalue()
 
 
-def their_generate(folder: Path) -> Callable[[np.ndarray], object]:
-    """mlx-audio's own loop, on the type that our worker chooses and with its BLAS."""
+def mlx_audio_generate(folder: Path) -> Callable[[np.ndarray], object]:
+    """mlx-audio's own transcription loop, with the dtype and BLAS that our worker uses."""
     load_fast_blas()
     import mlx.core as mx
     from mlx_audio.stt.models.whisper.whisper import Model, ModelDimensions
@@ -68,7 +68,10 @@ def their_generate(folder: Path) -> Callable[[np.ndarray], object]:
 
 
 def after_commit(socket: ClientConnection, samples: np.ndarray) -> float:
-    """Speak at a speaker's pace, so that the commit finds a guess under way."""
+    """Milliseconds from a commit to its transcript.
+
+    Audio is sent in real time, so that the commit finds a partial transcription in progress.
+    """
     for start in range(0, len(samples), RATE // 10):
         time.sleep(0.1)
         audio = base64.b64encode(samples[start : start + RATE // 10].tobytes()).decode()
@@ -83,12 +86,12 @@ def after_commit(socket: ClientConnection, samples: np.ndarray) -> float:
 
 
 def compare(title: str, repeats: int, **runs: Callable[[], float]) -> None:
-    """They take turns, so that a machine whose speed drifts favours neither."""
+    """Print each run's median time. The runs alternate, so a machine's drift favours neither."""
     rounds = [[run() / 1000 for run in runs.values()] for _ in range(repeats)]
     columns = list(zip(*rounds, strict=True))
     shown = [
-        f"{name} {statistics.median(each):.2f} s ({min(each):.2f} to {max(each):.2f})"
-        for name, each in zip(runs, columns, strict=True)
+        f"{name} {statistics.median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})"
+        for name, seconds in zip(runs, columns, strict=True)
     ]
     ratio = statistics.median(columns[0]) / statistics.median(columns[1])
     print(f"{title}: {', '.join(shown)}, ratio {ratio:.2f}", flush=True)
@@ -101,7 +104,7 @@ def main() -> None:
     parser.add_argument("--repeats", type=int, default=5, metavar="N")
     arguments = parser.parse_args()
     entry, port = resolve_model(Settings(model=arguments.model)), free_port()
-    short, generate = read(arguments.file), their_generate(entry.path)
+    short, generate = read(arguments.file), mlx_audio_generate(entry.path)
     command = [COMMAND, "serve", "-m", str(entry.path), "--port", str(port)]
     settings = {"MLXSERVE_CONFIG": os.devnull, "MLXSERVE_REALTIME_SAMPLE_RATE": str(RATE)}
     route = f"http://127.0.0.1:{port}/v1/audio/transcriptions"

@@ -37,7 +37,7 @@ RECURRENT = {
     "linear_value_head_dim": 32,
 }
 WINDOW = {"sliding_window": 128, "sliding_window_pattern": 2, "query_pre_attn_scalar": 16}
-# Each with its architecture, and its family's chat template and the tokens that needs.
+# For each: its architecture, extra config, chat template, and the template's special tokens.
 CHECKPOINTS = {
     "tiny": ("llama", {}, None, []),
     "tiny-hybrid": ("qwen3_5", RECURRENT, "qwen3_5_think", ["<think>", "</think>"]),
@@ -69,5 +69,5 @@ def build(folder: Path, name: str) -> Path:
 
 
 if __name__ == "__main__":
-    for each in CHECKPOINTS:
-        print(build(Path(sys.argv[1]), each))
+    for checkpoint in CHECKPOINTS:
+        print(build(Path(sys.argv[1]), checkpoint))

@@ -1,3 +1,5 @@
+"""A short run of scripts/soak.py."""
+
 import subprocess
 import sys
 from pathlib import Path

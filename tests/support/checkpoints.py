@@ -1,4 +1,4 @@
-"""Tiny checkpoints, built from nothing. A byte's token id is its value."""
+"""Builds tiny text checkpoints with random weights. A byte's token id is its value."""
 
 import importlib
 import json
@@ -72,7 +72,8 @@ FAMILIES = {
     },
     "llama-4bit": COMMON | {"model_type": "llama", "quantization": {"bits": 4, "group_size": 32}},
 }
-# The first has a cache class of its own. The second takes positions from its keys' shape.
+# Families that cannot share a padded batch. Llama 4 has a cache class of its own, and AFM 7 takes
+# its positions from the shape of its cached keys.
 UNBATCHED = {
     "llama4": {
         "model_type": "llama4",
@@ -105,15 +106,16 @@ RECITAL = "ď日本🙂 ab STOP cd ST"
 
 
 def build_all(folder):
+    """Write a checkpoint of every text family, and the reciter."""
     for name, config in (FAMILIES | UNBATCHED).items():
         save(folder / name, config, random_weights(config))
     build_reciter(folder / "reciter", [*RECITAL.encode(), TOKEN["<|done|>"]])
 
 
 def build_reciter(folder, script, context=64):
-    """A model that answers a prompt of one token with the script, and then says `.` for ever.
+    """Write a model that answers a one-token prompt with the script, and then `.` for ever.
 
-    Its position embeddings name the next token, and its one layer adds nothing.
+    Its position embeddings pick the next token, and its one layer adds nothing.
     """
     width = 264
     config = {
@@ -141,7 +143,10 @@ def build_reciter(folder, script, context=64):
 
 
 def save(folder, config, weights, specials=SPECIALS + INFILL, named=None, pieces=()):
-    """`pieces` are further tokens, ahead of the special ones, that no text is ever split into."""
+    """Write a checkpoint with a byte-level tokenizer and the chat template.
+
+    `pieces` are extra tokens, numbered before the special ones, that encoding never produces.
+    """
     folder.mkdir(parents=True)
     write_json(folder / "config.json", **config)
     mx.save_safetensors(str(folder / "model.safetensors"), weights)
@@ -161,26 +166,34 @@ def save(folder, config, weights, specials=SPECIALS + INFILL, named=None, pieces
 
 
 def copy(source, target, **config):
+    """Copy a checkpoint, with these changes to its config.json."""
     shutil.copytree(source, target)
     write_json(target / "config.json", **config)
     return target
 
 
 def write_json(path, **changes):
+    """Set these keys in a JSON file, which is created if it is missing."""
     content = json.loads(path.read_text()) if path.exists() else {}
     path.write_text(json.dumps(content | changes))
 
 
 def architecture(config):
+    """mlx-lm's model for a config, with freshly initialised weights."""
     module = importlib.import_module(f"mlx_lm.models.{config['model_type']}")
     return module.Model(module.ModelArgs.from_dict(config))
+
+
+def doubled(weight):
+    """A matrix at twice its scale. A vector, such as a norm's, is left alone."""
+    return weight * 2 if weight.ndim > 1 else weight
 
 
 def random_weights(config):
     mx.random.seed(0)
     model = architecture(config)
     # At the usual scale attention is nearly uniform, and a wrong position would hardly show.
-    model.update(tree_map(lambda w: w * 2 if w.ndim > 1 else w, model.parameters()))
+    model.update(tree_map(doubled, model.parameters()))
     if quantization := config.get("quantization"):
         nn.quantize(model, **quantization)
     return dict(tree_flatten(model.parameters()))

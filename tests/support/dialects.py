@@ -1,4 +1,4 @@
-"""One conversation through each official client, whole or through its stream accumulator."""
+"""Holds the same conversation through each official client, streamed or not."""
 
 import json
 from dataclasses import dataclass, field
@@ -9,7 +9,9 @@ RUN = {"name": "run", "description": "Runs code", "parameters": SCHEMA}
 
 
 @dataclass
-class Said:
+class AssistantTurn:
+    """One reply, in a form that compares equal across dialects."""
+
     thought: str
     text: str
     calls: list
@@ -20,6 +22,8 @@ class Said:
 
 
 class Conversation:
+    """A chat history. In a subclass, `ask` gets the next reply and `answer` adds a tool result."""
+
     def __init__(self, server, model, stream, question="Hello", tools=(RUN,), limit=200):
         self.server, self.stream, self.tools, self.limit = server, stream, tools, limit
         self.common = {"model": model, "extra_body": {"temperature": 0}}
@@ -27,8 +31,10 @@ class Conversation:
 
 
 class Chat(Conversation):
+    """Through OpenAI's chat completions."""
+
     def ask(self, required=False):
-        tools = [{"type": "function", "function": each} for each in self.tools]
+        tools = [{"type": "function", "function": tool} for tool in self.tools]
         body = self.common | {"messages": self.history, "tools": tools, "max_tokens": self.limit}
         body |= {"tool_choice": "required" if required else "auto"}
         api = self.server.client.chat.completions
@@ -40,13 +46,13 @@ class Chat(Conversation):
         message, usage = reply.choices[0].message, reply.usage
         self.history.append(message.model_dump(exclude_none=True))
         calls = message.tool_calls or []
-        return Said(
+        return AssistantTurn(
             getattr(message, "reasoning_content", ""),
             message.content or "",
-            [(each.function.name, json.loads(each.function.arguments)) for each in calls],
+            [(call.function.name, json.loads(call.function.arguments)) for call in calls],
             reply.choices[0].finish_reason,
             usage.prompt_tokens,
-            [each.id for each in calls],
+            [call.id for call in calls],
             usage.prompt_tokens_details.cached_tokens,
         )
 
@@ -55,10 +61,16 @@ class Chat(Conversation):
 
 
 class Messages(Conversation):
+    """Through Anthropic's Messages."""
+
     def ask(self, required=False):
         tools = [
-            {"name": t["name"], "description": t["description"], "input_schema": t["parameters"]}
-            for t in self.tools
+            {
+                "name": tool["name"],
+                "description": tool["description"],
+                "input_schema": tool["parameters"],
+            }
+            for tool in self.tools
         ]
         body = self.common | {"messages": self.history, "tools": tools, "max_tokens": self.limit}
         body |= {"tool_choice": {"type": "any" if required else "auto"}}
@@ -70,15 +82,15 @@ class Messages(Conversation):
         else:
             reply = api.create(**body)
         self.history.append({"role": "assistant", "content": reply.content})
-        calls, usage = of(reply.content, "tool_use"), reply.usage
+        calls, usage = of_type(reply.content, "tool_use"), reply.usage
         reasons = {"end_turn": "stop", "tool_use": "tool_calls", "max_tokens": "length"}
-        return Said(
-            "".join(each.thinking for each in of(reply.content, "thinking")),
-            "".join(each.text for each in of(reply.content, "text")),
-            [(each.name, each.input) for each in calls],
+        return AssistantTurn(
+            "".join(block.thinking for block in of_type(reply.content, "thinking")),
+            "".join(block.text for block in of_type(reply.content, "text")),
+            [(call.name, call.input) for call in calls],
             reasons[reply.stop_reason],
             usage.input_tokens + usage.cache_read_input_tokens + usage.cache_creation_input_tokens,
-            [each.id for each in calls],
+            [call.id for call in calls],
             usage.cache_read_input_tokens,
         )
 
@@ -88,8 +100,10 @@ class Messages(Conversation):
 
 
 class Responses(Conversation):
+    """Through OpenAI's Responses."""
+
     def ask(self, required=False):
-        tools = [{"type": "function"} | each for each in self.tools]
+        tools = [{"type": "function"} | tool for tool in self.tools]
         body = self.common | {"input": self.history, "max_output_tokens": self.limit}
         body |= {"tools": tools, "tool_choice": "required" if required else "auto"}
         api = self.server.client.responses
@@ -98,15 +112,15 @@ class Responses(Conversation):
                 reply = list(stream)[-1].response
         else:
             reply = api.create(**body)
-        self.history += [each.model_dump(exclude_none=True) for each in reply.output]
-        calls = of(reply.output, "function_call")
-        return Said(
-            "".join(each.content[0].text for each in of(reply.output, "reasoning")),
+        self.history += [item.model_dump(exclude_none=True) for item in reply.output]
+        calls = of_type(reply.output, "function_call")
+        return AssistantTurn(
+            "".join(item.content[0].text for item in of_type(reply.output, "reasoning")),
             reply.output_text,
-            [(each.name, json.loads(each.arguments)) for each in calls],
+            [(call.name, json.loads(call.arguments)) for call in calls],
             "length" if reply.status == "incomplete" else "tool_calls" if calls else "stop",
             reply.usage.input_tokens,
-            [each.call_id for each in calls],
+            [call.call_id for call in calls],
             reply.usage.input_tokens_details.cached_tokens,
         )
 
@@ -119,5 +133,5 @@ EVERY_WAY = [
 ]
 
 
-def of(items, kind):
-    return [each for each in items if each.type == kind]
+def of_type(items, kind):
+    return [item for item in items if item.type == kind]

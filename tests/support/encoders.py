@@ -1,4 +1,4 @@
-"""Tiny embedding models and rerankers, and what mlx-vlm makes of one input alone."""
+"""Tiny embedding models and rerankers, and mlx-vlm's reference output for one input."""
 
 import importlib
 import json
@@ -29,7 +29,7 @@ _MODULES = {"xlm-roberta": "xlm_roberta", "qwen3": "qwen3_embedding"}
 def build(
     folder, family, ranks=False, stages=("Pooling", "Normalize"), pooling="mean_tokens", act=nn.GELU
 ):
-    """Returns the model, whose weights are those in the folder."""
+    """Write an embedding model, or with `ranks` a reranker, and return it with those weights."""
     config = CONFIGS[family] | {"model_type": family}
     if ranks:
         config |= {"architectures": ["ForSequenceClassification"], "num_labels": 1}
@@ -38,12 +38,14 @@ def build(
     kind = library.SequenceClassificationModel if ranks else library.Model
     model = kind(library.ModelConfig.from_dict(config))
     if family == "modernbert":
-        # The library's is always GELU's approximation, which is not transformers' default.
-        for owner in [each for each in model.modules() if "act" in each]:
+        # mlx-vlm always uses approximate GELU here, where transformers defaults to the exact one.
+        for owner in [module for module in model.modules() if "act" in module]:
             owner.act = act()
-    model.update(tree_map(lambda w: w * 2 if w.ndim > 1 else w, model.parameters()))
+    model.update(tree_map(checkpoints.doubled, model.parameters()))
     # Qwen3-Embedding's weights have no prefix.
-    weights = {k.removeprefix("model."): v for k, v in tree_flatten(model.parameters())}
+    weights = {
+        name.removeprefix("model."): weight for name, weight in tree_flatten(model.parameters())
+    }
     checkpoints.save(folder, config, weights)
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.post_processor = processors.TemplateProcessing(
@@ -66,6 +68,7 @@ def tokens(text):
 
 
 def hidden(model, ids):
+    """The reference's last hidden state for each token."""
     return np.array(model(mx.array([ids])).last_hidden_state[0])
 
 

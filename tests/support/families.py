@@ -23,7 +23,8 @@ HARMONY = ["<|start|>", "<|end|>", "<|message|>", "<|channel|>", "<|constrain|>"
 LLAMA = ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|python_tag|>"]
 MISTRAL = ["[INST]", "[/INST]", "[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]"]
 
-# Each with its template, its format, its tokens, and what ends a turn of calls.
+# For each family: its template, its tool format, its special tokens, and the token that ends a
+# turn of tool calls.
 FAMILIES = {
     "qwen3": ("qwen3", "hermes", QWEN, "<|im_end|>"),
     "qwen3-coder": ("qwen3_coder", "qwen-xml", QWEN, "<|im_end|>"),
@@ -35,7 +36,7 @@ FAMILIES = {
     "glm4.7": ("glm4_7", "glm", GLM, "<|observation|>"),
     "gpt-oss": ("gptoss", "harmony", HARMONY, "<|call|>"),
 }
-# Those whose calls we read with mlx-lm's parser, or whose templates know no tools.
+# Families whose calls mlx-lm's parser reads, or whose templates do not support tools.
 OTHERS = {
     "lfm2": ("lfm2_2_5", None, ["<|tool_call_start|>", "<|tool_call_end|>"], "<|im_end|>"),
     "gemma3": ("gemma3", "hermes", ["<start_of_turn>", "<end_of_turn>"], "<end_of_turn>"),
@@ -84,17 +85,22 @@ _WIDTH = 384
 
 
 def template(name):
+    """The text of one of trl's chat templates."""
     package = Path(importlib.util.find_spec("trl").origin).parent
     return (package / "chat_templates" / f"{name}.jinja").read_text()
 
 
 def build_talkers(folder):
+    """Write a scripted model for each of SCRIPTS."""
     for family, script in SCRIPTS.items():
         build(folder / family, family, script)
 
 
 def build(folder, family, script="Hello"):
-    """A model that answers any prompt with the script: each of its tokens names the next."""
+    """Write a model that answers any prompt with the script.
+
+    Each piece of the script is a token, and the weights map every token to the next.
+    """
     source, _, specials, _ = (FAMILIES | OTHERS)[family]
     pieces = _distinct_pieces(script.encode())
     end = 256 + len(pieces)
@@ -126,6 +132,7 @@ def builder(family, source=None, **settings):
 
 
 def _distinct_pieces(script):
+    """Split the script into pieces of about five bytes, no two alike."""
     pieces = []
     while script:
         size = 5 if len(script) > 9 else len(script)

@@ -10,15 +10,22 @@ from google.protobuf.message_factory import GetMessageClass
 
 from mlxserve.api.openengine import openengine_pb2 as pb
 
-METHODS = {m.name: m for each in pb.DESCRIPTOR.services_by_name.values() for m in each.methods}
+METHODS = {
+    method.name: method
+    for service in pb.DESCRIPTOR.services_by_name.values()
+    for method in service.methods
+}
 MODALITIES = {"image": pb.MODALITY_IMAGE, "video": pb.MODALITY_VIDEO, "audio": pb.MODALITY_AUDIO}
 
 
 def item(kind, content=None, **fields):
+    """A media item of a Generate request."""
     return {"modality": MODALITIES[kind], "raw_bytes": content, **fields}
 
 
 class Fleet:
+    """A gRPC client of one server, standing in for a fleet's router."""
+
     def __init__(self, server, options=()):
         self.server = server
         self.address = re.search(r"gRPC is on (\S+)", server.log)[1]
@@ -40,7 +47,7 @@ class Fleet:
         return stub(request(**fields), metadata=metadata, timeout=120)
 
     def start(self, model, prompt="Hello", metadata=(), **fields):
-        """Greedy, and of four tokens, unless it is told otherwise."""
+        """Start a Generate stream: greedy and four tokens long, unless the fields say otherwise."""
         given = {"prompt": prompt} if isinstance(prompt, str) else {"token_ids": {"ids": prompt}}
         usual = {
             "request_id": uuid.uuid4().hex,
@@ -50,6 +57,7 @@ class Fleet:
         return self.call("Generate", metadata, model=model, **usual | given | fields)
 
     def endless(self, model, **fields):
+        """Start a stream that runs until it is cancelled, and wait until it is accepted."""
         stream = self.start(model, stopping={"ignore_eos": True}, **fields)
         stream.initial_metadata()
         return stream
@@ -63,24 +71,24 @@ class Fleet:
 
 
 class Reply:
-    """A whole stream, which has kept every rule of the contract."""
+    """A whole Generate stream, checked against every rule of the contract."""
 
     def __init__(self, stream, outputs=1, asked=None):
         asked, responses = asked or {}, list(stream)
         assert stream.code() is grpc.StatusCode.OK
         self.outputs, self.texts = [[] for _ in range(outputs)], [""] * outputs
         self.finished, self.error, self.prompt = {}, None, None
-        for each in responses:
-            assert each.request_id and not self.error
-            assert each.HasField("usage") == (each is responses[-1])
-            self._take(each.WhichOneof("event"), each)
+        for response in responses:
+            assert response.request_id and not self.error
+            assert response.HasField("usage") == (response is responses[-1])
+            self._take(response.WhichOneof("event"), response)
         assert self.error or sorted(self.finished) == list(range(outputs))
         assert (self.prompt is not None) == asked.get("return_prompt_logprobs", False)
-        scored = Counter(token.HasField("logprob") for each in self.outputs for token in each)
+        scored = Counter(token.HasField("logprob") for output in self.outputs for token in output)
         assert not scored[not asked.get("return_output_logprobs", False)]
         self.usage = usage = responses[-1].usage
         assert usage.total_tokens == usage.prompt_tokens + usage.completion_tokens
-        self.tokens, self.text = [each.token_id for each in self.outputs[0]], self.texts[0]
+        self.tokens, self.text = [token.token_id for token in self.outputs[0]], self.texts[0]
 
     def _take(self, kind, response):
         assert kind in ("prompt", "token", "finished", "error")
@@ -103,7 +111,7 @@ class Reply:
 
 
 def refusal(call, *arguments, **fields):
-    """The name of its status, and its message. A stream must have had no event."""
+    """The status name and message of a call that fails before its first event."""
     with pytest.raises(grpc.RpcError) as caught:
         next(call(*arguments, **fields))
     return caught.value.code().name, caught.value.details()

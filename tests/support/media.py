@@ -1,4 +1,4 @@
-"""Pictures and clips that the tests make, and the parts that carry them."""
+"""Makes test images and videos, and the message parts that carry them."""
 
 import base64
 import io
@@ -16,27 +16,30 @@ RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 
 
 def noise(seed, width=48, height=32):
-    """Coarse, so that it survives scaling and pooling."""
+    """An image of random colours, in cells coarse enough to survive scaling and pooling."""
     cells = np.random.default_rng(seed).integers(0, 256, (4, 4, 3), dtype=np.uint8)
     return Image.fromarray(cells).resize((width, height), Image.Resampling.NEAREST)
 
 
 def encoded(image, format="PNG", **options):
+    """An image as the bytes of a file."""
     buffer = io.BytesIO()
     image.save(buffer, format, **options)
     return buffer.getvalue()
 
 
 def clip(*arguments, **options):
-    """On a thread that ends with it. Run as root, SVT-AV1 gives its caller's thread real-time
-    priority. Every later server would inherit that, and a sharded one would starve the machine.
+    """Encode images as a video file. The arguments are `_clip`'s.
+
+    It runs on a thread of its own. As root, SVT-AV1 gives its caller's thread real-time priority,
+    which every later server would inherit, and a sharded one would then starve the machine.
     """
     with ThreadPoolExecutor(1) as aside:
         return aside.submit(_clip, *arguments, **options).result()
 
 
 def _clip(images, rate=2, codec="libx264rgb", format="mp4", times=None, setup=None, **muxer):
-    """The default codec is lossless. `times` gives each frame its own, in seconds."""
+    """Encode images, losslessly by default. `times` gives each frame a timestamp, in seconds."""
     buffer = io.BytesIO()
     with av.open(buffer, "w", format=format, container_options=muxer) as container:
         stream = container.add_stream(codec, rate=rate, options=_ENCODERS.get(codec, {}))
@@ -56,7 +59,7 @@ def _clip(images, rate=2, codec="libx264rgb", format="mp4", times=None, setup=No
 
 
 def with_sound(seconds, samples=None):
-    """A clip's `setup`, which adds these 16 kHz samples, or silence."""
+    """A `setup` for `clip` that adds an audio track of these 16 kHz samples, or of silence."""
 
     def setup(container, stream):
         sound = container.add_stream("aac", rate=16000, layout="mono")
@@ -82,6 +85,7 @@ def data_uri(content):
 
 
 def part(kind, source, **options):
+    """A content part for an image, bytes, a path or a URL."""
     if isinstance(source, Image.Image):
         source = encoded(source)
     url = data_uri(source) if isinstance(source, bytes) else str(source)
@@ -97,5 +101,6 @@ def video(source, **options):
 
 
 def asking(*parts, role="user"):
-    content = [{"type": "text", "text": each} if isinstance(each, str) else each for each in parts]
+    """A conversation of one message, made of these parts. A string becomes a text part."""
+    content = [{"type": "text", "text": item} if isinstance(item, str) else item for item in parts]
     return [{"role": role, "content": content}]

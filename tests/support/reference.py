@@ -1,4 +1,4 @@
-"""What mlx-lm's own loop makes of a prompt: one sequence, on its own caches."""
+"""Reference results from mlx-lm's own loop: one sequence, in float32, on its own KV cache."""
 
 import functools
 
@@ -19,7 +19,7 @@ def plain_model(folder):
 
 
 def logprobs(folder, prompt, reply):
-    """[token of the reply, vocabulary], with the loop made to say that reply."""
+    """The log-probabilities, as [reply position, vocabulary], when the reply is forced."""
     forced = iter([*reply, 0])
     steps = generate_step(
         mx.array(prompt),
@@ -31,12 +31,13 @@ def logprobs(folder, prompt, reply):
 
 
 def greedy(folder, prompt, count):
+    """The first tokens of the reference's greedy reply."""
     steps = generate_step(mx.array(prompt), plain_model(folder), max_tokens=count)
     return [token for token, _ in steps]
 
 
 def error(folder, prompt, reply, scored):
-    """The largest difference from it, given each step's (token, log-probability) pairs."""
+    """The largest difference from the reference, given each step's (token, logprob) pairs."""
     return difference(logprobs(folder, prompt, reply), scored)
 
 

@@ -1,4 +1,4 @@
-"""Replies as each family's own template writes them, and what the parser makes of a reply."""
+"""Renders replies with each family's real chat template, and parses them back."""
 
 import itertools
 import json
@@ -19,12 +19,14 @@ def markup(family, tools=OFFERED):
 
 
 def written(family, calls, thought=None, text=""):
-    """What the model would have had to generate for the template to be showing its own words."""
+    """The text that a model would generate for this turn, according to its chat template."""
     builder, end = families.builder(family), (families.FAMILIES | families.OTHERS)[family][3]
-    made = [ToolCall(f"id{n}", name, json.dumps(given)) for n, (name, given) in enumerate(calls)]
+    made = [
+        ToolCall(f"id{index}", name, json.dumps(given)) for index, (name, given) in enumerate(calls)
+    ]
     turn = [
         Message("assistant", [text], reasoning=thought, calls=made),
-        *(Message("tool", ["Result"], call_id=each.id) for each in made),
+        *(Message("tool", ["Result"], call_id=call.id) for call in made),
     ]
     before, after = (
         builder.render(ChatPrompt(messages, tools=OFFERED, reasoning=THINKING))[0]
@@ -35,9 +37,11 @@ def written(family, calls, thought=None, text=""):
 
 
 def parsed(markup, reply, cuts=(), truncated=False, guided=False):
-    """Its reasoning, its text, and each call's name and arguments."""
+    """Parse a reply, fed in pieces split at `cuts`, into its reasoning, text and tool calls."""
     parser, edges = OutputParser(markup, guided=guided), [0, *sorted(cuts), len(reply)]
-    events = [each for a, b in itertools.pairwise(edges) for each in parser.feed(reply[a:b])]
+    events = [
+        event for start, end in itertools.pairwise(edges) for event in parser.feed(reply[start:end])
+    ]
     events += parser.feed("", final=True, truncated=truncated)
     calls = []
     for event in events:
@@ -46,11 +50,12 @@ def parsed(markup, reply, cuts=(), truncated=False, guided=False):
         elif isinstance(event, CallDelta):
             calls[-1] = (calls[-1][0], calls[-1][1] + event.text)
     thought, text = (
-        "".join(each.text for each in events if isinstance(each, kind))
+        "".join(event.text for event in events if isinstance(event, kind))
         for kind in (ReasoningDelta, Delta)
     )
     return thought, text, calls
 
 
 def loaded(calls):
+    """The calls, with their arguments decoded from JSON."""
     return [(name, json.loads(arguments)) for name, arguments in calls]

@@ -1,4 +1,4 @@
-"""The installed command, as a user runs it."""
+"""Runs the installed command as a user does, once or as a server."""
 
 import contextlib
 import json
@@ -20,7 +20,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 
 
 def environment(**changes):
-    """Without the settings or the disk cache of whoever runs the tests."""
+    """The command's variables, without the settings or disk cache of whoever runs the tests."""
     kept = {key: value for key, value in os.environ.items() if not key.startswith("MLXSERVE_")}
     return (
         kept
@@ -30,18 +30,19 @@ def environment(**changes):
             "MLXSERVE_DRAIN_TIMEOUT": "0",
             "MLXSERVE_CACHE_DIR": os.devnull,
         }
-        | {k: str(v) for k, v in changes.items()}
+        | {name: str(value) for name, value in changes.items()}
     )
 
 
 def mlxserve(*arguments, stdin="", **variables):
+    """Run the command to its end, with these extra environment variables."""
     command = [COMMAND, *map(str, arguments)]
     env = environment(**variables)
     return subprocess.run(command, input=stdin, capture_output=True, text=True, env=env)
 
 
 def eventually(condition, seconds=60):
-    """The condition's first true value. The limit is only there to end a test that has failed."""
+    """Poll the condition, and return its first true value. The limit only ends a failed test."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never came true"
@@ -50,6 +51,8 @@ def eventually(condition, seconds=60):
 
 
 class Server:
+    """`mlxserve serve` on a free port, with its clients. A logged traceback fails the test."""
+
     def __init__(self, *arguments, **variables):
         self._command = [COMMAND, "serve", "--port", "0", *map(str, arguments)]
         self._env = environment(**variables)
@@ -98,7 +101,7 @@ class Server:
         return self._log.read_text()
 
     def chat(self, model, messages=HELLO, **options):
-        """Every option goes in the body as it is, whether or not the client knows it."""
+        """Request a chat completion. Options go into the body unchecked by the client."""
         stream = options.pop("stream", False)
         body = {"max_tokens": 4} | options
         return self.client.chat.completions.create(
@@ -109,14 +112,14 @@ class Server:
         return self.client.completions.create(model=model, prompt=prompt, extra_body=options)
 
     def endless(self, model):
-        """A stream that is being decoded, and keeps its model busy until it is closed."""
+        """Start a stream that is decoding, and keeps its model busy until it is closed."""
         stream = self.chat(model, stream=True, max_tokens=None, ignore_eos=True, logprobs=True)
         next(chunk for chunk in stream if chunk.choices[0].logprobs)
         return stream
 
     @contextlib.contextmanager
     def leaving(self, path, **body):
-        """A request whose client hangs up when the block ends."""
+        """Send a request, and disconnect when the block ends."""
         content = json.dumps(body)
         head = f"POST {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(content)}\r\n\r\n"
         with socket.create_connection(("127.0.0.1", self.http.base_url.port)) as connection:
@@ -124,17 +127,17 @@ class Server:
             yield
 
     def events(self, path, **body):
-        """The data lines of a stream, as they were sent."""
+        """The data lines of a streamed reply, decoded from JSON."""
         response = self.http.post(path, json=body | {"stream": True})
         assert response.status_code == 200, response.text
         lines = [line[6:] for line in response.text.split("\n") if line.startswith("data: ")]
         return [line if line == "[DONE]" else json.loads(line) for line in lines]
 
     def models(self):
-        return {each["id"]: each for each in self.http.get("/models").json()["data"]}
+        return {model["id"]: model for model in self.http.get("/models").json()["data"]}
 
     def states(self):
-        return {name: each["status"]["value"] for name, each in self.models().items()}
+        return {name: model["status"]["value"] for name, model in self.models().items()}
 
     def worker(self, model):
         return self.models()[model].get("worker", {})

@@ -1,4 +1,4 @@
-"""Tiny speech checkpoints, sounds that the tests make, and a client for the socket."""
+"""Tiny speech checkpoints, test audio, and a client for /v1/realtime."""
 
 import base64
 import contextlib
@@ -60,7 +60,7 @@ PARAKEET = {
     "decoder": {
         "feat_in": 32,
         "num_classes": 8,
-        "vocabulary": [*"abcd", *("▁" + c for c in "efgh")],
+        "vocabulary": [*"abcd", *("▁" + letter for letter in "efgh")],
     },
     "decoding": {"greedy": None},
 }
@@ -69,7 +69,9 @@ PARAKEET = {
 def build_all(folder):
     _save(folder / "parakeet", "parakeet", PARAKEET)
     _save(folder / "voxtral", "voxtral_realtime", VOXTRAL)
-    words = [{"token_bytes": base64.b64encode(f" w{n}".encode()).decode()} for n in range(88)]
+    words = [
+        {"token_bytes": base64.b64encode(f" w{index}".encode()).decode()} for index in range(88)
+    ]
     write_json(
         folder / "voxtral" / "tekken.json", vocab=words, config={"default_num_special_tokens": 40}
     )
@@ -79,7 +81,7 @@ def _save(folder, family, config):
     mx.random.seed(0)
     module = importlib.import_module(f"mlx_audio.stt.models.{family}")
     model = module.Model(module.ModelConfig.from_dict(config))
-    # Larger weights, so that what comes out depends on the sound.
+    # Larger weights, so that the transcript depends on the audio.
     weights = {
         name: weight * 4 if weight.ndim > 1 and name.startswith("encoder") else weight
         for name, weight in tree_flatten(model.parameters())
@@ -90,7 +92,7 @@ def _save(folder, family, config):
 
 
 def chirps(seconds, seed=0):
-    """A new pitch every tenth of a second."""
+    """Samples of a tone that jumps to a random pitch every tenth of a second."""
     pitches = np.random.default_rng(seed).uniform(100, 4000, round(seconds * 10))
     return (np.sin(np.cumsum(np.repeat(pitches, RATE // 10)) * 2 * np.pi / RATE) * 12000).astype(
         "<i2"
@@ -107,10 +109,13 @@ def spoken(text, rate=RATE):
 
 
 def samples_of(path, rate=RATE):
+    """A file's audio, as 16-bit mono samples."""
     with av.open(path) as container:
         resampler = av.AudioResampler("s16", "mono", rate)
         frames = [
-            out for each in (*container.decode(audio=0), None) for out in resampler.resample(each)
+            resampled
+            for frame in (*container.decode(audio=0), None)
+            for resampled in resampler.resample(frame)
         ]
     return np.concatenate([frame.to_ndarray()[0] for frame in frames])
 
@@ -118,7 +123,7 @@ def samples_of(path, rate=RATE):
 def recording(
     samples, format="wav", codec="pcm_s16le", rate=RATE, channels=(1,), options=None, **muxer
 ):
-    """16 kHz samples as a file. Each channel has its own gain."""
+    """Encode 16 kHz samples as a file. `channels` gives each channel's gain."""
     layout = {1: "mono", 2: "stereo", 6: "5.1"}[len(channels)]
     planes = (np.array(channels)[:, None] * samples).astype("<i2")
     frame = av.AudioFrame.from_ndarray(planes, format="s16p", layout=layout)
@@ -131,15 +136,17 @@ def recording(
 
 
 def plain(text):
+    """The words of a text, in lower case and without punctuation."""
     return " ".join(re.findall(r"\w+", text.lower()))
 
 
 @contextlib.contextmanager
 def connect(server, model=None, rate=RATE, **query):
+    """Open a realtime session, and set its sample rate unless `rate` is None."""
     with server.client.realtime.connect(
         extra_query=query, **{"model": model} if model else {}
-    ) as link:
-        socket = Socket(link)
+    ) as connection:
+        socket = RealtimeClient(connection)
         assert socket.next()["type"] == "session.created"
         if rate:
             socket.update(format={"type": "audio/pcm", "rate": rate})
@@ -147,9 +154,11 @@ def connect(server, model=None, rate=RATE, **query):
         yield socket
 
 
-class Socket:
-    def __init__(self, link):
-        self.link = link
+class RealtimeClient:
+    """A realtime transcription session. `events` holds all that it has received."""
+
+    def __init__(self, connection):
+        self.link = connection
         self.events = []
 
     def update(self, **settings):
@@ -170,21 +179,25 @@ class Socket:
         return self.events[-1]
 
     def until(self, ending):
+        """Read up to the next event whose type ends this way. An error event fails the test."""
         while not (event := self.next())["type"].endswith(ending):
             assert event["type"] != "error", event
         return event
 
     def finish(self):
-        """The transcripts, once the server has closed the socket after a final commit."""
+        """Send a final commit, read to the socket's end, and return the checked transcripts."""
         self.commit(final=True)
         self.events += [event.to_dict(warnings=False) for event in self.link]
         completed = self.of("completed")
-        for each in completed:
-            deltas = [one["delta"] for one in self.of("delta") if one["item_id"] == each["item_id"]]
-            assert "".join(deltas) == each["transcript"]
-        assert len({each["item_id"] for each in completed}) == len(completed)
-        assert len({each["event_id"] for each in self.events}) == len(self.events)
-        return [each["transcript"] for each in completed]
+        for item in completed:
+            deltas = [
+                event["delta"] for event in self.of("delta") if event["item_id"] == item["item_id"]
+            ]
+            assert "".join(deltas) == item["transcript"]
+        assert len({item["item_id"] for item in completed}) == len(completed)
+        assert len({event["event_id"] for event in self.events}) == len(self.events)
+        return [item["transcript"] for item in completed]
 
     def of(self, ending):
+        """The events so far whose type ends this way."""
         return [event for event in self.events if event["type"].endswith(ending)]

@@ -1,4 +1,4 @@
-"""Tiny vision checkpoints, and what mlx-vlm's own loop makes of a prompt."""
+"""Tiny vision checkpoints, and reference results from mlx-vlm's own loop."""
 
 import functools
 
@@ -29,8 +29,10 @@ QWEN_VIDEO = "<|vision_start|><|video_pad|><|vision_end|>"
 
 
 def template(**markers):
-    """It takes a string, or a list of text items and of these kinds of item."""
-    items = "".join(f"{{% elif item.type == '{k}' %}}{marker}" for k, marker in markers.items())
+    """A chat template for string content, or a list of text and of the media kinds given here."""
+    items = "".join(
+        f"{{% elif item.type == '{kind}' %}}{marker}" for kind, marker in markers.items()
+    )
     content = (
         "{% if message.content is string %}{{ message.content }}{% else %}"
         "{% for item in message.content %}{% if item.type == 'text' %}{{ item.text }}"
@@ -140,6 +142,7 @@ _PROCESSORS = {
 
 
 def build_all(folder):
+    """Write a checkpoint of every vision family."""
     for name, config in FAMILIES.items():
         target, qwen = folder / name, name.startswith("qwen")
         specials = QWEN_TOKENS if qwen else list(GEMMA_TOKENS.values())
@@ -150,8 +153,8 @@ def build_all(folder):
         if name == "gemma3-vl":
             write_json(target / "processor_config.json", image_seq_length=9)
         if name == "gemma4-vl":
-            hearing = {"image_processor": processor, "feature_extractor": {"feature_size": 128}}
-            write_json(target / "processor_config.json", **hearing)
+            with_audio = {"image_processor": processor, "feature_extractor": {"feature_size": 128}}
+            write_json(target / "processor_config.json", **with_audio)
         markers = (
             {"image": "<boi>"} if name == "gemma3-vl" else {"image": "<soft>", "audio": "<sound>"}
         )
@@ -166,25 +169,28 @@ def _random_weights(config):
     parsed = module.ModelConfig.from_dict(config)
     model = module.Model(update_module_configs(parsed, module, config, ["text", "vision", "audio"]))
 
-    def livelier(weight):
+    def perturbed(weight):
         # Gemma's projection starts as ones, which would make every picture much the same.
         return weight * 2 + mx.random.normal(weight.shape) * 0.02 if weight.ndim > 1 else weight
 
-    weights = dict(tree_flatten(tree_map(livelier, model.parameters())))
+    weights = dict(tree_flatten(tree_map(perturbed, model.parameters())))
     for name in [name for name in weights if "mm_input_projection" in name]:
         weights[name] = mx.random.normal(weights[name].shape) * 0.2
     return weights
 
 
 @functools.cache
-def _plain(folder):
+def _reference_model(folder):
     return load_model(folder), load_processor(folder, add_detokenizer=False)
 
 
 def logprobs(folder, text, reply, images=(), clips=(), sounds=()):
-    """The prompt's tokens, and the log-probabilities of a reply. Clips are (frames, metadata)."""
-    model, processor = _plain(folder)
-    videos = {"videos": [c[0] for c in clips], "video_metadata": [c[1] for c in clips]}
+    """The prompt's tokens, and a forced reply's log-probabilities. A clip is (frames, metadata)."""
+    model, processor = _reference_model(folder)
+    videos = {
+        "videos": [frames for frames, _ in clips],
+        "video_metadata": [metadata for _, metadata in clips],
+    }
     inputs = prepare_inputs(
         processor,
         list(images) or None,
@@ -200,7 +206,7 @@ def logprobs(folder, text, reply, images=(), clips=(), sounds=()):
         pixels,
         inputs.pop("attention_mask"),
         max_tokens=len(reply),
-        # In chunks, it would let a Gemma 4 picture beside a sound turn causal.
+        # With chunked prefill, mlx-vlm attends causally within a Gemma 4 image beside audio.
         prefill_step_size=None,
         sampler=lambda _: mx.array([next(forced)]),
         **inputs,

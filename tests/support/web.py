@@ -6,7 +6,10 @@ import threading
 
 
 class Site:
-    """`pages` maps a path to its bytes, or to a function that is given the handler."""
+    """Serves `pages`, which maps a path to its bytes or to a function that takes the handler.
+
+    `seen` lists the path and headers of each request.
+    """
 
     def __init__(self, pages):
         self.seen = seen = []

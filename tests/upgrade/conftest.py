@@ -1,3 +1,5 @@
+"""Fixtures for the tests that compare today's code with the last release."""
+
 import ast
 
 import pytest
