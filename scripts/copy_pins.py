@@ -14,20 +14,19 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 ARRAY = re.compile(r"^constraint-dependencies = \[\n.*?^\]", re.DOTALL | re.MULTILINE)
-PYTHON_BOUND = re.compile(r"python_full_version \S+ '[\d.]+'")
 
 
 def toml_array(constraints: str) -> str:
-    """The pins as TOML. Only a package with a pin for each range of Pythons keeps a marker."""
+    """The pins as TOML. Only a package with several pins keeps its environment markers."""
     pins = [line.partition(" ; ")[::2] for line in constraints.splitlines()]
     counts = Counter(pin.partition("==")[0] for pin, _ in pins)
-    plain, by_python = [], []
+    plain, conditional = [], []
     for pin, marker in pins:
         if counts[pin.partition("==")[0]] == 1:
             plain.append(f'"{pin}",')
         else:
-            by_python.append(f'"{pin}; {" and ".join(PYTHON_BOUND.findall(marker))}",')
-    lines = textwrap.wrap(" ".join(plain), 96, break_on_hyphens=False) + by_python
+            conditional.append(f'"{pin}; {marker}",')
+    lines = textwrap.wrap(" ".join(plain), 96, break_on_hyphens=False) + conditional
     return "constraint-dependencies = [\n" + "".join(f"    {line}\n" for line in lines) + "]"
 
 
