@@ -24,11 +24,11 @@ from mlxserve.worker.models.tokenizer import Tokenizer  # noqa: E402
 CHUNK = 256
 
 
-def perplexity(decoder: ModelRunner, tokens: list[int]) -> float:
-    cache, loss = decoder.new_cache(), 0.0
+def perplexity(runner: ModelRunner, tokens: list[int]) -> float:
+    (cache,), loss = runner.new_caches(), 0.0
     for start in range(0, len(tokens) - 1, CHUNK):
         chunk = mx.array([tokens[start : start + CHUNK + 1]])
-        logits = cache.forward(chunk[:, :-1]).astype(mx.float32)
+        logits = runner.forward(cache, chunk[:, :-1]).logits.astype(mx.float32)
         loss += nn.losses.cross_entropy(logits, chunk[:, 1:], reduction="sum").item()
     return math.exp(loss / (len(tokens) - 1))
 
@@ -44,9 +44,9 @@ def main() -> None:
     model = TextModel(inspect(folder, False), mx.default_device() == mx.cpu, False)
     tokens = Tokenizer(folder, False).encode(arguments.file.read_text())[: arguments.tokens]
     for bits in (None, 8, 4):
-        decoder = ModelRunner(model, bits)
-        size, score = decoder.traits.token_bytes, perplexity(decoder, tokens)
-        print(f"{bits or decoder.traits.dtype}: {size} bytes a token, perplexity {score:.3f}")
+        runner = ModelRunner(model, bits)
+        size, score = runner.traits.token_bytes, perplexity(runner, tokens)
+        print(f"{bits or runner.traits.dtype}: {size} bytes a token, perplexity {score:.3f}")
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ async def measure(url: str, streams: int, prompt_tokens: int) -> str:
         for _ in range(3):
             began = time.perf_counter()
             prompts = [words(chance, prompt_tokens) for _ in range(streams)]
-            await asyncio.gather(*(client.chat(each, REPLY_TOKENS) for each in prompts))
+            await asyncio.gather(*(client.chat(prompt, REPLY_TOKENS) for prompt in prompts))
             seconds.append(time.perf_counter() - began)
         more = (await client.mlx_peak_memory() - idle) / 2**20
     return f"{sorted(seconds)[1]:.2f} s, {more:.1f} MB over the weights"

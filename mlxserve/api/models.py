@@ -143,6 +143,10 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
             "dtype": status.loaded.dtype,
             "batching": status.loaded.unbatched_because is None,
             "unbatched_because": status.loaded.unbatched_because,
+            "fast_paths": {
+                name: {"in_use": reason is None, "reason": reason}
+                for name, reason in status.loaded.fast_paths.items()
+            },
             "sharding": status.loaded.sharding,
             "ranks": status.loaded.ranks,
         }

@@ -13,8 +13,11 @@ from typing import NamedTuple
 
 from mlxserve.core.settings import Settings
 
+# Change this if an entry's layout changes, or what our own code computes for one.
 FORMAT = 1
 SPAN, SNAPSHOT, UNFINISHED = ".span", ".state", ".part"
+# An empty file that says which model and libraries a subfolder is for.
+LABEL = ".label"
 LIFETIME_SECONDS = 7 * 86400
 
 _DEFAULT_MAX_BYTES = 10 * 2**30
@@ -96,8 +99,8 @@ class DiskCacheFolder:
     def clear(self) -> list[File]:
         """Remove every cache file, and return what was removed."""
         files = self.files()
-        for file in files:
-            file.path.unlink(missing_ok=True)
+        for path in [*(file.path for file in files), *self.path.glob(f"*/*{LABEL}")]:
+            path.unlink(missing_ok=True)
         for folder in self.path.glob("*/"):
             with contextlib.suppress(OSError):
                 folder.rmdir()

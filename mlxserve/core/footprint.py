@@ -8,6 +8,9 @@ from mlxserve.core.model_config import text_setting
 PROCESS_BYTES = 2**28
 # The KV cache keeps spare rows and token slots, so that it is seldom reallocated.
 CACHE_OVERHEAD = 1.4
+# A row's slots are a multiple of the first, and exceed its tokens by the second as a share.
+CACHE_GROWTH = 256
+CACHE_SLACK = 1 / 16
 _MAX_WORKING_BYTES = 2**30
 _MIN_CONTEXT = 256
 

@@ -72,6 +72,8 @@ class Loaded(Struct, tag=True):
     sharding: str | None = None
     ranks: list[Rank] = []
     on_gpu: bool = False
+    # The engine's fast paths, each with None or the reason that it is not in use.
+    fast_paths: dict[str, str | None] = {}
 
 
 class SetCacheBudget(Struct, tag=True):

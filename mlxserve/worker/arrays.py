@@ -1,8 +1,21 @@
-"""Finds and measures the MLX arrays inside nested values."""
+"""Helpers for MLX arrays: finding, measuring, comparing and moving them."""
 
-from typing import Any
+import io
+import re
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import mlx.core as mx
+
+T = TypeVar("T")
+
+# From this many tokens on, a second copy of a KV cache is worth some work to avoid.
+LONG_TOKENS = 1024
+_TURNS = 16
+# Relative errors. The first allows for a GPU that runs float32 products as TF32.
+_FLOAT32_TOLERANCE = 5e-3
+_HALF_TOLERANCE = 5e-2
 
 
 def arrays_in(value: Any) -> list[mx.array]:
@@ -18,3 +31,42 @@ def arrays_in(value: Any) -> list[mx.array]:
 
 def bytes_in(value: Any) -> int:
     return sum(array.nbytes for array in arrays_in(value))
+
+
+def convert_in_turn(
+    buffers: list[mx.array | None], convert: Callable[[int, mx.array], T], tokens: int
+) -> list[T | None]:
+    """Replace a KV cache's buffers by what `convert` makes of each, given its index.
+
+    `buffers` is emptied as the work goes on. If they hold many tokens, the results are evaluated a
+    few at a time, so that the old and the new never both exist whole.
+    """
+    results: list[T | None] = []
+    stride = -(-len(buffers) // _TURNS)
+    while buffers:
+        buffer = buffers.pop(0)
+        results.append(None if buffer is None else convert(len(results), buffer))
+        del buffer
+        if tokens >= LONG_TOKENS and not (buffers and len(results) % stride):
+            mx.eval(results[-stride:])
+    return results
+
+
+def primitives(*outputs: Any) -> Counter[str]:
+    """How often each operation occurs in the lazy graph behind these arrays."""
+    graph = io.StringIO()
+    mx.export_to_dot(graph, *arrays_in(outputs))
+    return Counter(re.findall(r'\[label ="([^"]*)", shape=rectangle', graph.getvalue()))
+
+
+def dtype_name(array: mx.array) -> str:
+    return str(array.dtype).removeprefix("mlx.core.")
+
+
+def agree(first: mx.array, second: mx.array) -> bool:
+    """Whether two arrays differ by no more than their number type's rounding explains."""
+    if first.shape != second.shape:
+        return False
+    tolerance = _FLOAT32_TOLERANCE if first.dtype == mx.float32 else _HALF_TOLERANCE
+    first, second = first.astype(mx.float32), second.astype(mx.float32)
+    return bool(mx.square(first - second).sum() <= tolerance**2 * mx.square(first).sum())

@@ -1,8 +1,13 @@
-"""Sizes prefill chunks by time, from the rate measured on this device."""
+"""Sizes prefill chunks by time, from a cost that is fitted to this device.
 
-import time
+A pass costs a fixed time, mostly for reading the weights, plus a time for each token. Chunks so
+short that the fixed part dominates would make a prompt many times slower.
+"""
 
-from mlxserve.worker.generate.sequence import Sequence
+import math
+import statistics
+from collections import deque
+from typing import NamedTuple
 
 # How long prefill may hold the engine: briefly while streams wait for their next token, and
 # otherwise only so long that cancellations and new requests are soon noticed.
@@ -10,41 +15,111 @@ SHARED_SECONDS = 0.15
 ALONE_SECONDS = 2.0
 
 MIN_TOKENS = 16
+# For a device, or a length of context, whose cost is not known yet.
 FIRST_TOKENS = 128
-# macOS kills a long command buffer, and attention without a fused kernel allocates a score for
-# each pair of a new token and an earlier one. So both are bounded, however fast the device is.
+# macOS kills a long command buffer, so a chunk is bounded however fast the device is.
 MAX_TOKENS = 2048
+# Attention without a fused kernel holds a score for each pair of a new token and an earlier one.
 MAX_PAIRS = 2**25
+# Metal's matrix kernels work on tiles, and a partly filled tile costs as much as a full one.
+_TILE = 64
+_SAMPLES = 5
+
+
+class _Pass(NamedTuple):
+    tokens: int
+    seconds: float
+    context: int
 
 
 class PrefillBudget:
+    """A model of what a prefill pass costs, and the chunk sizes that follow from it."""
+
     def __init__(self) -> None:
-        self._rate: float | None = None
+        self._passes: deque[_Pass] = deque(maxlen=_SAMPLES)
+        # Estimates of the fixed time, each from two passes of different sizes.
+        self._intercepts: deque[float] = deque(maxlen=_SAMPLES)
+        self._decode_steps: deque[float] = deque(maxlen=_SAMPLES)
+        # The pass from which the time for each token is taken.
+        self._reference: _Pass | None = None
 
-    def allowance(self, running: list[Sequence]) -> float:
-        """Short prompts that come together start together, which saves a step for each."""
-        ready = [each for each in running if not each.to_prefill]
-        soon = sum(each.to_prefill for each in running) <= self.chunk_size(ALONE_SECONDS)
-        waits = ready and (not soon or any(each.launched for each in ready))
-        return SHARED_SECONDS if waits else ALONE_SECONDS
+    def record(self, tokens: int, seconds: float, context: int = 0) -> None:
+        """Learn from a prefill pass, which followed this many cached tokens."""
+        latest = _Pass(tokens, max(seconds, 1e-9), context)
+        if self._passes:
+            short, long = sorted((self._passes[-1], latest))
+            comparable = _alike(short.context, long.context) and 2 * short.tokens <= long.tokens
+            if comparable and short.seconds < long.seconds:
+                slope = (long.seconds - short.seconds) / (long.tokens - short.tokens)
+                self._intercepts.append(max(short.seconds - slope * short.tokens, 0))
+        self._passes.append(latest)
+        # A pass that is mostly fixed cost says little about the rest.
+        if not self._reference or tokens >= self._reference.tokens or seconds > 1.5 * self._fixed:
+            self._reference = latest
 
-    def gathers(self, running: list[Sequence]) -> bool:
-        """Whether to look for prompts that came during a prefill, before decoding begins."""
-        began = min((each.admitted_at for each in running), default=0.0)
-        fresh = time.perf_counter() - began < ALONE_SECONDS
-        idle = not any(each.launched for each in running)
-        return fresh and idle and self.allowance(running) == ALONE_SECONDS
+    def record_decode_step(self, seconds: float) -> None:
+        self._decode_steps.append(seconds)
+
+    def seconds(self, tokens: int) -> float:
+        """The expected time of a pass."""
+        return self._fixed + tokens * self._per_token if self._reference else math.inf
+
+    def shared_seconds(self) -> float:
+        """The time for a chunk between two decode steps of running streams.
+
+        It is long enough that the prompt's own tokens take half of each round, so that the prompt
+        takes at most twice as long as it would alone.
+        """
+        if not self._reference:
+            return SHARED_SECONDS
+        tokens = (self._fixed + self._decode_step) / self._per_token
+        if not self._intercepts:
+            # The fixed time is only a guess until a pass of another size has been seen.
+            tokens = max(tokens, min(2 * self._passes[-1].tokens, _TILE))
+        unit = _TILE if tokens > _TILE - MIN_TOKENS else MIN_TOKENS
+        return min(
+            max(self.seconds(math.ceil(tokens / unit) * unit), SHARED_SECONDS), ALONE_SECONDS
+        )
 
     def chunk_size(self, seconds: float) -> int:
-        size = FIRST_TOKENS if self._rate is None else int(self._rate * seconds)
-        return max(MIN_TOKENS, min(size, MAX_TOKENS))
+        """The most tokens that a pass of this length can take."""
+        if not self._reference:
+            return FIRST_TOKENS
+        tokens = int((seconds - self._fixed) / self._per_token + 1e-6)
+        return tiled(min(tokens, MAX_TOKENS))
 
-    def record(self, tokens: int, seconds: float) -> None:
-        rate = tokens / max(seconds, 1e-9)
-        # A short chunk is mostly fixed cost: it can show that the device is faster, not slower.
-        if self._rate is None or rate > self._rate or seconds > SHARED_SECONDS:
-            self._rate = rate
+    def is_measured_at(self, context: int) -> bool:
+        """Whether the cost is known for so long a context. Attention makes a longer one dearer."""
+        known = self._reference
+        return known is not None and context <= 2 * (known.context + MAX_TOKENS)
+
+    @property
+    def _decode_step(self) -> float:
+        return statistics.median_low(self._decode_steps or [0.0])
+
+    @property
+    def _fixed(self) -> float:
+        """Until it is fitted, a decode step stands in: that reads the same weights, or fewer."""
+        guess = statistics.median_low(self._intercepts or [self._decode_step])
+        return min([guess, *(seen.seconds for seen in self._passes)])
+
+    @property
+    def _per_token(self) -> float:
+        assert self._reference
+        tokens, seconds, _ = self._reference
+        return max(seconds - self._fixed, seconds / _TILE) / tokens
 
 
-def bounded(count: int, context: int) -> int:
-    return min(count, max(MIN_TOKENS, MAX_PAIRS // (context + count)))
+def bounded(count: int, context: int, max_pairs: int = MAX_PAIRS) -> int:
+    """A chunk's size, cut so that attention holds no more than this many scores for each head."""
+    return min(count, max(MIN_TOKENS, max_pairs // (context + count)))
+
+
+def tiled(tokens: int) -> int:
+    """A chunk size, rounded down to whole tiles if it has any."""
+    unit = _TILE if tokens >= _TILE else MIN_TOKENS
+    return max(tokens - tokens % unit, MIN_TOKENS)
+
+
+def _alike(context: int, other: int) -> bool:
+    return abs(context - other) <= MAX_TOKENS + min(context, other) // 4

@@ -90,4 +90,4 @@ def test_the_estimate_of_a_cache_is_what_it_takes(models, family):
     config = checkpoints.FAMILIES[family]
     if family == "gpt-oss":
         config = config | {"layer_types": ["sliding_attention", "full_attention"]}
-    assert 4 * kv_elements_per_token(config) == Rig(models / family).engine.traits.token_bytes
+    assert 4 * kv_elements_per_token(config) == Rig(models / family).traits.token_bytes

@@ -2,13 +2,15 @@
 
 import functools
 import random
+import time
 from collections import defaultdict
 
 from mlxserve.core.request import Sampling
 from mlxserve.worker.generate.engine import Engine
+from mlxserve.worker.generate.limits import Limits
 from mlxserve.worker.generate.runner import ModelRunner
 from mlxserve.worker.generate.sequence import Sequence
-from mlxserve.worker.generate.spec_decode.policy import LOOKUP, Plan
+from mlxserve.worker.generate.spec_decode.policy import NGRAM, PLAIN, DraftPlan
 from mlxserve.worker.models.checkpoint import inspect
 from mlxserve.worker.models.text import TextModel
 from tests.support import reference
@@ -33,23 +35,25 @@ class Rig:
         model=None,
         disk=None,
         widths=(),
-        source=LOOKUP,
-        **options,
+        source=NGRAM,
+        kv_bits=None,
+        draft=None,
+        cache_budget=2**30,
+        clock=time.perf_counter,
     ):
-        """With `widths`, each step takes one of those, and the clock decides nothing."""
+        """With `widths`, each step takes one of those, and the clock decides no draft."""
         self.folder = folder
-        decoder = ModelRunner(
-            model or text_model(folder, float32), speculation=bool(widths), **options
-        )
-        self.engine = Engine(decoder, max_batch, 2**30, prefix_bytes, disk)
-        self.speculator, turns = decoder.speculator, random.Random(0)
+        self.runner = ModelRunner(model or text_model(folder, float32), kv_bits, draft)
+        self.traits = self.runner.traits
+        limits = Limits.of(self.traits, max_batch, prefix_bytes, 0)
+        self.engine = Engine(self.runner, limits, cache_budget, bool(widths), disk, clock)
+        self.speculator, turns = self.engine.speculator, random.Random(0)
 
-        def plan(rows):
-            room = [each.max_tokens - each.launched if each.generated else 1 for each in rows]
-            width = min(turns.choice(widths), *room) if rows else 1
-            return Plan(source, width) if width > 1 else None
+        def choose(rows):
+            width = min(turns.choice(widths), *(row.max_tokens - row.launched for row in rows))
+            return DraftPlan(source, width) if width > 1 else PLAIN
 
-        self.speculator.plan = plan
+        self.speculator.choose = choose
         self.sampled = defaultdict(list)
 
     def add(
@@ -79,10 +83,10 @@ class Rig:
 
     def step(self, count=1):
         for _ in range(count):
-            outcome = self.engine.step()
-            for _, error in outcome.failed:
+            output = self.engine.step()
+            for _, error in output.failed:
                 raise error
-            for sampled in outcome.sampled:
+            for sampled in output.sampled:
                 self.sampled[sampled.sequence].append(sampled)
 
     def step_until(self, sequence, generated):
@@ -98,16 +102,26 @@ class Rig:
         self.drain()
         return sequence
 
+    def scored(self, sequence):
+        """For each token of its reply, the (token, log-probability) pairs that the engine gave."""
+        return [
+            [(sampled.token, sampled.score.logprob), *sampled.score.alternatives]
+            for sampled in self.sampled[sequence]
+        ]
+
+    def batches(self):
+        return set(self.runner.caches.batches.values())
+
     def error(self, *sequences):
         """How far the log-probabilities are from those of mlx-lm's own loop."""
         return max(
             reference.error(
                 self.folder,
-                each.tokens[: each.prompt_length],
-                reply(each),
-                [[(s.token, s.score.logprob), *s.score.alternatives] for s in self.sampled[each]],
+                sequence.tokens[: sequence.prompt_length],
+                reply(sequence),
+                self.scored(sequence),
             )
-            for each in sequences
+            for sequence in sequences
         )
 
 

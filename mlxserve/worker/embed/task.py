@@ -13,7 +13,7 @@ from mlxserve.worker.embed.encoder import MAX_PADDING, EncoderInput
 from mlxserve.worker.embed.input_processor import EmbedInputProcessor
 from mlxserve.worker.embed.job import EmbedJob
 from mlxserve.worker.link import Link
-from mlxserve.worker.prefill_budget import MAX_PAIRS, SHARED_SECONDS, PrefillBudget
+from mlxserve.worker.prefill_budget import MAX_PAIRS, PrefillBudget
 from mlxserve.worker.task import Outbox, Task, unsupported
 
 # Even short rows may be padded by this many tokens to share a batch.
@@ -86,7 +86,7 @@ class EmbedTask(Task[EmbedJob]):
         first = next(iter(self._jobs))
         width = len(self._jobs[first].waiting[-1][1].tokens)
         shortest = width - min(max(width // 8, _MIN_PADDING), MAX_PADDING)
-        tokens = min(self._budget.chunk_size(SHARED_SECONDS), MAX_PAIRS // width)
+        tokens = min(self._budget.chunk_size(self._budget.shared_seconds()), MAX_PAIRS // width)
         max_rows = max(tokens // width, 1)
         batch: list[_BatchRow] = []
         for channel, job in self._jobs.items():

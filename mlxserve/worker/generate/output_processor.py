@@ -24,8 +24,8 @@ from mlxserve.core.request import Request, Sampling
 from mlxserve.worker.generate.chat.output.parser import OutputParser
 from mlxserve.worker.generate.chat.output.text import StopChecker, Utf8Decoder
 from mlxserve.worker.generate.chat.prompt.builder import PreparedPrompt, PromptBuilder
-from mlxserve.worker.generate.pending import Sampled
 from mlxserve.worker.generate.sampling.grammar.matcher import GrammarCompiler
+from mlxserve.worker.generate.sampling.step import Sampled
 from mlxserve.worker.generate.sequence import Score, Sequence
 
 # JSON has no infinity. OpenAI reports an impossible token as this.
@@ -105,7 +105,7 @@ class OutputProcessor:
                     logit_bias=request.logit_bias,
                     seed=_choice_seed(request.seed, number),
                     logprobs=request.logprobs,
-                    guide=matcher and matcher.copy(),
+                    grammar=matcher and matcher.copy(),
                     end_tokens=endings.union(request.stop_tokens),
                     salt=request.cache_salt,
                 )
@@ -190,7 +190,7 @@ class OutputProcessor:
 
     def _done(self) -> Done:
         firsts = self._first_choices
-        began = min(sequence.admitted_at for sequence in firsts)
+        began = min(sequence.admitted_at or 0.0 for sequence in firsts)
         prefilled_at = [sequence.prefilled_at for sequence in firsts]
         return Done(
             prompt_tokens=self.prompt_tokens,

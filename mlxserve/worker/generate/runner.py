@@ -1,84 +1,180 @@
-"""A model as the engine runs it: with its kind of cache, and its sources of drafts."""
+"""The model runner: the only caller of the model. Caches only store, and this fills them.
 
+It knows sequences only by their ids, and returns logits and hidden states that are still lazy.
+`prefill`, `decode` and `accept` are what every rank of a sharded model repeats.
+"""
+
+import contextlib
 import itertools
-from dataclasses import replace
-from typing import cast
 
 import mlx.core as mx
 
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.worker.generate.batch import Batch, Drafts
-from mlxserve.worker.generate.kv_cache.cache import BatchCache, Cache, SoloCache
+from mlxserve.worker.arrays import arrays_in
+from mlxserve.worker.generate.kv_cache.attention import attend
+from mlxserve.worker.generate.kv_cache.buffers import sliced
+from mlxserve.worker.generate.kv_cache.cache import KVCache, Snapshot, Span
+from mlxserve.worker.generate.kv_cache.manager import Batch, KVCacheManager
 from mlxserve.worker.generate.kv_cache.prefix import PrefixCache
-from mlxserve.worker.generate.pending import Sampled
-from mlxserve.worker.generate.probe import measure
-from mlxserve.worker.generate.sampling.sampler import Draw
-from mlxserve.worker.generate.spec_decode.draft_model import PairedCache
-from mlxserve.worker.generate.spec_decode.policy import MODEL, Plan, Speculator
-from mlxserve.worker.models.interface import Model
+from mlxserve.worker.generate.model_io import Media, ModelOutput, PrefillInput
+from mlxserve.worker.generate.probe import Probe
+from mlxserve.worker.generate.spec_decode.draft_model import DraftModelProposer
+from mlxserve.worker.generate.traits import with_draft_model
+from mlxserve.worker.models import seams
+from mlxserve.worker.models.interface import Model, Row
+from mlxserve.worker.models.placement import Placement
+from mlxserve.worker.models.recurrence import Recording, find_mixers
+
+# A wider pass is a prefill. It widens a quantized cache a layer at a time, for the fused kernel.
+_MAX_QUANTIZED_QUERIES = 32
+_NO_SEQUENCE = -1
 
 
 class ModelRunner:
+    """A model, its draft model if it has one, and the KV caches of their sequences."""
+
     def __init__(
-        self,
-        model: Model,
-        kv_bits: int | None = None,
-        speculation: bool = True,
-        draft: Model | None = None,
+        self, model: Model, kv_bits: int | None = None, draft_model: Model | None = None
     ) -> None:
-        self.model, self._draft, self._kv_bits = model, draft, kv_bits
-        self.traits = own = measure(model, kv_bits)
-        if kv_bits and own.unbatched_because:
-            raise _refusal("--kv-bits", f"with this model: {own.unbatched_because}")
-        self.speculates = speculation and own.takes_drafts
-        self.speculator = Speculator(has_draft_model=draft is not None)
-        if draft:
-            other = measure(draft, kv_bits)
-            if not own.takes_drafts or not other.takes_drafts:
-                raise _refusal("--draft-model", "unless both models' caches can be rewound")
-            self._vocabularies = own.vocabulary, other.vocabulary
-            self.traits = replace(
-                own,
-                needs_snapshots=own.needs_snapshots or other.needs_snapshots,
-                token_bytes=own.token_bytes + other.token_bytes,
-                state_bytes=own.state_bytes + other.state_bytes,
-            )
+        self.model, self._kv_bits = model, kv_bits
+        # The layers whose outputs each pass returns.
+        self.hidden_layers: tuple[int, ...] = ()
+        self.traits = Probe(model, kv_bits, self._call).traits()
+        if kv_bits and (reason := self.traits.unbatched_because):
+            message = f"--kv-bits cannot be used with this model: {reason}"
+            raise ServeError(message, Fault.UNSUPPORTED, "model")
+        self._mixers = find_mixers(model.language_model)
+        self.draft = None
+        if draft_model:
+            other = ModelRunner(draft_model, kv_bits)
+            self.traits = with_draft_model(self.traits, other.traits)
+            self.draft = DraftModelProposer(other, other.traits.vocabulary, self.traits.vocabulary)
+        self.caches = KVCacheManager(self.new_caches, PrefixCache(self.traits.needs_snapshots))
+        self._unverified: dict[Batch, ModelOutput] = {}
 
-    def new_cache(self) -> Cache:
-        if self.traits.unbatched_because:
-            return SoloCache(self.model)
-        cache = BatchCache(self.model, self._kv_bits)
-        if self._draft is None:
-            return cache
-        return PairedCache(cache, BatchCache(self._draft, self._kv_bits), self._vocabularies)
+    def new_caches(self) -> list[KVCache]:
+        """An empty row's caches: the model's, and its draft model's."""
+        own = KVCache(self.model.make_cache(), self._kv_bits, not self.traits.unbatched_because)
+        return [own, *(self.draft.runner.new_caches() if self.draft else ())]
 
-    def new_prefixes(self, capacity: int) -> PrefixCache:
-        return PrefixCache(capacity, self.traits.needs_snapshots)
+    def prefill(self, id: int, chunk: PrefillInput, media: list[Placement]) -> mx.array | None:
+        """Compute a chunk of one sequence's prompt, and publish it. Returns logits if asked."""
+        batch = self.caches.batches[id]
+        start, tokens = batch.caches[0].lengths[0], mx.array([chunk.tokens])
+        for cache in batch.caches:
+            cache.reserve(chunk.room)
+        inside = [position - start for position in chunk.snapshots]
+        rewindable = min(inside, default=len(chunk.tokens)) < len(chunk.tokens)
+        output = self.forward(batch.caches[0], tokens, [media], rewindable)
+        if self.draft:
+            self.draft.follow(batch, tokens)
+        snapshots = dict(zip(chunk.snapshots, self._snapshots(batch, output, inside), strict=True))
+        # Logits that are dropped while still lazy cost nothing: the output head never runs.
+        logits = output.logits[0] if chunk.wants_logits else None
+        del output
+        mx.eval(logits, [cache.arrays() for cache in batch.caches], arrays_in(snapshots))
+        self.caches.publish(id, chunk.keys, snapshots)
+        return logits
+
+    def decode(self, batch: Batch, tokens: mx.array, media: Media | None = None) -> ModelOutput:
+        """A decode step's pass. If tokens [rows, width] include drafts, `accept` must follow."""
+        output = self.forward(batch.caches[0], tokens, media, rewindable=tokens.shape[1] > 1)
+        if tokens.shape[1] > 1:
+            self._unverified[batch] = output
+        elif self.draft:
+            self.draft.defer(batch, tokens)
+        return output
+
+    def accept(self, batch: Batch, kept: list[int]) -> None:
+        """Keep this many of the last step's tokens in each row, and take the others back."""
+        output = self._unverified.pop(batch)
+        self.rollback(batch.caches[0], output, kept)
+        if self.draft:
+            self.draft.follow(batch, output.tokens, kept)
+
+    def unread_state(self, batch: Batch) -> list[mx.array]:
+        """What must be evaluated beside a step's logits, or it would pile up as a lazy graph.
+
+        No more than that: an evaluation in flight holds its arrays, which bars a write in place.
+        """
+        cache = batch.caches[0]
+        return cache.other_arrays() if self.traits.logits_read_cache else cache.arrays()
+
+    def compute_cache(self, tokens: list[int]) -> tuple[Span, Snapshot]:
+        """The span and the snapshot of a few tokens. The prefix cache does not get them."""
+        self.caches.allocate(_NO_SEQUENCE, [])
+        self.prefill(_NO_SEQUENCE, PrefillInput(tokens, [], [], len(tokens)), [])
+        batch = self.caches.batches[_NO_SEQUENCE]
+        computed = sliced(batch.span(0), 0, len(tokens)), batch.snapshot(0)
+        self.caches.release(_NO_SEQUENCE, [])
+        return computed
 
     def recover(self, error: Exception) -> None:
-        """After a failed step. If the device itself is gone this raises, and ends the worker."""
+        """Call after a failed step. If the device itself is gone this raises, ending the worker."""
+        self._unverified.clear()
         mx.eval(mx.ones(1) + 1)
 
-    def speculate(self, batch: Batch, plan: Plan) -> list[Sampled]:
-        rows, count = batch.sequences, plan.width - 1
-        if plan.source == MODEL:
-            draws = [Draw(each.sampling, each.seed, each.launched) for each in rows]
-            proposed = cast(PairedCache, batch.cache).propose(batch.inputs, draws, count)
-            guesses = cast(Drafts, proposed.tolist())
-        else:
-            guesses = [self.speculator.look_up(each, count) for each in rows]
-        drafts = list(map(_before_any, guesses, (each.end_tokens for each in rows)))
-        before = [each.accepted for each in rows]
-        results = batch.verify(drafts, plan.width)
-        if plan.source == MODEL:
-            for each, own, earlier in zip(rows, drafts, before, strict=True):
-                self.speculator.rate_model(each, len(own), each.accepted - earlier)
-        return results
+    def forward(
+        self, cache: KVCache, tokens: mx.array, media: Media | None = None, rewindable: bool = False
+    ) -> ModelOutput:
+        """One pass over tokens [rows, count], appended to the cache."""
+        quantized = self._kv_bits and tokens.shape[1] <= _MAX_QUANTIZED_QUERIES
+        by_group = cache.group_count > 1 or bool(quantized and not self.traits.ungrouped_because)
+        state = cache.recurrent.state() if rewindable else []
+        replays = state and not self.traits.unreplayed_because
+        recording = Recording(self._mixers) if replays else None
+        with (
+            recording.recording() if recording else contextlib.nullcontext(),
+            seams.hidden_states(self.model.language_model, self.hidden_layers) as hidden_states,
+        ):
+            logits = self._call(cache, tokens, by_group, media)
+        return ModelOutput(logits, hidden_states, tokens, media, state, recording)
 
+    def rollback(self, cache: KVCache, output: ModelOutput, kept: list[int]) -> None:
+        """Leave each row with only this many tokens, at least one, of a rewindable pass."""
+        fed = output.tokens.shape[1]
+        if output.initial_state and min(kept) < fed:
+            states = {fed: cache.recurrent.state()}
+            cache.recurrent.restore(output.initial_state)
+            if output.recording:
+                output.recording.replay(0, kept)
+            else:
+                # A pass for each different number. No row is padded, so any family can do it.
+                cache.advance([-fed] * len(kept))
+                stops, fed = sorted(set(kept) - {fed}), 0
+                for stop in stops:
+                    self.forward(cache, output.tokens[:, fed:stop], output.media)
+                    states[fed := stop] = cache.recurrent.state()
+                cache.recurrent.gather([(states[count], row) for row, count in enumerate(kept)])
+            mx.async_eval(cache.other_arrays() if output.recording else cache.arrays())
+        cache.advance([count - fed for count in kept])
 
-def _before_any(tokens: list[int], ends: frozenset[int]) -> list[int]:
-    return list(itertools.takewhile(lambda token: token not in ends, tokens))
+    def _snapshots(self, batch: Batch, output: ModelOutput, counts: list[int]) -> list[Snapshot]:
+        """The row's snapshots after these many tokens of a pass, in ascending order."""
+        recurrent, fed = batch.caches[0].recurrent, output.tokens.shape[1]
+        final, inside = recurrent.state(), [count for count in counts if count < fed]
+        snapshots = []
+        if output.recording:
+            recurrent.restore(output.initial_state)
+        for start, stop in itertools.pairwise([0, *inside]):
+            if output.recording:
+                output.recording.replay(start, [stop])
+            snapshots.append(batch.snapshot(0, back=fed - stop))
+        recurrent.restore(final)
+        return snapshots + [batch.snapshot(0) for _ in counts[len(inside) :]]
 
-
-def _refusal(flag: str, reason: str) -> ServeError:
-    return ServeError(f"{flag} cannot be used {reason}", Fault.UNSUPPORTED, "model")
+    def _call(
+        self, cache: KVCache, tokens: mx.array, by_group: bool, media: Media | None = None
+    ) -> mx.array:
+        count = tokens.shape[1]
+        rows = list(map(Row, cache.lengths, media or [[]] * len(cache.lengths)))
+        # Only prefill reaches a picture's tokens, and it has one row.
+        pictures = [item for item in rows[0].within(count) if item.bidirectional]
+        blocks = [(item.start - rows[0].start, item.end - rows[0].start) for item in pictures]
+        one_offset = len(rows) == 1 or self.model.supplies_positions
+        offset = max(cache.lengths) if one_offset else mx.array(cache.lengths)
+        cache.begin(count, offset, blocks, by_group)
+        with seams.attention_replaced(attend) if by_group else contextlib.nullcontext():
+            logits = self.model.forward(tokens, cache.layers, rows)
+        cache.advance([count] * len(rows))
+        return logits

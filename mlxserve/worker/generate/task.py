@@ -8,13 +8,14 @@ from mlxserve.core.disk_cache import DiskCacheFolder
 from mlxserve.core.footprint import PROCESS_BYTES
 from mlxserve.core.request import Request
 from mlxserve.worker.device import Device
-from mlxserve.worker.generate.distributed.group import Group
-from mlxserve.worker.generate.distributed.mirror import GroupDecoder
-from mlxserve.worker.generate.engine import FEATURE_SHARE, Engine
+from mlxserve.worker.generate.distributed.group import ProcessGroup
+from mlxserve.worker.generate.distributed.leader import LeaderRunner
+from mlxserve.worker.generate.engine import Engine
+from mlxserve.worker.generate.executor import ENCODER_CACHE_SHARE
 from mlxserve.worker.generate.input_processor import InputProcessor
-from mlxserve.worker.generate.kv_cache.disk.identity import identity
+from mlxserve.worker.generate.kv_cache.disk.identity import open_store
 from mlxserve.worker.generate.kv_cache.disk.store import DiskStore
-from mlxserve.worker.generate.kv_cache.disk.tier import DiskTier
+from mlxserve.worker.generate.limits import Limits
 from mlxserve.worker.generate.output_processor import OutputProcessor
 from mlxserve.worker.generate.runner import ModelRunner
 from mlxserve.worker.generate.sequence import Sequence
@@ -58,20 +59,22 @@ class GenerateTask(Task[OutputProcessor]):
         kv_cache_bytes = max(settings.memory_bytes - inputs.weight_bytes - PROCESS_BYTES, 0)
         prefix_bytes = settings.prefix_cache_size
         if prefix_bytes is None:
-            prefix_bytes = settings.memory_bytes // 4
+            prefix_bytes = settings.memory_bytes
         folder, split = inputs.checkpoint.folder, inputs.split
-        self._group = Group(folder, split, inputs.float32, settings, link) if split else None
-        self.engine = Engine(
-            _load_runner(inputs, self._group, prefix_bytes // FEATURE_SHARE),
-            settings.max_batch,
-            kv_cache_bytes,
-            prefix_bytes,
-            _open_disk_cache(inputs, self._device),
-            inputs.token_bytes,
+        group = ProcessGroup(folder, split, inputs.float32, settings, link) if split else None
+        runner = _load_runner(inputs, group, prefix_bytes // ENCODER_CACHE_SHARE)
+        traits = runner.traits
+        limits = Limits.of(traits, settings.max_batch, prefix_bytes, inputs.token_bytes)
+        disk = _open_disk_cache(inputs, self._device, runner) if prefix_bytes else None
+        self.engine = Engine(runner, limits, kv_cache_bytes, settings.speculation, disk)
+        return wire.Loaded(
+            self._device.name,
+            traits.dtype,
+            traits.unbatched_because,
+            sharding=group.mode if group else None,
+            ranks=group.ranks if group else [],
+            fast_paths=traits.fast_paths(settings.kv_bits),
         )
-        traits = self.engine.traits
-        sharding = (self._group.mode, self._group.ranks) if self._group else (None, [])
-        return wire.Loaded(self._device.name, traits.dtype, traits.unbatched_because, *sharding)
 
     def add(self, channel: int, request: OutputProcessor, outbox: Outbox) -> None:
         self._requests[channel] = request
@@ -91,20 +94,18 @@ class GenerateTask(Task[OutputProcessor]):
         return self.engine.busy
 
     def step(self, outbox: Outbox) -> None:
-        outcome = self.engine.step()
-        self._generated_tokens += len(outcome.sampled)
-        for sequence, error in outcome.failed:
+        output = self.engine.step()
+        self._generated_tokens += len(output.sampled)
+        for sequence, error in output.failed:
             if (channel := self._channels.get(sequence)) is not None:
                 outbox.fail(channel, error)
-        for sampled in outcome.sampled:
+        for sampled in output.sampled:
             if (channel := self._channels.get(sampled.sequence)) is not None:
                 request = self._requests[channel]
                 with outbox.guard(channel):
                     outbox.put(channel, *request.process(sampled))
                 if request.complete:
                     self.cancel(channel)
-        if self._group:
-            self._group.tell()
         blocked = self.engine.scheduler.waiting and not self.engine.scheduler.running
         if blocked and not outbox.answers:
             time.sleep(_BLOCKED_SECONDS)
@@ -120,7 +121,7 @@ class GenerateTask(Task[OutputProcessor]):
         )
 
     def set_cache_budget(self, size: int) -> None:
-        self.engine.allow(size)
+        self.engine.set_cache_budget(size)
 
     def close(self) -> None:
         for channel in list(self._requests):
@@ -131,13 +132,15 @@ class GenerateTask(Task[OutputProcessor]):
 TASK = GenerateTask
 
 
-def _load_runner(inputs: InputProcessor, group: Group | None, feature_bytes: int) -> ModelRunner:
+def _load_runner(
+    inputs: InputProcessor, group: ProcessGroup | None, feature_bytes: int
+) -> ModelRunner:
     settings, trusted = inputs.settings, inputs.settings.trust_remote_code
     if group:
-        return GroupDecoder(group, settings.kv_bits, settings.speculation)
+        return LeaderRunner(group, settings.kv_bits)
     model = _load_model(inputs, feature_bytes)
     draft = TextModel(inputs.draft, inputs.float32, trusted) if inputs.draft else None
-    return ModelRunner(model, settings.kv_bits, settings.speculation, draft)
+    return ModelRunner(model, settings.kv_bits, draft)
 
 
 def _load_model(inputs: InputProcessor, feature_bytes: int) -> Model:
@@ -151,11 +154,14 @@ def _load_model(inputs: InputProcessor, feature_bytes: int) -> Model:
     return VisionModel(checkpoint, inputs.float32, trusted, inputs.processor, feature_bytes)
 
 
-def _open_disk_cache(inputs: InputProcessor, device: Device) -> DiskTier | None:
+def _open_disk_cache(
+    inputs: InputProcessor, device: Device, runner: ModelRunner
+) -> DiskStore | None:
     settings = inputs.settings
-    # One rank's part of a prompt is of no use unless all the others still have theirs.
-    if settings.disk_cache_size == 0 or inputs.split:
+    # One rank's part of a prompt is of no use unless all the others still have theirs, and a
+    # library's own cache objects cannot be written out.
+    if settings.disk_cache_size == 0 or inputs.split or runner.traits.unbatched_because:
         return None
     folders = [part.folder for part in (inputs.checkpoint, inputs.draft, inputs.lora) if part]
     details = inputs.float32, inputs.needs_mlx_vlm, settings.kv_bits, device.name
-    return DiskTier(DiskStore(DiskCacheFolder(settings), identity(folders, *details)))
+    return open_store(DiskCacheFolder(settings), folders, details, runner.compute_cache)

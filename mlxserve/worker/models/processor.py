@@ -3,66 +3,25 @@
 import copy
 import threading
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
 from cachetools import LRUCache
-from numpy.typing import NDArray
 from PIL import Image
 
 from mlxserve.core.errors import ServeError, describe
 from mlxserve.core.parts import Clip, Media, Picture, Sound, VisionSpec, digests, kind_of
 from mlxserve.hub.detect import placeholder
 from mlxserve.worker.models.checkpoint import Checkpoint, loadable
-from mlxserve.worker.models.placement import key_for
+from mlxserve.worker.models.placement import EncoderInputs, Inputs, MediaLayout, key_for
 
-# What a processor gives: `input_ids`, `pixel_values` and whatever else its family needs.
-Inputs = dict[str, Any]
-
-# Shapes are remembered up to this many tokens in all, at about 50 bytes a token.
+# Layouts are remembered up to this many tokens in all, at about 50 bytes a token.
 _CACHED_TOKENS = 500_000
 # Low detail, in the terms of the processors that would otherwise enlarge a small picture.
 _LOW_DETAIL = {"do_image_splitting": False, "do_pan_and_scan": False, "max_soft_tokens": 70}
 _SAMPLE_EDGE = 64
 _MIN_AUDIO_SAMPLES = 1600
-
-
-@dataclass(eq=False)
-class Shape:
-    """How some content lies in a prompt. It is small, so it outlives the content's features."""
-
-    key: int
-    # What its marker expands to.
-    text: str
-    # Where its placeholders are, counted from the first.
-    slots: NDArray[np.int64]
-    # With M-RoPE, once it is encoded: its positions [3, length], from 0, and how far it moves those
-    # of the tokens after it.
-    positions: NDArray[np.int32] | None = None
-    shift: int = 0
-
-    @property
-    def length(self) -> int:
-        return int(self.slots[-1]) + 1
-
-
-@dataclass(eq=False)
-class Supply:
-    """What some content is encoded from."""
-
-    process: Callable[[], Inputs]
-    # Of the pixels or samples, which are kept in case the sequence is paused and computed again.
-    size: int
-    processed: Inputs | None = None
-    features: Any = None
-
-    def inputs(self) -> Inputs:
-        return self.processed or self.process()
-
-    def release(self) -> None:
-        self.processed = self.features = None
 
 
 class Processor:
@@ -79,7 +38,7 @@ class Processor:
         self._inner, self._low_detail = inner, _low_detail_copy(inner)
         # Rarely, the engine's thread has to process a picture too.
         self._lock = threading.Lock()
-        self._shapes: LRUCache[int, Shape] = LRUCache(_CACHED_TOKENS, _cache_size)
+        self._layouts: LRUCache[int, MediaLayout] = LRUCache(_CACHED_TOKENS, _cache_size)
 
         ids = (
             placeholder("image", config),
@@ -107,23 +66,25 @@ class Processor:
         if kind == "image" and self._qwen_video:
             self.writes_timestamps = "seconds" in self._find_marker("video", template_markers).text
 
-    def describe(self, item: Media, content: Mapping[bytes, bytes]) -> tuple[Shape, Supply]:
+    def describe(
+        self, item: Media, content: Mapping[bytes, bytes]
+    ) -> tuple[MediaLayout, EncoderInputs]:
         """Work out how a media part lies in a prompt, and how to get its inputs.
 
         Content that was seen before is not processed now, since its features are likely cached.
         """
         key = _content_key(item)
         own = {digest: content[digest] for digest in digests(item)}
-        supply = Supply(lambda: self._process(item, own), sum(map(len, own.values())))
-        if shape := self._shapes.get(key):
-            return shape, supply
+        source = EncoderInputs(lambda: self._process(item, own), sum(map(len, own.values())))
+        if layout := self._layouts.get(key):
+            return layout, source
         try:
-            inputs = supply.processed = supply.process()
+            inputs = source.processed = source.process()
         except Exception as error:
             message = f"`{item.where}`: the model's processor rejected it ({describe(error, 200)})"
             raise ServeError(message, field=item.where) from error
-        shape = self._shapes[key] = self._shape(key, inputs)
-        return shape, supply
+        layout = self._layouts[key] = self._layout(key, inputs)
+        return layout, source
 
     def _process(self, item: Media, content: Mapping[bytes, bytes]) -> Inputs:
         from mlx_vlm.utils import prepare_inputs
@@ -136,7 +97,7 @@ class Processor:
             )
         return dict(convert(inputs, mx.array, np.array))
 
-    def _shape(self, key: int, inputs: Inputs) -> Shape:
+    def _layout(self, key: int, inputs: Inputs) -> MediaLayout:
         tokenizer = self._inner.tokenizer
         tokens = inputs["input_ids"][0]
         slots = np.flatnonzero(np.isin(tokens, list(self.placeholders)))
@@ -144,9 +105,9 @@ class Processor:
             raise ValueError("it gave the picture no placeholder tokens")
         own = tokens[1:] if tokens[0] == tokenizer.bos_token_id else tokens
         text = tokenizer.decode(own.tolist(), clean_up_tokenization_spaces=False)
-        return Shape(key, text, slots - slots[0])
+        return MediaLayout(key, text, slots - slots[0])
 
-    def _find_marker(self, kind: str, template_markers: Mapping[str, str]) -> Shape:
+    def _find_marker(self, kind: str, template_markers: Mapping[str, str]) -> MediaLayout:
         """Keep the first candidate that the processor expands, and return that expansion."""
         token = getattr(self._inner, f"{kind}_token", None)
         start, end = "<|vision_start|>", "<|vision_end|>"
@@ -164,7 +125,7 @@ class Processor:
         self.markers.pop(kind, None)
         raise failure
 
-    def _probe(self, kind: str) -> Shape:
+    def _probe(self, kind: str) -> MediaLayout:
         picture = Picture("", _SAMPLE_EDGE, _SAMPLE_EDGE, b"", low_detail=True)
         samples: dict[str, Media] = {
             "image": picture,
@@ -172,7 +133,7 @@ class Processor:
             "audio": Sound("", b"", 0, _MIN_AUDIO_SAMPLES),
         }
         item = samples[kind]
-        return self._shape(0, self._process(item, {b"": bytes(3 * _SAMPLE_EDGE**2)}))
+        return self._layout(0, self._process(item, {b"": bytes(3 * _SAMPLE_EDGE**2)}))
 
 
 def convert(value: Any, kind: type, to: Callable[[Any], Any]) -> Any:
@@ -219,8 +180,8 @@ def _content_key(item: Media) -> int:
     return key_for(repr((item.uuid, options, digests(item))))
 
 
-def _cache_size(shape: Shape) -> int:
-    return min(shape.length, _CACHED_TOKENS)
+def _cache_size(layout: MediaLayout) -> int:
+    return min(layout.length, _CACHED_TOKENS)
 
 
 def _low_detail_copy(processor: Any) -> Any:

@@ -30,12 +30,13 @@ class TextModel:
         self, checkpoint: Checkpoint, float32: bool, trusted: bool, alter: Alter | None = None
     ) -> None:
         self._module = load_weights(checkpoint, float32, trusted, load_module, _dequantize, alter)
+        self.language_model = self._module
         self.can_batch = trusts_padding(self._module)
 
     def make_cache(self) -> list[Any]:
         return list(make_prompt_cache(self._module))
 
-    def trim(self, size: int) -> int:
+    def trim_encoder_cache(self, size: int) -> int:
         return 0
 
     def encode_next(self, row: Row, count: int) -> bool:

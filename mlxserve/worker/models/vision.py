@@ -48,23 +48,23 @@ class VisionModel:
         feature_bytes: int,
     ) -> None:
         self._module = load_weights(checkpoint, float32, trusted, load_model, dequantize_model)
-        self._language = self._module.language_model
+        self.language_model = self._module.language_model
         self._placeholders = list(processor.placeholders) if processor else []
         self._features: LRUCache[int, Features] = LRUCache(feature_bytes, bytes_in)
         # M-RoPE: a picture's tokens have positions in time, height and width.
-        self.supplies_positions = hasattr(self._language, "get_rope_index")
+        self.supplies_positions = hasattr(self.language_model, "get_rope_index")
         self.can_batch = trusts_padding(self._module)
 
     def make_cache(self) -> list[Any]:
-        return list(make_prompt_cache(self._language))
+        return list(make_prompt_cache(self.language_model))
 
-    def trim(self, size: int) -> int:
+    def trim_encoder_cache(self, size: int) -> int:
         while self._features.currsize > size:
             self._features.popitem()
         return int(self._features.currsize)
 
     def encode_next(self, row: Row, count: int) -> bool:
-        return any(self._encode(each) for each in row.within(count))
+        return any(self._encode(item) for item in row.within(count))
 
     def forward(self, tokens: mx.array, cache: list[Any], rows: list[Row]) -> mx.array:
         count = tokens.shape[1]
@@ -77,18 +77,18 @@ class VisionModel:
             options["position_ids"] = mx.array(
                 np.stack([self._positions(r, count) for r in rows], 1)
             )
-        logits: mx.array = self._language(tokens, cache=cache, **options).logits
+        logits: mx.array = self.language_model(tokens, cache=cache, **options).logits
         return logits
 
     def _embed(self, tokens: mx.array, row: Row) -> dict[str, Any]:
         count = tokens.shape[1]
         slots, parts = [], []
-        for each in row.within(count):
-            self._encode(each)
-            places = each.shape.slots + each.start - row.start
+        for item in row.within(count):
+            self._encode(item)
+            places = item.layout.slots + item.start - row.start
             first, last = np.searchsorted(places, [0, count]).tolist()
             slots += places[first:last].tolist()
-            features = each.supply.features
+            features = item.inputs.features
             parts.append([rows[first:last] for rows in (features.embeddings, *features.deepstack)])
         if not slots:
             return {}
@@ -105,29 +105,32 @@ class VisionModel:
 
     def _positions(self, row: Row, count: int) -> Any:
         """[3, count]. A picture takes fewer positions than tokens, which shifts what follows."""
-        for each in row.media:
-            if each.shape.positions is None and each.start < row.start + count:
-                self._encode(each)
+        for item in row.media:
+            if item.layout.positions is None and item.start < row.start + count:
+                self._encode(item)
         indexes = np.arange(row.start, row.start + count, dtype=np.int32)
-        shift = sum(each.shape.shift for each in row.media if each.end <= row.start)
+        shift = sum(item.layout.shift for item in row.media if item.end <= row.start)
         positions = np.tile(indexes + shift, (3, 1))
-        for each in row.within(count):
-            inside = (indexes >= each.start) & (indexes < each.end)
-            own = each.shape.positions[:, indexes[inside] - each.start]
-            positions[:, inside] = own + each.start + shift
-            shift += each.shape.shift
-            positions[:, each.end - row.start :] += each.shape.shift
+        for item in row.within(count):
+            inside = (indexes >= item.start) & (indexes < item.end)
+            assert item.layout.positions is not None
+            own = item.layout.positions[:, indexes[inside] - item.start]
+            positions[:, inside] = own + item.start + shift
+            shift += item.layout.shift
+            positions[:, item.end - row.start :] += item.layout.shift
         return positions
 
     def _encode(self, placement: Placement) -> bool:
         """Give it its features, and say whether that took the vision tower."""
-        shape, supply = placement.shape, placement.supply
-        if supply.features is None and (shape.positions is not None or not self.supplies_positions):
-            supply.features = self._features.get(shape.key)
-        if supply.features is not None:
+        layout, source = placement.layout, placement.inputs
+        if source.features is None and (
+            layout.positions is not None or not self.supplies_positions
+        ):
+            source.features = self._features.get(layout.key)
+        if source.features is not None:
             return False
 
-        inputs = convert(supply.inputs(), np.ndarray, mx.array)
+        inputs = convert(source.get(), np.ndarray, mx.array)
         tokens, pixels = inputs.pop("input_ids"), inputs.pop("pixel_values", None)
         mask = inputs.pop("attention_mask", None)
         output = self._module.get_input_embeddings(tokens, pixels, mask=mask, **inputs)
@@ -147,11 +150,11 @@ class VisionModel:
             if positions is None:
                 # GLM-4V keeps them on the model, and does not return them.
                 grids = inputs.get("image_grid_thw"), inputs.get("video_grid_thw")
-                positions, _ = self._language.get_rope_index(tokens, *grids, mask)
+                positions, _ = self.language_model.get_rope_index(tokens, *grids, mask)
             own = np.array(positions[:, 0, slots[0].item() : slots[-1].item() + 1])
-            shape.positions = (own - slots[0]).astype(np.int32)
-            shape.shift = int(shape.positions.max()) + 1 - shape.length
-        supply.features = features
+            layout.positions = (own - slots[0]).astype(np.int32)
+            layout.shift = int(layout.positions.max()) + 1 - layout.length
+        source.features = features
         if bytes_in(features) <= self._features.maxsize:
-            self._features[shape.key] = features
+            self._features[layout.key] = features
         return True

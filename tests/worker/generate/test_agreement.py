@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from mlxserve.worker.generate.kv_cache import attention
-from mlxserve.worker.generate.kv_cache.attention import AttentionLayers, Layout
-from mlxserve.worker.generate.kv_cache.recurrent import RecurrentLayers
+from mlxserve.core.footprint import CACHE_GROWTH
+from mlxserve.worker.generate.kv_cache.buffers import KVBuffers
+from mlxserve.worker.generate.kv_cache.cache import KVCache
 from tests.support.checkpoints import FAMILIES, UNBATCHED
 from tests.support.engine import Rig, tokens
 from tests.support.reference import TOLERANCE
@@ -57,7 +57,7 @@ def test_after_a_cache_hit(models, family):
     rig = Rig(models / family)
     first, repeated, extended, edited = sequences = after_hits(rig)
     assert (first.cached, repeated.cached, extended.cached) == (0, 99, 119)
-    assert edited.cached == (67 if rig.engine.traits.needs_snapshots else 70)
+    assert edited.cached == (67 if rig.traits.needs_snapshots else 70)
     assert rig.error(*sequences) < TOLERANCE
 
 
@@ -77,7 +77,7 @@ def test_rows_really_share_a_step(models, family):
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
 def test_buffers_that_grow_and_windows_that_wrap_in_mid_reply(models, family):
     rig = Rig(models / family)
-    sequences = [rig.add(tokens(length, length), attention.GROWTH + 30) for length in (3, 240)]
+    sequences = [rig.add(tokens(length, length), CACHE_GROWTH + 30) for length in (3, 240)]
     rig.drain()
     assert rig.error(*sequences) < TOLERANCE
 
@@ -125,31 +125,39 @@ def test_any_order_of_arrivals_and_cancellations(models, family, arrivals, prefi
 class TestTheComparisonCanFail:
     @pytest.mark.parametrize("family", FAMILIES)
     def test_a_position_off_by_one(self, models, family, monkeypatch):
-        plan = Layout.plan
+        begin = KVCache.begin
 
-        def shifted(self, count, offset):
-            plan(self, count, offset + isinstance(offset, mx.array))
+        def shifted(self, count, offset, *rest):
+            begin(self, count, offset + isinstance(offset, mx.array), *rest)
 
-        monkeypatch.setattr(Layout, "plan", shifted)
+        monkeypatch.setattr(KVCache, "begin", shifted)
         rig = Rig(models / family)
         assert rig.error(*changing_batch(rig)) > 10 * TOLERANCE
 
     @pytest.mark.parametrize("family", FAMILIES)
     def test_one_wrong_entry_in_a_restored_cache(self, models, family, monkeypatch):
-        restore = AttentionLayers.restore
+        install = KVBuffers.install
 
-        def damaged(self, pieces):
-            *whole, saved = pieces
-            last_lost = [mx.concatenate([each[:, :, :-1], each[:, :, :1]], 2) for each in saved]
-            restore(self, [*whole, last_lost])
+        def damaged(self, arrays, length):
+            arrays = [array * 1 for array in arrays]
+            for array in arrays:
+                array[:, :, length - 1] = array[:, :, 0]
+            install(self, arrays, length)
 
-        monkeypatch.setattr(AttentionLayers, "restore", damaged)
+        monkeypatch.setattr(KVBuffers, "install", damaged)
         rig = Rig(models / family)
         first, *hits = after_hits(rig)
         assert rig.error(first) < TOLERANCE
         assert rig.error(*hits) > 10 * TOLERANCE
 
     def test_recurrent_state_that_is_not_restored(self, models, monkeypatch):
-        monkeypatch.setattr(RecurrentLayers, "restore", lambda self, saved: None)
+        restore = KVCache.restore
+
+        def forgetful(self, *arguments):
+            rest = restore(self, *arguments)
+            self.recurrent.restore([None] * len(self.recurrent.state()))
+            return rest
+
+        monkeypatch.setattr(KVCache, "restore", forgetful)
         rig = Rig(models / "qwen3.5")
         assert rig.error(*after_hits(rig)) > 10 * TOLERANCE

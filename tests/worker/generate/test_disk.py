@@ -11,9 +11,9 @@ from mlxserve.core import disk_cache
 from mlxserve.core.disk_cache import DiskCacheFolder
 from mlxserve.core.settings import Settings
 from mlxserve.worker.generate.kv_cache.disk import record
-from mlxserve.worker.generate.kv_cache.disk.identity import identity
+from mlxserve.worker.generate.kv_cache.disk.identity import open_store
+from mlxserve.worker.generate.kv_cache.disk.prefetcher import DiskPrefetcher
 from mlxserve.worker.generate.kv_cache.disk.store import DiskStore
-from mlxserve.worker.generate.kv_cache.disk.tier import DiskTier
 from tests.support import checkpoints
 from tests.support.engine import Rig, reply, text_model, tokens
 from tests.support.reference import TOLERANCE
@@ -28,7 +28,7 @@ def folder(tmp_path):
 
 
 def start(checkpoint, folder, name="model", **options):
-    return Rig(checkpoint, disk=DiskTier(DiskStore(folder, name)), **options)
+    return Rig(checkpoint, disk=DiskStore(folder, name), **options)
 
 
 def lifetime(model, folder, *prompts, salt=None, **options):
@@ -86,7 +86,10 @@ def test_another_salt_or_model_misses(models, folder):
     assert lifetime(models / "qwen3", folder, PROMPT[:200], name="other").cached == 0
 
 
-def test_the_identity_follows_every_file_and_detail(models, tmp_path):
+def test_the_identity_follows_every_file_and_detail(models, folder, tmp_path):
+    def identity(checkpoints, detail):
+        return open_store(folder, checkpoints, (detail,), None).name
+
     model = checkpoints.copy(models / "llama", tmp_path / "model")
     names = [identity([model], 8), identity([model], 8), identity([model], 4)]
     checkpoints.write_json(model / "preprocessor_config.json", size=1)
@@ -112,7 +115,7 @@ def test_ten_turns_write_less_than_twice_what_the_last_needs(models, folder, fam
     for turn in range(10):
         prompt = rig.run(prompt + tokens(30, turn), boundaries=[len(prompt) + 20]).tokens
     rig.engine.close()
-    traits = rig.engine.traits
+    traits = rig.traits
     assert sum(written) < 2 * (len(prompt) * traits.token_bytes + traits.state_bytes)
     assert lifetime(models / family, folder, [*prompt, 1]).cached >= len(prompt) - 15
 
@@ -156,7 +159,7 @@ def test_a_full_disk_is_one_log_line_and_leaves_nothing(models, folder, caplog, 
 
 
 def test_a_slow_disk_holds_up_only_the_prompt_that_it_is_asked_for(models, folder, monkeypatch):
-    monkeypatch.setattr(DiskTier, "fetch", lambda *arguments: Future())
+    monkeypatch.setattr(DiskPrefetcher, "fetch", lambda *arguments: Future())
     rig = start(models / "llama", folder)
     long, short = rig.add(PROMPT), rig.add([1, 2, 3])
     rig.step(10)

@@ -5,10 +5,11 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlxserve.worker import prefill_budget as pace
-from mlxserve.worker.generate.batch import Batch
-from mlxserve.worker.generate.kv_cache.cache import BatchCache
-from mlxserve.worker.generate.pending import PendingStep
+from mlxserve.worker import prefill_budget
+from mlxserve.worker.generate.executor import Executor
+from mlxserve.worker.generate.kv_cache.cache import GroupSource
+from mlxserve.worker.generate.runner import ModelRunner
+from mlxserve.worker.generate.sampling.step import PendingStep
 from tests.support.checkpoints import FAMILIES, UNBATCHED, copy
 from tests.support.engine import Rig, reply, text_model, tokens
 from tests.support.reference import TOLERANCE
@@ -33,8 +34,8 @@ def passes(models, monkeypatch):
 def test_a_step_is_launched_before_the_last_one_is_read(models, monkeypatch):
     rig, order = Rig(models / "llama"), []
     rig.step_until(rig.add(tokens(5), 50), 2)
-    launch, read = Batch.launch, PendingStep.read
-    monkeypatch.setattr(Batch, "launch", lambda *all: order.append("launch") or launch(*all))
+    launch, read = Executor.sample, PendingStep.read
+    monkeypatch.setattr(Executor, "sample", lambda *all: order.append("launch") or launch(*all))
     monkeypatch.setattr(PendingStep, "read", lambda self: order.append("read") or read(self))
     rig.step(3)
     assert order == ["launch", "read"] * 3
@@ -51,7 +52,7 @@ def test_seeds_penalties_and_logprobs_share_one_pass(models, passes):
 
 
 def test_decoding_goes_on_between_the_chunks_of_a_prefill(models, monkeypatch):
-    monkeypatch.setattr(pace, "SHARED_SECONDS", 0.002)
+    monkeypatch.setattr(prefill_budget, "SHARED_SECONDS", 0.002)
     rig = Rig(models / "llama")
     decoding = rig.add(tokens(5), 10_000)
     rig.step_until(decoding, 2)
@@ -65,7 +66,7 @@ def test_decoding_goes_on_between_the_chunks_of_a_prefill(models, monkeypatch):
 
 
 def test_a_prompt_that_comes_during_the_first_prefill_starts_with_it(models, monkeypatch):
-    monkeypatch.setattr(pace, "ALONE_SECONDS", 3600)
+    monkeypatch.setattr(prefill_budget, "ALONE_SECONDS", 3600)
     rig = Rig(models / "llama")
     first = rig.add(tokens(10), max_tokens=9)
     rig.step()
@@ -76,20 +77,20 @@ def test_a_prompt_that_comes_during_the_first_prefill_starts_with_it(models, mon
 
 
 def test_every_forward_pass_is_bounded_however_fast_the_device(models, passes, monkeypatch):
-    monkeypatch.setattr(pace, "ALONE_SECONDS", 1e6)
+    monkeypatch.setattr(prefill_budget, "ALONE_SECONDS", 1e6)
     Rig(models / "llama").run(tokens(5000))
-    assert max(count for _, count in passes) == pace.MAX_TOKENS
+    assert max(count for _, count in passes) == prefill_budget.MAX_TOKENS
 
 
 def test_chunks_shrink_as_the_context_grows():
-    assert pace.bounded(2048, 0) == 2048
-    assert pace.bounded(2048, 100_000) == 328
-    assert pace.bounded(2048, 10_000_000) == pace.MIN_TOKENS
+    assert prefill_budget.bounded(2048, 0) == 2048
+    assert prefill_budget.bounded(2048, 100_000) == 328
+    assert prefill_budget.bounded(2048, 10_000_000) == prefill_budget.MIN_TOKENS
 
 
 @layer_kinds
 def test_a_cancelled_prefill_is_resumed_by_its_retry(models, family, monkeypatch):
-    monkeypatch.setattr(pace, "ALONE_SECONDS", 0.002)
+    monkeypatch.setattr(prefill_budget, "ALONE_SECONDS", 0.002)
     rig = Rig(models / family)
     first = rig.add(tokens(900))
     while not first.computed:
@@ -133,7 +134,7 @@ def test_a_system_prompt_is_shared_and_a_branch_resumes_at_a_message_boundary(mo
 
 
 def test_prefill_moves_at_every_turn_however_little_time_it_has(models, monkeypatch):
-    monkeypatch.setattr(pace, "SHARED_SECONDS", 0)
+    monkeypatch.setattr(prefill_budget, "SHARED_SECONDS", 0)
     rig = Rig(models / "llama")
     rig.step_until(rig.add(tokens(5), 1000), 2)
     late = rig.add(tokens(40, 1))
@@ -157,7 +158,7 @@ def test_logits_that_are_not_numbers_fail_that_sequence_alone(models, tmp_path, 
     assert reply(sound) == reply(Rig(models / "llama").run(tokens(9), 8, temperature=0))
 
 
-def test_a_row_that_was_not_numbers_does_not_harm_the_next_in_its_seat(models, tmp_path):
+def test_a_row_that_was_not_numbers_does_not_harm_the_next_in_its_place(models, tmp_path):
     folder = copy(models / "llama", tmp_path / "damaged")
     weights = mx.load(str(models / "llama" / "model.safetensors"))
     weights["model.embed_tokens.weight"][260] = float("nan")
@@ -188,7 +189,7 @@ def test_nothing_piles_up_behind_the_cache(models, family):
         mx.synchronize()
         graph = io.StringIO()
         arrays = [each for each in gc.get_objects() if isinstance(each, mx.array)]
-        held = [array for batch in rig.engine._batches.values() for array in batch.cache.arrays()]
+        held = [array for batch in rig.batches() for array in batch.caches[0].arrays()]
         mx.export_to_dot(graph, *held, *arrays)
         return graph.getvalue().count("shape=rectangle"), len(arrays) + len(held)
 
@@ -207,15 +208,14 @@ def test_an_append_writes_in_place(models, lengths):
         mx.synchronize()
         return [np.asarray(array).ctypes.data for array in cache.arrays()]
 
-    model = text_model(models / "llama")
-    rows = [BatchCache(model) for _ in lengths]
+    runner = ModelRunner(text_model(models / "llama"))
+    *rows, cache = [runner.new_caches()[0] for _ in range(len(lengths) + 1)]
     for row, length in zip(rows, lengths, strict=True):
-        row.forward(mx.array([tokens(length)]))
-    cache = BatchCache(model)
-    cache.gather([(row, 0) for row in rows])
+        runner.forward(row, mx.array([tokens(length)]))
+    cache.gather([GroupSource([(row, 0) for row in rows])])
     before = addresses()
     for _ in range(3):
-        cache.forward(mx.ones((len(lengths), 1), mx.int32))
+        runner.forward(cache, mx.ones((len(lengths), 1), mx.int32))
         assert addresses() == before
 
 
@@ -223,8 +223,8 @@ def test_a_row_that_joins_or_leaves_moves_no_other(models):
     def addresses():
         rig.step(4)
         mx.synchronize()
-        (batch,) = set(rig.engine._batches.values())
-        return [np.asarray(array).ctypes.data for array in batch.cache.arrays()]
+        (batch,) = rig.batches()
+        return [np.asarray(array).ctypes.data for array in batch.caches[0].arrays()]
 
     rig = Rig(models / "llama")
     sequences = [rig.add(tokens(10 + row, row), 60) for row in range(5)]
@@ -250,18 +250,18 @@ def test_a_quantized_cache_is_close_and_the_same_in_a_batch_with_drafts_and_a_hi
         busy.drain()
         assert together[0].cached and list(map(reply, together)) == list(map(reply, alone))
     assert 0 < errors[0] < 0.1 and errors[0] < errors[1]
-    assert rig.engine.traits.token_bytes < Rig(models / family).engine.traits.token_bytes / 2
+    assert rig.traits.token_bytes < Rig(models / family).traits.token_bytes / 2
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3.5", "llama4"])
-def test_a_paused_sequence_goes_on_with_the_same_text(models, family):
-    def replies(allowances):
+def test_a_preempted_sequence_goes_on_with_the_same_text(models, family):
+    def replies(budgets):
         rig = Rig(models / family, widths=[1, 1, 3] if family != "llama4" else [])
         options = {"frequency_penalty": 1, "top_p": 0.9}
         sequences = [rig.add(tokens(20 + n, n), 40, seed=n, **options) for n in range(3)]
-        for allowance in allowances:
+        for budget in budgets:
             rig.step(7)
-            rig.engine.allow(allowance)
+            rig.engine.set_cache_budget(budget)
         rig.drain()
         return list(map(reply, sequences))
 
@@ -275,7 +275,7 @@ class TestADeviceError:
         rig.step_until(bystander, 2)
         doomed = rig.add(tokens(50, 1))
         with monkeypatch.context() as patch:
-            patch.setattr(Batch, "prefill", self.raise_device_error)
+            patch.setattr(ModelRunner, "prefill", self.raise_device_error)
             with pytest.raises(RuntimeError, match="METAL"):
                 rig.step(3)
         rig.drain()
@@ -289,8 +289,8 @@ class TestADeviceError:
         assert rig.engine.prefixes.bytes
         with monkeypatch.context() as patch:
             patch.setattr(PendingStep, "read", self.raise_device_error)
-            outcome = rig.engine.step()
-        assert [sequence for sequence, _ in outcome.failed] == running
+            output = rig.engine.step()
+        assert [sequence for sequence, _ in output.failed] == running
         assert rig.engine.prefixes.bytes == 0
         rig.drain()
         assert rig.error(queued) < TOLERANCE

@@ -1,61 +1,82 @@
 """The tree, over a model whose keys are its tokens, so that any wrong entry can be read off."""
 
+import itertools
+
 import mlx.core as mx
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
-from mlx_lm.models.cache import ArraysCache, KVCache
+from mlx_lm.models.cache import ArraysCache
+from mlx_lm.models.cache import KVCache as LibraryKVCache
 
 from mlxserve.worker.arrays import bytes_in
-from mlxserve.worker.generate.kv_cache import prefix
-from mlxserve.worker.generate.kv_cache.cache import BatchCache
+from mlxserve.worker.generate.kv_cache import buffers, prefix
+from mlxserve.worker.generate.kv_cache.cache import KVCache
+from mlxserve.worker.generate.kv_cache.manager import KVCacheManager
 from mlxserve.worker.generate.kv_cache.prefix import PrefixCache
 
 # A key and a value of four bytes, and the token in its list.
 TOKEN_BYTES = 48
 
 
-class Echo:
-    supplies_positions = False
-
-    def __init__(self, recurrent):
-        self._recurrent = recurrent
-
-    def make_cache(self):
-        return [KVCache(), ArraysCache(1)] if self._recurrent else [KVCache()]
-
-    def forward(self, tokens, cache, rows):
-        keys = tokens.reshape(1, 1, -1, 1)
-        cache[0].update_and_fetch(keys, keys)
-        if self._recurrent:
-            cache[1][0] = tokens
-
-
 class Tree:
+    """Plays the runner's part. A token's key, value and recurrent state are all its id."""
+
     def __init__(self, capacity, recurrent=False):
-        self._model = Echo(recurrent)
-        self.prefixes = PrefixCache(capacity, recurrent)
+        self._capacity, self._recurrent = capacity, recurrent
+        self.prefixes = PrefixCache(recurrent)
+        self._caches = KVCacheManager(self._new_caches, self.prefixes)
+        self._ids = itertools.count()
 
-    def store(self, tokens):
-        cache = BatchCache(self._model)
-        cache.forward(mx.array([tokens]))
-        self.prefixes.store(tokens, cache, 0, with_snapshot=True)
+    def _new_caches(self):
+        return [KVCache([LibraryKVCache(), ArraysCache(1)][: 1 + self._recurrent])]
 
-    def hit(self, tokens):
-        cache = BatchCache(self._model)
-        length, _ = self.prefixes.restore(tokens, cache)
+    def start(self, tokens):
+        """Begin a sequence on the longest cached prefix, and check what it was given."""
+        id, (length, _) = next(self._ids), self.prefixes.match(tokens)
+        self.prefixes.resize(self._capacity, spared=[tokens[:length]])
+        self._caches.allocate(id, tokens[:length])
+        (cache,) = self._caches.batches[id].caches
         for array in cache.arrays():
             assert array.flatten().tolist()[:length] == tokens[:length]
         assert bool(cache.arrays()) == bool(length)
+        return id, length
+
+    def compute(self, id, tokens):
+        (cache,) = self._caches.batches[id].caches
+        if new := tokens[cache.lengths[0] :]:
+            keys = mx.array(new).reshape(1, 1, -1, 1)
+            cache.begin(len(new), 0, [], False)
+            cache.layers[0].update_and_fetch(keys, keys)
+            cache.advance([len(new)])
+            if self._recurrent:
+                cache.layers[1][0] = mx.array([tokens])
+        self._caches.publish(id, tokens, {})
+
+    def finish(self, id, tokens):
+        self._caches.release(id, tokens)
+        self.prefixes.resize(self._capacity)
+
+    def store(self, tokens):
+        id, _ = self.start(tokens)
+        self.compute(id, tokens)
+        self.finish(id, tokens)
+
+    def hit(self, tokens):
+        id, length = self.start(tokens)
+        self.finish(id, tokens[:length])
         return length
 
     def held_bytes(self):
-        nodes, total = [self.prefixes._root], 0
+        """What its nodes really keep alive, with no sequence running."""
+        nodes, total, holders = [self.prefixes._root], 0, set()
         while nodes:
             node = nodes.pop()
-            total += len(node.tokens) * TOKEN_BYTES + bytes_in(node.snapshot)
+            own = isinstance(node.span, list)
+            total += len(node.tokens) * 40 + bytes_in([node.span if own else [], node.snapshot])
+            holders |= set() if own else {node.span}
             nodes += node.children.values()
-        return total
+        return total + bytes_in([holder.buffers for holder in holders])
 
 
 def test_a_shared_start_is_stored_once():
@@ -113,3 +134,34 @@ def test_hits_are_right_and_the_bound_holds(prompts, capacity, recurrent):
                 assert tree.hit(prompt) == len(prompt)
         tree.prefixes.clear()
         assert tree.held_bytes() == tree.prefixes.bytes == 0
+
+
+@pytest.mark.parametrize("recurrent", [False, True])
+@settings(max_examples=300)
+@given(
+    moves=st.lists(
+        st.tuples(st.integers(0, 9), st.integers(0, 24), st.lists(st.integers(0, 1), max_size=9)),
+        max_size=14,
+    ),
+    capacity=st.sampled_from([0, 700, 2000, 10**6]),
+)
+def test_hits_are_right_while_buffers_change_hands(moves, capacity, recurrent):
+    """Up to three sequences run at once. Each goes on from part of an earlier one."""
+    with pytest.MonkeyPatch.context() as patch:
+        for module, name in [(prefix, "NODE_TOKENS"), (prefix, "LONG_TOKENS")]:
+            patch.setattr(module, name, 4)
+        for module in (prefix, buffers):
+            patch.setattr(module, "CACHE_GROWTH", 2)
+        tree, earlier, running = Tree(capacity, recurrent), [[0] * 12], []
+        for choice, shared, own in moves:
+            tokens = [*earlier[choice % len(earlier)][: 24 - shared], *own] or [1]
+            earlier.append(tokens)
+            running.append((tree.start(tokens)[0], tokens))
+            tree.compute(*running[-1])
+            while len(running) > choice % 3:
+                tree.finish(*running.pop(shared % len(running)))
+        for sequence in running:
+            tree.finish(*sequence)
+        assert tree.held_bytes() <= tree.prefixes.bytes <= capacity
+        hits = [tree.hit(tokens) for tokens in earlier[1:]]
+        assert capacity < 10**6 or hits == list(map(len, earlier[1:]))

@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from mlxserve.worker.generate.scheduler import FAIR_TURN, Limits, Scheduler
+from mlxserve.worker.generate.limits import Limits
+from mlxserve.worker.generate.scheduler import FAIR_TURN, Scheduler
 from mlxserve.worker.generate.sequence import Sequence, shared_length
 
 
@@ -13,8 +14,7 @@ def scheduled(*lengths, max_batch=8, cache_bytes=10**9):
     sequences = [Sequence(tokens=[row] * n, max_tokens=9) for row, n in enumerate(lengths)]
     for sequence in sequences:
         scheduler.add(sequence)
-    while scheduler.admit():
-        pass
+    scheduler._admit(now=0)
     return scheduler, sequences
 
 
@@ -23,7 +23,7 @@ def test_sequences_past_the_batch_size_wait_their_turn():
     assert scheduler.running == [first, second]
     first.finished = True
     assert scheduler.retire() == [first]
-    assert (scheduler.admit(), scheduler.admit(), scheduler.waiting) == (third, None, [fourth])
+    assert (scheduler.schedule(now=0).admitted, scheduler.waiting) == ([third], [fourth])
 
 
 def test_admission_counts_padding():
@@ -45,19 +45,20 @@ def test_a_short_request_is_not_padded_to_a_long_context():
     scheduler, (agent, title, other, chat) = scheduled(50_000, 30, 40_000, 700)
     for sequence in scheduler.running:
         sequence.computed = sequence.prompt_length - 1
-    assert scheduler.decode_groups() == [[title, chat], [other, agent]]
+    assert scheduler.schedule(now=0).passes == [[[title, chat]], [[other, agent]]]
 
 
 def test_a_short_prompt_goes_first_but_cannot_starve_a_long_one():
     scheduler, (long, short) = scheduled(5000, 50)
-    turns = [scheduler.next_chunk(100) for _ in range(FAIR_TURN)]
-    assert turns == [(short, 49)] * (FAIR_TURN - 1) + [(long, 100)]
+    scheduler.prefill.chunk_size = lambda seconds: 100
+    turns = [scheduler.schedule(now=0).chunks[0] for _ in range(FAIR_TURN)]
+    assert turns == [(short, 0, 49)] * (FAIR_TURN - 1) + [(long, 0, 100)]
 
 
-def test_a_chunk_ends_at_a_mark():
+def test_a_chunk_ends_at_a_snapshot_position():
     scheduler, (sequence,) = scheduled(500)
-    sequence.computed, sequence.marks = 40, {40, 70, 300}
-    assert scheduler.next_chunk(100) == (sequence, 30)
+    sequence.computed, sequence.snapshot_positions = 40, {40, 70, 300}
+    assert scheduler.schedule(now=0).chunks == [(sequence, 40, 70)]
 
 
 @given(st.lists(st.integers(0, 1)), st.lists(st.integers(0, 1)))
@@ -71,7 +72,9 @@ class Machine(RuleBasedStateMachine):
 
     def __init__(self):
         super().__init__()
-        self.scheduler = Scheduler(Limits(4, token_bytes=1, state_bytes=5, headroom=2), 0)
+        self.scheduler = Scheduler(
+            Limits(4, token_bytes=1, state_bytes=5, headroom=2, max_snapshots=3), 0
+        )
         self.offered, self.all, self.retired = 0, [], []
 
     @rule(start=st.integers(0, 2), length=st.integers(1, 60), limit=st.integers(1, 12))
@@ -92,26 +95,37 @@ class Machine(RuleBasedStateMachine):
     def step(self, budget):
         scheduler = self.scheduler
         self.retired += scheduler.retire()
-        scheduler.allowance = max(self.offered, scheduler.need()[0])
-        while paused := scheduler.pause():
-            assert all(each.arrived_at <= paused.arrived_at for each in scheduler.running)
-            paused.computed = 0
-        while scheduler.admit():
-            pass
-        assert scheduler.held_bytes <= scheduler.allowance
-        if chunk := scheduler.next_chunk(budget):
-            assert 0 < chunk[1] <= min(budget, chunk[0].to_prefill)
-            chunk[0].advance(chunk[1])
-        for sequence in (each for group in scheduler.decode_groups() for each in group):
+        scheduler.cache_budget = max(self.offered, scheduler.need()[0])
+        scheduler.prefill.chunk_size = lambda seconds: budget
+        output = scheduler.schedule(now=0)
+        for preempted in output.preempted:
+            assert all(other.arrived_at <= preempted.arrived_at for other in scheduler.running)
+        assert scheduler.held_bytes <= scheduler.cache_budget
+        for sequence, start, end in output.chunks:
+            assert start == sequence.computed and 0 < end - start <= min(
+                budget, sequence.to_prefill
+            )
+            sequence.advance(end - start)
+        for sequence in (row for groups in output.passes for group in groups for row in group):
             assert sequence.computed == len(sequence.tokens) - 1
             sequence.advance(1)
             sequence.tokens.append(9)
 
     @invariant()
-    def each_is_in_one_place(self):
+    def every_sequence_is_in_one_place(self):
         places = self.scheduler.waiting + self.scheduler.running + self.retired
         assert sorted(map(id, places)) == sorted(map(id, self.all))
         assert len(self.scheduler.running) <= 4
+
+    @invariant()
+    def questions_have_no_effects(self):
+        def state():
+            return repr(self.scheduler), [repr(vars(sequence)) for sequence in self.all]
+
+        before, scheduler = state(), self.scheduler
+        scheduler.need(), scheduler.next_admission(), scheduler.spare_bytes()
+        scheduler.can_overlap(scheduler.running)
+        assert state() == before
 
     def teardown(self):
         for _ in range(200 * len(self.all)):

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 
-from mlxserve.worker import prefill_budget as pace
+from mlxserve.worker import prefill_budget
 from mlxserve.worker.generate.sequence import Sequence
 from mlxserve.worker.generate.spec_decode import costs
-from mlxserve.worker.generate.spec_decode.ngram import NgramProposer, model_rates
-from mlxserve.worker.generate.spec_decode.policy import LOOKUP, MODEL, Speculator
+from mlxserve.worker.generate.spec_decode.ngram import NgramProposer, initial_rates
+from mlxserve.worker.generate.spec_decode.policy import DRAFT_MODEL, NGRAM, PLAIN, Speculator
 from tests.support import reference
 from tests.support.checkpoints import FAMILIES
 from tests.support.engine import Rig, reply, text_model, tokens
@@ -35,23 +35,23 @@ def plain(folder, **options):
     return list(map(reply, sequences))
 
 
-def guess(rig, answers):
+def propose_partly_right(rig, answers):
     """Each row's drafts are right up to a place of their own, so that rows rewind unequally."""
 
-    def look_up(sequence, count):
+    def propose(sequence, count):
         row = (sequence.prompt_length - 9) // 13
         ahead = enumerate(answers[row], start=1)
         wrong = [(token + 1) % 256 if at % (3 + 2 * row) == 0 else token for at, token in ahead]
         return wrong[sequence.generated :][:count]
 
-    rig.speculator.look_up = look_up
+    rig.speculator.propose = propose
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_drafts_change_no_answer_and_no_log_probability(models, family):
     expected = plain(models / family)
     rig = Rig(models / family, widths=[4, 1, 1, 8, 2, 1, 24])
-    guess(rig, expected)
+    propose_partly_right(rig, expected)
     sequences = crowd(rig)
     rig.drain()
     assert list(map(reply, sequences)) == expected
@@ -67,7 +67,7 @@ def test_drafts_change_no_answer_and_no_log_probability(models, family):
 )
 def test_a_draft_model(models, family, draft):
     widths = [3, 1, 1, 1, 1, 6]
-    rig = Rig(models / family, widths=widths, source=MODEL, draft=text_model(models / draft))
+    rig = Rig(models / family, widths=widths, source=DRAFT_MODEL, draft=text_model(models / draft))
     for _ in ("cold", "from the prefix cache"):
         sequences = crowd(rig)
         rig.drain()
@@ -79,12 +79,12 @@ def test_a_draft_model(models, family, draft):
 
 
 def test_speculation_keeps_the_distribution(models, monkeypatch):
-    """Of the third token, after drafts that are always the likeliest guess, right or wrong."""
+    """Of the third token, after drafts that are always the likeliest token, right or wrong."""
     prompt, count, bias = tokens(6), 600, dict.fromkeys(range(3), 30.0)
     rig = Rig(models / "llama", max_batch=100, widths=[3])
-    rig.speculator.look_up = lambda sequence, count: [0] * count
+    rig.speculator.propose = lambda sequence, count: [0] * count
     # So that each hundred start together.
-    monkeypatch.setattr(pace, "SHARED_SECONDS", 1000)
+    monkeypatch.setattr(prefill_budget, "SHARED_SECONDS", 1000)
     sequences = []
     for first in range(0, count, 100):
         sequences += [rig.add(prompt, 4, seed=first + n, logit_bias=bias) for n in range(100)]
@@ -103,24 +103,24 @@ def test_speculation_keeps_the_distribution(models, monkeypatch):
     assert ((seen - expected) ** 2 / expected).sum() < 54
 
 
-class TestLookup:
+class TestNgramProposer:
     def test_the_longest_and_then_the_latest_match_wins(self):
-        assert NgramProposer([1, 2, 3, 4, 9, 2, 5, 1, 2], model_rates()).draft(2) == [3, 4]
-        assert NgramProposer([2, 3, 9, 2, 5, 1, 2], model_rates()).draft(2) == [5, 1]
-        assert NgramProposer([1, 2, 3], model_rates()).draft(2) == []
+        assert NgramProposer([1, 2, 3, 4, 9, 2, 5, 1, 2], initial_rates()).propose(2) == [3, 4]
+        assert NgramProposer([2, 3, 9, 2, 5, 1, 2], initial_rates()).propose(2) == [5, 1]
+        assert NgramProposer([1, 2, 3], initial_rates()).propose(2) == []
 
     def test_a_loop_goes_on_and_any_token_id_works(self):
-        assert NgramProposer([0xD800, 250_000, 0xD800], model_rates()).draft(3) == [
+        assert NgramProposer([0xD800, 250_000, 0xD800], initial_rates()).propose(3) == [
             250_000,
             0xD800,
             250_000,
         ]
 
     def test_it_finds_its_place_again_after_a_rename(self):
-        lookup = NgramProposer([*range(30), 99], model_rates())
+        proposer = NgramProposer([*range(30), 99], initial_rates())
         for token in [*range(12), 77, 13]:
-            lookup.observe(token)
-        assert lookup.draft(3) == [14, 15, 16]
+            proposer.observe(token)
+        assert proposer.propose(3) == [14, 15, 16]
 
 
 class TestThePlan:
@@ -131,23 +131,20 @@ class TestThePlan:
 
     def speed(self, texts, cost):
         """Each row's tokens for each unit of time, where plain steps give 1."""
-        speculator, spent = Speculator(has_draft_model=False), 0
+        speculator, spent = Speculator(costs.WIDTHS), 0
         rows = [Sequence(tokens=list(self.COPYING), max_tokens=10**6, computed=999) for _ in texts]
         while max(each.generated for each in rows) < 900:
             plan = speculator.plan(rows)
-            spent += (seconds := cost(plan.width) if plan else 1)
-            if plan:
-                speculator.record(rows, plan, seconds)
-            else:
-                speculator.costs.record_plain(len(rows), seconds)
+            spent += (seconds := 1 if plan is PLAIN else cost(plan.width))
             for sequence, text in zip(rows, texts, strict=True):
-                drafts = speculator.look_up(sequence, plan.width - 1) if plan else []
+                drafts = plan.tokens.get(sequence, [])
                 for draft in [*drafts, None]:
                     sequence.tokens.append(token := text[sequence.generated])
                     speculator.observe(sequence, token)
                     if token != draft:
                         break
                     sequence.accepted += 1
+            speculator.record(rows, plan, seconds)
         return [each.generated / spent for each in rows]
 
     def test_it_drafts_far_where_width_is_cheap(self):
@@ -161,11 +158,11 @@ class TestThePlan:
         assert self.speed([self.COPYING, self.PROSE], lambda width: 1.8)[1] > 0.95
 
     def test_a_slow_measurement_is_forgotten(self):
-        table = costs.Costs()
-        table.record_plain(1, 1)
+        table = costs.StepCosts()
+        table.record_plain(1)
         for _ in range(2):
-            table.record(1, LOOKUP, 2, 50)
-        assert table.of(1, LOOKUP)[2] == 50
+            table.record(NGRAM, 2, 50)
+        assert table.of(NGRAM)[2] == 50
         for _ in range(1024):
-            table.record_plain(1, 1)
-        assert table.of(1, LOOKUP)[2] < 2
+            table.record_plain(1)
+        assert table.of(NGRAM)[2] < 2

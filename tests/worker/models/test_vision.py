@@ -12,7 +12,8 @@ from mlxserve.core.request import ChatPrompt, Message
 from mlxserve.core.settings import Settings
 from mlxserve.media.pixels import Pixels
 from mlxserve.worker.generate.chat.prompt.builder import PromptBuilder
-from mlxserve.worker.generate.kv_cache.attention import Layout
+from mlxserve.worker.generate.kv_cache.layout import Layout
+from mlxserve.worker.generate.spec_decode.policy import PLAIN
 from mlxserve.worker.models.checkpoint import inspect
 from mlxserve.worker.models.processor import Processor
 from mlxserve.worker.models.vision import VisionModel
@@ -84,10 +85,7 @@ class VisionRig(Rig):
         clips = [part.for_mlx_vlm for part in parts if isinstance(part, Film)]
         prompt, expected = vision.logprobs(self.folder, text, reply(sequence), images, clips)
         assert sequence.tokens[: sequence.prompt_length] == prompt
-        scored = [
-            [(s.token, s.score.logprob), *s.score.alternatives] for s in self.sampled[sequence]
-        ]
-        return reference.difference(expected, scored)
+        return reference.difference(expected, self.scored(sequence))
 
 
 @pytest.fixture
@@ -116,7 +114,7 @@ def mixed_batch(rig):
     two = rig.ask(OPENING, WIDE, " and ", TALL, "Compare them.", max_tokens=12)
     one = rig.ask(TALL, "What is it?", max_tokens=20)
     rig.step_until(two, 3)
-    assert {each.sequence for each in rig.engine._flights[0].read()} == {text, two, one}
+    assert set(rig.engine._pending[0].rows) == {text, two, one}
     rig.drain()
     return text, two, one
 
@@ -174,7 +172,7 @@ def test_another_picture_misses_and_the_text_before_it_still_hits(models, family
 def test_with_no_room_for_features_or_shapes(models, family, calls):
     rig = VisionRig(models / family, feature_bytes=0)
     rig.answer(WIDE, "What is it?")
-    rig.builder.processor._shapes.clear()
+    rig.builder.processor._layouts.clear()
     repeated = rig.answer(WIDE, "What is it?")
     assert repeated.cached == repeated.prompt_length - 1
     calls.update(encoded=0)
@@ -191,8 +189,8 @@ def test_launching_a_step_never_waits_for_the_device(models, family, monkeypatch
         rig.step_until(sequence, 3)
     for name in ("item", "tolist", "__bool__", "__int__"):
         monkeypatch.setattr(mx.array, name, lambda _: pytest.fail("an array was read back"))
-    batch = rig.engine._batches[sequences[0]]
-    assert len(batch.launch(batch.forward()).sequences) == 2
+    (batch,), executor = rig.batches(), rig.engine._executor
+    assert len(executor.sample(executor.decode(batch, PLAIN)).rows) == 2
 
 
 @every_family
@@ -200,18 +198,18 @@ def test_drafts_in_a_batch_with_pictures(models, family):
     rig = VisionRig(models / family, widths=[3, 1, 4])
     sequences = [rig.ask(*parts, max_tokens=9) for parts in ([WIDE, "What?"], ["Hello"])]
     rig.drain()
-    assert rig.engine.traits.takes_drafts and rig.error(*sequences) < TOLERANCE
+    assert rig.traits.draft_widths and rig.error(*sequences) < TOLERANCE
 
 
 @every_family
-def test_a_sequence_with_pictures_is_paused_and_computed_again(models, family):
+def test_a_sequence_with_pictures_is_preempted_and_computed_again(models, family):
     rig = VisionRig(models / family, feature_bytes=0)
     sequence = rig.ask(WIDE, "What?", max_tokens=9)
     rig.step_until(sequence, 4)
-    rig.engine.allow(0)
+    rig.engine.set_cache_budget(0)
     rig.step(3)
     assert (sequence.computed, rig.engine.prefixes.bytes) == (0, 0)
-    rig.engine.allow(2**30)
+    rig.engine.set_cache_budget(2**30)
     rig.drain()
     assert sequence.generated == 9 and rig.error(sequence) < TOLERANCE
 
@@ -227,9 +225,9 @@ def test_low_detail_reaches_a_processor_that_would_enlarge_the_picture(models, t
 def test_processed_pixels_are_let_go_once_prefill_has_passed_them(models):
     rig = VisionRig(models / "qwen3-vl")
     sequence = rig.ask(noise(71), noise(72), "Well?", max_tokens=50)
-    assert all(each.supply.processed for each in sequence.media)
+    assert all(each.inputs.processed for each in sequence.media)
     rig.step_until(sequence, 1)
-    assert not any(each.supply.processed or each.supply.features for each in sequence.media)
+    assert not any(each.inputs.processed or each.inputs.features for each in sequence.media)
 
 
 class TestTheComparisonCanFail:

@@ -9,109 +9,102 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import mlx.core as mx
 
 from mlxserve.core import wire
 from mlxserve.core.errors import describe
 from mlxserve.worker.device import Device
-from mlxserve.worker.generate.distributed import orders, rank
-from mlxserve.worker.generate.distributed.mirror import launch
-from mlxserve.worker.generate.kv_cache.prefix import PrefixCache
-from mlxserve.worker.generate.runner import ModelRunner
+from mlxserve.worker.generate.distributed import messages, rank
+from mlxserve.worker.generate.distributed.leader import RankRunner
 from mlxserve.worker.lifecycle import gc_frozen, next_message
 from mlxserve.worker.link import frames
 
 
 class Follower:
+    """Loads its shard, and then repeats rank 0's calls of the model runner."""
+
     def __init__(self, number: int, upstream: BinaryIO, device: Device) -> None:
         self._rank, self._upstream, self._device = number, upstream, device
-        self._inbox: queue.SimpleQueue[orders.Order] = queue.SimpleQueue()
-        self._saying = threading.Lock()
-        self._caches: dict[int, Any] = {}
+        self._inbox: queue.SimpleQueue[messages.Command] = queue.SimpleQueue()
+        self._sending = threading.Lock()
 
     def run(self) -> None:
         gc.enable()
-        self._write(b"\n" + orders.GREETING)
-        for chore in (self._listen, self._beat):
-            threading.Thread(target=chore, daemon=True).start()
+        self._write(b"\n" + messages.GREETING)
+        for target in (self._read_commands, self._send_heartbeats):
+            threading.Thread(target=target, daemon=True).start()
         try:
             while True:
-                self._obey(next_message(self._inbox, self._device))
+                self._handle(next_message(self._inbox, self._device))
         except Exception as error:
-            self._say(orders.Failed(describe(error)))
+            self._send(messages.RankFailed(describe(error)))
 
-    def _obey(self, order: orders.Order) -> None:
-        match order:
-            case orders.Introduce(folder, ips):
+    def _handle(self, command: messages.Command) -> None:
+        match command:
+            case messages.Introduce(folder, ips):
                 self._folder = Path(folder).expanduser()
-                self._say(rank.introduce(self._folder, ips))
-            case orders.Join(settings=settings):
+                self._send(rank.introduce(self._folder, ips))
+            case messages.Join(settings=settings):
                 with gc_frozen():
-                    self._decoder = ModelRunner(
-                        rank.join(self._folder, self._rank, order), settings.kv_bits
-                    )
+                    model = rank.join(self._folder, self._rank, command)
+                    self._runner = RankRunner(model, settings.kv_bits)
                 self._device.settle(settings.memory_bytes, settings.wired_limit)
-                self._say(orders.Joined(os.getpid(), mx.get_active_memory(), self._decoder.traits))
-            case orders.Begin(traits):
-                self._decoder.traits = traits
-                # It has no bound of its own: it evicts when it is told to.
-                self._prefixes = PrefixCache(sys.maxsize, traits.needs_snapshots)
-            case orders.Evict():
-                self._prefixes.evict()
-            case orders.New(number):
-                self._caches[number] = self._decoder.new_cache()
-            case orders.Drop(number):
-                del self._caches[number]
+                memory = mx.get_active_memory()
+                self._send(messages.Joined(os.getpid(), memory, self._runner.traits))
+            case messages.Begin(traits):
+                self._runner.traits = traits
+                self._runner.caches.prefixes.needs_snapshots = traits.needs_snapshots
             case _:
-                self._repeat(order, self._caches[order.cache])
+                self._repeat(command)
 
-    def _repeat(self, order: orders.Step, cache: Any) -> None:
-        match order:
-            case orders.Forward(_, tokens):
-                launch(cache, mx.array(tokens))
-            case orders.Fill(_, tokens):
-                cache.fill(mx.array(tokens))
-            case orders.Reserve(_, count):
-                cache.reserve(count)
-            case orders.Mark(_, count):
-                cache.mark(count)
-            case orders.Rewind(_, kept, tokens):
-                cache.rewind(kept, mx.array(tokens))
-            case orders.Gather(_, seats):
-                cache.gather([(self._caches[number], row) for number, row in seats])
-            case orders.Restore(_, keys):
-                self._prefixes.restore(keys, cache)
-            case orders.Keep(_, keys, row, with_snapshot):
-                self._prefixes.keep(
-                    keys, cache, row, cache.snapshot(row) if with_snapshot else None
-                )
+    def _repeat(self, call: messages.Call) -> None:
+        runner, caches = self._runner, self._runner.caches
+        match call:
+            case messages.Prefill(id, chunk):
+                runner.prefill(id, chunk, [])
+            case messages.Decode(id, tokens):
+                runner.decode(caches.batches[id], mx.array(tokens))
+            case messages.Accept(id, kept):
+                runner.accept(caches.batches[id], kept)
+            case messages.Allocate(id, cached):
+                caches.allocate(id, cached)
+            case messages.Release(id, keys):
+                caches.release(id, keys)
+            case messages.Discard(id):
+                caches.discard(id)
+            case messages.Arrange(groups):
+                caches.arrange(groups)
+            case messages.Touch(keys):
+                caches.prefixes.touch(keys)
+            case messages.Evict(count):
+                caches.prefixes.evict(count)
 
-    def _listen(self) -> None:
-        with _last_act():
+    def _read_commands(self) -> None:
+        with _exiting_after():
             for payload in frames(sys.stdin.buffer):
-                self._inbox.put(orders.decode_order(payload))
+                self._inbox.put(messages.decode_command(payload))
 
-    def _beat(self) -> None:
-        """This is also how ssh finds that the other end's machine has gone."""
-        with _last_act():
+    def _send_heartbeats(self) -> None:
+        """Report in at intervals. This is also how ssh finds that rank 0's machine has gone."""
+        with _exiting_after():
             while True:
-                self._say(orders.Beat(mx.get_active_memory()))
-                time.sleep(orders.BEAT_SECONDS)
+                self._send(messages.RankHeartbeat(mx.get_active_memory()))
+                time.sleep(messages.HEARTBEAT_SECONDS)
 
-    def _say(self, word: orders.Word) -> None:
-        self._write(wire.frame(word))
+    def _send(self, reply: messages.Reply) -> None:
+        self._write(wire.frame(reply))
 
     def _write(self, data: bytes) -> None:
-        with self._saying:
+        with self._sending:
             self._upstream.write(data)
             self._upstream.flush()
 
 
 @contextlib.contextmanager
-def _last_act() -> Iterator[None]:
-    """The main thread may be waiting, in a collective, for a rank that is no more."""
+def _exiting_after() -> Iterator[None]:
+    """End the process after the block. The main thread may be stuck waiting for a lost rank."""
     try:
         yield
     finally:

@@ -14,6 +14,8 @@ _THIS_MACHINE = ("127.0.0.1", "localhost")
 
 
 class Host(Struct):
+    """One machine of a hostfile."""
+
     ssh: Annotated[str, Meta(pattern=r"^[^-\s]\S*$")]
     ips: list[str] = []
     rdma: list[Any] = []
@@ -27,7 +29,7 @@ class Host(Struct):
 
 
 class Hosts(Struct):
-    """The first is this machine."""
+    """A hostfile. The first host is this machine."""
 
     hosts: Annotated[list[Host], Meta(min_length=2)]
     backend: Literal["", "ring", "jaccl", "jaccl-ring"] = ""
@@ -39,7 +41,7 @@ class Hosts(Struct):
 
     @property
     def variables(self) -> dict[str, str]:
-        return dict(each.partition("=")[::2] for each in self.envs)
+        return dict(setting.partition("=")[::2] for setting in self.envs)
 
     def listening(self, rank: int) -> list[str]:
         """The addresses at which a rank needs a port. JACCL has only its coordinator's."""
@@ -51,7 +53,7 @@ class Hosts(Struct):
             return {}, {"MLX_HOSTFILE": json.dumps(addresses)}
         variables = {"MLX_JACCL_COORDINATOR": addresses[0][0]}
         variables |= {"MLX_JACCL_RING": "1"} if self.backend == "jaccl-ring" else {}
-        return variables, {"MLX_IBV_DEVICES": json.dumps([each.rdma for each in self.hosts])}
+        return variables, {"MLX_IBV_DEVICES": json.dumps([host.rdma for host in self.hosts])}
 
 
 def read_hosts(path: str) -> Hosts:
@@ -76,6 +78,6 @@ def python_on(host: Host) -> str:
 
 
 def portable(path: Path) -> str:
-    """Another machine's user may have another name, and so another home."""
+    """A path from `~` if it can be, since another machine's user may have another home."""
     home = Path.home()
     return f"~/{path.relative_to(home)}" if path.is_relative_to(home) else str(path)

@@ -1,4 +1,4 @@
-"""Rank 0's hold on one follower: a process, on this machine or through ssh."""
+"""Rank 0's connection to one follower: a process, on this machine or through ssh."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import IO
 
 from mlxserve.core.errors import Fault, ServeError, describe_exit
-from mlxserve.worker.generate.distributed import orders
+from mlxserve.worker.generate.distributed import messages
 from mlxserve.worker.generate.distributed.hosts import Host, python_on
 from mlxserve.worker.link import frames
 
@@ -23,18 +23,18 @@ _SSH_FAILED = 255
 
 
 class Peer:
-    """`on_end` is called from another thread, with what became of it."""
+    """A follower's process. `on_end` is called from another thread, with what became of it."""
 
     def __init__(
         self, rank: int, host: Host, variables: dict[str, str], on_end: Callable[[str], None]
     ) -> None:
         self.host, self.name = host, f"rank {rank} on {host.ssh}"
-        self.words: queue.SimpleQueue[orders.Word] = queue.SimpleQueue()
+        self.replies: queue.SimpleQueue[messages.Reply] = queue.SimpleQueue()
         # How many of rank 0's ticks it has been silent for, once it has spoken.
         self.silence: int | None = None
         self.memory = 0
         self._on_end = on_end
-        self._complaints: deque[str] = deque(maxlen=2)
+        self._last_errors: deque[str] = deque(maxlen=2)
         pipe = subprocess.PIPE
         try:
             self._process = subprocess.Popen(
@@ -44,46 +44,48 @@ class Peer:
             message = f"{self.name} cannot be started: {error.filename}: {error.strerror}"
             raise ServeError(message, Fault.INTERNAL) from None
         assert self._process.stdin
-        self._orders = self._process.stdin
-        self._overhearing = threading.Thread(
-            target=self._overhear, args=[self._process.stderr], daemon=True
+        self._stdin = self._process.stdin
+        self._stderr_reader = threading.Thread(
+            target=self._read_stderr, args=[self._process.stderr], daemon=True
         )
-        self._overhearing.start()
-        threading.Thread(target=self._listen, args=[self._process.stdout], daemon=True).start()
+        self._stderr_reader.start()
+        threading.Thread(
+            target=self._read_replies, args=[self._process.stdout], daemon=True
+        ).start()
 
     def send(self, data: bytes) -> None:
-        # If it has gone, the listening thread finds out why.
+        # If it has gone, the reading thread finds out why.
         with contextlib.suppress(OSError):
-            self._orders.write(data)
-            self._orders.flush()
+            self._stdin.write(data)
+            self._stdin.flush()
 
-    def _listen(self, stream: IO[bytes]) -> None:
+    def _read_replies(self, stream: IO[bytes]) -> None:
         cause = None
-        if any(line == orders.GREETING for line in stream):
-            for word in map(orders.decode_word, frames(stream)):
+        if any(line == messages.GREETING for line in stream):
+            for reply in map(messages.decode_reply, frames(stream)):
                 self.silence = 0
-                if isinstance(word, orders.Beat):
-                    self.memory = word.memory
-                elif isinstance(word, orders.Failed):
-                    cause = f"failed: {word.cause}"
+                if isinstance(reply, messages.RankHeartbeat):
+                    self.memory = reply.memory
+                elif isinstance(reply, messages.RankFailed):
+                    cause = f"failed: {reply.cause}"
                 else:
-                    self.words.put(word)
-        self._on_end(f"{self.name}, which {cause or self._ending()}")
+                    self.replies.put(reply)
+        self._on_end(f"{self.name}, which {cause or self._describe_exit()}")
 
-    def _ending(self) -> str:
+    def _describe_exit(self) -> str:
         code = self._process.wait()
-        self._overhearing.join(1)
-        said = f" ({' '.join(self._complaints)})" if self._complaints else ""
+        self._stderr_reader.join(1)
+        errors = f" ({' '.join(self._last_errors)})" if self._last_errors else ""
         if self.silence is not None:
-            return ("was cut off" if code == _SSH_FAILED else describe_exit(code)) + said
+            return ("was cut off" if code == _SSH_FAILED else describe_exit(code)) + errors
         if code == _SSH_FAILED:
-            return f"cannot be reached{said}: `ssh {self.host.ssh}` must work with no password"
-        return f"could not start{said}: install mlxserve there, or set the host's `python`"
+            return f"cannot be reached{errors}: `ssh {self.host.ssh}` must work with no password"
+        return f"could not start{errors}: install mlxserve there, or set the host's `python`"
 
-    def _overhear(self, stream: IO[bytes]) -> None:
+    def _read_stderr(self, stream: IO[bytes]) -> None:
         for line in stream:
             if text := line.decode(errors="replace").strip():
-                self._complaints.append(text[:300])
+                self._last_errors.append(text[:300])
 
 
 def _command(rank: int, host: Host, variables: dict[str, str]) -> list[str]:

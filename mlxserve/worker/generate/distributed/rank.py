@@ -14,7 +14,7 @@ from mlxserve import __version__
 from mlxserve.core import wire
 from mlxserve.core.errors import ServeError
 from mlxserve.hub.files import weight_files
-from mlxserve.worker.generate.distributed import orders
+from mlxserve.worker.generate.distributed import messages
 from mlxserve.worker.generate.distributed.split import divide
 from mlxserve.worker.generate.kv_cache.disk.identity import samples
 from mlxserve.worker.models.checkpoint import inspect
@@ -24,7 +24,8 @@ from mlxserve.worker.models.text import TextModel
 _MEETING_SECONDS = 60
 
 
-def introduce(folder: Path, ips: list[str]) -> orders.Introduced:
+def introduce(folder: Path, ips: list[str]) -> messages.Introduced:
+    """Say which code and weights this rank has, and where it will listen."""
     if not folder.is_dir():
         raise ServeError(
             f"{folder} does not exist: copy the model there, or set the host's `model`"
@@ -33,7 +34,7 @@ def introduce(folder: Path, ips: list[str]) -> orders.Introduced:
     for file in (folder / "config.json", *weight_files(folder)):
         digest.update(samples(file))
     versions = f"mlxserve {__version__}, mlx {version('mlx')} and mlx-lm {version('mlx-lm')}"
-    return orders.Introduced(versions, digest.hexdigest(), list(map(_free_address, ips)))
+    return messages.Introduced(versions, digest.hexdigest(), list(map(_free_address, ips)))
 
 
 def _free_address(ip: str) -> str:
@@ -45,18 +46,20 @@ def _free_address(ip: str) -> str:
         raise ServeError(f"{ip} is not an IPv4 address of its own ({error.strerror})") from None
 
 
-def join(folder: Path, rank: int, order: orders.Join) -> TextModel:
+def join(folder: Path, rank: int, command: messages.Join) -> TextModel:
     """Meet the others, and load this rank's share."""
     with tempfile.TemporaryDirectory(prefix=wire.scratch_prefix(os.getpid())) as scratch:
-        os.environ.update(order.variables, MLX_RANK=str(rank))
-        for name, content in order.files.items():
+        os.environ.update(command.variables, MLX_RANK=str(rank))
+        for name, content in command.files.items():
             Path(scratch, name).write_text(content)
             os.environ[name] = str(Path(scratch, name))
         signal.alarm(_MEETING_SECONDS)
         try:
-            group = mx.distributed.init(strict=True, backend=order.backend)
+            group = mx.distributed.init(strict=True, backend=command.backend)
         finally:
             signal.alarm(0)
-    trusted = order.settings.trust_remote_code
+    trusted = command.settings.trust_remote_code
     checkpoint = inspect(folder, trusted)
-    return TextModel(checkpoint, order.float32, trusted, lambda m: divide(m, order.mode, group))
+    return TextModel(
+        checkpoint, command.float32, trusted, lambda module: divide(module, command.mode, group)
+    )

@@ -16,6 +16,8 @@ Mode = Literal["tensor", "pipeline"]
 
 @dataclass(frozen=True)
 class Split:
+    """How a model is sharded."""
+
     hosts: Hosts
     mode: Mode
     # Rank 0's part of the weights, and of the cache. No rank has more.
@@ -24,7 +26,7 @@ class Split:
 
 
 class _StandIn(NamedTuple):
-    """For rank 0's group, before there is one. Dividing weights asks it nothing else."""
+    """Stands in for MLX's group, before there is one. Dividing weights asks it nothing else."""
 
     count: int  # type: ignore[assignment]
 
@@ -43,11 +45,11 @@ def divide(module: Any, mode: Mode, group: Any) -> None:
 
 
 def plan(checkpoint: Checkpoint, settings: Settings) -> Split:
-    """Tries each way on weights that are never read, before anything is started or evicted."""
+    """Choose a mode by trying each on lazy weights, before anything is started or evicted."""
     hosts = read_hosts(settings.hostfile or "")
     size, reasons = len(hosts.hosts), []
     modes: list[Mode] = ["tensor", "pipeline"]
-    for mode in (each for each in modes if settings.sharding in ("auto", each)):
+    for mode in (mode for mode in modes if settings.sharding in ("auto", mode)):
         try:
             if not text.has_family(checkpoint):
                 raise ValueError("mlx-lm does not have its family")
@@ -65,7 +67,10 @@ def plan(checkpoint: Checkpoint, settings: Settings) -> Split:
 
 
 def _by_heads(module: Any, checkpoint: Checkpoint, size: int) -> float:
-    """mlx-lm rounds the counts of heads down unasked, and the model then talks nonsense."""
+    """A rank's share of the KV cache, if the heads divide evenly.
+
+    mlx-lm would round their counts down unasked, and the model then talks nonsense.
+    """
     config = checkpoint.config
     if not hasattr(module, "shard"):
         raise ValueError(f"mlx-lm has none for {config['model_type']}")

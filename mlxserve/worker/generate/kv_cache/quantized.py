@@ -1,48 +1,59 @@
-"""An attention layer that stores its keys and values in 8 or 4 bits.
-
-They are widened again for each step, one layer at a time. That saves memory and not time, but every
-family's own attention works on it unchanged.
-"""
+"""Keys and values in 8 or 4 bits, and attention that reads them as they are stored."""
 
 import mlx.core as mx
 
-from mlxserve.worker.generate.kv_cache.attention import BatchKVCache, Layout
+from mlxserve.worker.generate.kv_cache.layout import Mask
 
-_GROUP = 32
+_GROUP_SIZE = 32
+
+# Packed numbers, scales and biases.
+Quantized = list[mx.array]
 
 
-class QuantizedKVCache(BatchKVCache):
-    def __init__(self, layout: Layout, precision: int) -> None:
-        super().__init__(layout)
-        self._precision = precision
-        # The keys' scales and biases, then the values'.
-        self._scales: list[mx.array | None] = [None] * 4
-        self._widths = (0, 0)
+def quantize(array: mx.array, bits: int) -> Quantized:
+    return list(mx.quantize(_padded(array), _GROUP_SIZE, bits))
 
-    @property
-    def buffers(self) -> list[mx.array | None]:
-        return [self.keys, *self._scales[:2], self.values, *self._scales[2:]]
 
-    @buffers.setter
-    def buffers(self, arrays: list[mx.array | None]) -> None:
-        self.keys, self.values = arrays[::3]
-        self._scales = [*arrays[1:3], *arrays[4:]]
+def dequantize(stored: Quantized, bits: int, width: int) -> mx.array:
+    packed, scales, biases = stored
+    return mx.dequantize(packed, scales, biases, _GROUP_SIZE, bits)[..., :width]
 
-    def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[mx.array, mx.array]:
-        self._widths = keys.shape[-1], values.shape[-1]
-        new = [*self._pack(keys), *self._pack(values)]
-        self.buffers = list(map(self._layout.write, self.buffers, new))
-        return self.keys_and_values()
 
-    def keys_and_values(self) -> tuple[mx.array, mx.array]:
-        stored = list(map(self._layout.visible, self.buffers))
-        return self._unpack(stored[:3], self._widths[0]), self._unpack(stored[3:], self._widths[1])
+def quantized_attention(
+    queries: mx.array,
+    keys: Quantized,
+    values: Quantized,
+    bits: int,
+    value_width: int,
+    scale: float,
+    mask: Mask,
+    sinks: mx.array | None,
+) -> mx.array:
+    """Attention for a few query tokens, which never widens the keys or values."""
+    rows, heads, count, _ = queries.shape
+    _, kv_heads, context, _ = keys[0].shape
+    # The heads that share keys become the lines of one matrix, so the keys are read once.
+    lines = _padded(queries * scale).reshape(rows, kv_heads, heads // kv_heads * count, -1)
+    scores = _product(lines, keys, bits, transpose=True).reshape(rows, heads, count, context)
+    if isinstance(mask, str):
+        mask = mx.arange(context) <= mx.arange(context - count, context)[:, None]
+    if mask is not None:
+        scores = mx.where(mask, scores, mx.finfo(scores.dtype).min)
+    if sinks is not None:
+        column = mx.broadcast_to(sinks.reshape(-1, 1, 1), (rows, heads, count, 1))
+        scores = mx.concatenate([scores, column.astype(scores.dtype)], axis=-1)
+    weights = mx.softmax(scores, axis=-1, precise=True)[..., :context]
+    # A line at a time: only for a vector does Metal spread a long context over the whole GPU.
+    weights = weights.reshape(rows, kv_heads, -1, 1, context)
+    output = _product(weights, [part[:, :, None] for part in values], bits, transpose=False)
+    return output.reshape(rows, heads, count, -1)[..., :value_width]
 
-    def _pack(self, array: mx.array) -> list[mx.array]:
-        missing = -array.shape[-1] % _GROUP
-        padded = mx.pad(array, [(0, 0)] * 3 + [(0, missing)]) if missing else array
-        return list(mx.quantize(padded, _GROUP, self._precision))
 
-    def _unpack(self, stored: list[mx.array], width: int) -> mx.array:
-        packed, scales, biases = stored
-        return mx.dequantize(packed, scales, biases, _GROUP, self._precision)[..., :width]
+def _product(left: mx.array, right: Quantized, bits: int, transpose: bool) -> mx.array:
+    packed, scales, biases = right
+    return mx.quantized_matmul(left, packed, scales, biases, transpose, _GROUP_SIZE, bits)
+
+
+def _padded(array: mx.array) -> mx.array:
+    missing = -array.shape[-1] % _GROUP_SIZE
+    return mx.pad(array, [(0, 0)] * 3 + [(0, missing)]) if missing else array

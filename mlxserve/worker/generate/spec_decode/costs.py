@@ -1,77 +1,93 @@
-"""What a step with drafts costs on this device, in plain steps of as many rows."""
+"""What a step with draft tokens costs on this device, in plain steps of the same batch.
+
+On a GPU the cost is a staircase: matrix products change kernel at certain numbers of tokens, and
+attention's share grows with the context. So it is measured, by batch size and length of context.
+"""
 
 import statistics
-import time
-from collections import Counter, defaultdict, deque
+from collections import deque
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, field
 
-# The tokens that a step may feed to each row. So few kinds of step are soon all measured.
-WIDTHS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
+# The tokens that a step may feed to each row: few enough that all are soon measured. 5, 11 and 12
+# are the last before Metal's quantized products change kernel, which depends on the chip.
+WIDTHS = (2, 3, 4, 5, 6, 8, 11, 12, 16, 24, 32)
 # Past the widest that is measured, each is taken to cost this much more than the one before.
-_HOPED_GROWTH = 1.1
+_HOPED_GROWTH = 1.07
 _SAMPLES = 5
-# A width is measured afresh after this many steps, since contexts and machines change.
-_SHELF_LIFE = 1024
+# A width is measured afresh after this many steps, since a machine's load changes.
+_EXPIRY_STEPS = 1024
 
 
-class Costs:
-    def __init__(self) -> None:
-        self._plain: defaultdict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_SAMPLES))
-        # By rows and source of drafts, then by width: when it was last measured, and its ratios.
-        self._drafted: defaultdict[tuple[int, str], dict[int, tuple[int, list[float]]]]
-        self._drafted = defaultdict(dict)
-        self._steps: Counter[int] = Counter()
+@dataclass
+class StepCosts:
+    """The measurements for one batch size and length of context."""
 
-    def record_plain(self, rows: int, seconds: float) -> None:
-        self._steps[rows] += 1
-        self._plain[rows].append(seconds)
+    widths: tuple[int, ...] = WIDTHS
+    _plain: deque[float] = field(default_factory=lambda: deque(maxlen=_SAMPLES))
+    # By source of drafts and width: the step at which it was last measured, and its costs.
+    _drafted: dict[tuple[str, int], tuple[int, list[float]]] = field(default_factory=dict)
+    _steps: int = 0
 
-    def record(self, rows: int, source: str, width: int, seconds: float) -> float:
-        self._steps[rows] += 1
-        ratio = seconds / max(statistics.median_low(self._plain[rows] or [seconds]), 1e-9)
-        ratios = [*self._fresh(rows, source, width), ratio][-_SAMPLES:]
-        self._drafted[rows, source][width] = self._steps[rows], ratios
-        return ratio
+    def record_plain(self, seconds: float) -> None:
+        self._steps += 1
+        self._plain.append(seconds)
 
-    def of(self, rows: int, source: str) -> dict[int, float]:
-        """Nothing, until there is a plain step to compare with."""
-        if not self._plain[rows]:
+    def record(self, source: str, width: int, seconds: float) -> float:
+        """Learn from a step with drafts. Returns its cost."""
+        self._steps += 1
+        cost = seconds / max(statistics.median_low(self._plain or [seconds]), 1e-9)
+        self._drafted[source, width] = self._steps, [*self._fresh(source, width), cost][-_SAMPLES:]
+        return cost
+
+    def of(self, source: str) -> dict[int, float]:
+        """The cost of each width that is worth trying. None is, until a plain step is measured."""
+        if not self._plain:
             return {}
-        samples = {width: self._fresh(rows, source, width) for width in WIDTHS}
+        samples = {width: self._fresh(source, width) for width in self.widths}
         # A first pass of a new shape may have compiled a kernel, and counts for nothing.
-        known = {w: max(statistics.median_low(each), 1) for w, each in samples.items() if each[1:]}
+        known = {w: max(statistics.median_low(own), 1) for w, own in samples.items() if own[1:]}
+        widest = max(known, default=2)
         costs, last, cost = {}, 1, 1.0
-        # A step that is far too wide wastes several plain ones, so widths are tried upwards.
-        for width in (each for each in WIDTHS if each <= 2 * max(known, default=2)):
-            if above := next((each for each in known if each >= width), None):
+        for width in self.widths:
+            # A step that is far too wide wastes several plain ones, so widths are tried upwards.
+            if width > 2 * widest and last > widest:
+                break
+            if above := next((measured for measured in known if measured >= width), None):
                 cost += (known[above] - cost) * (width - last) / (above - last)
             else:
                 cost *= _HOPED_GROWTH
             costs[last := width] = cost
         return costs
 
-    def _fresh(self, rows: int, source: str, width: int) -> list[float]:
-        when, ratios = self._drafted[rows, source].get(width, (0, []))
-        return ratios if self._steps[rows] - when < _SHELF_LIFE else []
+    def _fresh(self, source: str, width: int) -> list[float]:
+        when, costs = self._drafted.get((source, width), (0, []))
+        return costs if self._steps - when < _EXPIRY_STEPS else []
 
 
-class Stopwatch:
-    """Times steps. Those that overlap are timed from one read to the next, once that is steady."""
+class StepTimer:
+    """Times decode steps. Those that overlap are timed from one read to the next, once steady."""
 
-    def __init__(self) -> None:
-        self.start()
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self._clock = clock
+        self._batches: object = None
+        self._restart(overlapped=False)
 
-    def start(self) -> None:
-        self._since, self._ahead, self._spoilt = time.perf_counter(), False, False
+    def begin_step(self, batches: Collection[Hashable], overlapped: bool) -> None:
+        """Call once the batches are arranged. Moving rows in mid-flight spoils a measurement."""
+        identities = list(map(hash, batches))
+        if not overlapped:
+            self._restart(overlapped=False)
+        elif batches and identities != self._batches:
+            self._spoilt = True
+        self._batches = identities
 
-    def spoil(self) -> None:
-        self._spoilt = True
+    def lap(self, overlapped: bool) -> float | None:
+        """Call once a step is read, with whether the next was launched before that."""
+        steady = overlapped == self._overlapped and not self._spoilt
+        seconds = self._clock() - self._since
+        self._restart(overlapped)
+        return seconds if steady else None
 
-    def seconds(self) -> float:
-        return time.perf_counter() - self._since
-
-    def lap(self, ahead: bool) -> float | None:
-        """`ahead` says that the next step was launched before this one was read."""
-        seconds = self.seconds() if ahead == self._ahead and not self._spoilt else None
-        self.start()
-        self._ahead = ahead
-        return seconds
+    def _restart(self, overlapped: bool) -> None:
+        self._since, self._overlapped, self._spoilt = self._clock(), overlapped, False

@@ -1,89 +1,81 @@
-"""A model's cache together with its draft model's, moved, stored and rewound as one.
+"""Proposes draft tokens with a smaller model, whose cache is the second of each batch.
 
 The draft model may lag. It is owed the tokens of plain steps and takes many in one pass, so it
 costs next to nothing while it is not drafting.
 """
 
-from collections.abc import Sequence
-from typing import Self
+from typing import Protocol, cast
 
 import mlx.core as mx
 
-from mlxserve.worker.generate.kv_cache.cache import BatchCache, Cache, Media, Snapshot, Span
+from mlxserve.worker.generate.kv_cache.cache import KVCache
+from mlxserve.worker.generate.kv_cache.manager import Batch
+from mlxserve.worker.generate.model_io import Media, ModelOutput
 from mlxserve.worker.generate.sampling.sampler import Draw, sample
 
-_MOST_OWED = 64
+_MAX_DEFERRED = 64
 
 
-class PairedCache(Cache):
-    def __init__(self, main: BatchCache, draft: BatchCache, vocabularies: tuple[int, int]) -> None:
-        self._main, self._draft = main, draft
-        self._vocabularies = vocabularies
-        self._owed: list[mx.array] = []
+class DraftRunner(Protocol):
+    """The part of a `ModelRunner` that a draft model needs."""
 
-    def propose(self, inputs: mx.array, draws: list[Draw], count: int) -> mx.array:
-        """[rows, count]. It draws with the noise that the model will, so that they agree more."""
-        self._catch_up()
-        self._draft.mark(count + 1)
-        drafts = [inputs]
+    def new_caches(self) -> list[KVCache]: ...
+
+    def forward(
+        self, cache: KVCache, tokens: mx.array, media: Media | None = None, rewindable: bool = False
+    ) -> ModelOutput: ...
+
+    def rollback(self, cache: KVCache, output: ModelOutput, kept: list[int]) -> None: ...
+
+
+class DraftModelProposer:
+    """Keeps a draft model's cache in step with the target's, and drafts from it."""
+
+    def __init__(self, runner: DraftRunner, vocabulary: int, target_vocabulary: int) -> None:
+        self.runner = runner
+        self._vocabulary, self._target_vocabulary = vocabulary, target_vocabulary
+        self._deferred: dict[Batch, list[mx.array]] = {}
+
+    def propose(
+        self, batch: Batch, inputs: mx.array, draws: list[Draw], count: int
+    ) -> list[list[int]]:
+        """Draft tokens for each row. They are drawn with the target's noise, so they agree more."""
+        self.catch_up()
+        cache, drafts = batch.caches[1], [inputs]
+        cache.reserve(count + 1, windows=True)
+        state = cache.recurrent.state()
         for ahead in range(count):
-            logits = self._draft.forward(self._known(drafts[-1][:, None]))[:, -1]
-            missing = max(self._vocabularies[0] - logits.shape[1], 0)
+            logits = self.runner.forward(cache, self._known(drafts[-1][:, None])).logits[:, -1]
+            missing = max(self._target_vocabulary - logits.shape[1], 0)
             logits = mx.pad(logits, [(0, 0), (0, missing)], constant_values=-mx.inf)
-            shifted = [each._replace(position=each.position + ahead) for each in draws]
-            drafts.append(sample(logits[:, : self._vocabularies[0]], shifted))
-            mx.async_eval(drafts[-1], self._draft.arrays())
-        self._draft.rewind([0] * len(draws), inputs[:, None])
-        return mx.stack(drafts[1:], axis=1)
+            shifted = [draw._replace(position=draw.position + ahead) for draw in draws]
+            drafts.append(sample(logits[:, : self._target_vocabulary], shifted))
+            mx.async_eval(drafts[-1])
+        cache.recurrent.restore(state)
+        cache.advance([-count] * len(draws))
+        return cast(list[list[int]], mx.stack(drafts[1:], axis=1).tolist())
 
-    def forward(self, tokens: mx.array, media: Media | None = None) -> mx.array:
-        self._owed.append(tokens)
-        if tokens.shape[1] > 1 or len(self._owed) >= _MOST_OWED:
-            self._catch_up()
-        return self._main.forward(tokens, media)
+    def follow(self, batch: Batch, tokens: mx.array, kept: list[int] | None = None) -> None:
+        """Feed it tokens that the target has been fed, of which each row keeps this many."""
+        self.catch_up()
+        cache = batch.caches[1]
+        output = self.runner.forward(cache, self._known(tokens), rewindable=kept is not None)
+        if kept:
+            self.runner.rollback(cache, output, kept)
+        mx.async_eval(cache.arrays())
 
-    def arrays(self) -> list[mx.array]:
-        return self._main.arrays() + self._draft.arrays()
+    def defer(self, batch: Batch, tokens: mx.array) -> None:
+        """Note a plain step's tokens, to be fed later."""
+        self._deferred.setdefault(batch, []).append(tokens)
+        if len(self._deferred[batch]) >= _MAX_DEFERRED:
+            self.catch_up()
 
-    def reserve(self, count: int) -> None:
-        self._main.reserve(count)
-        self._draft.reserve(count + len(self._owed))
-
-    def mark(self, count: int) -> None:
-        self._catch_up()
-        self._main.mark(count)
-        self._draft.mark(count)
-
-    def rewind(self, kept: list[int], tokens: mx.array, media: Media | None = None) -> None:
-        self._catch_up()
-        self._main.rewind(kept, tokens, media)
-        self._draft.rewind(kept, self._known(tokens))
-
-    def gather(self, seats: Sequence[tuple[Self, int]]) -> None:
-        for source, _ in seats:
-            source._catch_up()
-        self._main.gather([(source._main, row) for source, row in seats])
-        self._draft.gather([(source._draft, row) for source, row in seats])
-
-    def span(self, row: int, start: int, end: int) -> Span:
-        self._catch_up()
-        return self._main.span(row, start, end) + self._draft.span(row, start, end)
-
-    def snapshot(self, row: int) -> Snapshot:
-        self._catch_up()
-        return self._main.snapshot(row) + self._draft.snapshot(row)
-
-    def restore(self, length: int, spans: list[Span], snapshot: Snapshot | None) -> None:
-        in_span, in_snapshot = self._main.array_counts
-        own, rest = (snapshot[:in_snapshot], snapshot[in_snapshot:]) if snapshot else (None, None)
-        self._main.restore(length, [span[:in_span] for span in spans], own)
-        self._draft.restore(length, [span[in_span:] for span in spans], rest)
-
-    def _catch_up(self) -> None:
-        if self._owed:
-            self._draft.forward(self._known(mx.concatenate(self._owed, axis=1)))
-            self._owed = []
+    def catch_up(self) -> None:
+        """Feed it all deferred tokens. Call this before any row is moved or released."""
+        deferred, self._deferred = self._deferred, {}
+        for batch, steps in deferred.items():
+            self.follow(batch, mx.concatenate(steps, axis=1))
 
     def _known(self, tokens: mx.array) -> mx.array:
-        """A family's sizes pad their vocabularies differently, and the device checks no bounds."""
-        return mx.minimum(tokens, self._vocabularies[1] - 1)
+        """Tokens within its vocabulary. A family's sizes pad theirs differently."""
+        return mx.minimum(tokens, self._vocabulary - 1)

@@ -1,26 +1,26 @@
-"""Guesses that a sequence will go on as it did the last time that it said the same thing."""
+"""N-gram drafts, or prompt lookup: a sequence will go on as it did after the same tokens before."""
 
 from collections.abc import Iterator
 
 # A match of this many tokens is followed for as long as it holds, with no search for a better one.
 _TRUSTED = 8
-# The most drafts for each token that has matched.
+# The most draft tokens for each token that has matched.
 _REACH = 3
-# Matches are rated by kind, and a kind holds the lengths from each of these.
-_KINDS = (1, 2, 3, 4, 6, 8, 16)
-_KIND_OF = [sum(length >= start for start in _KINDS) - 1 for length in range(_KINDS[-1] + 1)]
+# Matches are rated in buckets of length, which start at these.
+_BUCKETS = (1, 2, 3, 4, 6, 8, 16)
+_BUCKET_OF = [sum(length >= start for start in _BUCKETS) - 1 for length in range(_BUCKETS[-1] + 1)]
 
 
-class Rate:
-    """How often guesses of one kind were right of late. With little to go on, it is its prior."""
+class AcceptanceRate:
+    """How often draft tokens were right of late. With little to go on, it is its prior."""
 
     _PRIOR_WEIGHT = 3.0
 
-    def __init__(self, prior: "Rate | float", memory: int) -> None:
+    def __init__(self, prior: "AcceptanceRate | float", memory: int) -> None:
         self._prior = prior
         self._decay = 1 - 1 / memory
         self._hits = self._tries = 0.0
-        self.value: float = prior.value if isinstance(prior, Rate) else prior
+        self.value: float = prior.value if isinstance(prior, AcceptanceRate) else prior
         self._start = self.value
 
     def record(self, hits: int, tries: int) -> None:
@@ -28,25 +28,26 @@ class Rate:
         self._tries = self._tries * self._decay + tries
         weight = self._PRIOR_WEIGHT
         self.value = (self._hits + self._start * weight) / (self._tries + weight)
-        if isinstance(self._prior, Rate):
+        if isinstance(self._prior, AcceptanceRate):
             self._prior.record(hits, tries)
 
 
-def model_rates() -> list[Rate]:
-    """What a model's sequences start from, and add to."""
-    return [Rate(length / (length + 3), memory=512) for length in _KINDS]
+def initial_rates() -> list[AcceptanceRate]:
+    """A rate for each bucket, which all of a model's sequences start from and add to."""
+    return [AcceptanceRate(length / (length + 3), memory=512) for length in _BUCKETS]
 
 
 class NgramProposer:
-    """Each token that comes is checked against the guess, so rates are learnt without drafting.
+    """Proposes draft tokens for one sequence, from its own earlier tokens.
 
-    The tokens are kept as the characters of a string, whose search runs in C and needs no index.
+    Each new token is checked against the proposal, so rates are learnt even without drafting. The
+    tokens are kept as the characters of a string, whose search runs in C and needs no index.
     """
 
-    def __init__(self, tokens: list[int], shared: list[Rate]) -> None:
+    def __init__(self, tokens: list[int], shared: list[AcceptanceRate]) -> None:
         self._text = "".join(map(chr, tokens))
-        self._rates = [Rate(each, memory=32) for each in shared]
-        # Where the guess is, and how many tokens before it match the latest ones.
+        self._rates = [AcceptanceRate(prior, memory=32) for prior in shared]
+        # Where the proposal starts, and how many tokens before it match the latest ones.
         self._at = self._length = 0
         self._search()
 
@@ -60,20 +61,20 @@ class NgramProposer:
             self._search()
 
     def chances(self) -> Iterator[float]:
-        """That each draft is right, if those before it were. A short match vouches for few."""
+        """The chance that each draft token is right, if those before it were."""
         lengths = range(self._length, (_REACH + 1) * self._length)
         return (self._rate(length).value for length in lengths)
 
-    def draft(self, count: int) -> list[int]:
-        """A match that runs into the present repeats itself."""
+    def propose(self, count: int) -> list[int]:
+        """The tokens after the match. One that runs into the present repeats itself."""
         rest = self._text[self._at : self._at + count] if self._length else ""
         return list(map(ord, (rest * count)[:count]))
 
-    def _rate(self, length: int) -> Rate:
-        return self._rates[_KIND_OF[min(length, _KINDS[-1])]]
+    def _rate(self, length: int) -> AcceptanceRate:
+        return self._rates[_BUCKET_OF[min(length, _BUCKETS[-1])]]
 
     def _search(self) -> None:
-        """The latest place among those that match the longest."""
+        """Find the longest match of the latest tokens, and of equally long ones the latest."""
         text, end = self._text, len(self._text) - 1
         for length in range(max(self._length, 1), min(_TRUSTED, end) + 1):
             start = text.rfind(text[-length:], 0, end)

@@ -12,8 +12,8 @@ from mlxserve.core.errors import ServeError
 from mlxserve.core.parts import Clip, Media, Part, Sound, kind_of
 from mlxserve.worker.generate.chat.prompt.clips import expand_media
 from mlxserve.worker.generate.chat.prompt.escape import MARK
-from mlxserve.worker.models.placement import Placement
-from mlxserve.worker.models.processor import Processor, Shape, Supply
+from mlxserve.worker.models.placement import EncoderInputs, MediaLayout, Placement
+from mlxserve.worker.models.processor import Processor
 from mlxserve.worker.models.tokenizer import Tokenizer
 
 Placed = tuple[list[int], list[Placement]]
@@ -26,7 +26,7 @@ class MediaPlacer:
         self, processor: Processor, tokenizer: Tokenizer, pixels: Mapping[bytes, bytes]
     ) -> None:
         self._processor, self._tokenizer, self._pixels = processor, tokenizer, pixels
-        self._described: list[tuple[Media, Shape, Supply]] = []
+        self._described: list[tuple[Media, MediaLayout, EncoderInputs]] = []
 
     def in_text(self, text: str, media: list[Media]) -> Placed:
         """Expand the markers in a chat that we rendered, and tokenize it."""
@@ -76,26 +76,26 @@ class MediaPlacer:
         )
 
     def _expand_marker(self, item: Media) -> str:
-        shape, supply = self._processor.describe(item, self._pixels)
-        self._described.append((item, shape, supply))
-        return shape.text
+        layout, source = self._processor.describe(item, self._pixels)
+        self._described.append((item, layout, source))
+        return layout.text
 
     def _locate(self, tokens: list[int], mismatch: ServeError) -> Placed:
         """Find each item's placeholder tokens. Raises `mismatch` if they are not as expected."""
         processor = self._processor
         found = [index for index, token in enumerate(tokens) if token in processor.placeholders]
-        if len(found) != sum(len(shape.slots) for _, shape, _ in self._described):
+        if len(found) != sum(len(layout.slots) for _, layout, _ in self._described):
             raise mismatch
         placements, taken = [], 0
-        for item, shape, supply in self._described:
+        for item, layout, source in self._described:
             start = found[taken]
-            taken += len(shape.slots)
+            taken += len(layout.slots)
             end = found[taken - 1] + 1
             # The prompt's last token is decoded, and a decode step takes no media.
-            if end - start != shape.length or end == len(tokens):
+            if end - start != layout.length or end == len(tokens):
                 raise mismatch
-            whole = processor.bidirectional and not isinstance(item, Sound)
-            placements.append(Placement(start, end, shape.key, whole, shape, supply, supply.size))
+            bidirectional = processor.bidirectional and not isinstance(item, Sound)
+            placements.append(Placement(start, end, bidirectional, layout, source))
         return tokens, placements
 
 

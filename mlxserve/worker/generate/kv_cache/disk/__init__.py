@@ -1,1 +1,1 @@
-"""The prefix cache's second tier, which outlives the worker."""
+"""The prefix cache's second tier, on disk, which outlives the worker."""

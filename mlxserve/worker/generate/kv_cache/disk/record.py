@@ -16,14 +16,14 @@ _MAGIC = f"mlxserve prompt cache {FORMAT}\n".encode()
 _NUMBER_BYTES = 4
 
 
-class Bytes(NamedTuple):
+class RawArray(NamedTuple):
     """An array of any of MLX's types, as bytes along its last axis."""
 
     dtype: str
     data: NDArray[np.uint8]
 
 
-Arrays = list[Bytes | None]
+RawArrays = list[RawArray | None]
 
 
 class _Header(msgspec.Struct):
@@ -34,16 +34,14 @@ class _Header(msgspec.Struct):
 
 
 class DamagedError(Exception):
-    pass
+    """A file is not the entry that its name says."""
 
 
-def write(path: Path, keys: bytes, arrays: Arrays) -> None:
-    """Atomic. It is not synced: what a power cut tears fails its checksum."""
-    shapes = [each and (each.dtype, list(each.data.shape)) for each in arrays]
+def write(path: Path, keys: bytes, arrays: RawArrays) -> None:
+    """Write a file atomically. It is not synced: what a power cut tears fails its checksum."""
+    shapes = [raw and (raw.dtype, list(raw.data.shape)) for raw in arrays]
     header = msgspec.msgpack.encode(_Header(path.name, keys, shapes))
-    pieces: list[Any] = [
-        np.ascontiguousarray(each.data).reshape(-1).data for each in arrays if each
-    ]
+    pieces: list[Any] = [np.ascontiguousarray(raw.data).reshape(-1).data for raw in arrays if raw]
     scratch, checksum = path.with_suffix(f".{os.getpid()}{UNFINISHED}"), 0
     try:
         with open(scratch, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -57,22 +55,23 @@ def write(path: Path, keys: bytes, arrays: Arrays) -> None:
 
 
 def read_keys(path: Path) -> bytes:
-    """They are not checked until the whole file is read."""
+    """A file's keys, from its header. They are not checked until the whole file is read."""
     with path.open("rb") as file:
         return _read_header(file, path).keys
 
 
-def read(path: Path) -> tuple[bytes, Arrays]:
+def read(path: Path) -> tuple[bytes, RawArrays]:
+    """A file's keys and arrays, once its checksum has been checked."""
     with path.open("rb") as file:
         header, at = _read_header(file, path), file.tell()
         file.seek(0)
         content = np.fromfile(file, np.uint8)
     if zlib.crc32(content[:-_NUMBER_BYTES].data) != int.from_bytes(content[-_NUMBER_BYTES:].data):
         raise DamagedError("it is cut short or damaged")
-    arrays: Arrays = []
-    for dtype, shape in (each or ("", []) for each in header.arrays):
+    arrays: RawArrays = []
+    for dtype, shape in (entry or ("", []) for entry in header.arrays):
         size = math.prod(shape) if dtype else 0
-        arrays.append(Bytes(dtype, content[at : at + size].reshape(shape)) if dtype else None)
+        arrays.append(RawArray(dtype, content[at : at + size].reshape(shape)) if dtype else None)
         at += size
     return header.keys, arrays
 

@@ -18,19 +18,21 @@ from numpy.typing import NDArray
 
 from mlxserve.core.disk_cache import SNAPSHOT, SPAN, DiskCacheFolder
 from mlxserve.worker.generate.kv_cache.disk import record
-from mlxserve.worker.generate.kv_cache.disk.record import Arrays, Bytes, DamagedError
+from mlxserve.worker.generate.kv_cache.disk.record import DamagedError, RawArray, RawArrays
 
 log = logging.getLogger(__name__)
 
 Keys = NDArray[np.int64]
 # Arrays for the tokens from this position on.
-Piece = tuple[int, Arrays]
+Piece = tuple[int, RawArrays]
 
-_FILE_TOKENS = 1024
+FILE_TOKENS = 1024
+# A shorter prompt is soon computed again, and is not worth the disk's wear.
+MIN_TOKENS = 128
 
 
-class Link(NamedTuple):
-    """A span, of which the prompt shares this much."""
+class SpanFile(NamedTuple):
+    """A span's file, and the positions that a prompt shares with it."""
 
     path: Path
     start: int
@@ -38,14 +40,54 @@ class Link(NamedTuple):
 
 
 class DiskStore:
-    def __init__(self, folder: DiskCacheFolder, identity: str) -> None:
-        self._folder = folder
-        self._identity = identity.encode()
-        self._path = folder.path / identity
+    """The spans and snapshots in one subfolder of the disk cache."""
 
-    def chain(self, keys: Keys) -> list[Link]:
+    def __init__(
+        self, folder: DiskCacheFolder, name: str, label: str = "", media_salt: str = ""
+    ) -> None:
+        """For `label`, see `identity.py`. Another `media_salt` makes all pictures miss."""
+        self._folder, self.name = folder, name
+        self._identity = name.encode()
+        self._path = folder.path / name
+        self._label = self._path / label
+        self._media_salt = int(media_salt[:15] or "0", 16)
+
+    @property
+    def exists(self) -> bool:
+        return any(name.endswith(SPAN) for name in _listed(self._path))
+
+    @property
+    def is_labelled(self) -> bool:
+        return self._label.exists()
+
+    def add_label(self) -> None:
+        with contextlib.suppress(OSError):
+            self._label.touch(0o600)
+
+    def keys(self, keys: list[int]) -> Keys:
+        """The prefix cache's keys, as this store's files are named by them."""
+        own = np.array(keys, np.int64)
+        # A negative key stands for media, except for a first one that holds a request's salt.
+        own[1:][own[1:] < 0] ^= self._media_salt
+        return own
+
+    def length(self, keys: Keys) -> int:
+        """How many of these keys it has spans for."""
+        return max((link.end for link in self.chain(keys)), default=0)
+
+    def first_spans(self) -> Iterator[tuple[list[int], RawArrays]]:
+        """The keys and arrays of each span that starts a prompt."""
+        for path in self._path.glob(f"0-*{SPAN}"):
+            with self._missing_if_damaged(path):
+                keys, arrays = record.read(path)
+                yield np.frombuffer(keys, np.int64).tolist(), arrays
+
+    def any_snapshot(self) -> RawArrays | None:
+        return next(filter(None, map(self.read_snapshot, self._path.glob(f"*{SNAPSHOT}"))), None)
+
+    def chain(self, keys: Keys) -> list[SpanFile]:
         """The spans that hold the longest start of these keys."""
-        links: list[Link] = []
+        links: list[SpanFile] = []
         digest, at, hashed = hashlib.sha256(self._identity), 0, 0
         while at < len(keys):
             digest.update(keys[hashed : (hashed := at + 1)].data)
@@ -55,11 +97,11 @@ class DiskStore:
                     raise DamagedError("it is damaged")
             if not shared:
                 break
-            links.append(Link(path, at, at := at + shared))
+            links.append(SpanFile(path, at, at := at + shared))
         return links
 
     def snapshots(self, keys: Keys) -> dict[int, Path]:
-        """By position, in order."""
+        """The files of the snapshots along these keys, by position, in order."""
         names = {name for name in _listed(self._path) if name.endswith(SNAPSHOT)}
         numbers = {int(n) for name in names if (n := name.partition("-")[0]).isdecimal()}
         digest, hashed, found = hashlib.sha256(self._identity), 0, {}
@@ -69,7 +111,7 @@ class DiskStore:
                 found[at] = self._path / name
         return found
 
-    def read_span(self, link: Link, keys: Keys) -> Piece | None:
+    def read_span(self, link: SpanFile, keys: Keys) -> Piece | None:
         with self._missing_if_damaged(link.path):
             stored, arrays = record.read(link.path)
             # Another server may have put a different span under this name since it was found.
@@ -77,26 +119,20 @@ class DiskStore:
                 return link.start, cut(arrays, 0, link.end - link.start)
         return None
 
-    def read_snapshot(self, path: Path) -> Arrays | None:
+    def read_snapshot(self, path: Path) -> RawArrays | None:
         with self._missing_if_damaged(path):
             return record.read(path)[1]
         return None
 
-    def write_spans(self, keys: Keys, pieces: list[Piece]) -> None:
-        """Only the tokens that are not there yet."""
-        links = self.chain(keys)
-        paths = [link.path for link in links]
-        for start in range(links[-1].end if links else 0, len(keys), _FILE_TOKENS):
-            end = min(start + _FILE_TOKENS, len(keys))
-            paths.append(self._name(keys[: start + 1], start, SPAN))
-            self._write(paths[-1], keys[start:end].tobytes(), joined(pieces, start, end))
-        self.touch(paths)
+    def write_span(self, keys: Keys, start: int, arrays: RawArrays) -> None:
+        """Write the span of these keys from `start` on."""
+        self._write(self._name(keys[: start + 1], start, SPAN), keys[start:].tobytes(), arrays)
 
-    def write_snapshot(self, keys: Keys, arrays: Arrays) -> None:
+    def write_snapshot(self, keys: Keys, arrays: RawArrays) -> None:
         self._write(self._name(keys, len(keys), SNAPSHOT), b"", arrays)
 
     def touch(self, paths: list[Path]) -> None:
-        """The last first, so that a prompt is evicted from its end."""
+        """Count files as just used: the last first, so that a prompt is evicted from its end."""
         for path in reversed(paths):
             with contextlib.suppress(OSError):
                 os.utime(path)
@@ -105,10 +141,11 @@ class DiskStore:
         digest = hashlib.sha256(self._identity + keys.tobytes()).hexdigest()
         return self._path / _file_name(position, digest, suffix)
 
-    def _write(self, path: Path, keys: bytes, arrays: Arrays) -> None:
+    def _write(self, path: Path, keys: bytes, arrays: RawArrays) -> None:
         self._folder.make_room(size_of(arrays) + len(keys))
         self._path.mkdir(mode=0o700, exist_ok=True)
         record.write(path, keys, arrays)
+        self.add_label()
 
     @contextlib.contextmanager
     def _missing_if_damaged(self, path: Path) -> Iterator[None]:
@@ -122,16 +159,16 @@ class DiskStore:
                 path.unlink()
 
 
-def size_of(arrays: Arrays) -> int:
-    return sum(each.data.nbytes for each in arrays if each)
+def size_of(arrays: RawArrays) -> int:
+    return sum(raw.data.nbytes for raw in arrays if raw)
 
 
-def cut(arrays: Arrays, start: int, end: int) -> Arrays:
-    return [each and Bytes(each.dtype, each.data[:, :, start:end]) for each in arrays]
+def cut(arrays: RawArrays, start: int, end: int) -> RawArrays:
+    return [raw and RawArray(raw.dtype, raw.data[:, :, start:end]) for raw in arrays]
 
 
-def joined(pieces: list[Piece], start: int, end: int) -> Arrays:
-    """These positions, out of pieces that follow one another."""
+def joined(pieces: list[Piece], start: int, end: int) -> RawArrays:
+    """The arrays for these positions, out of pieces that follow one another."""
     ends = [*(at for at, _ in pieces[1:]), end]
     parts = [
         cut(arrays, max(start - at, 0), end - at)
@@ -141,7 +178,8 @@ def joined(pieces: list[Piece], start: int, end: int) -> Arrays:
     if len(parts) == 1:
         return parts[0]
     return [
-        column[0] and Bytes(column[0].dtype, np.concatenate([each.data for each in column], axis=2))
+        column[0]
+        and RawArray(column[0].dtype, np.concatenate([raw.data for raw in column], axis=2))
         for column in zip(*parts, strict=True)
     ]
 
@@ -157,4 +195,4 @@ def _shared(stored: bytes, keys: Keys) -> int:
 
 
 def _listed(folder: Path) -> list[str]:
-    return [each.name for each in folder.iterdir()] if folder.is_dir() else []
+    return [path.name for path in folder.iterdir()] if folder.is_dir() else []

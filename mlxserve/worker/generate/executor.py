@@ -1,0 +1,160 @@
+"""The execute phase of a step: turns the scheduler's output into runner and sampler calls."""
+
+import itertools
+from dataclasses import dataclass
+
+import mlx.core as mx
+
+from mlxserve.worker.generate.kv_cache.manager import Batch
+from mlxserve.worker.generate.model_io import ModelOutput, PrefillInput
+from mlxserve.worker.generate.runner import ModelRunner
+from mlxserve.worker.generate.sampling.logprobs import read_scores, score
+from mlxserve.worker.generate.sampling.step import (
+    BatchSampler,
+    Drafts,
+    PendingStep,
+    Sampled,
+    draw_for,
+)
+from mlxserve.worker.generate.scheduler import Chunk
+from mlxserve.worker.generate.sequence import Sequence
+from mlxserve.worker.generate.spec_decode.policy import DRAFT_MODEL, DraftPlan
+from mlxserve.worker.models.interface import Row
+
+# Encoded pictures may take one part in this many of the spare memory.
+ENCODER_CACHE_SHARE = 4
+
+
+@dataclass
+class DecodePass:
+    """A decode step's forward pass, before anything is sampled from it."""
+
+    rows: list[Sequence]
+    batch: Batch
+    inputs: mx.array
+    drafts: Drafts
+    output: ModelOutput
+
+
+class Executor:
+    """Runs sequences on a model runner. It decides nothing."""
+
+    def __init__(self, runner: ModelRunner, caches_prefixes: bool) -> None:
+        self._runner, self._caches = runner, runner.caches
+        self._caches_prefixes = caches_prefixes
+        self._sampler = BatchSampler()
+        self._sequences: dict[int, Sequence] = {}
+
+    def start(self, admitted: list[Sequence], spare_bytes: int) -> None:
+        """Give new sequences their cached prefixes, and fit all others into the spare memory."""
+        prefixes = [sequence.keys[: sequence.computed] for sequence in admitted]
+        spare_bytes -= self._runner.model.trim_encoder_cache(spare_bytes // ENCODER_CACHE_SHARE)
+        self._caches.prefixes.resize(spare_bytes, spared=prefixes)
+        for sequence, keys in zip(admitted, prefixes, strict=True):
+            self._sequences[sequence.id] = sequence
+            self._caches.allocate(sequence.id, keys)
+        self._caches.prefixes.resize(spare_bytes)
+
+    def release(self, sequence: Sequence) -> list[int]:
+        """Hand a sequence's KV cache to the prefix cache. Returns the keys that it is for."""
+        self._forget(sequence)
+        if self._runner.draft:
+            self._runner.draft.catch_up()
+        keys = self._keys(sequence, self._caches.length(sequence.id))
+        self._caches.release(sequence.id, keys)
+        return keys
+
+    def discard(self, sequence: Sequence) -> None:
+        self._forget(sequence)
+        self._caches.discard(sequence.id)
+
+    def prefill(self, chunk: Chunk) -> bool:
+        """Compute a chunk, and return whether it was.
+
+        A picture that it needs is encoded in its place, and the sequence's chunks wait a step.
+        """
+        sequence, start, end = chunk
+        if sequence.finished or sequence.computed != start:
+            return False
+        if self._runner.model.encode_next(Row(start, sequence.media), end - start):
+            return False
+        first = sequence.next_to_score or end + 1
+        inputs = PrefillInput(
+            tokens=sequence.tokens[start:end],
+            keys=self._keys(sequence, end),
+            snapshots=sorted(at for at in sequence.snapshot_positions if start < at <= end),
+            room=sequence.to_prefill + 1,
+            wants_logits=first <= end,
+        )
+        logits = self._runner.prefill(sequence.id, inputs, sequence.media)
+        if logits is not None and sequence.prompt_scoring:
+            following = mx.array(sequence.tokens[first : end + 1], mx.uint32)
+            scores = score(
+                logits[first - start - 1 :], following, sequence.prompt_scoring.alternatives
+            )
+            sequence.prompt_scores += read_scores(scores)
+        sequence.advance(end - start)
+        return True
+
+    def arrange(self, passes: list[list[list[Sequence]]]) -> list[Batch]:
+        """A batch for each pass, without the rows whose last chunk failed or was put off."""
+        batches = []
+        for groups in passes:
+            ready = ([s.id for s in group if not (s.to_prefill or s.finished)] for group in groups)
+            if ids := list(filter(None, ready)):
+                if self._runner.draft and not self._caches.is_arranged(ids):
+                    self._runner.draft.catch_up()
+                batches.append(self._caches.arrange(ids))
+        return batches
+
+    def decode(self, batch: Batch, plan: DraftPlan) -> DecodePass:
+        """Build the pass that feeds each row its last token, and then its draft tokens."""
+        draft_model, rows = self._runner.draft, [self._sequences[id] for id in batch.ids]
+        inputs = self._sampler.last_tokens(rows)
+        if draft_model and plan.source == DRAFT_MODEL:
+            drafts = draft_model.propose(batch, inputs, list(map(draw_for, rows)), plan.width - 1)
+        else:
+            drafts = [plan.tokens.get(sequence, []) for sequence in rows]
+        drafts = list(map(_before_end, rows, drafts))
+        tokens = inputs[:, None]
+        if plan.width > 1:
+            padded = [own + [0] * (plan.width - 1 - len(own)) for own in drafts]
+            tokens = mx.concatenate([tokens, mx.array(padded, mx.uint32)], axis=1)
+        output = self._runner.decode(batch, tokens, [sequence.media for sequence in rows])
+        return DecodePass(rows, batch, inputs, drafts, output)
+
+    def sample(self, decoding: DecodePass) -> PendingStep:
+        """Launch a pass's draws. The device works on them until they are read."""
+        rows, state = decoding.rows, self._runner.unread_state(decoding.batch)
+        step = self._sampler.launch(
+            rows, decoding.inputs, decoding.drafts, decoding.output.logits, state
+        )
+        for sequence, own in zip(rows, decoding.drafts, strict=True):
+            sequence.advance(1)
+            sequence.drafted += len(own)
+        return step
+
+    def read(self, step: PendingStep) -> list[list[Sampled]]:
+        """Wait for a step's tokens, and take rejected draft tokens out of the caches."""
+        results = step.read()
+        if step.width > 1:
+            self._runner.accept(self._caches.batches[step.rows[0].id], list(map(len, results)))
+        for sequence, own, sampled in zip(step.rows, step.drafts, results, strict=True):
+            if accepted := len(sampled) - 1:
+                sequence.advance(accepted)
+                sequence.accepted += accepted
+                self._sampler.count_accepted(sequence, own[:accepted])
+            if sequence.id not in self._sequences:
+                self._sampler.forget(sequence)
+        return results
+
+    def _forget(self, sequence: Sequence) -> None:
+        self._sampler.forget(sequence)
+        self._sequences.pop(sequence.id, None)
+
+    def _keys(self, sequence: Sequence, length: int) -> list[int]:
+        return sequence.keys[:length] if self._caches_prefixes else []
+
+
+def _before_end(sequence: Sequence, drafts: list[int]) -> list[int]:
+    return list(itertools.takewhile(lambda token: token not in sequence.end_tokens, drafts))

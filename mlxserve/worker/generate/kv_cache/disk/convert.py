@@ -1,0 +1,27 @@
+"""Converts between MLX's arrays and the bytes that the disk's threads handle.
+
+Those threads do no MLX work: they see only the memory of arrays that the engine has evaluated.
+"""
+
+import mlx.core as mx
+import numpy as np
+
+from mlxserve.worker.arrays import dtype_name
+from mlxserve.worker.generate.kv_cache.buffers import Arrays
+from mlxserve.worker.generate.kv_cache.disk.record import RawArray, RawArrays
+
+
+def to_raw(arrays: Arrays) -> RawArrays:
+    def convert(array: mx.array) -> RawArray:
+        view = memoryview(array)  # type: ignore[arg-type]
+        data = np.frombuffer(view if view.c_contiguous else view.tobytes(), np.uint8)
+        shape = (*array.shape[:-1], array.shape[-1] * array.itemsize)
+        return RawArray(dtype_name(array), data.reshape(shape))
+
+    return [None if array is None else convert(array) for array in arrays]
+
+
+def from_raw(arrays: RawArrays) -> Arrays:
+    return [
+        None if raw is None else mx.array(raw.data).view(getattr(mx, raw.dtype)) for raw in arrays
+    ]

@@ -1,0 +1,164 @@
+"""Samples one decode step of a batch: logits processors, grammar masks, draws and verification.
+
+A step feeds each row its last token and then its draft tokens, of which a plain step has none, and
+draws a token after each. A draft token is accepted only if it is the very token that was drawn in
+its place, so speculative decoding changes no answer.
+"""
+
+import itertools
+from dataclasses import dataclass
+from typing import cast
+
+import mlx.core as mx
+import numpy as np
+
+from mlxserve.worker.generate.sampling.logprobs import read_scores, score
+from mlxserve.worker.generate.sampling.penalties import Penalties
+from mlxserve.worker.generate.sampling.sampler import Draw, sample
+from mlxserve.worker.generate.sequence import Score, Sequence
+
+# Read back in the place of a token.
+NOT_A_NUMBER = -1
+
+# A list of draft tokens for each row.
+Drafts = list[list[int]]
+
+
+@dataclass
+class Sampled:
+    """A token that a sequence has generated."""
+
+    sequence: Sequence
+    token: int
+    score: Score | None = None
+
+
+class PendingStep:
+    """Draws that have been launched, and whose tokens have not been read."""
+
+    def __init__(
+        self, rows: list[Sequence], drafts: Drafts, width: int, tokens: mx.array, logits: mx.array
+    ) -> None:
+        self.rows, self.drafts, self.width, self.tokens = rows, drafts, width, tokens
+        self._owners = _owners(rows, drafts)
+        self._scored = [at for at, owner in enumerate(self._owners) if owner.logprobs is not None]
+        finite = mx.isfinite(logits.max(axis=-1))
+        self.arrays = [mx.where(finite, tokens.astype(mx.int32), NOT_A_NUMBER)]
+        if self._scored:
+            picked = mx.array(self._scored)
+            widest = max(row.logprobs or 0 for row in rows)
+            self.arrays += score(logits[picked], tokens[picked], widest)
+
+    def read(self) -> list[list[Sampled]]:
+        """Each row's accepted draft tokens and the one after them. The step's one wait."""
+        tokens = cast(list[int], self.arrays[0].tolist())
+        drawn = [Sampled(*pair) for pair in zip(self._owners, tokens, strict=True)]
+        for at, scored in zip(self._scored, read_scores(self.arrays[1:]), strict=True):
+            wanted = scored.alternatives[: self._owners[at].logprobs]
+            drawn[at].score = scored._replace(alternatives=wanted)
+        remaining = iter(drawn)
+        return [_accepted(list(itertools.islice(remaining, len(d) + 1)), d) for d in self.drafts]
+
+
+class BatchSampler:
+    """Samples steps, and keeps each sequence's sampling state on the device between them."""
+
+    def __init__(self) -> None:
+        self._penalties: dict[Sequence, Penalties] = {}
+        self._unread: dict[Sequence, PendingStep] = {}
+
+    def last_tokens(self, rows: list[Sequence]) -> mx.array:
+        """The token that each row decodes next, even if it has not been read yet."""
+        if len(rows[0].tokens) > rows[0].computed:
+            return mx.array([row.tokens[-1] for row in rows], mx.uint32)
+        steps = [self._unread[row] for row in rows]
+        if steps[0].rows == rows:
+            return steps[0].tokens
+        pairs = zip(steps, rows, strict=True)
+        return mx.stack([step.tokens[step.rows.index(row)] for step, row in pairs])
+
+    def launch(
+        self,
+        rows: list[Sequence],
+        inputs: mx.array,
+        drafts: Drafts,
+        logits: mx.array,
+        state: list[mx.array],
+    ) -> PendingStep:
+        """Start drawing from logits [rows, width, vocabulary], and evaluating `state` beside."""
+        masks = list(map(_masks, rows, drafts))
+        # A draft ends before the first token that its grammar forbids.
+        drafts = [own[: len(along) - 1] for own, along in zip(drafts, masks, strict=True)]
+        places = [(row, ahead) for row, along in enumerate(masks) for ahead in range(len(along))]
+        width, logits = logits.shape[1], logits.flatten(0, 1)
+        if len(places) < len(logits):
+            logits = logits[mx.array([row * width + ahead for row, ahead in places])]
+
+        processed = self._penalise(rows, inputs, drafts, logits)
+        processed = _restrict(processed, [masks[row][ahead] for row, ahead in places])
+        tokens = sample(processed, [draw_for(rows[row], ahead) for row, ahead in places])
+        step = PendingStep(rows, drafts, width, tokens, logits)
+        counts = [self._penalties[row].counts for row in rows if row in self._penalties]
+        mx.async_eval(step.arrays, state, counts)
+        self._unread.update(dict.fromkeys(rows, step))
+        return step
+
+    def count_accepted(self, sequence: Sequence, drafts: list[int]) -> None:
+        """Count accepted draft tokens in the penalties. Other tokens are counted as inputs."""
+        if drafts and sequence in self._penalties:
+            self._penalties[sequence].count(mx.array(drafts))
+
+    def forget(self, sequence: Sequence) -> None:
+        self._penalties.pop(sequence, None)
+        self._unread.pop(sequence, None)
+
+    def _penalise(
+        self, rows: list[Sequence], inputs: mx.array, drafts: Drafts, logits: mx.array
+    ) -> mx.array:
+        for row, sequence in enumerate(rows):
+            if sequence in self._penalties:
+                self._penalties[sequence].count(inputs[row])
+            elif Penalties.wanted_by(sequence):
+                self._penalties[sequence] = Penalties(sequence, logits.shape[-1])
+        if self._penalties.keys().isdisjoint(rows):
+            return logits
+        parts, start = [], 0
+        for sequence, own in zip(rows, drafts, strict=True):
+            part = logits[start : start + len(own) + 1]
+            start += len(part)
+            penalties = self._penalties.get(sequence)
+            parts.append(penalties.apply(part, own, sequence.launched) if penalties else part)
+        return mx.concatenate(parts)
+
+
+def draw_for(sequence: Sequence, ahead: int = 0) -> Draw:
+    """The draw of a sequence's next token, or of one further ahead."""
+    return Draw(sequence.sampling, sequence.seed, sequence.launched + ahead)
+
+
+def _owners(rows: list[Sequence], drafts: Drafts) -> list[Sequence]:
+    return [row for row, own in zip(rows, drafts, strict=True) for _ in range(len(own) + 1)]
+
+
+def _masks(sequence: Sequence, drafts: list[int]) -> list[bytes | None]:
+    if sequence.grammar is None:
+        return [None] * (len(drafts) + 1)
+    return sequence.grammar.masks_along(drafts) if drafts else [sequence.grammar.mask]
+
+
+def _accepted(drawn: list[Sampled], drafts: list[int]) -> list[Sampled]:
+    """The draws up to the first that is not its draft. Later ones followed a rejected token."""
+    right = (sampled.token == draft for sampled, draft in zip(drawn, drafts, strict=False))
+    return drawn[: 1 + sum(itertools.takewhile(bool, right))]
+
+
+def _restrict(logits: mx.array, masks: list[bytes | None]) -> mx.array:
+    """Apply grammar masks, of a bit for each token."""
+    if not any(masks):
+        return logits
+    allowed = np.ones(logits.shape, np.bool_)
+    for row, mask in enumerate(masks):
+        if mask:
+            bits = np.frombuffer(mask, np.uint8)
+            allowed[row] = np.unpackbits(bits, count=logits.shape[1], bitorder="little")
+    return mx.where(mx.array(allowed), logits, -mx.inf)  # type: ignore[arg-type]
