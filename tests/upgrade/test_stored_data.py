@@ -70,7 +70,7 @@ def old_cache(release, models, tmp_path_factory):
     return cache, replies(models, cache, release)
 
 
-@pytest.mark.parametrize("version", [package.__version__])
+@pytest.mark.parametrize("version", [package.__version__, "99.0.0"])
 def test_the_disk_cache(old_cache, models, tmp_path, version):
     cache, old_replies = old_cache
     today = shutil.copytree(Path(package.__file__).parent, tmp_path / "today" / "mlxserve")
