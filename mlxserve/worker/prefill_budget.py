@@ -24,6 +24,8 @@ MAX_PAIRS = 2**25
 # Metal's matrix kernels work on tiles, and a partly filled tile costs as much as a full one.
 _TILE = 64
 _SAMPLES = 5
+# Two passes tell the fixed time from the rest if one has this many times the other's tokens.
+_CONTRAST = 1.5
 
 
 class _Pass(NamedTuple):
@@ -46,10 +48,9 @@ class PrefillBudget:
     def record(self, tokens: int, seconds: float, context: int = 0) -> None:
         """Learn from a prefill pass, which followed this many cached tokens."""
         latest = _Pass(tokens, max(seconds, 1e-9), context)
-        if self._passes:
-            short, long = sorted((self._passes[-1], latest))
-            comparable = _alike(short.context, long.context) and 2 * short.tokens <= long.tokens
-            if comparable and short.seconds < long.seconds:
+        if other := self._comparable(tokens, context):
+            short, long = sorted((other, latest))
+            if short.seconds < long.seconds:
                 slope = (long.seconds - short.seconds) / (long.tokens - short.tokens)
                 self._intercepts.append(max(short.seconds - slope * short.tokens, 0))
         self._passes.append(latest)
@@ -72,14 +73,12 @@ class PrefillBudget:
         """
         if not self._reference:
             return SHARED_SECONDS
-        tokens = (self._fixed + self._decode_step) / self._per_token
-        if not self._intercepts:
+        least = _tiled_up((self._fixed + self._decode_step) / self._per_token)
+        tokens, last = max(least, self.chunk_size(SHARED_SECONDS)), self._passes[-1]
+        if not self._intercepts and tokens < _TILE and not self._comparable(tokens, last.context):
             # The fixed time is only a guess until a pass of another size has been seen.
-            tokens = max(tokens, min(2 * self._passes[-1].tokens, _TILE))
-        unit = _TILE if tokens > _TILE - MIN_TOKENS else MIN_TOKENS
-        return min(
-            max(self.seconds(math.ceil(tokens / unit) * unit), SHARED_SECONDS), ALONE_SECONDS
-        )
+            least = _tiled_up(tokens * _CONTRAST)
+        return min(max(self.seconds(least), SHARED_SECONDS), ALONE_SECONDS)
 
     def chunk_size(self, seconds: float) -> int:
         """The most tokens that a pass of this length can take."""
@@ -92,6 +91,14 @@ class PrefillBudget:
         """Whether the cost is known for so long a context. Attention makes a longer one dearer."""
         known = self._reference
         return known is not None and context <= 2 * (known.context + MAX_TOKENS)
+
+    def _comparable(self, tokens: int, context: int) -> _Pass | None:
+        """The latest pass of a clearly different size, after a context of much the same length."""
+        for other in reversed(self._passes):
+            differs = max(tokens, other.tokens) >= _CONTRAST * min(tokens, other.tokens)
+            if differs and abs(context - other.context) <= MAX_TOKENS + context // 4:
+                return other
+        return None
 
     @property
     def _decode_step(self) -> float:
@@ -121,5 +128,6 @@ def tiled(tokens: int) -> int:
     return max(tokens - tokens % unit, MIN_TOKENS)
 
 
-def _alike(context: int, other: int) -> bool:
-    return abs(context - other) <= MAX_TOKENS + min(context, other) // 4
+def _tiled_up(tokens: float) -> int:
+    unit = _TILE if tokens > _TILE - MIN_TOKENS else MIN_TOKENS
+    return math.ceil(tokens / unit) * unit

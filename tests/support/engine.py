@@ -127,3 +127,15 @@ class Rig:
 
 def reply(sequence):
     return sequence.tokens[sequence.prompt_length :]
+
+
+def count_passes(model, monkeypatch):
+    """A list that gains the shape of each forward pass of this model from now on."""
+    shapes, forward = [], model.forward
+
+    def recording(tokens, *rest):
+        shapes.append(tokens.shape)
+        return forward(tokens, *rest)
+
+    monkeypatch.setattr(model, "forward", recording)
+    return shapes

@@ -60,7 +60,7 @@ class Engine:
         self.scheduler = Scheduler(limits, cache_budget, self.speculator, match=self.prefixes.match)
         self._executor = Executor(runner, caches_prefixes=limits.prefix_bytes > 0)
         self._prefetcher = DiskPrefetcher(self.prefixes, disk)
-        self._writer = DiskWriter(self.prefixes, disk) if disk else None
+        self._writer = DiskWriter(self.prefixes, disk, self._running_prompts) if disk else None
         self._timer = StepTimer(clock)
         self._pending: list[PendingStep] = []
         self.set_cache_budget(cache_budget)
@@ -177,6 +177,9 @@ class Engine:
         keys = self._executor.release(sequence)
         if self._writer:
             self._writer.save(keys, next_turn(sequence))
+
+    def _running_prompts(self) -> list[tuple[list[int], int]]:
+        return [(sequence.keys, next_turn(sequence)) for sequence in self.scheduler.running]
 
     def _poll_disk(self) -> None:
         idle = not (self._computing or self.scheduler.waiting)

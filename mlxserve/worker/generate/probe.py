@@ -65,12 +65,14 @@ class Probe:
         window_bytes = sum(size * token_bytes[size] for size in cache.windows)
         logits_read_cache = primitives(logits) == primitives(logits, attention)
         takes_drafts = not _failure(lambda: self._pass(cache, 3))
-        unreplayed_because = _failure(lambda: self._try_replay(cache))
+        unpadded = _failure(lambda: self._try_replay(self._batch([rows], self._kv_bits), [1, 5, 3]))
+        unreplayed_because = unpadded and _failure(lambda: self._try_replay(cache, [3, 3]))
         return Traits(
             dtype=dtype_name(logits),
             vocabulary=logits.shape[2],
             ungrouped_because=_failure(lambda: self._try_groups(rows)),
             unreplayed_because=unreplayed_because,
+            pads_replay=not unpadded,
             is_recurrent=bool(cache.recurrent.layers),
             needs_snapshots=cache.needs_snapshots,
             snapshots_in_pass=not unreplayed_because,
@@ -90,12 +92,15 @@ class Probe:
                 raise ValueError("its attention does more with the keys or the mask")
         self._pass(self._batch([rows[:3], rows[3:]], self._kv_bits), 1, by_group=True)
 
-    def _try_replay(self, cache: KVCache) -> None:
+    def _try_replay(self, cache: KVCache, stops: list[int]) -> None:
+        """Replay rows up to these positions. Only a few mixers are evaluated for it."""
         if cache.recurrent.layers:
             recording = Recording(find_mixers(self._model.language_model))
             with recording.recording():
                 self._pass(cache, 2)
-            if not recording.covers(cache.recurrent.layers) or not recording.replays_correctly():
+            if not (
+                recording.covers(cache.recurrent.layers) and recording.replays_correctly(stops)
+            ):
                 raise ValueError("its recurrent layers cannot be replayed on their own")
 
     def _rows(self, kv_bits: int | None) -> list[tuple[KVCache, int]]:

@@ -132,22 +132,30 @@ class ModelRunner:
 
     def rollback(self, cache: KVCache, output: ModelOutput, kept: list[int]) -> None:
         """Leave each row with only this many tokens, at least one, of a rewindable pass."""
-        fed = output.tokens.shape[1]
+        fed, recurrent = output.tokens.shape[1], cache.recurrent
         if output.initial_state and min(kept) < fed:
-            states = {fed: cache.recurrent.state()}
-            cache.recurrent.restore(output.initial_state)
-            if output.recording:
+            states = {fed: recurrent.state()}
+            recurrent.restore(output.initial_state)
+            if output.recording and self.traits.pads_replay:
                 output.recording.replay(0, kept)
             else:
-                # A pass for each different number. No row is padded, so any family can do it.
-                cache.advance([-fed] * len(kept))
-                stops, fed = sorted(set(kept) - {fed}), 0
-                for stop in stops:
-                    self.forward(cache, output.tokens[:, fed:stop], output.media)
-                    states[fed := stop] = cache.recurrent.state()
-                cache.recurrent.gather([(states[count], row) for row, count in enumerate(kept)])
+                # Stop at each different number. No row is padded, so any family can do it.
+                for start, stop in itertools.pairwise([0, *sorted(set(kept) - {fed})]):
+                    self._repeat(cache, output, start, stop)
+                    states[stop] = recurrent.state()
+                recurrent.gather([(states[count], row) for row, count in enumerate(kept)])
             mx.async_eval(cache.other_arrays() if output.recording else cache.arrays())
         cache.advance([count - fed for count in kept])
+
+    def _repeat(self, cache: KVCache, output: ModelOutput, start: int, stop: int) -> None:
+        """Take recurrent state through part of a pass: by a replay, or else by another pass."""
+        if output.recording:
+            output.recording.replay(start, [stop])
+            return
+        fed, rows = output.tokens.shape[1], len(cache.lengths)
+        cache.advance([start - fed] * rows)
+        self.forward(cache, output.tokens[:, start:stop], output.media)
+        cache.advance([fed - stop] * rows)
 
     def _snapshots(self, batch: Batch, output: ModelOutput, counts: list[int]) -> list[Snapshot]:
         """The row's snapshots after these many tokens of a pass, in ascending order."""

@@ -16,6 +16,8 @@ class Traits:
     ungrouped_because: str | None = None
     # Recomputing recurrent state without a second pass. None too if there is no such state.
     unreplayed_because: str | None = None
+    # Whether one replay can take rows to different positions.
+    pads_replay: bool = False
     is_recurrent: bool = False
     needs_snapshots: bool = True
     # Whether one can be taken from inside a pass, so that prefill need not stop for it.

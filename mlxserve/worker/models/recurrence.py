@@ -73,7 +73,7 @@ class Recording:
         """Feed each row the pass's tokens from `start` to its own stop.
 
         The mixers' caches must hold the state at `start`. A shorter row is padded, in the way that
-        the libraries pad their own batches.
+        the libraries pad their own batches, which not every family gets right.
         """
         end = max(stops)
         lengths = mx.array(stops) - start if min(stops) < end else None
@@ -99,10 +99,10 @@ class Recording:
         written = {id(array) for call in self._calls for array in call.state}
         return all(id(array) in written for cache in caches for array in cache.cache)
 
-    def replays_correctly(self) -> bool:
+    def replays_correctly(self, stops: list[int]) -> bool:
         """Try one mixer of each class on random inputs, against running it on fewer tokens."""
         samples = {type(call.mixer): call for call in self._calls}
-        return all(map(_replays_correctly, samples.values()))
+        return all(_replays_correctly(call, stops) for call in samples.values())
 
     def _note_call(self, mixer: Any, call: Callable[..., Any], arguments: Any, options: Any) -> Any:
         output = call(*arguments, **options)
@@ -118,9 +118,9 @@ class Recording:
         return output
 
 
-def _replays_correctly(call: _Call) -> bool:
-    cache, stops = call.arguments["cache"], [1, 5, 3]
-    shape = (len(stops), 2 + max(stops), call.input.shape[2])
+def _replays_correctly(call: _Call, stops: list[int]) -> bool:
+    cache = call.arguments["cache"]
+    shape = (len(stops), 4 + max(stops), call.input.shape[2])
     inputs = mx.random.normal(shape, key=mx.random.key(0)).astype(call.input.dtype)
 
     def state_after(count: int) -> list[Any]:

@@ -1,6 +1,7 @@
 import errno
 import os
 import stat
+import threading
 import time
 from concurrent.futures import Future
 
@@ -10,13 +11,15 @@ import pytest
 from mlxserve.core import disk_cache
 from mlxserve.core.disk_cache import DiskCacheFolder
 from mlxserve.core.settings import Settings
-from mlxserve.worker.generate.kv_cache.disk import record
+from mlxserve.worker.generate.kv_cache.disk import identity, record, writer
 from mlxserve.worker.generate.kv_cache.disk.identity import open_store
 from mlxserve.worker.generate.kv_cache.disk.prefetcher import DiskPrefetcher
 from mlxserve.worker.generate.kv_cache.disk.store import DiskStore
+from mlxserve.worker.generate.runner import ModelRunner
 from tests.support import checkpoints
 from tests.support.engine import Rig, reply, text_model, tokens
 from tests.support.reference import TOLERANCE
+from tests.support.server import eventually
 
 layer_kinds = pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3.5"])
 PROMPT = tokens(1300)
@@ -87,18 +90,18 @@ def test_another_salt_or_model_misses(models, folder):
 
 
 def test_the_identity_follows_every_file_and_detail(models, folder, tmp_path):
-    def identity(checkpoints, detail):
+    def name(checkpoints, detail):
         return open_store(folder, checkpoints, (detail,), None).name
 
     model = checkpoints.copy(models / "llama", tmp_path / "model")
-    names = [identity([model], 8), identity([model], 8), identity([model], 4)]
+    names = [name([model], 8), name([model], 8), name([model], 4)]
     checkpoints.write_json(model / "preprocessor_config.json", size=1)
-    names.append(identity([model], 8))
+    names.append(name([model], 8))
     weights = model / "model.safetensors"
     before = weights.stat()
     weights.write_bytes(weights.read_bytes()[:-1] + b"x")
     os.utime(weights, ns=(before.st_atime_ns, before.st_mtime_ns))
-    names.append(identity([model], 8))
+    names.append(name([model], 8))
     assert names[0] == names[1] and len(set(names)) == 4
 
 
@@ -118,6 +121,99 @@ def test_ten_turns_write_less_than_twice_what_the_last_needs(models, folder, fam
     traits = rig.traits
     assert sum(written) < 2 * (len(prompt) * traits.token_bytes + traits.state_bytes)
     assert lifetime(models / family, folder, [*prompt, 1]).cached >= len(prompt) - 15
+
+
+@layer_kinds
+def test_what_memory_evicts_is_written_first(models, folder, family):
+    rig = start(models / family, folder)
+    first = rig.add(PROMPT, max_tokens=99)
+    rig.step_until(first, 2)
+    rig.engine.set_cache_budget(0)
+    first.finished = True
+    rig.step()
+    assert rig.engine.prefixes.bytes == 0
+    rig.engine.set_cache_budget(2**30)
+    again = rig.run(first.tokens)
+    assert again.cached >= len(PROMPT) - 1 and rig.error(again) < TOLERANCE
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3.5"])
+def test_a_snapshot_that_was_held_back_is_written_when_it_is_evicted(models, folder, family):
+    rig = start(models / family, folder)
+    rig.run(PROMPT[:1280])
+    rig.run(PROMPT)
+    rig.engine.set_cache_budget(0)
+    rig.engine.set_cache_budget(2**30)
+    eventually(lambda: list(folder.path.glob(f"*/{len(PROMPT) - 1}-*.state")))
+    again = rig.run(PROMPT)
+    assert again.cached == len(PROMPT) - 1 and rig.error(again) < TOLERANCE
+
+
+def test_a_disk_that_hangs_holds_up_an_eviction_only_once(models, folder, monkeypatch):
+    monkeypatch.setattr(writer, "_FLUSH_SECONDS", 0.01)
+    hung = threading.Event()
+    monkeypatch.setattr(record, "write", lambda *arguments: hung.wait())
+    rig = start(models / "llama", folder, prefix_bytes=1000)
+    try:
+        assert [rig.run(tokens(200, seed)).generated for seed in range(3)] == [5] * 3
+    finally:
+        hung.set()
+
+
+class TestAfterTheLibrariesAreUpgraded:
+    @staticmethod
+    def cached(checkpoint, folder, prompt=PROMPT[:200], model=None, **options):
+        """Serve one prompt, from the store that a worker would open."""
+        runner = ModelRunner(model or text_model(checkpoint), **options)
+        store = open_store(folder, [checkpoint], (), runner.compute_cache)
+        rig = Rig(checkpoint, model=runner.model, disk=store, **options)
+        sequence = rig.run(prompt)
+        rig.engine.close()
+        return sequence.cached
+
+    @pytest.fixture
+    def upgrade(self, monkeypatch):
+        return lambda number: monkeypatch.setattr(identity, "version", lambda name: number)
+
+    @pytest.mark.parametrize(
+        ("family", "bits"), [("llama", None), ("llama", 4), ("gemma3", None), ("qwen3.5", None)]
+    )
+    def test_entries_are_found_and_checked_once(
+        self, models, folder, upgrade, family, bits, monkeypatch
+    ):
+        for number, expected in [("1", 0), ("2", 199), ("3", 199)]:
+            upgrade(number)
+            assert self.cached(models / family, folder, kv_bits=bits) == expected
+        monkeypatch.setattr(ModelRunner, "compute_cache", lambda *_: pytest.fail("checked again"))
+        assert self.cached(models / family, folder, kv_bits=bits) == 199
+
+    def test_so_are_the_first_release_s_which_have_no_label(self, models, folder, monkeypatch):
+        released = dict(zip(identity._LIBRARIES, identity._FIRST_LIBRARIES, strict=True))
+        monkeypatch.setattr(identity, "version", released.get)
+        self.cached(models / "llama", folder)
+        (label,) = folder.path.glob("*/*.label")
+        label.unlink()
+        monkeypatch.setattr(identity, "version", lambda name: "9")
+        assert self.cached(models / "llama", folder) == 199
+        folder.clear()
+        assert not list(folder.path.glob("*/"))
+
+    @pytest.mark.parametrize("bits", [None, 8])
+    def test_but_not_if_they_compute_otherwise(self, models, folder, upgrade, bits):
+        upgrade("1")
+        self.cached(models / "llama", folder, kv_bits=bits)
+        changed = text_model.__wrapped__(models / "llama")
+        changed.language_model.layers[1].self_attn.rope.base *= 2
+        upgrade("2")
+        hits = [self.cached(models / "llama", folder, model=changed, kv_bits=bits) for _ in "ab"]
+        assert hits == [0, 199]
+        upgrade("1")
+        assert self.cached(models / "llama", folder, kv_bits=bits) == 199
+
+    def test_pictures_miss_since_nothing_checks_their_encoder(self, folder):
+        keys = [-5, 1, 2, -7, -7, 3]
+        same = DiskStore(folder, "old", media_salt="abc").keys(keys) == keys
+        assert same.tolist() == [True, True, True, False, False, True]
 
 
 def flip(content):

@@ -11,24 +11,10 @@ from mlxserve.worker.generate.kv_cache.cache import GroupSource
 from mlxserve.worker.generate.runner import ModelRunner
 from mlxserve.worker.generate.sampling.step import PendingStep
 from tests.support.checkpoints import FAMILIES, UNBATCHED, copy
-from tests.support.engine import Rig, reply, text_model, tokens
+from tests.support.engine import Rig, count_passes, reply, text_model, tokens
 from tests.support.reference import TOLERANCE
 
 layer_kinds = pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3.5"])
-
-
-@pytest.fixture
-def passes(models, monkeypatch):
-    """The shape of each forward pass of the Llama."""
-    model, shapes = text_model(models / "llama", True), []
-    forward = model.forward
-
-    def recording(tokens, *rest):
-        shapes.append(tokens.shape)
-        return forward(tokens, *rest)
-
-    monkeypatch.setattr(model, "forward", recording)
-    return shapes
 
 
 def test_a_step_is_launched_before_the_last_one_is_read(models, monkeypatch):
@@ -41,12 +27,12 @@ def test_a_step_is_launched_before_the_last_one_is_read(models, monkeypatch):
     assert order == ["launch", "read"] * 3
 
 
-def test_seeds_penalties_and_logprobs_share_one_pass(models, passes):
+def test_seeds_penalties_and_logprobs_share_one_pass(models, monkeypatch):
     rig = Rig(models / "llama")
     options = [{}, {"seed": 5}, {"presence_penalty": 1}, {"logit_bias": {1: 2}}, {"top_p": 0.5}]
     sequences = [rig.add(tokens(5, row), 50, **each) for row, each in enumerate(options)]
     rig.step_until(sequences[-1], 2)
-    passes.clear()
+    passes = count_passes(rig.runner.model, monkeypatch)
     rig.step(3)
     assert passes == [(5, 1)] * 3
 
@@ -76,9 +62,11 @@ def test_a_prompt_that_comes_during_the_first_prefill_starts_with_it(models, mon
     assert first.generated == second.generated == 1
 
 
-def test_every_forward_pass_is_bounded_however_fast_the_device(models, passes, monkeypatch):
+def test_every_forward_pass_is_bounded_however_fast_the_device(models, monkeypatch):
     monkeypatch.setattr(prefill_budget, "ALONE_SECONDS", 1e6)
-    Rig(models / "llama").run(tokens(5000))
+    rig = Rig(models / "llama")
+    passes = count_passes(rig.runner.model, monkeypatch)
+    rig.run(tokens(5000))
     assert max(count for _, count in passes) == prefill_budget.MAX_TOKENS
 
 

@@ -103,6 +103,7 @@ def _combined(ranks: list[Traits], pipelined: bool) -> Traits:
         unbatched_because=unbatched,
         ungrouped_because=ungrouped,
         unreplayed_because=unreplayed,
+        pads_replay=all(rank.pads_replay for rank in ranks),
         is_recurrent=any(rank.is_recurrent for rank in ranks),
         needs_snapshots=any(rank.needs_snapshots for rank in ranks),
         snapshots_in_pass=all(rank.snapshots_in_pass for rank in ranks),

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 # The tokens that a step may feed to each row: few enough that all are soon measured. 5, 11 and 12
 # are the last before Metal's quantized products change kernel, which depends on the chip.
 WIDTHS = (2, 3, 4, 5, 6, 8, 11, 12, 16, 24, 32)
-# Past the widest that is measured, each is taken to cost this much more than the one before.
+# A width that is not measured yet is hoped to lie on the same stair as the one before it.
 _HOPED_GROWTH = 1.07
 _SAMPLES = 5
 # A width is measured afresh after this many steps, since a machine's load changes.
@@ -53,10 +53,8 @@ class StepCosts:
             # A step that is far too wide wastes several plain ones, so widths are tried upwards.
             if width > 2 * widest and last > widest:
                 break
-            if above := next((measured for measured in known if measured >= width), None):
-                cost += (known[above] - cost) * (width - last) / (above - last)
-            else:
-                cost *= _HOPED_GROWTH
+            above = (known[measured] for measured in known if measured > width)
+            cost = known.get(width) or min([cost * _HOPED_GROWTH, *above])
             costs[last := width] = cost
         return costs
 

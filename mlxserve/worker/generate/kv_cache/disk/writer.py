@@ -46,8 +46,14 @@ class _Save:
 class DiskWriter:
     """The queue of prompts to save, and the thread that writes them."""
 
-    def __init__(self, prefixes: PrefixCache, store: DiskStore) -> None:
-        self._prefixes, self._store = prefixes, store
+    def __init__(
+        self,
+        prefixes: PrefixCache,
+        store: DiskStore,
+        running: Callable[[], list[tuple[list[int], int]]],
+    ) -> None:
+        """`running` gives the keys and the `next_turn` of each sequence that has not ended."""
+        self._prefixes, self._store, self._running = prefixes, store, running
         prefixes.before_eviction = self._before_eviction
         self._thread = ThreadPoolExecutor(1, "disk-writer")
         self._saves: deque[_Save] = deque()
@@ -94,6 +100,11 @@ class DiskWriter:
         return save.job
 
     def _before_eviction(self, victims: list[Evicted]) -> None:
+        # A running sequence can give its spans again when it ends, but not its snapshots.
+        ends = {v.start + len(v.tokens) for v in victims if v.snapshot is not None}
+        for keys, next_turn in self._running() if ends else ():
+            if next_turn in ends:
+                self.save(keys[:next_turn], next_turn)
         firsts = {(victim.start, victim.tokens[0]) for victim in victims}
         affected = (
             count
