@@ -95,10 +95,17 @@ class BatchKVCache:
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
         self._widths = keys.shape[-1], values.shape[-1]
-        bits = self._layers.bits
+        layers, bits = self._layers, self._layers.bits
+        if not (bits or layers.gives_handles):
+            # The usual case, which runs in every layer of every step, skips the loops below.
+            (group,), (key_index, value_index) = layers.groups, self._indexes
+            layout, arrays = group.layout, group.arrays
+            arrays[key_index] = layout.write(arrays[key_index], keys)
+            arrays[value_index] = layout.write(arrays[value_index], values)
+            return layout.visible(arrays[key_index]), layout.visible(arrays[value_index])
         parts = [*quantize(keys, bits), *quantize(values, bits)] if bits else [keys, values]
         for index, part in zip(self._indexes, parts, strict=True):
-            for group, own in zip(self._layers.groups, self._layers.split(part), strict=True):
+            for group, own in zip(layers.groups, layers.split(part), strict=True):
                 group.arrays[index] = group.layout.write(group.arrays[index], own)
         return self.keys_and_values()
 

@@ -1,5 +1,6 @@
 """Where a group's tokens sit in its KV buffers, and the index arrays and masks that follow."""
 
+import functools
 from collections.abc import Sequence
 
 import mlx.core as mx
@@ -49,10 +50,8 @@ class Layout:
             buffer[:rows, :, self._end - count : self._end] = new
             return buffer
         if heads not in self._indexes:
-            grids = np.broadcast_arrays(
-                np.arange(rows)[:, None, None], np.arange(heads)[:, None], self._slots()
-            )
-            self._indexes[heads] = tuple(mx.array(grid.astype(np.int32)) for grid in grids)
+            slots = mx.array(self._slots().repeat(heads, axis=1))
+            self._indexes[heads] = (*_row_and_head_indexes(rows, heads, count), slots)
         buffer[self._indexes[heads]] = new
         return buffer
 
@@ -85,4 +84,10 @@ class Layout:
 
     def _slots(self) -> NDArray[np.int32]:
         """[rows, 1, count]: the slot that each of the pass's tokens goes to."""
-        return np.add.outer(self.held, range(self._count)).astype(np.int32)[:, None]
+        return np.add.outer(self.held, np.arange(self._count)).astype(np.int32)[:, None]
+
+
+@functools.lru_cache(maxsize=32)
+def _row_and_head_indexes(rows: int, heads: int, count: int) -> tuple[mx.array, ...]:
+    """Both as [rows, heads, count]: a smaller index would be broadcast again in every layer."""
+    return tuple(mx.array(grid) for grid in np.indices((rows, heads, count), np.int32)[:2])
