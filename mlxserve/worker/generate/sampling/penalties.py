@@ -1,17 +1,19 @@
-"""One sequence's logit bias, penalties and least length.
+"""The logits processor for logit bias, `min_tokens` and the three penalties.
 
-The counts live on the device, because a step is launched before the last token has been read.
+Token counts live on the device, because a step is launched before the last token has been read.
 """
 
 import mlx.core as mx
 
 from mlxserve.worker.generate.sequence import Sequence
 
-# Finite, so that a grammar which allows nothing but the end still gets it.
+# Finite, so that a grammar which allows nothing but an end token still gets it.
 _BAN = 1e4
 
 
-class Penalties:
+class LogitsProcessor:
+    """One sequence's logit bias, `min_tokens` and repetition, presence and frequency penalties."""
+
     def __init__(self, sequence: Sequence, vocabulary: int) -> None:
         self._sampling = sequence.sampling
         self._in_prompt = mx.zeros(vocabulary, mx.bool_)
@@ -27,6 +29,7 @@ class Penalties:
 
     @staticmethod
     def wanted_by(sequence: Sequence) -> bool:
+        """Whether any of a sequence's settings changes its logits."""
         sampling = sequence.sampling
         return bool(
             sequence.logit_bias
@@ -37,16 +40,17 @@ class Penalties:
         )
 
     def apply(self, logits: mx.array, drafts: list[int], position: int) -> mx.array:
-        """To a row, and one more for each draft, which counts as said for those after it.
+        """Process the logits of a token, and those after each of its draft tokens.
 
-        Repetition counts the prompt, as in transformers; the others don't, as at OpenAI.
+        A draft token counts as generated for those after it. The repetition penalty also counts the
+        prompt, as in transformers; the others don't, as at OpenAI.
         """
         sampling = self._sampling
         logits = logits.astype(mx.float32)
         counts = self.counts
         if drafts:
-            said = mx.array([-1, *drafts])[:, None] == mx.arange(len(counts))
-            counts = counts + mx.cumsum(said.astype(counts.dtype), axis=0)
+            drafted = mx.array([-1, *drafts])[:, None] == mx.arange(len(counts))
+            counts = counts + mx.cumsum(drafted.astype(counts.dtype), axis=0)
         sampled = counts > 0
         if (factor := sampling.repetition_penalty) != 1:
             damped = mx.where(logits > 0, logits / factor, logits * factor)
@@ -59,4 +63,5 @@ class Penalties:
         return logits
 
     def count(self, tokens: mx.array) -> None:
+        """Count tokens as generated."""
         self.counts = self.counts.at[tokens].add(1)

@@ -6,6 +6,7 @@ its place, so speculative decoding changes no answer.
 """
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import cast
 
@@ -13,7 +14,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxserve.worker.generate.sampling.logprobs import read_scores, score
-from mlxserve.worker.generate.sampling.penalties import Penalties
+from mlxserve.worker.generate.sampling.penalties import LogitsProcessor
 from mlxserve.worker.generate.sampling.sampler import Draw, sample
 from mlxserve.worker.generate.sequence import Score, Sequence
 
@@ -37,13 +38,19 @@ class PendingStep:
     """Draws that have been launched, and whose tokens have not been read."""
 
     def __init__(
-        self, rows: list[Sequence], drafts: Drafts, width: int, tokens: mx.array, logits: mx.array
+        self,
+        rows: list[Sequence],
+        drafts: Drafts,
+        width: int,
+        tokens: mx.array,
+        logits: mx.array,
+        maxima: mx.array,
     ) -> None:
         self.rows, self.drafts, self.width, self.tokens = rows, drafts, width, tokens
         self._owners = _owners(rows, drafts)
         self._scored = [at for at, owner in enumerate(self._owners) if owner.logprobs is not None]
-        finite = mx.isfinite(logits.max(axis=-1))
-        self.arrays = [mx.where(finite, tokens.astype(mx.int32), NOT_A_NUMBER)]
+        # The maxima are checked for NaN once they are read, which takes no kernels.
+        self.arrays = [tokens, maxima]
         if self._scored:
             picked = mx.array(self._scored)
             widest = max(row.logprobs or 0 for row in rows)
@@ -52,19 +59,27 @@ class PendingStep:
     def read(self) -> list[list[Sampled]]:
         """Each row's accepted draft tokens and the one after them. The step's one wait."""
         tokens = cast(list[int], self.arrays[0].tolist())
-        drawn = [Sampled(*pair) for pair in zip(self._owners, tokens, strict=True)]
-        for at, scored in zip(self._scored, read_scores(self.arrays[1:]), strict=True):
+        maxima = cast(list[list[float]], self.arrays[1].tolist())
+        drawn = [
+            Sampled(owner, token if math.isfinite(maximum) else NOT_A_NUMBER)
+            for owner, token, (maximum,) in zip(self._owners, tokens, maxima, strict=True)
+        ]
+        for at, scored in zip(self._scored, read_scores(self.arrays[2:]), strict=True):
             wanted = scored.alternatives[: self._owners[at].logprobs]
             drawn[at].score = scored._replace(alternatives=wanted)
+        if self.width == 1:
+            return [[sampled] for sampled in drawn]
         remaining = iter(drawn)
-        return [_accepted(list(itertools.islice(remaining, len(d) + 1)), d) for d in self.drafts]
+        return [
+            _accepted(list(itertools.islice(remaining, len(own) + 1)), own) for own in self.drafts
+        ]
 
 
 class BatchSampler:
     """Samples steps, and keeps each sequence's sampling state on the device between them."""
 
     def __init__(self) -> None:
-        self._penalties: dict[Sequence, Penalties] = {}
+        self._processors: dict[Sequence, LogitsProcessor] = {}
         self._unread: dict[Sequence, PendingStep] = {}
 
     def last_tokens(self, rows: list[Sequence]) -> mx.array:
@@ -94,40 +109,43 @@ class BatchSampler:
         if len(places) < len(logits):
             logits = logits[mx.array([row * width + ahead for row, ahead in places])]
 
-        processed = self._penalise(rows, inputs, drafts, logits)
+        processed = self._process_logits(rows, inputs, drafts, logits)
         processed = _restrict(processed, [masks[row][ahead] for row, ahead in places])
-        tokens = sample(processed, [draw_for(rows[row], ahead) for row, ahead in places])
-        step = PendingStep(rows, drafts, width, tokens, logits)
-        counts = [self._penalties[row].counts for row in rows if row in self._penalties]
+        draws = [draw_for(rows[row], ahead) for row, ahead in places]
+        maxima = logits.max(axis=-1, keepdims=True)
+        tokens = sample(processed, draws, maxima if processed is logits else None)
+        step = PendingStep(rows, drafts, width, tokens, logits, maxima)
+        counts = [self._processors[row].counts for row in rows if row in self._processors]
         mx.async_eval(step.arrays, state, counts)
         self._unread.update(dict.fromkeys(rows, step))
         return step
 
     def count_accepted(self, sequence: Sequence, drafts: list[int]) -> None:
         """Count accepted draft tokens in the penalties. Other tokens are counted as inputs."""
-        if drafts and sequence in self._penalties:
-            self._penalties[sequence].count(mx.array(drafts))
+        if drafts and sequence in self._processors:
+            self._processors[sequence].count(mx.array(drafts))
 
     def forget(self, sequence: Sequence) -> None:
-        self._penalties.pop(sequence, None)
+        self._processors.pop(sequence, None)
         self._unread.pop(sequence, None)
 
-    def _penalise(
+    def _process_logits(
         self, rows: list[Sequence], inputs: mx.array, drafts: Drafts, logits: mx.array
     ) -> mx.array:
+        """Apply the logits processors of the rows that have one, after counting their inputs."""
         for row, sequence in enumerate(rows):
-            if sequence in self._penalties:
-                self._penalties[sequence].count(inputs[row])
-            elif Penalties.wanted_by(sequence):
-                self._penalties[sequence] = Penalties(sequence, logits.shape[-1])
-        if self._penalties.keys().isdisjoint(rows):
+            if sequence in self._processors:
+                self._processors[sequence].count(inputs[row])
+            elif LogitsProcessor.wanted_by(sequence):
+                self._processors[sequence] = LogitsProcessor(sequence, logits.shape[-1])
+        if self._processors.keys().isdisjoint(rows):
             return logits
         parts, start = [], 0
         for sequence, own in zip(rows, drafts, strict=True):
             part = logits[start : start + len(own) + 1]
             start += len(part)
-            penalties = self._penalties.get(sequence)
-            parts.append(penalties.apply(part, own, sequence.launched) if penalties else part)
+            processor = self._processors.get(sequence)
+            parts.append(processor.apply(part, own, sequence.launched) if processor else part)
         return mx.concatenate(parts)
 
 
@@ -137,10 +155,14 @@ def draw_for(sequence: Sequence, ahead: int = 0) -> Draw:
 
 
 def _owners(rows: list[Sequence], drafts: Drafts) -> list[Sequence]:
+    """The sequence that each draw of a step is for."""
+    if not any(drafts):
+        return rows
     return [row for row, own in zip(rows, drafts, strict=True) for _ in range(len(own) + 1)]
 
 
 def _masks(sequence: Sequence, drafts: list[int]) -> list[bytes | None]:
+    """The grammar mask for each of a row's draws."""
     if sequence.grammar is None:
         return [None] * (len(drafts) + 1)
     return sequence.grammar.masks_along(drafts) if drafts else [sequence.grammar.mask]
