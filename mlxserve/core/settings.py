@@ -258,7 +258,7 @@ class Settings:
     )
     prefix_cache_size: int | None = setting(
         None,
-        "memory for a model's prefix cache; 0 for none (default: from the memory limit)",
+        "memory for a model's prefix cache; 0 for none (default: all that is spare)",
         parse_size,
         "SIZE",
         per_model=True,
@@ -325,7 +325,7 @@ class Settings:
     )
     wired_limit: int | None = setting(
         None,
-        "memory that macOS may not page out, for each model (default: its weights)",
+        "memory that macOS may not page out, for each model (default: its weights + 64 MiB)",
         parse_size,
         "SIZE",
         per_model=True,

@@ -23,13 +23,12 @@ T = TypeVar("T")
 _KILL_SECONDS = 3.0
 # Stands for the engine's next report, among the channels that are owed an answer.
 _REPORT = "report"
-_UNANSWERED = (
-    wire.Cancel
-    | wire.SetCacheBudget
-    | wire.ConfigureTranscription
-    | wire.ClearAudio
-    | wire.AppendAudio
-)
+_UNANSWERED = wire.Cancel | wire.ConfigureTranscription | wire.ClearAudio | wire.AppendAudio
+
+
+def cache_bytes(stats: wire.Stats) -> int:
+    """The memory that an engine's running sequences and its prefix cache take."""
+    return stats.sequence_bytes + stats.prefix_cache_bytes
 
 
 class WorkerLostError(ServeError):
@@ -74,7 +73,8 @@ class WorkerHandle:
         self.pid = self._process.pid
         self.name = "a spare worker"
         self.stats = wire.Stats()
-        self.on_need: Callable[[], None] = lambda: None
+        # Called when the engine's need for memory has changed, or its caches have shrunk.
+        self.on_memory_change: Callable[[], None] = lambda: None
         self._numbers = itertools.count()
         self._channels: dict[int, Channel] = {}
         self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
@@ -121,7 +121,7 @@ class WorkerHandle:
             data = wire.frame((channel, command))
         except (OverflowError, RecursionError, UnicodeError) as error:
             raise ServeError(f"the request holds a value that cannot be used: {error}") from None
-        if isinstance(command, wire.Start | wire.CommitAudio):
+        if isinstance(command, wire.Start | wire.CommitAudio | wire.SetCacheBudget):
             self._watchdog.expect(_REPORT)
         elif not isinstance(command, _UNANSWERED):
             self._watchdog.expect(channel, is_load=isinstance(command, wire.Open | wire.Load))
@@ -172,12 +172,12 @@ class WorkerHandle:
     def _deliver(self, report: wire.Report) -> None:
         """Take a report's statistics, and route its answers to their channels."""
         if report.stats is not None:
-            needed, self.stats = self.stats.need, report.stats
+            before, self.stats = self.stats, report.stats
             self._watchdog.receive(_REPORT)
             if report.stats.running or report.stats.waiting:
                 self._watchdog.expect(_REPORT)
-            if report.stats.need != needed:
-                self.on_need()
+            if self.stats.need != before.need or cache_bytes(self.stats) < cache_bytes(before):
+                self.on_memory_change()
         else:
             self._watchdog.reset_waits(except_for=_REPORT)
         for number, answer in report.answers:

@@ -2,7 +2,7 @@
 
 Everything here runs on the event loop and no decision spans an `await`, so the loop is the lock:
 a look-up and its lease are one step. A model's weights load only once every worker that was
-stopped before has exited, so there are never two copies.
+stopped before has exited, so there are never two copies, and the others have shrunk their caches.
 """
 
 import asyncio
@@ -54,6 +54,8 @@ class Residency:
         self.memory_limit = self._settings.memory_bytes
         self._pressure = Pressure.NONE
         self._critical_ticks = 0
+        # What each prefix cache is trimmed to, for the first tick of a memory warning.
+        self._prefix_limits: dict[Resident, int] = {}
         self._ticking: asyncio.Task[None] | None = None
         # An item for each request that waits for room, oldest first.
         self.queue: list[Resident] = []
@@ -188,7 +190,7 @@ class Residency:
             worker = WorkerHandle(self._settings.log_level)
         settings = entry.settings(self._config)
         resident = Resident(entry, worker, settings, pinned=entry is self._pinned)
-        worker.on_need = self.share_memory
+        worker.on_memory_change = self.share_memory
         self._ticking = self._ticking or asyncio.create_task(self._tick_forever())
         self.residents.append(resident)
         resident.opened.add_done_callback(lambda task: self._on_stage_done(resident, task))
@@ -231,6 +233,7 @@ class Residency:
         # Without weights it has no MLX work to wind down, and it may be deep in its imports.
         resident.worker.stop(reason, kill=resident.state is State.UNLOADED)
         resident.granted.set()
+        resident.others_shrunk.set()
         self._stopping.add(resident.worker)
         if resident.state is not State.UNLOADED or resident.entry.key in self.failures:
             self._on_change(resident.entry)
@@ -275,7 +278,10 @@ class Residency:
                 for resident in holders
                 if resident.state is State.LOADED and resident.takes_slot
             ]
-            needs = [MemoryNeed(*resident.worker.stats.need) for resident in engines]
+            needs = [
+                MemoryNeed(*engine.worker.stats.need, self._prefix_limits.get(engine))
+                for engine in engines
+            ]
             fixed = sum(
                 resident.opened.result().weight_bytes + PROCESS_BYTES for resident in holders
             )
@@ -284,12 +290,21 @@ class Residency:
                 break
         can_evict = any(holder.idle for holder in holders)
         starved = self._critical_ticks > _CRITICAL_TICKS and not can_evict
-        shares = apportion(0 if starved else pool, needs, self._pressure is Pressure.NONE)
+        shares = apportion(0 if starved else pool, needs, self._pressure)
         for engine, share in zip(engines, shares, strict=True):
             engine.allow(share)
+        if all(engine.within_allowance for engine in engines):
+            for holder in holders:
+                holder.others_shrunk.set()
 
     def tick(self, pressure: Pressure) -> None:
         """Respond to memory pressure, run the watchdogs, and unload models that idled out."""
+        begins = self._pressure is Pressure.NONE and pressure is Pressure.WARNING
+        self._prefix_limits = {
+            resident: resident.worker.stats.prefix_cache_bytes // 2
+            for resident in self.loaded()
+            if begins
+        }
         self._pressure = pressure
         self._critical_ticks = self._critical_ticks + 1 if pressure is Pressure.CRITICAL else 0
         # Each remedy gets time to show before the next is tried.

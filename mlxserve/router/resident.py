@@ -9,7 +9,7 @@ from mlxserve.core import wire
 from mlxserve.core.footprint import footprint
 from mlxserve.core.settings import Settings
 from mlxserve.hub.entry import Entry
-from mlxserve.router.handle import WorkerHandle
+from mlxserve.router.handle import WorkerHandle, cache_bytes
 
 T = TypeVar("T")
 
@@ -51,6 +51,8 @@ class Resident:
         )
         # Set once there is room for the weights, or none is needed because the worker has gone.
         self.granted = asyncio.Event()
+        # Set once the other models' caches have given that room back, or the worker has gone.
+        self.others_shrunk = asyncio.Event()
         self.loaded = asyncio.create_task(self._load())
         self._predecessors: list[WorkerHandle] = []
 
@@ -79,6 +81,11 @@ class Resident:
             return None
         return max(self.idle_timeout - (0 if self.leases else time.monotonic() - self.last_used), 0)
 
+    @property
+    def within_allowance(self) -> bool:
+        """Whether its caches, as last reported, take no more than it was last allowed."""
+        return self._allowance is None or cache_bytes(self.worker.stats) <= self._allowance
+
     def allow(self, size: int) -> None:
         """Send the worker its memory allowance, rounded up, if that has changed."""
         size = -(-size // _ALLOWANCE_STEP) * _ALLOWANCE_STEP
@@ -96,6 +103,7 @@ class Resident:
         await self.granted.wait()
         while self._predecessors:
             await asyncio.shield(self._predecessors.pop().exited)
+        await self.others_shrunk.wait()
         return await self.worker.ask(wire.Load(), wire.Loaded)
 
 

@@ -5,6 +5,7 @@ import contextlib
 from pathlib import Path
 from unittest import mock
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
@@ -91,6 +92,11 @@ class Harness:
     def need(self, resident, least, wanted):
         resident.worker.stats = wire.Stats(need=(least * MB, wanted * MB, len(resident.entry.id)))
         self.residency.share_memory()
+
+    def cache(self, resident, size):
+        resident.worker.stats = wire.Stats(prefix_cache_bytes=size * MB)
+        resident.worker.on_memory_change()
+        self.settle()
 
     def alive(self):
         return [worker for worker in self.workers if not worker.exited.done()]
@@ -220,3 +226,45 @@ def test_our_own_shortage_evicts_an_idle_model_only_once_prefixes_are_not_enough
         assert (idle.worker.allowance, idle.worker.stopped) == (0, False)
         harness.need(busy, 10, 1000)
         assert idle.worker.stopped and busy.worker.allowance >= 1000 * MB
+
+
+def test_a_warning_halves_the_prefix_cache_once_and_then_allows_half_of_what_is_spare():
+    with contextlib.closing(Harness()) as harness:
+        harness.begin("a")
+        (resident,) = harness.residency.residents
+        spare = resident.worker.allowance // MB
+        harness.cache(resident, 600)
+        allowances = []
+        for pressure in [Pressure.WARNING] * 3 + [Pressure.CRITICAL, Pressure.NONE]:
+            harness.residency.tick(pressure)
+            allowances.append(resident.worker.allowance // MB)
+        assert allowances == [300, spare // 2, spare // 2, 0, spare]
+
+
+def test_a_warning_takes_nothing_from_running_sequences():
+    with contextlib.closing(Harness()) as harness:
+        harness.begin("a")
+        (resident,) = harness.residency.residents
+        harness.need(resident, 10, 1500)
+        harness.residency.tick(Pressure.WARNING)
+        assert resident.worker.allowance == 1500 * MB
+
+
+@pytest.mark.parametrize("way", ["shrinks", "crashes"])
+def test_weights_load_only_once_the_other_models_prefix_cache_has_made_room(way):
+    with contextlib.closing(Harness()) as harness:
+        harness.begin("a")
+        (first,) = harness.residency.residents
+        harness.cache(first, first.worker.allowance // MB)
+        harness.begin("c")
+        _, second = harness.residency.residents
+        left = LIMIT - WEIGHTS["a"] - WEIGHTS["c"] - 2 * PROCESS_BYTES
+        assert (first.worker.allowance, second.state) == (left, State.LOADING)
+        harness.cache(first, left // MB + 1)
+        assert not second.worker.has_weights
+        if way == "shrinks":
+            harness.cache(first, left // MB)
+        else:
+            first.worker.exit(crashed=True)
+            harness.settle()
+        assert second.state is State.LOADED

@@ -3,7 +3,7 @@
 import os
 import re
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import openai
 import pytest
@@ -91,3 +91,22 @@ def test_the_estimate_of_a_cache_is_what_it_takes(models, family):
     if family == "gpt-oss":
         config = config | {"layer_types": ["sliding_attention", "full_attention"]}
     assert 4 * kv_elements_per_token(config) == Rig(models / family).traits.token_bytes
+
+
+def test_a_second_model_waits_for_the_first_to_give_back_its_prefix_cache(models):
+    # A process's own share is 256 MiB. The second model leaves about 2 MiB for both caches.
+    with Server("--models-dir", models, "--memory-limit", "515 MiB") as server:
+        for letter in "abcdefgh":
+            server.complete("llama", letter * 1000, max_tokens=1)
+        first = server.worker("llama")
+        assert first["prefix_cache_bytes"] > 3 * 2**20
+        with ThreadPoolExecutor(1) as pool:
+            os.kill(first["pid"], signal.SIGSTOP)
+            try:
+                reply = pool.submit(server.chat, "llama-4bit")
+                eventually(lambda: server.states()["llama-4bit"] == "loading")
+                assert not wait([reply], timeout=1).done
+            finally:
+                os.kill(first["pid"], signal.SIGCONT)
+            assert reply.result().choices
+        assert 0 < server.worker("llama")["prefix_cache_bytes"] < 3 * 2**20
