@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from mlxserve.core.errors import ServeError, describe
-from mlxserve.hub.files import VOCABULARIES, broken, read_json
+from mlxserve.hub.files import broken, has_vocabulary, read_json
 
 # No real text has this many characters to a token, on average.
 LONGEST_TOKEN = 32
@@ -30,7 +30,7 @@ class Tokenizer:
         self._folder = folder
         self._options = {"trust_remote_code": trust_remote_code}
         # Given no vocabulary at all, transformers builds an empty tokenizer without complaint.
-        if not trust_remote_code and not any(any(folder.glob(name)) for name in VOCABULARIES):
+        if not trust_remote_code and not has_vocabulary(folder):
             raise broken(folder / "tokenizer.json", "is missing")
         try:
             self._inner: Any = AutoTokenizer.from_pretrained(folder, **self._options)
