@@ -29,7 +29,8 @@ class EmbeddingClient:
 
         check_encoding(entry, request, self._settings)
         note(entry.id)
-        encoded = await retried(attempt)
+        with self._workers.expect_load(entry):
+            encoded = await retried(attempt)
         self._workers.record_success(entry)
         self._metrics.record_encoding(entry.id, encoded.tokens)
         return encoded

@@ -69,7 +69,10 @@ class GenerationClient:
             return (await self._workers.ask(entry, wire.Render(decoded), wire.TextResult)).text
 
     async def _generate(self, entry: Entry, request: Request) -> AsyncGenerator[Event, None]:
-        async with self._prepare(entry, request) as (resident, channel, job, _):
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(self._workers.expect_load(entry))
+            prepared = self._prepare(entry, request)
+            resident, channel, job, _ = await stack.enter_async_context(prepared)
             if resident.state is not State.LOADED:
                 async with contextlib.aclosing(self._wait_until_loaded(resident)) as heartbeats:
                     async for heartbeat in heartbeats:

@@ -14,7 +14,7 @@ from typing import Any
 
 from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError, describe
-from mlxserve.core.footprint import PROCESS_BYTES
+from mlxserve.core.footprint import PROCESS_BYTES, footprint
 from mlxserve.core.units import format_size
 from mlxserve.hub.entry import Entry
 from mlxserve.router.crashes import CrashBackoff
@@ -59,6 +59,8 @@ class Residency:
         self._ticking: asyncio.Task[None] | None = None
         # An item for each request that waits for room, oldest first.
         self.queue: list[Resident] = []
+        # A model's key for each request that is going to need its weights.
+        self._expected: list[Hashable] = []
         self._stopping: set[WorkerHandle] = set()
         self._spare: WorkerHandle | None = None
         self._keeps_spare = False
@@ -132,6 +134,20 @@ class Residency:
             resident.last_used = time.monotonic()
             self._reconcile()
 
+    @contextlib.contextmanager
+    def expect_load(self, entry: Entry) -> Iterator[None]:
+        """Read the model's weights ahead during the block, while it has a worker that lacks them.
+
+        This is no lease: it starts no worker, and keeps none.
+        """
+        self._expected.append(entry.key)
+        try:
+            self._update_read_ahead()
+            yield
+        finally:
+            self._expected.remove(entry.key)
+            self._update_read_ahead()
+
     async def wait_for_room(self, resident: Resident) -> None:
         """Queue until the model's weights may load, for at most --queue-timeout."""
         if resident.footprint > self.memory_limit:
@@ -196,7 +212,18 @@ class Residency:
         resident.opened.add_done_callback(lambda task: self._on_stage_done(resident, task))
         resident.loaded.add_done_callback(lambda task: self._on_stage_done(resident, task))
         worker.exited.add_done_callback(lambda task: self._on_exit(resident))
+        self._update_read_ahead()
         return resident
+
+    def _update_read_ahead(self) -> None:
+        """Read ahead the weights that are expected and can fit, unless memory is short."""
+        for resident in self.residents:
+            resident.set_read_ahead(
+                resident.state is not State.LOADED
+                and resident.entry.key in self._expected
+                and footprint(resident.entry.stored_bytes) <= self.memory_limit
+                and self._pressure is Pressure.NONE
+            )
 
     def _on_stage_done(self, resident: Resident, task: "asyncio.Task[Any]") -> None:
         """Handle the end of a worker's opening of its checkpoint, or of its loading."""
@@ -234,6 +261,7 @@ class Residency:
         resident.worker.stop(reason, kill=resident.state is State.UNLOADED)
         resident.granted.set()
         resident.others_shrunk.set()
+        resident.set_read_ahead(False)
         self._stopping.add(resident.worker)
         if resident.state is not State.UNLOADED or resident.entry.key in self.failures:
             self._on_change(resident.entry)
@@ -259,6 +287,7 @@ class Residency:
                 if waits and not self._grant(resident):
                     break
         self.share_memory()
+        self._update_read_ahead()
         # A spare's imports take the CPU for seconds, so wait until the newest model has answered.
         newest = self.residents[-1] if self.residents else None
         settled = newest is None or (newest.served and newest.state is not State.LOADING)

@@ -10,6 +10,7 @@ from mlxserve.core.footprint import footprint
 from mlxserve.core.settings import Settings
 from mlxserve.hub.entry import Entry
 from mlxserve.router.handle import WorkerHandle, cache_bytes
+from mlxserve.router.read_ahead import ReadAhead
 
 T = TypeVar("T")
 
@@ -55,6 +56,7 @@ class Resident:
         self.others_shrunk = asyncio.Event()
         self.loaded = asyncio.create_task(self._load())
         self._predecessors: list[WorkerHandle] = []
+        self._read_ahead: ReadAhead | None = None
 
     @property
     def footprint(self) -> int:
@@ -92,6 +94,14 @@ class Resident:
         if size != self._allowance:
             self._allowance = size
             self.worker.send(wire.NO_CHANNEL, wire.SetCacheBudget(size))
+
+    def set_read_ahead(self, wanted: bool) -> None:
+        """Start or stop reading the weights into the page cache."""
+        if wanted:
+            self._read_ahead = self._read_ahead or ReadAhead(self.entry.path)
+        elif self._read_ahead:
+            self._read_ahead.stop()
+            self._read_ahead = None
 
     def grant(self, after: list[WorkerHandle]) -> None:
         """Load the weights, once these workers have exited and given back their memory."""

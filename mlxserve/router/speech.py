@@ -47,7 +47,7 @@ class SpeechClient:
     @contextlib.asynccontextmanager
     async def listen(self, entry: Entry, options: TranscriptionOptions) -> AsyncIterator[Listener]:
         """Open an audio stream to a speech model, which stays in memory until the block ends."""
-        with self._workers.channel(entry) as (resident, channel):
+        with self._workers.expect_load(entry), self._workers.channel(entry) as (resident, channel):
             await self.check(entry, options)
             await self._workers.ensure_loaded(resident)
             listener = Listener(channel, options, self._settings.audio_backlog)
@@ -93,8 +93,8 @@ class SpeechClient:
     async def _transcribe(
         self, entry: Entry, source: Source, options: TranscriptionOptions
     ) -> AsyncGenerator[Sound | SpeechEvent, None]:
-        await self.check(entry, options)
-        with contextlib.closing(self._media.job()) as job:
+        with self._workers.expect_load(entry), contextlib.closing(self._media.job()) as job:
+            await self.check(entry, options)
             (sound,) = await self._media.load(job, [source], self._settings)
             assert isinstance(sound, Sound)
             async with (

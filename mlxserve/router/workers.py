@@ -21,6 +21,10 @@ class WorkerClient:
     def __init__(self, residency: Residency) -> None:
         self._residency = residency
 
+    def expect_load(self, entry: Entry) -> contextlib.AbstractContextManager[None]:
+        """Mark a block that is going to need the model's weights, so that they are read ahead."""
+        return self._residency.expect_load(entry)
+
     @contextlib.contextmanager
     def channel(self, entry: Entry) -> Iterator[tuple[Resident, Channel]]:
         """Lease the model's worker and open a channel to it. The worker may still be starting."""
@@ -50,7 +54,7 @@ class WorkerClient:
 
     async def load(self, entry: Entry) -> None:
         """Load the model's weights ahead of any request."""
-        with self._residency.lease(entry) as resident:
+        with self.expect_load(entry), self._residency.lease(entry) as resident:
             await asyncio.shield(resident.opened)
             await self.ensure_loaded(resident)
 
