@@ -33,6 +33,11 @@ class Timing:
     last_at: float
     prompt_tokens: int
     completion_tokens: int
+    # None if the server does not report it.
+    cached_tokens: int | None = None
+    text: str = ""
+    # When each chunk came.
+    arrivals: Sequence[float] = ()
 
     @property
     def first_token_seconds(self) -> float:
@@ -65,12 +70,14 @@ class Client:
         max_tokens: int,
         pictures: Sequence[str] = (),
         arrivals: list[float] | None = None,
+        history: Sequence[dict[str, str]] = (),
         **options: Any,
     ) -> Timing:
         """Time a chat completion. `arrivals` gets the time of each chunk as it comes."""
         images = [{"type": "image_url", "image_url": {"url": url}} for url in pictures]
         content = [*images, {"type": "text", "text": question}] if images else question
-        body = {"messages": [{"role": "user", "content": content}], "max_tokens": max_tokens}
+        messages = [*history, {"role": "user", "content": content}]
+        body = {"messages": messages, "max_tokens": max_tokens}
         arrivals = [] if arrivals is None else arrivals
         return await self._timed("/v1/chat/completions", body | options, arrivals)
 
@@ -132,8 +139,19 @@ class Client:
         except (httpx.HTTPError, KeyError, TypeError, ValueError):
             return None
 
+    async def context_length(self) -> int | None:
+        """Return the model's context length, if the server lists it as mlxserve or vLLM does."""
+        name = self._named.get("model")
+        try:
+            models = (await self.http.get("/v1/models")).json()["data"]
+            named = [model for model in models if name in (model["id"], *model.get("aliases", ()))]
+            (model,) = named or models
+            return int(model.get("context_length") or model["max_model_len"])
+        except (httpx.HTTPError, KeyError, TypeError, ValueError):
+            return None
+
     async def _stream(self, path: str, body: dict[str, object], arrivals: list[float]) -> Timing:
-        usage = None
+        usage, text = None, ""
         sent_at = time.perf_counter()
         async with self.http.stream("POST", path, json=body) as response:
             await _check(response)
@@ -147,6 +165,7 @@ class Client:
                 usage = chunk.get("usage") or usage
                 for choice in chunk.get("choices") or []:
                     delta = choice.get("delta") or choice
+                    text += delta.get("content") or ""
                     text_keys = ("text", "content", "reasoning_content", "reasoning")
                     # A reply may be all markup, which some servers hide: its end counts as well.
                     if any(map(delta.get, text_keys)) or choice.get("finish_reason"):
@@ -154,7 +173,8 @@ class Client:
         if not arrivals or not usage:
             raise ServeError("the server's stream had no tokens or no usage, so it cannot be timed")
         counts = usage["prompt_tokens"], usage["completion_tokens"]
-        return Timing(sent_at, arrivals[0], arrivals[-1], *counts)
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
+        return Timing(sent_at, arrivals[0], arrivals[-1], *counts, cached, text, arrivals)
 
 
 async def _check(response: httpx.Response) -> None:

@@ -14,6 +14,11 @@ def words(rng: random.Random, count: int) -> str:
     return " ".join(rng.choices(_WORDS.split(), k=count))
 
 
+def every_word() -> str:
+    """Return all of the words, a few times over, to find how many tokens a word takes."""
+    return " ".join([_WORDS] * 5)
+
+
 def story(rng: random.Random) -> str:
     """Return a short prompt that asks for a long reply."""
     return f"{words(rng, 4)}: write a long story, in ten chapters, that uses these words."

@@ -51,7 +51,7 @@ def table(results: dict[str, dict[str, Any]]) -> list[list[str]]:
     rows = [headings]
     for name, figure in summaries[0]["figures"].items():
         row = [summary["figures"].get(name) for summary in summaries]
-        ratio = [_lead(row)] if has_peers and all(row) else []
+        ratio = [_lead(row)] if has_peers and all(row) and figure["unit"] != "tokens" else []
         rows.append([f"{name} ({figure['unit']})", *map(_cell, row), *ratio])
     for key, label in (("prompt_tokens", "long prompt"), ("reply_tokens", "mean reply")):
         if key in summaries[0]:
@@ -63,7 +63,8 @@ def _lead(row: list[dict[str, Any]]) -> str:
     """Return how many times better our median is than the best peer's."""
     own, *peers = (figure["median"] for figure in row)
     less_is_better = row[0]["unit"] in ("s", "MB")
-    return f"{min(peers) / max(own, 1e-9) if less_is_better else own / max(peers):.2f}"
+    dividend, divisor = (min(peers), own) if less_is_better else (own, max(peers))
+    return f"{dividend / divisor:.2f}" if divisor else ""
 
 
 def _cell(figure: dict[str, Any] | None) -> str:

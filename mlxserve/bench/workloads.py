@@ -19,10 +19,23 @@ from PIL import Image
 
 from mlxserve.bench.agents import AGENTS, AgentPlan, run_conversations
 from mlxserve.bench.client import Client, Timing, tokens_per_second
+from mlxserve.bench.contexts import LONG_TOKENS, ContextWorkloads
 from mlxserve.bench.prompts import rename, story, words
 from mlxserve.bench.servers import ServerProcess
 
-WORKLOADS = ("prompt", "streams", "copy", "sampled", "pause", "start", "grammar", "grpc", "embed")
+WORKLOADS = (
+    "prompt",
+    "streams",
+    "copy",
+    "sampled",
+    "pause",
+    "start",
+    "grammar",
+    "grpc",
+    "embed",
+    "unequal",
+    "long",
+)
 _SENTENCES = 256
 # A router's spare worker has done its imports by then.
 _SETTLING_SECONDS = 6
@@ -48,6 +61,7 @@ class BenchPlan:
     reply_tokens: int
     pictures: int = 0
     agents: AgentPlan | None = None
+    long_tokens: int = LONG_TOKENS
 
 
 @dataclass
@@ -91,9 +105,12 @@ class Workloads:
         await self.client.until_ready()
         await asyncio.gather(*(self.client.chat(self._story(), 8) for _ in range(2)))
 
-    def steps(self) -> list[Callable[[], Awaitable[None]]]:
+    def steps(self, context_length: int | None) -> list[Callable[[], Awaitable[None]]]:
         """Return the plan's measurements, as functions to call in order."""
         plan, bind = self._plan, functools.partial
+        # Random numbers of their own, since how many they draw depends on the server's counts.
+        rng = random.Random(self._random.random())
+        contexts = ContextWorkloads(self.client, rng, plan.reply_tokens, self._record)
         known: dict[str, list[Callable[[], Awaitable[None]]]] = {
             "prompt": [self._long_prompt],
             "streams": [bind(self._streams, count) for count in plan.streams],
@@ -107,6 +124,8 @@ class Workloads:
             "grammar": [self._grammar],
             "grpc": [bind(self._grpc, count) for count in plan.streams],
             "embed": [self._embed],
+            "unequal": [contexts.unequal],
+            "long": [bind(contexts.long, plan.long_tokens, context_length)],
         }
         steps = [step for name in plan.workloads for step in known[name]]
         steps += [self._pictures] * bool(plan.pictures)
@@ -177,7 +196,9 @@ class Workloads:
         Short replies with and without a schema alternate, so a drift in speed favours neither.
         """
         schema = {"name": "chapters", "schema": _ENDLESS_LIST}
-        constrained = {"response_format": {"type": "json_schema", "json_schema": schema}}
+        constrained: dict[str, Any] = {
+            "response_format": {"type": "json_schema", "json_schema": schema}
+        }
         count, seconds = max(self._plan.reply_tokens // 4, 2), [0.0, 0.0]
         for kind in (0, 1, 1, 0) * 2:
             reply = await self.client.chat(

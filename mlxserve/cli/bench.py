@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import re
 import sys
 import tempfile
 from pathlib import Path
@@ -11,6 +12,7 @@ from typing import Any
 from mlxserve.bench import report, servers
 from mlxserve.bench.agents import AGENT_PLANS
 from mlxserve.bench.client import Client
+from mlxserve.bench.contexts import LONG_TOKENS
 from mlxserve.bench.process import MemoryWatch, free_port
 from mlxserve.bench.workloads import WORKLOADS, BenchPlan, Workloads
 from mlxserve.cli.arguments import CHAT_WORKLOADS, typed_flags
@@ -65,7 +67,10 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
 
 def _plan(arguments: argparse.Namespace, default_workloads: str) -> BenchPlan:
     """Check the flags against each other, and turn them into the workloads to run."""
-    names = (arguments.workloads or default_workloads).split(",")
+    names, long_tokens = (arguments.workloads or default_workloads).split(","), LONG_TOKENS
+    for index, name in enumerate(names):
+        if sized := re.fullmatch(r"long:([1-9][0-9]*)", name):
+            names[index], long_tokens = "long", int(sized[1])
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise ServeError(f"--workloads: {unknown[0]!r} is none of {', '.join(WORKLOADS)}")
     if arguments.url and (arguments.peers or {"start", "grpc"} & set(names)):
@@ -83,6 +88,7 @@ def _plan(arguments: argparse.Namespace, default_workloads: str) -> BenchPlan:
         reply_tokens=arguments.reply_tokens,
         pictures=arguments.pictures,
         agents=AGENT_PLANS.get(arguments.agents),
+        long_tokens=long_tokens,
     )
 
 
@@ -93,7 +99,10 @@ async def _measure(runners: dict[str, tuple[Workloads, MemoryWatch]], repeats: i
             await stack.enter_async_context(workloads.client.http)
             stack.enter_context(memory)
             await workloads.warm_up()
-        turns = [workloads.steps() for workloads, _ in runners.values()]
+        # The first server's context length holds for its peers too, so that all get one prompt.
+        first, _ = next(iter(runners.values()))
+        context_length = await first.client.context_length()
+        turns = [workloads.steps(context_length) for workloads, _ in runners.values()]
         for number in range(repeats):
             print(f"run {number + 1} of {repeats}", file=sys.stderr)
             # Servers alternate at each workload, and in going first, since machine speed drifts.

@@ -2,6 +2,10 @@
 
 import json
 
+import pytest
+
+from mlxserve.bench.client import Timing
+from mlxserve.bench.contexts import overlapping_rate
 from tests.support.server import mlxserve
 
 SMALL = ["--prompt-tokens", 20, "--reply-tokens", 16, "--repeats", 2]
@@ -76,3 +80,43 @@ def test_an_embedding_model_gets_its_own_workload(models):
 def test_a_workload_that_the_model_cannot_do(models):
     result = mlxserve("bench", "-m", models / "llama", "--workloads", "embed")
     assert (result.returncode, "llama is a chat model" in result.stderr) == (1, True)
+
+
+def test_unequal_streams_and_a_long_context_on_a_server_that_is_running(server):
+    flags = ["--url", server.url, "-m", "llama", "--workloads", "unequal,long:3000"]
+    result = mlxserve("bench", *flags, "--reply-tokens", 200, "--repeats", 2, "--json")
+    figures = json.loads(result.stdout)["figures"]
+    assert list(figures)[:6] == [
+        "3 unequal streams, decode",
+        "long context",
+        "long context, prefill",
+        "long context, decode",
+        "long context, next turn's first token",
+        "long context, next turn cached",
+    ]
+    assert figures["long context"]["runs"] == pytest.approx([3000, 3000], rel=0.05)
+    assert 80 < figures["long context, next turn cached"]["median"] < 100
+
+
+def test_the_long_context_is_cut_to_the_models_and_serial_streams_get_no_figure(models):
+    flags = ["-m", models / "llama", "--context-length", 5000, "--max-batch", 1]
+    result = mlxserve("bench", *flags, *SMALL, "--workloads", "unequal,long", "--json")
+    figures = json.loads(result.stdout)["figures"]
+    assert 4400 < figures["long context"]["median"] < 5000
+    assert "3 unequal streams, decode" not in figures
+    assert "did not decode the unequal streams together" in result.stderr
+
+
+def stream(arrivals, tokens_per_chunk=1):
+    tokens = 1 + (len(arrivals) - 1) * tokens_per_chunk
+    return Timing(0, arrivals[0], arrivals[-1], 0, tokens, arrivals=arrivals)
+
+
+def test_only_the_time_in_which_every_stream_decodes_is_counted():
+    # Slow beside the other's prefill, and then a token a second.
+    early = stream([0, 50, *range(100, 111)])
+    # Two tokens a second, and faster once it is alone.
+    late = stream([*range(100, 111), 110.1, 110.2], tokens_per_chunk=2)
+    assert overlapping_rate([early, late], 10) == 3
+    assert overlapping_rate([early, late], 11) is None
+    assert overlapping_rate([early, stream([111, 112])], 0) is None
