@@ -47,26 +47,26 @@ class Probe:
             reason = str(error)
         except Exception as error:
             reason = f"its layers reject rows of unequal length ({describe(error, 120)})"
-        with _attention_shapes() as shapes:
+        with _attention_calls() as calls:
             logits = self._pass(KVCache(self._model.make_cache(), batched=False), 1)
-        dtype, scores = dtype_name(logits), self._score_bytes(shapes)
+        dtype, scores = dtype_name(logits), self._score_bytes({shape for shape, _ in calls})
         return Traits(dtype, logits.shape[-1], reason, reason, reason, score_bytes=scores)
 
     def _batched(self) -> Traits:
-        rows = self._rows(self._kv_bits)
-        cache = self._batch([rows], self._kv_bits)
-        with _attention_shapes() as shapes:
+        short, long = rows = self._rows(self._kv_bits)
+        cache = self._batch([[short] * (_ROWS - 1) + [long]], self._kv_bits)
+        with _attention_calls() as calls:
             logits = self._pass(cache, 1)
-        attention = cache.attention_arrays()
+        shapes, attention = {shape for shape, _ in calls}, cache.attention_arrays()
+        layers_read = len({id(keys) for _, keys in calls})
         token_bytes = {
             size: bytes_in(sliced(cache.locate(0, size)[0].row(0), 0, 1))
             for size in (None, *cache.windows)
         }
         window_bytes = sum(size * token_bytes[size] for size in cache.windows)
-        logits_read_cache = primitives(logits) == primitives(logits, attention)
         takes_drafts = not _failure(lambda: self._pass(cache, 3))
-        unpadded = _failure(lambda: self._try_replay(self._batch([rows], self._kv_bits), [1, 5, 3]))
-        unreplayed_because = unpadded and _failure(lambda: self._try_replay(cache, [3, 3]))
+        unpadded = _failure(lambda: self._try_replay(rows, [1, 5, 3]))
+        unreplayed_because = unpadded and _failure(lambda: self._try_replay(rows, [3, 3]))
         return Traits(
             dtype=dtype_name(logits),
             vocabulary=logits.shape[2],
@@ -80,35 +80,38 @@ class Probe:
             state_bytes=window_bytes + bytes_in(cache.recurrent.snapshot(0)),
             score_bytes=self._score_bytes(shapes) if attention else 0,
             draft_widths=tuple(fused_widths(shapes, WIDTHS, self._on_gpu)) if takes_drafts else (),
-            logits_read_cache=logits_read_cache,
+            logits_read_cache=layers_read >= cache.written_layers,
         )
 
     def _try_groups(self, rows: list[tuple[KVCache, int]]) -> None:
         """With handles on one group, the library must build the very graph that it does without."""
+        self._pass(self._batch([rows[:1], rows], self._kv_bits), 1, by_group=True)
         exact = self._rows(None) if self._kv_bits else rows
-        for width in (1, 3):
-            own, ours = (self._pass(self._batch([exact]), width, by) for by in (False, True))
-            if primitives(own) != primitives(ours):
-                raise ValueError("its attention does more with the keys or the mask")
-        self._pass(self._batch([rows[:3], rows[3:]], self._kv_bits), 1, by_group=True)
+        ours, own = (self._pass(self._batch([exact]), 3, by_group) for by_group in (True, False))
+        if primitives(ours) != primitives(own):
+            raise ValueError("its attention does more with the keys or the mask")
 
-    def _try_replay(self, cache: KVCache, stops: list[int]) -> None:
-        """Replay rows up to these positions. Only a few mixers are evaluated for it."""
-        if cache.recurrent.layers:
+    def _try_replay(self, rows: list[tuple[KVCache, int]], stops: list[int]) -> None:
+        """Replay rows up to these positions. Only one mixer of each class is evaluated for it."""
+        if rows[0][0].recurrent.layers:
+            cache = self._batch([rows], self._kv_bits)
             recording = Recording(find_mixers(self._model.language_model))
             with recording.recording():
                 self._pass(cache, 2)
-            if not (
-                recording.covers(cache.recurrent.layers) and recording.replays_correctly(stops)
+            if not recording.covers(cache.recurrent.layers) or not recording.replays_correctly(
+                stops
             ):
                 raise ValueError("its recurrent layers cannot be replayed on their own")
 
     def _rows(self, kv_bits: int | None) -> list[tuple[KVCache, int]]:
-        """Rows of unequal length."""
-        short, long = (KVCache(self._model.make_cache(), kv_bits) for _ in range(2))
-        self._pass(short, 1)
-        self._pass(long, 2)
-        return [(short, 0)] * (_ROWS - 1) + [(long, 0)]
+        """Two rows of unequal length."""
+        caches = [KVCache(self._model.make_cache(), kv_bits) for _ in range(2)]
+        for length, cache in enumerate(caches, start=1):
+            self._pass(cache, length)
+            # Only their shapes matter, and the graphs behind them would slow `primitives`.
+            for array in cache.attention_arrays():
+                array[:] = mx.array(0, array.dtype)
+        return [(cache, 0) for cache in caches]
 
     def _batch(self, groups: list[list[tuple[KVCache, int]]], bits: int | None = None) -> KVCache:
         cache = KVCache(self._model.make_cache(), bits)
@@ -127,17 +130,18 @@ class Probe:
 
 
 @contextlib.contextmanager
-def _attention_shapes() -> Iterator[set[AttentionShape]]:
-    """Collect the shapes with which the model calls MLX's attention."""
-    shapes = set()
+def _attention_calls() -> Iterator[list[tuple[AttentionShape, mx.array]]]:
+    """Collect the shape and the keys of each call of MLX's attention."""
+    calls = []
 
     def observe(queries: mx.array, keys: mx.array, values: mx.array, **options: Any) -> mx.array:
         heads = queries.shape[1], keys.shape[1]
-        shapes.add(AttentionShape(*heads, keys.shape[-1], values.shape[-1], queries.itemsize))
+        shape = AttentionShape(*heads, keys.shape[-1], values.shape[-1], queries.itemsize)
+        calls.append((shape, keys))
         return seams.attention(queries, keys, values, **options)
 
     with seams.attention_replaced(observe):
-        yield shapes
+        yield calls
 
 
 def _failure(attempt: Callable[[], object]) -> str | None:

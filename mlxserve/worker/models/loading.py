@@ -1,4 +1,4 @@
-"""What the adapters share: loading weights, and knowing who is right in a padded batch."""
+"""What the adapters share: loading weights, and which families cannot be padded."""
 
 from collections.abc import Callable
 from typing import Any
@@ -19,6 +19,7 @@ _WRONG_IN_A_BATCH = {"afm7", "minimax_m3_vl"}
 
 
 def build_lazily(checkpoint: Checkpoint, trusted: bool, load: Callable[..., Any]) -> Any:
+    """Have a library build the model, without reading its weights."""
     try:
         with loadable(checkpoint.folder, trusted) as folder:
             return load(folder, lazy=True, trust_remote_code=trusted)
@@ -37,6 +38,7 @@ def load_weights(
     dequantize: Callable[[Any], Any],
     alter: Alter | None = None,
 ) -> Any:
+    """Build the model and read its weights, widened to float32 if asked."""
     module = build_lazily(checkpoint, trusted, load)
     if float32:
         # Scales are widened first, so that dequantizing rounds nothing. The second cast is for
@@ -53,4 +55,5 @@ def load_weights(
 
 
 def trusts_padding(module: Any) -> bool:
+    """Whether this family is not known to be silently wrong in a padded batch."""
     return _WRONG_IN_A_BATCH.isdisjoint(type(module).__module__.split("."))

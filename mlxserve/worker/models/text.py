@@ -14,27 +14,32 @@ from mlxserve.worker.models.loading import Alter, build_lazily, load_weights, tr
 
 
 def has_family(checkpoint: Checkpoint) -> bool:
+    """Whether mlx-lm can build this checkpoint's architecture."""
     family = checkpoint.config["model_type"]
     built_in = {module.name for module in pkgutil.iter_modules(mlx_lm.models.__path__)}
     return MODEL_REMAPPING.get(family, family) in built_in or "model_file" in checkpoint.config
 
 
 def build(checkpoint: Checkpoint, trusted: bool) -> Any:
+    """The library's module, with weights that have not been read."""
     return build_lazily(checkpoint, trusted, load_module)
 
 
 class TextModel:
+    """A `Model` that takes only tokens."""
+
     supplies_positions = False
 
     def __init__(
         self, checkpoint: Checkpoint, float32: bool, trusted: bool, alter: Alter | None = None
     ) -> None:
-        self._module = load_weights(checkpoint, float32, trusted, load_module, _dequantize, alter)
-        self.language_model = self._module
-        self.can_batch = trusts_padding(self._module)
+        self.language_model = load_weights(
+            checkpoint, float32, trusted, load_module, _dequantize, alter
+        )
+        self.can_batch = trusts_padding(self.language_model)
 
     def make_cache(self) -> list[Any]:
-        return list(make_prompt_cache(self._module))
+        return list(make_prompt_cache(self.language_model))
 
     def trim_encoder_cache(self, size: int) -> int:
         return 0
@@ -43,13 +48,13 @@ class TextModel:
         return False
 
     def forward(self, tokens: mx.array, cache: list[Any], rows: list[Row]) -> mx.array:
-        logits: mx.array = self._module(tokens, cache=cache)
+        logits: mx.array = self.language_model(tokens, cache=cache)
         return logits
 
 
 def _dequantize(module: Any) -> Any:
     # mlx-lm would drop NVFP4's second scale, and with it the weights' meaning.
-    scaled = any("global_scale" in each for each in module.modules())
+    scaled = any("global_scale" in layer for layer in module.modules())
     return module if scaled else dequantize_model(module)
 
 

@@ -31,7 +31,7 @@ _UNDERSTOOD = {
 
 @dataclass(frozen=True)
 class Features:
-    """Each has a row for each placeholder."""
+    """What the encoder makes of a picture or a sound: a row for each placeholder token."""
 
     embeddings: mx.array
     # Qwen3-VL adds these to the outputs of its first layers.
@@ -39,6 +39,8 @@ class Features:
 
 
 class VisionModel:
+    """A `Model` that takes pictures, clips or sound too, and caches their features."""
+
     def __init__(
         self,
         checkpoint: Checkpoint,
@@ -75,12 +77,13 @@ class VisionModel:
         if self.supplies_positions:
             # Without these, the model would use positions that it kept from some other sequence.
             options["position_ids"] = mx.array(
-                np.stack([self._positions(r, count) for r in rows], 1)
+                np.stack([self._positions(row, count) for row in rows], 1)
             )
         logits: mx.array = self.language_model(tokens, cache=cache, **options).logits
         return logits
 
     def _embed(self, tokens: mx.array, row: Row) -> dict[str, Any]:
+        """The model's arguments for a pass that has features in the place of some tokens."""
         count = tokens.shape[1]
         slots, parts = [], []
         for item in row.within(count):
@@ -104,7 +107,10 @@ class VisionModel:
         return options
 
     def _positions(self, row: Row, count: int) -> Any:
-        """[3, count]. A picture takes fewer positions than tokens, which shifts what follows."""
+        """A row's M-RoPE positions, [3, count].
+
+        A picture takes fewer positions than tokens, which shifts what follows it.
+        """
         for item in row.media:
             if item.layout.positions is None and item.start < row.start + count:
                 self._encode(item)
@@ -121,7 +127,7 @@ class VisionModel:
         return positions
 
     def _encode(self, placement: Placement) -> bool:
-        """Give it its features, and say whether that took the vision tower."""
+        """Give an item its features. Returns whether the encoder had to run."""
         layout, source = placement.layout, placement.inputs
         if source.features is None and (
             layout.positions is not None or not self.supplies_positions

@@ -71,7 +71,7 @@ def test_rows_really_share_a_step(models, family):
     rig = Rig(models / family)
     sequences = [rig.add(tokens(5 + 9 * row, row), 50) for row in range(4)]
     rig.step_until(sequences[-1], 2)
-    assert {each.sequence for each in rig.engine.step().sampled} == set(sequences)
+    assert {sampled.sequence for sampled in rig.engine.step().sampled} == set(sequences)
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3"])
@@ -110,15 +110,17 @@ arrivals = st.lists(
 def test_any_order_of_arrivals_and_cancellations(models, family, arrivals, prefix_bytes):
     rig = Rig(models / family, max_batch=3, prefix_bytes=prefix_bytes)
     sequences = [rig.add(tokens(60), 3)]
-    for number, each in enumerate(arrivals):
-        prompt = tokens(each["shared"]) + tokens(each["own"], number + 1)
-        sequences.append(rig.add(prompt, each["max_tokens"], seed=number))
-        rig.step(each["wait"])
-        if each["cancel"] is not None and 0 < each["cancel"] < len(sequences):
-            sequences[each["cancel"]].finished = True
+    for number, arrival in enumerate(arrivals):
+        prompt = tokens(arrival["shared"]) + tokens(arrival["own"], number + 1)
+        sequences.append(rig.add(prompt, arrival["max_tokens"], seed=number))
+        rig.step(arrival["wait"])
+        if arrival["cancel"] is not None and 0 < arrival["cancel"] < len(sequences):
+            sequences[arrival["cancel"]].finished = True
     rig.drain()
-    assert all(each.finished or each.generated == each.max_tokens for each in sequences)
-    assert rig.error(*(each for each in sequences if each.generated)) < TOLERANCE
+    assert all(
+        sequence.finished or sequence.generated == sequence.max_tokens for sequence in sequences
+    )
+    assert rig.error(*(sequence for sequence in sequences if sequence.generated)) < TOLERANCE
     assert rig.engine.prefixes.bytes <= prefix_bytes
 
 

@@ -45,7 +45,7 @@ def lifetime(model, folder, *prompts, salt=None, **options):
 
 
 def held(folder):
-    return sum(each.size for each in folder.files())
+    return sum(file.size for file in folder.files())
 
 
 @layer_kinds
@@ -68,7 +68,7 @@ def test_a_branch_joins_what_is_in_memory_to_what_is_on_disk(models, folder, fam
 def test_other_kinds_of_cache(models, folder, options):
     if options == {"half": True}:
         model = text_model.__wrapped__(models / "gemma3")
-        model._module.set_dtype(mx.bfloat16)
+        model.language_model.set_dtype(mx.bfloat16)
         options = {"model": model}
     elif "draft" in options:
         options = {"draft": text_model(models / options["draft"])}
@@ -277,7 +277,7 @@ def test_it_stays_within_its_size_and_keeps_what_was_used_last(models, tmp_path)
 def test_it_is_private_and_expires_and_removes_only_its_own(models, folder):
     lifetime(models / "llama", folder, PROMPT[:200])
     (entry,) = folder.files()
-    modes = [stat.S_IMODE(each.stat().st_mode) for each in (folder.path, entry.path)]
+    modes = [stat.S_IMODE(path.stat().st_mode) for path in (folder.path, entry.path)]
     assert modes == [0o700, 0o600]
     (stranger := entry.path.with_name("my-notes.txt")).touch()
     for days, left in ((6, 1), (8, 0)):

@@ -72,7 +72,7 @@ def complete(server, model, prompt, **options):
 
 
 def ranks(server, model):
-    return [psutil.Process(each["pid"]) for each in server.worker(model)["ranks"]]
+    return [psutil.Process(rank["pid"]) for rank in server.worker(model)["ranks"]]
 
 
 def ended(processes):
@@ -93,9 +93,12 @@ def test_a_group_answers_as_one_process_does(groups, model):
         for count in range(3)
         for more in ({}, {"temperature": 1, "seed": count, "repetition_penalty": 1.2})
     ]
+    # This one is in a group of its own, and its buffers change hands.
+    asked.insert(0, (start * 20, {"max_tokens": 40}))
+    asked.append((start * 21, {"max_tokens": 4}))
     # These overfill the smallest prefix cache.
     asked += [(f"{number} {start * 2}", {"max_tokens": 2}) for number in range(4)]
-    with ThreadPoolExecutor(7) as pool:
+    with ThreadPoolExecutor(8) as pool:
         alone, sharded = (
             list(pool.map(lambda one, n=name: complete(groups, n, one[0], **one[1])[0], asked))
             for name in (f"{model}-alone", model)
@@ -107,12 +110,12 @@ def test_a_group_answers_as_one_process_does(groups, model):
     got, expected = (
         groups.complete(m, "abcd" * 9, **copying, seed=0) for m in (model, f"{model}-alone")
     )
-    scores = (each.choices[0].logprobs.token_logprobs for each in (got, expected))
+    scores = (reply.choices[0].logprobs.token_logprobs for reply in (got, expected))
     assert next(scores) == pytest.approx(next(scores), abs=0.02)
     assert bool(got.timings["draft_n"]) == (model != "pipeline")
     complete(groups, model, start, max_tokens=1)
     again, cached = complete(groups, model, start, max_tokens=10)
-    assert again.tokens == alone[0].tokens and cached == len(start) - 1
+    assert again.tokens == alone[1].tokens and cached == len(start) - 1
     assert groups.worker(model)["sharding"] == ("pipeline" if model == "pipeline" else "tensor")
 
 
@@ -194,7 +197,7 @@ def test_smollm_over_three_ranks(smollm, tmp_path):
             replies = pool.map(
                 lambda p: server.complete("", p, max_tokens=5, temperature=0), prompts
             )
-            return [each.choices[0].text for each in replies]
+            return [reply.choices[0].text for reply in replies]
 
     with Server("-m", smollm) as alone:
         expected = texts(alone)

@@ -30,7 +30,7 @@ def test_a_step_is_launched_before_the_last_one_is_read(models, monkeypatch):
 def test_seeds_penalties_and_logprobs_share_one_pass(models, monkeypatch):
     rig = Rig(models / "llama")
     options = [{}, {"seed": 5}, {"presence_penalty": 1}, {"logit_bias": {1: 2}}, {"top_p": 0.5}]
-    sequences = [rig.add(tokens(5, row), 50, **each) for row, each in enumerate(options)]
+    sequences = [rig.add(tokens(5, row), 50, **own) for row, own in enumerate(options)]
     rig.step_until(sequences[-1], 2)
     passes = count_passes(rig.runner.model, monkeypatch)
     rig.step(3)
@@ -106,7 +106,7 @@ def test_prompts_that_arrive_together_compute_their_shared_start_once(models, fa
     rig = Rig(models / family)
     sequences = [rig.add(tokens(90) + [row] * 10, seed=row) for row in range(4)]
     rig.drain()
-    assert [each.cached for each in sequences] == [0, 90, 90, 90]
+    assert [sequence.cached for sequence in sequences] == [0, 90, 90, 90]
     assert rig.error(*sequences) < TOLERANCE
 
 
@@ -176,7 +176,7 @@ def test_nothing_piles_up_behind_the_cache(models, family):
         gc.collect()
         mx.synchronize()
         graph = io.StringIO()
-        arrays = [each for each in gc.get_objects() if isinstance(each, mx.array)]
+        arrays = [value for value in gc.get_objects() if isinstance(value, mx.array)]
         held = [array for batch in rig.batches() for array in batch.caches[0].arrays()]
         mx.export_to_dot(graph, *held, *arrays)
         return graph.getvalue().count("shape=rectangle"), len(arrays) + len(held)

@@ -132,7 +132,9 @@ class Machine(RuleBasedStateMachine):
             if len(self.retired) < len(self.all):
                 self.step(40)
         assert len(self.retired) == len(self.all)
-        assert all(each.finished or each.generated == each.max_tokens for each in self.all)
+        assert all(
+            sequence.finished or sequence.generated == sequence.max_tokens for sequence in self.all
+        )
 
 
 TestScheduler = Machine.TestCase

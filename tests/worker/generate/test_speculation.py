@@ -55,7 +55,7 @@ def test_drafts_change_no_answer_and_no_log_probability(models, family):
     sequences = crowd(rig)
     rig.drain()
     assert list(map(reply, sequences)) == expected
-    assert sum(0 < each.accepted < each.drafted for each in sequences) > 2
+    assert sum(0 < sequence.accepted < sequence.drafted for sequence in sequences) > 2
     assert rig.error(*sequences) < TOLERANCE
     # And what was rewound is what the prefix cache keeps.
     later = rig.run([*sequences[0].tokens, 1, 2])
@@ -89,7 +89,11 @@ def test_speculation_keeps_the_distribution(models, monkeypatch):
     for first in range(0, count, 100):
         sequences += [rig.add(prompt, 4, seed=first + n, logit_bias=bias) for n in range(100)]
         rig.drain()
-    assert 0 < sum(each.accepted for each in sequences) < sum(each.drafted for each in sequences)
+    assert (
+        0
+        < sum(sequence.accepted for sequence in sequences)
+        < sum(sequence.drafted for sequence in sequences)
+    )
 
     expected = np.zeros((3, 3, 3))
     for first, second in np.ndindex(3, 3):
@@ -97,8 +101,8 @@ def test_speculation_keeps_the_distribution(models, monkeypatch):
         rows /= rows.sum(axis=1, keepdims=True)
         expected[first, second] = count * rows[0, first] * rows[1, second] * rows[2]
     seen = np.zeros_like(expected)
-    for each in sequences:
-        seen[tuple(reply(each)[:3])] += 1
+    for sequence in sequences:
+        seen[tuple(reply(sequence)[:3])] += 1
     # Chi-squared with 26 degrees of freedom passes this once in a thousand times.
     assert ((seen - expected) ** 2 / expected).sum() < 54
 
@@ -133,7 +137,7 @@ class TestThePlan:
         """Each row's tokens for each unit of time, where plain steps give 1."""
         speculator, spent = Speculator(costs.WIDTHS), 0
         rows = [Sequence(tokens=list(self.COPYING), max_tokens=10**6, computed=999) for _ in texts]
-        while max(each.generated for each in rows) < 900:
+        while max(sequence.generated for sequence in rows) < 900:
             plan = speculator.plan(rows)
             spent += (seconds := 1 if plan is PLAIN else cost(plan.width))
             for sequence, text in zip(rows, texts, strict=True):
@@ -145,7 +149,7 @@ class TestThePlan:
                         break
                     sequence.accepted += 1
             speculator.record(rows, plan, seconds)
-        return [each.generated / spent for each in rows]
+        return [sequence.generated / spent for sequence in rows]
 
     def test_it_drafts_far_where_width_is_cheap(self):
         assert self.speed([self.COPYING], lambda width: 1 + width / 32)[0] > 10

@@ -11,6 +11,7 @@ from mlxserve.core.parts import Clip, Picture
 from mlxserve.core.request import ChatPrompt, Message
 from mlxserve.core.settings import Settings
 from mlxserve.media.pixels import Pixels
+from mlxserve.worker.generate import limits
 from mlxserve.worker.generate.chat.prompt.builder import PromptBuilder
 from mlxserve.worker.generate.kv_cache.layout import Layout
 from mlxserve.worker.generate.spec_decode.policy import PLAIN
@@ -19,7 +20,7 @@ from mlxserve.worker.models.processor import Processor
 from mlxserve.worker.models.vision import VisionModel
 from mlxserve.worker.prefill_budget import PrefillBudget
 from tests.support import checkpoints, reference, vision
-from tests.support.engine import Rig, reply
+from tests.support.engine import Rig, count_passes, reply
 from tests.support.media import noise
 from tests.support.reference import TOLERANCE
 
@@ -137,9 +138,9 @@ def test_two_clips_of_different_sizes_in_one_batch(models, family, chunk, monkey
     long, short = Film(10, 5, (64, 48), start=60, gap=2.5), Film(20, 2, (32, 80))
     asked = [(long, "What?"), (short, "When?"), (OPENING, short, " then ", long, "Which?")]
     sequences = [rig.ask(*parts, max_tokens=40) for parts in asked]
-    while not all(each.generated for each in sequences):
+    while not all(sequence.generated for sequence in sequences):
         rig.step()
-    assert not any(each.generated == 40 for each in sequences)
+    assert not any(sequence.generated == 40 for sequence in sequences)
     rig.drain()
     assert rig.error(*sequences) < TOLERANCE
 
@@ -194,6 +195,22 @@ def test_launching_a_step_never_waits_for_the_device(models, family, monkeypatch
 
 
 @every_family
+@pytest.mark.parametrize("widths", [(), (3, 1)], ids=["plain", "drafts"])
+def test_unequal_rows_with_pictures_share_one_pass(models, family, widths, monkeypatch):
+    monkeypatch.setattr(limits, "GROUP_SLACK", 0)
+    rig = VisionRig(models / family, widths=widths)
+    asked = [["Hi"], ["Hello"], [OPENING * 3, WIDE, "What?"]]
+    sequences = [rig.ask(*parts, max_tokens=40) for parts in asked]
+    rig.step_until(sequences[-1], 2)
+    passes = count_passes(rig.model, monkeypatch)
+    rig.step(4)
+    assert {rows for rows, _ in passes} == {3}
+    assert [len(batch.groups) for batch in rig.batches()] == [2]
+    rig.drain()
+    assert rig.error(*sequences) < TOLERANCE
+
+
+@every_family
 def test_drafts_in_a_batch_with_pictures(models, family):
     rig = VisionRig(models / family, widths=[3, 1, 4])
     sequences = [rig.ask(*parts, max_tokens=9) for parts in ([WIDE, "What?"], ["Hello"])]
@@ -225,9 +242,9 @@ def test_low_detail_reaches_a_processor_that_would_enlarge_the_picture(models, t
 def test_processed_pixels_are_let_go_once_prefill_has_passed_them(models):
     rig = VisionRig(models / "qwen3-vl")
     sequence = rig.ask(noise(71), noise(72), "Well?", max_tokens=50)
-    assert all(each.inputs.processed for each in sequence.media)
+    assert all(item.inputs.processed for item in sequence.media)
     rig.step_until(sequence, 1)
-    assert not any(each.inputs.processed or each.inputs.features for each in sequence.media)
+    assert not any(item.inputs.processed or item.inputs.features for item in sequence.media)
 
 
 class TestTheComparisonCanFail:

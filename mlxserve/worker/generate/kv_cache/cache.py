@@ -75,6 +75,14 @@ class KVCache:
     def group_count(self) -> int:
         return len(self._attention[None].groups)
 
+    @property
+    def written_layers(self) -> int:
+        """How many attention layers hold keys and values of their own."""
+        kinds = self._attention.values()
+        return sum(
+            len(arrays_in(kind.groups[0].arrays)) // (6 if kind.bits else 2) for kind in kinds
+        )
+
     def begin(
         self, count: int, offset: int | mx.array, blocks: list[tuple[int, int]], handles: bool
     ) -> None:

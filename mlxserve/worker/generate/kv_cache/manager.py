@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlxserve.worker.generate.kv_cache.cache import GroupSource, KVCache, Snapshot, Span
-from mlxserve.worker.generate.kv_cache.prefix import Holder, PrefixCache
+from mlxserve.worker.generate.kv_cache.prefix import PrefixCache, SpanHolder
 
 
 @dataclass(eq=False)
@@ -44,12 +44,14 @@ class KVCacheManager:
         self.prefixes = prefixes
         self.batches: dict[int, Batch] = {}
         self._new_caches = new_caches
-        self._holders: dict[int, Holder] = {}
+        self._holders: dict[int, SpanHolder] = {}
 
     def allocate(self, id: int, cached: list[int]) -> None:
         """Give a sequence a batch of its own, starting with these keys from the prefix cache."""
         self.batches[id] = batch = Batch([[id]], self._new_caches())
-        self._holders[id] = Holder(lambda: self.batches[id].span(self.batches[id].ids.index(id)))
+        self._holders[id] = SpanHolder(
+            lambda: self.batches[id].span(self.batches[id].ids.index(id))
+        )
         if cached:
             buffers, snapshot = self.prefixes.take(cached, self._holders[id])
             for cache in batch.caches:

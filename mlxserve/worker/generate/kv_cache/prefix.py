@@ -39,7 +39,7 @@ _Part = Literal["span", "snapshot"]
 
 
 @dataclass(eq=False)
-class Holder:
+class SpanHolder:
     """A row of KV buffers, from position 0, in which some nodes' spans lie."""
 
     # Views of a running sequence's row, wherever that is at the moment. None once it has finished.
@@ -54,7 +54,7 @@ class Holder:
 class _Node:
     tokens: list[int]
     end: int
-    span: Span | Holder
+    span: Span | SpanHolder
     parent: "_Node | None" = None
     snapshot: Snapshot | None = None
     children: dict[int, "_Node"] = field(default_factory=dict)
@@ -64,8 +64,8 @@ class _Node:
         return self.end - len(self.tokens)
 
     @property
-    def finished_holder(self) -> Holder | None:
-        return self.span if isinstance(self.span, Holder) and not self.span.view else None
+    def finished_holder(self) -> SpanHolder | None:
+        return self.span if isinstance(self.span, SpanHolder) and not self.span.view else None
 
 
 class Evicted(NamedTuple):
@@ -115,27 +115,27 @@ class PrefixCache:
     def insert(
         self,
         keys: list[int],
-        source: Holder | Callable[[int, int], Span],
+        source: SpanHolder | Callable[[int, int], Span],
         snapshots: dict[int, Snapshot],
     ) -> None:
         """Add these tokens, and snapshots along them, whether or not there is room.
 
         New nodes' spans stay in the source's row, or are what it returns for a start and an end.
         """
-        if isinstance(source, Holder):
+        if isinstance(source, SpanHolder):
             source.keys = keys
         for stop in sorted({*snapshots, len(keys)}):
             path = self._path_to(keys[:stop])
             for start in range(path[-1].end if path else 0, stop, NODE_TOKENS):
                 end = min(start + NODE_TOKENS, stop)
-                span = source if isinstance(source, Holder) else source(start, end)
+                span = source if isinstance(source, SpanHolder) else source(start, end)
                 path.append(self._attach(_Node(keys[start:end], end, span), path))
             if stop in snapshots and path[-1].snapshot is None:
                 path[-1].snapshot = snapshots[stop]
                 self._charge(path[-1], "snapshot")
             self._touch(path)
 
-    def take(self, keys: list[int], holder: Holder) -> tuple[Span, Snapshot]:
+    def take(self, keys: list[int], holder: SpanHolder) -> tuple[Span, Snapshot]:
         """Buffers that hold these tokens, for a new sequence, and the snapshot after them.
 
         `match` must have found them all. What no other running sequence holds moves to the new one.
@@ -164,7 +164,7 @@ class PrefixCache:
             self._charge(node, "span")
         return buffers, path[-1].snapshot or []
 
-    def adopt(self, holder: Holder, buffers: Span, own: bool) -> None:
+    def adopt(self, holder: SpanHolder, buffers: Span, own: bool) -> None:
         """Take over from a sequence that has ended. The list of its row's arrays is emptied.
 
         If the buffers are its `own`, and nearly all of them is wanted, they are kept as they are.
@@ -256,7 +256,7 @@ class PrefixCache:
         self._charge(node, "span")
         return node
 
-    def _held_by(self, holder: Holder) -> list[_Node]:
+    def _held_by(self, holder: SpanHolder) -> list[_Node]:
         return [node for node in self._walk(holder.keys)[0] if node.span is holder]
 
     def _copy_out(self, nodes: list[_Node], buffers: Span) -> None:
@@ -273,12 +273,12 @@ class PrefixCache:
     def _charge(self, node: _Node, part: _Part) -> None:
         """Count an entry's bytes and arrays, anew."""
         content = node.span if part == "span" else node.snapshot
-        arrays = [] if isinstance(content, Holder) else arrays_in(content)
+        arrays = [] if isinstance(content, SpanHolder) else arrays_in(content)
         # Until it is evaluated, a copy keeps its whole source alive.
         mx.async_eval(arrays)
         size = bytes_in(arrays)
         if part == "span":
-            shared = content.token_bytes if isinstance(content, Holder) else 0
+            shared = content.token_bytes if isinstance(content, SpanHolder) else 0
             size += len(node.tokens) * (_TOKEN_BYTES + shared)
         old_size, old_count = self._entries.get((node, part), (0, 0))
         self._entries[node, part] = (size, len(arrays))
