@@ -27,6 +27,8 @@ from mlxserve.worker.models.recurrence import Recording, find_mixers
 
 # A wider pass is a prefill. It widens a quantized cache a layer at a time, for the fused kernel.
 _MAX_QUANTIZED_QUERIES = 32
+# Each chunk's scores have a new size, so those in MLX's pool of freed buffers are never used again.
+_MAX_POOLED_SCORE_BYTES = 2**27
 _NO_SEQUENCE = -1
 
 
@@ -73,6 +75,8 @@ class ModelRunner:
         logits = output.logits[0] if chunk.wants_logits else None
         del output
         mx.eval(logits, [cache.arrays() for cache in batch.caches], arrays_in(snapshots))
+        if self.traits.score_bytes and mx.get_cache_memory() > _MAX_POOLED_SCORE_BYTES:
+            mx.clear_cache()
         self.caches.publish(id, chunk.keys, snapshots)
         return logits
 

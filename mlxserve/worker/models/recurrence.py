@@ -7,6 +7,7 @@ evaluated, which leaves the device nothing to run but the recurrence itself.
 """
 
 import contextlib
+import copy
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -90,7 +91,8 @@ class Recording:
         with hooked(self._submodules, recall):
             for call in self._calls:
                 cache = call.arguments["cache"]
-                cache.lengths = lengths
+                # A copy, for the cache counts it down in place.
+                cache.lengths = copy.copy(lengths)
                 call.repeat(call.input[:, start:end], mask)
                 cache.lengths = None
 

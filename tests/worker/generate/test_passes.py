@@ -19,9 +19,11 @@ from tests.support.reference import TOLERANCE
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 
-# Beside Qwen3.5's gated delta rule: a short convolution alone, and Mamba 2.
+DEEP = COMMON | {"num_hidden_layers": 4}
+# The gated delta rule, a short convolution alone, and Mamba 2. Each has two recurrent layers.
 RECURRENT = {
-    "lfm2": COMMON
+    "qwen3.5": {"model_type": "qwen3_5", "text_config": DEEP | checkpoints.RECURRENT},
+    "lfm2": DEEP
     | {
         "model_type": "lfm2",
         "norm_eps": 1e-5,
@@ -32,9 +34,9 @@ RECURRENT = {
         "block_multiple_of": 32,
         "block_ffn_dim_multiplier": 1.0,
         "block_auto_adjust_ff_dim": False,
-        "layer_types": ["conv", "full_attention"],
+        "layer_types": ["conv", "full_attention"] * 2,
     },
-    "nemotron_h": COMMON
+    "nemotron_h": DEEP
     | {
         "model_type": "nemotron_h",
         "attention_bias": False,
@@ -48,17 +50,17 @@ RECURRENT = {
         "layer_norm_epsilon": 1e-5,
         "use_bias": False,
         "use_conv_bias": True,
-        "hybrid_override_pattern": ["M", "*"],
+        "hybrid_override_pattern": ["M", "*"] * 2,
     },
 }
 
 
 @pytest.fixture(scope="module")
-def folders(models, tmp_path_factory):
+def folders(tmp_path_factory):
     folder = tmp_path_factory.mktemp("more")
     for name, config in RECURRENT.items():
         checkpoints.save(folder / name, config, checkpoints.random_weights(config))
-    return {name: folder / name for name in RECURRENT} | {"qwen3.5": models / "qwen3.5"}
+    return {name: folder / name for name in RECURRENT}
 
 
 @pytest.fixture
@@ -110,6 +112,26 @@ def test_groups_that_come_and_go_in_one_pass(models, family, widths, small_group
     stop(rig, sequences)
     assert rig.error(*sequences) < TOLERANCE
     assert not widths or len({row.accepted for row in sequences}) > 1
+
+
+def test_layers_that_borrow_another_s_keys_attend_by_group_too(tmp_path, small_groups):
+    config = COMMON | {
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 4,
+        "num_kv_shared_layers": 2,
+        "sliding_window": checkpoints.WINDOW,
+        "sliding_window_pattern": 2,
+        "global_head_dim": 32,
+        "vocab_size_per_layer_input": checkpoints.VOCABULARY,
+        "hidden_size_per_layer_input": 16,
+    }
+    checkpoints.save(tmp_path / "gemma4", config, checkpoints.random_weights(config))
+    rig = Rig(tmp_path / "gemma4")
+    sequences = all_decoding(rig, [10, 12, 200])
+    rig.step(4)
+    assert [len(batch.groups) for batch in rig.batches()] == [2]
+    stop(rig, sequences)
+    assert rig.error(*sequences) < TOLERANCE
 
 
 def test_a_draft_model_follows_the_groups(models, small_groups):
@@ -169,7 +191,7 @@ def test_the_probe_sees_a_mask_that_is_changed_only_when_it_is_an_array(models, 
     assert "does more with" in Rig(models / "llama").traits.ungrouped_because
 
 
-@pytest.mark.parametrize("family", ["qwen3.5", *RECURRENT])
+@pytest.mark.parametrize("family", RECURRENT)
 @pytest.mark.parametrize("rows", [1, 4])
 @pytest.mark.parametrize("replays", [True, False], ids=["replay", "fallback"])
 def test_a_drafted_round_on_a_recurrent_model(folders, family, rows, replays, monkeypatch):
@@ -187,7 +209,7 @@ def test_a_drafted_round_on_a_recurrent_model(folders, family, rows, replays, mo
     assert rig.error(*sequences) < TOLERANCE
 
 
-@pytest.mark.parametrize("family", ["qwen3.5", *RECURRENT])
+@pytest.mark.parametrize("family", RECURRENT)
 def test_a_replay_reads_no_projection_again(folders, family):
     """With the projections' weights spoilt after the pass, a replay still gives the right state."""
     runner = ModelRunner(text_model.__wrapped__(folders[family]))

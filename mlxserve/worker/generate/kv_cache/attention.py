@@ -43,12 +43,14 @@ class AttentionLayers:
         return list(mx.split(array, list(itertools.accumulate(sizes[:-1]))))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Handle:
     """Stands for a layer's keys or values. A model that computes on it fails at once."""
 
     layer: "BatchKVCache"
-    part: str
+    # Views of each group's buffers. Only the model holds them, so they die with the pass.
+    stored: list[list[mx.array]]
+    is_keys: bool
 
 
 @dataclass(frozen=True)
@@ -111,7 +113,8 @@ class BatchKVCache:
 
     def keys_and_values(self) -> tuple[Any, Any]:
         if self._layers.gives_handles:
-            return _Handle(self, "keys"), _Handle(self, "values")
+            groups = list(map(self._visible, self._layers.groups))
+            return _Handle(self, groups, is_keys=True), _Handle(self, groups, is_keys=False)
         (group,), bits = self._layers.groups, self._layers.bits
         stored = self._visible(group)
         if not bits:
@@ -120,12 +123,16 @@ class BatchKVCache:
         return dequantize(stored[:3], bits, key_width), dequantize(stored[3:], bits, value_width)
 
     def attend(
-        self, queries: mx.array, masks: list[Mask], scale: float, sinks: mx.array | None
+        self,
+        queries: mx.array,
+        masks: list[Mask],
+        groups: list[list[mx.array]],
+        scale: float,
+        sinks: mx.array | None,
     ) -> mx.array:
         """Attention over this layer's keys and values, group by group."""
         layers, outputs = self._layers, []
-        for group, own, mask in zip(layers.groups, layers.split(queries), masks, strict=True):
-            stored = self._visible(group)
+        for stored, own, mask in zip(groups, layers.split(queries), masks, strict=True):
             if layers.bits:
                 output = quantized_attention(
                     own, stored[:3], stored[3:], layers.bits, self._widths[1], scale, mask, sinks
@@ -151,7 +158,7 @@ def attend(
     """MLX's attention, for a pass whose caches give handles."""
     if not isinstance(keys, _Handle):
         return seams.attention(queries, keys, values, scale=scale, mask=mask, sinks=sinks)
-    expected = _Handle(keys.layer, "keys"), _Handle(keys.layer, "values")
-    if (keys, values) != expected or not isinstance(mask, _MaskHandle):
+    paired = isinstance(values, _Handle) and values.stored is keys.stored
+    if not (paired and keys.is_keys and not values.is_keys and isinstance(mask, _MaskHandle)):
         raise ValueError("its attention does not take the cache's own values and mask")
-    return keys.layer.attend(queries, mask.masks, scale, sinks)
+    return keys.layer.attend(queries, mask.masks, keys.stored, scale, sinks)
