@@ -16,7 +16,7 @@ jobs:
         # macos-15 is Apple Silicon.
         os: [macos-15, ubuntu-24.04]
     runs-on: ${{ matrix.os }}
-    timeout-minutes: 30
+    timeout-minutes: 45
     steps:
       - uses: actions/checkout@v4
         with:
@@ -28,3 +28,17 @@ jobs:
           path: ~/.cache/huggingface/hub
           key: models-${{ hashFiles('tests/conftest.py') }}
       - run: .ci/run
+      - name: Verify the engine on real weights
+        if: ${{ !cancelled() && runner.os == 'macOS' }}
+        run: |
+          status=0
+          verify() { .venv/bin/mlxserve verify "$@" || status=1; }
+          text=HuggingFaceTB/SmolLM2-135M-Instruct
+          verify -m "$text"
+          MLX_ENABLE_TF32=0 verify -m "$text" --dtype float32
+          folder=$(.venv/bin/mlxserve show "$text" --json | jq -r .path)
+          .venv/bin/mlx_lm.convert --hf-path "$folder" --mlx-path "$RUNNER_TEMP/SmolLM2-4bit" \
+            --quantize --q-bits 4
+          verify -m "$RUNNER_TEMP/SmolLM2-4bit" --kv-bits 8
+          verify -m HuggingFaceTB/SmolVLM2-256M-Video-Instruct
+          exit "$status"

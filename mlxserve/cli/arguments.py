@@ -122,6 +122,10 @@ def build_parser() -> Parser:
     _add_json(doctor)
     _add_settings(doctor, ("models_dir", "memory_limit", "cache_dir"))
 
+    verify = command("verify", "Check that the engine computes what the model's library does.")
+    _add_json(verify)
+    _add_settings(verify, _LOCAL_SETTINGS)
+
     cache = command("cache", "Show or empty the prompts that are cached on disk.")
     cache.add_argument("action", choices=("info", "clear"))
     _add_settings(cache, ("cache_dir", "disk_cache_size"))

@@ -1,6 +1,7 @@
 """A worker's entry point: `python -m mlxserve.worker SOCKET_FD LOG_LEVEL`.
 
-With `rank=N` instead of the socket, the process is a follower rank of a sharded model.
+With `rank=N` instead of the socket, the process is a follower rank of a sharded model. With
+`verify=FD`, it runs the checks of `mlxserve verify` and reports on that socket.
 """
 
 import gc
@@ -33,7 +34,7 @@ def main() -> None:
         # Collecting garbage only slows the imports. Each `run` turns it on again.
         gc.disable()
         role, _, number = sys.argv[1].rpartition("=")
-        (_run_follower if role else _run_worker)(int(number))
+        {"": _run_worker, "rank": _run_follower, "verify": _run_verifier}[role](int(number))
     except Exception as error:
         log.error("%s", describe(error), exc_info=log.isEnabledFor(logging.DEBUG))
         os._exit(1)
@@ -62,6 +63,16 @@ def _run_follower(rank: int) -> None:
     from mlxserve.worker.generate.distributed.follower import Follower
 
     Follower(rank, upstream, Device(mx)).run()
+
+
+def _run_verifier(descriptor: int) -> None:
+    connection = socket.socket(fileno=descriptor)
+    connection.set_inheritable(False)
+    import mlx.core as mx
+
+    from mlxserve.worker.generate.verify.process import serve
+
+    serve(connection, Device(mx))
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ from mlxserve.core import wire
 from mlxserve.core.disk_cache import DiskCacheFolder
 from mlxserve.core.footprint import PROCESS_BYTES
 from mlxserve.core.request import Request
+from mlxserve.core.settings import Settings
 from mlxserve.worker.device import Device
 from mlxserve.worker.generate.distributed.group import ProcessGroup
 from mlxserve.worker.generate.distributed.leader import LeaderRunner
@@ -34,39 +35,35 @@ class GenerateTask(Task[OutputProcessor]):
     takes_adapter_and_hostfile = True
 
     def __init__(self, command: wire.Open, device: Device) -> None:
-        self._inputs = InputProcessor(command.path, command.settings, device.is_cpu)
+        self.inputs = InputProcessor(command.path, command.settings, device.is_cpu)
         self._device = device
         self._requests: dict[int, OutputProcessor] = {}
         self._channels: dict[Sequence, int] = {}
         self._generated_tokens = 0
 
     def describe(self) -> wire.Opened:
-        return self._inputs.describe()
+        return self.inputs.describe()
 
     def prepare(
         self, command: wire.Prepare, attachments: Mapping[bytes, bytes]
     ) -> tuple[OutputProcessor, int]:
         if not isinstance(command.request, Request):
             raise unsupported(command)
-        request = self._inputs.prepare(command.request, attachments)
+        request = self.inputs.prepare(command.request, attachments)
         return request, request.prompt_tokens
 
     def query(self, command: wire.Command) -> wire.Answer:
-        return self._inputs.query(command)
+        return self.inputs.query(command)
 
-    def load(self, link: Link) -> wire.Loaded:
-        inputs, settings = self._inputs, self._inputs.settings
-        kv_cache_bytes = max(settings.memory_bytes - inputs.weight_bytes - PROCESS_BYTES, 0)
-        prefix_bytes = settings.prefix_cache_size
-        if prefix_bytes is None:
-            prefix_bytes = settings.memory_bytes
-        folder, split = inputs.checkpoint.folder, inputs.split
-        group = ProcessGroup(folder, split, inputs.float32, settings, link) if split else None
-        runner = _load_runner(inputs, group, prefix_bytes // ENCODER_CACHE_SHARE)
-        traits = runner.traits
-        limits = Limits.of(traits, settings.max_batch, prefix_bytes, inputs.token_bytes)
-        disk = _open_disk_cache(inputs, self._device, runner) if prefix_bytes else None
-        self.engine = Engine(runner, limits, kv_cache_bytes, settings.speculation, disk)
+    def load(self, link: Link | None = None) -> wire.Loaded:
+        """Load the weights and start the engine. Only a sharded model needs the link."""
+        inputs, settings, group = self.inputs, self.inputs.settings, None
+        if split := inputs.split:
+            assert link
+            group = ProcessGroup(inputs.checkpoint.folder, split, inputs.float32, settings, link)
+        self._runner = _load_runner(inputs, group, _prefix_bytes(settings) // ENCODER_CACHE_SHARE)
+        self.start_engine()
+        traits = self._runner.traits
         return wire.Loaded(
             self._device.name,
             traits.dtype,
@@ -75,6 +72,15 @@ class GenerateTask(Task[OutputProcessor]):
             ranks=group.ranks if group else [],
             fast_paths=traits.fast_paths(settings.kv_bits),
         )
+
+    def start_engine(self) -> None:
+        """Start an engine on the loaded weights. An earlier one must have been closed."""
+        inputs, settings, runner = self.inputs, self.inputs.settings, self._runner
+        kv_cache_bytes = max(settings.memory_bytes - inputs.weight_bytes - PROCESS_BYTES, 0)
+        prefix_bytes = _prefix_bytes(settings)
+        limits = Limits.of(runner.traits, settings.max_batch, prefix_bytes, inputs.token_bytes)
+        disk = _open_disk_cache(inputs, self._device, runner) if prefix_bytes else None
+        self.engine = Engine(runner, limits, kv_cache_bytes, settings.speculation, disk)
 
     def add(self, channel: int, request: OutputProcessor, outbox: Outbox) -> None:
         self._requests[channel] = request
@@ -130,6 +136,11 @@ class GenerateTask(Task[OutputProcessor]):
 
 
 TASK = GenerateTask
+
+
+def _prefix_bytes(settings: Settings) -> int:
+    size = settings.prefix_cache_size
+    return settings.memory_bytes if size is None else size
 
 
 def _load_runner(

@@ -1,0 +1,1 @@
+"""`mlxserve verify`: compares the engine with the model library's own generation loop."""

@@ -1,0 +1,87 @@
+"""Faults to plant in the engine, which `mlxserve verify` must catch.
+
+Each takes a function like `setattr`. None touches what the library's own loop runs on.
+"""
+
+import mlx.core as mx
+
+from mlxserve.worker.generate.kv_cache.attention import BatchKVCache
+from mlxserve.worker.generate.kv_cache.cache import KVCache
+from mlxserve.worker.generate.kv_cache.disk import prefetcher
+from mlxserve.worker.generate.kv_cache.prefix import PrefixCache
+from mlxserve.worker.generate.runner import ModelRunner
+
+
+def wrong_position(patch):
+    """Every decoded token is one position late."""
+    begin = KVCache.begin
+
+    def late(self, count, offset, *rest):
+        begin(self, count, offset + (count == 1), *rest)
+
+    patch(KVCache, "begin", late)
+
+
+def damaged_in_memory(patch):
+    """A prefix comes back with its last array zeroed."""
+    take = PrefixCache.take
+
+    def damaged(self, *arguments):
+        buffers, snapshot = take(self, *arguments)
+        return _last_zeroed(buffers), snapshot
+
+    patch(PrefixCache, "take", damaged)
+
+
+def damaged_on_disk(patch):
+    """An entry is read with its last array zeroed."""
+    from_raw = prefetcher.from_raw
+    patch(prefetcher, "from_raw", lambda arrays: _last_zeroed(from_raw(arrays)))
+
+
+def wrong_group_mask(patch):
+    """In a pass over several groups, rows see their padding."""
+    attend = BatchKVCache.attend
+
+    def unmasked(self, queries, masks, *rest):
+        return attend(self, queries, [None] * len(masks) if masks[1:] else masks, *rest)
+
+    patch(BatchKVCache, "attend", unmasked)
+
+
+def wrong_rollback(patch):
+    """Every row keeps as many tokens as the one that accepted the most."""
+    rollback = ModelRunner.rollback
+
+    def alike(self, cache, output, kept):
+        rollback(self, cache, output, [max(kept)] * len(kept))
+
+    patch(ModelRunner, "rollback", alike)
+
+
+def stale_recurrent_state(patch):
+    """Attention is rolled back, but the recurrent state keeps the rejected tokens."""
+    rollback = ModelRunner.rollback
+
+    def partly(self, cache, output, kept):
+        output.initial_state = []
+        rollback(self, cache, output, kept)
+
+    patch(ModelRunner, "rollback", partly)
+
+
+def wrong_picture_position(patch):
+    """A picture's rows and columns are swapped."""
+    from mlxserve.worker.models.vision import VisionModel
+
+    positions = VisionModel._positions
+    patch(VisionModel, "_positions", lambda *arguments: positions(*arguments)[[0, 2, 1]])
+
+
+def never_cached(patch):
+    """No answer is wrong, but no prefix is ever found."""
+    patch(PrefixCache, "match", lambda self, keys: (0, 0))
+
+
+def _last_zeroed(arrays):
+    return [*arrays[:-1], mx.zeros_like(arrays[-1])]
