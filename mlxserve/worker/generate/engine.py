@@ -93,7 +93,7 @@ class Engine:
             self._writer.close()
 
     def step(self) -> StepOutput:
-        output = StepOutput()
+        output, were_running = StepOutput(), list(self.scheduler.running)
         in_flight = [sequence for step in self._pending for sequence in step.rows]
         try:
             self._poll_disk()
@@ -102,7 +102,7 @@ class Engine:
             ready = self._execute(scheduled, output)
             self._update(ready, scheduled.drafts, output, overlapped=bool(self._pending))
         except Exception as error:
-            self._fail([*self.scheduler.running, *in_flight], error, output)
+            self._fail([*were_running, *self.scheduler.running], error, output)
         return output
 
     def _execute(self, scheduled: SchedulerOutput, output: StepOutput) -> list[PendingStep]:
@@ -156,7 +156,9 @@ class Engine:
                 continue
             for result in sampled:
                 sequence.tokens.append(result.token)
-                self.speculator.observe(sequence, result.token)
+                # One that has reached its limit is released before its last token is read.
+                if sequence.id in self.runner.caches.batches:
+                    self.speculator.observe(sequence, result.token)
             try:
                 for result in sampled:
                     output.sampled.append(result)

@@ -67,6 +67,8 @@ class Executor:
     def discard(self, sequence: Sequence) -> None:
         self._forget(sequence)
         self._caches.discard(sequence.id)
+        if self._runner.draft:
+            self._runner.draft.keep_only(self._caches.batches.values())
 
     def prefill(self, chunk: Chunk) -> bool:
         """Compute a chunk, and return whether it was.

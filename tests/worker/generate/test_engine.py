@@ -1,5 +1,7 @@
 import gc
 import io
+import itertools
+import weakref
 
 import mlx.core as mx
 import numpy as np
@@ -146,7 +148,8 @@ def test_logits_that_are_not_numbers_fail_that_sequence_alone(models, tmp_path, 
     assert reply(sound) == reply(Rig(models / "llama").run(tokens(9), 8, temperature=0))
 
 
-def test_a_row_that_was_not_numbers_does_not_harm_the_next_in_its_place(models, tmp_path):
+@pytest.mark.parametrize("limit", [2, 40])
+def test_a_row_that_was_not_numbers_does_not_harm_the_next_in_its_place(models, tmp_path, limit):
     folder = copy(models / "llama", tmp_path / "damaged")
     weights = mx.load(str(models / "llama" / "model.safetensors"))
     weights["model.embed_tokens.weight"][260] = float("nan")
@@ -154,11 +157,19 @@ def test_a_row_that_was_not_numbers_does_not_harm_the_next_in_its_place(models, 
     rig, sound = Rig(folder), {260: -100}
     others = [rig.add(tokens(length), 40, logit_bias=sound) for length in (200, 150)]
     rig.step_until(others[1], 2)
-    rig.add(tokens(100, 1), 40, logit_bias={260: 100})
+    rig.add(tokens(100, 1), limit, logit_bias={260: 100})
     with pytest.raises(FloatingPointError):
         rig.drain()
     newcomer = rig.run(tokens(10, 2), logit_bias=sound)
     assert others[0].generated == 40 and rig.error(newcomer) < TOLERANCE
+
+
+def test_a_sequence_that_reaches_its_limit_is_not_kept(models):
+    rig = Rig(models / "llama", widths=[1])
+    sequence = weakref.ref(rig.run(tokens(9)))
+    rig.sampled.clear()
+    gc.collect()
+    assert sequence() is None
 
 
 def test_no_prefix_cache_means_no_hits(models):
@@ -282,6 +293,26 @@ class TestADeviceError:
         assert rig.engine.prefixes.bytes == 0
         rig.drain()
         assert rig.error(queued) < TOLERANCE
+
+    def test_at_any_launch_leaves_nothing_behind(self, models, monkeypatch):
+        def launch(*arrays):
+            return (real if next(calls) != failing else self.raise_device_error)(*arrays)
+
+        real, calls, failing = mx.async_eval, itertools.count(), -1
+        monkeypatch.setattr(mx, "async_eval", launch)
+        rig = Rig(models / "gemma3", draft=text_model(models / "llama"), clock=lambda: 0.0)
+        for failing in itertools.count():
+            calls = itertools.count()
+            rig.engine.prefixes.clear()
+            sequences = [rig.add(tokens(4, row), 2) for row in range(2)]
+            errors = []
+            while rig.engine.busy:
+                errors += [str(error) for _, error in rig.engine.step().failed]
+            assert all("METAL" in error for error in errors)
+            assert not rig.batches() and not rig.runner.draft._deferred
+            if next(calls) <= failing:
+                break
+        assert failing > 5 and [sequence.generated for sequence in sequences] == [2, 2]
 
     @staticmethod
     def raise_device_error(*arguments):

@@ -57,6 +57,8 @@ class KVBuffers:
             for buffer, array in zip(self.arrays, arrays, strict=True):
                 if buffer is not None and array is not None:
                     buffer[row : row + 1, :, : array.shape[2]] = array
+                    # The row before may have left NaN, which no mask hides.
+                    buffer[row : row + 1, :, array.shape[2] :] = 0
 
     def row(self, row: int) -> Arrays:
         """Views of all of a row's slots."""

@@ -22,8 +22,6 @@ class Batch:
     groups: list[list[int]]
     # The model's, and then its draft model's if it has one.
     caches: list[KVCache]
-    # A row failed here. What it left may not be numbers, which no mask would hide from the next.
-    tainted: bool = False
 
     def __post_init__(self) -> None:
         self.ids = list(itertools.chain.from_iterable(self.groups))
@@ -86,9 +84,8 @@ class KVCacheManager:
 
     def discard(self, id: int) -> None:
         """End a sequence that has failed. It may have published, so every prefix goes too."""
-        if batch := self.batches.pop(id, None):
-            batch.tainted = True
-            del self._holders[id]
+        self.batches.pop(id, None)
+        self._holders.pop(id, None)
         self.prefixes.clear()
 
     def is_arranged(self, groups: list[list[int]]) -> bool:
@@ -130,7 +127,7 @@ class KVCacheManager:
         )
         for (batch, group), _ in old.most_common():
             present = [id for id in group if self.batches.get(id) is batch]
-            if not batch.tainted and set(present) <= set(members):
+            if set(present) <= set(members):
                 staying = [id if id in present else None for id in group[: len(members)]]
                 others = (id for id in members if id not in staying)
                 order = [next(others) if id is None else id for id in staying]

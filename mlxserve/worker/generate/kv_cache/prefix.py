@@ -206,7 +206,13 @@ class PrefixCache:
             self.evict(len(victims))
 
     def clear(self) -> None:
-        self.evict(len(self._entries))
+        """Drop everything. It relies on no invariant, for an error may have cut a change short."""
+        # Nodes refer to each other, so their arrays would wait for the garbage collector.
+        for node, _ in self._entries:
+            node.span, node.snapshot = [], None
+        self._root.children.clear()
+        self._entries.clear()
+        self.bytes = self._arrays = 0
 
     def evict(self, count: int) -> None:
         """Drop this many of the least recently used entries."""

@@ -4,6 +4,7 @@ The draft model may lag. It is owed the tokens of plain steps and takes many in 
 costs next to nothing while it is not drafting.
 """
 
+from collections.abc import Collection
 from typing import Protocol, cast
 
 import mlx.core as mx
@@ -57,7 +58,7 @@ class DraftModelProposer:
 
     def follow(self, batch: Batch, tokens: mx.array, kept: list[int] | None = None) -> None:
         """Feed it tokens that the target has been fed, of which each row keeps this many."""
-        self.catch_up()
+        self._catch_up(batch)
         cache = batch.caches[1]
         output = self.runner.forward(cache, self._known(tokens), rewindable=kept is not None)
         if kept:
@@ -72,8 +73,15 @@ class DraftModelProposer:
 
     def catch_up(self) -> None:
         """Feed it all deferred tokens. Call this before any row is moved or released."""
-        deferred, self._deferred = self._deferred, {}
-        for batch, steps in deferred.items():
+        for batch in list(self._deferred):
+            self._catch_up(batch)
+
+    def keep_only(self, batches: Collection[Batch]) -> None:
+        """Forget what any other batch is owed: its rows have failed."""
+        self._deferred = {batch: own for batch, own in self._deferred.items() if batch in batches}
+
+    def _catch_up(self, batch: Batch) -> None:
+        if steps := self._deferred.pop(batch, None):
             self.follow(batch, mx.concatenate(steps, axis=1))
 
     def _known(self, tokens: mx.array) -> mx.array:
