@@ -60,11 +60,12 @@ class Limits:
 
     def groups(self, sequences: list[Sequence]) -> list[list[Sequence]]:
         """Sort rows into groups of similar length, each of which is padded to its longest."""
-        ordered = sorted(sequences, key=lambda sequence: len(sequence.tokens))
-        longest = ordered[-_MAX_LONE_ROWS:] if self.one_pass else []
-        lone = [sequence for sequence in longest if len(sequence.tokens) > LONE_TOKENS]
+        long = [seq for seq in sequences if self.one_pass and len(seq.tokens) > LONE_TOKENS]
+        # By a length that stays put: rows that overtook each other would be copied each time.
+        lone = sorted(long, key=lambda sequence: sequence.prefill_length)[-_MAX_LONE_ROWS:]
+        others = (sequence for sequence in sequences if sequence not in lone)
         groups: list[list[Sequence]] = []
-        for sequence in ordered[: len(ordered) - len(lone)]:
+        for sequence in sorted(others, key=lambda sequence: len(sequence.tokens)):
             if groups and len(sequence.tokens) <= 2 * len(groups[-1][0].tokens) + GROUP_SLACK:
                 groups[-1].append(sequence)
             else:

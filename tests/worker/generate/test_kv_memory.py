@@ -9,8 +9,10 @@ import pytest
 from mlxserve.core.disk_cache import DiskCacheFolder
 from mlxserve.core.footprint import PROCESS_BYTES, fitting_context
 from mlxserve.core.settings import Settings
-from mlxserve.worker.generate import scheduler
+from mlxserve.worker import arrays
+from mlxserve.worker.generate import limits, scheduler
 from mlxserve.worker.generate.kv_cache.disk.store import DiskStore
+from mlxserve.worker.generate.sequence import Sequence
 from mlxserve.worker.prefill_budget import PrefillBudget
 from tests.support import checkpoints
 from tests.support.engine import Rig, tokens
@@ -122,3 +124,29 @@ def test_attention_s_scores_stay_within_the_budget(models, monkeypatch):
     base = allocated()
     rig.run(tokens(5000))
     assert mx.get_peak_memory() - base < budget + scheduler.BASE_SCORE_BYTES
+
+
+def test_a_row_that_leaves_its_group_for_buffers_of_its_own_moves_no_other(models, monkeypatch):
+    monkeypatch.setattr(limits, "LONE_TOKENS", 50)
+    monkeypatch.setattr(arrays, "LONG_TOKENS", 50)
+    rig = Rig(models / "llama")
+    sequences = [rig.add(tokens(60 + row, row), 20) for row in range(8)]
+    rig.step_until(sequences[0], 2)
+    before = addresses(rig)
+    sequences[-1].finished = True
+    rig.step(3)
+    (batch,) = rig.batches()
+    assert list(map(len, batch.groups)) == [3, 1, 1, 1, 1] and addresses(rig) == before
+    rig.drain()
+    assert rig.error(*sequences) < TOLERANCE
+
+
+def test_long_rows_that_overtake_each_other_keep_their_groups(monkeypatch):
+    """As the choices of one prompt do, when they accept different numbers of draft tokens."""
+    monkeypatch.setattr(limits, "LONE_TOKENS", 50)
+    bounds = limits.Limits(max_batch=8, one_pass=True)
+    sequences = [Sequence(tokens=tokens(60), max_tokens=99) for _ in range(6)]
+    before = list(map(set, bounds.groups(sequences)))
+    for row, sequence in enumerate(sequences):
+        sequence.tokens += tokens(6 - row)
+    assert list(map(set, bounds.groups(sequences))) == before

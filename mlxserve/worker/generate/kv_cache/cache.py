@@ -130,8 +130,9 @@ class KVCache:
                 host[0].locate(host[1], window)[0] if host else KVBuffers(window)
                 for _, host in groups
             ]
-            for buffers, own in zip(layers.groups, origins, strict=True):
-                buffers.gather(own)
+            # New buffers go first: they may take a row out of a host's.
+            for index in sorted(range(len(groups)), key=lambda at: groups[at].host is not None):
+                layers.groups[index].gather(origins[index])
 
     def locate(self, row: int, window: int | None = None) -> tuple[KVBuffers, int]:
         """A row's group of buffers, and its row among those."""

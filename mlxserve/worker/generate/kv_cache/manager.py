@@ -98,7 +98,8 @@ class KVCacheManager:
         """One batch of these groups of sequences. Rows are moved only where they have to be."""
         if self.is_arranged(groups):
             return self.batches[groups[0][0]]
-        seated = list(map(self._seated, groups))
+        lone = {group[0] for group in groups if len(group) == 1}
+        seated = [self._seated(group, lone if len(group) > 1 else set()) for group in groups]
         batch = Batch([order for order, _ in seated], self._new_caches())
         for index, cache in enumerate(batch.caches):
             places = {id: self._place(id, index) for id in batch.ids}
@@ -114,10 +115,11 @@ class KVCacheManager:
         batch = self.batches[id]
         return batch.caches[index], batch.ids.index(id)
 
-    def _seated(self, members: list[int]) -> tuple[list[int], int | None]:
+    def _seated(self, members: list[int], lone: set[int]) -> tuple[list[int], int | None]:
         """A new group's rows in order, and one of them whose old group's buffers it takes over.
 
-        That is the largest old group whose rows are all among these, or gone. Its rows stay put.
+        That is the largest old group whose rows are all among these, gone, or about to be copied
+        into `lone` buffers. Its rows stay put.
         """
         old = Counter(
             (self.batches[id], tuple(group))
@@ -126,7 +128,7 @@ class KVCacheManager:
             if id in group
         )
         for (batch, group), _ in old.most_common():
-            present = [id for id in group if self.batches.get(id) is batch]
+            present = [id for id in group if self.batches.get(id) is batch and id not in lone]
             if set(present) <= set(members):
                 staying = [id if id in present else None for id in group[: len(members)]]
                 others = (id for id in members if id not in staying)
