@@ -297,3 +297,23 @@ def test_on_a_mac_it_is_kept_out_of_time_machine(folder, monkeypatch):
     ((program, _, name, value, path),) = commands
     assert (program, path) == ("/usr/bin/xattr", str(folder.path))
     assert name.endswith("backup_excludeItem") and b"com.apple.backupd" in bytes.fromhex(value)
+
+
+def test_a_device_error_while_making_room_loses_no_sequence(models, folder, monkeypatch):
+    def fail_once(*arguments, **options):
+        monkeypatch.undo()
+        raise RuntimeError("[METAL] Command buffer execution failed")
+
+    lifetime(models / "llama", folder, PROMPT[:200])
+    rig = start(models / "llama", folder)
+    fetch = rig.engine._prefetcher.fetch
+
+    def fetch_at_once(*arguments):
+        (job := fetch(*arguments)).result()
+        return job
+
+    monkeypatch.setattr(rig.engine._prefetcher, "fetch", fetch_at_once)
+    monkeypatch.setattr(rig.engine.prefixes, "resize", fail_once)
+    missing, stored = rig.add(tokens(200, 1)), rig.add(PROMPT[:200])
+    rig.drain()
+    assert missing.generated == stored.generated == 5

@@ -69,7 +69,7 @@ class DiskPrefetcher:
                     break
                 self._fetch = None
                 if not fetch.cancel() and fetch.done() and (fetched := fetch.result()):
-                    self._adopt(sequence.keys, fetched, room)
+                    self._try_adopt(sequence.keys, fetched, room)
             ready.append(self.waiting.popleft())
         return ready
 
@@ -85,6 +85,13 @@ class DiskPrefetcher:
                 return None
 
         return self._thread.submit(read)
+
+    def _try_adopt(self, keys: list[int], fetched: _Fetched, room: int) -> None:
+        try:
+            self._adopt(keys, fetched, room)
+        except Exception as error:
+            log.warning("An entry of the disk cache could not be used (%s)", describe(error))
+            self._prefixes.clear()
 
     def _adopt(self, keys: list[int], fetched: _Fetched, room: int) -> None:
         length, pieces, snapshot = fetched
@@ -103,12 +110,8 @@ class DiskPrefetcher:
                 del pieces[0]
             return from_raw(joined(pieces, start, end))
 
-        try:
-            snapshots = {} if snapshot is None else {length: from_raw(snapshot)}
-            prefixes.insert(keys[:length], span, snapshots)
-        except Exception as error:
-            log.warning("An entry of the disk cache could not be used (%s)", describe(error))
-            prefixes.clear()
+        snapshots = {} if snapshot is None else {length: from_raw(snapshot)}
+        prefixes.insert(keys[:length], span, snapshots)
 
     def _shortfall(self, sequence: Sequence) -> tuple[int, int] | None:
         """What is in memory, as `match` counts it, if the disk might have enough more."""
