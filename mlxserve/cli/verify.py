@@ -3,9 +3,6 @@
 import argparse
 import os
 import platform
-import shutil
-import socket
-import subprocess
 import sys
 import tempfile
 from importlib import metadata
@@ -21,10 +18,12 @@ from mlxserve.cli.terminal import note, print_json, print_table
 from mlxserve.core import wire
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError, describe_exit
+from mlxserve.core.scratch import remove_scratch_folders
 from mlxserve.core.settings import Settings, flag_name
 from mlxserve.core.units import format_size
 from mlxserve.core.verification import Verification
 from mlxserve.hub.entry import Entry
+from mlxserve.router.spawn import start_process
 
 _LIBRARIES = ("mlx", "mlx-lm", "mlx-vlm", "transformers")
 # The settings that change what is checked. The report names those that are not at their default.
@@ -68,17 +67,7 @@ def _run(command: wire.Open) -> tuple[Verification | None, str | None]:
     """Run the checks in a process that may import MLX. Gives the last report, and any failure."""
     report, failure = None, None
     decode = msgspec.json.Decoder(Verification | wire.Failed).decode
-    ours, theirs = socket.socketpair()
-    role, level = f"verify={theirs.fileno()}", command.settings.log_level
-    with theirs:
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "mlxserve.worker", role, level],
-            pass_fds=[theirs.fileno()],
-            stdin=subprocess.DEVNULL,
-            # Standard output belongs to the report, and Ctrl-C to this process.
-            stdout=sys.__stderr__,
-            start_new_session=True,
-        )
+    process, ours = start_process("verify", command.settings.log_level)
     try:
         with ours, ours.makefile("rb") as lines:
             ours.sendall(msgspec.json.encode(command) + b"\n")
@@ -92,8 +81,7 @@ def _run(command: wire.Open) -> tuple[Verification | None, str | None]:
     finally:
         process.kill()
         process.wait()
-        for folder in Path(tempfile.gettempdir()).glob(f"{wire.scratch_prefix(process.pid)}*"):
-            shutil.rmtree(folder, ignore_errors=True)
+        remove_scratch_folders(process.pid)
     return report, failure
 
 

@@ -237,11 +237,6 @@ decode_command = msgspec.msgpack.Decoder(tuple[int, Command]).decode
 decode_report = msgspec.msgpack.Decoder(Report).decode
 
 
-def scratch_prefix(pid: int) -> str:
-    """The prefix of a worker's temporary folders, so the front can remove any that it leaves."""
-    return f"mlxserve-worker-{pid}-"
-
-
 def frame(message: Any) -> bytes:
     """Encode a message, with its length in front."""
     payload = msgspec.msgpack.encode(message)

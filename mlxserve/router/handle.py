@@ -4,17 +4,15 @@ import asyncio
 import contextlib
 import itertools
 import os
-import shutil
 import signal
 import socket
 import subprocess
-import tempfile
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import TypeVar
 
 from mlxserve.core import wire
 from mlxserve.core.errors import Fault, ServeError, describe_exit
+from mlxserve.core.scratch import remove_scratch_folders
 from mlxserve.router.spawn import spawn
 from mlxserve.router.watchdog import Watchdog
 
@@ -198,5 +196,4 @@ class WorkerHandle:
             # Kill whatever it started, such as a rank that is frozen and cannot end by itself.
             with contextlib.suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
-            for folder in Path(tempfile.gettempdir()).glob(wire.scratch_prefix(self.pid) + "*"):
-                shutil.rmtree(folder, ignore_errors=True)
+            remove_scratch_folders(self.pid)

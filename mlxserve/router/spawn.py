@@ -22,13 +22,17 @@ def end_unused() -> None:
 
 def spawn(log_level: str) -> Spawned:
     """Return a worker process and the front's end of its socket."""
-    if _started_early:
-        return _started_early.pop()
+    return _started_early.pop() if _started_early else start_process("", log_level)
+
+
+def start_process(role: str, log_level: str) -> Spawned:
+    """Start `mlxserve.worker`, as a worker or in another role, with a socket to it."""
     ours, theirs = socket.socketpair()
+    address = f"{role}={theirs.fileno()}" if role else str(theirs.fileno())
     with theirs:
         process = subprocess.Popen(
             # -P keeps files in the current folder from shadowing modules.
-            [sys.executable, "-P", "-m", "mlxserve.worker", str(theirs.fileno()), log_level],
+            [sys.executable, "-P", "-m", "mlxserve.worker", address, log_level],
             pass_fds=[theirs.fileno()],
             stdin=subprocess.DEVNULL,
             # Standard output belongs to the answer, and Ctrl-C to the front.

@@ -3,8 +3,6 @@
 import contextlib
 import glob
 import math
-import os
-import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,8 +10,8 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from mlxserve.core import wire
 from mlxserve.core.request import Sampling
+from mlxserve.core.scratch import scratch_folder
 from mlxserve.core.settings import Settings
 from mlxserve.hub.files import broken, weight_files
 from mlxserve.hub.inspect import Depth, inspect_checkpoint
@@ -77,7 +75,7 @@ def loadable(folder: Path, trust_remote_code: bool) -> Iterator[Path]:
     if not hidden and glob.escape(str(folder)) == str(folder):
         yield folder
         return
-    with tempfile.TemporaryDirectory(prefix=wire.scratch_prefix(os.getpid())) as scratch:
+    with scratch_folder() as scratch:
         for file in set(folder.iterdir()) - hidden:
             Path(scratch, file.name).symlink_to(file.absolute())
         yield Path(scratch)

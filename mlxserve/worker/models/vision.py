@@ -49,13 +49,13 @@ class VisionModel:
         processor: Processor | None,
         feature_bytes: int,
     ) -> None:
-        self._module = load_weights(checkpoint, float32, trusted, load_model, dequantize_model)
-        self.language_model = self._module.language_model
+        self.module = load_weights(checkpoint, float32, trusted, load_model, dequantize_model)
+        self.language_model = self.module.language_model
         self._placeholders = list(processor.placeholders) if processor else []
         self._features: LRUCache[int, Features] = LRUCache(feature_bytes, bytes_in)
         # M-RoPE: a picture's tokens have positions in time, height and width.
         self.supplies_positions = hasattr(self.language_model, "get_rope_index")
-        self.can_batch = trusts_padding(self._module)
+        self.can_batch = trusts_padding(self.module)
 
     def make_cache(self) -> list[Any]:
         return list(make_prompt_cache(self.language_model))
@@ -96,7 +96,7 @@ class VisionModel:
         if not slots:
             return {}
         pictures, *deepstack = (mx.concatenate(list(rows)) for rows in zip(*parts, strict=True))
-        text = self._module.get_input_embeddings(tokens, None)
+        text = self.module.get_input_embeddings(tokens, None)
         text.inputs_embeds[0, mx.array(slots)] = pictures
         options = {"inputs_embeds": text.inputs_embeds}
         if text.per_layer_inputs is not None:
@@ -139,7 +139,7 @@ class VisionModel:
         inputs = convert(source.get(), np.ndarray, mx.array)
         tokens, pixels = inputs.pop("input_ids"), inputs.pop("pixel_values", None)
         mask = inputs.pop("attention_mask", None)
-        output = self._module.get_input_embeddings(tokens, pixels, mask=mask, **inputs)
+        output = self.module.get_input_embeddings(tokens, pixels, mask=mask, **inputs)
         extra = {
             name for name, value in output.to_dict().items() if value is not None
         } - _UNDERSTOOD

@@ -4,15 +4,14 @@ import hashlib
 import os
 import signal
 import socket
-import tempfile
 from importlib.metadata import version
 from pathlib import Path
 
 import mlx.core as mx
 
 from mlxserve import __version__
-from mlxserve.core import wire
 from mlxserve.core.errors import ServeError
+from mlxserve.core.scratch import scratch_folder
 from mlxserve.hub.files import weight_files
 from mlxserve.worker.generate.distributed import messages
 from mlxserve.worker.generate.distributed.split import divide
@@ -48,7 +47,7 @@ def _free_address(ip: str) -> str:
 
 def join(folder: Path, rank: int, command: messages.Join) -> TextModel:
     """Meet the others, and load this rank's share."""
-    with tempfile.TemporaryDirectory(prefix=wire.scratch_prefix(os.getpid())) as scratch:
+    with scratch_folder() as scratch:
         os.environ.update(command.variables, MLX_RANK=str(rank))
         for name, content in command.files.items():
             Path(scratch, name).write_text(content)

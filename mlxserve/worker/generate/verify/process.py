@@ -6,15 +6,13 @@ after each stage, so that a crash of the GPU's driver still leaves one, or a `wi
 
 import gc
 import os
-import shutil
 import socket
-import tempfile
 import threading
-from pathlib import Path
 
 import msgspec
 
 from mlxserve.core import wire
+from mlxserve.core.scratch import remove_scratch_folders
 from mlxserve.core.verification import Verification
 from mlxserve.worker.device import Device
 from mlxserve.worker.generate.verify.verifier import verify
@@ -46,6 +44,5 @@ def _end_with(connection: socket.socket) -> None:
     try:
         connection.recv(1)
     finally:
-        for folder in Path(tempfile.gettempdir()).glob(f"{wire.scratch_prefix(os.getpid())}*"):
-            shutil.rmtree(folder, ignore_errors=True)
+        remove_scratch_folders(os.getpid())
         os._exit(1)

@@ -102,7 +102,7 @@ def _whole_module(model: Model) -> Any:
     from mlxserve.worker.models.vision import VisionModel
 
     assert isinstance(model, VisionModel)
-    return model._module
+    return model.module
 
 
 def _quantize_writes(layers: list[Any], bits: int) -> None:

@@ -2,8 +2,6 @@
 
 import dataclasses
 import logging
-import os
-import tempfile
 from collections.abc import Callable
 
 import numpy as np
@@ -12,6 +10,7 @@ from numpy.typing import NDArray
 from mlxserve.core import wire
 from mlxserve.core.errors import Fault, ServeError, describe
 from mlxserve.core.footprint import footprint
+from mlxserve.core.scratch import scratch_folder
 from mlxserve.core.settings import Settings
 from mlxserve.core.units import format_size
 from mlxserve.core.verification import CheckResult, Verification
@@ -40,7 +39,7 @@ def verify(
 
     It must not be sharded. Raises if it does not load, or if its library's own loop does not run.
     """
-    with tempfile.TemporaryDirectory(prefix=wire.scratch_prefix(os.getpid())) as scratch:
+    with scratch_folder() as scratch:
         memory_limit = settings.memory_for(device.working_set)
         settings = dataclasses.replace(settings, memory_limit=memory_limit, cache_dir=scratch)
         task = GenerateTask(wire.Open(path, settings), device)
