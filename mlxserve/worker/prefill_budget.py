@@ -23,6 +23,7 @@ MAX_TOKENS = 2048
 MAX_PAIRS = 2**25
 # Metal's matrix kernels work on tiles, and a partly filled tile costs as much as a full one.
 _TILE = 64
+_SMALL_STEP = 8
 _SAMPLES = 5
 # Two passes tell the fixed time from the rest if one has this many times the other's tokens.
 _CONTRAST = 1.5
@@ -38,12 +39,13 @@ class PrefillBudget:
     """A model of what a prefill pass costs, and the chunk sizes that follow from it."""
 
     def __init__(self) -> None:
-        self._passes: deque[_Pass] = deque(maxlen=_SAMPLES)
+        # The latest pass of each size, in powers of two.
+        self._passes: dict[int, _Pass] = {}
         # Estimates of the fixed time, each from two passes of different sizes.
         self._intercepts: deque[float] = deque(maxlen=_SAMPLES)
         self._decode_steps: deque[float] = deque(maxlen=_SAMPLES)
-        # The pass from which the time for each token is taken.
-        self._reference: _Pass | None = None
+        # The latest passes that say something about the time for each token.
+        self._informative: deque[_Pass] = deque(maxlen=3)
 
     def record(self, tokens: int, seconds: float, context: int = 0) -> None:
         """Learn from a prefill pass, which followed this many cached tokens."""
@@ -53,10 +55,10 @@ class PrefillBudget:
             if short.seconds < long.seconds:
                 slope = (long.seconds - short.seconds) / (long.tokens - short.tokens)
                 self._intercepts.append(max(short.seconds - slope * short.tokens, 0))
-        self._passes.append(latest)
+        self._passes[tokens.bit_length()] = latest
         # A pass that is mostly fixed cost says little about the rest.
-        if not self._reference or tokens >= self._reference.tokens or seconds > 1.5 * self._fixed:
-            self._reference = latest
+        if not self._reference or tokens >= self._reference.tokens or seconds > 2 * self._fixed:
+            self._informative.append(latest)
 
     def record_decode_step(self, seconds: float) -> None:
         self._decode_steps.append(seconds)
@@ -74,8 +76,8 @@ class PrefillBudget:
         if not self._reference:
             return SHARED_SECONDS
         least = _tiled_up((self._fixed + self._decode_step) / self._per_token)
-        tokens, last = max(least, self.chunk_size(SHARED_SECONDS)), self._passes[-1]
-        if not self._intercepts and tokens < _TILE and not self._comparable(tokens, last.context):
+        tokens, context = max(least, self.chunk_size(SHARED_SECONDS)), self._reference.context
+        if not self._intercepts and tokens < _TILE and not self._comparable(tokens, context):
             # The fixed time is only a guess until a pass of another size has been seen.
             least = _tiled_up(tokens * _CONTRAST)
         return min(max(self.seconds(least), SHARED_SECONDS), ALONE_SECONDS)
@@ -84,8 +86,10 @@ class PrefillBudget:
         """The most tokens that a pass of this length can take."""
         if not self._reference:
             return FIRST_TOKENS
-        tokens = int((seconds - self._fixed) / self._per_token + 1e-6)
-        return tiled(min(tokens, MAX_TOKENS))
+        fitted = (seconds - self._fixed) / self._per_token + 1e-6
+        # Well beyond the measured size the fit is not trusted: time may grow in proportion.
+        known, took, _ = self._reference
+        return tiled(int(min(fitted, known * max(seconds / took, 2), MAX_TOKENS)))
 
     def is_measured_at(self, context: int) -> bool:
         """Whether the cost is known for so long a context. Attention makes a longer one dearer."""
@@ -93,12 +97,18 @@ class PrefillBudget:
         return known is not None and context <= 2 * (known.context + MAX_TOKENS)
 
     def _comparable(self, tokens: int, context: int) -> _Pass | None:
-        """The latest pass of a clearly different size, after a context of much the same length."""
-        for other in reversed(self._passes):
-            differs = max(tokens, other.tokens) >= _CONTRAST * min(tokens, other.tokens)
-            if differs and abs(context - other.context) <= MAX_TOKENS + context // 4:
-                return other
-        return None
+        """The pass that differs most in size, if enough, among those after a similar context."""
+
+        def contrast(other: _Pass) -> float:
+            alike = abs(context - other.context) <= MAX_TOKENS + context // 4
+            return max(tokens / other.tokens, other.tokens / tokens) * alike
+
+        best = max(self._passes.values(), key=contrast, default=None)
+        return best if best and contrast(best) >= _CONTRAST else None
+
+    @property
+    def _reference(self) -> _Pass | None:
+        return self._informative[-1] if self._informative else None
 
     @property
     def _decode_step(self) -> float:
@@ -106,15 +116,17 @@ class PrefillBudget:
 
     @property
     def _fixed(self) -> float:
-        """Until it is fitted, a decode step stands in: that reads the same weights, or fewer."""
-        guess = statistics.median_low(self._intercepts or [self._decode_step])
-        return min([guess, *(seen.seconds for seen in self._passes)])
+        """The fit, held between a decode step and the quickest pass, since times are noisy."""
+        fitted = max(statistics.median_low(self._intercepts or [0.0]), self._decode_step)
+        return min([fitted, *(seen.seconds for seen in self._passes.values())])
 
     @property
     def _per_token(self) -> float:
-        assert self._reference
-        tokens, seconds, _ = self._reference
-        return max(seconds - self._fixed, seconds / _TILE) / tokens
+        """At least half of a pass is put down to its tokens, so a wrong fit is never far wrong."""
+        fixed, latest = self._fixed, self._informative[-1]
+        alike = (seen for seen in self._informative if 2 * seen.tokens >= latest.tokens)
+        # The slowest counts, since a chunk that is too long is a pause that someone sees.
+        return max(max(took - fixed, took / 2) / tokens for tokens, took, _ in alike)
 
 
 def bounded(count: int, context: int, max_pairs: int = MAX_PAIRS) -> int:
@@ -123,11 +135,14 @@ def bounded(count: int, context: int, max_pairs: int = MAX_PAIRS) -> int:
 
 
 def tiled(tokens: int) -> int:
-    """A chunk size, rounded down to whole tiles if it has any."""
-    unit = _TILE if tokens >= _TILE else MIN_TOKENS
-    return max(tokens - tokens % unit, MIN_TOKENS)
+    """A chunk size, rounded down to whole tiles if it is long enough."""
+    return max(tokens - tokens % _unit(tokens), MIN_TOKENS)
 
 
 def _tiled_up(tokens: float) -> int:
-    unit = _TILE if tokens > _TILE - MIN_TOKENS else MIN_TOKENS
-    return math.ceil(tokens / unit) * unit
+    return math.ceil(tokens / _unit(tokens)) * _unit(tokens)
+
+
+def _unit(tokens: float) -> int:
+    """Below two tiles, rounding to whole ones would change a chunk's time too much."""
+    return _TILE if tokens >= 2 * _TILE else _SMALL_STEP

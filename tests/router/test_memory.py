@@ -69,7 +69,8 @@ def test_sequences_that_outgrow_the_limit_are_preempted_and_give_the_same_text(t
 def test_a_pinned_model_comes_back_after_a_crash_with_its_own_defaults(tight):
     pid = tight.worker("kept")["pid"]
     os.kill(pid, signal.SIGKILL)
-    eventually(lambda: tight.states()["kept"] == "loaded" and tight.worker("kept")["pid"] != pid)
+    eventually(lambda: tight.worker("kept").get("pid", pid) != pid)
+    assert tight.states()["kept"] == "loaded"
     assert (
         tight.http.get("/props?model=kept").json()["default_generation_settings"]["params"][
             "temperature"

@@ -1,6 +1,7 @@
 """The scheduler against devices whose passes cost what the test says. No model runs."""
 
 import itertools
+import random
 import statistics
 from typing import NamedTuple
 
@@ -108,6 +109,22 @@ def test_a_prompt_beside_a_stream(name, length, stream_prompt):
     # A pause that nobody sees is allowed, and a mixture's own step is no measure of a pass.
     full_pass = device.fixed + device.per_token
     assert pause <= max(6 * full_pass, SHARED_SECONDS + full_pass)
+
+
+@pytest.mark.parametrize("name", DEVICES)
+@pytest.mark.parametrize("seed", range(20))
+def test_noisy_times_never_make_a_long_pause(name, seed):
+    """Short prompts that took about a decode step must not suggest that tokens are free."""
+    device, noise = DEVICES[name], random.Random(seed)
+    simulation = Simulation(lambda tokens, _: device.seconds(tokens) * noise.uniform(0.6, 1.4))
+    for _ in range(6):
+        simulation.run_until(simulation.add([1] * noise.randint(5, 40), max_tokens=4), 4)
+    simulation.run_until(simulation.add([1] * 20), 5)
+    simulation.token_times[:-1] = []
+    simulation.run_until(simulation.add([2] * 5000), 1)
+    pause = max(after - before for before, after in itertools.pairwise(simulation.token_times))
+    # The noise alone can make a pass 2.3 times as long as the last one of its size.
+    assert pause <= 2.5 * max(6 * device.seconds(2), SHARED_SECONDS + device.seconds(2))
 
 
 def test_chunks_fill_whole_tiles_where_the_device_is_fast_enough():

@@ -134,7 +134,8 @@ def test_pictures_in_a_batch_with_text_wherever_prefill_is_cut(models, family, c
 @pytest.mark.parametrize("chunk", [7, 1000])
 def test_two_clips_of_different_sizes_in_one_batch(models, family, chunk, monkeypatch):
     monkeypatch.setattr(PrefillBudget, "chunk_size", lambda self, seconds: chunk)
-    rig = VisionRig(models / family)
+    # On a clock that stands still, no prompt has to share its time with a stream.
+    rig = VisionRig(models / family, clock=lambda: 0.0)
     long, short = Film(10, 5, (64, 48), start=60, gap=2.5), Film(20, 2, (32, 80))
     asked = [(long, "What?"), (short, "When?"), (OPENING, short, " then ", long, "Which?")]
     sequences = [rig.ask(*parts, max_tokens=40) for parts in asked]
