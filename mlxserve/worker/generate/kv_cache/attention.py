@@ -17,6 +17,7 @@ from mlxserve.worker.generate.kv_cache.buffers import KVBuffers
 from mlxserve.worker.generate.kv_cache.layout import Mask
 from mlxserve.worker.generate.kv_cache.quantized import dequantize, quantize, quantized_attention
 from mlxserve.worker.models import seams
+from mlxserve.worker.models.kernels import AttentionShape
 
 
 class AttentionLayers:
@@ -138,7 +139,7 @@ class BatchKVCache:
                     own, stored[:3], stored[3:], layers.bits, self._widths[1], scale, mask, sinks
                 )
             else:
-                output = seams.attention(own, *stored, scale=scale, mask=mask, sinks=sinks)
+                output = _attention(own, stored[0], stored[1], scale, mask, sinks)
             outputs.append(output)
         return mx.concatenate(outputs)
 
@@ -162,3 +163,21 @@ def attend(
     if not (paired and keys.is_keys and not values.is_keys and isinstance(mask, _MaskHandle)):
         raise ValueError("its attention does not take the cache's own values and mask")
     return keys.layer.attend(queries, mask.masks, keys.stored, scale, sinks)
+
+
+def _attention(
+    queries: mx.array,
+    keys: mx.array,
+    values: mx.array,
+    scale: float,
+    mask: Mask,
+    sinks: mx.array | None,
+) -> mx.array:
+    """MLX's attention. With no fused kernel, it would read the keys again for each query head."""
+    rows, heads, count, width = queries.shape
+    shape = AttentionShape(heads, keys.shape[1], width, values.shape[3], queries.itemsize)
+    if count > 1 or sinks is not None or shape.is_fused(1, mx.default_device() == mx.gpu):
+        return seams.attention(queries, keys, values, scale=scale, mask=mask, sinks=sinks)
+    # The heads that share keys stand in for the query tokens of one head.
+    lines = queries.reshape(rows, shape.kv_heads, -1, width)
+    return seams.attention(lines, keys, values, scale=scale, mask=mask).reshape(rows, heads, 1, -1)
