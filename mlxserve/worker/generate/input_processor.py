@@ -11,7 +11,6 @@ from mlxserve.core.footprint import fitting_context, kv_element_bytes, kv_elemen
 from mlxserve.core.parts import VisionSpec
 from mlxserve.core.request import ChatPrompt, Request, Sampling
 from mlxserve.core.settings import Settings
-from mlxserve.hub.detect import placeholder
 from mlxserve.worker.generate.chat.prompt.builder import PromptBuilder
 from mlxserve.worker.generate.chat.prompt.escape import MARK
 from mlxserve.worker.generate.distributed.split import plan
@@ -33,7 +32,10 @@ def _needs_mlx_vlm(checkpoint: Checkpoint, has_processor: bool) -> bool:
     """
     if not has_processor and text.has_family(checkpoint):
         return False
-    if has_processor or placeholder("image", checkpoint.config) is not None:
+    # mlx-vlm takes seconds to import, which a text model is spared.
+    from mlxserve.worker.models import vision
+
+    if vision.has_family(checkpoint):
         return True
     raise ServeError(
         f"{checkpoint.folder / 'config.json'}: `model_type` is "

@@ -8,7 +8,7 @@ import numpy as np
 from cachetools import LRUCache
 from mlx_vlm.models.cache import make_prompt_cache
 from mlx_vlm.quant_utils import dequantize_model
-from mlx_vlm.utils import load_model
+from mlx_vlm.utils import get_model_and_args, load_model
 
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.worker.arrays import bytes_in
@@ -29,6 +29,18 @@ _UNDERSTOOD = {
 }
 
 
+def has_family(checkpoint: Checkpoint) -> bool:
+    """Whether mlx-vlm has this architecture as a model that generates text."""
+    if "model_file" in checkpoint.config:
+        return True
+    try:
+        architecture, _ = get_model_and_args(checkpoint.config)
+    except ValueError:
+        return False
+    # It also has encoders, detectors and image generators.
+    return hasattr(getattr(architecture, "Model", None), "get_input_embeddings")
+
+
 @dataclass(frozen=True)
 class Features:
     """What the encoder makes of a picture or a sound: a row for each placeholder token."""
@@ -39,7 +51,7 @@ class Features:
 
 
 class VisionModel:
-    """A `Model` that takes pictures, clips or sound too, and caches their features."""
+    """A `Model` from mlx-vlm. Given a processor, it takes media too, and caches their features."""
 
     def __init__(
         self,

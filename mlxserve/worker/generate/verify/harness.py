@@ -11,7 +11,6 @@ from mlxserve.worker.generate.engine import Engine
 from mlxserve.worker.generate.sequence import Score, Sequence
 from mlxserve.worker.generate.spec_decode.policy import Speculator
 from mlxserve.worker.generate.task import GenerateTask
-from mlxserve.worker.generate.verify.prompts import REPLY_TOKENS
 
 # How many of the likeliest tokens are compared at each position.
 ALTERNATIVES = 8
@@ -36,8 +35,8 @@ class Completion:
 class Harness:
     """Stands where the worker's loop does, so that a check decides who joins a batch, and when."""
 
-    def __init__(self, task: GenerateTask) -> None:
-        self._task = task
+    def __init__(self, task: GenerateTask, reply_tokens: int) -> None:
+        self._task, self._reply_tokens = task, reply_tokens
         self._running: dict[Sequence, Completion] = {}
         # Of each step since the last `reset`: how many tokens each row gained, and the sizes of
         # the groups in each forward pass.
@@ -76,7 +75,7 @@ class Harness:
         request = Request(
             prompts=[TokenPrompt(prompt) if isinstance(prompt, list) else prompt],
             sampling=dict(_GREEDY),
-            max_tokens=REPLY_TOKENS + spare_tokens,
+            max_tokens=self._reply_tokens + spare_tokens,
             ignore_eos=True,
             logprobs=ALTERNATIVES,
             reads_cache=reads_cache,
@@ -116,5 +115,5 @@ class Harness:
                 completion.reply.append(sampled.token)
                 completion.scores.append(sampled.score)
                 completion.times.append(now)
-                if len(completion.reply) == REPLY_TOKENS:
+                if len(completion.reply) == self._reply_tokens:
                     self._running.pop(sampled.sequence).sequence.finished = True

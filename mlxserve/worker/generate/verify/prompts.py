@@ -12,6 +12,8 @@ from mlxserve.worker.generate.kv_cache.disk.store import MIN_TOKENS
 from mlxserve.worker.generate.limits import GROUP_SLACK
 
 REPLY_TOKENS = 24
+# The fewest that leave the check of drafts a few steps.
+BRIEF_REPLY_TOKENS = 8
 # What the next turn of a conversation adds, after the reply.
 TURN_TOKENS = 20
 _SHORT_TOKENS = (11, 30, 53)

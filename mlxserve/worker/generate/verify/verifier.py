@@ -18,7 +18,7 @@ from mlxserve.worker.device import Device
 from mlxserve.worker.generate.task import GenerateTask
 from mlxserve.worker.generate.verify.checks import Checks, Trial
 from mlxserve.worker.generate.verify.harness import Completion, Harness
-from mlxserve.worker.generate.verify.prompts import Prompts
+from mlxserve.worker.generate.verify.prompts import BRIEF_REPLY_TOKENS, REPLY_TOKENS, Prompts
 from mlxserve.worker.generate.verify.reference import Expected, Reference
 from mlxserve.worker.generate.verify.speed import alone_speeds, batch_speeds
 from mlxserve.worker.generate.verify.tolerance import measure_noise, number_type, tolerance_for
@@ -34,10 +34,12 @@ def verify(
     settings: Settings,
     device: Device,
     progress: Callable[[Verification], None] = lambda _: None,
+    brief: bool = False,
 ) -> Verification:
     """Verify the chat model in a folder. `progress` gets the report so far, after each stage.
 
     It must not be sharded. Raises if it does not load, or if its library's own loop does not run.
+    With `brief`, replies are shorter and no speed is measured.
     """
     with scratch_folder() as scratch:
         memory_limit = settings.memory_for(device.working_set)
@@ -51,7 +53,7 @@ def verify(
         loaded = task.load()
         device.settle(memory_limit, settings.wired_limit)
         try:
-            return _run(task, loaded, prompts, device, progress)
+            return _run(task, loaded, prompts, device, progress, brief)
         finally:
             task.close()
 
@@ -62,9 +64,11 @@ def _run(
     prompts: Prompts,
     device: Device,
     progress: Callable[[Verification], None],
+    brief: bool,
 ) -> Verification:
     model, kv_bits = task.engine.runner.model, task.inputs.settings.kv_bits
-    reference, harness = Reference(model, task.inputs.needs_mlx_vlm, kv_bits), Harness(task)
+    reference = Reference(model, task.inputs.needs_mlx_vlm, kv_bits)
+    harness = Harness(task, BRIEF_REPLY_TOKENS if brief else REPLY_TOKENS)
     try:
         noise = measure_noise(reference, prompts)
     except Exception as error:
@@ -91,7 +95,7 @@ def _run(
             report.checks.append(CheckResult(name, "failed", describe(error)))
     progress(report)
     # The speed of an engine that is wrong says nothing.
-    if all(result.status != "failed" for result in report.checks):
+    if not brief and all(result.status != "failed" for result in report.checks):
         harness.reset()
         short, long = (checks.by_itself(prompt) for prompt in (prompts.short[-1], prompts.long))
         report.speeds = alone_speeds(checks.with_reference(short), checks.with_reference(long))
