@@ -18,7 +18,9 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     models = server.models()
     loaded = [model["id"] for model in in_memory(models)]
     # Names are looked up here, since a server of one model answers to any name, even a typo.
-    catalog = Catalog([Entry(model["id"], Path(), model["aliases"]) for model in models])
+    catalog = Catalog(
+        [Entry(model["id"], Path(), model["aliases"], task=model["task"]) for model in models]
+    )
     names = [catalog.require(name).id for name in arguments.names] or loaded
     for name in dict.fromkeys(names):
         if name in loaded:

@@ -12,7 +12,7 @@ from mlxserve.core.settings import Settings
 from mlxserve.hub.entry import Entry
 from mlxserve.hub.files import find_weights, read_json
 from mlxserve.hub.inspect import is_checkpoint
-from mlxserve.hub.names import HUB_PREFIX
+from mlxserve.hub.names import HUB_PREFIX, STOCK_NAMES, ambiguous, short_name, spellings
 from mlxserve.hub.repository import PULLING, Repository, hub_cache
 
 
@@ -61,21 +61,40 @@ class Catalog:
 
     def find(self, name: str) -> Entry | None:
         """The model with this id or alias. An exact match beats one in another case."""
-        exact = (entry for entry in self.entries if name in entry.names)
-        folded = name.casefold()
-        loose = (entry for entry in self.entries if folded in map(str.casefold, entry.names))
-        return next(exact, None) or next(loose, None)
+        for form in spellings(name):
+            exact = (entry for entry in self.entries if form in entry.names)
+            folded = form.casefold()
+            loose = (entry for entry in self.entries if folded in map(str.casefold, entry.names))
+            if entry := next(exact, None) or next(loose, None):
+                return entry
+        return None
+
+    def guess(self, name: str) -> Entry | None:
+        """The model that a short name or one of OpenAI's means. Raises if it could mean several."""
+        wanted = spellings(name)[-1].casefold()
+        candidates = [
+            entry
+            for entry in self.entries
+            if wanted in map(short_name, map(str.casefold, entry.names))
+        ] or [entry for entry in self.entries if entry.task == STOCK_NAMES.get(wanted)]
+        if len(candidates) > 1:
+            ids = [entry.id for entry in candidates]
+            raise ServeError(ambiguous(name, ids), Fault.MODEL_NOT_FOUND, "model")
+        return next(iter(candidates), None)
 
     def require(self, name: str) -> Entry:
-        """Like `find`, but raises `not_found`."""
-        if (entry := self.find(name)) is None:
+        """The model that `find` or else `guess` gives. Raises `not_found` if neither does."""
+        if (entry := self.find(name) or self.guess(name)) is None:
             raise self.not_found(name)
         return entry
 
     def locations_named(self, name: str) -> list[Location]:
         """The locations with exactly this name, or else those with it in any case."""
-        loose = [found for found in self.locations if found.name.casefold() == name.casefold()]
-        return [found for found in loose if found.name == name] or loose
+        for form in spellings(name):
+            loose = [found for found in self.locations if found.name.casefold() == form.casefold()]
+            if loose:
+                return [found for found in loose if found.name == form] or loose
+        return []
 
     def not_found(self, name: str) -> ServeError:
         """Make the error for an unknown name, with the nearest names as advice."""

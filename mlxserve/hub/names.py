@@ -1,18 +1,41 @@
-"""Parses Hugging Face ids, and words the advice for names that are not one."""
+"""Models' names as people type them, and the advice for a name that means no model."""
 
 import re
 import shlex
 from urllib.parse import quote
 
+from mlxserve.core.capabilities import TaskName
 from mlxserve.core.errors import ServeError
 
 # The repository org/name has the folder models--org--name in the Hugging Face cache.
 HUB_PREFIX = "models--"
 SUGGESTED_MODEL = "mlx-community/Qwen3-4B-4bit"
 USE_MLX = "use an MLX or safetensors copy, such as those at https://huggingface.co/mlx-community"
+# OpenAI's names, which clients send by default. Each means the one model that has its task.
+STOCK_NAMES: dict[str, TaskName] = {
+    "whisper-1": "speech",
+    "gpt-4o-transcribe": "speech",
+    "gpt-4o-mini-transcribe": "speech",
+}
 
 _ID = r"(?P<id>\w[\w.-]*/\w[\w.-]*)"
 _URL = re.compile(rf"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/{_ID}(?:/|/tree/main/?)?")
+
+
+def spellings(name: str) -> list[str]:
+    """A name as it was typed, and then without the tag that Ollama's clients give every name."""
+    return list(dict.fromkeys([name, name.removesuffix(":latest")]))
+
+
+def short_name(name: str) -> str:
+    """A model's name without its publisher."""
+    repository, at, revision = name.partition("@")
+    return repository.rpartition("/")[2] + at + revision
+
+
+def ambiguous(name: str, candidates: list[str]) -> str:
+    """The message for a name that could mean several models."""
+    return f"{name} could be {' or '.join(candidates)}: say which"
 
 
 def hub_id(name: str) -> str | None:

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from mlxserve.core.errors import ServeError
 from mlxserve.hub.catalog import Catalog, Location
+from mlxserve.hub.names import ambiguous
 from mlxserve.hub.repository import Repository
 
 
@@ -29,13 +30,13 @@ def remove(location: Location) -> None:
 
 
 def _find(catalog: Catalog, name: str) -> Location:
-    """The one location that a name means."""
+    """The one location with this name. A short name is not enough to delete by."""
     locations = catalog.locations_named(name)
     # If a complete model and an unfinished download share a name, the download goes first.
     unfinished = [found for found in locations if not found.checkpoint and found.is_unfinished]
     names = [location.name for location in locations]
     if len(set(names)) > 1:
-        raise ServeError(f"{name} could be {' or '.join(names)}: say which")
+        raise ServeError(ambiguous(name, names))
     if locations:
         return (unfinished or locations)[0]
     if name.startswith((".", "/", "~")):

@@ -41,6 +41,8 @@ def resolve(name: str, settings: Settings, download: Callable[[str, Settings], E
         raise ServeError(gguf_refusal(name))
     if repository := next(iter(unfinished), repository):
         return download(repository, settings)
+    if entry := catalog.guess(name):
+        return entry
     raise ServeError(not_an_id(name)) if ":" in name else catalog.not_found(name)
 
 

@@ -8,6 +8,7 @@ from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
 from mlxserve.hub.catalog import Catalog, default_folders, scan
 from mlxserve.hub.entry import Entry, with_adapters
+from mlxserve.hub.names import spellings
 from mlxserve.router.residency import Residency
 
 
@@ -39,7 +40,7 @@ class ModelRegistry:
         return self._catalog
 
     async def find(self, name: str | None, exact: bool = False) -> Entry:
-        """Return the model with this name or alias. Only one that is in memory skips a rescan.
+        """Return the model that a name means. Only the full name of one in memory skips a rescan.
 
         With `exact`, not even the only model answers to a name that is not its own.
         """
@@ -53,9 +54,8 @@ class ModelRegistry:
             if len(catalog.entries) == 1:
                 return catalog.entries[0]
             raise ServeError("`model` is required: GET /v1/models lists the names", field="model")
-        if entry := self._lookup(name):
-            return entry
-        raise catalog.not_found(self._resolve_alias(name))
+        # A guess comes last, so that it never takes a name from a model or from --alias.
+        return self._lookup(name) or catalog.require(self._resolve_alias(name))
 
     async def find_for(self, task: TaskName, name: str | None) -> Entry:
         """Like `find`, but with no name it returns the one model for this task, if there is one."""
@@ -70,13 +70,10 @@ class ModelRegistry:
         return Catalog(with_adapters(found.entries, self._config), found.warnings)
 
     def _lookup(self, name: str) -> Entry | None:
-        # Ollama's clients give every name a tag.
-        forms = (name, name.removesuffix(":latest"))
-        found = map(self._catalog.find, (*forms, *map(self._resolve_alias, forms)))
-        return next(filter(None, found), None)
+        return self._catalog.find(name) or self._catalog.find(self._resolve_alias(name))
 
     def _resolve_alias(self, name: str) -> str:
         for pattern, model in self._settings.alias:
-            if fnmatch.fnmatchcase(name.casefold(), pattern.casefold()):
+            if fnmatch.filter(spellings(name.casefold()), pattern.casefold()):
                 return model
         return name
