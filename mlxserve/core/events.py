@@ -1,8 +1,8 @@
 """The dialect-neutral stream of events that answers a request.
 
 In order: Started, then each choice's Output and its Finished, then Done. PromptScored, if
-requested, comes before the first choice's Output, and a Heartbeat may come at any point before
-Done. Failure is never an event: the stream raises ServeError.
+requested, comes before the Output of any of its prompt's choices, and a Heartbeat may come at any
+point before Done. Failure is never an event: the stream raises ServeError.
 """
 
 from typing import Literal
@@ -37,9 +37,10 @@ class Started(Struct, frozen=True, tag=True):
 
 
 class PromptScored(Struct, frozen=True, tag=True):
-    """The log-probability of every token of the first prompt, if they were requested."""
+    """The log-probability of every token of one prompt, if they were requested."""
 
     tokens: list[Logprob]
+    prompt: int = 0
 
 
 class Delta(Struct, frozen=True, tag=True):

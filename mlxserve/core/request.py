@@ -7,6 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.logits import LogitsOptions
 from mlxserve.core.parts import Clip, Media, Part, Picture, Sound, Source
 
 T = TypeVar("T")
@@ -139,7 +140,9 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     # The fields of Sampling that the caller set. The checkpoint supplies the others.
     sampling: dict[str, int | float] = {}
     logit_bias: dict[int, float] = {}
+    logits_options: LogitsOptions = LogitsOptions()
     seed: int | None = None
+    # With 0, the prompt is computed and cached, and each choice finishes with no output.
     max_tokens: int | None = None
     # Until there are this many, no end token is sampled and no stop string counts.
     min_tokens: int = 0
@@ -160,7 +163,7 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     priority: int = 0
 
     def __post_init__(self) -> None:
-        if self.max_tokens and self.min_tokens > self.max_tokens:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ServeError("`min_tokens` is more than `max_tokens`", field="min_tokens")
         chats = (prompt for prompt in self.prompts if isinstance(prompt, ChatPrompt))
         if self.constraint and any(chat.continues for chat in chats):

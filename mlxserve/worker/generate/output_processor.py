@@ -26,6 +26,7 @@ from mlxserve.worker.generate.chat.output.text import StopChecker, Utf8Decoder
 from mlxserve.worker.generate.chat.prompt.builder import PreparedPrompt, PromptBuilder
 from mlxserve.worker.generate.sampling.grammar.matcher import GrammarCompiler
 from mlxserve.worker.generate.sampling.step import Sampled
+from mlxserve.worker.generate.sampling.words import bad_word_tokens, breaker_tokens
 from mlxserve.worker.generate.sequence import Score, Sequence
 
 # JSON has no infinity. OpenAI reports an impossible token as this.
@@ -79,10 +80,16 @@ class OutputProcessor:
         self._reasoning_tokens = 0
         builder.check_tokens(list(request.logit_bias), "logit_bias")
         builder.check_tokens(request.stop_tokens, "stop_token_ids")
+        options = request.logits_options
+        builder.check_tokens(list(options.allowed_tokens), "allowed_token_ids")
+        bad_words = bad_word_tokens(options.bad_words, tokenizer)
+        dry_breakers = breaker_tokens(options.dry.breakers, tokenizer) if options.dry else []
         sampling = msgspec.structs.replace(defaults, **request.sampling)
         constraint = request.constraint
         for prompt in prompts:
             room = builder.context_length - len(prompt.tokens)
+            # It takes a decode step to compute a prompt's last token, even if none is to follow.
+            limit = room if request.max_tokens is None else max(request.max_tokens, 1)
             matcher = grammars.make(
                 prompt.markup, constraint, prompt.thinking_budget, prompt.end_tokens
             )
@@ -96,13 +103,16 @@ class OutputProcessor:
                     tokens=list(prompt.tokens),
                     boundaries=prompt.boundaries,
                     media=[copy.copy(placement) for placement in prompt.media],
-                    max_tokens=min(request.max_tokens or room, room),
+                    max_tokens=min(limit, room),
                     min_tokens=request.min_tokens,
                     priority=request.priority,
                     reads_cache=request.reads_cache,
-                    prompt_scoring=None if self._choices else request.prompt_scoring,
+                    prompt_scoring=None if number else request.prompt_scoring,
                     sampling=sampling,
                     logit_bias=request.logit_bias,
+                    logits_options=options,
+                    bad_words=bad_words,
+                    dry_breakers=dry_breakers,
                     seed=_choice_seed(request.seed, number),
                     logprobs=request.logprobs,
                     grammar=matcher and matcher.copy(),
@@ -120,6 +130,10 @@ class OutputProcessor:
                 )
         self.sequences = list(self._choices)
         self._unfinished = len(self.sequences)
+        # For each prompt whose scores are still to be sent, the tokens that wait for them.
+        self._unscored: dict[int, list[Sampled]] = {
+            index: [] for index in range(len(prompts)) if request.prompt_scoring
+        }
 
     @property
     def prompt_tokens(self) -> int:
@@ -143,10 +157,23 @@ class OutputProcessor:
 
     def process(self, sampled: Sampled) -> list[Event]:
         """The events that one token gives. It finishes the sequence at a stop condition."""
+        prompt = self._choices[sampled.sequence].index // self._request.n
+        if prompt not in self._unscored:
+            return self._process(sampled)
+        # Only a prompt's first choice scores it, and another may start sooner, from the cache.
+        self._unscored[prompt].append(sampled)
+        if not sampled.sequence.prompt_scoring:
+            return []
+        events = [event for held in self._unscored.pop(prompt) for event in self._process(held)]
+        return [self._prompt_scored(sampled.sequence, prompt), *events]
+
+    def _process(self, sampled: Sampled) -> list[Event]:
         sequence = sampled.sequence
         choice = self._choices[sequence]
         if sequence.finished:
             return []
+        if self._request.max_tokens == 0:
+            return self._finish(sequence, Finished(choice.index, "length"))
         choice.completion_tokens += 1
         request, token = self._request, sampled.token
         ended = token in sequence.end_tokens
@@ -155,8 +182,6 @@ class OutputProcessor:
         piece = b"" if withheld or token in choice.end_tokens else self._tokenizer.piece(token)
         self._reasoning_tokens += choice.parser.thinking
         events: list[Event] = [*choice.feed(piece, ended or truncated, truncated)]
-        if sequence.prompt_scoring and choice.completion_tokens == 1:
-            events.insert(0, self._prompt_scored(sequence))
         if not withheld and (request.lists_tokens or (sampled.score and not ended)):
             logprobs = [self._logprob(token, sampled.score)]
             last = events.pop() if events and isinstance(events[-1], Delta) else None
@@ -165,14 +190,16 @@ class OutputProcessor:
 
         stopped = ended or choice.stops.found or choice.parser.satisfied
         if stopped or truncated:
-            sequence.finished = True
-            self._unfinished -= 1
             reason: FinishReason = "tool_calls" if choice.parser.calls else "stop"
             cause = choice.stops.found, token if ended else None
-            events.append(Finished(choice.index, reason if stopped else "length", *cause))
-            if self.complete:
-                events.append(self._done())
+            finished = Finished(choice.index, reason if stopped else "length", *cause)
+            events += self._finish(sequence, finished)
         return events
+
+    def _finish(self, sequence: Sequence, finished: Finished) -> list[Event]:
+        sequence.finished = True
+        self._unfinished -= 1
+        return [finished, self._done()] if self.complete else [finished]
 
     def _logprob(self, token: int, score: Score | None) -> Logprob:
         piece = self._tokenizer.piece(token)
@@ -183,10 +210,10 @@ class OutputProcessor:
         value = score.logprob if score.logprob > _LOWEST_LOGPROB else _LOWEST_LOGPROB
         return Logprob(token, piece, value, others, score.rank)
 
-    def _prompt_scored(self, sequence: Sequence) -> PromptScored:
+    def _prompt_scored(self, sequence: Sequence, prompt: int) -> PromptScored:
         unscored = [None] * (sequence.prompt_length - len(sequence.prompt_scores))
         scores = [*unscored, *sequence.prompt_scores]
-        return PromptScored(list(map(self._logprob, sequence.tokens, scores)))
+        return PromptScored(list(map(self._logprob, sequence.tokens, scores)), prompt)
 
     def _done(self) -> Done:
         firsts = self._first_choices

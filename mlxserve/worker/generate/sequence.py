@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from mlxserve.core.logits import LogitsOptions
 from mlxserve.core.request import PromptScoring, Sampling
 from mlxserve.worker.models.placement import Placement, key_for
 
@@ -48,6 +49,10 @@ class Sequence:
     prompt_scoring: PromptScoring | None = None
     sampling: Sampling = field(default_factory=Sampling)
     logit_bias: dict[int, float] = field(default_factory=dict)
+    logits_options: LogitsOptions = field(default_factory=LogitsOptions)
+    # The tokens of what those options give as text.
+    bad_words: list[list[int]] = field(default_factory=list)
+    dry_breakers: list[int] = field(default_factory=list)
     seed: int = 0
     logprobs: int | None = None
     grammar: TokenConstraint | None = None

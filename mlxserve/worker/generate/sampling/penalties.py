@@ -1,67 +1,59 @@
-"""The logits processor for logit bias, `min_tokens` and the three penalties.
-
-Token counts live on the device, because a step is launched before the last token has been read.
-"""
+"""The logits processors that discourage repetition: the three penalties, and DRY."""
 
 import mlx.core as mx
 
-from mlxserve.worker.generate.sequence import Sequence
+from mlxserve.core.logits import Dry
+from mlxserve.worker.generate.sampling.bans import BAN
+from mlxserve.worker.generate.sampling.history import History
 
-# Finite, so that a grammar which allows nothing but an end token still gets it.
-_BAN = 1e4
+# DRY measures a run up to this many tokens past the allowed length. With its usual base, the
+# penalty is a ban long before.
+_LONGEST_EXCESS = 48
 
 
-class LogitsProcessor:
-    """One sequence's logit bias, `min_tokens` and repetition, presence and frequency penalties."""
+def repetition(
+    logits: mx.array, history: History, factor: float, window: int | None, earlier: mx.array | None
+) -> mx.array:
+    """Damp every token that has occurred, in the prompt too, as transformers does.
 
-    def __init__(self, sequence: Sequence, vocabulary: int) -> None:
-        self._sampling = sequence.sampling
-        self._in_prompt = mx.zeros(vocabulary, mx.bool_)
-        self._in_prompt[mx.array(sequence.tokens[: sequence.prompt_length])] = True
-        self._bias = mx.zeros(vocabulary)
-        if bias := {token: by for token, by in sequence.logit_bias.items() if token < vocabulary}:
-            self._bias[mx.array(list(bias))] = mx.array(list(bias.values()))
-        self._min_tokens = sequence.min_tokens
-        self._ends = [token for token in sequence.end_tokens if token < vocabulary]
-        self.counts = mx.zeros(vocabulary)
-        if sequence.generated:
-            self.count(mx.array(sequence.tokens[sequence.prompt_length :]))
+    `earlier` marks the prompt's tokens, where the history does not hold them.
+    """
+    seen = history.counts(window) > 0
+    damped = mx.where(logits > 0, logits / factor, logits * factor)
+    return mx.where(seen if earlier is None else seen | earlier, damped, logits)
 
-    @staticmethod
-    def wanted_by(sequence: Sequence) -> bool:
-        """Whether any of a sequence's settings changes its logits."""
-        sampling = sequence.sampling
-        return bool(
-            sequence.logit_bias
-            or sequence.min_tokens
-            or sampling.repetition_penalty != 1
-            or sampling.presence_penalty
-            or sampling.frequency_penalty
-        )
 
-    def apply(self, logits: mx.array, drafts: list[int], position: int) -> mx.array:
-        """Process the logits of a token, and those after each of its draft tokens.
+def presence(logits: mx.array, history: History, penalty: float, window: int | None) -> mx.array:
+    """Lower every token that the reply holds. The prompt does not count, as at OpenAI."""
+    return logits - penalty * (history.reply.counts(window) > 0)
 
-        A draft token counts as generated for those after it. The repetition penalty also counts the
-        prompt, as in transformers; the others don't, as at OpenAI.
-        """
-        sampling = self._sampling
-        logits = logits.astype(mx.float32)
-        counts = self.counts
-        if drafts:
-            drafted = mx.array([-1, *drafts])[:, None] == mx.arange(len(counts))
-            counts = counts + mx.cumsum(drafted.astype(counts.dtype), axis=0)
-        sampled = counts > 0
-        if (factor := sampling.repetition_penalty) != 1:
-            damped = mx.where(logits > 0, logits / factor, logits * factor)
-            logits = mx.where(sampled | self._in_prompt, damped, logits)
-        if sampling.presence_penalty or sampling.frequency_penalty:
-            logits -= sampling.presence_penalty * sampled + sampling.frequency_penalty * counts
-        logits = logits + self._bias
-        if self._ends and position < self._min_tokens:
-            logits[: self._min_tokens - position, mx.array(self._ends)] -= _BAN
-        return logits
 
-    def count(self, tokens: mx.array) -> None:
-        """Count tokens as generated."""
-        self.counts = self.counts.at[tokens].add(1)
+def frequency(logits: mx.array, history: History, penalty: float, window: int | None) -> mx.array:
+    """Lower every token by how often the reply holds it."""
+    return logits - penalty * history.reply.counts(window)
+
+
+def dry(logits: mx.array, history: History, options: Dry, breakers: mx.array) -> mx.array:
+    """Lower each token that followed an earlier occurrence of the last few tokens.
+
+    `breakers` has a flag for each token, and a set one for the history's padding.
+    """
+    count, longest = history.span(options.window), options.allowed_length + _LONGEST_EXCESS
+    padding = [(0, 0), (longest, 0)]
+    tokens = mx.pad(history.last(count), padding, constant_values=history.vocabulary)
+    # For each token of the window, those before it: [draws, count, longest]. It is only a view.
+    before = mx.as_strided(tokens, (history.draws, count, longest), (tokens.shape[1], 1, 1))
+    # A breaker matches nothing, and so ends every run.
+    ending = tokens[:, -longest:]
+    ending = mx.where(breakers[ending], history.vocabulary + 1, ending)
+    # A run's length is the distance back to the nearest token that differs.
+    distances = mx.arange(longest - 1, -1, -1, dtype=mx.uint8)
+    lengths = mx.where(before == ending[:, None], longest, distances).min(axis=-1)
+
+    excess = lengths.astype(mx.float32) - options.allowed_length
+    amounts = mx.minimum(options.multiplier * mx.power(options.base, excess), BAN)
+    following = tokens[:, longest:]
+    amounts = mx.where((excess < 0) | breakers[following], 0, amounts)
+    penalties = mx.zeros((history.draws, history.vocabulary + 1))
+    rows = mx.arange(history.draws)[:, None]
+    return logits - penalties.at[rows, following].maximum(amounts)[:, :-1]

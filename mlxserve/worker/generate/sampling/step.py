@@ -14,7 +14,7 @@ import mlx.core as mx
 import numpy as np
 
 from mlxserve.worker.generate.sampling.logprobs import read_scores, score
-from mlxserve.worker.generate.sampling.penalties import LogitsProcessor
+from mlxserve.worker.generate.sampling.processor import LogitsProcessor
 from mlxserve.worker.generate.sampling.sampler import Draw, sample
 from mlxserve.worker.generate.sequence import Score, Sequence
 
@@ -109,21 +109,22 @@ class BatchSampler:
         if len(places) < len(logits):
             logits = logits[mx.array([row * width + ahead for row, ahead in places])]
 
-        processed = self._process_logits(rows, inputs, drafts, logits)
-        processed = _restrict(processed, [masks[row][ahead] for row, ahead in places])
+        # Masks come first, so that typical-p and XTC choose among what the grammar allows.
+        processed = _restrict(logits, [masks[row][ahead] for row, ahead in places])
+        processed = self._process_logits(rows, inputs, drafts, processed)
         draws = [draw_for(rows[row], ahead) for row, ahead in places]
         maxima = logits.max(axis=-1, keepdims=True)
         tokens = sample(processed, draws, maxima if processed is logits else None)
         step = PendingStep(rows, drafts, width, tokens, logits, maxima)
-        counts = [self._processors[row].counts for row in rows if row in self._processors]
-        mx.async_eval(step.arrays, state, counts)
+        histories = [self._processors[row].tokens for row in rows if row in self._processors]
+        mx.async_eval(step.arrays, state, histories)
         self._unread.update(dict.fromkeys(rows, step))
         return step
 
     def count_accepted(self, sequence: Sequence, drafts: list[int]) -> None:
         """Count accepted draft tokens in the penalties. Other tokens are counted as inputs."""
         if drafts and sequence in self._processors:
-            self._processors[sequence].count(mx.array(drafts))
+            self._processors[sequence].append(mx.array(drafts))
 
     def forget(self, sequence: Sequence) -> None:
         self._processors.pop(sequence, None)
@@ -135,7 +136,7 @@ class BatchSampler:
         """Apply the logits processors of the rows that have one, after counting their inputs."""
         for row, sequence in enumerate(rows):
             if sequence in self._processors:
-                self._processors[sequence].count(inputs[row])
+                self._processors[sequence].append(inputs[row])
             elif LogitsProcessor.wanted_by(sequence):
                 self._processors[sequence] = LogitsProcessor(sequence, logits.shape[-1])
         if self._processors.keys().isdisjoint(rows):
