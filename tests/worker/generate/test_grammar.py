@@ -151,12 +151,39 @@ def test_a_budget_stops_applying_to_a_model_that_does_not_think():
     assert walk.feed("Hi") and not walk.matcher.binding
 
 
-def test_a_schema_that_cannot_be_enforced_fails_only_where_that_was_asked():
-    odd = Tool("tools[2]", "odd", "", {"properties": {"a": {"pattern": "(?=a)"}}})
-    for family in ("qwen3", "qwen3-coder"):
-        assert Walk(family, Tools([*STRICT.offered, odd])).matcher
-        with pytest.raises(ServeError, match=r"tools\[2\].*look-around"):
-            Walk(family, Tools([*TOOLS, odd], "required"))
+@pytest.mark.parametrize("family", ["qwen3", "qwen3-coder"])
+@pytest.mark.parametrize("odd", [{"type": "string", "pattern": "(?=a)"}, {"$ref": "#/nowhere"}])
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(family, odd):
+    schema = {"properties": {"a": odd, "b": {"enum": [1, 2]}}, "required": ["b"]}
+    tool = Tool("tools[0]", "run", "", schema)
+
+    def allows(arguments):
+        reply = written(family, [("run", arguments)], "Hm")
+        return Walk(family, Tools([tool], "required")).feed(reply + "<|im_end|>")
+
+    assert allows({"b": 2}) and not allows({"b": 3}) and not allows({})
+    assert "pattern" not in odd or allows({"a": "z", "b": 2})
+    with pytest.raises(ServeError, match=r"tools\[0\].*(look-around|nowhere)"):
+        Walk(family, Tools([msgspec.structs.replace(tool, strict=True)], "required"))
+
+
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        ("^[a-z[]+$", "a[b", "a]"),
+        ("^[a&&b]{2}$", "&a", "&c"),
+        ("^{[^]}$", "{a}", "a"),
+        (r"^[[:digit:]\]]\p{Lu}$", "]A", "aA"),
+    ],
+)
+def test_a_pattern_means_what_it_does_in_javascript(pattern, good, bad):
+    schema = Constraint("format", "json", {"type": "string", "pattern": pattern})
+    assert Walk("qwen3", Tools(), schema).feed(f'"{good}"<|im_end|>')
+    assert not Walk("qwen3", Tools(), schema).feed(f'"{bad}"<|im_end|>')
+
+
+def test_a_regex_may_have_a_bracket_in_a_class():
+    assert Walk("qwen3", Tools(), Constraint("regex", "regex", "[a-z[]+")).feed("a[<|im_end|>")
 
 
 def test_a_constrained_string_survives_a_format_without_quotes():

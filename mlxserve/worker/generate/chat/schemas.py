@@ -1,6 +1,7 @@
 """Reads the JSON schema of a tool's parameters. The client wrote it, so it may hold anything."""
 
 import json
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 _ANNOTATIONS = {"title", "description", "default", "examples", "deprecated", "$comment"}
@@ -14,11 +15,39 @@ _TYPES = {
     type(None): "null",
 }
 _MAX_DEPTH = 4
+# The keywords whose value is a schema or a list of them, and those that map names to schemas.
+_APPLICATORS = {"items", "prefixItems", "contains", "additionalProperties", "propertyNames"}
+_APPLICATORS |= {"anyOf", "oneOf", "allOf", "not", "if", "then", "else"}
+_MAPS = {"properties", "patternProperties", "$defs", "definitions"}
 
 
 def properties(schema: dict[str, Any]) -> dict[str, Any]:
     listed = schema.get("properties")
     return listed if isinstance(listed, dict) else {}
+
+
+def required(schema: dict[str, Any]) -> list[str]:
+    listed = schema.get("required")
+    return list(map(str, listed)) if isinstance(listed, list) else []
+
+
+def transformed(
+    schema: dict[str, Any], change: Callable[[dict[str, Any]], dict[str, Any]]
+) -> dict[str, Any]:
+    """Apply `change` to a copy of each schema within this one, and then of the whole."""
+
+    def inner(value: Any) -> Any:
+        if isinstance(value, list):
+            return list(map(inner, value))
+        return transformed(value, change) if isinstance(value, dict) else value
+
+    copy = dict(schema)
+    for keyword, value in schema.items():
+        if keyword in _APPLICATORS:
+            copy[keyword] = inner(value)
+        elif keyword in _MAPS and isinstance(value, dict):
+            copy[keyword] = {name: inner(member) for name, member in value.items()}
+    return change(copy)
 
 
 def type_of(value: Any) -> str:

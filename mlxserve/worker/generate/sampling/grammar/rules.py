@@ -8,10 +8,9 @@ import json
 import re
 from typing import Any
 
-from llguidance import LLMatcher, grammar_from, regex_to_lark
+from llguidance import grammar_from, regex_to_lark
 from msgspec.structs import replace
 
-from mlxserve.core.errors import ServeError
 from mlxserve.core.request import Constraint, Tool, Tools
 from mlxserve.worker.generate.chat import schemas
 from mlxserve.worker.generate.chat.formats import (
@@ -22,12 +21,18 @@ from mlxserve.worker.generate.chat.formats import (
     KeyValueSyntax,
 )
 from mlxserve.worker.generate.chat.output.parser import Markup
+from mlxserve.worker.generate.sampling.grammar.json_schema import (
+    for_llguidance,
+    rust_pattern,
+    tool_schema,
+    unenforceable,
+    validation_error,
+)
 
 _ANYTHING = "/(?s:.*)/"
 # White space is bounded, or a model that is stuck would write it until the token limit.
 _SPACE = r"/[ \n]{1,4}/?"
 _BREAKS = r"/\n{1,4}/?"
-_JSON_SPACE = r"\x20|\n[\x20\t]{0,32}"
 
 
 def _constrains_calls(markup: Markup) -> bool:
@@ -62,7 +67,7 @@ def _answer_or_call_schema(answer: dict[str, Any], tools: Tools) -> dict[str, An
     parts, options = {"answer": schemas.rebase_refs(answer, "answer")}, [{"$ref": "#/$defs/answer"}]
     for number, tool in enumerate(tools.allowed):
         name = f"tool{number}"
-        parts[name] = schemas.rebase_refs(_enforceable_schema(tool, required=False), name)
+        parts[name] = schemas.rebase_refs(tool_schema(tool, lenient=False), name)
         fields = {"name": {"const": tool.name}, "parameters": {"$ref": f"#/$defs/{name}"}}
         call: Any = {"type": "object", "properties": fields, "required": list(fields)}
         options.append(call | {"additionalProperties": False})
@@ -112,7 +117,7 @@ def _answer_or_calls(rules: _LarkRules, markup: Markup, constraint: Constraint |
         return answer
 
     required = tools.choice == "required"
-    call = rules.add(" | ".join(_call(rules, format, tool, required) for tool in tools.allowed))
+    call = rules.add(" | ".join(_call(rules, format, tool) for tool in tools.allowed))
     opener = f"({' | '.join(map(_literal, (format.opener, *format.other_openers)))})"
     separator = _literal(format.separator) or f"{_SPACE} {opener}"
     more = f"({separator} {call})*" if tools.parallel and not format.single else ""
@@ -132,35 +137,17 @@ def _call_start(format: Format, tools: Tools) -> str:
     return f"({anywhere} | /{JSON_START}/ ({names}))"
 
 
-def _enforceable_schema(tool: Tool, required: bool, lenient: bool = False) -> dict[str, Any]:
-    """A tool's schema in a form that llguidance can enforce.
-
-    One that it cannot is refused if the tool is strict or required, and otherwise relaxed.
-    """
-    schema = schemas.arguments(tool.parameters) | {"type": "object"}
-    schema["required"] = _required(schema)
-    if schemas.is_plain_object(schema) and "properties" in schema:
-        # A small model would go on inventing parameters.
-        listed = schemas.properties(schema)
-        named = listed | {key: True for key in _required(schema) if key not in listed}
-        schema = {"additionalProperties": False} | schema | {"properties": named}
-    problem = _validation_error({"json_schema": _with_json_options(schema, lenient)})
-    if problem and (tool.strict or required):
-        raise _unenforceable(tool.where, problem)
-    return _relaxed(schema) if problem else schema
-
-
-def _call(rules: _LarkRules, format: Format, tool: Tool, required: bool) -> str:
+def _call(rules: _LarkRules, format: Format, tool: Tool) -> str:
     """The expression for a call to one tool, after its opener."""
-    schema = _enforceable_schema(tool, required, lenient=not tool.strict)
+    schema = tool_schema(tool, lenient=not tool.strict)
     if format.pairs:
         if tool.strict and not schemas.is_plain_object(schema):
             problem = "this model's format takes only `properties` and `required` at the top"
-            raise _unenforceable(tool.where, problem)
+            raise unenforceable(tool.where, problem)
         arguments = _pairs(rules, format.pairs, schema, tool.strict)
     else:
         arguments = rules.add(
-            "%json " + json.dumps(_with_json_options(schema, lenient=not tool.strict))
+            "%json " + json.dumps(for_llguidance(schema, lenient=not tool.strict))
         )
     name_template = _literal(format.name_template, tool.name)
     if format.bare:
@@ -169,21 +156,9 @@ def _call(rules: _LarkRules, format: Format, tool: Tool, required: bool) -> str:
     return f"{name_template} {arguments} {_literal(format.closer)}"
 
 
-def _relaxed(schema: dict[str, Any]) -> dict[str, Any]:
-    """Keep only a schema's property names, and which of them are strings.
-
-    This tool is not strict, so its schema must not stop the others from being enforced.
-    """
-    kept = {
-        key: {"type": "string"} if schemas.raw_text(value_schema, schema, strict=False) else {}
-        for key, value_schema in schemas.properties(schema).items()
-    }
-    return {"type": "object", "properties": kept}
-
-
 def _pairs(rules: _LarkRules, pairs: KeyValueSyntax, schema: dict[str, Any], strict: bool) -> str:
     """The expression for key-value arguments."""
-    required, others = _required(schema), schema.get("additionalProperties", True)
+    required, others = schemas.required(schema), schema.get("additionalProperties", True)
     listed = list((schemas.properties(schema) or dict.fromkeys(required, others)).items())
     if pairs.in_alphabetical_order:
         listed.sort(key=lambda item: item[0].lower())
@@ -228,13 +203,8 @@ def _value(
 
 
 def _as_json(rules: _LarkRules, value_schema: Any, root: dict[str, Any], strict: bool) -> str:
-    whole = _with_json_options(schemas.self_contained(value_schema, root), lenient=not strict)
+    whole = for_llguidance(schemas.self_contained(value_schema, root), lenient=not strict)
     return rules.add("%json " + json.dumps(whole))
-
-
-def _required(schema: dict[str, Any]) -> list[str]:
-    listed = schema.get("required")
-    return list(map(str, listed)) if isinstance(listed, list) else []
 
 
 def _constraint_grammar(constraint: Constraint) -> dict[str, Any]:
@@ -243,36 +213,27 @@ def _constraint_grammar(constraint: Constraint) -> dict[str, Any]:
     part: dict[str, Any]
     try:
         if kind == "json":
-            part = {"json_schema": _with_json_options(value, lenient=False)}
+            part = {"json_schema": for_llguidance(value, lenient=False)}
         elif kind == "regex":
-            # As in a schema's `pattern`: whoever writes \d does not mean every script's digits.
-            part = {"lark_grammar": f"start: /{regex_to_lark(value, 'dw')}/"}
+            part = _regex_grammar(value)
+            if validation_error(part):
+                part = _regex_grammar(rust_pattern(value))
         else:
             (part,) = json.loads(_as_grammar_list(grammar_from(kind, value)))["grammars"]
     except ValueError as error:
-        raise _unenforceable(constraint.where, str(error)) from None
-    if problem := _validation_error(part):
-        raise _unenforceable(constraint.where, problem)
+        raise unenforceable(constraint.where, str(error)) from None
+    if problem := validation_error(part):
+        raise unenforceable(constraint.where, problem)
     return part
+
+
+def _regex_grammar(pattern: str) -> dict[str, Any]:
+    # As in a schema's `pattern`: whoever writes \d does not mean every script's digits.
+    return {"lark_grammar": f"start: /{regex_to_lark(pattern, 'dw')}/"}
 
 
 def _as_grammar_list(text: str) -> str:
     return text if text.startswith("{") else json.dumps({"grammars": [{"lark_grammar": text}]})
-
-
-def _with_json_options(schema: dict[str, Any], lenient: bool) -> dict[str, Any]:
-    options = {"whitespace_pattern": _JSON_SPACE, "lenient": lenient, "coerce_one_of": lenient}
-    return schema | {"x-guidance": options}
-
-
-def _validation_error(part: dict[str, Any]) -> str:
-    failed, messages = LLMatcher.validate_grammar_with_warnings(json.dumps({"grammars": [part]}))
-    return messages[0] if failed else ""
-
-
-def _unenforceable(where: str, problem: str) -> ServeError:
-    cause = " ".join(problem.split())[:300]
-    return ServeError(f"`{where}` is invalid or cannot be enforced: {cause}", field=where)
 
 
 def _literal(text: str, name: str = "") -> str:
