@@ -158,9 +158,20 @@ def _add_run_arguments(run: Parser) -> None:
             metavar="FILE",
             help="a file or URL to put ahead of the question; may be repeated",
         )
+    run.add_argument(
+        "--file",
+        dest="media",
+        action="append",
+        type=functools.partial(_tagged, "document"),
+        metavar="FILE",
+        help="the same, for a PDF or a text file",
+    )
     run.add_argument("--system", metavar="TEXT", help="a system prompt")
     run.add_argument("--raw", action="store_true", help="continue the text, with no chat template")
-    run.add_argument("-n", "--max-tokens", type=int, metavar="N", help="the longest reply")
+    # Not the setting of this name: it is the request's own limit, which may be -1.
+    run.add_argument(
+        "-n", "--max-tokens", dest="reply_limit", type=int, metavar="N", help="the longest reply"
+    )
     run.add_argument("--temp", type=float, metavar="T", help="the temperature; 0 is greedy")
     run.add_argument("--seed", type=int, metavar="N", help="makes a sampled reply repeatable")
     run.add_argument("--json", action="store_true", help="print the completion object")

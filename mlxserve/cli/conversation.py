@@ -7,6 +7,7 @@ import argparse
 import json
 import re
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Any
 
 from mlxserve.api.http import decode
@@ -19,7 +20,7 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Attachment:
-    """An image, a video or a recording to send with a message."""
+    """An image, a video, a recording or a document to send with a message."""
 
     kind: str
     # A path, a URL or a data URI.
@@ -29,7 +30,9 @@ class Attachment:
 
     @property
     def part(self) -> Json:
-        return {"type": f"{self.kind}_url", f"{self.kind}_url": self.location, "label": self.label}
+        part = {"type": f"{self.kind}_url", f"{self.kind}_url": self.location, "label": self.label}
+        name = PurePath(self.label.removeprefix("--file ")).name
+        return part | {"document_name": name} if self.kind == "document" else part
 
 
 def user_message(text: str, attachments: list[Attachment]) -> Json:
@@ -50,7 +53,7 @@ class Conversation:
     def from_arguments(cls, arguments: argparse.Namespace) -> "Conversation":
         options = {
             "temperature": arguments.temp,
-            "max_tokens": arguments.max_tokens,
+            "max_tokens": arguments.reply_limit,
             "seed": arguments.seed,
             "enable_thinking": arguments.think,
         }
@@ -73,10 +76,13 @@ class Conversation:
 
     def explain(self, error: ServeError, names: dict[str, str]) -> str:
         """An error's message, with the API's field name replaced by what the user typed."""
-        typed = names.get(error.field or "", "the prompt")
+        typed, message = names.get(error.field or "", "the prompt"), error.message
         if place := re.fullmatch(r"messages\[(\d+)\]\.content\[(\d+)\]", error.field or ""):
-            typed = self.all_messages[int(place[1])]["content"][int(place[2])].get("label", typed)
-        return error.message.replace(f"`{error.field}`", str(typed))
+            part = self.all_messages[int(place[1])]["content"][int(place[2])]
+            typed = part.get("label", typed)
+            # The label has the document's name in it already.
+            message = message.replace(f"` ({part.get('document_name')})", "`", 1)
+        return message.replace(f"`{error.field}`", str(typed))
 
 
 def _encoded(body: Json) -> bytes:

@@ -54,7 +54,10 @@ def _request(conversation: Conversation, arguments: argparse.Namespace) -> Reque
         if arguments.system or media or arguments.think is not None:
             raise ServeError("--system, --think and media need the template, which --raw turns off")
         return conversation.continuation(text)
-    attached = [Attachment(kind, where, f"--{kind} {where[:200]}") for kind, where in media]
+    attached = [
+        Attachment(kind, where, f"--{'file' if kind == 'document' else kind} {where[:200]}")
+        for kind, where in media
+    ]
     conversation.messages.append(user_message(text, attached))
     return conversation.request()
 

@@ -1,6 +1,7 @@
 """Reads settings from flags, environment variables and the settings file, in that precedence."""
 
 import difflib
+import json
 import os
 import re
 import tomllib
@@ -120,6 +121,9 @@ def _parse_table(table: dict[str, Any], where: str, per_model: bool) -> dict[str
 def _parse(name: str, value: Any, where: str) -> Any:
     """Parse one setting's value. `where` names its source in errors."""
     option = OPTIONS[name]
+    if option.metavar == "JSON" and isinstance(value, dict):
+        # A TOML table. Its dates have no JSON type, and become text.
+        value = json.dumps(value, default=str)
     items = value if option.repeatable and isinstance(value, list) else [value]
     if option.repeatable:
         # `$UNSET:/models` leaves an empty item, which would mean the current folder.

@@ -1,14 +1,18 @@
 """How a setting is declared, and the parsers for its values."""
 
 import contextlib
+import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal, get_args
 
 from mlxserve.core.units import parse_duration
 
 # The highest frame rate that a setting or a request may ask for.
 MAX_FPS = 120
+# How hard a model reasons, from the least.
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,13 @@ def alias_rule(text: str) -> tuple[str, str]:
     if not pattern or not model:
         raise ValueError("expected PATTERN=MODEL, such as claude-*=Qwen3-4B")
     return pattern, model
+
+
+def json_object(text: str) -> dict[str, Any]:
+    with contextlib.suppress(ValueError):
+        if isinstance(value := json.loads(text), dict):
+            return value
+    raise ValueError('expected a JSON object, such as {"name": true}')
 
 
 def switch(text: str) -> bool:

@@ -1,7 +1,8 @@
-"""The parts of a message: text, images, video and audio.
+"""The parts of a message: text, images, video, audio and documents.
 
 A dialect gives each media part as a Source. The front decodes it into a Picture, a Clip or a Sound,
-and a worker sees only those. Their bytes are sent separately from the request.
+or a document into text and Pictures, and a worker sees only those. Their bytes are sent separately
+from the request.
 """
 
 from typing import Any, Literal
@@ -10,7 +11,7 @@ from msgspec import Struct
 
 from mlxserve.core.speech import Segment
 
-Kind = Literal["image", "video", "audio"]
+Kind = Literal["image", "video", "audio", "document"]
 
 
 class Source(Struct, frozen=True, tag=True):
@@ -31,6 +32,10 @@ class Source(Struct, frozen=True, tag=True):
     max_frames: int | None = None
     start: float = 0.0
     end: float | None = None
+    # A document's file name or title.
+    name: str | None = None
+    # It is part of a conversation's history, so if it cannot be read it is left out.
+    optional: bool = False
 
 
 class Picture(Struct, frozen=True, tag=True):

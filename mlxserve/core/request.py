@@ -1,6 +1,6 @@
 """The dialect-neutral request, which every dialect and the CLI translate into."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Literal, TypeVar
 
 from msgspec import Struct
@@ -8,11 +8,11 @@ from msgspec.structs import replace
 
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.logits import LogitsOptions
+from mlxserve.core.options import Effort as Effort
 from mlxserve.core.parts import Clip, Media, Part, Picture, Sound, Source
 
 T = TypeVar("T")
 Role = Literal["system", "developer", "user", "assistant", "tool"]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
 class ToolCall(Struct, frozen=True):
@@ -181,26 +181,19 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     def media(self) -> list[Media]:
         return [*self.parts(Picture), *self.parts(Clip), *self.parts(Sound)]
 
-    def with_media(self, decoded: Iterable[Part]) -> "Request":
-        """A copy in which each Source is replaced by the next of `decoded`."""
+    def with_media(self, decoded: Iterable[list[Part]]) -> "Request":
+        """A copy in which each Source is replaced by the next parts of `decoded`."""
         remaining = iter(decoded)
 
-        return self.with_parts(
-            lambda _, part: next(remaining) if isinstance(part, Source) else part
-        )
-
-    def with_parts(self, change: Callable[[Role, Part], Part]) -> "Request":
-        """A copy in which `change` has been applied to every part."""
-
-        def in_message(message: Message) -> Message:
-            return replace(message, parts=[change(message.role, part) for part in message.parts])
+        def replaced(parts: list[Part]) -> list[Part]:
+            runs = (next(remaining) if isinstance(part, Source) else [part] for part in parts)
+            return [part for run in runs for part in run]
 
         def in_prompt(prompt: Prompt) -> Prompt:
             if isinstance(prompt, ChatPrompt):
-                return replace(prompt, messages=list(map(in_message, prompt.messages)))
-            return replace(
-                prompt, media=prompt.media and [change("user", part) for part in prompt.media]
-            )
+                messages = [replace(turn, parts=replaced(turn.parts)) for turn in prompt.messages]
+                return replace(prompt, messages=messages)
+            return replace(prompt, media=prompt.media and replaced(prompt.media))
 
         return replace(self, prompts=list(map(in_prompt, self.prompts)))
 

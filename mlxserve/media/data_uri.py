@@ -2,6 +2,7 @@
 
 import binascii
 import io
+import re
 from collections.abc import Iterator
 
 import msgspec
@@ -13,10 +14,17 @@ from mlxserve.media.pool import CancelToken
 SLICE_BYTES = 2**18
 _LONGEST_ESCAPE = len(rb"\u002B")
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+# "%PDF-" in base64.
+_PDF = re.compile(rb'"(?i:data:.{0,200}?;base64,)?JVBERi')
 
 
 def is_data_uri(location: memoryview) -> bool:
     return bytes(location[:6]).lower() == b'"data:'
+
+
+def holds_pdf(location: memoryview) -> bool:
+    """Whether a data URI or bare base64 begins with a PDF's signature, whatever its stated type."""
+    return _PDF.match(location) is not None
 
 
 def decode(location: memoryview, token: CancelToken) -> io.BytesIO:

@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 import functools
 import io
+import json
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from mlxserve.core.errors import Fault, ServeError, describe
-from mlxserve.core.parts import Clip, Media, Picture, Source, VisionSpec
+from mlxserve.core.errors import ServeError, describe
+from mlxserve.core.parts import Clip, Media, Part, Picture, Source, VisionSpec
 from mlxserve.core.settings import Settings
 from mlxserve.media.allowlist import Allowlist
 from mlxserve.media.budget import BudgetPreempted, MediaBudget
@@ -22,21 +24,64 @@ from mlxserve.media.sources import Opener, SourceOpener
 
 # The decoders are imported on the pool, when first needed: they would slow every launch.
 if TYPE_CHECKING:
+    from mlxserve.media.document import DocumentPlan
     from mlxserve.media.image import ImagePlan
     from mlxserve.media.video import VideoPlan
+
+    Plan = DocumentPlan | ImagePlan | VideoPlan
 
 LOW_DETAIL_EDGE = 512
 # A kept pixel is three bytes here and in the worker, and three floats once it is processed.
 _KEPT_BYTES = 15
 _CONCURRENT_SOURCES = 8
 
+# What a source becomes. A document is several parts, and an optional source may be its error.
+Loaded = Media | list[Part] | ServeError
+
+
+@dataclass
+class _Item:
+    """One source on its way through the stages. One that has a result skips the rest of them."""
+
+    source: Source
+    opener: Opener | None = None
+    plan: "Plan | None" = None
+    result: Loaded | None = None
+
+    @property
+    def kept_bytes(self) -> int:
+        text_bytes: int = getattr(self.plan, "text_bytes", 0)
+        return self.plan.kept_pixels * _KEPT_BYTES + text_bytes if self.plan else 0
+
+    def leave_out(self, cause: ServeError) -> None:
+        self.opener, self.plan, self.result = None, None, cause
+
+    @contextlib.contextmanager
+    def handling_errors(self) -> Iterator[None]:
+        """Raise any failure as a `ServeError` that names the part, or leave an optional one out."""
+        try:
+            yield
+        except BudgetPreempted:
+            raise
+        except Exception as error:
+            # Decoders raise all kinds of things at a damaged file.
+            known = error if isinstance(error, ServeError) else None
+            cause = known or ServeError(f"it is truncated or damaged ({describe(error, 200)})")
+            where, name = self.source.where, self.source.name
+            if not self.source.optional:
+                named = f"`{where}` ({name[:200]})" if name else f"`{where}`"
+                raise ServeError(f"{named}: {cause}", cause.fault, where) from None
+            self.leave_out(cause)
+
 
 class MediaLoader:
-    """Fetches and decodes media for all requests, on one thread pool and within one budget."""
+    """Fetches and decodes media for all requests, on thread pools and within one budget."""
 
     def __init__(self, settings: Settings, allowlist: Allowlist | None) -> None:
         self.budget = MediaBudget(settings.media_bytes)
         self._pool = MediaPool()
+        # PDFium is not thread-safe. With a lock, waiting PDFs would hold the pictures' threads.
+        self._document_pool = MediaPool(threads=1)
         self._sources = SourceOpener(settings, self._pool, allowlist)
 
     def job(self) -> MediaJob:
@@ -46,6 +91,7 @@ class MediaLoader:
     async def close(self) -> None:
         await self._sources.close()
         self._pool.close()
+        self._document_pool.close()
 
     async def load(
         self,
@@ -53,95 +99,113 @@ class MediaLoader:
         sources: list[Source],
         settings: Settings,
         vision_spec: VisionSpec | None = None,
-    ) -> list[Media]:
-        """Decode the sources into `job`, starting again whenever the budget preempts it."""
+    ) -> list[Loaded]:
+        """Decode the sources into `job`, starting again whenever the budget preempts it.
+
+        `vision_spec` is None for a model that takes no pictures.
+        """
         while True:
             with contextlib.suppress(BudgetPreempted):
-                return await self._load(job, sources, vision_spec or VisionSpec(), settings)
+                return await self._load(job, list(map(_Item, sources)), vision_spec, settings)
             job.close()
             await asyncio.sleep(0)
 
-    async def _open(self, job: MediaJob, sources: list[Source]) -> list[Opener]:
+    async def _load(
+        self, job: MediaJob, items: list[_Item], vision_spec: VisionSpec | None, settings: Settings
+    ) -> list[Loaded]:
+        await self._open(job, items)
+        # Headers come first, so a request that cannot fit, or has a bad part, decodes nothing.
+        for item in items:
+            if item.opener:
+                with item.handling_errors():
+                    arguments = item.source, item.opener, vision_spec, settings, job.token
+                    planning = functools.partial(_plan, *arguments)
+                    item.plan = await self._pool_for(item.source).run(job.token, planning)
+        _shed(items, self.budget.limit - job.held)
+        await job.reserve(_needed_bytes(items))
+        kept, before_audio = sum(item.kept_bytes for item in items), job.held
+
+        native = bool(vision_spec and vision_spec.native_video) and settings.video_mode == "auto"
+        for item in items:
+            if item.opener:
+                with item.handling_errors():
+                    item.result = await self._decode(job, item, item.opener, native, settings)
+        job.shrink_to(kept + job.held - before_audio)
+        return [item.result for item in items if item.result is not None]
+
+    async def _open(self, job: MediaJob, items: list[_Item]) -> None:
         """Open or download the sources concurrently. One that fails cancels the others."""
         # Not the job's token, which must outlive an attempt that has to start again.
         token, slots = CancelToken(), asyncio.Semaphore(_CONCURRENT_SOURCES)
 
-        async def open_one(source: Source) -> Opener:
+        async def open_one(item: _Item) -> None:
             async with slots:
-                with _errors_naming(source):
-                    return await self._sources.opener(source, job.reserve, token)
+                with item.handling_errors():
+                    item.opener = await self._sources.opener(item.source, job.reserve, token)
 
         try:
             async with asyncio.TaskGroup() as group:
-                tasks = [group.create_task(open_one(source)) for source in sources]
+                for item in items:
+                    group.create_task(open_one(item))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
-        return [task.result() for task in tasks]
 
-    async def _load(
-        self, job: MediaJob, sources: list[Source], vision_spec: VisionSpec, settings: Settings
-    ) -> list[Media]:
-        # Headers come first, so a request that cannot fit, or has a bad part, decodes nothing.
-        planned: list[tuple[Source, Opener, ImagePlan | VideoPlan | None]] = []
-        for source, opener in zip(sources, await self._open(job, sources), strict=True):
-            with _errors_naming(source):
-                work = functools.partial(_plan, source, opener, vision_spec, settings, job.token)
-                planned.append((source, opener, await self._pool.run(job.token, work)))
-        plans = [plan for *_, plan in planned if plan]
-        kept = sum(plan.kept_pixels for plan in plans) * _KEPT_BYTES
-        await job.reserve(kept + max((plan.working_bytes for plan in plans), default=0))
-        before_audio = job.held
+    async def _decode(
+        self, job: MediaJob, item: _Item, opener: Opener, native: bool, settings: Settings
+    ) -> Loaded:
+        source = item.source
+        if item.plan is None:
+            if (sound := await load_sound(job, self._pool, source, opener, settings)) is None:
+                raise ServeError("it has no sound")
+            return sound
+        decoding = functools.partial(_decode, source, opener, item.plan, native, job)
+        part = await self._pool_for(source).run(job.token, decoding)
+        if isinstance(part, Clip) and settings.video_transcriber:
+            return replace(part, sound=await load_sound(job, self._pool, source, opener, settings))
+        return part
 
-        native = vision_spec.native_video and settings.video_mode == "auto"
-        parts: list[Media] = []
-        for source, opener, plan in planned:
-            with _errors_naming(source):
-                if plan is None:
-                    sound = await load_sound(job, self._pool, source, opener, settings)
-                    if sound is None:
-                        raise ServeError("it has no sound")
-                    parts.append(sound)
-                    continue
-                decoding = functools.partial(_decode, source, opener, plan, native, job)
-                part = await self._pool.run(job.token, decoding)
-                if isinstance(part, Clip) and settings.video_transcriber:
-                    part = replace(
-                        part, sound=await load_sound(job, self._pool, source, opener, settings)
-                    )
-                parts.append(part)
-        job.shrink_to(kept + job.held - before_audio)
-        return parts
+    def _pool_for(self, source: Source) -> MediaPool:
+        return self._document_pool if source.kind == "document" else self._pool
 
 
-@contextlib.contextmanager
-def _errors_naming(source: Source) -> Iterator[None]:
-    """Turn any failure in the block into a `ServeError` that names the request's part."""
-    try:
-        yield
-    except BudgetPreempted:
-        raise
-    except Exception as error:
-        # Decoders raise all kinds of things at a damaged file.
-        known = error if isinstance(error, ServeError) else None
-        cause = known or f"it is truncated or damaged ({describe(error, 200)})"
-        fault = known.fault if known else Fault.INVALID
-        raise ServeError(f"`{source.where}`: {cause}", fault, source.where) from None
+def _needed_bytes(items: list[_Item]) -> int:
+    """The memory that decoding takes: all that is kept, and one decoder at a time."""
+    working = (item.plan.working_bytes for item in items if item.plan)
+    return sum(item.kept_bytes for item in items) + max(working, default=0)
+
+
+def _shed(items: list[_Item], room: int) -> None:
+    """Leave out optional sources, the largest first, while the request could never fit."""
+    optional = [item for item in items if item.source.optional and item.plan]
+    for item in sorted(optional, key=lambda item: -_needed_bytes([item])):
+        if _needed_bytes(items) <= room:
+            return
+        item.leave_out(ServeError("it does not fit in --media-memory"))
 
 
 def _plan(
-    source: Source, opener: Opener, vision_spec: VisionSpec, settings: Settings, token: CancelToken
-) -> "ImagePlan | VideoPlan | None":
+    source: Source,
+    opener: Opener,
+    vision_spec: VisionSpec | None,
+    settings: Settings,
+    token: CancelToken,
+) -> "Plan | None":
     """Plan a source's decoding. Audio has no plan: its length is known only once it is decoded."""
-    from mlxserve.media import image, video
-
-    pixels = min(settings.image_max_pixels, vision_spec.max_pixels or settings.image_max_pixels)
-    edges = filter(None, [vision_spec.max_edge, source.low_detail and LOW_DETAIL_EDGE])
+    spec = vision_spec or VisionSpec()
+    pixels = min(settings.image_max_pixels, spec.max_pixels or settings.image_max_pixels)
+    edges = filter(None, [spec.max_edge, source.low_detail and LOW_DETAIL_EDGE])
     bounds = Bounds(pixels, min(edges, default=None))
     with opener() as file:
         if not file.seek(0, io.SEEK_END):
             raise ServeError("it is empty")
         if source.kind == "audio":
             return None
+        if source.kind == "document":
+            from mlxserve.media import document
+
+            return document.plan(file, bounds if vision_spec else None, settings, token)
+        from mlxserve.media import image, video
+
         if source.kind == "image" and (image_plan := image.plan(file, bounds)):
             return image_plan
         fps, max_frames = source.fps or settings.fps, source.max_frames or settings.video_max_frames
@@ -149,21 +213,38 @@ def _plan(
 
 
 def _decode(
-    source: Source, opener: Opener, plan: "ImagePlan | VideoPlan", native: bool, job: MediaJob
-) -> Picture | Clip:
-    """Decode an image or a video, and put its pixels in the job."""
-    from mlxserve.media import image, video
+    source: Source, opener: Opener, plan: Any, native: bool, job: MediaJob
+) -> Picture | Clip | list[Part]:
+    """Decode an image, a video or a document by its plan, and put the pixels in the job."""
 
-    def picture(pixels: Pixels, low_detail: bool) -> Picture:
+    def picture(pixels: Pixels, low_detail: bool = source.low_detail) -> Picture:
         job.content[pixels.digest] = pixels.rgb
         return Picture(
             source.where, pixels.width, pixels.height, pixels.digest, low_detail, source.uuid
         )
 
     with opener() as file:
+        if source.kind == "document":
+            from mlxserve.media import document
+
+            pages = document.decode(file, plan, job.token)
+            shown = [page if isinstance(page, str) else picture(page) for page in pages]
+            return _document_parts(source.name, shown)
+        from mlxserve.media import image, video
+
         if isinstance(plan, image.ImagePlan):
-            return picture(image.decode(file, plan, job.token), source.low_detail)
+            return picture(image.decode(file, plan, job.token))
         frames = video.decode(file, plan, job.token)
     # Low detail keeps a model that cuts pictures into tiles from doing so to every frame.
     pictures = [picture(frame, low_detail=True) for frame in frames.values()]
     return Clip(source.where, pictures, list(frames), plan.duration, native, source.uuid)
+
+
+def _document_parts(name: str | None, pages: list[str | Picture]) -> list[Part]:
+    """Lay out a document for the model, with its name and the number of each page."""
+    parts: list[Part] = [
+        f"<file name={json.dumps(name, ensure_ascii=False)}>\n" if name else "<file>\n"
+    ]
+    for number, page in enumerate(pages, 1):
+        parts += [f"[Page {number}]\n" if pages[1:] else "", page, "\n"]
+    return [*filter(None, parts), "</file>\n\n"]

@@ -32,9 +32,9 @@ class CancelToken:
 class MediaPool:
     """Runs blocking media work on a few threads."""
 
-    def __init__(self) -> None:
+    def __init__(self, threads: int | None = None) -> None:
         # At least two, so that one long clip does not hold up every picture.
-        threads = min(max((os.cpu_count() or 2) // 2, 2), 4)
+        threads = threads or min(max((os.cpu_count() or 2) // 2, 2), 4)
         self._executor = ThreadPoolExecutor(threads, "media")
 
     async def run(self, token: CancelToken, work: Callable[[], T]) -> T:

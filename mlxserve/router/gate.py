@@ -2,11 +2,11 @@
 
 import msgspec
 
-from mlxserve.core.capabilities import TaskName, UnsupportedInputs
+from mlxserve.core.capabilities import TaskName
 from mlxserve.core.encoding import EncodeRequest
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.core.parts import Part, Source
-from mlxserve.core.request import ChatPrompt, Request, Role
+from mlxserve.core.parts import Source
+from mlxserve.core.request import ChatPrompt, Request
 from mlxserve.core.settings import Settings, flag_name
 from mlxserve.hub.entry import Entry
 
@@ -54,25 +54,3 @@ def check_encoding(entry: Entry, request: EncodeRequest, settings: Settings) -> 
         raise ServeError(
             f"`{request.where}` {problem if count else 'is empty'}", field=request.where
         )
-
-
-def admit_media(entry: Entry, request: Request, unsupported_inputs: UnsupportedInputs) -> Request:
-    """Refuse media that the model cannot take.
-
-    In a tool's result it is replaced by a note instead, since an agent sends that result again with
-    every later turn.
-    """
-
-    def checked(role: Role, part: Part) -> Part:
-        if not isinstance(part, Source):
-            return part
-        is_audio = part.kind == "audio"
-        if (cause := unsupported_inputs.get("audio" if is_audio else "image")) is None:
-            return part
-        what = "sound" if is_audio else "pictures or video"
-        if role == "tool":
-            return f"[A part was left out: you take no {what}.]"
-        problem = f"`{part.where}`: {entry.id} takes no {what}: {cause}"
-        raise ServeError(problem, Fault.UNSUPPORTED, part.where)
-
-    return request.with_parts(checked) if request.parts(Source) else request

@@ -7,14 +7,17 @@ from collections.abc import AsyncGenerator, AsyncIterator
 
 from mlxserve.core import wire
 from mlxserve.core.config import Config
+from mlxserve.core.errors import ServeError
 from mlxserve.core.events import Done, Event, Finished, Heartbeat, Output
-from mlxserve.core.parts import Source, digests
+from mlxserve.core.parts import Part, Source, digests
 from mlxserve.core.request import Request
 from mlxserve.hub.entry import Entry
 from mlxserve.media.job import MediaJob
-from mlxserve.media.loader import MediaLoader
-from mlxserve.router.gate import admit_media, check_limits, require
+from mlxserve.media.loader import Loaded, MediaLoader
+from mlxserve.router.defaults import with_defaults
+from mlxserve.router.gate import check_limits, require
 from mlxserve.router.handle import Channel
+from mlxserve.router.history import admit_media, source_left_out
 from mlxserve.router.metrics import Metrics, note
 from mlxserve.router.resident import Resident, State, result_of
 from mlxserve.router.retry import retried, retried_stream
@@ -65,7 +68,7 @@ class GenerationClient:
     async def render(self, entry: Entry, request: Request) -> str:
         """Return the prompt as the chat template writes it."""
         check_limits(request, self._settings)
-        async with self._load_media(entry, request) as (decoded, _):
+        async with self._complete(entry, request) as (decoded, _):
             return (await self._workers.ask(entry, wire.Render(decoded), wire.TextResult)).text
 
     async def _generate(self, entry: Entry, request: Request) -> AsyncGenerator[Event, None]:
@@ -103,7 +106,7 @@ class GenerationClient:
         This needs no weights, so a bad request gets its status code and evicts nothing.
         """
         async with (
-            self._load_media(entry, request) as (decoded, job),
+            self._complete(entry, request) as (decoded, job),
             self._workers.connect(entry) as (resident, channel),
         ):
             wanted = {digest for part in decoded.media for digest in digests(part)}
@@ -115,27 +118,36 @@ class GenerationClient:
             yield resident, channel, job, prepared
 
     @contextlib.asynccontextmanager
-    async def _load_media(
+    async def _complete(
         self, entry: Entry, request: Request
     ) -> AsyncIterator[tuple[Request, MediaJob | None]]:
-        """Fetch and decode the request's media, whose memory is reserved until the block ends.
+        """Apply the model's defaults to a request, and fetch and decode its media.
 
-        No lease is held meanwhile: a request that has media memory may be waiting to evict this
-        model, and the two would deadlock.
+        The media's memory is reserved until the block ends. No lease is held meanwhile: a request
+        that has media memory may be waiting to evict this model, and the two would deadlock.
         """
         require(entry, "chat")
-        request = admit_media(entry, request, entry.unsupported_inputs)
+        settings = entry.settings(self._config)
+        request = with_defaults(admit_media(entry.id, request, entry.unsupported_inputs), settings)
         if not request.parts(Source):
             yield request, None
             return
         opened = await self._workers.describe(entry)
-        request = admit_media(entry, request, opened.unsupported_inputs)
+        request = admit_media(entry.id, request, opened.unsupported_inputs)
         sources = request.parts(Source)
         with contextlib.closing(self._media.job()) as job:
-            settings = entry.settings(self._config)
-            parts = await self._media.load(job, sources, settings, opened.vision_spec)
-            parts = [await self._speech.with_transcript(part, job) for part in parts]
-            yield request.with_media(parts), job
+            vision_spec = None if "image" in opened.unsupported_inputs else opened.vision_spec
+            loaded = await self._media.load(job, sources, settings, vision_spec)
+            pairs = zip(sources, loaded, strict=True)
+            yield request.with_media([await self._as_parts(*pair, job) for pair in pairs]), job
+
+    async def _as_parts(self, source: Source, loaded: Loaded, job: MediaJob) -> list[Part]:
+        """Return what stands for a source in the prompt."""
+        if isinstance(loaded, ServeError):
+            return [source_left_out(source, loaded.message)]
+        if isinstance(loaded, list):
+            return loaded
+        return [await self._speech.with_transcript(loaded, job)]
 
     async def _wait_until_loaded(self, resident: Resident) -> AsyncGenerator[Heartbeat, None]:
         """Load the model, yielding heartbeats that keep the client's connection open."""

@@ -36,6 +36,12 @@ EXAMPLES = {
     "preload": ("on", True),
     "idle_timeout": ("1h", 3600),
     "top_k": ("20", 20),
+    "max_tokens": ("20", 20),
+    "system_prompt": ("Be brief, please", "Be brief, please"),
+    "thinking": ("off", False),
+    "reasoning_effort": ("Low", "low"),
+    "chat_template_kwargs": ('{"a": [1, true]}', {"a": [1, True]}),
+    "pdf_max_pages": ("9", 9),
     **dict.fromkeys(("temperature", "top_p", "min_p"), ("0.5", 0.5)),
     **{f"{kind}_penalty": ("1.5", 1.5) for kind in ("repetition", "presence", "frequency")},
     "host": ("::1", "::1"),
@@ -93,7 +99,7 @@ def test_each_setting_is_a_flag_a_variable_and_a_key(configured, name):
     assert expected != Settings()
     assert configured(*flags).settings() == expected
     assert configured(**{variable_name(name): text}).settings() == expected
-    assert configured(file=f'{name} = "{text}"').settings() == expected
+    assert configured(file=f"{name} = '{text}'").settings() == expected
 
 
 def test_flag_beats_variable_beats_section_beats_file(configured):

@@ -9,7 +9,7 @@ import httpx
 from playwright.sync_api import expect
 
 import mlxserve
-from tests.support import media
+from tests.support import documents, media
 from tests.support.server import eventually
 from tests.support.speech import recording
 from tests.ui.driver import ANSWER, CODE, HOSTILE, KEY, THOUGHT, babble
@@ -127,11 +127,19 @@ def test_a_picture_a_clip_and_a_sound(user, site):
     expect(answer).to_contain_text(f"of {direct['usage']['prompt_tokens']} prompt tokens")
 
 
+def test_a_pdf_reaches_a_model_that_takes_only_text(user, site):
+    user.open("chat", "talker")
+    user.hand_over("drop", "report.pdf", "application/pdf", documents.pdf("Sales rose"))
+    expect(user.ask("What is this?")).to_contain_text("prompt tokens")
+    prompt = site.http.post("/apply-template", json=user.asked[-1]).json()["prompt"]
+    assert '<file name="report.pdf">\nSales rose\n</file>\n\nWhat is this?' in prompt
+
+
 def test_what_cannot_be_sent_is_explained(user):
     page = user.open("chat", "talker")
     problem = page.locator("#composer").get_by_role("alert")
     user.hand_over("drop", "a.bin", "", b"\0\1")
-    expect(problem).to_have_text("a.bin is not a picture, a clip, a sound or a text file.")
+    expect(problem).to_have_text("a.bin is not a picture, a clip, a sound, a PDF or a text file.")
     user.hand_over("drop", "a.png", "image/png", media.encoded(media.noise(1)))
     expect(problem).to_contain_text("talker takes no pictures")
     user.button("Send").click()

@@ -1,11 +1,10 @@
 """Ollama's chat messages."""
 
-from typing import Literal
-
 from msgspec import Raw, Struct
 from msgspec.structs import replace
 
-from mlxserve.api.openai.messages import ChatCall
+from mlxserve.api.content import by_content, role
+from mlxserve.api.openai.messages import ChatCall, neutral_calls
 from mlxserve.core.parts import Part, Source
 from mlxserve.core.request import Message, ToolCall
 
@@ -13,7 +12,7 @@ from mlxserve.core.request import Message, ToolCall
 class OllamaMessage(Struct):
     """An item of `messages`."""
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: str
     content: str | None = None
     thinking: str | None = None
     images: list[Raw] | None = None
@@ -23,8 +22,9 @@ class OllamaMessage(Struct):
 
 
 def image_sources(images: list[Raw] | None, where: str) -> list[Part]:
+    """Translate `images`. It is Ollama's only field for a file, so a PDF may be among them."""
     return [
-        Source(f"{where}[{index}]", memoryview(image), is_base64=True)
+        by_content(Source(f"{where}[{index}]", memoryview(image), is_base64=True))
         for index, image in enumerate(images or [])
     ]
 
@@ -37,16 +37,17 @@ def neutral_messages(listed: list[OllamaMessage]) -> list[Message]:
     messages: list[Message] = []
     unanswered: list[ToolCall] = []
     for index, given in enumerate(listed):
-        parts = [*image_sources(given.images, f"messages[{index}].images"), given.content or ""]
-        message = Message(given.role, parts, reasoning=given.thinking)
-        if given.role == "assistant":
-            calls = (call.neutral() for call in given.tool_calls or [])
+        where = f"messages[{index}]"
+        parts = [*image_sources(given.images, f"{where}.images"), given.content or ""]
+        message = Message(role(given.role, where), parts, reasoning=given.thinking)
+        if message.role == "assistant":
+            calls = neutral_calls(given.tool_calls, where)
             unanswered = [
                 replace(call, id=call.id or f"call_{index}_{number}")
                 for number, call in enumerate(calls)
             ]
             message = replace(message, calls=list(unanswered))
-        elif given.role == "tool" and unanswered:
+        elif message.role == "tool" and unanswered:
             answered = min(
                 unanswered,
                 key=lambda call: (call.id != given.tool_call_id, call.name != given.tool_name),

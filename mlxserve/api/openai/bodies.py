@@ -1,10 +1,10 @@
 """OpenAI's request bodies, and their translation to the neutral Request."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
 
-from mlxserve.api.openai.messages import ChatMessage
+from mlxserve.api.openai.messages import CHAT_HISTORY, ChatMessage
 from mlxserve.api.openai.tools import (
     ChatTool,
     ChatToolChoice,
@@ -144,6 +144,8 @@ def _token_id(key: str) -> int:
 
 class ChatBody(OpenAIBody, kw_only=True):
     """The body of /v1/chat/completions."""
+
+    history: ClassVar = CHAT_HISTORY
 
     messages: list[ChatMessage]
     logprobs: bool | None = None

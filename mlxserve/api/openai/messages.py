@@ -1,16 +1,18 @@
 """OpenAI's chat messages and their parts."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
-from mlxserve.api.options import required, tool_call, unsupported
+from mlxserve.api.content import History, by_content, is_string, role, uploaded_file
+from mlxserve.api.options import required, tool_call
 from mlxserve.core.errors import ServeError
 from mlxserve.core.options import MAX_FPS
 from mlxserve.core.parts import Kind, Part, Source
 from mlxserve.core.request import Message, ToolCall
 from mlxserve.core.settings import MAX_FRAMES
+from mlxserve.router.history import left_out
 
 Seconds = Annotated[float, Meta(ge=0)]
 
@@ -38,37 +40,77 @@ class InputAudio(MediaOptions, kw_only=True):
     data: Raw
 
 
+class File(Struct):
+    """The value of `file`: a PDF or a text file, as a data URI or in base64."""
+
+    file_data: Raw = Raw()
+    file_id: str | None = None
+    filename: str | None = None
+
+    def neutral(self, where: str) -> Part:
+        if is_string(self.file_data):
+            location = memoryview(self.file_data)
+            return Source(where, location, "document", is_base64=True, name=self.filename)
+        if not self.file_id:
+            raise required(f"{where}.file.file_data")
+        return uploaded_file(self.filename)
+
+
+PartType = Literal[
+    "text",
+    "input_text",
+    "output_text",
+    "refusal",
+    "image_url",
+    "video_url",
+    "audio_url",
+    "input_audio",
+    "file",
+    # Mistral's part, which names a document as the others name their media.
+    "document_url",
+    "left_out",
+]
+CHAT_HISTORY = History(
+    messages=("messages",),
+    blocks=(),
+    read=frozenset(get_args(PartType)),
+    silent=frozenset({"thinking", "redacted_thinking", "reasoning"}),
+)
 _KINDS: dict[str, Kind] = {
     "image_url": "image",
     "video_url": "video",
     "audio_url": "audio",
     "input_audio": "audio",
+    "document_url": "document",
 }
 
 
 class ContentPart(MediaOptions, kw_only=True):
     """An item of a message's `content`."""
 
-    type: str
+    type: PartType
     text: str | None = None
     refusal: str | None = None
     image_url: MediaUrl | str | None = None
     video_url: MediaUrl | str | None = None
     audio_url: MediaUrl | str | None = None
+    document_url: MediaUrl | str | None = None
     input_audio: InputAudio | None = None
+    file: File | None = None
+    document_name: str | None = None
 
     def neutral(self, where: str) -> Part:
-        if self.type not in ("text", "refusal", *_KINDS):
-            kinds = ", ".join(["text", *_KINDS])
-            raise unsupported(where, f": only {kinds} parts are, and this is {self.type!r}")
-        value: MediaUrl | InputAudio | str | None = getattr(self, self.type)
+        field = self.type if self.type in ("refusal", "file", *_KINDS) else "text"
+        value: MediaUrl | InputAudio | File | str | None = getattr(self, field)
         if value is None:
-            raise required(f"{where}.{self.type}")
+            raise required(f"{where}.{field}")
+        if isinstance(value, File):
+            return value.neutral(where)
         if isinstance(value, str):
-            if self.type in ("text", "refusal"):
+            if self.type not in _KINDS:
                 return value
             value = MediaUrl(url=Raw(msgspec.json.encode(value)))
-        return self._source(where, value)
+        return by_content(self._source(where, value))
 
     def _source(self, where: str, media: MediaUrl | InputAudio) -> Source:
         start, end = media.start or self.start or 0.0, self.end if media.end is None else media.end
@@ -85,6 +127,7 @@ class ContentPart(MediaOptions, kw_only=True):
             max_frames=media.max_frames or self.max_frames,
             start=start,
             end=end,
+            name=self.document_name,
         )
 
 
@@ -95,32 +138,60 @@ class CalledFunction(Struct):
     arguments: str | dict[str, Any] | None = None
 
 
+class CalledCustomTool(Struct):
+    """The name and input of an earlier call to a custom tool."""
+
+    name: str
+    input: str = ""
+
+
 class ChatCall(Struct):
     """An item of an assistant message's `tool_calls`."""
 
-    function: CalledFunction
+    type: str | None = None
     id: str | None = None
+    function: CalledFunction | None = None
+    custom: CalledCustomTool | None = None
 
-    def neutral(self) -> ToolCall:
-        return tool_call(self.id, self.function.name, self.function.arguments)
+    def neutral(self, where: str) -> list[ToolCall]:
+        """Translate the call. One of an unknown type gives an empty list."""
+        if self.function:
+            return [tool_call(self.id, self.function.name, self.function.arguments)]
+        if self.custom:
+            return [tool_call(self.id, self.custom.name, {"input": self.custom.input})]
+        if (kind := self.type or "function") in ("function", "custom"):
+            raise required(f"{where}.{kind}")
+        left_out(f"a call of the type {kind[:60]!r}")
+        return []
+
+
+def neutral_calls(calls: list[ChatCall] | None, where: str) -> list[ToolCall]:
+    """Translate the `tool_calls` of the message at `where`."""
+    return [
+        call
+        for index, given in enumerate(calls or [])
+        for call in given.neutral(f"{where}.tool_calls[{index}]")
+    ]
 
 
 class ChatMessage(Struct):
     """An item of `messages`."""
 
-    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
+    role: str
     content: str | list[ContentPart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
+    refusal: str | None = None
+    audio: Any = None
     tool_calls: list[ChatCall] | None = None
     tool_call_id: str | None = None
-    function_call: Any = None
+    # With the role `function`, the form that calls had before `tools`.
+    function_call: CalledFunction | None = None
 
     def neutral(self, where: str) -> Message:
-        if self.role == "function" or self.function_call:
-            raise unsupported(where, " in the form of `functions`: use `tools`")
-        if self.content is None and self.role not in ("assistant", "tool"):
+        speaker = "tool" if self.role.lower() == "function" else role(self.role, where)
+        if self.content is None and speaker not in ("assistant", "tool"):
             raise required(f"{where}.content")
         parts: list[Part]
         if isinstance(self.content, list):
@@ -128,7 +199,9 @@ class ChatMessage(Struct):
                 part.neutral(f"{where}.content[{index}]") for index, part in enumerate(self.content)
             ]
         else:
-            parts = [self.content or ""]
-        calls = [call.neutral() for call in self.tool_calls or [] if self.role == "assistant"]
+            text = self.content or self.refusal
+            parts = [text or (left_out("a spoken answer") if self.audio else "")]
+        legacy = [ChatCall(function=self.function_call)] if self.function_call else []
+        calls = neutral_calls(self.tool_calls or legacy, where) if speaker == "assistant" else []
         reasoning = self.reasoning_content or self.reasoning
-        return Message(self.role, parts, self.name, reasoning, calls, self.tool_call_id)
+        return Message(speaker, parts, self.name, reasoning, calls, self.tool_call_id)

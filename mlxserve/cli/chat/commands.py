@@ -17,6 +17,7 @@ COMMANDS = {
     "/image FILE [TEXT]": "attach a picture, or drop one here",
     "/video FILE [TEXT]": "attach a clip",
     "/audio FILE [TEXT]": "attach a sound",
+    "/file FILE [TEXT]": "attach a PDF or a text file",
     "/system [TEXT]": "set the system prompt, or remove it",
     "/set [NAME VALUE]": "set an option, such as temp or think, or show them all",
     "/retry": "answer the last question again",
@@ -57,15 +58,16 @@ async def _command(state: ChatState, name: str, rest: str) -> None:
     """Run the slash command `name`, with the rest of its line."""
     conversation = state.conversation
     match name:
-        case "image" | "video" | "audio" | "save" | "load" if not rest:
+        case "image" | "video" | "audio" | "file" | "save" | "load" if not rest:
             raise ServeError(f"name a file: /{name} FILE")
         case "retry" | "undo" | "clear" if rest:
             raise ServeError(f"/{name} takes nothing after it")
-        case "image" | "video" | "audio":
+        case "image" | "video" | "audio" | "file":
             locations, text = files.leading_files(rest)
             if not locations:
                 raise ServeError(f"there is no file {files.first_word(rest)[0]}")
-            await _attach(state, [(name, location) for location in locations], text)
+            kind = "document" if name == "file" else name
+            await _attach(state, [(kind, location) for location in locations], text)
         case "system":
             quoted = unfenced(rest)
             conversation.system = rest if quoted is None else quoted

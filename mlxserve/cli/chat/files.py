@@ -61,7 +61,9 @@ def dropped(text: str) -> tuple[list[tuple[str, str]], str]:
 
 
 def _kind_of(path: str) -> str | None:
-    stated = (mimetypes.guess_type(path)[0] or "").partition("/")[0]
+    if (mime_type := mimetypes.guess_type(path)[0] or "") == "application/pdf":
+        return "document"
+    stated = mime_type.partition("/")[0]
     return stated if stated in KINDS else _SUFFIXES.get(Path(path).suffix.lower())
 
 

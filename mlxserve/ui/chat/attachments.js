@@ -28,16 +28,17 @@ export async function attach(file) {
     throw refusal("cannot be read");
   });
   const kind = kindOf(file, bytes);
-  if (!kind) throw refusal("is not a picture, a clip, a sound or a text file");
+  if (!kind) throw refusal("is not a picture, a clip, a sound, a PDF or a text file");
   if (kind === "text" && file.size > MAX_TEXT_BYTES) throw refusal(`is over ${size(MAX_TEXT_BYTES)} of text`);
   const id = newId();
   // Only media keep their type, so that no stored file can be opened as a page.
-  const type = kind !== "text" && /^(image|video|audio)\/[\w.-]+$/.test(file.type) ? file.type : "text/plain";
+  const type = kind in ENDINGS && /^(image|video|audio)\/[\w.-]+$/.test(file.type) ? file.type : "text/plain";
   await saveBlob(id, new Blob([bytes], { type }));
   return { id, kind, name: file.name, size: file.size };
 }
 
 function kindOf({ name, type }, bytes) {
+  if (new TextDecoder().decode(bytes.slice(0, 5)) === "%PDF-" || /\.pdf$/i.test(name)) return "document";
   const kinds = Object.keys(ENDINGS);
   const named = kinds.find((kind) => ENDINGS[kind].test(name));
   return named ?? (isText(bytes) ? "text" : kinds.find((kind) => type.startsWith(`${kind}/`)));
@@ -47,7 +48,7 @@ function isText(bytes) {
   try {
     const start = bytes.slice(0, MAX_TEXT_BYTES);
     const text = new TextDecoder("utf-8", { fatal: true }).decode(start, { stream: true });
-    return !text.includes("\0") && !text.startsWith("%PDF-");
+    return !text.includes("\0");
   } catch {
     return false;
   }
@@ -55,7 +56,8 @@ function isText(bytes) {
 
 /** Why the model cannot take these files, if it cannot. */
 export function mismatch(files, model) {
-  const file = model && files.find(({ kind }) => !model.architecture.input_modalities.includes(kind));
+  // Any model takes text, and the server reads a PDF's for it.
+  const file = model && files.find(({ kind }) => kind in NOUNS && !model.architecture.input_modalities.includes(kind));
   return file ? `${model.id} takes no ${NOUNS[file.kind]}. Remove ${file.name}, or choose another model.` : "";
 }
 
@@ -71,7 +73,7 @@ export async function asPart({ id, kind, name }) {
     reader.onerror = () => reject(new Error(`${name} cannot be read.`));
     reader.readAsDataURL(blob);
   });
-  return { type: `${kind}_url`, [`${kind}_url`]: { url } };
+  return { type: `${kind}_url`, [`${kind}_url`]: { url }, ...(kind === "document" && { document_name: name }) };
 }
 
 const addresses = new Map();
@@ -88,7 +90,7 @@ export function preview(file, onRemove) {
   if (onRemove) label.append(iconButton("close", `Remove ${file.name}`, onRemove));
   const figure = html("figure", { class: "file" }, label);
   // One that can be removed is still a draft, and too small for a player.
-  if (file.kind === "text" || (onRemove && file.kind === "audio")) return figure;
+  if (!(file.kind in NOUNS) || (onRemove && file.kind === "audio")) return figure;
   const onerror = () => media.remove();
   const media =
     file.kind === "image"

@@ -1,0 +1,104 @@
+"""What the dialects share in translating a message: its role, its files, and unknown content."""
+
+import contextlib
+from typing import Any, get_args
+
+import msgspec
+from msgspec import Raw
+from msgspec.structs import replace
+
+from mlxserve.core.errors import ServeError
+from mlxserve.core.parts import Part, Source
+from mlxserve.core.request import Role
+from mlxserve.media.data_uri import holds_pdf
+from mlxserve.router.history import left_out
+
+# The type that stands in for a block, a part or an item that a dialect does not read.
+LEFT_OUT = "left_out"
+
+_ROLES: tuple[Role, ...] = get_args(Role)
+# The fields in which blocks nest, and those that say nothing to a model.
+_NESTING = ("content", "output", "summary")
+_BOOKKEEPING = frozenset({"type", "id", "call_id", "tool_use_id", "status", "cache_control"})
+
+
+class History(msgspec.Struct, frozen=True):
+    """Where a body has its conversation, and the types of block in it that its dialect reads.
+
+    A body's struct takes only those types. If it meets another, `http.decode` has this replace
+    them all, and tries again. So an unknown block's fields may hold anything, and a body without
+    one is still read in one pass, without copying its media.
+    """
+
+    # The body's fields that are lists of messages, and those that are lists of blocks.
+    messages: tuple[str, ...]
+    blocks: tuple[str, ...]
+    read: frozenset[str]
+    # Types whose content is of no use to another model, and so get no note.
+    silent: frozenset[str] = frozenset()
+
+    def without_unknown(self, content: memoryview, field: str) -> bytes | None:
+        """Return the body with a LEFT_OUT for each unknown block, whose `text` is the note.
+
+        `field` is where decoding failed. Returns None if no such block can be the cause.
+        """
+        if not field.startswith(tuple(f"{name}[" for name in self.messages + self.blocks)):
+            return None
+        with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+            body = msgspec.json.decode(content)
+            lists = [body.get(name) for name in self.blocks]
+            for name in self.messages:
+                turns = body[name] if isinstance(body.get(name), list) else []
+                lists += [blocks for turn in turns for blocks in _nested(turn)]
+            if sum(map(self._replace_unknown, lists)):
+                return msgspec.json.encode(body)
+        return None
+
+    def _replace_unknown(self, blocks: Any) -> int:
+        """Replace the unknown blocks of a list, at any depth, and return how many there were."""
+        count = 0
+        for index, block in enumerate(blocks if isinstance(blocks, list) else []):
+            kind = block.get("type") if isinstance(block, dict) else None
+            if isinstance(kind, str) and kind not in self.read:
+                blocks[index] = {"type": LEFT_OUT, "text": self._note(kind, block)}
+                count += 1
+            else:
+                count += sum(map(self._replace_unknown, _nested(block)))
+        return count
+
+    def _note(self, kind: str, block: dict[str, Any]) -> str:
+        text = left_out(f"content of the type {kind[:60]!r}")
+        has_content = any(value for key, value in block.items() if key not in _BOOKKEEPING)
+        return text if has_content and kind not in self.silent else ""
+
+
+def _nested(block: Any) -> list[Any]:
+    """The values of those fields of a message or a block that may be lists of blocks."""
+    if not isinstance(block, dict):
+        return []
+    return [*map(block.get, _NESTING), *_nested(block.get("source"))]
+
+
+def role(given: str, where: str, allowed: tuple[Role, ...] = _ROLES) -> Role:
+    """Validate a message's role, in any case."""
+    for known in allowed:
+        if known == given.lower():
+            return known
+    message = f"`{where}.role` must be one of {', '.join(allowed)}, not {given[:200]!r}"
+    raise ServeError(message, field=f"{where}.role")
+
+
+def is_string(value: Raw) -> bool:
+    """Whether a field that was left undecoded is there, and is a string."""
+    return bytes(memoryview(value)[:1]) == b'"'
+
+
+def by_content(source: Source) -> Source:
+    """Make a document of a PDF that was sent as a picture, which is all that some clients can."""
+    is_pdf = source.kind == "image" and holds_pdf(source.location)
+    return replace(source, kind="document") if is_pdf else source
+
+
+def uploaded_file(name: str | None) -> Part:
+    """Return the note for a file that is named by its id in another server's store."""
+    return left_out(name[:200] if name else "a file", "it was uploaded to another server")
