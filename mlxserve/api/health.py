@@ -16,6 +16,7 @@ from mlxserve.core.encoding import EncodeRequest
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.request import Request, TextPrompt
 from mlxserve.core.speech import RATE, TranscriptionOptions
+from mlxserve.core.synthesis import SynthesisRequest
 from mlxserve.hub.entry import Entry
 from mlxserve.router.residency import SHUTTING_DOWN
 from mlxserve.router.router import Router
@@ -62,6 +63,8 @@ async def probe(router: Router, entry: Entry) -> None:
             tone = [round(3000 * math.sin(sample / 10)) for sample in range(RATE // 4)]
             async with router.speech.listen(entry, TranscriptionOptions(is_probe=True)) as listener:
                 await _exhaust(listener.transcribe(struct.pack(f"<{len(tone)}h", *tone)))
+        elif entry.task == "tts":
+            await _exhaust(router.synthesis.speak(entry, SynthesisRequest(text="Hi.")))
         elif entry.task == "chat":
             await _exhaust(
                 router.generation.generate(entry, Request(prompts=[TextPrompt("Hi")], max_tokens=1))

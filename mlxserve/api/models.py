@@ -17,7 +17,7 @@ from mlxserve.router.router import Router
 from mlxserve.router.status import Status
 
 _KEEP_ALIVE_SECONDS = 15
-_OUTPUTS = {"embedding": "embedding", "rerank": "score"}
+_OUTPUTS = {"embedding": "embedding", "rerank": "score", "tts": "audio"}
 _STATS = (
     "running",
     "waiting",

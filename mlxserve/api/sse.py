@@ -29,12 +29,13 @@ class EventStream:
     """A streamed response whose status is not sent until its first frame.
 
     An error before that is raised, so it gets a real status. A later one is sent as the last frame.
+    With no `failure` to encode it, the connection is cut, so that the body cannot pass for whole.
     """
 
     def __init__(
         self,
         frames: AsyncGenerator[bytes, None],
-        failure: Callable[[ServeError], bytes] = lambda error: data(error_body(error)),
+        failure: Callable[[ServeError], bytes] | None = lambda error: data(error_body(error)),
         media_type: bytes = MEDIA_TYPE,
     ) -> None:
         self._headers = [(b"content-type", media_type), *_HEADERS]
@@ -55,5 +56,8 @@ class EventStream:
         except Exception as error:
             if not opened:
                 raise
-            last = self._failure(mid_stream_error(error, scope["path"]))
+            failure = mid_stream_error(error, scope["path"])
+            if self._failure is None:
+                return
+            last = self._failure(failure)
         await send({"type": "http.response.body", "body": last})

@@ -21,7 +21,7 @@ def main() -> NoReturn:
         config = load_config(vars(arguments), os.environ)
         logging.basicConfig(format="%(message)s")
         logging.getLogger("mlxserve").setLevel(config.settings().log_level.upper())
-        if arguments.command in ("serve", "run", "transcribe", "launch"):
+        if arguments.command in ("serve", "run", "transcribe", "speak", "launch"):
             spawn.start_early(config.settings().log_level)
         importlib.import_module(f"mlxserve.cli.{arguments.command}").main(arguments, config)
         sys.stdout.flush()

@@ -19,6 +19,7 @@ _EXAMPLES: dict[TaskName, tuple[str, dict[str, object]]] = {
     "embedding": ("embeddings", {"input": "Hello"}),
     "rerank": ("rerank", {"query": "pets", "documents": ["a cat", "a car"]}),
     "speech": ("audio/transcriptions", {}),
+    "tts": ("audio/speech", {"input": "Hello"}),
 }
 
 
@@ -65,5 +66,6 @@ def _curl(entries: list[Entry], address: str, has_key: bool) -> str:
         content = ["-d", json.dumps({"model": entry.id} | body)]
     else:
         content = ["--form-string", f"model={entry.id}", "-F", "file=@recording.wav"]
+    content += ["-o", "hello.mp3"] * (entry.task == "tts")
     key = ' -H "Authorization: Bearer $MLXSERVE_API_KEY"' * has_key
     return shlex.join(["curl", f"{address}/v1/{path}", *content]) + key

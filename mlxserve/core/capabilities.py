@@ -6,7 +6,8 @@ from typing import Literal
 # A supported kind has no key.
 UnsupportedInputs = dict[str, str]
 
-TaskName = Literal["chat", "speech", "embedding", "rerank"]
+# "speech" is speech to text, and "tts" is text to speech.
+TaskName = Literal["chat", "speech", "tts", "embedding", "rerank"]
 
 WITH_ADAPTER: UnsupportedInputs = dict.fromkeys(
     ("image", "audio"), "with an adapter it takes only text"

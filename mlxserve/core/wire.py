@@ -19,6 +19,7 @@ from mlxserve.core.parts import VisionSpec
 from mlxserve.core.request import Request, Sampling
 from mlxserve.core.settings import Settings
 from mlxserve.core.speech import SpeechEvent, TranscriptionOptions
+from mlxserve.core.synthesis import AudioChunk, SynthesisRequest
 
 HEADER_BYTES = 4
 # The channel for messages about the whole worker. A failure on it says why the worker is exiting.
@@ -99,7 +100,7 @@ class Accepted(Struct, tag=True):
 class Prepare(Struct, tag=True):
     """Validate and tokenize a request, and hold it until Start or Cancel."""
 
-    request: Request | EncodeRequest
+    request: Request | EncodeRequest | SynthesisRequest
 
 
 class Prepared(Struct, tag=True):
@@ -222,6 +223,7 @@ Answer = (
     | Event
     | SpeechEvent
     | EncodeResult
+    | AudioChunk
 )
 
 

@@ -15,6 +15,7 @@ from mlxserve.core.errors import ServeError
 from mlxserve.core.model_config import text_setting, trained_context
 from mlxserve.core.request import Sampling
 from mlxserve.hub.files import broken, read_header, read_json, weight_files
+from mlxserve.hub.voices import tts_family
 
 _PLACEHOLDER_KEYS = {
     "image": ("image_token_id", "image_token_index", "media_placeholder_token_id"),
@@ -47,9 +48,11 @@ ENCODERS = ("bert", "modernbert", "xlm-roberta")
 
 
 def task_of(name: str, folder: Path, config: dict[str, Any]) -> TaskName:
-    """Infer whether a checkpoint chats, transcribes, embeds or reranks."""
+    """Infer whether a checkpoint chats, transcribes, speaks, embeds or reranks."""
     if speech_family(config):
         return "speech"
+    if tts_family(config):
+        return "tts"
     if "ForSequenceClassification" in str(config.get("architectures")):
         return "rerank"
     # A decoder that embeds or ranks has a chat model's config.json, and conversions to MLX often

@@ -10,8 +10,15 @@ from typing import Any
 
 from mlxserve.core.errors import Fault, ServeError
 
-# In order of preference. MLX's conversions of Whisper use the last two.
-_WEIGHT_PATTERNS = ("model*.safetensors", "weights.safetensors", "weights.npz")
+# In order of preference. MLX's conversions of Whisper use the second and third.
+_WEIGHT_PATTERNS = (
+    "model*.safetensors",
+    "weights.safetensors",
+    "weights.npz",
+    "kokoro*.safetensors",
+)
+# The subfolder in which Qwen3-TTS keeps its codec, a checkpoint that loads with it.
+CODEC = "speech_tokenizer"
 # Some repositories hold their weights twice, the second time in float32.
 FLOAT32_COPY = "model.fp32*"
 VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "tekken.json", "vocab.*")
@@ -93,7 +100,7 @@ def weight_files(folder: Path) -> list[Path]:
     for file in expected:
         if not file.exists():
             raise broken(file, "is missing: download the model again")
-    return files
+    return files + find_weights(folder / CODEC)
 
 
 def _sibling_shards(folder: Path, shard: re.Match[str]) -> list[Path]:

@@ -14,7 +14,7 @@ from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.footprint import kv_elements_per_token
 from mlxserve.core.model_config import precision
 from mlxserve.core.request import Sampling
-from mlxserve.hub import detect, files
+from mlxserve.hub import detect, files, voices
 from mlxserve.hub.files import broken, read_json
 from mlxserve.hub.names import HUB_PREFIX, USE_MLX, gguf_refusal
 
@@ -96,7 +96,7 @@ def _read_config(verdict: Verdict, name: str) -> None:
     config = verdict.config = read_json(folder / "config.json")
     verdict.task = detect.task_of(name, folder, config)
     verdict.context_length = detect.input_length(folder, config)
-    family = detect.speech_family(config) or config.get("model_type")
+    family = detect.speech_family(config) or voices.tts_family(config) or config.get("model_type")
     verdict.family = family if isinstance(family, str) else ""
     verdict.precision = precision(config)
     verdict.unsupported_inputs = detect.unsupported_inputs(folder, config)
@@ -111,6 +111,10 @@ def _check_config(verdict: Verdict) -> None:
     for key in ("quantization", "text_config"):
         if not isinstance(verdict.config.get(key) or {}, dict):
             raise broken(file, f"`{key}` is not a JSON object")
+    if verdict.task == "tts":
+        voices.read_voices(verdict.folder)
+    if verdict.family == "qwen3_tts":
+        files.weight_files(verdict.folder / files.CODEC)
 
 
 def _check_weights(file: Path) -> None:
@@ -134,8 +138,8 @@ def _has_all_tensors(file: Path) -> bool:
 def _check_tokenizer_and_processor(verdict: Verdict) -> None:
     for name in ("preprocessor_config.json", "tokenizer.json"):
         read_json(verdict.folder / name, required=False)
-    # Parakeet's vocabulary is in its config, and a checkpoint's own code may keep one anywhere.
-    elsewhere = verdict.family == "parakeet" or verdict.remote_code_file
+    # Parakeet and Kokoro have theirs in the config, and a checkpoint's own code may look anywhere.
+    elsewhere = verdict.family in ("parakeet", "kokoro") or verdict.remote_code_file
     if not elsewhere and not files.has_vocabulary(verdict.folder):
         raise broken(verdict.folder / "tokenizer.json", "is missing")
 
@@ -164,6 +168,9 @@ def looks_downloaded(folder: Path) -> bool:
         config = read_json(folder / "config.json")
     except ServeError:
         return False
+    if family := voices.tts_family(config):
+        # Kokoro has no tokenizer, and Pocket TTS may have no config for its own.
+        return family == "kokoro" or files.has_vocabulary(folder)
     # Parakeet's vocabulary is in its config, and MLX's conversions of Whisper often have none.
     if detect.speech_family(config) == "parakeet" or "n_audio_state" in config:
         return True

@@ -5,15 +5,18 @@ from dataclasses import dataclass
 
 from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_url
 
-from mlxserve.hub.files import FLOAT32_COPY, matching, select_weights
+from mlxserve.hub.files import CODEC, FLOAT32_COPY, matching, select_weights
 from mlxserve.hub.inspect import check_listing
 from mlxserve.hub.transfer import RemoteFile, thread_pool
+from mlxserve.hub.voices import VOICE_FILE
 
 _SMALL = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt")
 _UNUSED = (FLOAT32_COPY, "*.fp32.json", "*.bin.index*.json", "trainer_state.json", ".*")
-# A sentence-transformers model's later modules, and a tokenizer's extra chat templates.
+# A sentence-transformers model's later modules, a tokenizer's extra chat templates, and a
+# text-to-speech model's codec and voices.
 _NESTED = re.compile(
-    r"\d+_\w+/(config\.json|model\.safetensors)|additional_chat_templates/[\w.-]+\.jinja"
+    rf"(\d+_\w+|{CODEC})/(config\.json|model\.safetensors)"
+    rf"|additional_chat_templates/[\w.-]+\.jinja|{VOICE_FILE.pattern}"
 )
 
 
@@ -52,7 +55,9 @@ def fetch_manifest(name: str, with_code: bool) -> Manifest:
 
     with thread_pool() as pool:
         files = list(pool.map(look_up, wanted))
-    weight_bytes = sum(file.size for file in files if file.name in weights)
+    weight_bytes = sum(
+        file.size for file in files if file.name.removeprefix(f"{CODEC}/") in weights
+    )
     return Manifest(name, commit, files, weight_bytes, [] if with_code else code)
 
 

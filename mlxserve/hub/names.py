@@ -16,6 +16,9 @@ STOCK_NAMES: dict[str, TaskName] = {
     "whisper-1": "speech",
     "gpt-4o-transcribe": "speech",
     "gpt-4o-mini-transcribe": "speech",
+    "tts-1": "tts",
+    "tts-1-hd": "tts",
+    "gpt-4o-mini-tts": "tts",
 }
 
 _ID = r"(?P<id>\w[\w.-]*/\w[\w.-]*)"

@@ -10,6 +10,7 @@ from mlxserve.router.registry import ModelRegistry
 from mlxserve.router.residency import Residency
 from mlxserve.router.speech import SpeechClient
 from mlxserve.router.status import StatusMonitor
+from mlxserve.router.synthesis import SynthesisClient
 from mlxserve.router.workers import WorkerClient
 
 
@@ -47,6 +48,7 @@ class Router:
         self.speech = SpeechClient(self.settings, self.workers, media, transcriber)
         self.generation = GenerationClient(config, self.workers, media, self.speech, self.metrics)
         self.embedding = EmbeddingClient(self.settings, self.workers, self.metrics)
+        self.synthesis = SynthesisClient(self.workers)
 
     async def close(self) -> None:
         """Stop every worker and the media pool, and end the status feeds."""

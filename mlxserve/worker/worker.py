@@ -33,6 +33,7 @@ _FOLDERS: dict[TaskName, str] = {
     "embedding": "embed",
     "rerank": "embed",
     "speech": "transcribe",
+    "tts": "speak",
 }
 # A spare worker imports this task while it waits to be given a model.
 _LIKELIEST_TASK: TaskName = "chat"

@@ -6,6 +6,7 @@ import { fill, fitHeight, html, isComposing, isSubmit, say, setText } from "../s
 import { count, duration, plural, rate } from "../shared/format.js";
 import { copyButton, iconButton } from "../shared/widgets.js";
 import { preview } from "./attachments.js";
+import { readAloudButton, voiceModel } from "./voice.js";
 
 const ENDINGS = { stopped: "Stopped", length: "Cut off at the token limit", unknown: "Unfinished" };
 
@@ -108,8 +109,9 @@ function reply(first, actions) {
   const heading = html("header", {}, message.model);
   const node = html("article", attributes, heading, reasoning, body, waiting, problem, footer);
 
+  const readAloud = readAloudButton(body);
   const drawBody = whenChanged((text) => renderMarkdown(body, text));
-  const drawFooter = whenChanged((versions, busy, live, isLast) => {
+  const drawFooter = whenChanged((versions, busy, live, isLast, canSpeak) => {
     if (live) return fill(footer);
     const ending = message.error ? null : ENDINGS[message.finish ?? "unknown"];
     const canGoOn = isLast && Boolean(message.text && (ending || message.error));
@@ -117,6 +119,7 @@ function reply(first, actions) {
       footer,
       versionSwitch(message, versions, busy, actions),
       Boolean(message.text) && copyButton("Copy", () => message.text),
+      Boolean(message.text) && canSpeak && readAloud,
       iconButton("retry", "Retry", () => actions.retry(message), { disabled: busy }),
       canGoOn && html("button", { onclick: () => actions.goOn() }, "Continue"),
       html(
@@ -140,7 +143,7 @@ function reply(first, actions) {
     const loaded = catalog.find(message.model)?.status.value === "loaded";
     say(waiting, thinking && !message.reasoning && (loaded ? "Reading the prompt…" : "Loading the model…"));
     say(problem, message.error);
-    drawFooter(versions, busy, live, isLast, message.finish, message.error, message.usage);
+    drawFooter(versions, busy, live, isLast, Boolean(voiceModel()), message.finish, message.error, message.usage);
   }
   return { node, update };
 }

@@ -4,6 +4,7 @@ import { byId } from "../shared/dom.js";
 import { answering } from "./answer.js";
 import { drawMessage } from "./message.js";
 import { shownLine, versionsOf } from "./tree.js";
+import { stopIfGone } from "./voice.js";
 
 const NEAR_END_PX = 40;
 
@@ -24,6 +25,7 @@ export function drawThread(chat, actions) {
     const versions = versionsOf(chat, message).map(({ id }) => id);
     update(message, { versions, busy: Boolean(live), live: message === live, isLast: message === line.at(-1) });
   }
+  stopIfGone();
 }
 
 /** Moves the focus to a message's button of that name, or to its first if that one is disabled. */

@@ -23,6 +23,7 @@ const PATHS = {
   save: "M10 3v9M6 8.5l4 4 4-4M4 16.5h12",
   sidebar: "M3 4h14v12H3zM8 4v12",
   sliders: "M3 6h8M15 6h2M15 6a2 2 0 1 1 0-.1zM3 14h2M9 14h8M9 14a2 2 0 1 1 0-.1z",
+  speaker: "M3 7.5h3l4-3.5v12l-4-3.5H3zM13 7.5a3.5 3.5 0 0 1 0 5M15 5a7 7 0 0 1 0 10",
   stop: "M6 6h8v8H6z",
   system: "M3 4h14v9.5H3zM7 17h6M10 13.5V17",
   trash: "M4 5.5h12M8 5.5V3h4v2.5M5.5 5.5L6 17h8l.5-11.5",

@@ -1,0 +1,49 @@
+"""Splits text into the sentences that are spoken one at a time."""
+
+from collections.abc import Iterator
+
+import regex
+
+# A shorter sentence is joined to the next, since models garble a word or two on their own.
+MIN_BYTES = 20
+# A longer one is cut at a clause or a word. This keeps within Kokoro's 510 phonemes. Lengths are in
+# UTF-8, where a Chinese character counts as three letters, and takes about as long to say.
+MAX_BYTES = 300
+
+_END = regex.compile(
+    r"""
+      (?<!\b(?:\p{Lu}|Mrs?|Ms|Dr|Prof|St|vs|e\.g|i\.e))  # Not an initial, or a title.
+      [\p{Sentence_Terminal}…] [\p{Pe}\p{Pf}"']*+ \s++ (?!\p{Ll})
+    | [。！？]++ [\p{Pe}\p{Pf}]*+                         # These scripts have no spaces.
+    | \n \s*+ (?!\p{Ll})                                  # Unless a line was only wrapped.
+    """,  # noqa: RUF001
+    regex.VERBOSE,
+)
+# Searched backwards, in order of preference.
+_PAUSES = (regex.compile(r"(?r)[,;:]\s|[，、；：—]"), regex.compile(r"(?r)\s"))  # noqa: RUF001
+
+
+def is_speakable(text: str) -> bool:
+    """Whether text holds a letter or a digit. A model makes noise of anything else."""
+    return any(map(str.isalnum, text))
+
+
+def split_sentences(text: str) -> Iterator[str]:
+    """Yield the sentences, with single spaces. It looks only a sentence ahead."""
+    start = 0
+    while start < len(text):
+        end = start + _first_length(text[start : start + MAX_BYTES + 1])
+        if is_speakable(sentence := " ".join(text[start:end].split())):
+            yield sentence
+        start = end
+
+
+def _first_length(text: str) -> int:
+    """How many characters of the text to speak first."""
+    least, most = (len(text.encode()[:n].decode(errors="ignore")) for n in (MIN_BYTES, MAX_BYTES))
+    if found := _END.search(text, least, most):
+        return found.end()
+    if most == len(text):
+        return most
+    pauses = (pause.search(text, most // 3, most) for pause in _PAUSES)
+    return next((pause.end() for pause in pauses if pause), most)
