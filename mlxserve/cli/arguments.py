@@ -79,6 +79,7 @@ def build_parser() -> Parser:
     _add_settings(command("serve", "Serve one model, or folders of them, over HTTP."), OPTIONS)
     _add_run_arguments(command("run", "Chat with a model, or answer one prompt."))
     _add_transcribe_arguments(command("transcribe", "Turn recordings, or live sound, into text."))
+    _add_speak_arguments(command("speak", "Turn text into speech, and play it or save it."))
 
     launch = command("launch", "Start a coding agent on a local model.")
     launch.add_argument("agent", choices=("claude", "codex"))
@@ -205,6 +206,21 @@ def _add_transcribe_arguments(transcribe: Parser) -> None:
     transcribe.add_argument("--translate", action="store_true", help="translate into English")
     transcribe.add_argument("--words", action="store_true", help="time each word, in verbose_json")
     _add_settings(transcribe, _LOCAL_SETTINGS)
+
+
+def _add_speak_arguments(speak: Parser) -> None:
+    speak.add_argument("words", nargs="*", metavar="TEXT", help="(default: standard input)")
+    speak.add_argument(
+        "-o", "--output", metavar="FILE", help="write it here; - is standard output (default: play)"
+    )
+    formats = ("mp3", "opus", "aac", "flac", "wav", "pcm")
+    speak.add_argument("--format", choices=formats, help="(default: by FILE's suffix; wav for -)")
+    speak.add_argument("--voice", metavar="NAME", help="(default: the model's own)")
+    speak.add_argument("--list-voices", action="store_true", help="print the model's voices")
+    speak.add_argument("--speed", type=float, metavar="X", help="from 0.25 to 4 (default: 1)")
+    speak.add_argument("--instructions", metavar="TEXT", help="how to speak, for Qwen3-TTS")
+    speak.add_argument("--seed", type=int, metavar="N", help="makes the sound repeatable")
+    _add_settings(speak, _LOCAL_SETTINGS)
 
 
 def _add_service_arguments(service: Parser) -> None:

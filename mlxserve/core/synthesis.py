@@ -7,6 +7,8 @@ from msgspec import Struct
 AudioFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
 # Speech is encoded at this rate whatever the model's own, since OpenAI's `pcm` has no header.
 SAMPLE_RATE = 24_000
+# Not every family has tokens, so this much sound counts as one. For most, that is a codec frame.
+TOKEN_SECONDS = 0.08
 
 
 class SynthesisRequest(Struct, frozen=True, kw_only=True, tag=True):

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import io
-import math
 from collections.abc import AsyncGenerator
 from typing import Annotated, Any, Literal
 
@@ -14,7 +13,13 @@ from starlette.types import ASGIApp
 from mlxserve.api import sse
 from mlxserve.api.http import HttpCall, json_response
 from mlxserve.core.errors import ServeError
-from mlxserve.core.synthesis import SAMPLE_RATE, AudioChunk, AudioFormat, SynthesisRequest
+from mlxserve.core.synthesis import (
+    SAMPLE_RATE,
+    TOKEN_SECONDS,
+    AudioChunk,
+    AudioFormat,
+    SynthesisRequest,
+)
 from mlxserve.hub.entry import Entry
 from mlxserve.hub.voices import read_voices
 from mlxserve.router.gate import require
@@ -31,8 +36,6 @@ _MEDIA_TYPES: dict[AudioFormat, bytes] = {
     "wav": b"audio/wav",
     "pcm": b"audio/pcm",
 }
-# Not every family has tokens, so `usage` counts characters in, and frames of 80 ms out.
-_FRAME_SAMPLES = SAMPLE_RATE * 80 // 1000
 
 
 class VoiceId(Struct):
@@ -144,7 +147,7 @@ async def _events(stream: _AudioStream, characters: int) -> AsyncGenerator[bytes
             if content:
                 # msgspec writes bytes as base64.
                 yield sse.data({"type": "speech.audio.delta", "audio": content})
-    frames = math.ceil(stream.samples / _FRAME_SAMPLES)
+    frames = round(stream.samples / SAMPLE_RATE / TOKEN_SECONDS)
     usage = {
         "input_tokens": characters,
         "output_tokens": frames,
