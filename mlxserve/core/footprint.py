@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mlxserve.core.model_config import text_setting
+from mlxserve.core.model_config import text_config, text_setting
 
 # The worker process itself, and the activations of one forward pass.
 PROCESS_BYTES = 2**28
@@ -59,7 +59,7 @@ def kv_element_bytes(itemsize: int, kv_bits: int | None) -> float:
 
 def _full_layers(config: dict[str, Any], layers: int) -> int:
     """Count the layers with full attention, as opposed to sliding-window or recurrent ones."""
-    text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
+    text = text_config(config)
     for key in ("layer_types", "layers_block_type", "hybrid_override_pattern"):
         if isinstance(kinds := text.get(key), list | str):
             return sum(kind in ("full_attention", "attention", "*") for kind in kinds[:layers])

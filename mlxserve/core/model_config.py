@@ -3,16 +3,26 @@
 from typing import Any
 
 _CONTEXT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len", "n_ctx", "seq_length")
+_TEXT_CONFIG_KEYS = ("text_config", "llm_config", "language_config")
+
+
+def media_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The table that describes a model's towers. Qwen's Omni models nest it."""
+    nested = config.get("thinker_config")
+    return nested if isinstance(nested, dict) else config
+
+
+def text_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The language model's config, which a multimodal checkpoint nests."""
+    nested = map(media_config(config).get, _TEXT_CONFIG_KEYS)
+    return next((table for table in nested if table and isinstance(table, dict)), config)
 
 
 def text_setting(config: dict[str, Any], *keys: str) -> int | None:
-    """The first of `keys` that is a positive integer in the language model's config.
-
-    A multimodal checkpoint nests that config under `text_config`.
-    """
-    for table in (config.get("text_config"), config):
+    """The first of `keys` that is a positive integer in the language model's config."""
+    for table in (text_config(config), config):
         for key in keys:
-            if isinstance(table, dict) and isinstance(table.get(key), int) and table[key] > 0:
+            if isinstance(table.get(key), int) and table[key] > 0:
                 return int(table[key])
     return None
 
@@ -23,7 +33,7 @@ def precision(config: dict[str, Any]) -> str | None:
     if isinstance(scheme, dict):
         mode = scheme.get("mode") or scheme.get("quant_method") or "affine"
         return f"{scheme['bits']}bit" if mode == "affine" and "bits" in scheme else str(mode)
-    tables = (table for table in (config, config.get("text_config")) if isinstance(table, dict))
+    tables = config, text_config(config)
     stated = (table.get("dtype") or table.get("torch_dtype") for table in tables)
     return next((str(dtype) for dtype in stated if dtype), None)
 

@@ -12,7 +12,7 @@ import msgspec
 
 from mlxserve.core.capabilities import TaskName, UnsupportedInputs
 from mlxserve.core.errors import ServeError
-from mlxserve.core.model_config import text_setting, trained_context
+from mlxserve.core.model_config import media_config, text_config, text_setting, trained_context
 from mlxserve.core.request import Sampling
 from mlxserve.hub.files import broken, read_header, read_json, weight_files
 from mlxserve.hub.voices import tts_family
@@ -26,8 +26,22 @@ _TOWERS = {
     "audio": re.compile(r"(^|\.)audio_(tower|encoder|model)\."),
 }
 # The engine replaces placeholder tokens' embeddings with media features. These families attend to
-# media in another way or, as Gemma 3n does, embed text differently when media is present.
-_UNSUPPORTED_MEDIA_FAMILIES = ("florence2", "gemma3n", "mllama", "paligemma")
+# images in another way, or their audio has not been held against mlx-vlm's.
+_UNSUPPORTED_MEDIA_FAMILIES = {
+    "image": ("florence2", "mllama", "paligemma"),
+    "audio": ("gemma3n", "qwen3_omni_moe"),
+}
+# Families whose config.json names no placeholder for an image, and whose processor shows it.
+_UNNAMED_PLACEHOLDER_FAMILIES = (
+    "deepseek_vl_v2",
+    "deepseekocr",
+    "deepseekocr_2",
+    "internvl_chat",
+    "llava_qwen2",
+    "minicpmo",
+    "minicpmv4_6",
+    "unlimited-ocr",
+)
 # mlx-audio's speech-to-text families, by `model_type`.
 _SPEECH_FAMILIES = (
     "canary",
@@ -44,7 +58,8 @@ _SPEECH_FAMILIES = (
     "whisper",
 )
 # Encoder-only families, which have no KV cache.
-ENCODERS = ("bert", "modernbert", "xlm-roberta")
+ENCODERS = ("bert", "modernbert", "mpnet", "xlm-roberta")
+EMBEDDERS = (*ENCODERS, "gemma3_text", "qwen3", "qwen3_vl")
 
 
 def task_of(name: str, folder: Path, config: dict[str, Any]) -> TaskName:
@@ -57,14 +72,16 @@ def task_of(name: str, folder: Path, config: dict[str, Any]) -> TaskName:
         return "rerank"
     # A decoder that embeds or ranks has a chat model's config.json, and conversions to MLX often
     # drop the other files that tell them apart. Then only its name does.
-    hint = name.rpartition("/")[2].lower() if config.get("model_type") == "qwen3" else ""
+    family = config.get("model_type")
+    hint = name.rpartition("/")[2].lower() if family in ("qwen3", "qwen3_vl") else ""
     if "rerank" in hint:
         return "rerank"
     described = read_json(folder / "config_sentence_transformers.json", required=False)
     if described.get("model_type") == "CrossEncoder":
         return "rerank"
     marked = described or (folder / "modules.json").exists() or "embed" in hint
-    return "embedding" if marked or config.get("model_type") in ENCODERS else "chat"
+    is_embeddinggemma = family == "gemma3_text" and config.get("use_bidirectional_attention")
+    return "embedding" if marked or is_embeddinggemma or family in ENCODERS else "chat"
 
 
 def speech_family(config: dict[str, Any]) -> str | None:
@@ -85,20 +102,26 @@ def unsupported_inputs(folder: Path, config: dict[str, Any]) -> UnsupportedInput
 
 def placeholder(kind: str, config: dict[str, Any]) -> int | None:
     """The id of the token that stands for an "image" or for "audio" in a prompt."""
-    ids = (config.get(key) for key in _PLACEHOLDER_KEYS[kind])
+    ids = map(media_config(config).get, _PLACEHOLDER_KEYS[kind])
     return next((token for token in ids if isinstance(token, int) and token >= 0), None)
 
 
 def _why_unsupported(kind: str, folder: Path, config: dict[str, Any]) -> str | None:
     tower = "vision" if kind == "image" else "audio"
-    if not config.get(f"{tower}_config"):
+    family = config.get("model_type")
+    # FastVLM's config.json only names its tower.
+    if not (media_config(config).get(f"{tower}_config") or config.get(f"mm_{tower}_tower")):
         return f"its config.json describes no {tower} tower"
-    if placeholder(kind, config) is None or config.get("model_type") in _UNSUPPORTED_MEDIA_FAMILIES:
+    unnamed = kind == "image" and family in _UNNAMED_PLACEHOLDER_FAMILIES
+    placed = unnamed or placeholder(kind, config) is not None
+    if not placed or family in _UNSUPPORTED_MEDIA_FAMILIES[kind]:
         return "its family takes them in a way that mlxserve does not support"
     try:
         preprocessor = read_json(folder / "preprocessor_config.json", required=False)
         processor = read_json(folder / "processor_config.json", required=False)
-        if kind == "image" and not (preprocessor or processor.get("image_processor")):
+        # The last is DeepSeek's, whose processor has no parts.
+        resizing = processor.get("image_processor") or processor.get("candidate_resolutions")
+        if kind == "image" and not (preprocessor or resizing):
             return "it has no preprocessor_config.json"
         if kind == "audio" and not (
             "feature_size" in preprocessor or processor.get("feature_extractor")
@@ -150,7 +173,7 @@ def generation_defaults(folder: Path, config: dict[str, Any]) -> tuple[Sampling,
         sampling = msgspec.convert(values, Sampling, strict=False)
     except msgspec.ValidationError as error:
         raise broken(file, str(error)) from None
-    tables = (generation, config, config.get("text_config") or {})
+    tables = (generation, config, text_config(config))
     listed = [table.get("eos_token_id") for table in tables]
     tokens = [token for ids in listed for token in (ids if isinstance(ids, list) else [ids])]
     return sampling, frozenset(token for token in tokens if isinstance(token, int))
@@ -162,8 +185,8 @@ def input_length(folder: Path, config: dict[str, Any]) -> int | None:
     For an embedding model, that is often less than it has positions for.
     """
     positions = trained_context(config)
-    if positions and config.get("model_type") == "xlm-roberta":
-        # Its position ids start after the padding token's id, which is 1.
+    if positions and config.get("model_type") in ("mpnet", "xlm-roberta"):
+        # Their position ids start after the padding token's id, which is 1.
         positions -= 2
     stated = read_json(folder / "sentence_bert_config.json", required=False)
     return min(filter(None, (positions, text_setting(stated, "max_seq_length"))), default=None)

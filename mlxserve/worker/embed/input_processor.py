@@ -13,7 +13,7 @@ from mlxserve.core.settings import Settings
 from mlxserve.hub.detect import ENCODERS, input_length
 from mlxserve.hub.files import broken
 from mlxserve.worker.embed.encoder import Encoder
-from mlxserve.worker.embed.inputs import RowBuilder
+from mlxserve.worker.embed.inputs import FRAMES, RowBuilder
 from mlxserve.worker.embed.job import EmbedJob
 from mlxserve.worker.embed.recipe import read_recipe
 from mlxserve.worker.models.checkpoint import inspect
@@ -35,7 +35,8 @@ class EmbedInputProcessor:
         self._weight_bytes = checkpoint.weight_bytes(self._float32)
         self._tokenizer = Tokenizer(checkpoint.folder, settings.trust_remote_code)
         self._hidden_size, self._vocab_size = map(self._config_size, ("hidden_size", "vocab_size"))
-        causal = checkpoint.config["model_type"] not in ENCODERS
+        family = checkpoint.config["model_type"]
+        causal = family not in ENCODERS
         token_bytes = (
             causal * kv_elements_per_token(checkpoint.config) * (4 if self._float32 else 2)
         )
@@ -51,7 +52,7 @@ class EmbedInputProcessor:
             self._recipe,
             self._max_length,
             self._vocab_size,
-            bool(self._yes_no_tokens),
+            FRAMES.get((family, task)),
         )
 
     def describe(self) -> wire.Opened:

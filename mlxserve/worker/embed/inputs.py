@@ -1,19 +1,46 @@
 """Tokenizes an embedding or rerank request into rows that fit the model's context."""
 
+from typing import NamedTuple
+
 from mlxserve.core.encoding import EncodeRequest
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.worker.embed.encoder import EncoderInput
 from mlxserve.worker.embed.recipe import Recipe
 from mlxserve.worker.models.tokenizer import LONGEST_TOKEN, Tokenizer, check_tokens
 
-# The prompt that Qwen3-Reranker was trained on.
-_RERANK_PREFIX = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and "
-    'the Instruct provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
-    "<|im_start|>user\n"
+
+class Frame(NamedTuple):
+    """The chat that a decoder was trained to read its input in."""
+
+    # The system message, and what the user's message holds before the input. Either may name
+    # {instruction} and {query}.
+    system: str
+    lead: str
+    # What follows the assistant's header.
+    ending: str
+    default_instruction: str
+
+
+_JUDGE = (
+    "Judge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".'
 )
-_RERANK_SUFFIX = "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n"
-_DEFAULT_INSTRUCTION = "Given a web search query, retrieve relevant passages that answer the query"
+# By family and task.
+FRAMES = {
+    ("qwen3", "rerank"): Frame(
+        _JUDGE,
+        "<Instruct>: {instruction}\n<Query>: {query}\n<Document>: ",
+        "<think>\n\n</think>\n\n",
+        "Given a web search query, retrieve relevant passages that answer the query",
+    ),
+    ("qwen3_vl", "rerank"): Frame(
+        _JUDGE,
+        "<Instruct>: {instruction}<Query>:{query}\n<Document>:",
+        "",
+        "Given a search query, retrieve relevant candidates that answer the query.",
+    ),
+    ("qwen3_vl", "embedding"): Frame("{instruction}", "", "", "Represent the user's input."),
+}
 
 
 class RowBuilder:
@@ -25,22 +52,18 @@ class RowBuilder:
         recipe: Recipe,
         max_length: int,
         vocab_size: int,
-        is_llm_reranker: bool,
+        frame: Frame | None,
     ) -> None:
         self._tokenizer = tokenizer
         self._recipe = recipe
         self._max_length = max_length
         self._vocab_size = vocab_size
-        self._rerank_template = (
-            (tokenizer.encode(_RERANK_PREFIX), tokenizer.encode(_RERANK_SUFFIX))
-            if is_llm_reranker
-            else None
-        )
+        self._frame = frame
 
     def rows(self, request: EncodeRequest) -> list[EncoderInput]:
         """One row for each input. An embedding model that reranks gets the query first."""
-        if request.instruction and not self._rerank_template:
-            message = "`instruction` is only for a reranker that reads one, such as Qwen3-Reranker"
+        if request.instruction and not self._frame:
+            message = "`instruction` is only for a model that reads one, such as Qwen3-Reranker"
             raise ServeError(message, Fault.UNSUPPORTED, "instruction")
         items = [(f"{request.where}[{index}]", item) for index, item in enumerate(request.inputs)]
         query, prompts = request.query, self._recipe.prompts
@@ -50,9 +73,8 @@ class RowBuilder:
         if self._recipe.pooling is None:
             return [self._pair_row(request, where, query, str(item)) for where, item in items]
         prompt = prompts.get("document", prompts.get("passage", self._prompt(None)))
-        query_row = self._single_row(
-            request, "query", query, prompts.get("query", self._prompt(None))
-        )
+        query_prompt = request.instruction or prompts.get("query", self._prompt(None))
+        query_row = self._single_row(request, "query", query, query_prompt)
         return [
             query_row,
             *(self._single_row(request, where, item, prompt) for where, item in items),
@@ -70,6 +92,8 @@ class RowBuilder:
     def _single_row(
         self, request: EncodeRequest, where: str, item: str | list[int], prompt: str
     ) -> EncoderInput:
+        if isinstance(item, str) and self._frame:
+            return self._framed_row(request, where, item, prompt)
         if isinstance(item, str):
             text = (prompt + item).lower() if self._recipe.lower_case else prompt + item
             return self._tokenize(request, where, text)
@@ -84,18 +108,35 @@ class RowBuilder:
         self, request: EncodeRequest, where: str, query: str, document: str
     ) -> EncoderInput:
         """A reranker's row, which holds both the query and a document."""
-        if not self._rerank_template:
-            return self._tokenize(request, where, query, document)
-        prefix, suffix = self._rerank_template
-        question = f"<Instruct>: {request.instruction or _DEFAULT_INSTRUCTION}\n"
-        question += f"<Query>: {query}\n<Document>:"
-        head, _ = self._tokenizer.encode_plain(
-            self._limit_characters(request, "query", question), special=False
-        )
-        text = self._limit_characters(request, where, f"{question} {document}")
-        body, _ = self._tokenizer.encode_plain(text, special=False)
+        if self._frame:
+            return self._framed_row(request, where, document, request.instruction, query)
+        return self._tokenize(request, where, query, document)
+
+    def _framed_row(
+        self,
+        request: EncodeRequest,
+        where: str,
+        text: str,
+        instruction: str | None,
+        query: str = "",
+    ) -> EncoderInput:
+        """A decoder's row, which is a chat. Only `text` may be cut."""
+        frame, markup = self._frame, self._tokenizer.encode
+        assert frame
+
+        def plain(field: str, content: str) -> list[int]:
+            limited = self._limit_characters(request, field, content)
+            return self._tokenizer.encode_plain(limited, special=False)[0]
+
+        fields = {"instruction": instruction or frame.default_instruction, "query": query}
+        system = plain("instruction", "system\n" + frame.system.format(**fields))
+        prefix = [*markup("<|im_start|>"), *system, *markup("<|im_end|>\n<|im_start|>")]
+        # The embedder's tokenizer adds the token that the vector is read from.
+        ending = f"<|im_end|>\n<|im_start|>assistant\n{frame.ending}"
+        suffix = markup(ending, add_special=bool(self._recipe.pooling))
+        lead = "user\n" + frame.lead.format(**fields)
+        head, body = plain("query", lead), plain(where, lead + text)
         room = self._limit(request) - len(prefix) - len(suffix)
-        # Only the document may be cut.
         if request.truncate and room > len(head):
             body = body[:room]
         tokens = [*prefix, *body, *suffix]
@@ -134,7 +175,7 @@ class RowBuilder:
             # What is left is never cut: the special tokens, and a Qwen3-Reranker's query.
             advice = (
                 "shorten the query"
-                if self._rerank_template
+                if self._frame and paired
                 else "that is too few for its special tokens"
             )
         message = f"`{where}` has {size}{paired}, and the limit is {self._limit(request)} tokens"

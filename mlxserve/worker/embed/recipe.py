@@ -9,14 +9,15 @@ import msgspec
 
 from mlxserve.core.capabilities import TaskName
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.hub.detect import ENCODERS
+from mlxserve.hub.detect import EMBEDDERS, ENCODERS
 from mlxserve.hub.files import broken, read_json
 from mlxserve.worker.models.checkpoint import Checkpoint
 
 log = logging.getLogger(__name__)
 
-_FAMILIES = (*ENCODERS, "qwen3")
+_GEMMA = "gemma3_text"
 _MODULES = ("Transformer", "Pooling", "Normalize")
+_CLASSIFIERS, _JUDGES = ("bert", "modernbert", "xlm-roberta"), ("qwen3", "qwen3_vl")
 _POOLINGS = {"cls": "cls", "mean": "mean", "max": "max", "lasttoken": "last"}
 
 
@@ -54,15 +55,13 @@ def read_recipe(checkpoint: Checkpoint, task: TaskName, pooling: str) -> Recipe:
     `pooling` is the --pooling setting, which overrides the checkpoint's unless it is auto.
     """
     folder, config = checkpoint.folder, checkpoint.config
-    if (family := config["model_type"]) not in _FAMILIES:
-        cause = f"`model_type` is {family!r}, and only {', '.join(_FAMILIES)} can embed or rank"
+    if (family := config["model_type"]) not in EMBEDDERS:
+        cause = f"`model_type` is {family!r}, and only {', '.join(EMBEDDERS)} can embed or rank"
         raise _unsupported(folder / "config.json", cause)
-    if family not in ENCODERS and (
-        config.get("is_causal") is False or config.get("use_bidirectional_attention")
-    ):
-        raise _unsupported(
-            folder / "config.json", "a decoder that reads both ways is not supported"
-        )
+    both_ways = config.get("is_causal") is False or bool(config.get("use_bidirectional_attention"))
+    if family not in ENCODERS and both_ways != (family == _GEMMA):
+        cause = "of the decoders, EmbeddingGemma reads both ways, and the others must be causal"
+        raise _unsupported(folder / "config.json", cause)
     st_config = (
         _read_optional(folder / "config_sentence_transformers.json", _SentenceTransformersConfig)
         or _SentenceTransformersConfig()
@@ -70,10 +69,10 @@ def read_recipe(checkpoint: Checkpoint, task: TaskName, pooling: str) -> Recipe:
     if task == "rerank":
         _check_head(folder, config)
         return Recipe(sigmoid=_has_sigmoid(config, st_config))
-    modules = _read_modules(folder)
+    modules = _read_modules(folder, has_dense=family == _GEMMA)
     if pooling == "auto":
         file = folder / modules.get("Pooling", "1_Pooling") / "config.json"
-        pooling = _read_pooling(file, "mean" if family in ENCODERS else "last")
+        pooling = _read_pooling(file, "mean" if family in ENCODERS or both_ways else "last")
     text = read_json(folder / "sentence_bert_config.json", required=False)
     return Recipe(
         pooling,
@@ -84,12 +83,17 @@ def read_recipe(checkpoint: Checkpoint, task: TaskName, pooling: str) -> Recipe:
     )
 
 
-def _read_modules(folder: Path) -> dict[str, str]:
+def _read_modules(folder: Path, has_dense: bool) -> dict[str, str]:
     """The folder of each sentence-transformers module, by its class name."""
     listed = _read_optional(folder / "modules.json", list[_ModuleEntry]) or []
     modules = {entry.type.rpartition(".")[2]: entry.path for entry in listed}
-    if others := [name for name in modules if name not in _MODULES]:
+    if others := [name for name in modules if name not in _MODULES + ("Dense",) * has_dense]:
         raise _unsupported(folder / "modules.json", f"its {others[0]} stage is not supported")
+    for entry in listed:
+        if entry.type.endswith("Dense"):
+            file = folder / entry.path / "config.json"
+            if "Identity" not in str(read_json(file, False).get("activation_function", "Identity")):
+                raise _unsupported(file, "a Dense stage with an activation is not supported")
     return modules
 
 
@@ -113,8 +117,8 @@ def _read_pooling(file: Path, default: str) -> str:
 def _check_head(folder: Path, config: dict[str, Any]) -> None:
     """Refuse a reranker that does not give one score for each pair."""
     classifies = "ForSequenceClassification" in str(config.get("architectures"))
-    if classifies != (config["model_type"] in ENCODERS):
-        cause = "a reranker must be an encoder with a classifier, or a Qwen3 that says yes or no"
+    if config["model_type"] not in (_CLASSIFIERS if classifies else _JUDGES):
+        cause = "a reranker must be a BERT with a classifier, or a Qwen3 that says yes or no"
         raise _unsupported(folder / "config.json", cause)
     labels = config.get("num_labels") or len(config.get("id2label") or "1")
     if classifies and labels != 1:

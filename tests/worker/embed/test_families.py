@@ -174,7 +174,7 @@ def test_small_requests_overtake_a_large_one_which_can_be_cancelled(tmp_path):
         ("modules.json", [{"type": "models.Dense"}], "Dense stage is not supported"),
         ("modules.json", {"a": 1}, "modules.json: cannot be read"),
         ("1_Pooling/config.json", {"pooling_mode": ["mean", "max"]}, r"mean\+max.*--pooling"),
-        ("config.json", {"model_type": "mpnet"}, "'mpnet', and only bert"),
+        ("config.json", {"model_type": "t5"}, "'t5', and only bert"),
         ("config.json", {"model_type": "qwen3", "is_causal": False}, "reads both ways"),
         (
             "config.json",
