@@ -9,6 +9,7 @@ from mlxserve.core.errors import describe
 from mlxserve.hub.files import broken
 from mlxserve.worker.arrays import arrays_in
 from mlxserve.worker.models.checkpoint import Checkpoint, loadable
+from mlxserve.worker.models.patches import patch
 
 # Changes a model in place before its weights are read: shards it, or adds an adapter.
 Alter = Callable[[Any], None]
@@ -40,6 +41,7 @@ def load_weights(
 ) -> Any:
     """Build the model and read its weights, widened to float32 if asked."""
     module = build_lazily(checkpoint, trusted, load)
+    patch(module)
     if float32:
         # Scales are widened first, so that dequantizing rounds nothing. The second cast is for
         # formats such as MXFP4, which always come out in half precision.

@@ -1,6 +1,9 @@
 """The adapter over mlx-vlm's processors. Each image, video or audio part is processed alone."""
 
+import contextlib
 import copy
+import io
+import statistics
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,6 +14,7 @@ from cachetools import LRUCache
 from PIL import Image
 
 from mlxserve.core.errors import ServeError, describe
+from mlxserve.core.model_config import media_config
 from mlxserve.core.parts import Clip, Media, Picture, Sound, VisionSpec, digests, kind_of
 from mlxserve.hub.detect import placeholder
 from mlxserve.worker.models.checkpoint import Checkpoint, loadable
@@ -19,9 +23,18 @@ from mlxserve.worker.models.placement import EncoderInputs, Inputs, MediaLayout,
 # Layouts are remembered up to this many tokens in all, at about 50 bytes a token.
 _CACHED_TOKENS = 500_000
 # Low detail, in the terms of the processors that would otherwise enlarge a small picture.
-_LOW_DETAIL = {"do_image_splitting": False, "do_pan_and_scan": False, "max_soft_tokens": 70}
+_LOW_DETAIL = {
+    "do_image_splitting": False,
+    "do_pan_and_scan": False,
+    "max_soft_tokens": 70,
+    "dynamic_max_num": 1,
+}
 _SAMPLE_EDGE = 64
 _MIN_AUDIO_SAMPLES = 1600
+# MiniCPM numbers a prompt's pictures. Processed alone, each is the first.
+_PICTURE_NUMBER = "<image_id>{}</image_id>"
+# FastVLM's processor writes one negative id, where its model inserts a row for each such square.
+_INSERTED_PATCH_EDGE = 64
 
 
 class Processor:
@@ -31,7 +44,11 @@ class Processor:
         from mlx_vlm.utils import get_model_and_args, load_processor
 
         config, family = checkpoint.config, checkpoint.config["model_type"]
-        with loadable(checkpoint.folder, trusted) as folder:
+        # DeepSeek's processors print as they load.
+        with (
+            loadable(checkpoint.folder, trusted) as folder,
+            contextlib.redirect_stdout(io.StringIO()),
+        ):
             # Importing the architecture is what registers its processor.
             get_model_and_args(config, folder, trusted)
             inner: Any = load_processor(folder, add_detokenizer=False, trust_remote_code=trusted)
@@ -43,9 +60,15 @@ class Processor:
         ids = (
             placeholder("image", config),
             placeholder("audio", config),
-            config.get("video_token_id"),
+            media_config(config).get("video_token_id"),
+            # Gemma 3n's vision embedder also embeds the token that ends a picture.
+            config.get("eoi_token_id") if family == "gemma3n" else None,
         )
         self.placeholders = frozenset(token for token in ids if token is not None)
+        self._names_placeholder = ids[0] is not None
+        self._inserts_rows = type(inner).__name__ == "FastVLMProcessor"
+        # The start token's text, if the processor begins a prompt with one.
+        self.opening = ""
         attention = (config.get("text_config") or {}).get("use_bidirectional_attention")
         self.bidirectional = family == "gemma3" or attention == "vision"
         self.smolvlm_video = family == "smolvlm"
@@ -58,7 +81,8 @@ class Processor:
     def vision_spec(self) -> VisionSpec:
         """How large an image the front should send, and whether video is native."""
         native = self.smolvlm_video or "video" in self.markers
-        return VisionSpec(*_largest_picture(self._inner.image_processor), native_video=native)
+        image_processor = getattr(self._inner, "image_processor", None)
+        return VisionSpec(*_largest_picture(image_processor), native_video=native)
 
     def detect_markers(self, kind: str, template_markers: Mapping[str, str]) -> None:
         """Find the marker for "image" or "audio", by trying each candidate on a sample."""
@@ -86,6 +110,10 @@ class Processor:
         layout = self._layouts[key] = self._layout(key, inputs)
         return layout, source
 
+    def expansion(self, layout: MediaLayout, index: int) -> str:
+        """The text that takes the place of a marker, for the item at this index in its prompt."""
+        return layout.text.replace(_PICTURE_NUMBER.format(0), _PICTURE_NUMBER.format(index))
+
     def _process(self, item: Media, content: Mapping[bytes, bytes]) -> Inputs:
         from mlx_vlm.utils import prepare_inputs
 
@@ -95,17 +123,26 @@ class Processor:
             inputs = prepare_inputs(
                 self._low_detail if low else self._inner, padding=False, **options
             )
-        return dict(convert(inputs, mx.array, np.array))
+        return dict(convert(inputs, mx.array, _to_numpy))
 
     def _layout(self, key: int, inputs: Inputs) -> MediaLayout:
         tokenizer = self._inner.tokenizer
         tokens = inputs["input_ids"][0]
+        if self._inserts_rows:
+            height, width = np.array(inputs["pixel_values"].shape[-2:]) // _INSERTED_PATCH_EDGE
+            tokens = np.full(height * width, self._stand_in())
         slots = np.flatnonzero(np.isin(tokens, list(self.placeholders)))
         if not len(slots) or tokens.min() < 0:
             raise ValueError("it gave the picture no placeholder tokens")
         own = tokens[1:] if tokens[0] == tokenizer.bos_token_id else tokens
         text = tokenizer.decode(own.tolist(), clean_up_tokenization_spaces=False)
         return MediaLayout(key, text, slots - slots[0])
+
+    def _stand_in(self) -> int:
+        """A token for the rows that a model inserts. Its embedding is never used."""
+        tokenizer = self._inner.tokenizer
+        token: int = tokenizer.get_added_vocab().get("<image>", tokenizer.pad_token_id)
+        return token
 
     def _find_marker(self, kind: str, template_markers: Mapping[str, str]) -> MediaLayout:
         """Keep the first candidate that the processor expands, and return that expansion."""
@@ -115,7 +152,7 @@ class Processor:
         candidates = [template_markers.get(kind), framed, token]
         failure: Exception = ValueError(f"it names no {kind} token")
         if kind == "image":
-            candidates.append(getattr(self._inner, "boi_token", None))
+            candidates += [getattr(self._inner, "boi_token", None), "<image>"]
         for marker in filter(None, candidates):
             self.markers[kind] = str(marker)
             try:
@@ -133,7 +170,20 @@ class Processor:
             "audio": Sound("", b"", 0, _MIN_AUDIO_SAMPLES),
         }
         item = samples[kind]
-        return self._layout(0, self._process(item, {b"": bytes(3 * _SAMPLE_EDGE**2)}))
+        inputs = self._process(item, {b"": bytes(3 * _SAMPLE_EDGE**2)})
+        if kind == "image":
+            self._learn_tokens(inputs["input_ids"][0].tolist())
+        return self._layout(0, inputs)
+
+    def _learn_tokens(self, sample: list[int]) -> None:
+        """Read from a picture's tokens what config.json does not say."""
+        tokenizer = self._inner.tokenizer
+        self.opening = tokenizer.bos_token if sample[0] == tokenizer.bos_token_id else ""
+        if not self._names_placeholder:
+            repeated = self._stand_in() if self._inserts_rows else statistics.mode(sample)
+            if repeated not in tokenizer.added_tokens_decoder:
+                raise ValueError("it gave the picture no placeholder tokens")
+            self.placeholders |= {repeated}
 
 
 def convert(value: Any, kind: type, to: Callable[[Any], Any]) -> Any:
@@ -146,6 +196,11 @@ def convert(value: Any, kind: type, to: Callable[[Any], Any]) -> Any:
     if isinstance(value, list):
         return [convert(item, kind, to) for item in value]
     return to(value) if isinstance(value, kind) else value
+
+
+def _to_numpy(array: mx.array) -> Any:
+    # NumPy has no bfloat16.
+    return np.array(array.astype(mx.float32) if array.dtype == mx.bfloat16 else array)
 
 
 def _processor_arguments(item: Media, content: Mapping[bytes, bytes]) -> dict[str, Any]:
@@ -185,6 +240,8 @@ def _cache_size(layout: MediaLayout) -> int:
 
 
 def _low_detail_copy(processor: Any) -> Any:
+    if not hasattr(processor, "image_processor"):
+        return processor
     low = copy.copy(processor)
     low.image_processor = copy.copy(processor.image_processor)
     for name, value in _LOW_DETAIL.items():

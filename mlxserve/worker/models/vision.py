@@ -116,6 +116,11 @@ class VisionModel:
         if deepstack:
             options["visual_pos_masks"] = mx.array([np.isin(np.arange(count), slots).tolist()])
             options["deepstack_visual_embeds"] = deepstack
+            if isinstance(text.deepstack_visual_embeds, mx.array):
+                # Qwen3-Omni wants them for every token, as [row, token, layer, width].
+                dense = mx.zeros_like(text.deepstack_visual_embeds)
+                dense[0, mx.array(slots)] = mx.stack(deepstack, axis=1)
+                options["deepstack_visual_embeds"] = dense
         return options
 
     def _positions(self, row: Row, count: int) -> Any:
@@ -155,20 +160,29 @@ class VisionModel:
         extra = {
             name for name, value in output.to_dict().items() if value is not None
         } - _UNDERSTOOD
-        if extra or output.inputs_embeds.shape[1] != tokens.shape[1]:
+        ids = np.array(tokens[0])
+        # A negative id stands for all the rows that the model inserts there.
+        inserted = layout.length - 1 if ids.min() < 0 else 0
+        if extra or output.inputs_embeds.shape[1] != len(ids) + inserted:
             raise ServeError("this family takes pictures in a way of its own", Fault.UNSUPPORTED)
-        slots = np.flatnonzero(np.isin(np.array(tokens[0]), self._placeholders))
+        slots = layout.slots + np.argmax(np.isin(ids, self._placeholders) | (ids < 0))
         deepstack = output.deepstack_visual_embeds
+        if isinstance(deepstack, mx.array) and deepstack.ndim == 4:
+            deepstack = deepstack[0, mx.array(slots)].swapaxes(0, 1)
         features = Features(
             output.inputs_embeds[0, mx.array(slots)], [] if deepstack is None else list(deepstack)
         )
         mx.eval(features.embeddings, features.deepstack)
         if self.supplies_positions:
             positions = output.position_ids
-            if positions is None:
+            grids = inputs.get("image_grid_thw"), inputs.get("video_grid_thw")
+            if positions is None and any(grid is not None for grid in grids):
                 # GLM-4V keeps them on the model, and does not return them.
-                grids = inputs.get("image_grid_thw"), inputs.get("video_grid_thw")
                 positions, _ = self.language_model.get_rope_index(tokens, *grids, mask)
+            elif positions is None:
+                # MiniCPM counts a picture's tokens as it does text.
+                positions = mx.arange(len(ids))
+            positions = mx.broadcast_to(positions, (3, *tokens.shape))
             own = np.array(positions[:, 0, slots[0].item() : slots[-1].item() + 1])
             layout.positions = (own - slots[0]).astype(np.int32)
             layout.shift = int(layout.positions.max()) + 1 - layout.length

@@ -154,12 +154,17 @@ class Checks:
         harness.run()
         folder = self._task.inputs.checkpoint.folder
         inputs = picture_inputs(folder, self._settings.trust_remote_code, text, image)
-        if (tokens := inputs["input_ids"][0].tolist()) != asked.prompt:
+        placed = sum(item.end - item.start for item in asked.sequence.media)
+        tokens = inputs["input_ids"][0].tolist()
+        if min(tokens) < 0:
+            # It stands for the rows that the model inserts.
+            at = tokens.index(min(tokens))
+            tokens[at : at + 1] = asked.prompt[at : at + placed]
+        if tokens != asked.prompt:
             counts = f"{len(asked.prompt)} against {len(tokens)}"
             raise ValueError(f"the prompt's tokens are not those of mlx-vlm's processor ({counts})")
         # In chunks, mlx-vlm would attend causally within some families' pictures.
         expected = self._reference.compute(inputs, asked.reply, chunk=None)
-        placed = sum(item.end - item.start for item in asked.sequence.media)
         compared = [(asked, expected), self.with_reference(neighbour)]
         return Trial(f"{placed} of {len(tokens)} tokens were the picture's", compared, placed > 0)
 

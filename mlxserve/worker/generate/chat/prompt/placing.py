@@ -30,7 +30,9 @@ class MediaPlacer:
 
     def in_text(self, text: str, media: list[Media]) -> Placed:
         """Expand the markers in a chat that we rendered, and tokenize it."""
-        markers = self._processor.markers
+        markers, opening = self._processor.markers, self._processor.opening
+        # Some templates leave the start token to the processor.
+        text = opening + text.removeprefix(opening)
         pieces = re.split(f"({'|'.join(map(re.escape, markers.values()))})", text)
         if pieces[1::2] != [markers[kind_of(item)] for item in media]:
             raise _mismatch()
@@ -78,7 +80,7 @@ class MediaPlacer:
     def _expand_marker(self, item: Media) -> str:
         layout, source = self._processor.describe(item, self._pixels)
         self._described.append((item, layout, source))
-        return layout.text
+        return self._processor.expansion(layout, len(self._described) - 1)
 
     def _locate(self, tokens: list[int], mismatch: ServeError) -> Placed:
         """Find each item's placeholder tokens. Raises `mismatch` if they are not as expected."""
