@@ -82,7 +82,8 @@ def _opened(name: str) -> Iterator[IO[bytes]]:
     if name == "-":
         if sys.stdout.isatty():
             raise ServeError("`-o -` writes audio to standard output: send that to a file or pipe")
-        yield sys.stdout.buffer.raw  # type: ignore[attr-defined]
+        with open(sys.stdout.fileno(), "wb", buffering=0, closefd=False) as stdout:
+            yield stdout
         return
     path = Path(name).expanduser().resolve()
     if path.exists() and not path.is_file():

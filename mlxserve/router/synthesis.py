@@ -40,6 +40,7 @@ class SynthesisClient:
 
         So a client that reads slowly holds at most a sentence in memory, and delays no other.
         """
+        has_sound = False
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(self._workers.expect_load(entry))
             resident, _ = await stack.enter_async_context(self._workers.connect(entry))
@@ -52,7 +53,11 @@ class SynthesisClient:
                         chunk = await channel.receive()
                         assert isinstance(chunk, AudioChunk)
                         if chunk.pcm:
+                            has_sound = True
                             yield chunk
                         if chunk.is_last:
                             break
         self._workers.record_success(entry)
+        if not has_sound:
+            # Kokoro skips words that its voice's language cannot spell.
+            raise ServeError("`input` holds nothing that this voice can say", field="input")

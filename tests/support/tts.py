@@ -195,6 +195,12 @@ def _build(folder, family, config, weights="model.safetensors"):
         model.mimi.apply(
             lambda w: mx.random.normal(w.shape) / w[0].size ** 0.5 if w.ndim > 1 else w
         )
+    if family == "kokoro":
+        # Its convolutions start as all ones, which overflows.
+        for module in model.modules():
+            if "weight_g" in module:
+                module.weight_g *= 0.1
+                module.weight_v = mx.random.normal(module.weight_v.shape)
     stored = _as_published(model) if family == "kokoro" else dict(tree_flatten(model.parameters()))
     _save(folder / weights, stored)
 
