@@ -75,6 +75,8 @@ class Loaded(Struct, tag=True):
     on_gpu: bool = False
     # The engine's fast paths, each with None or the reason that it is not in use.
     fast_paths: dict[str, str | None] = {}
+    # The drafter in use for speculative decoding.
+    drafter: str | None = None
 
 
 class SetCacheBudget(Struct, tag=True):
@@ -192,6 +194,9 @@ class Stats(Struct, frozen=True):
     peak_memory_bytes: int = 0
     sequence_bytes: int = 0
     generated_tokens: int = 0
+    # The drafter's own tokens. Those of prompt lookup and of grammars are not counted.
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
     # The bytes that the oldest sequence needs, the bytes that all need, and the oldest's arrival
     # time on the monotonic clock.
     need: tuple[int, int, float] = (0, 0, 0.0)

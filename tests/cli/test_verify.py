@@ -88,7 +88,7 @@ def test_the_report_names_the_settings_but_no_path(verify, models, tmp_path):
         r"versions +mlxserve .* mlx \d",
         "quantized_attention +yes",
         "fused_attention +no: MLX has no",
-        "drafts +passed .* the draft model drafted [1-9]",
+        "drafts +passed .* the drafter drafted [1-9]",
         "batch +passed .* several groups were not tried",
         r"decode of 8 streams +\d",
     ):

@@ -6,11 +6,14 @@ import time
 from collections import defaultdict
 
 from mlxserve.core.request import Sampling
+from mlxserve.hub.drafters import DrafterFiles
 from mlxserve.worker.generate.engine import Engine
 from mlxserve.worker.generate.limits import Limits
 from mlxserve.worker.generate.runner import ModelRunner
 from mlxserve.worker.generate.sequence import Sequence
-from mlxserve.worker.generate.spec_decode.policy import NGRAM, PLAIN, DraftPlan
+from mlxserve.worker.generate.spec_decode.draft_model import DraftModelProposer
+from mlxserve.worker.generate.spec_decode.loading import load_drafter
+from mlxserve.worker.generate.spec_decode.policy import PLAIN, DraftPlan
 from mlxserve.worker.models.checkpoint import inspect
 from mlxserve.worker.models.text import TextModel
 from tests.support import reference
@@ -35,15 +38,22 @@ class Rig:
         model=None,
         disk=None,
         widths=(),
-        source=NGRAM,
         kv_bits=None,
         draft=None,
         cache_budget=2**30,
         clock=time.perf_counter,
     ):
-        """With `widths`, each step takes one of those, and the clock decides no draft."""
+        """With `widths`, each step takes one of those, and the clock decides no draft.
+
+        `draft` is a model or a drafter's files, which then drafts in the place of prompt lookup.
+        """
         self.folder = folder
-        self.runner = ModelRunner(model or text_model(folder, float32), kv_bits, draft)
+        self.runner = ModelRunner(model or text_model(folder, float32), kv_bits)
+        if isinstance(draft, DrafterFiles):
+            self.runner.attach(load_drafter(draft, self.runner.model, self.runner.traits, float32))
+        elif draft:
+            other = ModelRunner(draft, kv_bits)
+            self.runner.attach(DraftModelProposer(other, self.runner.traits.vocabulary))
         self.traits = self.runner.traits
         limits = Limits.of(self.traits, max_batch, prefix_bytes, 0)
         self.engine = Engine(self.runner, limits, cache_budget, bool(widths), disk, clock)
@@ -51,7 +61,11 @@ class Rig:
 
         def choose(rows):
             width = min(turns.choice(widths), *(row.max_tokens - row.launched for row in rows))
-            return DraftPlan(source, width) if width > 1 else PLAIN
+            return (
+                DraftPlan(self.runner.drafter or self.speculator.ngram, width)
+                if width > 1
+                else PLAIN
+            )
 
         self.speculator.choose = choose
         self.sampled = defaultdict(list)

@@ -56,7 +56,7 @@ class Engine:
     ) -> None:
         self.runner, self.prefixes, self._clock = runner, runner.caches.prefixes, clock
         widths = runner.traits.draft_widths if speculation else ()
-        self.speculator = Speculator(widths, has_draft_model=runner.draft is not None)
+        self.speculator = Speculator(widths, runner.drafter)
         self.scheduler = Scheduler(limits, cache_budget, self.speculator, match=self.prefixes.match)
         self._executor = Executor(runner, caches_prefixes=limits.prefix_bytes > 0)
         self._prefetcher = DiskPrefetcher(self.prefixes, disk)

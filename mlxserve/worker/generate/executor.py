@@ -1,6 +1,5 @@
 """The execute phase of a step: turns the scheduler's output into runner and sampler calls."""
 
-import itertools
 from dataclasses import dataclass
 
 import mlx.core as mx
@@ -14,11 +13,10 @@ from mlxserve.worker.generate.sampling.step import (
     Drafts,
     PendingStep,
     Sampled,
-    draw_for,
 )
 from mlxserve.worker.generate.scheduler import Chunk
 from mlxserve.worker.generate.sequence import Sequence
-from mlxserve.worker.generate.spec_decode.policy import DRAFT_MODEL, DraftPlan
+from mlxserve.worker.generate.spec_decode.policy import DraftPlan
 from mlxserve.worker.models.interface import Row
 
 # Encoded pictures may take one part in this many of the spare memory.
@@ -32,7 +30,7 @@ class DecodePass:
     rows: list[Sequence]
     batch: Batch
     inputs: mx.array
-    drafts: Drafts
+    drafts: Drafts | mx.array
     output: ModelOutput
 
 
@@ -40,7 +38,7 @@ class Executor:
     """Runs sequences on a model runner. It decides nothing."""
 
     def __init__(self, runner: ModelRunner, caches_prefixes: bool) -> None:
-        self._runner, self._caches = runner, runner.caches
+        self._runner, self._caches, self._drafter = runner, runner.caches, runner.drafter
         self._caches_prefixes = caches_prefixes
         self._sampler = BatchSampler()
         self._sequences: dict[int, Sequence] = {}
@@ -58,8 +56,8 @@ class Executor:
     def release(self, sequence: Sequence) -> list[int]:
         """Hand a sequence's KV cache to the prefix cache. Returns the keys that it is for."""
         self._forget(sequence)
-        if self._runner.draft:
-            self._runner.draft.catch_up()
+        if self._drafter:
+            self._drafter.catch_up()
         keys = self._keys(sequence, self._caches.length(sequence.id))
         self._caches.release(sequence.id, keys)
         return keys
@@ -67,8 +65,8 @@ class Executor:
     def discard(self, sequence: Sequence) -> None:
         self._forget(sequence)
         self._caches.discard(sequence.id)
-        if self._runner.draft:
-            self._runner.draft.keep_only(self._caches.batches.values())
+        if self._drafter:
+            self._drafter.keep_only(self._caches.batches.values())
 
     def prefill(self, chunk: Chunk) -> bool:
         """Compute a chunk, and return whether it was.
@@ -87,6 +85,7 @@ class Executor:
             snapshots=sorted(at for at in sequence.snapshot_positions if start < at <= end),
             room=sequence.to_prefill + 1,
             wants_logits=first <= end,
+            following=sequence.tokens[end],
         )
         logits = self._runner.prefill(sequence.id, inputs, sequence.media)
         if logits is not None and sequence.prompt_scoring:
@@ -104,23 +103,21 @@ class Executor:
         for groups in passes:
             ready = ([s.id for s in group if not (s.to_prefill or s.finished)] for group in groups)
             if ids := list(filter(None, ready)):
-                if self._runner.draft and not self._caches.is_arranged(ids):
-                    self._runner.draft.catch_up()
+                if self._drafter and not self._caches.is_arranged(ids):
+                    self._drafter.catch_up()
                 batches.append(self._caches.arrange(ids))
         return batches
 
     def decode(self, batch: Batch, plan: DraftPlan) -> DecodePass:
         """Build the pass that feeds each row its last token, and then its draft tokens."""
-        draft_model, rows = self._runner.draft, [self._sequences[id] for id in batch.ids]
+        rows, count = [self._sequences[id] for id in batch.ids], plan.width - 1
         inputs = self._sampler.last_tokens(rows)
-        if draft_model and plan.source == DRAFT_MODEL:
-            drafts = draft_model.propose(batch, inputs, list(map(draw_for, rows)), plan.width - 1)
-        else:
-            drafts = [plan.tokens.get(sequence, []) for sequence in rows]
-        drafts = list(map(_before_end, rows, drafts))
         tokens = inputs[:, None]
-        if plan.width > 1:
-            padded = [own + [0] * (plan.width - 1 - len(own)) for own in drafts]
+        drafts = plan.proposer.propose(rows, count) if plan.proposer else [[] for _ in rows]
+        if isinstance(drafts, mx.array):
+            tokens = mx.concatenate([tokens, drafts], axis=1)
+        elif count:
+            padded = [own + [0] * (count - len(own)) for own in drafts]
             tokens = mx.concatenate([tokens, mx.array(padded, mx.uint32)], axis=1)
         output = self._runner.decode(batch, tokens, [sequence.media for sequence in rows])
         return DecodePass(rows, batch, inputs, drafts, output)
@@ -131,17 +128,23 @@ class Executor:
         step = self._sampler.launch(
             rows, decoding.inputs, decoding.drafts, decoding.output.logits, state
         )
-        for sequence, own in zip(rows, decoding.drafts, strict=True):
+        for sequence in rows:
             sequence.advance(1)
-            sequence.drafted += len(own)
+        if self._drafter and step.width == 1:
+            self._drafter.commit(decoding.batch, step.tokens)
         return step
 
     def read(self, step: PendingStep) -> list[list[Sampled]]:
         """Wait for a step's tokens, and take rejected draft tokens out of the caches."""
         results = step.read()
         if step.width > 1:
-            self._runner.accept(self._caches.batches[step.rows[0].id], list(map(len, results)))
+            batch, kept = self._caches.batches[step.rows[0].id], list(map(len, results))
+            self._runner.accept(batch, kept)
+            if self._drafter:
+                last = [max(sampled[-1].token, 0) for sampled in results]
+                self._drafter.commit(batch, mx.array(last), kept)
         for sequence, own, sampled in zip(step.rows, step.drafts, results, strict=True):
+            sequence.drafted += len(own)
             if accepted := len(sampled) - 1:
                 sequence.advance(accepted)
                 sequence.accepted += accepted
@@ -156,7 +159,3 @@ class Executor:
 
     def _keys(self, sequence: Sequence, length: int) -> list[int]:
         return sequence.keys[:length] if self._caches_prefixes else []
-
-
-def _before_end(sequence: Sequence, drafts: list[int]) -> list[int]:
-    return list(itertools.takewhile(lambda token: token not in sequence.end_tokens, drafts))

@@ -14,15 +14,13 @@ from mlxserve.core.settings import Settings
 from mlxserve.worker.generate.chat.prompt.builder import PromptBuilder
 from mlxserve.worker.generate.chat.prompt.escape import MARK
 from mlxserve.worker.generate.distributed.split import plan
+from mlxserve.worker.generate.drafting import open_drafter
 from mlxserve.worker.generate.output_processor import OutputProcessor
 from mlxserve.worker.generate.sampling.grammar.matcher import GrammarCompiler
 from mlxserve.worker.models import text
 from mlxserve.worker.models.checkpoint import Checkpoint, inspect
 from mlxserve.worker.models.lora import Lora, inspect_lora
-from mlxserve.worker.models.tokenizer import Tokenizer
 from mlxserve.worker.task import unsupported
-
-_VOCABULARY_PROBE = "The quick brown fox, 2048 times:\n    return naïve(日本)"
 
 
 def _needs_mlx_vlm(checkpoint: Checkpoint, has_processor: bool) -> bool:
@@ -45,14 +43,6 @@ def _needs_mlx_vlm(checkpoint: Checkpoint, has_processor: bool) -> bool:
     )
 
 
-def _inspect_draft(settings: Settings) -> Checkpoint | None:
-    if not settings.draft_model or not settings.speculation:
-        return None
-    if settings.hostfile:
-        raise ServeError("--draft-model cannot be used with --hostfile", Fault.UNSUPPORTED, "model")
-    return inspect(Path(settings.draft_model), settings.trust_remote_code)
-
-
 def _inspect_lora(checkpoint: Checkpoint, settings: Settings) -> Lora | None:
     if not settings.adapter:
         return None
@@ -62,20 +52,6 @@ def _inspect_lora(checkpoint: Checkpoint, settings: Settings) -> Lora | None:
         message = f"--adapter needs a model that mlx-lm has, and {checkpoint.folder} is none"
         raise ServeError(message, Fault.UNSUPPORTED, "model")
     return inspect_lora(Path(settings.adapter[0]))
-
-
-def _same_vocabulary(first: Tokenizer, second: Tokenizer) -> bool:
-    return first.encode(_VOCABULARY_PROBE) == second.encode(_VOCABULARY_PROBE)
-
-
-def _check_draft(draft: Checkpoint, settings: Settings, tokenizer: Tokenizer) -> None:
-    if not text.has_family(draft):
-        problem = "is no text model that mlx-lm has"
-    elif not _same_vocabulary(Tokenizer(draft.folder, settings.trust_remote_code), tokenizer):
-        problem = "has another vocabulary than this model, so its drafts would all be wrong"
-    else:
-        return
-    raise ServeError(f"--draft-model {draft.folder} {problem}", Fault.UNSUPPORTED, "model")
 
 
 class InputProcessor:
@@ -89,18 +65,17 @@ class InputProcessor:
         if self.split:
             checkpoint = checkpoint.part(self.split.weight_share)
         self.float32 = checkpoint.wants_float32(settings, on_cpu)
-        self.draft = _inspect_draft(settings)
-        models = [model for model in (checkpoint, self.draft) if model]
-        self.weight_bytes = sum(model.weight_bytes(self.float32) for model in models)
-        self.weight_bytes += self.lora.weight_bytes if self.lora else 0
-        elements = sum(kv_elements_per_token(model.config) for model in models)
+        self.drafter = drafter = open_drafter(self.checkpoint, settings, self.float32)
+        self.weight_bytes = checkpoint.weight_bytes(self.float32)
+        self.weight_bytes += sum(part.weight_bytes for part in (self.lora, drafter) if part)
+        elements = kv_elements_per_token(checkpoint.config) + (
+            drafter.kv_elements if drafter else 0
+        )
         # The KV cache that one token takes.
         self.token_bytes = elements * kv_element_bytes(4 if self.float32 else 2, settings.kv_bits)
         self.token_bytes *= self.split.cache_share if self.split else 1
         fitting = fitting_context(settings.memory_bytes, self.weight_bytes, self.token_bytes)
         self._builder = PromptBuilder(checkpoint, settings, fitting)
-        if self.draft:
-            _check_draft(self.draft, settings, self._builder.tokenizer)
         flags = {name: getattr(settings, name) for name in Sampling.__struct_fields__}
         overrides = {name: value for name, value in flags.items() if value is not None}
         self._sampling = replace(checkpoint.sampling, **overrides)

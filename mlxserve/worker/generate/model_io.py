@@ -24,6 +24,8 @@ class PrefillInput:
     # The tokens to make room for, so that a prompt's chunks do not each move what came before.
     room: int
     wants_logits: bool = False
+    # The token after the chunk, for a drafter.
+    following: int = 0
 
 
 @dataclass

@@ -6,20 +6,19 @@ It knows sequences only by their ids, and returns logits and hidden states that 
 
 import contextlib
 import itertools
+from typing import Any
 
 import mlx.core as mx
 
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.worker.arrays import arrays_in
-from mlxserve.worker.generate.kv_cache.attention import attend
 from mlxserve.worker.generate.kv_cache.buffers import sliced
 from mlxserve.worker.generate.kv_cache.cache import KVCache, Snapshot, Span
 from mlxserve.worker.generate.kv_cache.manager import Batch, KVCacheManager
 from mlxserve.worker.generate.kv_cache.prefix import PrefixCache
 from mlxserve.worker.generate.model_io import Media, ModelOutput, PrefillInput
 from mlxserve.worker.generate.probe import Probe
-from mlxserve.worker.generate.spec_decode.draft_model import DraftModelProposer
-from mlxserve.worker.generate.traits import with_draft_model
+from mlxserve.worker.generate.spec_decode.drafter import Drafter
 from mlxserve.worker.models import seams
 from mlxserve.worker.models.interface import Model, Row
 from mlxserve.worker.models.placement import Placement
@@ -33,31 +32,45 @@ _NO_SEQUENCE = -1
 
 
 class ModelRunner:
-    """A model, its draft model if it has one, and the KV caches of their sequences."""
+    """A model, its drafter if it has one, and the KV caches of their sequences."""
 
-    def __init__(
-        self, model: Model, kv_bits: int | None = None, draft_model: Model | None = None
-    ) -> None:
+    def __init__(self, model: Model, kv_bits: int | None = None) -> None:
         self.model, self._kv_bits = model, kv_bits
-        # The layers whose outputs each pass returns.
-        self.hidden_layers: tuple[int, ...] = ()
-        self.traits = Probe(model, kv_bits, self._call).traits()
+        self.drafter: Drafter | None = None
+        # The modules whose outputs each pass returns.
+        self._tapped: dict[int, Any] = {}
+        self.traits = self._own_traits = Probe(model, kv_bits, self._call).traits()
         if kv_bits and (reason := self.traits.unbatched_because):
             message = f"--kv-bits cannot be used with this model: {reason}"
             raise ServeError(message, Fault.UNSUPPORTED, "model")
         self._mixers = find_mixers(model.language_model)
-        self.draft = None
-        if draft_model:
-            other = ModelRunner(draft_model, kv_bits)
-            self.traits = with_draft_model(self.traits, other.traits)
-            self.draft = DraftModelProposer(other, other.traits.vocabulary, self.traits.vocabulary)
         self.caches = KVCacheManager(self.new_caches, PrefixCache(self.traits.needs_snapshots))
         self._unverified: dict[Batch, ModelOutput] = {}
 
+    def attach(self, drafter: Drafter | None) -> None:
+        """Run with another drafter, or none. It raises, and has none, if that one fails a trial.
+
+        No sequence may be running, and the prefix cache starts anew.
+        """
+        self.drafter, self._tapped, self.traits = None, {}, self._own_traits
+        try:
+            if drafter:
+                tapped = seams.find_layers(self.model.language_model, drafter.hidden_layers)
+                self.drafter, self._tapped = drafter, tapped
+                batch = Batch([[_NO_SEQUENCE]], self.new_caches())
+                output = self.forward(batch.caches[0], mx.array([[0, 0]]))
+                self.traits = drafter.try_on(batch, output, self.traits)
+        except Exception:
+            self.drafter, self._tapped = None, {}
+            raise
+        self.caches = KVCacheManager(self.new_caches, PrefixCache(self.traits.needs_snapshots))
+        if drafter:
+            drafter.batches = self.caches.batches
+
     def new_caches(self) -> list[KVCache]:
-        """An empty row's caches: the model's, and its draft model's."""
+        """An empty row's caches: the model's, and its drafter's."""
         own = KVCache(self.model.make_cache(), self._kv_bits, not self.traits.unbatched_because)
-        return [own, *(self.draft.runner.new_caches() if self.draft else ())]
+        return [own, *(self.drafter.new_caches(self._kv_bits) if self.drafter else ())]
 
     def prefill(self, id: int, chunk: PrefillInput, media: list[Placement]) -> mx.array | None:
         """Compute a chunk of one sequence's prompt, and publish it. Returns logits if asked."""
@@ -68,8 +81,8 @@ class ModelRunner:
         inside = [position - start for position in chunk.snapshots]
         rewindable = min(inside, default=len(chunk.tokens)) < len(chunk.tokens)
         output = self.forward(batch.caches[0], tokens, [media], rewindable)
-        if self.draft:
-            self.draft.follow(batch, tokens)
+        if self.drafter:
+            self.drafter.follow_prefill(batch, output, chunk.following)
         snapshots = dict(zip(chunk.snapshots, self._snapshots(batch, output, inside), strict=True))
         # Logits that are dropped while still lazy cost nothing: the output head never runs.
         logits = output.logits[0] if chunk.wants_logits else None
@@ -85,16 +98,13 @@ class ModelRunner:
         output = self.forward(batch.caches[0], tokens, media, rewindable=tokens.shape[1] > 1)
         if tokens.shape[1] > 1:
             self._unverified[batch] = output
-        elif self.draft:
-            self.draft.defer(batch, tokens)
+        if self.drafter:
+            self.drafter.note(batch, output)
         return output
 
     def accept(self, batch: Batch, kept: list[int]) -> None:
         """Keep this many of the last step's tokens in each row, and take the others back."""
-        output = self._unverified.pop(batch)
-        self.rollback(batch.caches[0], output, kept)
-        if self.draft:
-            self.draft.follow(batch, output.tokens, kept)
+        self.rollback(batch.caches[0], self._unverified.pop(batch), kept)
 
     def unread_state(self, batch: Batch) -> list[mx.array]:
         """What must be evaluated beside a step's logits, or it would pile up as a lazy graph.
@@ -113,6 +123,11 @@ class ModelRunner:
         self.caches.release(_NO_SEQUENCE, [])
         return computed
 
+    def span_layout(self) -> tuple[int, Span]:
+        """How many of a span's arrays are the model's own, and the drafter's for one token."""
+        own = len(self.new_caches()[0].locate(0)[0].arrays)
+        return own, self.drafter.empty_slot if self.drafter else []
+
     def recover(self, error: Exception) -> None:
         """Call after a failed step. If the device itself is gone this raises, ending the worker."""
         self._unverified.clear()
@@ -129,7 +144,7 @@ class ModelRunner:
         recording = Recording(self._mixers) if replays else None
         with (
             recording.recording() if recording else contextlib.nullcontext(),
-            seams.hidden_states(self.model.language_model, self.hidden_layers) as hidden_states,
+            seams.hidden_states(self._tapped) as hidden_states,
         ):
             logits = self._call(cache, tokens, by_group, media)
         return ModelOutput(logits, hidden_states, tokens, media, state, recording)
@@ -185,8 +200,5 @@ class ModelRunner:
         blocks = [(item.start - rows[0].start, item.end - rows[0].start) for item in pictures]
         one_offset = len(rows) == 1 or self.model.supplies_positions
         offset = max(cache.lengths) if one_offset else mx.array(cache.lengths)
-        cache.begin(count, offset, blocks, by_group)
-        with seams.attention_replaced(attend) if by_group else contextlib.nullcontext():
-            logits = self.model.forward(tokens, cache.layers, rows)
-        cache.advance([count] * len(rows))
-        return logits
+        with cache.forward_pass(count, offset, blocks, by_group):
+            return self.model.forward(tokens, cache.layers, rows)

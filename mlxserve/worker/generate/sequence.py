@@ -32,6 +32,9 @@ class TokenConstraint(Protocol):
     def accept(self, token: int) -> None:
         """Move past a sampled token. Raises ServeError if it cannot go on."""
 
+    def forced_tokens(self) -> list[int]:
+        """The next tokens, as far as it leaves no choice."""
+
     def masks_along(self, drafts: list[int]) -> list[bytes | None]:
         """Its mask, and the one after each draft token, up to the first that it would not allow."""
 

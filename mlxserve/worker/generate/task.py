@@ -11,11 +11,13 @@ from mlxserve.core.settings import Settings
 from mlxserve.worker.device import Device
 from mlxserve.worker.generate.distributed.group import ProcessGroup
 from mlxserve.worker.generate.distributed.leader import LeaderRunner
+from mlxserve.worker.generate.drafting import attach_drafter
 from mlxserve.worker.generate.engine import Engine
 from mlxserve.worker.generate.executor import ENCODER_CACHE_SHARE
 from mlxserve.worker.generate.input_processor import InputProcessor
+from mlxserve.worker.generate.kv_cache.disk.convert import span_layout
 from mlxserve.worker.generate.kv_cache.disk.identity import open_store
-from mlxserve.worker.generate.kv_cache.disk.store import DiskStore
+from mlxserve.worker.generate.kv_cache.disk.store import DiskStore, SpanLayout
 from mlxserve.worker.generate.limits import Limits
 from mlxserve.worker.generate.output_processor import OutputProcessor
 from mlxserve.worker.generate.runner import ModelRunner
@@ -71,6 +73,7 @@ class GenerateTask(Task[OutputProcessor]):
             sharding=group.mode if group else None,
             ranks=group.ranks if group else [],
             fast_paths=traits.fast_paths(settings.kv_bits),
+            drafter=inputs.drafter.files.name if inputs.drafter and self._runner.drafter else None,
         )
 
     def start_engine(self) -> None:
@@ -117,12 +120,15 @@ class GenerateTask(Task[OutputProcessor]):
             time.sleep(_BLOCKED_SECONDS)
 
     def stats(self) -> wire.Stats:
+        drafter = self._runner.drafter
         return wire.Stats(
             running=len(self.engine.scheduler.running),
             waiting=self.engine.waiting,
             prefix_cache_bytes=self.engine.prefixes.bytes,
             sequence_bytes=self.engine.scheduler.held_bytes,
             generated_tokens=self._generated_tokens,
+            drafted_tokens=drafter.drafted if drafter else 0,
+            accepted_tokens=drafter.accepted if drafter else 0,
             need=self.engine.scheduler.need(),
         )
 
@@ -146,12 +152,13 @@ def _prefix_bytes(settings: Settings) -> int:
 def _load_runner(
     inputs: InputProcessor, group: ProcessGroup | None, feature_bytes: int
 ) -> ModelRunner:
-    settings, trusted = inputs.settings, inputs.settings.trust_remote_code
+    settings = inputs.settings
     if group:
         return LeaderRunner(group, settings.kv_bits)
-    model = _load_model(inputs, feature_bytes)
-    draft = TextModel(inputs.draft, inputs.float32, trusted) if inputs.draft else None
-    return ModelRunner(model, settings.kv_bits, draft)
+    runner = ModelRunner(_load_model(inputs, feature_bytes), settings.kv_bits)
+    if inputs.drafter:
+        attach_drafter(runner, inputs.drafter, settings, inputs.float32)
+    return runner
 
 
 def _load_model(inputs: InputProcessor, feature_bytes: int) -> Model:
@@ -173,6 +180,10 @@ def _open_disk_cache(
     # library's own cache objects cannot be written out.
     if settings.disk_cache_size == 0 or inputs.split or runner.traits.unbatched_because:
         return None
-    folders = [part.folder for part in (inputs.checkpoint, inputs.draft, inputs.lora) if part]
+    # A draft model has snapshots too, and so entries of its own. With any other drafter or none, a
+    # model has the same entries: a long prompt is not computed again because a head has come.
+    draft_model = inputs.drafter.model if inputs.drafter and runner.drafter else None
+    folders = [part.folder for part in (inputs.checkpoint, draft_model, inputs.lora) if part]
+    layout = SpanLayout() if draft_model else span_layout(*runner.span_layout())
     details = inputs.float32, inputs.needs_mlx_vlm, settings.kv_bits, device.name
-    return open_store(DiskCacheFolder(settings), folders, details, runner.compute_cache)
+    return open_store(DiskCacheFolder(settings), folders, details, runner.compute_cache, layout)

@@ -1,8 +1,6 @@
 """What the probe has found out about a model. Plain data, for the scheduler and for other ranks."""
 
-from dataclasses import dataclass, replace
-
-from mlxserve.core.errors import Fault, ServeError
+from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
@@ -45,19 +43,3 @@ class Traits:
             "fused_attention": unfused if self.score_bytes else None,
             "speculative_decoding": None if self.draft_widths else no_drafts,
         }
-
-
-def with_draft_model(own: Traits, draft: Traits) -> Traits:
-    """The traits of a model whose draft model's cache is stored and moved with its own."""
-    if not own.draft_widths or not draft.draft_widths:
-        message = "--draft-model cannot be used unless both models' caches can be rewound"
-        raise ServeError(message, Fault.UNSUPPORTED, "model")
-    return replace(
-        own,
-        ungrouped_because=own.ungrouped_because or draft.ungrouped_because,
-        needs_snapshots=own.needs_snapshots or draft.needs_snapshots,
-        snapshots_in_pass=own.snapshots_in_pass and not draft.needs_snapshots,
-        token_bytes=own.token_bytes + draft.token_bytes,
-        state_bytes=own.state_bytes + draft.state_bytes,
-        score_bytes=max(own.score_bytes, draft.score_bytes),
-    )

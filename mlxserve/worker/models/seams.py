@@ -53,11 +53,15 @@ def _hooked_class(original: Any) -> type:
     return type(original.__name__, (original,), {"__call__": call})
 
 
+def find_layers(language_model: Any, layers: Iterable[int]) -> dict[int, Any]:
+    """The modules of these decoder layers, by index. -1 is the final norm."""
+    return {layer: _module_at(language_model, layer) for layer in layers}
+
+
 @contextlib.contextmanager
-def hidden_states(language_model: Any, layers: tuple[int, ...]) -> Iterator[dict[int, mx.array]]:
-    """Collect the outputs of these decoder layers, by index. -1 is the final norm's output."""
+def hidden_states(modules: dict[int, Any]) -> Iterator[dict[int, mx.array]]:
+    """Collect the outputs of the modules that `find_layers` gave."""
     states: dict[int, mx.array] = {}
-    modules = {layer: _module_at(language_model, layer) for layer in layers}
     indexes = {id(module): layer for layer, module in modules.items()}
 
     def collect(module: Any, call: Callable[..., Any], arguments: Any, options: Any) -> Any:

@@ -309,7 +309,7 @@ class TestADeviceError:
             while rig.engine.busy:
                 errors += [str(error) for _, error in rig.engine.step().failed]
             assert all("METAL" in error for error in errors)
-            assert not rig.batches() and not rig.runner.draft._deferred
+            assert not rig.batches() and not rig.runner.drafter._backlogs
             if next(calls) <= failing:
                 break
         assert failing > 5 and [sequence.generated for sequence in sequences] == [2, 2]

@@ -9,7 +9,7 @@ from mlxserve.worker.generate import limits
 from mlxserve.worker.generate.kv_cache.attention import BatchKVCache
 from mlxserve.worker.generate.probe import Probe
 from mlxserve.worker.generate.runner import ModelRunner
-from mlxserve.worker.generate.spec_decode.policy import DRAFT_MODEL
+from mlxserve.worker.models import seams
 from mlxserve.worker.models.recurrence import Recording
 from mlxserve.worker.models.seams import attention
 from tests.support import checkpoints, reference
@@ -98,7 +98,7 @@ def test_rows_of_100_and_1500_and_4500_tokens_share_one_pass(models, monkeypatch
 @pytest.mark.parametrize("widths", [(), (3, 1, 5)], ids=["plain", "drafts"])
 def test_groups_that_come_and_go_in_one_pass(models, family, widths, small_groups, monkeypatch):
     rig = Rig(models / family, widths=widths)
-    rig.speculator.propose = lambda sequence, count: [7] * count
+    rig.speculator.ngram.continuation = lambda sequence, count: [7] * count
     options = {"logit_bias": {7: 5}}
     sequences = all_decoding(rig, [10, 12, 60, 140, 200], **options)
     passes = count_passes(rig.runner.model, monkeypatch)
@@ -136,7 +136,7 @@ def test_layers_that_borrow_another_s_keys_attend_by_group_too(tmp_path, small_g
 
 def test_a_draft_model_follows_the_groups(models, small_groups):
     model = text_model(models / "gemma3")
-    rig = Rig(models / "gemma3", widths=[3, 1, 1], source=DRAFT_MODEL, draft=model)
+    rig = Rig(models / "gemma3", widths=[3, 1, 1], draft=model)
     sequences = all_decoding(rig, [10, 60, 200], max_tokens=30)
     rig.drain()
     assert all(0 < row.accepted == row.drafted for row in sequences)
@@ -198,7 +198,7 @@ def test_a_drafted_round_on_a_recurrent_model(folders, family, rows, replays, mo
     if not replays:
         monkeypatch.setattr(Recording, "replays_correctly", lambda self, stops: False)
     rig = Rig(folders[family], widths=[4])
-    rig.speculator.propose = lambda sequence, count: [7] * count
+    rig.speculator.ngram.continuation = lambda sequence, count: [7] * count
     sequences = all_decoding(rig, range(20, 20 + rows), logit_bias={7: 5})
     passes = count_passes(rig.runner.model, monkeypatch)
     rig.step(8)
@@ -244,7 +244,7 @@ def test_snapshots_do_not_cut_a_short_turn(models, family, monkeypatch):
 def test_decoding_never_widens_a_quantized_cache(models, family, widths, small_groups, monkeypatch):
     def run():
         rig = Rig(models / family, kv_bits=8, widths=widths)
-        rig.speculator.propose = lambda sequence, count: [7] * count
+        rig.speculator.ngram.continuation = lambda sequence, count: [7] * count
         return rig, all_decoding(rig, [10, 12, 200], max_tokens=20, temperature=0)
 
     with monkeypatch.context() as patch:
@@ -263,7 +263,7 @@ def test_decoding_never_widens_a_quantized_cache(models, family, widths, small_g
 @pytest.mark.parametrize("family", ["llama", "qwen3.5"])
 def test_a_pass_returns_hidden_states(models, family):
     runner, prompt = ModelRunner(text_model(models / family)), mx.array([tokens(9)])
-    runner.hidden_layers = (0, 1, -1)
+    runner._tapped = seams.find_layers(runner.model.language_model, (0, 1, -1))
     states = runner.forward(runner.new_caches()[0], prompt).hidden_states
     plain = reference.plain_model(models / family)
     trunk = getattr(plain, "language_model", plain).model

@@ -46,9 +46,8 @@ class Tree:
         (cache,) = self._caches.batches[id].caches
         if new := tokens[cache.lengths[0] :]:
             keys = mx.array(new).reshape(1, 1, -1, 1)
-            cache.begin(len(new), 0, [], False)
-            cache.layers[0].update_and_fetch(keys, keys)
-            cache.advance([len(new)])
+            with cache.forward_pass(len(new), 0, handles=False):
+                cache.layers[0].update_and_fetch(keys, keys)
             if self._recurrent:
                 cache.layers[1][0] = mx.array([tokens])
         self._caches.publish(id, tokens, {})

@@ -72,7 +72,8 @@ class Simulation:
         self.now += seconds
         self.token_times.append(self.now)
         for row in rows:
-            for draft in [*drafts.tokens.get(row, []), None]:
+            own = drafts.proposer.propose([row], drafts.width - 1)[0] if drafts.proposer else []
+            for draft in [*own, None]:
                 row.tokens.append(token := row.tokens[row.generated])
                 row.advance(1)
                 speculator.observe(row, token)

@@ -4,8 +4,8 @@ import pytest
 from mlxserve.worker import prefill_budget
 from mlxserve.worker.generate.sequence import Sequence
 from mlxserve.worker.generate.spec_decode import costs
-from mlxserve.worker.generate.spec_decode.ngram import NgramProposer, initial_rates
-from mlxserve.worker.generate.spec_decode.policy import DRAFT_MODEL, NGRAM, PLAIN, Speculator
+from mlxserve.worker.generate.spec_decode.ngram import NgramMatcher, initial_rates
+from mlxserve.worker.generate.spec_decode.policy import PLAIN, Speculator
 from tests.support import reference
 from tests.support.checkpoints import FAMILIES
 from tests.support.engine import Rig, reply, text_model, tokens
@@ -44,7 +44,7 @@ def propose_partly_right(rig, answers):
         wrong = [(token + 1) % 256 if at % (3 + 2 * row) == 0 else token for at, token in ahead]
         return wrong[sequence.generated :][:count]
 
-    rig.speculator.propose = propose
+    rig.speculator.ngram.continuation = propose
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -67,7 +67,7 @@ def test_drafts_change_no_answer_and_no_log_probability(models, family):
 )
 def test_a_draft_model(models, family, draft):
     widths = [3, 1, 1, 1, 1, 6]
-    rig = Rig(models / family, widths=widths, source=DRAFT_MODEL, draft=text_model(models / draft))
+    rig = Rig(models / family, widths=widths, draft=text_model(models / draft))
     for _ in ("cold", "from the prefix cache"):
         sequences = crowd(rig)
         rig.drain()
@@ -82,7 +82,7 @@ def test_speculation_keeps_the_distribution(models, monkeypatch):
     """Of the third token, after drafts that are always the likeliest token, right or wrong."""
     prompt, count, bias = tokens(6), 600, dict.fromkeys(range(3), 30.0)
     rig = Rig(models / "llama", max_batch=100, widths=[3])
-    rig.speculator.propose = lambda sequence, count: [0] * count
+    rig.speculator.ngram.continuation = lambda sequence, count: [0] * count
     # So that each hundred start together.
     monkeypatch.setattr(prefill_budget, "SHARED_SECONDS", 1000)
     sequences = []
@@ -107,21 +107,21 @@ def test_speculation_keeps_the_distribution(models, monkeypatch):
     assert ((seen - expected) ** 2 / expected).sum() < 54
 
 
-class TestNgramProposer:
+class TestNgramMatcher:
     def test_the_longest_and_then_the_latest_match_wins(self):
-        assert NgramProposer([1, 2, 3, 4, 9, 2, 5, 1, 2], initial_rates()).propose(2) == [3, 4]
-        assert NgramProposer([2, 3, 9, 2, 5, 1, 2], initial_rates()).propose(2) == [5, 1]
-        assert NgramProposer([1, 2, 3], initial_rates()).propose(2) == []
+        assert NgramMatcher([1, 2, 3, 4, 9, 2, 5, 1, 2], initial_rates()).propose(2) == [3, 4]
+        assert NgramMatcher([2, 3, 9, 2, 5, 1, 2], initial_rates()).propose(2) == [5, 1]
+        assert NgramMatcher([1, 2, 3], initial_rates()).propose(2) == []
 
     def test_a_loop_goes_on_and_any_token_id_works(self):
-        assert NgramProposer([0xD800, 250_000, 0xD800], initial_rates()).propose(3) == [
+        assert NgramMatcher([0xD800, 250_000, 0xD800], initial_rates()).propose(3) == [
             250_000,
             0xD800,
             250_000,
         ]
 
     def test_it_finds_its_place_again_after_a_rename(self):
-        proposer = NgramProposer([*range(30), 99], initial_rates())
+        proposer = NgramMatcher([*range(30), 99], initial_rates())
         for token in [*range(12), 77, 13]:
             proposer.observe(token)
         assert proposer.propose(3) == [14, 15, 16]
@@ -141,7 +141,9 @@ class TestThePlan:
             plan = speculator.plan(rows)
             spent += (seconds := 1 if plan is PLAIN else cost(plan.width))
             for sequence, text in zip(rows, texts, strict=True):
-                drafts = plan.tokens.get(sequence, [])
+                drafts = (
+                    plan.proposer.propose([sequence], plan.width - 1)[0] if plan.proposer else []
+                )
                 for draft in [*drafts, None]:
                     sequence.tokens.append(token := text[sequence.generated])
                     speculator.observe(sequence, token)
@@ -165,8 +167,8 @@ class TestThePlan:
         table = costs.StepCosts()
         table.record_plain(1)
         for _ in range(2):
-            table.record(NGRAM, 2, 50)
-        assert table.of(NGRAM)[2] == 50
+            table.record(False, 2, 50)
+        assert table.of(False)[2] == 50
         for _ in range(1024):
             table.record_plain(1)
-        assert table.of(NGRAM)[2] < 2
+        assert table.of(False)[2] < 2

@@ -77,6 +77,10 @@ class BatchKVCache:
     def offset(self) -> int | mx.array:
         return self._layers.offset
 
+    @property
+    def has_window(self) -> bool:
+        return self._layers.window is not None
+
     # A pipelined model ties its `send` to these, so that evaluating the cache sends too.
     @property
     def keys(self) -> mx.array | None:
@@ -110,6 +114,11 @@ class BatchKVCache:
         for index, part in zip(self._indexes, parts, strict=True):
             for group, own in zip(layers.groups, layers.split(part), strict=True):
                 group.arrays[index] = group.layout.write(group.arrays[index], own)
+        return self.keys_and_values()
+
+    def read(self, width: int) -> tuple[Any, Any]:
+        """The keys and values, for a pass that writes none. `width` is that of a head."""
+        self._widths = width, width
         return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[Any, Any]:

@@ -5,17 +5,19 @@ values of a run of tokens, and can be cut anywhere. A *snapshot* is everything e
 and recurrent state) at one position, and is good only there: such state cannot be rewound.
 """
 
+import contextlib
 import copy
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from mlxserve.worker.arrays import arrays_in
-from mlxserve.worker.generate.kv_cache.attention import AttentionLayers
+from mlxserve.worker.generate.kv_cache.attention import AttentionLayers, BatchKVCache, attend
 from mlxserve.worker.generate.kv_cache.buffers import Arrays, KVBuffers
 from mlxserve.worker.generate.kv_cache.recurrent import RecurrentLayers
+from mlxserve.worker.models import seams
 
 Span = Arrays
 # Arrays too, except for a model that runs on the library's own cache objects.
@@ -83,16 +85,29 @@ class KVCache:
             len(arrays_in(kind.groups[0].arrays)) // (6 if kind.bits else 2) for kind in kinds
         )
 
-    def begin(
-        self, count: int, offset: int | mx.array, blocks: list[tuple[int, int]], handles: bool
-    ) -> None:
-        """Prepare for a pass of this many tokens a row. `advance` follows it."""
+    def last_layer(self, sliding: bool) -> BatchKVCache:
+        """The last layer with a sliding window, or with full attention."""
+        layers = (layer for layer in reversed(self.layers) if isinstance(layer, BatchKVCache))
+        return next(layer for layer in layers if layer.has_window == sliding)
+
+    @contextlib.contextmanager
+    def forward_pass(
+        self,
+        count: int,
+        offset: int | mx.array,
+        blocks: Sequence[tuple[int, int]] = (),
+        handles: bool = True,
+    ) -> Iterator[None]:
+        """Surrounds a pass that appends this many tokens to each row."""
         for layers in self._attention.values():
             layers.offset, layers.gives_handles = offset, handles
             for group in layers.groups:
                 group.reserve(count)
                 group.layout.plan(count)
                 group.layout.blocks = blocks
+        with seams.attention_replaced(attend) if handles else contextlib.nullcontext():
+            yield
+        self.advance([count] * len(self.lengths))
 
     def advance(self, counts: list[int]) -> None:
         """Count tokens as written, by row. Negative counts rewind all but recurrent state."""

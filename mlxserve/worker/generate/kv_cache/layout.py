@@ -77,7 +77,7 @@ class Layout:
         queries = self._slots()[0, 0, :, None] if self._aligned else self._slots()[..., None]
         horizon = queries.copy()
         for start, end in self.blocks:
-            horizon[start:end] = self.held[0] + end - 1
+            horizon[..., start:end, :] = queries[..., end - 1 : end, :]
         keys = mx.arange(self._first, self._end)
         causal = keys <= mx.array(horizon)
         return causal & (keys > mx.array(queries - window)) if windowed else causal

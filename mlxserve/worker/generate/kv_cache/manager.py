@@ -20,7 +20,7 @@ class Batch:
 
     # The ids of each group's rows. Some may have left since.
     groups: list[list[int]]
-    # The model's, and then its draft model's if it has one.
+    # The model's, and then its drafter's if it has one.
     caches: list[KVCache]
 
     def __post_init__(self) -> None:

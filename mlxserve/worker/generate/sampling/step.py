@@ -41,12 +41,15 @@ class PendingStep:
         self,
         rows: list[Sequence],
         drafts: Drafts,
+        unread_drafts: mx.array | None,
         width: int,
         tokens: mx.array,
         logits: mx.array,
         maxima: mx.array,
     ) -> None:
+        """With `unread_drafts`, `drafts` only hold their places until the step is read."""
         self.rows, self.drafts, self.width, self.tokens = rows, drafts, width, tokens
+        self._unread_drafts = unread_drafts
         self._owners = _owners(rows, drafts)
         self._scored = [at for at, owner in enumerate(self._owners) if owner.logprobs is not None]
         # The maxima are checked for NaN once they are read, which takes no kernels.
@@ -70,9 +73,10 @@ class PendingStep:
         if self.width == 1:
             return [[sampled] for sampled in drawn]
         remaining = iter(drawn)
-        return [
-            _accepted(list(itertools.islice(remaining, len(own) + 1)), own) for own in self.drafts
-        ]
+        by_row = [list(itertools.islice(remaining, len(own) + 1)) for own in self.drafts]
+        if self._unread_drafts is not None:
+            self.drafts = _on_host(self.rows, self._unread_drafts)
+        return list(map(_accepted, by_row, self.drafts))
 
 
 class BatchSampler:
@@ -96,11 +100,20 @@ class BatchSampler:
         self,
         rows: list[Sequence],
         inputs: mx.array,
-        drafts: Drafts,
+        proposed: Drafts | mx.array,
         logits: mx.array,
         state: list[mx.array],
     ) -> PendingStep:
         """Start drawing from logits [rows, width, vocabulary], and evaluating `state` beside."""
+        unread = None
+        if not isinstance(proposed, mx.array):
+            drafts = _on_host(rows, proposed)
+        elif any(row.grammar and row.grammar.binding for row in rows):
+            # Masks need the drafts. They were launched first, so the pass runs while they are read.
+            mx.async_eval(logits)
+            drafts = _on_host(rows, proposed)
+        else:
+            drafts, unread = [[0] * proposed.shape[1]] * len(rows), proposed
         masks = list(map(_masks, rows, drafts))
         # A draft ends before the first token that its grammar forbids.
         drafts = [own[: len(along) - 1] for own, along in zip(drafts, masks, strict=True)]
@@ -111,11 +124,13 @@ class BatchSampler:
 
         # Masks come first, so that typical-p and XTC choose among what the grammar allows.
         processed = _restrict(logits, [masks[row][ahead] for row, ahead in places])
-        processed = self._process_logits(rows, inputs, drafts, processed)
+        processed = self._process_logits(
+            rows, inputs, drafts if unread is None else unread, processed
+        )
         draws = [draw_for(rows[row], ahead) for row, ahead in places]
         maxima = logits.max(axis=-1, keepdims=True)
         tokens = sample(processed, draws, maxima if processed is logits else None)
-        step = PendingStep(rows, drafts, width, tokens, logits, maxima)
+        step = PendingStep(rows, drafts, unread, width, tokens, logits, maxima)
         histories = [self._processors[row].tokens for row in rows if row in self._processors]
         mx.async_eval(step.arrays, state, histories)
         self._unread.update(dict.fromkeys(rows, step))
@@ -131,7 +146,7 @@ class BatchSampler:
         self._unread.pop(sequence, None)
 
     def _process_logits(
-        self, rows: list[Sequence], inputs: mx.array, drafts: Drafts, logits: mx.array
+        self, rows: list[Sequence], inputs: mx.array, drafts: Drafts | mx.array, logits: mx.array
     ) -> mx.array:
         """Apply the logits processors of the rows that have one, after counting their inputs."""
         for row, sequence in enumerate(rows):
@@ -142,7 +157,8 @@ class BatchSampler:
         if self._processors.keys().isdisjoint(rows):
             return logits
         parts, start = [], 0
-        for sequence, own in zip(rows, drafts, strict=True):
+        for row, sequence in enumerate(rows):
+            own = drafts[row]
             part = logits[start : start + len(own) + 1]
             start += len(part)
             processor = self._processors.get(sequence)
@@ -153,6 +169,16 @@ class BatchSampler:
 def draw_for(sequence: Sequence, ahead: int = 0) -> Draw:
     """The draw of a sequence's next token, or of one further ahead."""
     return Draw(sequence.sampling, sequence.seed, sequence.launched + ahead)
+
+
+def _on_host(rows: list[Sequence], proposed: Drafts | mx.array) -> Drafts:
+    """Each row's drafts, up to the first that would end its reply."""
+    drafts = cast(Drafts, proposed.tolist()) if isinstance(proposed, mx.array) else proposed
+    return list(map(_before_end, rows, drafts))
+
+
+def _before_end(sequence: Sequence, drafts: list[int]) -> list[int]:
+    return list(itertools.takewhile(lambda token: token not in sequence.end_tokens, drafts))
 
 
 def _owners(rows: list[Sequence], drafts: Drafts) -> list[Sequence]:

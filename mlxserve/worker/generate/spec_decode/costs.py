@@ -25,26 +25,27 @@ class StepCosts:
 
     widths: tuple[int, ...] = WIDTHS
     _plain: deque[float] = field(default_factory=lambda: deque(maxlen=_SAMPLES))
-    # By source of drafts and width: the step at which it was last measured, and its costs.
-    _drafted: dict[tuple[str, int], tuple[int, list[float]]] = field(default_factory=dict)
+    # By whether a drafter ran, and by width: the step at which it was last measured, and costs.
+    _drafted: dict[tuple[bool, int], tuple[int, list[float]]] = field(default_factory=dict)
     _steps: int = 0
 
     def record_plain(self, seconds: float) -> None:
         self._steps += 1
         self._plain.append(seconds)
 
-    def record(self, source: str, width: int, seconds: float) -> float:
+    def record(self, with_drafter: bool, width: int, seconds: float) -> float:
         """Learn from a step with drafts. Returns its cost."""
         self._steps += 1
         cost = seconds / max(statistics.median_low(self._plain or [seconds]), 1e-9)
-        self._drafted[source, width] = self._steps, [*self._fresh(source, width), cost][-_SAMPLES:]
+        samples = [*self._fresh(with_drafter, width), cost][-_SAMPLES:]
+        self._drafted[with_drafter, width] = self._steps, samples
         return cost
 
-    def of(self, source: str) -> dict[int, float]:
+    def of(self, with_drafter: bool) -> dict[int, float]:
         """The cost of each width that is worth trying. None is, until a plain step is measured."""
         if not self._plain:
             return {}
-        samples = {width: self._fresh(source, width) for width in self.widths}
+        samples = {width: self._fresh(with_drafter, width) for width in self.widths}
         # A first pass of a new shape may have compiled a kernel, and counts for nothing.
         known = {w: max(statistics.median_low(own), 1) for w, own in samples.items() if own[1:]}
         widest = max(known, default=2)
@@ -58,8 +59,8 @@ class StepCosts:
             costs[last := width] = cost
         return costs
 
-    def _fresh(self, source: str, width: int) -> list[float]:
-        when, costs = self._drafted.get((source, width), (0, []))
+    def _fresh(self, with_drafter: bool, width: int) -> list[float]:
+        when, costs = self._drafted.get((with_drafter, width), (0, []))
         return costs if self._steps - when < _EXPIRY_STEPS else []
 
 

@@ -1,24 +1,23 @@
-"""Proposes draft tokens with a smaller model, whose cache is the second of each batch.
+"""Drafts with a smaller model of the same vocabulary."""
 
-The draft model may lag. It is owed the tokens of plain steps and takes many in one pass, so it
-costs next to nothing while it is not drafting.
-"""
-
-from collections.abc import Collection
-from typing import Protocol, cast
+from dataclasses import replace
+from typing import Any, Protocol
 
 import mlx.core as mx
 
+from mlxserve.core.errors import Fault, ServeError
 from mlxserve.worker.generate.kv_cache.cache import KVCache
 from mlxserve.worker.generate.kv_cache.manager import Batch
 from mlxserve.worker.generate.model_io import Media, ModelOutput
-from mlxserve.worker.generate.sampling.sampler import Draw, sample
-
-_MAX_DEFERRED = 64
+from mlxserve.worker.generate.spec_decode.backlog import Run
+from mlxserve.worker.generate.spec_decode.drafter import Choose, Drafter, DraftLogits
+from mlxserve.worker.generate.traits import Traits
 
 
 class DraftRunner(Protocol):
     """The part of a `ModelRunner` that a draft model needs."""
+
+    traits: Traits
 
     def new_caches(self) -> list[KVCache]: ...
 
@@ -29,61 +28,51 @@ class DraftRunner(Protocol):
     def rollback(self, cache: KVCache, output: ModelOutput, kept: list[int]) -> None: ...
 
 
-class DraftModelProposer:
-    """Keeps a draft model's cache in step with the target's, and drafts from it."""
+class DraftModelProposer(Drafter):
+    """A whole model, with a runner of its own. It reads only tokens."""
 
-    def __init__(self, runner: DraftRunner, vocabulary: int, target_vocabulary: int) -> None:
-        self.runner = runner
-        self._vocabulary, self._target_vocabulary = vocabulary, target_vocabulary
-        self._deferred: dict[Batch, list[mx.array]] = {}
+    def __init__(self, runner: DraftRunner, vocabulary: int) -> None:
+        super().__init__(vocabulary)
+        self._runner = runner
+        if not runner.traits.draft_widths:
+            message = "--draft-model cannot be used: its cache cannot be rewound"
+            raise ServeError(message, Fault.UNSUPPORTED, "model")
 
-    def propose(
-        self, batch: Batch, inputs: mx.array, draws: list[Draw], count: int
-    ) -> list[list[int]]:
-        """Draft tokens for each row. They are drawn with the target's noise, so they agree more."""
-        self.catch_up()
-        cache, drafts = batch.caches[1], [inputs]
+    def new_caches(self, kv_bits: int | None) -> list[KVCache]:
+        return self._runner.new_caches()
+
+    def traits(self, target: Traits) -> Traits:
+        own = self._runner.traits
+        return replace(
+            super().traits(target),
+            ungrouped_because=target.ungrouped_because or own.ungrouped_because,
+            needs_snapshots=target.needs_snapshots or own.needs_snapshots,
+            snapshots_in_pass=target.snapshots_in_pass and not own.needs_snapshots,
+            state_bytes=target.state_bytes + own.state_bytes,
+            score_bytes=max(target.score_bytes, own.score_bytes),
+        )
+
+    def extend(self, batch: Batch, run: Run) -> None:
+        cache, ragged = batch.caches[1], len(set(run.counts)) > 1
+        output = self._runner.forward(cache, self._known(run.tokens), rewindable=ragged)
+        if ragged:
+            self._runner.rollback(cache, output, run.counts)
+
+    def draft(
+        self, batch: Batch, tokens: mx.array, hidden: Any, choose: Choose, count: int
+    ) -> list[mx.array]:
+        cache, drafts = batch.caches[1], [tokens]
         cache.reserve(count + 1, windows=True)
         state = cache.recurrent.state()
         for ahead in range(count):
-            logits = self.runner.forward(cache, self._known(drafts[-1][:, None])).logits[:, -1]
-            missing = max(self._target_vocabulary - logits.shape[1], 0)
-            logits = mx.pad(logits, [(0, 0), (0, missing)], constant_values=-mx.inf)
-            shifted = [draw._replace(position=draw.position + ahead) for draw in draws]
-            drafts.append(sample(logits[:, : self._target_vocabulary], shifted))
-            mx.async_eval(drafts[-1])
+            logits = self._runner.forward(cache, self._known(drafts[-1])).logits[:, -1]
+            drafts.append(choose(DraftLogits(logits), ahead))
+            # A pass of many layers takes Python long enough to be worth overlapping.
+            mx.async_eval(drafts[-1], state)
         cache.recurrent.restore(state)
-        cache.advance([-count] * len(draws))
-        return cast(list[list[int]], mx.stack(drafts[1:], axis=1).tolist())
-
-    def follow(self, batch: Batch, tokens: mx.array, kept: list[int] | None = None) -> None:
-        """Feed it tokens that the target has been fed, of which each row keeps this many."""
-        self._catch_up(batch)
-        cache = batch.caches[1]
-        output = self.runner.forward(cache, self._known(tokens), rewindable=kept is not None)
-        if kept:
-            self.runner.rollback(cache, output, kept)
-        mx.async_eval(cache.arrays())
-
-    def defer(self, batch: Batch, tokens: mx.array) -> None:
-        """Note a plain step's tokens, to be fed later."""
-        self._deferred.setdefault(batch, []).append(tokens)
-        if len(self._deferred[batch]) >= _MAX_DEFERRED:
-            self.catch_up()
-
-    def catch_up(self) -> None:
-        """Feed it all deferred tokens. Call this before any row is moved or released."""
-        for batch in list(self._deferred):
-            self._catch_up(batch)
-
-    def keep_only(self, batches: Collection[Batch]) -> None:
-        """Forget what any other batch is owed: its rows have failed."""
-        self._deferred = {batch: own for batch, own in self._deferred.items() if batch in batches}
-
-    def _catch_up(self, batch: Batch) -> None:
-        if steps := self._deferred.pop(batch, None):
-            self.follow(batch, mx.concatenate(steps, axis=1))
+        cache.advance([-count] * len(tokens))
+        return drafts[1:]
 
     def _known(self, tokens: mx.array) -> mx.array:
         """Tokens within its vocabulary. A family's sizes pad theirs differently."""
-        return mx.minimum(tokens, self._vocabulary - 1)
+        return mx.minimum(tokens, self._runner.traits.vocabulary - 1)

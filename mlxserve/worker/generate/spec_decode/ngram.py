@@ -1,6 +1,9 @@
 """N-gram drafts, or prompt lookup: a sequence will go on as it did after the same tokens before."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+from mlxserve.worker.generate.sequence import Sequence
+from mlxserve.worker.generate.spec_decode.proposer import AcceptanceRate
 
 # A match of this many tokens is followed for as long as it holds, with no search for a better one.
 _TRUSTED = 8
@@ -11,34 +14,42 @@ _BUCKETS = (1, 2, 3, 4, 6, 8, 16)
 _BUCKET_OF = [sum(length >= start for start in _BUCKETS) - 1 for length in range(_BUCKETS[-1] + 1)]
 
 
-class AcceptanceRate:
-    """How often draft tokens were right of late. With little to go on, it is its prior."""
-
-    _PRIOR_WEIGHT = 3.0
-
-    def __init__(self, prior: "AcceptanceRate | float", memory: int) -> None:
-        self._prior = prior
-        self._decay = 1 - 1 / memory
-        self._hits = self._tries = 0.0
-        self.value: float = prior.value if isinstance(prior, AcceptanceRate) else prior
-        self._start = self.value
-
-    def record(self, hits: int, tries: int) -> None:
-        self._hits = self._hits * self._decay + hits
-        self._tries = self._tries * self._decay + tries
-        weight = self._PRIOR_WEIGHT
-        self.value = (self._hits + self._start * weight) / (self._tries + weight)
-        if isinstance(self._prior, AcceptanceRate):
-            self._prior.record(hits, tries)
-
-
 def initial_rates() -> list[AcceptanceRate]:
     """A rate for each bucket, which all of a model's sequences start from and add to."""
     return [AcceptanceRate(length / (length + 3), memory=512) for length in _BUCKETS]
 
 
 class NgramProposer:
-    """Proposes draft tokens for one sequence, from its own earlier tokens.
+    """The `Proposer` of prompt lookup."""
+
+    def __init__(self) -> None:
+        self._rates = initial_rates()
+        self._matchers: dict[Sequence, NgramMatcher] = {}
+
+    def chances(self, sequence: Sequence) -> Iterable[float]:
+        return self._matchers[sequence].chances()
+
+    def propose(self, rows: list[Sequence], count: int) -> list[list[int]]:
+        return [self.continuation(sequence, count) for sequence in rows]
+
+    def continuation(self, sequence: Sequence, count: int) -> list[int]:
+        return self._matchers[sequence].propose(count)
+
+    def observe(self, sequence: Sequence, token: int) -> None:
+        if matcher := self._matchers.get(sequence):
+            matcher.observe(token)
+        else:
+            self._matchers[sequence] = NgramMatcher(sequence.tokens, self._rates)
+
+    def record(self, sequence: Sequence, accepted: int, drafted: int) -> None:
+        """There is nothing more to learn: `observe` has checked every token."""
+
+    def forget(self, sequence: Sequence) -> None:
+        self._matchers.pop(sequence, None)
+
+
+class NgramMatcher:
+    """Finds one sequence's latest tokens among its earlier ones.
 
     Each new token is checked against the proposal, so rates are learnt even without drafting. The
     tokens are kept as the characters of a string, whose search runs in C and needs no index.

@@ -8,7 +8,6 @@ from mlxserve.core import wire
 from mlxserve.core.parts import Picture
 from mlxserve.core.request import ChatPrompt, Message, Prompt, Request, TextPrompt
 from mlxserve.worker.arrays import LONG_TOKENS
-from mlxserve.worker.generate.spec_decode.policy import DRAFT_MODEL
 from mlxserve.worker.generate.task import GenerateTask
 from mlxserve.worker.generate.verify.drafts import ScriptedSpeculator
 from mlxserve.worker.generate.verify.harness import Completion, Harness
@@ -125,7 +124,7 @@ class Checks:
             dict(zip(sequences, known, strict=True)),
             widths,
             self._traits.vocabulary,
-            has_draft_model=harness.engine.runner.draft is not None,
+            harness.engine.runner.drafter,
         )
         harness.speculate(speculator)
         harness.run()
@@ -137,8 +136,8 @@ class Checks:
             uneven = sum(len(set(gains)) > 1 for gains in harness.gains)
             detail += f" at {len(used)} widths up to {max(used)}"
             detail += f"; rows rolled back unequally in {uneven} of {len(steps)} steps"
-        if by_model := sum(source == DRAFT_MODEL for source, _ in steps):
-            detail += f"; the draft model drafted {by_model}"
+        if by_drafter := sum(step.proposer is speculator.drafter for step in steps):
+            detail += f"; the drafter drafted {by_drafter}"
         return self._trial(detail, completions, took_path=bool(accepted and rejected))
 
     def picture(self) -> Trial:

@@ -9,6 +9,7 @@ import numpy as np
 from mlxserve.worker.arrays import dtype_name
 from mlxserve.worker.generate.kv_cache.buffers import Arrays
 from mlxserve.worker.generate.kv_cache.disk.record import RawArray, RawArrays
+from mlxserve.worker.generate.kv_cache.disk.store import SpanLayout
 
 
 def to_raw(arrays: Arrays) -> RawArrays:
@@ -25,3 +26,8 @@ def from_raw(arrays: RawArrays) -> Arrays:
     return [
         None if raw is None else mx.array(raw.data).view(getattr(mx, raw.dtype)) for raw in arrays
     ]
+
+
+def span_layout(own: int, drafter: Arrays) -> SpanLayout:
+    """The layout of spans with this many arrays of the model's, and then these of a drafter's."""
+    return SpanLayout(own, to_raw(drafter))

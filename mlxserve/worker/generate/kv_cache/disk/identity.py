@@ -20,7 +20,7 @@ from mlxserve.worker.arrays import agree
 from mlxserve.worker.generate.kv_cache.buffers import Arrays, sliced
 from mlxserve.worker.generate.kv_cache.cache import Snapshot, Span
 from mlxserve.worker.generate.kv_cache.disk.convert import from_raw
-from mlxserve.worker.generate.kv_cache.disk.store import DiskStore
+from mlxserve.worker.generate.kv_cache.disk.store import DiskStore, SpanLayout
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +40,7 @@ def open_store(
     checkpoints: list[Path],
     details: tuple[object, ...],
     compute: Callable[[list[int]], tuple[Span, Snapshot]],
+    layout: SpanLayout | None = None,
 ) -> DiskStore:
     """The store for these checkpoints and settings. `compute` gives the cache of a few tokens."""
     files = _fingerprint(checkpoints)
@@ -49,13 +50,13 @@ def open_store(
     label = f"{model}.{name}{LABEL}"
     labelled = sorted(path.parent.name for path in folder.path.glob(f"*/{model}.*{LABEL}"))
     for candidate in dict.fromkeys([name, *labelled, _name(files, details, _FIRST_LIBRARIES)]):
-        store = DiskStore(folder, candidate, label, media_salt=name if candidate != name else "")
+        store = DiskStore(folder, candidate, label, name if candidate != name else "", layout)
         if store.exists and (
             candidate == name or store.is_labelled or _computes_the_same(store, compute)
         ):
             store.add_label()
             return store
-    return DiskStore(folder, name, label)
+    return DiskStore(folder, name, label, layout=layout)
 
 
 def samples(file: Path) -> bytes:
@@ -91,6 +92,7 @@ def _computes_the_same(
         tokens = list(itertools.takewhile(lambda key: key >= 0, keys[:_MAX_CHECKED]))
         if len(tokens) >= _MIN_CHECKED and any(raw):
             stored, (span, snapshot) = sliced(from_raw(raw), 0, len(tokens)), compute(tokens)
+            stored, span = stored[: store.layout.own], span[: store.layout.own]
             any_snapshot = store.any_snapshot()
             same = (
                 _kinds(stored) == _kinds(span)

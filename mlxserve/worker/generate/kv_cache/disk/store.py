@@ -10,6 +10,7 @@ import hashlib
 import logging
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
@@ -39,14 +40,40 @@ class SpanFile(NamedTuple):
     end: int
 
 
+@dataclass(frozen=True)
+class SpanLayout:
+    """The arrays of a span: the model's own, and then those of its drafter."""
+
+    # None takes all as they are stored.
+    own: int | None = None
+    # Zeros, for one token.
+    drafter: RawArrays = field(default_factory=list)
+
+    def conform(self, arrays: RawArrays, tokens: int) -> RawArrays:
+        """A span that was stored with any drafter or none. A drafter gets zeros for what it lacks.
+
+        That costs it some acceptance, where computing the prompt again would cost minutes.
+        """
+        if self.own is None or _kinds(arrays[self.own :]) == _kinds(self.drafter):
+            return arrays
+        zeros = [raw and raw._replace(data=raw.data.repeat(tokens, 2)) for raw in self.drafter]
+        return arrays[: self.own] + zeros
+
+
 class DiskStore:
     """The spans and snapshots in one subfolder of the disk cache."""
 
     def __init__(
-        self, folder: DiskCacheFolder, name: str, label: str = "", media_salt: str = ""
+        self,
+        folder: DiskCacheFolder,
+        name: str,
+        label: str = "",
+        media_salt: str = "",
+        layout: SpanLayout | None = None,
     ) -> None:
         """For `label`, see `identity.py`. Another `media_salt` makes all pictures miss."""
         self._folder, self.name = folder, name
+        self.layout = layout or SpanLayout()
         self._identity = name.encode()
         self._path = folder.path / name
         self._label = self._path / label
@@ -116,7 +143,8 @@ class DiskStore:
             stored, arrays = record.read(link.path)
             # Another server may have put a different span under this name since it was found.
             if _shared(stored, keys[link.start : link.end]) == link.end - link.start:
-                return link.start, cut(arrays, 0, link.end - link.start)
+                tokens = link.end - link.start
+                return link.start, self.layout.conform(cut(arrays, 0, tokens), tokens)
         return None
 
     def read_snapshot(self, path: Path) -> RawArrays | None:
@@ -182,6 +210,10 @@ def joined(pieces: list[Piece], start: int, end: int) -> RawArrays:
         and RawArray(column[0].dtype, np.concatenate([raw.data for raw in column], axis=2))
         for column in zip(*parts, strict=True)
     ]
+
+
+def _kinds(arrays: RawArrays) -> list[object]:
+    return [raw and (raw.dtype, raw.data.shape[1], raw.data.shape[3]) for raw in arrays]
 
 
 def _file_name(position: int, digest: str, suffix: str) -> str:

@@ -76,6 +76,7 @@ class GrammarMatcher:
         self._matcher = matcher
         self._budget = budget
         self._where = where
+        self._forced: list[int] | None = None
         self.has_grammar = matcher is not None
         self.mask = self._next_mask()
 
@@ -91,7 +92,13 @@ class GrammarMatcher:
         if self._budget:
             self._budget.accept(token)
             self._budget = None if self._budget.finished else self._budget
-        self.mask = self._next_mask()
+        self.mask, self._forced = self._next_mask(), None
+
+    def forced_tokens(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        if self._forced is None:
+            self._forced = self._matcher.compute_ff_tokens() if self._matcher else []
+        return self._forced
 
     def masks_along(self, drafts: list[int]) -> list[bytes | None]:
         """The mask now, and after each draft token up to the first that the grammar forbids."""
