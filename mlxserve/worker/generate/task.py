@@ -76,14 +76,15 @@ class GenerateTask(Task[OutputProcessor]):
             drafter=inputs.drafter.files.name if inputs.drafter and self._runner.drafter else None,
         )
 
-    def start_engine(self) -> None:
+    def start_engine(self, speculation: bool = True) -> None:
         """Start an engine on the loaded weights. An earlier one must have been closed."""
         inputs, settings, runner = self.inputs, self.inputs.settings, self._runner
         kv_cache_bytes = max(settings.memory_bytes - inputs.weight_bytes - PROCESS_BYTES, 0)
         prefix_bytes = _prefix_bytes(settings)
         limits = Limits.of(runner.traits, settings.max_batch, prefix_bytes, inputs.token_bytes)
         disk = _open_disk_cache(inputs, self._device, runner) if prefix_bytes else None
-        self.engine = Engine(runner, limits, kv_cache_bytes, settings.speculation, disk)
+        speculation &= settings.speculation
+        self.engine = Engine(runner, limits, kv_cache_bytes, speculation, disk)
 
     def add(self, channel: int, request: OutputProcessor, outbox: Outbox) -> None:
         self._requests[channel] = request
