@@ -13,6 +13,7 @@ from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import Settings
 from mlxserve.hub.entry import Entry
+from mlxserve.hub.templates import read_chat_template
 from mlxserve.media.allowlist import Allowlist
 from mlxserve.media.loader import MediaLoader
 from mlxserve.router.router import Router
@@ -42,6 +43,8 @@ def check_settings(settings: Settings) -> None:
     """Refuse settings with which a server could never start."""
     if settings.grpc_port is not None:
         require_grpc("--grpc-port")
+    if settings.chat_template:
+        read_chat_template(settings.chat_template)
     for name in ("hostfile", "adapter"):
         if getattr(settings, name) and not settings.model:
             raise ServeError(

@@ -33,6 +33,7 @@ TOOL_FORMATS = (
     "gemma4",
     "glm",
     "harmony",
+    "lfm2",
 )
 
 
@@ -154,6 +155,13 @@ class Settings(ServerSettings):
         "tensor, pipeline, or auto: tensor if the model can be split that way",
         one_of("auto", "tensor", "pipeline"),
         "MODE",
+        per_model=True,
+    )
+    chat_template: str | None = setting(
+        None,
+        "a Jinja chat template to use instead of the checkpoint's",
+        str,
+        "FILE",
         per_model=True,
     )
     tool_format: str = setting(

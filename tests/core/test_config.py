@@ -15,6 +15,7 @@ EXAMPLES = {
     "models_dir": ("/models", ("/models",)),
     "alias": ("claude-* = org/name", (("claude-*", "org/name"),)),
     "response_store_size": ("1MB", 2**20),
+    "chat_template": ("/chatml.jinja", "/chatml.jinja"),
     "tool_format": ("GLM", "glm"),
     "cache_dir": ("/cache", "/cache"),
     "disk_cache_size": ("1GB", 2**30),

@@ -4,7 +4,6 @@ Clients call them for every model, so none of them starts a worker.
 """
 
 import asyncio
-import contextlib
 import hashlib
 import re
 import time
@@ -19,6 +18,7 @@ from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.model_config import text_setting
 from mlxserve.hub.entry import Entry
 from mlxserve.hub.files import read_json
+from mlxserve.hub.templates import can_chat, own_chat_template, read_chat_template
 from mlxserve.router.router import Router
 from mlxserve.router.status import Status
 
@@ -54,11 +54,12 @@ async def ps(router: Router, call: HttpCall) -> Response:
 async def show(router: Router, call: HttpCall) -> Response:
     body = call.decoded(ShowBody)
     entry = await router.registry.find(body.model or body.name)
-    template, hidden_size = await asyncio.to_thread(_template_and_hidden_size, entry)
+    template_file = entry.settings(router.config).chat_template
+    template, chats, hidden_size = await asyncio.to_thread(_read_details, entry, template_file)
     capabilities = {
         "completion": entry.task == "chat",
         # A template that knows no tools gets them described in its system prompt.
-        "tools": entry.task == "chat",
+        "tools": entry.task == "chat" and chats,
         "vision": entry.task == "chat" and "image" not in entry.unsupported_inputs,
         "thinking": entry.task == "chat" and _THINKS.search(template),
         "embedding": entry.task == "embedding",
@@ -135,10 +136,9 @@ def _running(router: Router, status: Status) -> Json:
     }
 
 
-def _template_and_hidden_size(entry: Entry) -> tuple[str, int | None]:
+def _read_details(entry: Entry, template_file: str | None) -> tuple[str, bool, int | None]:
+    """A model's chat template, whether it takes chat messages, and its hidden size."""
     hidden_size = text_setting(read_json(entry.path / "config.json"), "hidden_size")
-    with contextlib.suppress(OSError):
-        return (entry.path / "chat_template.jinja").read_text("utf-8", "replace"), hidden_size
-    files = (entry.path / name for name in ("chat_template.json", "tokenizer_config.json"))
-    found = (read_json(file, required=False).get("chat_template") for file in files)
-    return next((template for template in found if isinstance(template, str)), ""), hidden_size
+    if template_file:
+        return read_chat_template(template_file), True, hidden_size
+    return own_chat_template(entry.path), can_chat(entry.path), hidden_size

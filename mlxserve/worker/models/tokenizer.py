@@ -12,6 +12,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from mlxserve.core.errors import ServeError, describe
 from mlxserve.hub.files import broken, has_vocabulary, read_json
+from mlxserve.hub.templates import read_chat_template
 
 # No real text has this many characters to a token, on average.
 LONGEST_TOKEN = 32
@@ -26,7 +27,10 @@ _SEPARATOR = "\x02"
 class Tokenizer:
     """Wraps transformers' tokenizer, and adds each token's exact bytes, for streaming."""
 
-    def __init__(self, folder: Path, trust_remote_code: bool) -> None:
+    def __init__(
+        self, folder: Path, trust_remote_code: bool, template_file: str | None = None
+    ) -> None:
+        """`template_file` holds a chat template that replaces the checkpoint's."""
         self._folder = folder
         self._options = {"trust_remote_code": trust_remote_code}
         # Given no vocabulary at all, transformers builds an empty tokenizer without complaint.
@@ -46,6 +50,10 @@ class Tokenizer:
         for name in ("processor_config.json", "chat_template.json"):
             if template := read_json(folder / name, required=False).get("chat_template"):
                 self._inner.chat_template, self.template_file = template, folder / name
+        if template_file:
+            self._inner.chat_template = read_chat_template(template_file)
+            self._inner.init_kwargs.pop("chat_template_type", None)
+            self.template_file = Path(template_file)
         self._pieces: dict[int, bytes] = {}
         # A token is decoded after this one, so that it keeps its leading space.
         self._anchor = self.encode("a")[-1:]
@@ -54,9 +62,14 @@ class Tokenizer:
         self.end_token: int | None = self._inner.eos_token_id
         self.start_token: int | None = self._inner.bos_token_id
         self.max_length: int = self._inner.model_max_length
-        self.control_tokens = frozenset(
-            token for token, added in self._inner.added_tokens_decoder.items() if added.special
+        # How a checkpoint may describe its own replies, for transformers' parser.
+        self.response_template: dict[str, Any] | None = getattr(
+            self._inner, "response_template", None
         )
+        added = self._inner.added_tokens_decoder
+        self._added_names = [token.content for token in added.values()]
+        self.added_tokens = frozenset(added)
+        self.control_tokens = frozenset(token for token in added if added[token].special)
         # SentencePiece puts a space before a text's first word, and takes it off when decoding.
         self.adds_leading_space = b"".join(map(self.piece, self.encode("a"))) == b" a"
 
@@ -64,6 +77,12 @@ class Tokenizer:
     def template(self) -> str | None:
         template = self._inner.chat_template
         return template.get("default") if isinstance(template, dict) else template or None
+
+    @property
+    def template_source(self) -> str:
+        """The text of all its templates. Some checkpoints have another one for tools."""
+        template = self._inner.chat_template
+        return "\n".join(template.values()) if isinstance(template, dict) else template or ""
 
     @cached_property
     def apply_template(self) -> Callable[..., str] | None:
@@ -112,9 +131,11 @@ class Tokenizer:
     def control_strings(self) -> set[str]:
         """The special tokens, and role markers that are not marked so, such as DeepSeek's."""
 
+        source = self.template_source
+
         def is_control(added: Any) -> bool:
             text = added.content
-            in_template = text[:1] in "<[" and len(text) > 2 and text in (self.template or "")
+            in_template = text[:1] in "<[" and len(text) > 2 and text in source
             marker = in_template or text.startswith(("<|", "<\uff5c"))
             return bool(added.special or (marker and not _MODEL_MARKUP.fullmatch(text)))
 
@@ -131,6 +152,10 @@ class Tokenizer:
         """The id of the token with exactly this name, if the vocabulary has one."""
         token: int | None = self._inner.convert_tokens_to_ids(name)
         return token if token is not None and self._token_name(token) == name else None
+
+    def leading_added_token(self, text: str) -> str:
+        """The longest added token that this text starts with, or "" if there is none."""
+        return max(filter(text.startswith, self._added_names), key=len, default="")
 
     def piece(self, token: int) -> bytes:
         """The bytes that a token adds in the middle of a text, which may be part of a character."""

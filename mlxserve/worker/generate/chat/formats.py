@@ -1,4 +1,6 @@
-"""How each family marks its reasoning and its tool calls. The parser and the grammar share these.
+"""How a family marks its reasoning and its tool calls. The parser and the grammar share these.
+
+The formats here are described by hand. Others are derived from a chat template, in `detect/`.
 
 A format has lenient patterns for parsing, which accept what models really write. It also has one
 canonical spelling, for grammars and for templates that cannot write a call.
@@ -8,20 +10,25 @@ split. A match is consumed only up to its group `next`, if it has one. END match
 ended its reply.
 """
 
-import importlib
 import json
-import pkgutil
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import mlx_lm.tool_parsers
 from regex import escape
+
+from mlxserve.worker.generate.chat.schemas import type_of
 
 # Placeholders in the strings below: a tool's or parameter's name, and an optional line break.
 NAME, OPTIONAL_NEWLINE = "\x01", "\x02"
 END = "\x03"
-ANY_NAME = r"[^\s<>\[\]{}\"']{1,128}"
+# A call's id, its number in the reply, and the label of a value's type.
+CALL_ID, NUMBER, KIND = "\x04", "\x05", "\x06"
+ANY_NAME = r"[^\s<>\[\]{}()\"']{1,128}"
+ANY_ID, ANY_NUMBER = "[A-Za-z0-9_.:-]{1,64}", "[0-9]{1,6}"
+# A marker such as <tool_call> or [TOOL_CALLS].
+TAG = re.compile(r"<[^<>\n\x01-\x06]+>|\[/?[A-Z_ ]+\]")
 
 
 @dataclass(frozen=True)
@@ -36,6 +43,8 @@ class ReasoningFormat:
     answer: str = ""
     # and these patterns match the headers that are dropped.
     headers: tuple[str, ...] = ()
+    # A reply with no reasoning starts with the closer alone.
+    lone_closer: bool = False
 
     @property
     def opening(self) -> str:
@@ -59,26 +68,69 @@ THINKING = {
     "[/THINK]": ReasoningFormat("[THINK]", "[/THINK]"),
     "</seed:think>": ReasoningFormat("<seed:think>", "</seed:think>"),
     "</longcat_think>": ReasoningFormat("<longcat_think>", "</longcat_think>"),
+    "<|END_THINKING|>": ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>"),
+    "<|close|>": ReasoningFormat("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
     "</think>": ReasoningFormat("<think>", "</think>"),
 }
 
 
 @dataclass(frozen=True)
-class KeyValueSyntax:
-    """The syntax of arguments that are written as key-value pairs, with strings unescaped."""
+class AnswerFormat:
+    """What a family writes around an answer's text, which is dropped."""
 
-    # What is written before and after each value, and around a string.
+    # The opener of an answer comes first. Text beside a call may have another.
+    openers: tuple[str, ...] = ()
+    closers: tuple[str, ...] = ()
+    # The text that ends the reply, where the vocabulary has no token for it.
+    end: str = ""
+
+
+@dataclass(frozen=True)
+class KeyValueSyntax:
+    """The syntax of arguments that are written as key-value pairs."""
+
+    # What is written before and after each value, and around a string. Only between Python's
+    # quotes is a string escaped.
     before: str
     after: str
     quote: str = ""
     separator: str = ""
     in_alphabetical_order: bool = False
-    # Patterns for a value's start, with the group `key`, and for its end. Without them, the
-    # arguments are read as JSON is.
+    # Patterns for a value's start, with the group `key`, and for an unquoted value's end. Without
+    # them, the arguments are read as JSON is.
     opening: str = ""
     closing: str = ""
     # What shows that a value's end was left out, with NAME for any of the tool's parameters.
     unclosed: str = ""
+    # The label that stands for KIND, as (JSON schema type, label).
+    kinds: tuple[tuple[str, str], ...] = ()
+    # If set, objects and arrays are written as pairs too, and this is the key of an array's items.
+    item_key: str = ""
+    # A string may be wrapped in XML's CDATA.
+    cdata: bool = False
+
+    @property
+    def escapes(self) -> bool:
+        return self.quote in ('"', "'")
+
+    def write(self, pairs: Iterable[tuple[str, Any]]) -> str:
+        """Write (key, value) pairs in the canonical spelling."""
+        labels = dict(self.kinds)
+        return self.separator.join(
+            _filled(self.before.replace(KIND, labels.get(type_of(value), "")), key)
+            + self._write_value(value)
+            + _filled(self.after, key)
+            for key, value in pairs
+        )
+
+    def _write_value(self, value: Any) -> str:
+        if isinstance(value, str) and not self.escapes:
+            return self.quote + value + self.quote
+        if self.item_key and isinstance(value, dict):
+            return self.write(value.items())
+        if self.item_key and isinstance(value, list):
+            return self.write((self.item_key, item) for item in value)
+        return json.dumps(value, ensure_ascii=False)
 
 
 @dataclass(frozen=True)
@@ -87,7 +139,7 @@ class Format:
 
     # Matches from a call's start to its arguments, with NAME in the place of the name.
     head: str
-    # What may follow the arguments, in order. Each is optional.
+    # What may follow a call's arguments, in order. Each is optional.
     tails: tuple[str, ...]
     # A call is written as: opener, name_template, its arguments, closer.
     opener: str
@@ -98,6 +150,8 @@ class Format:
     next_head: str = ""
     separator: str = ""
     terminator: str = ""
+    # As `tails`, after the last call.
+    last_tails: tuple[str, ...] = ()
     # Other spellings of the opener, and other text that only a call may hold.
     other_openers: tuple[str, ...] = ()
     reserved: tuple[str, ...] = ()
@@ -111,25 +165,30 @@ class Format:
     # Tokens that end a reply, which not every checkpoint lists.
     end_tokens: tuple[str, ...] = ()
 
+    @property
+    def marker(self) -> str:
+        """What marks a call's start: the opener's first tag, or its words. It may be empty."""
+        found = TAG.search(self.opener)
+        return found[0] if found else self.opener if self.opener[:1].isalpha() else ""
+
     def write(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
         """Write (name, arguments) calls in the canonical spelling."""
-        bodies = [
-            self.name_template.replace(OPTIONAL_NEWLINE, "\n").replace(NAME, name)
-            + self._write_arguments(arguments)
-            + self.closer.replace(OPTIONAL_NEWLINE, "\n")
-            for name, arguments in calls
-        ]
-        return self.opener + (self.separator or "\n" + self.opener).join(bodies) + self.terminator
+        written = []
+        for number, (name, arguments) in enumerate(calls):
+            lead = (self.separator or "\n" + self.opener) if number else self.opener
+            written += [
+                _filled(lead + self.name_template, name, number),
+                self.pairs.write(arguments.items())
+                if self.pairs
+                else json.dumps(arguments, ensure_ascii=False),
+                _filled(self.closer, name, number),
+            ]
+        return "".join(written) + self.terminator
 
-    def _write_arguments(self, arguments: dict[str, Any]) -> str:
-        if (pairs := self.pairs) is None:
-            return json.dumps(arguments, ensure_ascii=False)
-        return pairs.separator.join(
-            pairs.before.replace(OPTIONAL_NEWLINE, "\n").replace(NAME, key)
-            + (pairs.quote + value + pairs.quote if isinstance(value, str) else json.dumps(value))
-            + pairs.after.replace(OPTIONAL_NEWLINE, "\n")
-            for key, value in arguments.items()
-        )
+
+def _filled(text: str, name: str, number: int = 0) -> str:
+    fillers = {OPTIONAL_NEWLINE: "\n", NAME: name, NUMBER: str(number), CALL_ID: f"call_{number}"}
+    return text.translate(str.maketrans(fillers))
 
 
 # A call in JSON, up to its name.
@@ -139,7 +198,7 @@ _JSON_TAIL = r'\s*(,\s*"\w+"\s*:\s*"[^"]*"\s*)?\}'
 _JSON_NAME_TEMPLATE = f'{{"name": "{NAME}", "arguments": '
 
 
-def _json_between(
+def json_between(
     opener: str, closer: str, fallback: str, parse: Callable[[str, Any], Any]
 ) -> Format:
     """A format whose calls are JSON objects between two tags."""
@@ -155,7 +214,7 @@ def _json_between(
 
 
 FORMATS = {
-    "hermes": _json_between(
+    "hermes": json_between(
         "<tool_call>",
         "</tool_call>",
         r'\s*\{\s*".*?',
@@ -220,7 +279,7 @@ FORMATS = {
     ),
     "mistral-list": Format(
         head=r"\[TOOL_CALLS\]\s*\[" + _JSON_HEAD,
-        tails=(_JSON_TAIL, r"\s*\]"),
+        tails=(_JSON_TAIL,),
         opener="[TOOL_CALLS][",
         name_template=_JSON_NAME_TEMPLATE,
         closer="}",
@@ -228,6 +287,7 @@ FORMATS = {
         next_head=r"\s*," + _JSON_HEAD,
         separator=", ",
         terminator="]",
+        last_tails=(r"\s*\]",),
     ),
     "llama3": Format(
         head=r"(<\|python_tag\|>)?" + _JSON_HEAD,
@@ -241,18 +301,19 @@ FORMATS = {
         single=True,
         end_tokens=("<|eom_id|>",),
     ),
+    "lfm2": Format(
+        head=rf"<\|tool_call_start\|>\s*\[?\s*{NAME}\(",
+        tails=(r"[\s,]*\)",),
+        opener="<|tool_call_start|>[",
+        name_template=f"{NAME}(",
+        closer=")",
+        pairs=KeyValueSyntax(
+            f"{NAME}=", "", quote='"', separator=", ", opening=r"[\s,]*(?P<key>[\w.$-]+)\s*="
+        ),
+        reserved=("<|tool_call_start|>",),
+        next_head=rf"\s*,\s*{NAME}\(",
+        separator=", ",
+        terminator="]<|tool_call_end|>",
+        last_tails=(r"[\s,]*\]", r"\s*<\|tool_call_end\|>"),
+    ),
 }
-
-
-def mlx_lm_format(sample: str) -> Format | None:
-    """A format from the mlx-lm tool parser whose opening tag is in `sample`, if any.
-
-    Those parsers read a whole call at once. Under a grammar, their tags hold JSON.
-    """
-    for module_info in pkgutil.iter_modules(mlx_lm.tool_parsers.__path__):
-        module = importlib.import_module(f"mlx_lm.tool_parsers.{module_info.name}")
-        opener, closer = module.tool_call_start, module.tool_call_end
-        is_ours = any(format.opener.startswith(opener) for format in FORMATS.values())
-        if closer and opener in sample and not is_ours:
-            return _json_between(opener, closer, ".*?", module.parse_tool_call)
-    return None

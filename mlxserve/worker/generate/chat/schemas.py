@@ -26,6 +26,11 @@ def properties(schema: dict[str, Any]) -> dict[str, Any]:
     return listed if isinstance(listed, dict) else {}
 
 
+def constraints(schema: Any) -> set[str]:
+    """The keywords of a schema that are more than annotations."""
+    return schema.keys() - _ANNOTATIONS if isinstance(schema, dict) else set()
+
+
 def required(schema: dict[str, Any]) -> list[str]:
     listed = schema.get("required")
     return list(map(str, listed)) if isinstance(listed, list) else []
@@ -69,6 +74,16 @@ def types(schema: Any, root: dict[str, Any]) -> set[str]:
         name for alternative in _alternatives(schema, root) for name in _declared_types(alternative)
     }
     return named | {"integer"} if "number" in named else named
+
+
+def container(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
+    """The alternative of a schema that describes an object's or an array's members, if any."""
+    described = (
+        alternative
+        for alternative in _alternatives(schema, root)
+        if alternative.keys() & {"properties", "items"}
+    )
+    return next(described, {})
 
 
 class RawText(NamedTuple):

@@ -12,10 +12,9 @@ from regex import escape
 from mlxserve.core.request import Tool
 from mlxserve.worker.generate.chat import schemas
 from mlxserve.worker.generate.chat.formats import NAME, KeyValueSyntax
-from mlxserve.worker.generate.chat.output.scanner import Emit, Scanner, Waiting
+from mlxserve.worker.generate.chat.output.scanner import Emit, Match, Scanner, Waiting
 
-_RAW_QUOTE = '<|"|>'
-_QUOTE = rf"[\"']|{escape(_RAW_QUOTE)}"
+_GEMMA_QUOTE = '<|"|>'
 _HEX = "[0-9a-fA-F]"
 # A lone surrogate does not count as an escape, because clients reject it.
 _ESCAPE = (
@@ -27,47 +26,58 @@ _KEYWORDS = {"true": "true", "false": "false", "null": "null", "none": "null", "
 _MAX_DEPTH = 100
 
 
-def read_literal(scanner: Scanner, emit: Emit, depth: int = 0) -> Waiting[None]:
-    """Read one value, in JSON or Gemma's variant of it.
+def read_literal(
+    scanner: Scanner, emit: Emit, raw_quote: str = _GEMMA_QUOTE, depth: int = 0
+) -> Waiting[None]:
+    """Read one value, in JSON, Python, or Gemma's variant, which has `raw_quote` around strings.
 
     Whatever mistakes the model makes, what is emitted is valid JSON.
     """
     yield from scanner.run(r"\s")
-    if bracket := (yield from scanner.take(r"[{\[]")):
+    if bracket := (yield from scanner.take(r"[{\[(]")):
         if depth < _MAX_DEPTH:
-            yield from _read_container(scanner, emit, bracket[0], depth + 1)
+            yield from _read_container(scanner, emit, bracket[0], raw_quote, depth + 1)
         else:
             emit("null")
-    elif quote := (yield from scanner.take(_QUOTE)):
+    elif quote := (yield from scanner.take(_quotes(raw_quote))):
         yield from _read_string(scanner, emit, quote[0])
     else:
-        word = (yield from scanner.run(r'[^,{}\[\]<"\n]')).strip()
+        word = (yield from scanner.run(r'[^,{}\[\])<"\n]')).strip()
         emit(word if _NUMBER.fullmatch(word) else _KEYWORDS.get(word.lower()) or _json(word))
 
 
-def _read_container(scanner: Scanner, emit: Emit, bracket: str, depth: int) -> Waiting[None]:
-    emit(bracket)
-    separator = ""
+def _quotes(raw_quote: str) -> str:
+    return rf"[\"']|{escape(raw_quote)}"
+
+
+def _read_container(
+    scanner: Scanner, emit: Emit, bracket: str, raw_quote: str, depth: int
+) -> Waiting[None]:
+    emit("{" if bracket == "{" else "[")
+    separator, quotes = "", _quotes(raw_quote)
     while True:
         yield from scanner.run(r"[\s,]")
         # Markup here means that the model left the bracket open.
-        if (yield from scanner.take(r"[}\]]")) or not (yield from scanner.peek(f"[^<]|{_QUOTE}")):
+        if (yield from scanner.take(r"[}\])]")) or not (yield from scanner.peek(f"[^<]|{quotes}")):
             break
         emit(separator)
         separator = ", "
         if bracket == "{":
-            if quote := (yield from scanner.take(_QUOTE)):
+            if quote := (yield from scanner.take(quotes)):
                 yield from _read_string(scanner, emit, quote[0])
             else:
                 emit(_json((yield from scanner.run(r'[^:,{}\[\]<"]')).strip()))
             yield from scanner.run(r"[\s:]")
             emit(": ")
-        yield from read_literal(scanner, emit, depth)
+        yield from read_literal(scanner, emit, raw_quote, depth)
     emit("}" if bracket == "{" else "]")
 
 
 def _read_string(scanner: Scanner, emit: Emit, quote: str) -> Waiting[None]:
-    patterns = [escape(quote)] if quote == _RAW_QUOTE else [quote, _ESCAPE]
+    patterns = [escape(quote)]
+    if quote in "\"'":
+        tripled = yield from scanner.take(quote * 2)
+        patterns = [quote * (3 if tripled else 1), _ESCAPE]
     emit('"')
     while True:
         pattern = yield from scanner.until(quote[0] + "\\", patterns, _escaping(emit))
@@ -78,42 +88,82 @@ def _read_string(scanner: Scanner, emit: Emit, quote: str) -> Waiting[None]:
     emit('"')
 
 
-def read_pairs(
-    scanner: Scanner, emit: Emit, pairs: KeyValueSyntax, tool: Tool | None, guided: bool
-) -> Waiting[None]:
-    """Read key-value arguments, and emit them as a JSON object.
+class PairReader:
+    """Reads one call's key-value arguments, and emits them as a JSON object.
 
-    Such values have no quotes, so only the schema can tell the string 12 from the number.
+    Where values have no quotes, only the schema can tell the string 12 from the number.
     """
-    schema = schemas.arguments(tool.parameters) if tool else {}
-    ends = [pairs.closing]
-    if pairs.unclosed and not guided:
-        keys = "|".join(map(escape, schemas.properties(schema))) or "(?!)"
-        ends.append(pairs.unclosed.replace(NAME, f"({keys})"))
-    emit("{")
-    separator = ""
-    while opening := (yield from scanner.take(pairs.opening)):
-        key = opening["key"].strip()
-        emit(f"{separator}{_json(key)}: ")
-        separator = ", "
-        value_schema = schemas.properties(schema).get(key)
-        allowed = schemas.types(value_schema, schema)
-        if guided and not schemas.raw_text(value_schema, schema, bool(tool and tool.strict)):
+
+    def __init__(
+        self, scanner: Scanner, emit: Emit, pairs: KeyValueSyntax, tool: Tool | None, guided: bool
+    ) -> None:
+        self._scanner, self._emit, self._pairs, self._guided = scanner, emit, pairs, guided
+        self._root = schemas.arguments(tool.parameters) if tool else {}
+        self._strict = bool(tool and tool.strict)
+        self._unclosed = []
+        if pairs.unclosed and not guided:
+            keys = "|".join(map(escape, schemas.properties(self._root))) or "(?!)"
+            self._unclosed = [pairs.unclosed.replace(NAME, f"({keys})")]
+
+    def read(self) -> Waiting[None]:
+        yield from self._read_members(self._root, is_array=False, depth=0)
+
+    def _read_members(self, schema: dict[str, Any], is_array: bool, depth: int) -> Waiting[None]:
+        scanner, emit, pairs = self._scanner, self._emit, self._pairs
+        emit("[" if is_array else "{")
+        separator = ""
+        while opening := (yield from scanner.take(pairs.opening)):
+            key = opening["key"].strip()
+            emit(separator + ("" if is_array else f"{_json(key)}: "))
+            separator = ", "
+            if pairs.quote:
+                yield from read_literal(scanner, emit, pairs.quote)
+            else:
+                member = schema.get("items") if is_array else schemas.properties(schema).get(key)
+                yield from self._read_unquoted(opening, member, depth)
+        emit("]" if is_array else "}")
+
+    def _read_unquoted(self, opening: Match, schema: Any, depth: int) -> Waiting[None]:
+        """Read a value, and what closes it."""
+        scanner, emit, pairs = self._scanner, self._emit, self._pairs
+        closing = pairs.closing.replace(NAME, escape(opening["key"]))
+        ends, starts = [closing, *self._unclosed], "\n<" + pairs.after.lstrip()[:1]
+        allowed = self._allowed_types(opening, schema)
+        is_text = allowed - {"null"} == {"string"}
+        may_nest = pairs.item_key and not is_text and depth < _MAX_DEPTH
+        if may_nest and (first := (yield from scanner.peek(pairs.opening))):
+            is_array = first["key"] == pairs.item_key and allowed - {"null"} != {"object"}
+            nested = schemas.container(schema, self._root)
+            yield from self._read_members(nested, is_array, depth + 1)
+        elif may_nest and allowed & {"array", "object"} and (yield from scanner.peek(closing)):
+            emit("[]" if "array" in allowed else "{}")
+        elif self._guided and not schemas.raw_text(schema, self._root, self._strict):
             yield from read_literal(scanner, emit)
-            yield from scanner.run(r"[\s]")
-        elif "null" in allowed and (yield from scanner.take(f"(null|None){pairs.closing}")):
+            yield from scanner.run(r"\s")
+        elif "null" in allowed and (yield from scanner.take(f"(null|None){closing}")):
             emit("null")
-            continue
-        elif allowed - {"null"} == {"string"}:
-            emit('"')
-            yield from scanner.until("\n<", ends, _escaping(emit))
-            emit('"')
+            return
         else:
-            pieces: list[str] = []
-            yield from scanner.until("\n<", ends, pieces.append)
-            emit(_json(_coerce("".join(pieces), allowed)))
-        yield from scanner.take(pairs.closing)
-    emit("}")
+            if pairs.cdata and (yield from scanner.take(r"<!\[CDATA\[")):
+                closing = rf"\]\]>{closing}"
+                ends, starts, is_text = [closing, *ends], starts + "]", True
+            if is_text:
+                emit('"')
+                end = yield from scanner.until(starts, ends, _escaping(emit))
+                emit('"')
+            else:
+                pieces: list[str] = []
+                end = yield from scanner.until(starts, ends, pieces.append)
+                emit(_json(_coerce("".join(pieces), allowed)))
+            closing = end or closing
+        yield from scanner.take(closing)
+
+    def _allowed_types(self, opening: Match, schema: Any) -> set[str]:
+        """The types that the schema allows, narrowed by the value's label if it has one."""
+        allowed = schemas.types(schema, self._root)
+        label = None if self._guided else opening.groupdict().get("kind")
+        labelled = {kind for kind, spelled in self._pairs.kinds if spelled == label}
+        return allowed & labelled or allowed or labelled
 
 
 def _coerce(text: str, allowed: set[str]) -> Any:

@@ -14,10 +14,11 @@ from mlxserve.worker.generate.chat.formats import (
     ANY_NAME,
     NAME,
     OPTIONAL_NEWLINE,
+    AnswerFormat,
     Format,
     ReasoningFormat,
 )
-from mlxserve.worker.generate.chat.output.arguments import read_literal, read_pairs
+from mlxserve.worker.generate.chat.output.arguments import PairReader, read_literal
 from mlxserve.worker.generate.chat.output.scanner import Scanner, TruncatedError, Waiting
 
 
@@ -29,6 +30,7 @@ class Markup:
     # The prompt has opened the reasoning, or has closed it.
     thinking_open: bool = False
     thinking_over: bool = False
+    answer: AnswerFormat = AnswerFormat()  # noqa: RUF009 (it is frozen)
     format: Format | None = None
     tools: Tools = Tools()  # noqa: RUF009 (it is frozen)
     # A grammar constrains the answer, so nothing in it is markup.
@@ -55,7 +57,7 @@ class OutputParser:
         self._coroutine = self._read()
         self.thinking = markup.thinking_open
         self.calls = 0
-        # Set once the reply has all the calls that the request allows.
+        # Set once the reply has all the calls that the request allows, or has ended in text.
         self.satisfied = False
 
     def feed(self, text: str, final: bool = False, truncated: bool = False) -> list[Output]:
@@ -73,30 +75,41 @@ class OutputParser:
             self._emit(Delta, self._held_space)
 
     def _read_reply(self) -> Waiting[None]:
-        scanner, thinking, format = self._scanner, self._markup.thinking, self._markup.format
-        constrained = self._markup.answer_is_bound
-        may_open = not (constrained and self._markup.thinking_over)
+        scanner, markup = self._scanner, self._markup
+        thinking, answer, format = markup.thinking, markup.answer, markup.format
+        constrained = markup.answer_is_bound
+        may_open = not (constrained and markup.thinking_over)
         if thinking and (
             self.thinking or (may_open and (yield from scanner.take(thinking.opening)))
         ):
             yield from self._read_reasoning(thinking)
+        elif thinking and thinking.lone_closer and may_open:
+            yield from scanner.take(rf"\s*{escape(thinking.closer)}")
 
-        calling = format and self._markup.tools.choice != "none"
+        calling = format and markup.tools.choice != "none"
         head = self._with_name_group(format.head) if format and calling else ""
         fallback = format.fallback if format and calling else ""
         headers = [thinking.opening, *thinking.headers] if thinking and thinking.headers else []
-        patterns = list(filter(None, [head, fallback, *headers]))
+        end = escape(answer.end)
+        patterns = list(filter(None, [head, fallback, *headers, *map(escape, answer.closers), end]))
+        marks = [format.opener if format and not format.bare else "", *answer.closers, answer.end]
+        starts = "<[" + "".join(mark[0] for mark in marks if mark[:1].strip())
         # Only here may a call have no marker at its start.
         if head and (yield from scanner.peek(rf"\s*({head})")):
             if not (yield from scanner.peek(head)):
                 yield from scanner.run(r"\s")
             yield from self._read_calls(head)
-        elif constrained:
-            if headers:
-                yield from scanner.take(headers[-1])
-            yield from scanner.until("<", [], lambda text: self._emit(Delta, text))
+        else:
+            if answer.openers:
+                separator = escape(thinking.separator if thinking else "")
+                openers = "|".join(escape(opener.lstrip()) for opener in answer.openers)
+                yield from scanner.take(rf"({separator})?\s*({openers})")
+            if constrained:
+                if headers:
+                    yield from scanner.take(headers[-1])
+                yield from scanner.until("<", [], lambda text: self._emit(Delta, text))
         while not self.satisfied and (
-            pattern := (yield from scanner.until("<[", patterns, self._emit_text))
+            pattern := (yield from scanner.until(starts, patterns, self._emit_text))
         ):
             if pattern == head:
                 yield from self._read_calls(head)
@@ -104,8 +117,12 @@ class OutputParser:
                 yield from self._read_fallback(fallback)
             else:
                 yield from scanner.take(pattern)
+                self.satisfied = pattern == end
                 if thinking and pattern == thinking.opening:
                     yield from self._read_reasoning(thinking)
+                elif pattern not in headers:
+                    self._held_space = ""
+                    yield from scanner.run(r"\s")
                 self._paragraph_break = "\n\n" * self._has_text
 
     def _read_reasoning(self, thinking: ReasoningFormat) -> Waiting[None]:
@@ -124,7 +141,7 @@ class OutputParser:
         if closing:
             yield from scanner.take(closing)
             yield from scanner.run(r"\n" if self._markup.answer_is_bound else r"\s")
-        elif format and (end := format.closer.rpartition(OPTIONAL_NEWLINE)[2]):
+        elif format and (end := (format.closer + format.terminator).split(OPTIONAL_NEWLINE)[-1]):
             # The model made its calls and stopped, and forgot to close its reasoning first.
             text = "".join(reasoning).rstrip()
             if text.endswith(end) and format.opener in text:
@@ -137,9 +154,8 @@ class OutputParser:
             self._start_call(match["name"])
             if format.pairs and format.pairs.opening:
                 tool = self._tools.get(match["name"])
-                yield from read_pairs(
-                    scanner, self._emit_arguments, format.pairs, tool, self._guided
-                )
+                reader = PairReader(scanner, self._emit_arguments, format.pairs, tool, self._guided)
+                yield from reader.read()
             elif (yield from scanner.peek(r"\s*\{")):
                 yield from read_literal(scanner, self._emit_arguments)
             else:
@@ -148,6 +164,8 @@ class OutputParser:
                 yield from scanner.drop(tail)
             self.satisfied = not self._markup.tools.parallel
             head = self._with_name_group(format.next_head)
+        for tail in format.last_tails:
+            yield from scanner.drop(tail)
         yield from scanner.run(r"\s")
 
     def _read_fallback(self, pattern: str) -> Waiting[None]:

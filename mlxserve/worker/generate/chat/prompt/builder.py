@@ -15,6 +15,7 @@ from mlxserve.core.settings import Settings
 from mlxserve.hub.detect import unsupported_inputs
 from mlxserve.worker.generate.chat.output.parser import Markup
 from mlxserve.worker.generate.chat.prompt import reasoning
+from mlxserve.worker.generate.chat.prompt.capabilities import TemplateCapabilities
 from mlxserve.worker.generate.chat.prompt.chat import ChatTemplate
 from mlxserve.worker.generate.chat.prompt.clips import expand_media
 from mlxserve.worker.generate.chat.prompt.escape import MARK, ControlTokenEscaper
@@ -57,7 +58,9 @@ class PromptBuilder:
         self, checkpoint: Checkpoint, settings: Settings, fitting_context: int | None = None
     ) -> None:
         """`fitting_context` is the longest context that there is memory for."""
-        self.tokenizer = tokenizer = Tokenizer(checkpoint.folder, settings.trust_remote_code)
+        self.tokenizer = tokenizer = Tokenizer(
+            checkpoint.folder, settings.trust_remote_code, settings.chat_template
+        )
         self._vocab_size = text_setting(checkpoint.config, "vocab_size") or tokenizer.size
         own_end = set() if tokenizer.end_token is None else {tokenizer.end_token}
         self._end_tokens = checkpoint.end_tokens | own_end
@@ -70,8 +73,8 @@ class PromptBuilder:
         self._length_advice = "" if wanted == stated else " or raise --context-length"
         if self.context_length < wanted:
             self._length_advice = " or raise --memory-limit"
-        self._template = ChatTemplate(tokenizer, settings.tool_format)
-        self.capabilities = self._template.capabilities
+        self.capabilities = TemplateCapabilities(tokenizer, settings.tool_format, self._end_tokens)
+        self._template = ChatTemplate(self.capabilities)
         self.processor: Processor | None = None
         self.unsupported_inputs = unsupported_inputs(checkpoint.folder, checkpoint.config)
         if settings.hostfile:
@@ -136,10 +139,9 @@ class PromptBuilder:
                     tokens, media = placer.in_text(text, media_parts)
                 else:
                     tokens = self.tokenizer.encode_apart(text.split(MARK))
-                markup = self._markup(prompt, text)
+                markup = self._template.markup(prompt, text)
                 budget = reasoning.budget(prompt.reasoning, self.capabilities)
-                found = map(self.tokenizer.find, self.capabilities.format.end_tokens)
-                end_tokens |= {token for token in found if token is not None}
+                end_tokens = self.capabilities.end_tokens
             case TextPrompt(text, suffix) if suffix:
                 tokens, endings = infill_tokens(text, suffix, self.tokenizer)
                 end_tokens |= endings
@@ -155,22 +157,6 @@ class PromptBuilder:
         opens_text = isinstance(prompt, ChatPrompt) and not prompt.continues
         boundaries = self._message_boundaries(tokens)
         return PreparedPrompt(tokens, boundaries, end_tokens, opens_text, media, markup, budget)
-
-    def _markup(self, prompt: ChatPrompt, text: str) -> Markup:
-        """The markup to expect in the reply to this rendered prompt."""
-        thinking, end = self.capabilities.thinking, text[-200:].rstrip()
-        over = prompt.continues or bool(thinking and end.endswith(thinking.closer))
-        tools = prompt.tools
-        if tools.choice == "required" and not self.capabilities.lists_tools:
-            # A model that never learnt to call does not know when to stop, and repeats itself.
-            tools = replace(tools, parallel=False)
-        return Markup(
-            thinking=thinking,
-            thinking_open=bool(thinking and end.endswith(thinking.opener)) and not over,
-            thinking_over=over,
-            format=self.capabilities.format if prompt.tools.offered else None,
-            tools=tools,
-        )
 
     def check_size(self, text: str, field: str) -> None:
         """Refuse a text that cannot fit, before it is tokenized.

@@ -1,8 +1,8 @@
 """Renders messages into prompt text, through the checkpoint's chat template."""
 
-import hashlib
 import itertools
 import json
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,12 +11,13 @@ from msgspec.structs import replace
 
 from mlxserve.core.errors import Fault, ServeError, describe
 from mlxserve.core.parts import Media, Part, kind_of
-from mlxserve.core.request import ChatPrompt, Message, ToolCall
+from mlxserve.core.request import ChatPrompt, Message, Tool, ToolCall
 from mlxserve.hub.files import broken
+from mlxserve.worker.generate.chat.detect.probe import text_part
 from mlxserve.worker.generate.chat.formats import HARMONY_CHANNELS
+from mlxserve.worker.generate.chat.output.parser import Markup
 from mlxserve.worker.generate.chat.prompt import history, reasoning
-from mlxserve.worker.generate.chat.prompt.capabilities import TemplateCapabilities, text_part
-from mlxserve.worker.models.tokenizer import Tokenizer
+from mlxserve.worker.generate.chat.prompt.capabilities import TemplateCapabilities
 
 # These would be taken as arguments of the renderer, and not as variables of the template.
 _RESERVED = frozenset(
@@ -40,15 +41,16 @@ _RESERVED = frozenset(
 class ChatTemplate:
     """A chat template, with each message converted to the form that it expects."""
 
-    def __init__(self, tokenizer: Tokenizer, tool_format: str = "auto") -> None:
-        self._tokenizer = tokenizer
-        self.capabilities = TemplateCapabilities(tokenizer, tool_format)
+    def __init__(self, capabilities: TemplateCapabilities) -> None:
+        self._tokenizer = capabilities.tokenizer
+        self.capabilities = capabilities
 
     def render(self, prompt: ChatPrompt, markers: Mapping[str, str]) -> tuple[str, list[Media]]:
         """Return the prompt, with a marker for each media part, and those parts in order."""
         if self._tokenizer.apply_template is None:
             raise ServeError(
-                "this model has no chat template: use /v1/completions, or `mlxserve run --raw`",
+                "this model has no chat template: use /v1/completions or `mlxserve run --raw`, "
+                "or give it one with --chat-template",
                 Fault.UNSUPPORTED,
                 "messages",
             )
@@ -64,14 +66,12 @@ class ChatTemplate:
         options: dict[str, Any] = {"add_generation_prompt": True} | reasoning.template_options(
             prompt.reasoning, capabilities
         )
-        if tools and capabilities.lists_tools:
-            if capabilities.thinking is HARMONY_CHANNELS:
-                tools = list(map(history.with_defaults_as_text, tools))
-            options["tools"] = list(map(history.definition, tools))
+        # Llama 3.1 and 3.3 otherwise state a day in 2024.
+        options["date_string"] = time.strftime("%d %b %Y")
         messages = [self._message(message, markers) for message in fitted]
         try:
-            options |= prompt.template_options
-            text = self._tokenizer.apply_template(messages, tokenize=False, **options)
+            listed = tools if capabilities.lists_tools else []
+            text = self._apply(messages, listed, options | prompt.template_options)
         except TemplateSyntaxError as error:
             cause = f"the chat template is not valid Jinja ({describe(error)})"
             raise broken(self._tokenizer.template_file, cause) from error
@@ -89,11 +89,43 @@ class ChatTemplate:
             part for message in fitted for part in message.parts if isinstance(part, Media)
         ]
 
+    def markup(self, prompt: ChatPrompt, text: str) -> Markup:
+        """The markup to expect in the reply to this rendered prompt."""
+        thinking, end = self.capabilities.thinking, text[-200:].rstrip()
+        over = prompt.continues or bool(thinking and end.endswith(thinking.closer))
+        tools = prompt.tools
+        if tools.choice == "required" and not self.capabilities.knows_tools:
+            # A model that never learnt to call does not know when to stop, and repeats itself.
+            tools = replace(tools, parallel=False)
+        return Markup(
+            thinking=thinking,
+            thinking_open=bool(thinking and end.endswith(thinking.opener.strip())) and not over,
+            thinking_over=over,
+            answer=self.capabilities.replies.answer,
+            format=self.capabilities.format if prompt.tools.offered else None,
+            tools=tools,
+        )
+
+    def _apply(
+        self, messages: list[dict[str, Any]], tools: list[Tool], options: dict[str, Any]
+    ) -> str:
+        """Run the template. If it raises on the tools' schemas, give it simpler ones."""
+        apply = self._tokenizer.apply_template
+        assert apply
+        if not tools:
+            return apply(messages, tools=self.capabilities.no_tools, tokenize=False, **options)
+        try:
+            definitions = list(map(history.definition, tools))
+            return apply(messages, tools=definitions, tokenize=False, **options)
+        except Exception:
+            definitions = [history.definition(history.simplified(tool)) for tool in tools]
+            return apply(messages, tools=definitions, tokenize=False, **options)
+
     def _before_prefilled_answer(self, text: str, message: Message) -> str:
         """The text between the generation prompt and an answer that the client has begun."""
         thinking = self.capabilities.thinking
         if thinking is None or text.rstrip().endswith(thinking.closer):
-            return ""
+            return "".join(self.capabilities.replies.answer.openers[:1])
         is_open = text.rstrip().endswith(thinking.opener)
         if not is_open and not message.reasoning:
             return thinking.answer
@@ -116,7 +148,7 @@ class ChatTemplate:
         if message.calls:
             written["tool_calls"] = list(map(self._call, message.calls))
         if role == "tool":
-            written["tool_call_id"] = self._call_id(message.call_id or "")
+            written["tool_call_id"] = message.call_id or ""
         return written
 
     def _call(self, call: ToolCall) -> dict[str, Any]:
@@ -124,12 +156,7 @@ class ChatTemplate:
         if self.capabilities.wants_argument_text:
             arguments = json.dumps(arguments, ensure_ascii=False)
         function = {"name": call.name, "arguments": arguments}
-        return {"id": self._call_id(call.id), "type": "function", "function": function}
-
-    def _call_id(self, call_id: str) -> str:
-        """A call's id, hashed for Mistral's templates, which take only nine letters or digits."""
-        short = self.capabilities.wants_short_ids
-        return hashlib.sha256(call_id.encode()).hexdigest()[:9] if short else call_id
+        return {"id": call.id, "type": "function", "function": function}
 
     def _content(self, message: Message, markers: Mapping[str, str]) -> Any:
         kinds = set(map(kind_of, message.parts)) - {"text"}

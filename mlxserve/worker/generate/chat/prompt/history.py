@@ -4,6 +4,8 @@ Each change depends only on nearby messages, so one turn's prompt stays a prefix
 the prefix cache still hits.
 """
 
+import hashlib
+import itertools
 import json
 from typing import Any
 
@@ -12,6 +14,7 @@ from msgspec.structs import replace
 from mlxserve.core.parts import Part
 from mlxserve.core.request import Message, Tool, ToolCall
 from mlxserve.worker.generate.chat import schemas
+from mlxserve.worker.generate.chat.detect.probe import id_with_name
 from mlxserve.worker.generate.chat.prompt.capabilities import TemplateCapabilities
 
 _SYSTEM = ("system", "developer")
@@ -27,8 +30,14 @@ def fit(
     if any(message.calls or message.role == "tool" for message in messages):
         if not capabilities.writes_calls:
             messages = _calls_as_text(messages, capabilities)
-        elif not capabilities.writes_parallel_calls:
-            messages = _split_parallel_calls(messages)
+        else:
+            messages = _with_template_ids(messages, capabilities)
+            if not capabilities.writes_parallel_calls:
+                messages = _split_parallel_calls(messages)
+    if messages and not any(map(_is_question, messages)) and capabilities.needs_user:
+        # An agent's compaction can leave none.
+        first = len(list(itertools.takewhile(lambda message: message.role in _SYSTEM, messages)))
+        messages = [*messages[:first], Message("user", [""]), *messages[first:]]
     fitted: list[Message] = []
     for message in messages:
         if message.role == "assistant":
@@ -52,23 +61,39 @@ def definition(tool: Tool) -> dict[str, Any]:
     return {"type": "function", "function": function}
 
 
-def with_defaults_as_text(tool: Tool) -> Tool:
-    """Turn the defaults of enum parameters into strings.
+def simplified(tool: Tool) -> Tool:
+    """A tool whose schemas have what templates take for granted, and raise without.
 
-    gpt-oss's template concatenates them with a string, and raises on any other type.
+    That is one type, a description, an array's items, an object's properties, and a default that
+    can be joined to a string.
     """
 
-    def with_text_default(schema: Any) -> Any:
-        listed = isinstance(schema, dict) and schema.keys() & {"enum", "oneOf"}
-        if not listed or isinstance(schema.get("default", ""), str):
-            return schema
-        return schema | {"default": json.dumps(schema["default"])}
+    def simple(schema: dict[str, Any]) -> dict[str, Any]:
+        allowed = schemas.types(schema, tool.parameters)
+        if not isinstance(schema.get("type"), str):
+            stated = schema.get("type")
+            names = list(map(str, stated)) if isinstance(stated, list) else sorted(allowed)
+            names = [name for name in names if name != "null"]
+            schema["type"] = names[0] if names else "string"
+            if stated and len(names) > 1:
+                schema.setdefault("anyOf", [{"type": name} for name in names])
+            if "null" in allowed:
+                schema["nullable"] = True
+        if schema.keys() & {"enum", "oneOf"} and not isinstance(schema.get("default", ""), str):
+            schema["default"] = json.dumps(schema["default"])
+        if schema["type"] == "array" and not isinstance(schema.get("items"), dict):
+            schema["items"] = {"type": "string", "description": ""}
+        if schema["type"] == "object":
+            schema["properties"] = {
+                key: value if isinstance(value, dict) else simple({})
+                for key, value in schemas.properties(schema).items()
+            }
+            if isinstance(schema.get("additionalProperties"), bool):
+                del schema["additionalProperties"]
+        return schema | {"description": str(schema.get("description") or "")}
 
-    mapped = {
-        key: with_text_default(schema)
-        for key, schema in schemas.properties(tool.parameters).items()
-    }
-    return replace(tool, parameters=tool.parameters | {"properties": mapped})
+    parameters = schemas.arguments(tool.parameters) | {"type": "object"}
+    return replace(tool, parameters=schemas.transformed(parameters, simple))
 
 
 def arguments_of(call: ToolCall) -> dict[str, Any]:
@@ -133,6 +158,41 @@ def _match_results(messages: list[Message]) -> list[Message]:
     return matched
 
 
+def _with_template_ids(
+    messages: list[Message], capabilities: TemplateCapabilities
+) -> list[Message]:
+    """Give calls and results the ids that the template needs.
+
+    Kimi's hold the tool's name. Mistral's are nine letters or digits.
+    """
+    if not (capabilities.wants_name_in_id or capabilities.wants_short_ids):
+        return messages
+    ids: dict[str | None, str] = {}
+    numbers = itertools.count()
+
+    def short(call_id: str | None) -> str:
+        return hashlib.sha256((call_id or "").encode()).hexdigest()[:9]
+
+    def renamed(call: ToolCall) -> ToolCall:
+        named = capabilities.wants_name_in_id
+        ids[call.id] = id_with_name(call.name, next(numbers)) if named else short(call.id)
+        return replace(call, id=ids[call.id])
+
+    return [
+        replace(message, call_id=ids.get(message.call_id) or short(message.call_id))
+        if message.role == "tool"
+        else replace(message, calls=list(map(renamed, message.calls)))
+        for message in messages
+    ]
+
+
+def _is_question(message: Message) -> bool:
+    """Whether this is a user's message, and not a tool's result in the guise of one."""
+    start = message.parts[0] if message.parts else ""
+    is_result = isinstance(start, str) and start.lstrip().startswith("<tool_response>")
+    return message.role == "user" and not is_result
+
+
 def _result_as_text(result: Message) -> list[Part]:
     return ["<tool_response>\n", *result.parts, "\n</tool_response>"]
 
@@ -145,9 +205,10 @@ def _describe_tools(
         json.dumps(definition(tool)["function"], ensure_ascii=False) for tool in tools
     )
     example = capabilities.format.write([("tool_name", {"parameter_name": "value"})])
+    result = "" if capabilities.writes_calls else "Its result will follow in <tool_response> tags. "
     text = (
         f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}\n"
-        "Its result will follow in <tool_response> tags. If no tool is needed, just answer."
+        f"{result}If no tool is needed, just answer."
     )
     if messages and messages[0].role in _SYSTEM:
         return [replace(messages[0], parts=_join_parts(messages[0].parts, [text])), *messages[1:]]

@@ -14,8 +14,13 @@ from msgspec.structs import replace
 from mlxserve.core.request import Constraint, Tool, Tools
 from mlxserve.worker.generate.chat import schemas
 from mlxserve.worker.generate.chat.formats import (
+    ANY_ID,
+    ANY_NUMBER,
+    CALL_ID,
     JSON_START,
+    KIND,
     NAME,
+    NUMBER,
     OPTIONAL_NEWLINE,
     Format,
     KeyValueSyntax,
@@ -33,6 +38,12 @@ _ANYTHING = "/(?s:.*)/"
 # White space is bounded, or a model that is stuck would write it until the token limit.
 _SPACE = r"/[ \n]{1,4}/?"
 _BREAKS = r"/\n{1,4}/?"
+_PLACEHOLDERS = {
+    OPTIONAL_NEWLINE: r"/\n{1,2}/?",
+    CALL_ID: f"/{ANY_ID}/",
+    NUMBER: f"/{ANY_NUMBER}/",
+}
+_SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
 
 
 def _constrains_calls(markup: Markup) -> bool:
@@ -45,7 +56,7 @@ def grammar(markup: Markup, constraint: Constraint | None) -> str | None:
     """The grammar in llguidance's JSON form, or None if the reply is unconstrained."""
     if not constraint and not _constrains_calls(markup):
         return None
-    bare = markup.format and markup.format.bare and markup.tools.choice == "auto"
+    bare = markup.format and _is_bare_json(markup.format) and markup.tools.choice == "auto"
     if bare and constraint and constraint.kind == "json":
         constraint = replace(
             constraint, value=_answer_or_call_schema(constraint.value, markup.tools)
@@ -57,6 +68,10 @@ def grammar(markup: Markup, constraint: Constraint | None) -> str | None:
     if constraint:
         grammars.append(_constraint_grammar(constraint) | {"name": "answer"})
     return json.dumps({"grammars": grammars})
+
+
+def _is_bare_json(format: Format) -> bool:
+    return format.bare and format.opener.startswith('{"name"')
 
 
 def _answer_or_call_schema(answer: dict[str, Any], tools: Tools) -> dict[str, Any]:
@@ -102,6 +117,9 @@ def _reasoning(rules: _LarkRules, markup: Markup) -> str:
     if markup.thinking_open:
         return reasoning
     opener = rules.add(rf"/\n?/ {_literal(thinking.opener)}", lazy=True)
+    if thinking.lone_closer:
+        skipped = rules.add(rf"/\n?/ {_literal(thinking.closer)}", lazy=True)
+        return f"({opener} {reasoning} | {skipped} {_BREAKS})?"
     return f"({opener} {reasoning})?"
 
 
@@ -111,100 +129,149 @@ def _answer_or_calls(rules: _LarkRules, markup: Markup, constraint: Constraint |
     answer = f"{header} @answer"
     if format is None:
         return answer
+    # In a series of messages, an answer and a call are each one of their own.
+    next_message = thinking.closer + thinking.separator if thinking and thinking.separator else ""
+    in_series = bool(header and next_message)
     rules.lines.append(f"TEXT: {_ANYTHING} & ~({_call_start(format, tools)} {_ANYTHING})")
-    answer = answer if constraint else f"{header} TEXT?"
+    answer = answer if constraint else f"{header * in_series} TEXT?"
     if not tools.allowed:
         return answer
 
-    required = tools.choice == "required"
-    call = rules.add(" | ".join(_call(rules, format, tool) for tool in tools.allowed))
+    bodies = {tool.name: _arguments(rules, format, tool) for tool in tools.allowed}
+    call = rules.add(
+        " | ".join(f"{_literal(format.name_template, name)} {bodies[name]}" for name in bodies)
+    )
     opener = f"({' | '.join(map(_literal, (format.opener, *format.other_openers)))})"
     separator = _literal(format.separator) or f"{_SPACE} {opener}"
     more = f"({separator} {call})*" if tools.parallel and not format.single else ""
-    before = _SPACE if required or constraint else "TEXT"
-    lead = "" if format.bare else rules.add(f"{'' if header else before} {opener}", lazy=True)
-    calls = f"{lead} {call} {more} {_literal(format.terminator)}"
-    return calls if required else f"{calls} | {answer}"
+    may_speak = tools.choice != "required" and not constraint
+    if format.marker:
+        before = "" if in_series else "TEXT" if may_speak else _SPACE
+        first = f"{rules.add(f'{before} {opener}', lazy=True)} {call}"
+    else:
+        first = rules.add(" | ".join(f"{_unmarked(rules, format, n)} {bodies[n]}" for n in bodies))
+    calls = f"{first} {more} {_literal(format.terminator)}"
+    if in_series and may_speak:
+        headers = " | ".join([header, *map(_literal, markup.answer.openers[1:])])
+        text = rules.add(f"TEXT {_literal(next_message)}", lazy=True)
+        calls = f"(({headers}) {text})? {calls}"
+    return calls if tools.choice == "required" else f"{calls} | {answer}"
+
+
+def _unmarked(rules: _LarkRules, format: Format, name: str) -> str:
+    """The start of a call that has no marker. Until its name is whole, it may be an answer."""
+    start = (format.opener + format.name_template).rstrip(OPTIONAL_NEWLINE)
+    line_break = OPTIONAL_NEWLINE * format.name_template.endswith(OPTIONAL_NEWLINE)
+    return f"{rules.add(f'{_SPACE} {_literal(start, name)}', lazy=True)} {_literal(line_break)}"
 
 
 def _call_start(format: Format, tools: Tools) -> str:
-    """What free text must not contain, because the parser would take it for a call."""
-    marks = [*format.reserved, *([] if format.bare else [format.opener, *format.other_openers])]
-    anywhere = f"{_ANYTHING} ({' | '.join(map(_literal, marks))})"
-    if not format.bare:
-        return anywhere
-    names = " | ".join(_literal(f'"{tool.name}"') for tool in tools.offered)
-    return f"({anywhere} | /{JSON_START}/ ({names}))"
+    """What free text must not start with, because the parser would take it for a call."""
+    marks = [*format.reserved, *([format.opener, *format.other_openers] if format.marker else [])]
+    starts = [f"{_ANYTHING} {_literal(mark)}" for mark in marks]
+    if _is_bare_json(format):
+        names = " | ".join(_literal(f'"{tool.name}"') for tool in tools.offered)
+        starts.append(f"/{JSON_START}/ ({names})")
+    elif format.bare:
+        start = format.opener + format.name_template
+        starts += [rf"/\s*/ {_literal(start, tool.name)}" for tool in tools.offered]
+    return f"({' | '.join(starts)})"
 
 
-def _call(rules: _LarkRules, format: Format, tool: Tool) -> str:
-    """The expression for a call to one tool, after its opener."""
+def _arguments(rules: _LarkRules, format: Format, tool: Tool) -> str:
+    """The expression for the rest of a call to one tool, after its name."""
     schema = tool_schema(tool, lenient=not tool.strict)
-    if format.pairs:
-        if tool.strict and not schemas.is_plain_object(schema):
-            problem = "this model's format takes only `properties` and `required` at the top"
-            raise unenforceable(tool.where, problem)
-        arguments = _pairs(rules, format.pairs, schema, tool.strict)
+    if format.pairs is None:
+        arguments = rules.add("%json " + json.dumps(for_llguidance(schema, not tool.strict)))
+    elif tool.strict and not schemas.is_plain_object(schema):
+        problem = "this model's format takes only `properties` and `required` at the top"
+        raise unenforceable(tool.where, problem)
     else:
-        arguments = rules.add(
-            "%json " + json.dumps(for_llguidance(schema, lenient=not tool.strict))
-        )
-    name_template = _literal(format.name_template, tool.name)
-    if format.bare:
-        # Until the name is whole, it may be an answer in JSON.
-        name_template = rules.add(f"{_SPACE} {_literal(format.opener)} {name_template}", lazy=True)
-    return f"{name_template} {arguments} {_literal(format.closer)}"
+        arguments = _PairRules(rules, format.pairs, schema, tool.strict).members(schema)
+    return f"{arguments} {_literal(format.closer, tool.name)}"
 
 
-def _pairs(rules: _LarkRules, pairs: KeyValueSyntax, schema: dict[str, Any], strict: bool) -> str:
-    """The expression for key-value arguments."""
-    required, others = schemas.required(schema), schema.get("additionalProperties", True)
-    listed = list((schemas.properties(schema) or dict.fromkeys(required, others)).items())
-    if pairs.in_alphabetical_order:
-        listed.sort(key=lambda item: item[0].lower())
-    separator = _literal(pairs.separator)
-    if not listed and others is not False:
-        opening, _, closing = map(_literal, pairs.before.partition(NAME))
-        value = _as_json(rules, others, schema, strict)
-        pair = rules.add(f"{opening} /[A-Za-z0-9_.-]+/ {closing} {value} {_literal(pairs.after)}")
-        return f"({pair} ({separator} {pair})*)?"
-    # From the last key backwards: all that follows when a pair came before, and when none did.
-    later = first = '""'
-    for key, value_schema in reversed(listed):
-        value = _value(rules, pairs, value_schema, schema, strict)
-        pair = rules.add(f"{_literal(pairs.before, key)} ({value})")
-        optional = key not in required
-        first = rules.add(f"{pair} {later}" + f" | {first}" * optional)
-        later = rules.add(f"({separator} {pair}){'?' * optional} {later}")
-    return first
+class _PairRules:
+    """Writes the rules for one tool's key-value arguments."""
 
+    def __init__(
+        self, rules: _LarkRules, pairs: KeyValueSyntax, root: dict[str, Any], strict: bool
+    ) -> None:
+        self._rules, self._pairs, self._root, self._strict = rules, pairs, root, strict
 
-def _value(
-    rules: _LarkRules, pairs: KeyValueSyntax, value_schema: Any, root: dict[str, Any], strict: bool
-) -> str:
-    """The expression for one key-value argument's value, and what closes it."""
-    quote, after = _literal(pairs.quote), _literal(pairs.after)
-    if (raw := schemas.raw_text(value_schema, root, strict)) is None:
-        simple = isinstance(value_schema, dict) and value_schema.keys() <= {
-            "type",
-            "items",
-            "description",
-            "title",
-        }
-        if quote and simple and value_schema.get("type") == "array":
-            item = rules.add(_value(rules, pairs, value_schema.get("items", {}), root, strict))
-            return f'"[" ({item} ("," {item})*)? "]"'
-        return f"{_as_json(rules, value_schema, root, strict)} {after}"
-    null = f' | "null" {after}' * (raw.nullable and bool(quote or raw.choices))
-    if raw.choices:
-        return f"{quote} ({' | '.join(map(json.dumps, raw.choices))}) {quote} {after}{null}"
-    end = pairs.quote or pairs.after.strip("\n" + OPTIONAL_NEWLINE)
-    return f"{quote} {rules.through(end)} {_literal(pairs.after.partition(end)[2])}{null}"
+    def members(self, schema: dict[str, Any]) -> str:
+        """The expression for the pairs of an object."""
+        rules, pairs = self._rules, self._pairs
+        required, others = schemas.required(schema), schema.get("additionalProperties", True)
+        listed = list((schemas.properties(schema) or dict.fromkeys(required, others)).items())
+        if pairs.in_alphabetical_order:
+            listed.sort(key=lambda item: item[0].lower())
+        separator = _literal(pairs.separator)
+        # A grammar cannot repeat an unlisted key in a closing tag.
+        if not listed and others is not False and NAME not in pairs.after:
+            opening, _, closing = map(self._labelled, pairs.before.partition(NAME))
+            value = f"{self._json(others)} {_literal(pairs.after)}"
+            pair = rules.add(f"{opening} /[A-Za-z0-9_.-]+/ {closing} {value}")
+            return f"({pair} ({separator} {pair})*)?"
+        # From the last key backwards: all that follows when a pair came before, and when none did.
+        later = first = '""'
+        for key, value_schema in reversed(listed):
+            pair = self._pair(key, value_schema)
+            optional = key not in required
+            first = rules.add(f"{pair} {later}" + f" | {first}" * optional)
+            later = rules.add(f"({separator} {pair}){'?' * optional} {later}")
+        return first
 
+    def _pair(self, key: str, schema: Any) -> str:
+        value = self._value(schema, self._pairs.after.replace(NAME, key))
+        return self._rules.add(f"{self._labelled(self._pairs.before, key)} ({value})")
 
-def _as_json(rules: _LarkRules, value_schema: Any, root: dict[str, Any], strict: bool) -> str:
-    whole = for_llguidance(schemas.self_contained(value_schema, root), lenient=not strict)
-    return rules.add("%json " + json.dumps(whole))
+    def _value(self, schema: Any, closing: str) -> str:
+        """The expression for one value, and `closing` after it."""
+        pairs, after = self._pairs, _literal(closing)
+        if (raw := schemas.raw_text(schema, self._root, self._strict)) is None:
+            return f"({self._structured(schema)}) {after}"
+        quote = _literal(pairs.quote)
+        null = f' | ("null" | "None") {after}' * (raw.nullable and bool(quote or raw.choices))
+        if pairs.escapes:
+            plain = [f"'{choice}'" for choice in raw.choices or [] if repr(choice)[1:-1] == choice]
+            plain = [json.dumps(choice) for choice in plain if choice.count("'") == 2]
+            listed = {"enum": raw.choices} if raw.choices else {"type": "string"}
+            spellings = [self._json(listed), *(plain if raw.choices else [_SINGLE_QUOTED])]
+            return f"({' | '.join(spellings)}) {after}{null}"
+        if raw.choices:
+            return f"{quote} ({' | '.join(map(json.dumps, raw.choices))}) {quote} {after}{null}"
+        end = pairs.quote or closing.strip("\n" + OPTIONAL_NEWLINE) or closing
+        rest = closing if pairs.quote else closing.partition(end)[2]
+        return f"{quote} {self._rules.through(end)} {_literal(rest)}{null}"
+
+    def _structured(self, schema: Any) -> str:
+        """A value that is no plain string: JSON, or the family's spelling if that is exact."""
+        pairs = self._pairs
+        keywords = schemas.constraints(schema)
+        kind = schema.get("type") if keywords else None
+        if kind == "boolean" and keywords == {"type"}:
+            # Some templates print them as Python does.
+            return '"true" | "false" | "True" | "False"'
+        if kind == "array" and keywords <= {"type", "items"}:
+            items = schema.get("items", {})
+            if pairs.item_key:
+                return f"{self._pair(pairs.item_key, items)}*"
+            if pairs.quote:
+                item = self._rules.add(self._value(items, ""))
+                return f'"[" ({item} ("," " "? {item})*)? "]"'
+        if kind == "object" and pairs.item_key and schemas.is_plain_object(schema):
+            return self.members(schema) if schemas.properties(schema) else self._json(schema)
+        return self._json(schema)
+
+    def _json(self, schema: Any) -> str:
+        whole = for_llguidance(schemas.self_contained(schema, self._root), not self._strict)
+        return self._rules.add("%json " + json.dumps(whole))
+
+    def _labelled(self, text: str, key: str = "") -> str:
+        """As `_literal`, with any label for a value's type. The parser goes by the schema."""
+        labels = " | ".join(sorted({json.dumps(label) for _, label in self._pairs.kinds}))
+        return f" ({labels}) ".join(_literal(piece, key) for piece in text.split(KIND))
 
 
 def _constraint_grammar(constraint: Constraint) -> dict[str, Any]:
@@ -238,9 +305,7 @@ def _as_grammar_list(text: str) -> str:
 
 def _literal(text: str, name: str = "") -> str:
     """Text from a format as Lark literals, with its placeholders filled in."""
-    pieces = (
-        piece.replace(NAME, name) for piece in re.split(f"({OPTIONAL_NEWLINE})", text) if piece
-    )
+    pieces = filter(None, re.split(f"([{''.join(_PLACEHOLDERS)}])", text))
     return " ".join(
-        r'"\n"?' if piece == OPTIONAL_NEWLINE else json.dumps(piece) for piece in pieces
+        _PLACEHOLDERS.get(piece) or json.dumps(piece.replace(NAME, name)) for piece in pieces
     )
