@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from typing import Any
 
+import msgspec
 from starlette.types import ASGIApp
 
 from mlxserve.api import sse
@@ -44,14 +45,33 @@ async def answer(events: AsyncGenerator[Event, None], writer: Writer, stream: bo
     if stream:
         frames, kind = _frames(events, writer), writer.media_type
         return sse.EventStream(frames, lambda error: writer.frame(writer.failure(error)), kind)
+    return json_response(await collect(events, writer))
+
+
+async def collect(events: AsyncGenerator[Event, None], writer: Writer) -> Json:
+    """Return the writer's whole reply to these events."""
     async with contextlib.aclosing(events):
         async for event in events:
             writer.take(event)
-    return json_response(writer.whole())
+    return writer.whole()
 
 
 def new_id(prefix: str) -> str:
     return prefix + uuid.uuid4().hex
+
+
+def parsed_arguments(arguments: str) -> Json:
+    """Parse a call's arguments. Those that were cut off give an empty object."""
+    try:
+        return msgspec.json.decode(arguments, type=Json)
+    except msgspec.DecodeError:
+        return {}
+
+
+def page_ends(page: list[Json], has_more: bool) -> Json:
+    """Return the fields with which a client asks for a list's next page."""
+    first, last = (page[0]["id"], page[-1]["id"]) if page else (None, None)
+    return {"first_id": first, "last_id": last, "has_more": has_more}
 
 
 async def _frames(

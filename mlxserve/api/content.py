@@ -1,6 +1,7 @@
-"""What the dialects share in translating a message: its role, its files, and unknown content."""
+"""What the dialects share in translating a message: roles, files, added tools, unknown content."""
 
 import contextlib
+import json
 from typing import Any, get_args
 
 import msgspec
@@ -9,16 +10,17 @@ from msgspec.structs import replace
 
 from mlxserve.core.errors import ServeError
 from mlxserve.core.parts import Part, Source
-from mlxserve.core.request import Role
+from mlxserve.core.request import Role, Tool
 from mlxserve.media.data_uri import holds_pdf
 from mlxserve.router.history import left_out
 
 # The type that stands in for a block, a part or an item that a dialect does not read.
 LEFT_OUT = "left_out"
+SUMMARY_HEADING = "The conversation so far was compacted into this summary:"
 
 _ROLES: tuple[Role, ...] = get_args(Role)
 # The fields in which blocks nest, and those that say nothing to a model.
-_NESTING = ("content", "output", "summary")
+_NESTING = ("content", "output", "summary", "tool_changes")
 _BOOKKEEPING = frozenset({"type", "id", "call_id", "tool_use_id", "status", "cache_control"})
 
 
@@ -30,10 +32,10 @@ class History(msgspec.Struct, frozen=True):
     one is still read in one pass, without copying its media.
     """
 
-    # The body's fields that are lists of messages, and those that are lists of blocks.
-    messages: tuple[str, ...]
-    blocks: tuple[str, ...]
-    read: frozenset[str]
+    # The body's lists, each with the types of its items. Messages have no type, and so None.
+    lists: dict[str, frozenset[str] | None]
+    # The types of the blocks inside those items.
+    blocks: frozenset[str]
     # Types whose content is of no use to another model, and so get no note.
     silent: frozenset[str] = frozenset()
 
@@ -42,28 +44,24 @@ class History(msgspec.Struct, frozen=True):
 
         `field` is where decoding failed. Returns None if no such block can be the cause.
         """
-        if not field.startswith(tuple(f"{name}[" for name in self.messages + self.blocks)):
+        if not field.startswith(tuple(f"{name}[" for name in self.lists)):
             return None
         with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
             body = msgspec.json.decode(content)
-            lists = [body.get(name) for name in self.blocks]
-            for name in self.messages:
-                turns = body[name] if isinstance(body.get(name), list) else []
-                lists += [blocks for turn in turns for blocks in _nested(turn)]
-            if sum(map(self._replace_unknown, lists)):
+            if sum(self._replace(body.get(name), read) for name, read in self.lists.items()):
                 return msgspec.json.encode(body)
         return None
 
-    def _replace_unknown(self, blocks: Any) -> int:
+    def _replace(self, blocks: Any, read: frozenset[str] | None) -> int:
         """Replace the unknown blocks of a list, at any depth, and return how many there were."""
         count = 0
         for index, block in enumerate(blocks if isinstance(blocks, list) else []):
             kind = block.get("type") if isinstance(block, dict) else None
-            if isinstance(kind, str) and kind not in self.read:
+            if read and isinstance(kind, str) and kind not in read:
                 blocks[index] = {"type": LEFT_OUT, "text": self._note(kind, block)}
                 count += 1
             else:
-                count += sum(map(self._replace_unknown, _nested(block)))
+                count += sum(self._replace(inner, self.blocks) for inner in _nested(block))
         return count
 
     def _note(self, kind: str, block: dict[str, Any]) -> str:
@@ -102,3 +100,20 @@ def by_content(source: Source) -> Source:
 def uploaded_file(name: str | None) -> Part:
     """Return the note for a file that is named by its id in another server's store."""
     return left_out(name[:200] if name else "a file", "it was uploaded to another server")
+
+
+def with_tools(tools: list[Tool], added: list[Tool]) -> list[Tool]:
+    """Add the tools that a message brings. One that the prompt lists already stays as it is."""
+    listed = {tool.name for tool in tools if not tool.deferred}
+    new = {tool.name: tool for tool in added if tool.name not in listed}
+    return [*(tool for tool in tools if tool.name not in new), *new.values()]
+
+
+def added_tool(tool: Tool) -> str:
+    """Describe a tool at the message that adds it, so that the prompt's start stays cached."""
+    definition = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
+    return f"You can now call this tool:\n{json.dumps(definition, ensure_ascii=False)}"
+
+
+def removed_tool(name: str) -> str:
+    return f"You can no longer call the tool {name}."

@@ -37,6 +37,10 @@ class HttpCall(HttpRequest):
         """Parse and validate the JSON body as this type."""
         return decode(self.content, shape, max_depth=self.max_depth)
 
+    def query(self, shape: type[T]) -> T:
+        """Parse and validate the query string as this type."""
+        return decode(msgspec.json.encode(dict(self.query_params)), shape, strict=False)
+
 
 Handler = Callable[[Router, HttpCall], Awaitable[ASGIApp]]
 ErrorShape = Callable[[ServeError], dict[str, Any]]

@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from mlxserve import __version__
 from mlxserve.api import sse
+from mlxserve.api.anthropic.models import ModelsQuery, is_anthropic, model_info, model_page
 from mlxserve.api.http import HttpCall, json_response
 from mlxserve.core import wire
 from mlxserve.core.capabilities import modalities
@@ -37,12 +38,14 @@ class ModelBody(msgspec.Struct, kw_only=True):
 async def list_models(router: Router, call: HttpCall) -> Response:
     catalog = await router.registry.rescan()
     data = [_model(router, router.status.of(entry)) for entry in catalog.entries]
-    return json_response({"object": "list", "data": data, "warnings": catalog.warnings})
+    page = model_page(data, call.query(ModelsQuery)) if is_anthropic(call) else {"data": data}
+    return json_response({"object": "list"} | page | {"warnings": catalog.warnings})
 
 
 async def get_model(router: Router, call: HttpCall) -> Response:
     entry = await router.registry.find(call.path_params["name"])
-    return json_response(_model(router, router.status.of(entry)))
+    model = _model(router, router.status.of(entry))
+    return json_response(model_info(model) if is_anthropic(call) else model)
 
 
 async def load(router: Router, call: HttpCall) -> Response:

@@ -65,6 +65,11 @@ class GenerationClient:
         check_limits(request, self._settings)
         return await retried(attempt)
 
+    async def context_length(self, entry: Entry) -> int:
+        """Return the most tokens in a prompt and its reply, without loading the weights."""
+        require(entry, "chat")
+        return (await self._workers.describe(entry)).context_length or 0
+
     async def render(self, entry: Entry, request: Request) -> str:
         """Return the prompt as the chat template writes it."""
         check_limits(request, self._settings)

@@ -9,6 +9,7 @@ import anthropic
 import pytest
 from PIL import Image
 
+from tests.support.families import SCHEMA
 from tests.support.server import HELLO
 
 ADAPTIVE = {"type": "adaptive"}
@@ -110,13 +111,59 @@ def test_a_full_context_has_the_message_that_claude_code_recognises(server):
     assert (caught.value.body["type"], error["type"]) == ("error", "invalid_request_error")
 
 
-PDF = {"type": "document", "source": {"type": "base64", "data": "AAAA"}}
+@pytest.mark.parametrize("stream", [False, True])
+def test_no_tokens_fills_the_cache(server, stream):
+    asked = [{"role": "user", "content": f"Warm this up, {stream}"}]
+    if stream:
+        with server.anthropic.messages.stream(
+            model="llama", messages=asked, max_tokens=0
+        ) as events:
+            message = events.get_final_message()
+    else:
+        message = create(server, "llama", asked, max_tokens=0)
+    assert (message.content, message.stop_reason) == ([], "max_tokens")
+    assert message.usage.output_tokens == 0
+    assert create(server, "llama", asked, max_tokens=1).usage.input_tokens == 1
 
 
-def test_a_result_that_the_model_cannot_take_does_not_end_the_session(talkers):
-    picture = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
-    result = {"type": "tool_result", "tool_use_id": "a", "content": [picture, PDF]}
-    assert create(talkers, "qwen3", [{"role": "user", "content": [result]}]).content
+def test_the_list_of_models_has_anthropics_fields_and_pages(talkers):
+    names, models = list(talkers.models()), talkers.anthropic.models
+    first = models.list(limit=2)
+    assert first.has_more and [model.id for model in first.data] == names[:2]
+    assert [model.display_name for model in first] == names
+    assert [model.id for model in models.list(before_id=names[2], limit=1).data] == [names[1]]
+    model = models.retrieve("qwen3")
+    assert model.max_input_tokens == talkers.models()["qwen3"]["context_length"]
+
+
+def test_a_compaction_block_stands_for_all_before_it(talkers):
+    def history(start, summary):
+        blocks = [{"type": "compaction", "content": summary}, text("Go on")]
+        return [
+            {"role": "user", "content": start},
+            {"role": "assistant", "content": blocks},
+            *HELLO,
+        ]
+
+    short = count(talkers, "qwen3", history("a", "Summary"))
+    assert count(talkers, "qwen3", history("a" * 99, "Summary")) == short
+    assert count(talkers, "qwen3", history("a", "Summary!")) == short + 1
+    failed = [count(talkers, "qwen3", history(start, None)) for start in ("a", "aa")]
+    assert failed[1] == failed[0] + 1
+
+
+def test_a_tool_that_a_message_defines_can_be_called(talkers):
+    definition = {"name": "run", "input_schema": SCHEMA}
+    added = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": definition}}
+    messages = [*HELLO, {"role": "system", "content": [added]}]
+    reply = create(talkers, "qwen3.5", messages, thinking=ADAPTIVE, max_tokens=200)
+    assert reply.content[-1].input == {"code": "007"}
+
+
+def test_a_system_message_is_cleared_by_the_next_question(talkers):
+    passing = {"role": "system", "content": "Hurry", "clear_at": "next_user_message"}
+    assert count(talkers, "qwen3", [*HELLO, passing]) > count(talkers, "qwen3")
+    assert count(talkers, "qwen3", [*HELLO, passing, *HELLO]) == count(talkers, "qwen3", HELLO * 2)
 
 
 @pytest.mark.parametrize(
@@ -124,14 +171,9 @@ def test_a_result_that_the_model_cannot_take_does_not_end_the_session(talkers):
     [
         ({"model": "nothing"}, 404, "nothing"),
         ({"messages": []}, 400, "`messages`"),
-        ({"max_tokens": 0}, 400, "`max_tokens`"),
+        ({"max_tokens": -1}, 400, "`max_tokens`"),
         ({"tool_choice": {"type": "tool", "name": "fly"}}, 400, "'fly'"),
-        (
-            {"messages": [{"role": "user", "content": [PDF]}]},
-            400,
-            "`messages[0].content[0].source`",
-        ),
-        ({"messages": [{"role": "user", "content": [{"type": "hologram"}]}]}, 400, "hologram"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "[0].source`"),
         (
             {"output_config": {"format": {"type": "json_schema", "schema": {"type": 1}}}},
             400,

@@ -113,6 +113,43 @@ def test_a_picture_gives_what_it_gives_in_chat_and_is_stored(server):
     assert again.usage.input_tokens_details.cached_tokens >= response.usage.input_tokens - 1
 
 
+def test_options_are_echoed(talkers):
+    text = {
+        "format": {"type": "json_schema", "name": "n", "schema": {"const": 1}},
+        "verbosity": "low",
+    }
+    reasoning = {"effort": "none", "summary": "auto"}
+    given = talkers.client.responses.create(
+        model="qwen3", input="a", text=text, reasoning=reasoning
+    )
+    assert (given.text.to_dict(), given.reasoning.to_dict()) == (text, reasoning)
+    plain = talkers.client.responses.create(model="qwen3", input="a")
+    assert (plain.text.format.type, plain.reasoning.effort) == ("text", None)
+
+
+def test_a_stored_response_streams_again(talkers):
+    api = talkers.client.responses
+    first = api.create(model="qwen3.5", input="Hello", tools=TOOLS, top_logprobs=1)
+    events = list(api.retrieve(first.id, stream=True))
+    assert (events[0].response.status, events[-1].response) == ("in_progress", first)
+    with api.stream(response_id=first.id) as stream:
+        said = [event.delta for event in stream if event.type == "response.output_text.delta"]
+    assert said == [first.output_text]
+    assert list(api.retrieve(first.id, stream=True, starting_after=4)) == events[5:]
+
+
+def test_input_items_are_listed_in_pages(talkers):
+    api = talkers.client.responses
+    earlier = [{"role": "assistant", "content": "Hi"}, {"type": "hologram", "of": "a cat"}]
+    first = api.create(model="qwen3.5", input=[*earlier, *HELLO], tools=TOOLS)
+    result = {"type": "function_call_output", "call_id": first.output[-1].call_id, "output": "7"}
+    second = api.create(model="qwen3", input=[result], previous_response_id=first.id)
+    items = list(api.input_items.list(second.id, order="asc", limit=3))
+    assert [item.content[0].text for item in (items[0], items[2])] == ["Hi", "Hello"]
+    assert [item.id for item in items[3:-1]] == [item.id for item in first.output]
+    assert (items[-1].output, list(api.input_items.list(second.id))) == ("7", items[::-1])
+
+
 def test_a_full_context_has_the_code_that_codex_knows(server):
     body = {"model": "reciter", "input": "a" * 100, "stream": True}
     refused = server.http.post("/v1/responses", json=body)
@@ -130,8 +167,11 @@ def test_a_full_context_has_the_code_that_codex_knows(server):
         ({"background": True}, "background"),
         ({"tools": TOOLS, "tool_choice": {"type": "function", "name": "fly"}}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"type": "web_search"}}, "tool_choice"),
-        ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input[0].content[0]"),
-        ({"input": [{"type": "item_reference", "id": "msg_1"}]}, "input[0].id"),
+        (
+            {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
+            "input[0].content[0].file_data",
+        ),
+        ({"input": [{"type": "additional_tools"}]}, "input[0].tools"),
         (
             {"text": {"format": {"type": "json_schema", "schema": {"not": {}}}}},
             "text.format.schema",

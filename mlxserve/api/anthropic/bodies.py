@@ -1,13 +1,19 @@
 """Anthropic's request body, and its translation to the neutral Request."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from mlxserve.api import options
-from mlxserve.api.anthropic.messages import AnthropicMessage, Block, MessageTranslator
+from mlxserve.api.anthropic.messages import (
+    MESSAGES_HISTORY,
+    AnthropicMessage,
+    Block,
+    ClientTool,
+    MessageTranslator,
+)
 from mlxserve.api.options import Choice, Count, Limit, Probability, Schema, Temperature, unsupported
-from mlxserve.core.request import ChatPrompt, Effort, Reasoning, Request, Tools
+from mlxserve.core.request import ChatPrompt, Effort, Reasoning, Request, Tool, Tools
 
 _CHOICES: dict[str, Choice] = {
     "auto": "auto",
@@ -15,17 +21,6 @@ _CHOICES: dict[str, Choice] = {
     "any": "required",
     "tool": "required",
 }
-
-
-class ClientTool(Struct):
-    """An item of `tools`."""
-
-    name: str = ""
-    type: str | None = None
-    description: str | None = None
-    input_schema: Schema | None = None
-    strict: bool | None = None
-    defer_loading: bool | None = None
 
 
 class ToolChoice(Struct):
@@ -60,10 +55,13 @@ class OutputConfig(Struct):
 class MessagesBody(Struct, kw_only=True):
     """The body of /v1/messages."""
 
+    history: ClassVar = MESSAGES_HISTORY
+
     model: str | None = None
     messages: list[AnthropicMessage]
     system: str | list[Block] | None = None
-    max_tokens: Count | None = None
+    # 0 fills the prefix cache, and generates nothing.
+    max_tokens: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     stream: bool | None = None
     stop_sequences: list[str] | None = None
     temperature: Temperature | None = None
@@ -77,15 +75,17 @@ class MessagesBody(Struct, kw_only=True):
     cache_salt: str | None = None
     mcp_servers: list[Any] | None = None
 
-    def request(self) -> Request:
+    def request(self, has_reasoning_default: bool) -> Request:
+        """Translate the body, for a model whose settings may say whether it reasons."""
         options.require_messages(self.messages)
         if self.mcp_servers:
             raise unsupported("mcp_servers")
-        tools, config = self._tools(), self.output_config or OutputConfig()
-        translator = MessageTranslator(tools.offered)
-        messages = translator.system(self.system)
-        for number, turn in enumerate(self.messages):
-            messages += translator.message(turn, f"messages[{number}]")
+        config, translator = (
+            self.output_config or OutputConfig(),
+            MessageTranslator(self._offered()),
+        )
+        messages = translator.system(self.system) + translator.conversation(self.messages)
+        tools = self._tools(translator.tools)
         continues = messages[-1].role == "assistant" and not messages[-1].calls
 
         constraint = None
@@ -96,6 +96,8 @@ class MessagesBody(Struct, kw_only=True):
         reasoning = Reasoning(enabled=False)
         if self.thinking and self.thinking.type != "disabled":
             reasoning = Reasoning(True, config.effort, self.thinking.budget_tokens)
+        elif not self.thinking and has_reasoning_default:
+            reasoning = Reasoning()
         return Request(
             prompts=[ChatPrompt(messages, {}, tools, reasoning, continues)],
             sampling=options.given(
@@ -107,20 +109,15 @@ class MessagesBody(Struct, kw_only=True):
             cache_salt=self.cache_salt,
         )
 
-    def _tools(self) -> Tools:
-        """Translate the client's tools. Those with another type are Anthropic's, with no schema."""
-        offered = [
-            options.tool(
-                f"tools[{number}].input_schema",
-                tool.name,
-                tool.description,
-                tool.input_schema,
-                tool.strict,
-                deferred=bool(tool.defer_loading) and not self._has_hosted_search(),
-            )
-            for number, tool in enumerate(self.tools or [])
-            if tool.type in (None, "custom")
+    def _offered(self) -> list[Tool]:
+        defers = not self._has_hosted_search()
+        return [
+            tool
+            for number, given in enumerate(self.tools or [])
+            for tool in given.neutral(f"tools[{number}]", defers and bool(given.defer_loading))
         ]
+
+    def _tools(self, offered: list[Tool]) -> Tools:
         choice = self.tool_choice or ToolChoice()
         only = [choice.name] if choice.type == "tool" else []
         parallel = not only and not choice.disable_parallel_tool_use

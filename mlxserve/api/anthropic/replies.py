@@ -1,8 +1,6 @@
 """Translates neutral events to Anthropic's message, whole or streamed."""
 
-import msgspec
-
-from mlxserve.api.answer import Json, Writer, new_id
+from mlxserve.api.answer import Json, Writer, new_id, parsed_arguments
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.events import (
     CallDelta,
@@ -106,7 +104,7 @@ class MessageWriter(Writer):
         if self._open is None:
             return []
         text, kind, chunks = "".join(self._pieces), self._open["type"], []
-        content: Json = {"input": _input(text)} if kind == "tool_use" else {kind: text}
+        content: Json = {"input": parsed_arguments(text)} if kind == "tool_use" else {kind: text}
         if kind == "thinking":
             content["signature"] = _SIGNATURE
             chunks.append(self._delta("signature_delta", "signature", _SIGNATURE))
@@ -117,14 +115,6 @@ class MessageWriter(Writer):
 
     def _block_event(self, stage: str) -> Json:
         return {"type": f"content_block_{stage}", "index": len(self._blocks)}
-
-
-def _input(arguments: str) -> Json:
-    """Parse a call's arguments. Those that were cut off give an empty object."""
-    try:
-        return msgspec.json.decode(arguments, type=Json)
-    except msgspec.DecodeError:
-        return {}
 
 
 def _usage(prompt: int, cached: int, output: int) -> Json:

@@ -6,19 +6,24 @@ from mlxserve.api.answer import answer
 from mlxserve.api.anthropic.bodies import MessagesBody
 from mlxserve.api.anthropic.replies import MessageWriter
 from mlxserve.api.http import HttpCall, json_response
+from mlxserve.core.request import Request
+from mlxserve.hub.entry import Entry
+from mlxserve.router.defaults import decides_reasoning
 from mlxserve.router.router import Router
 
 
 async def messages(router: Router, call: HttpCall) -> ASGIApp:
     body = call.decoded(MessagesBody)
-    request = body.request()
-    entry = await router.registry.find(body.model)
+    entry, request = await _translate(router, body)
     events = router.generation.generate(entry, request)
     return await answer(events, MessageWriter(entry.id), bool(body.stream))
 
 
 async def count_tokens(router: Router, call: HttpCall) -> ASGIApp:
-    body = call.decoded(MessagesBody)
+    entry, request = await _translate(router, call.decoded(MessagesBody))
+    return json_response({"input_tokens": await router.generation.count_tokens(entry, request)})
+
+
+async def _translate(router: Router, body: MessagesBody) -> tuple[Entry, Request]:
     entry = await router.registry.find(body.model)
-    count = await router.generation.count_tokens(entry, body.request())
-    return json_response({"input_tokens": count})
+    return entry, body.request(decides_reasoning(entry.settings(router.config)))

@@ -71,9 +71,8 @@ PartType = Literal[
     "left_out",
 ]
 CHAT_HISTORY = History(
-    messages=("messages",),
-    blocks=(),
-    read=frozenset(get_args(PartType)),
+    lists={"messages": None},
+    blocks=frozenset(get_args(PartType)),
     silent=frozenset({"thinking", "redacted_thinking", "reasoning"}),
 )
 _KINDS: dict[str, Kind] = {

@@ -1,6 +1,6 @@
 """The Responses API's request body, and its translation to the neutral Request."""
 
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import msgspec
 from msgspec import Struct
@@ -11,80 +11,33 @@ from mlxserve.api.options import (
     Choice,
     Count,
     Probability,
-    Schema,
     Temperature,
     TopLogprobs,
     unsupported,
 )
-from mlxserve.api.responses.items import InputItem
+from mlxserve.api.responses.conversation import Conversation
+from mlxserve.api.responses.items import (
+    RESPONSES_HISTORY,
+    InputItem,
+    ReasoningOptions,
+    TextFormat,
+    TextOptions,
+)
+from mlxserve.api.responses.tools import ResponseTool, Toolset
 from mlxserve.core.errors import ServeError
-from mlxserve.core.request import ChatPrompt, Effort, Message, Reasoning, Request, Tool, Tools
+from mlxserve.core.request import ChatPrompt, Message, Reasoning, Request, Tools
 
 
-class CustomToolFormat(Struct, omit_defaults=True):
-    """The grammar of a custom tool's input."""
+class ResponseToolChoice(ResponseTool, omit_defaults=True):
+    """A `tool_choice` that names one tool, or in `tools` a subset of them."""
 
-    type: str
-    syntax: str | None = None
-    definition: str | None = None
-
-
-class ResponseTool(Struct, omit_defaults=True):
-    """An item of `tools`."""
-
-    type: str
-    name: str | None = None
-    description: str | None = None
-    parameters: Schema | None = None
-    strict: bool | None = None
-    format: CustomToolFormat | None = None
-
-    def neutral(self, where: str) -> Tool:
-        if self.type == "function":
-            field = f"{where}.parameters"
-            return options.tool(field, self.name, self.description, self.parameters, self.strict)
-        # Models know only functions, so a custom tool is one whose parameter is its text.
-        text: Schema = {"type": "string", "description": "The tool's whole input, as plain text"}
-        grammar = self.format.definition if self.format else None
-        is_regex = bool(self.format and self.format.syntax == "regex" and grammar)
-        if is_regex:
-            text["pattern"] = f"^(?:{grammar})$"
-        elif grammar:
-            text["description"] += f", in this grammar:\n{grammar}"
-        schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-        return options.tool(f"{where}.format", self.name, self.description, schema, is_regex)
-
-
-class ResponseToolChoice(Struct, omit_defaults=True):
-    """A `tool_choice` that names one tool, or a subset of them."""
-
-    type: str
-    name: str | None = None
     mode: Choice | None = None
-    tools: list[ResponseTool] | None = None
-
-
-class TextFormat(Struct):
-    """A request for plain text or structured output."""
-
-    type: str = "text"
-    schema: Schema | None = None
-
-
-class TextOptions(Struct):
-    """The `text` field."""
-
-    format: TextFormat | None = None
-
-
-class ReasoningOptions(Struct):
-    """The `reasoning` field."""
-
-    effort: Effort | None = None
 
 
 class ResponsesBody(Struct, kw_only=True):
     """The body of /v1/responses."""
+
+    history: ClassVar = RESPONSES_HISTORY
 
     model: str | None = None
     input: str | list[InputItem] | None = None
@@ -102,6 +55,7 @@ class ResponsesBody(Struct, kw_only=True):
     parallel_tool_calls: bool | None = None
     text: TextOptions | None = None
     reasoning: ReasoningOptions | None = None
+    truncation: Literal["auto", "disabled"] | None = None
     metadata: dict[str, str] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     cache_salt: str | None = None
@@ -117,33 +71,36 @@ class ResponsesBody(Struct, kw_only=True):
             else self.input or []
         )
 
-    @property
-    def usable_tools(self) -> dict[int, ResponseTool]:
-        """The function and custom tools, by index. Others, such as `web_search`, are skipped."""
-        numbered = enumerate(self.tools or [])
-        return {number: tool for number, tool in numbered if tool.type in ("function", "custom")}
+    def translated(self, items: list[InputItem]) -> Conversation:
+        """Translate the whole conversation, as the store has resolved it. It ends with `input`."""
+        given = self.text or TextOptions(), self.reasoning or ReasoningOptions()
+        conversation = Conversation(Toolset.of(self.tools or []), *given)
+        for number, item in enumerate(items, len(self.items) - len(items)):
+            conversation.add(item, "previous_response_id" if number < 0 else f"input[{number}]")
+        return conversation
 
-    def request(self, conversation: list[Message]) -> Request:
-        """Translate the body, given its whole conversation as the store has resolved it."""
+    def request(self, conversation: Conversation) -> Request:
         for name in ("background", "conversation", "prompt"):
             if getattr(self, name):
                 raise unsupported(name)
         system = [Message("system", [self.instructions])] if self.instructions else []
-        if not conversation and not system:
+        if not conversation.messages and not system:
             raise ServeError("`input` is empty: it needs at least one item", field="input")
-        reasoning = Reasoning(effort=self.reasoning.effort if self.reasoning else None)
+        tools, reasoning = self._tools(conversation), Reasoning(effort=conversation.effort)
         template_kwargs = self.chat_template_kwargs or {}
-        format = self.text.format if self.text and self.text.format else TextFormat()
+        format = conversation.format or TextFormat()
         with_logprobs = self.top_logprobs or "message.output_text.logprobs" in (self.include or [])
         return Request(
             prompts=[
-                ChatPrompt([*system, *conversation], template_kwargs, self._tools(), reasoning)
+                ChatPrompt([*system, *conversation.messages], template_kwargs, tools, reasoning)
             ],
             sampling=options.given(temperature=self.temperature, top_p=self.top_p),
             cache_salt=self.cache_salt,
             max_tokens=self.max_output_tokens,
             logprobs=self.top_logprobs or 0 if with_logprobs else None,
-            constraint=options.json_format("text.format", format.type, format.schema, "schema"),
+            constraint=options.json_format(
+                "text.format", format.type or "text", format.schema, "schema"
+            ),
         )
 
     def echo(self) -> Json:
@@ -159,17 +116,24 @@ class ResponsesBody(Struct, kw_only=True):
             "metadata": self.metadata or {},
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "tool_choice": msgspec.to_builtins(self.tool_choice or "auto"),
-            "tools": msgspec.to_builtins(list(self.usable_tools.values())),
+            "tools": msgspec.to_builtins([tool for tool in self.tools or [] if tool.is_clients]),
+            "text": {"format": {"type": "text"}} | msgspec.to_builtins(self.text or TextOptions()),
+            "reasoning": msgspec.to_builtins(self.reasoning or ReasoningOptions()),
+            "truncation": self.truncation or "disabled",
+            "store": self.store is not False,
         }
 
-    def _tools(self) -> Tools:
-        offered = [tool.neutral(f"tools[{number}]") for number, tool in self.usable_tools.items()]
-        choice, parallel = self.tool_choice, self.parallel_tool_calls
+    def _tools(self, conversation: Conversation) -> Tools:
+        toolset, choice, parallel = conversation.tools, self.tool_choice, self.parallel_tool_calls
+        only: list[str] = []
         if not isinstance(choice, ResponseToolChoice):
-            return options.tools(offered, choice or "auto", [], parallel)
-        if choice.type == "allowed_tools":
-            names = [tool.name for tool in choice.tools or [] if tool.name]
-            return options.tools(
-                offered, choice.mode or "auto" if names else "none", names, parallel
-            )
-        return options.tools(offered, "required", [choice.name or choice.type], parallel=False)
+            mode = choice or "auto"
+            if conversation.withdrawn:
+                only = [name for name in toolset.calls if name not in conversation.withdrawn]
+                mode = mode if only else "none"
+        elif choice.type == "allowed_tools":
+            only = [name for tool in choice.tools or [] for name in toolset.names(tool)]
+            mode = choice.mode or "auto" if only else "none"
+        else:
+            mode, only, parallel = "required", toolset.names(choice) or [choice.type], False
+        return options.tools(toolset.offered, mode, only, parallel)

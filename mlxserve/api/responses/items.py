@@ -1,110 +1,220 @@
-"""The Responses API's input items, and their translation to neutral messages."""
+"""The Responses API's input items, and their content."""
 
-import json
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
+import msgspec
 from msgspec import Raw, Struct
-from msgspec.structs import replace
 
-from mlxserve.api.options import paragraphs, required, tool_call, unsupported
+from mlxserve.api.answer import Json
+from mlxserve.api.content import LEFT_OUT, History, by_content, is_string, uploaded_file
+from mlxserve.api.options import Schema, required
+from mlxserve.api.responses.tools import ResponseTool
 from mlxserve.core.parts import Part, Source
-from mlxserve.core.request import Message
+from mlxserve.core.request import Effort
+
+ContentType = Literal[
+    "text",
+    "input_text",
+    "output_text",
+    "summary_text",
+    "reasoning_text",
+    "refusal",
+    "input_image",
+    "input_audio",
+    "input_file",
+    "left_out",
+]
+ItemType = Literal[
+    "message",
+    "reasoning",
+    "function_call",
+    "function_call_output",
+    "custom_tool_call",
+    "custom_tool_call_output",
+    "tool_search_call",
+    "tool_search_output",
+    "additional_tools",
+    "configuration_update",
+    "current_time_reminder",
+    "compaction",
+    "compaction_trigger",
+    "item_reference",
+    "left_out",
+]
+RESPONSES_HISTORY = History(
+    lists={"input": frozenset(get_args(ItemType))},
+    blocks=frozenset(get_args(ContentType)),
+    # What a model asked of OpenAI's built-in tools, as opposed to what they answered.
+    silent=frozenset(
+        {
+            "apply_patch_call",
+            "clock_call",
+            "computer_call",
+            "local_shell_call",
+            "mcp_approval_request",
+            "mcp_approval_response",
+            "mcp_list_tools",
+            "program",
+            "reasoning_deadline",
+            "shell_call",
+            "video_metadata_call",
+            "video_read_call",
+            "web_search_call",
+        }
+    ),
+)
 
 
-class ItemContent(Struct):
+class TextFormat(Struct, omit_defaults=True):
+    """A request for plain text or structured output."""
+
+    type: str | None = None
+    name: str | None = None
+    description: str | None = None
+    schema: Schema | None = None
+    strict: bool | None = None
+
+    def __post_init__(self) -> None:
+        # A response repeats its format, and clients' types require these there.
+        self.type = self.type or "text"
+        if self.type == "json_schema":
+            self.name = self.name or "response"
+
+
+class TextOptions(Struct, omit_defaults=True):
+    """The `text` field. `verbosity` is a hint, and is only echoed."""
+
+    format: TextFormat | None = None
+    verbosity: str | None = None
+
+
+class ReasoningOptions(Struct):
+    """The `reasoning` field. `summary` is only echoed."""
+
+    effort: Effort | None = None
+    summary: str | None = None
+
+
+class ToolEntry(Struct, omit_defaults=True):
+    """A tool that an update defines, or an earlier one that it brings back."""
+
+    definition: ResponseTool | None = None
+    reference: ResponseTool | None = None
+
+
+class ToolUpdate(Struct, omit_defaults=True):
+    """The `tools` of a `configuration_update`."""
+
+    replace: list[ToolEntry] | None = None
+    add: list[ToolEntry] | None = None
+    remove: list[ResponseTool] | None = None
+
+
+class InlineAudio(Struct):
+    """A recording in base64, as chat completions have it."""
+
+    data: Raw
+    format: str | None = None
+
+
+_ABSENT = Raw()
+
+
+class ItemContent(Struct, omit_defaults=True):
     """A part of an item's content."""
 
-    type: str
+    type: ContentType
     text: str | None = None
     refusal: str | None = None
-    image_url: Raw = Raw()
     detail: str | None = None
+    image_url: Raw = _ABSENT
+    audio_url: Raw = _ABSENT
+    input_audio: InlineAudio | None = None
+    file_data: Raw = _ABSENT
+    file_url: Raw = _ABSENT
+    file_id: str | None = None
+    filename: str | None = None
 
     def neutral(self, where: str) -> Part:
-        if self.type == "input_image":
-            if bytes(memoryview(self.image_url)[:1]) != b'"':
-                raise required(f"{where}.image_url")
-            # A copy, since a conversation that is stored must not keep each whole body alive.
-            return Source(where, memoryview(self.image_url.copy()), low_detail=self.detail == "low")
-        if self.type != "refusal" and not self.type.endswith("text"):
-            raise unsupported(
-                where, f": only text and pictures are, and this is {self.type[:200]!r}"
-            )
-        if (text := self.refusal if self.type == "refusal" else self.text) is None:
-            raise required(f"{where}.text")
+        low = self.detail == "low"
+        match self.type:
+            case "input_image" if is_string(self.image_url):
+                return by_content(Source(where, memoryview(self.image_url), low_detail=low))
+            case "input_audio" if is_string(self.audio_url):
+                return Source(where, memoryview(self.audio_url), "audio")
+            case "input_audio" if self.input_audio:
+                return Source(where, memoryview(self.input_audio.data), "audio", is_base64=True)
+            case "input_file" if (inline := is_string(self.file_data)) or is_string(self.file_url):
+                location = memoryview(self.file_data if inline else self.file_url)
+                return Source(
+                    where, location, "document", inline, low_detail=low, name=self.filename
+                )
+            case "input_image" | "input_audio" | "input_file" if self.file_id:
+                return uploaded_file(self.filename)
+        field = _FIELDS.get(self.type, "text")
+        if not isinstance(text := getattr(self, field), str):
+            raise required(f"{where}.{field}")
         return text
 
+    def listed(self, role: str | None) -> Json:
+        """Return the part as `input_items` lists it, with the fields that a client may omit."""
+        part: Json = msgspec.json.decode(msgspec.json.encode(self))
+        if self.type == "input_image":
+            return {"detail": "auto"} | part
+        if self.type in _FIELDS:
+            return part
+        if role == "assistant":
+            return part | {"type": "output_text", "annotations": []}
+        return part | {"type": "input_text"}
 
+
+# The field that a part must have, unless that is `text`.
+_FIELDS = {
+    "refusal": "refusal",
+    "input_image": "image_url",
+    "input_audio": "audio_url",
+    "input_file": "file_data",
+}
 Contents = str | list[ItemContent] | None
 
 
-class InputItem(Struct):
+class InputItem(Struct, omit_defaults=True):
     """An item of `input`. It has the fields of every type of item."""
 
-    type: str | None = None
+    type: ItemType | None = None
     id: str | None = None
-    role: Literal["system", "developer", "user", "assistant"] | None = None
+    role: str | None = None
     content: Contents = None
     summary: list[ItemContent] | None = None
     call_id: str | None = None
     name: str | None = None
-    arguments: str | dict[str, Any] | None = None
+    namespace: str | None = None
+    arguments: Any = None
     input: str | None = None
     output: str | list[ItemContent] | dict[str, Any] | None = None
+    execution: str | None = None
+    tools: list[ResponseTool] | ToolUpdate | None = None
+    encrypted_content: str | None = None
+    current_time: str | None = None
+    reasoning: ReasoningOptions | None = None
+    # A `configuration_update`'s options, or the note for an item that is left out.
+    text: TextOptions | str | None = None
 
     @property
-    def is_reference(self) -> bool:
-        return self.type == "item_reference" or (
-            self.type is None and not self.role and bool(self.id)
-        )
+    def kind(self) -> ItemType:
+        """The type, which a message and a reference may omit."""
+        return self.type or ("item_reference" if self.id and not self.role else "message")
 
-
-def extend(messages: list[Message], item: InputItem, where: str) -> None:
-    """Add an item to the messages.
-
-    An assistant's turn comes as several items (reasoning, text and each call), which are merged.
-    """
-    match item.type or "message":
-        case "message" if item.role is None:
-            raise required(f"{where}.role")
-        case "message" if item.role and item.role != "assistant":
-            if item.content is None:
-                raise required(f"{where}.content")
-            messages.append(Message(item.role, _parts(item.content, f"{where}.content")))
-        case "message":
-            parts = _parts(item.content, f"{where}.content")
-            turn = _pop_assistant_turn(messages, unless_has_text=True)
-            messages.append(replace(turn, parts=paragraphs([*turn.parts, *parts])))
-        case "reasoning":
-            parts = _parts(item.content or item.summary, f"{where}.content")
-            if text := "".join(part for part in parts if isinstance(part, str)):
-                messages.append(Message("assistant", [], reasoning=text))
-        case "function_call" | "custom_tool_call":
-            given = (
-                {"input": item.input or ""} if item.type == "custom_tool_call" else item.arguments
-            )
-            call = tool_call(item.call_id, item.name, given)
-            turn = _pop_assistant_turn(messages, unless_has_text=False)
-            messages.append(replace(turn, calls=[*turn.calls, call]))
-        case "function_call_output" | "custom_tool_call_output":
-            output = json.dumps(item.output) if isinstance(item.output, dict) else item.output
-            messages.append(
-                Message("tool", _parts(output, f"{where}.output"), call_id=item.call_id)
-            )
-        # The calls and results of OpenAI's hosted tools are skipped.
-        case kind if not kind.endswith(("_call", "_call_output")):
-            raise unsupported(where, f": it is an item of the type {kind[:200]!r}")
-
-
-def _pop_assistant_turn(messages: list[Message], unless_has_text: bool) -> Message:
-    """Remove and return the assistant message that the next item continues, or else a new one."""
-    last = messages[-1] if messages else None
-    if last and last.role == "assistant" and (last.calls or not (unless_has_text and last.parts)):
-        return messages.pop()
-    return Message("assistant", [])
-
-
-def _parts(content: Contents, where: str) -> list[Part]:
-    if isinstance(content, list):
-        return paragraphs([part.neutral(f"{where}[{index}]") for index, part in enumerate(content)])
-    return [content or ""]
+    def listed(self) -> Json:
+        """Return the item as `input_items` lists it, with the fields that a client may omit."""
+        if self.kind == LEFT_OUT:
+            return InputItem(id=self.id, role="developer", content=str(self.text)).listed()
+        item: Json = msgspec.json.decode(msgspec.json.encode(self))
+        item |= {"type": self.kind, "status": "completed"}
+        if self.kind == "message":
+            parts = self.content
+            if not isinstance(parts, list):
+                parts = [ItemContent("text", parts or "")]
+            item["role"] = role = (self.role or "").lower()
+            item["content"] = [part.listed(role) for part in parts]
+        return item
