@@ -25,6 +25,7 @@ _TOWERS = {
     "image": re.compile(r"(^|\.)(vision(_\w+)?|visual|vit|vpm)\."),
     "audio": re.compile(r"(^|\.)audio_(tower|encoder|model)\."),
 }
+UNSUPPORTED_MEDIA = "its family takes them in a way that mlxserve does not support"
 # The engine replaces placeholder tokens' embeddings with media features. These families attend to
 # images in another way, or their audio has not been held against mlx-vlm's.
 _UNSUPPORTED_MEDIA_FAMILIES = {
@@ -115,7 +116,7 @@ def _why_unsupported(kind: str, folder: Path, config: dict[str, Any]) -> str | N
     unnamed = kind == "image" and family in _UNNAMED_PLACEHOLDER_FAMILIES
     placed = unnamed or placeholder(kind, config) is not None
     if not placed or family in _UNSUPPORTED_MEDIA_FAMILIES[kind]:
-        return "its family takes them in a way that mlxserve does not support"
+        return UNSUPPORTED_MEDIA
     try:
         preprocessor = read_json(folder / "preprocessor_config.json", required=False)
         processor = read_json(folder / "processor_config.json", required=False)

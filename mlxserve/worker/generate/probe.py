@@ -6,7 +6,7 @@ the ranks of a sharded model need not meet for it.
 
 import contextlib
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
@@ -49,7 +49,7 @@ class Probe:
             reason = f"its layers reject rows of unequal length ({describe(error, 120)})"
         with _attention_calls() as calls:
             logits = self._pass(KVCache(self._model.make_cache(), batched=False), 1)
-        dtype, scores = dtype_name(logits), self._score_bytes({shape for shape, _ in calls})
+        dtype, scores = dtype_name(logits), self._score_bytes({call.shape for call in calls})
         return Traits(dtype, logits.shape[-1], reason, reason, reason, score_bytes=scores)
 
     def _batched(self) -> Traits:
@@ -57,8 +57,10 @@ class Probe:
         cache = self._batch([[short] * (_ROWS - 1) + [long]], self._kv_bits)
         with _attention_calls() as calls:
             logits = self._pass(cache, 1)
-        shapes, attention = {shape for shape, _ in calls}, cache.attention_arrays()
-        layers_read = len({id(keys) for _, keys in calls})
+        if not all(call.is_masked for call in calls):
+            raise ValueError("its attention does not mask padding")
+        shapes, attention = {call.shape for call in calls}, cache.attention_arrays()
+        layers_read = len({id(call.keys) for call in calls})
         token_bytes = {
             size: bytes_in(sliced(cache.locate(0, size)[0].row(0), 0, 1))
             for size in (None, *cache.windows)
@@ -129,15 +131,21 @@ class Probe:
         return max(shape.score_bytes(self._on_gpu) for shape in shapes or {_ASSUMED_ATTENTION})
 
 
+class _AttentionCall(NamedTuple):
+    shape: AttentionShape
+    keys: mx.array
+    is_masked: bool
+
+
 @contextlib.contextmanager
-def _attention_calls() -> Iterator[list[tuple[AttentionShape, mx.array]]]:
-    """Collect the shape and the keys of each call of MLX's attention."""
+def _attention_calls() -> Iterator[list[_AttentionCall]]:
+    """Collect the calls of MLX's attention."""
     calls = []
 
     def observe(queries: mx.array, keys: mx.array, values: mx.array, **options: Any) -> mx.array:
         heads = queries.shape[1], keys.shape[1]
         shape = AttentionShape(*heads, keys.shape[-1], values.shape[-1], queries.itemsize)
-        calls.append((shape, keys))
+        calls.append(_AttentionCall(shape, keys, isinstance(options.get("mask"), mx.array)))
         return seams.attention(queries, keys, values, **options)
 
     with seams.attention_replaced(observe):
