@@ -30,7 +30,7 @@ from mlxserve.router.listener import Listener
 from mlxserve.router.router import Router
 
 _FLAGS = {
-    "temperature": "--temp",
+    "temperature": "--temperature",
     "language": "--language",
     "prompt": "--prompt",
     "timestamp_granularities": "--words",
@@ -43,7 +43,8 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     fields = {
         "language": arguments.language,
         "prompt": arguments.prompt,
-        "temperature": arguments.temp,
+        # Only the flag: a temperature in the settings file is meant for chat models.
+        "temperature": arguments.temperature if arguments.temp is None else arguments.temp,
         "response_format": arguments.format,
         "timestamp_granularities": ["word"] * arguments.words,
     }
