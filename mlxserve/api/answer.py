@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 from mlxserve.api import sse
 from mlxserve.api.http import json_response
 from mlxserve.core.errors import ServeError
-from mlxserve.core.events import Event
+from mlxserve.core.events import Event, Started
 
 Json = dict[str, Any]
 
@@ -22,6 +22,8 @@ class Writer(ABC):
 
     media_type = sse.MEDIA_TYPE
     last_frame = b""
+    # Whether the status and headers are sent once the engine has the request, with no chunk yet.
+    opens_at_start = False
 
     def frame(self, chunk: Json) -> bytes:
         """Encode a chunk for the wire."""
@@ -36,7 +38,7 @@ class Writer(ABC):
         """Return the chunk that ends a failed stream."""
 
     @abstractmethod
-    def whole(self) -> Json:
+    def whole(self) -> Json | list[Json]:
         """Return the complete reply, after the last event."""
 
 
@@ -79,6 +81,7 @@ async def _frames(
 ) -> AsyncGenerator[bytes, None]:
     async with contextlib.aclosing(events):
         async for event in events:
-            if chunks := writer.take(event):
+            chunks = writer.take(event)
+            if chunks or (writer.opens_at_start and isinstance(event, Started)):
                 yield b"".join(map(writer.frame, chunks))
     yield writer.last_frame

@@ -10,11 +10,12 @@ from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import ASGIApp
 from starlette.websockets import WebSocket
 
-from mlxserve.api import embeddings, health, models, page, tokens
+from mlxserve.api import embeddings, health, models, page, rerank, tokens
 from mlxserve.api.access import AccessControl
 from mlxserve.api.anthropic import routes as anthropic
 from mlxserve.api.anthropic.replies import error_body as anthropic_error_body
 from mlxserve.api.http import Endpoint, ErrorShape, Handler, error_body, error_response
+from mlxserve.api.llama_server import routes as llama_server
 from mlxserve.api.ollama import models as ollama_models
 from mlxserve.api.ollama import routes as ollama
 from mlxserve.api.ollama.replies import error_body as ollama_error_body
@@ -40,11 +41,12 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/v1/messages", anthropic.messages),
     ("POST", "/v1/messages/count_tokens", anthropic.count_tokens),
     ("POST", "/v1/embeddings", embeddings.embeddings),
-    ("POST", "/v1/rerank", embeddings.rerank),
-    # llama-server's other names for it.
-    ("POST", "/v1/reranking", embeddings.rerank),
-    ("POST", "/rerank", embeddings.rerank),
-    ("POST", "/reranking", embeddings.rerank),
+    ("POST", "/v1/rerank", rerank.rerank),
+    ("POST", "/v2/rerank", rerank.cohere_rerank),
+    # llama-server's other names for /v1/rerank.
+    ("POST", "/v1/reranking", rerank.rerank),
+    ("POST", "/rerank", rerank.rerank),
+    ("POST", "/reranking", rerank.rerank),
     ("POST", "/v1/audio/transcriptions", audio.transcriptions),
     ("POST", "/v1/audio/translations", audio.translations),
     ("POST", "/api/chat", ollama.chat),
@@ -69,6 +71,15 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/tokenize", tokens.tokenize),
     ("POST", "/detokenize", tokens.detokenize),
     ("POST", "/apply-template", tokens.apply_template),
+    ("POST", "/completion", llama_server.completion),
+    ("POST", "/completions", llama_server.completion),
+    ("POST", "/infill", llama_server.infill),
+    # llama-server has these without /v1 too.
+    ("POST", "/chat/completions", openai.chat_completions),
+    ("POST", "/responses", responses.create),
+    ("POST", "/audio/transcriptions", audio.transcriptions),
+    ("POST", "/embeddings", embeddings.unversioned_embeddings),
+    ("POST", "/embedding", embeddings.unversioned_embeddings),
 ]
 
 

@@ -17,7 +17,8 @@ Count = Annotated[int, Meta(ge=1, lt=2**31)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 Texts = str | list[str | TokenId | list[TokenId]]
 Probability = Annotated[float, Meta(ge=0, le=1)]
-Temperature = Annotated[float, Meta(ge=0, le=2)]
+# OpenAI's ends at 2, but Ollama, llama-server and vLLM take more.
+Temperature = Annotated[float, Meta(ge=0, le=100)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 Factor = Annotated[float, Meta(ge=0.01, le=10)]
 MAX_TOP_LOGPROBS = 20

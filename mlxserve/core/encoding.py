@@ -14,9 +14,14 @@ class EncodeRequest(Struct, frozen=True, kw_only=True, tag=True):
     instruction: str | None = None
     # Which of the checkpoint's own prompts goes before each input.
     prompt_name: str | None = None
-    truncate: bool = False
+    # None leaves it to the model's settings.
+    truncate: bool | None = None
     # The length to truncate to, if less than the model's maximum.
     max_tokens: int | None = None
+    # The length to truncate each document to, before the query is added.
+    max_document_tokens: int | None = None
+    # Whether a reranker's scores run from 0 to 1, or are logits. None leaves it to the checkpoint.
+    sigmoid: bool | None = None
     dimensions: int | None = None
     # L2-normalize the embeddings, even if the checkpoint does not.
     normalize: bool = False

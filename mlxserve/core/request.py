@@ -100,6 +100,8 @@ class TextPrompt(Struct, frozen=True, tag=True):
     suffix: str | None = None
     # Unless it is None, the prompt has a placeholder for each of these, in their order.
     media: list[Part] | None = None
+    # Other files' names and texts. Unless it is None, an empty suffix asks for infill too.
+    files: list[tuple[str, str]] | None = None
 
 
 class TokenPrompt(Struct, frozen=True, tag=True):
@@ -150,6 +152,9 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     stop_tokens: list[int] = []
     # The stop string or stop token stays in the reply.
     keeps_stop: bool = False
+    # The reply ends before a line that is indented less, or at a line break after this long.
+    min_indent: int = 0
+    line_seconds: float | None = None
     ignore_eos: bool = False
     # How many alternatives to report beside each token's log-probability; None for neither.
     logprobs: int | None = None

@@ -178,6 +178,13 @@ class Settings(ServerSettings):
         "MODE",
         per_model=True,
     )
+    truncate_inputs: bool = setting(
+        False,
+        "cut long inputs to embed or rerank, and not refuse them",
+        switch,
+        None,
+        per_model=True,
+    )
     dtype: str = setting(
         "auto",
         "checkpoint, float32, or auto: float32 on a CPU if it fits, else the checkpoint's",

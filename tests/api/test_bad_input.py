@@ -44,7 +44,10 @@ CHAT = [
     ({"logprobs": True, "top_logprobs": 21}, "top_logprobs", "<= 20"),
     ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs", "cannot set"),
     ({"functions": [{"name": "f"}]}, "functions", "use `tools`"),
-    ({"repeat_penalty": 1.1, "repeat_last_n": 64}, "repeat_last_n", "not supported"),
+    ({"allowed_token_ids": [9999]}, "allowed_token_ids", "0 to 262"),
+    ({"bad_words": ["x" * 99]}, "bad_words", "64 tokens"),
+    ({"dry_multiplier": 1, "dry_sequence_breakers": "["}, "dry_sequence_breakers", "a list"),
+    ({"echo": True}, "echo", "/v1/completions"),
     ({"mirostat": 2}, "mirostat", "not supported"),
 ]
 COMPLETIONS = [
@@ -54,7 +57,7 @@ COMPLETIONS = [
     ({"prompt": [-1]}, "prompt[0]", ">= 0"),
     ({"prompt": [1, "a"]}, "prompt", "mixes"),
     ({"prompt": ["a"] * 65, "n": 2}, "n", "128"),
-    ({"prompt": "a", "echo": True}, "echo", "not supported"),
+    ({"prompt": "a", "echo": True, "suffix": "b"}, "echo", "`suffix`"),
     ({"prompt": [1], "suffix": "b"}, "suffix", "text"),
     ({"prompt": "a", "suffix": "b", "model": "reciter"}, "suffix", "fill in the middle"),
 ]
@@ -115,5 +118,5 @@ def test_a_router_needs_a_model(server):
 
 
 def test_a_wrong_route_gets_the_right_one(server):
-    assert "POST /v1/completions" in refusal(server.http.post("/completions"), 404)["message"]
+    assert "POST /tokenize" in refusal(server.http.post("/v1/tokenize"), 404)["message"]
     assert "POST /tokenize" in refusal(server.http.get("/tokenize"), 405)["message"]

@@ -19,7 +19,10 @@ def server(minilm, marco, models, tmp_path_factory):
     folder = tmp_path_factory.mktemp("encoders")
     for name, target in {"minilm": minilm, "marco": marco, "llama": models / "llama"}.items():
         (folder / name).symlink_to(target)
-    with Server("--models-dir", folder, "--max-inputs", 40, "--models-max", 1) as running:
+    config = folder / "settings.toml"
+    config.write_text("[models.marco]\ntruncate_inputs = true\n")
+    flags = "--models-dir", folder, "--max-inputs", 40, "--models-max", 1, "--config", config
+    with Server(*flags) as running:
         yield running
 
 
@@ -83,7 +86,40 @@ def test_input_past_the_length_is_named_or_truncated(server):
     for options, words in (({"truncate": True}, 254), ({"truncate_prompt_tokens": 10}, 8)):
         cut = embed(server, long, encoding_format="float", extra_body=options)
         assert cut == pytest.approx(embed(server, "word " * words, encoding_format="float"))
-    assert rerank(server, [long * 2], truncate=True)[0]["relevance_score"] < 0
+    # This model's settings ask for it.
+    assert rerank(server, [long * 2]) == rerank(server, [long * 3], truncate=True)
+
+
+def test_teis_and_coheres_shapes_score_from_0_to_1(server):
+    def post(path, **body):
+        return server.http.post(path, json={"query": QUERY} | body).raise_for_status().json()
+
+    logit = rerank(server, PASSAGES)[1]["relevance_score"]
+    share = pytest.approx(1 / (1 + np.exp(-logit)))
+    worst = {"index": 0, "score": share, "text": PASSAGES[0]}
+    assert post("/rerank", texts=PASSAGES, return_text=True)[1] == worst
+    assert post("/rerank", texts=PASSAGES, raw_scores=True)[1] == {"index": 0, "score": logit}
+    cohere = post("/v2/rerank", documents=PASSAGES)
+    assert cohere["results"][1] == {"index": 0, "relevance_score": share}
+    cut = post("/v2/rerank", documents=PASSAGES[1:], max_tokens_per_doc=4)
+    assert cut["results"] == post("/v2/rerank", documents=["Berlin had a population"])["results"]
+    assert cut["meta"]["tokens"]["input_tokens"] == 7 + 4 + 3
+
+
+def test_llama_servers_shape(server):
+    (item,) = server.http.post("/embedding", json={"content": "A cat"}).json()
+    assert item == {
+        "index": 0,
+        "embedding": embed(server, "A cat", encoding_format="float").tolist(),
+    }
+
+
+def test_any_slice_of_a_models_own_token_ids_is_taken(server):
+    text = "Unbelievably, 🙂 Zoë's naïve tokenizer (v2.10) didn't mangle 日本語 or co-operate..."
+    body = {"model": "minilm", "content": text, "add_special": True}
+    tokens = server.http.post("/tokenize", json=body).json()["tokens"]
+    slices = [tokens[start : start + 6] for start in range(len(tokens))]
+    assert len(embed(server, [tokens[1:-1], *slices], encoding_format="float")) == len(tokens) + 1
 
 
 @pytest.mark.parametrize(
@@ -92,12 +128,20 @@ def test_input_past_the_length_is_named_or_truncated(server):
         ("/v1/embeddings", {"input": []}, "`input` is empty"),
         ("/v1/embeddings", {"input": [1, "a"]}, "mixes token ids"),
         ("/v1/embeddings", {"input": [100_000]}, "run from 0 to 30521"),
+        ("/v1/embeddings", {"input": [[100_000]]}, "check_embedding_ctx_length"),
+        # "The weather is lovely today.", as LangChain sends it.
+        ("/embeddings", {"input": [[791, 9282, 374, 17104, 3432, 13]]}, "ctx_length=False"),
         ("/v1/embeddings", {"input": ["a"] * 41}, "--max-inputs is 40"),
         ("/v1/embeddings", {"input": "a", "dimensions": 385}, "this model has 384"),
         ("/v1/embeddings", {"input": "a", "model": "marco"}, "use /v1/rerank"),
         ("/v1/embeddings", {"input": "a", "model": "llama"}, "is a chat model"),
         ("/rerank", {"query": "a", "documents": []}, "`documents` is empty"),
-        ("/rerank", {"query": "a", "documents": ["a " * 600]}, "604 tokens with the query"),
+        (
+            "/rerank",
+            {"query": "a", "documents": ["a " * 600], "truncate": False},
+            "604 tokens with the query",
+        ),
+        ("/rerank", {"query": "a"}, "`documents` is required"),
         ("/rerank", {"query": "a", "documents": ["a"], "instruction": "b"}, "`instruction`"),
         ("/v1/chat/completions", {"model": "minilm", "messages": HELLO}, "use /v1/embeddings"),
     ],

@@ -165,6 +165,36 @@ def test_a_window_of_0_turns_the_penalties_off(client):
     assert again.prompt_eval_duration > 1
 
 
+def test_ollamas_own_defaults_and_a_high_temperature_are_honoured(server, client):
+    options = {"repeat_penalty": 1.1, "repeat_last_n": 64, "temperature": 2.5, "typical_p": 0.7}
+    options |= {"seed": 1}
+    reply = client.chat("llama", HELLO, options=options | {"num_predict": 20})
+    same = server.chat("llama", **options, max_tokens=20)
+    assert reply.message.content == same.choices[0].message.content
+
+
+def test_context_carries_a_conversation_on(client):
+    messages, context = [{"role": "system", "content": "Be brief."}], None
+    for system, prompt in [("Be brief.", "Un café"), (None, "Two"), ("Be brief.", "Three")]:
+        stream = client.generate(
+            "llama", prompt, system=system, context=context, options=GREEDY, stream=True
+        )
+        *chunks, last = stream
+        messages.append({"role": "user", "content": prompt})
+        chat = client.chat("llama", messages, options=GREEDY)
+        assert "".join(chunk.response for chunk in chunks) == chat.message.content
+        assert last.prompt_eval_count == chat.prompt_eval_count
+        messages.append(chat.message)
+        context = last.context
+    # A client that keeps only the end of it keeps whole turns.
+    cut = client.generate("llama", "Four", context=context[6:], options=GREEDY)
+    chat = client.chat(
+        "llama", [*messages[3:], {"role": "user", "content": "Four"}], options=GREEDY
+    )
+    assert cut.prompt_eval_count == chat.prompt_eval_count
+    assert client.generate("llama", "a", raw=True, options=GREEDY).context is None
+
+
 def test_a_tool_with_an_empty_type_is_a_function(server):
     def count(tool):
         body = {"model": "llama", "messages": HELLO, "tools": [tool], "options": GREEDY}
@@ -201,7 +231,7 @@ def test_keep_alive(client):
         ),
         (lambda client: client.chat("llama", HELLO, options={"mirostat": 2}), 400, "`mirostat`"),
         (lambda client: client.chat("llama", HELLO, keep_alive="soon"), 400, "`keep_alive`"),
-        (lambda client: client.generate("llama", "a", context=[1]), 400, "/api/chat"),
+        (lambda client: client.generate("llama", "a", context=[1]), 400, "`context` is not"),
         (
             lambda client: client.generate("llama", "a", template="[{{ .Prompt }}]"),
             400,
@@ -211,13 +241,6 @@ def test_keep_alive(client):
             lambda client: client.generate("llama", "a", images=[b"abc"]),
             400,
             r"images\[0\].*no pictures",
-        ),
-        (
-            lambda client: client.chat(
-                "llama", HELLO, options={"repeat_last_n": 8, "presence_penalty": 1}
-            ),
-            400,
-            "`repeat_last_n`",
         ),
         (lambda client: client.pull("lama"), 400, "mlxserve pull.*did you mean llama"),
         (lambda client: client.delete("llama"), 400, "mlxserve rm"),

@@ -87,7 +87,7 @@ def test_a_conversation_with_editing_history_and_commands(user, tmp_path):
 
         for line, cause in [
             ("/claer", "did you mean /clear?"),
-            ("/set temp 9", "temperature: Expected"),
+            ("/set temp 900", "temperature: Expected"),
             ("/set think 3", "think: Expected"),
             ("/set colour red", "top_p"),
             ("/image", "name a file"),

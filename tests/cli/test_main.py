@@ -28,7 +28,7 @@ from tests.support.server import Server, mlxserve
         ("run -m org/absent -p Hi", "cannot download org/absent: HF_HUB_OFFLINE is set"),
         ("run ./model.gguf Hi", "is GGUF"),
         ("run llama Hi -p Hello", "unrecognized arguments: Hi"),
-        ("run -m llama -p Hi --temp 9", "--temp: Expected"),
+        ("run -m llama -p Hi --temp 900", "--temp: Expected"),
         ("run -m llama -p Hi -n 0", "--max-tokens must be at least 1"),
         ("run -m llama -p Hello --context-length 8", "24 tokens > 7"),
         ("bench --streams 1,x", "--streams"),

@@ -23,6 +23,7 @@ EXAMPLES = {
     "draft_model": ("small", "small"),
     "adapter": ("/tuned", ("/tuned",)),
     "pooling": ("CLS", "cls"),
+    "truncate_inputs": ("yes", True),
     "kv_bits": ("4", 4),
     "api_key": ("a:b", "a:b"),
     "cors_origin": ("chrome-extension://*", ("chrome-extension://*",)),

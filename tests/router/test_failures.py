@@ -89,10 +89,9 @@ def test_a_disconnect_ends_a_prefill_and_what_was_computed_is_kept(single, strea
 def test_a_frozen_worker_is_ended_and_a_request_with_no_output_yet_is_retried(single):
     expected = single.chat("llama", seed=1).choices[0].message.content
     with single.endless("llama") as begun, single.chat("llama", stream=True, seed=1) as queued:
-        next(queued)
         with frozen(single.worker("llama")["pid"]):
             heartbeat = next(queued).choices[0]
-            assert (heartbeat.delta.content, heartbeat.finish_reason) == (None, None)
+            assert (heartbeat.delta.content, heartbeat.finish_reason) == ("", None)
             with pytest.raises(openai.APIError, match=r"no progress for 7 s \(--stall-timeout"):
                 list(begun)
         assert "".join(chunk.choices[0].delta.content or "" for chunk in queued) == expected

@@ -6,10 +6,12 @@ from typing import Annotated, Literal
 from msgspec import Meta, Raw
 from msgspec.structs import replace
 
+from mlxserve.api.logits import LogitsFields
 from mlxserve.api.models import ModelBody
+from mlxserve.api.ollama.context import from_context
 from mlxserve.api.ollama.messages import OllamaMessage, image_sources, neutral_messages
 from mlxserve.api.openai.tools import ChatTool, neutral_tools
-from mlxserve.api.openai.unsupported import UnsupportedFields, refuse_unsupported
+from mlxserve.api.openai.unsupported import refuse_unsupported
 from mlxserve.api.options import (
     Count,
     Factor,
@@ -43,7 +45,7 @@ _DURATION_PART = re.compile(r"[\d.]+[^\d.]*")
 _FOREVER_SECONDS = 10**9
 
 
-class OllamaOptions(UnsupportedFields, kw_only=True):
+class OllamaOptions(LogitsFields, kw_only=True):
     """The `options` field: sampling parameters and limits."""
 
     # -1 is no limit, and -2 is "until the context is full".
@@ -53,19 +55,13 @@ class OllamaOptions(UnsupportedFields, kw_only=True):
     top_k: Limit | None = None
     min_p: Probability | None = None
     repeat_penalty: Factor | None = None
-    repeat_last_n: Limit | None = None
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     stop: list[str] | str | None = None
 
     def sampling(self) -> dict[str, int | float]:
-        # Ollama has one window for all three penalties, and a window of 0 turns them off.
-        if self.repeat_last_n == 0:
-            off = {"repeat_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0}
-            return replace(self, repeat_last_n=None, **off).sampling()
-        repeats = (self.repeat_penalty or 1) != 1
-        refuse_unsupported(self, bool(repeats or self.presence_penalty or self.frequency_penalty))
+        refuse_unsupported(self)
         return given(
             temperature=self.temperature,
             top_p=self.top_p,
@@ -120,6 +116,7 @@ class OllamaGenerationBody(OllamaBody, kw_only=True):
         return Request(
             prompts=[prompt],
             sampling=options.sampling(),
+            logits_options=options.logits_options(),
             seed=None if options.seed == -1 else options.seed,
             max_tokens=max(options.num_predict or 0, 0) or None,
             stop=stop_strings(options.stop),
@@ -169,8 +166,6 @@ class OllamaGenerateBody(OllamaGenerationBody, kw_only=True):
     context: list[int] | None = None
 
     def _prompt(self) -> Prompt | None:
-        if self.context:
-            raise unsupported("context", ": send the conversation to /api/chat")
         # Editors send this template to mean no template.
         bare = re.sub(r"[\s-]", "", self.template or "") == "{{.Prompt}}"
         if self.template and not bare:
@@ -180,10 +175,14 @@ class OllamaGenerateBody(OllamaGenerationBody, kw_only=True):
         text, images = self.prompt or "", image_sources(self.images, "images")
         if not (self.raw or bare or self.suffix):
             system = [Message("system", [self.system])] if self.system else []
-            messages = [*system, Message("user", [*images, text])]
+            earlier = from_context(self.context or [])
+            # A new system prompt takes the place of the old one.
+            earlier = [message for message in earlier if not system or message.role != "system"]
+            messages = [*system, *earlier, Message("user", [*images, text])]
             return ChatPrompt(messages, reasoning=self._reasoning())
-        if self.system or images:
-            raise unsupported("system" if self.system else "images", " with `raw` or `suffix`")
+        for field in ("system", "images", "context"):
+            if getattr(self, field):
+                raise unsupported(field, " with `raw` or `suffix`")
         return TextPrompt(text, self.suffix)
 
 

@@ -8,7 +8,8 @@ from datetime import UTC, datetime
 import msgspec
 
 from mlxserve.api.answer import Json, Writer, new_id
-from mlxserve.api.openai.replies import logprobs_json
+from mlxserve.api.ollama.context import to_context
+from mlxserve.api.openai.logprobs import logprobs_json
 from mlxserve.core.errors import ServeError
 from mlxserve.core.events import (
     CallDelta,
@@ -22,6 +23,7 @@ from mlxserve.core.events import (
     ReasoningDelta,
     Started,
 )
+from mlxserve.core.request import ChatPrompt, Message, Request
 
 
 def error_body(error: ServeError) -> Json:
@@ -42,8 +44,8 @@ class OllamaWriter(Writer):
 
     media_type = b"application/x-ndjson"
 
-    def __init__(self, model: str) -> None:
-        self._model = model
+    def __init__(self, model: str, request: Request | None) -> None:
+        self._model, self._request = model, request
         self._began = time.perf_counter()
         self._text: list[str] = []
         self._reasoning: list[str] = []
@@ -137,6 +139,13 @@ class OllamaChatWriter(OllamaWriter):
 
 class OllamaGenerateWriter(OllamaWriter):
     """Writes the replies of /api/generate."""
+
+    def take(self, event: Event) -> list[Json]:
+        prompt = self._request.prompts[0] if self._request else None
+        if isinstance(event, Done) and isinstance(prompt, ChatPrompt):
+            answer = Message("assistant", ["".join(self._text)])
+            self._ending["context"] = to_context([*prompt.messages, answer])
+        return super().take(event)
 
     def _content(self, text: str, others: Json) -> Json:
         return {"response": text} | others

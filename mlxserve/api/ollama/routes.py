@@ -55,7 +55,7 @@ async def _generate(
 ) -> ASGIApp:
     request = body.request()
     entry = await router.registry.find(body.model)
-    writer = writer_type(body.model or entry.id)
+    writer = writer_type(body.model or entry.id, request)
     if request is None:
         done = writer.without_answer(await _load_or_unload(router, entry, body))
         return Response(writer.frame(done), media_type="application/json")

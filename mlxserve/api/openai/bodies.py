@@ -4,7 +4,9 @@ from typing import Annotated, Any, ClassVar
 
 from msgspec import Meta, Struct
 
+from mlxserve.api.logits import LogitsFields
 from mlxserve.api.openai.messages import CHAT_HISTORY, ChatMessage
+from mlxserve.api.openai.replies import ReplyOptions
 from mlxserve.api.openai.tools import (
     ChatTool,
     ChatToolChoice,
@@ -14,7 +16,7 @@ from mlxserve.api.openai.tools import (
     neutral_tools,
     only_one,
 )
-from mlxserve.api.openai.unsupported import UnsupportedFields, refuse_unsupported
+from mlxserve.api.openai.unsupported import refuse_unsupported
 from mlxserve.api.options import (
     Choice,
     Count,
@@ -39,12 +41,17 @@ from mlxserve.core.request import (
     Constraint,
     Effort,
     Prompt,
+    PromptScoring,
     Reasoning,
     Request,
     Sampling,
     TextPrompt,
     TokenPrompt,
 )
+
+_Bias = Annotated[float, Meta(ge=-100, le=100)]
+# Past the end of any prompt, so that its tokens are listed and none is scored.
+_NO_POSITION = 2**31
 
 
 class StreamOptions(Struct):
@@ -53,7 +60,7 @@ class StreamOptions(Struct):
     include_usage: bool | None = None
 
 
-class OpenAIBody(UnsupportedFields, kw_only=True):
+class OpenAIBody(LogitsFields, kw_only=True):
     """The fields that chat and text completions share, with vLLM's and llama-server's extras."""
 
     model: str | None = None
@@ -71,7 +78,8 @@ class OpenAIBody(UnsupportedFields, kw_only=True):
     frequency_penalty: Penalty | None = None
     repetition_penalty: Factor | None = None
     repeat_penalty: Factor | None = None
-    logit_bias: dict[str, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    # llama-server also takes pairs, in which false is a ban.
+    logit_bias: dict[str, _Bias] | list[tuple[TokenId | str, _Bias | bool]] | None = None
     seed: Annotated[int, Meta(ge=-(2**63))] | None = None
     stop: str | list[str] | None = None
     stop_token_ids: list[TokenId] | None = None
@@ -79,6 +87,9 @@ class OpenAIBody(UnsupportedFields, kw_only=True):
     min_tokens: Annotated[int, Meta(ge=0, lt=2**31)] | None = None
     ignore_eos: bool | None = None
     cache_salt: str | None = None
+    cache_prompt: bool | None = None
+    echo: bool | None = None
+    prompt_logprobs: TopLogprobs | None = None
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     guided_json: Schema | None = None
@@ -88,8 +99,12 @@ class OpenAIBody(UnsupportedFields, kw_only=True):
     json_schema: Schema | None = None
     grammar: str | None = None
 
+    def reply_options(self) -> ReplyOptions:
+        with_usage = bool(self.stream_options and self.stream_options.include_usage)
+        return ReplyOptions(with_usage, bool(self.echo), self.prompt_logprobs)
+
     def _request(self, prompts: list[Prompt], logprobs: int | None) -> Request:
-        refuse_unsupported(self, (self.repetition_penalty or self.repeat_penalty or 1) != 1)
+        refuse_unsupported(self)
         sampling = {name: getattr(self, name) for name in Sampling.__struct_fields__}
         sampling["repetition_penalty"] = self.repetition_penalty or self.repeat_penalty
         if self.seed is not None and self.seed >= 2**64:
@@ -98,7 +113,8 @@ class OpenAIBody(UnsupportedFields, kw_only=True):
             prompts=prompts,
             n=self.n or 1,
             sampling=given(**sampling),
-            logit_bias={_token_id(key): bias for key, bias in (self.logit_bias or {}).items()},
+            logit_bias=self._logit_bias(),
+            logits_options=self.logits_options(),
             # To llama-server's clients, -1 means a random seed.
             seed=None if self.seed == -1 else self.seed,
             max_tokens=self._token_limit(),
@@ -109,8 +125,25 @@ class OpenAIBody(UnsupportedFields, kw_only=True):
             ignore_eos=bool(self.ignore_eos),
             logprobs=logprobs,
             constraint=self._constraint(),
+            # lm-eval cuts the last token off an echo, so there must be one, if only an end token.
+            lists_tokens=bool(self.echo) and logprobs is not None,
+            prompt_scoring=self._prompt_scoring(logprobs),
             cache_salt=self.cache_salt,
+            reads_cache=self.cache_prompt is not False,
         )
+
+    def _logit_bias(self) -> dict[int, float]:
+        listed = self.logit_bias or {}
+        pairs = listed.items() if isinstance(listed, dict) else listed
+        return {_token_id(str(key)): -100.0 if by is False else float(by) for key, by in pairs}
+
+    def _prompt_scoring(self, logprobs: int | None) -> PromptScoring | None:
+        if self.prompt_logprobs is not None and self.stream:
+            raise unsupported("prompt_logprobs", " in a stream")
+        counts = (self.prompt_logprobs, logprobs if self.echo else None)
+        if wanted := [count for count in counts if count is not None]:
+            return PromptScoring(max(wanted))
+        return PromptScoring(start=_NO_POSITION) if self.echo else None
 
     def _constraint(self) -> Constraint | None:
         """Return the structured output that is asked for, in whichever server's field."""
@@ -131,7 +164,9 @@ class OpenAIBody(UnsupportedFields, kw_only=True):
         names = ("n_predict", "max_completion_tokens")
         name = next((key for key in names if getattr(self, key) is not None), "max_tokens")
         limit: int | None = getattr(self, name)
-        if limit == 0:
+        scores_prompt = self.echo or self.prompt_logprobs is not None
+        # Elsewhere a client may mean no limit by 0, and would get an empty reply in silence.
+        if limit == 0 and name != "n_predict" and not scores_prompt:
             raise ServeError(f"`{name}` must be at least 1", field=name)
         return None if limit == -1 else limit
 
@@ -171,17 +206,18 @@ class ChatBody(OpenAIBody, kw_only=True):
         if continues and (messages[-1].role != "assistant" or messages[-1].calls):
             message = "`continue_final_message` needs the last message to be the assistant's text"
             raise ServeError(message, field="continue_final_message")
+        variables = self.chat_template_kwargs or {}
         if self.add_generation_prompt is False and not continues:
-            raise unsupported(
-                "add_generation_prompt", " as false, without `continue_final_message`"
-            )
+            variables = {"add_generation_prompt": False} | variables
         tools = neutral_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
         budgets = (self.thinking_budget, self.thinking_token_budget)
         budget = next((budget for budget in budgets if budget not in (None, -1)), None)
         reasoning = Reasoning(self.enable_thinking, self.reasoning_effort, budget)
-        return ChatPrompt(messages, self.chat_template_kwargs or {}, tools, reasoning, continues)
+        return ChatPrompt(messages, variables, tools, reasoning, continues)
 
     def request(self) -> Request:
+        if self.echo:
+            raise unsupported("echo", " here: use /v1/completions, or `prompt_logprobs`")
         if self.top_logprobs and not self.logprobs:
             raise ServeError("`top_logprobs` needs `logprobs` to be true", field="top_logprobs")
         return self._request([self._prompt()], self.top_logprobs or 0 if self.logprobs else None)
@@ -198,6 +234,8 @@ class CompletionBody(OpenAIBody, kw_only=True):
     def request(self) -> Request:
         if self.tools:
             raise unsupported("tools", " here: use /v1/chat/completions")
+        if self.echo and self.suffix:
+            raise unsupported("echo", " with `suffix`")
         return self._request(self._prompts(), self.logprobs)
 
     def _prompts(self) -> list[Prompt]:

@@ -7,6 +7,12 @@ from dataclasses import dataclass, field
 
 from mlxserve.api.answer import Json, Writer, new_id
 from mlxserve.api.http import error_body
+from mlxserve.api.openai.logprobs import (
+    characters,
+    completion_logprobs,
+    logprobs_json,
+    prompt_logprobs_json,
+)
 from mlxserve.core.errors import ServeError
 from mlxserve.core.events import (
     CallDelta,
@@ -16,11 +22,27 @@ from mlxserve.core.events import (
     Event,
     Finished,
     FinishReason,
+    Heartbeat,
     Logprob,
+    Output,
+    PromptScored,
     ReasoningDelta,
     Started,
 )
-from mlxserve.core.request import Request
+from mlxserve.core.request import Request, TextPrompt
+
+
+@dataclass(frozen=True)
+class ReplyOptions:
+    """What a body asks of the reply's form."""
+
+    with_usage: bool = False
+    echo: bool = False
+    # How many alternatives `prompt_logprobs` lists, or None to leave it out.
+    prompt_alternatives: int | None = None
+
+
+_PLAIN = ReplyOptions()
 
 
 @dataclass
@@ -33,6 +55,9 @@ class _ChoiceContent:
     calls: list[tuple[str, str, list[str]]] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     reason: FinishReason | None = None
+    prompt_logprobs: list[Json | None] | None = None
+    # Below zero if an echoed prompt's tokens hold more than its text, such as a start token.
+    first_offset: int = 0
 
 
 class OpenAIWriter(Writer):
@@ -42,11 +67,11 @@ class OpenAIWriter(Writer):
     whole_object: str
     chunk_object: str
     last_frame = b"data: [DONE]\n\n"
+    opens_at_start = True
 
-    def __init__(self, model: str, request: Request, with_usage: bool = False) -> None:
+    def __init__(self, model: str, request: Request, options: ReplyOptions = _PLAIN) -> None:
         self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
-        self._with_logprobs = request.logprobs is not None
-        self._with_usage = with_usage
+        self._request, self._options = request, options
         self._choices = [_ChoiceContent() for _ in range(len(request.prompts) * request.n)]
         self._open = set(range(len(self._choices)))
         self._role_sent: set[int] = set()
@@ -57,8 +82,23 @@ class OpenAIWriter(Writer):
     def take(self, event: Event) -> list[Json]:
         match event:
             case Started():
-                # The official client counts twice any log-probability in a choice's first chunk.
-                return [self._chunk(index, {}) for index in sorted(self._open)]
+                # Benchmarks take the first choice in a stream for the end of prefill.
+                return []
+            case Heartbeat():
+                return [self._heartbeat()]
+            case PromptScored():
+                return self._take_prompt(event)
+            case Done():
+                self._totals = _totals(event)
+                if not self._options.with_usage:
+                    return [self._last | {"timings": self._totals["timings"]}]
+                return [self._last, self._envelope([]) | self._totals]
+        # The role goes alone: the official client counts twice a first chunk's log-probabilities.
+        opening = [] if event.choice in self._role_sent else [self._chunk(event.choice, {})]
+        return opening + self._take_output(event)
+
+    def _take_output(self, event: Output | Finished) -> list[Json]:
+        match event:
             case Delta(index, text, logprobs):
                 self._choices[index].text.append(text)
                 self._choices[index].logprobs += logprobs
@@ -79,15 +119,30 @@ class OpenAIWriter(Writer):
                 self._choices[index].reason = reason
                 self._last = self._chunk(index, {}, reason=reason)
                 return [self._last] if self._open else []
-            case Done():
-                self._totals = _totals(event)
-                if not self._with_usage:
-                    return [self._last | {"timings": self._totals["timings"]}]
-                usage = self._head | {"object": self.chunk_object, "choices": []} | self._totals
-                return [self._last, usage]
-            case _:
-                # Some clients ignore SSE comments, so a heartbeat is a chunk that adds nothing.
-                return [self._chunk(min(self._open), {})]
+
+    def _take_prompt(self, event: PromptScored) -> list[Json]:
+        """Record a prompt's scores for each of its choices, and echo it if that is asked for."""
+        prompt, count, chunks = self._request.prompts[event.prompt], self._request.n, []
+        spelled = b"".join(logprob.piece for logprob in event.tokens).decode(errors="replace")
+        text = prompt.text if isinstance(prompt, TextPrompt) else spelled
+        for index in range(event.prompt * count, (event.prompt + 1) * count):
+            choice = self._choices[index]
+            if (alternatives := self._options.prompt_alternatives) is not None:
+                choice.prompt_logprobs = prompt_logprobs_json(event.tokens, alternatives)
+            if self._options.echo:
+                choice.first_offset = len(text) - characters(event.tokens)
+                chunks += self.take(Delta(index, text, event.tokens))
+        return chunks
+
+    def _heartbeat(self) -> Json:
+        """A chunk that adds nothing, since some clients ignore SSE comments.
+
+        Before the first token it has no choice, if the client expects such a chunk for the usage.
+        Other clients read `choices[0]` without looking.
+        """
+        if self._options.with_usage and not self._role_sent:
+            return self._envelope([])
+        return self._chunk(min(self._open), {})
 
     def failure(self, error: ServeError) -> Json:
         return error_body(error)
@@ -115,13 +170,16 @@ class OpenAIWriter(Writer):
             self._role_sent.add(index)
             delta = {"role": "assistant", "content": ""} | delta
         choice = self._choice(index, self._chunk_content(delta), logprobs or None, reason)
-        chunk = self._head | {"object": self.chunk_object, "choices": [choice]}
-        return chunk | {"usage": None} if self._with_usage else chunk
+        return self._envelope([choice])
+
+    def _envelope(self, choices: list[Json]) -> Json:
+        chunk = self._head | {"object": self.chunk_object, "choices": choices}
+        return chunk | {"usage": None} if self._options.with_usage else chunk
 
     def _choice(
         self, index: int, content: Json, logprobs: list[Logprob] | None, reason: FinishReason | None
     ) -> Json:
-        wanted = self._with_logprobs and logprobs is not None
+        wanted = self._request.logprobs is not None and logprobs is not None
         shown = self._logprobs(index, logprobs or []) if wanted else None
         return {"index": index, **content, "logprobs": shown, "finish_reason": reason}
 
@@ -141,6 +199,9 @@ class ChatCompletionWriter(OpenAIWriter):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+
+    def whole(self) -> Json:
+        return super().whole() | _prompt_logprobs(self._choices[0])
 
     def _whole_content(self, choice: _ChoiceContent) -> Json:
         text = "".join(choice.text)
@@ -168,38 +229,19 @@ class TextCompletionWriter(OpenAIWriter):
     whole_object = chunk_object = "text_completion"
 
     def _whole_content(self, choice: _ChoiceContent) -> Json:
-        return {"text": "".join(choice.text)}
+        return {"text": "".join(choice.text)} | _prompt_logprobs(choice)
 
     def _chunk_content(self, delta: Json) -> Json:
         return {"text": delta.get("content", "")}
 
     def _logprobs(self, index: int, logprobs: list[Logprob]) -> Json:
-        offsets = []
-        for logprob in logprobs:
-            offsets.append(self._characters[index])
-            # Every byte of UTF-8 starts a character, except those of the form 10xxxxxx.
-            self._characters[index] += sum(byte >> 6 != 0b10 for byte in logprob.piece)
-        return {
-            "tokens": list(map(_token, logprobs)),
-            "token_logprobs": [logprob.value for logprob in logprobs],
-            "top_logprobs": [
-                {_token(other): other.value for other in (*logprob.alternatives, logprob)}
-                for logprob in logprobs
-            ],
-            "text_offset": offsets,
-        }
+        start = self._choices[index].first_offset + self._characters[index]
+        self._characters[index] += characters(logprobs)
+        return completion_logprobs(logprobs, self._request.logprobs or 0, start)
 
 
-def logprobs_json(logprobs: list[Logprob]) -> list[Json]:
-    """Format log-probabilities as chat completions do. Responses and Ollama use the same shape."""
-
-    def entry(logprob: Logprob) -> Json:
-        return {"token": _token(logprob), "logprob": logprob.value, "bytes": list(logprob.piece)}
-
-    return [
-        entry(logprob) | {"top_logprobs": list(map(entry, logprob.alternatives))}
-        for logprob in logprobs
-    ]
+def _prompt_logprobs(choice: _ChoiceContent) -> Json:
+    return {"prompt_logprobs": choice.prompt_logprobs} if choice.prompt_logprobs else {}
 
 
 def _call(call_id: str, name: str, arguments: list[str]) -> Json:
@@ -207,13 +249,8 @@ def _call(call_id: str, name: str, arguments: list[str]) -> Json:
     return {"id": call_id, "type": "function", "function": function}
 
 
-def _token(logprob: Logprob) -> str:
-    return logprob.piece.decode(errors="backslashreplace")
-
-
 def _totals(done: Done) -> Json:
     """Return OpenAI's `usage` and llama-server's `timings`."""
-    computed = done.prompt_tokens - done.cached_tokens
     return {
         "usage": {
             "prompt_tokens": done.prompt_tokens,
@@ -222,13 +259,18 @@ def _totals(done: Done) -> Json:
             "prompt_tokens_details": {"cached_tokens": done.cached_tokens},
             "completion_tokens_details": {"reasoning_tokens": done.reasoning_tokens},
         },
-        "timings": {
-            "cache_n": done.cached_tokens,
-            **_timing("prompt", computed, done.prompt_seconds),
-            **_timing("predicted", done.completion_tokens, done.completion_seconds),
-            "draft_n": done.drafted_tokens,
-            "draft_n_accepted": done.accepted_tokens,
-        },
+        "timings": timings(done),
+    }
+
+
+def timings(done: Done) -> Json:
+    """Return llama-server's `timings`."""
+    return {
+        "cache_n": done.cached_tokens,
+        **_timing("prompt", done.prompt_tokens - done.cached_tokens, done.prompt_seconds),
+        **_timing("predicted", done.completion_tokens, done.completion_seconds),
+        "draft_n": done.drafted_tokens,
+        "draft_n_accepted": done.accepted_tokens,
     }
 
 
@@ -236,5 +278,6 @@ def _timing(phase: str, tokens: int, seconds: float) -> Json:
     return {
         f"{phase}_n": tokens,
         f"{phase}_ms": round(seconds * 1000, 3),
+        f"{phase}_per_token_ms": round(seconds * 1000 / tokens, 3) if tokens else 0.0,
         f"{phase}_per_second": round(tokens / seconds, 3) if seconds else 0.0,
     }

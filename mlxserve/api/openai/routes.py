@@ -23,6 +23,6 @@ async def _complete(
 ) -> ASGIApp:
     request = body.request()
     entry = await router.registry.find(body.model)
-    with_usage = bool(body.stream_options and body.stream_options.include_usage)
+    writer = writer_type(entry.id, request, body.reply_options())
     events = router.generation.generate(entry, request)
-    return await answer(events, writer_type(entry.id, request, with_usage), bool(body.stream))
+    return await answer(events, writer, bool(body.stream))

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 
 from mlxserve.api.answer import Json, Writer, new_id
-from mlxserve.api.openai.replies import logprobs_json
+from mlxserve.api.openai.logprobs import logprobs_json
 from mlxserve.api.responses.custom import CustomInput
 from mlxserve.api.responses.stream import ResponseStream
 from mlxserve.api.responses.tools import Toolset

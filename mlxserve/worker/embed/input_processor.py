@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from mlxserve.core import wire
 from mlxserve.core.capabilities import TaskName
 from mlxserve.core.encoding import EncodeRequest
@@ -66,6 +68,8 @@ class EmbedInputProcessor:
         if (request.dimensions or 0) > self._hidden_size:
             message = f"`dimensions` is {request.dimensions}; this model has {self._hidden_size}"
             raise ServeError(message, field="dimensions")
+        if request.truncate is None:
+            request = replace(request, truncate=self._settings.truncate_inputs)
         return EmbedJob(request, self._row_builder.rows(request), self._recipe)
 
     def query(self, command: wire.Command) -> wire.Answer:

@@ -6,7 +6,8 @@ from mlxserve.core.encoding import EncodeRequest
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.worker.embed.encoder import EncoderInput
 from mlxserve.worker.embed.recipe import Recipe
-from mlxserve.worker.models.tokenizer import LONGEST_TOKEN, Tokenizer, check_tokens
+from mlxserve.worker.embed.token_ids import check_own_tokens
+from mlxserve.worker.models.tokenizer import LONGEST_TOKEN, Tokenizer
 
 
 class Frame(NamedTuple):
@@ -66,6 +67,8 @@ class RowBuilder:
             message = "`instruction` is only for a model that reads one, such as Qwen3-Reranker"
             raise ServeError(message, Fault.UNSUPPORTED, "instruction")
         items = [(f"{request.where}[{index}]", item) for index, item in enumerate(request.inputs)]
+        if limit := request.max_document_tokens:
+            items = [(where, self._first_tokens(str(item), limit)) for where, item in items]
         query, prompts = request.query, self._recipe.prompts
         if query is None:
             prompt = self._prompt(request.prompt_name)
@@ -79,6 +82,11 @@ class RowBuilder:
             query_row,
             *(self._single_row(request, where, item, prompt) for where, item in items),
         ]
+
+    def _first_tokens(self, text: str, count: int) -> str:
+        text = text[: min(count, self._max_length) * LONGEST_TOKEN]
+        tokens, _ = self._tokenizer.encode_plain(text, special=False)
+        return self._tokenizer.decode(tokens[:count]) if len(tokens) > count else text
 
     def _prompt(self, name: str | None) -> str:
         """The checkpoint's prompt of this name, or else its default one."""
@@ -97,7 +105,7 @@ class RowBuilder:
         if isinstance(item, str):
             text = (prompt + item).lower() if self._recipe.lower_case else prompt + item
             return self._tokenize(request, where, text)
-        check_tokens(item, self._vocab_size, where)
+        check_own_tokens(item, self._tokenizer, self._vocab_size, where)
         if request.truncate and len(item) > (limit := self._limit(request)):
             # Keep the end token, which a decoder's embedding is read from.
             ending = item[-1:] if item[-1] in self._tokenizer.control_tokens else []
@@ -170,7 +178,7 @@ class RowBuilder:
 
     def _too_long(self, request: EncodeRequest, where: str, size: str) -> ServeError:
         paired = " with the query" if self._recipe.pooling is None and where != "query" else ""
-        advice = "shorten it, or set `truncate`"
+        advice = "shorten it, set `truncate`, or serve with --truncate-inputs"
         if request.truncate:
             # What is left is never cut: the special tokens, and a Qwen3-Reranker's query.
             advice = (

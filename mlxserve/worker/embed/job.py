@@ -30,7 +30,8 @@ class EmbedJob:
             raise ServeError(message, Fault.INTERNAL)
         request = self._request
         if self._recipe.pooling is None:
-            values = np.exp(-np.logaddexp(0, -values)) if self._recipe.sigmoid else values
+            sigmoid = self._recipe.sigmoid if request.sigmoid is None else request.sigmoid
+            values = np.exp(-np.logaddexp(0, -values)) if sigmoid else values
         elif request.query is not None:
             values = _normalize(values[1:]) @ _normalize(values[:1]).T
         else:

@@ -21,6 +21,7 @@ from mlxserve.core.events import (
 )
 from mlxserve.core.parts import Clip
 from mlxserve.core.request import Request, Sampling
+from mlxserve.worker.generate.chat.output.lines import LineLimits
 from mlxserve.worker.generate.chat.output.parser import OutputParser
 from mlxserve.worker.generate.chat.output.text import StopChecker, Utf8Decoder
 from mlxserve.worker.generate.chat.prompt.builder import PreparedPrompt, PromptBuilder
@@ -35,12 +36,13 @@ _LOWEST_LOGPROB = -9999.0
 
 @dataclass
 class _ChoiceState:
-    """The stages that one choice's bytes pass through: UTF-8, the parser, then stop strings."""
+    """The stages that one choice's bytes pass through: UTF-8, the parser, then stops."""
 
     index: int
     utf8: Utf8Decoder
     parser: OutputParser
     stops: StopChecker
+    lines: LineLimits
     end_tokens: frozenset[int]
     min_tokens: int
     # The sequence may hold more: draft tokens can be accepted beyond a stop string.
@@ -54,12 +56,13 @@ class _ChoiceState:
                 events += self._release(event.text, final=False)
             else:
                 events += [*self._release("", final=True), event]
-            if self.stops.found:
+            if self.stops.found or self.lines.reached:
                 return events
         return events + self._release("", final=True) if last else events
 
     def _release(self, text: str, final: bool) -> list[Output]:
         safe = self.stops.feed(text, final) if self.completion_tokens >= self.min_tokens else text
+        safe = self.lines.feed(safe)
         return [Delta(self.index, safe)] if safe else []
 
 
@@ -125,6 +128,7 @@ class OutputProcessor:
                     utf8=Utf8Decoder(drop_space),
                     parser=OutputParser(markup, index, has_grammar),
                     stops=StopChecker(request.stop, request.keeps_stop),
+                    lines=LineLimits(request.min_indent, request.line_seconds),
                     end_tokens=prompt.end_tokens,
                     min_tokens=request.min_tokens,
                 )
@@ -189,7 +193,7 @@ class OutputProcessor:
             events.append(Delta(choice.index, text, logprobs))
 
         stopped = ended or choice.stops.found or choice.parser.satisfied
-        if stopped or truncated:
+        if stopped or truncated or choice.lines.reached:
             reason: FinishReason = "tool_calls" if choice.parser.calls else "stop"
             cause = choice.stops.found, token if ended else None
             finished = Finished(choice.index, reason if stopped else "length", *cause)

@@ -142,8 +142,8 @@ class PromptBuilder:
                 markup = self._template.markup(prompt, text)
                 budget = reasoning.budget(prompt.reasoning, self.capabilities)
                 end_tokens = self.capabilities.end_tokens
-            case TextPrompt(text, suffix) if suffix:
-                tokens, endings = infill_tokens(text, suffix, self.tokenizer)
+            case TextPrompt() if prompt.suffix or prompt.files is not None:
+                tokens, endings = infill_tokens(prompt, self.tokenizer, self.context_length)
                 end_tokens |= endings
             case TextPrompt(text):
                 tokens = self._encode_raw(text)

@@ -3,7 +3,8 @@
 from typing import Final
 
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.worker.models.tokenizer import Tokenizer
+from mlxserve.core.request import TextPrompt
+from mlxserve.worker.models.tokenizer import LONGEST_TOKEN, Tokenizer
 
 PREFIX: Final = 0
 SUFFIX: Final = 1
@@ -26,9 +27,16 @@ _END_TOKENS = (
     "<file_sep>",
     "▁<EOT>",
 )
+# What marks a repository's name, and each of its files: Qwen's, StarCoder's and CodeGemma's.
+_REPOSITORY_MARKERS = ("<|repo_name|>", "<repo_name>")
+_FILE_MARKERS = ("<|file_sep|>", "<file_sep>", "<|file_separator|>")
+# Other files leave this many tokens of the context for the reply, or a quarter if that is less.
+_REPLY_TOKENS = 512
 
 
-def infill_tokens(prefix: str, suffix: str, tokenizer: Tokenizer) -> tuple[list[int], set[int]]:
+def infill_tokens(
+    prompt: TextPrompt, tokenizer: Tokenizer, context_length: int
+) -> tuple[list[int], set[int]]:
     """Return the FIM prompt, and the extra tokens that end the reply."""
     for layout in _FORMATS:
         names = [part for part in layout if isinstance(part, str)]
@@ -36,19 +44,47 @@ def infill_tokens(prefix: str, suffix: str, tokenizer: Tokenizer) -> tuple[list[
         if len(markers) == len(names):
             break
     else:
+        field = "suffix" if prompt.files is None else "input_suffix"
         raise ServeError(
-            "`suffix` needs a model that can fill in the middle, and this one has no tokens for it",
+            f"`{field}` needs a model that can fill in the middle, and this has no tokens for it",
             Fault.UNSUPPORTED,
-            "suffix",
+            field,
         )
-    tokens = [
+    start = [
         token
         for token in tokenizer.encode("", add_special=True)[:1]
         if token == tokenizer.start_token
     ]
+    texts, tokens = (prompt.text, prompt.suffix or ""), []
     for part in layout:
-        tokens += (
-            [markers[part]] if isinstance(part, str) else tokenizer.encode((prefix, suffix)[part])
-        )
+        tokens += [markers[part]] if isinstance(part, str) else tokenizer.encode(texts[part])
+    room = context_length - min(_REPLY_TOKENS, context_length // 4) - len(start) - len(tokens)
+    tokens = start + _other_files(prompt.files or [], tokenizer, room) + tokens
     endings = {token for name in _END_TOKENS if (token := tokenizer.find(name)) is not None}
     return tokens, endings | set(markers.values())
+
+
+def _other_files(files: list[tuple[str, str]], tokenizer: Tokenizer, room: int) -> list[int]:
+    """As many of the last files as fit, in the model's format for a repository if it has one."""
+
+    def plain(text: str) -> list[int]:
+        return tokenizer.encode_plain(text, special=False)[0]
+
+    def marker(names: tuple[str, ...]) -> list[int]:
+        return [token for name in names if (token := tokenizer.find(name)) is not None][:1]
+
+    repository, separator = marker(_REPOSITORY_MARKERS), marker(_FILE_MARKERS)
+    head = repository and repository + plain("project\n")
+    # The file being edited comes last. Editors do not send its name.
+    tail = separator and separator + plain("file\n")
+    room -= len(head) + len(tail)
+    kept: list[int] = []
+    for name, text in reversed(files):
+        if len(name) + len(text) > room * LONGEST_TOKEN:
+            break
+        title = f"{name or 'file'}\n" if separator else f"\n\n--- {name or 'snippet'} ---\n\n"
+        tokens = separator + plain(title + text)
+        if len(tokens) > room:
+            break
+        kept, room = tokens + kept, room - len(tokens)
+    return head + kept + tail if kept else []

@@ -1,0 +1,1 @@
+"""llama-server's own routes for completion and fill-in-the-middle."""

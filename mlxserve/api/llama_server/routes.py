@@ -1,0 +1,25 @@
+"""/completion and /infill."""
+
+from starlette.types import ASGIApp
+
+from mlxserve.api.answer import answer
+from mlxserve.api.http import HttpCall
+from mlxserve.api.llama_server.bodies import InfillBody, LlamaBody, LlamaCompletionBody
+from mlxserve.api.llama_server.replies import LlamaWriter
+from mlxserve.router.router import Router
+
+
+async def completion(router: Router, call: HttpCall) -> ASGIApp:
+    return await _complete(router, call.decoded(LlamaCompletionBody))
+
+
+async def infill(router: Router, call: HttpCall) -> ASGIApp:
+    return await _complete(router, call.decoded(InfillBody))
+
+
+async def _complete(router: Router, body: LlamaBody) -> ASGIApp:
+    request = body.request()
+    # llama.vim sends an empty name unless it is given one.
+    entry = await router.registry.find(body.model or None)
+    events = router.generation.generate(entry, request)
+    return await answer(events, LlamaWriter(entry.id, body.response_fields), bool(body.stream))
