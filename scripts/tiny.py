@@ -1,8 +1,10 @@
-"""Write the benchmarks' random checkpoints: two layers of width 32, with SmolLM2's vocabulary.
+"""Write the benchmarks' random checkpoints.
 
 uv run scripts/tiny.py FOLDER
 
-A step takes about a millisecond, so a server's own work shows, as it does on a fast GPU.
+The chat models have two layers of width 32, and SmolLM2's vocabulary. A step takes about a
+millisecond, so a server's own work shows, as it does on a fast GPU. The text-to-speech models are
+those of the tests.
 """
 
 import importlib.util
@@ -16,6 +18,10 @@ from transformers import AutoTokenizer
 
 from mlxserve.cli.resolve import resolve_model
 from mlxserve.core.settings import Settings
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from tests.support import tts
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIZES = {
@@ -71,3 +77,6 @@ def build(folder: Path, name: str) -> Path:
 if __name__ == "__main__":
     for checkpoint in CHECKPOINTS:
         print(build(Path(sys.argv[1]), checkpoint))
+    print(tts.build_pocket(Path(sys.argv[1], "tiny-pocket")))
+    # A sentence of 3.2 s.
+    print(tts.build_qwen3(Path(sys.argv[1], "tiny-qwen3-tts"), frames=40))

@@ -19,7 +19,7 @@ from mlxserve.api.llama_server import routes as llama_server
 from mlxserve.api.ollama import models as ollama_models
 from mlxserve.api.ollama import routes as ollama
 from mlxserve.api.ollama.replies import error_body as ollama_error_body
-from mlxserve.api.openai import audio
+from mlxserve.api.openai import audio, synthesis
 from mlxserve.api.openai import routes as openai
 from mlxserve.api.realtime.connection import serve_socket
 from mlxserve.api.responses import routes as responses
@@ -49,6 +49,8 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/reranking", rerank.rerank),
     ("POST", "/v1/audio/transcriptions", audio.transcriptions),
     ("POST", "/v1/audio/translations", audio.translations),
+    ("POST", "/v1/audio/speech", synthesis.speech),
+    ("GET", "/v1/audio/voices", synthesis.voices),
     ("POST", "/api/chat", ollama.chat),
     ("POST", "/api/generate", ollama.generate),
     ("POST", "/api/embed", ollama.embed),

@@ -8,7 +8,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support import checkpoints, families
+from tests.support import checkpoints, families, tts
 from tests.support.server import Server
 from tests.support.speech import recording
 from tests.ui.driver import ANSWER, HOSTILE, KEY, THOUGHT, Visitor, babble
@@ -45,6 +45,7 @@ def site(models, tmp_path_factory):
     families.build(folder / "talker", "qwen3", f"<think>\n{THOUGHT}\n</think>\n\n{ANSWER}")
     for name in ("gemma4-vl", "parakeet"):
         shutil.copytree(models / name, folder / name)
+    tts.build_qwen3(folder / "speaker")
     # These two are only listed.
     checkpoints.copy(models / "llama", folder / HOSTILE, model_type="bert")
     checkpoints.copy(

@@ -242,6 +242,37 @@ def test_a_file_is_transcribed_and_saved_as_subtitles(user, site):
         assert text.strip() == from_the_api(format).strip()
 
 
+def test_an_answer_is_read_aloud(user, site):
+    user.page.add_init_script("""
+        const start = AudioBufferSourceNode.prototype.start;
+        window.played = [];
+        AudioBufferSourceNode.prototype.start = function (when) {
+            played.push(...this.buffer.getChannelData(0).map((sample) => sample * 2 ** 15));
+            start.call(this, when);
+        };""")
+    page, asked, short = user.open("chat", "talker"), [], {"input": "Hi.", "seed": 1}
+
+    def shorten(route):
+        asked.append(route.request.post_data_json)
+        route.continue_(post_data=asked[-1] | short)
+
+    page.route("**/audio/speech", shorten)
+    user.ask("What is 2+2?")
+    user.button("Read aloud").click()
+    page.wait_for_function("() => played.length")
+    expect(user.button("Read aloud")).to_be_visible()
+    sound = site.http.post("/v1/audio/speech", json=asked[0] | short).content
+    assert page.evaluate("played") == memoryview(sound).cast("h").tolist()
+    assert asked[0]["input"].startswith("Plan\nIt is 4, by 2+2.\n<img")
+
+    page.unroute("**/audio/speech")
+    page.route("**/audio/speech", lambda route: None)
+    user.button("Read aloud").click()
+    with page.expect_event("requestfailed"):
+        user.button("Stop reading").click()
+    expect(user.button("Read aloud")).to_be_visible()
+
+
 def test_models_are_listed_loaded_plotted_and_unloaded(user, site):
     site.http.post("/models/unload", json={"model": "talker"})
     page = user.open("models")
