@@ -9,42 +9,12 @@ import pytest
 from transformers import AutoConfig
 
 from mlxserve.core import wire
-from mlxserve.core.encoding import EncodeRequest
 from mlxserve.core.errors import ServeError
-from mlxserve.core.settings import Settings
-from mlxserve.hub.entry import Entry
-from mlxserve.worker.device import Device
-from mlxserve.worker.embed.task import EmbedTask
-from mlxserve.worker.task import Outbox
 from tests.support import checkpoints, reference
+from tests.support.embedding import Driver
 from tests.support.encoders import END, build, hidden, tokens, unit
 
 TEXTS = ["a long text, of many more tokens than the others", "short", "", "shorts", "<|im_end|>"]
-
-
-class Driver:
-    """Drives an EmbedTask as the worker does, on one thread."""
-
-    def __init__(self, folder, **settings):
-        name = Entry.at(folder.name, folder).task
-        self.task = EmbedTask(wire.Open(str(folder), Settings(**settings), name), Device(mx))
-        self.task.load(link=None)
-        self.answers = {}
-
-    def start(self, channel, **request):
-        job, _ = self.task.prepare(wire.Prepare(EncodeRequest(**request)), {})
-        self.task.add(channel, job, Outbox(self.task.cancel))
-
-    def finish(self, channel):
-        while channel not in self.answers:
-            outbox = Outbox(self.task.cancel)
-            self.task.step(outbox)
-            self.answers |= outbox.answers
-        return np.array([np.frombuffer(row, "<f4") for row in self.answers.pop(channel).rows])
-
-    def encode(self, inputs, **request):
-        self.start(0, inputs=inputs, **request)
-        return self.finish(0)
 
 
 @pytest.mark.parametrize(
