@@ -7,7 +7,7 @@ import numpy as np
 
 from mlxserve.worker.arrays import arrays_in, dtype_name
 from mlxserve.worker.generate.verify.harness import ALTERNATIVES
-from mlxserve.worker.generate.verify.prompts import REPLY_TOKENS, Prompts
+from mlxserve.worker.generate.verify.prompts import Prompts
 from mlxserve.worker.generate.verify.reference import Reference
 
 # In nats, coarsest first. TF32 multiplies with as many bits as float16 has.
@@ -30,10 +30,10 @@ def number_type(reference: Reference, logits_type: str, on_gpu: bool) -> str:
     return next(name for name in _BY_TYPE if name in present)
 
 
-def measure_noise(reference: Reference, prompts: Prompts) -> float:
+def measure_noise(reference: Reference, prompts: Prompts, reply_tokens: int) -> float:
     """The library's error against itself, between a prefill in one pass and one in many."""
-    text = prompts.new(len(prompts.short[-1]) + REPLY_TOKENS)
-    prompt, reply = text[:-REPLY_TOKENS], text[-REPLY_TOKENS:]
+    text = prompts.new(len(prompts.short[-1]) + reply_tokens)
+    prompt, reply = text[:-reply_tokens], text[-reply_tokens:]
     whole = reference.expected(prompt, reply).logprobs
     chunked = reference.compute({"input_ids": mx.array([prompt])}, reply, _NOISE_CHUNK).logprobs
     likeliest = np.argpartition(whole, -ALTERNATIVES)[:, -ALTERNATIVES:]

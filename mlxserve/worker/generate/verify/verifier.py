@@ -68,9 +68,10 @@ def _run(
 ) -> Verification:
     model, kv_bits = task.engine.runner.model, task.inputs.settings.kv_bits
     reference = Reference(model, task.inputs.needs_mlx_vlm, kv_bits)
-    harness = Harness(task, BRIEF_REPLY_TOKENS if brief else REPLY_TOKENS)
+    reply_tokens = BRIEF_REPLY_TOKENS if brief else REPLY_TOKENS
+    harness = Harness(task, reply_tokens)
     try:
-        noise = measure_noise(reference, prompts)
+        noise = measure_noise(reference, prompts, reply_tokens)
     except Exception as error:
         message = f"{reference.library}'s own loop fails on this model ({describe(error)})"
         raise ServeError(message, Fault.UNSUPPORTED) from error
