@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from typing import Any, get_args
 
 import msgspec
@@ -22,6 +23,15 @@ _ROLES: tuple[Role, ...] = get_args(Role)
 # The fields in which blocks nest, and those that say nothing to a model.
 _NESTING = ("content", "output", "summary", "tool_changes")
 _BOOKKEEPING = frozenset({"type", "id", "call_id", "tool_use_id", "status", "cache_control"})
+# The group is half of a surrogate pair. Whole pairs and escaped backslashes match to be skipped.
+_SURROGATE = re.compile(
+    rb"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F][\da-fA-F]{2}))"
+)
+
+
+def without_half_pairs(body: bytes | bytearray | memoryview) -> bytes:
+    """Write U+FFFD for each half of a surrogate pair in JSON, as a cut inside an emoji leaves."""
+    return _SURROGATE.sub(lambda found: rb"\ufffd" if found[1] else found[0], body)
 
 
 class History(msgspec.Struct, frozen=True):
@@ -47,7 +57,7 @@ class History(msgspec.Struct, frozen=True):
         if not field.startswith(tuple(f"{name}[" for name in self.lists)):
             return None
         with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
-            body = msgspec.json.decode(content)
+            body = msgspec.json.decode(without_half_pairs(content))
             if sum(self._replace(body.get(name), read) for name, read in self.lists.items()):
                 return msgspec.json.encode(body)
         return None

@@ -14,7 +14,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mlxserve.api.content import History
+from mlxserve.api.content import History, without_half_pairs
 from mlxserve.api.traffic import Traffic
 from mlxserve.core.errors import Fault, ServeError, describe
 from mlxserve.core.settings import Settings
@@ -62,10 +62,6 @@ STATUS = {
     Fault.UNAVAILABLE: 503,
 }
 _NESTED = (list, dict, msgspec.Struct)
-# The group is half of a surrogate pair. Whole pairs and escaped backslashes match to be skipped.
-_SURROGATE = re.compile(
-    rb"\\(?:\\|u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|(u[dD][89a-fA-F][\da-fA-F]{2}))"
-)
 _HEADERS = {
     # OpenAI's clients otherwise retry any 500, and the file would be just as broken.
     Fault.BROKEN_CHECKPOINT: {"x-should-retry": "false"},
@@ -191,9 +187,7 @@ def decode(
             return decode(readable, shape, strict, max_depth)
         raise ServeError(f"`{field}`: {cause}" if field else cause, field=field or None) from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        # JavaScript writes half of a pair when it cuts a string inside an emoji.
-        mended = _SURROGATE.sub(lambda found: rb"\ufffd" if found[1] else found[0], body)
-        if mended != body:
+        if (mended := without_half_pairs(body)) != body:
             return decode(mended, shape, strict, max_depth)
         raise ServeError(f"the body is not valid JSON in UTF-8: {error}") from None
     _check_depth(decoded, max_depth)

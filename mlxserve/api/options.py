@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta
 
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.core.parts import Part
+from mlxserve.core.parts import Part, Source
 from mlxserve.core.request import Constraint, Tool, ToolCall, Tools
 
 # llama-server's clients say "no limit" with -1.
@@ -127,6 +127,8 @@ def paragraphs(parts: list[Part]) -> list[Part]:
     """Put a blank line between adjacent blocks of text, which must not run together."""
     spaced: list[Part] = []
     for part in filter(None, parts):
-        follows_text = spaced and isinstance(spaced[-1], str) and isinstance(part, str)
+        # A document becomes text, which ends with a blank line of its own.
+        is_text = isinstance(part, str) or (isinstance(part, Source) and part.kind == "document")
+        follows_text = is_text and spaced and isinstance(spaced[-1], str)
         spaced += ["\n\n", part] if follows_text else [part]
     return spaced

@@ -126,6 +126,29 @@ RESPONSE = {
     "top_p": 0.9,
     "stream": True,
 }
+NAMESPACE = {
+    "type": "namespace",
+    "name": "notes",
+    "description": "Notes",
+    "tools": RESPONSE["tools"],
+}
+AGENT = {
+    "input": [
+        {"type": "additional_tools", "role": "developer", "tools": [NAMESPACE]},
+        {"type": "compaction", "encrypted_content": "mlxserve:SGk="},
+        {"role": "user", "content": [{"type": "input_file", "file_data": "SGk=", "filename": "a"}]},
+        {"type": "tool_search_call", "call_id": "a", "arguments": {"query": "run"}},
+        {"type": "tool_search_output", "call_id": "a", "tools": RESPONSE["tools"]},
+        {
+            "type": "configuration_update",
+            "tools": {"remove": [NAMESPACE], "add": [{"definition": NAMESPACE}]},
+        },
+        {"type": "hologram", "content": [{"of": "a cat"}]},
+    ],
+    "tools": [{"type": "tool_search", "execution": "client"}],
+    "tool_choice": {"type": "allowed_tools", "mode": "auto", "tools": [NAMESPACE]},
+    "truncation": "auto",
+}
 TOKENIZE = {"content": "Hi 日本", "add_special": True, "parse_special": True, "with_pieces": True}
 OLLAMA = {"format": SCHEMA, "think": "low", "keep_alive": "1h5m", "logprobs": True, "stream": True}
 OLLAMA["options"] = {"temperature": 0.7, "top_k": 5, "seed": 1, "stop": ["STOP"], "num_ctx": 64}
@@ -161,6 +184,7 @@ BODIES = {
     "message-count": ("/v1/messages/count_tokens", MESSAGE),
     "response": ("/v1/responses", RESPONSE),
     "response-count": ("/v1/responses/input_tokens", RESPONSE),
+    "agent": ("/v1/responses/input_tokens", AGENT),
     "tokenize": ("/tokenize", TOKENIZE),
 }
 

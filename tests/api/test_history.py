@@ -185,7 +185,7 @@ def test_each_role_and_field_in_the_sdks_has_been_decided_on():
 @pytest.mark.parametrize("shape", [ChatBody, MessagesBody, ResponsesBody])
 def test_an_unknown_block_gets_a_note_only_if_it_held_content(shape):
     put = in_message(shape, "User")
-    assert put([UNKNOWN]).messages == [Message("user", [NOTE])]
+    assert put([UNKNOWN | {"caption": "cut \ud83d"}]).messages == [Message("user", [NOTE])]
     assert not any(put([{"type": "marker", "id": "a"}]).messages[0].parts)
 
 
@@ -230,6 +230,10 @@ def test_half_of_a_surrogate_pair_is_replaced(talkers, written, read):
     body = '{"model": "qwen3", "messages": [{"role": "user", "content": "%s"}]}'
     response = talkers.http.post("/apply-template", content=body.replace("%s", written))
     assert f"\n{read}<|im_end|>" in response.json()["prompt"]
+
+
+def test_verbosity_is_a_hint(talkers):
+    assert talkers.chat("qwen3", verbosity="low").choices == talkers.chat("qwen3").choices
 
 
 def test_ollamas_roles_in_any_case(talkers):
