@@ -40,6 +40,9 @@ class LlamaBody(OpenAIBody, kw_only=True):
             raise unsupported("post_sampling_probs")
         if self.image_data:
             raise unsupported("image_data", ": use /v1/chat/completions")
+        if self.echo or self.prompt_logprobs is not None:
+            field = "echo" if self.echo else "prompt_logprobs"
+            raise unsupported(field, " here: use /v1/completions")
         body = replace(self, n=self.n_cmpl or self.n, **self._sampler_overrides())
         return replace(
             body._request(self._prompts(), self.n_probs or None),

@@ -19,7 +19,6 @@ async def infill(router: Router, call: HttpCall) -> ASGIApp:
 
 async def _complete(router: Router, body: LlamaBody) -> ASGIApp:
     request = body.request()
-    # llama.vim sends an empty name unless it is given one.
-    entry = await router.registry.find(body.model or None)
+    entry = await router.registry.find(body.model)
     events = router.generation.generate(entry, request)
     return await answer(events, LlamaWriter(entry.id, body.response_fields), bool(body.stream))

@@ -47,7 +47,7 @@ def dry(logits: mx.array, history: History, options: Dry, breakers: mx.array) ->
     ending = tokens[:, -longest:]
     ending = mx.where(breakers[ending], history.vocabulary + 1, ending)
     # A run's length is the distance back to the nearest token that differs.
-    distances = mx.arange(longest - 1, -1, -1, dtype=mx.uint8)
+    distances = mx.arange(longest, dtype=mx.uint8)[::-1]
     lengths = mx.where(before == ending[:, None], longest, distances).min(axis=-1)
 
     excess = lengths.astype(mx.float32) - options.allowed_length
