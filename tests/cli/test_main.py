@@ -31,6 +31,7 @@ from tests.support.server import Server, mlxserve
         ("run -m llama -p Hi --temp 900", "--temp: Expected"),
         ("run -m llama -p Hi -n 0", "--max-tokens must be at least 1"),
         ("run -m llama -p Hello --context-length 8", "24 tokens > 7"),
+        ("transcribe -m whisper a.wav --temperature 1.5", "--temperature: Expected `float` <= 1"),
         ("bench --streams 1,x", "--streams"),
     ],
 )
