@@ -12,7 +12,7 @@ from mlxserve.core.request import Tool
 from mlxserve.core.settings import Settings
 from mlxserve.worker.generate.chat.prompt.builder import PromptBuilder
 from mlxserve.worker.models.checkpoint import inspect
-from tests.support import checkpoints
+from tests.support import checkpoints, templates
 
 QWEN = ["<|im_start|>", "<think>", "</think>", "<tool_call>", "</tool_call>"]
 GLM = ["<|user|>", "<|assistant|>", "<|observation|>", "<think>", "</think>", "<tool_call>"]
@@ -35,13 +35,27 @@ FAMILIES = {
     "glm4.5": ("glm4moe", "glm", GLM, "<|observation|>"),
     "glm4.7": ("glm4_7", "glm", GLM, "<|observation|>"),
     "gpt-oss": ("gptoss", "harmony", HARMONY, "<|call|>"),
+    "lfm2": ("lfm2_2_5_v4", "lfm2", ["<|tool_call_start|>", "<|tool_call_end|>"], "<|im_end|>"),
 }
-# Families whose calls mlx-lm's parser reads, or whose templates do not support tools.
+DEEPSEEK_END, INKLING_END = (
+    "<\uff5cend\u2581of\u2581sentence\uff5c>",
+    "<|content_model_end_sampling|>",
+)
+DEEPSEEK = ["<think>", "</think>", "\uff5cDSML\uff5c", DEEPSEEK_END]
+INKLING = ["<|message_model|>", "<|end_message|>", "<|content_text|>", INKLING_END]
+# Families whose format is derived from their template.
+DERIVED = {
+    "deepseek-v3.1": ("deepseekv3_v5", None, DEEPSEEK, DEEPSEEK_END),
+    "deepseek-v4": ("deepseekv4_1_flash", None, DEEPSEEK, DEEPSEEK_END),
+    "muse": ("muse_glimmer", None, ["<|start|>", "<|message|>", "<|eom|>", "<|eot|>"], "<|eot|>"),
+    "inkling": ("inkling", None, INKLING, INKLING_END),
+} | {name: (name, None, ["<|im_start|>", "<|close|>"], "<|im_end|>") for name in templates.OWN}
+# Families whose templates do not support tools.
 OTHERS = {
-    "lfm2": ("lfm2_2_5", None, ["<|tool_call_start|>", "<|tool_call_end|>"], "<|im_end|>"),
     "gemma3": ("gemma3", "hermes", ["<start_of_turn>", "<end_of_turn>"], "<end_of_turn>"),
     "smollm2": ("smollm2", "hermes", QWEN[:1], "<|im_end|>"),
 }
+ALL = FAMILIES | DERIVED | OTHERS
 
 SCHEMA = {
     "type": "object",
@@ -85,7 +99,9 @@ _WIDTH = 384
 
 
 def template(name):
-    """The text of one of trl's chat templates."""
+    """The text of one of trl's chat templates, or of our own."""
+    if name in templates.OWN:
+        return templates.OWN[name]
     package = Path(importlib.util.find_spec("trl").origin).parent
     return (package / "chat_templates" / f"{name}.jinja").read_text()
 
@@ -101,7 +117,7 @@ def build(folder, family, script="Hello"):
 
     Each piece of the script is a token, and the weights map every token to the next.
     """
-    source, _, specials, _ = (FAMILIES | OTHERS)[family]
+    source, _, specials, _ = ALL[family]
     pieces = _distinct_pieces(script.encode())
     end = 256 + len(pieces)
     config = checkpoints.FAMILIES["llama"] | {

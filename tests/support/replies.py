@@ -10,17 +10,21 @@ from tests.support import families
 
 QUESTION = [Message("user", ["Question"])]
 OFFERED = Tools(families.TOOLS)
-THINKING = Reasoning(enabled=True)
+
+
+def thinking(family):
+    """Reasoning is on, but for DeepSeek V3.1, whose template writes no earlier turn with any."""
+    return Reasoning(enabled=None if family == "deepseek-v3.1" else True)
 
 
 def markup(family, tools=OFFERED):
-    prompt = ChatPrompt(QUESTION, tools=tools, reasoning=THINKING)
+    prompt = ChatPrompt(QUESTION, tools=tools, reasoning=thinking(family))
     return families.builder(family).prepare(prompt, {}).markup
 
 
 def written(family, calls, thought=None, text=""):
     """The text that a model would generate for this turn, according to its chat template."""
-    builder, end = families.builder(family), (families.FAMILIES | families.OTHERS)[family][3]
+    builder, end = families.builder(family), families.ALL[family][3]
     made = [
         ToolCall(f"id{index}", name, json.dumps(given)) for index, (name, given) in enumerate(calls)
     ]
@@ -29,7 +33,7 @@ def written(family, calls, thought=None, text=""):
         *(Message("tool", ["Result"], call_id=call.id) for call in made),
     ]
     before, after = (
-        builder.render(ChatPrompt(messages, tools=OFFERED, reasoning=THINKING))[0]
+        builder.render(ChatPrompt(messages, tools=OFFERED, reasoning=thinking(family)))[0]
         for messages in (QUESTION, QUESTION + turn)
     )
     assert after.startswith(before)

@@ -76,6 +76,12 @@ def types(schema: Any, root: dict[str, Any]) -> set[str]:
     return named | {"integer"} if "number" in named else named
 
 
+def resolved(schema: Any, root: dict[str, Any]) -> Any:
+    """What a schema refers to, if it is only a reference."""
+    alternatives = _alternatives(schema, root)
+    return alternatives[0] if len(alternatives) == 1 else schema
+
+
 def container(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
     """The alternative of a schema that describes an object's or an array's members, if any."""
     described = (

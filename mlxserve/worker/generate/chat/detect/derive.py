@@ -64,7 +64,7 @@ def derive(replies: TemplateReplies) -> Format | None:
         terminator=ending.removeprefix(closer),
         single=not parallel,
     )
-    return with_patterns(spelling, replies.thinking.separator if replies.thinking else "")
+    return with_patterns(spelling, replies.thinking, replies.answer)
 
 
 def _derive_pairs(replies: TemplateReplies, one: str) -> tuple[str, KeyValueSyntax, str] | None:

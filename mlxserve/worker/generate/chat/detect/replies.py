@@ -166,7 +166,9 @@ class TemplateReplies:
         tags = self._reasoning_tags
         described = tags.opener + tags.closer + tags.separator + tags.answer if tags else ""
         calling = self._turn(self._probe.exchange()[1]).rpartition(VALUE)[0]
-        return reasoned + described + calling
+        # Unless the template gives the text and the call a turn each.
+        after_text = self._spoken_call.partition(ANSWERED)[2]
+        return reasoned + described + calling + after_text * (self._prompt not in after_text)
 
     def _leading_marker(self, text: str) -> str:
         """The added token or the tag that this text starts with, if any."""
@@ -199,7 +201,9 @@ class TemplateReplies:
 
     @cached_property
     def _spoken_call(self) -> str:
-        return self._turn(self._probe.exchange(extra=self._answer)[1]).partition(FIRST)[0]
+        """A turn with text and a call, up to the tool's name."""
+        turn = self._turn(self._probe.exchange(extra=self._answer)[1])
+        return turn.partition(FIRST)[0] if FIRST in turn else ""
 
     @cached_property
     def _prompt(self) -> str:

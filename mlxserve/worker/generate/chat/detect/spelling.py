@@ -17,8 +17,10 @@ from mlxserve.worker.generate.chat.formats import (
     NUMBER,
     OPTIONAL_NEWLINE,
     TAG,
+    AnswerFormat,
     Format,
     KeyValueSyntax,
+    ReasoningFormat,
 )
 
 _PLACEHOLDERS = {NAME: NAME, CALL_ID: ANY_ID, NUMBER: ANY_NUMBER, KIND: r"(?P<kind>\w+)"}
@@ -26,11 +28,8 @@ _KEY = r"""(?P<key>[^\s/<>"'(){}\[\],=:][^<>"\n=(){}]{0,127}?)"""
 _CLOSING_PIECE = re.compile(r"<[^<>]*>|\w+|\S")
 
 
-def with_patterns(format: Format, message_start: str = "") -> Format:
-    """Complete a format that has only its spelling.
-
-    `message_start` comes before a call that follows other text, in a series of messages.
-    """
+def with_patterns(format: Format, thinking: ReasoningFormat | None, answer: AnswerFormat) -> Format:
+    """Complete a format that has only its spelling, given the markup of the rest of a reply."""
     pairs, start = format.pairs, format.opener + format.name_template
     if pairs is None:
         arguments = r"\s*(?P<next>\{)"
@@ -39,13 +38,14 @@ def with_patterns(format: Format, message_start: str = "") -> Format:
         arguments = rf"\s*(?P<next>{_next_pair_or_closer(pairs, format)})"
     else:
         arguments = ""
-    lead = rf"({escape(message_start)}\s*)?" if message_start else ""
+    # In a series of messages, a call that follows other text starts one of its own.
+    lead = rf"({escape(thinking.separator)}\s*)?" if thinking and thinking.separator else ""
     later = _pattern(format.separator + format.name_template)
     if (inner := format.name_template.rfind("<", 0, format.name_template.rfind(NAME))) > 0:
         # Where the name is written twice, a later call may have only the inner tag.
         later = f"({later}|{_pattern(format.name_template[inner:])})"
-    marks = TAG.findall(start.replace(NAME, "\n"))
-    tags = [tag for tag in marks if tag not in message_start]
+    tags = TAG.findall(start)
+    reserved = _reserved(format.opener, answer) if format.marker else "".join(tags[-1:])
     return replace(
         format,
         head=lead + _pattern(start) + arguments,
@@ -53,11 +53,18 @@ def with_patterns(format: Format, message_start: str = "") -> Format:
         tails=_tails(format.closer),
         last_tails=_tails(format.terminator),
         pairs=pairs and _pairs_with_patterns(pairs, format),
-        reserved=tuple(tags[:1] if format.marker else tags[-1:]),
-        bare=not (marks or format.marker),
+        reserved=(reserved,) if reserved else (),
+        bare=not (tags or format.marker),
         fallback=_json_fallback(format),
         parse_fallback=lambda body, _: json.loads(body, strict=False),
     )
+
+
+def _reserved(opener: str, answer: AnswerFormat) -> str:
+    """The shortest start of an opener, up to a tag, that an answer's markup does not hold."""
+    starts = (opener[: tag.end()] for tag in TAG.finditer(opener))
+    others = "".join((*answer.openers, *answer.closers))
+    return next((start for start in starts if start not in others), "")
 
 
 def _pairs_with_patterns(pairs: KeyValueSyntax, format: Format) -> KeyValueSyntax:

@@ -126,6 +126,15 @@ class TemplateCapabilities(TemplateProbe):
         return SECOND in self.render(self.exchange([CALL, SECOND_CALL]), TOOLS)
 
     @cached_property
+    def reasoning_switch(self) -> str:
+        """The variable that turns reasoning on and off. DeepSeek's and Kimi's is `thinking`."""
+        on, off = (
+            self.render([self.message("user", ASKED)], add_generation_prompt=True, thinking=value)
+            for value in (True, False)
+        )
+        return "thinking" if on and off and on != off else "enable_thinking"
+
+    @cached_property
     def efforts(self) -> list[Effort]:
         """The values of `reasoning_effort` that it takes. Some raise on any other."""
         if "reasoning_effort" not in self._source:

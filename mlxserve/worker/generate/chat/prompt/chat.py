@@ -92,7 +92,8 @@ class ChatTemplate:
     def markup(self, prompt: ChatPrompt, text: str) -> Markup:
         """The markup to expect in the reply to this rendered prompt."""
         thinking, end = self.capabilities.thinking, text[-200:].rstrip()
-        over = prompt.continues or bool(thinking and end.endswith(thinking.closer))
+        closers = (thinking.closer, thinking.answer or thinking.closer) if thinking else ()
+        over = prompt.continues or end.endswith(closers)
         tools = prompt.tools
         if tools.choice == "required" and not self.capabilities.knows_tools:
             # A model that never learnt to call does not know when to stop, and repeats itself.

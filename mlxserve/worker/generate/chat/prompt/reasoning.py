@@ -15,7 +15,9 @@ def template_options(reasoning: Reasoning, capabilities: TemplateCapabilities) -
     enabled = _is_enabled(reasoning)
     if enabled is None:
         return {}
-    options: dict[str, Any] = {"enable_thinking": enabled}
+    options: dict[str, Any] = dict.fromkeys(
+        ("enable_thinking", capabilities.reasoning_switch), enabled
+    )
     levels = [level for level in capabilities.efforts if not enabled or level != "none"]
     wanted = reasoning.effort if enabled else "none"
     if wanted is None and "none" in capabilities.efforts:

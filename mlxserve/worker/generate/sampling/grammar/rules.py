@@ -43,6 +43,8 @@ _PLACEHOLDERS = {
     CALL_ID: f"/{ANY_ID}/",
     NUMBER: f"/{ANY_NUMBER}/",
 }
+# A schema may refer to itself. Values nested deeper than this are JSON.
+_MAX_NESTING = 4
 _SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
 
 
@@ -149,7 +151,11 @@ def _answer_or_calls(rules: _LarkRules, markup: Markup, constraint: Constraint |
         before = "" if in_series else "TEXT" if may_speak else _SPACE
         first = f"{rules.add(f'{before} {opener}', lazy=True)} {call}"
     else:
-        first = rules.add(" | ".join(f"{_unmarked(rules, format, n)} {bodies[n]}" for n in bodies))
+        speaks = may_speak and format.opener.startswith("[")
+        starts = {
+            name: _unmarked(rules, format, name, "TEXT" if speaks else _SPACE) for name in bodies
+        }
+        first = rules.add(" | ".join(f"{starts[name]} {bodies[name]}" for name in bodies))
     calls = f"{first} {more} {_literal(format.terminator)}"
     if in_series and may_speak:
         headers = " | ".join([header, *map(_literal, markup.answer.openers[1:])])
@@ -158,11 +164,11 @@ def _answer_or_calls(rules: _LarkRules, markup: Markup, constraint: Constraint |
     return calls if tools.choice == "required" else f"{calls} | {answer}"
 
 
-def _unmarked(rules: _LarkRules, format: Format, name: str) -> str:
+def _unmarked(rules: _LarkRules, format: Format, name: str, before: str) -> str:
     """The start of a call that has no marker. Until its name is whole, it may be an answer."""
     start = (format.opener + format.name_template).rstrip(OPTIONAL_NEWLINE)
     line_break = OPTIONAL_NEWLINE * format.name_template.endswith(OPTIONAL_NEWLINE)
-    return f"{rules.add(f'{_SPACE} {_literal(start, name)}', lazy=True)} {_literal(line_break)}"
+    return f"{rules.add(f'{before} {_literal(start, name)}', lazy=True)} {_literal(line_break)}"
 
 
 def _call_start(format: Format, tools: Tools) -> str:
@@ -174,7 +180,8 @@ def _call_start(format: Format, tools: Tools) -> str:
         starts.append(f"/{JSON_START}/ ({names})")
     elif format.bare:
         start = format.opener + format.name_template
-        starts += [rf"/\s*/ {_literal(start, tool.name)}" for tool in tools.offered]
+        before = _ANYTHING if format.opener else r"/\s*/"
+        starts += [f"{before} {_literal(start, tool.name)}" for tool in tools.offered]
     return f"({' | '.join(starts)})"
 
 
@@ -199,7 +206,7 @@ class _PairRules:
     ) -> None:
         self._rules, self._pairs, self._root, self._strict = rules, pairs, root, strict
 
-    def members(self, schema: dict[str, Any]) -> str:
+    def members(self, schema: dict[str, Any], depth: int = 0) -> str:
         """The expression for the pairs of an object."""
         rules, pairs = self._rules, self._pairs
         required, others = schemas.required(schema), schema.get("additionalProperties", True)
@@ -216,28 +223,28 @@ class _PairRules:
         # From the last key backwards: all that follows when a pair came before, and when none did.
         later = first = '""'
         for key, value_schema in reversed(listed):
-            pair = self._pair(key, value_schema)
+            pair = self._pair(key, value_schema, depth)
             optional = key not in required
             first = rules.add(f"{pair} {later}" + f" | {first}" * optional)
             later = rules.add(f"({separator} {pair}){'?' * optional} {later}")
         return first
 
-    def _pair(self, key: str, schema: Any) -> str:
-        value = self._value(schema, self._pairs.after.replace(NAME, key))
+    def _pair(self, key: str, schema: Any, depth: int) -> str:
+        value = self._value(schema, self._pairs.after.replace(NAME, key), depth)
         return self._rules.add(f"{self._labelled(self._pairs.before, key)} ({value})")
 
-    def _value(self, schema: Any, closing: str) -> str:
+    def _value(self, schema: Any, closing: str, depth: int) -> str:
         """The expression for one value, and `closing` after it."""
         pairs, after = self._pairs, _literal(closing)
         if (raw := schemas.raw_text(schema, self._root, self._strict)) is None:
-            return f"({self._structured(schema)}) {after}"
+            return f"({self._structured(schema, depth + 1)}) {after}"
         quote = _literal(pairs.quote)
         null = f' | ("null" | "None") {after}' * (raw.nullable and bool(quote or raw.choices))
         if pairs.escapes:
-            plain = [f"'{choice}'" for choice in raw.choices or [] if repr(choice)[1:-1] == choice]
-            plain = [json.dumps(choice) for choice in plain if choice.count("'") == 2]
-            listed = {"enum": raw.choices} if raw.choices else {"type": "string"}
-            spellings = [self._json(listed), *(plain if raw.choices else [_SINGLE_QUOTED])]
+            spellings = [self._json({"type": "string"}), _SINGLE_QUOTED]
+            if raw.choices:
+                plain = [choice for choice in raw.choices if repr(choice) == f"'{choice}'"]
+                spellings = [self._json({"enum": raw.choices}), *map(json.dumps, map(repr, plain))]
             return f"({' | '.join(spellings)}) {after}{null}"
         if raw.choices:
             return f"{quote} ({' | '.join(map(json.dumps, raw.choices))}) {quote} {after}{null}"
@@ -245,23 +252,23 @@ class _PairRules:
         rest = closing if pairs.quote else closing.partition(end)[2]
         return f"{quote} {self._rules.through(end)} {_literal(rest)}{null}"
 
-    def _structured(self, schema: Any) -> str:
-        """A value that is no plain string: JSON, or the family's spelling if that is exact."""
-        pairs = self._pairs
-        keywords = schemas.constraints(schema)
-        kind = schema.get("type") if keywords else None
+    def _structured(self, schema: Any, depth: int) -> str:
+        """A value that is no plain string: in the family's spelling if that is exact, or JSON."""
+        pairs, target = self._pairs, schemas.resolved(schema, self._root)
+        keywords = schemas.constraints(target)
+        kind = target.get("type") if keywords and depth <= _MAX_NESTING else None
         if kind == "boolean" and keywords == {"type"}:
             # Some templates print them as Python does.
             return '"true" | "false" | "True" | "False"'
-        if kind == "array" and keywords <= {"type", "items"}:
-            items = schema.get("items", {})
-            if pairs.item_key:
-                return f"{self._pair(pairs.item_key, items)}*"
-            if pairs.quote:
-                item = self._rules.add(self._value(items, ""))
-                return f'"[" ({item} ("," " "? {item})*)? "]"'
-        if kind == "object" and pairs.item_key and schemas.is_plain_object(schema):
-            return self.members(schema) if schemas.properties(schema) else self._json(schema)
+        if kind == "array" and pairs.quote and keywords <= {"type", "items"}:
+            item = self._rules.add(self._value(target.get("items", {}), "", depth))
+            return f'"[" ({item} ("," " "? {item})*)? "]"'
+        if pairs.item_key:
+            if kind == "array" and keywords <= {"type", "items", "minItems", "maxItems"}:
+                item = self._pair(pairs.item_key, target.get("items", {}), depth)
+                return f"{item}{{{target.get('minItems', 0)},{target.get('maxItems', '')}}}"
+            if kind == "object" and schemas.is_plain_object(target) and schemas.properties(target):
+                return self.members(target, depth)
         return self._json(schema)
 
     def _json(self, schema: Any) -> str:

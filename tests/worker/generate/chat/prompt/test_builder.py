@@ -1,12 +1,16 @@
 """Tokenizers, start tokens and the context length, through the prompt builder."""
 
+import json
+
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from mlxserve.core.errors import ServeError
+from mlxserve.core.events import Delta
 from mlxserve.core.request import ChatPrompt, Message, TextPrompt
 from mlxserve.core.settings import Settings
+from mlxserve.worker.generate.chat.output.parser import OutputParser
 from mlxserve.worker.generate.chat.prompt.builder import PromptBuilder
 from mlxserve.worker.models.checkpoint import inspect
 from tests.support import checkpoints
@@ -78,3 +82,54 @@ def test_the_context_setting_only_lowers_the_checkpoints(models):
     assert builder(models / "reciter", context_length=999).context_length == 64
     with pytest.raises(ServeError, match=r"is 10 tokens.*--context-length"):
         builder(models / "reciter", context_length=10).prepare(TextPrompt("x" * 10), {})
+
+
+HI = ChatPrompt([Message("user", ["Hi"])])
+OTHER = "{% for m in messages %}<é>{{ m.content }}<|stop|>\n{% endfor %}"
+
+
+@pytest.mark.parametrize(
+    ("name", "saved"),
+    [
+        ("a.jinja", OTHER.encode()),
+        ("a.txt", OTHER.replace("\n", "\r\n").encode("utf-8-sig")),
+        (
+            "a.json",
+            json.dumps({"chat_template": [{"name": "default", "template": OTHER}]}).encode(),
+        ),
+    ],
+    ids=["plain", "from Windows", "a checkpoint's"],
+)
+def test_a_template_file_replaces_the_checkpoints(models, tmp_path, name, saved):
+    (tmp_path / name).write_bytes(saved)
+    replaced = builder(models / "llama", chat_template=str(tmp_path / name))
+    assert replaced.render(HI)[0] == "<é>Hi<|stop|>\n"
+    # The vocabulary has no token for this end of a turn.
+    parser = OutputParser(replaced.prepare(HI, {}).markup)
+    assert parser.feed("Yes<|stop|>No") == [Delta(0, "Yes")] and parser.satisfied
+
+
+@pytest.mark.parametrize(
+    ("saved", "cause"),
+    [
+        (None, "cannot be read"),
+        (b"", "no Jinja"),
+        (b"{{ .Prompt }}", "no Jinja"),
+        (OTHER.encode("utf-16"), "not UTF-8"),
+        (b"{{ messages }}{% if %}", "not valid Jinja"),
+    ],
+)
+def test_a_bad_template_file_is_named(models, tmp_path, saved, cause):
+    if saved is not None:
+        (tmp_path / "mine.jinja").write_bytes(saved)
+    with pytest.raises(ServeError, match=f"mine.jinja.*{cause}"):
+        builder(models / "llama", chat_template=str(tmp_path / "mine.jinja")).render(HI)
+
+
+def test_the_templates_end_of_turn_ends_a_chat_but_not_a_completion(folder):
+    checkpoints.write_json(folder / "config.json", eos_token_id=0)
+    checkpoints.write_json(folder / "tokenizer_config.json", eos_token="<|im_start|>")
+    tuned = builder(folder)
+    end = tuned.tokenizer.find("<|im_end|>")
+    assert end in tuned.prepare(HI, {}).end_tokens
+    assert end not in tuned.prepare(TextPrompt("Hi"), {}).end_tokens

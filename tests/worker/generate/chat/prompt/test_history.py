@@ -1,5 +1,7 @@
 """Whatever an agent sends, every family's real template writes all of it, in order."""
 
+import time
+
 import pytest
 
 from mlxserve.core.request import ChatPrompt, Message, Reasoning, Tool, ToolCall, Tools
@@ -7,7 +9,7 @@ from mlxserve.worker.generate.chat.formats import FORMATS
 from tests.support import families
 from tests.support.replies import OFFERED, QUESTION
 
-ALL_FAMILIES = [*families.FAMILIES, *families.OTHERS]
+ALL_FAMILIES = [*families.FAMILIES, *families.OTHERS, "deepseek-v3.1", "deepseek-v4", "muse"]
 
 
 def rendered(family, messages, settings=None, **options):
@@ -91,6 +93,7 @@ def test_a_format_that_is_set_is_the_one_that_is_taught():
         ("qwen3", Reasoning(enabled=False), "<think>\n\n</think>\n\n", 0),
         ("qwen3.5", Reasoning(effort="none"), "<think>\n\n</think>\n\n", 0),
         ("qwen3.5", Reasoning(effort="low"), "assistant\n<think>\n", 1024),
+        ("deepseek-v3.1", Reasoning(enabled=True), "\uff5c><think>", None),
         ("gemma4", Reasoning(budget=50), "<|think|>", 50),
         ("gpt-oss", Reasoning(effort="max"), "Reasoning: high", None),
         ("gpt-oss", Reasoning(enabled=False), "Reasoning: low", 0),
@@ -137,3 +140,43 @@ def test_untidy_histories_lose_nothing(family):
 def test_gpt_oss_takes_a_choice_of_numbers_with_a_default():
     schema = {"properties": {"level": {"type": "integer", "enum": [1, 2], "default": 1}}}
     assert "default: 1" in rendered("gpt-oss", QUESTION, tools=Tools([Tool("", "a", "", schema)]))
+
+
+@pytest.mark.parametrize("family", ALL_FAMILIES)
+@pytest.mark.parametrize("start", [0, 1, 2], ids=["a call", "a result alone", "nothing"])
+def test_a_history_needs_no_users_turn(family, start):
+    text = rendered(family, [Message("system", ["Summary"]), *turn("{}")[start:]])
+    assert "Summary" in text and ("Result0" in text) == (start < 2)
+
+
+def test_a_template_that_raises_on_a_schema_gets_a_simpler_one():
+    source = (
+        "{% macro named(spec) %}{% if spec.type is string %}{{ spec.type }}"
+        "{% if spec.type == 'array' %} of {{ named(spec['items']) }}{% endif %}"
+        "{% else %}{{ named(spec.type) }}{% endif %}{% endmacro %}<tool_call>"
+        "{% for tool in tools %}{{ tool.function.name }}: "
+        "{% for spec in tool.function.parameters.properties.values() %}"
+        "{{ named(spec) + '?' * (spec.nullable is true) + spec.description }}; {% endfor %}"
+        "{% endfor %}{{ messages[0].content }}"
+    )
+    properties = {
+        "a": {"type": ["string", "null"]},
+        "b": {"anyOf": [{"type": "integer"}, {"type": "null"}]},
+        "c": {"type": "array", "items": {"type": ["boolean"]}},
+        "d": True,
+    }
+    builder = families.builder("qwen3", source=source)
+    tools = Tools([Tool("", "run", "", {"properties": properties})])
+    text, _ = builder.render(ChatPrompt(QUESTION, tools=tools))
+    assert text.endswith("run: string?; integer?; array of boolean; string; Question")
+    assert builder.render(ChatPrompt(QUESTION))[0] == "<tool_call>Question"
+
+
+def test_llama_is_told_todays_date_unless_the_request_gives_one():
+    before, text, after = (
+        time.strftime("%d %b %Y"),
+        rendered("llama3", QUESTION),
+        time.strftime("%d %b %Y"),
+    )
+    assert f"Today Date: {before}" in text or f"Today Date: {after}" in text
+    assert "Date: Yule" in rendered("llama3", QUESTION, template_options={"date_string": "Yule"})
