@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from dataclasses import asdict
 from typing import Any
 
 import msgspec
@@ -121,6 +122,7 @@ async def props(router: Router, call: HttpCall) -> Response:
 def _model(router: Router, status: Status) -> dict[str, Any]:
     """Describe one model for the list."""
     entry = status.entry
+    problem = entry.problem(entry.settings(router.config), router.residency.memory_limit)
     content: dict[str, Any] = {
         "id": entry.id,
         "object": "model",
@@ -129,6 +131,8 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
         "aliases": entry.aliases,
         "task": entry.task,
         "size_bytes": entry.stored_bytes,
+        "memory_bytes": entry.memory_bytes,
+        "problem": problem and asdict(problem),
         "precision": entry.precision,
         "context_length": context_length(router, status),
         "architecture": {

@@ -20,11 +20,11 @@ from mlxserve import __version__
 from mlxserve.cli.terminal import print_json, print_table
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
-from mlxserve.core.footprint import footprint
 from mlxserve.core.settings import Settings
 from mlxserve.core.units import format_size
-from mlxserve.hub.catalog import Catalog, Location, scan_known, unreadable_because
-from mlxserve.hub.inspect import Depth, inspect_checkpoint
+from mlxserve.hub.catalog import Catalog, scan_known, unreadable_because
+from mlxserve.hub.entry import Problem
+from mlxserve.hub.location import Location
 from mlxserve.hub.names import SUGGESTED_MODEL, USE_MLX, command
 from mlxserve.hub.repository import hub_cache
 
@@ -55,7 +55,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     settings = config.settings()
     device, working_set = _device()
     limit = settings.memory_for(working_set)
-    catalog = scan_known(settings)
+    catalog = scan_known(config)
     findings = [
         *_system(),
         *_versions(),
@@ -200,24 +200,14 @@ def _folders(catalog: Catalog) -> Iterator[Finding]:
 
 
 def _models(catalog: Catalog, config: Config, limit: int) -> Iterator[Finding]:
-    """Report models that are broken, untrusted, too large, unfinished or in GGUF."""
+    """Report models that would not run or lack an input, and those unfinished or in GGUF."""
     locations = {location.name: location for location in catalog.locations if location.checkpoint}
     for entry in catalog.entries:
-        verdict = inspect_checkpoint(entry.path, Depth.EVERYTHING, entry.id)
-        if verdict.fault:
-            # The advice says how to download it again.
-            cause = verdict.fault.message.removesuffix(": download the model again")
-            yield Finding(
-                "problem", "model", f"{entry.id}: {cause}", _repair_advice(locations[entry.id])
-            )
+        if problem := entry.problem(entry.settings(config), limit):
+            yield _finding(problem, locations[entry.id])
             continue
-        if verdict.refusal(entry.settings(config).trust_remote_code):
-            detail = f"{entry.id} needs to run its own Python code"
-            yield Finding("warning", "model", detail, "If you trust it, use --trust-remote-code")
-        if (needed := footprint(entry.stored_bytes)) > limit:
-            detail = f"{entry.id} needs about {format_size(needed)} of memory"
-            advice = "Use a smaller or more quantized one, or raise --memory-limit"
-            yield Finding("warning", "model", detail, advice)
+        for kind, reason in entry.lost_inputs.items():
+            yield Finding("warning", "model", f"{entry.id} takes no {kind}: {reason}")
     for location in catalog.locations:
         if location.is_unfinished:
             what = "an update" if location.checkpoint else "its download"
@@ -229,6 +219,20 @@ def _models(catalog: Catalog, config: Config, limit: int) -> Iterator[Finding]:
         elif location.is_gguf:
             detail = f"{location.name} is GGUF, which is not served"
             yield Finding("warning", "model", detail, f"To run it, {USE_MLX}")
+
+
+def _finding(problem: Problem, location: Location) -> Finding:
+    """A model's problem, with advice. It is only a warning if a setting can lift it."""
+    advice = {
+        "unsupported": "A later mlxserve may run it. If its task was misjudged, set `task` for it",
+        "broken": _repair_advice(location),
+        "untrusted": "If you trust it, use --trust-remote-code",
+        "too_large": "Use a smaller or more quantized one, or raise --memory-limit",
+    }[problem.kind]
+    # The advice says how to download it again.
+    detail = f"{location.name}: {problem.message.removesuffix(': download the model again')}"
+    is_fatal = problem.kind in ("unsupported", "broken")
+    return Finding("problem" if is_fatal else "warning", "model", detail, advice)
 
 
 def _repair_advice(location: Location) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from dataclasses import asdict
 from typing import Any
 
 from mlxserve.cli.terminal import note, one_line, print_json, print_table
@@ -9,26 +10,25 @@ from mlxserve.core.capabilities import modalities
 from mlxserve.core.config import Config
 from mlxserve.core.units import format_size
 from mlxserve.hub.catalog import scan_served
-from mlxserve.hub.entry import Entry
-from mlxserve.hub.inspect import Depth, inspect_checkpoint
+from mlxserve.hub.entry import Entry, Problem
 from mlxserve.hub.names import SUGGESTED_MODEL
 
-_HEADINGS = ("NAME", "TASK", "SIZE", "QUANTIZATION", "INPUT", "CONTEXT", "MODIFIED")
+_HEADINGS = ("NAME", "TASK", "SIZE", "QUANTIZATION", "INPUT", "CONTEXT", "MODIFIED", "PROBLEM")
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
-    catalog = scan_served(config.settings())
+    catalog = scan_served(config)
     wanted = (arguments.filter or "").casefold()
     entries = [entry for entry in catalog.entries if wanted in " ".join(entry.names).casefold()]
     for warning in catalog.warnings:
         note(f"Warning: {warning}")
     if arguments.json:
-        print_json([facts(entry) for entry in entries])
+        print_json([facts(entry, config) for entry in entries])
     elif arguments.quiet:
         for entry in entries:
             print(one_line(entry.id))
     else:
-        print_table([_HEADINGS, *map(_row, entries)])
+        print_table([_HEADINGS, *(_row(entry, config) for entry in entries)])
         if not catalog.entries:
             note(f"No models yet. Try `mlxserve pull {SUGGESTED_MODEL}`")
         unserved = (location for location in catalog.locations if not location.checkpoint)
@@ -36,8 +36,14 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
             note(f"Not shown: {count} unfinished or in GGUF. `mlxserve doctor` names them")
 
 
-def facts(entry: Entry) -> dict[str, Any]:
+def problem_of(entry: Entry, config: Config) -> Problem | None:
+    settings = entry.settings(config)
+    return entry.problem(settings, settings.memory_bytes)
+
+
+def facts(entry: Entry, config: Config) -> dict[str, Any]:
     """A model's JSON for `list` and `show`. Fields that GET /models also has keep its names."""
+    problem = problem_of(entry, config)
     return {
         "id": entry.id,
         "aliases": entry.aliases,
@@ -49,17 +55,20 @@ def facts(entry: Entry) -> dict[str, Any]:
         "input_modalities": modalities(entry.task, entry.unsupported_inputs),
         "context_length": entry.context_length,
         "created": entry.created,
+        "memory_bytes": entry.memory_bytes,
+        "problem": problem and asdict(problem),
     }
 
 
-def _row(entry: Entry) -> list[object]:
-    fault = inspect_checkpoint(entry.path, Depth.WEIGHTS, entry.id).fault
+def _row(entry: Entry, config: Config) -> list[object]:
+    problem = problem_of(entry, config)
     return [
         entry.id,
         entry.task,
-        "broken" if fault else format_size(entry.stored_bytes),
+        "broken" if problem and problem.kind == "broken" else format_size(entry.stored_bytes),
         entry.precision,
         ",".join(modalities(entry.task, entry.unsupported_inputs)),
         entry.context_length,
         time.strftime("%Y-%m-%d", time.localtime(entry.created)),
+        problem and problem.message.removeprefix(f"{entry.path}/"),
     ]

@@ -22,7 +22,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     # All are checked first, so that a typo in the last name does not show an hour later.
     repositories = [require_hub_id(name) for name in arguments.names]
     pulled = {pull(name, config.settings([name])).path for name in repositories}
-    if pulled - {entry.path for entry in scan_served(config.settings()).entries}:
+    if pulled - {entry.path for entry in scan_served(config).entries}:
         note(f"-m finds it. For `list` and `serve` to see it, add {hub_cache()} to --models-dir")
 
 

@@ -70,4 +70,5 @@ def own_router(config: Config) -> tuple[Router, Entry]:
     loader = MediaLoader(settings, allowlist=None)
     router = Router(with_draft_folders(config), loader, entry, resolve_transcriber(settings))
     assert router.only
+    router.only.require_runnable()
     return router, router.only

@@ -7,12 +7,13 @@ from mlxserve.cli.terminal import note, one_line
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
 from mlxserve.core.units import format_size
-from mlxserve.hub.catalog import Location, scan_known
+from mlxserve.hub.catalog import scan_known
+from mlxserve.hub.location import Location
 from mlxserve.hub.remove import disk_usage, plan_removal, remove
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
-    locations = plan_removal(scan_known(config.settings()), arguments.names)
+    locations = plan_removal(scan_known(config), arguments.names)
     if not arguments.yes:
         _confirm(locations)
     for location in locations:

@@ -81,7 +81,9 @@ def _install(agent: LaunchAgent, arguments: argparse.Namespace, config: Config) 
 
 def _variables(arguments: argparse.Namespace) -> dict[str, str]:
     """The environment variables to copy into the job."""
-    variables = {name: _absolute(os.environ[name]) for name in _HUB_FOLDERS if os.environ.get(name)}
+    # huggingface_hub expands the variables in these, and the job would not have them.
+    folders = {name: os.path.expandvars(os.environ.get(name, "")) for name in _HUB_FOLDERS}
+    variables = {name: _absolute(folder) for name, folder in folders.items() if folder}
     for name in ("config", *OPTIONS):
         if text := os.environ.get(variable_name(name)):
             is_list = name in OPTIONS and OPTIONS[name].metavar == "DIR"

@@ -5,21 +5,18 @@ import argparse
 from mlxserve.cli.list import facts
 from mlxserve.cli.terminal import print_json, print_table
 from mlxserve.core.config import Config
-from mlxserve.core.footprint import footprint
 from mlxserve.core.units import format_size
 from mlxserve.hub.catalog import scan_known
-from mlxserve.hub.inspect import Depth, inspect_checkpoint
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
-    entry = scan_known(config.settings()).require(arguments.name)
+    entry = scan_known(config).require(arguments.name)
     settings = entry.settings(config)
-    needed, limit = footprint(entry.stored_bytes), settings.memory_bytes
+    needed, limit = entry.memory_bytes, settings.memory_bytes
     usable = entry.usable_context(settings, limit) if needed <= limit else None
-    about = facts(entry)
+    about = facts(entry, config)
     if arguments.json:
-        memory = {"memory_bytes": needed, "memory_limit_bytes": limit}
-        print_json(about | memory | {"usable_context_length": usable})
+        print_json(about | {"memory_limit_bytes": limit, "usable_context_length": usable})
         return
     fit = "of" if needed <= limit else "which does not fit in"
     rows = [
@@ -34,7 +31,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         ("usable context", usable),
         ("memory", f"about {format_size(needed)}, {fit} {format_size(limit)}"),
     ]
-    verdict = inspect_checkpoint(entry.path, Depth.EVERYTHING, entry.id)
-    if refusal := verdict.refusal(settings.trust_remote_code):
-        rows.append(("problem", refusal.message))
+    rows += [(f"no {kind}", reason) for kind, reason in entry.lost_inputs.items()]
+    if about["problem"]:
+        rows.append(("problem", about["problem"]["message"]))
     print_table(rows)

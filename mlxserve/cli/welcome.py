@@ -30,10 +30,11 @@ def welcome(entries: list[Entry], host: str, port: int, has_key: bool) -> str:
         lines += [f"  {entry.id} ({_purpose(entry)})" for entry in entries[:_MAX_LISTED]]
     if others := len(entries[_MAX_LISTED:]):
         lines.append(f"  and {others} more, which `mlxserve list` shows")
-    if entries:
+    sound = [entry for entry in entries if not (entry.fault or entry.unsupported)]
+    if usable := [entry for entry in sound if entry.task in _EXAMPLES]:
         lines += [
             "Open that address in a browser, or try:",
-            f"  {_curl(entries, reachable_url(host, port), has_key)}",
+            f"  {_curl(usable, reachable_url(host, port), has_key)}",
         ]
     else:
         lines.append(
@@ -44,6 +45,8 @@ def welcome(entries: list[Entry], host: str, port: int, has_key: bool) -> str:
 
 def _purpose(entry: Entry) -> str:
     """What a model is for: a chat model's inputs, or another model's task."""
+    if entry.fault or entry.unsupported:
+        return "cannot run: `mlxserve list` says why"
     return (
         ", ".join(modalities(entry.task, entry.unsupported_inputs))
         if entry.task == "chat"
@@ -52,15 +55,9 @@ def _purpose(entry: Entry) -> str:
 
 
 def _curl(entries: list[Entry], address: str, has_key: bool) -> str:
-    """An example request for the smallest model of the preferred task, which loads soonest.
-
-    A model with no weights is broken, and so is chosen last.
-    """
+    """An example request for the smallest model of the preferred task, which loads soonest."""
     tasks = list(_EXAMPLES)
-    entry = min(
-        entries,
-        key=lambda model: (not model.stored_bytes, tasks.index(model.task), model.stored_bytes),
-    )
+    entry = min(entries, key=lambda model: (tasks.index(model.task), model.stored_bytes))
     path, body = _EXAMPLES[entry.task]
     if body:
         content = ["-d", json.dumps({"model": entry.id} | body)]

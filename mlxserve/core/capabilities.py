@@ -7,7 +7,8 @@ from typing import Literal
 UnsupportedInputs = dict[str, str]
 
 # "speech" is speech to text, and "tts" is text to speech.
-TaskName = Literal["chat", "speech", "tts", "embedding", "rerank"]
+# A drafter serves no request: it only proposes tokens for another model.
+TaskName = Literal["chat", "speech", "tts", "embedding", "rerank", "drafter"]
 
 WITH_ADAPTER: UnsupportedInputs = dict.fromkeys(
     ("image", "audio"), "with an adapter it takes only text"

@@ -15,6 +15,7 @@ from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import OPTIONS, Settings, flag_name, variable_name
 
 DEFAULT_FILE = "~/.config/mlxserve/config.toml"
+_Names = tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -27,17 +28,31 @@ class Config:
     file: dict[str, Any] = field(default_factory=dict)
     sections: dict[str, dict[str, Any]] = field(default_factory=dict)
 
+    # By the sections that apply, since a listing asks for hundreds of models' settings.
+    _merged: dict[tuple[_Names, _Names], Settings] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+
     def settings(self, model_names: Iterable[str] = (), base_names: Iterable[str] = ()) -> Settings:
         """The server's settings or, given a model's names, that model's.
 
         An adapter inherits its base model's section, apart from `pin` and `preload`.
         """
+        key = self._with_sections(model_names), self._with_sections(base_names)
+        if key not in self._merged:
+            self._merged[key] = self._merge(*key)
+        return self._merged[key]
+
+    def _with_sections(self, names: Iterable[str]) -> _Names:
+        return tuple(name for name in map(str.casefold, names) if name in self.sections)
+
+    def _merge(self, model_names: _Names, base_names: _Names) -> Settings:
         values = dict(self.file)
         for name in base_names:
-            section = self.sections.get(name.casefold(), {})
+            section = self.sections[name]
             values |= {key: section[key] for key in section.keys() - {"pin", "preload"}}
         for name in model_names:
-            values |= self.sections.get(name.casefold(), {})
+            values |= self.sections[name]
         return Settings(**values | self.given)
 
 

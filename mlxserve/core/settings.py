@@ -3,8 +3,9 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, get_args
 
+from mlxserve.core.capabilities import TaskName
 from mlxserve.core.options import (
     EFFORTS,
     Effort,
@@ -35,6 +36,7 @@ TOOL_FORMATS = (
     "harmony",
     "lfm2",
 )
+_TASKS = [task for task in get_args(TaskName) if task != "drafter"]
 
 
 @dataclass(frozen=True)
@@ -169,6 +171,13 @@ class Settings(ServerSettings):
         f"how the model writes tool calls: {', '.join(TOOL_FORMATS)}, or auto",
         one_of("auto", *TOOL_FORMATS),
         "FORMAT",
+        per_model=True,
+    )
+    task: str = setting(
+        "auto",
+        f"what the model does: {', '.join(_TASKS)}, or auto: as its files and name suggest",
+        one_of("auto", *_TASKS),
+        "TASK",
         per_model=True,
     )
     pooling: str = setting(

@@ -3,50 +3,19 @@
 import contextlib
 import difflib
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.settings import Settings
 from mlxserve.hub.entry import Entry
-from mlxserve.hub.files import find_weights, read_json
-from mlxserve.hub.inspect import is_checkpoint
-from mlxserve.hub.names import HUB_PREFIX, STOCK_NAMES, ambiguous, short_name, spellings
-from mlxserve.hub.repository import PULLING, Repository, hub_cache
-
-
-@dataclass(frozen=True)
-class Location:
-    """A folder that a scan found under a name. No link in its paths is resolved."""
-
-    name: str
-    # The models folder that it was found under.
-    root: Path
-    # In a Hub cache, this is the whole repository.
-    folder: Path
-    # None if it holds nothing that can be served, such as GGUF or a partial download.
-    checkpoint: Path | None
-
-    @property
-    def in_hub(self) -> bool:
-        return self.folder.name.startswith(HUB_PREFIX)
-
-    @property
-    def is_unfinished(self) -> bool:
-        """Whether a download into it was begun and not finished, by us or by another program."""
-        if not self.in_hub:
-            return False
-        if os.access(self.folder / PULLING, os.F_OK):
-            return True
-        weights = any(map(find_weights, self.folder.glob("snapshots/*")))
-        return not self.checkpoint and (weights or any(self.folder.glob("blobs/*.incomplete")))
-
-    @property
-    def is_gguf(self) -> bool:
-        """Whether it holds GGUF files and no checkpoint."""
-        pattern = "snapshots/**/*.gguf" if self.in_hub else "*.gguf"
-        return not self.checkpoint and any(self.folder.glob(pattern))
+from mlxserve.hub.files import read_json
+from mlxserve.hub.location import Location
+from mlxserve.hub.names import STOCK_NAMES, USE_MLX, ambiguous, gguf_refusal, short_name, spellings
+from mlxserve.hub.repository import hub_cache
+from mlxserve.hub.scanner import Identity, Scanner
 
 
 @dataclass(frozen=True)
@@ -58,6 +27,10 @@ class Catalog:
     warnings: list[str] = field(default_factory=list)
     locations: list[Location] = field(default_factory=list)
     unreadable: dict[Path, OSError] = field(default_factory=dict)
+
+    def configured(self, config: Config) -> "Catalog":
+        """This catalog with each model's `task` setting applied."""
+        return replace(self, entries=[entry.configured(config) for entry in self.entries])
 
     def find(self, name: str) -> Entry | None:
         """The model with this id or alias. An exact match beats one in another case."""
@@ -98,6 +71,8 @@ class Catalog:
 
     def not_found(self, name: str) -> ServeError:
         """Make the error for an unknown name, with the nearest names as advice."""
+        if any(location.is_gguf for location in self.locations_named(name)):
+            return ServeError(gguf_refusal(name), Fault.MODEL_NOT_FOUND, "model")
         ids = [entry.id for entry in self.entries]
         if near := _near_names(name[:200], ids):
             advice = f"did you mean {', '.join(near)}?"
@@ -140,15 +115,20 @@ def default_folders() -> list[Path]:
     return [hub_cache(), *[folder for folder in folders if os.access(folder, os.F_OK)][:1]]
 
 
-def scan_served(settings: Settings) -> Catalog:
+def scan_served(config: Config) -> Catalog:
     """Scan the folders that `mlxserve serve` would offer."""
-    return scan(settings.models_dir or _existing(default_folders()))
+    return scan(config.settings().models_dir or _existing(default_folders())).configured(config)
 
 
-def scan_known(settings: Settings) -> Catalog:
-    """Scan for every model that a command can name: those served, and those that were pulled."""
+def scan_known(config: Config) -> Catalog:
+    """Scan for every model that a command can name."""
+    return scan(known_folders(config.settings())).configured(config)
+
+
+def known_folders(settings: Settings) -> list[str | Path]:
+    """The folders that are served, and the one that models are pulled into."""
     defaults = [hub_cache()] if settings.models_dir else default_folders()
-    return scan([*settings.models_dir, *_existing(defaults)])
+    return [*settings.models_dir, *_existing(defaults)]
 
 
 def _existing(folders: list[Path]) -> list[Path]:
@@ -164,38 +144,42 @@ def _existing(folders: list[Path]) -> list[Path]:
     return list(filter(exists, folders))
 
 
-def scan(roots: Iterable[str | Path]) -> Catalog:
-    """Find the models in these folders.
+def scan(roots: Iterable[str | Path], scanner: Scanner | None = None) -> Catalog:
+    """Find the models in these folders. Pass the same `scanner` again to make that cheap.
 
     A second path to the same model becomes an alias, and a second model with the same name gets its
     root's name as a prefix.
     """
-    # By inode, since links and a file system that ignores case give one folder many paths.
-    entries: dict[tuple[int, int], Entry] = {}
+    folders = dict.fromkeys(Path(path).expanduser().absolute() for path in roots)
+    found, unreadable = (scanner or Scanner()).walk(folders)
+    entries: dict[Identity, Entry] = {}
     locations: dict[str, Location] = {}
     unservable: list[Location] = []
-    unreadable: dict[Path, OSError] = {}
-    for root in dict.fromkeys(Path(path).expanduser().absolute() for path in roots):
-        for location in _locations_in(root, root, unreadable):
-            name, folder = location.name, location.checkpoint
-            if folder is None:
-                unservable.append(location)
-                continue
-            try:
-                status = folder.stat()
-                entry = entries.get((status.st_dev, status.st_ino))
-                if entry is None:
-                    while name in locations:
-                        name = f"{root.name}/{name}"
-                    entries[status.st_dev, status.st_ino] = Entry.at(name, folder)
-                elif name not in locations:
-                    entry.aliases.append(name)
-                locations.setdefault(name, replace(location, name=name))
-            except OSError:
-                continue  # It was removed during the scan.
+    for location, model in found:
+        if model is None:
+            unservable.append(location)
+            continue
+        (identity, entry), name = model, location.name
+        if identity not in entries:
+            while name in locations:
+                name = f"{location.root.name}/{name}"
+            if name != location.name:
+                entry, location = replace(entry, id=name), replace(location, name=name)
+            entries[identity] = entry
+        elif name not in locations:
+            first = entries[identity]
+            entries[identity] = replace(first, aliases=[*first.aliases, name])
+        locations.setdefault(name, location)
+    warnings = [unreadable_because(folder, error) for folder, error in unreadable.items()]
+    only_gguf = {location.root for location in unservable if location.is_gguf}
+    only_gguf -= {location.root for location in locations.values()}
+    warnings += [
+        f"the models in {root} are GGUF, which mlxserve does not read: {USE_MLX}"
+        for root in sorted(only_gguf)
+    ]
     return Catalog(
         sorted(entries.values(), key=lambda entry: entry.id.casefold()),
-        [unreadable_because(folder, error) for folder, error in unreadable.items()],
+        warnings,
         [*locations.values(), *unservable],
         unreadable,
     )
@@ -206,25 +190,3 @@ def unreadable_because(folder: Path, error: OSError) -> str:
     if isinstance(error, FileNotFoundError):
         return f"the folder {folder} does not exist"
     return f"the folder {folder} cannot be read ({error.strerror})"
-
-
-def _locations_in(root: Path, folder: Path, unreadable: dict[Path, OSError]) -> Iterator[Location]:
-    """Search a folder down to two levels below `root`, noting those that cannot be read."""
-    parents = folder.relative_to(root).parts
-    try:
-        children = sorted(child for child in folder.iterdir() if not child.name.startswith("."))
-        name = "/".join(parents) or folder.resolve().name
-        if folder.name.startswith(HUB_PREFIX):
-            name = folder.name.removeprefix(HUB_PREFIX).replace("--", "/")
-            yield Location(name, root, folder, Repository(folder).current_snapshot())
-        elif is_checkpoint(children):
-            yield Location(name, root, folder, folder)
-        else:
-            if any(child.suffix == ".gguf" for child in children):
-                yield Location(name, root, folder, None)
-            if len(parents) < 2:
-                # Real folders first, so that a link to a model becomes its alias and not its id.
-                for child in sorted(filter(Path.is_dir, children), key=Path.is_symlink):
-                    yield from _locations_in(root, child, unreadable)
-    except OSError as error:
-        unreadable[folder] = error

@@ -14,7 +14,7 @@ from mlxserve.core.capabilities import TaskName, UnsupportedInputs
 from mlxserve.core.errors import ServeError
 from mlxserve.core.model_config import media_config, text_config, text_setting, trained_context
 from mlxserve.core.request import Sampling
-from mlxserve.hub.files import broken, read_header, read_json, weight_files
+from mlxserve.hub.files import broken, find_weights, read_header, read_json
 from mlxserve.hub.voices import tts_family
 
 _PLACEHOLDER_KEYS = {
@@ -61,6 +61,8 @@ _SPEECH_FAMILIES = (
 # Encoder-only families, which have no KV cache.
 ENCODERS = ("bert", "modernbert", "mpnet", "xlm-roberta")
 EMBEDDERS = (*ENCODERS, "gemma3_text", "qwen3", "qwen3_vl")
+# In a model's name. "Embedded" is an ordinary word.
+_EMBEDS = re.compile(r"embed(ding|der|(?![a-z]))")
 
 
 def task_of(name: str, folder: Path, config: dict[str, Any]) -> TaskName:
@@ -80,7 +82,7 @@ def task_of(name: str, folder: Path, config: dict[str, Any]) -> TaskName:
     described = read_json(folder / "config_sentence_transformers.json", required=False)
     if described.get("model_type") == "CrossEncoder":
         return "rerank"
-    marked = described or (folder / "modules.json").exists() or "embed" in hint
+    marked = described or (folder / "modules.json").exists() or _EMBEDS.search(hint)
     is_embeddinggemma = family == "gemma3_text" and config.get("use_bidirectional_attention")
     return "embedding" if marked or is_embeddinggemma or family in ENCODERS else "chat"
 
@@ -128,7 +130,9 @@ def _why_unsupported(kind: str, folder: Path, config: dict[str, Any]) -> str | N
             "feature_size" in preprocessor or processor.get("feature_extractor")
         ):
             return "its processor_config.json has no `feature_extractor`"
-        if not any(kind in _towers(file, file.stat().st_mtime_ns) for file in weight_files(folder)):
+        # Before a download there are no weights to contradict the config.
+        towers = [_towers(file, file.stat().st_mtime_ns) for file in find_weights(folder)]
+        if towers and not any(kind in held for held in towers):
             return f"its weights hold no {tower} tower"
     except (ServeError, OSError) as error:
         return f"its files cannot be read ({error})"

@@ -1,20 +1,35 @@
 """A servable model as the catalog lists it: a checkpoint, or a checkpoint with a LoRA adapter."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal, cast
 
 from mlxserve.core.capabilities import WITH_ADAPTER, TaskName, UnsupportedInputs
 from mlxserve.core.config import Config
-from mlxserve.core.footprint import fitting_context, kv_element_bytes
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.footprint import fitting_context, footprint, kv_element_bytes
 from mlxserve.core.settings import Settings
+from mlxserve.core.units import format_size
 from mlxserve.hub.detect import text_only
-from mlxserve.hub.inspect import Depth, inspect_checkpoint
+from mlxserve.hub.inspect import Verdict, inspect_checkpoint, needs_trust
+
+# Each file's name, size, time of modification and time of change.
+_FileStates = tuple[tuple[str, int, int, int], ...]
 
 
-@dataclass
+@dataclass(frozen=True)
+class Problem:
+    """Why a model would not run. A setting can lift the last two kinds."""
+
+    kind: Literal["unsupported", "broken", "untrusted", "too_large"]
+    message: str
+
+
+@dataclass(frozen=True)
 class Entry:
     """A model's names, its folder, and what its files say about it."""
 
@@ -32,28 +47,35 @@ class Entry:
     stored_bytes: int = 0
     kv_elements_per_token: int = 0
     unsupported_inputs: UnsupportedInputs = field(default_factory=text_only)
+    # The next three are the verdict's. `problem` puts them together.
+    unsupported: str | None = None
+    fault: str | None = None
+    remote_code_file: Path | None = None
     # A LoRA adapter's folder, applied to the weights at `path`.
     adapter: Path | None = None
     # For an adapter, the names of the model that it adapts.
     base_names: list[str] = field(default_factory=list)
 
     @classmethod
-    def at(cls, name: str, folder: Path) -> "Entry":
+    def at(cls, name: str, folder: Path, task: TaskName | None = None) -> "Entry":
         """The entry for a folder. A broken checkpoint is listed too, so a request can say why."""
-        stamp = _stamp(folder)
-        verdict = inspect_checkpoint(folder, Depth.CONFIG, name)
+        return _judged(name, folder.resolve(), task, int(folder.stat().st_mtime), _states(folder))
+
+    @classmethod
+    def of(cls, name: str, verdict: Verdict) -> "Entry":
         return cls(
             name,
-            folder.resolve(),
-            created=int(folder.stat().st_mtime),
+            verdict.folder,
             context_length=verdict.context_length,
-            stamp=stamp,
             task=verdict.task,
             family=verdict.family,
             precision=verdict.precision,
             stored_bytes=verdict.stored_bytes,
             kv_elements_per_token=verdict.kv_elements_per_token,
             unsupported_inputs=verdict.unsupported_inputs,
+            unsupported=verdict.unsupported,
+            fault=verdict.fault.message if verdict.fault else None,
+            remote_code_file=verdict.remote_code_file,
         )
 
     @property
@@ -65,10 +87,59 @@ class Entry:
         """The identity of a served model, whatever name it goes by."""
         return self.path, self.adapter
 
+    @property
+    def memory_bytes(self) -> int:
+        """The memory that loading it needs."""
+        return footprint(self.stored_bytes)
+
+    @property
+    def lost_inputs(self) -> UnsupportedInputs:
+        """The inputs that a chat model's config describes and it cannot take, each with why."""
+        lost = self.unsupported_inputs.items() - text_only().items()
+        return dict(sorted(lost)) if self.task == "chat" else {}
+
     def settings(self, config: Config) -> Settings:
         """This model's settings, in which `adapter` holds only this entry's own adapter."""
         own = (str(self.adapter),) if self.adapter else ()
-        return replace(config.settings(self.names, self.base_names), adapter=own)
+        settings = config.settings(self.names, self.base_names)
+        return settings if settings.adapter == own else replace(settings, adapter=own)
+
+    def configured(self, config: Config) -> "Entry":
+        """This model, judged for the task that its settings name if that is not the one guessed."""
+        task = stated_task(config.settings(self.names))
+        if task and task != self.task:
+            # If its folder has just gone, a request will say so.
+            with contextlib.suppress(OSError):
+                return replace(Entry.at(self.id, self.path, task), aliases=self.aliases)
+        return self
+
+    def problem(self, settings: Settings, memory_limit: int) -> Problem | None:
+        """The first reason that it would not run with these settings, or None if there is none."""
+        if self.unsupported:
+            return Problem("unsupported", self.unsupported)
+        if self.fault:
+            return Problem("broken", self.fault)
+        if self.remote_code_file and not settings.trust_remote_code:
+            return Problem("untrusted", needs_trust(self.remote_code_file))
+        if self.memory_bytes > memory_limit and not settings.hostfile:
+            return Problem(
+                "too_large",
+                f"it needs about {format_size(self.memory_bytes)} of memory, and models may use "
+                f"{format_size(memory_limit)} here (--memory-limit)",
+            )
+        return None
+
+    def require_runnable(self) -> None:
+        """Raise if no worker could serve it. A worker finds the other problems itself."""
+        if self.unsupported:
+            cause = f"cannot run: {self.unsupported}"
+        elif self.task == "drafter":
+            cause = (
+                "is a drafter, which answers nothing alone: give it to its model as --draft-model"
+            )
+        else:
+            return
+        raise ServeError(f"{self.id} {cause}", Fault.UNSUPPORTED, "model")
 
     def usable_context(self, settings: Settings, memory: int) -> int | None:
         """Estimate the context length within `memory`, for a model that no worker has opened."""
@@ -84,7 +155,7 @@ class Entry:
         """
         stamp = None
         with contextlib.suppress(OSError):
-            stamp = _stamp(folder)
+            stamp = _stamp(_states(folder))
         return replace(
             self,
             id=f"{self.id}:{folder.name}",
@@ -96,9 +167,38 @@ class Entry:
         )
 
 
-def _stamp(folder: Path) -> int:
-    files = ((file.name, file.stat()) for file in sorted(folder.iterdir()) if file.is_file())
-    return hash(tuple((name, status.st_size, status.st_mtime_ns) for name, status in files))
+def stated_task(settings: Settings) -> TaskName | None:
+    """The `task` setting, or None if the task is to be guessed."""
+    return None if settings.task == "auto" else cast(TaskName, settings.task)
+
+
+@functools.lru_cache(maxsize=4096)
+def _judged(
+    name: str, folder: Path, task: TaskName | None, created: int, files: _FileStates
+) -> Entry:
+    """Judge a folder once for each state of its files."""
+    entry = Entry.of(name, inspect_checkpoint(folder, name, task))
+    return replace(entry, created=created, stamp=_stamp(files))
+
+
+def _states(folder: Path) -> _FileStates:
+    """The state of a folder's files, and of those one level down, such as a codec or voices."""
+    with os.scandir(folder) as children:
+        listed = list(children)
+    files = [(child.name, child.stat()) for child in listed if child.is_file()]
+    for child in listed:
+        if child.is_dir() and not child.name.startswith("."):
+            nested = filter(Path.is_file, Path(child).glob("*"))
+            files += [(f"{child.name}/{file.name}", file.stat()) for file in nested]
+    return tuple(
+        sorted((name, file.st_size, file.st_mtime_ns, file.st_ctime_ns) for name, file in files)
+    )
+
+
+def _stamp(files: _FileStates) -> int:
+    # A worker is replaced when this changes. So it leaves out the time of change, which a backup
+    # moves, and subfolders, where a training run may be writing.
+    return hash(tuple(file[:3] for file in files if "/" not in file[0]))
 
 
 def with_adapters(entries: Iterable[Entry], config: Config) -> list[Entry]:

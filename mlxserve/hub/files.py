@@ -84,35 +84,40 @@ def find_weights(folder: Path) -> list[Path]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The weight files that the loader will read. Raises an error that names any that is missing.
+    """The weight files that the loader will read. Raises an error that names a missing one."""
+    # A link to a blob that is gone counts as missing.
+    present = [file.name for file in find_weights(folder) if file.exists()]
+    return [folder / name for name in complete_weights(folder, present)] + find_weights(
+        folder / CODEC
+    )
+
+
+def complete_weights(folder: Path, names: Iterable[str]) -> list[str]:
+    """Pick the weights from a checkpoint's file names, and raise if one is missing.
 
     The shards' own names say how many there are. The index is ignored, since popular repositories
     ship one that names files which never existed, beside complete weights.
     """
-    files = find_weights(folder)
-    if not files:
+    weights = select_weights(names)
+    if not weights:
         raise broken(folder / "model.safetensors", "is missing, and there are no shards of it")
-    expected = list(files)
-    for file in files:
-        shard = _SHARD.fullmatch(file.name)
-        if shard and not (folder / "model.safetensors").exists():
-            expected += _sibling_shards(folder, shard)
-    for file in expected:
-        if not file.exists():
-            raise broken(file, "is missing: download the model again")
-    return files + find_weights(folder / CODEC)
+    if "model.safetensors" not in weights:
+        for shard in filter(None, map(_SHARD.fullmatch, weights)):
+            if missing := [name for name in _sibling_shards(shard, weights) if name not in weights]:
+                raise broken(folder / missing[0], "is missing: download the model again")
+    return weights
 
 
-def _sibling_shards(folder: Path, shard: re.Match[str]) -> list[Path]:
+def _sibling_shards(shard: re.Match[str], present: list[str]) -> list[str]:
     """Every file of the set that this shard belongs to."""
 
-    def numbered(number: int) -> Path:
+    def numbered(number: int) -> str:
         digits = str(number).zfill(len(shard["number"]))
-        return folder / f"{shard['stem']}-{digits}-of-{shard['total']}.safetensors"
+        return f"{shard['stem']}-{digits}-of-{shard['total']}.safetensors"
 
     # Some publishers count from zero, and then disagree on whether the total is the last number.
     total = int(shard["total"])
-    return [numbered(i) for i in range(1, total if numbered(0).exists() else total + 1)]
+    return [numbered(i) for i in range(1, total if numbered(0) in present else total + 1)]
 
 
 def has_vocabulary(folder: Path) -> bool:

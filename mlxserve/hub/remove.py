@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import NoReturn
 
 from mlxserve.core.errors import ServeError
-from mlxserve.hub.catalog import Catalog, Location
+from mlxserve.hub.catalog import Catalog
+from mlxserve.hub.location import Location
 from mlxserve.hub.names import ambiguous
 from mlxserve.hub.repository import Repository
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import Settings
-from mlxserve.hub.catalog import scan, scan_known
+from mlxserve.hub.catalog import known_folders, scan
 from mlxserve.hub.entry import Entry
 from mlxserve.hub.names import command, gguf_refusal, hub_id, not_an_id
 from mlxserve.hub.repository import code_was_skipped
@@ -30,7 +30,7 @@ def resolve(name: str, settings: Settings, download: Callable[[str, Settings], E
         raise ServeError(f"the folder {name} does not exist")
 
     repository = hub_id(name)
-    catalog = scan_known(settings)
+    catalog = scan(known_folders(settings))
     entry = catalog.find(repository or name)
     if entry and not (repository and settings.trust_remote_code and code_was_skipped(entry.path)):
         return entry

@@ -23,6 +23,7 @@ _ROUTES = {
 
 def require(entry: Entry, *tasks: TaskName) -> None:
     """Raise unless the model does one of these tasks, naming the route that it does serve."""
+    entry.require_runnable()
     if entry.task not in tasks:
         raise ServeError(f"{entry.id} is {_ROUTES[entry.task]}", Fault.UNSUPPORTED, "model")
 

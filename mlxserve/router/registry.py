@@ -2,6 +2,7 @@
 
 import asyncio
 import fnmatch
+from dataclasses import replace
 
 from mlxserve.core.capabilities import TaskName
 from mlxserve.core.config import Config
@@ -9,6 +10,7 @@ from mlxserve.core.errors import ServeError
 from mlxserve.hub.catalog import Catalog, default_folders, scan
 from mlxserve.hub.entry import Entry, with_adapters
 from mlxserve.hub.names import spellings
+from mlxserve.hub.scanner import Scanner
 from mlxserve.router.residency import Residency
 
 
@@ -26,9 +28,10 @@ class ModelRegistry:
         self._residency = residency
         self._catalog = Catalog(entries)
         self._only = only
+        self._scanner = Scanner()
 
     async def rescan(self) -> Catalog:
-        """Read the model folders again, and return the new catalog."""
+        """Read what has changed in the model folders, and return the new catalog."""
         if not self._only:
             found = await asyncio.to_thread(self._scan)
             # A model whose folder has gone stays listed while it is in memory, to be unloaded.
@@ -36,7 +39,7 @@ class ModelRegistry:
             held = [resident.entry for resident in self._residency.with_weights()]
             gone = {entry.id: entry for entry in held if entry.key not in keys}
             entries = [entry for entry in found.entries if entry.id not in gone]
-            self._catalog = Catalog([*entries, *gone.values()], found.warnings)
+            self._catalog = replace(found, entries=[*entries, *gone.values()])
         return self._catalog
 
     async def find(self, name: str | None, exact: bool = False) -> Entry:
@@ -49,13 +52,18 @@ class ModelRegistry:
             return self._only
         if known and self._residency.holder_of(known):
             return known
-        catalog = await self.rescan()
-        if not name:
-            if len(catalog.entries) == 1:
-                return catalog.entries[0]
-            raise ServeError("`model` is required: GET /v1/models lists the names", field="model")
-        # A guess comes last, so that it never takes a name from a model or from --alias.
-        return self._lookup(name) or catalog.require(self._resolve_alias(name))
+        await self.rescan()
+        try:
+            entry = self._choose(name)
+        except ServeError:
+            self._scanner.forget()
+        else:
+            if self._residency.holder_of(entry):
+                return entry
+            # A worker is about to open its files, which may have been rewritten in place.
+            self._scanner.forget(entry.path)
+        await self.rescan()
+        return self._choose(name)
 
     async def find_for(self, task: TaskName, name: str | None) -> Entry:
         """Like `find`, but with no name it returns the one model for this task, if there is one."""
@@ -66,8 +74,18 @@ class ModelRegistry:
         return await self.find(name)
 
     def _scan(self) -> Catalog:
-        found = scan(self._settings.models_dir or default_folders())
-        return Catalog(with_adapters(found.entries, self._config), found.warnings)
+        roots = self._settings.models_dir or default_folders()
+        found = scan(roots, self._scanner).configured(self._config)
+        return replace(found, entries=with_adapters(found.entries, self._config))
+
+    def _choose(self, name: str | None) -> Entry:
+        if name:
+            # A guess comes last, so that it never takes a name from a model or from --alias.
+            return self._lookup(name) or self._catalog.require(self._resolve_alias(name))
+        answering = [entry for entry in self._catalog.entries if entry.task != "drafter"]
+        if len(answering) == 1:
+            return answering[0]
+        raise ServeError("`model` is required: GET /v1/models lists the names", field="model")
 
     def _lookup(self, name: str) -> Entry | None:
         return self._catalog.find(name) or self._catalog.find(self._resolve_alias(name))

@@ -31,6 +31,7 @@ class Router:
         self.settings = config.settings()
         self.media = media
         self.metrics = Metrics()
+        only = only and only.configured(config)
         entries = with_adapters([only] if only else [], config)
         # An --adapter given beside -m is the default model. The base answers only to its name.
         self.only = entries[1] if entries[1:] and config.given.get("adapter") else only

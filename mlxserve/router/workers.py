@@ -28,7 +28,7 @@ class WorkerClient:
     @contextlib.contextmanager
     def channel(self, entry: Entry) -> Iterator[tuple[Resident, Channel]]:
         """Lease the model's worker and open a channel to it. The worker may still be starting."""
-        with self._residency.lease(entry) as resident, resident.worker.channel() as channel:
+        with self._lease(entry) as resident, resident.worker.channel() as channel:
             yield resident, channel
 
     @contextlib.asynccontextmanager
@@ -49,12 +49,12 @@ class WorkerClient:
 
     async def describe(self, entry: Entry) -> wire.Opened:
         """Return what the worker reads from the checkpoint, without loading its weights."""
-        with self._residency.lease(entry) as resident:
+        with self._lease(entry) as resident:
             return await asyncio.shield(resident.opened)
 
     async def load(self, entry: Entry) -> None:
         """Load the model's weights ahead of any request."""
-        with self.expect_load(entry), self._residency.lease(entry) as resident:
+        with self.expect_load(entry), self._lease(entry) as resident:
             await asyncio.shield(resident.opened)
             await self.ensure_loaded(resident)
 
@@ -67,3 +67,7 @@ class WorkerClient:
     def record_success(self, entry: Entry) -> None:
         """Note that the model completed a request, which ends its run of crashes."""
         self._residency.crashes.reset(entry.key)
+
+    def _lease(self, entry: Entry) -> contextlib.AbstractContextManager[Resident]:
+        entry.require_runnable()
+        return self._residency.lease(entry)

@@ -22,6 +22,7 @@ EXAMPLES = {
     "speculation": ("false", False),
     "draft_model": ("small", "small"),
     "adapter": ("/tuned", ("/tuned",)),
+    "task": ("Embedding", "embedding"),
     "pooling": ("CLS", "cls"),
     "truncate_inputs": ("yes", True),
     "kv_bits": ("4", 4),

@@ -2,12 +2,14 @@
 
 import json
 import os
+import sys
 
 import pytest
 
 from mlxserve.hub.catalog import default_folders, scan
 from mlxserve.hub.repository import receipt
-from tests.support.hub import MODEL, cached, changed, write
+from mlxserve.hub.scanner import Scanner
+from tests.support.hub import MODEL, WEIGHTS, cached, changed, write
 
 
 def model(folder):
@@ -126,3 +128,51 @@ def test_lm_studios_folder_is_a_default_wherever_it_has_been_moved(tmp_path, mon
         (tmp_path / folder).mkdir(parents=True)
         write(tmp_path, files)
         assert default_folders() == [tmp_path / "hub", tmp_path / folder]
+
+
+def test_a_folder_of_only_gguf_says_so(tmp_path):
+    write(tmp_path / "quants", {"a.gguf": b"", "b.gguf": b""})
+    write(tmp_path / "mixed", {"pub/quants/a.gguf": b""})
+    model(tmp_path / "mixed" / "real")
+    catalog = scan([tmp_path / "quants", tmp_path / "mixed"])
+    (warning,) = catalog.warnings
+    assert f"{tmp_path / 'quants'} are GGUF" in warning and "mlx-community" in warning
+    assert "pub/quants is GGUF" in catalog.not_found("pub/quants").message
+
+
+def test_a_second_scan_reads_only_what_has_changed(tmp_path):
+    for number in range(20):
+        write(tmp_path / "org" / str(number))
+    copying = write(tmp_path / "copying", changed({"model.safetensors": WEIGHTS[:-1]}))
+    snapshot(tmp_path, "old")
+    newer = snapshot(tmp_path, "new", MODEL | {"config.json": b'{"model_type": "gpt2"}'})
+    write(newer.parents[1], {"refs/main": b"old"})
+    for path in [tmp_path, *tmp_path.rglob("*")]:
+        os.utime(path, (1, 1))
+    scanner, read = Scanner(), []
+
+    def note(event, arguments):
+        if event in ("open", "os.listdir", "os.scandir") and str(tmp_path) in str(arguments[0]):
+            read.append(str(arguments[0]))
+
+    def rescan():
+        read.clear()
+        return {entry.id: entry for entry in scan([tmp_path], scanner).entries}
+
+    sys.addaudithook(note)
+    first = rescan()
+    assert read and first["copying"].fault
+    assert rescan() == first and read == []
+
+    write(tmp_path / "org" / "added")
+    (tmp_path / "org" / "3").rename(tmp_path / "org" / ".hidden")
+    (copying / "model.safetensors").write_bytes(WEIGHTS)
+    (newer.parents[1] / "refs" / "main").write_text("new")
+    second = rescan()
+    assert first.keys() ^ second.keys() == {"org/added", "org/3"}
+    assert (second["copying"].fault, second["org/name"].family) == (None, "gpt2")
+    assert not [path for path in read if "/org/7" in path]
+
+    (tmp_path / "org" / "7" / "config.json").write_text('{"model_type": "gemma"}')
+    scanner.forget(second["org/7"].path)
+    assert rescan()["org/7"].family == "gemma"

@@ -24,6 +24,7 @@ export function createRow({ id, task }) {
   const problem = html("p", { class: "problem", role: "alert" });
   const toggle = html("button", { class: "toggle", onclick: change });
   const [useName, use] = USES[task] ?? [];
+  const useButton = use && html("button", { onclick: () => use(id) }, useName);
   const node = html(
     "li",
     { class: "model", "aria-label": id },
@@ -34,7 +35,7 @@ export function createRow({ id, task }) {
       html("div", { class: "row wrap muted small" }, tags, facts),
       usage,
     ),
-    html("div", { class: "row" }, state, use && html("button", { onclick: () => use(id) }, useName), toggle),
+    html("div", { class: "row" }, state, useButton, toggle),
     problem,
   );
 
@@ -61,9 +62,11 @@ export function createRow({ id, task }) {
     const names = [task, ...model.architecture.input_modalities];
     if (tags.textContent !== names.join("")) fill(tags, names.map((name) => html("span", { class: "tag" }, name)));
     const context = task !== "speech" && model.context_length && `${count(model.context_length)} tokens of context`;
-    setText(facts, joined([size(model.size_bytes), model.precision, context]));
+    const needs = model.status.value === "unloaded" && !model.problem && `needs about ${size(model.memory_bytes)} of memory`;
+    setText(facts, joined([size(model.size_bytes), model.precision, context, needs]));
     say(usage, model.status.value === "loaded" && model.worker && describe(model));
-    say(problem, refusal || model.status.error);
+    say(problem, refusal || model.status.error || (model.problem && `It cannot run: ${model.problem.message}`));
+    if (useButton) useButton.hidden = Boolean(model.problem);
   }
   return { node, update };
 }

@@ -49,7 +49,7 @@ export function showState(node, { status }) {
 
 /** Keeps a <select> to the models of a task. It holds `wanted` if it can, or else a loaded one. */
 export function offerModels(select, task, wanted) {
-  const models = (catalog.models ?? []).filter((model) => model.task === task);
+  const models = (catalog.models ?? []).filter((model) => model.task === task && model.problem?.kind !== "unsupported");
   const ids = models.map((model) => model.id);
   // Rebuilding it would close its menu under the pointer.
   if (select.dataset.ids !== JSON.stringify(ids)) {

@@ -14,7 +14,7 @@ from mlxserve.core.request import Sampling
 from mlxserve.core.scratch import scratch_folder
 from mlxserve.core.settings import Settings
 from mlxserve.hub.files import broken, weight_files
-from mlxserve.hub.inspect import Depth, inspect_checkpoint
+from mlxserve.hub.inspect import inspect_checkpoint
 
 # Float32 weights "fit" if they leave this share of the memory limit for caches.
 _CACHE_SHARE = 0.4
@@ -50,7 +50,7 @@ class Checkpoint:
 
 def inspect(folder: Path, trust_remote_code: bool) -> Checkpoint:
     """Read what a worker needs of a checkpoint, or raise the reason that it cannot load."""
-    verdict = inspect_checkpoint(folder, Depth.WEIGHTS)
+    verdict = inspect_checkpoint(folder)
     if refusal := verdict.refusal(trust_remote_code):
         raise refusal
     parameters = sum(_count_parameters(file, verdict.config) for file in weight_files(folder))

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from transformers import AutoTokenizer
 
 from mlxserve.core.speech import RATE, Segment, TranscriptionOptions, Word
-from mlxserve.hub.files import broken, read_json, weight_files
+from mlxserve.hub.files import read_json, weight_files
 from mlxserve.worker.models.checkpoint import Checkpoint
 from mlxserve.worker.transcribe.commits import Resumable, Samples
 from mlxserve.worker.transcribe.models.base import SpeechModel
@@ -53,15 +53,6 @@ class Whisper(SpeechModel):
             "temperature",
             *["translate"] * self._multilingual,
         ]
-        if not any(
-            (checkpoint.folder / name).exists() for name in ("tokenizer.json", "vocab.json")
-        ):
-            like = "large-v3" if count > 99 else "tiny" if self._multilingual else "tiny.en"
-            raise broken(
-                checkpoint.folder / "tokenizer.json",
-                "is missing, as in many conversions: copy it and tokenizer_config.json from "
-                f"openai/whisper-{like}",
-            )
         self._hf_tokenizer = AutoTokenizer.from_pretrained(
             checkpoint.folder, trust_remote_code=False
         )

@@ -1,0 +1,50 @@
+"""Whether a checkpoint's family can do a task here, from its config alone."""
+
+from typing import Any
+
+from mlxserve.core.capabilities import TaskName
+from mlxserve.hub import detect, drafters, voices
+from mlxserve.hub.libraries import has_model_type
+
+DIFFUSION = "it is a diffusion model, and mlxserve runs only those that write a token at a time"
+# In the `model_type` of a language model that denoises a whole block of tokens.
+_DIFFUSION_NAMES = ("diffusion", "llada", "dream")
+
+
+def why_unsupported(
+    task: TaskName, family: str, config: dict[str, Any], drafter_kind: str | None
+) -> str | None:
+    """Why a worker could not run this family for this task, or None if it may."""
+    if task == "drafter":
+        runs = drafter_kind in drafters.SUPPORTED
+        return (
+            None if runs else f"it is a kind of drafter that mlxserve does not run ({drafter_kind})"
+        )
+    if config.get("model_file"):
+        # It brings its own architecture.
+        return None
+    if _is_diffusion(family, config):
+        return DIFFUSION
+    named = f"its `model_type` is {family!r}"
+    if task == "chat" and not _generates(family, config):
+        return f"{named}, which is no chat model that mlx-lm or mlx-vlm has"
+    if task in ("embedding", "rerank") and family not in detect.EMBEDDERS:
+        return f"{named}, and only {', '.join(detect.EMBEDDERS)} can embed or rank"
+    if task == "speech" and _generates(family, config):
+        return f"{named}, which is no speech model"
+    if task == "tts" and not voices.tts_family(config):
+        return f"{named}, which is no text-to-speech model that mlxserve runs"
+    return None
+
+
+def _generates(family: str, config: dict[str, Any]) -> bool:
+    if family in detect.ENCODERS or detect.speech_family(config):
+        return False
+    return has_model_type("mlx_lm", family) or has_model_type("mlx_vlm", family.lower())
+
+
+def _is_diffusion(family: str, config: dict[str, Any]) -> bool:
+    # Nemotron's can also decode a token at a time, and does unless its config says otherwise.
+    if family == "nemotron_labs_diffusion":
+        return bool(config.get("default_generation_mode", "ar") != "ar")
+    return "canvas_length" in config or any(name in family.lower() for name in _DIFFUSION_NAMES)
