@@ -14,6 +14,8 @@ Parser = argparse.ArgumentParser
 
 # The settings of the commands that load a model themselves, with no server.
 _LOCAL_SETTINGS = [name for name, option in OPTIONS.items() if not option.server_only]
+# What decides which models are found, and whether each can run.
+_VERDICT_SETTINGS = ("models_dir", "memory_limit", "cache_dir", "task", "trust_remote_code")
 _ADDRESS_SETTINGS = ("host", "port", "api_key")
 CHAT_WORKLOADS = "prompt,streams,copy,pause"
 
@@ -87,8 +89,13 @@ def build_parser() -> Parser:
     _add_settings(launch, _LOCAL_SETTINGS)
 
     pull = command("pull", "Download models from Hugging Face, or update them.")
-    pull.add_argument("names", nargs="+", metavar="MODEL", help="an id, or its page's address")
-    _add_settings(pull, ("models_dir", "memory_limit", "trust_remote_code", "log_level"))
+    pull.add_argument(
+        "names", nargs="+", metavar="MODEL", help="an id, ID@REVISION, or its page's address"
+    )
+    pull.add_argument("--force", action="store_true", help="even if the model cannot run")
+    _add_settings(pull, (*_VERDICT_SETTINGS, "log_level"))
+
+    _add_convert_arguments(command("convert", "Write a quantized copy of a model."))
 
     listing = command("list", "List the models on disk.", "ls")
     listing.set_defaults(command="list")
@@ -96,12 +103,12 @@ def build_parser() -> Parser:
     form = listing.add_mutually_exclusive_group()
     form.add_argument("-q", "--quiet", action="store_true", help="print only the names")
     _add_json(form)
-    _add_settings(listing, ("models_dir",))
+    _add_settings(listing, _VERDICT_SETTINGS)
 
     show = command("show", "Describe a model, and the memory that it needs.")
     show.add_argument("name", metavar="MODEL", help="a name that `list` shows")
     _add_json(show)
-    _add_settings(show, ("models_dir", "memory_limit"))
+    _add_settings(show, (*_VERDICT_SETTINGS, "draft_model"))
 
     rm = command("rm", "Delete models from the disk.")
     rm.add_argument("names", nargs="+", metavar="MODEL", help="a name that `list` shows")
@@ -121,7 +128,7 @@ def build_parser() -> Parser:
 
     doctor = command("doctor", "Check this computer and its models, and say what to mend.")
     _add_json(doctor)
-    _add_settings(doctor, ("models_dir", "memory_limit", "cache_dir"))
+    _add_settings(doctor, _VERDICT_SETTINGS)
 
     verify = command("verify", "Check that the engine computes what the model's library does.")
     _add_json(verify)
@@ -221,6 +228,20 @@ def _add_speak_arguments(speak: Parser) -> None:
     speak.add_argument("--instructions", metavar="TEXT", help="how to speak, for Qwen3-TTS")
     speak.add_argument("--seed", type=int, metavar="N", help="makes the sound repeatable")
     _add_settings(speak, _LOCAL_SETTINGS)
+
+
+def _add_convert_arguments(convert: Parser) -> None:
+    convert.add_argument("name", metavar="MODEL", help="a folder, a name or a Hugging Face id")
+    for flag, choices, default, meaning in [
+        ("--bits", (2, 3, 4, 5, 6, 8), 4, "the bits for each weight"),
+        ("--group-size", (32, 64, 128), 64, "how many weights share a scale"),
+    ]:
+        text = f"{meaning} (default: {default})"
+        convert.add_argument(flag, type=int, choices=choices, default=default, help=text)
+    convert.add_argument(
+        "-o", "--output", metavar="DIR", help="a new folder (default: where `list` finds it)"
+    )
+    _add_settings(convert, ("models_dir", "task", "trust_remote_code", "log_level"))
 
 
 def _add_service_arguments(service: Parser) -> None:

@@ -211,7 +211,7 @@ def _models(catalog: Catalog, config: Config, limit: int) -> Iterator[Finding]:
     for location in catalog.locations:
         if location.is_unfinished:
             what = "an update" if location.checkpoint else "its download"
-            advice = f"Resume it with {command('pull', location.name)}"
+            advice = f"Resume it with {command('pull', location.name_to_resume)}"
             advice += (
                 "" if location.checkpoint else f", or discard it: {command('rm', location.name)}"
             )
@@ -231,8 +231,7 @@ def _finding(problem: Problem, location: Location) -> Finding:
     }[problem.kind]
     # The advice says how to download it again.
     detail = f"{location.name}: {problem.message.removesuffix(': download the model again')}"
-    is_fatal = problem.kind in ("unsupported", "broken")
-    return Finding("problem" if is_fatal else "warning", "model", detail, advice)
+    return Finding("problem" if problem.is_fatal else "warning", "model", detail, advice)
 
 
 def _repair_advice(location: Location) -> str:

@@ -7,6 +7,7 @@ from rich import progress
 from rich.console import Console
 
 from mlxserve.cli.terminal import note
+from mlxserve.core.capabilities import modalities
 from mlxserve.core.config import Config
 from mlxserve.core.settings import Settings
 from mlxserve.core.units import format_size
@@ -21,26 +22,35 @@ from mlxserve.hub.repository import hub_cache
 def main(arguments: argparse.Namespace, config: Config) -> None:
     # All are checked first, so that a typo in the last name does not show an hour later.
     repositories = [require_hub_id(name) for name in arguments.names]
-    pulled = {pull(name, config.settings([name])).path for name in repositories}
+    pulled = {pull(name, config.settings([name]), arguments.force).path for name in repositories}
     if pulled - {entry.path for entry in scan_served(config).entries}:
         note(f"-m finds it. For `list` and `serve` to see it, add {hub_cache()} to --models-dir")
 
 
-def pull(name: str, settings: Settings) -> Entry:
+def pull(name: str, settings: Settings, force: bool = False) -> Entry:
     """Download one repository, for this command or for another's -m."""
     display = _PullDisplay()
     try:
-        return download(name, settings, display.show)
+        return download(name, settings, display.show, force)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(f"interrupted: {RESUME}") from None
     finally:
         display.hide_bar()
 
 
+def _summary(entry: Entry) -> str:
+    """What a model is, what it takes, and the memory that it needs."""
+    kind = ", ".join(filter(None, [entry.task, entry.family, entry.precision]))
+    inputs = ", ".join(modalities(entry.task, entry.unsupported_inputs))
+    return f"{kind}; takes {inputs}; needs about {format_size(entry.memory_bytes)} of memory"
+
+
 class _PullDisplay:
     """Prints a download's events, with a progress bar if standard error is a terminal."""
 
     def __init__(self) -> None:
+        self._summary = ""
+        self._has_waited = False
         self._bar = progress.Progress(
             progress.TaskProgressColumn(),
             progress.BarColumn(),
@@ -54,17 +64,20 @@ class _PullDisplay:
 
     def show(self, event: events.PullEvent) -> None:
         match event:
-            case events.PullTooLarge(name, needed, limit):
-                note(
-                    f"Warning: {name} needs about {format_size(needed)} of memory, and models may "
-                    f"use {format_size(limit)} here (--memory-limit). A smaller or more "
-                    "quantized one may fit"
-                )
-            case events.PullWaiting(name):
+            case events.PullJudged(name, entry, problem):
+                self._summary = f" ({_summary(entry)})"
+                if problem:
+                    note(f"Warning: {name} will not run as things are: {problem.message}")
+                for kind, reason in entry.lost_inputs.items():
+                    note(f"Warning: {name} will take no {kind}: {reason}")
+            case events.PullWaiting(name) if not self._has_waited:
+                self._has_waited = True
                 note(f"Waiting for another pull of {name}")
             case events.PullStarted(name, count, total, received):
                 resumed = f", of which {format_size(received)} is here" if received else ""
-                note(f"Pulling {name}: {count} file(s), {format_size(total)}{resumed}")
+                note(
+                    f"Pulling {name}{self._summary}: {count} file(s), {format_size(total)}{resumed}"
+                )
                 self._bar.start()
                 self._bar.add_task("", total=total, completed=received)
             case events.PullProgress(_, received):

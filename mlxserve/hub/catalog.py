@@ -101,8 +101,13 @@ def _near_names(name: str, ids: list[str]) -> list[str]:
     ]
 
 
+def converted_folder() -> Path:
+    """Where `convert` puts a model, if it is given no output and no models folder."""
+    return Path.home() / ".local" / "share" / "mlxserve" / "models"
+
+
 def default_folders() -> list[Path]:
-    """The folders to serve when none is named: the Hugging Face cache, and LM Studio's."""
+    """The folders to serve when none is named: the Hugging Face cache, LM Studio's, and ours."""
     pointer = Path.home() / ".lmstudio-home-pointer"
     homes = [Path.home() / ".lmstudio", Path.home() / ".cache" / "lm-studio"]
     with contextlib.suppress(OSError, ValueError):
@@ -112,7 +117,8 @@ def default_folders() -> list[Path]:
         # LM Studio lets its user move the models.
         home = next(filter(Path.is_dir, homes), homes[0])
         folders.insert(0, Path(read_json(home / "settings.json")["downloadsFolder"]))
-    return [hub_cache(), *[folder for folder in folders if os.access(folder, os.F_OK)][:1]]
+    studio = [folder for folder in folders if os.access(folder, os.F_OK)][:1]
+    return [hub_cache(), *studio, *_existing([converted_folder()])]
 
 
 def scan_served(config: Config) -> Catalog:

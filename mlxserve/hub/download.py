@@ -3,17 +3,21 @@
 import errno
 import logging
 import shutil
+import tempfile
+from pathlib import Path
 
 from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
-from mlxserve.core.errors import ServeError, describe
-from mlxserve.core.footprint import footprint
+from mlxserve.core.errors import Fault, ServeError, describe
 from mlxserve.core.settings import Settings
 from mlxserve.core.units import format_size
 from mlxserve.hub import pull_events as events
-from mlxserve.hub.entry import Entry
+from mlxserve.hub.entry import Entry, stated_task
+from mlxserve.hub.lock import locked
 from mlxserve.hub.manifest import Manifest, fetch_manifest
+from mlxserve.hub.names import command
+from mlxserve.hub.preview import preview
 from mlxserve.hub.repository import Repository, hub_cache
 from mlxserve.hub.transfer import RemoteFile, fetch_all, received_bytes, size_of
 
@@ -22,8 +26,13 @@ _MAKE_ROOM = "free some with `mlxserve rm`, or set HF_HOME to another disk"
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
-def download(name: str, settings: Settings, observe: events.PullObserver) -> Entry:
-    """Bring the cache up to a repository's latest revision, and return its model.
+def download(
+    name: str, settings: Settings, observe: events.PullObserver, force: bool = False
+) -> Entry:
+    """Bring the cache up to date with `org/name` or `org/name@revision`, and return its model.
+
+    A model that no setting could make run is refused before its weights are fetched, unless
+    `force` is given.
 
     This blocks, and calls `observe` on the calling thread. To cancel, raise a ServeError from
     `observe`: the transfers stop, and the next download resumes them.
@@ -34,9 +43,12 @@ def download(name: str, settings: Settings, observe: events.PullObserver) -> Ent
         disable_progress_bars()
     try:
         manifest = fetch_manifest(name, settings.trust_remote_code)
-        if (needed := footprint(manifest.weight_bytes)) > settings.memory_bytes:
-            observe(events.PullTooLarge(manifest.name, needed, settings.memory_bytes))
-        return _pull(manifest, observe)
+        with tempfile.TemporaryDirectory(
+            prefix="mlxserve-pull-", ignore_cleanup_errors=True
+        ) as folder:
+            scratch = Repository(Path(folder))
+            _check(manifest, scratch, settings, observe, force)
+            return _pull(manifest, scratch, observe)
     except ServeError:
         raise
     except Exception as error:
@@ -44,16 +56,56 @@ def download(name: str, settings: Settings, observe: events.PullObserver) -> Ent
         raise ServeError(f"cannot download {name}: {_explain(error, name)}") from error
 
 
-def _pull(manifest: Manifest, observe: events.PullObserver) -> Entry:
+def _check(
+    manifest: Manifest,
+    scratch: Repository,
+    settings: Settings,
+    observe: events.PullObserver,
+    force: bool,
+) -> None:
+    """Report the verdict, and refuse a download that could not finish or would be of no use."""
+    name, repository = manifest.name, Repository.named(manifest.repository)
+    if not (missing := _missing(manifest, repository)):
+        return
+    needed = sum(file.size for file in missing) - received_bytes(repository, missing)
+    _require_disk_space(name, needed)
+    for file in missing:
+        if not file.over_http and not file.over_xet:
+            remedy = (
+                "unset HF_HUB_DISABLE_XET" if file.xet_data else f"{constants.ENDPOINT} lacks it"
+            )
+            raise ServeError(f"{name}: {file.name} is over 50 GB, and so needs Xet: {remedy}")
+    entry = preview(
+        manifest,
+        missing,
+        scratch,
+        stated_task(settings),
+        lambda _: observe(events.PullChecking(name)),
+    )
+    problem = entry.problem(settings, settings.memory_bytes)
+    if problem and problem.is_fatal and not force:
+        raise ServeError(
+            f"{name} cannot run: {problem.message}. "
+            f"To download it all the same: {command('pull', '--force', name)}",
+            Fault.UNSUPPORTED,
+        )
+    observe(events.PullJudged(name, entry, problem, needed))
+
+
+def _pull(manifest: Manifest, scratch: Repository, observe: events.PullObserver) -> Entry:
     """Fetch the missing files under the repository's lock, and publish their snapshot."""
-    name, repository = manifest.name, Repository.named(manifest.name)
+    name, repository = manifest.name, Repository.named(manifest.repository)
     snapshot = repository.snapshot(manifest.commit)
-    hub_cache().mkdir(parents=True, exist_ok=True)
-    _require_disk_space(name, repository, _missing(manifest, repository))
     repository.folder.mkdir(exist_ok=True)
-    with repository.locked(lambda: observe(events.PullWaiting(name))):
-        is_new, missing = not snapshot.exists(), _missing(manifest, repository)
-        repository.begin()
+    with locked(repository.folder, lambda: observe(events.PullWaiting(name))):
+        is_new, lacked = not snapshot.exists(), _missing(manifest, repository)
+        repository.begin(manifest.revision)
+        for file in lacked:
+            if scratch.blob(file.etag).exists():
+                # In two steps, since a copy from another disk could be cut short.
+                shutil.copyfile(scratch.blob(file.etag), repository.partial(file.etag))
+                repository.partial(file.etag).replace(repository.blob(file.etag))
+        missing = _missing(manifest, repository)
         if missing:
             total, received = (
                 sum(file.size for file in missing),
@@ -63,9 +115,10 @@ def _pull(manifest: Manifest, observe: events.PullObserver) -> Entry:
             fetch_all(repository, missing, lambda count: observe(events.PullProgress(name, count)))
         etags = {file.name: file.etag for file in manifest.files}
         skipped = [file for file in manifest.skipped_code if not (snapshot / file).exists()]
-        repository.publish(manifest.commit, etags, skipped)
-    kept_older = is_new and len(list(snapshot.parent.glob("[!.]*"))) > 1
-    observe(events.PullFinished(name, not (missing or is_new), kept_older))
+        repository.publish(manifest.revision, manifest.commit, etags, skipped)
+        unnamed = {path.name for path in snapshot.parent.glob("[!.]*")}
+        unnamed -= set(repository.commits().values())
+    observe(events.PullFinished(name, not (lacked or is_new), is_new and bool(unnamed)))
     return Entry.at(name, snapshot)
 
 
@@ -81,8 +134,8 @@ def _missing(manifest: Manifest, repository: Repository) -> list[RemoteFile]:
     return list({file.etag: file for file in manifest.files if not is_here(file)}.values())
 
 
-def _require_disk_space(name: str, repository: Repository, files: list[RemoteFile]) -> None:
-    needed = sum(file.size for file in files) - received_bytes(repository, files)
+def _require_disk_space(name: str, needed: int) -> None:
+    hub_cache().mkdir(parents=True, exist_ok=True)
     if needed > (free := shutil.disk_usage(hub_cache()).free):
         raise ServeError(
             f"{name} needs {format_size(needed)} of disk space, and {hub_cache()} has "
@@ -92,7 +145,10 @@ def _require_disk_space(name: str, repository: Repository, files: list[RemoteFil
 
 def _explain(error: Exception, name: str) -> str:
     """Turn a failure into its cause and what to do about it."""
+    name, _, revision = name.partition("@")
     match error:
+        case errors.RevisionNotFoundError():
+            return f"it has no branch, tag or commit {revision!r}: see {constants.ENDPOINT}/{name}"
         case errors.GatedRepoError():
             return f"it is gated: ask for access at {constants.ENDPOINT}/{name}, then {_LOG_IN}"
         case errors.RepositoryNotFoundError():

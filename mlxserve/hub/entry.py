@@ -23,10 +23,15 @@ _FileStates = tuple[tuple[str, int, int, int], ...]
 
 @dataclass(frozen=True)
 class Problem:
-    """Why a model would not run. A setting can lift the last two kinds."""
+    """Why a model would not run."""
 
     kind: Literal["unsupported", "broken", "untrusted", "too_large"]
     message: str
+
+    @property
+    def is_fatal(self) -> bool:
+        """Whether it remains with any limit on memory, and with its own code trusted."""
+        return self.kind in ("unsupported", "broken")
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mlxserve.hub.files import find_weights
 from mlxserve.hub.inspect import is_checkpoint
-from mlxserve.hub.names import HUB_PREFIX
+from mlxserve.hub.names import HUB_PREFIX, MAIN, at_revision
 from mlxserve.hub.repository import PULLING, Repository
 
 
@@ -23,6 +23,8 @@ class Location:
     checkpoint: Path | None
     # Whether it holds GGUF files and no checkpoint.
     is_gguf: bool = False
+    # In a Hub cache, the branch, tag or commit. The location of `main` stands for the repository.
+    revision: str = MAIN
 
     @property
     def in_hub(self) -> bool:
@@ -31,12 +33,17 @@ class Location:
     @property
     def is_unfinished(self) -> bool:
         """Whether a download into it was begun and not finished, by us or by another program."""
-        if not self.in_hub:
+        if not self.in_hub or self.revision != MAIN:
             return False
         if os.access(self.folder / PULLING, os.F_OK):
             return True
         weights = any(map(find_weights, self.folder.glob("snapshots/*")))
         return not self.checkpoint and (weights or any(self.folder.glob("blobs/*.incomplete")))
+
+    @property
+    def name_to_resume(self) -> str:
+        """What to pull to finish its download."""
+        return at_revision(self.name, Repository(self.folder).unfinished_revision())
 
 
 @dataclass(frozen=True)
@@ -70,9 +77,12 @@ def look_into(root: Path, folder: Path) -> Contents:
 
 def _look_into_repository(root: Path, folder: Path) -> Contents:
     name = folder.name.removeprefix(HUB_PREFIX).replace("--", "/")
-    current = Repository(folder).current_snapshot()
-    is_gguf = not current and any(folder.glob("snapshots/**/*.gguf"))
-    watched = [
-        path for pattern in ("*", "refs/**/*", "snapshots/*") for path in folder.glob(pattern)
-    ]
-    return Contents([Location(name, root, folder, current, is_gguf)], watched=watched)
+    snapshots = Repository(folder).snapshots()
+    locations = [
+        Location(at_revision(name, revision), root, folder, snapshot, revision=revision)
+        for revision, snapshot in snapshots.items()
+    ] or [Location(name, root, folder, None, is_gguf=any(folder.glob("snapshots/**/*.gguf")))]
+    patterns = "*", "refs/**/*", "snapshots/*"
+    return Contents(
+        locations, watched=[path for pattern in patterns for path in folder.glob(pattern)]
+    )

@@ -1,12 +1,14 @@
-"""Decides what a pull fetches: a repository's latest commit, and the files that a model needs."""
+"""Decides what a pull fetches: a revision's commit, and the files that its model needs."""
 
 import re
 from dataclasses import dataclass
 
 from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_url
 
+from mlxserve.hub.drafters import MTP_FILE
 from mlxserve.hub.files import CODEC, FLOAT32_COPY, matching, select_weights
 from mlxserve.hub.inspect import check_listing
+from mlxserve.hub.names import MAIN, at_revision
 from mlxserve.hub.transfer import RemoteFile, thread_pool
 from mlxserve.hub.voices import VOICE_FILE
 
@@ -24,17 +26,24 @@ _NESTED = re.compile(
 class Manifest:
     """The files to pull from one commit of a repository."""
 
-    name: str
+    repository: str
+    revision: str
     commit: str
     files: list[RemoteFile]
-    weight_bytes: int
     # Its Python files, unless they are trusted and so among `files`.
     skipped_code: list[str]
+
+    @property
+    def name(self) -> str:
+        return at_revision(self.repository, self.revision)
 
 
 def fetch_manifest(name: str, with_code: bool) -> Manifest:
     """Ask the Hub for a repository's file names, sizes and hashes. No file is downloaded."""
-    info = HfApi().model_info(name, timeout=constants.HF_HUB_ETAG_TIMEOUT)
+    name, _, revision = name.partition("@")
+    info = HfApi().model_info(
+        name, revision=revision or None, timeout=constants.HF_HUB_ETAG_TIMEOUT
+    )
     # The Hub ignores case, and one model must not get two folders. A renamed repository keeps the
     # name that was typed, so that the same command finds it next time.
     name = info.id if info.id.casefold() == name.casefold() else name
@@ -42,7 +51,7 @@ def fetch_manifest(name: str, with_code: bool) -> Manifest:
     names = [sibling.rfilename for sibling in info.siblings or []]
     check_listing(name, names)
     top = [file for file in names if "/" not in file]
-    weights, code = select_weights(top), matching(top, "*.py")
+    weights, code = select_weights(top) + matching(top, MTP_FILE), matching(top, "*.py")
     small = [file for file in matching(top, *_SMALL) if not matching([file], *_UNUSED)]
     wanted = [*small, *filter(_NESTED.fullmatch, names), *(code if with_code else []), *weights]
 
@@ -51,14 +60,11 @@ def fetch_manifest(name: str, with_code: bool) -> Manifest:
         found = get_hf_file_metadata(url)
         if found.size is None:
             raise errors.FileMetadataError(f"no size was given for {file}")
-        return RemoteFile(file, url, _checked_hash(found.etag), found.size)
+        return RemoteFile(file, url, _checked_hash(found.etag), found.size, found.xet_file_data)
 
     with thread_pool() as pool:
         files = list(pool.map(look_up, wanted))
-    weight_bytes = sum(
-        file.size for file in files if file.name.removeprefix(f"{CODEC}/") in weights
-    )
-    return Manifest(name, commit, files, weight_bytes, [] if with_code else code)
+    return Manifest(name, revision or MAIN, commit, files, [] if with_code else code)
 
 
 def _checked_hash(digest: str | None) -> str:

@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 from mlxserve.core.capabilities import TaskName
 from mlxserve.core.errors import ServeError
@@ -22,7 +22,14 @@ STOCK_NAMES: dict[str, TaskName] = {
 }
 
 _ID = r"(?P<id>\w[\w.-]*/\w[\w.-]*)"
-_URL = re.compile(rf"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/{_ID}(?:/|/tree/main/?)?")
+_URL = re.compile(
+    rf"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/{_ID}"
+    r"(?:/(?:tree|commit)/(?P<revision>[^?#]+?))?/?(?:[?#].*)?"
+)
+_ID_AT_REVISION = re.compile(rf"{_ID}(?:@(?P<revision>.+))?")
+# A branch, tag or commit. It becomes a path in the cache, so no part may be empty or hidden.
+_REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
+MAIN = "main"
 
 
 def spellings(name: str) -> list[str]:
@@ -42,9 +49,17 @@ def ambiguous(name: str, candidates: list[str]) -> str:
 
 
 def hub_id(name: str) -> str | None:
-    """The repository id in `name`, which may be an id or the URL of a model's page."""
-    found = _URL.fullmatch(name) or re.fullmatch(_ID, name)
-    return found["id"] if found and "--" not in found["id"] and ".." not in found["id"] else None
+    """The id in `name`, as org/name or org/name@revision. `name` may be the URL of its page."""
+    found = _URL.fullmatch(name) or _ID_AT_REVISION.fullmatch(name)
+    if not found or "--" in found["id"] or ".." in found["id"]:
+        return None
+    revision = unquote(found["revision"] or MAIN)
+    return at_revision(found["id"], revision) if _REVISION.fullmatch(revision) else None
+
+
+def at_revision(repository: str, revision: str) -> str:
+    """The name of one revision of a repository."""
+    return repository if revision == MAIN else f"{repository}@{revision}"
 
 
 def require_hub_id(name: str) -> str:

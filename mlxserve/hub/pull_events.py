@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from mlxserve.hub.entry import Entry, Problem
+
 
 @dataclass(frozen=True)
 class PullEvent:
@@ -12,16 +14,25 @@ class PullEvent:
 
 
 @dataclass(frozen=True)
-class PullTooLarge(PullEvent):
-    """The model will not fit in the memory limit. It is downloaded all the same."""
+class PullChecking(PullEvent):
+    """Sent several times a second while the configs are fetched for the verdict."""
 
-    needed_bytes: int
-    limit_bytes: int
+
+@dataclass(frozen=True)
+class PullJudged(PullEvent):
+    """The verdict, sent if there is anything to fetch. Nothing has been written to the cache yet.
+
+    To learn a model's verdict and size without pulling it, cancel here.
+    """
+
+    entry: Entry
+    problem: Problem | None
+    download_bytes: int
 
 
 @dataclass(frozen=True)
 class PullWaiting(PullEvent):
-    """Another pull holds the repository's lock, and this one is about to wait for it."""
+    """Sent several times a second while another pull holds the repository's lock."""
 
 
 @dataclass(frozen=True)
@@ -42,7 +53,7 @@ class PullProgress(PullEvent):
 
 @dataclass(frozen=True)
 class PullFinished(PullEvent):
-    """The latest revision is complete on disk."""
+    """The revision's latest commit is complete on disk."""
 
     was_up_to_date: bool
     kept_older_revision: bool

@@ -4,13 +4,16 @@ import logging
 import os
 import shutil
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
 from mlxserve.core.errors import ServeError
 from mlxserve.hub.catalog import Catalog
 from mlxserve.hub.location import Location
-from mlxserve.hub.names import ambiguous
+from mlxserve.hub.lock import locked
+from mlxserve.hub.names import MAIN, ambiguous
 from mlxserve.hub.repository import Repository
 
 
@@ -78,15 +81,36 @@ def disk_usage(location: Location) -> int:
     Links are not counted, except for blobs, which may link into a store that a Hub cache's
     repositories share.
     """
+    if location.revision != MAIN and location.checkpoint:
+        return _own_bytes(location.checkpoint, Repository(location.folder), location.revision)
     paths = (Path(top, name) for top, _, names in os.walk(location.folder) for name in names)
     shared = location.folder / "blobs" if location.in_hub else None
     owned = (path for path in paths if path.parent == shared or not path.is_symlink())
     return sum(path.stat().st_size for path in owned if path.exists())
 
 
+def _own_bytes(snapshot: Path, repository: Repository, revision: str) -> int:
+    """The bytes of one revision's files that no other snapshot or revision uses."""
+    if _is_shared(repository, revision):
+        return 0
+    files = filter(Path.is_file, snapshot.parent.glob("*/**/*"))
+    own, shared = set[Path](), set[Path]()
+    for file in files:
+        (own if file.is_relative_to(snapshot) else shared).add(file.resolve())
+    return sum(file.stat().st_size for file in own - shared)
+
+
+def _is_shared(repository: Repository, revision: str) -> bool:
+    """Whether another revision names the same commit."""
+    commits = repository.commits()
+    return commits.pop(revision, None) in commits.values()
+
+
 def _remove(location: Location) -> None:
     """Delete a location, and its publisher's folder if that is left empty."""
-    if location.folder.is_symlink():
+    if location.revision != MAIN:
+        _remove_revision(location)
+    elif location.folder.is_symlink():
         location.folder.unlink()
     elif location.in_hub:
         _remove_repository(location)
@@ -97,16 +121,46 @@ def _remove(location: Location) -> None:
         publisher.rmdir()
 
 
-def _remove_repository(location: Location) -> None:
-    """Delete every revision of a repository in a Hub cache, unless it is being pulled."""
-    from huggingface_hub import DeleteCacheStrategy
+def _locked(location: Location) -> AbstractContextManager[None]:
+    """Hold a repository's lock for a removal, unless it is being pulled."""
 
     def refuse() -> NoReturn:
         raise ServeError(f"{location.name} is being pulled: stop that first")
 
-    # The library logs a failure with a traceback and carries on. `rmtree` below raises it instead.
+    # The library logs a failure with a traceback and carries on. We raise it instead.
     logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
-    with Repository(location.folder).locked(refuse):
+    return locked(location.folder, refuse)
+
+
+def _remove_revision(location: Location) -> None:
+    """Delete one branch or tag of a repository, and the files that only it uses."""
+    from huggingface_hub import scan_cache_dir
+
+    repository = Repository(location.folder)
+    if not repository.reference(location.revision).exists() or not location.checkpoint:
+        # The same command has already removed the whole repository.
+        return
+    with _locked(location):
+        if not _is_shared(repository, location.revision):
+            cache = scan_cache_dir(location.folder.parent)
+            # A fork has the same commits, and must keep them.
+            ours = frozenset(
+                repo for repo in cache.repos if repo.repo_path.samefile(location.folder)
+            )
+            replace(cache, repos=ours).delete_revisions(location.checkpoint.name).execute()
+            if location.checkpoint.exists():
+                shutil.rmtree(location.checkpoint)
+        repository.reference(location.revision).unlink(missing_ok=True)
+
+
+def _remove_repository(location: Location) -> None:
+    """Delete every revision of a repository in a Hub cache."""
+    from huggingface_hub import DeleteCacheStrategy
+
+    if not location.folder.exists():
+        # The same command has already removed its only revision.
+        return
+    with _locked(location):
         # The library also frees the shared blobs that no other repository uses.
         DeleteCacheStrategy(
             expected_freed_size=0,

@@ -1,21 +1,20 @@
 """One repository in the Hugging Face cache, in the layout that other programs expect.
 
 Files arrive in `blobs`, where nothing looks for a model. Only when all are there does a snapshot
-link to them, weights last, and only then does `refs/main` name it. So a pull may be killed at any
-point.
+link to them, weights last, and only then does a file in `refs` name it. So a pull may be killed
+at any point.
 """
 
 import contextlib
-import fcntl
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 from mlxserve.hub.files import find_weights, select_weights
 from mlxserve.hub.inspect import looks_downloaded
-from mlxserve.hub.names import HUB_PREFIX
+from mlxserve.hub.names import HUB_PREFIX, MAIN
 
-# A file that is in a repository from the start of a pull to its end.
+# A file that is in a repository from the start of a pull to its end. It holds the revision.
 PULLING = ".mlxserve-pulling"
 # A folder in a repository, with a file for each revision that a pull has completed.
 _RECEIPTS = ".mlxserve-pulled"
@@ -24,14 +23,17 @@ _PARTIAL = ".mlxserve.incomplete"
 
 def hub_cache() -> Path:
     """The folder where huggingface_hub keeps its downloads. Asking it would cost a slow import."""
-    if folder := os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE"):
-        return Path(folder).expanduser()
-    caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.environ.get("HF_HOME") or f"{caches}/huggingface").expanduser() / "hub"
+    home = (
+        os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    )
+    folder = (
+        os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    )
+    return Path(os.path.expandvars(Path(folder).expanduser()))
 
 
 class Repository:
-    """A repository's folder: its blobs, its snapshots and its lock."""
+    """A repository's folder: its blobs, snapshots and references. Pulls and removals lock it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -50,34 +52,34 @@ class Repository:
     def snapshot(self, commit: str) -> Path:
         return self.folder / "snapshots" / commit
 
-    @contextlib.contextmanager
-    def locked(self, if_held: Callable[[], None]) -> Iterator[None]:
-        """Hold the lock that excludes other pulls and removals.
+    def reference(self, revision: str) -> Path:
+        """The file that holds the commit of a branch or a tag."""
+        return self.folder / "refs" / revision
 
-        If another process holds it, `if_held` is called, and the lock is waited for unless that
-        raises.
-        """
-        descriptor = os.open(self.folder, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                if_held()
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            except OSError:
-                pass  # A network drive may have no locks.
-            yield
-        finally:
-            os.close(descriptor)
+    def commits(self) -> dict[str, str]:
+        """The commit of each revision in `refs`."""
+        refs = self.folder / "refs"
+        files = sorted(filter(Path.is_file, refs.glob("**/[!.]*")))
+        return {
+            str(file.relative_to(refs)): file.read_text(errors="replace").strip() for file in files
+        }
 
-    def begin(self) -> None:
+    def unfinished_revision(self) -> str:
+        """The revision whose pull was interrupted. Other programs leave no word of it."""
+        with contextlib.suppress(OSError):
+            return (self.folder / PULLING).read_text("utf-8", "replace") or MAIN
+        return MAIN
+
+    def begin(self, revision: str) -> None:
         """Mark a pull as unfinished, and create the folders that it writes to."""
-        (self.folder / PULLING).touch()
+        (self.folder / PULLING).write_text(revision, encoding="utf-8")
         for name in ("blobs", "snapshots", "refs"):
             (self.folder / name).mkdir(exist_ok=True)
 
-    def publish(self, commit: str, etags: Mapping[str, str], skipped_code: list[str]) -> None:
-        """Link a snapshot to its blobs, given each file's etag, and make it the current one."""
+    def publish(
+        self, revision: str, commit: str, etags: Mapping[str, str], skipped_code: list[str]
+    ) -> None:
+        """Link a snapshot to its blobs, given each file's etag, and point `revision` at it."""
         snapshot = self.snapshot(commit)
         weights = select_weights(etags)
         for name in sorted(etags, key=lambda name: name in weights):
@@ -89,23 +91,29 @@ class Repository:
                 link.symlink_to(os.path.relpath(blob, link.parent))
         receipt(snapshot).parent.mkdir(exist_ok=True)
         receipt(snapshot).write_text("\n".join(skipped_code), encoding="utf-8")
+        self.reference(revision).parent.mkdir(parents=True, exist_ok=True)
         # One rename both removes the mark of an unfinished pull and updates the reference.
         (self.folder / PULLING).write_text(commit)
-        (self.folder / PULLING).replace(self.folder / "refs" / "main")
+        (self.folder / PULLING).replace(self.reference(revision))
         # These belong to a revision that was superseded before its pull was resumed.
         for stale in self.folder.glob(f"blobs/*{_PARTIAL}"):
             stale.unlink()
 
-    def current_snapshot(self) -> Path | None:
-        """The complete snapshot that `refs/main` names, or else the newest complete one."""
-        snapshots = filter(_is_complete, self.folder.glob("snapshots/*"))
-        main = self.folder / "refs" / "main"
-        revision = main.read_text(errors="replace").strip() if main.is_file() else None
-        return max(
-            snapshots,
-            key=lambda snapshot: (snapshot.name == revision, snapshot.stat().st_mtime),
-            default=None,
-        )
+    def snapshots(self) -> dict[str, Path]:
+        """The complete snapshot of each revision, with `main` first.
+
+        If `refs/main` names none, the newest complete snapshot stands in for it.
+        """
+        complete = {
+            path.name: path for path in self.folder.glob("snapshots/*") if _is_complete(path)
+        }
+        if not complete:
+            return {}
+        newest = max(complete.values(), key=lambda snapshot: snapshot.stat().st_mtime)
+        named = self.commits().items()
+        return {MAIN: newest} | {
+            name: complete[commit] for name, commit in named if commit in complete
+        }
 
 
 def receipt(snapshot: Path) -> Path:

@@ -58,7 +58,7 @@ def _in_folder(name: str, path: Path) -> Entry:
         if location.is_gguf:
             raise ServeError(gguf_refusal(name))
         if location.is_unfinished:
-            resume = command("pull", location.name)
+            resume = command("pull", location.name_to_resume)
             raise ServeError(f"{name} holds an unfinished download: resume it with {resume}")
     if (path / "adapter_config.json").exists():
         raise ServeError(f"{name} is a LoRA adapter: name its base with -m, and it with --adapter")

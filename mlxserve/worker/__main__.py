@@ -1,7 +1,8 @@
 """A worker's entry point: `python -m mlxserve.worker SOCKET_FD LOG_LEVEL`.
 
 With `rank=N` instead of the socket, the process is a follower rank of a sharded model. With
-`verify=FD`, it runs the checks of `mlxserve verify` and reports on that socket.
+`verify=FD`, it runs the checks of `mlxserve verify` and reports on that socket, and with
+`convert=FD` it does the work of `mlxserve convert`.
 """
 
 import gc
@@ -34,7 +35,12 @@ def main() -> None:
         # Collecting garbage only slows the imports. Each `run` turns it on again.
         gc.disable()
         role, _, number = sys.argv[1].rpartition("=")
-        {"": _run_worker, "rank": _run_follower, "verify": _run_verifier}[role](int(number))
+        {
+            "": _run_worker,
+            "rank": _run_follower,
+            "verify": _run_verifier,
+            "convert": _run_converter,
+        }[role](int(number))
     except Exception as error:
         log.error("%s", describe(error), exc_info=log.isEnabledFor(logging.DEBUG))
         os._exit(1)
@@ -73,6 +79,15 @@ def _run_verifier(descriptor: int) -> None:
     from mlxserve.worker.generate.verify.process import serve
 
     serve(connection, Device(mx))
+
+
+def _run_converter(descriptor: int) -> None:
+    connection = socket.socket(fileno=descriptor)
+    connection.set_inheritable(False)
+    from mlxserve.worker.convert import serve
+
+    gc.enable()
+    serve(connection)
 
 
 if __name__ == "__main__":

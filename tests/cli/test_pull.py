@@ -47,7 +47,8 @@ def wait_for_all_but(stalled, hub, user):
 
 def test_only_what_is_needed_is_fetched_and_other_programs_can_use_it(hub, user):
     stages = ["modules.json", "1_Pooling/config.json", "2_Dense/model.safetensors", "vocab.txt"]
-    needed = MODEL | {name: name.encode() for name in stages} | {"2_Dense/config.json": b"{}"}
+    needed = MODEL | {name: name.encode() for name in [*stages, "mtp.safetensors"]}
+    needed |= {"2_Dense/config.json": b"{}", "config.json": b'{"model_type": "bert"}'}
     unused = ["README.md", "pytorch_model.bin", "onnx/config.json", "model.fp32.safetensors"]
     unused += ["2_Dense/pytorch_model.bin", "weights.npz", "code.py", "../config.json", "q4.gguf"]
     hub.repositories["org/Name"] = needed | dict.fromkeys(unused, b"unused")
@@ -123,11 +124,35 @@ def test_run_finishes_a_download_that_another_program_left(hub, user, models):
     assert {name for name, _ in hub.sent} == files.keys() - {"config.json", "model.safetensors"}
 
 
+def test_a_model_that_cannot_run_is_refused_before_its_weights_unless_forced(hub, user):
+    hub.repositories["org/Name"] |= {"config.json": b'{"model_type": "next_month"}'}
+    assert_fails(user("pull", "org/Name"), "'next_month'", "`mlxserve pull --force org/Name`")
+    assert {name for name, _ in hub.sent} == {"config.json", "tokenizer_config.json"}
+    assert list(user.cache.iterdir()) == []
+    assert "Warning: org/Name will not run" in user("pull", "--force", "org/Name").stderr
+    assert files_of(user) == hub.repositories["org/Name"]
+
+
+def test_a_branch_is_a_model_beside_main_and_is_removed_alone(hub, user):
+    hub.repositories["org/Name@refs/pr/1"] = MODEL | {"chat_template.jinja": b"proposed"}
+    page = "https://huggingface.co/org/Name/tree/refs%2Fpr%2F1"
+    # The library expands the variable too, so both look in the same folder.
+    unexpanded = {"HF_HOME": "$HOME/hf", "HF_HUB_CACHE": ""}
+    assert user("pull", "org/Name", page, **unexpanded).returncode == 0
+    main, branch = scan([user.cache]).entries
+    assert (main.id, branch.id) == ("org/Name", "org/Name@refs/pr/1")
+    found = try_to_load_from_cache("org/Name", "chat_template.jinja", user.cache, "refs/pr/1")
+    assert Path(found).read_bytes() == b"proposed"
+    assert user("rm", "--yes", branch.id).returncode == 0
+    assert files_of(user) == MODEL and len(blobs(user)) == len(MODEL)
+
+
 def test_a_model_too_large_for_memory_is_pulled_with_a_warning(hub, user, tmp_path):
     hub.gated.add("org/Name")
     flags = ["--memory-limit", "100MB", "--models-dir", tmp_path / "elsewhere"]
     lines = user("pull", "org/Name", *flags, HF_TOKEN="granted").stderr.splitlines()
     assert "needs about 256 MB of memory, and models may use 100 MB" in lines[0]
+    assert "(chat, llama; takes text; needs about 256 MB of memory)" in lines[1]
     assert f"add {user.cache} to --models-dir" in lines[-1]
     assert files_of(user) == MODEL
 
@@ -136,6 +161,8 @@ def test_a_model_too_large_for_memory_is_pulled_with_a_warning(hub, user, tmp_pa
     ("name", "causes"),
     [
         ("org/absent", ["no such model", "check the name"]),
+        ("org/Name@absent", ["no branch, tag or commit 'absent'"]),
+        ("org/painter", ["diffusion model"]),
         ("org/gated", ["ask for access", "hf auth login"]),
         ("org/quants", ["GGUF", "mlx-community"]),
         ("org/adapter", ["LoRA adapter", "base model"]),
@@ -147,6 +174,7 @@ def test_a_model_too_large_for_memory_is_pulled_with_a_warning(hub, user, tmp_pa
 def test_what_cannot_be_pulled_gets_one_line_and_leaves_nothing(hub, user, name, causes):
     hub.repositories |= {
         "org/gated": MODEL,
+        "org/painter": {"model_index.json": b"{}", "vae/config.json": b"{}"},
         "org/quants": {"config.json": b"{}", "q4.gguf": b""},
         "org/adapter": {"adapter_config.json": b"{}", "adapter_model.safetensors": b""},
     }

@@ -1,7 +1,9 @@
 """Downloads as a library call, in a process that lives on after them."""
 
+import random
 import threading
 
+import hf_xet
 import pytest
 from huggingface_hub import constants
 
@@ -10,7 +12,8 @@ from mlxserve.core.settings import Settings
 from mlxserve.hub import pull_events as events
 from mlxserve.hub.catalog import scan
 from mlxserve.hub.download import download
-from tests.support.hub import MODEL, Hub, etag
+from mlxserve.hub.names import hub_id
+from tests.support.hub import MODEL, WEIGHTS, Hub, changed, commit_of, etag, write
 
 # Larger than the buffer of a file, so that each chunk reaches the disk at once.
 CHUNK = 2**20
@@ -25,6 +28,7 @@ def hub(tmp_path, monkeypatch):
         for name, value in {
             "ENDPOINT": running.url,
             "HUGGINGFACE_CO_URL_TEMPLATE": running.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_DISABLE_XET": False,
             "HF_HUB_OFFLINE": False,
             "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
             "HF_HUB_DISABLE_TELEMETRY": True,
@@ -32,6 +36,14 @@ def hub(tmp_path, monkeypatch):
         }.items():
             monkeypatch.setattr(constants, name, value)
         yield running
+
+
+def is_start(event):
+    return isinstance(event, events.PullStarted)
+
+
+def ignore(event):
+    pass
 
 
 def test_an_observer_cancels_a_download_and_the_next_one_resumes_it(hub, tmp_path, capfd):
@@ -59,6 +71,95 @@ def test_an_observer_cancels_a_download_and_the_next_one_resumes_it(hub, tmp_pat
     entry = download("org/name", Settings(), seen.append)
     assert (entry.path / "model.safetensors").read_bytes() == weights
     assert ("model.safetensors", CHUNK) in hub.sent
-    assert seen[-2].received_bytes == seen[0].total_bytes
+    assert seen[-2].received_bytes == next(filter(is_start, seen)).total_bytes
     assert seen[-1] == events.PullFinished("org/name", False, False)
     assert capfd.readouterr() == ("", "")
+
+
+def test_the_verdict_and_the_size_come_before_anything_is_written(hub, tmp_path):
+    config = b'{"model_type": "gemma3", "vision_config": {"a": 1}, "image_token_id": 1}'
+    files = MODEL | {"config.json": config, "preprocessor_config.json": b'{"size": 1}'}
+    hub.repositories["org/name"], seen = files, []
+
+    def cancel_at_the_verdict(event):
+        if isinstance(event, events.PullJudged):
+            seen.append(event)
+            raise ServeError("cancelled")
+
+    with pytest.raises(ServeError, match="cancelled"):
+        download("org/name", Settings(memory_limit=1), cancel_at_the_verdict)
+    (judged,) = seen
+    assert (judged.entry.stored_bytes, judged.problem.kind) == (len(WEIGHTS), "too_large")
+    assert list(judged.entry.unsupported_inputs) == ["audio"]
+    assert judged.download_bytes == sum(map(len, files.values()))
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"tokenizer.json": None}, "run: tokenizer.json: is missing"),
+        ({"config.json": b"{"}, "run: config.json: is not valid JSON"),
+        ({"config.json": b'{"model_type": "llada2_moe"}'}, "diffusion"),
+        (
+            {"model.safetensors": None, "model-00001-of-00002.safetensors": WEIGHTS},
+            "run: model-00002-of-00002.safetensors: is missing",
+        ),
+    ],
+)
+def test_a_fault_in_the_repository_is_named_with_no_weights_fetched(hub, changes, cause):
+    hub.repositories["org/name"] = changed(changes)
+    with pytest.raises(ServeError, match=cause):
+        download("org/name", Settings(), ignore)
+    assert not [name for name, _ in hub.sent if name.endswith(".safetensors")]
+
+
+def test_a_commit_is_pulled_by_its_hash_and_answers_to_the_plain_name_too(hub, tmp_path):
+    hub.repositories["org/name"] = MODEL
+    download(f"org/name@{commit_of(MODEL)}", Settings(), ignore)
+    (entry,) = scan([tmp_path]).entries
+    assert entry.names == ["org/name", f"org/name@{commit_of(MODEL)}"]
+    assert not (tmp_path / "models--org--name" / "refs" / "main").exists()
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("hf.co/org/name/tree/main/", "org/name"),
+        ("https://huggingface.co/org/name?library=mlx", "org/name"),
+        ("https://huggingface.co/org/name/tree/4.0bpw", "org/name@4.0bpw"),
+        ("https://huggingface.co/org/name/commit/abc123", "org/name@abc123"),
+        ("org/name@main", "org/name"),
+        ("org/name@../../x", None),
+        ("hf.co/org/name/tree/%2E%2E%2Fx", None),
+    ],
+)
+def test_a_revision_as_it_is_typed(typed, meant):
+    assert hub_id(typed) == meant
+
+
+def test_a_file_too_large_for_http_comes_over_xet_from_where_it_stopped(hub, tmp_path, monkeypatch):
+    weights = random.Random(0).randbytes(CHUNK)
+    hub.repositories["org/name"] = MODEL | {"model.safetensors": weights}
+    # Xet's own client, on a store in a folder. It never sees the bytes that are already here.
+    hub.xet_url = f"local://{tmp_path}/.xet"
+    with hf_xet.XetSession().new_upload_commit(endpoint=hub.xet_url) as commit:
+        upload = commit.start_upload_bytes(bytes(1000) + weights[1000:])
+    hub.xet_hashes["model.safetensors"] = upload.result().xet_info.hash
+    partial = f"models--org--name/blobs/{etag('model.safetensors', weights)}.mlxserve.incomplete"
+    write(tmp_path, {partial: weights[:1000]})
+    monkeypatch.setattr(constants, "MAX_HTTP_DOWNLOAD_SIZE", CHUNK - 1)
+
+    with monkeypatch.context() as disabled, pytest.raises(ServeError, match="DISABLE_XET"):
+        disabled.setattr(constants, "HF_HUB_DISABLE_XET", True)
+        download("org/name", Settings(), ignore)
+    entry = download("org/name", Settings(), ignore)
+    assert (entry.path / "model.safetensors").read_bytes() == weights
+    assert "model.safetensors" not in dict(hub.sent)
+
+
+def test_http_takes_over_if_xet_fails(hub, tmp_path):
+    hub.repositories["org/name"] = MODEL
+    hub.xet_url, hub.xet_hashes["model.safetensors"] = f"local://{tmp_path}/.xet", "1" * 64
+    entry = download("org/name", Settings(), ignore)
+    assert (entry.path / "model.safetensors").read_bytes() == WEIGHTS

@@ -53,6 +53,12 @@ def etag(name, content):
     return (hashlib.sha256 if name.endswith(".safetensors") else hashlib.sha1)(content).hexdigest()
 
 
+def commit_of(files):
+    return hashlib.sha1(
+        repr([(name, etag(name, files[name])) for name in files]).encode()
+    ).hexdigest()
+
+
 def assert_fails(result, *causes):
     """Assert that a command failed with one line, which holds each of `causes`."""
     assert result.returncode != 0
@@ -120,9 +126,11 @@ class Hub:
     """Serves repositories from memory, with gating, wrong sizes, damage and stalls on request."""
 
     def __init__(self):
-        # Each repository's files, by name.
+        # Each repository's files, by name. A branch is named org/name@branch.
         self.repositories = {}
         self.gated = set()
+        # A Xet store's address, and the hash of each file that it holds, by name.
+        self.xet_url, self.xet_hashes = None, {}
         # By file name: a size to claim, bytes to send instead, and an offset at which to stall.
         self.sizes, self.damaged, self.stalls = {}, {}, {}
         # The file name and starting offset of each download.
@@ -151,20 +159,32 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def _answer(self, hub, path):
-        found = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+)(?:/resolve/\w+/(.+))?", path)
-        wanted, file = found.groups() if found else ("", None)
+        if path == "/xet-token":
+            access = {"Cas-Url": hub.xet_url, "Access-Token": "t", "Token-Expiration": 2**32}
+            return self._reply(200, {f"X-Xet-{key}": value for key, value in access.items()})
+        found = re.fullmatch(
+            r"(?:/api/models)?/([^/]+/[^/]+)(?:/revision/(.+)|/resolve/(\w+)/(.+))?", path
+        )
+        wanted, branch, commit, file = found.groups() if found else ("", None, None, None)
         name = next((known for known in hub.repositories if known.lower() == wanted.lower()), None)
         if name is None:
             return self._reply(401, {"X-Error-Code": "RepoNotFound"})
-        files = hub.repositories[name]
-        commit = hashlib.sha1(repr([(key, etag(key, files[key])) for key in files]).encode())
+        revisions = {}
+        for known, files in hub.repositories.items():
+            if known.partition("@")[0] == name:
+                revisions |= dict.fromkeys([known.partition("@")[2], commit_of(files)], files)
+        if (files := revisions.get(branch or commit or "")) is None:
+            return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
         if file is None:
             siblings = [{"rfilename": filename} for filename in files]
-            about = {"id": name, "sha": commit.hexdigest(), "siblings": siblings}
+            about = {"id": name, "sha": commit_of(files), "siblings": siblings}
             return self._reply(200, {}, json.dumps(about).encode())
         if name in hub.gated and self.headers["Authorization"] != "Bearer granted":
             return self._reply(401, {"X-Error-Code": "GatedRepo"})
-        headers = {"X-Repo-Commit": commit.hexdigest(), "ETag": f'"{etag(file, files[file])}"'}
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{etag(file, files[file])}"'}
+        if file in hub.xet_hashes:
+            headers["X-Xet-Hash"] = hub.xet_hashes[file]
+            headers["X-Xet-Refresh-Route"] = f"{hub.url}/xet-token"
         if self.command == "HEAD":
             size = hub.sizes.get(file, len(files[file]))
             return self._reply(200, headers | {"Content-Length": size})

@@ -1,0 +1,108 @@
+"""The process that `mlxserve convert` starts, which runs mlx-lm's or mlx-vlm's converter.
+
+It reads one line of JSON from its socket, a `Conversion`, and writes a `wire.Failed` if that fails.
+"""
+
+import contextlib
+import importlib
+import io
+import logging
+import os
+import shutil
+import socket
+import threading
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import msgspec
+
+from mlxserve.core import wire
+from mlxserve.core.errors import Fault, ServeError, describe
+from mlxserve.core.scratch import remove_scratch_folders, scratch_folder
+from mlxserve.hub.convert import Conversion
+from mlxserve.hub.drafters import MTP, MTP_FILE, DrafterFiles
+from mlxserve.hub.files import find_weights, read_header
+from mlxserve.hub.libraries import has_model_type
+from mlxserve.worker.models.checkpoint import inspect
+
+log = logging.getLogger(__name__)
+
+
+def serve(connection: socket.socket) -> None:
+    """Run the conversion that the command asks for."""
+    job = msgspec.json.decode(connection.makefile("rb").readline(), type=Conversion)
+    threading.Thread(target=_abandon_when_closed, args=[connection, job], daemon=True).start()
+    try:
+        convert(job)
+    except Exception as error:
+        log.debug("the conversion failed", exc_info=True)
+        failure = wire.Failed(describe(error), Fault.INTERNAL, None)
+        connection.sendall(msgspec.json.encode(failure) + b"\n")
+
+
+def _abandon_when_closed(connection: socket.socket, job: Conversion) -> None:
+    """End this process if the command is killed, and remove what it would have removed."""
+    with contextlib.suppress(OSError):
+        connection.recv(1)
+    shutil.rmtree(Path(job.destination).parent, ignore_errors=True)
+    remove_scratch_folders(os.getpid())
+    os._exit(1)
+
+
+def convert(job: Conversion) -> None:
+    """Write a quantized copy of a checkpoint, with its MTP head if it has one."""
+    source, destination = Path(job.source), Path(job.destination)
+    library = _library_for(inspect(source, job.trust_remote_code).config)
+    with scratch_folder() as view, contextlib.redirect_stdout(io.StringIO()) as printed:
+        for file in _needed_files(source, job.trust_remote_code):
+            Path(view, file.name).symlink_to(file)
+        importlib.import_module(f"{library}.convert").convert(
+            view,
+            str(destination),
+            quantize=True,
+            q_bits=job.bits,
+            q_group_size=job.group_size,
+            trust_remote_code=job.trust_remote_code,
+        )
+    log.debug("%s", printed.getvalue())
+    names = (name for file in find_weights(destination) for name in read_header(file)[0])
+    if not any(name.endswith(".scales") for name in names):
+        raise ServeError(
+            f"none of its layers' widths is a multiple of --group-size {job.group_size}"
+        )
+    _keep_mtp_head(source, destination)
+
+
+def _library_for(config: dict[str, Any]) -> str:
+    """mlx-lm, unless it lacks the family or would drop a tower."""
+    family = config["model_type"]
+    has_tower = config.get("vision_config") or config.get("audio_config")
+    wants_vlm = has_tower or not has_model_type("mlx_lm", family)
+    return "mlx_vlm" if wants_vlm and has_model_type("mlx_vlm", family.lower()) else "mlx_lm"
+
+
+def _needed_files(source: Path, trusted: bool) -> list[Path]:
+    """What a converter may see.
+
+    mlx-vlm's would copy every subfolder, `.git` too, read any safetensors file as weights, and
+    for some families run the checkpoint's code whatever it is told.
+    """
+    hidden = (".safetensors",) if trusted else (".safetensors", ".py")
+    small = [file for file in source.glob("[!.]*") if file.is_file() and file.suffix not in hidden]
+    return [*find_weights(source), *small, *source.glob("additional_chat_templates")]
+
+
+def _keep_mtp_head(source: Path, destination: Path) -> None:
+    """Copy the head's tensors, which both converters drop, into a file of their own.
+
+    They are not changed, and nor is the `format`, which says how to read the head's norms.
+    """
+    head: dict[str, mx.array] = {}
+    metadata: dict[str, str] = {}
+    for file, names in DrafterFiles(MTP, source, embedded=True).tensors().items():
+        loaded: Any = mx.load(str(file), return_metadata=True)
+        tensors, metadata = loaded
+        head |= {name: tensors[name] for name in names}
+    if head:
+        mx.save_safetensors(str(destination / MTP_FILE), head, metadata)
