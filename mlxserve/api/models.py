@@ -15,6 +15,7 @@ from mlxserve.api.http import HttpCall, json_response
 from mlxserve.core import wire
 from mlxserve.core.capabilities import modalities
 from mlxserve.hub.entry import Entry
+from mlxserve.router.defaults import sampling_defaults
 from mlxserve.router.router import Router
 from mlxserve.router.status import Status
 
@@ -98,11 +99,11 @@ async def props(router: Router, call: HttpCall) -> Response:
     if name or router.only:
         entry = await router.registry.find(name)
         opened = await router.workers.describe(entry)
-        inputs = _inputs(entry, opened)
+        inputs, settings = _inputs(entry, opened), entry.settings(router.config)
         content |= {
             "model_alias": entry.id,
             "model_path": str(entry.path),
-            "total_slots": entry.settings(router.config).max_batch,
+            "total_slots": settings.max_batch,
             "modalities": {
                 "vision": "image" in inputs,
                 "video": "video" in inputs,
@@ -113,7 +114,7 @@ async def props(router: Router, call: HttpCall) -> Response:
             "chat_template": opened.chat_template,
             "default_generation_settings": {
                 "n_ctx": opened.context_length,
-                "params": opened.sampling,
+                "params": msgspec.to_builtins(opened.sampling) | sampling_defaults(settings),
             },
         }
     return json_response(content)

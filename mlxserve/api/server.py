@@ -42,7 +42,7 @@ class HTTPServer(uvicorn.Server):
     """Uvicorn with our app, draining requests at SIGTERM before it stops the workers."""
 
     def __init__(self, router: Router) -> None:
-        self.traffic = Traffic(router.settings)
+        self.traffic = Traffic(router.config)
         # Other listeners, such as gRPC's, which stop when this does.
         self.side_servers = contextlib.AsyncExitStack()
         self._should_drain = False

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.core.settings import Settings
 from mlxserve.router.metrics import NOTES, Metrics
 from mlxserve.router.residency import SHUTTING_DOWN
 
@@ -22,8 +22,8 @@ CLIENT_LEFT = 499
 class Traffic:
     """Counts the requests, sockets and body bytes in progress, and refuses any over the limits."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, config: Config) -> None:
+        self._config = config
         self.requests = self.sockets = self._body_bytes = 0
         # The server is finishing what it has begun, and takes nothing new.
         self.draining = False
@@ -31,7 +31,9 @@ class Traffic:
     @contextlib.contextmanager
     def request(self) -> Iterator[None]:
         """Count a request for the length of the block, or refuse it."""
-        self._admit(self.requests, self._settings.max_requests, "requests", "--max-requests")
+        self._admit(
+            self.requests, self._config.settings().max_requests, "requests", "--max-requests"
+        )
         self.requests += 1
         try:
             yield
@@ -41,7 +43,7 @@ class Traffic:
     @contextlib.contextmanager
     def socket(self) -> Iterator[None]:
         """Count a WebSocket for the length of the block, or refuse it."""
-        self._admit(self.sockets, self._settings.max_sockets, "sockets", "--max-sockets")
+        self._admit(self.sockets, self._config.settings().max_sockets, "sockets", "--max-sockets")
         self.sockets += 1
         try:
             yield
@@ -53,7 +55,7 @@ class Traffic:
 
         Bodies are in memory, so together they get twice --max-body-size.
         """
-        if self._body_bytes + size > 2 * self._settings.max_body_size:
+        if self._body_bytes + size > 2 * self._config.settings().max_body_size:
             message = "the bodies in progress fill twice --max-body-size: try again"
             raise ServeError(message, Fault.BUSY)
         self._body_bytes += size

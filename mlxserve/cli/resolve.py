@@ -57,7 +57,7 @@ def with_draft_folders(config: Config) -> Config:
         return values | {"draft_model": str(entry.path)}
 
     sections = {name: resolved(values) for name, values in config.sections.items()}
-    return Config(resolved(config.given), resolved(config.file), sections)
+    return Config(resolved(config.given), resolved(config.file), sections, config.path)
 
 
 def own_router(config: Config) -> tuple[Router, Entry]:

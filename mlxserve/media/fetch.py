@@ -40,7 +40,7 @@ class Fetcher:
     """Downloads URLs on one event loop, with a bare transport: no cookies, proxies or logins."""
 
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self.settings = settings
         # Connections are pooled by address: a kept one could serve a name that TLS never checked.
         self._transport = httpx.AsyncHTTPTransport(limits=httpx.Limits(max_keepalive_connections=0))
 
@@ -49,7 +49,7 @@ class Fetcher:
 
     async def fetch(self, location: str, reserve: Reserve) -> io.BytesIO:
         """Download a URL into memory within --media-timeout, reserving its bytes as they come."""
-        seconds = self._settings.media_timeout
+        seconds = self.settings.media_timeout
         try:
             async with asyncio.timeout(seconds) as deadline:
                 async with contextlib.aclosing(await self._follow(httpx.URL(location))) as response:
@@ -82,7 +82,7 @@ class Fetcher:
             raise ServeError("only valid http and https URLs are downloaded")
         name = url.raw_host.decode()
         addresses = await resolve(name)
-        if not self._settings.allow_private_urls:
+        if not self.settings.allow_private_urls:
             addresses = list(filter(is_public, addresses))
         headers = {
             "host": url.netloc.decode(),
@@ -107,7 +107,7 @@ class Fetcher:
         async for chunk in response.aiter_raw():
             size = max(stated, content.tell() + len(chunk))
             if size > reserved:
-                check_size(size, self._settings)
+                check_size(size, self.settings)
                 await reserve(size - reserved)
                 reserved = size
             content.write(chunk)

@@ -84,6 +84,11 @@ class MediaLoader:
         self._document_pool = MediaPool(threads=1)
         self._sources = SourceOpener(settings, self._pool, allowlist)
 
+    def reconfigure(self, settings: Settings, allowlist: Allowlist) -> None:
+        """Follow an edit of the settings, from the next request on."""
+        self.budget.limit = settings.media_bytes
+        self._sources.reconfigure(settings, allowlist)
+
     def job(self) -> MediaJob:
         """Start a request's job, which the caller must close."""
         return MediaJob(self.budget, self.budget.enter())

@@ -42,6 +42,9 @@ class SourceOpener:
         self._fetcher: Fetcher | None = None
         self._starting = asyncio.Lock()
 
+    def reconfigure(self, settings: Settings, allowlist: Allowlist) -> None:
+        self._settings, self._allowlist = settings, allowlist
+
     async def close(self) -> None:
         if self._fetcher:
             await self._fetcher.close()
@@ -84,6 +87,7 @@ class SourceOpener:
             if self._fetcher is None:
                 # Importing httpx and reading the root certificates take too long for the loop.
                 self._fetcher = await self._pool.run(token, start)
+        self._fetcher.settings = self._settings
         return self._fetcher
 
 

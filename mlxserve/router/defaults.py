@@ -1,13 +1,13 @@
 """Fills in what a request leaves unsaid from the model's settings.
 
-Sampling defaults are the worker's, which merges them with the checkpoint's.
+The front does this for each request, so that an edit of these settings reloads no model.
 """
 
 from typing import Any
 
 from msgspec.structs import replace
 
-from mlxserve.core.request import ChatPrompt, Message, Reasoning, Request
+from mlxserve.core.request import ChatPrompt, Message, Reasoning, Request, Sampling
 from mlxserve.core.settings import Settings
 
 # The template variables that a request's reasoning options set.
@@ -15,7 +15,7 @@ _REASONING_VARIABLES = frozenset({"enable_thinking", "reasoning_effort"})
 
 
 def with_defaults(request: Request, settings: Settings) -> Request:
-    """Return the request with the model's default limit, system prompt, reasoning and variables."""
+    """Return the request with the model's default sampling, limit, system prompt and reasoning."""
     limit = request.max_tokens
     if limit is None and settings.max_tokens:
         limit = max(settings.max_tokens, request.min_tokens)
@@ -23,7 +23,14 @@ def with_defaults(request: Request, settings: Settings) -> Request:
         _chat_with_defaults(prompt, settings) if isinstance(prompt, ChatPrompt) else prompt
         for prompt in request.prompts
     ]
-    return replace(request, prompts=prompts, max_tokens=limit)
+    sampling = sampling_defaults(settings) | request.sampling
+    return replace(request, prompts=prompts, max_tokens=limit, sampling=sampling)
+
+
+def sampling_defaults(settings: Settings) -> dict[str, int | float]:
+    """The sampling parameters that the settings give. The worker adds the checkpoint's."""
+    values = {name: getattr(settings, name) for name in Sampling.__struct_fields__}
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def decides_reasoning(settings: Settings) -> bool:

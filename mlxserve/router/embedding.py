@@ -1,8 +1,8 @@
 """Runs embedding and reranking requests on a model's worker."""
 
 from mlxserve.core import wire
+from mlxserve.core.config import Config
 from mlxserve.core.encoding import EncodeRequest, EncodeResult
-from mlxserve.core.settings import Settings
 from mlxserve.hub.entry import Entry
 from mlxserve.router.gate import check_encoding
 from mlxserve.router.metrics import Metrics, note
@@ -13,8 +13,8 @@ from mlxserve.router.workers import WorkerClient
 class EmbeddingClient:
     """The front's side of the embedding task."""
 
-    def __init__(self, settings: Settings, workers: WorkerClient, metrics: Metrics) -> None:
-        self._settings = settings
+    def __init__(self, config: Config, workers: WorkerClient, metrics: Metrics) -> None:
+        self._config = config
         self._workers = workers
         self._metrics = metrics
 
@@ -27,7 +27,7 @@ class EmbeddingClient:
                 await self._workers.ensure_loaded(resident)
                 return await channel.ask(wire.Start(), EncodeResult)
 
-        check_encoding(entry, request, self._settings)
+        check_encoding(entry, request, self._config.settings())
         note(entry.id)
         with self._workers.expect_load(entry):
             encoded = await retried(attempt)

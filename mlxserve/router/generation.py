@@ -42,7 +42,6 @@ class GenerationClient:
         metrics: Metrics,
     ) -> None:
         self._config = config
-        self._settings = config.settings()
         self._workers = workers
         self._media = media
         self._speech = speech
@@ -50,7 +49,7 @@ class GenerationClient:
 
     def generate(self, entry: Entry, request: Request) -> AsyncGenerator[Event, None]:
         """Stream a request's events. Closing the generator, at any point, cancels the request."""
-        check_limits(request, self._settings)
+        check_limits(request, self._config.settings())
         note(entry.id)
         events = retried_stream(lambda: self._generate(entry, request))
         return self._metrics.record_generation(entry.id, events)
@@ -62,7 +61,7 @@ class GenerationClient:
             async with self._prepare(entry, request) as (*_, prepared):
                 return prepared.prompt_tokens
 
-        check_limits(request, self._settings)
+        check_limits(request, self._config.settings())
         return await retried(attempt)
 
     async def context_length(self, entry: Entry) -> int:
@@ -72,7 +71,7 @@ class GenerationClient:
 
     async def render(self, entry: Entry, request: Request) -> str:
         """Return the prompt as the chat template writes it."""
-        check_limits(request, self._settings)
+        check_limits(request, self._config.settings())
         async with self._complete(entry, request) as (decoded, _):
             return (await self._workers.ask(entry, wire.Render(decoded), wire.TextResult)).text
 

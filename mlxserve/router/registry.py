@@ -24,7 +24,6 @@ class ModelRegistry:
         self, config: Config, residency: Residency, entries: list[Entry], only: Entry | None
     ) -> None:
         self._config = config
-        self._settings = config.settings()
         self._residency = residency
         self._catalog = Catalog(entries)
         self._only = only
@@ -74,7 +73,7 @@ class ModelRegistry:
         return await self.find(name)
 
     def _scan(self) -> Catalog:
-        roots = self._settings.models_dir or default_folders()
+        roots = self._config.settings().models_dir or default_folders()
         found = scan(roots, self._scanner).configured(self._config)
         return replace(found, entries=with_adapters(found.entries, self._config))
 
@@ -91,7 +90,7 @@ class ModelRegistry:
         return self._catalog.find(name) or self._catalog.find(self._resolve_alias(name))
 
     def _resolve_alias(self, name: str) -> str:
-        for pattern, model in self._settings.alias:
+        for pattern, model in self._config.settings().alias:
             if fnmatch.filter(spellings(name.casefold()), pattern.casefold()):
                 return model
         return name

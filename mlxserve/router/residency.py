@@ -15,6 +15,7 @@ from typing import Any
 from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError, describe
 from mlxserve.core.footprint import PROCESS_BYTES, footprint
+from mlxserve.core.settings import Settings
 from mlxserve.core.units import format_size
 from mlxserve.hub.entry import Entry
 from mlxserve.router.crashes import CrashBackoff
@@ -45,13 +46,13 @@ class Residency:
         self._media_bytes = media_bytes
         self._pinned = pinned
         self._config = config
-        self._settings = config.settings()
         self._on_change = on_change
         self.residents: list[Resident] = []
         # Why each model's last worker ended, until the model next loads.
         self.failures: dict[Hashable, str] = {}
         self.crashes = CrashBackoff()
-        self.memory_limit = self._settings.memory_bytes
+        # Metal's recommendation, once a worker has asked for it.
+        self._working_set: int | None = None
         self._pressure = Pressure.NONE
         self._critical_ticks = 0
         # What each prefix cache is trimmed to, for the first tick of a memory warning.
@@ -65,6 +66,14 @@ class Residency:
         self._spare: WorkerHandle | None = None
         self._keeps_spare = False
         self._closed = False
+
+    @property
+    def _settings(self) -> Settings:
+        return self._config.settings()
+
+    @property
+    def memory_limit(self) -> int:
+        return self._settings.memory_for(self._working_set)
 
     def keep_spare(self) -> None:
         """From now on, keep a spare worker with its slow imports done, for the next model."""
@@ -174,6 +183,7 @@ class Residency:
         leaving = self.of(entry)
         for resident in leaving:
             resident.draining.set()
+            resident.outdated = False
         self._reconcile()
         try:
             async with asyncio.timeout(self._settings.queue_timeout):
@@ -232,7 +242,7 @@ class Residency:
         if error := task.exception():
             self._fail(resident, describe(error))
         elif task is resident.opened:
-            self.memory_limit = self._settings.memory_for(task.result().working_set)
+            self._working_set = task.result().working_set
         elif task is resident.loaded and resident in self.residents:
             resident.state = State.LOADED
             self.failures.pop(resident.entry.key, None)

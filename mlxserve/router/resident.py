@@ -6,6 +6,7 @@ from enum import StrEnum
 from typing import TypeVar
 
 from mlxserve.core import wire
+from mlxserve.core.changes import needs_reload
 from mlxserve.core.footprint import footprint
 from mlxserve.core.settings import Settings
 from mlxserve.hub.entry import Entry
@@ -33,7 +34,10 @@ class Resident:
     def __init__(
         self, entry: Entry, worker: WorkerHandle, settings: Settings, pinned: bool
     ) -> None:
-        self.pinned = pinned or settings.pin
+        self._settings = settings
+        self._always_pinned = pinned
+        # Whether it is draining only so that a worker with new settings can take its place.
+        self.outdated = False
         self.idle_timeout = settings.idle_timeout or None
         self._allowance: int | None = None
         self.entry = entry
@@ -57,6 +61,10 @@ class Resident:
         self.loaded = asyncio.create_task(self._load())
         self._predecessors: list[WorkerHandle] = []
         self._read_ahead: ReadAhead | None = None
+
+    @property
+    def pinned(self) -> bool:
+        return self._always_pinned or self._settings.pin
 
     @property
     def footprint(self) -> int:
@@ -87,6 +95,15 @@ class Resident:
     def within_allowance(self) -> bool:
         """Whether its caches, as last reported, take no more than it was last allowed."""
         return self._allowance is None or cache_bytes(self.worker.stats) <= self._allowance
+
+    def reconfigure(self, entry: Entry, settings: Settings) -> None:
+        """Follow an edit of the model's settings, by draining if its worker holds an old value."""
+        if settings.idle_timeout != self._settings.idle_timeout:
+            self.idle_timeout = settings.idle_timeout or None
+        if entry.task != self.entry.task or needs_reload(self._settings, settings, entry.task):
+            self.outdated |= not self.draining.is_set()
+            self.draining.set()
+        self._settings = settings
 
     def allow(self, size: int) -> None:
         """Send the worker its memory allowance, rounded up, if that has changed."""

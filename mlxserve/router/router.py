@@ -1,6 +1,7 @@
 """Assembles the parts of the front through which every dialect and command reaches a model."""
 
 from mlxserve.core.config import Config
+from mlxserve.core.settings import Settings
 from mlxserve.hub.entry import Entry, with_adapters
 from mlxserve.media.loader import MediaLoader
 from mlxserve.router.embedding import EmbeddingClient
@@ -28,7 +29,6 @@ class Router:
         transcriber: Entry | None = None,
     ) -> None:
         self.config = config
-        self.settings = config.settings()
         self.media = media
         self.metrics = Metrics()
         only = only and only.configured(config)
@@ -46,10 +46,15 @@ class Router:
         self.status = StatusMonitor(self.residency)
         self.registry = ModelRegistry(config, self.residency, entries, self.only)
         self.workers = WorkerClient(self.residency)
-        self.speech = SpeechClient(self.settings, self.workers, media, transcriber)
+        self.speech = SpeechClient(config, self.workers, media, transcriber)
         self.generation = GenerationClient(config, self.workers, media, self.speech, self.metrics)
-        self.embedding = EmbeddingClient(self.settings, self.workers, self.metrics)
+        self.embedding = EmbeddingClient(config, self.workers, self.metrics)
         self.synthesis = SynthesisClient(self.workers)
+
+    @property
+    def settings(self) -> Settings:
+        """The server's settings as they are now."""
+        return self.config.settings()
 
     async def close(self) -> None:
         """Stop every worker and the media pool, and end the status feeds."""

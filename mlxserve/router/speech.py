@@ -8,8 +8,8 @@ from cachetools import LRUCache
 from msgspec.structs import replace
 
 from mlxserve.core import wire
+from mlxserve.core.config import Config
 from mlxserve.core.parts import Clip, Media, Sound, Source
-from mlxserve.core.settings import Settings
 from mlxserve.core.speech import Segment, SpeechEvent, TranscriptDelta, TranscriptionOptions
 from mlxserve.hub.entry import Entry
 from mlxserve.media.job import MediaJob
@@ -28,12 +28,12 @@ class SpeechClient:
 
     def __init__(
         self,
-        settings: Settings,
+        config: Config,
         workers: WorkerClient,
         media: MediaLoader,
         transcriber: Entry | None,
     ) -> None:
-        self._settings = settings
+        self._config = config
         self._workers = workers
         self._media = media
         self._transcriber = transcriber
@@ -50,7 +50,7 @@ class SpeechClient:
         with self._workers.expect_load(entry), self._workers.channel(entry) as (resident, channel):
             await self.check(entry, options)
             await self._workers.ensure_loaded(resident)
-            listener = Listener(channel, options, self._settings.audio_backlog)
+            listener = Listener(channel, options, self._config.settings().audio_backlog)
             # A live stream has no end of its own, and would hold up an unload for ever.
             unloading = asyncio.create_task(resident.draining.wait())
             if options.live:
@@ -95,7 +95,7 @@ class SpeechClient:
     ) -> AsyncGenerator[Sound | SpeechEvent, None]:
         with self._workers.expect_load(entry), contextlib.closing(self._media.job()) as job:
             await self.check(entry, options)
-            (sound,) = await self._media.load(job, [source], self._settings)
+            (sound,) = await self._media.load(job, [source], self._config.settings())
             assert isinstance(sound, Sound)
             async with (
                 self.listen(entry, options) as listener,

@@ -64,7 +64,6 @@ class _Services:
 
     def __init__(self, router: Router, traffic: Traffic) -> None:
         self._router = router
-        self._key = ApiKey(router.settings.api_key)
         inference, self._discovery = (
             InferenceService(router, traffic),
             DiscoveryService(router, traffic),
@@ -122,7 +121,8 @@ class _Services:
             line, status = RequestLog(self._router.metrics), grpc.StatusCode.CANCELLED
             try:
                 if not is_public:
-                    self._key.check(dict(context.invocation_metadata() or ()))  # type: ignore[arg-type]
+                    metadata = dict(context.invocation_metadata() or ())
+                    ApiKey(self._router.settings.api_key).check(metadata)  # type: ignore[arg-type]
                 if isinstance(body, DecodeError):
                     raise ServeError(f"the message cannot be read ({body})")
                 response = await method(body, context)

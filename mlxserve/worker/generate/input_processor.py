@@ -3,13 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from msgspec.structs import replace
-
 from mlxserve.core import wire
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.footprint import fitting_context, kv_element_bytes, kv_elements_per_token
 from mlxserve.core.parts import VisionSpec
-from mlxserve.core.request import ChatPrompt, Request, Sampling
+from mlxserve.core.request import ChatPrompt, Request
 from mlxserve.core.settings import Settings
 from mlxserve.worker.generate.chat.prompt.builder import PromptBuilder
 from mlxserve.worker.generate.chat.prompt.escape import MARK
@@ -76,9 +74,7 @@ class InputProcessor:
         self.token_bytes *= self.split.cache_share if self.split else 1
         fitting = fitting_context(settings.memory_bytes, self.weight_bytes, self.token_bytes)
         self._builder = PromptBuilder(checkpoint, settings, fitting)
-        flags = {name: getattr(settings, name) for name in Sampling.__struct_fields__}
-        overrides = {name: value for name, value in flags.items() if value is not None}
-        self._sampling = replace(checkpoint.sampling, **overrides)
+        self._sampling = checkpoint.sampling
         self._grammars = GrammarCompiler(self._builder.tokenizer, self._builder.capabilities)
         self.processor = self._builder.processor
         self.needs_mlx_vlm = _needs_mlx_vlm(checkpoint, self.processor is not None)
