@@ -28,6 +28,8 @@ _STATS = (
     "prefix_cache_bytes",
     "peak_memory_bytes",
     "generated_tokens",
+    "drafted_tokens",
+    "accepted_tokens",
 )
 
 
@@ -134,6 +136,7 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
         "size_bytes": entry.stored_bytes,
         "memory_bytes": entry.memory_bytes,
         "problem": problem and asdict(problem),
+        "drafter": _drafter(status),
         "precision": entry.precision,
         "context_length": context_length(router, status),
         "architecture": {
@@ -159,6 +162,16 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
             "ranks": status.loaded.ranks,
         }
     return content
+
+
+def _drafter(status: Status) -> dict[str, Any] | None:
+    """The drafter in use and its acceptance rate, or else the one that loading would use."""
+    if not (status.loaded and status.stats):
+        drafter = status.entry.drafter
+        return {"name": drafter.name, "acceptance": None} if drafter else None
+    drafted, accepted = status.stats.drafted_tokens, status.stats.accepted_tokens
+    name = status.loaded.drafter
+    return {"name": name, "acceptance": accepted / drafted if drafted else None} if name else None
 
 
 def context_length(router: Router, status: Status) -> int | None:

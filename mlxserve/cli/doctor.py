@@ -227,6 +227,7 @@ def _finding(problem: Problem, location: Location) -> Finding:
         "unsupported": "A later mlxserve may run it. If its task was misjudged, set `task` for it",
         "broken": _repair_advice(location),
         "untrusted": "If you trust it, use --trust-remote-code",
+        "wrong_drafter": "Name a drafter that was trained for it, or none",
         "too_large": "Use a smaller or more quantized one, or raise --memory-limit",
     }[problem.kind]
     # The advice says how to download it again.

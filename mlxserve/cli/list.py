@@ -56,8 +56,17 @@ def facts(entry: Entry, config: Config) -> dict[str, Any]:
         "context_length": entry.context_length,
         "created": entry.created,
         "memory_bytes": entry.memory_bytes,
+        "drafter": entry.drafter and {"name": entry.drafter.name, "acceptance": None},
         "problem": problem and asdict(problem),
     }
+
+
+def describe_drafter(drafter: dict[str, Any] | None) -> str | None:
+    """A model's `drafter` field in words."""
+    if drafter is None:
+        return None
+    share = drafter["acceptance"]
+    return str(drafter["name"]) if share is None else f"{drafter['name']} ({share:.0%} accepted)"
 
 
 def _row(entry: Entry, config: Config) -> list[object]:

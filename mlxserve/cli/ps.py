@@ -3,12 +3,13 @@
 import argparse
 from typing import Any
 
+from mlxserve.cli.list import describe_drafter
 from mlxserve.cli.remote import ServerClient, in_memory
 from mlxserve.cli.terminal import print_json, print_table
 from mlxserve.core.config import Config
 from mlxserve.core.units import format_size
 
-_HEADINGS = ("NAME", "STATE", "MEMORY", "DEVICE", "CONTEXT", "REQUESTS", "UNLOADS")
+_HEADINGS = ("NAME", "STATE", "MEMORY", "DEVICE", "CONTEXT", "DRAFTER", "REQUESTS", "UNLOADS")
 _MEMORY_FIELDS = ("weight_bytes", "sequence_bytes", "prefix_cache_bytes")
 
 
@@ -30,5 +31,5 @@ def _row(model: dict[str, Any]) -> list[object]:
     if seconds is not None:
         unloads = f"in {seconds:.0f} s" if seconds < 90 else f"in {seconds / 60:.0f} min"
     memory = format_size(held) if held else None
-    context = model["context_length"]
-    return [model["id"], state, memory, worker.get("device"), context, requests, unloads]
+    context, drafter = model["context_length"], describe_drafter(model.get("drafter"))
+    return [model["id"], state, memory, worker.get("device"), context, drafter, requests, unloads]

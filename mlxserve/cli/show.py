@@ -1,10 +1,14 @@
 """`mlxserve show`: describe one model, and say whether it fits in memory."""
 
 import argparse
+import contextlib
+from typing import Any
 
-from mlxserve.cli.list import facts
+from mlxserve.cli.list import describe_drafter, facts
 from mlxserve.cli.terminal import print_json, print_table
 from mlxserve.core.config import Config
+from mlxserve.core.errors import ServeError
+from mlxserve.core.settings import Settings
 from mlxserve.core.units import format_size
 from mlxserve.hub.catalog import scan_known
 
@@ -15,6 +19,8 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     needed, limit = entry.memory_bytes, settings.memory_bytes
     usable = entry.usable_context(settings, limit) if needed <= limit else None
     about = facts(entry, config)
+    if entry.drafter:
+        about |= _served_drafter(entry.id, settings)
     if arguments.json:
         print_json(about | {"memory_limit_bytes": limit, "usable_context_length": usable})
         return
@@ -27,6 +33,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         ("size", format_size(entry.stored_bytes)),
         ("quantization", entry.precision),
         ("input", ", ".join(about["input_modalities"])),
+        ("drafter", describe_drafter(about["drafter"])),
         ("context", entry.context_length),
         ("usable context", usable),
         ("memory", f"about {format_size(needed)}, {fit} {format_size(limit)}"),
@@ -35,3 +42,15 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     if about["problem"]:
         rows.append(("problem", about["problem"]["message"]))
     print_table(rows)
+
+
+def _served_drafter(name: str, settings: Settings) -> dict[str, Any]:
+    """The `drafter` field of a running server that has this model loaded, for its acceptance."""
+    # Imported late, since httpx is slow to import and most models have no drafter.
+    from mlxserve.cli.remote import ServerClient
+
+    with contextlib.suppress(ServeError):
+        for model in ServerClient(settings).models():
+            if model["id"] == name and model["status"]["value"] == "loaded":
+                return {"drafter": model.get("drafter")}
+    return {}

@@ -2,6 +2,7 @@
 
 import contextlib
 import difflib
+import functools
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,15 @@ from mlxserve.core.settings import Settings
 from mlxserve.hub.entry import Entry
 from mlxserve.hub.files import read_json
 from mlxserve.hub.location import Location
-from mlxserve.hub.names import STOCK_NAMES, USE_MLX, ambiguous, gguf_refusal, short_name, spellings
+from mlxserve.hub.names import (
+    STOCK_NAMES,
+    USE_MLX,
+    ambiguous,
+    gguf_refusal,
+    hub_id,
+    short_name,
+    spellings,
+)
 from mlxserve.hub.repository import hub_cache
 from mlxserve.hub.scanner import Identity, Scanner
 
@@ -29,8 +38,9 @@ class Catalog:
     unreadable: dict[Path, OSError] = field(default_factory=dict)
 
     def configured(self, config: Config) -> "Catalog":
-        """This catalog with each model's `task` setting applied."""
-        return replace(self, entries=[entry.configured(config) for entry in self.entries])
+        """This catalog, with the task and the drafter that each model's settings give it."""
+        locate = functools.cache(lambda name: _folder_of(name, config.settings()))
+        return replace(self, entries=[entry.configured(config, locate) for entry in self.entries])
 
     def find(self, name: str) -> Entry | None:
         """The model with this id or alias. An exact match beats one in another case."""
@@ -99,6 +109,17 @@ def _near_names(name: str, ids: list[str]) -> list[str]:
         for candidate in sorted(ids, key=closeness, reverse=True)[:3]
         if closeness(candidate) >= 0.6
     ]
+
+
+def _folder_of(name: str, settings: Settings) -> str:
+    """The folder of the model that a setting names, or else the name. Nothing is downloaded."""
+    if (path := Path(name).expanduser()).is_absolute() and (path / "config.json").exists():
+        return str(path)
+    with contextlib.suppress(ServeError):
+        if path.is_dir():
+            return next((str(entry.path) for entry in scan([path]).entries), name)
+        return str(scan(known_folders(settings)).require(hub_id(name) or name).path)
+    return name
 
 
 def converted_folder() -> Path:

@@ -13,7 +13,7 @@ from mlxserve.core.errors import Fault, ServeError, describe
 from mlxserve.core.settings import Settings
 from mlxserve.core.units import format_size
 from mlxserve.hub import pull_events as events
-from mlxserve.hub.entry import Entry, stated_task
+from mlxserve.hub.entry import Entry
 from mlxserve.hub.lock import locked
 from mlxserve.hub.manifest import Manifest, fetch_manifest
 from mlxserve.hub.names import command
@@ -76,11 +76,7 @@ def _check(
             )
             raise ServeError(f"{name}: {file.name} is over 50 GB, and so needs Xet: {remedy}")
     entry = preview(
-        manifest,
-        missing,
-        scratch,
-        stated_task(settings),
-        lambda _: observe(events.PullChecking(name)),
+        manifest, missing, scratch, settings, lambda _: observe(events.PullChecking(name))
     )
     problem = entry.problem(settings, settings.memory_bytes)
     if problem and problem.is_fatal and not force:

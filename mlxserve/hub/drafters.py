@@ -52,6 +52,12 @@ class DrafterFiles:
         folder = self.folder.parents[1].name.split("--")[-1] if cached else self.folder.name
         return f"{self.kind} {folder}"
 
+    @property
+    def added_bytes(self) -> int:
+        """The size of its weights, unless they are in its target's own files."""
+        files = self.folder.glob(MTP_FILE) if self.embedded else find_weights(self.folder)
+        return sum(file.stat().st_size for file in files)
+
     def tensors(self) -> dict[Path, dict[str, Any]]:
         """The header entries of its tensors, by file and by name."""
         if self.embedded:
@@ -90,8 +96,9 @@ def find_drafter(target: Path, settings: Settings) -> DrafterFiles | None:
         return None
     if has_mtp_head(target):
         return DrafterFiles(MTP, target, embedded=True)
-    trained = trained_folder(target, settings)
-    return DrafterFiles(TRAINED, trained) if os.path.exists(trained / "config.json") else None  # noqa: PTH110
+    if (heads := trained_heads(settings)) and fingerprint(target) in heads:
+        return DrafterFiles(TRAINED, trained_folder(target, settings))
+    return None
 
 
 def has_mtp_head(folder: Path) -> bool:
@@ -102,7 +109,16 @@ def has_mtp_head(folder: Path) -> bool:
 
 def trained_folder(target: Path, settings: Settings) -> Path:
     """Where the server looks for a head that was trained for this model."""
-    return Path(settings.cache_dir).expanduser().absolute() / "drafters" / fingerprint(target)
+    return _trained_root(settings) / fingerprint(target)
+
+
+def trained_heads(settings: Settings) -> frozenset[str]:
+    """The fingerprints of the models that have a trained head."""
+    return frozenset(file.parent.name for file in _trained_root(settings).glob("*/config.json"))
+
+
+def _trained_root(settings: Settings) -> Path:
+    return Path(settings.cache_dir).expanduser().absolute() / "drafters"
 
 
 def fingerprint(target: Path) -> str:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, cast
@@ -16,6 +16,7 @@ from mlxserve.core.settings import Settings
 from mlxserve.core.units import format_size
 from mlxserve.hub.detect import text_only
 from mlxserve.hub.inspect import Verdict, inspect_checkpoint, needs_trust
+from mlxserve.hub.pairing import PairedDrafter, paired_drafter
 
 # Each file's name, size, time of modification and time of change.
 _FileStates = tuple[tuple[str, int, int, int], ...]
@@ -25,12 +26,12 @@ _FileStates = tuple[tuple[str, int, int, int], ...]
 class Problem:
     """Why a model would not run."""
 
-    kind: Literal["unsupported", "broken", "untrusted", "too_large"]
+    kind: Literal["unsupported", "broken", "untrusted", "wrong_drafter", "too_large"]
     message: str
 
     @property
     def is_fatal(self) -> bool:
-        """Whether it remains with any limit on memory, and with its own code trusted."""
+        """Whether it lies in the checkpoint, so that no limit, trust or drafter would lift it."""
         return self.kind in ("unsupported", "broken")
 
 
@@ -56,6 +57,8 @@ class Entry:
     unsupported: str | None = None
     fault: str | None = None
     remote_code_file: Path | None = None
+    # Set by `configured`, since it depends on the settings.
+    drafter: PairedDrafter | None = None
     # A LoRA adapter's folder, applied to the weights at `path`.
     adapter: Path | None = None
     # For an adapter, the names of the model that it adapts.
@@ -93,9 +96,14 @@ class Entry:
         return self.path, self.adapter
 
     @property
+    def weight_bytes(self) -> int:
+        """The size of its weights and its drafter's."""
+        return self.stored_bytes + (self.drafter.added_bytes if self.drafter else 0)
+
+    @property
     def memory_bytes(self) -> int:
         """The memory that loading it needs."""
-        return footprint(self.stored_bytes)
+        return footprint(self.weight_bytes)
 
     @property
     def lost_inputs(self) -> UnsupportedInputs:
@@ -109,14 +117,29 @@ class Entry:
         settings = config.settings(self.names, self.base_names)
         return settings if settings.adapter == own else replace(settings, adapter=own)
 
-    def configured(self, config: Config) -> "Entry":
-        """This model, judged for the task that its settings name if that is not the one guessed."""
-        task = stated_task(config.settings(self.names))
-        if task and task != self.task:
+    def configured(self, config: Config, locate: Callable[[str], str] = str) -> "Entry":
+        """This model, with the task and the drafter that its settings give it.
+
+        `locate` turns --draft-model into a folder, if it may still be a name.
+        """
+        entry, settings = self, config.settings(self.names)
+        if (task := stated_task(settings)) and task != self.task:
             # If its folder has just gone, a request will say so.
             with contextlib.suppress(OSError):
-                return replace(Entry.at(self.id, self.path, task), aliases=self.aliases)
-        return self
+                entry = replace(Entry.at(self.id, self.path, task), aliases=self.aliases)
+        if entry.task != "chat" or entry.unsupported or entry.fault:
+            return entry
+        if (name := settings.draft_model) and (folder := locate(name)) != name:
+            settings = replace(settings, draft_model=folder)
+        return entry.with_drafter(paired_drafter(entry.path, entry.stamp, settings), settings)
+
+    def with_drafter(self, drafter: PairedDrafter | None, settings: Settings) -> "Entry":
+        """This model with a drafter. As in the worker, one that nobody named must fit in memory."""
+        if drafter == self.drafter:
+            return self
+        paired = replace(self, drafter=drafter)
+        fits = paired.memory_bytes <= settings.memory_bytes
+        return paired if fits or settings.draft_model else replace(self, drafter=None)
 
     def problem(self, settings: Settings, memory_limit: int) -> Problem | None:
         """The first reason that it would not run with these settings, or None if there is none."""
@@ -126,6 +149,8 @@ class Entry:
             return Problem("broken", self.fault)
         if self.remote_code_file and not settings.trust_remote_code:
             return Problem("untrusted", needs_trust(self.remote_code_file))
+        if self.drafter and self.drafter.refusal:
+            return Problem("wrong_drafter", self.drafter.refusal)
         if self.memory_bytes > memory_limit and not settings.hostfile:
             return Problem(
                 "too_large",
@@ -149,7 +174,7 @@ class Entry:
     def usable_context(self, settings: Settings, memory: int) -> int | None:
         """Estimate the context length within `memory`, for a model that no worker has opened."""
         token_bytes = self.kv_elements_per_token * kv_element_bytes(2, settings.kv_bits)
-        fitting = fitting_context(memory, self.stored_bytes, token_bytes)
+        fitting = fitting_context(memory, self.weight_bytes, token_bytes)
         limits = (self.context_length, settings.context_length, not settings.hostfile and fitting)
         return min(filter(None, limits), default=None)
 

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from mlxserve.core.capabilities import TaskName
-from mlxserve.hub.entry import Entry
+from mlxserve.core.settings import Settings
+from mlxserve.hub.drafters import MTP, MTP_FILE, has_mtp_head
+from mlxserve.hub.entry import Entry, stated_task
 from mlxserve.hub.files import VOCABULARIES, matching, select_weights
 from mlxserve.hub.inspect import inspect_checkpoint
 from mlxserve.hub.manifest import Manifest
+from mlxserve.hub.pairing import PairedDrafter
 from mlxserve.hub.repository import Repository
 from mlxserve.hub.transfer import RemoteFile, fetch_all
 
@@ -22,7 +24,7 @@ def preview(
     manifest: Manifest,
     missing: list[RemoteFile],
     scratch: Repository,
-    task: TaskName | None,
+    settings: Settings,
     on_progress: Callable[[int], None],
 ) -> Entry:
     """The entry that a pull would give. The configs among `missing` are fetched into `scratch`."""
@@ -43,7 +45,10 @@ def preview(
             path.symlink_to(next(filter(Path.exists, copies)).absolute())
         elif file.name not in weights:
             path.touch()
-    entry = Entry.of(manifest.name, inspect_checkpoint(outline, manifest.repository, task, sizes))
+    verdict = inspect_checkpoint(outline, manifest.repository, stated_task(settings), sizes)
+    entry = Entry.of(manifest.name, verdict)
+    if settings.speculation and MTP_FILE in sizes and not entry.fault and has_mtp_head(outline):
+        entry = entry.with_drafter(PairedDrafter(MTP, sizes[MTP_FILE]), settings)
     # The scratch folder would mean nothing to a user.
     code = entry.remote_code_file
     return replace(

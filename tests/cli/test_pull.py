@@ -68,6 +68,15 @@ def test_only_what_is_needed_is_fetched_and_other_programs_can_use_it(hub, user)
     assert files_of(user) == needed | {"code.py": b"unused"}
 
 
+def test_a_voice_models_voices_are_fetched(hub, user):
+    config = b'{"istftnet": {}, "plbert": {}, "vocab": {}}'
+    needed = {"config.json": config, "kokoro-v1_0.safetensors": WEIGHTS}
+    needed |= {"voices/af_heart.safetensors": b"heart", "voices/bm_lewis.safetensors": b"lewis"}
+    hub.repositories["org/Name"] = needed | {"voices/af_heart.pt": b"1", "samples/a.wav": b"2"}
+    assert "(tts, kokoro" in user("pull", "org/Name").stderr
+    assert files_of(user) == needed
+
+
 def test_a_shard_is_resumed_from_where_ctrl_c_stopped_it(hub, user):
     chunk = constants.DOWNLOAD_CHUNK_SIZE
     files = SMALL | {SHARDS[0]: WEIGHTS, SHARDS[1]: bytes(range(256)) * (chunk // 200)}

@@ -95,6 +95,15 @@ def test_the_verdict_and_the_size_come_before_anything_is_written(hub, tmp_path)
     assert list(tmp_path.iterdir()) == []
 
 
+def test_an_mtp_head_is_fetched_and_counted_beforehand(hub):
+    head = {"config.json": b'{"model_type": "qwen3_5"}', "mtp.safetensors": bytes(1000)}
+    hub.repositories["org/name"], seen = MODEL | head, []
+    entry = download("org/name", Settings(), seen.append)
+    (judged,) = (event for event in seen if isinstance(event, events.PullJudged))
+    assert judged.entry.weight_bytes == len(WEIGHTS) + 1000
+    assert (entry.path / "mtp.safetensors").read_bytes() == bytes(1000)
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [

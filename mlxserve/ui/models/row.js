@@ -63,7 +63,7 @@ export function createRow({ id, task }) {
     if (tags.textContent !== names.join("")) fill(tags, names.map((name) => html("span", { class: "tag" }, name)));
     const context = task !== "speech" && model.context_length && `${count(model.context_length)} tokens of context`;
     const needs = model.status.value === "unloaded" && !model.problem && `needs about ${size(model.memory_bytes)} of memory`;
-    setText(facts, joined([size(model.size_bytes), model.precision, context, needs]));
+    setText(facts, joined([size(model.size_bytes), model.precision, context, drafting(model.drafter), needs]));
     say(usage, model.status.value === "loaded" && model.worker && describe(model));
     say(problem, refusal || model.status.error || (model.problem && `It cannot run: ${model.problem.message}`));
     if (useButton) useButton.hidden = Boolean(model.problem);
@@ -72,6 +72,12 @@ export function createRow({ id, task }) {
 }
 
 const joined = (parts) => parts.filter(Boolean).join(" · ");
+
+function drafting(drafter) {
+  if (!drafter) return null;
+  const accepted = drafter.acceptance === null ? "" : ` (${Math.round(100 * drafter.acceptance)}% accepted)`;
+  return `drafter: ${drafter.name}${accepted}`;
+}
 
 function describe({ task, worker }) {
   const memory = memoryOf(worker);

@@ -1,0 +1,88 @@
+"""Listings say which drafter a model has, count its memory, and give its acceptance."""
+
+import json
+
+import pytest
+
+from mlxserve.core.config import Config
+from mlxserve.core.footprint import footprint
+from mlxserve.hub.catalog import scan_served
+from mlxserve.hub.drafters import TRAINED_KEY, trained_folder
+from tests.support.hub import WEIGHTS, User, changed, write
+from tests.support.server import Server
+
+ALONE, PAIRED = footprint(len(WEIGHTS)), footprint(2 * len(WEIGHTS))
+
+
+def files(**config):
+    return changed({"config.json": json.dumps({"hidden_size": 8} | config).encode()})
+
+
+@pytest.fixture
+def listed(tmp_path, monkeypatch):
+    """A function that gives a model's entry and problem under some settings."""
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    folder = tmp_path / "models"
+    write(folder / "plain", files(model_type="llama"))
+    write(folder / "headed", files(model_type="qwen3_5") | {"mtp.safetensors": WEIGHTS})
+    write(folder / "org" / "helper", files(model_type="gemma4_assistant"))
+    write(folder / "wide", files(model_type="gemma4_assistant", backbone_hidden_size=16))
+
+    def describe(name, **given):
+        config = Config({"models_dir": (str(folder),), "cache_dir": str(tmp_path)} | given)
+        entry, settings = scan_served(config).require(name), config.settings()
+        return entry, entry.problem(settings, settings.memory_bytes)
+
+    return describe
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "drafter", "problem"),
+    [
+        ("plain", {}, None, None),
+        ("headed", {}, "MTP head", None),
+        ("headed", {"chat_template_kwargs": {"a": []}}, "MTP head", None),
+        ("headed", {"speculation": False}, None, None),
+        # A drafter that nobody named gives way, and one that was named does not.
+        ("headed", {"memory_limit": ALONE}, None, None),
+        (
+            "plain",
+            {"draft_model": "headed", "memory_limit": ALONE},
+            "draft model headed",
+            "too_large",
+        ),
+        ("plain", {"draft_model": "helper"}, "Gemma assistant helper", None),
+        ("plain", {"draft_model": "wide"}, "Gemma assistant wide", "wrong_drafter"),
+        ("plain", {"draft_model": "org/absent"}, None, None),
+        ("wide", {"draft_model": "helper"}, None, None),
+    ],
+)
+def test_the_drafter_is_part_of_the_verdict(listed, name, settings, drafter, problem):
+    entry, found = listed(name, **settings)
+    assert (entry.drafter and entry.drafter.name, found and found.kind) == (drafter, problem)
+    assert entry.memory_bytes == (PAIRED if drafter else ALONE)
+
+
+def test_a_head_is_listed_as_soon_as_it_is_trained(listed, tmp_path):
+    entry, _ = listed("plain")
+    assert entry.drafter is None
+    folder = trained_folder(entry.path, Config({"cache_dir": str(tmp_path)}).settings())
+    write(folder, files(model_type="llama", **{TRAINED_KEY: {}}))
+    entry, _ = listed("plain")
+    assert (entry.drafter.name, entry.memory_bytes) == ("trained head", PAIRED)
+
+
+def test_the_server_ps_and_show_give_its_acceptance(models, tmp_path):
+    variables = {"MLXSERVE_MODELS_DIR": models, "MLXSERVE_DRAFT_MODEL": "llama-4bit"}
+    with Server(**variables) as server:
+        user = User(tmp_path, MLXSERVE_PORT=server.http.base_url.port, **variables)
+        before = server.models()["llama"]["drafter"]
+        assert before == {"name": "draft model llama-4bit", "acceptance": None}
+        server.complete("llama", "Hello", max_tokens=60)
+        model = server.models()["llama"]
+        drafted, accepted = model["worker"]["drafted_tokens"], model["worker"]["accepted_tokens"]
+        assert 0 < accepted <= drafted
+        assert model["drafter"] == before | {"acceptance": accepted / drafted}
+        words = f"draft model llama-4bit ({accepted / drafted:.0%} accepted)"
+        assert words in user("ps").stdout
+        assert words in user("show", "llama").stdout
