@@ -55,7 +55,7 @@ def test_every_word_in_each_format(whisper_server, paragraph, format):
     text = reply.text if format == "json" else reply
     if format in ("srt", "vtt"):
         assert text.startswith("1\n00:00:00," if format == "srt" else "WEBVTT\n\n00:00:00.")
-        text = " ".join(re.findall(r"--> .*\n(.*)", text))
+        text = " ".join(re.findall(r"--> .*\n(.*\n.*)", text))
     assert plain(text) == PARAGRAPH_WORDS
 
 
@@ -78,6 +78,21 @@ def test_words_are_timed_after_a_silence(whisper_server, paragraph):
     first_sentence = PARAGRAPH[: PARAGRAPH.index(".") + 1]
     last_word = reply.words[len(first_sentence.split()) - 1]
     assert last_word.end == pytest.approx(onset + last_sound(spoken(first_sentence)), abs=0.4)
+
+
+def test_subtitles_keep_a_videos_clock_and_start_at_words(whisper_server, paragraph):
+    late = clip([noise(0)] * 12, format="matroska", setup=with_sound(0, paragraph, start=5))
+    verbose = transcribe(whisper_server, late, response_format="verbose_json", include=["words"])
+    words = [word for segment in verbose.segments for word in segment.words]
+    assert words[0]["start"] == pytest.approx(5, abs=0.3)
+    assert words[-1]["end"] == pytest.approx(5 + last_sound(paragraph), abs=0.4)
+    subtitles = transcribe(whisper_server, late, response_format="srt")
+    assert whisper_server.http.post("/v1/audio/subtitles", json=verbose.to_dict()).text == subtitles
+    cues = re.findall(r"00:00:(\S+) --> .*\n(\S+)", subtitles)
+    assert len(cues) > 1
+    timed = {(f"{word['start']:06.3f}".replace(".", ","), word["word"]) for word in words}
+    assert set(cues) <= timed
+    assert max(map(len, subtitles.splitlines())) <= 42
 
 
 def test_a_translation(whisper_server):

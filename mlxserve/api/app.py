@@ -49,6 +49,7 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/reranking", rerank.rerank),
     ("POST", "/v1/audio/transcriptions", audio.transcriptions),
     ("POST", "/v1/audio/translations", audio.translations),
+    ("POST", "/v1/audio/subtitles", audio.subtitles),
     ("POST", "/v1/audio/speech", synthesis.speech),
     ("GET", "/v1/audio/voices", synthesis.voices),
     ("POST", "/api/chat", ollama.chat),

@@ -6,6 +6,7 @@ opens the next.
 """
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 # Audio is sent and stored as mono, 16-bit samples at this rate.
 RATE = 16_000
@@ -19,7 +20,9 @@ class TranscriptionOptions(Struct, frozen=True, kw_only=True):
     language: str | None = None
     prompt: str | None = None
     temperature: float = 0.0
+    # Time each word. A model that cannot refuses the first, and ignores the second.
     words: bool = False
+    words_if_supported: bool = False
     # Stream text while an item is still open, and give its commit priority.
     live: bool = False
     # A health check: run the model even though the audio holds no speech.
@@ -47,6 +50,15 @@ class Segment(Struct, frozen=True):
     avg_logprob: float = 0.0
     compression_ratio: float = 0.0
     no_speech_prob: float = 0.0
+
+    def shifted(self, seconds: float) -> "Segment":
+        """This segment and its words, that much later, to the millisecond."""
+
+        def shift(time: float) -> float:
+            return round(time + seconds, 3)
+
+        words = [Word(word.word, shift(word.start), shift(word.end)) for word in self.words]
+        return replace(self, start=shift(self.start), end=shift(self.end), words=words)
 
 
 class TranscriptDelta(Struct, frozen=True, tag=True):

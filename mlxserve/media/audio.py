@@ -8,6 +8,7 @@ from typing import BinaryIO
 
 import av
 import numpy as np
+from av.stream import Disposition
 
 from mlxserve.core.errors import ServeError
 from mlxserve.core.speech import RATE, SAMPLE_BYTES
@@ -85,7 +86,8 @@ class AudioReader:
             tracks = [stream for stream in container.streams.audio if stream.codec_context]
             if not tracks:
                 raise NoAudioTrack
-            self._stream = tracks[0]
+            # Of a film's several languages, the one that a player would play.
+            self._stream = max(tracks, key=lambda track: Disposition.default in track.disposition)
             self._stack = stack.pop_all()
         stated = (container.duration or 0) / av.time_base
         # Only an estimate: an MP3's comes from its first frames, and a browser's WebM has none.

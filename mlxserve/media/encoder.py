@@ -1,7 +1,7 @@
 """Encodes speech with PyAV, a chunk at a time."""
 
 from fractions import Fraction
-from typing import IO, Any, NamedTuple
+from typing import IO, NamedTuple
 
 import av
 import av.filter
@@ -43,7 +43,9 @@ class AudioEncoder:
     def __init__(self, file: IO[bytes], audio_format: AudioFormat) -> None:
         encoding = _ENCODINGS[audio_format]
         self._container = av.open(file, "w", encoding.container, container_options=_OPTIONS)
-        self._stream: Any = self._container.add_stream(encoding.codec, SAMPLE_RATE, layout="mono")
+        stream = self._container.add_stream(encoding.codec, SAMPLE_RATE, layout="mono")
+        assert isinstance(stream, av.AudioStream)
+        self._stream = stream
         self._stream.bit_rate = encoding.bit_rate
         self._filters: av.filter.Graph | None = None
         self._samples_in = 0

@@ -84,10 +84,7 @@ class SpeechClient:
                     if isinstance(event, TranscriptDelta):
                         segments += event.segments
             self._transcripts[sound.digest] = segments
-        shifted = [
-            Segment(segment.start + sound.begins, segment.end + sound.begins, segment.text)
-            for segment in segments
-        ]
+        shifted = [segment.shifted(sound.begins) for segment in segments]
         return replace(part, sound=None, speech=shifted)
 
     async def _transcribe(

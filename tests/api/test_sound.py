@@ -8,8 +8,6 @@ import numpy as np
 import openai
 import pytest
 
-from mlxserve.api.openai.transcripts import TranscriptBuilder
-from mlxserve.core.speech import Segment, TranscriptionOptions
 from tests.support import checkpoints, reference, vision
 from tests.support.media import asking, clip, noise, part, picture, video, with_sound
 from tests.support.server import Server, mlxserve
@@ -146,6 +144,7 @@ def test_each_kind_of_model_names_its_own_route(server):
         (None, {"response_format": "docx"}, "docx"),
         (None, {"response_format": "srt", "stream": "true"}, "json or text"),
         (None, {"timestamp_granularities[]": "word"}, "verbose_json"),
+        (None, {"include[]": "words"}, "verbose_json"),
         (None, {"include[]": "logprobs"}, "`include` is not supported"),
     ],
     ids=lambda value: str(value)[:25],
@@ -179,9 +178,11 @@ def test_a_body_that_is_no_form(server, kind, body, cause):
     assert cause in response.json()["error"]["message"]
 
 
-def test_markup_in_a_transcript_is_escaped_in_subtitles():
-    transcript = TranscriptBuilder(
-        TranscriptionOptions(), segments=[Segment(3599.9996, 3601.5, " <b> & -->\n\nx")]
-    )
-    assert transcript.render("srt") == "1\n01:00:00,000 --> 01:00:01,500\n<b> & → x\n\n"
-    assert transcript.render("vtt").endswith("01:00:01.500\n&lt;b&gt; &amp; --&gt; x\n\n")
+def test_a_model_with_no_word_times_still_gives_subtitles(server):
+    late = clip([noise(0)] * 12, format="matroska", setup=with_sound(1, chirps(1), start=5))
+    transcribe = server.client.audio.transcriptions.create
+    options = {"model": "voxtral", "file": late}
+    reply = transcribe(**options, response_format="verbose_json", include=["words"])
+    assert [segment.words for segment in reply.segments] == [[]]
+    assert 4.9 < reply.segments[0].start < reply.segments[0].end <= reply.duration < 6.2
+    assert transcribe(**options, response_format="srt").startswith("1\n00:00:0")

@@ -58,14 +58,14 @@ def _clip(images, rate=2, codec="libx264rgb", format="mp4", times=None, setup=No
     return buffer.getvalue()
 
 
-def with_sound(seconds, samples=None):
+def with_sound(seconds, samples=None, start=0):
     """A `setup` for `clip` that adds an audio track of these 16 kHz samples, or of silence."""
 
     def setup(container, stream):
         sound = container.add_stream("aac", rate=16000, layout="mono")
         plane = np.zeros(16000 * seconds, "<i2") if samples is None else samples
         frame = av.AudioFrame.from_ndarray(plane[None], format="s16", layout="mono")
-        frame.sample_rate, frame.pts = 16000, 0
+        frame.sample_rate, frame.pts = 16000, 16000 * start
         container.mux([*sound.encode(frame), *sound.encode()])
 
     return setup

@@ -225,7 +225,9 @@ def test_a_file_is_transcribed_and_saved_as_subtitles(user, site):
         form = {"model": "parakeet", "response_format": format}
         return site.http.post("/v1/audio/transcriptions", data=form, files={"file": sound}).text
 
-    sound = recording(babble(1))
+    # Its sound starts late, and lasts longer than a cue may.
+    track = media.with_sound(9, babble(8), start=5)
+    sound = media.clip([media.noise(0)] * 12, format="matroska", setup=track)
     page = user.open("transcribe", "parakeet")
     user.hand_over("drop", "broken.wav", "audio/wav", b"no sound")
     expect(page.locator("#transcribe-problem")).to_contain_text("file")
@@ -233,13 +235,16 @@ def test_a_file_is_transcribed_and_saved_as_subtitles(user, site):
 
     with page.expect_file_chooser() as chooser:
         user.button("Choose a file").click()
-    chooser.value.set_files({"name": "<b>talk.wav", "mimeType": "audio/wav", "buffer": sound})
-    expect(page.locator("#transcript-name")).to_have_text("<b>talk.wav")
+    chooser.value.set_files({"name": "<b>talk.mkv", "mimeType": "video/webm", "buffer": sound})
+    expect(page.locator("#transcript-name")).to_have_text("<b>talk.mkv")
     assert user.copied(user.button("Copy the text")).split() == from_the_api("text").split()
     for format in ("srt", "vtt"):
         name, text = user.saved(f"Save as {format.upper()}")
         assert name.endswith(f"talk.{format}")
-        assert text.strip() == from_the_api(format).strip()
+        assert text == from_the_api(format)
+        starts = re.findall(r"^00:00:(\d\d)\S+ -->", text, re.MULTILINE)
+        assert starts[0] == "05" < starts[-1]
+    expect(page.locator("#segments .time").first).to_have_text("0:05")
 
 
 def test_an_answer_is_read_aloud(user, site):

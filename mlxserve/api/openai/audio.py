@@ -1,5 +1,6 @@
-"""/v1/audio/transcriptions and /v1/audio/translations."""
+"""/v1/audio/transcriptions, /v1/audio/translations and /v1/audio/subtitles."""
 
+import asyncio
 import contextlib
 from collections.abc import AsyncGenerator
 from typing import Annotated, Any, Literal
@@ -12,14 +13,17 @@ from starlette.types import ASGIApp
 from mlxserve.api import sse
 from mlxserve.api.form import read_form
 from mlxserve.api.http import HttpCall, decode
+from mlxserve.api.openai.subtitles import SubtitleFormat, render_subtitles
 from mlxserve.api.openai.transcripts import MEDIA_TYPES, Format, TranscriptBuilder
 from mlxserve.api.options import unsupported
 from mlxserve.core.errors import ServeError
 from mlxserve.core.parts import Sound, Source
-from mlxserve.core.speech import SpeechEvent, TranscriptDelta, TranscriptionOptions
+from mlxserve.core.speech import Segment, SpeechEvent, TranscriptDelta, TranscriptionOptions
 from mlxserve.router.router import Router
 
 _LISTS = ("timestamp_granularities", "include")
+# SubRip has two digits for the hours.
+_MAX_SECONDS = 100 * 3600 - 1
 
 
 class AudioBody(Struct, kw_only=True):
@@ -42,8 +46,10 @@ class AudioBody(Struct, kw_only=True):
     def options(self, translate: bool) -> TranscriptionOptions:
         """Translate the fields, refusing those that do not go together."""
         words = "word" in self.timestamp_granularities
-        if self.include:
+        if set(self.include) - {"words"}:
             raise unsupported("include")
+        if self.include and self.response_format != "verbose_json":
+            raise ServeError("`include` needs the format verbose_json", field="include")
         if words and self.response_format != "verbose_json":
             message = "`timestamp_granularities` needs the format verbose_json"
             raise ServeError(message, field="timestamp_granularities")
@@ -55,7 +61,15 @@ class AudioBody(Struct, kw_only=True):
             prompt=self.prompt,
             temperature=self.temperature or 0.0,
             words=words,
+            words_if_supported=bool(self.include) or self.response_format in ("srt", "vtt"),
         )
+
+
+class SubtitlesBody(Struct, kw_only=True):
+    """A transcript to make subtitles of, as `verbose_json` gives it."""
+
+    segments: list[Segment]
+    response_format: SubtitleFormat = "srt"
 
 
 def audio_source(location: str) -> Source:
@@ -69,6 +83,18 @@ async def transcriptions(router: Router, call: HttpCall) -> ASGIApp:
 
 async def translations(router: Router, call: HttpCall) -> ASGIApp:
     return await _answer(router, call, translate=True)
+
+
+async def subtitles(router: Router, call: HttpCall) -> Response:
+    """POST /v1/audio/subtitles: subtitles of a transcript that the client holds. No model runs."""
+    body = call.decoded(SubtitlesBody)
+    for index, segment in enumerate(body.segments):
+        spans = [(span.start, span.end) for span in (segment, *segment.words)]
+        if not all(0 <= time <= _MAX_SECONDS for span in spans for time in span):
+            message = f"`segments[{index}]` has a time outside 0 to {_MAX_SECONDS} seconds"
+            raise ServeError(message, field=f"segments[{index}]")
+    text = await asyncio.to_thread(render_subtitles, body.segments, body.response_format)
+    return Response(text, media_type=MEDIA_TYPES.get(body.response_format, "text/plain"))
 
 
 async def _answer(router: Router, call: HttpCall, translate: bool) -> ASGIApp:

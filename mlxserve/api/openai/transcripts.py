@@ -1,12 +1,12 @@
 """A transcript, and OpenAI's five formats of it."""
 
-import html
 import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import msgspec
 
+from mlxserve.api.openai.subtitles import render_subtitles
 from mlxserve.core.parts import Sound
 from mlxserve.core.speech import (
     RATE,
@@ -28,7 +28,9 @@ class TranscriptBuilder:
     """Collects a transcription's events, and renders the result."""
 
     options: TranscriptionOptions
+    # The seconds of sound, and the time in its file at which it begins.
     duration: float = 0.0
+    begins: float = 0.0
     language: str | None = None
     pieces: list[str] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
@@ -40,10 +42,10 @@ class TranscriptBuilder:
     def take(self, event: Sound | SpeechEvent) -> None:
         match event:
             case Sound():
-                self.duration = event.last / RATE
+                self.duration, self.begins = event.last / RATE, event.begins
             case TranscriptDelta():
                 self.pieces.append(event.text)
-                self.segments += event.segments
+                self.segments += [segment.shifted(self.begins) for segment in event.segments]
             case Completed():
                 self.language = event.language
 
@@ -51,40 +53,23 @@ class TranscriptBuilder:
         if format == "text":
             return self.text + "\n"
         if format in ("srt", "vtt"):
-            cues = (
-                _cue(number, segment, format == "vtt")
-                for number, segment in enumerate(self.segments, start=1)
-            )
-            return "WEBVTT\n\n" * (format == "vtt") + "".join(cues)
+            return render_subtitles(self.segments, format)
         content = {"text": self.text, "usage": {"type": "duration", "seconds": self.duration}}
         verbose = self._verbose() if format == "verbose_json" else {}
         return json.dumps(content | verbose, ensure_ascii=False) + "\n"
 
     def _verbose(self) -> dict[str, Any]:
         segments = msgspec.to_builtins(self.segments)
-        words = [word for segment in segments for word in segment.pop("words")]
+        words = [word for segment in segments for word in segment["words"]]
+        if not self.options.words_if_supported:
+            for segment in segments:
+                del segment["words"]
         return {
             "task": "translate" if self.options.translate else "transcribe",
             "language": self.language or "unknown",
-            "duration": self.duration,
+            "duration": self.begins + self.duration,
             "segments": [
                 {"id": number, "seek": int(segment["start"] * _FRAMES_PER_SECOND)} | segment
                 for number, segment in enumerate(segments)
             ],
         } | ({"words": words} if self.options.words else {})
-
-
-def _cue(number: int, segment: Segment, vtt: bool) -> str:
-    """Format a segment as an SRT or WebVTT cue.
-
-    A blank line or an arrow would end the cue, and WebVTT reads `<` and `&` as markup.
-    """
-    text = " ".join(segment.text.split())
-    text = html.escape(text, quote=False) if vtt else text.replace("-->", "\u2192")
-    start, end = (_timestamp(time, "." if vtt else ",") for time in (segment.start, segment.end))
-    return f"{number}\n" * (not vtt) + f"{start} --> {end}\n{text}\n\n"
-
-
-def _timestamp(time: float, point: str) -> str:
-    seconds, milliseconds = divmod(round(time * 1000), 1000)
-    return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}{point}{milliseconds:03}"

@@ -1,13 +1,13 @@
 // The transcript on the screen: its `name` and `segments`. The last one outlasts a reload.
 
+import { request } from "../shared/api.js";
 import { byId, fill, html, setText } from "../shared/dom.js";
 import { clock } from "../shared/format.js";
 import { icon } from "../shared/icons.js";
 import { lasting } from "../shared/memory.js";
 import { copyButton, iconButton, saveFile, toast } from "../shared/widgets.js";
-import { asSrt, asText, asVtt } from "./subtitles.js";
 
-const FORMATS = { txt: (segments) => `${asText(segments)}\n`, srt: asSrt, vtt: asVtt };
+const FORMATS = ["txt", "srt", "vtt"];
 const NEAR_END_PX = 80;
 
 const [list, player, view] = ["segments", "player", "transcribe"].map(byId);
@@ -15,11 +15,12 @@ let shown = null;
 let busy = false;
 
 const spoken = () => shown.segments.filter(({ text }) => text.trim());
+const asText = (segments) => segments.map(({ text }) => text.trim()).join("\n");
 
 export function startTranscript() {
-  const saveButtons = Object.entries(FORMATS).map(([ending, write]) => {
-    const onclick = () => saveFile(`${shown.name.replace(/\.\w+$/, "")}.${ending}`, write(spoken()));
-    const name = ending.toUpperCase();
+  const saveButtons = FORMATS.map((format) => {
+    const onclick = () => save(format).catch((error) => toast(error.message));
+    const name = format.toUpperCase();
     return html("button", { onclick, "aria-label": `Save as ${name}` }, icon("save"), name);
   });
   const clear = iconButton("trash", "Clear", () => replaceTranscript(null), { id: "clear" });
@@ -27,6 +28,14 @@ export function startTranscript() {
   player.addEventListener("loadedmetadata", () => (player.hidden = false));
   player.addEventListener("timeupdate", draw);
   show(lasting.get("transcript"));
+}
+
+/** Saves the transcript as a file. The server makes the subtitles, as it does for any client. */
+async function save(format) {
+  const [name, segments] = [`${shown.name.replace(/\.\w+$/, "")}.${format}`, spoken()];
+  if (format === "txt") return saveFile(name, `${asText(segments)}\n`);
+  const response = await request("v1/audio/subtitles", { json: { segments, response_format: format } });
+  saveFile(name, await response.text());
 }
 
 /** Shows a new transcript. With a `recording`, it can be played from any segment. */

@@ -90,12 +90,11 @@ function take([file, ...others]) {
 
 async function upload(file, signal) {
   const form = new FormData();
-  for (const [name, value] of Object.entries({ ...options(), response_format: "verbose_json", file })) {
-    form.append(name, value);
-  }
+  const fields = { ...options(), response_format: "verbose_json", include: "words", file };
+  for (const [name, value] of Object.entries(fields)) form.append(name, value);
   const route = byId("translate").checked ? "translations" : "transcriptions";
   const reply = await requestJson(`v1/audio/${route}`, { form, signal });
-  const segments = reply.segments.map(({ start, end, text }) => ({ start, end, text }));
+  const segments = reply.segments.map(({ start, end, text, words }) => ({ start, end, text, words }));
   replaceTranscript({ name: file.name, segments }, file);
 }
 

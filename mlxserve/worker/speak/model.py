@@ -103,4 +103,5 @@ def _to_pcm(audio: mx.array) -> bytes:
     samples = np.asarray(audio)
     if not np.isfinite(samples).all():
         raise ServeError("the model's samples are not finite: try --dtype float32", Fault.INTERNAL)
-    return (samples.clip(-1, 1) * _FULL_SCALE).round().astype("<i2").tobytes()
+    pcm: bytes = (samples.clip(-1, 1) * _FULL_SCALE).round().astype("<i2").tobytes()
+    return pcm

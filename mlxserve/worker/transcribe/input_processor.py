@@ -54,11 +54,13 @@ class TranscribeInputProcessor:
         raise unsupported(command)
 
     def validate(self, options: TranscriptionOptions) -> TranscriptionOptions:
-        """Refuse options that the model lacks, and return them with the language as a code."""
+        """Refuse options that the model lacks, and return them as its decoder takes them."""
         for name in ("translate", "words", "prompt", "temperature"):
             if getattr(options, name) and name not in self._model.supported_options:
                 field = _API_FIELDS.get(name, name)
                 raise ServeError(f"this model does not support `{field}`", Fault.UNSUPPORTED, field)
+        if options.words_if_supported and "words" in self._model.supported_options:
+            options = replace(options, words=True)
         asked = (options.language or "auto").strip().lower()
         if asked == "auto":
             return replace(options, language=None)

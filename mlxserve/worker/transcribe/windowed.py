@@ -111,7 +111,7 @@ class WindowedDecoder:
             self._item_language = self.language
             text = self._agreement.finalize("".join(segment.text for segment in segments))
             transcript = Transcript(
-                text, [_shifted(segment, self.position / RATE) for segment in segments]
+                text, [segment.shifted(self.position / RATE) for segment in segments]
             )
             self._drop(self._covered(samples, segments))
         if self.position == end:
@@ -174,11 +174,3 @@ def _with_monotonic_times(segments: list[Segment], duration: float) -> list[Segm
         if segment.text.strip():
             ordered.append(replace(segment, start=start, words=words, end=next_time(segment.end)))
     return ordered
-
-
-def _shifted(segment: Segment, seconds: float) -> Segment:
-    def shift(time: float) -> float:
-        return round(time + seconds, 3)
-
-    words = [Word(word.word, shift(word.start), shift(word.end)) for word in segment.words]
-    return replace(segment, start=shift(segment.start), end=shift(segment.end), words=words)
