@@ -78,6 +78,8 @@ def test_pocket_tts_says_what_the_library_does(speaker, folder, tmp_path):
     ours = samples(say(speaker, model="pocket", voice="Marius"))
     assert_same_sound(ours, tts.reference(copy, "Hi.", 7, voice="marius"))
     assert not np.array_equal(ours, samples(say(speaker, model="pocket")))
+    # The voice's prompt is cached by now.
+    assert np.array_equal(ours, samples(say(speaker, model="pocket", voice="marius")))
 
 
 def test_qwen3_says_each_sentence_as_the_library_does(speaker, folder):

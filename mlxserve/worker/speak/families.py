@@ -1,8 +1,13 @@
 """What is particular to each family: its arguments, and what it needs beside its weights."""
 
+import copy
 import importlib.util
 import re
+from collections.abc import Generator
 from typing import Any, ClassVar
+
+import mlx.core as mx
+from cachetools import LRUCache
 
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.synthesis import SynthesisRequest
@@ -49,16 +54,32 @@ class Qwen3Tts(TtsModel):
 
 
 class PocketTts(TtsModel):
-    """Pocket TTS, which streams a frame of 80 ms at a time."""
+    """Pocket TTS, which streams a frame of 80 ms at a time.
+
+    A voice is a prompt of some 10 s, which `generate` would prefill again for every sentence.
+    So its KV cache is kept, and the library's loop is entered after that step.
+    """
+
+    # About 6 MB each.
+    _CACHED_VOICES = 4
 
     def __init__(self, checkpoint: Checkpoint, trusted: bool) -> None:
         super().__init__(checkpoint, trusted)
         # The library would download the one that config.json names.
         if not has_vocabulary(checkpoint.folder):
             raise broken(checkpoint.folder / "tokenizer.json", "is missing")
+        self._voice_caches: LRUCache[str | None, list[Any]] = LRUCache(self._CACHED_VOICES)
 
-    def _arguments(self, request: SynthesisRequest) -> dict[str, Any]:
-        return {"voice": request.voice, "stream": True, "streaming_interval": 0}
+    def _generate(self, request: SynthesisRequest) -> Generator[mx.array, None, None]:
+        if layers := self._voice_caches.get(request.voice):
+            # The prefill draws once, and a seed must give the same sound without it.
+            mx.random.normal()
+        else:
+            prompt = self._module._resolve_audio_prompt(request.voice, None, False)
+            layers = self._module.get_state_for_audio_prompt(prompt)["flow_cache"]
+            self._voice_caches[request.voice] = layers
+        state = {"flow_cache": copy.deepcopy(layers)}
+        yield from self._module.generate_audio_stream(state, request.text)
 
 
 class Kokoro(TtsModel):
