@@ -80,3 +80,5 @@ if __name__ == "__main__":
     print(tts.build_pocket(Path(sys.argv[1], "tiny-pocket")))
     # A sentence of 3.2 s.
     print(tts.build_qwen3(Path(sys.argv[1], "tiny-qwen3-tts"), frames=40))
+    print(tts.build_kokoro(Path(sys.argv[1], "tiny-kokoro")))
+    print(tts.build_soprano(Path(sys.argv[1], "tiny-soprano")))
