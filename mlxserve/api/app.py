@@ -16,6 +16,7 @@ from mlxserve.api.anthropic import routes as anthropic
 from mlxserve.api.anthropic.replies import error_body as anthropic_error_body
 from mlxserve.api.http import Endpoint, ErrorShape, Handler, error_body, error_response
 from mlxserve.api.llama_server import routes as llama_server
+from mlxserve.api.markdown import routes as markdown
 from mlxserve.api.ollama import models as ollama_models
 from mlxserve.api.ollama import routes as ollama
 from mlxserve.api.ollama.replies import error_body as ollama_error_body
@@ -74,6 +75,7 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/tokenize", tokens.tokenize),
     ("POST", "/detokenize", tokens.detokenize),
     ("POST", "/apply-template", tokens.apply_template),
+    ("POST", "/ui/markdown", markdown.render),
     ("POST", "/completion", llama_server.completion),
     ("POST", "/completions", llama_server.completion),
     ("POST", "/infill", llama_server.infill),
@@ -106,6 +108,7 @@ def create_app(router: Router, traffic: Traffic) -> ASGIApp:
     routes += page.routes()
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
     app.state.traffic = traffic
+    app.state.markdown = markdown.Renderer()
     app.state.responses = ResponseStore(router.settings.response_store_size)
     return AccessLog(AccessControl(app, router.settings, _refusal), router.metrics)
 

@@ -61,6 +61,7 @@ STATUS = {
     Fault.INTERNAL: 500,
     Fault.UNAVAILABLE: 503,
 }
+_ALWAYS_ADMITTED = ("/models/unload", "/ui/markdown")
 _NESTED = (list, dict, msgspec.Struct)
 _HEADERS = {
     # OpenAI's clients otherwise retry any 500, and the file would be just as broken.
@@ -86,9 +87,9 @@ class Endpoint:
         request.max_depth = self._router.settings.max_json_depth
         try:
             with contextlib.ExitStack() as held, contextlib.suppress(ClientDisconnect):
-                # A server that is full can still be watched, and have a model unloaded.
+                # A server that is full can still be watched, unload a model and draw answers.
                 if (
-                    request.method == "POST" and scope["path"] != "/models/unload"
+                    request.method == "POST" and scope["path"] not in _ALWAYS_ADMITTED
                 ) or "probe" in request.query_params:
                     held.enter_context(self._traffic.request())
                 await self._read(request, held)

@@ -119,7 +119,8 @@ class AccessLog:
             await self._app(scope, receive, send_and_record)
         finally:
             status, method = status if answered else CLIENT_LEFT, scope.get("method", "SOCKET")
-            # Clients and monitors poll these.
-            routine = method in ("GET", "HEAD", "OPTIONS") and status not in (401, 403)
+            # Clients and monitors poll these, and the page has a streaming answer rendered often.
+            frequent = method in ("GET", "HEAD", "OPTIONS") or scope["path"] == "/ui/markdown"
+            routine = frequent and status not in (401, 403)
             route = getattr(scope.get("route"), "path", "")
             line.write(status, method, scope["path"], route, routine)
