@@ -2,7 +2,6 @@
 
 import contextlib
 import difflib
-import functools
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -23,6 +22,7 @@ from mlxserve.hub.names import (
     short_name,
     spellings,
 )
+from mlxserve.hub.pairing import DrafterFinder
 from mlxserve.hub.repository import hub_cache
 from mlxserve.hub.scanner import Identity, Scanner
 
@@ -39,8 +39,19 @@ class Catalog:
 
     def configured(self, config: Config) -> "Catalog":
         """This catalog, with the task and the drafter that each model's settings give it."""
-        locate = functools.cache(lambda name: _folder_of(name, config.settings()))
-        return replace(self, entries=[entry.configured(config, locate) for entry in self.entries])
+        finder = DrafterFinder(lambda name: self._folder_of(name, config.settings()))
+        return replace(self, entries=[entry.configured(config, finder) for entry in self.entries])
+
+    def _folder_of(self, name: str, settings: Settings) -> str:
+        """The folder of the model that a setting names, or else the name. Nothing is pulled."""
+        if (path := Path(name).expanduser()).is_dir():
+            if (path / "config.json").exists():
+                return str(path)
+            return next((str(entry.path) for entry in scan([path]).entries), name)
+        wanted = hub_id(name) or name
+        with contextlib.suppress(ServeError):
+            return str((self.find(wanted) or scan(known_folders(settings)).require(wanted)).path)
+        return name
 
     def find(self, name: str) -> Entry | None:
         """The model with this id or alias. An exact match beats one in another case."""
@@ -109,17 +120,6 @@ def _near_names(name: str, ids: list[str]) -> list[str]:
         for candidate in sorted(ids, key=closeness, reverse=True)[:3]
         if closeness(candidate) >= 0.6
     ]
-
-
-def _folder_of(name: str, settings: Settings) -> str:
-    """The folder of the model that a setting names, or else the name. Nothing is downloaded."""
-    if (path := Path(name).expanduser()).is_absolute() and (path / "config.json").exists():
-        return str(path)
-    with contextlib.suppress(ServeError):
-        if path.is_dir():
-            return next((str(entry.path) for entry in scan([path]).entries), name)
-        return str(scan(known_folders(settings)).require(hub_id(name) or name).path)
-    return name
 
 
 def converted_folder() -> Path:

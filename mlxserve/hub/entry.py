@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, cast
@@ -16,7 +16,7 @@ from mlxserve.core.settings import Settings
 from mlxserve.core.units import format_size
 from mlxserve.hub.detect import text_only
 from mlxserve.hub.inspect import Verdict, inspect_checkpoint, needs_trust
-from mlxserve.hub.pairing import PairedDrafter, paired_drafter
+from mlxserve.hub.pairing import DrafterFinder, PairedDrafter
 
 # Each file's name, size, time of modification and time of change.
 _FileStates = tuple[tuple[str, int, int, int], ...]
@@ -117,11 +117,8 @@ class Entry:
         settings = config.settings(self.names, self.base_names)
         return settings if settings.adapter == own else replace(settings, adapter=own)
 
-    def configured(self, config: Config, locate: Callable[[str], str] = str) -> "Entry":
-        """This model, with the task and the drafter that its settings give it.
-
-        `locate` turns --draft-model into a folder, if it may still be a name.
-        """
+    def configured(self, config: Config, finder: DrafterFinder | None = None) -> "Entry":
+        """This model, with the task and the drafter that its settings give it."""
         entry, settings = self, config.settings(self.names)
         if (task := stated_task(settings)) and task != self.task:
             # If its folder has just gone, a request will say so.
@@ -129,9 +126,8 @@ class Entry:
                 entry = replace(Entry.at(self.id, self.path, task), aliases=self.aliases)
         if entry.task != "chat" or entry.unsupported or entry.fault:
             return entry
-        if (name := settings.draft_model) and (folder := locate(name)) != name:
-            settings = replace(settings, draft_model=folder)
-        return entry.with_drafter(paired_drafter(entry.path, entry.stamp, settings), settings)
+        drafter = (finder or DrafterFinder()).find(entry.path, entry.stamp, settings)
+        return entry.with_drafter(drafter, settings)
 
     def with_drafter(self, drafter: PairedDrafter | None, settings: Settings) -> "Entry":
         """This model with a drafter. As in the worker, one that nobody named must fit in memory."""

@@ -1,6 +1,7 @@
 """Says which drafter a model would be served with, cheaply enough for every listing."""
 
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,16 +26,31 @@ class PairedDrafter:
     refusal: str | None = None
 
 
-def paired_drafter(target: Path, stamp: int, settings: Settings) -> PairedDrafter | None:
-    """The drafter for a checkpoint. Files are read again only if `stamp` or the drafter changes."""
-    try:
-        named = settings.draft_model
-        state = Path(named).stat().st_mtime_ns if named else trained_heads(settings)
-        choice = tuple((name, getattr(settings, name)) for name in _CHOOSING_SETTINGS)
-        return _pair(target, choice, (stamp, state))
-    except (OSError, ServeError):
-        # The worker warns of a broken drafter, and runs without it.
-        return None
+class DrafterFinder:
+    """Finds the drafters for one listing. What all models share is read from the disk once.
+
+    `locate` turns --draft-model into a folder, if it may still be a name.
+    """
+
+    def __init__(self, locate: Callable[[str], str] = str) -> None:
+        self._locate = functools.cache(locate)
+        self._trained_heads: dict[str, frozenset[str]] = {}
+
+    def find(self, target: Path, stamp: int, settings: Settings) -> PairedDrafter | None:
+        """A checkpoint's drafter. Files are read again only if `stamp` or the drafter changes."""
+        choice = {name: getattr(settings, name) for name in _CHOOSING_SETTINGS}
+        try:
+            if settings.draft_model:
+                folder = choice["draft_model"] = self._locate(settings.draft_model)
+                state: object = Path(folder).stat().st_mtime_ns
+            else:
+                if settings.cache_dir not in self._trained_heads:
+                    self._trained_heads[settings.cache_dir] = trained_heads(settings)
+                state = self._trained_heads[settings.cache_dir]
+            return _pair(target, tuple(choice.items()), (stamp, state))
+        except (OSError, ServeError):
+            # The worker warns of a broken drafter, and runs without it.
+            return None
 
 
 @functools.lru_cache(maxsize=4096)
