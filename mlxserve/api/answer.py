@@ -47,15 +47,15 @@ async def answer(events: AsyncGenerator[Event, None], writer: Writer, stream: bo
     if stream:
         frames, kind = _frames(events, writer), writer.media_type
         return sse.EventStream(frames, lambda error: writer.frame(writer.failure(error)), kind)
-    return json_response(await collect(events, writer))
+    await collect(events, writer)
+    return json_response(writer.whole())
 
 
-async def collect(events: AsyncGenerator[Event, None], writer: Writer) -> Json:
-    """Return the writer's whole reply to these events."""
+async def collect(events: AsyncGenerator[Event, None], writer: Writer) -> None:
+    """Give the writer every event, so that its whole reply is ready."""
     async with contextlib.aclosing(events):
         async for event in events:
             writer.take(event)
-    return writer.whole()
 
 
 def new_id(prefix: str) -> str:

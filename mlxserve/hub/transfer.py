@@ -142,7 +142,8 @@ def _append_over_xet(file: xet.XetFileData, size: int, stream: _StoppableFile) -
 
     headers = build_hf_headers()
     access = xet.refresh_xet_connection_info(file_data=file, headers=headers)
-    group = xet.get_xet_session().new_download_stream_group(
+    session = xet.get_xet_session()  # type: ignore[no-untyped-call]
+    group = session.new_download_stream_group(
         endpoint=access.endpoint,
         token=access.access_token,
         token_expiry_unix_secs=access.expiration_unix_epoch,

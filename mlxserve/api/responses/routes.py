@@ -58,7 +58,8 @@ async def compact(router: Router, call: HttpCall) -> ASGIApp:
     items = _store(call).conversation(body)
     entry, request, tools = await _translate(router, body, items, compacts=True)
     writer = CompactionWriter(entry.id, {}, tools, lambda _: None)
-    response = await collect(router.generation.generate(entry, request), writer)
+    await collect(router.generation.generate(entry, request), writer)
+    response = writer.whole()
     kept = retained(items, await router.generation.context_length(entry))
     fields = {name: response[name] for name in ("id", "created_at", "usage")}
     return json_response(

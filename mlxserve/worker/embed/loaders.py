@@ -39,12 +39,12 @@ def loader_for(family: str, ranks: bool) -> Callable[..., Any]:
     return functools.partial(_load_with_full_config, library)
 
 
-class _Qwen3VLText(qwen3_vl.Model):  # type: ignore[misc]
+class _Qwen3VLText(qwen3_vl.Model):
     """Qwen3-VL without its vision tower. On text alone, its M-RoPE is Qwen3's RoPE."""
 
     def sanitize(self, weights: dict[str, Any]) -> dict[str, Any]:
         unused = () if "lm_head" in self.language_model else ("language_model.lm_head.",)
-        named = super().sanitize(weights)
+        named = super().sanitize(weights)  # type: ignore[no-untyped-call]
         return {name: weight for name, weight in named.items() if not name.startswith(unused)}
 
 

@@ -34,7 +34,7 @@ class MPNet(Module):
     """The encoder, with the call of mlx-vlm's encoders. It takes BERT's config."""
 
     def __init__(self, config: Any) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.word_embeddings = Embedding(config.vocab_size, config.hidden_size)
         self.position_embeddings = Embedding(config.max_position_embeddings, config.hidden_size)
         self.norm = LayerNorm(config.hidden_size, eps=config.layer_norm_eps)
@@ -68,4 +68,5 @@ def _buckets(length: int) -> NDArray[np.int32]:
     distances = np.abs(offsets)
     growth = np.log2(np.maximum(distances, _EXACT) / _EXACT) / np.log2(_MAX_DISTANCE / _EXACT)
     shared = np.minimum(_EXACT + (growth * (half - _EXACT)).astype(int), half - 1)
-    return (np.where(distances < _EXACT, distances, shared) + half * (offsets > 0)).astype(np.int32)
+    buckets = np.where(distances < _EXACT, distances, shared) + half * (offsets > 0)
+    return np.asarray(buckets, np.int32)

@@ -28,7 +28,8 @@ class LineLimits:
             elif self._indent is not None and character in " \t":
                 self._indent += 1
             elif self._indent is not None and character != "\r":
-                self._indent, self.reached = None, self._indent < self._min_indent
+                self.reached = self._indent < self._min_indent
+                self._indent = None
                 if self.reached:
                     return text[:at]
         return text
