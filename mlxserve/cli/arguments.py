@@ -75,10 +75,20 @@ def typed_flags(
 def build_parser() -> Parser:
     parser = _Parser(prog="mlxserve", description="An inference server for Apple Silicon, on MLX.")
     parser.add_argument("--version", action="version", version=f"mlxserve {__version__}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True)
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+    parser.set_defaults(command="start")
     command = functools.partial(_command, commands)
 
-    _add_settings(command("serve", "Serve one model, or folders of them, over HTTP."), OPTIONS)
+    serve = command("serve", "Serve one model, or folders of them, over HTTP.")
+    serve.add_argument("--open", action="store_true", help="open the page too, as its owner")
+    _add_settings(serve, OPTIONS)
+
+    page = command("open", "Open a running server's page as its owner, to manage it.")
+    printed = page.add_mutually_exclusive_group()
+    printed.add_argument("--link", action="store_true", help="only print the link")
+    printed.add_argument("--token", action="store_true", help="only print the owner's token")
+    _add_settings(page, _ADDRESS_SETTINGS)
+
     _add_run_arguments(command("run", "Chat with a model, or answer one prompt."))
     _add_transcribe_arguments(command("transcribe", "Turn recordings, or live sound, into text."))
     _add_speak_arguments(command("speak", "Turn text into speech, and play it or save it."))

@@ -1,5 +1,6 @@
 """The HTTP client with which `ps` and `stop` reach a running server."""
 
+import contextlib
 from typing import Any
 
 import httpx
@@ -23,6 +24,15 @@ class ServerClient:
         if not isinstance(models, list) or not all(map(_is_ours, models)):
             raise self._not_ours_error()
         return models
+
+    def require_ours(self) -> None:
+        """Raise unless mlxserve is what answers. Its page is public, so this needs no key."""
+        with contextlib.suppress(httpx.HTTPError, httpx.InvalidURL):
+            if "<title>mlxserve</title>" not in httpx.get(self._url, trust_env=False).text:
+                raise self._not_ours_error()
+            return
+        # For its advice on why there was no answer.
+        self.models()
 
     def unload(self, name: str) -> None:
         # No read timeout: the server waits for the model's requests, and has its own limit.

@@ -4,15 +4,22 @@ import argparse
 import asyncio
 import ipaddress
 import logging
+import sys
+import threading
+import webbrowser
 from importlib.util import find_spec
 
 from mlxserve.api.server import listen, serve
-from mlxserve.cli.resolve import resolve_model, resolve_transcriber, with_draft_folders
+from mlxserve.cli.address import reachable_url
+from mlxserve.cli.resolve import pull_model, resolve_model, resolve_transcriber
+from mlxserve.cli.terminal import note
 from mlxserve.cli.welcome import welcome
-from mlxserve.core.config import Config
+from mlxserve.core.config import Config, check_one_model_settings
 from mlxserve.core.errors import ServeError
+from mlxserve.core.owner import owner_link
 from mlxserve.core.settings import Settings
 from mlxserve.hub.entry import Entry
+from mlxserve.hub.resolve import with_draft_folders
 from mlxserve.hub.templates import read_chat_template
 from mlxserve.media.allowlist import Allowlist
 from mlxserve.media.loader import MediaLoader
@@ -35,8 +42,25 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
 
         def announce(entries: list[Entry]) -> None:
             log.info("%s", welcome(entries, host, port, bool(settings.api_key)))
+            _offer_page(reachable_url(host, port), arguments.open)
 
         asyncio.run(serve(listener, router_for(config, only), announce))
+
+
+def _offer_page(url: str, opens: bool) -> None:
+    """Print the owner's link on a terminal, since anything else may be a log that others read."""
+    try:
+        link = owner_link(url)
+    except ServeError as error:
+        log.log(logging.WARNING if opens or sys.stderr.isatty() else logging.DEBUG, "%s", error)
+        link = url
+    else:
+        if sys.stderr.isatty():
+            note("To manage models and settings, run `mlxserve open`, or use this private link:")
+            note(f"  {link}")
+    if opens:
+        # Some browsers' commands return only when the browser is closed.
+        threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()
 
 
 def check_settings(settings: Settings) -> None:
@@ -45,11 +69,7 @@ def check_settings(settings: Settings) -> None:
         require_grpc("--grpc-port")
     if settings.chat_template:
         read_chat_template(settings.chat_template)
-    for name in ("hostfile", "adapter"):
-        if getattr(settings, name) and not settings.model:
-            raise ServeError(
-                f"--{name} is for one model: add -m, or set it in that model's section"
-            )
+    check_one_model_settings(settings)
 
 
 def require_grpc(feature: str) -> None:
@@ -67,7 +87,7 @@ def router_for(config: Config, only: Entry | None) -> Router:
     for warning in allowlist.warnings:
         log.warning("%s", warning)
     return Router(
-        with_draft_folders(config),
+        with_draft_folders(config, pull_model),
         MediaLoader(settings, allowlist),
         only,
         resolve_transcriber(settings),

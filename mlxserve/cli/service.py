@@ -15,11 +15,12 @@ from mlxserve.core.config import Config, load_config
 from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import OPTIONS, Settings, variable_name
 from mlxserve.hub.catalog import default_folders
+from mlxserve.hub.resolve import with_draft_folders
 
 # -P keeps files in the home folder from shadowing modules.
 _SERVE = ["-P", "-m", "mlxserve", "serve"]
-# launchd reads no shell profile, and these say where the models are.
-_HUB_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME")
+# launchd reads no shell profile, and these say where the models and the owner's token are.
+_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME", "XDG_STATE_HOME")
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
@@ -62,7 +63,7 @@ def _install(agent: LaunchAgent, arguments: argparse.Namespace, config: Config) 
     if settings.model:
         folders = [resolve.resolve_model(settings).path]
     resolve.resolve_transcriber(settings)
-    resolve.with_draft_folders(config)
+    with_draft_folders(config, resolve.pull_model)
 
     # Other users can list a command's flags, so the key goes in a variable.
     command = [sys.executable, *_SERVE, *typed_flags(arguments, "api_key", _anchored)]
@@ -82,7 +83,7 @@ def _install(agent: LaunchAgent, arguments: argparse.Namespace, config: Config) 
 def _variables(arguments: argparse.Namespace) -> dict[str, str]:
     """The environment variables to copy into the job."""
     # huggingface_hub expands the variables in these, and the job would not have them.
-    folders = {name: os.path.expandvars(os.environ.get(name, "")) for name in _HUB_FOLDERS}
+    folders = {name: os.path.expandvars(os.environ.get(name, "")) for name in _FOLDERS}
     variables = {name: _absolute(folder) for name, folder in folders.items() if folder}
     for name in ("config", *OPTIONS):
         if text := os.environ.get(variable_name(name)):

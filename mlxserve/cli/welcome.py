@@ -37,9 +37,7 @@ def welcome(entries: list[Entry], host: str, port: int, has_key: bool) -> str:
             f"  {_curl(usable, reachable_url(host, port), has_key)}",
         ]
     else:
-        lines.append(
-            f"No restart is needed after a download, as by `mlxserve pull {SUGGESTED_MODEL}`"
-        )
+        lines.append(f"Download a model on the page, or by `mlxserve pull {SUGGESTED_MODEL}`")
     return "\n".join(map(one_line, lines))
 
 

@@ -118,6 +118,15 @@ def parse_file(text: str, path: Path, given: dict[str, Any]) -> Config:
     return Config(given, file, sections, path)
 
 
+def check_one_model_settings(settings: Settings) -> None:
+    """Refuse a setting that is given to a whole folder of models, and can suit only one."""
+    for name in ("hostfile", "adapter"):
+        if getattr(settings, name) and not settings.model:
+            raise ServeError(
+                f"--{name} is for one model: add -m, or set it in that model's section"
+            )
+
+
 def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Resolve relative paths against the settings file's folder.
 

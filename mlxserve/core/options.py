@@ -46,15 +46,20 @@ def integer(low: int, high: int | None = None) -> Callable[[str], int]:
     return parse
 
 
-def one_of(*choices: str) -> Callable[[str], str]:
-    """Make a parser for one of `choices`, in any case."""
+@dataclass(frozen=True)
+class Choice:
+    """A parser for one of a few words, in any case. A form can list them."""
 
-    def parse(text: str) -> str:
-        if text.lower() not in choices:
-            raise ValueError(f"expected one of {', '.join(choices)}")
+    choices: tuple[str, ...]
+
+    def __call__(self, text: str) -> str:
+        if text.lower() not in self.choices:
+            raise ValueError(f"expected one of {', '.join(self.choices)}")
         return text.lower()
 
-    return parse
+
+def one_of(*choices: str) -> Choice:
+    return Choice(choices)
 
 
 def number(low: float, high: float) -> Callable[[str], float]:

@@ -63,6 +63,13 @@ class ServerSettings:
         "KEY",
         server_only=True,
     )
+    allow_management: bool = setting(
+        False,
+        "let any admitted client pull and delete models, and not only the owner",
+        switch,
+        None,
+        server_only=True,
+    )
     cors_origin: tuple[str, ...] = setting(
         (),
         "a further origin whose pages may call; may be repeated",

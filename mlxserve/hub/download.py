@@ -1,9 +1,11 @@
 """Downloads a model from the Hugging Face Hub into the cache."""
 
+import contextlib
 import errno
 import logging
 import shutil
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from huggingface_hub import constants, errors
@@ -27,28 +29,52 @@ _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
 def download(
-    name: str, settings: Settings, observe: events.PullObserver, force: bool = False
+    name: str,
+    settings: Settings,
+    observe: events.PullObserver,
+    force: bool = False,
+    cache: Path | None = None,
 ) -> Entry:
     """Bring the cache up to date with `org/name` or `org/name@revision`, and return its model.
 
     A model that no setting could make run is refused before its weights are fetched, unless
-    `force` is given.
+    `force` is given. `cache` is a folder to use in the place of the Hugging Face cache.
 
     This blocks, and calls `observe` on the calling thread. To cancel, raise a ServeError from
     `observe`: the transfers stop, and the next download resumes them.
     """
+    with _prepared(name, settings, cache or hub_cache()) as (manifest, scratch):
+        if _missing(manifest, manifest.cached):
+            verdict = _judge(manifest, scratch, settings, observe)
+            if verdict.problem and verdict.problem.is_fatal and not force:
+                raise ServeError(
+                    f"{verdict.name} cannot run: {verdict.problem.message}. "
+                    f"To download it all the same: {command('pull', '--force', verdict.name)}",
+                    Fault.UNSUPPORTED,
+                )
+            observe(verdict)
+        return _pull(manifest, scratch, observe)
+
+
+def judge(name: str, settings: Settings, cache: Path) -> events.PullJudged:
+    """The verdict that a download would begin with. No model is written to the cache."""
+    with _prepared(name, settings, cache) as (manifest, scratch):
+        return _judge(manifest, scratch, settings, lambda _: None)
+
+
+@contextlib.contextmanager
+def _prepared(name: str, settings: Settings, cache: Path) -> Iterator[tuple[Manifest, Repository]]:
+    """Yield a model's manifest and a scratch repository, and explain any failure in the block."""
     if settings.log_level != "debug":
         logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
     if not constants.HF_HUB_DISABLE_PROGRESS_BARS:
         disable_progress_bars()
     try:
-        manifest = fetch_manifest(name, settings.trust_remote_code)
+        manifest = fetch_manifest(name, settings.trust_remote_code, cache)
         with tempfile.TemporaryDirectory(
             prefix="mlxserve-pull-", ignore_cleanup_errors=True
         ) as folder:
-            scratch = Repository(Path(folder))
-            _check(manifest, scratch, settings, observe, force)
-            return _pull(manifest, scratch, observe)
+            yield manifest, Repository(Path(folder))
     except ServeError:
         raise
     except Exception as error:
@@ -56,19 +82,14 @@ def download(
         raise ServeError(f"cannot download {name}: {_explain(error, name)}") from error
 
 
-def _check(
-    manifest: Manifest,
-    scratch: Repository,
-    settings: Settings,
-    observe: events.PullObserver,
-    force: bool,
-) -> None:
-    """Report the verdict, and refuse a download that could not finish or would be of no use."""
-    name, repository = manifest.name, Repository.named(manifest.repository)
-    if not (missing := _missing(manifest, repository)):
-        return
+def _judge(
+    manifest: Manifest, scratch: Repository, settings: Settings, observe: events.PullObserver
+) -> events.PullJudged:
+    """Return the verdict, or refuse a download that could not finish."""
+    name, repository = manifest.name, manifest.cached
+    missing = _missing(manifest, repository)
     needed = sum(file.size for file in missing) - received_bytes(repository, missing)
-    _require_disk_space(name, needed)
+    _require_disk_space(name, needed, repository.folder.parent)
     for file in missing:
         if not file.over_http and not file.over_xet:
             remedy = (
@@ -79,18 +100,12 @@ def _check(
         manifest, missing, scratch, settings, lambda _: observe(events.PullChecking(name))
     )
     problem = entry.problem(settings, settings.memory_bytes)
-    if problem and problem.is_fatal and not force:
-        raise ServeError(
-            f"{name} cannot run: {problem.message}. "
-            f"To download it all the same: {command('pull', '--force', name)}",
-            Fault.UNSUPPORTED,
-        )
-    observe(events.PullJudged(name, entry, problem, needed))
+    return events.PullJudged(name, entry, problem, needed)
 
 
 def _pull(manifest: Manifest, scratch: Repository, observe: events.PullObserver) -> Entry:
     """Fetch the missing files under the repository's lock, and publish their snapshot."""
-    name, repository = manifest.name, Repository.named(manifest.repository)
+    name, repository = manifest.name, manifest.cached
     snapshot = repository.snapshot(manifest.commit)
     repository.folder.mkdir(exist_ok=True)
     with locked(repository.folder, lambda: observe(events.PullWaiting(name))):
@@ -130,11 +145,11 @@ def _missing(manifest: Manifest, repository: Repository) -> list[RemoteFile]:
     return list({file.etag: file for file in manifest.files if not is_here(file)}.values())
 
 
-def _require_disk_space(name: str, needed: int) -> None:
-    hub_cache().mkdir(parents=True, exist_ok=True)
-    if needed > (free := shutil.disk_usage(hub_cache()).free):
+def _require_disk_space(name: str, needed: int, cache: Path) -> None:
+    cache.mkdir(parents=True, exist_ok=True)
+    if needed > (free := shutil.disk_usage(cache).free):
         raise ServeError(
-            f"{name} needs {format_size(needed)} of disk space, and {hub_cache()} has "
+            f"{name} needs {format_size(needed)} of disk space, and {cache} has "
             f"{format_size(free)}: {_MAKE_ROOM}"
         )
 

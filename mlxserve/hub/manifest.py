@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_url
 
@@ -9,6 +10,7 @@ from mlxserve.hub.drafters import MTP_FILE
 from mlxserve.hub.files import CODEC, FLOAT32_COPY, matching, select_weights
 from mlxserve.hub.inspect import check_listing
 from mlxserve.hub.names import MAIN, at_revision
+from mlxserve.hub.repository import Repository
 from mlxserve.hub.transfer import RemoteFile, thread_pool
 from mlxserve.hub.voices import VOICE_FILE
 
@@ -32,13 +34,15 @@ class Manifest:
     files: list[RemoteFile]
     # Its Python files, unless they are trusted and so among `files`.
     skipped_code: list[str]
+    # Where they go.
+    cached: Repository
 
     @property
     def name(self) -> str:
         return at_revision(self.repository, self.revision)
 
 
-def fetch_manifest(name: str, with_code: bool) -> Manifest:
+def fetch_manifest(name: str, with_code: bool, cache: Path) -> Manifest:
     """Ask the Hub for a repository's file names, sizes and hashes. No file is downloaded."""
     name, _, revision = name.partition("@")
     info = HfApi().model_info(
@@ -64,7 +68,8 @@ def fetch_manifest(name: str, with_code: bool) -> Manifest:
 
     with thread_pool() as pool:
         files = list(pool.map(look_up, wanted))
-    return Manifest(name, revision or MAIN, commit, files, [] if with_code else code)
+    skipped = [] if with_code else code
+    return Manifest(name, revision or MAIN, commit, files, skipped, Repository.named(name, cache))
 
 
 def _checked_hash(digest: str | None) -> str:

@@ -33,8 +33,9 @@ MAIN = "main"
 
 
 def spellings(name: str) -> list[str]:
-    """A name as it was typed, and then without the tag that Ollama's clients give every name."""
-    return list(dict.fromkeys([name, name.removesuffix(":latest")]))
+    """A name as it was typed, and then without the tag and the host that Ollama's clients add."""
+    untagged = name.removesuffix(":latest")
+    return list(dict.fromkeys([name, untagged, untagged.removeprefix("hf.co/")]))
 
 
 def short_name(name: str) -> str:

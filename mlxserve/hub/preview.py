@@ -31,7 +31,7 @@ def preview(
     scratch.begin(manifest.revision)
     fetch_all(scratch, list(filter(is_config, missing)), on_progress)
     sizes = {file.name: file.size for file in manifest.files}
-    cached, weights = Repository.named(manifest.repository), select_weights(sizes)
+    cached, weights = manifest.cached, select_weights(sizes)
     outline = scratch.snapshot(manifest.commit)
     for file in manifest.files:
         path = outline / file.name

@@ -20,10 +20,7 @@ class PullChecking(PullEvent):
 
 @dataclass(frozen=True)
 class PullJudged(PullEvent):
-    """The verdict, sent if there is anything to fetch. Nothing has been written to the cache yet.
-
-    To learn a model's verdict and size without pulling it, cancel here.
-    """
+    """The verdict, sent if there is anything to fetch. The cache is still untouched."""
 
     entry: Entry
     problem: Problem | None

@@ -39,8 +39,8 @@ class Repository:
         self.folder = folder
 
     @classmethod
-    def named(cls, name: str) -> "Repository":
-        return cls(hub_cache() / (HUB_PREFIX + name.replace("/", "--")))
+    def named(cls, name: str, cache: Path) -> "Repository":
+        return cls(cache / (HUB_PREFIX + name.replace("/", "--")))
 
     def blob(self, etag: str) -> Path:
         return self.folder / "blobs" / etag

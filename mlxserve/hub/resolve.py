@@ -5,7 +5,9 @@ The name may be a path, and may cause a download. So a request's `model` must ne
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
+from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import Settings
 from mlxserve.hub.catalog import known_folders, scan
@@ -13,8 +15,10 @@ from mlxserve.hub.entry import Entry
 from mlxserve.hub.names import command, gguf_refusal, hub_id, not_an_id
 from mlxserve.hub.repository import code_was_skipped
 
+Downloader = Callable[[str, Settings], Entry]
 
-def resolve(name: str, settings: Settings, download: Callable[[str, Settings], Entry]) -> Entry:
+
+def resolve(name: str, settings: Settings, download: Downloader) -> Entry:
     """Find a model by its folder, its name in the catalog or its Hugging Face id.
 
     `download` is called with the id of a repository that is absent or incomplete.
@@ -44,6 +48,25 @@ def resolve(name: str, settings: Settings, download: Callable[[str, Settings], E
     if entry := catalog.guess(name):
         return entry
     raise ServeError(not_an_id(name)) if ":" in name else catalog.not_found(name)
+
+
+def with_draft_folders(config: Config, download: Downloader) -> Config:
+    """A copy of the config in which each draft model's name is replaced by its folder.
+
+    A worker can neither search the catalog nor download.
+    """
+
+    def resolved(values: dict[str, Any]) -> dict[str, Any]:
+        if not values.get("draft_model"):
+            return values
+        try:
+            entry = resolve(values["draft_model"], config.settings(), download)
+        except ServeError as error:
+            raise ServeError(f"--draft-model: {error.message}") from error
+        return values | {"draft_model": str(entry.path)}
+
+    sections = {name: resolved(values) for name, values in config.sections.items()}
+    return Config(resolved(config.given), resolved(config.file), sections, config.path)
 
 
 def _in_folder(name: str, path: Path) -> Entry:

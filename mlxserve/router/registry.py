@@ -17,7 +17,7 @@ from mlxserve.router.residency import Residency
 class ModelRegistry:
     """The models that can be served, kept current by rescanning their folders.
 
-    With `only`, the catalog stays as given, and that model answers to any unknown name.
+    With `only`, the catalog holds that model and its adapters, and it answers to any unknown name.
     """
 
     def __init__(
@@ -39,6 +39,8 @@ class ModelRegistry:
             gone = {entry.id: entry for entry in held if entry.key not in keys}
             entries = [entry for entry in found.entries if entry.id not in gone]
             self._catalog = replace(found, entries=[*entries, *gone.values()])
+        elif not self._only.adapter:
+            self._catalog = Catalog(with_adapters([self._only], self._config))
         return self._catalog
 
     async def find(self, name: str | None, exact: bool = False) -> Entry:

@@ -96,11 +96,11 @@ class Resident:
         """Whether its caches, as last reported, take no more than it was last allowed."""
         return self._allowance is None or cache_bytes(self.worker.stats) <= self._allowance
 
-    def reconfigure(self, entry: Entry, settings: Settings) -> None:
+    def reconfigure(self, settings: Settings) -> None:
         """Follow an edit of the model's settings, by draining if its worker holds an old value."""
         if settings.idle_timeout != self._settings.idle_timeout:
             self.idle_timeout = settings.idle_timeout or None
-        if entry.task != self.entry.task or needs_reload(self._settings, settings, entry.task):
+        if needs_reload(self._settings, settings, self.entry.task):
             self.outdated |= not self.draining.is_set()
             self.draining.set()
         self._settings = settings

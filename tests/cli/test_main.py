@@ -16,7 +16,7 @@ from tests.support.server import Server, mlxserve
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("", "COMMAND"),
+        ("srve", "COMMAND"),
         ("serve --prot 1", "--prot"),
         ("serve --port http", "--port: expected a whole number"),
         ("run -p Hi", "name a model with -m"),
@@ -38,6 +38,14 @@ from tests.support.server import Server, mlxserve
 def test_a_mistake_prints_its_cause(user, models, arguments, cause):
     words = [word.format(models=models) for word in arguments.split()]
     assert_fails(user(*words, MLXSERVE_MODELS_DIR=models), cause)
+
+
+def test_with_no_arguments_it_leads_to_a_first_answer(user, models):
+    empty = user(MLXSERVE_MEMORY_LIMIT="2GB")
+    assert (empty.returncode, empty.stderr) == (0, "")
+    assert "  mlxserve serve --open\n" in empty.stdout
+    assert "  mlxserve run mlx-community/Qwen3-1.7B-4bit\n" in empty.stdout
+    assert "  mlxserve run llama\n" in user(MLXSERVE_MODELS_DIR=models / "llama").stdout
 
 
 def test_a_port_in_use():

@@ -27,6 +27,7 @@ EXAMPLES = {
     "truncate_inputs": ("yes", True),
     "kv_bits": ("4", 4),
     "api_key": ("a:b", "a:b"),
+    "allow_management": ("yes", True),
     "cors_origin": ("chrome-extension://*", ("chrome-extension://*",)),
     "allowed_host": ("*.example", ("*.example",)),
     "drain_timeout": ("0", 0),

@@ -1,0 +1,210 @@
+"""Pulls and deletes the models of a running server."""
+
+import asyncio
+import logging
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from mlxserve.core.errors import Fault, ServeError, describe
+from mlxserve.hub import pull_events as events
+from mlxserve.hub.location import Location
+from mlxserve.hub.remove import plan_removal, remove
+from mlxserve.hub.repository import hub_cache
+from mlxserve.router.router import Router
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+# Each has threads and connections of its own, and more would only share the same line.
+MAX_PULLS = 4
+# How many that have ended are remembered, for a page that comes back to see how they did.
+_REMEMBERED = 20
+
+
+class _Cancelled(ServeError):
+    """Raised in a download's thread to stop it."""
+
+
+@dataclass
+class Pull:
+    """One download's progress. Its thread writes the state and the counts, and the loop reads."""
+
+    name: str
+    state: Literal["checking", "waiting", "downloading", "paused", "failed", "done"] = "checking"
+    total_bytes: int = 0
+    received_bytes: int = 0
+    error: ServeError | None = None
+    # What the catalog calls the model, once it is done.
+    model: str | None = None
+    # Whether it goes on with no client following it.
+    is_detached: bool = False
+    followers: int = 0
+    is_cancelled: bool = False
+    task: asyncio.Task[None] | None = None
+
+    @property
+    def is_active(self) -> bool:
+        return self.task is not None and not self.task.done()
+
+    def observe(self, event: events.PullEvent) -> None:
+        if self.is_cancelled and not isinstance(event, events.PullFinished):
+            raise _Cancelled(f"the pull of {self.name} was cancelled: pull it again to resume")
+        match event:
+            case events.PullWaiting():
+                self.state = "waiting"
+            case events.PullStarted(total_bytes=total, received_bytes=received):
+                self.total_bytes, self.received_bytes = total, received
+                self.state = "downloading"
+            case events.PullProgress(received_bytes=received):
+                self.received_bytes = received
+
+
+class Library:
+    """The models on disk, as a server changes them. Pulls belong to it, and not to a request."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        # By name in lower case, since the Hub ignores case.
+        self._pulls: dict[str, Pull] = {}
+
+    async def pulls(self) -> list[Pull]:
+        """The pulls of this run, and the unfinished downloads that were on disk before it."""
+        locations = (await self._router.registry.rescan()).locations
+        found = {name.casefold(): Pull(name, "paused") for name in await _unfinished(locations)}
+        # A terminal may have finished or removed one that was paused here.
+        names = {location.name.casefold() for location in locations}
+        return [
+            pull
+            for name, pull in (found | self._pulls).items()
+            if name in {"paused": found, "done": names}.get(pull.state, self._pulls)
+        ]
+
+    async def judge(self, name: str) -> events.PullJudged:
+        """The verdict on a Hub id, and the size of its download. Only its configs are fetched."""
+        settings, cache = self._router.config.settings([name]), await self._destination(name)
+
+        def work() -> events.PullJudged:
+            from mlxserve.hub.download import judge
+
+            return judge(name, settings, cache)
+
+        return await _in_thread(work)
+
+    async def start(self, name: str) -> Pull:
+        """Begin or resume the pull of a Hub id, or return the one that is under way."""
+        key = name.casefold()
+        while (pull := self._pulls.get(key)) and pull.task and pull.is_active:
+            if not pull.is_cancelled:
+                return pull
+            await asyncio.wait([pull.task])
+        ended = [other for other, known in self._pulls.items() if not known.is_active]
+        if len(self._pulls) - len(ended) >= MAX_PULLS:
+            raise ServeError(f"{MAX_PULLS} pulls are under way: wait, or cancel one", Fault.BUSY)
+        for other in ended[:-_REMEMBERED]:
+            del self._pulls[other]
+        pull = self._pulls[key] = Pull(name)
+        pull.task = asyncio.create_task(self._run(pull))
+        return pull
+
+    async def cancel(self, name: str) -> None:
+        """Stop a pull, and keep what has arrived. One that has ended is forgotten instead."""
+        if (pull := self._pulls.get(name.casefold())) is None:
+            raise ServeError(f"{name} is not being pulled", Fault.NOT_FOUND, "model")
+        if pull.task and pull.is_active:
+            pull.is_cancelled = True
+            await asyncio.wait([pull.task])
+        else:
+            del self._pulls[name.casefold()]
+
+    async def removable(self, name: str) -> Location:
+        """What deleting this name would delete, by the rules of `mlxserve rm`."""
+        catalog = await self._router.registry.rescan()
+        if (entry := catalog.find(name)) and entry.adapter:
+            raise ServeError(f"{entry.id} is an adapter: take it out of the settings instead")
+        (location,) = await asyncio.to_thread(plan_removal, catalog, [name])
+        return location
+
+    async def delete(self, location: Location) -> None:
+        """Delete a location, after its models have finished their requests and unloaded."""
+        if (pull := self._pulls.get(location.name.casefold())) and pull.is_active:
+            raise ServeError(f"{location.name} is being pulled: cancel that first")
+        residency = self._router.residency
+        for entry in [resident.entry for resident in residency.residents]:
+            if _takes_away(location, entry.path):
+                await residency.unload(entry)
+        await asyncio.to_thread(remove, location)
+        log.info("Deleted %s", location.name)
+        self._pulls.pop(location.name.casefold(), None)
+        await self._router.registry.rescan()
+
+    async def _run(self, pull: Pull) -> None:
+        settings = self._router.config.settings([pull.name])
+
+        def work() -> Path:
+            # Imported on the thread, since huggingface_hub is slow to import.
+            from mlxserve.hub.download import download
+
+            return download(pull.name, settings, pull.observe, cache=cache).path
+
+        log.info("Pulling %s", pull.name)
+        try:
+            cache = await self._destination(pull.name)
+            path = await _in_thread(work)
+            entries = (await self._router.registry.rescan()).entries
+        except _Cancelled as error:
+            pull.state, pull.error = "paused", error
+        except Exception as error:
+            pull.state = "failed"
+            pull.error = error if isinstance(error, ServeError) else ServeError(describe(error))
+        else:
+            pull.model = next((entry.id for entry in entries if entry.path == path), pull.name)
+            pull.state, pull.received_bytes = "done", pull.total_bytes
+        log.info("%s", pull.error or f"Pulled {pull.name}")
+
+    async def _destination(self, name: str) -> Path:
+        """The cache to pull into, which has to be a folder that is served."""
+        catalog = await self._router.registry.rescan()
+        for location in catalog.locations_named(name.partition("@")[0]):
+            if location.in_hub:
+                return location.folder.parent
+        return _served_cache(self._router.settings.models_dir)
+
+
+def _served_cache(models_dir: tuple[str, ...]) -> Path:
+    """The Hugging Face cache if it is served, or else the first of the folders that are."""
+    roots, cache = [Path(root).expanduser().resolve() for root in models_dir], hub_cache().resolve()
+    return hub_cache() if not roots or {cache, cache.parent} & set(roots) else roots[0]
+
+
+async def _unfinished(locations: list[Location]) -> list[str]:
+    """The names to pull, to finish the downloads among these locations."""
+    return await asyncio.to_thread(
+        lambda: [location.name_to_resume for location in locations if location.is_unfinished]
+    )
+
+
+def _takes_away(location: Location, checkpoint: Path) -> bool:
+    """Whether the model at this resolved path is gone once the location is deleted."""
+    if "@" in location.name and location.checkpoint:
+        return checkpoint == location.checkpoint.resolve()
+    return checkpoint.is_relative_to(location.folder.resolve())
+
+
+async def _in_thread(work: Callable[[], T]) -> T:
+    """Run blocking work on a thread that, unlike asyncio's own, does not hold up the exit."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(outcome)

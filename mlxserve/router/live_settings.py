@@ -1,0 +1,201 @@
+"""Applies edits of the settings file to a running server."""
+
+import asyncio
+import logging
+import stat
+from collections.abc import Coroutine, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+from mlxserve.core.changes import NEEDS_RESTART, changed
+from mlxserve.core.config import Config, check_one_model_settings, parse_file, read_file
+from mlxserve.core.errors import ServeError, describe
+from mlxserve.core.settings import OPTIONS, Settings
+from mlxserve.hub.entry import Entry, stated_task
+from mlxserve.hub.names import command
+from mlxserve.hub.resolve import with_draft_folders
+from mlxserve.hub.templates import read_chat_template
+from mlxserve.media.allowlist import Allowlist
+from mlxserve.router.residency import SHUTTING_DOWN
+from mlxserve.router.resident import Resident, State
+from mlxserve.router.router import Router
+
+log = logging.getLogger(__name__)
+
+# An edit is read once two polls agree, since an editor may empty a file before it writes it.
+_POLL_SECONDS = 0.3
+
+_Stamp = tuple[int, int, int] | None
+
+
+class LiveSettings:
+    """Watches the settings file. An edit is applied whole or, if it is broken, not at all."""
+
+    def __init__(self, router: Router) -> None:
+        self._router = router
+        self._config = router.config
+        # Why the file as it stands was not applied.
+        self.error: str | None = None
+        # The settings whose value in the file waits for a restart.
+        self.needs_restart: list[str] = []
+        # None at first, so that an edit made while the server was starting is seen.
+        self._polled: _Stamp = None
+        self._read: _Stamp = None
+        self._lock = asyncio.Lock()
+        self._loads: set[asyncio.Task[None]] = set()
+
+    async def poll(self) -> None:
+        """Wait a moment, and apply the file if it has changed. This is one round of a loop."""
+        await asyncio.sleep(_POLL_SECONDS)
+        if path := self._config.path:
+            before, self._polled = self._polled, _stamp(path)
+            if before == self._polled != self._read:
+                async with self._lock:
+                    await self._apply_file(path)
+
+    async def write(self, entry: Entry, changes: Mapping[str, Any]) -> None:
+        """Write a model's settings to the file, and apply it. None removes a setting."""
+        from mlxserve.core.config_writer import write_model_settings
+
+        if (path := self._config.path) is None:
+            raise ServeError("this server has no settings file")
+        async with self._lock:
+            await asyncio.to_thread(write_model_settings, path, entry.names, changes)
+            await self._apply_file(path)
+        if self.error:
+            raise ServeError(f"the settings were saved, but not applied: {self.error}")
+
+    async def _apply_file(self, path: Path) -> None:
+        self._read = _stamp(path)
+        try:
+            edited, needs_restart = await asyncio.to_thread(self._parse, path)
+        except ServeError as error:
+            self.error = error.message
+            log.warning(
+                "The edit of the settings was not applied, and the old ones stand: %s", error
+            )
+            return
+        if _stamp(path) != self._read:
+            # It is being written again, and may have been read halfway.
+            return
+        if self.error:
+            log.info("The settings file is mended")
+        if needs_restart and needs_restart != self.needs_restart:
+            log.warning("Restart the server to apply %s", ", ".join(needs_restart))
+        self.error, self.needs_restart = None, needs_restart
+        if edits := list(_edits(self._config, edited)):
+            _log_edits(edits, self._config.given)
+            await self._apply(edited)
+
+    def _parse(self, path: Path) -> tuple[Config, list[str]]:
+        """Validate the file. Return what can apply now, and the settings that need a restart."""
+        old = self._config
+        new = parse_file(read_file(path), path, old.given)
+        waiting = [
+            name for name in changed(old.settings(), new.settings()) if name in NEEDS_RESTART
+        ]
+        kept = {name: getattr(old.settings(), name) for name in waiting}
+        new = with_draft_folders(replace(new, file=new.file | kept), _refuse_download)
+        check_one_model_settings(new.settings())
+        for section, name in _edits(old, new):
+            _check_file(name, (new.sections.get(section, {}) if section else new.file).get(name))
+        # The one model of -m was judged at the start.
+        if (only := self._router.only) and stated_task(only.settings(new)) not in (None, only.task):
+            waiting.append("task")
+        return new, waiting
+
+    async def _apply(self, edited: Config) -> None:
+        router, old = self._router, replace(self._config)
+        self._config.update(edited)
+        settings = router.settings
+        logging.getLogger("mlxserve").setLevel(settings.log_level.upper())
+        if old.settings().api_key and not settings.api_key:
+            log.warning("This server no longer asks for an API key")
+        allowlist = Allowlist(settings.video_dir_allowlist)
+        if settings.video_dir_allowlist != old.settings().video_dir_allowlist:
+            for warning in allowlist.warnings:
+                log.warning("%s", warning)
+        router.media.reconfigure(settings, allowlist)
+        if settings.models_max != old.settings().models_max:
+            _shed(router.residency.with_weights(), settings.models_max)
+        for resident in router.residency.residents:
+            was_outdated = resident.outdated
+            resident.reconfigure(resident.entry.settings(self._config))
+            if resident.outdated and not was_outdated and resident.state is not State.UNLOADED:
+                log.info("%s will reload once its requests end", resident.entry.id)
+                self._in_background(self._reload(resident))
+        for entry in (await router.registry.rescan()).entries:
+            preloads = entry.settings(self._config).preload and not entry.settings(old).preload
+            # The model of -m is without a worker only if earlier settings would not load.
+            if (preloads or entry is router.only) and not router.residency.holder_of(entry):
+                self._in_background(self._load(entry.id))
+
+    async def _reload(self, resident: Resident) -> None:
+        await asyncio.shield(resident.worker.exited)
+        if resident.outdated:
+            await self._load(resident.entry.id)
+
+    async def _load(self, name: str) -> None:
+        try:
+            await self._router.workers.load(await self._router.registry.find(name))
+        except Exception as error:
+            if describe(error) != SHUTTING_DOWN:
+                log.warning("%s did not load with its new settings: %s", name, describe(error))
+
+    def _in_background(self, work: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(work)
+        self._loads.add(task)
+        task.add_done_callback(self._loads.discard)
+
+
+def _stamp(path: Path) -> _Stamp:
+    """What changes when a file is saved. None for no file, or a pipe that cannot be read twice."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    is_file = stat.S_ISREG(status.st_mode)
+    return (status.st_ino, status.st_size, status.st_ctime_ns) if is_file else None
+
+
+def _edits(old: Config, new: Config) -> Iterator[tuple[str, str]]:
+    """Each setting that the file changes, after its section's name, which is empty for the top."""
+    tables = [("", old.file, new.file)]
+    for section in old.sections | new.sections:
+        tables.append((section, old.sections.get(section, {}), new.sections.get(section, {})))
+    for section, before, after in tables:
+        names = (name for name in before | after if name not in NEEDS_RESTART)
+        yield from ((section, name) for name in names if before.get(name) != after.get(name))
+
+
+def _log_edits(edits: list[tuple[str, str]], given: Mapping[str, Any]) -> None:
+    """Log the names of the settings that changed. Values stay out, as one may be the key."""
+    applied = [
+        f"{name} of {section}" if section else name for section, name in edits if name not in given
+    ]
+    if applied:
+        log.info("Applied the edit of %s", ", ".join(applied))
+    if overridden := sorted({name for _, name in edits if name in given}):
+        log.warning("A flag or a variable overrides the edit of %s", ", ".join(overridden))
+
+
+def _check_file(name: str, value: str | None) -> None:
+    """Refuse a new file that would fail its model, before a working one is stopped for it."""
+    if value and name == "chat_template":
+        read_chat_template(value)
+    elif value and OPTIONS[name].metavar == "FILE" and not Path(value).is_file():
+        raise ServeError(f"`{name}`: there is no file {value}")
+
+
+def _refuse_download(name: str, settings: Settings) -> NoReturn:
+    raise ServeError(f"{name} is not on disk: run {command('pull', name)}, and save the file again")
+
+
+def _shed(holders: list[Resident], models_max: int | None) -> None:
+    """Drain the least recently used chat models that a lower --models-max has no slot for."""
+    chats = [holder for holder in holders if holder.takes_slot and not holder.draining.is_set()]
+    chats.sort(key=lambda holder: (holder.pinned, holder.leases > 0, holder.last_used))
+    for holder in chats[:-models_max] if models_max else ():
+        if not holder.pinned:
+            holder.draining.set()
