@@ -10,7 +10,7 @@ from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import ASGIApp
 from starlette.websockets import WebSocket
 
-from mlxserve.api import embeddings, health, models, page, rerank, tokens
+from mlxserve.api import embeddings, health, match, models, page, rerank, tokens
 from mlxserve.api.access import AccessControl
 from mlxserve.api.anthropic import routes as anthropic
 from mlxserve.api.anthropic.replies import error_body as anthropic_error_body
@@ -68,6 +68,7 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/models", models.list_models),
     ("POST", "/models/load", models.load),
     ("POST", "/models/unload", models.unload),
+    ("POST", "/models/match", match.match),
     ("GET", "/models/sse", models.watch),
     ("GET", "/health", health.health),
     ("GET", "/metrics", health.metrics),
