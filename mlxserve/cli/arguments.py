@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 from mlxserve import __version__
 from mlxserve.core.config import DEFAULT_FILE
-from mlxserve.core.options import integer
+from mlxserve.core.options import integer, positive_duration
 from mlxserve.core.settings import OPTIONS, flag_name, help_for
 
 Parser = argparse.ArgumentParser
@@ -16,6 +16,17 @@ Parser = argparse.ArgumentParser
 _LOCAL_SETTINGS = [name for name, option in OPTIONS.items() if not option.server_only]
 # What decides which models are found, and whether each can run.
 _VERDICT_SETTINGS = ("models_dir", "memory_limit", "cache_dir", "task", "trust_remote_code")
+_TRAINING_SETTINGS = (
+    "model",
+    "models_dir",
+    "cache_dir",
+    "memory_limit",
+    "wired_limit",
+    "dtype",
+    "kv_bits",
+    "trust_remote_code",
+    "log_level",
+)
 _ADDRESS_SETTINGS = ("host", "port", "api_key")
 CHAT_WORKLOADS = "prompt,streams,copy,pause"
 
@@ -144,6 +155,8 @@ def build_parser() -> Parser:
     _add_json(verify)
     _add_settings(verify, _LOCAL_SETTINGS)
 
+    _add_training_arguments(command("train-drafter", "Train a small head that speeds a model up."))
+
     cache = command("cache", "Show or empty the prompts that are cached on disk.")
     cache.add_argument("action", choices=("info", "clear"))
     _add_settings(cache, ("cache_dir", "disk_cache_size"))
@@ -270,6 +283,26 @@ def _add_service_arguments(service: Parser) -> None:
     )
 
 
+def _add_training_arguments(parser: Parser) -> None:
+    parser.add_argument(
+        "--time",
+        type=_duration,
+        default="45m",
+        metavar="DURATION",
+        help="how long to train (default: 45m)",
+    )
+    parser.add_argument(
+        "--output",
+        metavar="DIR",
+        help="a new folder for the head (default: where the server looks)",
+    )
+    parser.add_argument(
+        "--prompts", metavar="FILE", help="your own prompts too: one on each line, or JSON Lines"
+    )
+    _add_json(parser)
+    _add_settings(parser, _TRAINING_SETTINGS)
+
+
 def _add_bench_arguments(bench: Parser) -> None:
     bench.add_argument("--url", help="an OpenAI-compatible server (default: start our own)")
     bench.add_argument("--pid", type=_count, help="that server's process, to measure its memory")
@@ -289,10 +322,15 @@ def _add_bench_arguments(bench: Parser) -> None:
     bench.add_argument(
         "--workloads",
         metavar="NAME,NAME",
-        help="also: sampled, start, unequal, long[:TOKENS], grammar, grpc "
+        help="also: prose, schema, sampled, start, unequal, long[:TOKENS], grammar, grpc "
         f"(default: {CHAT_WORKLOADS}; or embed)",
     )
     bench.add_argument("--peers", action="store_true", help="race mlx_lm.server and mlx_vlm.server")
+    bench.add_argument(
+        "--against",
+        metavar="FLAGS",
+        help="race a second mlxserve with these flags too, as in --against=--no-speculation",
+    )
     bench.add_argument(
         "--agents", choices=("short", "long"), help="measure only how agents' turns are cached"
     )
@@ -308,11 +346,15 @@ def _tagged(kind: str, location: str) -> tuple[str, str]:
     return kind, location
 
 
-def _count(text: str) -> int:
+def _parsed(parse: Callable[[str], Any], text: str) -> Any:
     try:
-        return integer(1)(text)
+        return parse(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(f"{error}, not {text!r}") from None
+
+
+_count = functools.partial(_parsed, integer(1))
+_duration = functools.partial(_parsed, positive_duration)
 
 
 def _counts(text: str) -> list[int]:

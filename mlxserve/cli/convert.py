@@ -4,14 +4,11 @@ import argparse
 import dataclasses
 from pathlib import Path
 
-import msgspec
-
+from mlxserve.cli.job import run_job
 from mlxserve.cli.resolve import resolve_model
 from mlxserve.cli.terminal import note, one_line
-from mlxserve.core import wire
 from mlxserve.core.config import Config
-from mlxserve.core.errors import ServeError, describe_exit
-from mlxserve.core.scratch import remove_scratch_folders
+from mlxserve.core.errors import ServeError
 from mlxserve.core.units import format_size
 from mlxserve.hub.convert import (
     Conversion,
@@ -21,7 +18,6 @@ from mlxserve.hub.convert import (
     staged,
 )
 from mlxserve.hub.entry import Entry
-from mlxserve.router.spawn import start_process
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
@@ -43,23 +39,9 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
             arguments.group_size,
             settings.trust_remote_code,
         )
-        if failure := _run(job, settings.log_level):
-            raise ServeError(f"cannot convert {entry.id}: {failure}")
+        try:
+            list(run_job("convert", job, settings, None))
+        except ServeError as error:
+            raise ServeError(f"cannot convert {entry.id}: {error.message}") from None
     size = format_size(Entry.at(output.name, output).stored_bytes)
     print(one_line(f"Wrote {output} ({size})"))
-
-
-def _run(job: Conversion, log_level: str) -> str | None:
-    """Convert in a process that may import MLX. Returns why it failed, if it did."""
-    process, ours = start_process("convert", log_level)
-    try:
-        with ours, ours.makefile("rb") as lines:
-            ours.sendall(msgspec.json.encode(job) + b"\n")
-            if line := lines.readline():
-                return msgspec.json.decode(line, type=wire.Failed).message
-            status = process.wait()
-            return f"the converter {describe_exit(status)}" if status else None
-    finally:
-        process.kill()
-        process.wait()
-        remove_scratch_folders(process.pid)

@@ -23,7 +23,8 @@ def main() -> NoReturn:
         logging.getLogger("mlxserve").setLevel(config.settings().log_level.upper())
         if arguments.command in ("serve", "run", "transcribe", "speak", "launch"):
             spawn.start_early(config.settings().log_level)
-        importlib.import_module(f"mlxserve.cli.{arguments.command}").main(arguments, config)
+        module = arguments.command.replace("-", "_")
+        importlib.import_module(f"mlxserve.cli.{module}").main(arguments, config)
         sys.stdout.flush()
     except KeyboardInterrupt as interrupt:
         _fail(str(interrupt) or "interrupted", 130)

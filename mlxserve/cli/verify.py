@@ -13,17 +13,16 @@ import msgspec
 import psutil
 
 from mlxserve import __version__
+from mlxserve.cli.job import run_job
 from mlxserve.cli.resolve import own_router
 from mlxserve.cli.terminal import note, print_json, print_table
 from mlxserve.core import wire
 from mlxserve.core.config import Config
-from mlxserve.core.errors import ServeError, describe_exit
-from mlxserve.core.scratch import remove_scratch_folders
+from mlxserve.core.errors import ServeError
 from mlxserve.core.settings import Settings, flag_name
 from mlxserve.core.units import format_size
 from mlxserve.core.verification import Verification
 from mlxserve.hub.entry import Entry
-from mlxserve.router.spawn import start_process
 
 _LIBRARIES = ("mlx", "mlx-lm", "mlx-vlm", "transformers")
 # The settings that change what is checked. The report names those that are not at their default.
@@ -65,24 +64,13 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
 
 def _run(command: wire.Open) -> tuple[Verification | None, str | None]:
     """Run the checks in a process that may import MLX. Gives the last report, and any failure."""
-    report, failure = None, None
-    decode = msgspec.json.Decoder(Verification | wire.Failed).decode
-    process, ours = start_process("verify", command.settings.log_level)
+    report = None
     try:
-        with ours, ours.makefile("rb") as lines:
-            ours.sendall(msgspec.json.encode(command) + b"\n")
-            for message in map(decode, lines):
-                if isinstance(message, wire.Failed):
-                    failure = message.message
-                else:
-                    _show_progress(report, report := message)
-            if status := process.wait():
-                failure = failure or f"the model's process {describe_exit(status)}"
-    finally:
-        process.kill()
-        process.wait()
-        remove_scratch_folders(process.pid)
-    return report, failure
+        for message in run_job("verify", command, command.settings, Verification):
+            _show_progress(report, report := message)
+    except ServeError as error:
+        return report, error.message
+    return report, None
 
 
 def _show_progress(before: Verification | None, now: Verification) -> None:

@@ -129,7 +129,7 @@ class Settings(ServerSettings):
     )
     draft_model: str | None = setting(
         None,
-        "a small model with the same vocabulary, to propose draft tokens",
+        "a drafter or a small model, or '' for none (default: the model's own head, if any)",
         str,
         "MODEL",
         per_model=True,

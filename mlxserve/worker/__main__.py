@@ -1,11 +1,11 @@
 """A worker's entry point: `python -m mlxserve.worker SOCKET_FD LOG_LEVEL`.
 
 With `rank=N` instead of the socket, the process is a follower rank of a sharded model. With
-`verify=FD`, it runs the checks of `mlxserve verify` and reports on that socket, and with
-`convert=FD` it does the work of `mlxserve convert`.
+a job's name, as in `verify=FD`, it does that command's work and reports on that socket.
 """
 
 import gc
+import importlib
 import logging
 import os
 import socket
@@ -16,6 +16,13 @@ from mlxserve.core.errors import describe
 from mlxserve.worker.device import Device, load_fast_blas
 
 log = logging.getLogger("mlxserve.worker")
+
+# Each of these modules exports a `Job` as `JOB`.
+_JOBS = {
+    "verify": "mlxserve.worker.generate.verify.verifier",
+    "train": "mlxserve.worker.generate.distill.training",
+    "convert": "mlxserve.worker.convert",
+}
 
 
 def main() -> None:
@@ -35,12 +42,10 @@ def main() -> None:
         # Collecting garbage only slows the imports. Each `run` turns it on again.
         gc.disable()
         role, _, number = sys.argv[1].rpartition("=")
-        {
-            "": _run_worker,
-            "rank": _run_follower,
-            "verify": _run_verifier,
-            "convert": _run_converter,
-        }[role](int(number))
+        if role in _JOBS:
+            _run_job(role, int(number))
+        else:
+            {"": _run_worker, "rank": _run_follower}[role](int(number))
     except Exception as error:
         log.error("%s", describe(error), exc_info=log.isEnabledFor(logging.DEBUG))
         os._exit(1)
@@ -71,23 +76,12 @@ def _run_follower(rank: int) -> None:
     Follower(rank, upstream, Device(mx)).run()
 
 
-def _run_verifier(descriptor: int) -> None:
+def _run_job(role: str, descriptor: int) -> None:
     connection = socket.socket(fileno=descriptor)
     connection.set_inheritable(False)
     import mlx.core as mx
 
-    from mlxserve.worker.generate.verify.process import serve
-
-    serve(connection, Device(mx))
-
-
-def _run_converter(descriptor: int) -> None:
-    connection = socket.socket(fileno=descriptor)
-    connection.set_inheritable(False)
-    from mlxserve.worker.convert import serve
-
-    gc.enable()
-    serve(connection)
+    importlib.import_module(_JOBS[role]).JOB.serve(connection, Device(mx))
 
 
 if __name__ == "__main__":

@@ -1,53 +1,25 @@
-"""The process that `mlxserve convert` starts, which runs mlx-lm's or mlx-vlm's converter.
-
-It reads one line of JSON from its socket, a `Conversion`, and writes a `wire.Failed` if that fails.
-"""
+"""The process that `mlxserve convert` starts, which runs mlx-lm's or mlx-vlm's converter."""
 
 import contextlib
 import importlib
 import io
 import logging
-import os
 import shutil
-import socket
-import threading
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-import msgspec
 
-from mlxserve.core import wire
-from mlxserve.core.errors import Fault, ServeError, describe
-from mlxserve.core.scratch import remove_scratch_folders, scratch_folder
+from mlxserve.core.errors import ServeError, describe
+from mlxserve.core.scratch import scratch_folder
 from mlxserve.hub.convert import Conversion
 from mlxserve.hub.drafters import MTP, MTP_FILE, DrafterFiles
 from mlxserve.hub.files import find_weights, read_header
 from mlxserve.hub.libraries import has_model_type
+from mlxserve.worker.job import Job
 from mlxserve.worker.models.checkpoint import inspect
 
 log = logging.getLogger(__name__)
-
-
-def serve(connection: socket.socket) -> None:
-    """Run the conversion that the command asks for."""
-    job = msgspec.json.decode(connection.makefile("rb").readline(), type=Conversion)
-    threading.Thread(target=_abandon_when_closed, args=[connection, job], daemon=True).start()
-    try:
-        convert(job)
-    except Exception as error:
-        log.debug("the conversion failed", exc_info=True)
-        failure = wire.Failed(describe(error), Fault.INTERNAL, None)
-        connection.sendall(msgspec.json.encode(failure) + b"\n")
-
-
-def _abandon_when_closed(connection: socket.socket, job: Conversion) -> None:
-    """End this process if the command is killed, and remove what it would have removed."""
-    with contextlib.suppress(OSError):
-        connection.recv(1)
-    shutil.rmtree(Path(job.destination).parent, ignore_errors=True)
-    remove_scratch_folders(os.getpid())
-    os._exit(1)
 
 
 def convert(job: Conversion) -> None:
@@ -106,3 +78,18 @@ def _keep_mtp_head(source: Path, destination: Path) -> None:
         head |= {name: tensors[name] for name in names}
     if head:
         mx.save_safetensors(str(destination / MTP_FILE), head, metadata)
+
+
+def _run(job: Conversion, *_: object) -> None:
+    try:
+        convert(job)
+    except Exception as error:
+        log.debug("the conversion failed", exc_info=True)
+        raise ServeError(describe(error)) from None
+
+
+def _remove_unfinished(job: Conversion) -> None:
+    shutil.rmtree(Path(job.destination).parent, ignore_errors=True)
+
+
+JOB = Job(Conversion, _run, _remove_unfinished)

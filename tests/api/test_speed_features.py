@@ -3,8 +3,11 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import openai
+import pytest
 from PIL import Image
 
+from tests.support import checkpoints, drafters
 from tests.support.media import RED, asking, picture
 from tests.support.server import Server, eventually, mlxserve
 
@@ -71,3 +74,40 @@ def test_a_draft_model_is_named_as_any_model_is(models):
     assert drafted["timings"]["draft_n_accepted"] > 0
     missing = mlxserve("run", *question, "--draft-model", "lama")
     assert missing.returncode == 1 and "--draft-model: no model 'lama'" in missing.stderr
+
+
+def test_tokens_that_a_schema_forces_are_drafts(server):
+    keys = ["quick", "brown", "waxy", "jumps", "over", "glad"]
+    properties = {key: {"type": "boolean"} for key in keys}
+    schema = {"properties": properties, "required": keys, "additionalProperties": False}
+    # No pair of letters comes twice, so only the grammar knows the keys.
+    options = {"json_schema": schema | {"type": "object"}, "max_tokens": 400, "temperature": 0}
+    replies = [server.chat("llama", **options) for _ in range(3)]
+    assert {reply.choices[0].message.content for reply in replies[1:]} == {
+        replies[0].choices[0].message.content
+    }
+    assert list(json.loads(replies[0].choices[0].message.content)) == keys
+    assert max(reply.timings["draft_n_accepted"] for reply in replies) > len("".join(keys))
+
+
+def test_drafters_are_found_refused_or_done_without(tmp_path):
+    folder = tmp_path / "models"
+    plain, _ = drafters.build(folder, "mtp")
+    head = drafters.module_for(drafters.DRAFTERS["mtp"][1])
+    for name in ("headed", "broken"):
+        drafters.embed_head(checkpoints.copy(plain, folder / name), head, "mtp.safetensors", "mtp.")
+        head.pop("fc", None)
+    checkpoints.copy(plain, folder / "mismatched")
+    wide = checkpoints.copy(folder / "mtp", folder / "wide", text_config={"hidden_size": 96})
+    (settings := tmp_path / "settings.toml").write_text(
+        f'[models.mismatched]\ndraft_model = "{wide}"\n'
+    )
+    with Server("--models-dir", folder, MLXSERVE_CONFIG=settings) as server:
+        headed, broken = (
+            server.chat(name, max_tokens=20, seed=1).choices for name in ("headed", "broken")
+        )
+        listed = server.models()
+        assert headed == broken and listed["headed"]["worker"]["drafted_tokens"]
+        assert listed["broken"]["drafter"] is None and "runs without its drafter" in server.log
+        with pytest.raises(openai.APIStatusError, match=r"size of 96.*size of 64"):
+            server.chat("mismatched")

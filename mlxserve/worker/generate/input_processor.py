@@ -76,6 +76,7 @@ class InputProcessor:
         self._builder = PromptBuilder(checkpoint, settings, fitting)
         self._sampling = checkpoint.sampling
         self._grammars = GrammarCompiler(self._builder.tokenizer, self._builder.capabilities)
+        self.tokenizer = self._builder.tokenizer
         self.processor = self._builder.processor
         self.needs_mlx_vlm = _needs_mlx_vlm(checkpoint, self.processor is not None)
 

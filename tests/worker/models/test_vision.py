@@ -19,7 +19,7 @@ from mlxserve.worker.models.checkpoint import inspect
 from mlxserve.worker.models.processor import Processor
 from mlxserve.worker.models.vision import VisionModel
 from mlxserve.worker.prefill_budget import PrefillBudget
-from tests.support import checkpoints, reference, vision
+from tests.support import checkpoints, drafters, reference, vision
 from tests.support.engine import Rig, count_passes, reply
 from tests.support.media import noise
 from tests.support.reference import TOLERANCE
@@ -217,6 +217,15 @@ def test_drafts_in_a_batch_with_pictures(models, family):
     sequences = [rig.ask(*parts, max_tokens=9) for parts in ([WIDE, "What?"], ["Hello"])]
     rig.drain()
     assert rig.traits.draft_widths and rig.error(*sequences) < TOLERANCE
+
+
+@pytest.mark.parametrize("name", ["mtp", "dflash"])
+def test_a_drafter_follows_pictures(models, name, tmp_path):
+    files = drafters.build(tmp_path, name)[1]
+    rig = VisionRig(models / "qwen3.5-vl", widths=[3, 1, 4], draft=files)
+    sequences = [rig.ask(*parts, max_tokens=12) for parts in ([WIDE, "What?"], ["Hello"])]
+    rig.drain()
+    assert all(row.drafted for row in sequences) and rig.error(*sequences) < TOLERANCE
 
 
 @every_family

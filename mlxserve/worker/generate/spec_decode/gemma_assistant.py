@@ -1,4 +1,8 @@
-"""Drafts with Gemma 4's assistant, which has no cache: it attends to the target's own."""
+"""Drafts with Gemma 4's assistant, which has no cache: it attends to the target's own.
+
+A row that is moved keeps what its next token can see. So for one round the assistant, whose query
+is a token earlier, misses the oldest key of a sliding window.
+"""
 
 from typing import Any
 

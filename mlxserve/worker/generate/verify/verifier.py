@@ -22,6 +22,7 @@ from mlxserve.worker.generate.verify.prompts import BRIEF_REPLY_TOKENS, REPLY_TO
 from mlxserve.worker.generate.verify.reference import Expected, Reference
 from mlxserve.worker.generate.verify.speed import alone_speeds, batch_speeds
 from mlxserve.worker.generate.verify.tolerance import measure_noise, number_type, tolerance_for
+from mlxserve.worker.job import Job
 
 log = logging.getLogger(__name__)
 
@@ -142,3 +143,6 @@ def _tokenize(task: GenerateTask, text: str) -> list[int]:
     answer = task.query(wire.Tokenize(text, add_special=True))
     assert isinstance(answer, wire.TokensResult)
     return answer.tokens
+
+
+JOB = Job(wire.Open, lambda asked, device, send: verify(asked.path, asked.settings, device, send))

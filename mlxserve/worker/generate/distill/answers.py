@@ -1,0 +1,141 @@
+"""Has the model answer prompts, in the engine's own batch, and keeps its hidden states."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+import mlx.core as mx
+
+from mlxserve.core import wire
+from mlxserve.core.errors import ServeError
+from mlxserve.core.request import ChatPrompt, Message, Prompt, Request, TextPrompt, Tool, Tools
+from mlxserve.worker.generate.distill.corpus import Tokens
+from mlxserve.worker.generate.distill.prompts import PromptMaker, TrainingPrompt
+from mlxserve.worker.generate.engine import Engine
+from mlxserve.worker.generate.kv_cache.cache import KVCache
+from mlxserve.worker.generate.kv_cache.manager import Batch
+from mlxserve.worker.generate.sampling.step import Sampled
+from mlxserve.worker.generate.sequence import Sequence
+from mlxserve.worker.generate.spec_decode.backlog import Run
+from mlxserve.worker.generate.spec_decode.drafter import Choose, Drafter
+from mlxserve.worker.generate.task import GenerateTask
+
+ANSWER_TOKENS = 160
+# Sampled answers are more varied than greedy ones, and the head learns the whole distribution.
+_SAMPLING = {"temperature": 0.6, "top_p": 1, "top_k": 0, "min_p": 0}
+# Each time that rows join or leave, the batch is rearranged, so prompts are added several at once.
+_REFILL_SHARE = 8
+
+
+class _Recorder(Drafter):
+    """Stands in a drafter's place, and so gets the very inputs that a head will."""
+
+    hidden_layers = (-1,)
+
+    def __init__(self, vocabulary: int) -> None:
+        super().__init__(vocabulary)
+        self.runs: dict[int, list[tuple[mx.array, mx.array]]] = defaultdict(list)
+
+    def new_caches(self, kv_bits: int | None) -> list[KVCache]:
+        return []
+
+    def extend(self, batch: Batch, run: Run) -> None:
+        assert run.hidden is not None
+        hidden = run.hidden.astype(mx.bfloat16)
+        mx.async_eval(hidden, run.following)
+        for row, (id, count) in enumerate(zip(batch.ids, run.counts, strict=True)):
+            self.runs[id].append((hidden[row, :count], run.following[row, :count]))
+
+    def draft(
+        self, batch: Batch, tokens: mx.array, hidden: Any, choose: Choose, count: int
+    ) -> list[mx.array]:
+        return []
+
+    def take(self, sequence: Sequence, number: int) -> Tokens:
+        """A finished sequence's tokens, but for those that came from the prefix cache."""
+        runs = self.runs.pop(sequence.id)
+        hidden, following = (mx.concatenate(list(column)) for column in zip(*runs, strict=True))
+        tokens = Tokens(hidden, following, mx.full(len(following), number, mx.uint32))
+        mx.eval(tokens)
+        return tokens
+
+
+class Answers:
+    """Runs numbered prompts, from `first` on, with the batch kept full."""
+
+    def __init__(self, task: GenerateTask, prompts: PromptMaker, first: int) -> None:
+        self._task, self._prompts, self._numbers = task, prompts, itertools.count(first)
+        self._recorder = _Recorder(task.engine.runner.traits.vocabulary)
+        task.engine.runner.attach(self._recorder)
+        task.start_engine(speculation=False)
+        self._running: dict[Sequence, int] = {}
+
+    def step(self) -> list[Tokens]:
+        """Take a step of the engine, and return the answers that it has finished."""
+        limit = self._task.engine.scheduler.limits.max_batch
+        if len(self._running) <= limit - max(limit // _REFILL_SHARE, 1):
+            for number in itertools.islice(self._numbers, limit - len(self._running)):
+                self._add(number)
+        step(self._task.engine)
+        return list(self._finished())
+
+    def close(self) -> list[Tokens]:
+        """Stop, and return what there is of the unfinished answers."""
+        for sequence in self._running:
+            sequence.finished = True
+        while self._task.engine.busy:
+            step(self._task.engine)
+        answers = list(self._finished())
+        self._task.engine.prefixes.clear()
+        self._task.engine.runner.attach(None)
+        return answers
+
+    def _add(self, number: int) -> None:
+        options: dict[str, Any] = {"sampling": _SAMPLING, "seed": number}
+        try:
+            sequence = prepare(self._task, self._prompts.make(number), ANSWER_TOKENS, **options)
+        except ServeError:
+            # Its template may take no tools. The user's own prompts were tried at the start.
+            return
+        self._running[sequence] = number
+        self._task.engine.add(sequence)
+
+    def _finished(self) -> Iterator[Tokens]:
+        engine = self._task.engine
+        for sequence in list(self._running):
+            if sequence.finished and sequence not in engine.scheduler.running:
+                number = self._running.pop(sequence)
+                if sequence.id in self._recorder.runs:
+                    yield self._recorder.take(sequence, number)
+
+
+def prepare(task: GenerateTask, prompt: TrainingPrompt, max_tokens: int, **more: Any) -> Sequence:
+    """A sequence for a prompt, in the chat template if the model has one."""
+    tools = [
+        Tool("tools", name, name.replace("_", " ").capitalize(), _one_string(argument))
+        for name, argument in prompt.tools.items()
+    ]
+    own: Prompt = TextPrompt(prompt.text)
+    if task.describe().chat_template:
+        own = ChatPrompt([Message("user", [prompt.text])], tools=Tools(tools))
+    request = Request(prompts=[own], max_tokens=max_tokens, **more)
+    return task.prepare(wire.Prepare(request), {})[0].sequences[0]
+
+
+def step(engine: Engine) -> list[Sampled]:
+    """Take a step, and end the sequences that have reached an end token or their limit."""
+    output, scheduler = engine.step(), engine.scheduler
+    for _, error in output.failed:
+        raise error
+    if not scheduler.running and scheduler.need()[0] > scheduler.cache_budget:
+        raise ServeError("a prompt does not fit in memory: raise --memory-limit")
+    for sampled in output.sampled:
+        sequence = sampled.sequence
+        ended = sampled.token in sequence.end_tokens or sequence.generated >= sequence.max_tokens
+        sequence.finished |= ended
+    return output.sampled
+
+
+def _one_string(name: str) -> dict[str, Any]:
+    return {"type": "object", "properties": {name: {"type": "string"}}, "required": [name]}
