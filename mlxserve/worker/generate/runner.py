@@ -28,6 +28,9 @@ from mlxserve.worker.models.recurrence import Recording, find_mixers
 _MAX_QUANTIZED_QUERIES = 32
 # Each chunk's scores have a new size, so those in MLX's pool of freed buffers are never used again.
 _MAX_POOLED_SCORE_BYTES = 2**27
+# With no fused kernel, our attention reads keys once for all heads that share them. Below this many
+# tokens in a batch, that saves less than it costs in Python.
+_MIN_SHARED_KEYS = 2048
 _NO_SEQUENCE = -1
 
 
@@ -138,7 +141,9 @@ class ModelRunner:
     ) -> ModelOutput:
         """One pass over tokens [rows, count], appended to the cache."""
         quantized = self._kv_bits and tokens.shape[1] <= _MAX_QUANTIZED_QUERIES
-        by_group = cache.group_count > 1 or bool(quantized and not self.traits.ungrouped_because)
+        unfused = self.traits.score_bytes and tokens.shape[1] == 1
+        pays = quantized or (unfused and sum(cache.lengths) >= _MIN_SHARED_KEYS)
+        by_group = cache.group_count > 1 or bool(pays and not self.traits.ungrouped_because)
         state = cache.recurrent.state() if rewindable else []
         replays = state and not self.traits.unreplayed_because
         recording = Recording(self._mixers) if replays else None
