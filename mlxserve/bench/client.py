@@ -38,10 +38,17 @@ class Timing:
     text: str = ""
     # When each chunk came.
     arrivals: Sequence[float] = ()
+    # The draft tokens that were accepted, if the server reports them as llama-server does.
+    accepted_tokens: int | None = None
 
     @property
     def first_token_seconds(self) -> float:
         return self.first_at - self.sent_at
+
+    @property
+    def decode_rate(self) -> float:
+        """Tokens a second, after the first."""
+        return (self.completion_tokens - 1) / max(self.last_at - self.first_at, 1e-9)
 
 
 def tokens_per_second(replies: Sequence[Timing]) -> float:
@@ -151,7 +158,7 @@ class Client:
             return None
 
     async def _stream(self, path: str, body: dict[str, object], arrivals: list[float]) -> Timing:
-        usage, text = None, ""
+        usage, text, accepted = None, "", None
         sent_at = time.perf_counter()
         async with self.http.stream("POST", path, json=body) as response:
             await _check(response)
@@ -163,6 +170,7 @@ class Client:
                 if chunk.get("error"):
                     raise ServeError(f"the server failed in mid-stream: {chunk['error']}")
                 usage = chunk.get("usage") or usage
+                accepted = (chunk.get("timings") or {}).get("draft_n_accepted", accepted)
                 for choice in chunk.get("choices") or []:
                     delta = choice.get("delta") or choice
                     text += delta.get("content") or ""
@@ -174,7 +182,7 @@ class Client:
             raise ServeError("the server's stream had no tokens or no usage, so it cannot be timed")
         counts = usage["prompt_tokens"], usage["completion_tokens"]
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
-        return Timing(sent_at, arrivals[0], arrivals[-1], *counts, cached, text, arrivals)
+        return Timing(sent_at, arrivals[0], arrivals[-1], *counts, cached, text, arrivals, accepted)
 
 
 async def _check(response: httpx.Response) -> None:

@@ -1,6 +1,6 @@
 """The benchmark's workloads.
 
-Every prompt opens with random words, so only a run that is meant to hit the prefix cache does.
+Prompts differ from their first words, so only a run that is meant to hit the prefix cache does.
 """
 
 import asyncio
@@ -20,13 +20,16 @@ from PIL import Image
 from mlxserve.bench.agents import AGENTS, AgentPlan, run_conversations
 from mlxserve.bench.client import Client, Timing, tokens_per_second
 from mlxserve.bench.contexts import LONG_TOKENS, ContextWorkloads
-from mlxserve.bench.prompts import rename, story, words
+from mlxserve.bench.drafts import DraftWorkloads
+from mlxserve.bench.prompts import story, words
 from mlxserve.bench.servers import ServerProcess
 
 WORKLOADS = (
     "prompt",
     "streams",
     "copy",
+    "prose",
+    "schema",
     "sampled",
     "pause",
     "start",
@@ -111,10 +114,14 @@ class Workloads:
         # Random numbers of their own, since how many they draw depends on the server's counts.
         rng = random.Random(self._random.random())
         contexts = ContextWorkloads(self.client, rng, plan.reply_tokens, self._record)
+        drafts = DraftWorkloads(self.client, plan.reply_tokens, self._record)
+        prose = [(count, 0.0) for count in plan.streams] + [(1, 0.7)] * (1 in plan.streams)
         known: dict[str, list[Callable[[], Awaitable[None]]]] = {
             "prompt": [self._long_prompt],
             "streams": [bind(self._streams, count) for count in plan.streams],
-            "copy": [self._copy],
+            "copy": [bind(drafts.copy, self._random)],
+            "prose": [bind(drafts.prose, count, temperature) for count, temperature in prose],
+            "schema": [drafts.schema],
             "sampled": [
                 bind(self._streams, 1, ", temperature 1", temperature=1),
                 bind(self._streams, 16, ", top-p 0.95", temperature=1, top_p=0.95),
@@ -130,14 +137,6 @@ class Workloads:
         steps = [step for name in plan.workloads for step in known[name]]
         steps += [self._pictures] * bool(plan.pictures)
         return steps + ([bind(self._agents, plan.agents)] if plan.agents else [])
-
-    async def _copy(self) -> None:
-        """Measure decoding when the reply repeats the prompt, as speculative decoding favours."""
-        reply = await self.client.chat(
-            rename(self._random), self._plan.reply_tokens * 3 // 2, ignore_eos=False
-        )
-        seconds = reply.last_at - reply.first_at
-        self._record("copying code", "tokens/s", (reply.completion_tokens - 1) / max(seconds, 1e-9))
 
     async def _pause(self) -> None:
         """Measure the longest gap in one stream while another request's prompt is prefilled."""
@@ -263,8 +262,7 @@ class Workloads:
         tokens = [reply.completion_tokens for reply in replies]
         self.reply_tokens += tokens
         if count == 1 and not label and tokens[0] > 1:
-            seconds = replies[0].last_at - replies[0].first_at
-            self._record("decode", "tokens/s", (tokens[0] - 1) / seconds)
+            self._record("decode", "tokens/s", replies[0].decode_rate)
         self._record(_streams_label(count) + label, "tokens/s", tokens_per_second(replies))
 
     def _sentences(self) -> list[str]:

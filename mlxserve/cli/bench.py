@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import contextlib
 import re
+import shlex
 import sys
 import tempfile
 from pathlib import Path
@@ -21,6 +22,7 @@ from mlxserve.cli.serve import require_grpc
 from mlxserve.cli.terminal import one_line, print_json, print_table
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
+from mlxserve.hub.drafters import TRAINED, find_drafter
 from mlxserve.router.gate import require
 
 Summaries = dict[str, dict[str, Any]]
@@ -46,10 +48,19 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
             if peers and sys.platform != "darwin":
                 weights = servers.for_a_cpu(peers[0], weights, scratch / "float32")
             flags = typed_flags(arguments, "model") + ["--dtype=checkpoint"] * bool(peers)
+            drafter = find_drafter(entry.path, entry.settings(config))
+            if drafter and drafter.kind == TRAINED:
+                # These servers have a cache folder of their own, in which they would not find it.
+                flags.append(f"--draft-model={drafter.folder}")
             own = servers.ours([*flags, f"--model={weights}"], scratch)
+            rivals = [servers.peer(peer, weights, scratch) for peer in peers]
+            if arguments.against:
+                changed = [*flags, f"--model={weights}", *shlex.split(arguments.against)]
+                rivals.insert(0, servers.ours(changed, scratch / "against"))
+                rivals[0].name += f" {arguments.against}"
             own.grpc_port = free_port() if "grpc" in plan.workloads else None
-            seed = 0 if peers else None
-            for server in (own, *(servers.peer(peer, weights, scratch) for peer in peers)):
+            seed = 0 if rivals else None
+            for server in (own, *rivals):
                 stack.enter_context(server)
                 workloads = Workloads(Client(server.url, str(weights)), plan, seed, server)
                 runners[server.name] = workloads, MemoryWatch(server.process)
@@ -61,8 +72,8 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         return
     first, *others = summaries
     about = {"model": title, "url": arguments.url, "machine": report.machine()}
-    rivals = {"peers": {name: summaries[name] for name in others}} if others else {}
-    print_json(about | summaries[first] | rivals)
+    compared = {"peers": {name: summaries[name] for name in others}} if others else {}
+    print_json(about | summaries[first] | compared)
 
 
 def _plan(arguments: argparse.Namespace, default_workloads: str) -> BenchPlan:
@@ -73,10 +84,11 @@ def _plan(arguments: argparse.Namespace, default_workloads: str) -> BenchPlan:
             names[index], long_tokens = "long", int(sized[1])
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise ServeError(f"--workloads: {unknown[0]!r} is none of {', '.join(WORKLOADS)}")
-    if arguments.url and (arguments.peers or {"start", "grpc"} & set(names)):
-        raise ServeError("--peers, `start` and `grpc` start servers, so they take no --url")
-    if arguments.peers and {"grpc", "embed"} & set(names):
-        raise ServeError("--peers cannot race `grpc` or `embed`")
+    races = arguments.peers or arguments.against
+    if arguments.url and (races or {"start", "grpc"} & set(names)):
+        raise ServeError("--peers, --against, `start` and `grpc` start servers, and take no --url")
+    if races and {"grpc", "embed"} & set(names):
+        raise ServeError("--peers and --against cannot race `grpc` or `embed`")
     if "embed" in names and (names[1:] or arguments.pictures or arguments.agents):
         raise ServeError("--workloads: `embed` needs an embedding model, so it runs alone")
     if "grpc" in names:

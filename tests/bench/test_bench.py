@@ -36,6 +36,16 @@ def test_it_starts_a_server_and_reports_every_figure(models):
     assert "cores" in report["machine"]
 
 
+def test_a_race_against_other_flags(models):
+    flags = "--workloads", "prose,schema", "--streams", "1,2", "--against=--no-speculation"
+    result = mlxserve("bench", "-m", models / "llama", *SMALL, *flags, "--json")
+    report = json.loads(result.stdout)
+    plain = report["peers"]["mlxserve --no-speculation"]["figures"]
+    assert list(plain) == list(report["figures"])
+    assert {"prose", "prose, 2 streams", "prose, temperature 0.7"} < set(plain)
+    assert plain["prose, a pass"]["runs"] == [1, 1] and plain["a schema of seven keys"]["median"]
+
+
 def test_a_table_for_a_server_that_is_running(server):
     result = mlxserve(
         "bench",
