@@ -21,17 +21,17 @@ from mlxserve.worker.models.embeddings import Embeddings
 
 # It attends to this many tokens, so a context far longer than its training's is no stranger to it.
 WINDOW = 64
-ROWS, LENGTH = 8, 128
+ROWS, LENGTH = 4, 128
 _HEAD_WIDTH = 64
 _MIN_CANDIDATES = 4096
 _QUANTIZATION: dict[str, Any] = {"bits": 8, "group_size": 64}
-_RATE = 2e-3
+# The learning rate at a hidden size of 1. It falls with the root of the size.
+_RATE = 0.048
 _WARM_UP = 0.03
 _WEIGHT_DECAY = 0.1
 _STATE_WEIGHT = 5.0
-_SHARPEN = 1.0
-_NOISE = 0.2
-_OWN_SHARE = 0.0
+# From its second draft on, a head reads its own inexact states, so it is trained on noisy ones.
+_NOISE = 0.34
 
 
 def head_config(target: Embeddings, mlp_width: int) -> dict[str, Any]:
@@ -91,7 +91,7 @@ class HeadTrainer:
 
         The learning rate falls to zero as `progress` reaches 1.
         """
-        rate = _RATE * math.sqrt(576 / self._target.width)
+        rate = _RATE / math.sqrt(self._target.width)
         self._optimizer.learning_rate = rate * min(progress / _WARM_UP + 0.01, 1 - progress)
         (loss, agreement), gradients = self._loss_and_gradients(batch)
         self._optimizer.update(self.module, optim.clip_grad_norm(gradients, 1.0)[0])
@@ -129,17 +129,10 @@ class HeadTrainer:
         mask = (answer[:, None, :, None] == answer[:, None, None]) & (back >= 0) & (back < WINDOW)
         embedded = self._target.embed(batch.following[:, :-1]).astype(mx.float32)
 
-        def predict(states: mx.array) -> mx.array:
-            return run_head(self.module, embedded, states, positions[None], mask, [None])
-
-        if _OWN_SHARE:
-            own = mx.concatenate([inputs[:, :1], mx.stop_gradient(predict(inputs))[:, :-1]], axis=1)
-            inputs = mx.where(mx.random.uniform(shape=(*answer.shape, 1)) < _OWN_SHARE, own, inputs)
-        if _NOISE:
-            inputs += mx.random.uniform(-1.7, 1.7, inputs.shape) * (_NOISE * self._scale)
-        predicted = predict(inputs)
+        inputs += mx.random.uniform(-_NOISE, _NOISE, inputs.shape) * self._scale
+        predicted = run_head(self.module, embedded, inputs, positions[None], mask, [None])
         ours = self._logits(predicted)
-        theirs = mx.stop_gradient(mx.softmax(self._logits(expected * _SHARPEN), axis=-1))
+        theirs = mx.stop_gradient(mx.softmax(self._logits(expected), axis=-1))
         entropy = mx.logsumexp(ours, axis=-1) - (ours * theirs).sum(axis=-1)
         distance = mx.square((predicted - expected) / self._scale).mean(axis=-1)
         agrees = ours.argmax(axis=-1) == theirs.argmax(axis=-1)
