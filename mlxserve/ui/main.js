@@ -12,7 +12,7 @@ startTheme();
 fillIcons();
 
 // Each is called when its view is shown, with the rest of the address.
-const views = { transcribe: startTranscribe(), models: startModels(), chat: await startChat() };
+const views = { transcribe: await startTranscribe(), models: startModels(), chat: await startChat() };
 
 function route() {
   const [asked, rest] = location.hash.slice(1).split("/");

@@ -61,7 +61,7 @@ def visit(browser, site):
     """Yield a factory of visitors, each with a new profile. Fail the test if one saw a fault."""
     visitors = []
 
-    def arrive(knows_key=True, **device):
+    def arrive(knows_key=True, at=site, **device):
         kept = [{"name": "mlxserve.key", "value": json.dumps(KEY)}] if knows_key else []
         context = browser.new_context(
             permissions=["microphone", "clipboard-read", "clipboard-write"],
@@ -70,7 +70,7 @@ def visit(browser, site):
             **device,
         )
         stack.enter_context(context).set_default_timeout(PATIENCE_MS)
-        visitors.append(Visitor(context.new_page(), site.url))
+        visitors.append(Visitor(context.new_page(), at.url))
         return visitors[-1]
 
     with contextlib.ExitStack() as stack:

@@ -1,6 +1,7 @@
 """Drives the web page as a user would, and makes audio for its microphone."""
 
 import base64
+import json
 from pathlib import Path
 
 import numpy as np
@@ -38,7 +39,7 @@ _HAND_OVER = """([how, name, type, content]) => {
 
 
 class Visitor:
-    """One browser profile on the page.
+    """One tab on the page.
 
     `faults` gathers what the page must never do, and `asked` the chat requests that it sent.
     """
@@ -46,6 +47,7 @@ class Visitor:
     def __init__(self, page, url):
         self.page, self.url = page, url
         self.faults, self.asked = [], []
+        self.box = page.get_by_role("textbox", name="Message", exact=True)
         page.add_init_script(_WATCH_POLICY)
         page.on("console", self._logged)
         page.on("pageerror", lambda error: self.faults.append(str(error)))
@@ -68,7 +70,21 @@ class Visitor:
 
     def excuse(self, status):
         """Forget the faults for this status. Chromium logs even a refusal that the page handles."""
-        self.faults = [fault for fault in self.faults if f"status of {status}" not in fault]
+        self.faults[:] = [fault for fault in self.faults if f"status of {status}" not in fault]
+
+    def another_tab(self, address, script=""):
+        """Open a tab in the same profile, whose faults count as this one's."""
+        other = Visitor(self.page.context.new_page(), self.url)
+        other.faults = self.faults
+        other.page.add_init_script(script)
+        other.page.goto(address)
+        return other
+
+    def answer_with(self, text, finish="stop"):
+        """Stand in for the model, in all of the profile's tabs."""
+        chunk = {"choices": [{"delta": {"content": text}, "finish_reason": finish}]}
+        stream = f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n"
+        self.page.context.route("**/chat/completions", lambda route: route.fulfill(body=stream))
 
     def open(self, view, model=None):
         self.page.goto(f"{self.url}/#{view}")
@@ -88,9 +104,8 @@ class Visitor:
     def send(self, text):
         answers = self.page.get_by_role("article", name="Answer")
         before = answers.count()
-        box = self.page.get_by_role("textbox", name="Message", exact=True)
-        box.fill(text)
-        box.press("Enter")
+        self.box.fill(text)
+        self.box.press("Enter")
         return answers.nth(before)
 
     def ask(self, text):

@@ -13,7 +13,6 @@ from tests.support import documents, media
 from tests.support.server import eventually
 from tests.support.speech import recording
 from tests.ui.driver import ANSWER, CODE, HOSTILE, KEY, THOUGHT, babble
-from tests.ui.markdown_cases import MARKDOWN
 
 PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
 
@@ -176,23 +175,103 @@ def test_model_output_and_names_stay_text(user):
 
 
 def test_markdown_is_the_same_whole_and_streamed(user):
-    render = """async (sources) => {
-        const { renderMarkdown } = await import("./ui/markdown/render.js");
-        const shown = (node) => {
-            for (const each of node.querySelectorAll(".code > .row")) each.remove();
-            return node.innerHTML.replace(/ (dir|title|tabindex|target|rel)="[^"]*"/g, "");
-        };
-        return sources.map((source) => {
-            const [whole, streamed] = [0, 1].map(() => document.createElement("div"));
-            renderMarkdown(whole, source);
-            for (let end = 0; end <= source.length; end++) {
-                renderMarkdown(streamed, source.slice(0, end));
-            }
-            return [source, [shown(whole), shown(streamed)]];
-        });
+    render = """async (text) => {
+        const { markdownIn } = await import("./ui/markdown/render.js");
+        const { html } = await import("./ui/shared/dom.js");
+        const { request } = await import("./ui/shared/api.js");
+        const [whole, streamed] = ["whole", "streamed"].map((id) =>
+            markdownIn(document.body.appendChild(html("div", { id }))));
+        // The first request starts the renderer.
+        await request("ui/markdown", { json: { text: "" } });
+        for (let end = 1; end < text.length; end += 5) {
+            streamed(text.slice(0, end), true);
+            await new Promise((resolve) => setTimeout(resolve, 20));
+            window.heading ??= document.querySelector("#streamed h2");
+        }
+        streamed(text);
+        whole(text);
     }"""
-    rendered = dict(user.open("chat").evaluate(render, list(MARKDOWN)))
-    assert rendered == {source: [markup, markup] for source, markup in MARKDOWN.items()}
+    text = f"{ANSWER}\n\n1. $5 or\n\n2. $x^2$\n\n|a|\n|-|\n|b|\n\n[c]\n\nd\n\ne\n\n[c]: mailto:c"
+    page, sent = user.open("models"), []
+    page.on(
+        "request", lambda call: "markdown" in call.url and sent.append(call.post_data_json or {})
+    )
+    page.evaluate(render, text)
+    expect(page.locator("#whole math msup")).to_have_text("x2")
+    expect(page.locator("#streamed a")).to_have_text(["leak", "c"])
+    assert page.inner_html("#streamed") == page.inner_html("#whole")
+    # Blocks that have ended are neither sent again nor replaced.
+    assert page.evaluate("heading.isConnected")
+    assert any(not text.startswith(body.get("text", "")) for body in sent)
+
+
+def test_json_is_shown_exactly_and_a_wrapped_schema_is_enforced(user):
+    value = {"__id__": "a\\b *c* ```"}
+    page = user.open("chat", "talker")
+    user.set({"JSON schema": '{"name": "Ann"}'})
+    user.send("Hello")
+    expect(page.locator("#composer-problem")).to_contain_text("This is no schema")
+    user.button("Close the settings").click()
+    user.set({"JSON schema": json.dumps({"name": "it", "schema": {"const": value}})})
+    user.button("Settings").click()
+    page.get_by_label("Reasoning", exact=True).select_option("off")
+    assert json.loads(user.ask("Hello").locator("code").inner_text()) == value
+
+    page.get_by_label("Token limit").fill("2")
+    expect(user.ask("Again").locator(".ending")).to_have_text("Cut off at the token limit")
+    expect(user.button("Continue")).to_have_count(0)
+
+
+def test_an_answer_cut_off_in_code_is_exported_closed_and_continues_beside_a_schema(user):
+    user.answer_with("1. Run\n   ````sh\n   ```\n   ls", finish="length")
+    page = user.open("chat", "talker")
+    user.ask("How? ~~~")
+    user.ask("~~~\nAnd?")
+    text = user.saved("Save as Markdown")[1]
+    assert "   ls\n   ````\n\n## You\n\n~~~\nAnd?\n~~~\n\n## talker" in text
+
+    page.context.unroute("**/chat/completions")
+    user.set({"JSON schema": '{"type": "object"}', "Token limit": "1"})
+    with page.expect_response("**/chat/completions") as continued:
+        user.button("Continue").click()
+    assert continued.value.ok
+
+
+def test_a_text_model_goes_on_without_an_earlier_picture(user):
+    page = user.open("chat", "gemma4-vl")
+    user.set({"Token limit": "1"})
+    user.hand_over("drop", "a.png", "image/png", media.encoded(media.noise(1)))
+    user.ask("What is this?")
+    user.open("chat/" + page.url.rpartition("/")[2], "talker")
+    expect(page.locator("#composer-note")).to_contain_text("goes on without a.png")
+    expect(user.ask("And now?")).to_contain_text("prompt tokens")
+    assert '"a.png" was attached' in user.asked[-1]["messages"][0]["content"][0]["text"]
+
+
+def test_a_long_history_is_searched_by_words_and_passed_in_a_few_keys(user):
+    page = user.open("chat")
+    page.evaluate("""async () => {
+        const [{ save }, { newChat, addMessage }] = await Promise.all(
+            ["store", "tree"].map((name) => import(`./ui/chat/${name}.js`)));
+        for (let number = 0; number < 40; number++) {
+            const chat = { ...newChat(), title: `Chat ${number}` };
+            addMessage(chat, null, { role: "user", files: [], text: `Café au lait x${number}x` });
+            save(chat);
+        }
+    }""")
+    page.reload()
+    page.get_by_label("Search chats").fill("x7x  cafe")
+    expect(page.locator("#chats a")).to_have_text(["Chat 7"])
+    page.get_by_label("Search chats").fill("")
+    for key in ("Tab", "ArrowDown"):
+        page.keyboard.press(key)
+    expect(page.locator("#chats a").nth(1)).to_be_focused()
+    for _ in range(3):
+        page.keyboard.press("Tab")
+    expect(page.locator("#toggle-history")).to_be_focused()
+    page.locator(".top a").first.press("Shift+Tab")
+    page.keyboard.press("Enter")
+    expect(user.box).to_be_focused()
 
 
 def test_live_transcription_from_the_microphone(user):

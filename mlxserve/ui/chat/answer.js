@@ -1,15 +1,25 @@
 // Streams an answer into its message. It goes on while another chat or view is shown.
 
 import { events, request } from "../shared/api.js";
+import { catalog } from "../shared/catalog.js";
 import { asPart } from "./attachments.js";
 import { requestOptions } from "./settings.js";
 import { shownLine } from "./tree.js";
 
+// An answer that is being written is stamped this often, which is how other tabs know.
+const HEARTBEAT_MS = 2000;
+
 /** By chat id: the `message` that is being written, and the `controller` that stops it. */
 export const answering = new Map();
 
-export function stopAnswer(chat) {
-  answering.get(chat.id)?.controller.abort();
+/** The answer that this tab or another is writing in a chat, if any. */
+export function liveAnswer(chat) {
+  const isFresh = ({ writtenAt, finish }) => !finish && Date.now() - writtenAt < 5 * HEARTBEAT_MS;
+  return answering.get(chat.id)?.message ?? chat.messages.find(isFresh);
+}
+
+export function stopAnswer(id) {
+  answering.get(id)?.controller.abort();
 }
 
 /** Writes the last message of the shown line, or goes on with it if it has text already. */
@@ -19,9 +29,15 @@ export async function answer(chat, onChange) {
   const controller = new AbortController();
   answering.set(chat.id, { message, controller });
   Object.assign(message, { finish: null, error: null, usage: null, timings: null });
-  onChange();
+  const beat = () => {
+    message.writtenAt = Date.now();
+    onChange();
+  };
+  const beating = setInterval(beat, HEARTBEAT_MS);
+  beat();
   try {
     const json = await bodyFor(line, chat.settings);
+    message.json = Boolean(json.response_format);
     const response = await request("v1/chat/completions", { json, signal: controller.signal });
     const take = taker(message);
     for await (const chunk of events(response)) {
@@ -32,6 +48,8 @@ export async function answer(chat, onChange) {
     if (controller.signal.aborted) message.finish = "stopped";
     else message.error = error.message;
   }
+  clearInterval(beating);
+  message.writtenAt = null;
   answering.delete(chat.id);
   onChange();
 }
@@ -39,7 +57,7 @@ export async function answer(chat, onChange) {
 async function bodyFor(line, settings) {
   const last = line.at(-1);
   const said = line.filter(({ role, text }) => role === "user" || text);
-  const messages = await Promise.all(said.map(asMessage));
+  const messages = await Promise.all(said.map((message) => asMessage(message, catalog.find(last.model))));
   if (settings.system?.trim()) messages.unshift({ role: "system", content: settings.system });
   return {
     model: last.model,
@@ -47,14 +65,15 @@ async function bodyFor(line, settings) {
     stream: true,
     stream_options: { include_usage: true },
     ...requestOptions(settings),
-    ...(last.text && { continue_final_message: true }),
+    // A schema holds from an answer's start, so it cannot apply to the rest of one.
+    ...(last.text && { continue_final_message: true, response_format: undefined }),
   };
 }
 
-async function asMessage({ role, text, reasoning, files = [] }) {
+async function asMessage({ role, text, reasoning, files = [] }, model) {
   // Reasoning goes back too: templates that keep it then find the earlier turns in the cache.
   if (!files.length) return { role, content: text, reasoning_content: reasoning };
-  const parts = await Promise.all(files.map(asPart));
+  const parts = await Promise.all(files.map((file) => asPart(file, model)));
   return { role, content: text ? [...parts, { type: "text", text }] : parts };
 }
 

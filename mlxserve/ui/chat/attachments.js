@@ -1,7 +1,7 @@
 // Files in a message: what kind each is, how it looks, and how it is sent.
 
 import { html } from "../shared/dom.js";
-import { size } from "../shared/format.js";
+import { plural, size } from "../shared/format.js";
 import { icon } from "../shared/icons.js";
 import { iconButton } from "../shared/widgets.js";
 import { loadBlob, saveBlob } from "./store.js";
@@ -54,14 +54,27 @@ function isText(bytes) {
   }
 }
 
+// Any model takes text, and the server reads a PDF's for it.
+const takes = (model, kind) => !model || !(kind in NOUNS) || model.architecture.input_modalities.includes(kind);
+
 /** Why the model cannot take these files, if it cannot. */
 export function mismatch(files, model) {
-  // Any model takes text, and the server reads a PDF's for it.
-  const file = model && files.find(({ kind }) => kind in NOUNS && !model.architecture.input_modalities.includes(kind));
+  const file = files.find(({ kind }) => !takes(model, kind));
   return file ? `${model.id} takes no ${NOUNS[file.kind]}. Remove ${file.name}, or choose another model.` : "";
 }
 
-export async function asPart({ id, kind, name }) {
+/** What the model will miss of these earlier messages, if anything. */
+export function leftOut(messages, model) {
+  const [file, ...others] = messages.flatMap(({ files = [] }) => files).filter(({ kind }) => !takes(model, kind));
+  if (!file) return "";
+  const names = others.length ? `${file.name} and ${plural(others.length, "other file")}` : file.name;
+  return `${model.id} takes no ${NOUNS[file.kind]}, so it goes on without ${names}. Another model can still be given ${others.length ? "them" : "it"}.`;
+}
+
+export async function asPart({ id, kind, name }, model) {
+  if (!takes(model, kind)) {
+    return { type: "text", text: `[The ${kind} ${JSON.stringify(name)} was attached here, but you cannot take it.]\n\n` };
+  }
   const blob = await loadBlob(id);
   if (!blob) throw new Error(`This browser no longer has ${name}. Edit its message to remove it.`);
   if (kind === "text") {

@@ -1,22 +1,25 @@
 // Where a message is written. The draft belongs to its chat, and is stored with it.
 
-import { byId, fill, fitHeight, isSubmit, isTouch, say } from "../shared/dom.js";
+import { byId, fill, fitHeight, isSubmit, isTouch, onSingleClick, say, setValue, whenChanged } from "../shared/dom.js";
 import { acceptFiles } from "../shared/intake.js";
-import { attach, mismatch, preview } from "./attachments.js";
-import { dropFiles, save } from "./store.js";
+import { attach, leftOut, mismatch, preview } from "./attachments.js";
+import { dropFiles } from "./store.js";
+import { shownLine } from "./tree.js";
 
 const area = byId("draft");
 
 /** Sets up the message box. `current` gives the chat and the model on screen. */
-export function startComposer({ current, onSend, onStop }) {
+export function startComposer({ current, onDraft, onSend, onStop }) {
   let problem = "";
   let attaching = Promise.resolve();
 
+  const drawFiles = whenChanged((files) => fill(byId("draft-files"), files.map((file) => preview(file, () => detach(file)))));
+
   function draw() {
     const { chat } = current();
-    if (area.value !== chat.draft.text) area.value = chat.draft.text;
+    setValue(area, chat.draft.text);
     fitHeight(area);
-    fill(byId("draft-files"), chat.draft.files.map((file) => preview(file, () => detach(file))));
+    drawFiles(chat.draft.files);
     complain("");
   }
 
@@ -24,12 +27,13 @@ export function startComposer({ current, onSend, onStop }) {
     const { chat, model } = current();
     problem = text;
     say(byId("composer-problem"), problem || mismatch(chat.draft.files, model));
+    say(byId("composer-note"), leftOut(shownLine(chat), model));
   }
 
   function detach({ id }) {
     const { chat } = current();
     chat.draft.files = chat.draft.files.filter((file) => file.id !== id);
-    save(chat);
+    onDraft(chat);
     dropFiles([id]);
     draw();
     area.focus();
@@ -43,7 +47,7 @@ export function startComposer({ current, onSend, onStop }) {
         (error) => refusals.push(error.message),
       );
     }
-    save(chat);
+    onDraft(chat);
     draw();
     complain(refusals.join("\n"));
     focus();
@@ -72,13 +76,13 @@ export function startComposer({ current, onSend, onStop }) {
   area.addEventListener("input", () => {
     const { chat } = current();
     chat.draft.text = area.value;
-    save(chat);
+    onDraft(chat);
     fitHeight(area);
   });
   area.addEventListener("keydown", (event) => isSubmit(event) && submit(event));
   addEventListener("resize", () => fitHeight(area));
-  byId("composer").addEventListener("submit", submit);
-  byId("stop").addEventListener("click", onStop);
+  onSingleClick(byId("send"), submit);
+  onSingleClick(byId("stop"), onStop);
   acceptFiles({ view: byId("chat"), button: byId("attach"), input: byId("attach-input") }, (files) => {
     const { chat } = current();
     attaching = attaching.then(() => take(chat, files));

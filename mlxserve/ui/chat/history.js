@@ -2,8 +2,9 @@
 
 import { byId, fill, html, isComposing } from "../shared/dom.js";
 import { iconButton } from "../shared/widgets.js";
-import { answering } from "./answer.js";
+import { liveAnswer } from "./answer.js";
 import { chats, save } from "./store.js";
+import { isBlank, nameOf } from "./tree.js";
 
 const DAY_MS = 86_400_000;
 
@@ -13,13 +14,12 @@ export function startHistory({ currentId, onOpen, onRename, onDelete }) {
   let drawnFrom;
 
   function draw() {
-    const wanted = search.value.trim().toLowerCase();
-    const has = (text) => text.toLowerCase().includes(wanted);
+    const wanted = folded(search.value).split(/\s+/).filter(Boolean);
     const found = [...chats.values()]
-      .filter((chat) => chat.title && (has(chat.title) || chat.messages.some(({ text }) => has(text))))
+      .filter((chat) => !isBlank(chat) && (!wanted.length || hasAll(chat, wanted)))
       .sort((a, b) => b.updated - a.updated);
     // This is called for each token, and must not take the focus or a half-typed name away.
-    const facts = found.map((chat) => [chat.id, chat.title, period(chat), answering.has(chat.id)]);
+    const facts = found.map((chat) => [chat.id, nameOf(chat), period(chat), Boolean(liveAnswer(chat))]);
     const source = JSON.stringify([currentId(), wanted, facts]);
     if (source === drawnFrom || list.querySelector("input")) return;
     drawnFrom = source;
@@ -27,27 +27,45 @@ export function startHistory({ currentId, onOpen, onRename, onDelete }) {
       const startsPeriod = !index || period(found[index - 1]) !== period(chat);
       return [startsPeriod && html("li", { class: "period" }, period(chat)), row(chat)];
     });
-    const nothing = wanted ? "No chat has those words." : "Your chats are kept here, in this browser.";
+    const nothing = wanted.length ? "No chat has those words." : "Your chats are kept here, in this browser.";
+    const focused = list.querySelector("a:focus")?.hash;
     fill(list, found.length ? rows : html("li", { class: "muted small nothing" }, nothing));
+    makeTabStop((list.querySelector("[aria-current]") ?? list.querySelector("a"))?.parentNode);
+    if (focused) list.querySelector(`[href="${focused}"]`)?.focus();
   }
 
-  function row({ id, title }) {
+  /** Tab visits one row of the list, however long it is. The arrow keys reach the others. */
+  function makeTabStop(row) {
+    for (const control of list.querySelectorAll("a, button")) control.tabIndex = control.parentNode === row ? 0 : -1;
+  }
+
+  function onArrow(event) {
+    const links = [...list.querySelectorAll("a")];
+    const at = links.findIndex((link) => link.parentNode === event.target.parentNode);
+    const next = links[{ ArrowUp: at - 1, ArrowDown: at + 1, Home: 0, End: links.length - 1 }[event.key]];
+    if (at < 0 || !next) return;
+    event.preventDefault();
+    next.focus();
+  }
+
+  function row(chat) {
+    const [id, title] = [chat.id, nameOf(chat)];
     const attributes = { href: `#chat/${id}`, title, dir: "auto", onclick: onOpen };
     const link = html("a", { ...attributes, "aria-current": id === currentId() && "true" }, title);
     const node = html(
       "li",
-      { class: answering.has(id) ? "row live" : "row" },
+      { class: liveAnswer(chat) ? "row live" : "row" },
       link,
-      iconButton("edit", `Rename ${title}`, () => rename(node, id, title)),
+      Boolean(chat.title) && iconButton("edit", `Rename ${title}`, () => rename(node, id, title)),
       iconButton("trash", `Delete ${title}`, () => onDelete(chats.get(id))),
     );
     return node;
   }
 
   function rename(node, id, title) {
+    const oninput = () => chats.has(id) && save(Object.assign(chats.get(id), { title: input.value.trim() || title }));
     const onblur = () => {
-      const chat = chats.get(id);
-      if (chat && input.value.trim()) save(Object.assign(chat, { title: input.value.trim() }));
+      oninput();
       drawnFrom = null;
       input.removeEventListener("blur", onblur);
       input.remove();
@@ -61,14 +79,25 @@ export function startHistory({ currentId, onOpen, onRename, onDelete }) {
       onblur();
       list.querySelector(`[href="#chat/${id}"]`)?.focus();
     };
-    const input = html("input", { value: title, class: "grow", "aria-label": "Name of the chat", onblur, onkeydown });
+    const input = html("input", { value: title, class: "grow", "aria-label": "Name of the chat", oninput, onblur, onkeydown });
     fill(node, input);
     input.focus();
     input.select();
   }
 
   search.addEventListener("input", draw);
+  list.addEventListener("keydown", onArrow);
+  list.addEventListener("focusin", ({ target }) => makeTabStop(target.parentNode));
   return draw;
+}
+
+/** Text without case or accents. */
+const folded = (text) => text.normalize("NFKD").replace(/[\u0300-\u036f]/g, "").toLowerCase();
+
+function hasAll({ title, draft, messages }, words) {
+  const parts = [draft, ...messages].flatMap(({ text, files = [] }) => [text, ...files.map(({ name }) => name)]);
+  const text = folded([title, ...parts].join("\n"));
+  return words.every((word) => text.includes(word));
 }
 
 function period({ updated }) {

@@ -1,27 +1,18 @@
 // One message on the screen. Each kind gives its node, and an `update` that follows the data.
 
-import { renderMarkdown } from "../markdown/render.js";
+import { markdownIn } from "../markdown/render.js";
 import { catalog } from "../shared/catalog.js";
-import { fill, fitHeight, html, isComposing, isSubmit, say, setText } from "../shared/dom.js";
+import { fill, fitHeight, html, isComposing, isSubmit, say, setText, setValue, whenChanged } from "../shared/dom.js";
 import { count, duration, plural, rate } from "../shared/format.js";
 import { copyButton, iconButton } from "../shared/widgets.js";
 import { preview } from "./attachments.js";
+import { isJson, sourceOf } from "./export.js";
 import { readAloudButton, voiceModel } from "./voice.js";
 
 const ENDINGS = { stopped: "Stopped", length: "Cut off at the token limit", unknown: "Unfinished" };
 
 export const drawMessage = (message, actions) =>
   (message.role === "user" ? question : reply)(message, actions);
-
-/** Calls `draw` only when the values change, so that buttons keep their focus. */
-function whenChanged(draw) {
-  let last;
-  return (...values) => {
-    const now = JSON.stringify(values);
-    if (now !== last) draw(...values);
-    last = now;
-  };
-}
 
 function versionSwitch(message, versions, busy, actions) {
   if (versions.length < 2) return null;
@@ -37,69 +28,78 @@ function versionSwitch(message, versions, busy, actions) {
   );
 }
 
-function question(message, actions) {
+/** A user's message. While it has an `edit`, which is stored like any draft, that is shown in its place. */
+function question(first, actions) {
+  let message = first;
   const footer = html("footer", { class: "row" });
   const node = html("article", { class: "message user", "aria-label": "You", "data-id": message.id });
-  const show = () =>
-    fill(
-      node,
-      html("div", { class: "files" }, message.files.map((file) => preview(file))),
-      Boolean(message.text) && html("p", { class: "bubble", dir: "auto" }, message.text),
-      footer,
-    );
-  const edit = () => {
-    const cancel = () => show().querySelector("[aria-label=Edit]").focus();
-    const submit = (content) => actions.edit(message, content);
-    const area = fill(node, editor(message, submit, cancel)).querySelector("textarea");
-    fitHeight(area);
+  const change = (fields) => actions.draftEdit(message, { ...message.edit, ...fields });
+  const begin = () => {
+    change({ text: message.text, files: message.files });
     area.focus();
     area.setSelectionRange(area.value.length, area.value.length);
   };
-  const drawFooter = whenChanged((versions, busy) =>
-    fill(
-      footer,
-      versionSwitch(message, versions, busy, actions),
-      copyButton("Copy", () => message.text),
-      iconButton("edit", "Edit", edit, { disabled: busy }),
-      iconButton("trash", "Delete from here", () => actions.remove(message), { disabled: busy }),
-    ),
-  );
-  return { node: show(), update: (_, { versions, busy }) => drawFooter(versions, busy) };
-}
-
-function editor(message, submit, cancel) {
-  const kept = new Set(message.files);
-  const previews = message.files.map((file) => {
-    const node = preview(file, () => {
-      kept.delete(file);
-      node.remove();
-    });
-    return node;
-  });
+  const cancel = () => {
+    actions.draftEdit(message, null);
+    footer.querySelector("[aria-label=Edit]").focus();
+  };
   const onsubmit = (event) => {
     event.preventDefault();
-    if (area.value.trim() || kept.size) submit({ text: area.value, files: [...kept] });
+    if (message.edit.text.trim() || message.edit.files.length) actions.sendEdit(message);
   };
   const onkeydown = (event) => {
     if (isSubmit(event)) onsubmit(event);
     else if (event.key === "Escape" && !isComposing(event)) cancel();
   };
-  const oninput = () => fitHeight(area);
-  const area = html("textarea", { "aria-label": "Edited message", dir: "auto", onkeydown, oninput }, message.text);
+  const oninput = () => change({ text: area.value });
+  const area = html("textarea", { "aria-label": "Edited message", dir: "auto", onkeydown, oninput });
+  const keptFiles = html("div", { class: "files" });
   const buttons = [
     html("button", { type: "button", onclick: cancel }, "Cancel"),
     html("button", { class: "primary" }, "Send again"),
   ];
-  const files = html("div", { class: "files" }, previews);
-  return html("form", { class: "editor", onsubmit }, files, area, html("div", { class: "row" }, buttons));
+  const editor = html("form", { class: "editor", onsubmit }, keptFiles, area, html("div", { class: "row" }, buttons));
+
+  const drawContent = whenChanged((isEditing) => {
+    if (isEditing) return fill(node, editor);
+    const files = html("div", { class: "files" }, message.files.map((file) => preview(file)));
+    return fill(node, files, Boolean(message.text) && html("p", { class: "bubble", dir: "auto" }, message.text), footer);
+  });
+  const drawEditedText = whenChanged((text) => {
+    setValue(area, text ?? "");
+    fitHeight(area);
+  });
+  const drawKeptFiles = whenChanged((files) => {
+    const without = (file) => change({ files: files.filter((other) => other !== file) });
+    fill(keptFiles, files.map((file) => preview(file, () => without(file))));
+  });
+  const drawFooter = whenChanged((versions, busy) =>
+    fill(
+      footer,
+      versionSwitch(message, versions, busy, actions),
+      copyButton("Copy", () => message.text),
+      iconButton("edit", "Edit", begin, { disabled: busy }),
+      iconButton("trash", "Delete from here", () => actions.remove(message), { disabled: busy }),
+    ),
+  );
+
+  function update(latest, { versions, busy }) {
+    message = latest;
+    drawContent(Boolean(message.edit));
+    drawEditedText(message.edit?.text);
+    drawKeptFiles(message.edit?.files ?? []);
+    drawFooter(versions, busy);
+  }
+  return { node, update };
 }
 
 function reply(first, actions) {
   let message = first;
   const summary = html("summary");
   const thoughts = html("div", { class: "markdown" });
+  const showThoughts = markdownIn(thoughts);
   // Folded reasoning, which can be very long, is not drawn.
-  const drawThoughts = () => reasoning.open && renderMarkdown(thoughts, message.reasoning);
+  const drawThoughts = () => reasoning.open && showThoughts(message.reasoning, reasoning.matches(".live"));
   const reasoning = html("details", { class: "reasoning", ontoggle: drawThoughts }, summary, thoughts);
   const body = html("div", { class: "markdown answer" });
   const waiting = html("p", { class: "waiting" });
@@ -110,16 +110,17 @@ function reply(first, actions) {
   const node = html("article", attributes, heading, reasoning, body, waiting, problem, footer);
 
   const readAloud = readAloudButton(body);
-  const drawBody = whenChanged((text) => renderMarkdown(body, text));
+  const drawBody = markdownIn(body);
   const drawFooter = whenChanged((versions, busy, live, isLast, canSpeak) => {
     if (live) return fill(footer);
     const ending = message.error ? null : ENDINGS[message.finish ?? "unknown"];
-    const canGoOn = isLast && Boolean(message.text && (ending || message.error));
+    // A schema holds from an answer's start, so such an answer can only be retried.
+    const canGoOn = isLast && !message.json && Boolean(message.text && (ending || message.error));
     return fill(
       footer,
       versionSwitch(message, versions, busy, actions),
       Boolean(message.text) && copyButton("Copy", () => message.text),
-      Boolean(message.text) && canSpeak && readAloud,
+      Boolean(message.text) && canSpeak && !isJson(message) && readAloud,
       iconButton("retry", "Retry", () => actions.retry(message), { disabled: busy }),
       canGoOn && html("button", { onclick: () => actions.goOn() }, "Continue"),
       html(
@@ -139,7 +140,8 @@ function reply(first, actions) {
     reasoning.classList.toggle("live", thinking);
     setText(summary, thinking ? "Thinking…" : `Thought for ${duration(message.thoughtSeconds ?? 0)}`);
     drawThoughts();
-    drawBody(message.text);
+    body.classList.toggle("json", isJson(message));
+    drawBody(sourceOf(message), live);
     const loaded = catalog.find(message.model)?.status.value === "loaded";
     say(waiting, thinking && !message.reasoning && (loaded ? "Reading the prompt…" : "Loading the model…"));
     say(problem, message.error);

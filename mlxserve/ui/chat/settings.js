@@ -1,7 +1,7 @@
 // The form of a chat's settings, and what they add to a request. Values are kept as typed.
 
 import { requestJson } from "../shared/api.js";
-import { byId, html } from "../shared/dom.js";
+import { byId, html, setValue } from "../shared/dom.js";
 
 // The numeric settings, by the API's names. Those with a `notch` have a slider too.
 const NUMBERS = {
@@ -22,6 +22,9 @@ const REASONING = {
   medium: { reasoning_effort: "medium" },
   high: { reasoning_effort: "high" },
 };
+// None of these is a keyword of JSON Schema that holds an object.
+const WRAPPERS = ["response_format", "format", "json_schema", "schema", "function", "parameters", "input_schema"];
+const KEYWORDS = ["type", "properties", "items", "prefixItems", "required", "enum", "const", "pattern", "$ref", "anyOf", "oneOf", "allOf"];
 
 const form = byId("settings-form");
 const fields = () => [...form.elements].filter((element) => element.name);
@@ -54,7 +57,7 @@ function numberField([name, { label, min, max, notch, step = "any", otherwise = 
 }
 
 export function showSettings(settings) {
-  for (const field of fields()) field.value = settings[field.name] ?? "";
+  for (const field of fields()) setValue(field, settings[field.name] ?? "");
   refresh();
 }
 
@@ -65,11 +68,21 @@ function refresh() {
   }
   const { schema } = form.elements;
   try {
-    if (schema.value.trim()) JSON.parse(schema.value);
+    if (schema.value.trim()) readSchema(schema.value);
     schema.setCustomValidity("");
   } catch (error) {
-    schema.setCustomValidity(`This is not JSON: ${error.message}`);
+    schema.setCustomValidity(error instanceof SyntaxError ? `This is not JSON: ${error.message}` : error.message);
   }
+}
+
+/** The schema in a text, which may also be a part of a request or a tool's definition that holds one. */
+function readSchema(text) {
+  const isObject = (value) => value?.constructor === Object;
+  let schema = JSON.parse(text);
+  for (let inner = schema; isObject(inner); inner = WRAPPERS.map((key) => schema[key]).find(isObject)) schema = inner;
+  if (schema?.type === "json_object") return { type: "object" };
+  if (isObject(schema) && KEYWORDS.some((key) => key in schema)) return schema;
+  throw new Error('This is no schema, so it would allow any answer. One looks like {"type": "object", "properties": …}.');
 }
 
 /** Shows a model's own values in the empty fields. Only once it is loaded: asking starts a worker. */
@@ -97,7 +110,7 @@ export function requestOptions(settings) {
   for (const name of Object.keys(NUMBERS)) if (settings[name]) options[name] = Number(settings[name]);
   if (settings.stop) options.stop = settings.stop.split("\n").filter(Boolean);
   if (settings.schema?.trim()) {
-    const json_schema = { name: "answer", schema: JSON.parse(settings.schema) };
+    const json_schema = { name: "answer", schema: readSchema(settings.schema) };
     options.response_format = { type: "json_schema", json_schema };
   }
   return options;

@@ -1,123 +1,149 @@
 // Chats and their files, kept in the browser's database and in step between its tabs.
+//
+// A tab never overwrites a chat. In one transaction it reads the stored one, merges in what it has
+// changed since it last read it, and writes that back. Then it tells the other tabs, which do the same.
 
+import { openDatabase } from "../shared/database.js";
 import { lasting } from "../shared/memory.js";
-import { toast } from "../shared/widgets.js";
+import { merge, same } from "./merge.js";
+import { isBlank, mend, newId } from "./tree.js";
 
-const SAVE_MS = 500;
+const SAVE_MS = 300;
+// Longer than another tab can offer to undo a deletion.
+const SWEEP_MS = 60_000;
+const DAY_MS = 86_400_000;
+
+const database = openDatabase("mlxserve", { chats: { keyPath: "id" }, files: {} });
+const otherTabs = new BroadcastChannel("mlxserve.changed-chats");
 
 export const chats = new Map();
+// Each chat as this tab last saw it in the database.
+const bases = new Map();
+// The ids of the chats that may differ from their bases.
+const unsaved = new Set();
+// The ids of the journal's entries that this tab has taken over.
+const replayed = new Set();
 const blobs = new Map();
-// Changed and not yet in the database, by id.
-const unsaved = new Map();
-const otherTabs = new BroadcastChannel("mlxserve.chats");
-let database = null;
 let timer = null;
-let warned = false;
+let onNews = () => {};
 
-function transact(store, mode, act) {
-  return new Promise((resolve, reject) => {
-    const transaction = database.transaction(store, mode);
-    const request = act(transaction.objectStore(store));
-    transaction.oncomplete = () => resolve(request.result);
-    transaction.onabort = () => reject(transaction.error);
-  });
-}
-
-const read = (store, act) => transact(store, "readonly", act);
-
-/** Runs a write transaction, and resolves to whether it worked. */
-function write(store, act) {
-  return transact(store, "readwrite", act).then(() => true, warn);
-}
-
-function warn() {
-  if (!warned) toast("This browser is not storing chats: its storage is full or turned off.");
-  warned = true;
-  return false;
-}
-
-function openDatabase() {
-  return new Promise((resolve, reject) => {
-    const request = indexedDB.open("mlxserve", 1);
-    request.onupgradeneeded = () => {
-      request.result.createObjectStore("chats", { keyPath: "id" });
-      request.result.createObjectStore("files");
-    };
-    request.onsuccess = () => resolve(request.result);
-    request.onerror = () => reject(request.error);
-  });
-}
-
-/** Opens the database. Another tab's change is taken, with a call of `onNews(id)`, unless `isBusy(id)`. */
-export async function openStore({ isBusy, onNews }) {
-  try {
-    database = await openDatabase();
-    for (const chat of await read("chats", (store) => store.getAll())) chats.set(chat.id, chat);
-  } catch {
-    warn();
+/** Reads the chats. `listener(id)` is called whenever another tab has changed or deleted one. */
+export async function openStore(listener) {
+  for (const chat of (await database.read("chats", (store) => store.getAll())) ?? []) {
+    chats.set(chat.id, chat);
+    bases.set(chat.id, structuredClone(chat));
+    if (isBlank(chat) && Date.now() - chat.updated > DAY_MS) remove(chat);
   }
+  // Version 0.1.0 left whole chats here as its page closed.
   for (const chat of lasting.get("unsaved", [])) {
     if (chat.revision > (chats.get(chat.id)?.revision ?? 0)) save(chat);
   }
-  flush().then(() => unsaved.size || lasting.set("unsaved", null));
-  read("files", (store) => store.getAllKeys()).then(dropFiles, warn);
-
-  otherTabs.onmessage = ({ data: { id, chat } }) => {
-    if (isBusy(id) || unsaved.has(id)) return;
-    if (chat) chats.set(id, chat);
-    else chats.delete(id);
-    onNews(id);
-  };
-  // The database answers too late for a page that is going. This storage is written at once.
-  addEventListener("pagehide", () => {
-    if (unsaved.size) lasting.set("unsaved", [...lasting.get("unsaved", []), ...unsaved.values()]);
-  });
+  replayJournal().then(() => unsaved.size || lasting.set("unsaved", null));
+  onNews = listener;
+  otherTabs.onmessage = ({ data: id }) => sync(id);
+  lasting.watch("journal", replayJournal);
+  addEventListener("blur", flush);
   document.addEventListener("visibilitychange", flush);
+  const files = (await database.read("files", (store) => store.getAllKeys())) ?? [];
+  setTimeout(dropFiles, SWEEP_MS, unheld(files));
 }
 
 export function save(chat) {
-  chat.revision = (chat.revision ?? 0) + 1;
   chats.set(chat.id, chat);
-  unsaved.set(chat.id, chat);
+  unsaved.add(chat.id);
   timer ??= setTimeout(flush, SAVE_MS);
+}
+
+export function remove({ id }) {
+  chats.delete(id);
+  unsaved.add(id);
+  return sync(id);
 }
 
 function flush() {
   clearTimeout(timer);
   timer = null;
-  const writes = [...unsaved.values()].map(async (chat) => {
-    const { id, revision } = chat;
-    otherTabs.postMessage({ id, chat });
-    const written = await write("chats", (store) => store.put(chat));
-    if (written && chat.revision === revision) unsaved.delete(id);
-  });
-  return Promise.all(writes);
+  return Promise.all([...unsaved].map(sync));
 }
 
-export function remove({ id }) {
-  chats.delete(id);
-  unsaved.delete(id);
-  otherTabs.postMessage({ id });
-  return write("chats", (store) => store.delete(id));
+/** Brings this tab's chat and the stored one to their merger. */
+async function sync(id) {
+  let [merged, changed] = [undefined, false];
+  const committed = await database.write("chats", (store) => {
+    store.get(id).onsuccess = ({ target: { result: stored } }) => {
+      merged = mend(structuredClone(merge(bases.get(id), chats.get(id), stored)));
+      changed = !same(merged, stored);
+      if (changed && merged) store.put(merged);
+      else if (changed) store.delete(id);
+      bases.set(id, stored);
+      adopt(id, merged);
+    };
+  });
+  if (!committed) return;
+  bases.set(id, merged);
+  if (same(chats.get(id), merged)) unsaved.delete(id);
+  if (changed) otherTabs.postMessage(id);
+}
+
+/** Makes this tab's chat equal to another. It keeps its objects, since an answer may be streaming into one. */
+function adopt(id, other) {
+  if (same(chats.get(id), other)) return;
+  if (other) {
+    const [chat, copy] = [chats.get(id) ?? { messages: [] }, structuredClone(other)];
+    const known = new Map(chat.messages.map((message) => [message.id, message]));
+    const messages = copy.messages.map((message) => Object.assign(known.get(message.id) ?? {}, message));
+    chats.set(id, Object.assign(chat, copy, { messages }));
+  } else chats.delete(id);
+  onNews(id);
+}
+
+const othersEntries = () => lasting.get("journal", []).filter(({ entry }) => !replayed.has(entry));
+
+/** Notes what is unsaved in storage that is written at once: the database is too slow for a page that is going. */
+export function writeJournal() {
+  if (!unsaved.size) return;
+  const entries = [...unsaved].map((id) => {
+    const [base, mine] = [bases.get(id), chats.get(id)];
+    // That storage is small, and a merge needs only the messages that differ.
+    const apart = (chat, other) =>
+      chat && { ...chat, messages: chat.messages.filter((message, index) => !same(message, other?.messages[index])) };
+    return { entry: newId(), id, base: apart(base, mine), mine: apart(mine, base) };
+  });
+  if (lasting.set("journal", [...othersEntries(), ...entries])) for (const { entry } of entries) replayed.add(entry);
+}
+
+async function replayJournal() {
+  for (const { entry, id, base, mine } of othersEntries()) {
+    replayed.add(entry);
+    adopt(id, mend(merge(base, mine, structuredClone(chats.get(id)))));
+    unsaved.add(id);
+  }
+  await flush();
+  const left = othersEntries();
+  if (!unsaved.size) lasting.set("journal", left.length ? left : null);
 }
 
 export function saveBlob(id, blob) {
   blobs.set(id, blob);
-  return write("files", (store) => store.put(blob, id));
+  return database.write("files", (store) => store.put(blob, id));
 }
 
 /** Loads a stored file, or gives undefined if the browser has lost it. */
 export async function loadBlob(id) {
-  return blobs.get(id) ?? read("files", (store) => store.get(id)).catch(() => undefined);
+  return blobs.get(id) ?? database.read("files", (store) => store.get(id));
 }
 
 export const fileIds = (holders) => holders.flatMap(({ files = [] }) => files.map(({ id }) => id));
 
+function unheld(ids) {
+  const held = new Set(fileIds([...chats.values()].flatMap((chat) => [chat.draft, ...chat.messages])));
+  return ids.filter((id) => !held.has(id));
+}
+
 /** Deletes those of these files that no chat holds. */
 export function dropFiles(ids) {
-  const held = new Set(fileIds([...chats.values()].flatMap((chat) => [chat.draft, ...chat.messages])));
-  for (const id of ids.filter((fileId) => !held.has(fileId))) {
+  for (const id of unheld(ids)) {
     blobs.delete(id);
-    write("files", (store) => store.delete(id));
+    database.write("files", (store) => store.delete(id));
   }
 }

@@ -1,7 +1,7 @@
 // The shown line of messages, which stays scrolled to its end until the reader scrolls away.
 
 import { byId } from "../shared/dom.js";
-import { answering } from "./answer.js";
+import { liveAnswer } from "./answer.js";
 import { drawMessage } from "./message.js";
 import { shownLine, versionsOf } from "./tree.js";
 import { stopIfGone } from "./voice.js";
@@ -15,13 +15,12 @@ let lastTop = 0;
 
 export function drawThread(chat, actions) {
   const line = shownLine(chat);
-  const live = answering.get(chat.id)?.message;
+  const live = liveAnswer(chat);
   drawn = new Map(line.map((message) => [message.id, drawn.get(message.id) ?? drawMessage(message, actions)]));
   for (const node of [...thread.children]) if (!drawn.has(node.dataset.id)) node.remove();
-  for (const message of line) {
+  for (const [index, message] of line.entries()) {
     const { node, update } = drawn.get(message.id);
-    // Two lines share only their start, so whatever is new comes after whatever stayed.
-    if (!node.isConnected) thread.append(node);
+    if (!node.isConnected) thread.insertBefore(node, thread.children[index] ?? null);
     const versions = versionsOf(chat, message).map(({ id }) => id);
     update(message, { versions, busy: Boolean(live), live: message === live, isLast: message === line.at(-1) });
   }

@@ -9,6 +9,18 @@ export function newChat() {
   return { id: newId(), title: "", updated: Date.now(), messages: [], leaf: null, draft };
 }
 
+/** Whether nothing has been sent or drafted in a chat. */
+export const isBlank = ({ title, draft }) => !title && !draft.text.trim() && !draft.files.length;
+
+/** Makes a merged chat a tree again: one tab may have deleted what another went on from. */
+export function mend(chat) {
+  if (!chat) return chat;
+  const ids = new Set([null, ...chat.messages.map(({ id }) => id)]);
+  for (const message of chat.messages) if (!ids.has(message.parent)) message.parent = null;
+  if (!ids.has(chat.leaf) || !chat.leaf) showFrom(chat, null);
+  return chat;
+}
+
 export function shownLine(chat) {
   const byId = new Map(chat.messages.map((message) => [message.id, message]));
   const line = [];
@@ -44,16 +56,10 @@ export function removeFrom(chat, message) {
   return removed;
 }
 
+/** A chat's name in the list. One that is only a draft goes by that. */
+export const nameOf = (chat) => chat.title || `Draft: ${titleFor(chat.draft)}`;
+
 export function titleFor({ text, files }) {
   const letters = [...(text.trim().split("\n")[0] || files[0].name)];
   return letters.slice(0, 60).join("") + (letters.length > 60 ? "…" : "");
-}
-
-export function asMarkdown(chat) {
-  const section = (speaker, ...parts) => [`## ${speaker}`, ...parts].filter(Boolean).join("\n\n");
-  const sections = shownLine(chat).map(({ model, files = [], text }) =>
-    section(model ?? "You", ...files.map((file) => `*Attached: ${file.name}*`), text),
-  );
-  if (chat.settings?.system) sections.unshift(section("System", chat.settings.system));
-  return `${[`# ${chat.title}`, ...sections].join("\n\n")}\n`;
 }

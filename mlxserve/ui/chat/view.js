@@ -5,12 +5,13 @@ import { byId, isComposing, say, setText } from "../shared/dom.js";
 import { count } from "../shared/format.js";
 import { lasting } from "../shared/memory.js";
 import { announce, saveFile, toast } from "../shared/widgets.js";
-import { answer, answering, stopAnswer } from "./answer.js";
+import { answer, answering, liveAnswer, stopAnswer } from "./answer.js";
 import { startComposer } from "./composer.js";
+import { asMarkdown } from "./export.js";
 import { startHistory } from "./history.js";
 import { showPanel, startPanels, uncover } from "./panels.js";
 import { findMistake, showDefaults, showSettings, startSettings } from "./settings.js";
-import { chats, dropFiles, fileIds, openStore, remove, save } from "./store.js";
+import { chats, dropFiles, fileIds, openStore, remove, save, writeJournal } from "./store.js";
 import { drawThread, focusButton, followEnd } from "./thread.js";
 import * as tree from "./tree.js";
 import { drawWelcome } from "./welcome.js";
@@ -35,15 +36,24 @@ export async function startChat() {
   });
   composer = startComposer({
     current: () => ({ chat, model: chosenModel() }),
+    onDraft(drafted) {
+      if (!drafted.title) drafted.updated = Date.now();
+      save(drafted);
+      // At once, so that a reload comes back to this draft.
+      drawAddress();
+      drawSoon();
+    },
     onSend: send,
-    onStop: () => stopAnswer(chat),
+    onStop: stop,
   });
   drawHistory = startHistory({ currentId: () => chat.id, onOpen: uncover, onRename: draw, onDelete: deleteChat });
-  await openStore({ isBusy: (id) => answering.has(id), onNews });
+  await openStore(onNews);
+  addEventListener("pagehide", abandonAnswers);
 
   picker.addEventListener("change", () => chooseModel(picker.value));
   byId("new-chat").addEventListener("click", () => openNewChat());
-  byId("export").addEventListener("click", () => saveFile(`${chat.title}.md`, tree.asMarkdown(chat)));
+  byId("export").addEventListener("click", () => saveFile(`${chat.title}.md`, asMarkdown(chat)));
+  byId("skip").addEventListener("click", () => byId("draft").focus());
   document.addEventListener("keydown", onKey);
   catalog.watch(draw);
   catalog.hurryWhile(() => answering.size > 0);
@@ -59,7 +69,7 @@ export function openNewChat(model) {
 
 function open(id) {
   const previous = chat;
-  chat = chats.get(id) ?? [...chats.values()].find((stored) => !stored.title) ?? tree.newChat();
+  chat = chats.get(id) ?? tree.newChat();
   if (!chat.title) chat.settings = chat.model = undefined;
   showSettings(settings());
   draw();
@@ -68,18 +78,42 @@ function open(id) {
   if (chat.id !== previous.id) followEnd();
 }
 
+/** Follows what another tab has done to a chat. */
 function onNews(id) {
+  const written = answering.get(id)?.message;
+  if (written && (written.finish === "stopped" || !chats.get(id)?.messages.includes(written))) stopAnswer(id);
   if (id === chat.id) {
-    chat = chats.get(id) ?? tree.newChat();
+    // What was being typed here outlives the chat.
+    chat = chats.get(id) ?? { ...tree.newChat(), draft: chat.draft };
+    if (!chats.has(chat.id) && !tree.isBlank(chat)) save(chat);
     showSettings(settings());
     composer.draw();
   }
+  drawSoon();
+}
+
+function stop() {
+  if (answering.has(chat.id)) return stopAnswer(chat.id);
+  const message = liveAnswer(chat);
+  if (!message) return;
+  // The tab that is writing it stops when it sees this.
+  message.finish = "stopped";
+  save(chat);
   draw();
+}
+
+/** Marks this tab's answers as no longer being written, since they end with it. */
+function abandonAnswers() {
+  for (const [id, { message }] of answering) {
+    message.writtenAt = null;
+    if (chats.has(id)) save(chats.get(id));
+  }
+  writeJournal();
 }
 
 function onKey(event) {
   if (byId("chat").hidden || isComposing(event)) return;
-  if (event.key === "Escape" && !uncover()) stopAnswer(chat);
+  if (event.key === "Escape" && !uncover()) stop();
   if (event.key.toLowerCase() === "o" && event.shiftKey && (event.metaKey || event.ctrlKey)) {
     event.preventDefault();
     openNewChat();
@@ -93,6 +127,8 @@ function chooseModel(id) {
   composer.complain("");
   draw();
 }
+
+const drawSoon = () => (frame ??= requestAnimationFrame(draw));
 
 function draw() {
   cancelAnimationFrame(frame);
@@ -109,13 +145,13 @@ function draw() {
   drawWelcome(chat, model);
   drawThread(chat, actions);
   drawHistory();
-  composer.setBusy(answering.has(chat.id));
+  composer.setBusy(Boolean(liveAnswer(chat)));
   composer.complain();
   drawAddress();
 }
 
 function drawAddress() {
-  const address = chat.title ? `#chat/${chat.id}` : "#chat";
+  const address = tree.isBlank(chat) ? "#chat" : `#chat/${chat.id}`;
   const link = byId("to-chat");
   if (link.hash !== address && !byId("chat").hidden) history.replaceState(null, "", address);
   link.hash = address;
@@ -132,7 +168,7 @@ function isReady() {
   } else if (!chosenModel()) {
     composer.complain(catalog.problem || "There is no chat model to send this to.");
   }
-  return !mistake && Boolean(chosenModel()) && !answering.has(chat.id);
+  return !mistake && Boolean(chosenModel()) && !liveAnswer(chat);
 }
 
 function send(content) {
@@ -158,8 +194,8 @@ async function write(written) {
   save(written);
   const ended = answer(written, () => {
     // Not if it was deleted meanwhile.
-    if (chats.has(written.id)) save(written);
-    frame ??= requestAnimationFrame(draw);
+    if (chats.get(written.id) === written) save(written);
+    drawSoon();
   });
   draw();
   followEnd();
@@ -172,8 +208,16 @@ async function write(written) {
 }
 
 const actions = {
-  edit(message, content) {
-    if (isReady()) ask(message.parent, content);
+  draftEdit(message, edit) {
+    message.edit = edit;
+    save(chat);
+    draw();
+  },
+  sendEdit(message) {
+    if (!isReady()) return;
+    const content = message.edit;
+    message.edit = null;
+    ask(message.parent, content);
   },
   retry(message) {
     if (!isReady()) return;
@@ -197,7 +241,7 @@ const actions = {
       const owner = chats.get(id);
       if (!owner) return;
       owner.messages.push(...removed);
-      if (!answering.has(id)) owner.leaf = leaf;
+      if (!liveAnswer(owner)) owner.leaf = leaf;
       save(owner);
       draw();
     };
@@ -209,7 +253,7 @@ const actions = {
 };
 
 async function deleteChat(deleted) {
-  stopAnswer(deleted);
+  stopAnswer(deleted.id);
   const removing = remove(deleted);
   if (deleted.id === chat.id) open();
   else draw();

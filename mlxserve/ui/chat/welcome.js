@@ -3,7 +3,7 @@
 import { catalog } from "../shared/catalog.js";
 import { byId, fill, html } from "../shared/dom.js";
 
-const NOUNS = { image: "pictures", video: "clips", audio: "sound", text: "text files" };
+const NOUNS = { image: "pictures", video: "clips", audio: "sound" };
 const anyOf = new Intl.ListFormat("en-GB", { type: "disjunction" });
 let drawnFor;
 
@@ -23,6 +23,7 @@ export function drawWelcome(chat, model) {
     return;
   }
   const nouns = Object.keys(NOUNS).filter((kind) => inputs.includes(kind)).map((kind) => NOUNS[kind]);
+  nouns.push("PDFs", "text files");
   fill(
     node,
     html("img", { src: "ui/icon.svg", alt: "", width: 44, height: 44 }),

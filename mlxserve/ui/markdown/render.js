@@ -1,62 +1,81 @@
-// Markdown's blocks as nodes.
+// Draws Markdown, which the server parses. Text that it has not parsed is shown as it is.
 
-import { html } from "../shared/dom.js";
-import { copyButton } from "../shared/widgets.js";
-import { parseBlocks } from "./blocks.js";
-import { highlight } from "./highlight.js";
-import { inline } from "./inline.js";
-import { formula } from "./math.js";
+import { requestJson } from "../shared/api.js";
+import { openFence } from "./fences.js";
+import { patch } from "./nodes.js";
 
-const drawnFrom = new WeakMap();
+const MIN_PAUSE_MS = 40;
+const MAX_PAUSE_MS = 1000;
+const RETRY_MS = 3000;
 
-/** Renders Markdown, redrawing only the blocks that changed, so that a selection survives. */
-export function renderMarkdown(container, text) {
-  const blocks = parseBlocks(text);
-  blocks.forEach((block, index) => {
-    const [old, source] = [container.children[index], JSON.stringify(block)];
-    if (old && drawnFrom.get(old) === source) return;
-    const node = old?.matches(".code") && block.type === "code" ? fillCode(old, block) : draw(block);
-    drawnFrom.set(node, source);
-    if (!old) container.append(node);
-    else if (node !== old) old.replaceWith(node);
-  });
-  while (container.children.length > blocks.length) container.lastChild.remove();
+const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
+
+/** Returns the function that shows a text in this container, and is told whether it is still `growing`. */
+export function markdownIn(container) {
+  let wanted = { text: "", growing: false };
+  // The last text that was parsed, and its blocks.
+  let parsed = { ...wanted, blocks: [] };
+  let drawn = [];
+  let [busy, failedAt] = [false, null];
+
+  const isCurrent = () => parsed.text === wanted.text && (wanted.growing || !parsed.growing);
+
+  function draw() {
+    const blocks = wanted.text.startsWith(parsed.text) ? parsed.blocks : [];
+    const rest = wanted.text.slice(blocks.length ? parsed.text.length : 0);
+    const trees = blocks.map(({ node }) => node);
+    const fence = rest && blocks.length && openFence(wanted.text);
+    if (fence && fence.starts <= parsed.text.length) {
+      // Code need not wait for its colours, which take longer the longer it gets.
+      trees.push(withCode(trees.pop(), rest.replaceAll(`\n${fence.indent}`, "\n")));
+    } else if (rest && (failedAt !== null || !blocks.length)) {
+      trees.push(["p", { class: failedAt === null ? "plain early" : "plain", dir: "auto" }, rest]);
+    }
+    patch(container, drawn, trees);
+    drawn = trees;
+  }
+
+  async function catchUp() {
+    busy = true;
+    while (!isCurrent()) {
+      const began = performance.now();
+      try {
+        parsed = await parse(wanted, parsed);
+        failedAt = null;
+      } catch {
+        failedAt = performance.now();
+      }
+      draw();
+      if (failedAt !== null) break;
+      // The server has a model to run, so it spends at most a quarter of its time on this.
+      const pause = Math.min(MAX_PAUSE_MS, Math.max(MIN_PAUSE_MS, 3 * (performance.now() - began)));
+      if (wanted.growing) await sleep(pause);
+    }
+    busy = false;
+  }
+
+  return (text, growing = false) => {
+    const changed = text !== wanted.text;
+    wanted = { text, growing };
+    if (changed) draw();
+    if (!busy && (failedAt === null || performance.now() - failedAt > RETRY_MS)) catchUp();
+  };
 }
 
-const draw = (block) => DRAWERS[block.type](block);
-
-const DRAWERS = {
-  paragraph: ({ text }) => html("p", { dir: "auto" }, inline(text)),
-  heading: ({ level, text }) => html(`h${level}`, { dir: "auto" }, inline(text)),
-  rule: () => html("hr"),
-  quote: ({ blocks }) => html("blockquote", { dir: "auto" }, blocks.map(draw)),
-  list: ({ start, items }) => html(start === null ? "ul" : "ol", { start, dir: "auto" }, items.map(item)),
-  math: ({ text }) => html("div", { class: "wide" }, formula(text, "block") ?? html("code", {}, text)),
-  table,
-  code,
-};
-
-function item({ done, blocks }) {
-  const box = done !== null && html("input", { type: "checkbox", disabled: true, checked: done });
-  return html("li", { class: box && "task" }, box, blocks.map(draw));
+/**
+ * Parses a text. While it grows only its last two blocks are sent, since the last may yet join the one
+ * before. At the end all of it is, since a link's address can be defined anywhere.
+ */
+async function parse({ text, growing }, earlier) {
+  const kept = growing && text.startsWith(earlier.text) ? earlier.blocks.slice(0, -2) : [];
+  const first = kept.length ? earlier.blocks[kept.length].line : 0;
+  const tail = text.split(/\r\n?|\n/).slice(first).join("\n");
+  const { blocks } = await requestJson("ui/markdown", { json: { text: tail } });
+  return { text, growing, blocks: [...kept, ...blocks.map(({ line, node }) => ({ line: first + line, node }))] };
 }
 
-function table({ align, head, rows }) {
-  const line = (tag, cells) =>
-    html("tr", {}, cells.map((text, column) => html(tag, { class: align[column] }, inline(text))));
-  const body = html("tbody", {}, rows.map((cells) => line("td", cells)));
-  return html("div", { class: "wide" }, html("table", {}, html("thead", {}, line("th", head)), body));
-}
-
-function code(block) {
-  const content = html("code");
-  const bar = html("div", { class: "row" }, html("span"), copyButton("Copy the code", () => content.textContent));
-  return fillCode(html("div", { class: "code" }, bar, html("pre", { tabindex: 0 }, content)), block);
-}
-
-/** Updates a code block in place, so that it can be scrolled and copied while it grows. */
-function fillCode(node, { language, text }) {
-  node.querySelector(".row > span").textContent = language;
-  node.querySelector("code").replaceChildren(html("span", {}, highlight(text, language)));
-  return node;
+/** A tree with more code in the code block that ends it. */
+function withCode(tree, code) {
+  if (typeof tree === "string" || tree.length < 3 && tree[0] !== "pre") return tree;
+  return tree[0] === "pre" ? [...tree, code] : tree.with(-1, withCode(tree.at(-1), code));
 }

@@ -10,6 +10,9 @@ const reasonsToHurry = [];
 let timer;
 let latest = 0;
 
+// The list stays, so that what was chosen does too, but nothing is known to be loaded.
+const offline = (model) => ({ ...model, status: { value: "offline" }, worker: undefined });
+
 export const catalog = {
   /** The list of models, or null until the server has answered. */
   models: null,
@@ -26,7 +29,7 @@ export const catalog = {
     const number = ++latest;
     const news = await requestJson("models").then(
       ({ data, warnings }) => ({ models: data, warnings, problem: "" }),
-      (error) => ({ problem: error.message }),
+      (error) => ({ models: catalog.models?.map(offline) ?? null, problem: error.message }),
     );
     if (number !== latest) return;
     Object.assign(catalog, news);
@@ -38,7 +41,7 @@ export const catalog = {
 
 document.addEventListener("visibilitychange", () => document.hidden || catalog.refresh());
 
-const STATES = { unloaded: "Not loaded", loading: "Loading", loaded: "Loaded", failed: "Failed" };
+const STATES = { unloaded: "Not loaded", loading: "Loading", loaded: "Loaded", failed: "Failed", offline: "Offline" };
 
 export function showState(node, { status }) {
   const state = status.failed && status.value === "unloaded" ? "failed" : status.value;

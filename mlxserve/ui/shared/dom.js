@@ -37,6 +37,29 @@ export function say(node, text) {
   node.hidden = !text;
 }
 
+/** Calls `draw` only when the values change, so that buttons keep their focus. */
+export function whenChanged(draw) {
+  let last;
+  return (...values) => {
+    const now = JSON.stringify(values);
+    if (now !== last) draw(...values);
+    last = now;
+  };
+}
+
+/** Sets a field's value only if it differs, which leaves the caret and a half-typed number alone. */
+export function setValue(field, value) {
+  if (field.value !== value) field.value = value;
+}
+
+/** Handles a button that takes turns with others in one place, where a double click would press two. */
+export function onSingleClick(button, act) {
+  button.addEventListener("click", (event) => {
+    event.preventDefault();
+    if (event.detail < 2) act(event);
+  });
+}
+
 /** Whether a key belongs to an input method, as Enter can. Safari reports that only by its code. */
 export const isComposing = (event) => event.isComposing || event.keyCode === 229;
 

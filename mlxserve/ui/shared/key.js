@@ -3,6 +3,10 @@
 import { byId, say } from "./dom.js";
 import { lasting, thisTab } from "./memory.js";
 
+// Each tab keeps its own copy of the key, with the time at which it was given.
+const isForgotten = () => lasting.get("keyForgotten", 0) > thisTab.get("keyGiven", 0);
+
+if (isForgotten()) thisTab.set("key", null);
 let key = thisTab.get("key") ?? lasting.get("key", "");
 let asking = null;
 
@@ -34,6 +38,7 @@ export function askForKey() {
 
 function keep(remember) {
   thisTab.set("key", key || null);
+  thisTab.set("keyGiven", Date.now());
   lasting.set("key", (remember && key) || null);
   byId("forget-key").hidden = !key;
 }
@@ -54,5 +59,13 @@ byId("forget-key").hidden = !key;
 byId("forget-key").addEventListener("click", () => {
   key = "";
   keep(false);
+  lasting.set("keyForgotten", Date.now());
   location.reload();
+});
+
+// Not by a reload, which would end this tab's recording or answer.
+lasting.watch("keyForgotten", () => {
+  key = byId("key").value = "";
+  keep(false);
+  askForKey();
 });

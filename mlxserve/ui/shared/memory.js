@@ -22,6 +22,10 @@ function over(storage) {
         return false;
       }
     },
+    /** Calls `listener` when another tab stores this value. */
+    watch(name, listener) {
+      addEventListener("storage", ({ key, newValue }) => key === PREFIX + name && newValue && listener());
+    },
   };
 }
 

@@ -38,8 +38,8 @@ async function copy(text) {
   }
 }
 
-export function saveFile(name, text) {
-  const href = URL.createObjectURL(new Blob([text], { type: "application/octet-stream" }));
+export function saveFile(name, content) {
+  const href = URL.createObjectURL(new Blob([content], { type: "application/octet-stream" }));
   html("a", { href, download: name }).click();
   // Safari reads it after the click has returned.
   setTimeout(() => URL.revokeObjectURL(href), 60_000);

@@ -8,24 +8,31 @@ const TRANSCRIPTION = "conversation.item.input_audio_transcription";
 
 /**
  * Resolves when all that was said before `finish` aborted is transcribed. `signal` gives up at once.
- * `onPhase` gets "loading", "listening" and "finishing".
+ * `onPhase` gets "loading", "listening" and "finishing". If the server fails in between it gets
+ * "offline": the speaker may not be looking, so `onSound` goes on until `finish`, and only then is it thrown.
  */
-export async function listen(transcription, { signal, finish, onPhase, onLevel, onSegments }) {
+export async function listen(transcription, { signal, finish, onPhase, onSound, onSegments }) {
   const ended = Promise.withResolvers();
   const segments = new Map();
   // Sound from before the socket opens waits here, so that the first words are not lost.
   const waiting = [];
   let socket;
   let seconds = 0;
-  let finishing = false;
+  let [listening, finishing, failure] = [false, false, null];
 
   const send = (event) => {
     if (socket?.readyState === WebSocket.OPEN) socket.send(JSON.stringify(event));
-    else waiting.push(event);
+    else if (!failure) waiting.push(event);
   };
-  const onSound = (samples) => {
+  const fail = (message) => {
+    failure ??= new Error(message);
+    if (!listening || finishing) return ended.reject(failure);
+    socket.close();
+    onPhase("offline");
+  };
+  const hear = (samples) => {
     seconds += samples.length / microphone.rate;
-    onLevel(samples.reduce((peak, sample) => Math.max(peak, Math.abs(sample)), 0) / 32767);
+    onSound(samples, microphone.rate);
     send({ type: "input_audio_buffer.append", audio: base64(samples) });
   };
   const wrapUp = async () => {
@@ -33,7 +40,8 @@ export async function listen(transcription, { signal, finish, onPhase, onLevel, 
     finishing = true;
     onPhase("finishing");
     await microphone.drain();
-    send({ type: "input_audio_buffer.commit", final: true });
+    if (failure) ended.reject(failure);
+    else send({ type: "input_audio_buffer.commit", final: true });
   };
   const change = (id, fields) => {
     const segment = segments.get(id) ?? { start: seconds, text: "", open: true };
@@ -42,15 +50,17 @@ export async function listen(transcription, { signal, finish, onPhase, onLevel, 
     onSegments([...segments.values()].map((segment) => ({ end: seconds, ...segment })));
   };
   const obey = ({ type, item_id: id, ...event }) => {
-    if (event.error) ended.reject(new Error(event.error.message));
-    else if (type === "session.updated" && !finishing) onPhase("listening");
-    else if (type.endsWith("speech_started")) change(id, { start: event.audio_start_ms / 1000 });
+    if (event.error) fail(event.error.message);
+    else if (type === "session.updated" && !finishing) {
+      listening = true;
+      onPhase("listening");
+    } else if (type.endsWith("speech_started")) change(id, { start: event.audio_start_ms / 1000 });
     else if (type.endsWith("speech_stopped")) change(id, { end: event.audio_end_ms / 1000 });
     else if (type === `${TRANSCRIPTION}.delta`) change(id, { text: (segments.get(id)?.text ?? "") + event.delta });
     else if (type === `${TRANSCRIPTION}.completed`) change(id, { text: event.transcript, open: false });
   };
 
-  const microphone = await openMicrophone({ onSound, onEnd: wrapUp });
+  const microphone = await openMicrophone({ onSound: hear, onEnd: wrapUp });
   try {
     signal.throwIfAborted();
     onPhase("loading");
@@ -64,13 +74,15 @@ export async function listen(transcription, { signal, finish, onPhase, onLevel, 
     };
     socket.onmessage = ({ data }) => obey(JSON.parse(data));
     socket.onclose = ({ code }) => {
-      if (finishing && code === NORMAL_CLOSURE) ended.resolve();
-      else ended.reject(new Error("The connection to the server was refused or lost."));
+      if (finishing && !failure && code === NORMAL_CLOSURE) ended.resolve();
+      else fail("The connection to the server was refused or lost.");
     };
     finish.addEventListener("abort", wrapUp);
     signal.addEventListener("abort", () => ended.reject(signal.reason));
     await ended.promise;
   } finally {
+    // The socket's closing is now no failure to report.
+    finishing = true;
     microphone.release();
     socket?.close();
   }

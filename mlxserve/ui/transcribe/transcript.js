@@ -1,33 +1,49 @@
-// The transcript on the screen: its `name` and `segments`. The last one outlasts a reload.
+// The transcript on the screen: its `name` and `segments`, and the list of those that are kept.
 
 import { request } from "../shared/api.js";
-import { byId, fill, html, setText } from "../shared/dom.js";
+import { byId, fill, html, setText, whenChanged } from "../shared/dom.js";
 import { clock } from "../shared/format.js";
 import { icon } from "../shared/icons.js";
-import { lasting } from "../shared/memory.js";
+import { thisTab } from "../shared/memory.js";
 import { copyButton, iconButton, saveFile, toast } from "../shared/widgets.js";
+import { loadRecording, openStore, remove, transcripts } from "./store.js";
 
 const FORMATS = ["txt", "srt", "vtt"];
 const NEAR_END_PX = 80;
 
-const [list, player, view] = ["segments", "player", "transcribe"].map(byId);
+const [list, player, picker, view] = ["segments", "player", "transcripts", "transcribe"].map(byId);
 let shown = null;
 let busy = false;
 
 const spoken = () => shown.segments.filter(({ text }) => text.trim());
 const asText = (segments) => segments.map(({ text }) => text.trim()).join("\n");
+const newestFirst = () => [...transcripts.values()].sort((a, b) => b.created - a.created);
 
-export function startTranscript() {
+/** Sets up the transcript's card. `onTranscribe(transcript, recording)` is asked to finish an unfinished one. */
+export async function startTranscript(onTranscribe) {
   const saveButtons = FORMATS.map((format) => {
     const onclick = () => save(format).catch((error) => toast(error.message));
     const name = format.toUpperCase();
     return html("button", { onclick, "aria-label": `Save as ${name}` }, icon("save"), name);
   });
-  const clear = iconButton("trash", "Clear", () => replaceTranscript(null), { id: "clear" });
+  const clear = iconButton("trash", "Delete the transcript", () => discard(shown), { id: "clear" });
   fill(byId("transcript-actions"), copyButton("Copy the text", () => asText(spoken())), saveButtons, clear);
   player.addEventListener("loadedmetadata", () => (player.hidden = false));
   player.addEventListener("timeupdate", draw);
-  show(lasting.get("transcript"));
+  picker.addEventListener("change", () => showTranscript(transcripts.get(picker.value)));
+  const withRecording = (use) => async () => {
+    const [transcript, recording] = [shown, await loadRecording(shown)];
+    if (recording) use(transcript, recording);
+    else toast("This browser no longer has the sound.");
+  };
+  byId("transcribe-again").addEventListener("click", withRecording(onTranscribe));
+  byId("save-recording").addEventListener("click", withRecording((_, recording) => saveFile(recording.name, recording)));
+  await openStore((id) => {
+    if (id === shown?.id && !busy) shown = transcripts.get(id);
+    if (shown) draw();
+    else showTranscript(newestFirst()[0]);
+  });
+  showTranscript(transcripts.get(thisTab.get("transcript")) ?? newestFirst()[0]);
 }
 
 /** Saves the transcript as a file. The server makes the subtitles, as it does for any client. */
@@ -38,33 +54,39 @@ async function save(format) {
   saveFile(name, await response.text());
 }
 
-/** Shows a new transcript. With a `recording`, it can be played from any segment. */
-export function replaceTranscript(transcript, recording) {
-  const old = shown;
-  // What was spoken into a microphone cannot be had again.
-  if (old && spoken().length) {
-    const undo = () => (busy ? saveFile(`${old.name}.txt`, asText(old.segments)) : replaceTranscript(old));
-    toast(transcript ? "The last transcript was replaced" : "Transcript cleared", { undo });
-  }
-  show(transcript, recording);
+async function discard(transcript) {
+  const restore = await remove(transcript);
+  showTranscript(newestFirst()[0]);
+  const undo = () => {
+    restore();
+    if (busy) draw();
+    else showTranscript(transcript);
+  };
+  toast("Transcript deleted", { undo });
 }
 
-function show(transcript, recording) {
+/** Shows a transcript, or none. If its recording is at hand, it can be played from any segment. */
+export async function showTranscript(transcript) {
+  shown = transcript;
+  thisTab.set("transcript", shown?.id ?? null);
+  setRecording(null);
+  const recording = transcript && (await loadRecording(transcript));
+  if (recording && shown?.id === transcript.id) setRecording(recording);
+}
+
+function setRecording(recording) {
   URL.revokeObjectURL(player.src);
   player.hidden = true;
   if (recording) player.src = URL.createObjectURL(recording);
   else player.removeAttribute("src");
   player.load();
-  shown = transcript;
-  lasting.set("transcript", shown);
   fill(list);
   draw();
 }
 
-export function setSegments(segments) {
+/** Draws the segments that have been added, and follows them if the reader was at the end. */
+export function drawGrowth() {
   const atEnd = view.scrollHeight - view.scrollTop - view.clientHeight < NEAR_END_PX;
-  shown.segments = segments;
-  lasting.set("transcript", shown);
   draw();
   if (atEnd) view.scrollTop = view.scrollHeight;
 }
@@ -74,7 +96,11 @@ export function setBusy(value) {
   draw();
 }
 
+const drawPicker = whenChanged((choices) => fill(picker, choices.map(([name, id]) => new Option(name, id))));
+
 function draw() {
+  drawPicker(newestFirst().map(({ name, id }) => [name, id]));
+  Object.assign(picker, { value: shown?.id, hidden: transcripts.size < 2, disabled: busy });
   byId("no-transcript").hidden = Boolean(shown);
   byId("transcript").hidden = !shown;
   if (!shown) return;
@@ -82,12 +108,14 @@ function draw() {
   for (const button of byId("transcript-actions").children) {
     button.disabled = button.id === "clear" ? busy : !spoken().length;
   }
-  list.dataset.empty = busy ? "Words appear here as you speak." : "No speech was heard.";
-  const segments = shown.segments.filter(({ text, open }) => text.trim() || (open && busy));
+  byId("unfinished").hidden = busy || !shown.unfinished;
+  list.dataset.empty = busy ? "Words appear here as you speak." : shown.unfinished ? "" : "No speech was heard.";
+  const segments = shown.segments.filter(({ text, open }) => text.trim() || open);
   segments.forEach(({ start, end, text, open }, index) => {
     const row = list.children[index] ?? list.appendChild(newRow());
     row.dataset.start = start;
     row.classList.toggle("open", Boolean(open && busy));
+    row.classList.toggle("cut", Boolean(open && !busy));
     row.classList.toggle("playing", !player.paused && start <= player.currentTime && player.currentTime < end);
     setText(row.firstChild, clock(start));
     setText(row.lastChild, text.trim());

@@ -1,33 +1,42 @@
 // The transcribe view: one job at a time, on a file or on the microphone.
 
+import { newId } from "../chat/tree.js";
 import { requestJson } from "../shared/api.js";
 import { catalog, offerModels } from "../shared/catalog.js";
-import { byId, say } from "../shared/dom.js";
+import { byId, onSingleClick, say } from "../shared/dom.js";
 import { clock, padded } from "../shared/format.js";
 import { acceptFiles } from "../shared/intake.js";
 import { lasting } from "../shared/memory.js";
 import { listen } from "./live.js";
 import { whyNoMicrophone } from "./microphone.js";
-import { replaceTranscript, setBusy, setSegments, startTranscript } from "./transcript.js";
+import { addSound, files, save } from "./store.js";
+import { drawGrowth, setBusy, showTranscript, startTranscript } from "./transcript.js";
 
-const PHASES = { loading: "Recording, while the model loads…", listening: "Listening…", finishing: "Finishing…" };
+const PHASES = {
+  loading: "Recording, while the model loads…",
+  listening: "Listening…",
+  offline: "Still recording, though transcription has stopped…",
+  finishing: "Finishing…",
+};
+// A refusal comes sooner than this, and should leave no recording behind.
+const WORTH_KEEPING_SECONDS = 2;
 
 const picker = byId("speech-model");
 const complain = (text) => say(byId("transcribe-problem"), text);
 // While one runs: its `status`, whether it is `recording`, and controllers to `cancel` and `finish` it.
 let job = null;
 
-export function startTranscribe() {
-  startTranscript();
+export async function startTranscribe() {
+  await startTranscript((transcript, recording) => take([recording], transcript));
   say(byId("no-microphone"), whyNoMicrophone());
   for (const id of ["language", "expected"]) {
     byId(id).value = lasting.get(id, "");
     byId(id).addEventListener("input", () => lasting.set(id, byId(id).value));
   }
   picker.addEventListener("change", () => lasting.set("speechModel", picker.value));
-  byId("record").addEventListener("click", () => run("Waiting for the microphone…", record));
-  byId("finish").addEventListener("click", () => job.finish.abort());
-  byId("cancel").addEventListener("click", () => job.cancel.abort());
+  onSingleClick(byId("record"), () => run("Waiting for the microphone…", record));
+  onSingleClick(byId("finish"), () => job.finish.abort());
+  onSingleClick(byId("cancel"), () => job.cancel.abort());
   acceptFiles({ view: byId("transcribe"), button: byId("choose"), input: byId("recording-input") }, take);
   addEventListener("beforeunload", (event) => job?.recording && event.preventDefault());
   catalog.watch(draw);
@@ -81,45 +90,73 @@ function options() {
   return Object.fromEntries(Object.entries(given).filter(([, value]) => value));
 }
 
-function take([file, ...others]) {
+/** Transcribes a file, into a new transcript unless it is the sound of an `earlier` one. */
+function take([file, ...others], earlier) {
   if (job) complain("Another transcription is running. Stop it first, or wait for it.");
   else if (others.length) complain("Give one file at a time. `mlxserve transcribe` takes many.");
   else if (!picker.value) complain("There is no speech model to give this to.");
-  else run(`Transcribing ${file.name}…`, (signal) => upload(file, signal));
+  else run(`Transcribing ${file.name}…`, (signal) => upload(file, earlier, signal));
 }
 
-async function upload(file, signal) {
+async function upload(file, earlier, signal) {
   const form = new FormData();
   const fields = { ...options(), response_format: "verbose_json", include: "words", file };
   for (const [name, value] of Object.entries(fields)) form.append(name, value);
   const route = byId("translate").checked ? "translations" : "transcriptions";
   const reply = await requestJson(`v1/audio/${route}`, { form, signal });
   const segments = reply.segments.map(({ start, end, text, words }) => ({ start, end, text, words }));
-  replaceTranscript({ name: file.name, segments }, file);
+  const transcript = { ...(earlier ?? newTranscript(file.name)), segments, unfinished: false };
+  files.set(transcript.id, file);
+  save(transcript);
+  showTranscript(transcript);
 }
 
-function record(signal) {
-  let begun = false;
-  // Not before the model has answered, so that a refusal leaves the last transcript where it is.
+const newTranscript = (name) => ({ id: newId(), name, created: Date.now(), segments: [] });
+
+async function record(signal) {
+  const transcript = { ...newTranscript(recordingName(new Date())), unfinished: true };
+  // The sound so far, until there is a reason to keep the recording.
+  let early = [];
+  let seconds = 0;
   const begin = () => {
-    if (!begun) replaceTranscript({ name: recordingName(new Date()), segments: [] });
-    begun = true;
+    if (!early) return;
+    showTranscript(transcript);
+    for (const samples of early) addSound(transcript, samples);
+    early = null;
+    save(transcript);
   };
-  return listen(options(), {
-    signal,
-    finish: job.finish.signal,
+  const handlers = {
     onPhase(phase) {
       Object.assign(job, { status: PHASES[phase], recording: phase !== "finishing" });
       if (phase === "loading") job.began = Date.now();
-      if (phase === "listening") begin();
       draw();
     },
-    onLevel: (peak) => byId("level").style.setProperty("--level", Math.sqrt(peak)),
+    onSound(samples, rate) {
+      const peak = samples.reduce((highest, sample) => Math.max(highest, Math.abs(sample)), 0);
+      byId("level").style.setProperty("--level", Math.sqrt(peak / 32767));
+      transcript.rate = rate;
+      seconds += samples.length / rate;
+      if (seconds > WORTH_KEEPING_SECONDS || job.status === PHASES.listening) begin();
+      if (early) early.push(samples);
+      else addSound(transcript, samples);
+    },
     onSegments(segments) {
       begin();
-      setSegments(segments);
+      save(Object.assign(transcript, { segments }));
+      drawGrowth();
     },
-  });
+  };
+  try {
+    await listen(options(), { signal, finish: job.finish.signal, ...handlers });
+    transcript.unfinished = false;
+  } finally {
+    // Whoever has pressed Stop has said something, however short.
+    if (job.finish.signal.aborted) begin();
+    if (!early) {
+      save(transcript);
+      showTranscript(transcript);
+    }
+  }
 }
 
 function recordingName(now) {
