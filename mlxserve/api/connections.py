@@ -1,21 +1,19 @@
-"""Connection limits: timeouts for stalled clients, which uvicorn lacks, and open files."""
+"""Timeouts for stalled and silent clients, which uvicorn lacks."""
 
 import asyncio
-import contextlib
 import math
-import resource
 from typing import Any
 
 import h11
 from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 
-# macOS starts a process with 256, and allows this many.
-_OPEN_FILES = 10240
+# The pings that a WebSocket gets within one timeout.
+_PINGS = 4
 
 
 def protocols(seconds: float) -> dict[str, Any]:
-    """Return uvicorn's `http` and `ws` options, with protocols that drop a stalled client."""
+    """Return uvicorn's options for protocols that drop a stalled client."""
 
     class WriteTimeout(asyncio.Protocol):
         """Aborts a connection whose client has read nothing for `seconds`."""
@@ -41,42 +39,69 @@ def protocols(seconds: float) -> dict[str, Any]:
                 self.transport.abort()
 
     class HttpProtocol(WriteTimeout, H11Protocol):
-        """Also aborts a connection whose request headers take longer than `seconds`."""
+        """Also aborts a connection that takes over `seconds` to send what no handler is reading.
 
-        _headers_due: asyncio.TimerHandle | None = None
+        That is a request's headers, or the rest of a body that has been refused.
+        """
+
+        _input_due: asyncio.TimerHandle | None = None
 
         def connection_made(self, transport: Any) -> None:
             super().connection_made(transport)
-            self._expect_headers()
+            self._expect_input(True)
 
         def data_received(self, data: bytes) -> None:
             super().data_received(data)
-            self._expect_headers()
+            self._expect_input(self.conn.their_state is h11.IDLE or self._discards_body)
+
+        def on_response_complete(self) -> None:
+            super().on_response_complete()  # type: ignore[no-untyped-call]
+            self._expect_input(self._discards_body)
 
         def connection_lost(self, error: Exception | None) -> None:
             super().connection_lost(error)
-            if self._headers_due:
-                self._headers_due.cancel()
+            self._expect_input(False)
 
-        def _expect_headers(self) -> None:
-            between_requests = self.conn.their_state is h11.IDLE
-            if self._headers_due and not between_requests:
-                self._headers_due.cancel()
-                self._headers_due = None
-            elif between_requests and not self._headers_due:
-                loop = asyncio.get_running_loop()
-                self._headers_due = loop.call_later(seconds, self.transport.abort)
+        @property
+        def _discards_body(self) -> bool:
+            return self.conn.our_state is h11.DONE and self.conn.their_state is h11.SEND_BODY
+
+        def _expect_input(self, expected: bool) -> None:
+            if self._input_due and not expected:
+                self._input_due.cancel()
+                self._input_due = None
+            elif expected and not self._input_due:
+                self._input_due = self.loop.call_later(seconds, self.transport.abort)
 
     class WebSocketProtocol(WriteTimeout, WebSocketsSansIOProtocol):
-        """uvicorn's WebSocket protocol, with the write timeout."""
+        """Also aborts a WebSocket whose peer has sent nothing for `seconds`, not even a pong.
 
-    return {"http": HttpProtocol, "ws": WebSocketProtocol}
+        Any frame counts, since under backpressure a client's pongs wait behind its audio.
+        """
 
+        def connection_made(self, transport: Any) -> None:
+            super().connection_made(transport)
+            self._heard_at = self.loop.time()
+            self._check_silence()
 
-def allow_many() -> None:
-    """Raise the limit on open files, as far as the system allows."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < _OPEN_FILES:
-        with contextlib.suppress(ValueError, OSError):
-            most = _OPEN_FILES if hard == resource.RLIM_INFINITY else min(_OPEN_FILES, hard)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most, hard))
+        def data_received(self, data: bytes) -> None:
+            self._heard_at = self.loop.time()
+            super().data_received(data)
+
+        def connection_lost(self, error: Exception | None) -> None:
+            super().connection_lost(error)
+            self._next_check.cancel()
+
+        def _check_silence(self) -> None:
+            if not self.transport.is_reading():
+                self._heard_at = self.loop.time()
+            self._next_check = self.loop.call_later(seconds / _PINGS, self._check_silence)
+            if self.loop.time() - self._heard_at > seconds:
+                self.transport.abort()
+
+    return {
+        "http": HttpProtocol,
+        "ws": WebSocketProtocol,
+        "ws_ping_interval": seconds / _PINGS,
+        "ws_ping_timeout": None,
+    }

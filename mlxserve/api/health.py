@@ -43,6 +43,8 @@ def unhealthy_reason(router: Router, traffic: Traffic) -> str | None:
         return failure
     if traffic.draining:
         return SHUTTING_DOWN
+    if stopped := router.loops.stopped:
+        return f"a background task has stopped ({stopped[0]}): restart the server"
     stalled = [
         resident.entry.id for resident in router.residency.residents if resident.worker.stall_reason
     ]

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import logging
 import re
 from codecs import BOM_UTF8
 from collections.abc import Awaitable, Callable, Mapping
@@ -16,13 +15,12 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mlxserve.api.content import History, without_half_pairs
 from mlxserve.api.traffic import Traffic
-from mlxserve.core.errors import Fault, ServeError, describe
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.fault_log import reported
 from mlxserve.core.settings import Settings
 from mlxserve.core.units import format_size
 from mlxserve.router.metrics import note
 from mlxserve.router.router import Router
-
-log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -131,7 +129,7 @@ class Endpoint:
             await response(request.scope, request.receive, send)
             return
         except Exception as error:
-            failure = as_serve_error(error, request.url.path)
+            failure = reported(error, request.url.path)
         await error_response(failure, shape=self._shape)(request.scope, request.receive, send)
 
 
@@ -201,17 +199,9 @@ def json_response(
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 
-def as_serve_error(error: BaseException, route: str) -> ServeError:
-    """Return the error to report. Any other exception is our bug, and its traceback is logged."""
-    if isinstance(error, ServeError):
-        return error
-    log.error("%s failed", route, exc_info=error)
-    return ServeError(describe(error), Fault.INTERNAL)
-
-
 def mid_stream_error(error: BaseException, route: str) -> ServeError:
-    """Like `as_serve_error`, and note it in the log line, whose status already says success."""
-    failure = as_serve_error(error, route)
+    """Return the error to report, and note it in the log line, whose status says success."""
+    failure = reported(error, route)
     note(f"then {failure.fault}")
     return failure
 

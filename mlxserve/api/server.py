@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import errno
+import functools
 import logging
 import signal
 import socket
@@ -13,10 +14,12 @@ from types import FrameType
 import uvicorn
 
 from mlxserve.api import connections
+from mlxserve.api.acceptor import Acceptor
 from mlxserve.api.app import create_app
 from mlxserve.api.traffic import Traffic
 from mlxserve.core.disk_cache import DiskCacheFolder
 from mlxserve.core.errors import ServeError
+from mlxserve.core.exhaustion import raise_file_limit
 from mlxserve.hub.entry import Entry
 from mlxserve.router.router import Router
 from mlxserve.router.supervisor import prune_disk_cache, supervise
@@ -28,7 +31,7 @@ def listen(host: str, port: int) -> socket.socket:
     """Bind the listening socket, or raise an error that names the flag to change."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=1024)
+        listener = socket.create_server((host, port), family=family, backlog=2048)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
             raise ServeError(f"port {port} is in use: choose another with --port") from None
@@ -46,7 +49,7 @@ class HTTPServer(uvicorn.Server):
         # Other listeners, such as gRPC's, which stop when this does.
         self.side_servers = contextlib.AsyncExitStack()
         self._should_drain = False
-        connections.allow_many()
+        raise_file_limit()
         super().__init__(
             uvicorn.Config(
                 create_app(router, self.traffic),
@@ -55,8 +58,6 @@ class HTTPServer(uvicorn.Server):
                 lifespan="off",
                 # Room for a Realtime append of 15 MiB, in base64.
                 ws_max_size=21 * 2**20,
-                # Under backpressure, a client's pongs wait behind its audio and would time out.
-                ws_ping_interval=None,
                 ws_per_message_deflate=False,
                 log_config=None,
                 access_log=False,
@@ -66,6 +67,17 @@ class HTTPServer(uvicorn.Server):
             )
         )
         self._router = router
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        (listener,) = sockets or ()
+        await super().startup([])
+        protocol = functools.partial(
+            self.config.http_protocol_class,  # type: ignore[call-arg]
+            config=self.config,
+            server_state=self.server_state,
+            app_state={},
+        )
+        self._router.loops.start("accepting connections", Acceptor(listener, protocol).accept)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Begin to shut down. Only a first SIGTERM drains: Ctrl-C or a second signal does not."""
@@ -99,7 +111,7 @@ async def serve(
             "OpenEngine over gRPC is on %s", await server.side_servers.enter_async_context(grpc)
         )
     supervising = asyncio.create_task(supervise(router, on_ready))
-    pruning = asyncio.create_task(prune_disk_cache(DiskCacheFolder(router.settings)))
+    router.loops.start("pruning the disk cache", lambda: prune_disk_cache(router.settings))
 
     def stop_if_failed(task: asyncio.Task[None]) -> None:
         server.should_exit |= not task.cancelled() and task.exception() is not None
@@ -111,5 +123,4 @@ async def serve(
             supervising.result()
     finally:
         supervising.cancel()
-        pruning.cancel()
         await router.close()

@@ -6,21 +6,21 @@ import itertools
 import os
 import signal
 import socket
-import subprocess
+import time
 from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 from mlxserve.core import wire
 from mlxserve.core.errors import Fault, ServeError, describe_exit
 from mlxserve.core.scratch import remove_scratch_folders
+from mlxserve.router.background import surviving
 from mlxserve.router.spawn import spawn
-from mlxserve.router.watchdog import Watchdog
+from mlxserve.router.watchdog import ENGINE_REPORT, Watchdog
 
 T = TypeVar("T")
 # A worker that is told to stop exits by itself within a step. This is for one that is frozen.
 _KILL_SECONDS = 3.0
-# Stands for the engine's next report, among the channels that are owed an answer.
-_REPORT = "report"
+_POLL_SECONDS = 0.005
 _UNANSWERED = wire.Cancel | wire.ConfigureTranscription | wire.ClearAudio | wire.AppendAudio
 
 
@@ -82,7 +82,7 @@ class WorkerHandle:
         # Set if it ended without being asked to.
         self.crash: wire.Failed | None = None
         # What the worker itself reported as it died.
-        self._fatal_error: str | None = None
+        self._fatal_error: wire.Failed | None = None
         self._ending: wire.Failed | None = None
         # Its result says why the process ended.
         self.exited: asyncio.Task[str] = asyncio.create_task(self._read_until_exit())
@@ -120,7 +120,7 @@ class WorkerHandle:
         except (OverflowError, RecursionError, UnicodeError) as error:
             raise ServeError(f"the request holds a value that cannot be used: {error}") from None
         if isinstance(command, wire.Start | wire.CommitAudio | wire.SetCacheBudget):
-            self._watchdog.expect(_REPORT)
+            self._watchdog.expect(ENGINE_REPORT)
         elif not isinstance(command, _UNANSWERED):
             self._watchdog.expect(channel, is_load=isinstance(command, wire.Open | wire.Load))
         self._outbox.put_nowait(data)
@@ -142,6 +142,23 @@ class WorkerHandle:
 
     async def _read_until_exit(self) -> str:
         """Deliver the worker's reports until it ends, and return why it did."""
+        try:
+            with surviving(f"reading from the worker for {self.name}"):
+                await self._exchange()
+        finally:
+            self._socket.close()
+            status = await self._reap()
+            last = self._fatal_error or wire.Failed(describe_exit(status), Fault.INTERNAL, None)
+            message = f"the worker for {self.name} {self.stall_reason or last.message}"
+            if self._ending is None:
+                self.crash = wire.Failed(
+                    f"{message}; the next request reloads it", last.fault, None
+                )
+                self._end(self.crash)
+        return message
+
+    async def _exchange(self) -> None:
+        """Send commands and deliver reports, until the socket closes."""
         reader, writer = await asyncio.open_unix_connection(sock=self._socket)
         writing = asyncio.create_task(self._write(writer))
         try:
@@ -152,16 +169,6 @@ class WorkerHandle:
         finally:
             writing.cancel()
             writer.transport.abort()
-            cause = describe_exit(await asyncio.to_thread(self._reap))
-            message = (
-                f"the worker for {self.name} {self.stall_reason or self._fatal_error or cause}"
-            )
-            if self._ending is None:
-                self.crash = wire.Failed(
-                    f"{message}; the next request reloads it", Fault.INTERNAL, None
-                )
-                self._end(self.crash)
-        return message
 
     async def _write(self, writer: asyncio.StreamWriter) -> None:
         while (data := await self._outbox.get()) and not writer.is_closing():
@@ -171,29 +178,32 @@ class WorkerHandle:
         """Take a report's statistics, and route its answers to their channels."""
         if report.stats is not None:
             before, self.stats = self.stats, report.stats
-            self._watchdog.receive(_REPORT)
+            self._watchdog.receive(ENGINE_REPORT)
             if report.stats.running or report.stats.waiting:
-                self._watchdog.expect(_REPORT)
+                self._watchdog.expect(ENGINE_REPORT)
             if self.stats.need != before.need or cache_bytes(self.stats) < cache_bytes(before):
-                self.on_memory_change()
-        else:
-            self._watchdog.reset_waits(except_for=_REPORT)
+                with surviving("sharing out memory"):
+                    self.on_memory_change()
         for number, answer in report.answers:
             self._watchdog.receive(number)
             if channel := self._channels.get(number):
                 channel.inbox.put_nowait(answer)
             elif number == wire.NO_CHANNEL and isinstance(answer, wire.Failed):
-                self._fatal_error = answer.message
+                self._fatal_error = answer
 
-    def _reap(self) -> int:
-        """Wait for the process to exit, clean up after it, and return its status."""
-        try:
-            return self._process.wait(_KILL_SECONDS)
-        except subprocess.TimeoutExpired:
-            self._process.kill()
-            return self._process.wait()
-        finally:
+    async def _reap(self) -> int:
+        """Wait for the process to exit, clean up after it, and return its status.
+
+        It polls, since the system may have no thread to spare for waiting.
+        """
+        deadline = time.monotonic() + _KILL_SECONDS
+        while (status := self._process.poll()) is None:
+            if time.monotonic() > deadline:
+                self._process.kill()
+            await asyncio.sleep(_POLL_SECONDS)
+        with contextlib.suppress(OSError):
             # Kill whatever it started, such as a rank that is frozen and cannot end by itself.
-            with contextlib.suppress(OSError):
-                os.killpg(self.pid, signal.SIGKILL)
+            os.killpg(self.pid, signal.SIGKILL)
+        with contextlib.suppress(OSError):
             remove_scratch_folders(self.pid)
+        return status

@@ -14,21 +14,20 @@ from typing import Any
 
 from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError, describe
-from mlxserve.core.footprint import PROCESS_BYTES, footprint
+from mlxserve.core.footprint import footprint
 from mlxserve.core.settings import Settings
 from mlxserve.core.units import format_size
 from mlxserve.hub.entry import Entry
+from mlxserve.router.background import BackgroundLoops, surviving
+from mlxserve.router.budgets import CacheBudgets
 from mlxserve.router.crashes import CrashBackoff
 from mlxserve.router.handle import WorkerHandle
-from mlxserve.router.memory import MemoryNeed, apportion
 from mlxserve.router.pressure import Pressure, system_pressure
 from mlxserve.router.resident import Resident, State
-from mlxserve.router.room import make_room
+from mlxserve.router.room import make_room, must_give_way
 from mlxserve.router.watchdog import TICK_SECONDS
 
 SHUTTING_DOWN = "the server is shutting down"
-# Under critical memory pressure, the ticks between one remedy and the next.
-_CRITICAL_TICKS = 4
 
 
 class Residency:
@@ -37,11 +36,13 @@ class Residency:
     def __init__(
         self,
         config: Config,
+        loops: BackgroundLoops,
         on_change: Callable[[Entry], None],
         on_crash: Callable[[Entry], None],
         media_bytes: Callable[[], int],
         pinned: Entry | None = None,
     ) -> None:
+        self._loops = loops
         self._on_crash = on_crash
         self._media_bytes = media_bytes
         self._pinned = pinned
@@ -53,11 +54,7 @@ class Residency:
         self.crashes = CrashBackoff()
         # Metal's recommendation, once a worker has asked for it.
         self._working_set: int | None = None
-        self._pressure = Pressure.NONE
-        self._critical_ticks = 0
-        # What each prefix cache is trimmed to, for the first tick of a memory warning.
-        self._prefix_limits: dict[Resident, int] = {}
-        self._ticking: asyncio.Task[None] | None = None
+        self._budgets = CacheBudgets(self.with_weights, self._evict_one)
         # An item for each request that waits for room, oldest first.
         self.queue: list[Resident] = []
         # A model's key for each request that is going to need its weights.
@@ -109,6 +106,16 @@ class Residency:
             return f"{reason}. After {count} crashes in a row, it is not tried again for {wait} s"
         return reason
 
+    async def wait_for_turn(self, entry: Entry) -> None:
+        """Wait while the model is giving way to another, for at most --queue-timeout.
+
+        The caller must hold no lease on it, which would keep it from ever making room.
+        """
+        if (holder := self.holder_of(entry)) and not holder.turn.admits.is_set():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._settings.queue_timeout):
+                    await holder.turn.admits.wait()
+
     @contextlib.contextmanager
     def lease(self, entry: Entry) -> Iterator[Resident]:
         """Yield the model's resident, starting a worker if there is none.
@@ -141,6 +148,8 @@ class Residency:
             resident.leases -= 1
             resident.served = True
             resident.last_used = time.monotonic()
+            if self.queue:
+                resident.turn.linger()
             self._reconcile()
 
     @contextlib.contextmanager
@@ -200,8 +209,6 @@ class Residency:
     async def close(self) -> None:
         """Stop every worker, and wait for them to exit."""
         self._closed = True
-        if self._ticking:
-            self._ticking.cancel()
         for resident in list(self.residents):
             self._stop(resident, SHUTTING_DOWN)
         if self._spare:
@@ -211,13 +218,13 @@ class Residency:
 
     def _start(self, entry: Entry) -> Resident:
         """Give the model a worker: the spare if there is one, or else a new process."""
+        settings = entry.settings(self._config)
         worker, self._spare = self._spare, None
         if worker is None or worker.exited.done():
             worker = WorkerHandle(self._settings.log_level)
-        settings = entry.settings(self._config)
         resident = Resident(entry, worker, settings, pinned=entry is self._pinned)
         worker.on_memory_change = self.share_memory
-        self._ticking = self._ticking or asyncio.create_task(self._tick_forever())
+        self._loops.start("watching the workers", self._next_tick)
         self.residents.append(resident)
         resident.opened.add_done_callback(lambda task: self._on_stage_done(resident, task))
         resident.loaded.add_done_callback(lambda task: self._on_stage_done(resident, task))
@@ -232,7 +239,7 @@ class Residency:
                 resident.state is not State.LOADED
                 and resident.entry.key in self._expected
                 and footprint(resident.entry.stored_bytes) <= self.memory_limit
-                and self._pressure is Pressure.NONE
+                and self._budgets.pressure is Pressure.NONE
             )
 
     def _on_stage_done(self, resident: Resident, task: "asyncio.Task[Any]") -> None:
@@ -245,6 +252,7 @@ class Residency:
             self._working_set = task.result().working_set
         elif task is resident.loaded and resident in self.residents:
             resident.state = State.LOADED
+            resident.turn.begin(self._settings.queue_timeout)
             self.failures.pop(resident.entry.key, None)
             self._on_change(resident.entry)
         self._reconcile()
@@ -267,8 +275,9 @@ class Residency:
 
     def _stop(self, resident: Resident, reason: str) -> None:
         self.residents.remove(resident)
-        # Without weights it has no MLX work to wind down, and it may be deep in its imports.
-        resident.worker.stop(reason, kill=resident.state is State.UNLOADED)
+        # Until it has loaded, it has no work to wind down, and it may be deep in a long call.
+        resident.worker.stop(reason, kill=resident.state is not State.LOADED)
+        resident.turn.give_way(False)
         resident.granted.set()
         resident.others_shrunk.set()
         resident.set_read_ahead(False)
@@ -290,79 +299,56 @@ class Residency:
         for resident in unused:
             if resident.draining.is_set() or resident in surplus:
                 self._unload(resident)
-        # Two queues, since a chat model may wait only for a --models-max slot, which others skip.
-        for takes_slot in (True, False):
-            for resident in (queued for queued in self.queue if queued.takes_slot is takes_slot):
-                waits = not resident.granted.is_set() and not self._awaits_own_unload(resident)
-                if waits and not self._grant(resident):
-                    break
+        self._serve_queue()
         self.share_memory()
         self._update_read_ahead()
         # A spare's imports take the CPU for seconds, so wait until the newest model has answered.
         newest = self.residents[-1] if self.residents else None
         settled = newest is None or (newest.served and newest.state is not State.LOADING)
         if self._keeps_spare and self._spare is None and settled:
-            self._spare = WorkerHandle(self._settings.log_level)
+            with surviving("starting a spare worker"):
+                self._spare = WorkerHandle(self._settings.log_level)
+
+    def _serve_queue(self) -> None:
+        """Grant room in order of arrival. Busy models give way to the first that finds none."""
+        giving_way: list[Resident] = []
+        # Two queues, since a chat model may wait only for a --models-max slot, which others skip.
+        for takes_slot in (True, False):
+            for resident in (queued for queued in self.queue if queued.takes_slot is takes_slot):
+                if resident.granted.is_set() or self._awaits_own_unload(resident):
+                    continue
+                models_max = self._settings.models_max if takes_slot else None
+                room = self.with_weights(), resident.footprint, self.memory_limit, models_max
+                if (evicted := make_room(*room)) is None:
+                    giving_way += must_give_way(*room)
+                    break
+                for holder in evicted:
+                    self._unload(holder)
+                resident.grant(after=list(self._stopping))
+                self._on_change(resident.entry)
+        for resident in self.residents:
+            resident.turn.give_way(resident in giving_way)
 
     def share_memory(self) -> None:
-        """Tell each chat model how much memory its KV cache and prefix cache may use.
-
-        When memory is short, cached prefixes go first, then idle models, and then the newest
-        sequences are preempted.
-        """
-        while True:
-            holders = self.with_weights()
-            engines = [
-                resident
-                for resident in holders
-                if resident.state is State.LOADED and resident.takes_slot
-            ]
-            needs = [
-                MemoryNeed(*engine.worker.stats.need, self._prefix_limits.get(engine))
-                for engine in engines
-            ]
-            fixed = sum(
-                resident.opened.result().weight_bytes + PROCESS_BYTES for resident in holders
-            )
-            pool = self.memory_limit - fixed - self._media_bytes()
-            if sum(need.wanted for need in needs) <= pool or not self._evict_one():
-                break
-        can_evict = any(holder.idle for holder in holders)
-        starved = self._critical_ticks > _CRITICAL_TICKS and not can_evict
-        shares = apportion(0 if starved else pool, needs, self._pressure)
-        for engine, share in zip(engines, shares, strict=True):
-            engine.allow(share)
-        if all(engine.within_allowance for engine in engines):
-            for holder in holders:
-                holder.others_shrunk.set()
+        """Tell each chat model how much memory its KV cache and prefix cache may use."""
+        self._budgets.share(self.memory_limit - self._media_bytes())
 
     def tick(self, pressure: Pressure) -> None:
-        """Respond to memory pressure, run the watchdogs, and unload models that idled out."""
-        begins = self._pressure is Pressure.NONE and pressure is Pressure.WARNING
-        self._prefix_limits = {
-            resident: resident.worker.stats.prefix_cache_bytes // 2
-            for resident in self.loaded()
-            if begins
-        }
-        self._pressure = pressure
-        self._critical_ticks = self._critical_ticks + 1 if pressure is Pressure.CRITICAL else 0
-        # Each remedy gets time to show before the next is tried.
-        if self._critical_ticks and not self._critical_ticks % _CRITICAL_TICKS:
-            self._evict_one()
+        """Run the watchdogs, respond to memory pressure, and unload the unwanted models."""
         for resident in list(self.residents):
-            resident.worker.watch(self._settings.stall_timeout)
-            if (
-                resident.expires_in == 0
-                and not resident.leases
-                and resident.state is not State.LOADING
-            ):
+            with surviving("watching a worker"):
+                resident.worker.watch(self._settings.stall_timeout)
+            if resident.is_unwanted:
                 self._unload(resident)
+        self._budgets.tick(pressure)
         self._reconcile()
 
-    async def _tick_forever(self) -> None:
-        while True:
-            await asyncio.sleep(TICK_SECONDS)
-            self.tick(system_pressure())
+    async def _next_tick(self) -> None:
+        await asyncio.sleep(TICK_SECONDS)
+        pressure = self._budgets.pressure
+        with surviving("reading the memory pressure"):
+            pressure = system_pressure()
+        self.tick(pressure)
 
     def _evict_one(self) -> bool:
         """Unload the least recently used idle model. Return whether there was one."""
@@ -374,20 +360,6 @@ class Residency:
     def _awaits_own_unload(self, resident: Resident) -> bool:
         """Whether it waits for an older worker of its own model, which blocks no other model."""
         return self.holder_of(resident.entry) is not None
-
-    def _grant(self, resident: Resident) -> bool:
-        """Evict what must go and let the resident load. Return False if there is no room yet."""
-        holders = self.with_weights()
-        settings = self._settings
-        models_max = settings.models_max if resident.takes_slot else None
-        evicted = make_room(holders, resident.footprint, self.memory_limit, models_max)
-        if evicted is None:
-            return False
-        for holder in evicted:
-            self._unload(holder)
-        resident.grant(after=list(self._stopping))
-        self._on_change(resident.entry)
-        return True
 
     def _unload(self, resident: Resident) -> None:
         self._stop(resident, f"{resident.entry.id} was unloaded")

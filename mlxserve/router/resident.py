@@ -10,13 +10,17 @@ from mlxserve.core.changes import needs_reload
 from mlxserve.core.footprint import footprint
 from mlxserve.core.settings import Settings
 from mlxserve.hub.entry import Entry
+from mlxserve.router.background import surviving
 from mlxserve.router.handle import WorkerHandle, cache_bytes
 from mlxserve.router.read_ahead import ReadAhead
+from mlxserve.router.turns import Turn
 
 T = TypeVar("T")
 
 # Allowances are rounded up to this, so that small changes send no message.
 _ALLOWANCE_STEP = 2**20
+# A load whose requests have all left goes on for this long, in case a client tries again.
+_ABANDONED_SECONDS = 2.0
 
 
 class State(StrEnum):
@@ -48,6 +52,9 @@ class Resident:
         # Whether any lease on it has ended.
         self.served = False
         self.crash_recorded = False
+        # Whether loading was asked for by itself, and so goes on if the caller leaves.
+        self.load_requested = False
+        self.turn = Turn()
         self.last_used = time.monotonic()
         # Set by an unload: it takes no new leases, and stops when the last one ends.
         self.draining = asyncio.Event()
@@ -81,8 +88,22 @@ class Resident:
 
     @property
     def idle(self) -> bool:
-        """Whether it is loaded, unused and unpinned, and so may be evicted."""
-        return self.state is State.LOADED and not self.leases and not self.pinned
+        """Whether it has room for weights but no use for them, and so may be evicted."""
+        in_use = self.leases or self.pinned or self.turn.lingers
+        return self.state is not State.UNLOADED and not in_use
+
+    @property
+    def may_give_way(self) -> bool:
+        """Whether it may be made to hold new requests back, until it can be evicted."""
+        return self.idle or (self.state is State.LOADED and not self.pinned and self.turn.is_over)
+
+    @property
+    def is_unwanted(self) -> bool:
+        """Whether it has idled out, or is loading for requests that have all left."""
+        if self.state is not State.LOADING:
+            return not self.leases and self.expires_in == 0
+        abandoned = self.idle and not self.load_requested
+        return abandoned and time.monotonic() - self.last_used > _ABANDONED_SECONDS
 
     @property
     def expires_in(self) -> float | None:
@@ -115,7 +136,8 @@ class Resident:
     def set_read_ahead(self, wanted: bool) -> None:
         """Start or stop reading the weights into the page cache."""
         if wanted:
-            self._read_ahead = self._read_ahead or ReadAhead(self.entry.path)
+            with surviving("reading ahead"):
+                self._read_ahead = self._read_ahead or ReadAhead(self.entry.path)
         elif self._read_ahead:
             self._read_ahead.stop()
             self._read_ahead = None
@@ -123,6 +145,7 @@ class Resident:
     def grant(self, after: list[WorkerHandle]) -> None:
         """Load the weights, once these workers have exited and given back their memory."""
         self.state = State.LOADING
+        self.turn.begin_loading()
         self._predecessors = after
         self.granted.set()
 

@@ -1,4 +1,4 @@
-"""The eviction policy: which models are unloaded to make room for another."""
+"""The eviction policy: which models are unloaded, or give way, to make room for another."""
 
 from collections.abc import Sequence
 from typing import Protocol, TypeVar
@@ -18,6 +18,9 @@ class Holder(Protocol):
     @property
     def idle(self) -> bool: ...
 
+    @property
+    def may_give_way(self) -> bool: ...
+
 
 H = TypeVar("H", bound=Holder)
 
@@ -34,10 +37,8 @@ def make_room(
         (holder for holder in holders if holder.idle), key=lambda holder: holder.last_used
     )
     evicted: list[H] = []
-    while staying:
-        slots_full = models_max and sum(holder.takes_slot for holder in staying) >= models_max
-        if not slots_full and needed + sum(holder.footprint for holder in staying) <= memory:
-            break
+    while not _fits(staying, needed, memory, models_max):
+        slots_full = _slots_full(staying, models_max)
         victim = next(
             (
                 holder
@@ -51,3 +52,32 @@ def make_room(
         evicted.append(victim)
         staying.remove(victim)
     return evicted
+
+
+def must_give_way(
+    holders: Sequence[H], needed: int, memory: int, models_max: int | None
+) -> list[H]:
+    """Return the models that must stop taking requests, when `make_room` finds no room.
+
+    That is every one whose leaving would be enough, since any of them may be in a very long reply.
+    Failing that it is the largest few, and none if even all would not be enough.
+    """
+
+    def fits_without(leaving: list[H]) -> bool:
+        staying = [holder for holder in holders if holder not in leaving]
+        return _fits(staying, needed, memory, models_max)
+
+    able = [holder for holder in holders if holder.may_give_way]
+    if enough_alone := [holder for holder in able if fits_without([holder])]:
+        return enough_alone
+    able.sort(key=lambda holder: holder.footprint, reverse=True)
+    return next((able[:count] for count in range(len(able) + 1) if fits_without(able[:count])), [])
+
+
+def _fits(staying: Sequence[Holder], needed: int, memory: int, models_max: int | None) -> bool:
+    taken = sum(holder.footprint for holder in staying)
+    return not staying or (needed + taken <= memory and not _slots_full(staying, models_max))
+
+
+def _slots_full(staying: Sequence[Holder], models_max: int | None) -> bool:
+    return bool(models_max and sum(holder.takes_slot for holder in staying) >= models_max)

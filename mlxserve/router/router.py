@@ -4,6 +4,7 @@ from mlxserve.core.config import Config
 from mlxserve.core.settings import Settings
 from mlxserve.hub.entry import Entry, with_adapters
 from mlxserve.media.loader import MediaLoader
+from mlxserve.router.background import BackgroundLoops
 from mlxserve.router.embedding import EmbeddingClient
 from mlxserve.router.generation import GenerationClient
 from mlxserve.router.metrics import Metrics
@@ -31,12 +32,14 @@ class Router:
         self.config = config
         self.media = media
         self.metrics = Metrics()
+        self.loops = BackgroundLoops()
         only = only and only.configured(config)
         entries = with_adapters([only] if only else [], config)
         # An --adapter given beside -m is the default model. The base answers only to its name.
         self.only = entries[1] if entries[1:] and config.given.get("adapter") else only
         self.residency: Residency = Residency(
             config,
+            self.loops,
             on_change=lambda entry: self.status.publish(entry),
             on_crash=lambda entry: self.metrics.restarts.labels(entry.id).inc(),
             media_bytes=lambda: media.budget.reserved,
@@ -57,7 +60,8 @@ class Router:
         return self.config.settings()
 
     async def close(self) -> None:
-        """Stop every worker and the media pool, and end the status feeds."""
+        """Stop every worker, the background loops and the media pool, and end the status feeds."""
         await self.residency.close()
+        await self.loops.close()
         await self.media.close()
         self.status.close()

@@ -1,5 +1,6 @@
 """Starts worker processes. It imports little, so that a command can start its first one at once."""
 
+import contextlib
 import socket
 import subprocess
 import sys
@@ -29,7 +30,8 @@ def start_process(role: str, log_level: str) -> Spawned:
     """Start `mlxserve.worker`, as a worker or in another role, with a socket to it."""
     ours, theirs = socket.socketpair()
     address = f"{role}={theirs.fileno()}" if role else str(theirs.fileno())
-    with theirs:
+    with theirs, contextlib.ExitStack() as on_failure:
+        on_failure.enter_context(ours)
         process = subprocess.Popen(
             # -P keeps files in the current folder from shadowing modules.
             [sys.executable, "-P", "-m", "mlxserve.worker", address, log_level],
@@ -39,4 +41,5 @@ def start_process(role: str, log_level: str) -> Spawned:
             stdout=sys.__stderr__,
             start_new_session=True,
         )
+        on_failure.pop_all()
     return process, ours

@@ -47,8 +47,11 @@ class SpeechClient:
     @contextlib.asynccontextmanager
     async def listen(self, entry: Entry, options: TranscriptionOptions) -> AsyncIterator[Listener]:
         """Open an audio stream to a speech model, which stays in memory until the block ends."""
-        with self._workers.expect_load(entry), self._workers.channel(entry) as (resident, channel):
-            await self.check(entry, options)
+        require(entry, "speech")
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(self._workers.expect_load(entry))
+            resident, channel = await stack.enter_async_context(self._workers.connect(entry))
+            await channel.ask(wire.CheckTranscription(options), wire.Accepted)
             await self._workers.ensure_loaded(resident)
             listener = Listener(channel, options, self._config.settings().audio_backlog)
             # A live stream has no end of its own, and would hold up an unload for ever.

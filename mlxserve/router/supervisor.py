@@ -7,7 +7,10 @@ from collections.abc import Callable
 
 from mlxserve.core.disk_cache import DiskCacheFolder
 from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.fault_log import reported
+from mlxserve.core.settings import Settings
 from mlxserve.hub.entry import Entry
+from mlxserve.router.background import surviving
 from mlxserve.router.resident import State
 from mlxserve.router.router import Router
 
@@ -16,12 +19,11 @@ log = logging.getLogger(__name__)
 _PRUNE_SECONDS = 3600
 
 
-async def prune_disk_cache(folder: DiskCacheFolder) -> None:
-    """Prune the disk cache every hour, so that entries expire even if no model writes any."""
-    while True:
-        with contextlib.suppress(OSError):
-            await asyncio.to_thread(folder.prune)
-        await asyncio.sleep(_PRUNE_SECONDS)
+async def prune_disk_cache(settings: Settings) -> None:
+    """Prune the disk cache and wait an hour. So entries expire even if no model writes any."""
+    with surviving("pruning the disk cache"), contextlib.suppress(OSError):
+        await asyncio.to_thread(DiskCacheFolder(settings).prune)
+    await asyncio.sleep(_PRUNE_SECONDS)
 
 
 async def supervise(router: Router, on_ready: Callable[[list[Entry]], None]) -> None:
@@ -38,15 +40,16 @@ async def supervise(router: Router, on_ready: Callable[[list[Entry]], None]) -> 
         preloading = asyncio.create_task(_preload(router))
         stack.callback(preloading.cancel)
         while status := await changes.get():
-            entry, died = status.entry, status.state is State.UNLOADED and status.failure
-            if died:
-                log.warning("%s", status.failure)
-            else:
-                log.info("%s: %s", entry.id, status.state)
-            pinned = entry is router.only or entry.settings(router.config).pin
-            if died and pinned and entry.id in loaded:
-                reloads[entry.id] = asyncio.create_task(_reload(router, entry))
-            (loaded.add if status.state is State.LOADED else loaded.discard)(entry.id)
+            with surviving("supervising the models"):
+                entry, died = status.entry, status.state is State.UNLOADED and status.failure
+                if died:
+                    log.warning("%s", status.failure)
+                else:
+                    log.info("%s: %s", entry.id, status.state)
+                pinned = entry is router.only or entry.settings(router.config).pin
+                if died and pinned and entry.id in loaded:
+                    reloads[entry.id] = asyncio.create_task(_reload(router, entry))
+                (loaded.add if status.state is State.LOADED else loaded.discard)(entry.id)
 
 
 async def _reload(router: Router, entry: Entry) -> None:
@@ -54,20 +57,22 @@ async def _reload(router: Router, entry: Entry) -> None:
     while router.status.of(entry).failure:
         try:
             await router.workers.load(entry)
-        except ServeError as error:
-            if error.fault not in (Fault.UNAVAILABLE, Fault.INTERNAL):
+        except Exception as error:
+            failure = reported(error, f"reloading {entry.id}")
+            if failure.fault not in (Fault.UNAVAILABLE, Fault.INTERNAL):
                 return
-            await asyncio.sleep(error.retry_seconds)
+            await asyncio.sleep(failure.retry_seconds)
 
 
 async def _preload(router: Router) -> None:
     """Load the models whose settings have `preload`, one at a time."""
-    for entry in (await router.registry.rescan()).entries:
-        if entry.settings(router.config).preload:
+    with surviving("preloading"):
+        for entry in (await router.registry.rescan()).entries:
             try:
-                await router.workers.load(entry)
-            except ServeError as error:
-                log.warning("%s was not preloaded: %s", entry.id, error)
+                if entry.settings(router.config).preload:
+                    await router.workers.load(entry)
+            except Exception as error:
+                log.warning("%s was not preloaded: %s", entry.id, reported(error, "preloading"))
 
 
 async def _start(router: Router, on_ready: Callable[[list[Entry]], None]) -> None:

@@ -10,6 +10,8 @@ import sys
 from collections.abc import Hashable
 
 TICK_SECONDS = 0.5
+# Stands for the engine's next report, among the channels that are owed an answer.
+ENGINE_REPORT = "report"
 # A step that is visibly computing gets this many times as long. A load gets as long as it takes.
 _BUSY_TIMEOUT_FACTOR = 5
 # Either this share of a core or this much growth in memory, within a tick, counts as progress.
@@ -37,16 +39,18 @@ class Watchdog:
             self._loads.add(key)
 
     def receive(self, key: Hashable) -> None:
-        """Stop waiting for an answer, since it has come."""
+        """Stop waiting for an answer, since it has come.
+
+        The commands that were sent later were only queued behind it, so their waits restart. An
+        earlier one's goes on, or small requests that overtake it would hide that it is stuck.
+        """
         self._idle_ticks = 0
+        if key in self._pending and key != ENGINE_REPORT:
+            order = list(self._pending)
+            behind = order if key in self._loads else order[order.index(key) :]
+            self._pending |= {other: 0 for other in behind if other != ENGINE_REPORT}
         self._pending.pop(key, None)
         self._loads.discard(key)
-
-    def reset_waits(self, except_for: Hashable) -> None:
-        """Restart the other waits after an answer, since they were only queued behind it."""
-        self._pending = {
-            key: ticks if key == except_for else 0 for key, ticks in self._pending.items()
-        }
 
     def tick(self, timeout: float) -> bool:
         """Advance by one tick, and return whether the worker has stalled."""

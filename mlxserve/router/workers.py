@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from typing import TypeVar
 
 from mlxserve.core import wire
@@ -25,16 +25,11 @@ class WorkerClient:
         """Mark a block that is going to need the model's weights, so that they are read ahead."""
         return self._residency.expect_load(entry)
 
-    @contextlib.contextmanager
-    def channel(self, entry: Entry) -> Iterator[tuple[Resident, Channel]]:
-        """Lease the model's worker and open a channel to it. The worker may still be starting."""
-        with self._lease(entry) as resident, resident.worker.channel() as channel:
-            yield resident, channel
-
     @contextlib.asynccontextmanager
     async def connect(self, entry: Entry) -> AsyncIterator[tuple[Resident, Channel]]:
-        """Like `channel`, but wait until the worker has its tokenizer."""
-        with self.channel(entry) as (resident, channel):
+        """Lease the model's worker in its turn, and open a channel once it has its tokenizer."""
+        await self._residency.wait_for_turn(entry)
+        with self._residency.lease(entry) as resident, resident.worker.channel() as channel:
             await asyncio.shield(resident.opened)
             yield resident, channel
 
@@ -55,6 +50,7 @@ class WorkerClient:
     async def load(self, entry: Entry) -> None:
         """Load the model's weights ahead of any request."""
         with self.expect_load(entry), self._lease(entry) as resident:
+            resident.load_requested = True
             await asyncio.shield(resident.opened)
             await self.ensure_loaded(resident)
 

@@ -8,11 +8,13 @@ import gc
 import importlib
 import logging
 import os
+import resource
 import socket
 import sys
 import warnings
 
 from mlxserve.core.errors import describe
+from mlxserve.core.exhaustion import raise_file_limit
 from mlxserve.worker.device import Device, load_fast_blas
 
 log = logging.getLogger("mlxserve.worker")
@@ -35,6 +37,7 @@ def main() -> None:
         warnings.simplefilter("ignore")
     # A request never causes a download.
     os.environ["HF_HUB_OFFLINE"] = "1"
+    _keep_file_limit()
     if not load_fast_blas():
         log.warning("OpenBLAS was not found, so models will run very slowly")
 
@@ -51,6 +54,15 @@ def main() -> None:
         os._exit(1)
     # Nothing needs saving, and tearing down the interpreter would only delay the next load.
     os._exit(0)
+
+
+def _keep_file_limit() -> None:
+    """Raise the limit on open files, and let no library set it again.
+
+    mlx-lm's import sets the hard limit to 4,096, and fails where it is lower.
+    """
+    raise_file_limit()
+    resource.setrlimit = lambda *_: None
 
 
 def _run_worker(descriptor: int) -> None:

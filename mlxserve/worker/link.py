@@ -1,16 +1,14 @@
 """The worker's end of the socket pair."""
 
 import contextlib
-import logging
 import socket
 import threading
 from collections.abc import Iterator
 from typing import IO
 
 from mlxserve.core import wire
-from mlxserve.core.errors import Fault, ServeError, describe
-
-log = logging.getLogger(__name__)
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.fault_log import reported
 
 
 class Link:
@@ -20,10 +18,10 @@ class Link:
         self._socket = connection
         self._send_lock = threading.Lock()
 
-    def commands(self) -> Iterator[tuple[int, wire.Command]]:
-        """Yield (channel, command) until the front closes its end or dies."""
+    def commands(self) -> Iterator[tuple[int, wire.Command, int]]:
+        """Yield (channel, command, size in bytes) until the front closes its end or dies."""
         with self._socket.makefile("rb") as stream, contextlib.suppress(ConnectionError):
-            yield from map(wire.decode_command, frames(stream))
+            yield from ((*wire.decode_command(frame), len(frame)) for frame in frames(stream))
 
     def send(self, answers: list[tuple[int, wire.Answer]], stats: wire.Stats | None = None) -> None:
         data = wire.frame(wire.Report(answers, stats))
@@ -41,9 +39,9 @@ def frames(stream: IO[bytes]) -> Iterator[bytes]:
         yield payload
 
 
-def failure(error: Exception) -> wire.Failed:
-    """The message that tells the front of an error."""
-    log.debug("a request failed", exc_info=error)
-    if isinstance(error, ServeError):
-        return wire.Failed(error.message, error.fault, error.field)
-    return wire.Failed(f"the model failed ({describe(error)})", Fault.INTERNAL, None)
+def failure(error: BaseException) -> wire.Failed:
+    """The message that tells the front of an error. One that is not the client's is logged."""
+    shown = reported(error, "a request")
+    is_ours = shown.fault is Fault.INTERNAL and not isinstance(error, ServeError)
+    message = f"the model failed ({shown})" if is_ours else shown.message
+    return wire.Failed(message, shown.fault, shown.field)

@@ -66,7 +66,8 @@ class Task(Protocol[Prepared]):
     ) -> tuple[Prepared, int]:
         """Validate and tokenize a request. Returns what `add` takes, and its prompt tokens.
 
-        It must keep nothing, so that the worker can drop an abandoned request at any stage.
+        It must keep nothing, so that the worker can drop an abandoned request at any stage. Between
+        pieces of long work, it calls `input_queue.yield_point`.
         """
         raise unsupported(command)
 

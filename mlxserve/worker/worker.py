@@ -15,15 +15,17 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 
 from msgspec.structs import replace
 
 from mlxserve.core import wire
 from mlxserve.core.capabilities import TaskName
 from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.exhaustion import exhausted
+from mlxserve.core.fault_log import log_fault
 from mlxserve.core.settings import Settings
 from mlxserve.worker.device import Device
+from mlxserve.worker.input_queue import InputJob, InputQueue
 from mlxserve.worker.lifecycle import gc_frozen, next_message
 from mlxserve.worker.link import Link, failure
 from mlxserve.worker.task import Outbox, Task
@@ -41,12 +43,7 @@ _LIKELIEST_TASK: TaskName = "chat"
 # How long a load, a step or a write to the disk cache may go on once the front has gone.
 _EXIT_SECONDS = 2.0
 _NEEDS_NO_WEIGHTS = (
-    wire.Attach
-    | wire.Prepare
-    | wire.CheckTranscription
-    | wire.Render
-    | wire.Tokenize
-    | wire.Detokenize
+    wire.Prepare | wire.CheckTranscription | wire.Render | wire.Tokenize | wire.Detokenize
 )
 
 
@@ -62,7 +59,7 @@ class Worker:
     def __init__(self, link: Link, device: Device) -> None:
         self._link = link
         self._device = device
-        self._input_thread = ThreadPoolExecutor(1, "inputs")
+        self._inputs = InputQueue(self._handle_input)
         self._inbox: queue.SimpleQueue[tuple[int, wire.Command] | None] = queue.SimpleQueue()
         self._settings = Settings()
         self._task: Task[object] | None = None
@@ -76,26 +73,36 @@ class Worker:
 
         MLX's streams and lazy arrays belong to one thread, so this one also opens and loads.
         """
-        _import_task(_LIKELIEST_TASK)
-        gc.freeze()
-        gc.enable()
-        threading.Thread(target=self._read_commands, name="commands", daemon=True).start()
         try:
-            while True:
-                task = self._task if self._loaded else None
-                if task and task.busy and self._inbox.empty():
-                    outbox = Outbox(task.cancel)
-                    task.step(outbox)
-                    self._report(task, outbox)
-                elif message := next_message(self._inbox, self._device):
-                    with self._reporting_errors(message[0]):
-                        self._handle(*message)
-                else:
-                    break
-            if task:
-                task.close()
+            _import_task(_LIKELIEST_TASK)
+            gc.freeze()
+            gc.enable()
+            threading.Thread(target=self._inputs.run, name="inputs", daemon=True).start()
+            threading.Thread(target=self._read_commands, name="commands", daemon=True).start()
+            self._serve()
+        except Exception as error:
+            if not (resource := exhausted(error)):
+                log_fault(error, "the worker")
+                raise
+            last_words = wire.Failed(f"ran out of {resource}", Fault.UNAVAILABLE, None)
+            self._link.send([(wire.NO_CHANNEL, last_words)])
         finally:
             self._device.release()
+
+    def _serve(self) -> None:
+        while True:
+            task = self._task if self._loaded else None
+            if task and task.busy and self._inbox.empty():
+                outbox = Outbox(task.cancel)
+                task.step(outbox)
+                self._report(task, outbox)
+            elif message := next_message(self._inbox, self._device):
+                with self._reporting_errors(message[0]):
+                    self._handle(*message)
+            else:
+                break
+        if task:
+            task.close()
 
     def _handle(self, channel: int, command: wire.Command) -> None:
         if isinstance(command, wire.Open):
@@ -144,41 +151,54 @@ class Worker:
         self._link.send(outbox.answers, stats)
 
     def _read_commands(self) -> None:
-        """The reader thread. Cancel goes to both others, since either may hold the request."""
+        """The reader thread."""
         try:
-            for channel, command in self._link.commands():
-                if not isinstance(command, _NEEDS_NO_WEIGHTS):
-                    self._inbox.put((channel, command))
-                if isinstance(command, _NEEDS_NO_WEIGHTS | wire.Cancel):
-                    self._input_thread.submit(self._handle_input, channel, command)
+            for channel, command, size in self._link.commands():
+                self._route(channel, command, size)
+                # Or a large one would stay in memory until the next.
+                del command
         finally:
             self._inbox.put(None)
             time.sleep(_EXIT_SECONDS)
             os._exit(1)
 
-    def _handle_input(self, channel: int, command: wire.Command) -> None:
-        """The input thread's work for one command."""
-        if isinstance(command, wire.Cancel):
-            self._prepared.pop(channel, None)
-            self._attachments.pop(channel, None)
-        elif self._task:
-            with self._reporting_errors(channel):
-                self._link.send([(channel, self._answer(self._task, channel, command))])
+    def _route(self, channel: int, command: wire.Command, size: int) -> None:
+        """Pass a command to its thread. A Cancel takes effect at once, ahead of any queue."""
+        if isinstance(command, wire.Attach):
+            self._attachments[channel][command.digest] = command.content
+            self._link.send([(channel, wire.Accepted())])
+        elif isinstance(command, _NEEDS_NO_WEIGHTS):
+            self._inputs.put(channel, command, size, self._attachments.pop(channel, {}))
+        else:
+            if isinstance(command, wire.Cancel):
+                self._inputs.cancel(channel)
+                self._prepared.pop(channel, None)
+                self._attachments.pop(channel, None)
+            self._inbox.put((channel, command))
 
-    def _answer(self, task: Task[object], channel: int, command: wire.Command) -> wire.Answer:
-        match command:
-            case wire.Attach(digest, content):
-                self._attachments[channel][digest] = content
-                return wire.Accepted()
-            case wire.Prepare():
-                attachments = self._attachments.pop(channel, {})
-                self._prepared[channel], prompt_tokens = task.prepare(command, attachments)
-                return wire.Prepared(prompt_tokens)
-        return task.query(command)
+    def _handle_input(self, job: InputJob) -> None:
+        """The input thread's work for one command."""
+        with self._reporting_errors(job.channel):
+            command = job.command
+            job.check()
+            assert self._task
+            if isinstance(command, wire.Prepare):
+                answer: wire.Answer = self._prepare(self._task, job, command)
+            else:
+                answer = self._task.query(command)
+            self._link.send([(job.channel, answer)])
+
+    def _prepare(self, task: Task[object], job: InputJob, command: wire.Prepare) -> wire.Prepared:
+        self._prepared[job.channel], prompt_tokens = task.prepare(command, job.attachments)
+        # A Cancel from now on finds the request in the table. An earlier one has marked the job.
+        if job.cancelled:
+            self._prepared.pop(job.channel, None)
+        return wire.Prepared(prompt_tokens)
 
     @contextlib.contextmanager
     def _reporting_errors(self, channel: int) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        # A panic in a library that is written in Rust is no `Exception`.
+        except BaseException as error:
             self._link.send([(channel, failure(error))])

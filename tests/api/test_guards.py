@@ -208,6 +208,29 @@ def test_clients_that_stall_slow_nobody_and_are_dropped(guarded):
         assert reused.recv(1) == b""
 
 
+def test_a_silent_socket_and_a_client_that_stalls_after_a_refusal_are_dropped(guarded):
+    upgrade = (
+        f"GET /v1/realtime HTTP/1.1\r\nhost: localhost\r\nx-api-key: {KEY}\r\n"
+        "upgrade: websocket\r\nconnection: upgrade\r\nsec-websocket-version: 13\r\n"
+        f"sec-websocket-key: {'A' * 22}==\r\n\r\n"
+    )
+    eventually(lambda: not metric(guarded, "sockets"))
+    with (
+        raw_connection(guarded, upgrade) as silent,
+        raw_connection(guarded, post_text("{", length=10**6)) as refused,
+    ):
+        assert b" 413 " in refused.recv(4096)
+        refused.sendall(b" ")
+        assert b"session.created" in silent.makefile("rb").read()
+        assert b"HTTP" not in refused.makefile("rb").read()
+    eventually(lambda: not metric(guarded, "sockets"))
+    url = guarded.url.replace("http", "ws") + "/v1/realtime"
+    with connect(url, proxy=None, additional_headers=BEARER, ping_interval=None) as quiet:
+        assert "session.created" in quiet.recv()
+        with pytest.raises(TimeoutError):
+            quiet.recv(timeout=1.5 * LIMITS["client-timeout"])
+
+
 def test_a_request_has_one_log_line_with_its_figures_but_no_secrets(guarded):
     before = metric(guarded, "completion_tokens_total"), metric(guarded, "cached_tokens_total")
     body = {"prompt": "private words", "max_tokens": 3, "ignore_eos": True}

@@ -17,6 +17,7 @@ from mlxserve.core.footprint import PROCESS_BYTES
 from mlxserve.core.request import Sampling
 from mlxserve.hub.entry import Entry
 from mlxserve.router import residency
+from mlxserve.router.background import BackgroundLoops
 from mlxserve.router.pressure import Pressure
 from mlxserve.router.resident import State
 
@@ -66,8 +67,9 @@ class Harness:
         self.loop, self.workers, self.requests = asyncio.new_event_loop(), [], []
         self._patch = mock.patch.object(residency, "WorkerHandle", self._spawn)
         self._patch.start()
+        self.admitted, self.loops = set(), BackgroundLoops()
         config = Config({"memory_limit": LIMIT} | given, sections={"pinned": {"pin": True}})
-        self.residency = residency.Residency(config, id, id, lambda: 0)
+        self.residency = residency.Residency(config, self.loops, id, id, lambda: 0)
 
     def _spawn(self, log_level):
         self.workers.append(FakeWorker(log_level))
@@ -79,6 +81,8 @@ class Harness:
 
     def begin(self, name):
         async def request():
+            await self.residency.wait_for_turn(ENTRIES[name])
+            self.admitted.add(asyncio.current_task())
             with contextlib.suppress(ServeError), self.residency.lease(ENTRIES[name]) as resident:
                 await asyncio.shield(resident.opened)
                 await self.residency.wait_for_room(resident)
@@ -179,7 +183,7 @@ class ResidencyMachine(RuleBasedStateMachine):
     def only_a_crash_stops_a_worker_that_is_in_use(self):
         leases = sum(resident.leases for resident in self.harness.residency.residents)
         assert not any(resident.worker.stopped for resident in self.harness.residency.residents)
-        stranded = len(self.open_requests()) - leases
+        stranded = len(self.harness.admitted.intersection(self.open_requests())) - leases
         assert not stranded or any(worker.crash for worker in self.harness.workers)
 
     def teardown(self):

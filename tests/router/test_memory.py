@@ -70,7 +70,7 @@ def test_a_pinned_model_comes_back_after_a_crash_with_its_own_defaults(tight):
     pid = tight.worker("kept")["pid"]
     os.kill(pid, signal.SIGKILL)
     eventually(lambda: tight.worker("kept").get("pid", pid) != pid)
-    assert tight.states()["kept"] == "loaded"
+    eventually(lambda: tight.states()["kept"] == "loaded")
     assert (
         tight.http.get("/props?model=kept").json()["default_generation_settings"]["params"][
             "temperature"

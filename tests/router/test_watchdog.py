@@ -36,6 +36,20 @@ def test_an_inactive_worker_is_stalled_even_in_a_load():
     assert ticks_until_stalled("import time; time.sleep(99)", is_load=True) in (5, 6)
 
 
+def test_an_answer_restarts_only_the_waits_that_were_queued_behind_it(monkeypatch):
+    monkeypatch.setattr(Watchdog, "_made_progress", lambda self: True)
+
+    def stalls(answered):
+        watchdog = Watchdog(0)
+        watchdog.expect("first")
+        watchdog.expect("second")
+        assert not any(watchdog.tick(TIMEOUT) for _ in range(15))
+        watchdog.receive(answered)
+        return any(watchdog.tick(TIMEOUT) for _ in range(15))
+
+    assert stalls("second") and not stalls("first")
+
+
 def test_a_step_that_computes_gets_longer_and_a_load_as_long_as_it_takes():
     assert ticks_until_stalled("while True: pass", is_load=False) == 21
     assert ticks_until_stalled("while True: pass", is_load=True) is None

@@ -53,8 +53,11 @@ def eventually(condition, seconds=60):
 class Server:
     """`mlxserve serve` on a free port, with its clients. A logged traceback fails the test."""
 
-    def __init__(self, *arguments, **variables):
-        self._command = [COMMAND, "serve", "--port", "0", *map(str, arguments)]
+    def __init__(self, *arguments, open_files=None, logs_faults=False, **variables):
+        """`open_files` is a hard limit on them. With `logs_faults`, tracebacks are expected."""
+        limited = ["sh", "-c", f'ulimit -n {open_files} && exec "$@"', "sh"] if open_files else []
+        self._command = [*limited, COMMAND, "serve", "--port", "0", *map(str, arguments)]
+        self._logs_faults = logs_faults
         self._env = environment(**variables)
 
     def __enter__(self):
@@ -89,7 +92,7 @@ class Server:
     def __exit__(self, *details):
         log = self.log
         self._stack.close()
-        assert "Traceback" not in log, log
+        assert self._logs_faults or "Traceback" not in log, log
 
     def _address(self):
         assert self.process.poll() is None, self.log

@@ -12,7 +12,6 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2
 from grpc_reflection.v1alpha import reflection, reflection_pb2
 
-from mlxserve.api.http import as_serve_error
 from mlxserve.api.key import ApiKey
 from mlxserve.api.openengine import openengine_pb2 as pb
 from mlxserve.api.openengine.discovery import DiscoveryService
@@ -21,6 +20,7 @@ from mlxserve.api.openengine.status import no_adapters, status_of
 from mlxserve.api.options import unsupported
 from mlxserve.api.traffic import RequestLog, Traffic
 from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.fault_log import reported
 from mlxserve.router.router import Router
 
 Method = Callable[[Any, Context], Awaitable[Any]]
@@ -131,7 +131,7 @@ class _Services:
             except Exception as error:
                 if context.done() or isinstance(error, grpc.aio.InternalError):
                     return None  # The client has gone.
-                failure = as_serve_error(error, path)
+                failure = reported(error, path)
                 status = status_of(failure)
                 await context.abort(status, failure.message[:_LONGEST_DETAILS])
             finally:

@@ -7,6 +7,7 @@ from mlxserve.core.errors import Fault, ServeError
 from mlxserve.worker.embed.encoder import EncoderInput
 from mlxserve.worker.embed.recipe import Recipe
 from mlxserve.worker.embed.token_ids import check_own_tokens
+from mlxserve.worker.input_queue import yield_point
 from mlxserve.worker.models.tokenizer import LONGEST_TOKEN, Tokenizer
 
 
@@ -84,6 +85,7 @@ class RowBuilder:
         ]
 
     def _first_tokens(self, text: str, count: int) -> str:
+        yield_point()
         text = text[: min(count, self._max_length) * LONGEST_TOKEN]
         tokens, _ = self._tokenizer.encode_plain(text, special=False)
         return self._tokenizer.decode(tokens[:count]) if len(tokens) > count else text
@@ -167,6 +169,7 @@ class RowBuilder:
         return text[:max_characters]
 
     def _check_length(self, request: EncodeRequest, where: str, row: EncoderInput) -> EncoderInput:
+        yield_point()
         if not row.tokens:
             raise ServeError(f"`{where}` is empty", field=where)
         if len(row.tokens) > self._limit(request):

@@ -8,7 +8,7 @@ A grammar must see the last token before the next is drawn, so then only the for
 launched ahead. Draft tokens follow the last token, so a step that has them is read at once.
 """
 
-import logging
+import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +16,9 @@ from dataclasses import dataclass, field
 import mlx.core as mx
 
 from mlxserve.core.errors import ServeError
+from mlxserve.core.fault_log import reported
 from mlxserve.worker.generate.executor import Executor
+from mlxserve.worker.generate.failures import spoils_caches
 from mlxserve.worker.generate.kv_cache.disk.prefetcher import DiskPrefetcher
 from mlxserve.worker.generate.kv_cache.disk.store import DiskStore
 from mlxserve.worker.generate.kv_cache.disk.writer import DiskWriter
@@ -28,8 +30,6 @@ from mlxserve.worker.generate.sequence import Sequence
 from mlxserve.worker.generate.snapshots import next_turn
 from mlxserve.worker.generate.spec_decode.costs import StepTimer
 from mlxserve.worker.generate.spec_decode.policy import PLAIN, DraftPlan, Speculator
-
-log = logging.getLogger(__name__)
 
 _NAN = "its logits are not numbers: the weights are damaged, or their type overflows"
 
@@ -152,7 +152,8 @@ class Engine:
             if sequence.finished:
                 continue
             if sampled[-1].token == NOT_A_NUMBER:
-                self._discard(sequence, FloatingPointError(_NAN), output)
+                # Attention spreads a NaN to its chunk's earlier tokens, which others may share.
+                self._discard(sequence, FloatingPointError(_NAN), output, keep_prefixes=False)
                 continue
             for result in sampled:
                 sequence.tokens.append(result.token)
@@ -191,19 +192,30 @@ class Engine:
         if self._writer:
             self._writer.advance(idle and not self.waiting)
 
-    def _discard(self, sequence: Sequence, error: Exception, output: StepOutput) -> None:
+    def _discard(
+        self, sequence: Sequence, error: Exception, output: StepOutput, keep_prefixes: bool
+    ) -> None:
         if not sequence.finished:
             output.failed.append((sequence, error))
         sequence.finished = True
         self.scheduler.remove(sequence)
         self.speculator.forget(sequence)
-        self._executor.discard(sequence)
+        self._executor.discard(sequence, keep_prefixes)
 
     def _fail(self, sequences: list[Sequence], error: Exception, output: StepOutput) -> None:
-        """End these sequences. A device error can surface late, so no cached prefix is trusted."""
-        log.debug("a step failed", exc_info=error)
-        for sequence in sequences:
-            self._discard(sequence, error, output)
+        """End these sequences. Unless the error spoils them, the cached prefixes stay."""
+        reported(error, "a step")
         self._pending = []
-        self.prefixes.clear()
+        if spoils_caches(error) or not self._salvage(sequences, error, output):
+            for sequence in sequences:
+                self._discard(sequence, error, output, keep_prefixes=False)
+            self.prefixes.clear()
         self.runner.recover(error)
+
+    def _salvage(self, sequences: list[Sequence], error: Exception, output: StepOutput) -> bool:
+        """End these sequences, and return whether the prefixes in their buffers could be kept."""
+        with contextlib.suppress(Exception):
+            for sequence in sequences:
+                self._discard(sequence, error, output, keep_prefixes=True)
+            return True
+        return False

@@ -62,9 +62,13 @@ class Executor:
         self._caches.release(sequence.id, keys)
         return keys
 
-    def discard(self, sequence: Sequence) -> None:
+    def discard(self, sequence: Sequence, keep_prefixes: bool) -> None:
+        """End a sequence that has failed. What it had published stays, or else no prefix does."""
         self._forget(sequence)
-        self._caches.discard(sequence.id)
+        if not keep_prefixes:
+            self._caches.discard(sequence.id)
+        elif sequence.id in self._caches.batches:
+            self._caches.release(sequence.id, [])
         if self._drafter:
             self._drafter.keep_only(self._caches.batches.values())
 

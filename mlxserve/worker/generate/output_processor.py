@@ -29,6 +29,7 @@ from mlxserve.worker.generate.sampling.grammar.matcher import GrammarCompiler
 from mlxserve.worker.generate.sampling.step import Sampled
 from mlxserve.worker.generate.sampling.words import bad_word_tokens, breaker_tokens
 from mlxserve.worker.generate.sequence import Score, Sequence
+from mlxserve.worker.input_queue import yield_point
 
 # JSON has no infinity. OpenAI reports an impossible token as this.
 _LOWEST_LOGPROB = -9999.0
@@ -90,6 +91,7 @@ class OutputProcessor:
         sampling = msgspec.structs.replace(defaults, **request.sampling)
         constraint = request.constraint
         for prompt in prompts:
+            yield_point()
             room = builder.context_length - len(prompt.tokens)
             # It takes a decode step to compute a prompt's last token, even if none is to follow.
             limit = room if request.max_tokens is None else max(request.max_tokens, 1)

@@ -267,6 +267,30 @@ def test_a_preempted_sequence_goes_on_with_the_same_text(models, family):
     assert replies([0, 2**30, 40_000, 2**30, 0, 2**30]) == replies([])
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3.5"])
+@pytest.mark.parametrize("stage", ["prefill", "decode"])
+def test_a_requests_own_error_costs_no_cached_prefix(models, monkeypatch, family, stage):
+    """The failing sequence has taken over the shared prefix's buffers, and fails in mid-pass."""
+
+    def broken(*arguments):
+        raise IndexError("ours")
+
+    rig, shared, other = Rig(models / family), tokens(1100), tokens(40, 1)
+    for prompt in (shared, other):
+        rig.run([*prompt, 1], 1, boundaries=[len(prompt)])
+    doomed = rig.add([*shared, *tokens(20, 2)], 9)
+    rig.step_until(doomed, 2 * (stage == "decode"))
+    with monkeypatch.context() as patch:
+        layer = rig.runner.model.language_model.layers[-1]
+        patch.setitem(layer, "mlp", broken)
+        with pytest.raises(IndexError, match="ours"):
+            rig.drain()
+    assert doomed.cached == len(shared) and not rig.batches()
+    for prompt in (shared, other):
+        later = rig.run([*prompt, 2, 3])
+        assert later.cached == len(prompt) and rig.error(later) < TOLERANCE
+
+
 class TestADeviceError:
     def test_in_prefill_fails_only_that_sequence(self, models, monkeypatch):
         rig = Rig(models / "llama")

@@ -21,6 +21,7 @@ from mlxserve.worker.generate.chat.prompt.clips import expand_media
 from mlxserve.worker.generate.chat.prompt.escape import MARK, ControlTokenEscaper
 from mlxserve.worker.generate.chat.prompt.infill import infill_tokens
 from mlxserve.worker.generate.chat.prompt.placing import MediaPlacer
+from mlxserve.worker.input_queue import yield_point
 from mlxserve.worker.models.checkpoint import Checkpoint
 from mlxserve.worker.models.placement import Placement
 from mlxserve.worker.models.processor import Processor
@@ -32,8 +33,13 @@ log = logging.getLogger(__name__)
 _FALLBACK_CONTEXT = 32768
 # Tokenizers with no limit of their own report an enormous one.
 _PLAUSIBLE_CONTEXT = 2**24
-# Up to this many characters are tokenized even if too long, for an exact count in the error.
+# Up to this many characters are counted for /tokenize, however short the context.
 _ALWAYS_TOKENIZED = 2**21
+# Up to this many are tokenized even if the prompt is too long, for an exact count in the error.
+_COUNTED_EXACTLY = 2**18
+_SLICE_CHARACTERS = 2**14
+# The most tokens that cutting a text in two is taken to add.
+_TOKENS_PER_CUT = 8
 
 
 @dataclass(frozen=True)
@@ -125,6 +131,7 @@ class PromptBuilder:
 
     def prepare(self, prompt: Prompt, attachments: Mapping[bytes, bytes]) -> PreparedPrompt:
         """Tokenize a prompt, and check that it fits. `attachments` holds media, by digest."""
+        yield_point()
         end_tokens = self._end_tokens
         media: list[Placement] = []
         markup, budget = Markup(), None
@@ -133,7 +140,7 @@ class PromptBuilder:
         match prompt:
             case ChatPrompt():
                 text, media_parts = self.render(prompt)
-                self.check_size(text, "messages")
+                self._check_fits(text, "messages")
                 if media_parts and self.processor:
                     placer = MediaPlacer(self.processor, self.tokenizer, attachments)
                     tokens, media = placer.in_text(text, media_parts)
@@ -146,6 +153,7 @@ class PromptBuilder:
                 tokens, endings = infill_tokens(prompt, self.tokenizer, self.context_length)
                 end_tokens |= endings
             case TextPrompt(text):
+                self._check_fits(text, "prompt")
                 tokens = self._encode_raw(text)
             case TokenPrompt():
                 tokens = prompt.tokens
@@ -165,6 +173,23 @@ class PromptBuilder:
         """
         if len(text) > max(self.context_length * LONGEST_TOKEN, _ALWAYS_TOKENIZED):
             raise self._too_long(len(text) // LONGEST_TOKEN, field, self._length_advice)
+
+    def _check_fits(self, text: str, field: str) -> None:
+        """Refuse a long prompt as soon as its first slices fill the context.
+
+        One that fits, going by those slices, is left to be tokenized whole.
+        """
+        self.check_size(text, field)
+        if len(text) <= max(self.context_length, _COUNTED_EXACTLY):
+            return
+        count = 0
+        for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
+            yield_point()
+            count += len(self.tokenizer.encode(text[end - _SLICE_CHARACTERS : end]))
+            if (estimate := count * len(text) // end) < self.context_length:
+                return
+            if count - end // _SLICE_CHARACTERS * _TOKENS_PER_CUT >= self.context_length:
+                raise self._too_long(estimate, field, self._length_advice)
 
     def _too_long(self, count: int, field: str, advice: str) -> ServeError:
         """The context-length error.

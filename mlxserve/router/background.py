@@ -1,0 +1,51 @@
+"""The front's background loops, which survive errors and cannot end unnoticed."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator
+
+from mlxserve.core.fault_log import log_fault
+
+# A loop whose rounds fail at once must not spin.
+_RETRY_SECONDS = 0.1
+
+
+@contextlib.contextmanager
+def surviving(activity: str) -> Iterator[None]:
+    """Log an error in the block, and carry on after it."""
+    try:
+        yield
+    except Exception as error:
+        log_fault(error, activity)
+
+
+class BackgroundLoops:
+    """The loops that must run for as long as the server does."""
+
+    def __init__(self) -> None:
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+
+    @property
+    def stopped(self) -> list[str]:
+        """The names of the loops that have ended without being told to, for /health."""
+        return [name for name, task in self._tasks.items() if task.done()]
+
+    def start(self, name: str, one_round: Callable[[], Awaitable[None]]) -> None:
+        """Await `one_round` over and over, unless a loop of this name has been started."""
+        if name not in self._tasks:
+            self._tasks[name] = asyncio.create_task(_repeat(name, one_round), name=name)
+
+    async def close(self) -> None:
+        tasks, self._tasks = self._tasks.values(), {}
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _repeat(name: str, one_round: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        try:
+            await one_round()
+        except Exception as error:
+            log_fault(error, name)
+            await asyncio.sleep(_RETRY_SECONDS)

@@ -1,0 +1,131 @@
+"""Taking turns, abandoned loads and errors in the tick, over fake workers and a fake clock."""
+
+import asyncio
+import contextlib
+from types import SimpleNamespace
+
+import pytest
+
+from mlxserve.router import residency, resident, turns
+from mlxserve.router.pressure import Pressure
+from mlxserve.router.resident import State
+from tests.router.test_machine import FakeWorker, Harness
+
+
+class OneSlot(Harness):
+    def __init__(self, monkeypatch):
+        super().__init__(models_max=1)
+        self.now = 1000.0
+        for module in (turns, resident, residency):
+            monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.residency.tick(Pressure.NONE)
+        for worker in self.alive():
+            if worker.stopped:
+                worker.exit()
+        self.settle()
+
+    def end(self, request):
+        request.cancel()
+        self.settle()
+
+    def holders(self):
+        return [holder.entry.id for holder in self.residency.with_weights()]
+
+
+@pytest.fixture
+def slot(monkeypatch):
+    with contextlib.closing(OneSlot(monkeypatch)) as harness:
+        yield harness
+
+
+def test_a_busy_model_gives_way_after_its_share_and_then_gets_its_own_turn(slot):
+    first, other = slot.begin("a"), slot.begin("b")
+    slot.wait(9)
+    within_share = slot.begin("a")
+    slot.wait(2)
+    held = slot.begin("a")
+    assert within_share in slot.admitted and held not in slot.admitted
+    slot.end(first)
+    assert slot.holders() == ["a"], "it finishes what it has"
+    slot.end(within_share)
+    slot.wait(0)
+    assert slot.holders() == ["b"]
+    slot.wait(11)
+    slot.end(other)
+    assert slot.holders() == ["a"] and not held.done()
+
+
+def test_a_model_takes_requests_again_when_nobody_waits_for_its_room(slot):
+    slot.begin("a")
+    slot.wait(11)
+    other, held = slot.begin("b"), slot.begin("a")
+    assert held not in slot.admitted
+    slot.end(other)
+    assert held in slot.admitted and slot.holders() == ["a"]
+
+
+def test_a_pinned_model_never_gives_way(slot):
+    slot.begin("pinned")
+    slot.begin("b")
+    slot.wait(50)
+    assert slot.begin("pinned") in slot.admitted
+
+
+def test_two_clients_of_two_models_do_not_swap_them_on_every_request(slot):
+    request, _ = slot.begin("a"), slot.begin("b")
+    for _ in range(5):
+        slot.end(request)
+        slot.wait(0.5)
+        request = slot.begin("a")
+        assert slot.holders() == ["a"]
+    slot.end(request)
+    slot.wait(1.5)
+    assert slot.holders() == ["b"]
+
+
+def test_one_client_that_changes_models_waits_for_nothing(slot):
+    slot.end(slot.begin("a"))
+    slot.begin("b")
+    assert slot.holders() == ["b"]
+
+
+def test_a_load_that_nobody_waits_for_is_ended(slot, monkeypatch):
+    async def slow_load(self, command, expected):
+        if expected is resident.wire.Loaded:
+            await asyncio.Event().wait()
+        return await ask(self, command, expected)
+
+    ask = FakeWorker.ask
+    monkeypatch.setattr(FakeWorker, "ask", slow_load)
+    slot.end(slot.begin("a"))
+    slot.wait(1)
+    assert slot.residency.residents[0].state is State.LOADING, "its client may try again"
+    request = slot.begin("b")
+    assert slot.holders() == ["b"]
+    slot.end(request)
+    slot.wait(3)
+    assert slot.holders() == []
+
+
+def test_the_tick_outlives_an_error_and_logs_it_once(slot, monkeypatch, caplog):
+    def broken(pressure):
+        rounds.append(pressure)
+        raise KeyError
+
+    async def three_rounds():
+        while len(rounds) < 3:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+    rounds = []
+    monkeypatch.setattr(residency, "TICK_SECONDS", 0)
+    monkeypatch.setattr(slot.residency, "tick", broken)
+    slot.begin("a")
+    slot.loop.run_until_complete(asyncio.wait_for(three_rounds(), 60))
+    assert caplog.text.count("Traceback") == 1 and "in broken" in caplog.text
+    assert not slot.loops.stopped
+    (tick,) = (task for task in asyncio.all_tasks(slot.loop) if "watching" in task.get_name())
+    slot.end(tick)
+    assert slot.loops.stopped == ["watching the workers"]
