@@ -56,6 +56,11 @@ def load_weights(
     return module
 
 
+def family_of(module: Any) -> str:
+    """The name of the library's module for this architecture, such as `qwen3_vl`."""
+    return type(module).__module__.partition(".models.")[2].partition(".")[0]
+
+
 def trusts_padding(module: Any) -> bool:
     """Whether this family is not known to be silently wrong in a padded batch."""
-    return _WRONG_IN_A_BATCH.isdisjoint(type(module).__module__.split("."))
+    return family_of(module) not in _WRONG_IN_A_BATCH

@@ -8,6 +8,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import mlx.core as mx
+
 from mlxserve.worker.models import seams
 
 
@@ -29,6 +31,55 @@ def _widen_plamo3_windows(module: Any) -> None:
         return layers
 
     module.make_cache = widened
+
+
+def _overlap_deepseek_v4_windows(module: Any) -> None:
+    """Compress each window of keys with the one before it, even if an earlier pass held that one.
+
+    mlx-vlm does so only within a pass, so a reply would depend on where its prompt was cut.
+    """
+    from mlx_vlm.models.cache import PoolingCache
+
+    class OverlappingPoolingCache(PoolingCache):
+        last_window: tuple[mx.array, ...] = ()
+        repeated_windows = 0
+
+        def accumulate_windows(self, kv: mx.array, gate: mx.array, offset: int) -> Any:
+            *windows, start = super().accumulate_windows(kv, gate, offset)
+            self.repeated_windows = int(bool(windows[0].size and self.last_window))
+            if self.repeated_windows:
+                pairs = zip(self.last_window, windows, strict=True)
+                windows = [mx.concatenate(list(pair), axis=1) for pair in pairs]
+                start -= self.ratio
+            if windows[0].size:
+                self.last_window = tuple(own[:, -self.ratio :] for own in windows)
+            return *windows, start
+
+        def update_and_fetch(self, px: mx.array) -> Any:
+            return super().update_and_fetch(px[:, self.repeated_windows :])
+
+    def make_cache() -> list[Any]:
+        layers: list[Any] = own_make_cache()
+        for layer, cache in zip(module.language_model.layers, layers, strict=True):
+            if layer.attn.compress_ratio and layer.attn.compressor.overlap:
+                window, *pools = cache.caches
+                cache.caches = (window, *(OverlappingPoolingCache(pool.ratio) for pool in pools))
+        return layers
+
+    own_make_cache = module.language_model.make_cache
+    module.language_model.make_cache = make_cache
+
+
+def _correct_gemma3n(module: Any) -> None:
+    _scale_gemma3n_prompts(module)
+    for layer in module.language_model.model.layers:
+        if layer.self_attn.is_kv_shared_layer:
+            layer.self_attn.rope = functools.partial(_rope_before_write, layer.self_attn.rope)
+
+
+def _rope_before_write(rope: Any, queries: mx.array, offset: int) -> Any:
+    """A layer that shares keys reads the cache's length after this pass's tokens were added."""
+    return rope(queries, offset=offset - queries.shape[2])
 
 
 def _scale_gemma3n_prompts(module: Any) -> None:
@@ -61,7 +112,8 @@ def _drop_qwen3_omni_speech(module: Any) -> None:
 
 _PATCHES = {
     "mlx_lm.models.plamo3": _widen_plamo3_windows,
-    "mlx_vlm.models.gemma3n.gemma3n": _scale_gemma3n_prompts,
+    "mlx_vlm.models.deepseek_v4.deepseek_v4": _overlap_deepseek_v4_windows,
+    "mlx_vlm.models.gemma3n.gemma3n": _correct_gemma3n,
     "mlx_vlm.models.mllama.mllama": _skip_mllama_cross_attention,
     "mlx_vlm.models.qwen3_omni_moe.qwen3_omni_moe": _drop_qwen3_omni_speech,
 }

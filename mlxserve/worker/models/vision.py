@@ -16,6 +16,7 @@ from mlxserve.worker.models.checkpoint import Checkpoint
 from mlxserve.worker.models.interface import Row
 from mlxserve.worker.models.loading import load_weights, trusts_padding
 from mlxserve.worker.models.placement import Placement
+from mlxserve.worker.models.positions import Positions, arrangement, row_positions
 from mlxserve.worker.models.processor import Processor, convert
 
 # What `get_input_embeddings` may return. A family that needs anything else is refused, not guessed.
@@ -65,8 +66,8 @@ class VisionModel:
         self.language_model = self.module.language_model
         self._placeholders = list(processor.placeholders) if processor else []
         self._features: LRUCache[int, Features] = LRUCache(feature_bytes, bytes_in)
-        # M-RoPE: a picture's tokens have positions in time, height and width.
-        self.supplies_positions = hasattr(self.language_model, "get_rope_index")
+        self._arrange = arrangement(self.module)
+        self.supplies_positions = self._arrange is not None
         self.can_batch = trusts_padding(self.module)
 
     def make_cache(self) -> list[Any]:
@@ -86,11 +87,10 @@ class VisionModel:
         options: dict[str, Any] = {"has_image_tokens": False}
         if rows[0].within(count):
             options |= self._embed(tokens, rows[0])
-        if self.supplies_positions:
+        if self._arrange:
             # Without these, the model would use positions that it kept from some other sequence.
-            options["position_ids"] = mx.array(
-                np.stack([self._positions(row, count) for row in rows], 1)
-            )
+            positions = np.stack([self._positions(row, count) for row in rows], 1)
+            options["position_ids"] = mx.array(self._arrange(positions))
         logits: mx.array = self.language_model(tokens, cache=cache, **options).logits
         return logits
 
@@ -123,25 +123,11 @@ class VisionModel:
                 options["deepstack_visual_embeds"] = dense
         return options
 
-    def _positions(self, row: Row, count: int) -> Any:
-        """A row's M-RoPE positions, [3, count].
-
-        A picture takes fewer positions than tokens, which shifts what follows it.
-        """
+    def _positions(self, row: Row, count: int) -> Positions:
         for item in row.media:
             if item.layout.positions is None and item.start < row.start + count:
                 self._encode(item)
-        indexes = np.arange(row.start, row.start + count, dtype=np.int32)
-        shift = sum(item.layout.shift for item in row.media if item.end <= row.start)
-        positions = np.tile(indexes + shift, (3, 1))
-        for item in row.within(count):
-            inside = (indexes >= item.start) & (indexes < item.end)
-            assert item.layout.positions is not None
-            own = item.layout.positions[:, indexes[inside] - item.start]
-            positions[:, inside] = own + item.start + shift
-            shift += item.layout.shift
-            positions[:, item.end - row.start :] += item.layout.shift
-        return positions
+        return row_positions(row, count)
 
     def _encode(self, placement: Placement) -> bool:
         """Give an item its features. Returns whether the encoder had to run."""
