@@ -18,7 +18,12 @@ from mlxserve.hub.files import broken, find_weights, read_header, read_json
 from mlxserve.hub.voices import tts_family
 
 _PLACEHOLDER_KEYS = {
-    "image": ("image_token_id", "image_token_index", "media_placeholder_token_id"),
+    "image": (
+        "image_token_id",
+        "image_token_index",
+        "media_placeholder_token_id",
+        "image_patch_id",
+    ),
     "audio": ("audio_token_id", "audio_token_index"),
 }
 _TOWERS = {
@@ -27,9 +32,9 @@ _TOWERS = {
 }
 UNSUPPORTED_MEDIA = "its family takes them in a way that mlxserve does not support"
 # The engine replaces placeholder tokens' embeddings with media features. These families attend to
-# images in another way, or their audio has not been held against mlx-vlm's.
+# images or place them in another way, or their audio has not been held against mlx-vlm's.
 _UNSUPPORTED_MEDIA_FAMILIES = {
-    "image": ("florence2", "mllama", "paligemma"),
+    "image": ("hunyuan_vl", "mllama", "molmo3", "molmo_point", "paligemma", "phi3_v", "phi4mm"),
     "audio": ("gemma3n", "qwen3_omni_moe"),
 }
 # Families whose config.json names no placeholder for an image, and whose processor shows it.
@@ -112,8 +117,9 @@ def placeholder(kind: str, config: dict[str, Any]) -> int | None:
 def _why_unsupported(kind: str, folder: Path, config: dict[str, Any]) -> str | None:
     tower = "vision" if kind == "image" else "audio"
     family = config.get("model_type")
-    # FastVLM's config.json only names its tower.
-    if not (media_config(config).get(f"{tower}_config") or config.get(f"mm_{tower}_tower")):
+    # FastVLM's config.json only names its tower, and Molmo's calls it a ViT.
+    keys = [f"{tower}_config", f"mm_{tower}_tower"] + ["vit_config"] * (kind == "image")
+    if not any(map(media_config(config).get, keys)):
         return f"its config.json describes no {tower} tower"
     unnamed = kind == "image" and family in _UNNAMED_PLACEHOLDER_FAMILIES
     placed = unnamed or placeholder(kind, config) is not None

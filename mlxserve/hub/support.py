@@ -4,11 +4,16 @@ from typing import Any
 
 from mlxserve.core.capabilities import TaskName
 from mlxserve.hub import detect, drafters, voices
-from mlxserve.hub.libraries import has_model_type
+from mlxserve.hub.libraries import has_model_type, vlm_language_model
 
 DIFFUSION = "it is a diffusion model, and mlxserve runs only those that write a token at a time"
 # In the `model_type` of a language model that denoises a whole block of tokens.
 _DIFFUSION_NAMES = ("diffusion", "llada", "dream")
+# Modules of mlx-vlm's that name a language model in their source, and cannot continue a prompt.
+_ENCODER_DECODERS = ("florence2", "nemotron_parse", "nemotron_parse_v3_5")
+_DETECTORS = ("falcon_perception", "rfdetr", "rt_detr_v2", "sam3", "sam3_1", "sam3d_body")
+_SCORERS = ("clef", "colidefics3", "colqwen2_5", "d1", "d1_lfm3_vl", "minicpm_ocr_jev")
+_NOT_FOR_CHAT = (*_ENCODER_DECODERS, *_DETECTORS, *_SCORERS)
 
 
 def why_unsupported(
@@ -26,6 +31,8 @@ def why_unsupported(
     if _is_diffusion(family, config):
         return DIFFUSION
     named = f"its `model_type` is {family!r}"
+    if task == "chat" and family in _ENCODER_DECODERS:
+        return f"{named}, an encoder-decoder, and mlxserve chats only with decoders"
     if task == "chat" and not _generates(family, config):
         return f"{named}, which is no chat model that mlx-lm or mlx-vlm has"
     if task in ("embedding", "rerank") and family not in detect.EMBEDDERS:
@@ -40,7 +47,10 @@ def why_unsupported(
 def _generates(family: str, config: dict[str, Any]) -> bool:
     if family in detect.ENCODERS or detect.speech_family(config):
         return False
-    return has_model_type("mlx_lm", family) or has_model_type("mlx_vlm", family.lower())
+    if has_model_type("mlx_lm", family):
+        return True
+    module = vlm_language_model(family.lower())
+    return module is not None and module not in _NOT_FOR_CHAT
 
 
 def _is_diffusion(family: str, config: dict[str, Any]) -> bool:

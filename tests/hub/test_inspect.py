@@ -40,6 +40,8 @@ BROKEN = {
 UNSUPPORTED = {
     "unknown": (config(model_type="next_month"), "'next_month', which is no chat model"),
     "sentences": (config(model_type="next_month") | {"modules.json": b"[]"}, "can embed or rank"),
+    "detector": (config(model_type="yolo11"), "'yolo11', which is no chat model"),
+    "captioner": (config(model_type="florence2"), "an encoder-decoder"),
     "denoiser": (config(model_type="diffusion_gemma"), "diffusion model"),
     "painter": ({"config.json": None, "model_index.json": b"{}"}, "diffusion model"),
 }

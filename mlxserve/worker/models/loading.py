@@ -14,9 +14,9 @@ from mlxserve.worker.models.patches import patch
 # Changes a model in place before its weights are read: shards it, or adds an adapter.
 Alter = Callable[[Any], None]
 
-# These take positions from the shape of the cached keys, which a padded batch makes wrong without
-# raising. Families that do raise on a batch are found when they load.
-_WRONG_IN_A_BATCH = {"afm7", "minimax_m3_vl"}
+# These take one position for all rows, which a padded batch makes wrong without raising. Families
+# that do raise on a batch are found when they load, and `scripts/sweep` finds these.
+_WRONG_IN_A_BATCH = {"afm7", "hunyuan_vl", "minimax_m3_vl"}
 
 
 def build_lazily(checkpoint: Checkpoint, trusted: bool, load: Callable[..., Any]) -> Any:

@@ -97,6 +97,37 @@ def _scale_gemma3n_prompts(module: Any) -> None:
     module.get_input_embeddings = embed_scaled
 
 
+def _scale_mistral_queries_by_row(module: Any) -> None:
+    """Scale each row's queries for its own position. mlx-vlm uses the first row's for them all."""
+    trunk = module.language_model.model
+    if module.language_model.model_type not in ("ministral3", "mistral4"):
+        return
+    rope = trunk.config.rope_parameters
+    beta, period = rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"]
+
+    def by_row(_: Any, call: Callable[..., Any], arguments: Any, options: Any) -> Any:
+        offset = options["cache"][0].offset if options["cache"] else 0
+        if isinstance(offset, int):
+            return call(*arguments, **options)
+        positions = offset[:, None] + mx.arange(options["inputs"].shape[1])
+        scale = 1 + beta * mx.log1p(positions // period)[:, None, :, None]
+        scale = scale.astype(trunk.norm.weight.dtype)
+
+        def attend(_: Any, call: Callable[..., Any], arguments: Any, options: Any) -> Any:
+            return call(arguments[0], scale, *arguments[2:], **options)
+
+        with seams.hooked([layer.self_attn for layer in trunk.layers], attend):
+            return call(*arguments, **options)
+
+    seams.hook(trunk, by_row)
+
+
+def _use_plain_rope_in_hunyuan(module: Any) -> None:
+    """Its RoPE for pictures reads positions that an earlier prompt left. Text needs none."""
+    for layer in module.language_model.layers:
+        layer.self_attn.xdrope_section = None
+
+
 def _skip_mllama_cross_attention(module: Any) -> None:
     """Leave out the layers that read a picture. Given none, mlx-vlm's attend to their queries."""
     trunk = module.language_model.model
@@ -114,6 +145,8 @@ _PATCHES = {
     "mlx_lm.models.plamo3": _widen_plamo3_windows,
     "mlx_vlm.models.deepseek_v4.deepseek_v4": _overlap_deepseek_v4_windows,
     "mlx_vlm.models.gemma3n.gemma3n": _correct_gemma3n,
+    "mlx_vlm.models.hunyuan_vl.hunyuan_vl": _use_plain_rope_in_hunyuan,
+    "mlx_vlm.models.mistral3.mistral3": _scale_mistral_queries_by_row,
     "mlx_vlm.models.mllama.mllama": _skip_mllama_cross_attention,
     "mlx_vlm.models.qwen3_omni_moe.qwen3_omni_moe": _drop_qwen3_omni_speech,
 }

@@ -1,6 +1,6 @@
 """The two places where mlxserve reaches into a model library: its attention call, and its modules.
 
-Each is changed only for the length of one forward pass, on the thread that owns MLX.
+The engine changes each for the length of one forward pass, on the thread that owns MLX.
 `generate/probe.py` finds out whether a family gives the same result through them.
 """
 
@@ -29,14 +29,19 @@ def attention_replaced(replacement: Callable[..., mx.array]) -> Iterator[None]:
         mx.fast.scaled_dot_product_attention = outer
 
 
+def hook(module: Any, through: Hook) -> None:
+    """Route every call of a module through a hook, as PyTorch's forward hooks do."""
+    # Python looks `__call__` up on the class, so the module gets a subclass.
+    object.__setattr__(module, "_hook", through)
+    object.__setattr__(module, "__class__", _hooked_class(type(module)))
+
+
 @contextlib.contextmanager
-def hooked(modules: Iterable[Any], hook: Hook) -> Iterator[None]:
-    """Route every call of these modules through a hook, as PyTorch's forward hooks do."""
-    # Python looks `__call__` up on the class, so each module gets a subclass for the while.
+def hooked(modules: Iterable[Any], through: Hook) -> Iterator[None]:
+    """Hook these modules for a while."""
     classes: dict[int, tuple[Any, Any]] = {id(module): (module, type(module)) for module in modules}
-    for module, original in classes.values():
-        object.__setattr__(module, "_hook", hook)
-        object.__setattr__(module, "__class__", _hooked_class(original))
+    for module, _ in classes.values():
+        hook(module, through)
     try:
         yield
     finally:

@@ -1,0 +1,110 @@
+"""Builds one family's checkpoint, verifies it, and says how mlxserve serves it."""
+
+import contextlib
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import mlx.core as mx
+import mlx_lm.utils
+import mlx_vlm.utils
+from mlx_lm.generate import generate_step
+from mlx_vlm.generate.ar import generate_step as vlm_step
+from transformers import AutoTokenizer
+
+from mlxserve.core.errors import describe
+from mlxserve.core.settings import Settings
+from mlxserve.hub.detect import UNSUPPORTED_MEDIA
+from mlxserve.hub.inspect import inspect_checkpoint
+from mlxserve.hub.support import why_unsupported
+from mlxserve.worker.device import Device
+from mlxserve.worker.generate import limits
+from mlxserve.worker.generate.verify import prompts, verifier
+from scripts.sweep.build import build, generates_text
+from scripts.sweep.table import Outcome
+from scripts.sweep.towers import shrunk
+
+# Fewer and shorter prompts than `verify` has. The long one still gets a group of its own.
+_SHORT_TOKENS, _LONG_TOKENS, _GROUP_SLACK = (11, 37), 160, 32
+_REPLY_TOKENS = 5
+
+
+def try_family(family):
+    """The family's outcome, or None if it is no language model."""
+    with tempfile.TemporaryDirectory() as scratch, _cheaply():
+        folder = Path(scratch, family.name)
+        try:
+            if not generates_text(family):
+                return None
+            with shrunk(family):
+                outcome = _build_and_verify(family, folder)
+        # A module of mlx-lm's exits when a package that it needs is missing.
+        except (Exception, SystemExit) as error:
+            outcome = Outcome("untried", note=f"No tiny checkpoint runs: {describe(error)}")
+    return outcome._replace(note=outcome.note.replace(f"{folder}/", ""))
+
+
+@contextlib.contextmanager
+def _cheaply():
+    # On a CPU, each compiled function would cost a run of the C++ compiler.
+    mx.disable_compile()
+    try:
+        with (
+            mock.patch.object(limits, "GROUP_SLACK", _GROUP_SLACK),
+            mock.patch.multiple(prompts, _SHORT_TOKENS=_SHORT_TOKENS, _LONG_TOKENS=_LONG_TOKENS),
+            mock.patch.object(verifier, "BRIEF_REPLY_TOKENS", _REPLY_TOKENS),
+            # In float32 nothing needs the wider tolerance that noise would earn.
+            mock.patch.object(verifier, "measure_noise", return_value=0.0),
+        ):
+            yield
+    finally:
+        mx.enable_compile()
+
+
+def _build_and_verify(family, folder):
+    """Raises if there is no checkpoint that the library itself can run."""
+    if reason := why_unsupported("chat", family.name, {}, None):
+        return Outcome("refused", note=reason)
+    build(family, folder)
+    verdict = inspect_checkpoint(folder)
+    if refusal := verdict.unsupported or verdict.refusal(trust_remote_code=False):
+        return Outcome("refused", note=str(refusal))
+    _run_in_library(family, folder)
+    try:
+        report = verifier.verify(str(folder), Settings(dtype="float32"), Device(mx), brief=True)
+    except Exception as error:
+        return Outcome("wrong", note=f"It is admitted, and does not load: {describe(error)}")
+    return _judge(family, report)
+
+
+def _run_in_library(family, folder):
+    AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    tokens = mx.array([[1, 2, 3]])
+    if family.library == "mlx-lm":
+        list(generate_step(tokens[0], mlx_lm.utils.load_model(folder)[0], max_tokens=1))
+    else:
+        model = mlx_vlm.utils.load_model(folder)
+        list(vlm_step(tokens, model, None, None, max_tokens=1, prefill_step_size=None))
+
+
+def _judge(family, report):
+    picture = next(check for check in report.checks if check.name == "picture")
+    if failed := [check for check in report.checks if check.status == "failed"]:
+        causes = (
+            f"{check.name}: {check.detail if check.error is None else f'off by {check.error:.2g}'}"
+            for check in failed
+        )
+        return Outcome("wrong", note="; ".join(causes))
+    if report.library != family.library:
+        return Outcome("untried", note=f"It took no pictures, so mlx-lm ran it: {picture.detail}")
+    notes = [report.fast_paths["batching"]]
+    if not family.has_tower:
+        pictures = ""
+    elif picture.status == "passed":
+        pictures = "yes"
+    elif picture.detail == UNSUPPORTED_MEDIA:
+        pictures = "refused"
+    else:
+        pictures = "untried"
+        notes.append(f"Pictures: {picture.detail}")
+    return Outcome("alone" if notes[0] else "batched", pictures, ". ".join(filter(None, notes)))
