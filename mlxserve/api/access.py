@@ -1,4 +1,4 @@
-"""Access control: checks of the Host and Origin headers, CORS, and the API key.
+"""Access control: checks of the Host and Origin headers, CORS, the API key and the owner's token.
 
 Listening on loopback is not enough, since any web page can reach a port on this machine, by address
 or by DNS rebinding.
@@ -15,34 +15,29 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mlxserve.api import page
-from mlxserve.api.key import ApiKey
+from mlxserve.api.key import ApiKey, offered_keys
+from mlxserve.core import owner
+from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError
-from mlxserve.core.settings import Settings
 
 _HOSTS = ("localhost", "*.localhost", "*.local", "host.docker.internal")
 _DESKTOP_SCHEMES = ("app", "tauri", "vscode-file", "vscode-webview")
 # A browser cannot give a socket a header, so OpenAI's clients offer the key as a subprotocol.
 _KEY_PROTOCOL = "openai-insecure-api-key."
+_IS_OWNER = "mlxserve.is_owner"
 
 
 class AccessControl:
     """ASGI middleware that refuses a bad host, origin or key, and answers CORS preflights."""
 
     def __init__(
-        self, app: ASGIApp, settings: Settings, refusal: Callable[[ServeError, str], ASGIApp]
+        self, app: ASGIApp, config: Config, refusal: Callable[[ServeError, str], ASGIApp]
     ) -> None:
         self._app = app
         self._refusal = refusal
+        self._config = config
         hostname = socket.gethostname()
-        self._hosts = (
-            *_HOSTS,
-            hostname,
-            hostname.partition(".")[0],
-            settings.host,
-            *settings.allowed_host,
-        )
-        self._origins = [origin.rstrip("/") for origin in settings.cors_origin]
-        self._key = ApiKey(settings.api_key)
+        self._hosts = (*_HOSTS, hostname, hostname.partition(".")[0], config.settings().host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, app = Headers(scope=scope), self._app
@@ -57,7 +52,10 @@ class AccessControl:
             if scope.get("method") == "OPTIONS" and "access-control-request-method" in headers:
                 app = _preflight(headers)
             elif not _is_public(scope):
-                self._key.check(headers, _subprotocol_keys(scope.get("subprotocols") or []))
+                others = _subprotocol_keys(scope.get("subprotocols") or [])
+                scope[_IS_OWNER] = _has_owner_token(offered_keys(headers, others))
+                if not is_owner(scope):
+                    ApiKey(self._config.settings().api_key).check(headers, others)
         except ServeError as error:
             app = self._refusal(error, scope["path"])
         await app(scope, receive, send)
@@ -65,7 +63,8 @@ class AccessControl:
     def _check_host(self, host: str | None) -> None:
         """Refuse a host name that is not this machine's, which is how DNS rebinding shows."""
         name = _hostname(f"//{host}")
-        if host and not _address(name) and not _matches(name, self._hosts):
+        allowed = (*self._hosts, *self._config.settings().allowed_host)
+        if host and not _address(name) and not _matches(name, allowed):
             shown = (name or host)[:200]
             message = f"the host {shown!r} is not allowed: add --allowed-host {shown}"
             raise ServeError(message, Fault.FORBIDDEN)
@@ -77,11 +76,23 @@ class AccessControl:
         address = _address(name)
         loopback = address.is_loopback if address else _matches(name, _HOSTS[:2])
         is_local = scheme in ("http", "https") and (loopback or authority == (host or "").lower())
-        if not is_local and scheme not in _DESKTOP_SCHEMES and not _matches(origin, self._origins):
+        allowed = (pattern.rstrip("/") for pattern in self._config.settings().cors_origin)
+        if not is_local and scheme not in _DESKTOP_SCHEMES and not _matches(origin, allowed):
             message = (
                 f"the origin {origin[:200]!r} is not allowed: add --cors-origin {origin[:200]}"
             )
             raise ServeError(message, Fault.FORBIDDEN)
+
+
+def is_owner(scope: Scope) -> bool:
+    """Whether a request that was admitted came with the owner's token."""
+    return bool(scope.get(_IS_OWNER))
+
+
+def _has_owner_token(keys: list[str]) -> bool:
+    """The token's file is read each time, so that deleting it revokes the token at once."""
+    tokens = [key for key in keys if key.startswith(owner.PREFIX)]
+    return bool(tokens) and ApiKey(owner.read_token()).is_offered(tokens)
 
 
 def _is_public(scope: Scope) -> bool:

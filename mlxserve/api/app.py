@@ -16,7 +16,11 @@ from mlxserve.api.anthropic import routes as anthropic
 from mlxserve.api.anthropic.replies import error_body as anthropic_error_body
 from mlxserve.api.http import Endpoint, ErrorShape, Handler, error_body, error_response
 from mlxserve.api.llama_server import routes as llama_server
+from mlxserve.api.manage import models as manage_models
+from mlxserve.api.manage import rights
+from mlxserve.api.manage import settings as manage_settings
 from mlxserve.api.markdown import routes as markdown
+from mlxserve.api.ollama import manage as ollama_manage
 from mlxserve.api.ollama import models as ollama_models
 from mlxserve.api.ollama import routes as ollama
 from mlxserve.api.ollama.replies import error_body as ollama_error_body
@@ -27,6 +31,8 @@ from mlxserve.api.responses import routes as responses
 from mlxserve.api.responses.store import ResponseStore
 from mlxserve.api.traffic import AccessLog, Traffic
 from mlxserve.core.errors import ServeError
+from mlxserve.router.library import Library
+from mlxserve.router.live_settings import LiveSettings
 from mlxserve.router.router import Router
 
 ROUTES: list[tuple[str, str, Handler]] = [
@@ -61,8 +67,8 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/api/show", ollama_models.show),
     ("GET", "/api/ps", ollama_models.ps),
     ("GET", "/api/version", ollama_models.version),
-    ("POST", "/api/pull", ollama_models.manage),
-    ("DELETE", "/api/delete", ollama_models.manage),
+    ("POST", "/api/pull", ollama_manage.pull),
+    ("DELETE", "/api/delete", ollama_manage.delete),
     ("GET", "/v1/models", models.list_models),
     ("GET", "/v1/models/{name:path}", models.get_model),
     ("GET", "/models", models.list_models),
@@ -70,6 +76,16 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/models/unload", models.unload),
     ("POST", "/models/match", match.match),
     ("GET", "/models/sse", models.watch),
+    ("GET", "/models/suggestions", manage_models.suggest),
+    ("POST", "/models/preview", manage_models.preview),
+    ("POST", "/models/pull", manage_models.pull),
+    ("POST", "/models/pull/cancel", manage_models.cancel),
+    ("GET", "/models/pulls", manage_models.pulls),
+    ("POST", "/models/delete", manage_models.delete),
+    ("GET", "/models/settings", manage_settings.read),
+    ("POST", "/models/settings", manage_settings.write),
+    ("GET", "/settings", manage_settings.file_state),
+    ("GET", "/access", rights.access),
     ("GET", "/health", health.health),
     ("GET", "/metrics", health.metrics),
     ("GET", "/props", models.props),
@@ -89,7 +105,7 @@ ROUTES: list[tuple[str, str, Handler]] = [
 ]
 
 
-def create_app(router: Router, traffic: Traffic) -> ASGIApp:
+def create_app(router: Router, traffic: Traffic, live_settings: LiveSettings) -> ASGIApp:
     """Build the application: the routes, inside access control, inside the access log."""
 
     async def realtime(socket: WebSocket) -> None:
@@ -109,9 +125,11 @@ def create_app(router: Router, traffic: Traffic) -> ASGIApp:
     routes += page.routes()
     app = Starlette(routes=routes, exception_handlers={HTTPException: _no_such_route})
     app.state.traffic = traffic
+    app.state.live_settings = live_settings
+    app.state.library = Library(router)
     app.state.markdown = markdown.Renderer()
     app.state.responses = ResponseStore(router.settings.response_store_size)
-    return AccessLog(AccessControl(app, router.settings, _refusal), router.metrics)
+    return AccessLog(AccessControl(app, router.config, _refusal), router.metrics)
 
 
 def _refusal(error: ServeError, path: str) -> Response:

@@ -12,8 +12,11 @@ from mlxserve import __version__
 from mlxserve.api import sse
 from mlxserve.api.anthropic.models import ModelsQuery, is_anthropic, model_info, model_page
 from mlxserve.api.http import HttpCall, json_response
+from mlxserve.api.manage.settings import WRITABLE
 from mlxserve.core import wire
 from mlxserve.core.capabilities import modalities
+from mlxserve.core.config import parse_value, setting_name
+from mlxserve.core.errors import ServeError
 from mlxserve.hub.entry import Entry
 from mlxserve.router.defaults import sampling_defaults
 from mlxserve.router.router import Router
@@ -53,8 +56,38 @@ async def get_model(router: Router, call: HttpCall) -> Response:
 
 
 async def load(router: Router, call: HttpCall) -> Response:
-    await router.workers.load(await router.registry.find(call.decoded(ModelBody).model))
-    return json_response({"success": True})
+    """POST /models/load. It honours an idle timeout, and names any field that it cannot honour."""
+    entry = await router.registry.find(call.decoded(ModelBody).model)
+    body = call.decoded(dict[str, Any])
+    await router.workers.load(entry)
+    ignored = [
+        key
+        for key, value in body.items()
+        if key != "model" and value is not None and not _honour(router, entry, key, value)
+    ]
+    warning = (
+        f"ignored {', '.join(ignored)}: a model's settings come from its section of the settings "
+        "file, which the owner can change with POST /models/settings"
+    )
+    return json_response(
+        {"success": True} | ({"ignored": ignored, "warning": warning} if ignored else {})
+    )
+
+
+def _honour(router: Router, entry: Entry, key: str, value: Any) -> bool:
+    """Apply a field of /models/load if that changes no setting. Return whether it is in force."""
+    # LM Studio calls the idle timeout `ttl`.
+    name = "idle_timeout" if key == "ttl" else setting_name(key)
+    if name not in WRITABLE:
+        return False
+    try:
+        parsed = parse_value(name, value, key)
+    except ServeError:
+        return False
+    if name == "idle_timeout":
+        router.residency.set_idle_timeout(entry, parsed or None)
+        return True
+    return bool(parsed == getattr(entry.settings(router.config), name))
 
 
 async def unload(router: Router, call: HttpCall) -> Response:

@@ -21,6 +21,7 @@ from mlxserve.core.disk_cache import DiskCacheFolder
 from mlxserve.core.errors import ServeError
 from mlxserve.core.exhaustion import raise_file_limit
 from mlxserve.hub.entry import Entry
+from mlxserve.router.live_settings import LiveSettings
 from mlxserve.router.router import Router
 from mlxserve.router.supervisor import prune_disk_cache, supervise
 
@@ -49,10 +50,11 @@ class HTTPServer(uvicorn.Server):
         # Other listeners, such as gRPC's, which stop when this does.
         self.side_servers = contextlib.AsyncExitStack()
         self._should_drain = False
+        self.live_settings = LiveSettings(router)
         raise_file_limit()
         super().__init__(
             uvicorn.Config(
-                create_app(router, self.traffic),
+                create_app(router, self.traffic, self.live_settings),
                 **connections.protocols(router.settings.client_timeout),
                 proxy_headers=False,
                 lifespan="off",
@@ -112,6 +114,7 @@ async def serve(
         )
     supervising = asyncio.create_task(supervise(router, on_ready))
     router.loops.start("pruning the disk cache", lambda: prune_disk_cache(router.settings))
+    router.loops.start("watching the settings file", server.live_settings.poll)
 
     def stop_if_failed(task: asyncio.Task[None]) -> None:
         server.should_exit |= not task.cancelled() and task.exception() is not None

@@ -14,7 +14,6 @@ from mlxserve.api.answer import Json
 from mlxserve.api.http import HttpCall, json_response
 from mlxserve.api.models import ModelBody, context_length
 from mlxserve.api.ollama.replies import timestamp
-from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.model_config import text_setting
 from mlxserve.hub.entry import Entry
 from mlxserve.hub.files import read_json
@@ -29,7 +28,7 @@ _NEVER_SECONDS = 100 * 365 * 86400
 
 
 class ShowBody(ModelBody, kw_only=True):
-    """The body of /api/show and /api/pull."""
+    """The body of /api/show and /api/delete."""
 
     # What older clients call the model.
     name: str | None = None
@@ -78,21 +77,6 @@ async def show(router: Router, call: HttpCall) -> Response:
             },
         }
     )
-
-
-async def manage(router: Router, call: HttpCall) -> Response:
-    """Answer /api/pull and /api/delete, neither of which changes what is on disk."""
-    if call.method == "DELETE":
-        raise ServeError("a request cannot remove a model: use `mlxserve rm`", Fault.UNSUPPORTED)
-    # Many programs pull their model at every start, and stop if that fails.
-    body = call.decoded(ShowBody)
-    try:
-        await router.registry.find(body.model or body.name)
-    except ServeError as error:
-        # `ollama run` pulls a name that is not found, and shows only this.
-        message = f"a request cannot fetch a model, but `mlxserve pull` can: {error.message}"
-        raise ServeError(message, Fault.UNSUPPORTED) from None
-    return Response(b'{"status":"success"}\n', media_type="application/json")
 
 
 def _is_usable(entry: Entry) -> bool:

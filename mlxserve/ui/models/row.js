@@ -5,11 +5,15 @@ import { request } from "../shared/api.js";
 import { catalog, showState } from "../shared/catalog.js";
 import { fill, html, say, setText } from "../shared/dom.js";
 import { count, duration, size } from "../shared/format.js";
-import { copyButton } from "../shared/widgets.js";
+import { copyButton, iconButton } from "../shared/widgets.js";
 import { openTranscribe } from "../transcribe/view.js";
+import { offerDeletion } from "./delete.js";
+import { management } from "./management.js";
 import { memoryOf, sum } from "./samples.js";
+import { offerSettings } from "./settings.js";
+import { joined } from "./words.js";
 
-const USES = { chat: ["Chat", openNewChat], speech: ["Transcribe", openTranscribe] };
+export const USES = { chat: ["Chat", openNewChat], speech: ["Transcribe", openTranscribe] };
 
 export function createRow({ id, task }) {
   let model;
@@ -25,6 +29,8 @@ export function createRow({ id, task }) {
   const toggle = html("button", { class: "toggle", onclick: change });
   const [useName, use] = USES[task] ?? [];
   const useButton = use && html("button", { onclick: () => use(id) }, useName);
+  const configure = iconButton("sliders", "Model settings", () => offer(offerSettings));
+  const remove = iconButton("trash", "Delete", () => offer(offerDeletion));
   const node = html(
     "li",
     { class: "model", "aria-label": id },
@@ -35,7 +41,7 @@ export function createRow({ id, task }) {
       html("div", { class: "row wrap muted small" }, tags, facts),
       usage,
     ),
-    html("div", { class: "row" }, state, useButton, toggle),
+    html("div", { class: "row" }, state, useButton, toggle, configure, remove),
     problem,
   );
 
@@ -51,9 +57,17 @@ export function createRow({ id, task }) {
     update(model);
   }
 
+  async function offer(dialog) {
+    refusal = "";
+    await dialog(id).catch((error) => (refusal = error.message));
+    update(model);
+  }
+
   function update(latest) {
+    if (latest.status.value === "loaded" && model?.status.value !== "loaded") refusal = "";
     model = latest;
-    if (model.status.value === "loaded") refusal = "";
+    configure.hidden = !management.access?.owner;
+    remove.hidden = !management.access?.manages_models;
     showState(state, model);
     const label = verb() === "load" ? "Load" : "Unload";
     setText(toggle, pending ? { load: "Loading…", unload: "Unloading…" }[pending] : label);
@@ -70,8 +84,6 @@ export function createRow({ id, task }) {
   }
   return { node, update };
 }
-
-const joined = (parts) => parts.filter(Boolean).join(" · ");
 
 function drafting(drafter) {
   if (!drafter) return null;

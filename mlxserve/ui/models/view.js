@@ -1,17 +1,22 @@
-// The models view: the plots and the list.
+// The models view: the finder, the downloads, the plots and the list.
 
 import { request } from "../shared/api.js";
 import { catalog } from "../shared/catalog.js";
 import { byId, fill, html, say } from "../shared/dom.js";
 import { count, rate, size } from "../shared/format.js";
 import { copyButton } from "../shared/widgets.js";
+import { drawSuggestions, startFinder } from "./finder.js";
+import { management } from "./management.js";
 import { createPlot } from "./plot.js";
+import { drawPulls } from "./pulls.js";
 import { createRow } from "./row.js";
 import { Samples, sum } from "./samples.js";
+import { explain } from "./words.js";
 
 const samples = new Samples();
 let rows = new Map();
 let memoryLimit = null;
+let wantsFinder = false;
 
 const throughput = createPlot({
   title: "Throughput",
@@ -35,17 +40,34 @@ export function startModels() {
   fill(byId("plots"), throughput.node, memory.node);
   byId("filter").addEventListener("input", drawList);
   byId("only-loaded").addEventListener("change", drawList);
+  startFinder();
+  byId("get-model").addEventListener("click", () => {
+    showFinder(!wantsFinder);
+    byId("wanted").focus();
+  });
+  byId("finder").addEventListener("pulling", async () => {
+    await management.refresh();
+    showFinder(false);
+    byId("pulls").querySelector("li:last-child button")?.focus();
+  });
   catalog.hurryWhile(() => !byId("models").hidden);
   catalog.watch(() => {
     // Sampled in every view, so that the plots already show the chat that has just run.
     if (!catalog.problem) samples.add(catalog.models, performance.now() / 1000);
-    if (!byId("models").hidden) draw();
-  });
-  return () => {
+    if (byId("models").hidden) return;
     draw();
+    if (!catalog.problem) management.refresh().then(draw);
+  });
+  return (part) => {
+    showFinder(part === "get");
     catalog.refresh();
     readLimit();
   };
+}
+
+function showFinder(wanted) {
+  wantsFinder = wanted;
+  draw();
 }
 
 async function readLimit() {
@@ -59,7 +81,32 @@ function draw() {
   if (!catalog.models) return;
   drawPlots();
   drawList();
+  drawManagement();
   say(byId("warnings"), catalog.warnings.join("\n"));
+}
+
+function drawManagement() {
+  const { access, pulls, file } = management;
+  const isEmpty = !catalog.models.length;
+  const finds = Boolean(access?.manages_models) && (wantsFinder || (isEmpty && !pulls.length));
+  if (finds && byId("finder").hidden) drawSuggestions();
+  byId("finder").hidden = !finds;
+  byId("get-model").hidden = !access?.manages_models || (isEmpty && !pulls.length);
+  byId("get-model").ariaExpanded = String(finds);
+  byId("plots").hidden = byId("model-filter").hidden = isEmpty;
+  drawPulls(pulls);
+  explain(byId("locked"), access && whyLocked(access));
+  // Where there is nothing else to do, it is the point of the page and not a footnote.
+  byId("locked").className = isEmpty || wantsFinder ? "note" : "muted small";
+  const restart = file?.needs_restart.map((name) => `\`${name}\``).join(", ");
+  explain(byId("file-problem"), file?.error && `The settings file was not applied, so the old settings stand: ${file.error}`);
+  explain(byId("file-restart"), restart && `Restart the server to apply ${restart}.`);
+}
+
+function whyLocked({ owner, manages_models, single_model }) {
+  if (single_model) return "This server was started with one model. To download and choose among several, run `mlxserve serve --open` without `-m`.";
+  const what = manages_models ? "change a model's settings" : "download, delete or configure models";
+  return !owner && `To ${what}, run \`mlxserve open\` on the server's computer. It opens this page as the owner.`;
 }
 
 function drawPlots() {
@@ -85,7 +132,7 @@ function drawList() {
     update(model);
   }
   list.hidden = nodes.every((node) => node.hidden);
-  const nothing = "No models were found. Start the server with --models-dir FOLDER, or -m MODEL.";
+  const nothing = management.access?.manages_models === false && "There are no models yet.";
   say(byId("no-models"), list.hidden && (models.length ? "No model matches." : nothing));
 }
 

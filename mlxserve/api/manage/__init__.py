@@ -1,0 +1,1 @@
+"""The routes that change what is on disk: models, and the settings file."""

@@ -1,0 +1,113 @@
+"""The routes that pull and delete models, as the page uses them."""
+
+import asyncio
+from dataclasses import asdict
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+
+from mlxserve.api.http import HttpCall, json_response
+from mlxserve.api.manage.rights import require_manager
+from mlxserve.core.capabilities import modalities
+from mlxserve.hub.names import require_hub_id
+from mlxserve.hub.remove import disk_usage
+from mlxserve.hub.suggestions import suggestions
+from mlxserve.router.library import Library, Pull
+from mlxserve.router.router import Router
+
+
+class NameBody(msgspec.Struct, forbid_unknown_fields=True):
+    """A body that names a model. Any other field is refused, since none could be honoured."""
+
+    model: str
+
+    @property
+    def hub_id(self) -> str:
+        return require_hub_id(self.model.strip())
+
+
+class DeleteBody(NameBody):
+    """The body of POST /models/delete."""
+
+    dry_run: bool = False
+
+
+def library_for(router: Router, call: HttpCall) -> Library:
+    """The server's library, for a client that may change it."""
+    require_manager(router, call)
+    library: Library = call.app.state.library
+    return library
+
+
+async def suggest(router: Router, call: HttpCall) -> Response:
+    """GET /models/suggestions: models that fit this machine's memory, and are not here yet."""
+    catalog = await router.registry.rescan()
+    fitting = suggestions(router.residency.memory_limit)
+    return json_response({"data": [model for model in fitting if not catalog.find(model.id)]})
+
+
+async def preview(router: Router, call: HttpCall) -> Response:
+    """POST /models/preview: a model's verdict and size, before it is pulled."""
+    verdict = await library_for(router, call).judge(call.decoded(NameBody).hub_id)
+    entry, limit = verdict.entry, router.residency.memory_limit
+    problem = entry.problem(entry.settings(router.config), limit)
+    return json_response(
+        {
+            "model": verdict.name,
+            "task": entry.task,
+            "precision": entry.precision,
+            "input_modalities": modalities(entry.task, entry.unsupported_inputs),
+            "context_length": entry.context_length,
+            "size_bytes": entry.stored_bytes,
+            "download_bytes": verdict.download_bytes,
+            "memory_bytes": entry.memory_bytes,
+            "memory_limit_bytes": limit,
+            "problem": problem and asdict(problem) | {"fatal": problem.is_fatal},
+        }
+    )
+
+
+async def pull(router: Router, call: HttpCall) -> Response:
+    """POST /models/pull: begin or resume a pull, which goes on after the reply."""
+    started = await library_for(router, call).start(call.decoded(NameBody).hub_id)
+    started.is_detached = True
+    return json_response(_progress(started), 202)
+
+
+async def pulls(router: Router, call: HttpCall) -> Response:
+    """GET /models/pulls: each pull's progress."""
+    return json_response({"data": list(map(_progress, await library_for(router, call).pulls()))})
+
+
+async def cancel(router: Router, call: HttpCall) -> Response:
+    """POST /models/pull/cancel: stop a pull, so that it can be resumed."""
+    await library_for(router, call).cancel(call.decoded(NameBody).hub_id)
+    return json_response({"success": True})
+
+
+async def delete(router: Router, call: HttpCall) -> Response:
+    """POST /models/delete: delete a model or, with `dry_run`, say what would be deleted."""
+    library, body = library_for(router, call), call.decoded(DeleteBody)
+    location = await library.removable(body.model)
+    is_link = location.folder.is_symlink()
+    content = {
+        "model": location.name,
+        "folder": str(location.folder),
+        "only_link": is_link,
+        "size_bytes": 0 if is_link else await asyncio.to_thread(disk_usage, location),
+        "deleted": not body.dry_run,
+    }
+    if not body.dry_run:
+        await library.delete(location)
+    return json_response(content)
+
+
+def _progress(pull: Pull) -> dict[str, Any]:
+    return {
+        "model": pull.model or pull.name,
+        "state": pull.state,
+        "total_bytes": pull.total_bytes,
+        "received_bytes": pull.received_bytes,
+        "error": pull.error.message if pull.error and pull.state == "failed" else None,
+    }

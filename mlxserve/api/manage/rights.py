@@ -1,0 +1,40 @@
+"""Who may manage the server: its owner, and with --allow-management any client, in part."""
+
+from starlette.responses import Response
+
+from mlxserve.api.access import is_owner
+from mlxserve.api.http import HttpCall, json_response
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.router.router import Router
+
+UNLOCK = "send the owner's token (`mlxserve open --token`) as the key"
+
+
+async def access(router: Router, call: HttpCall) -> Response:
+    """GET /access: what this client may do."""
+    return json_response(
+        {
+            "owner": is_owner(call.scope),
+            "manages_models": manages_models(router, call) and not router.only,
+            "single_model": bool(router.only),
+        }
+    )
+
+
+def manages_models(router: Router, call: HttpCall) -> bool:
+    return is_owner(call.scope) or router.settings.allow_management
+
+
+def require_manager(router: Router, call: HttpCall) -> None:
+    """Raise unless this client may pull and delete models, on a server that could serve them."""
+    if not manages_models(router, call):
+        message = f"only the owner may pull or delete models: {UNLOCK}, or set --allow-management"
+        raise ServeError(message, Fault.FORBIDDEN)
+    if router.only:
+        message = f"this server has only {router.only.id}: to manage models, start it without -m"
+        raise ServeError(message, Fault.UNSUPPORTED)
+
+
+def require_owner(call: HttpCall) -> None:
+    if not is_owner(call.scope):
+        raise ServeError(f"only the owner may see or change settings: {UNLOCK}", Fault.FORBIDDEN)

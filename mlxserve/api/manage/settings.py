@@ -1,0 +1,112 @@
+"""The owner's routes for the settings file: its state, and each model's section."""
+
+import json
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+
+from mlxserve.api.http import HttpCall, json_response
+from mlxserve.api.manage.rights import require_owner
+from mlxserve.core.changes import bears_on, is_held_by_worker
+from mlxserve.core.config import setting_name
+from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.options import Choice
+from mlxserve.core.settings import OPTIONS, flag_name
+from mlxserve.core.units import format_duration, format_size
+from mlxserve.hub.entry import Entry
+from mlxserve.router.live_settings import LiveSettings
+from mlxserve.router.router import Router
+
+# What a route may write. The rest could run code, reach a file or open the server to others, so
+# a stolen token must not be enough. A MODEL may be a path.
+WRITABLE = [
+    name
+    for name, option in OPTIONS.items()
+    if option.per_model
+    and option.metavar not in ("DIR", "FILE", "MODEL")
+    and name != "trust_remote_code"
+]
+
+
+class SettingsBody(msgspec.Struct, forbid_unknown_fields=True):
+    """The body of POST /models/settings. A value of null removes its setting."""
+
+    settings: dict[str, Any]
+    model: str | None = None
+
+
+async def file_state(router: Router, call: HttpCall) -> Response:
+    """GET /settings: why the file was not applied, and what in it waits for a restart."""
+    require_owner(call)
+    live: LiveSettings = call.app.state.live_settings
+    path = str(router.config.path)
+    return json_response({"file": path, "error": live.error, "needs_restart": live.needs_restart})
+
+
+async def read(router: Router, call: HttpCall) -> Response:
+    """GET /models/settings: the settings of a model that a route can change."""
+    require_owner(call)
+    return _describe(router, await router.registry.find(call.query_params.get("model"), exact=True))
+
+
+async def write(router: Router, call: HttpCall) -> Response:
+    """POST /models/settings: write to a model's section of the file, and apply it."""
+    require_owner(call)
+    body = call.decoded(SettingsBody)
+    changes = {_writable(router, key): value for key, value in body.settings.items()}
+    entry = await router.registry.find(body.model, exact=True)
+    live: LiveSettings = call.app.state.live_settings
+    await live.write(entry, changes)
+    return _describe(router, entry)
+
+
+def _writable(router: Router, key: str) -> str:
+    """The name of the setting that a body's key means, if a route may write it."""
+    name = setting_name(key)
+    if name not in OPTIONS:
+        raise ServeError(f"unknown setting {key[:200]!r}", field="settings")
+    if name not in WRITABLE:
+        raise ServeError(f"no route can set `{name}`: edit the file", Fault.FORBIDDEN, name)
+    if name in router.config.given:
+        message = f"{flag_name(name)} or its variable was given, which overrides the file"
+        raise ServeError(message, field=name)
+    return name
+
+
+def _describe(router: Router, entry: Entry) -> Response:
+    config, fields = router.config, []
+    section: dict[str, Any] = {}
+    for name in entry.names:
+        section |= config.sections.get(name.casefold(), {})
+    inherited = config.settings(base_names=entry.base_names)
+    for name in WRITABLE:
+        option = OPTIONS[name]
+        if bears_on(name, entry.task) or name in section:
+            choices = option.parse.choices if isinstance(option.parse, Choice) else None
+            fields.append(
+                {
+                    "name": name,
+                    "help": option.help,
+                    "kind": option.metavar or "SWITCH",
+                    "choices": choices,
+                    # In a section, None is what `kv_bits = 0` is parsed as.
+                    "value": (_typed(name, section[name]) or "0") if name in section else None,
+                    "inherited": _typed(name, getattr(inherited, name)),
+                    "fixed": name in config.given,
+                    "reloads": is_held_by_worker(name),
+                }
+            )
+    return json_response({"model": entry.id, "file": str(config.path), "settings": fields})
+
+
+def _typed(name: str, value: Any) -> str | None:
+    """A setting's value as one would type it."""
+    if value is None or isinstance(value, str):
+        return value
+    match OPTIONS[name].metavar:
+        case "SIZE" if value:
+            return format_size(value)
+        case "TIME" if value:
+            return format_duration(value)
+    return json.dumps(value, ensure_ascii=False).removesuffix(".0")
