@@ -3,14 +3,11 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from typing import TextIO
 
 from mlxserve.cli.terminal import escape_controls
 from mlxserve.core.events import Delta, Done, Event, Finished, ReasoningDelta, Started
-from mlxserve.core.request import Request
-from mlxserve.hub.entry import Entry
-from mlxserve.router.router import Router
 
 
 class Answer:
@@ -24,10 +21,10 @@ class Answer:
         self._on_event = on_event
         self._open_line: TextIO | None = None
 
-    async def stream(self, router: Router, entry: Entry, request: Request) -> Done:
-        """Run the request, printing its text as it arrives, and return its usage."""
+    async def stream(self, events: AsyncGenerator[Event, None]) -> Done:
+        """Print an answer's text as it arrives, and return its usage."""
         try:
-            async with contextlib.aclosing(router.generation.generate(entry, request)) as events:
+            async with contextlib.aclosing(events):
                 async for event in events:
                     self._handle(event)
         finally:

@@ -101,6 +101,7 @@ def build_parser() -> Parser:
     _add_settings(page, _ADDRESS_SETTINGS)
 
     _add_run_arguments(command("run", "Chat with a model, or answer one prompt."))
+    _add_batch_arguments(command("batch", "Run a file of requests, in OpenAI's batch format."))
     _add_transcribe_arguments(command("transcribe", "Turn recordings, or live sound, into text."))
     _add_speak_arguments(command("speak", "Turn text into speech, and play it or save it."))
 
@@ -207,6 +208,9 @@ def _add_run_arguments(run: Parser) -> None:
     run.add_argument("--seed", type=int, metavar="N", help="makes a sampled reply repeatable")
     run.add_argument("--json", action="store_true", help="print the completion object")
     run.add_argument(
+        "--format", metavar="json|FILE", help="answer in JSON, or as the JSON schema in FILE says"
+    )
+    run.add_argument(
         "--think",
         action=argparse.BooleanOptionalAction,
         help="whether a model that can reason does so first (default: its own choice)",
@@ -217,7 +221,31 @@ def _add_run_arguments(run: Parser) -> None:
         action="store_false",
         help="do not keep the lines that are typed in this chat",
     )
-    _add_settings(run, _LOCAL_SETTINGS)
+    _add_no_server(run)
+    _add_settings(run, (*_LOCAL_SETTINGS, "port", "api_key"))
+
+
+def _add_batch_arguments(batch: Parser) -> None:
+    batch.add_argument("file", metavar="FILE", help="a request on each line; - is standard input")
+    batch.add_argument(
+        "-o",
+        "--output",
+        metavar="FILE",
+        help="write the results here, and resume from them (default: NAME.results.jsonl)",
+    )
+    _add_no_server(batch)
+    defaults = ("max_tokens", "system_prompt", "thinking")
+    media = ("video_dir_allowlist", "allow_private_urls")
+    _add_settings(batch, (*_LOCAL_SETTINGS, *defaults, *media, "port", "api_key"))
+
+
+def _add_no_server(parser: Parser) -> None:
+    parser.add_argument(
+        "--no-server",
+        dest="server",
+        action="store_false",
+        help="load a copy of the model, even if your server at --port has it",
+    )
 
 
 def _add_transcribe_arguments(transcribe: Parser) -> None:

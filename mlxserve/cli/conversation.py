@@ -12,6 +12,7 @@ from typing import Any
 
 from mlxserve.api.http import decode
 from mlxserve.api.openai.bodies import ChatBody, CompletionBody
+from mlxserve.cli.schema import response_format
 from mlxserve.core.errors import ServeError
 from mlxserve.core.request import Request
 
@@ -48,6 +49,8 @@ class Conversation:
     system: str | None = None
     options: Json = field(default_factory=dict)
     messages: list[Json] = field(default_factory=list)
+    # In the place of messages, text to continue with no chat template.
+    raw: str | None = None
 
     @classmethod
     def from_arguments(cls, arguments: argparse.Namespace) -> "Conversation":
@@ -57,18 +60,22 @@ class Conversation:
             "seed": arguments.seed,
             "enable_thinking": arguments.think,
         }
+        if arguments.format is not None:
+            options["response_format"] = response_format(arguments.format)
         return cls(arguments.system, options)
 
     @property
     def all_messages(self) -> list[Json]:
         return [{"role": "system", "content": self.system}] * bool(self.system) + self.messages
 
-    def request(self) -> Request:
-        return decode(_encoded(self.options | {"messages": self.all_messages}), ChatBody).request()
+    def body(self) -> Json:
+        if self.raw is None:
+            return self.options | {"messages": self.all_messages}
+        return self.options | {"prompt": self.raw}
 
-    def continuation(self, text: str) -> Request:
-        """A request to continue raw text, with no chat template."""
-        return decode(_encoded(self.options | {"prompt": text}), CompletionBody).request()
+    def request(self) -> Request:
+        shape = ChatBody if self.raw is None else CompletionBody
+        return decode(encoded(self.body()), shape).request()
 
     def check_options(self) -> None:
         """Raise if the API would refuse these options."""
@@ -77,15 +84,28 @@ class Conversation:
     def explain(self, error: ServeError, names: dict[str, str]) -> str:
         """An error's message, with the API's field name replaced by what the user typed."""
         typed, message = names.get(error.field or "", "the prompt"), error.message
-        if place := re.fullmatch(r"messages\[(\d+)\]\.content\[(\d+)\]", error.field or ""):
-            part = self.all_messages[int(place[1])]["content"][int(place[2])]
+        if (error.field or "").startswith("response_format"):
+            typed = "the schema of --format"
+        if part := self._part(error.field):
             typed = part.get("label", typed)
             # The label has the document's name in it already.
             message = message.replace(f"` ({part.get('document_name')})", "`", 1)
         return message.replace(f"`{error.field}`", str(typed))
 
+    def is_linked(self, field: str | None) -> bool:
+        """Whether this field of the body is an attachment that is given by a path or a URL."""
+        part = self._part(field) or {}
+        kind = part.get("type", "")
+        return kind.endswith("_url") and not str(part[kind]).startswith("data:")
 
-def _encoded(body: Json) -> bytes:
+    def _part(self, field: str | None) -> Json | None:
+        if place := re.fullmatch(r"messages\[(\d+)\]\.content\[(\d+)\]", field or ""):
+            part: Json = self.all_messages[int(place[1])]["content"][int(place[2])]
+            return part
+        return None
+
+
+def encoded(body: Json) -> bytes:
     """Encode a body as JSON in UTF-8.
 
     Input that was not UTF-8 reaches us as lone surrogates, which JSON may not hold, so they are

@@ -1,4 +1,4 @@
-"""`mlxserve run`: answer one prompt or start a chat, through the server's router but no HTTP."""
+"""`mlxserve run`: answer one prompt or start a chat."""
 
 import argparse
 import asyncio
@@ -10,13 +10,13 @@ from pathlib import Path
 
 from mlxserve.api.openai.replies import ChatCompletionWriter, TextCompletionWriter
 from mlxserve.cli.answer import Answer, aside, usage_summary
-from mlxserve.cli.conversation import Attachment, Conversation, user_message
+from mlxserve.cli.backend import Backend
+from mlxserve.cli.chat.files import attachment
+from mlxserve.cli.conversation import Conversation, user_message
 from mlxserve.cli.resolve import own_router
+from mlxserve.cli.served import find_served
 from mlxserve.core.config import Config
 from mlxserve.core.errors import ServeError
-from mlxserve.core.request import Request
-from mlxserve.hub.entry import Entry
-from mlxserve.router.router import Router
 
 _FLAGS = {"temperature": "--temp", "max_tokens": "--max-tokens", "seed": "--seed"}
 
@@ -25,25 +25,37 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     conversation = Conversation.from_arguments(arguments)
     try:
         if arguments.prompt is None and sys.stdin and sys.stdin.isatty():
-            _chat(conversation, arguments, config)
+            if arguments.raw or arguments.json:
+                raise ServeError("--raw and --json are for one answer: give a prompt with -p")
+            conversation.check_options()
+            use = _chat
         else:
-            request = _request(conversation, arguments)
-            asyncio.run(_run(*own_router(config), request, arguments))
+            _add_prompt(conversation, arguments)
+            # So that a bad flag is refused before any download.
+            conversation.request()
+            use = _answer
+        router, entry = own_router(config)
+
+        async def run() -> None:
+            served = await find_served(config, entry) if arguments.server else None
+            async with contextlib.aclosing(Backend(router, entry, served)) as backend:
+                await use(backend, conversation, arguments)
+
+        asyncio.run(run())
     except ServeError as error:
         raise ServeError(conversation.explain(error, _FLAGS)) from error
 
 
-def _chat(conversation: Conversation, arguments: argparse.Namespace, config: Config) -> None:
+async def _chat(
+    backend: Backend, conversation: Conversation, arguments: argparse.Namespace
+) -> None:
     from mlxserve.cli.chat.session import chat
 
-    if arguments.raw or arguments.json:
-        raise ServeError("--raw and --json are for one answer: give a prompt with -p")
-    conversation.check_options()
-    asyncio.run(chat(*own_router(config), conversation, arguments.media or [], arguments.history))
+    await chat(backend, conversation, arguments.media or [], arguments.history)
 
 
-def _request(conversation: Conversation, arguments: argparse.Namespace) -> Request:
-    """Build the request from the prompt, any piped text and the media flags."""
+def _add_prompt(conversation: Conversation, arguments: argparse.Namespace) -> None:
+    """Give the conversation its prompt, with any piped text and the media flags."""
     media = arguments.media or []
     piped = "" if any(_is_stdin(location) for _, location in media) else _piped()
     text = f"{piped.rstrip(os.linesep)}\n\n{arguments.prompt}" if piped and arguments.prompt else ""
@@ -53,13 +65,13 @@ def _request(conversation: Conversation, arguments: argparse.Namespace) -> Reque
     if arguments.raw:
         if arguments.system or media or arguments.think is not None:
             raise ServeError("--system, --think and media need the template, which --raw turns off")
-        return conversation.continuation(text)
+        conversation.raw = text
+        return
     attached = [
-        Attachment(kind, where, f"--{'file' if kind == 'document' else kind} {where[:200]}")
+        attachment(kind, where, f"--{'file' if kind == 'document' else kind} {where[:200]}")
         for kind, where in media
     ]
     conversation.messages.append(user_message(text, attached))
-    return conversation.request()
 
 
 def _piped() -> str:
@@ -76,14 +88,15 @@ def _is_stdin(location: str) -> bool:
     return False
 
 
-async def _run(
-    router: Router, entry: Entry, request: Request, arguments: argparse.Namespace
+async def _answer(
+    backend: Backend, conversation: Conversation, arguments: argparse.Namespace
 ) -> None:
-    writer = (TextCompletionWriter if arguments.raw else ChatCompletionWriter)(entry.id, request)
-    try:
-        done = await Answer(writer.take if arguments.json else None).stream(router, entry, request)
-    finally:
-        await router.close()
+    writer_type = TextCompletionWriter if arguments.raw else ChatCompletionWriter
+    writer = writer_type(backend.entry.id, conversation.request())
+    answer = Answer(writer.take if arguments.json else None)
+    done = await answer.stream(backend.generate(conversation))
     if arguments.json:
         print(json.dumps(writer.whole(), ensure_ascii=False, indent=2))
     aside(usage_summary(done))
+    if arguments.format and answer.cut_off:
+        raise ServeError("the token limit cut the answer off, so it may not be whole JSON")

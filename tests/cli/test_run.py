@@ -1,12 +1,19 @@
 """`mlxserve run` with one prompt."""
 
+import asyncio
 import json
+import select
 import signal
+import socket
 import subprocess
 
 import psutil
+import pytest
 from openai.types.chat import ChatCompletion
 
+from mlxserve.cli.served import find_served
+from mlxserve.core.config import Config
+from mlxserve.hub.entry import Entry
 from tests.support.checkpoints import RECITAL
 from tests.support.server import COMMAND, environment, mlxserve
 
@@ -51,3 +58,56 @@ def test_a_closed_pipe_ends_it_quietly(models):
         process.stdout.close()
         assert process.stderr.read() == b""
     assert process.returncode == 141
+
+
+def on(server):
+    return "--port", server.http.base_url.port
+
+
+def test_a_server_with_the_same_model_and_settings_answers(talkers):
+    result = mlxserve("run", talkers.folder / "qwen3", "Hello", "--temp", 0, *on(talkers))
+    assert result.stdout == "It is 4. STOP here\n"
+    assert result.stderr.startswith(f"Using the server at {talkers.url}\nLet me see.")
+
+
+def test_a_schema_and_an_attachment_reach_the_server(models, server, tmp_path):
+    schema = {"properties": {"a": {"const": "\u2028"}}, "required": ["a"], "type": "object"}
+    saved = {"name": "reply", "schema": schema | {"additionalProperties": False}}
+    (tmp_path / "schema").write_text(json.dumps(saved), encoding="utf-8-sig")
+    (tmp_path / "notes").write_text("Notes")
+    flags = "--format", tmp_path / "schema", "--file", tmp_path / "notes", "--temp", 0, "--json"
+    result = mlxserve("run", models / "llama", "Hello", *flags, *on(server))
+    assert "own copy" not in result.stderr
+    assert json.loads(json.loads(result.stdout)["choices"][0]["message"]["content"]) == {
+        "a": "\u2028"
+    }
+
+
+def test_its_own_copy_reads_what_the_server_may_not_and_cut_json_is_an_error(models, server):
+    flags = "--file", "/dev/stdin", "--format", "json", "-n", 1
+    result = mlxserve("run", models / "llama", "Hello", *flags, *on(server), stdin="Notes")
+    assert (result.returncode, result.stdout) == (1, "{\n")
+    assert "uses its own copy" in result.stderr
+    assert "the token limit cut the answer off" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("given", "remark"),
+    [
+        ({"max_batch": 32, "idle_timeout": 5}, "Using"),
+        ({"kv_bits": 8, "max_batch": 2}, "differs in --kv-bits, --max-batch"),
+        ({"system_prompt": "Be brief"}, "differs in --system-prompt"),
+    ],
+)
+def test_which_settings_must_agree(models, server, capsys, given, remark):
+    config = Config(given | {"port": server.http.base_url.port})
+    served = asyncio.run(find_served(config, Entry.at("any name", models / "llama")))
+    assert remark in capsys.readouterr().err
+    assert bool(served) == (remark == "Using")
+
+
+def test_nothing_is_sent_to_another_program_on_the_port(models):
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        config = Config({"port": other.getsockname()[1]})
+        assert asyncio.run(find_served(config, Entry.at("llama", models / "llama"))) is None
+        assert select.select([other], [], [], 0)[0] == []

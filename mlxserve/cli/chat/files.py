@@ -67,12 +67,13 @@ def _kind_of(path: str) -> str | None:
     return stated if stated in KINDS else _SUFFIXES.get(Path(path).suffix.lower())
 
 
-def attachment(kind: str, location: str) -> Attachment:
+def attachment(kind: str, location: str, label: str | None = None) -> Attachment:
     """Make an attachment, embedding the file's content unless it is large.
 
-    Every turn sends it again, and a dropped screenshot's file is soon deleted.
+    Every turn sends it again, a dropped screenshot's file is soon deleted, and a server may not
+    be allowed to read it.
     """
-    label = location[:200]
+    label = label or location[:200]
     if not is_file(location):
         return Attachment(kind, location, label)
     path = Path(location).expanduser().absolute()

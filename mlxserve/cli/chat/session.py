@@ -5,38 +5,29 @@ import logging
 import signal
 
 from mlxserve.cli.answer import aside
+from mlxserve.cli.backend import Backend
 from mlxserve.cli.cache import history_file
 from mlxserve.cli.chat.commands import COMMANDS, EXIT_COMMANDS, handle_line
 from mlxserve.cli.chat.editor import Editor
 from mlxserve.cli.chat.state import ChatState
 from mlxserve.cli.conversation import Conversation
-from mlxserve.cli.terminal import note, one_line
+from mlxserve.cli.terminal import note
 from mlxserve.core.errors import describe
-from mlxserve.hub.entry import Entry
 from mlxserve.router.gate import require
-from mlxserve.router.router import Router
 
 
 async def chat(
-    router: Router,
-    entry: Entry,
-    conversation: Conversation,
-    media: list[tuple[str, str]],
-    remember: bool,
+    backend: Backend, conversation: Conversation, media: list[tuple[str, str]], remember: bool
 ) -> None:
     """Load the model, and chat until the user leaves."""
-    try:
-        require(entry, "chat")
-        state = ChatState(router, entry, conversation)
-        for kind, location in media:
-            await state.attach(kind, location)
-        aside(f"Loading {one_line(entry.id)}")
-        await router.workers.load(entry)
-        editor = Editor(COMMANDS, history_file(router.settings) if remember else None)
-        aside("Send a message. /help lists the commands, and Ctrl-D leaves")
-        await _converse(state, editor)
-    finally:
-        await router.close()
+    require(backend.entry, "chat")
+    state = ChatState(backend, conversation)
+    for kind, location in media:
+        await state.attach(kind, location)
+    await backend.load()
+    editor = Editor(COMMANDS, history_file(backend.router.settings) if remember else None)
+    aside("Send a message. /help lists the commands, and Ctrl-D leaves")
+    await _converse(state, editor)
 
 
 async def _converse(state: ChatState, editor: Editor) -> None:

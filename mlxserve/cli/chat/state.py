@@ -3,20 +3,18 @@
 from dataclasses import replace
 
 from mlxserve.cli.answer import Answer, aside, usage_summary
+from mlxserve.cli.backend import Backend
 from mlxserve.cli.chat.files import attachment
 from mlxserve.cli.conversation import Attachment, Conversation, Json, user_message
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.events import Done
-from mlxserve.hub.entry import Entry
-from mlxserve.router.router import Router
 
 
 class ChatState:
     """A conversation with one model, and the attachments that wait for the next message."""
 
-    def __init__(self, router: Router, entry: Entry, conversation: Conversation) -> None:
-        self.router = router
-        self.entry = entry
+    def __init__(self, backend: Backend, conversation: Conversation) -> None:
+        self._backend = backend
         self.conversation = conversation
         self.attached: list[Attachment] = []
         # How many of the first messages no longer fit in the context. /save still writes them.
@@ -30,7 +28,7 @@ class ChatState:
         item = attachment(kind, location)
         trial = Conversation(messages=[user_message("", [item])])
         try:
-            await self.router.generation.count_tokens(self.entry, trial.request())
+            await self._backend.check(trial)
         except ServeError as error:
             raise ServeError(trial.explain(error, {})) from None
         self.attached.append(item)
@@ -70,7 +68,7 @@ class ChatState:
             while done is None:
                 sent = replace(self.conversation, messages=messages[trimmed:])
                 try:
-                    done = await answer.stream(self.router, self.entry, sent.request())
+                    done = await answer.stream(self._backend.generate(sent))
                 except ServeError as error:
                     later = _questions(sent.messages)[1:]
                     if error.fault is not Fault.CONTEXT_EXCEEDED or not later:
