@@ -4,8 +4,9 @@ uv run scripts/tool_formats.py FOLDER
 
 Each .jinja file renders replies, which are cut where the server would stop the model, and parsed
 as it would. A template is read back if its calls come out exactly, alone, in parallel and after
-text, and if a plain answer stays that answer. Each reply must parse the same when it is split.
-The grammar of a required call is then given the template's own.
+text, and if no markup comes out as text when a call is cut short. In every template, plain answers
+must stay those answers. Each reply must parse the same when it is split, and with reasoning before
+it. The grammar of a required call is then given the template's own.
 """
 
 import itertools
@@ -23,8 +24,8 @@ from tokenizers import decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from mlxserve.core.events import CallDelta, CallStarted, Delta
-from mlxserve.core.request import ChatPrompt, Tool, Tools
+from mlxserve.core.events import CallDelta, CallStarted, Delta, ReasoningDelta
+from mlxserve.core.request import ChatPrompt, Reasoning, Tool, Tools
 from mlxserve.worker.generate.chat.detect.affixes import atoms, shared_start
 from mlxserve.worker.generate.chat.detect.probe import ASKED, Call, TemplateProbe
 from mlxserve.worker.generate.chat.formats import FORMATS
@@ -32,6 +33,7 @@ from mlxserve.worker.generate.chat.output.parser import Markup, OutputParser
 from mlxserve.worker.generate.chat.prompt.capabilities import TemplateCapabilities
 from mlxserve.worker.generate.chat.prompt.chat import ChatTemplate
 from mlxserve.worker.generate.chat.prompt.history import definition
+from mlxserve.worker.generate.chat.prompt.reasoning import template_options
 from mlxserve.worker.generate.sampling.grammar.matcher import GrammarCompiler
 from mlxserve.worker.models.tokenizer import Tokenizer
 
@@ -57,6 +59,8 @@ ARGUMENTS = {"city": "São Paulo", "days": 3, "metric": True, "note": "a < b, {c
 ARGUMENTS |= {"stops": [1, 2.5], "zip": "007"}
 CALLS: list[Call] = [("get_weather", ARGUMENTS), ("get_time", {})]
 SPOKEN = "It is <b>warm</b> [1], to=you."
+ANSWERS = [SPOKEN, '{"name": "Ada", "age": 36}', "[get_time] is a tool, as is get_time().", "4"]
+THOUGHT = "Is it < 30?"
 END = "<eos>"
 
 
@@ -98,15 +102,17 @@ class Trial:
         self.tokenizer = tokenizer
         self.capabilities = TemplateCapabilities(tokenizer, end_tokens=[tokenizer.end_token])
 
-    def reply(self, calls: list[Call], text: str = "", choice: Any = "auto") -> Reply:
+    def reply(
+        self, calls: list[Call], text: str = "", thought: str = "", choice: Any = "auto"
+    ) -> Reply:
         """What the template writes for this turn, beyond the prompt and up to an end token."""
         probe, listed = self.capabilities, list(map(definition, TOOLS))
-        spoken = probe.message("assistant", text)
-        turns = (
-            probe.exchange(calls, spoken)[:2] if calls else [probe.message("user", ASKED), spoken]
-        )
-        prompt = probe.render(turns[:1], listed, add_generation_prompt=True)
-        whole = probe.render(turns, listed)
+        said = probe.message("assistant", text) if text else {}
+        said |= {probe.reasoning_key: thought} if thought else {}
+        turns = probe.exchange(calls, said)[:2] if calls else [probe.message("user", ASKED), said]
+        options = template_options(Reasoning(enabled=True), probe) if thought else {}
+        prompt = probe.render(turns[:1], listed, add_generation_prompt=True, **options)
+        whole = probe.render(turns, listed, **options)
         prompt, whole = (rendering.partition(ASKED)[2] for rendering in (prompt, whole))
         start = shared_start(prompt, whole)
         header = atoms(prompt)[-1]
@@ -116,31 +122,51 @@ class Trial:
         tokens = self.tokenizer.encode(whole.removeprefix(start))
         generated = itertools.takewhile(lambda token: token not in probe.end_tokens, tokens)
         request = ChatPrompt([], tools=Tools(TOOLS, choice))
-        text, markup = (
-            self.tokenizer.decode(list(generated)),
-            ChatTemplate(probe).markup(request, start),
-        )
+        text = self.tokenizer.decode(list(generated))
+        markup = ChatTemplate(probe).markup(request, prompt)
         if markup.thinking and markup.thinking_open and markup.thinking.closer not in text:
-            # The template takes a last answer for one that is still being written.
+            # The prompt opens reasoning, which the template leaves out of a past turn.
             text = markup.thinking.closer + text
         return Reply(text, markup)
+
+    def renders(self) -> bool:
+        """Some templates are written for llama.cpp's Jinja, and raise in transformers'."""
+        probe, listed = self.capabilities, list(map(definition, TOOLS))
+        has_calls = "tool_calls" in self.tokenizer.template_source
+        return bool(probe.render(probe.exchange()[: 2 if has_calls else 1], listed))
 
     def writes_calls(self) -> bool:
         probe = self.capabilities
         return "Paulo" in probe.render(probe.exchange(CALLS[:1]), list(map(definition, TOOLS)))
 
-    def misreading(self) -> str:
-        """The first reply that is not read back, or "" if all are."""
-        cases = [(CALLS[:1], ""), (CALLS[1:], ""), (CALLS, ""), (CALLS[:1], SPOKEN), ([], SPOKEN)]
-        for number, (calls, text) in enumerate(cases):
-            reply = self.reply(calls, text)
+    def misread_answer(self) -> str:
+        """The first plain answer that is changed, or "" if none is."""
+        return self._misreading([([], answer) for answer in ANSWERS])
+
+    def misread_call(self) -> str:
+        """The first reply with calls that is not read back, or "" if all are."""
+        whole = self.reply(CALLS)
+        for end in range(len(whole.text)):
+            events = OutputParser(whole.markup).feed(whole.text[:end], True, truncated=True)
+            if any(isinstance(event, Delta) and event.text.strip() for event in events):
+                return f"{whole.text[:end]!r}, cut short"
+        return self._misreading(
+            [(CALLS[:1], ""), (CALLS[1:], ""), (CALLS, ""), (CALLS[:1], SPOKEN)]
+        )
+
+    def _misreading(self, turns: list[tuple[list[Call], str]]) -> str:
+        for (calls, text), thought in itertools.product(turns, ("", THOUGHT)):
+            reply = self.reply(calls, text, thought)
             written = [name in reply.text for name, _ in calls] + [text in reply.text]
-            if number in (2, 3) and (not all(written) or is_reasoning(reply, text)):
+            if len(calls) + bool(text) > 1 and (not all(written) or is_reasoning(reply, text)):
                 # This family makes one call at a time, or says nothing beside it.
+                continue
+            if thought not in reply.text:
+                # It writes no past reasoning.
                 continue
             length = len(reply.text)
             splits = [[], range(length), random.Random(0).sample(range(length), length // 4)]
-            if any(parse(reply, sorted(cuts)) != (text, calls) for cuts in splits):
+            if any(parse(reply, sorted(cuts)) != (thought, text, calls) for cuts in splits):
                 return repr(reply.text)
         return ""
 
@@ -174,19 +200,21 @@ def is_reasoning(reply: Reply, text: str) -> bool:
     return bool(text and thinking and thinking.opener + text + thinking.closer in reply.text)
 
 
-def parse(reply: Reply, cuts: list[int]) -> tuple[str, list[Call]]:
-    """A reply's text and calls, when it arrives in pieces that end at `cuts`."""
-    parser, text, calls = OutputParser(reply.markup), "", []
+def parse(reply: Reply, cuts: list[int]) -> tuple[str, str, list[Call]]:
+    """A reply's reasoning, text and calls, when it arrives in pieces that end at `cuts`."""
+    parser, thought, text, calls = OutputParser(reply.markup), "", "", []
     pieces = [reply.text[start:end] for start, end in itertools.pairwise([0, *cuts, None])]
     events = [event for piece in pieces for event in parser.feed(piece)]
     for event in events + parser.feed("", final=True):
         if isinstance(event, Delta):
             text += event.text
+        elif isinstance(event, ReasoningDelta):
+            thought += event.text
         elif isinstance(event, CallStarted):
             calls.append([event.name, ""])
         elif isinstance(event, CallDelta):
             calls[-1][1] += event.text
-    return text.strip(), [(name, json.loads(arguments)) for name, arguments in calls]
+    return thought, text.strip(), [(name, json.loads(arguments)) for name, arguments in calls]
 
 
 def main(folder: Path) -> None:
@@ -196,12 +224,20 @@ def main(folder: Path) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             trial = Trial(tokenizer_for(template, Path(scratch)))
         counts["templates"] += 1
+        if not trial.renders():
+            print(f"{template.stem}: does not render")
+            continue
+        changed = trial.misread_answer()
+        counts["render"] += 1
+        counts["keep plain answers"] += not changed
+        if changed:
+            print(f"{template.stem}: ANSWER CHANGED {changed}")
         if not trial.writes_calls():
             print(f"{template.stem}: writes no calls")
             continue
         format = trial.capabilities.format
         kind = names.get(id(format), "derived")
-        misreading = trial.misreading()
+        misreading = trial.misread_call()
         refusal = "" if misreading else trial.grammar_refusal()
         counts["write calls"] += 1
         counts["are read back"] += not misreading

@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from mlxserve.core.events import CallDelta
-from mlxserve.core.request import ChatPrompt, Message, Tool, ToolCall, Tools
+from mlxserve.core.request import ChatPrompt, Message, Reasoning, Tool, ToolCall, Tools
 from mlxserve.core.settings import Settings
 from mlxserve.worker.generate.chat.formats import FORMATS
 from mlxserve.worker.generate.chat.output.parser import Markup, OutputParser
@@ -156,6 +156,37 @@ def test_a_template_that_writes_no_calls_has_the_format_that_its_vocabulary_show
     assert builder.capabilities.format is FORMATS["lfm2"]
 
 
+def test_a_template_that_writes_calls_only_beside_null_content():
+    builder = families.builder("deepseek-v3.1", source=families.template("deepseek_r1_distill"))
+    spelled = builder.capabilities.format.write([("run", {"code": "a"})])
+    assert spelled.startswith("<\uff5ctool\u2581calls\u2581begin\uff5c>")
+    assert spelled.endswith("<\uff5ctool\u2581calls\u2581end\uff5c>")
+    turn = [
+        Message("assistant", [""], calls=[ToolCall("id", "run", '{"code": "a"}')]),
+        Message("tool", ["Done"], call_id="id"),
+    ]
+    text, _ = builder.render(ChatPrompt(QUESTION + turn * 2, tools=OFFERED))
+    assert text.count(f"Assistant\uff5c>{spelled}") == 2 and text.endswith("<think>\n")
+
+
+def test_a_call_after_text_where_the_prompt_holds_the_opener():
+    speech = "{% if m.content %}>>>all\n{{ m.content }}{% endif %}"
+    source = templates.chat(r">>>{{ name }}\n{{ arguments | tojson }}", speech=speech)
+    builder = families.builder(
+        "qwen3", source=source.removesuffix("{% endif %}") + ">>>{% endif %}"
+    )
+    expected = builder.prepare(ChatPrompt(QUESTION, tools=OFFERED), {}).markup
+    reply = "all\nIs 2 >>> 1?>>>run_all\n{}"
+    assert parsed(expected, reply, range(len(reply))) == ("", "Is 2 >>> 1?", [("run_all", "{}")])
+
+
+@pytest.mark.parametrize(("enabled", "word"), [(True, "high"), (False, "no_think")])
+def test_reasoning_is_switched_by_the_templates_own_word_for_none(enabled, word):
+    source = "{{ messages[0].content }} {{ reasoning_effort }}{# 'no_think', 'low', 'high' #}"
+    prompt = ChatPrompt(QUESTION, reasoning=Reasoning(enabled=enabled))
+    assert families.builder("qwen3", source=source).render(prompt)[0] == f"Question {word}"
+
+
 BACKWARDS = '{"%s": {{ arguments | tojson }}, "%s": "{{ name }}"}'
 DESCRIPTION = {
     "start_anchor": "<|im_start|>assistant\n",
@@ -229,10 +260,15 @@ def test_the_end_of_a_turn_ends_a_reply_and_no_marker_inside_one_does(family, en
 def test_the_script_counts_templates_that_are_read_back(tmp_path, capsys):
     sources = {"a": templates.OWN["tags"], "b": families.template("smollm2")}
     sources["c"] = templates.chat("Use {{ arguments | tojson }} for {{ name }}.")
+    sources["d"] = "{{ messages.append(0) }}"
     for name, source in sources.items():
         (tmp_path / f"{name}.jinja").write_text(source)
     script = Path(__file__).parents[4] / "scripts" / "tool_formats.py"
     runpy.run_path(str(script))["main"](tmp_path)
     *lines, total = capsys.readouterr().out.splitlines()
     assert lines[0] == "a: derived, read back" and "MISREAD" in lines[2]
-    assert total == "3 templates, 2 write calls, 1 are read back, 1 also fit the grammar"
+    assert lines[3] == "d: does not render"
+    assert total == (
+        "4 templates, 3 render, 3 keep plain answers, 2 write calls, 1 are read back, "
+        "1 also fit the grammar"
+    )

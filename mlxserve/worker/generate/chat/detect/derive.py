@@ -39,8 +39,11 @@ _EXAMPLES = {"integer": 1, "number": 0.5, "boolean": True, "array": [], "object"
 
 def derive(replies: TemplateReplies) -> Format | None:
     """The format that this template seems to write, or None if its calls fit no known shape."""
-    one = _written(replies, CALL)
-    opener, _, rest = one.partition(FIRST)
+    opener, _, rest = _written(replies, CALL).partition(FIRST)
+    before_second, parallel, last = _written(replies, CALL, SECOND_CALL).partition(SECOND)
+    if last.startswith(rest):
+        # Some templates forget to end their list of calls when it holds only one.
+        rest = last
     if found := _JSON_ARGUMENTS.search(rest):
         after_name, pairs, ending = rest[: found.start()], None, rest[found.end() :]
     elif derived := _derive_pairs(replies, rest):
@@ -48,9 +51,8 @@ def derive(replies: TemplateReplies) -> Format | None:
     else:
         return None
     closer, separator = ending, ""
-    before_second, parallel, _ = _written(replies, CALL, SECOND_CALL).partition(SECOND)
     if parallel:
-        between = before_second.removeprefix(one.removesuffix(ending))
+        between = before_second.removeprefix(opener + FIRST + rest.removesuffix(ending))
         closer = shared_start(between, ending).rstrip()
         separator = between.removeprefix(closer)
     spelling = Format(

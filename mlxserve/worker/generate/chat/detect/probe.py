@@ -23,6 +23,7 @@ LISTED = "ProbeListed"
 TOOLS = [
     {"type": "function", "function": {"name": LISTED, "description": "", "parameters": _SCHEMA}}
 ]
+_NO_CONTENT: Json = {"role": "assistant", "content": None}
 
 
 def text_part(text: str) -> dict[str, str]:
@@ -32,6 +33,10 @@ def text_part(text: str) -> dict[str, str]:
 def id_with_name(name: str, number: int) -> str:
     """The id that Kimi's models write for a call, and expect to see in the history."""
     return f"functions.{name}:{number}"
+
+
+def _call(call_id: str, name: str, arguments: Json | str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 class TemplateProbe:
@@ -57,6 +62,16 @@ class TemplateProbe:
             for content in (ASKED, [text_part(ASKED)])
         )
         return listed and not plain
+
+    @cached_property
+    def needs_null_content(self) -> bool:
+        """Whether it writes calls only where the content is null, as DeepSeek R1's does."""
+        calls = [_call(f"{ID_STEM}0", FIRST, "{}")]
+        empty, null = (
+            FIRST in self.render([self.message("user", ASKED), message | {"tool_calls": calls}])
+            for message in (self.message("assistant", ""), _NO_CONTENT)
+        )
+        return null and not empty
 
     @cached_property
     def wants_argument_text(self) -> bool:
@@ -118,13 +133,10 @@ class TemplateProbe:
         return json.dumps(arguments, ensure_ascii=False) if self.wants_argument_text else arguments
 
     def _exchange(self, calls: list[tuple[str, str, Json | str]]) -> list[Json]:
-        made = [
-            {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
-            for call_id, name, arguments in calls
-        ]
         results = [
             self.message("tool", RESULT) | {"tool_call_id": call_id, "name": LISTED}
             for call_id, _, _ in calls
         ]
-        calling = self.message("assistant", "") | {"tool_calls": made}
+        silent = _NO_CONTENT if self.needs_null_content else self.message("assistant", "")
+        calling = silent | {"tool_calls": [_call(*call) for call in calls]}
         return [self.message("user", ASKED), calling, *results]

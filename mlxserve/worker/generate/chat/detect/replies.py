@@ -166,9 +166,12 @@ class TemplateReplies:
         tags = self._reasoning_tags
         described = tags.opener + tags.closer + tags.separator + tags.answer if tags else ""
         calling = self._turn(self._probe.exchange()[1]).rpartition(VALUE)[0]
-        # Unless the template gives the text and the call a turn each.
         after_text = self._spoken_call.partition(ANSWERED)[2]
-        return reasoned + described + calling + after_text * (self._prompt not in after_text)
+        header = shared_start(self._prompt, self._after_question(self._probe.exchange()[:2]))
+        if header in after_text:
+            # The template gives the text and the call a turn each.
+            after_text = ""
+        return reasoned + described + calling + after_text
 
     def _leading_marker(self, text: str) -> str:
         """The added token or the tag that this text starts with, if any."""

@@ -39,7 +39,8 @@ def with_patterns(format: Format, thinking: ReasoningFormat | None, answer: Answ
     else:
         arguments = ""
     # In a series of messages, a call that follows other text starts one of its own.
-    lead = rf"({escape(thinking.separator)}\s*)?" if thinking and thinking.separator else ""
+    new_message = (thinking.separator if thinking else "") if format.opener else format.separator
+    lead = rf"({escape(new_message)}\s*)?" if new_message else ""
     later = _pattern(format.separator + format.name_template)
     if (inner := format.name_template.rfind("<", 0, format.name_template.rfind(NAME))) > 0:
         # Where the name is written twice, a later call may have only the inner tag.

@@ -92,7 +92,9 @@ class OutputParser:
         headers = [thinking.opening, *thinking.headers] if thinking and thinking.headers else []
         end = escape(answer.end)
         patterns = list(filter(None, [head, fallback, *headers, *map(escape, answer.closers), end]))
-        marks = [format.opener if format and not format.bare else "", *answer.closers, answer.end]
+        marks = [*answer.closers, answer.end]
+        if format:
+            marks.append(format.opener * (not format.bare) if format.opener else format.separator)
         starts = "<[" + "".join(mark[0] for mark in marks if mark[:1].strip())
         # Only here may a call have no marker at its start.
         if head and (yield from scanner.peek(rf"\s*({head})")):

@@ -117,9 +117,12 @@ class TemplateCapabilities(TemplateProbe):
 
     @cached_property
     def writes_calls(self) -> bool:
-        """Whether it renders tool calls and their results."""
+        """Whether it renders a history of tool calls and their results.
+
+        Those that need null content write only a conversation's first turn of calls correctly.
+        """
         text = self.render(self.exchange(), TOOLS)
-        return self.knows_tools and FIRST in text and RESULT in text
+        return self.knows_tools and FIRST in text and RESULT in text and not self.needs_null_content
 
     @cached_property
     def writes_parallel_calls(self) -> bool:
@@ -135,12 +138,15 @@ class TemplateCapabilities(TemplateProbe):
         return "thinking" if on and off and on != off else "enable_thinking"
 
     @cached_property
-    def efforts(self) -> list[Effort]:
-        """The values of `reasoning_effort` that it takes. Some raise on any other."""
+    def efforts(self) -> dict[Effort, str]:
+        """Its word for each `reasoning_effort` that it takes. Some raise on any other."""
         if "reasoning_effort" not in self._source:
-            return []
-        named = [level for level in get_args(Effort) if self._has_literal(level)]
-        return named if len(named) > 1 else ["low", "medium", "high"]
+            return {}
+        words: dict[Effort, str] = {level: level for level in get_args(Effort)}
+        if self._has_literal("no_think"):
+            words["none"] = "no_think"
+        named = {level: word for level, word in words.items() if self._has_literal(word)}
+        return named if len(named) > 1 else {"low": "low", "medium": "medium", "high": "high"}
 
     @cached_property
     def format(self) -> Format:

@@ -24,9 +24,8 @@ def template_options(reasoning: Reasoning, capabilities: TemplateCapabilities) -
         wanted = "high"
     if wanted and levels:
         rank = _LEVELS.index(wanted)
-        options["reasoning_effort"] = min(
-            reversed(levels), key=lambda level: abs(_LEVELS.index(level) - rank)
-        )
+        nearest = min(reversed(levels), key=lambda level: abs(_LEVELS.index(level) - rank))
+        options["reasoning_effort"] = capabilities.efforts[nearest]
     return options
 
 
