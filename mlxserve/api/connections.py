@@ -55,7 +55,7 @@ def protocols(seconds: float) -> dict[str, Any]:
             self._expect_input(self.conn.their_state is h11.IDLE or self._discards_body)
 
         def on_response_complete(self) -> None:
-            super().on_response_complete()  # type: ignore[no-untyped-call]
+            super().on_response_complete()
             self._expect_input(self._discards_body)
 
         def connection_lost(self, error: Exception | None) -> None:

@@ -47,10 +47,10 @@ class HTTPServer(uvicorn.Server):
 
     def __init__(self, router: Router) -> None:
         self.traffic = Traffic(router.config)
+        self.live_settings = LiveSettings(router)
         # Other listeners, such as gRPC's, which stop when this does.
         self.side_servers = contextlib.AsyncExitStack()
         self._should_drain = False
-        self.live_settings = LiveSettings(router)
         raise_file_limit()
         super().__init__(
             uvicorn.Config(
@@ -71,7 +71,8 @@ class HTTPServer(uvicorn.Server):
         self._router = router
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        (listener,) = sockets or ()
+        assert sockets
+        (listener,) = sockets
         await super().startup([])
         protocol = functools.partial(
             self.config.http_protocol_class,  # type: ignore[call-arg]

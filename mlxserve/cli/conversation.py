@@ -74,8 +74,9 @@ class Conversation:
         return self.options | {"prompt": self.raw}
 
     def request(self) -> Request:
-        shape = ChatBody if self.raw is None else CompletionBody
-        return decode(encoded(self.body()), shape).request()
+        if self.raw is None:
+            return decode(encoded(self.body()), ChatBody).request()
+        return decode(encoded(self.body()), CompletionBody).request()
 
     def check_options(self) -> None:
         """Raise if the API would refuse these options."""

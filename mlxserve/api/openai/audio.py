@@ -89,7 +89,7 @@ async def subtitles(router: Router, call: HttpCall) -> Response:
     """POST /v1/audio/subtitles: subtitles of a transcript that the client holds. No model runs."""
     body = call.decoded(SubtitlesBody)
     for index, segment in enumerate(body.segments):
-        spans = [(span.start, span.end) for span in (segment, *segment.words)]
+        spans = [(segment.start, segment.end), *((word.start, word.end) for word in segment.words)]
         if not all(0 <= time <= _MAX_SECONDS for span in spans for time in span):
             message = f"`segments[{index}]` has a time outside 0 to {_MAX_SECONDS} seconds"
             raise ServeError(message, field=f"segments[{index}]")

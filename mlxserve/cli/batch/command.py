@@ -29,6 +29,7 @@ from mlxserve.core.config import Config
 from mlxserve.core.errors import Fault, ServeError, describe
 from mlxserve.hub.catalog import scan_known
 from mlxserve.hub.entry import Entry, with_adapters
+from mlxserve.router.live_settings import LiveSettings
 from mlxserve.router.router import Router
 
 # Requests beyond a full batch, which are tokenized and waiting when a row comes free.
@@ -112,7 +113,7 @@ def _entry(router: Router) -> Entry:
 def _in_process(router: Router) -> ServedModel:
     """The router's model behind the API's routes, with no socket."""
     entry = _entry(router)
-    app = create_app(router, traffic.Traffic(router.config))
+    app = create_app(router, traffic.Traffic(router.config), LiveSettings(router))
     settings = entry.settings(router.config)
     transport = httpx.ASGITransport(app)
     return ServedModel(
@@ -194,7 +195,7 @@ class _Batch:
     def _record(
         self, line: int, name: str, custom_id: CustomId | None, reply: Any, error: ServeError | None
     ) -> None:
-        failure = error and {"code": error.fault, "message": error.message, "line": line}
+        failure = {"code": error.fault, "message": error.message, "line": line} if error else None
         self._results.add(Result(name, custom_id, reply, failure))
         self.succeeded += not error
         self.failed += bool(error)

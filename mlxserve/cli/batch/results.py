@@ -51,7 +51,7 @@ def open_results(name: str, ids: dict[CustomId, str]) -> Iterator[ResultsFile]:
     path = Path(name)
     with contextlib.ExitStack() as stack:
         try:
-            file = stack.enter_context(path.open("ab"))
+            file: BinaryIO = stack.enter_context(path.open("ab"))
             kept = []
             if path.is_file():
                 _lock(file, name)

@@ -33,7 +33,7 @@ def hook(module: Any, through: Hook) -> None:
     """Route every call of a module through a hook, as PyTorch's forward hooks do."""
     # Python looks `__call__` up on the class, so the module gets a subclass.
     object.__setattr__(module, "_hook", through)
-    object.__setattr__(module, "__class__", _hooked_class(type(module)))
+    object.__setattr__(module, "__class__", _hooked_class(module.__class__))
 
 
 @contextlib.contextmanager
