@@ -37,7 +37,7 @@ def without_half_pairs(body: bytes | bytearray | memoryview) -> bytes:
 class History(msgspec.Struct, frozen=True):
     """Where a body has its conversation, and the types of block in it that its dialect reads.
 
-    A body's struct takes only those types. If it meets another, `http.decode` has this replace
+    A body's struct takes only those types. If it meets another, `decode` has this replace
     them all, and tries again. So an unknown block's fields may hold anything, and a body without
     one is still read in one pass, without copying its media.
     """

@@ -60,28 +60,28 @@ def usage(encoded: EncodeResult) -> dict[str, int]:
 
 
 async def embeddings(router: Router, call: HttpCall) -> Response:
-    return await _in_openai_shape(router, call.decoded(EmbeddingsBody))
+    return await _in_openai_shape(router, call, await call.decoded(EmbeddingsBody))
 
 
 async def unversioned_embeddings(router: Router, call: HttpCall) -> Response:
     """/embeddings. llama-server's clients send `content`, and OpenAI's come here without /v1."""
-    body = call.decoded(EmbeddingsBody)
+    body = await call.decoded(EmbeddingsBody)
     if body.content is None:
-        return await _in_openai_shape(router, body)
-    rows = (await _encode(router, body))[1].rows
+        return await _in_openai_shape(router, call, body)
+    rows = (await _encode(router, call, body))[1].rows
     return json_response(
         [{"index": index, "embedding": [floats(row)]} for index, row in enumerate(rows)]
     )
 
 
-async def _encode(router: Router, body: EmbeddingsBody) -> tuple[str, EncodeResult]:
-    request = body.request()
+async def _encode(router: Router, call: HttpCall, body: EmbeddingsBody) -> tuple[str, EncodeResult]:
+    request = await call.run(body.request)
     entry = await router.registry.find_for("embedding", body.model)
     return entry.id, await router.embedding.encode(entry, request)
 
 
-async def _in_openai_shape(router: Router, body: EmbeddingsBody) -> Response:
-    model, encoded = await _encode(router, body)
+async def _in_openai_shape(router: Router, call: HttpCall, body: EmbeddingsBody) -> Response:
+    model, encoded = await _encode(router, call, body)
     serialize = _base64 if body.encoding_format == "base64" else floats
     data = [
         {"object": "embedding", "index": index, "embedding": serialize(row)}

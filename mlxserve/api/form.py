@@ -12,7 +12,7 @@ from python_multipart.multipart import parse_options_header
 from mlxserve.api.http import HttpCall
 from mlxserve.core.errors import ServeError
 
-_SLICE_BYTES = 2**18
+_SLICE_BYTES = 2**16
 
 
 async def read_form(call: HttpCall) -> dict[str, list[str | io.BytesIO]]:

@@ -2,9 +2,9 @@
 
 import asyncio
 import contextlib
-import re
-from codecs import BOM_UTF8
+import contextvars
 from collections.abc import Awaitable, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,7 +13,7 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from mlxserve.api.content import History, without_half_pairs
+from mlxserve.api.decoding import count_values, decode
 from mlxserve.api.traffic import Traffic
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.fault_log import reported
@@ -24,16 +24,32 @@ from mlxserve.router.router import Router
 
 T = TypeVar("T")
 
+# A body with more values or bytes than these would hold the event loop for tens of milliseconds.
+_MANY_VALUES, _MANY_BYTES = 100_000, 2**24
+# One thread, since several would pass the GIL among themselves and starve the event loop.
+_LARGE_BODIES = ThreadPoolExecutor(1, "large-bodies")
+
 
 class HttpCall(HttpRequest):
     """An HTTP request whose body has been read, into one buffer that grew in place."""
 
     content: bytearray
-    max_depth: int
+    settings: Settings
+    _is_large = False
 
-    def decoded(self, shape: type[T]) -> T:
+    async def decoded(self, shape: type[T]) -> T:
         """Parse and validate the JSON body as this type."""
-        return decode(self.content, shape, max_depth=self.max_depth)
+        values = await count_values(self.content, self.settings.json_values)
+        self._is_large = values > _MANY_VALUES or len(self.content) > _MANY_BYTES
+        depth = self.settings.max_json_depth
+        return await self.run(lambda: decode(self.content, shape, max_depth=depth))
+
+    async def run(self, work: Callable[[], T]) -> T:
+        """Do work whose cost grows with the decoded body: off the event loop, if that is large."""
+        if not self._is_large:
+            return work()
+        context = contextvars.copy_context()
+        return await asyncio.get_running_loop().run_in_executor(_LARGE_BODIES, context.run, work)
 
     def query(self, shape: type[T]) -> T:
         """Parse and validate the query string as this type."""
@@ -60,7 +76,6 @@ STATUS = {
     Fault.UNAVAILABLE: 503,
 }
 _ALWAYS_ADMITTED = ("/models/unload", "/ui/markdown")
-_NESTED = (list, dict, msgspec.Struct)
 _HEADERS = {
     # OpenAI's clients otherwise retry any 500, and the file would be just as broken.
     Fault.BROKEN_CHECKPOINT: {"x-should-retry": "false"},
@@ -82,7 +97,7 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = HttpCall(scope, receive)
-        request.max_depth = self._router.settings.max_json_depth
+        request.settings = self._router.settings
         try:
             with contextlib.ExitStack() as held, contextlib.suppress(ClientDisconnect):
                 # A server that is full can still be watched, unload a model and draw answers.
@@ -137,60 +152,6 @@ def _check_size(size: int, settings: Settings) -> None:
     if size > settings.max_body_size:
         message = f"the body is over {format_size(settings.max_body_size)} (--max-body-size)"
         raise ServeError(message, Fault.TOO_LARGE)
-
-
-def _check_depth(value: Any, limit: int) -> None:
-    """Refuse JSON that is nested too deeply.
-
-    It walks the decoded value, so that megabytes of base64 are not searched for brackets.
-    """
-    level = [value]
-    for _ in range(limit + 1):
-        level = [node for node in level if isinstance(node, _NESTED)]
-        if not level:
-            return
-        level = [child for node in level for child in _children(node)]
-    raise _too_deep(limit)
-
-
-def _children(value: Any) -> Any:
-    if isinstance(value, msgspec.Struct):
-        return msgspec.structs.astuple(value)
-    return value.values() if isinstance(value, dict) else value
-
-
-def _too_deep(limit: int) -> ServeError:
-    return ServeError(f"the JSON is nested more than {limit} deep (--max-json-depth)")
-
-
-def decode(
-    body: bytes | bytearray,
-    shape: type[T],
-    strict: bool = True,
-    max_depth: int = Settings.max_json_depth,
-) -> T:
-    """Parse and validate JSON as `shape`, or raise a `ServeError` that names the field."""
-    text = memoryview(body)[len(BOM_UTF8) if body.startswith(BOM_UTF8) else 0 :]
-    try:
-        decoded = msgspec.json.decode(text, type=shape, strict=strict)
-    except RecursionError:
-        raise _too_deep(max_depth) from None
-    except msgspec.ValidationError as error:
-        if strict and re.match(r"Expected `int.*got `float`", str(error)):
-            # Languages with one type of number write 40 as 40.0.
-            return decode(body, shape, False, max_depth)
-        cause, _, path = str(error).partition(" - at `")
-        field = path.rpartition("$")[2].strip(".`")
-        history: History | None = getattr(shape, "history", None)
-        if history and (readable := history.without_unknown(text, field)):
-            return decode(readable, shape, strict, max_depth)
-        raise ServeError(f"`{field}`: {cause}" if field else cause, field=field or None) from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        if (mended := without_half_pairs(body)) != body:
-            return decode(mended, shape, strict, max_depth)
-        raise ServeError(f"the body is not valid JSON in UTF-8: {error}") from None
-    _check_depth(decoded, max_depth)
-    return decoded
 
 
 def json_response(

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from msgspec import Meta
 
-from mlxserve.api.http import decode
+from mlxserve.api.decoding import decode
 from mlxserve.api.openai.unsupported import UnsupportedFields
 from mlxserve.api.options import Limit, Probability, TokenId
 from mlxserve.core.errors import ServeError

@@ -53,7 +53,7 @@ class Match(msgspec.Struct):
 
 
 async def match(router: Router, call: HttpCall) -> Response:
-    body = call.decoded(MatchBody)
+    body = await call.decoded(MatchBody)
     for entry in (await router.registry.rescan()).entries:
         if _folders(entry) == (body.path, body.adapter):
             # Any other name counts as different, so that no secret can be tested by guessing.

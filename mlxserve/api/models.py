@@ -57,8 +57,8 @@ async def get_model(router: Router, call: HttpCall) -> Response:
 
 async def load(router: Router, call: HttpCall) -> Response:
     """POST /models/load. It honours an idle timeout, and names any field that it cannot honour."""
-    entry = await router.registry.find(call.decoded(ModelBody).model)
-    body = call.decoded(dict[str, Any])
+    entry = await router.registry.find((await call.decoded(ModelBody)).model)
+    body = await call.decoded(dict[str, Any])
     await router.workers.load(entry)
     ignored = [
         key
@@ -91,7 +91,7 @@ def _honour(router: Router, entry: Entry, key: str, value: Any) -> bool:
 
 
 async def unload(router: Router, call: HttpCall) -> Response:
-    await router.residency.unload(await router.registry.find(call.decoded(ModelBody).model))
+    await router.residency.unload(await router.registry.find((await call.decoded(ModelBody)).model))
     return json_response({"success": True})
 
 

@@ -69,8 +69,8 @@ class CohereRerankBody(RerankBody, kw_only=True):
 
 
 async def rerank(router: Router, call: HttpCall) -> Response:
-    body = call.decoded(RerankBody)
-    reply = await _rank(router, body)
+    body = await call.decoded(RerankBody)
+    reply = await _rank(router, call, body)
     if body.documents is not None or body.texts is None:
         return json_response(reply)
     return json_response(
@@ -83,15 +83,15 @@ async def rerank(router: Router, call: HttpCall) -> Response:
 
 
 async def cohere_rerank(router: Router, call: HttpCall) -> Response:
-    reply = await _rank(router, call.decoded(CohereRerankBody))
+    reply = await _rank(router, call, await call.decoded(CohereRerankBody))
     tokens = {"input_tokens": reply["usage"]["prompt_tokens"]}
     meta = {"api_version": {"version": "2"}, "tokens": tokens}
     return json_response({"id": new_id(""), "results": reply["results"], "meta": meta})
 
 
-async def _rank(router: Router, body: RerankBody) -> dict[str, Any]:
+async def _rank(router: Router, call: HttpCall, body: RerankBody) -> dict[str, Any]:
     """Score the documents, and return Jina's reply."""
-    request = body.request()
+    request = await call.run(body.request)
     entry = await router.registry.find_for("rerank", body.model)
     encoded = await router.embedding.encode(entry, request)
     scores = [floats(row)[0] for row in encoded.rows]

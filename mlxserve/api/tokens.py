@@ -30,7 +30,7 @@ class DetokenizeBody(ModelBody, kw_only=True):
 
 
 async def tokenize(router: Router, call: HttpCall) -> Response:
-    body = call.decoded(TokenizeBody)
+    body = await call.decoded(TokenizeBody)
     if not body.parse_special:
         raise unsupported("parse_special", " as false")
     command = wire.Tokenize(body.content, body.add_special)
@@ -44,7 +44,7 @@ async def tokenize(router: Router, call: HttpCall) -> Response:
 
 
 async def detokenize(router: Router, call: HttpCall) -> Response:
-    body = call.decoded(DetokenizeBody)
+    body = await call.decoded(DetokenizeBody)
     answer = await router.workers.ask(
         await _text_model(router, body), wire.Detokenize(body.tokens), wire.TextResult
     )
@@ -52,15 +52,17 @@ async def detokenize(router: Router, call: HttpCall) -> Response:
 
 
 async def apply_template(router: Router, call: HttpCall) -> Response:
-    body = call.decoded(ChatBody)
+    body = await call.decoded(ChatBody)
     entry = await router.registry.find(body.model)
-    return json_response({"prompt": await router.generation.render(entry, body.request())})
+    return json_response(
+        {"prompt": await router.generation.render(entry, await call.run(body.request))}
+    )
 
 
 async def input_tokens(router: Router, call: HttpCall) -> Response:
-    body = call.decoded(ChatBody)
+    body = await call.decoded(ChatBody)
     entry = await router.registry.find(body.model)
-    count = await router.generation.count_tokens(entry, body.request())
+    count = await router.generation.count_tokens(entry, await call.run(body.request))
     return json_response({"input_tokens": count})
 
 

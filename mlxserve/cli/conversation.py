@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from mlxserve.api.http import decode
+from mlxserve.api.decoding import decode
 from mlxserve.api.openai.bodies import ChatBody, CompletionBody
 from mlxserve.cli.schema import response_format
 from mlxserve.core.errors import ServeError

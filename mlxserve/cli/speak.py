@@ -11,7 +11,7 @@ from typing import IO, cast, get_args
 
 import msgspec
 
-from mlxserve.api.http import decode
+from mlxserve.api.decoding import decode
 from mlxserve.api.openai.synthesis import SpeechBody
 from mlxserve.cli.player import Player
 from mlxserve.cli.resolve import own_router, resolve_model

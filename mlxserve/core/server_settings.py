@@ -142,6 +142,14 @@ class ServerSettings:
     max_json_depth: int = setting(
         64, "how deeply JSON may nest", integer(8, 128), "N", server_only=True
     )
+    max_json_values: int | None = setting(
+        None,
+        "the most values in a JSON body, where a string, list or object counts as five (default: "
+        "250 for each of --max-messages, and at least 2500000)",
+        integer(1000),
+        "N",
+        server_only=True,
+    )
     max_messages: int = limit(10_000, "the most messages in a request")
     max_media_parts: int = limit(256, "the most pictures, clips and sounds in a request")
     max_choices: int = limit(128, "the most prompts times `n` in a request")
@@ -211,3 +219,8 @@ class ServerSettings:
         one_of("debug", "info", "warning", "error"),
         "LEVEL",
     )
+
+    @property
+    def json_values(self) -> int:
+        """The limit on a body's values, which by default leaves room for --max-messages."""
+        return self.max_json_values or 250 * max(self.max_messages, ServerSettings.max_messages)

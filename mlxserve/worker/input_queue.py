@@ -7,16 +7,22 @@ its pieces, where it is ended if its request has been cancelled, and lets small 
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import TypeVar
 
 from mlxserve.core import wire
 from mlxserve.core.errors import ServeError
+
+T = TypeVar("T")
 
 # A command of up to this many bytes takes only milliseconds.
 _SMALL_BYTES = 2**16
 # A command lets later ones pass for a second for each of this many bytes, so none waits for ever.
 _BYTES_PER_SECOND = 2**18
+_YIELD_SECONDS = 0.01
+_LONG_CALLS = ThreadPoolExecutor(1, "long-calls")
 
 
 @dataclass(eq=False)
@@ -84,6 +90,10 @@ class InputQueue:
         for job in small if len(self._running) == 1 else ():
             self._run(job)
 
+    @property
+    def has_large_job(self) -> bool:
+        return self._running[-1].size > _SMALL_BYTES
+
     def _run(self, job: InputJob) -> None:
         with self._changed:
             self._waiting.remove(job)
@@ -103,3 +113,19 @@ def yield_point() -> None:
     """
     if queue := _queue.get():
         queue.yield_point()
+
+
+def yielding(call: Callable[[], T]) -> T:
+    """Make a library call that may be long, cannot be cut into pieces, and releases the GIL.
+
+    For a large command it runs on another thread, while this one stays at a `yield_point`.
+    """
+    if not ((queue := _queue.get()) and queue.has_large_job):
+        return call()
+    future = _LONG_CALLS.submit(call)
+    try:
+        while not wait([future], _YIELD_SECONDS).done:
+            queue.yield_point()
+    finally:
+        future.cancel()
+    return future.result()

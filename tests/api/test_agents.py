@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from mlxserve.api.http import decode
+from mlxserve.api.decoding import decode
 from mlxserve.api.responses.bodies import ResponsesBody
 from tests.support import checkpoints, families
 from tests.support.server import HELLO, Server

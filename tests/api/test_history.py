@@ -10,7 +10,7 @@ import typing_extensions
 from openai.types import chat, responses
 
 from mlxserve.api.anthropic.bodies import MessagesBody
-from mlxserve.api.http import decode
+from mlxserve.api.decoding import decode
 from mlxserve.api.ollama.messages import OllamaMessage
 from mlxserve.api.openai.bodies import ChatBody
 from mlxserve.api.responses.bodies import ResponsesBody

@@ -32,6 +32,7 @@ EXAMPLES = {
     "allowed_host": ("*.example", ("*.example",)),
     "drain_timeout": ("0", 0),
     "client_timeout": ("5s", 5),
+    "max_json_values": ("5000", 5000),
     "max_body_size": ("1MB", 2**20),
     "max_schema_size": ("1KB", 2**10),
     **{f"max_{name}": ("9", 9) for name in ("requests", "sockets", "json_depth", "messages")},

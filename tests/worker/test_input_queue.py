@@ -5,7 +5,7 @@ import threading
 
 from mlxserve.core import wire
 from mlxserve.core.errors import ServeError
-from mlxserve.worker.input_queue import InputQueue, yield_point
+from mlxserve.worker.input_queue import InputQueue, yield_point, yielding
 
 LARGE = 2**21
 
@@ -23,11 +23,14 @@ class Rig:
             job.check()
             if job.size == LARGE:
                 self.events.put(f"begin {job.channel}")
-                self.go_on.acquire()
-                yield_point()
+                self.work()
             self.events.put(f"end {job.channel}")
         except ServeError:
             self.events.put(f"drop {job.channel}")
+
+    def work(self):
+        self.go_on.acquire()
+        yield_point()
 
     def put(self, channel, size):
         self.inputs.put(channel, wire.Tokenize("", False), size, {})
@@ -56,3 +59,17 @@ def test_a_cancelled_command_is_not_begun_or_goes_no_further_but_is_answered():
         rig.inputs.cancel(channel)
     rig.go_on.release(2)
     assert rig.next(4) == ["drop 1", "drop 3", "begin 2", "end 2"]
+
+
+def test_one_long_call_is_passed_and_left_before_it_returns():
+    rig = Rig()
+    rig.work = lambda: yielding(rig.go_on.acquire)
+    rig.put(1, LARGE)
+    assert rig.next(1) == ["begin 1"]
+    try:
+        rig.put(2, 10)
+        assert rig.next(1) == ["end 2"]
+        rig.inputs.cancel(1)
+        assert rig.next(1) == ["drop 1"]
+    finally:
+        rig.go_on.release()

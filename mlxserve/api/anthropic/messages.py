@@ -17,7 +17,7 @@ from mlxserve.api.content import (
     uploaded_file,
     with_tools,
 )
-from mlxserve.api.http import decode
+from mlxserve.api.decoding import decode
 from mlxserve.api.options import Schema, paragraphs, required
 from mlxserve.core.parts import Kind, Part, Source
 from mlxserve.core.request import Message, Role, Tool, ToolCall

@@ -13,17 +13,18 @@ from mlxserve.router.router import Router
 
 
 async def messages(router: Router, call: HttpCall) -> ASGIApp:
-    body = call.decoded(MessagesBody)
-    entry, request = await _translate(router, body)
+    body = await call.decoded(MessagesBody)
+    entry, request = await _translate(router, call, body)
     events = router.generation.generate(entry, request)
     return await answer(events, MessageWriter(entry.id), bool(body.stream))
 
 
 async def count_tokens(router: Router, call: HttpCall) -> ASGIApp:
-    entry, request = await _translate(router, call.decoded(MessagesBody))
+    entry, request = await _translate(router, call, await call.decoded(MessagesBody))
     return json_response({"input_tokens": await router.generation.count_tokens(entry, request)})
 
 
-async def _translate(router: Router, body: MessagesBody) -> tuple[Entry, Request]:
+async def _translate(router: Router, call: HttpCall, body: MessagesBody) -> tuple[Entry, Request]:
     entry = await router.registry.find(body.model)
-    return entry, body.request(decides_reasoning(entry.settings(router.config)))
+    has_default = decides_reasoning(entry.settings(router.config))
+    return entry, await call.run(lambda: body.request(has_default))

@@ -10,15 +10,15 @@ from mlxserve.router.router import Router
 
 
 async def completion(router: Router, call: HttpCall) -> ASGIApp:
-    return await _complete(router, call.decoded(LlamaCompletionBody))
+    return await _complete(router, call, await call.decoded(LlamaCompletionBody))
 
 
 async def infill(router: Router, call: HttpCall) -> ASGIApp:
-    return await _complete(router, call.decoded(InfillBody))
+    return await _complete(router, call, await call.decoded(InfillBody))
 
 
-async def _complete(router: Router, body: LlamaBody) -> ASGIApp:
-    request = body.request()
+async def _complete(router: Router, call: HttpCall, body: LlamaBody) -> ASGIApp:
+    request = await call.run(body.request)
     entry = await router.registry.find(body.model)
     events = router.generation.generate(entry, request)
     return await answer(events, LlamaWriter(entry.id, body.response_fields), bool(body.stream))

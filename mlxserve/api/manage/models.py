@@ -49,7 +49,7 @@ async def suggest(router: Router, call: HttpCall) -> Response:
 
 async def preview(router: Router, call: HttpCall) -> Response:
     """POST /models/preview: a model's verdict and size, before it is pulled."""
-    verdict = await library_for(router, call).judge(call.decoded(NameBody).hub_id)
+    verdict = await library_for(router, call).judge((await call.decoded(NameBody)).hub_id)
     entry, limit = verdict.entry, router.residency.memory_limit
     problem = entry.problem(entry.settings(router.config), limit)
     return json_response(
@@ -70,7 +70,7 @@ async def preview(router: Router, call: HttpCall) -> Response:
 
 async def pull(router: Router, call: HttpCall) -> Response:
     """POST /models/pull: begin or resume a pull, which goes on after the reply."""
-    started = await library_for(router, call).start(call.decoded(NameBody).hub_id)
+    started = await library_for(router, call).start((await call.decoded(NameBody)).hub_id)
     started.is_detached = True
     return json_response(_progress(started), 202)
 
@@ -82,13 +82,13 @@ async def pulls(router: Router, call: HttpCall) -> Response:
 
 async def cancel(router: Router, call: HttpCall) -> Response:
     """POST /models/pull/cancel: stop a pull, so that it can be resumed."""
-    await library_for(router, call).cancel(call.decoded(NameBody).hub_id)
+    await library_for(router, call).cancel((await call.decoded(NameBody)).hub_id)
     return json_response({"success": True})
 
 
 async def delete(router: Router, call: HttpCall) -> Response:
     """POST /models/delete: delete a model or, with `dry_run`, say what would be deleted."""
-    library, body = library_for(router, call), call.decoded(DeleteBody)
+    library, body = library_for(router, call), await call.decoded(DeleteBody)
     location = await library.removable(body.model)
     is_link = location.folder.is_symlink()
     content = {

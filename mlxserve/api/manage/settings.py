@@ -53,7 +53,7 @@ async def read(router: Router, call: HttpCall) -> Response:
 async def write(router: Router, call: HttpCall) -> Response:
     """POST /models/settings: write to a model's section of the file, and apply it."""
     require_owner(call)
-    body = call.decoded(SettingsBody)
+    body = await call.decoded(SettingsBody)
     changes = {_writable(router, key): value for key, value in body.settings.items()}
     entry = await router.registry.find(body.model, exact=True)
     live: LiveSettings = call.app.state.live_settings

@@ -57,7 +57,7 @@ class Renderer:
 
 async def render(router: Router, call: HttpCall) -> Response:
     renderer: Renderer = call.app.state.markdown
-    text = call.decoded(MarkdownBody).text
+    text = (await call.decoded(MarkdownBody)).text
     if reply := await renderer.render(text):
         return Response(reply, media_type="application/json")
     return json_response({"blocks": [{"line": 0, "node": ["p", {"class": "plain"}, text]}]})

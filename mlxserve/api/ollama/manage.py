@@ -38,7 +38,7 @@ async def pull(router: Router, call: HttpCall) -> ASGIApp:
 
     Many programs pull their model at every start, and stop if that fails.
     """
-    body = call.decoded(PullBody)
+    body = await call.decoded(PullBody)
     name = spellings(body.model or body.name or "")[-1]
     served: Entry | None = None
     try:
@@ -66,7 +66,7 @@ async def delete(router: Router, call: HttpCall) -> Response:
     if not manages_models(router, call):
         message = f"a request cannot remove a model, {_UNLOCK}: use `mlxserve rm`"
         raise ServeError(message, Fault.UNSUPPORTED)
-    library, body = library_for(router, call), call.decoded(ShowBody)
+    library, body = library_for(router, call), await call.decoded(ShowBody)
     name = body.model or body.name or ""
     await library.delete(await library.removable(name))
     return Response()

@@ -51,7 +51,7 @@ async def ps(router: Router, call: HttpCall) -> Response:
 
 
 async def show(router: Router, call: HttpCall) -> Response:
-    body = call.decoded(ShowBody)
+    body = await call.decoded(ShowBody)
     entry = await router.registry.find(body.model or body.name)
     template_file = entry.settings(router.config).chat_template
     template, chats, hidden_size = await asyncio.to_thread(_read_details, entry, template_file)

@@ -25,16 +25,20 @@ from mlxserve.router.router import Router
 
 
 async def chat(router: Router, call: HttpCall) -> ASGIApp:
-    return await _generate(router, call.decoded(bodies.OllamaChatBody), OllamaChatWriter)
+    return await _generate(
+        router, call, await call.decoded(bodies.OllamaChatBody), OllamaChatWriter
+    )
 
 
 async def generate(router: Router, call: HttpCall) -> ASGIApp:
-    return await _generate(router, call.decoded(bodies.OllamaGenerateBody), OllamaGenerateWriter)
+    return await _generate(
+        router, call, await call.decoded(bodies.OllamaGenerateBody), OllamaGenerateWriter
+    )
 
 
 async def embed(router: Router, call: HttpCall) -> Response:
-    began, body = time.perf_counter(), call.decoded(bodies.OllamaEmbedBody)
-    entry, encoded = await _encode(router, body)
+    began, body = time.perf_counter(), await call.decoded(bodies.OllamaEmbedBody)
+    entry, encoded = await _encode(router, call, body)
     return json_response(
         {
             "model": body.model or entry.id,
@@ -46,14 +50,17 @@ async def embed(router: Router, call: HttpCall) -> Response:
 
 
 async def embeddings(router: Router, call: HttpCall) -> Response:
-    _, encoded = await _encode(router, call.decoded(bodies.OllamaEmbeddingsBody))
+    _, encoded = await _encode(router, call, await call.decoded(bodies.OllamaEmbeddingsBody))
     return json_response({"embedding": floats(b"".join(encoded.rows))})
 
 
 async def _generate(
-    router: Router, body: bodies.OllamaGenerationBody, writer_type: type[OllamaWriter]
+    router: Router,
+    call: HttpCall,
+    body: bodies.OllamaGenerationBody,
+    writer_type: type[OllamaWriter],
 ) -> ASGIApp:
-    request = body.request()
+    request = await call.run(body.request)
     entry = await router.registry.find(body.model)
     writer = writer_type(body.model or entry.id, request)
     if request is None:
@@ -72,10 +79,10 @@ async def _events(
 
 
 async def _encode(
-    router: Router, body: bodies.OllamaEmbedBody | bodies.OllamaEmbeddingsBody
+    router: Router, call: HttpCall, body: bodies.OllamaEmbedBody | bodies.OllamaEmbeddingsBody
 ) -> tuple[Entry, EncodeResult]:
     entry = await router.registry.find_for("embedding", body.model)
-    if (request := body.request()) is None:
+    if (request := await call.run(body.request)) is None:
         await _load_or_unload(router, entry, body)
         return entry, EncodeResult([], 0)
     with _kept_alive(router, entry, body):

@@ -11,8 +11,9 @@ from starlette.responses import Response
 from starlette.types import ASGIApp
 
 from mlxserve.api import sse
+from mlxserve.api.decoding import decode
 from mlxserve.api.form import read_form
-from mlxserve.api.http import HttpCall, decode
+from mlxserve.api.http import HttpCall
 from mlxserve.api.openai.subtitles import SubtitleFormat, render_subtitles
 from mlxserve.api.openai.transcripts import MEDIA_TYPES, Format, TranscriptBuilder
 from mlxserve.api.options import unsupported
@@ -87,7 +88,7 @@ async def translations(router: Router, call: HttpCall) -> ASGIApp:
 
 async def subtitles(router: Router, call: HttpCall) -> Response:
     """POST /v1/audio/subtitles: subtitles of a transcript that the client holds. No model runs."""
-    body = call.decoded(SubtitlesBody)
+    body = await call.decoded(SubtitlesBody)
     for index, segment in enumerate(body.segments):
         spans = [(segment.start, segment.end), *((word.start, word.end) for word in segment.words)]
         if not all(0 <= time <= _MAX_SECONDS for span in spans for time in span):

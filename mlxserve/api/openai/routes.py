@@ -10,18 +10,18 @@ from mlxserve.router.router import Router
 
 
 async def chat_completions(router: Router, call: HttpCall) -> ASGIApp:
-    return await _complete(router, call.decoded(ChatBody), ChatCompletionWriter)
+    return await _complete(router, call, await call.decoded(ChatBody), ChatCompletionWriter)
 
 
 async def completions(router: Router, call: HttpCall) -> ASGIApp:
-    body = call.decoded(CompletionBody)
-    return await _complete(router, body, TextCompletionWriter)
+    body = await call.decoded(CompletionBody)
+    return await _complete(router, call, body, TextCompletionWriter)
 
 
 async def _complete(
-    router: Router, body: ChatBody | CompletionBody, writer_type: type[OpenAIWriter]
+    router: Router, call: HttpCall, body: ChatBody | CompletionBody, writer_type: type[OpenAIWriter]
 ) -> ASGIApp:
-    request = body.request()
+    request = await call.run(body.request)
     entry = await router.registry.find(body.model)
     writer = writer_type(entry.id, request, body.reply_options())
     events = router.generation.generate(entry, request)

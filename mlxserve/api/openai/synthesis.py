@@ -67,7 +67,7 @@ class SpeechBody(Struct, kw_only=True):
 
 
 async def speech(router: Router, call: HttpCall) -> ASGIApp:
-    body = call.decoded(SpeechBody)
+    body = await call.decoded(SpeechBody)
     if (length := len(body.input)) > MAX_INPUT_CHARACTERS:
         message = f"`input` has {length} characters, and the limit is {MAX_INPUT_CHARACTERS}"
         raise ServeError(f"{message}: send it in parts", field="input")

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from mlxserve.api.http import decode
+from mlxserve.api.decoding import decode
 from mlxserve.api.openai.bodies import CompletionBody
 from mlxserve.api.openengine import openengine_pb2 as pb
 from mlxserve.api.openengine.status import no_adapters

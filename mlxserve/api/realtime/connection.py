@@ -13,7 +13,8 @@ from msgspec import Raw, Struct
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from mlxserve.api.answer import new_id
-from mlxserve.api.http import decode, error_body
+from mlxserve.api.decoding import count_values, decode
+from mlxserve.api.http import error_body
 from mlxserve.api.options import required
 from mlxserve.api.realtime.inbox import Inbox
 from mlxserve.api.realtime.items import ItemTracker
@@ -102,6 +103,7 @@ class RealtimeConnection:
             try:
                 if text is None:
                     raise ServeError("events are JSON, in text frames")
+                await count_values(text, self._router.settings.json_values)
                 event_id = decode(text, Envelope).event_id
                 await self._handle(decode(text, ClientEvent))
             except ServeError as error:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from mlxserve.api.http import decode
+from mlxserve.api.decoding import decode
 from mlxserve.core.speech import TranscriptionOptions
 
 _G711_RATE = 8000

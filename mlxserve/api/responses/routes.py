@@ -39,10 +39,10 @@ class ItemsQuery(Struct):
 
 
 async def create(router: Router, call: HttpCall) -> ASGIApp:
-    body, store = call.decoded(ResponsesBody), _store(call)
+    body, store = await call.decoded(ResponsesBody), _store(call)
     items = store.conversation(body)
     compacts = bool(body.items) and items[-1].kind == "compaction_trigger"
-    entry, request, tools = await _translate(router, body, items, compacts)
+    entry, request, tools = await _translate(router, call, body, items, compacts)
 
     def keep(response: Json) -> None:
         if body.store is not False:
@@ -54,9 +54,9 @@ async def create(router: Router, call: HttpCall) -> ASGIApp:
 
 
 async def compact(router: Router, call: HttpCall) -> ASGIApp:
-    body = call.decoded(ResponsesBody)
+    body = await call.decoded(ResponsesBody)
     items = _store(call).conversation(body)
-    entry, request, tools = await _translate(router, body, items, compacts=True)
+    entry, request, tools = await _translate(router, call, body, items, compacts=True)
     writer = CompactionWriter(entry.id, {}, tools, lambda _: None)
     await collect(router.generation.generate(entry, request), writer)
     response = writer.whole()
@@ -68,8 +68,8 @@ async def compact(router: Router, call: HttpCall) -> ASGIApp:
 
 
 async def input_tokens(router: Router, call: HttpCall) -> ASGIApp:
-    body = call.decoded(ResponsesBody)
-    entry, request, _ = await _translate(router, body, _store(call).conversation(body))
+    body = await call.decoded(ResponsesBody)
+    entry, request, _ = await _translate(router, call, body, _store(call).conversation(body))
     count = await router.generation.count_tokens(entry, request)
     return json_response({"object": "response.input_tokens", "input_tokens": count})
 
@@ -103,11 +103,15 @@ async def delete(router: Router, call: HttpCall) -> ASGIApp:
 
 
 async def _translate(
-    router: Router, body: ResponsesBody, items: list[InputItem], compacts: bool = False
+    router: Router,
+    call: HttpCall,
+    body: ResponsesBody,
+    items: list[InputItem],
+    compacts: bool = False,
 ) -> tuple[Entry, Request, Toolset]:
     """Find the model, and make the request for a reply to the items, or for their summary."""
-    conversation = body.translated(items)
-    request = body.request(conversation)
+    conversation = await call.run(lambda: body.translated(items))
+    request = await call.run(lambda: body.request(conversation))
     entry = await router.registry.find(body.model)
     if compacts:
         request = summary_request(request, await router.generation.context_length(entry))

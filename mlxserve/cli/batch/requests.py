@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from mlxserve.api.http import decode
+from mlxserve.api.decoding import decode
 from mlxserve.core.errors import ServeError
 
 URLS = (

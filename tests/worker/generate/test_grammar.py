@@ -172,3 +172,29 @@ def test_common_schemas_take_the_familys_own_spelling(family, schema, arguments)
     reply = written(family, [("run", arguments)], "Hm")
     assert walk.feed(reply + "<|im_end|>"), walk.tokenizer.decode(walk.tokens)
     assert loaded(parsed(walk.markup, reply, guided=True)[2]) == [("run", arguments)]
+
+
+LABELS = ["", "a", 'a "b" é😀', *(f"{hash((n, n)):x}" for n in range(20_000))]
+
+
+def test_a_choice_of_very_many_labels():
+    def allows(label):
+        walk = Walk("qwen3", Tools(), Constraint("choice", "choice", LABELS), Reasoning(False))
+        return walk.feed(label + "<|im_end|>")
+
+    assert all(map(allows, [*LABELS[:3], LABELS[-1]])) and not allows("a ")
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3.5"])
+def test_a_tool_with_an_enum_of_very_many_labels(family):
+    schema = {"type": "object", "properties": {"mode": {"type": "string", "enum": LABELS[1:]}}}
+    tools = Tools([Tool("tools[0]", "run", "", schema, strict=True)], "required")
+    for label, is_allowed in ((LABELS[-1], True), ("other", False)):
+        reply = written(family, [("run", {"mode": label})], "Hm")
+        assert Walk(family, tools).feed(reply) is is_allowed
+
+
+def test_a_panic_of_the_library_is_not_shown():
+    rules = "start: " + " ".join(f'("a" | "b" "{n % 7}")*' for n in range(40_000))
+    with pytest.raises(ServeError, match=r"`grammar` .*: it is too large or too complex$"):
+        Walk("qwen3", Tools(), Constraint("grammar", "grammar", rules))

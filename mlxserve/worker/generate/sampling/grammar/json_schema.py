@@ -5,16 +5,19 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 
 from mlxserve.core.errors import ServeError
 from mlxserve.core.request import Tool
 from mlxserve.worker.generate.chat import schemas
+from mlxserve.worker.input_queue import yielding
 
 Schema = dict[str, Any]
 
 # White space is bounded, or a model that is stuck would write it until the token limit.
 _JSON_SPACE = r"\x20|\n[\x20\t]{0,32}"
+_FUEL_PER_BYTE = 8
+_PANIC = re.compile(r"\bpanic(ked at|: )")
 _POSIX_CLASS = r"\[:\^?[a-z]+:\]"
 _ESCAPE = r"\\[pPux]\{[^}]*\}|\\."
 _PATTERN_PIECE = re.compile(
@@ -69,16 +72,38 @@ def tool_schema(tool: Tool, lenient: bool) -> Schema:
     return _relaxed(schema, lenient)
 
 
+def parser_limits(grammar: str) -> LLParserLimits:
+    """llguidance's limits on its own work, raised in step with a long grammar such as an `enum`."""
+    usual = LLParserLimits()
+    return LLParserLimits(
+        initial_lexer_fuel=max(usual.initial_lexer_fuel, _FUEL_PER_BYTE * len(grammar)),
+        step_lexer_fuel=max(usual.step_lexer_fuel, _FUEL_PER_BYTE * len(grammar)),
+        verbose_errors=False,
+    )
+
+
 def validation_error(grammar: dict[str, Any]) -> str:
     """Why llguidance refuses a grammar, or "" if it does not."""
     grammars = json.dumps({"grammars": [grammar]})
-    failed, messages = LLMatcher.validate_grammar_with_warnings(grammars)
+    failed, messages = yielding(
+        lambda: LLMatcher.validate_grammar_with_warnings(grammars, limits=parser_limits(grammars))
+    )
     return messages[0] if failed else ""
 
 
 def unenforceable(where: str, problem: str) -> ServeError:
-    cause = " ".join(problem.split())[:300]
-    return ServeError(f"`{where}` is invalid or cannot be enforced: {cause}", field=where)
+    return ServeError(
+        f"`{where}` is invalid or cannot be enforced: {cause_of(problem)}", field=where
+    )
+
+
+def cause_of(problem: str) -> str:
+    """One of llguidance's errors, for a client. It reports its own panics as errors too."""
+    return (
+        "it is too large or too complex"
+        if _PANIC.search(problem)
+        else " ".join(problem.split())[:300]
+    )
 
 
 def _problem(schema: Schema, lenient: bool) -> str:

@@ -5,14 +5,16 @@ import copy
 from typing import Self
 
 from cachetools import LRUCache
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
 from mlxserve.core.errors import Fault, ServeError
 from mlxserve.core.request import Constraint
 from mlxserve.worker.generate.chat.output.parser import Markup
 from mlxserve.worker.generate.chat.prompt.capabilities import TemplateCapabilities
+from mlxserve.worker.generate.sampling.grammar.json_schema import cause_of, parser_limits
 from mlxserve.worker.generate.sampling.grammar.rules import grammar
 from mlxserve.worker.generate.sampling.grammar.vocabulary import vocabulary
+from mlxserve.worker.input_queue import yielding
 from mlxserve.worker.models.tokenizer import Tokenizer
 
 _CACHED_GRAMMARS = 16
@@ -129,8 +131,7 @@ class GrammarMatcher:
             return None
         mask = matcher.compute_bitmask()
         if matcher.is_error():
-            cause = " ".join(matcher.get_error().split())[:300]
-            message = f"`{self._where}` cannot be enforced: {cause}"
+            message = f"`{self._where}` cannot be enforced: {cause_of(matcher.get_error())}"
             raise ServeError(message, Fault.UNSUPPORTED, self._where)
         return mask
 
@@ -170,7 +171,7 @@ class GrammarCompiler:
             )
             self._vocabularies[end_tokens] = vocabulary(self._tokenizer, end_tokens, markers)
         if (rules, end_tokens) not in self._compiled:
-            limits = LLParserLimits(verbose_errors=False)
-            matcher = LLMatcher(self._vocabularies[end_tokens], rules, log_level=0, limits=limits)
+            tokens, limits = self._vocabularies[end_tokens], parser_limits(rules)
+            matcher = yielding(lambda: LLMatcher(tokens, rules, log_level=0, limits=limits))
             self._compiled[rules, end_tokens] = matcher
         return self._compiled[rules, end_tokens].deep_copy()

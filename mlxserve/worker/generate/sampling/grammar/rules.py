@@ -106,6 +106,12 @@ class _LarkRules:
         self.lines.append(f"{name}{'[lazy]' * lazy}: {body}")
         return name
 
+    def one_of(self, texts: list[str]) -> str:
+        """Add a lexeme for any one of these texts, and return its name."""
+        name = f"L{len(self.lines)}"
+        self.lines.append(f"{name}: {_any_of(texts)}")
+        return name
+
     def through(self, marker: str) -> str:
         """Add a rule for any text up to and including `marker`."""
         return self.add(f"{_ANYTHING} {_literal(marker)}", lazy=True)
@@ -244,10 +250,11 @@ class _PairRules:
             spellings = [self._json({"type": "string"}), _SINGLE_QUOTED]
             if raw.choices:
                 plain = [choice for choice in raw.choices if repr(choice) == f"'{choice}'"]
-                spellings = [self._json({"enum": raw.choices}), *map(json.dumps, map(repr, plain))]
+                spellings = [self._json({"enum": raw.choices})]
+                spellings += [self._rules.one_of(list(map(repr, plain)))] if plain else []
             return f"({' | '.join(spellings)}) {after}{null}"
         if raw.choices:
-            return f"{quote} ({' | '.join(map(json.dumps, raw.choices))}) {quote} {after}{null}"
+            return f"{quote} {self._rules.one_of(raw.choices)} {quote} {after}{null}"
         end = pairs.quote or closing.strip("\n" + OPTIONAL_NEWLINE) or closing
         rest = closing if pairs.quote else closing.partition(end)[2]
         return f"{quote} {self._rules.through(end)} {_literal(rest)}{null}"
@@ -292,6 +299,9 @@ def _constraint_grammar(constraint: Constraint) -> dict[str, Any]:
             part = _regex_grammar(value)
             if validation_error(part):
                 part = _regex_grammar(rust_pattern(value))
+        elif kind == "choice":
+            # As one lexeme, since the parser's time for alternatives grows with their square.
+            part = {"lark_grammar": f"start: LABEL\nLABEL: {_any_of(value)}"}
         else:
             (part,) = json.loads(_as_grammar_list(grammar_from(kind, value)))["grammars"]
     except ValueError as error:
@@ -299,6 +309,10 @@ def _constraint_grammar(constraint: Constraint) -> dict[str, Any]:
     if problem := validation_error(part):
         raise unenforceable(constraint.where, problem)
     return part
+
+
+def _any_of(texts: list[str]) -> str:
+    return " | ".join(json.dumps(text, ensure_ascii=False) for text in texts)
 
 
 def _regex_grammar(pattern: str) -> dict[str, Any]:
