@@ -31,6 +31,7 @@ _STATS = (
     "prefix_cache_bytes",
     "peak_memory_bytes",
     "generated_tokens",
+    "preemptions",
     "drafted_tokens",
     "accepted_tokens",
 )

@@ -194,6 +194,7 @@ class Stats(Struct, frozen=True):
     peak_memory_bytes: int = 0
     sequence_bytes: int = 0
     generated_tokens: int = 0
+    preemptions: int = 0
     # The drafter's own tokens. Those of prompt lookup and of grammars are not counted.
     drafted_tokens: int = 0
     accepted_tokens: int = 0

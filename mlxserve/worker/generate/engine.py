@@ -63,6 +63,7 @@ class Engine:
         self._writer = DiskWriter(self.prefixes, disk, self._running_prompts) if disk else None
         self._timer = StepTimer(clock)
         self._pending: list[PendingStep] = []
+        self.preemptions = 0
         self.set_cache_budget(cache_budget)
 
     @property
@@ -108,6 +109,7 @@ class Engine:
     def _execute(self, scheduled: SchedulerOutput, output: StepOutput) -> list[PendingStep]:
         """Launch a step's work. Returns the decode steps that should be read now."""
         executor, (earlier, self._pending) = self._executor, (self._pending, [])
+        self.preemptions += len(scheduled.preempted)
         for sequence in scheduled.preempted:
             self._release(sequence)
         executor.start(scheduled.admitted, scheduled.spare_bytes)

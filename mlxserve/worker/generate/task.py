@@ -128,6 +128,7 @@ class GenerateTask(Task[OutputProcessor]):
             prefix_cache_bytes=self.engine.prefixes.bytes,
             sequence_bytes=self.engine.scheduler.held_bytes,
             generated_tokens=self._generated_tokens,
+            preemptions=self.engine.preemptions,
             drafted_tokens=drafter.drafted if drafter else 0,
             accepted_tokens=drafter.accepted if drafter else 0,
             need=self.engine.scheduler.need(),

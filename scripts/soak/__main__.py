@@ -1,0 +1,169 @@
+"""Soak test: many clients send mixed requests, beside careless ones, while workers are killed.
+
+uv run python -m scripts.soak [--requests 2000] [--clients 32] [--faults 20] [--excesses 20]
+
+It starts a server of its own on tiny checkpoints, with too little memory for them all, and signals
+only that server's workers. It exits with 1 unless every request ended in its right answer or a
+well-formed error, and nothing leaked.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import itertools
+import random
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import httpx
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+from mlxserve.core.exhaustion import raise_file_limit
+from scripts.soak import careless
+from scripts.soak.clients import HANG_SECONDS, KINDS, Clients, RefusedError, random_job
+from tests.support import checkpoints, drafters, speech, vision
+from tests.support.server import Server, eventually
+
+DISCONNECT_SHARE = 0.2
+GAUGES = ("leases", "media_reserved_bytes", "requests_in_progress", "sockets", "waiting_for_room")
+FLAGS = {
+    # Two workers fit, with a few megabytes for their caches.
+    "memory-limit": "520MB",
+    "models-max": 2,
+    "stall-timeout": 5,
+    "client-timeout": 10,
+    "realtime-sample-rate": 16000,
+    "disk-cache-size": "20MB",
+}
+
+
+async def at_intervals(jobs, count):
+    """Yield `count` times, evenly through the jobs."""
+    total = len(jobs)
+    for number in range(1, count + 1):
+        while len(jobs) > total * (1 - number / (count + 1)):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        yield number
+
+
+async def inject_faults(clients, jobs, count, rng):
+    """Kill or freeze random workers."""
+    async for number in at_intervals(jobs, count):
+        fault = signal.SIGKILL if number % 2 else signal.SIGSTOP
+        with contextlib.suppress(psutil.NoSuchProcess, IndexError):
+            rng.choice(psutil.Process(clients.server.process.pid).children()).send_signal(fault)
+            clients.outcomes[fault.name] += 1
+
+
+async def be_careless(clients, jobs, count):
+    acts = itertools.cycle(careless.ACTS)
+    async for _ in at_intervals(jobs, count):
+        act = next(acts)
+        try:
+            with contextlib.suppress(RefusedError):
+                await asyncio.wait_for(act(clients.http), HANG_SECONDS)
+            clients.outcomes["excesses"] += 1
+        except Exception as error:
+            clients.problems.append(f"{act.__name__}: {error!r}")
+
+
+async def poll_models(clients, running):
+    """Poll GET /models as a page does, and add up what each worker has drafted and preempted."""
+    counts = {}
+    while not running.done():
+        await asyncio.sleep(0.25)
+        for model in (await clients.http.get("/models")).json().get("data", []):
+            if "preemptions" in (worker := model.get("worker", {})):
+                counts["preemptions", worker["pid"]] = worker["preemptions"]
+                counts["tokens from a drafter", worker["pid"]] = worker["drafted_tokens"]
+    for (name, _), count in counts.items():
+        clients.outcomes[name] += count
+
+
+async def phase(clients, jobs, concurrency, faults, excesses, rng):
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
+    options = {"base_url": clients.server.url, "timeout": None, "trust_env": False}
+    async with httpx.AsyncClient(**options, limits=limits) as clients.http:
+        running = asyncio.gather(
+            inject_faults(clients, jobs, faults, rng),
+            be_careless(clients, jobs, excesses),
+            clients.run(jobs, concurrency),
+        )
+        await asyncio.gather(running, poll_models(clients, running))
+
+
+def idle_resources(server):
+    """The idle front process's memory and open files, and any gauges that are not zero."""
+
+    def held():
+        families = text_string_to_metric_families(server.http.get("/metrics").text)
+        values = {family.name: family.samples[0].value for family in families if family.samples}
+        return {name: values[f"mlxserve_{name}"] for name in GAUGES if values[f"mlxserve_{name}"]}
+
+    eventually(lambda: server.http.get("/health").is_success)
+    with contextlib.suppress(AssertionError):
+        eventually(lambda: not held(), 30)
+    front = psutil.Process(server.process.pid)
+    # Each worker has a socket, and how many there are depends on who was killed last.
+    return front.memory_info().rss, front.num_fds() - len(front.children()), held()
+
+
+def run_soak(folders, arguments, scratch):
+    """Warm the server up, run the soak, and return the problems found."""
+    rng = random.Random(arguments.seed)
+    flags = [f"--models-dir={folder}" for folder in folders] + [f"--cache-dir={scratch}"]
+    flags += [f"--{name}={value}" for name, value in FLAGS.items()]
+    with Server(*flags, open_files=careless.OPEN_FILES, OPENBLAS_NUM_THREADS=1) as server:
+        clients = Clients(server)
+        warm_up = [random_job(number, rng, 0) for number in range(arguments.requests // 8)]
+        warm_up += [(1, kind, model, 0, None) for kind in KINDS for model in KINDS[kind][1]]
+        warm_up.sort(key=lambda request: request[2])
+        excesses = min(arguments.excesses, len(careless.ACTS))
+        asyncio.run(phase(clients, warm_up, arguments.clients, 0, excesses, rng))
+        before = idle_resources(server)
+        clients.outcomes.clear()
+        jobs = [random_job(number, rng, DISCONNECT_SHARE) for number in range(arguments.requests)]
+        asyncio.run(
+            phase(clients, jobs, arguments.clients, arguments.faults, arguments.excesses, rng)
+        )
+        after = idle_resources(server)
+    if after[2]:
+        clients.problems.append(f"still held: {after[2]}")
+    for name, first, last in zip(("memory", "open files"), before, after, strict=False):
+        print(f"the front's {name}: {first} warmed up, {last} at the end")
+        if last > 1.1 * first:
+            clients.problems.append(f"its {name} grew by over 10%")
+    if clients.outcomes["right"] < arguments.requests / 2:
+        clients.problems.append("fewer than half of the requests were answered")
+    print(dict(clients.outcomes))
+    return clients.problems
+
+
+def build_drafted(folder):
+    config = drafters.TARGETS["qwen3.5"]
+    checkpoints.save(folder, config, checkpoints.random_weights(config))
+    head = drafters.module_for(drafters.DRAFTERS["mtp"][1])
+    drafters.embed_head(folder, head, "mtp.safetensors", "mtp.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    defaults = {"requests": 2000, "clients": 32, "faults": 20, "excesses": 20, "seed": 0}
+    for name, default in defaults.items():
+        parser.add_argument(f"--{name}", type=int, default=default, metavar="N")
+    parser.add_argument("--models-dir", type=Path, help="the tests' checkpoints, if already built")
+    arguments = parser.parse_args()
+    raise_file_limit()
+    with tempfile.TemporaryDirectory() as scratch:
+        own = Path(scratch, "models")
+        build_drafted(own / "drafted")
+        for kind in () if arguments.models_dir else (checkpoints, vision, speech):
+            kind.build_all(own)
+        problems = run_soak(filter(None, [own, arguments.models_dir]), arguments, scratch)
+    sys.exit("\n".join(problems) or None)
+
+
+main()

@@ -1,0 +1,144 @@
+"""Clients that send ordinary requests, and check every answer."""
+
+import asyncio
+import base64
+import json
+from collections import Counter
+
+import websockets
+
+from tests.support import documents, media, speech
+
+# "drafted" is recurrent, and has an MTP head.
+CHAT_MODELS = ["llama", "drafted", "qwen3-vl", "gemma4-vl"]
+SPEECH_MODEL = "voxtral"
+# Each kind of request, with its weight and the models that get it.
+KINDS = {
+    "text": (10, CHAT_MODELS),
+    "long": (3, CHAT_MODELS[:2]),
+    "pdf": (2, CHAT_MODELS),
+    "picture": (4, CHAT_MODELS[2:]),
+    "clip": (2, CHAT_MODELS[2:]),
+    "sound": (2, CHAT_MODELS[3:]),
+    "file": (1, [SPEECH_MODEL]),
+    "socket": (1, [SPEECH_MODEL]),
+}
+VARIANTS = 3
+# A request that takes longer than this has hung.
+HANG_SECONDS = 240
+EXPECTED_ERRORS = {"internal_error", "unavailable"}
+
+
+class RefusedError(Exception):
+    """A well-formed error."""
+
+    def __init__(self, error):
+        assert error["message"] and error["code"] in EXPECTED_ERRORS, error
+        super().__init__(error["code"])
+
+
+class Clients:
+    """Sends requests to one server, and tallies their outcomes and any problems."""
+
+    def __init__(self, server):
+        self.server, self.http = server, None
+        self.outcomes, self.answers, self.problems = Counter(), {}, []
+        seeds = range(VARIANTS)
+        self.sounds = [speech.chirps(0.4, seed) for seed in seeds]
+        pdfs = [documents.pdf(f"Page {seed}", (seed * 99, 0, 0)) for seed in seeds]
+        self.parts = {
+            "text": [f"Question {seed}" for seed in seeds],
+            # A few of these at once outgrow the memory limit while they are decoding.
+            "long": [f"{seed} long " * 100 for seed in seeds],
+            "pdf": [
+                {"type": "file", "file": {"file_data": documents.data_uri(pdf)}} for pdf in pdfs
+            ],
+            "picture": [media.picture(media.noise(seed)) for seed in seeds],
+            "clip": [
+                media.video(media.clip([media.noise(seed), media.noise(seed + 9)]))
+                for seed in seeds
+            ],
+            "sound": [media.part("audio", speech.recording(samples)) for samples in self.sounds],
+        }
+
+    async def run(self, jobs, clients):
+        async def client():
+            while jobs:
+                await self.attempt(*jobs.pop())
+
+        await asyncio.gather(*(client() for _ in range(clients)))
+
+    async def attempt(self, number, kind, model, variant, disconnect_after):
+        try:
+            async with asyncio.timeout(disconnect_after or HANG_SECONDS):
+                await self.check(number, kind, model, variant)
+            self.outcomes["right"] += 1
+        except RefusedError as error:
+            self.outcomes[str(error)] += 1
+        except Exception as error:
+            if disconnect_after and isinstance(error, TimeoutError):
+                self.outcomes["disconnected"] += 1
+            else:
+                self.problems.append(f"request {number} ({kind}, {model}): {error!r}")
+
+    async def check(self, number, kind, model, variant):
+        """Send one request, and check its answer.
+
+        Either a grammar forces it to repeat its own number, or it must match the first such answer.
+        """
+        if kind in ("file", "socket"):
+            text = await (self.upload if kind == "file" else self.transcribe_live)(
+                self.sounds[variant]
+            )
+        elif kind == "long":
+            options = {"seed": 1, "max_tokens": 600, "ignore_eos": True}
+            text = await self.chat(model, kind, variant, number, **options)
+        elif number % 3 == 0:
+            own = f"request {number} " * 3
+            text = await self.chat(model, kind, variant, number, guided_choice=[own], max_tokens=99)
+            assert text == own, f"it said {text!r}"
+            return
+        else:
+            text = await self.chat(model, kind, variant, number, seed=1, max_tokens=12)
+        first = self.answers.setdefault((kind, model, variant), text)
+        assert text == first, f"it said {text!r}, and before that {first!r}"
+
+    async def chat(self, model, kind, variant, number, **options):
+        messages = media.asking(self.parts[kind][variant], "Well?")
+        body = {"model": model, "messages": messages, "stream": bool(number % 2)} | options
+        response = await self.http.post("/v1/chat/completions", json=body)
+        if response.is_error:
+            raise RefusedError(response.json()["error"])
+        if not body["stream"]:
+            return response.json()["choices"][0]["message"]["content"]
+        *chunks, last = [line[6:] for line in response.text.split("\n\n") if line[:5] == "data:"]
+        if last != "[DONE]":
+            raise RefusedError(json.loads(last)["error"])
+        return "".join(
+            json.loads(chunk)["choices"][0]["delta"].get("content", "") for chunk in chunks
+        )
+
+    async def upload(self, samples):
+        form = {"data": {"model": SPEECH_MODEL}, "files": {"file": speech.recording(samples)}}
+        response = await self.http.post("/v1/audio/transcriptions", **form)
+        if response.is_error:
+            raise RefusedError(response.json()["error"])
+        return response.json()["text"]
+
+    async def transcribe_live(self, samples):
+        url = f"{self.server.url.replace('http', 'ws')}/v1/realtime?model={SPEECH_MODEL}"
+        audio = base64.b64encode(samples.tobytes()).decode()
+        async with websockets.connect(url, proxy=None) as socket:
+            await socket.send(json.dumps({"type": "input_audio_buffer.append", "audio": audio}))
+            await socket.send(json.dumps({"type": "input_audio_buffer.commit"}))
+            while "error" not in (event := json.loads(await socket.recv())):
+                if event["type"].endswith("transcription.completed"):
+                    return event["transcript"]
+        raise RefusedError(event["error"])
+
+
+def random_job(number, rng, disconnect_share):
+    """The arguments of one `Clients.attempt`."""
+    (kind,) = rng.choices(list(KINDS), [weight for weight, _ in KINDS.values()])
+    disconnect_after = rng.uniform(0.002, 0.1) if rng.random() < disconnect_share else None
+    return number, kind, rng.choice(KINDS[kind][1]), rng.randrange(VARIANTS), disconnect_after
