@@ -51,16 +51,17 @@ def peak_megabytes(process: psutil.Process) -> Iterator[list[float]]:
         done.set()
 
 
-def post(http: httpx.Client, path: str, body: bytes) -> None:
+def post(http: httpx.Client, path: str, body: bytes, status: int = 200) -> None:
     # In slices: given a large body whole, the client copies it over and over.
     slices = (body[start : start + 2**16] for start in range(0, len(body), 2**16))
-    http.post(path, content=slices, headers={"content-length": str(len(body))}).raise_for_status()
+    reply = http.post(path, content=slices, headers={"content-length": str(len(body))})
+    assert reply.status_code == status, reply.text[:300]
 
 
-def health_during(http: httpx.Client, path: str, body: bytes) -> list[float]:
+def health_during(http: httpx.Client, path: str, body: bytes, status: int = 200) -> list[float]:
     """The latencies of /health, in milliseconds, while this request is in progress."""
     with ThreadPoolExecutor(1) as pool:
-        work = pool.submit(post, http, path, body)
+        work = pool.submit(post, http, path, body, status)
         times = []
         while not work.done():
             times.append(timed(lambda: http.get("/health").raise_for_status()))
