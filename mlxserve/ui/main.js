@@ -5,9 +5,11 @@ import { startModels } from "./models/view.js";
 import { catalog } from "./shared/catalog.js";
 import { byId, say } from "./shared/dom.js";
 import { fillIcons } from "./shared/icons.js";
+import { takeOwnerToken } from "./shared/key.js";
 import { startTheme } from "./shared/theme.js";
 import { startTranscribe } from "./transcribe/view.js";
 
+takeOwnerToken();
 startTheme();
 fillIcons();
 
@@ -25,7 +27,10 @@ function route() {
   views[current](rest);
 }
 
-addEventListener("hashchange", route);
+addEventListener("hashchange", () => {
+  if (takeOwnerToken()) catalog.refresh();
+  route();
+});
 route();
 
 catalog.watch(() => say(byId("offline"), catalog.problem));

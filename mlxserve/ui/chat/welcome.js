@@ -16,9 +16,10 @@ export function drawWelcome(chat, model) {
   if (!model) {
     fill(
       node,
+      html("img", { src: "ui/icon.svg", alt: "", width: 44, height: 44 }),
       html("h1", {}, "This server has no chat model"),
-      html("p", {}, "Start it with a folder of models, or with one to download:"),
-      html("code", {}, "mlxserve serve -m mlx-community/Qwen3-4B-4bit"),
+      html("p", {}, "Download one, and it runs on this computer."),
+      html("button", { class: "primary", onclick: () => (location.hash = "models/get") }, "Get a model"),
     );
     return;
   }
