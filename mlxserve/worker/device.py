@@ -15,6 +15,8 @@ from mlxserve.worker.power import SleepInhibitor
 # Freed buffers stay in MLX's pool, whose own cap is nearly all of RAM.
 _POOL_SHARE = 1 / 16
 _POOL_MAX_BYTES = 2**30
+# The pool is looked at after this many steps, and emptied if it has grown by this much.
+_POOL_CHECK_STEPS, _POOL_GROWTH_BYTES = 16, 2**24
 # MLX counts more against the wired limit than it reports as active: its 1 MiB heap, and each
 # buffer's allocated size, where a small one may round up to a 16 KiB page. A buffer that does not
 # fit is left out whole, and may be the largest. This covers the heap and 4,000 small arrays.
@@ -64,6 +66,8 @@ class Device:
     def __init__(self, mx: Any) -> None:
         self._mx = mx
         self._sleep = SleepInhibitor()
+        self._steps = 0
+        self._usual_pool_bytes: int | None = None
         self.is_cpu: bool = mx.default_device() == mx.cpu
         self.name: str = mx.device_info().get("device_name", "unknown")
         self.working_set: int | None = mx.device_info().get("max_recommended_working_set_size")
@@ -85,6 +89,21 @@ class Device:
             mx.set_wired_limit(
                 min(wired_limit, mx.device_info()["max_recommended_working_set_size"])
             )
+
+    def after_step(self) -> None:
+        """Empty the pool if it keeps growing. One that each step reuses is left alone.
+
+        A mask or attention's scores are larger at every step, so their buffers are never reused.
+        """
+        self._steps += 1
+        if self._steps % _POOL_CHECK_STEPS:
+            return
+        size = self._mx.get_cache_memory()
+        if self._usual_pool_bytes is None or size < self._usual_pool_bytes:
+            self._usual_pool_bytes = size
+        elif size > self._usual_pool_bytes + _POOL_GROWTH_BYTES:
+            self._mx.clear_cache()
+            self._usual_pool_bytes = None
 
     def peak_memory(self) -> int:
         return int(self._mx.get_peak_memory())

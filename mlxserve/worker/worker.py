@@ -96,6 +96,7 @@ class Worker:
                 outbox = Outbox(task.cancel)
                 task.step(outbox)
                 self._report(task, outbox)
+                self._device.after_step()
             elif message := next_message(self._inbox, self._device):
                 with self._reporting_errors(message[0]):
                     self._handle(*message)

@@ -27,6 +27,7 @@ def stand_in(metal=True):
     fake.default_device.return_value = fake.gpu if metal else fake.cpu
     fake.metal.is_available.return_value = metal
     fake.get_active_memory.return_value = 5 * GB
+    fake.get_cache_memory.return_value = 0
     fake.get_peak_memory.return_value = 6 * GB
     fake.device_info.return_value = {
         "device_name": "Apple M4",
@@ -63,6 +64,19 @@ def test_the_pool_of_freed_buffers_is_capped(limit, pool):
     fake = stand_in()
     Device(fake).settle(limit, None)
     fake.set_cache_limit.assert_called_once_with(pool)
+
+
+@pytest.mark.parametrize("growth", [0, MB // 2])
+def test_a_pool_that_keeps_growing_is_emptied_and_one_that_is_reused_is_not(growth):
+    fake, unusable = stand_in(), []
+    fake.get_cache_memory.side_effect = lambda: 200 * MB + sum(unusable)
+    fake.clear_cache.side_effect = unusable.clear
+    device = Device(fake)
+    for _ in range(1000):
+        unusable.append(growth)
+        device.after_step()
+        assert sum(unusable) < 40 * MB
+    assert fake.clear_cache.called == bool(growth)
 
 
 def test_a_workers_life_on_metal(models, monkeypatch):

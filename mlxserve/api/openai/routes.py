@@ -23,6 +23,7 @@ async def _complete(
 ) -> ASGIApp:
     request = await call.run(body.request)
     entry = await router.registry.find(body.model)
-    writer = writer_type(entry.id, request, body.reply_options())
+    # First, since this checks `n` against its limit, and the writer builds that many choices.
     events = router.generation.generate(entry, request)
+    writer = writer_type(entry.id, request, body.reply_options())
     return await answer(events, writer, bool(body.stream))

@@ -38,6 +38,7 @@ class Follower:
         try:
             while True:
                 self._handle(next_message(self._inbox, self._device))
+                self._device.after_step()
         except Exception as error:
             self._send(messages.RankFailed(describe(error)))
 
