@@ -131,11 +131,15 @@ def test_the_python_examples(served, capsys):
                     opened.callback(value.close)
 
 
-def test_the_example_settings_file_and_hostfile(tmp_path):
+def test_the_example_settings_files_and_hostfile(tmp_path):
     file = tmp_path / "example"
-    (settings,) = (text for text in blocks("toml") if "model_provider" not in tomllib.loads(text))
-    file.write_text(settings)
-    assert load_config({"config": str(file)}, {}).settings(["mlx-community/Qwen3-4B-4bit"]).pin
+    pinned = []
+    for text in blocks("toml"):
+        if "model_provider" not in tomllib.loads(text):
+            file.write_text(text)
+            config = load_config({"config": str(file)}, {})
+            pinned.append(config.settings(["mlx-community/Qwen3-4B-4bit"]).pin)
+    assert any(pinned)
     (hosts,) = (text for text in blocks("json") if "hosts" in json.loads(text))
     file.write_text(hosts)
     assert len(read_hosts(str(file)).hosts) == 2

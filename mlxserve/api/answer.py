@@ -24,6 +24,8 @@ class Writer(ABC):
     last_frame = b""
     # Whether the status and headers are sent once the engine has the request, with no chunk yet.
     opens_at_start = False
+    # If so, nobody will ask for the whole reply, and log-probabilities need not be kept for it.
+    is_streamed = False
 
     def frame(self, chunk: Json) -> bytes:
         """Encode a chunk for the wire."""
@@ -45,6 +47,7 @@ class Writer(ABC):
 async def answer(events: AsyncGenerator[Event, None], writer: Writer, stream: bool) -> ASGIApp:
     """Respond with a stream of the writer's chunks, or with its whole reply."""
     if stream:
+        writer.is_streamed = True
         frames, kind = _frames(events, writer), writer.media_type
         return sse.EventStream(frames, lambda error: writer.frame(writer.failure(error)), kind)
     await collect(events, writer)

@@ -24,13 +24,22 @@ _BY_MESSAGE = {
 }
 
 
-def exhausted(error: BaseException | None) -> str | None:
+def exhausted(error: BaseException) -> str | None:
     """Name the resource whose lack caused this error, if any did.
 
     Causes are followed, since a file that could not be opened is often reported as a broken one.
     """
-    if error is None:
-        return None
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    # A member that is raised out of its group has that group as its context, which is a cycle.
+    while link is not None and link not in chain:
+        chain.append(link)
+        members = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+        link = members[0] if members else link.__cause__ or link.__context__
+    return next(filter(None, map(_lacking, chain)), None)
+
+
+def _lacking(error: BaseException) -> str | None:
     if isinstance(error, MemoryError):
         return "memory"
     if isinstance(error, OSError) and error.errno in _BY_ERRNO:
@@ -39,9 +48,7 @@ def exhausted(error: BaseException | None) -> str | None:
         for pattern, name in _BY_MESSAGE.items():
             if re.match(pattern, str(error)):
                 return name
-    if isinstance(error, BaseExceptionGroup):
-        return exhausted(error.exceptions[0])
-    return exhausted(error.__cause__ or error.__context__)
+    return None
 
 
 def raise_file_limit() -> None:

@@ -63,7 +63,7 @@ def test_a_broken_checkpoint(models, tmp_path, command):
     folder = checkpoints.copy(models / "llama", tmp_path / "broken")
     (folder / "model.safetensors").write_bytes(b"")
     result = mlxserve(*command, "-m", folder)
-    welcome = ("Serving", "Open that address", "  curl")
+    welcome = ("Serving", "Open that address", "  curl", "Download a model")
     lines = [line for line in result.stderr.splitlines() if not line.startswith(welcome)]
     result.stderr = "\n".join(lines)
     assert_fails(result, "model.safetensors: is truncated")

@@ -14,12 +14,12 @@ from mlxserve.worker.generate.runner import ModelRunner
 
 def wrong_position(patch):
     """Every decoded token is one position late."""
-    begin = KVCache.begin
+    forward_pass = KVCache.forward_pass
 
     def late(self, count, offset, *rest):
-        begin(self, count, offset + (count == 1), *rest)
+        return forward_pass(self, count, offset + (count == 1), *rest)
 
-    patch(KVCache, "begin", late)
+    patch(KVCache, "forward_pass", late)
 
 
 def damaged_in_memory(patch):

@@ -64,7 +64,7 @@ class OllamaWriter(Writer):
                 self._ending["load_duration"] = nanoseconds(time.perf_counter() - self._began)
             case Delta(_, text, logprobs):
                 self._text.append(text)
-                self._logprobs += logprobs
+                self._logprobs += [] if self.is_streamed else logprobs
                 return [self._chunk(text, logprobs=logprobs)]
             case ReasoningDelta(_, text):
                 self._reasoning.append(text)

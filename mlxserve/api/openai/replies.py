@@ -101,7 +101,7 @@ class OpenAIWriter(Writer):
         match event:
             case Delta(index, text, logprobs):
                 self._choices[index].text.append(text)
-                self._choices[index].logprobs += logprobs
+                self._choices[index].logprobs += [] if self.is_streamed else logprobs
                 return [self._chunk(index, {"content": text} if text else {}, logprobs)]
             case ReasoningDelta(index, text):
                 self._choices[index].reasoning.append(text)

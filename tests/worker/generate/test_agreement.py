@@ -127,12 +127,12 @@ def test_any_order_of_arrivals_and_cancellations(models, family, arrivals, prefi
 class TestTheComparisonCanFail:
     @pytest.mark.parametrize("family", FAMILIES)
     def test_a_position_off_by_one(self, models, family, monkeypatch):
-        begin = KVCache.begin
+        forward_pass = KVCache.forward_pass
 
         def shifted(self, count, offset, *rest):
-            begin(self, count, offset + isinstance(offset, mx.array), *rest)
+            return forward_pass(self, count, offset + isinstance(offset, mx.array), *rest)
 
-        monkeypatch.setattr(KVCache, "begin", shifted)
+        monkeypatch.setattr(KVCache, "forward_pass", shifted)
         rig = Rig(models / family)
         assert rig.error(*changing_batch(rig)) > 10 * TOLERANCE
 

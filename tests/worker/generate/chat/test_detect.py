@@ -156,19 +156,6 @@ def test_a_template_that_writes_no_calls_has_the_format_that_its_vocabulary_show
     assert builder.capabilities.format is FORMATS["lfm2"]
 
 
-def test_a_template_that_writes_calls_only_beside_null_content():
-    builder = families.builder("deepseek-v3.1", source=families.template("deepseek_r1_distill"))
-    spelled = builder.capabilities.format.write([("run", {"code": "a"})])
-    assert spelled.startswith("<\uff5ctool\u2581calls\u2581begin\uff5c>")
-    assert spelled.endswith("<\uff5ctool\u2581calls\u2581end\uff5c>")
-    turn = [
-        Message("assistant", [""], calls=[ToolCall("id", "run", '{"code": "a"}')]),
-        Message("tool", ["Done"], call_id="id"),
-    ]
-    text, _ = builder.render(ChatPrompt(QUESTION + turn * 2, tools=OFFERED))
-    assert text.count(f"Assistant\uff5c>{spelled}") == 2 and text.endswith("<think>\n")
-
-
 def test_a_call_after_text_where_the_prompt_holds_the_opener():
     speech = "{% if m.content %}>>>all\n{{ m.content }}{% endif %}"
     source = templates.chat(r">>>{{ name }}\n{{ arguments | tojson }}", speech=speech)

@@ -23,7 +23,6 @@ LISTED = "ProbeListed"
 TOOLS = [
     {"type": "function", "function": {"name": LISTED, "description": "", "parameters": _SCHEMA}}
 ]
-_NO_CONTENT: Json = {"role": "assistant", "content": None}
 
 
 def text_part(text: str) -> dict[str, str]:
@@ -62,16 +61,6 @@ class TemplateProbe:
             for content in (ASKED, [text_part(ASKED)])
         )
         return listed and not plain
-
-    @cached_property
-    def needs_null_content(self) -> bool:
-        """Whether it writes calls only where the content is null, as DeepSeek R1's does."""
-        calls = [_call(f"{ID_STEM}0", FIRST, "{}")]
-        empty, null = (
-            FIRST in self.render([self.message("user", ASKED), message | {"tool_calls": calls}])
-            for message in (self.message("assistant", ""), _NO_CONTENT)
-        )
-        return null and not empty
 
     @cached_property
     def wants_argument_text(self) -> bool:
@@ -137,6 +126,5 @@ class TemplateProbe:
             self.message("tool", RESULT) | {"tool_call_id": call_id, "name": LISTED}
             for call_id, _, _ in calls
         ]
-        silent = _NO_CONTENT if self.needs_null_content else self.message("assistant", "")
-        calling = silent | {"tool_calls": [_call(*call) for call in calls]}
+        calling = self.message("assistant", "") | {"tool_calls": [_call(*call) for call in calls]}
         return [self.message("user", ASKED), calling, *results]

@@ -117,12 +117,9 @@ class TemplateCapabilities(TemplateProbe):
 
     @cached_property
     def writes_calls(self) -> bool:
-        """Whether it renders a history of tool calls and their results.
-
-        Those that need null content write only a conversation's first turn of calls correctly.
-        """
+        """Whether it renders tool calls and their results."""
         text = self.render(self.exchange(), TOOLS)
-        return self.knows_tools and FIRST in text and RESULT in text and not self.needs_null_content
+        return self.knows_tools and FIRST in text and RESULT in text
 
     @cached_property
     def writes_parallel_calls(self) -> bool:
