@@ -15,7 +15,10 @@ SAMPLE = [
     "mlx-vlm/ernie4_5_moe_vl",
     "mlx-vlm/gemma3n",
     "mlx-vlm/glm4v",
+    "mlx-vlm/idefics2",
+    "mlx-vlm/jina_vlm",
     "mlx-vlm/mistral3",
+    "mlx-vlm/moondream2",
 ]
 
 

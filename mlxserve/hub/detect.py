@@ -34,7 +34,16 @@ UNSUPPORTED_MEDIA = "its family takes them in a way that mlxserve does not suppo
 # The engine replaces placeholder tokens' embeddings with media features. These families attend to
 # images or place them in another way, or their audio has not been held against mlx-vlm's.
 _UNSUPPORTED_MEDIA_FAMILIES = {
-    "image": ("hunyuan_vl", "mllama", "molmo3", "molmo_point", "paligemma", "phi3_v", "phi4mm"),
+    "image": (
+        "granite_vision",
+        "hunyuan_vl",
+        "llava_next",
+        "mllama",
+        "molmo3",
+        "molmo_point",
+        "phi3_v",
+        "phi4mm",
+    ),
     "audio": ("gemma3n", "qwen3_omni_moe"),
 }
 # Families whose config.json names no placeholder for an image, and whose processor shows it.
@@ -46,7 +55,6 @@ _UNNAMED_PLACEHOLDER_FAMILIES = (
     "llava_qwen2",
     "minicpmo",
     "minicpmv4_6",
-    "unlimited-ocr",
 )
 # mlx-audio's speech-to-text families, by `model_type`.
 _SPEECH_FAMILIES = (

@@ -1,5 +1,6 @@
 """Whether a checkpoint's family can do a task here, from its config alone."""
 
+import re
 from typing import Any
 
 from mlxserve.core.capabilities import TaskName
@@ -7,8 +8,10 @@ from mlxserve.hub import detect, drafters, voices
 from mlxserve.hub.libraries import has_model_type, vlm_language_model
 
 DIFFUSION = "it is a diffusion model, and mlxserve runs only those that write a token at a time"
-# In the `model_type` of a language model that denoises a whole block of tokens.
-_DIFFUSION_NAMES = ("diffusion", "llada", "dream")
+# In the `model_type` of a language model that denoises a whole block of tokens. Moondream is none.
+_DIFFUSION_NAME = re.compile(r"diffusion|llada|^dream", re.IGNORECASE)
+# A prompt's tokens attend in one way and a reply's in another, so no chunk or prefix is right.
+_PROMPT_APART = ("paligemma", "unlimited-ocr", "unlimited_ocr")
 # Modules of mlx-vlm's that name a language model in their source, and cannot continue a prompt.
 _ENCODER_DECODERS = ("florence2", "nemotron_parse", "nemotron_parse_v3_5")
 _DETECTORS = ("falcon_perception", "rfdetr", "rt_detr_v2", "sam3", "sam3_1", "sam3d_body")
@@ -33,6 +36,8 @@ def why_unsupported(
     named = f"its `model_type` is {family!r}"
     if task == "chat" and family in _ENCODER_DECODERS:
         return f"{named}, an encoder-decoder, and mlxserve chats only with decoders"
+    if task == "chat" and family in _PROMPT_APART:
+        return f"{named}, which attends to its prompt in another way than to its reply"
     if task == "chat" and not _generates(family, config):
         return f"{named}, which is no chat model that mlx-lm or mlx-vlm has"
     if task in ("embedding", "rerank") and family not in detect.EMBEDDERS:
@@ -57,4 +62,4 @@ def _is_diffusion(family: str, config: dict[str, Any]) -> bool:
     # Nemotron's can also decode a token at a time, and does unless its config says otherwise.
     if family == "nemotron_labs_diffusion":
         return bool(config.get("default_generation_mode", "ar") != "ar")
-    return "canvas_length" in config or any(name in family.lower() for name in _DIFFUSION_NAMES)
+    return "canvas_length" in config or bool(_DIFFUSION_NAME.search(family))

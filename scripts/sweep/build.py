@@ -38,8 +38,12 @@ def build(family, folder):
             checkpoints.write_json(folder / "processor_config.json", **extras["processor"])
         if tokenizer := extras.get("tokenizer"):
             checkpoints.write_json(folder / "tokenizer_config.json", **tokenizer)
-        marker = extras.get("marker", vision.QWEN_IMAGE)
-        (folder / "chat_template.jinja").write_text(vision.template(image=marker))
+        (folder / "chat_template.jinja").write_text(vision.template(image=marker(family)))
+
+
+def marker(family):
+    """What its chat template writes for a picture."""
+    return family.extras.get("marker", vision.QWEN_IMAGE)
 
 
 def _architecture(family, config):

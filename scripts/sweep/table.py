@@ -12,7 +12,8 @@ _STATUSES = {
     "batched": "Requests share each forward pass",
     "alone": "One request runs at a time, on the library's own cache. There are no drafts, "
     "`--kv-bits` or disk cache",
-    "refused": "It does not continue a prompt a token at a time. `pull` and `list` say so",
+    "refused": "It does not continue a prompt a token at a time, or attends to a prompt in a way "
+    "of its own. `pull` and `list` say so",
     "untried": "The sweep has no tiny checkpoint that the library runs on a CPU. mlxserve admits "
     "it: run `mlxserve verify` on the real one",
     "wrong": "It differs from the library, or fails after it was admitted",

@@ -56,6 +56,5 @@ _SHRINKERS = {
     "mlx-vlm/deepseekocr": _sam,
     "mlx-vlm/fastvlm": _fastvit,
     "mlx-vlm/gemma3n": _mobilenet,
-    "mlx-vlm/unlimited_ocr": _sam,
     "mlx-vlm/unlimited_svg": _sam,
 }

@@ -14,13 +14,15 @@ from transformers import AutoTokenizer
 
 from mlxserve.core.errors import describe
 from mlxserve.core.settings import Settings
+from mlxserve.core.verification import CheckResult
 from mlxserve.hub.detect import UNSUPPORTED_MEDIA
 from mlxserve.hub.inspect import inspect_checkpoint
 from mlxserve.hub.support import why_unsupported
 from mlxserve.worker.device import Device
 from mlxserve.worker.generate import limits
 from mlxserve.worker.generate.verify import prompts, verifier
-from scripts.sweep.build import build, generates_text
+from mlxserve.worker.generate.verify.reference import picture_inputs
+from scripts.sweep.build import build, generates_text, marker
 from scripts.sweep.table import Outcome
 from scripts.sweep.towers import shrunk
 
@@ -74,21 +76,36 @@ def _build_and_verify(family, folder):
         report = verifier.verify(str(folder), Settings(dtype="float32"), Device(mx), brief=True)
     except Exception as error:
         return Outcome("wrong", note=f"It is admitted, and does not load: {describe(error)}")
-    return _judge(family, report)
+    picture = next(check for check in report.checks if check.name == "picture")
+    if picture.status == "failed" and (cause := _picture_failure(family, folder)):
+        skipped = CheckResult("picture", "skipped", f"mlx-vlm fails on them too ({cause})")
+        report.checks[report.checks.index(picture)] = picture = skipped
+    return _judge(family, report, picture)
+
+
+def _picture_failure(family, folder):
+    """Why the library cannot embed a picture with this checkpoint, or None if it can."""
+    try:
+        inputs = picture_inputs(folder, False, marker(family), prompts.picture())
+        tokens, pixels = inputs.pop("input_ids"), inputs.pop("pixel_values", None)
+        inputs["mask"] = inputs.pop("attention_mask", None)
+        mlx_vlm.utils.load_model(folder).get_input_embeddings(tokens, pixels, **inputs)
+    except Exception as error:
+        return describe(error)
+    return None
 
 
 def _run_in_library(family, folder):
     AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    tokens = mx.array([[1, 2, 3]])
+    tokens = mx.array([[1, 2, 3, 4]])
     if family.library == "mlx-lm":
         list(generate_step(tokens[0], mlx_lm.utils.load_model(folder)[0], max_tokens=1))
     else:
         model = mlx_vlm.utils.load_model(folder)
-        list(vlm_step(tokens, model, None, None, max_tokens=1, prefill_step_size=None))
+        list(vlm_step(tokens, model, None, None, max_tokens=1, prefill_step_size=2))
 
 
-def _judge(family, report):
-    picture = next(check for check in report.checks if check.name == "picture")
+def _judge(family, report, picture):
     if failed := [check for check in report.checks if check.status == "failed"]:
         causes = (
             f"{check.name}: {check.detail if check.error is None else f'off by {check.error:.2g}'}"

@@ -22,7 +22,7 @@ class LlamaWriter(Writer):
     def take(self, event: Event) -> list[Json]:
         match event:
             case Delta():
-                self._deltas[event.choice].append(event)
+                self._deltas[event.choice] += [] if self.is_streamed else [event]
                 return [_content(event.choice, [event])]
             case Finished():
                 self._endings[event.choice] = _ending(event)

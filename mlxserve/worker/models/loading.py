@@ -16,7 +16,17 @@ Alter = Callable[[Any], None]
 
 # These take one position for all rows, which a padded batch makes wrong without raising. Families
 # that do raise on a batch are found when they load, and `scripts/sweep` finds these.
-_WRONG_IN_A_BATCH = {"afm7", "hunyuan_vl", "minimax_m3_vl"}
+_WRONG_IN_A_BATCH = {
+    "afm7",
+    "hunyuan_vl",
+    "inkling",
+    "inkling2",
+    "jina_vlm",
+    "minimax_m3",
+    "minimax_m3_vl",
+    "mllama",
+    "phi3small",
+}
 
 
 def build_lazily(checkpoint: Checkpoint, trusted: bool, load: Callable[..., Any]) -> Any:

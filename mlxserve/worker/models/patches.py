@@ -33,6 +33,28 @@ def _widen_plamo3_windows(module: Any) -> None:
     module.make_cache = widened
 
 
+def _mask_phi3small_by_position(module: Any) -> None:
+    """mlx-lm's sparse attention is not causal within a block, and takes a chunk to end one."""
+
+    def attend(
+        layer: Any, queries: mx.array, keys: mx.array, values: mx.array, **given: Any
+    ) -> Any:
+        columns = mx.arange(keys.shape[2])
+        rows = columns[-queries.shape[2] :, None]
+        blocks = columns // layer.blocksparse_block_size
+        is_local = (
+            rows // layer.blocksparse_block_size - blocks < layer.blocksparse_num_local_blocks
+        )
+        heads = mx.arange(1, layer.n_heads + 1)[:, None, None]
+        mask = (rows >= columns) & (
+            is_local | ((blocks + heads) % layer.blocksparse_vert_stride == 0)
+        )
+        return seams.attention(queries, keys, values, scale=given["scale"], mask=mask[None])
+
+    for layer in module.layers:
+        layer.self_attn._block_sparse_attention = functools.partial(attend, layer.self_attn)
+
+
 def _overlap_deepseek_v4_windows(module: Any) -> None:
     """Compress each window of keys with the one before it, even if an earlier pass held that one.
 
@@ -142,6 +164,7 @@ def _drop_qwen3_omni_speech(module: Any) -> None:
 
 
 _PATCHES = {
+    "mlx_lm.models.phi3small": _mask_phi3small_by_position,
     "mlx_lm.models.plamo3": _widen_plamo3_windows,
     "mlx_vlm.models.deepseek_v4.deepseek_v4": _overlap_deepseek_v4_windows,
     "mlx_vlm.models.gemma3n.gemma3n": _correct_gemma3n,

@@ -22,7 +22,7 @@ def arrangement(module: Any) -> Callable[[Positions], Positions] | None:
         return None
     if family == "ernie4_5_moe_vl":
         return lambda positions: positions.transpose(1, 2, 0)
-    if family == "minimax_m3_vl" or (
+    if family in ("minimax_m3", "minimax_m3_vl") or (
         family == "cohere_compass" and language_model.model.rotary_emb.position_selector is None
     ):
         return lambda positions: positions[0]

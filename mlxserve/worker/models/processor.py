@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import io
+import re
 import statistics
 import threading
 from collections.abc import Callable, Mapping
@@ -28,6 +29,11 @@ _LOW_DETAIL = {
     "do_pan_and_scan": False,
     "max_soft_tokens": 70,
     "dynamic_max_num": 1,
+}
+# These families' vision towers also embed the tokens around a picture.
+_EMBEDDED_FRAMES = {
+    "gemma3n": ("eoi_token_id",),
+    "oxr": ("vision_start_token_id", "vision_end_token_id"),
 }
 _SAMPLE_EDGE = 64
 _MIN_AUDIO_SAMPLES = 1600
@@ -61,8 +67,7 @@ class Processor:
             placeholder("image", config),
             placeholder("audio", config),
             media_config(config).get("video_token_id"),
-            # Gemma 3n's vision embedder also embeds the token that ends a picture.
-            config.get("eoi_token_id") if family == "gemma3n" else None,
+            *map(config.get, _EMBEDDED_FRAMES.get(family, ())),
         )
         self.placeholders = frozenset(token for token in ids if token is not None)
         self._names_placeholder = ids[0] is not None
@@ -113,6 +118,15 @@ class Processor:
     def expansion(self, layout: MediaLayout, index: int) -> str:
         """The text that takes the place of a marker, for the item at this index in its prompt."""
         return layout.text.replace(_PICTURE_NUMBER.format(0), _PICTURE_NUMBER.format(index))
+
+    def joined(self, pieces: list[str]) -> str:
+        """Join a prompt's text and its expansions, as the processor would have written them."""
+        text = "".join(pieces)
+        if type(self._inner).__name__ != "Idefics2Processor":
+            return text
+        # Adjacent pictures share the token between them, and a space parts the last from a word.
+        frame = str(self._inner.fake_image_token)
+        return re.sub(rf"{frame}(?=[^\s<])", f"{frame} ", text.replace(2 * frame, frame))
 
     def _process(self, item: Media, content: Mapping[bytes, bytes]) -> Inputs:
         from mlx_vlm.utils import prepare_inputs

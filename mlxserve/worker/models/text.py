@@ -8,6 +8,7 @@ import mlx_lm.models
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import MODEL_REMAPPING, dequantize_model, load_model
 
+from mlxserve.core.model_config import text_config
 from mlxserve.worker.models.checkpoint import Checkpoint
 from mlxserve.worker.models.interface import Row
 from mlxserve.worker.models.loading import Alter, build_lazily, load_weights, trusts_padding
@@ -16,6 +17,9 @@ from mlxserve.worker.models.loading import Alter, build_lazily, load_weights, tr
 def has_family(checkpoint: Checkpoint) -> bool:
     """Whether mlx-lm can build this checkpoint's architecture."""
     family = checkpoint.config["model_type"]
+    # mlx-lm takes any `llava` for Pixtral, which is published under that name.
+    if family == "llava" and text_config(checkpoint.config).get("model_type") in ("llama", "qwen2"):
+        return False
     built_in = {module.name for module in pkgutil.iter_modules(mlx_lm.models.__path__)}
     return MODEL_REMAPPING.get(family, family) in built_in or "model_file" in checkpoint.config
 

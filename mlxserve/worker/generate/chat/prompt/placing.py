@@ -37,7 +37,8 @@ class MediaPlacer:
         if pieces[1::2] != [markers[kind_of(item)] for item in media]:
             raise _mismatch()
         pieces[1::2] = map(self._expand_marker, media)
-        return self._locate(self._tokenizer.encode_apart("".join(pieces).split(MARK)), _mismatch())
+        text = self._processor.joined(pieces)
+        return self._locate(self._tokenizer.encode_apart(text.split(MARK)), _mismatch())
 
     def in_tokens(self, tokens: list[int], media: list[Part], markers: Mapping[str, str]) -> Placed:
         """Expand the markers in a caller's tokens. Only tokens that touch a marker change."""
