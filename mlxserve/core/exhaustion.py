@@ -5,6 +5,8 @@ import errno
 import re
 import resource
 
+from mlxserve.core.errors import ServeError
+
 # macOS starts a process with 256, and allows this many.
 _OPEN_FILES = 10240
 _BY_ERRNO = {
@@ -36,6 +38,9 @@ def exhausted(error: BaseException) -> str | None:
         chain.append(link)
         members = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
         link = members[0] if members else link.__cause__ or link.__context__
+    if isinstance(error, ServeError):
+        # Behind a refusal, EAGAIN means that another process holds a lock.
+        chain = [link for link in chain if not isinstance(link, BlockingIOError)]
     return next(filter(None, map(_lacking, chain)), None)
 
 

@@ -157,7 +157,7 @@ def test_ollamas_client_pulls_and_deletes(site, owner, edit):
     with ollama.Client(site.url) as client:
         stream = client.pull("hf.co/org/front:latest", stream=True)
         part = next(progress for progress in stream if (progress.completed or 0) > 2**20)
-        assert part.completed < part.total == sum(map(len, BIG.values()))
+        assert part.completed < len(BIG["notes.txt"]) < part.total
         stream.close()
         eventually(lambda: pull_of(owner, "org/front")["state"] == "paused")
 

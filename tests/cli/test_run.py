@@ -100,7 +100,7 @@ def test_its_own_copy_reads_what_the_server_may_not_and_cut_json_is_an_error(mod
     ],
 )
 def test_which_settings_must_agree(models, server, capsys, given, remark):
-    config = Config(given | {"port": server.http.base_url.port})
+    config = Config(given | {"port": server.http.base_url.port, "dtype": "float32"})
     served = asyncio.run(find_served(config, Entry.at("any name", models / "llama")))
     assert remark in capsys.readouterr().err
     assert bool(served) == (remark == "Using")
