@@ -172,3 +172,14 @@ class TestThePlan:
         for _ in range(1024):
             table.record_plain(1)
         assert table.of(False)[2] < 2
+
+
+def test_a_machine_that_slows_down_while_drafting_does_not_make_drafts_seem_dear():
+    table = costs.StepCosts()
+    table.record_plain(1.0)
+    for _ in range(5):
+        table.record(True, 2, 2.4)
+    assert table.of(True)[2] == 2.4
+    for _ in range(3):
+        table.record_plain(2.0)
+    assert table.of(True)[2] == 1.2

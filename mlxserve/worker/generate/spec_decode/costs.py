@@ -8,6 +8,7 @@ import statistics
 from collections import deque
 from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 # The tokens that a step may feed to each row: few enough that all are soon measured. 5, 11 and 12
 # are the last before Metal's quantized products change kernel, which depends on the chip.
@@ -19,14 +20,21 @@ _SAMPLES = 5
 _EXPIRY_STEPS = 1024
 
 
+class _Sample(NamedTuple):
+    """A drafted step's time, and that of a plain step as it was then known."""
+
+    seconds: float
+    plain_seconds: float
+
+
 @dataclass
 class StepCosts:
     """The measurements for one batch size and length of context."""
 
     widths: tuple[int, ...] = WIDTHS
     _plain: deque[float] = field(default_factory=lambda: deque(maxlen=_SAMPLES))
-    # By whether a drafter ran, and by width: the step at which it was last measured, and costs.
-    _drafted: dict[tuple[bool, int], tuple[int, list[float]]] = field(default_factory=dict)
+    # By whether a drafter ran, and by width: the step at which it was last measured, and how.
+    _drafted: dict[tuple[bool, int], tuple[int, list[_Sample]]] = field(default_factory=dict)
     _steps: int = 0
 
     def record_plain(self, seconds: float) -> None:
@@ -36,10 +44,10 @@ class StepCosts:
     def record(self, with_drafter: bool, width: int, seconds: float) -> float:
         """Learn from a step with drafts. Returns its cost."""
         self._steps += 1
-        cost = seconds / max(statistics.median_low(self._plain or [seconds]), 1e-9)
-        samples = [*self._fresh(with_drafter, width), cost][-_SAMPLES:]
+        plain = max(statistics.median_low(self._plain or [seconds]), 1e-9)
+        samples = [*self._fresh(with_drafter, width), _Sample(seconds, plain)][-_SAMPLES:]
         self._drafted[with_drafter, width] = self._steps, samples
-        return cost
+        return seconds / plain
 
     def of(self, with_drafter: bool) -> dict[int, float]:
         """The cost of each width that is worth trying. None is, until a plain step is measured."""
@@ -47,7 +55,7 @@ class StepCosts:
             return {}
         samples = {width: self._fresh(with_drafter, width) for width in self.widths}
         # A first pass of a new shape may have compiled a kernel, and counts for nothing.
-        known = {w: max(statistics.median_low(own), 1) for w, own in samples.items() if own[1:]}
+        known = {w: self._cost(own) for w, own in samples.items() if own[1:]}
         widest = max(known, default=2)
         costs, last, cost = {}, 1, 1.0
         for width in self.widths:
@@ -59,9 +67,16 @@ class StepCosts:
             costs[last := width] = cost
         return costs
 
-    def _fresh(self, with_drafter: bool, width: int) -> list[float]:
-        when, costs = self._drafted.get((with_drafter, width), (0, []))
-        return costs if self._steps - when < _EXPIRY_STEPS else []
+    def _cost(self, samples: list[_Sample]) -> float:
+        # Plain steps go unmeasured while drafting. If the machine slowed down meanwhile, the drafts
+        # only seemed dear, as the next plain steps show.
+        plain_now = statistics.median_low(self._plain)
+        costs = (seconds / max(plain_then, plain_now) for seconds, plain_then in samples)
+        return max(statistics.median_low(costs), 1)
+
+    def _fresh(self, with_drafter: bool, width: int) -> list[_Sample]:
+        when, samples = self._drafted.get((with_drafter, width), (0, []))
+        return samples if self._steps - when < _EXPIRY_STEPS else []
 
 
 class StepTimer:
