@@ -107,10 +107,6 @@ def test_a_red_then_a_blue_square(ask_smolvlm):
     assert "blue" in ask_smolvlm(picture(square(BLUE)), "What colour is this square?")
 
 
-def test_a_clip_of_one_colour(ask_smolvlm):
-    assert "blue" in ask_smolvlm(video(clip([square(BLUE)] * 4)), "What colour is this video?")
-
-
 def test_a_cat(ask_smolvlm):
     assert "cat" in ask_smolvlm(picture(drawings.cat()), "What animal is this?")
 

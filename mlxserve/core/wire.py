@@ -241,11 +241,14 @@ class Report(Struct):
     stats: Stats | None = None
 
 
+_encode_into = msgspec.msgpack.Encoder().encode_into
 decode_command = msgspec.msgpack.Decoder(tuple[int, Command]).decode
 decode_report = msgspec.msgpack.Decoder(Report).decode
 
 
-def frame(message: Any) -> bytes:
+def frame(message: Any) -> bytearray:
     """Encode a message, with its length in front."""
-    payload = msgspec.msgpack.encode(message)
-    return len(payload).to_bytes(HEADER_BYTES) + payload
+    framed = bytearray(HEADER_BYTES)
+    _encode_into(message, framed, HEADER_BYTES)
+    framed[:HEADER_BYTES] = (len(framed) - HEADER_BYTES).to_bytes(HEADER_BYTES)
+    return framed

@@ -21,6 +21,7 @@ T = TypeVar("T")
 # A worker that is told to stop exits by itself within a step. This is for one that is frozen.
 _KILL_SECONDS = 3.0
 _POLL_SECONDS = 0.005
+_SLICE_BYTES = 2**20
 _UNANSWERED = wire.Cancel | wire.ConfigureTranscription | wire.ClearAudio | wire.AppendAudio
 
 
@@ -75,7 +76,7 @@ class WorkerHandle:
         self.on_memory_change: Callable[[], None] = lambda: None
         self._numbers = itertools.count()
         self._channels: dict[int, Channel] = {}
-        self._outbox: asyncio.Queue[bytes] = asyncio.Queue()
+        self._outbox: asyncio.Queue[bytearray] = asyncio.Queue()
         self._watchdog = Watchdog(self.pid)
         # Set when the watchdog kills it.
         self.stall_reason: str | None = None
@@ -171,8 +172,13 @@ class WorkerHandle:
             writer.transport.abort()
 
     async def _write(self, writer: asyncio.StreamWriter) -> None:
-        while (data := await self._outbox.get()) and not writer.is_closing():
-            writer.write(data)
+        with contextlib.suppress(ConnectionError):
+            while (data := memoryview(await self._outbox.get())) and not writer.is_closing():
+                # In slices, since the transport would copy a large command whole, on the loop.
+                for start in range(0, len(data), _SLICE_BYTES):
+                    writer.write(data[start : start + _SLICE_BYTES])
+                    await writer.drain()
+                del data
 
     def _deliver(self, report: wire.Report) -> None:
         """Take a report's statistics, and route its answers to their channels."""

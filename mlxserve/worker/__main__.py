@@ -12,6 +12,8 @@ import resource
 import socket
 import sys
 import warnings
+from pathlib import Path
+from typing import Any
 
 from mlxserve.core.errors import describe
 from mlxserve.core.exhaustion import raise_file_limit
@@ -44,6 +46,7 @@ def main() -> None:
     try:
         # Collecting garbage only slows the imports. Each `run` turns it on again.
         gc.disable()
+        _scan_transformers_once()
         role, _, number = sys.argv[1].rpartition("=")
         if role in _JOBS:
             _run_job(role, int(number))
@@ -63,6 +66,20 @@ def _keep_file_limit() -> None:
     """
     raise_file_limit()
     resource.setrlimit = lambda *_: None
+
+
+def _scan_transformers_once() -> None:
+    """Import transformers, and keep it from reading all of its models' sources a second time.
+
+    It caches that scan by a path that it spells in two ways. A scan is a quarter of our imports.
+    """
+    from transformers.utils import import_utils
+
+    def cached(path: str | Path) -> object:
+        return scan(Path(path).parent if Path(path).name == "__init__.py" else path)
+
+    scan: Any = getattr(import_utils, "create_import_structure_from_path", None)
+    vars(import_utils)["create_import_structure_from_path"] = cached
 
 
 def _run_worker(descriptor: int) -> None:

@@ -38,6 +38,8 @@ FLAGS = {
     "realtime-sample-rate": 16000,
     "disk-cache-size": "20MB",
 }
+# glibc would otherwise keep what large bodies have freed, which looks like a leak.
+VARIABLES = {"OPENBLAS_NUM_THREADS": 1, "MALLOC_MMAP_THRESHOLD_": 2**17}
 
 
 async def at_intervals(jobs, count):
@@ -116,7 +118,7 @@ def run_soak(folders, arguments, scratch):
     rng = random.Random(arguments.seed)
     flags = [f"--models-dir={folder}" for folder in folders] + [f"--cache-dir={scratch}"]
     flags += [f"--{name}={value}" for name, value in FLAGS.items()]
-    with Server(*flags, open_files=careless.OPEN_FILES, OPENBLAS_NUM_THREADS=1) as server:
+    with Server(*flags, open_files=careless.OPEN_FILES, **VARIABLES) as server:
         clients = Clients(server)
         warm_up = [random_job(number, rng, 0) for number in range(arguments.requests // 8)]
         warm_up += [(1, kind, model, 0, None) for kind in KINDS for model in KINDS[kind][1]]

@@ -141,6 +141,8 @@ def test_forgetting_the_key_reaches_every_tab(user):
     other.page.get_by_label("API key").fill(KEY)
     other.page.keyboard.press("Enter")
     expect(other.page.locator("#chat-model")).to_contain_text("talker")
+    # It would ask again at any moment.
+    page.close()
     user.excuse(401)
 
 
@@ -173,11 +175,13 @@ def test_a_double_click_on_stop_keeps_the_speech(user):
     eventually(lambda: page.evaluate(STORED, ["mlxserve.transcripts", "sound"]) == 0)
 
 
-def test_a_server_that_stops_loses_no_speech_and_no_answer(visit, models):
+def test_a_server_that_stops_loses_no_speech_and_no_answer(visit, models, tmp_path):
     def pieces():
         return page.evaluate(STORED, ["mlxserve.transcripts", "sound"])
 
-    served = ("-m", models / "parakeet", "-m", models / "llama")
+    for name in ("parakeet", "llama"):
+        (tmp_path / name).symlink_to(models / name)
+    served = "--models-dir", tmp_path
     with Server(*served) as server:
         user = visit(at=server)
         user.answer_with("It is **4**.")

@@ -93,4 +93,5 @@ def test_the_key_alone_manages_nothing_until_the_link_is_opened(visit, site):
     expect(page.locator("#finder")).to_be_visible()
     user.button("Forget the key").click()
     expect(page.get_by_label("API key")).to_be_visible()
+    page.close()
     user.excuse(401)

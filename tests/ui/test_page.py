@@ -249,7 +249,7 @@ def test_a_text_model_goes_on_without_an_earlier_picture(user):
 
 
 def test_a_long_history_is_searched_by_words_and_passed_in_a_few_keys(user):
-    page = user.open("chat")
+    page = user.open("chat", "talker")
     page.evaluate("""async () => {
         const [{ save }, { newChat, addMessage }] = await Promise.all(
             ["store", "tree"].map((name) => import(`./ui/chat/${name}.js`)));
@@ -341,7 +341,7 @@ def test_an_answer_is_read_aloud(user, site):
         route.continue_(post_data=asked[-1] | short)
 
     page.route("**/audio/speech", shorten)
-    user.ask("What is 2+2?")
+    expect(user.ask("What is 2+2?").get_by_role("link", name="leak")).to_be_visible()
     user.button("Read aloud").click()
     page.wait_for_function("() => played.length")
     expect(user.button("Read aloud")).to_be_visible()

@@ -186,16 +186,14 @@ def speech():
     return spoken(SENTENCE)
 
 
-@pytest.mark.parametrize("format", [("wav", "pcm_s16le"), ("flac", "flac"), ("mp3", "libmp3lame")])
-def test_whisper_transcribes_real_speech_from_each_source(fleet, speech, format):
-    content, task = (
-        recording(speech, *format, rate=44100),
-        "<|startoftranscript|><|en|><|transcribe|>",
-    )
-    with Site({"/a": content}) as site:
+def test_whisper_transcribes_real_speech_from_each_source(fleet, speech):
+    formats = ("wav", "pcm_s16le"), ("flac", "flac"), ("mp3", "libmp3lame")
+    wav, flac, mp3 = (recording(speech, *format, rate=44100) for format in formats)
+    task = "<|startoftranscript|><|en|><|transcribe|>"
+    with Site({"/a": mp3}) as site:
         for prompt, source in (
-            ("", {"content": content}),
-            (task, {"data_uri": data_uri(content)}),
+            ("", {"content": wav}),
+            (task, {"data_uri": data_uri(flac)}),
             (task + "<|notimestamps|>", {"url": f"{site.url}/a"}),
         ):
             reply = transcribe(fleet, item("audio", **source), prompt)

@@ -97,7 +97,7 @@ class Follower:
     def _send(self, reply: messages.Reply) -> None:
         self._write(wire.frame(reply))
 
-    def _write(self, data: bytes) -> None:
+    def _write(self, data: bytes | bytearray) -> None:
         with self._sending:
             self._upstream.write(data)
             self._upstream.flush()

@@ -53,7 +53,7 @@ class Peer:
             target=self._read_replies, args=[self._process.stdout], daemon=True
         ).start()
 
-    def send(self, data: bytes) -> None:
+    def send(self, data: bytearray) -> None:
         # If it has gone, the reading thread finds out why.
         with contextlib.suppress(OSError):
             self._stdin.write(data)
