@@ -2,11 +2,12 @@
 
 import json
 import os
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from mlxserve.core.settings import Settings
+from mlxserve.hub.download import download
 from mlxserve.worker.device import load_fast_blas
 
 # Set before MLX is imported. The servers that the tests start inherit these too.
@@ -88,15 +89,8 @@ def release(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def download_weights():
-    """A function that fetches a repository into the Hugging Face cache, and returns its folder."""
-    from huggingface_hub import snapshot_download
-
-    def download(repository):
-        files = ["*.json", "*.txt", "model.safetensors"]
-        others = ["onnx/*", "openvino/*", "runs/*"]
-        return Path(snapshot_download(repository, allow_patterns=files, ignore_patterns=others))
-
-    return download
+    """A function that pulls a model into the Hugging Face cache, and returns its folder."""
+    return lambda repository: download(repository, Settings(), observe=lambda event: None).path
 
 
 @pytest.fixture(scope="session")
