@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import resource
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine
 
 import msgspec
 
@@ -25,6 +25,7 @@ class Acceptor:
         self._listener = listener
         self._protocol = protocol
         self._connecting: set[asyncio.Task[None]] = set()
+        self._refusing: set[asyncio.Task[None]] = set()
 
     async def accept(self) -> None:
         """Wait for one connection, and serve or refuse it."""
@@ -38,17 +39,12 @@ class Acceptor:
         # A new descriptor is the lowest that is free, so all below it are in use.
         left = limit - connection.fileno()
         if limit == resource.RLIM_INFINITY or left > reserved:
-            task = asyncio.create_task(self._connect(connection))
-            self._connecting.add(task)
-            task.add_done_callback(self._connecting.discard)
+            _start(self._connect(connection), self._connecting)
             return
-        _refuse(connection)
-        if left > reserved // 2:
-            loop.call_later(_LINGER_SECONDS, connection.close)
-        else:
-            connection.close()
-            # A waiting connection is accepted without yielding, so a flood would hold the loop.
-            await asyncio.sleep(0)
+        _start(_refuse(connection), self._refusing)
+        # Refusals may take half of the reserve. Later clients wait in the listener's backlog.
+        if len(self._refusing) >= reserved // 2:
+            await asyncio.wait(self._refusing, return_when=asyncio.FIRST_COMPLETED)
 
     async def _connect(self, connection: socket.socket) -> None:
         try:
@@ -58,14 +54,24 @@ class Acceptor:
             connection.close()
 
 
-def _refuse(connection: socket.socket) -> None:
-    """Answer with a 503, whatever the request is going to be."""
+async def _refuse(connection: socket.socket) -> None:
+    """Answer with a 503, whatever the request is going to be, and wait for the client to close."""
     body = msgspec.json.encode(error_body(out_of("open files")))
     head = (
         "HTTP/1.1 503 Service Unavailable\r\ncontent-type: application/json\r\n"
         f"content-length: {len(body)}\r\nretry-after: 1\r\nconnection: close\r\n\r\n"
     )
-    with contextlib.suppress(OSError):
+    loop = asyncio.get_running_loop()
+    with connection, contextlib.suppress(OSError):
         connection.send(head.encode() + body)
         connection.shutdown(socket.SHUT_WR)
-        connection.recv(2**16)
+        async with asyncio.timeout(_LINGER_SECONDS):
+            while await loop.sock_recv(connection, 2**20):  # noqa: ASYNC110
+                # Bytes that have arrived are read without yielding.
+                await asyncio.sleep(0)
+
+
+def _start(work: Coroutine[None, None, None], tasks: set[asyncio.Task[None]]) -> None:
+    task = asyncio.create_task(work)
+    tasks.add(task)
+    task.add_done_callback(tasks.discard)

@@ -128,7 +128,11 @@ class Clients:
     async def transcribe_live(self, samples):
         url = f"{self.server.url.replace('http', 'ws')}/v1/realtime?model={SPEECH_MODEL}"
         audio = base64.b64encode(samples.tobytes()).decode()
-        async with websockets.connect(url, proxy=None) as socket:
+        try:
+            socket = await websockets.connect(url, proxy=None, open_timeout=None)
+        except websockets.InvalidStatus as refusal:
+            raise RefusedError(json.loads(refusal.response.body)["error"]) from None
+        async with socket:
             await socket.send(json.dumps({"type": "input_audio_buffer.append", "audio": audio}))
             await socket.send(json.dumps({"type": "input_audio_buffer.commit"}))
             while "error" not in (event := json.loads(await socket.recv())):

@@ -58,6 +58,8 @@ def test_connections_past_the_limit_get_a_503_and_one_line_in_the_log(limited):
         for _ in range(OPEN_FILES):
             last = flood.enter_context(socket.create_connection(address))
         refusal = last.makefile("rb").read().decode()
+        # On a closed socket this would fail, and many clients then never read the answer.
+        last.sendall(b"a" * 10**7)
         assert re.match(r"(?s)HTTP/1.1 503.*retry-after: 1.*run out of open files", refusal)
         assert limited.chat("any").choices, "a connection that was open still works"
     eventually(lambda: httpx.get(f"{limited.url}/health", trust_env=False).is_success)
