@@ -17,7 +17,10 @@ STORED = """async ([name, store]) => {
     return (await done(database.transaction(store).objectStore(store).getAll())).length;
 }"""
 # A tab that misses the others' news, as one does that the browser has put to sleep.
-DEAF = "BroadcastChannel = class { postMessage() {} }"
+DEAF = """
+    BroadcastChannel = class { postMessage() {} };
+    addEventListener("storage", (event) => event.stopImmediatePropagation());
+"""
 
 
 def test_two_tabs_that_write_one_chat_lose_nothing(user):
