@@ -14,6 +14,12 @@ from tests.support.server import Server
 
 SAMPLES = 10
 CLIENTS = 8
+# Each route, with its way to ask for two tokens.
+DIALECTS = (
+    ("/v1/chat/completions", {"max_tokens": 2}),
+    ("/v1/messages", {"max_tokens": 2}),
+    ("/api/chat", {"options": {"num_predict": 2}}),
+)
 
 
 def report(server: Server, progress: str) -> None:
@@ -41,8 +47,8 @@ def long_reply(server: Server, tokens: int) -> None:
 def many_requests(server: Server, requests: int) -> None:
     def ask(number: int) -> None:
         messages = [{"role": "user", "content": f"Question {number}"}]
-        body = {"messages": messages, "max_tokens": 2, "stream": bool(number % 2)}
-        path = ("/v1/chat/completions", "/v1/messages", "/api/chat")[number % 3]
+        path, limit = DIALECTS[number % len(DIALECTS)]
+        body = {"messages": messages, "stream": bool(number % 2), **limit}
         server.http.post(path, json=body).raise_for_status()
 
     with ThreadPoolExecutor(CLIENTS) as pool:
