@@ -92,9 +92,7 @@ class Server:
     def __exit__(self, *details):
         log = self.log
         self._stack.close()
-        # When a test kills a rank, a pass may fail before the front has stopped the others.
-        lost_ranks = log.count("RuntimeError: [ring] connection to a peer was lost")
-        assert self._logs_faults or log.count("Traceback") <= lost_ranks, log
+        assert self._logs_faults or "Traceback" not in log, log
 
     def _address(self):
         assert self.process.poll() is None, self.log

@@ -1,5 +1,6 @@
 """Real ranks on loopback, on MLX's ring. `ssh` is a stand-in that runs its command here."""
 
+import contextlib
 import json
 import os
 import re
@@ -44,6 +45,16 @@ EVEN = {
 }
 
 
+@contextlib.contextmanager
+def server_that_loses_ranks(*arguments, **variables):
+    """A server whose only tracebacks are from passes that fail before a broken group is stopped."""
+    with Server(*arguments, logs_faults=True, **variables) as server:
+        yield server
+        log = server.log
+    lost_ranks = log.count("RuntimeError: [ring] connection to a peer was lost")
+    assert log.count("Traceback") <= lost_ranks, log
+
+
 @pytest.fixture(scope="module")
 def groups(models, tmp_path_factory):
     folder, sections = tmp_path_factory.mktemp("groups"), []
@@ -61,7 +72,8 @@ def groups(models, tmp_path_factory):
         sections += [f"[models.{name}-alone]", more]
     (folder / "config.toml").write_text("\n".join(["models_dir = '.'", *sections]))
     flags = "--config", folder / "config.toml", "--models-max", 2, "--stall-timeout", 6
-    with Server(*flags, PATH=f"{folder}{os.pathsep}{os.environ['PATH']}") as server:
+    path = f"{folder}{os.pathsep}{os.environ['PATH']}"
+    with server_that_loses_ranks(*flags, PATH=path) as server:
         yield server
 
 
@@ -202,7 +214,7 @@ def test_smollm_over_three_ranks(smollm, tmp_path):
     with Server("-m", smollm) as alone:
         expected = texts(alone)
     assert "Paris" in expected[0]
-    with Server("-m", smollm, "--hostfile", hostfile) as server:
+    with server_that_loses_ranks("-m", smollm, "--hostfile", hostfile) as server:
         with server.chat("", stream=True, max_tokens=None, ignore_eos=True) as stream:
             (name,) = server.models()
             # A slow load opens the stream with a heartbeat.
