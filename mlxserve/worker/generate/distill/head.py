@@ -6,6 +6,8 @@ as in EAGLE, which gets far more out of few tokens than the sampled token alone 
 """
 
 import math
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 import mlx.core as mx
@@ -16,6 +18,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_vlm.speculative.drafters.qwen3_5_mtp import Model, ModelConfig
 
 from mlxserve.worker.generate.distill.corpus import Tokens
+from mlxserve.worker.generate.distill.whitening import WhitenedLinear
 from mlxserve.worker.generate.spec_decode.mtp import run_head
 from mlxserve.worker.models.embeddings import Embeddings
 
@@ -24,9 +27,13 @@ WINDOW = 64
 ROWS, LENGTH = 4, 128
 _HEAD_WIDTH = 64
 _MIN_CANDIDATES = 4096
+# The distribution is taught over the commonest part in this many of the candidates. That halves a
+# step's time, and the state's own loss teaches the rest.
+_TAUGHT_PART = 4
+_WHITENING_BATCHES = 32
 _QUANTIZATION: dict[str, Any] = {"bits": 8, "group_size": 64}
 # The learning rate at a hidden size of 1. It falls with the root of the size.
-_RATE = 0.048
+_RATE = 0.096
 _WARM_UP = 0.03
 _WEIGHT_DECAY = 0.1
 _STATE_WEIGHT = 5.0
@@ -61,27 +68,40 @@ def candidate_count(target: Embeddings) -> int:
 
 def training_bytes(target: Embeddings, mlp_width: int) -> int:
     """About the memory that training takes, beside the target's weights."""
-    width, candidates = target.width, candidate_count(target)
+    width, taught = target.width, candidate_count(target) // _TAUGHT_PART
     parameters = width * (2 * width + 3 * mlp_width + 16 * _HEAD_WIDTH)
     # Each has a gradient and two moments, and an update holds the old beside the new.
-    activations = ROWS * LENGTH * (8 * candidates + 8 * mlp_width + 32 * width)
-    return 4 * (7 * parameters + activations + candidates * width)
+    activations = ROWS * LENGTH * (8 * taught + 8 * mlp_width + 32 * width)
+    return 4 * (7 * parameters + activations + (taught + 2 * width) * width)
 
 
 class HeadTrainer:
     """A head in float32, with its optimizer."""
 
     def __init__(
-        self, config: dict[str, Any], target: Embeddings, candidates: list[int], sample: Tokens
+        self,
+        config: dict[str, Any],
+        target: Embeddings,
+        candidates: list[int],
+        batches: Iterator[Tokens],
     ) -> None:
-        self.module, self._target = Model(ModelConfig.from_dict(config)), target
-        self._output_head = target.output_head(mx.array(candidates))
+        """The commonest `candidates` come first. Some `batches` are read to size up the inputs."""
+        self.module: Any = Model(ModelConfig.from_dict(config))
+        self._target = target
+        taught = candidates[: len(candidates) // _TAUGHT_PART]
+        self._output_head = target.output_head(mx.array(taught))
         # Metal's fused rotary kernel has no gradient.
         self.module.layers[0].self_attn.rotary_emb.fused_apply = False
         # A model's final states have a few huge components, so each is measured on its own scale.
-        self._scale = mx.sqrt(mx.square(sample.hidden.astype(mx.float32)).mean(axis=(0, 1))) + 1e-3
+        states = next(batches).hidden.astype(mx.float32)
+        self._scale = mx.sqrt(mx.square(states).mean(axis=(0, 1))) + 1e-3
         self.module.norm.weight = self._scale
         self.module.pre_fc_norm_hidden.weight = mx.sqrt(mx.square(self._scale).mean()) / self._scale
+        # The whitening is measured behind these two, so they must stay as they are.
+        self.module.pre_fc_norm_hidden.freeze()
+        self.module.pre_fc_norm_embedding.freeze()
+        samples = map(self._normed_inputs, islice(batches, _WHITENING_BATCHES))
+        self.module.fc = WhitenedLinear(self.module.fc, samples)
         self._optimizer = optim.AdamW(_RATE, [0.9, 0.95], weight_decay=_WEIGHT_DECAY)
         self._optimizer.init(self.module.trainable_parameters())
         self._loss_and_gradients = value_and_grad(self.module, self._loss)
@@ -100,11 +120,18 @@ class HeadTrainer:
 
     def finish(self, quantized: bool) -> dict[str, Any]:
         """Convert the head to the form that is stored. Returns what that adds to its config."""
+        self.module.fc = self.module.fc.folded()
         self.module.set_dtype(mx.bfloat16)
         if not quantized or self._target.width % _QUANTIZATION["group_size"]:
             return {}
         quantize(self.module, **_QUANTIZATION)
         return {"quantization": _QUANTIZATION}
+
+    @property
+    def parameter_count(self) -> int:
+        """Of those that it trains."""
+        trained: dict[str, mx.array] = dict(tree_flatten(self.module.trainable_parameters()))
+        return sum(array.size for array in trained.values())
 
     def weights(self) -> dict[str, mx.array]:
         return dict(tree_flatten(self.module.parameters()))
@@ -118,6 +145,12 @@ class HeadTrainer:
         both = tree_unflatten(list(state.items()))
         self.module.update(both["head"])
         self._optimizer.state = both["optimizer"]
+
+    def _normed_inputs(self, batch: Tokens) -> list[mx.array]:
+        """What the head's first layer reads of each token."""
+        embedded = self._target.embed(batch.following.flatten()).astype(mx.float32)
+        hidden = batch.hidden.flatten(0, 1).astype(mx.float32)
+        return [self.module.pre_fc_norm_embedding(embedded), self.module.pre_fc_norm_hidden(hidden)]
 
     def _loss(self, batch: Tokens) -> tuple[mx.array, mx.array]:
         hidden, answer = batch.hidden.astype(mx.float32), batch.answer[:, :-1]

@@ -101,7 +101,7 @@ class _Training:
 
     def _fitting_mlp_width(self, limit: int) -> int:
         """The usual width, or a smaller one whose training fits beside the model."""
-        weights, width = self._task.inputs.weight_bytes, 2 * self._target.width
+        weights, width = self._task.inputs.weight_bytes, self._target.width
 
         def needed() -> int:
             return footprint(weights) + _SHARD_BYTES + head.training_bytes(self._target, width)
@@ -145,7 +145,7 @@ class _Training:
             "target": self._command.name,
             "target_fingerprint": self._state.target,
             "window": head.WINDOW,
-            "candidates": sorted(commonest.tolist()),
+            "candidates": commonest.tolist(),
         }
         return head.head_config(self._target, self._mlp_width) | {drafters.TRAINED_KEY: own}
 
@@ -154,8 +154,9 @@ class _Training:
         work, state = self._work, self._state
         mx.clear_cache()
         candidates = config[drafters.TRAINED_KEY]["candidates"]
-        sample = next(work.corpus.batches(head.ROWS, head.LENGTH, seed=0))
-        trainer = head.HeadTrainer(config, self._target, candidates, sample)
+        samples = work.corpus.batches(head.ROWS, head.LENGTH, seed=0)
+        trainer = head.HeadTrainer(config, self._target, candidates, samples)
+        del samples
         if checkpoint := work.checkpoint():
             trainer.restore(checkpoint)
         seconds = self._command.seconds * (1 - _ANSWERING_SHARE)
@@ -171,7 +172,7 @@ class _Training:
                 work.save(trainer.state())
                 saved_at = state.training_seconds
             self._report(self._progress("training", agreement))
-        parameters = sum(array.size for array in trainer.weights().values())
+        parameters = trainer.parameter_count
         # Beside a quantized model, a head in half precision would be dear to read.
         quantization = trainer.finish(bool(self._task.inputs.checkpoint.config.get("quantization")))
         work.finish(config | quantization, trainer.weights())
