@@ -4,6 +4,7 @@ import pytest
 from mlxserve.worker import prefill_budget
 from mlxserve.worker.generate.sequence import Sequence
 from mlxserve.worker.generate.spec_decode import costs
+from mlxserve.worker.generate.spec_decode.drafter import Drafter
 from mlxserve.worker.generate.spec_decode.ngram import NgramMatcher, initial_rates
 from mlxserve.worker.generate.spec_decode.policy import PLAIN, Speculator
 from tests.support import reference
@@ -162,6 +163,21 @@ class TestThePlan:
 
     def test_a_row_with_nothing_to_copy_does_not_pay_for_its_neighbour(self):
         assert self.speed([self.COPYING, self.PROSE], lambda width: 1.8)[1] > 0.95
+
+    def test_a_drafter_that_is_always_wrong_is_given_up_early_in_the_first_reply(self):
+        class NoNetwork(Drafter):
+            new_caches = extend = draft = None
+
+        speculator, widths = Speculator(costs.WIDTHS, NoNetwork(vocabulary=100)), []
+        sequence = Sequence(tokens=[0], max_tokens=10**6)
+        for token in range(1, 100):
+            plan = speculator.plan([sequence])
+            widths.append(plan.width)
+            sequence.drafted += plan.width - 1
+            sequence.tokens.append(token)
+            speculator.observe(sequence, token)
+            speculator.record([sequence], plan, 1 + 0.1 * (plan.width - 1))
+        assert max(widths[:10]) > 1 and set(widths[30:50]) == {1}
 
     def test_a_slow_measurement_is_forgotten(self):
         table = costs.StepCosts()

@@ -32,16 +32,19 @@ class AcceptanceRate:
     """How often draft tokens were right of late. With little to go on, it is its prior."""
 
     def __init__(self, prior: "AcceptanceRate | float", memory: int, weight: float = 3) -> None:
-        """The prior counts as `weight` tries. If it is another rate, that one learns too."""
+        """The prior counts as `weight` tries. If it is another rate, that one learns too.
+
+        It counts as it stands now, so that a first sequence does not go on trusting a mere guess.
+        """
         self._prior, self._weight = prior, weight
         self._decay = 1 - 1 / memory
         self._hits = self._tries = 0.0
         self.value: float = prior.value if isinstance(prior, AcceptanceRate) else prior
-        self._start = self.value
 
     def record(self, hits: int, tries: int) -> None:
         self._hits = self._hits * self._decay + hits
         self._tries = self._tries * self._decay + tries
-        self.value = (self._hits + self._start * self._weight) / (self._tries + self._weight)
-        if isinstance(self._prior, AcceptanceRate):
-            self._prior.record(hits, tries)
+        if isinstance(prior := self._prior, AcceptanceRate):
+            prior.record(hits, tries)
+            prior = prior.value
+        self.value = (self._hits + prior * self._weight) / (self._tries + self._weight)
