@@ -56,10 +56,10 @@ def test_a_head_that_was_interrupted_is_stored_with_what_it_learnt(models, tmp_p
         return head.HeadTrainer(config, target, list(range(VOCABULARY)), batches), batches
 
     def right(module):
-        """The share of its predictions that are nearest to the state that does follow."""
+        """The share of its predictions that point most nearly at the state that does follow."""
         inputs = target.embed(following[None, :64]), hidden[None, :64].astype(mx.float32)
         predicted = run_head(module, *inputs, mx.arange(64)[None], "causal", [None])[0]
-        nearest = mx.square(predicted[:, None] - states)[..., 1:].sum(axis=-1).argmin(axis=-1)
+        nearest = (predicted[:, 1:] @ states[:, 1:].T).argmax(axis=-1)
         return (nearest == following[:64]).mean().item()
 
     first, batches = trainer(seed=1)

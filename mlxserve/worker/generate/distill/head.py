@@ -39,6 +39,9 @@ _WEIGHT_DECAY = 0.1
 _STATE_WEIGHT = 5.0
 # From its second draft on, a head reads its own inexact states, so it is trained on noisy ones.
 _NOISE = 0.34
+# Drafts are drawn with the target's noise. A head is less sure than its target, so that noise would
+# sway it more, unless its logits are this much sharper. Greedy drafts are the same either way.
+_SHARPNESS = 1.4
 
 
 def head_config(target: Embeddings, mlp_width: int) -> dict[str, Any]:
@@ -121,6 +124,8 @@ class HeadTrainer:
     def finish(self, quantized: bool) -> dict[str, Any]:
         """Convert the head to the form that is stored. Returns what that adds to its config."""
         self.module.fc = self.module.fc.folded()
+        # The head normalises its own state when it reads it back, so this scales only the logits.
+        self.module.norm.weight *= _SHARPNESS
         self.module.set_dtype(mx.bfloat16)
         if not quantized or self._target.width % _QUANTIZATION["group_size"]:
             return {}
