@@ -1,5 +1,6 @@
 """Tiny drafters of every kind, in their publishers' layouts, and mlx-vlm's own loops."""
 
+import contextlib
 import functools
 import json
 
@@ -203,3 +204,13 @@ def library_loop(name, model, module, tokens, drafts):
         module.prefill_from_target_hidden(known, hidden, last, follow_drafts)
     module.draft_block(last, hidden, cache, drafts.shape[1] + 1, follow_drafts)
     return mx.concatenate(seen, axis=1)
+
+
+@contextlib.contextmanager
+def uncompiled():
+    """For training. A compiled function keeps its gradient's shapes, which spoils later tests."""
+    mx.disable_compile()
+    try:
+        yield
+    finally:
+        mx.enable_compile()

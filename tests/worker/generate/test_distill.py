@@ -9,18 +9,17 @@ from mlxserve.worker.generate.distill.corpus import Corpus, Tokens
 from mlxserve.worker.generate.distill.whitening import WhitenedLinear
 from mlxserve.worker.generate.spec_decode.mtp import run_head
 from mlxserve.worker.models.embeddings import Embeddings
+from tests.support.drafters import uncompiled
 from tests.support.engine import text_model
 
 VOCABULARY, USED = 256, 32
 
 
 @pytest.fixture(autouse=True)
-def uncompiled():
-    """A compiled function that has been differentiated keeps those shapes, and spoils others."""
+def seeded_and_uncompiled():
     mx.random.seed(0)
-    mx.disable_compile()
-    yield
-    mx.enable_compile()
+    with uncompiled():
+        yield
 
 
 def test_whitening_evens_out_the_inputs_and_folds_into_a_plain_layer():

@@ -40,14 +40,10 @@ def fit(weights, logits_and_targets, steps):
     def loss(own):
         return nn.losses.cross_entropy(*logits_and_targets(list(own.items()))).mean()
 
-    # A compiled function that has been differentiated keeps those shapes, and spoils later tests.
-    mx.disable_compile()
-    try:
+    with drafters.uncompiled():
         for _ in range(steps):
             weights = optimizer.apply_gradients(mx.grad(loss)(weights), weights)
             mx.eval(weights)
-    finally:
-        mx.enable_compile()
     return weights
 
 
