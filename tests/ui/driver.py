@@ -56,7 +56,7 @@ class Visitor:
 
     def _logged(self, message):
         if message.type == "error":
-            self.faults.append(message.text)
+            self.faults.append(f"{message.text}, at {message.location['url']}")
 
     def _alerted(self, dialog):
         self.faults.append(f"a dialog: {dialog.message}")

@@ -367,6 +367,10 @@ def test_models_are_listed_loaded_plotted_and_unloaded(user, site):
     expect(page.locator("#chat-model option")).to_have_text(["gemma4-vl", "talker"])
     expect(page.locator("#speech-model option")).to_have_text(["parakeet"])
 
+    requested = []
+    page.on("request", lambda request: requested.append(request.url))
+    page.evaluate("localStorage.setItem('mlxserve.model', JSON.stringify('talker'))")
+    expect(page.locator("#chat-model")).to_have_value("talker")
     expect(row.locator(".state")).to_have_text("Not loaded")
     row.get_by_role("button", name="Load", exact=True).click()
     expect(row.locator(".state")).to_have_text("Loaded")
@@ -385,6 +389,8 @@ def test_models_are_listed_loaded_plotted_and_unloaded(user, site):
     row.get_by_role("button", name="Unload").click()
     expect(row.locator(".state")).to_have_text("Not loaded")
     assert site.states()["talker"] == "unloaded"
+    # Had the hidden chat asked for its model's defaults, that could have crossed with the unloading.
+    assert not [url for url in requested if "/props" in url]
 
 
 def test_the_keyboard_reaches_the_views_and_the_theme(visit):

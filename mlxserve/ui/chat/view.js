@@ -137,7 +137,8 @@ function draw() {
   const model = chosenModel();
   byId("chat-model-state").hidden = !model;
   if (model) showState(byId("chat-model-state"), model);
-  showDefaults(model);
+  // In the list of models, this one may be on its way to be unloaded or deleted.
+  if (!byId("chat").hidden) showDefaults(model);
   const used = tree.shownLine(chat).findLast((message) => message.usage)?.usage.total_tokens;
   const room = model?.context_length;
   say(byId("context"), used && room && `${count(used)} of ${count(room)} tokens`);
