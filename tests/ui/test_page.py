@@ -389,7 +389,7 @@ def test_models_are_listed_loaded_plotted_and_unloaded(user, site):
     row.get_by_role("button", name="Unload").click()
     expect(row.locator(".state")).to_have_text("Not loaded")
     assert site.states()["talker"] == "unloaded"
-    # Had the hidden chat asked for its model's defaults, that could have crossed with the unloading.
+    # A request by the hidden chat for its model's defaults could cross with the unloading.
     assert not [url for url in requested if "/props" in url]
 
 
