@@ -128,6 +128,10 @@ class TestNgramMatcher:
         assert proposer.propose(3) == [14, 15, 16]
 
 
+class NoNetwork(Drafter):
+    new_caches = extend = draft = None
+
+
 class TestThePlan:
     """On simulated devices, whose steps cost what the test says."""
 
@@ -164,10 +168,33 @@ class TestThePlan:
     def test_a_row_with_nothing_to_copy_does_not_pay_for_its_neighbour(self):
         assert self.speed([self.COPYING, self.PROSE], lambda width: 1.8)[1] > 0.95
 
-    def test_a_drafter_that_is_always_wrong_is_given_up_early_in_the_first_reply(self):
-        class NoNetwork(Drafter):
-            new_caches = extend = draft = None
+    def test_a_batch_loses_little_in_finding_that_every_width_is_too_dear(self):
+        speculator, spent = Speculator(costs.WIDTHS, NoNetwork(vocabulary=100)), 0
+        rows = [Sequence(tokens=[0], max_tokens=10**6) for _ in range(4)]
+        for step in range(50):
+            plan = speculator.plan(rows)
+            spent += (seconds := 1 + 0.7 * (plan.width - 1))
+            for row, sequence in enumerate(rows):
+                accepted = int(plan.width > 1 and (row + step) % 2)
+                sequence.drafted += plan.width - 1
+                sequence.accepted += accepted
+                for _ in range(1 + accepted):
+                    sequence.tokens.append(len(sequence.tokens))
+                    speculator.observe(sequence, sequence.tokens[-1])
+            speculator.record(rows, plan, seconds)
+        assert all(row.drafted and row.generated / spent > 0.95 for row in rows)
 
+    def test_a_kernel_that_compiles_does_not_keep_a_batch_from_drafting(self):
+        compiled = set()
+
+        def cost(width):
+            is_first = width not in compiled
+            compiled.add(width)
+            return 1.1 + 20 * is_first
+
+        assert min(self.speed([self.COPYING] * 4, cost)) > 3
+
+    def test_a_drafter_that_is_always_wrong_is_given_up_early_in_the_first_reply(self):
         speculator, widths = Speculator(costs.WIDTHS, NoNetwork(vocabulary=100)), []
         sequence = Sequence(tokens=[0], max_tokens=10**6)
         for token in range(1, 100):

@@ -32,6 +32,8 @@ class StepCosts:
     """The measurements for one batch size and length of context."""
 
     widths: tuple[int, ...] = WIDTHS
+    # The widest that is tried before any is measured.
+    first_width: int = 4
     _plain: deque[float] = field(default_factory=lambda: deque(maxlen=_SAMPLES))
     # By whether a drafter ran, and by width: the step at which it was last measured, and how.
     _drafted: dict[tuple[bool, int], tuple[int, list[_Sample]]] = field(default_factory=dict)
@@ -47,16 +49,22 @@ class StepCosts:
         plain = max(statistics.median_low(self._plain or [seconds]), 1e-9)
         samples = [*self._fresh(with_drafter, width), _Sample(seconds, plain)][-_SAMPLES:]
         self._drafted[with_drafter, width] = self._steps, samples
-        return seconds / plain
+        # A step that took longer than its tokens would one by one was held up by something else.
+        return min(seconds / plain, width)
 
-    def of(self, with_drafter: bool) -> dict[int, float]:
-        """The cost of each width that is worth trying. None is, until a plain step is measured."""
+    def of(self, with_drafter: bool, explore: bool = True) -> dict[int, float]:
+        """The cost of each width that is worth trying. None is, until a plain step is measured.
+
+        With `explore`, that includes the hoped cost of some that are not measured yet.
+        """
         if not self._plain:
             return {}
         samples = {width: self._fresh(with_drafter, width) for width in self.widths}
         # A first pass of a new shape may have compiled a kernel, and counts for nothing.
         known = {w: self._cost(own) for w, own in samples.items() if own[1:]}
-        widest = max(known, default=2)
+        if not explore:
+            return known
+        widest = max(known, default=self.first_width // 2)
         costs, last, cost = {}, 1, 1.0
         for width in self.widths:
             # A step that is far too wide wastes several plain ones, so widths are tried upwards.

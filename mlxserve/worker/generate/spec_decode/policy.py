@@ -16,6 +16,9 @@ _WORTHWHILE = 1.03
 # Rows step together, so one with poor drafts pays for its neighbours'. None may fall further behind
 # plain decoding than a step, and this share of its tokens.
 _TOLERATED_LOSS = 0.03
+# Each batch size has costs of its own to measure, and a wide step is dear in a batch. So a batch
+# starts from the narrowest, and tries no new width while it is behind by this share of its tokens.
+_EXPLORING_LOSS = 0.01
 _HOPELESS = 0.03
 # Costs are kept apart for contexts up to this long, and then for each fourfold of it.
 _SHORT_CONTEXT = 2048
@@ -64,7 +67,8 @@ class Speculator:
 
     def record(self, rows: list[Sequence], plan: DraftPlan, seconds: float) -> None:
         """Learn from a step: its time, and how many of its draft tokens were accepted."""
-        costs = self._costs.setdefault(_load(rows), StepCosts(self._widths))
+        unmeasured = StepCosts(self._widths, first_width=4 if len(rows) == 1 else 2)
+        costs = self._costs.setdefault(_load(rows), unmeasured)
         if plan.proposer is None:
             costs.record_plain(seconds)
             return
@@ -97,7 +101,7 @@ class Speculator:
             gains = [_gains(proposer.chances(sequence)) for sequence in rows]
             if sum(own[-1] for own in gains) < speed * len(rows):
                 continue
-            for width, cost in costs.of(proposer is self.drafter).items():
+            for width, cost in costs.of(proposer is self.drafter, self._may_explore(rows)).items():
                 expected = [own[min(width, len(own)) - 1] for own in gains]
                 mean = sum(expected) / len(rows) / cost
                 if (
@@ -109,6 +113,10 @@ class Speculator:
                 if width >= max(map(len, gains)):
                     break
         return best
+
+    def _may_explore(self, rows: list[Sequence]) -> bool:
+        spare = (self._histories[row].lead + _EXPLORING_LOSS * row.generated for row in rows)
+        return len(rows) == 1 or sum(spare) >= 0
 
     def _affords(self, sequence: Sequence, gain: float, cost: float) -> bool:
         lead = self._histories[sequence].lead
