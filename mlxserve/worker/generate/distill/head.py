@@ -36,9 +36,9 @@ _QUANTIZATION: dict[str, Any] = {"bits": 8, "group_size": 64}
 _RATE = 0.096
 _WARM_UP = 0.03
 _WEIGHT_DECAY = 0.1
-_STATE_WEIGHT = 5.0
+_STATE_WEIGHT = 20.0
 # From its second draft on, a head reads its own inexact states, so it is trained on noisy ones.
-_NOISE = 0.34
+_NOISE = 0.7
 # Drafts are drawn with the target's noise. A head is less sure than its target, so that noise would
 # sway it more, unless its logits are this much sharper. Greedy drafts are the same either way.
 _SHARPNESS = 1.4
