@@ -1,13 +1,18 @@
-"""The head's training, on made-up hidden states that a head can learn in a few steps."""
+"""The prompts that a model writes, and a head's training on made-up hidden states."""
 
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
+from mlxserve.core import wire
+from mlxserve.core.settings import Settings
+from mlxserve.worker.device import Device
 from mlxserve.worker.generate.distill import head
+from mlxserve.worker.generate.distill.answers import Answers, PromptWriter
 from mlxserve.worker.generate.distill.corpus import Corpus, Tokens
 from mlxserve.worker.generate.distill.whitening import WhitenedLinear
 from mlxserve.worker.generate.spec_decode.mtp import run_head
+from mlxserve.worker.generate.task import GenerateTask
 from mlxserve.worker.models.embeddings import Embeddings
 from tests.support.drafters import uncompiled
 from tests.support.engine import text_model
@@ -20,6 +25,35 @@ def seeded_and_uncompiled():
     mx.random.seed(0)
     with uncompiled():
         yield
+
+
+class TestPromptsThatTheModelWrites:
+    @pytest.fixture
+    def task(self, models):
+        settings = Settings(memory_limit=2**31, max_batch=1, disk_cache_size=0)
+        task = GenerateTask(wire.Open(str(models / "llama"), settings), Device(mx))
+        task.load()
+        return task
+
+    def test_one_is_a_users_turn_without_the_template(self, task):
+        writer, tokenizer = PromptWriter(task), task.inputs.tokenizer
+        sequence = writer.begin(seed=0)
+        assert tokenizer.decode(sequence.tokens) == "<|im_start|>user\n"
+        sequence.tokens += tokenizer.encode("Why?<|im_end|>")
+        writer.collect(sequence)
+        assert [prompt.text for prompt in writer.written] == ["Why?"]
+
+    def test_each_is_answered_next(self, task):
+        class OnlyTheModels:
+            def make(self, number):
+                return None
+
+        answers, texts = Answers(task, OnlyTheModels(), first=0), []
+        while len(texts) < 2:
+            texts += [
+                task.inputs.tokenizer.decode(own.following.tolist()) for own in answers.step()
+            ]
+        assert ["<|im_start|>assistant" in text for text in texts] == [False, True]
 
 
 def test_whitening_evens_out_the_inputs_and_folds_into_a_plain_layer():

@@ -1,7 +1,7 @@
 """Has the model answer prompts, in the engine's own batch, and keeps its hidden states."""
 
 import itertools
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,7 +9,16 @@ import mlx.core as mx
 
 from mlxserve.core import wire
 from mlxserve.core.errors import ServeError
-from mlxserve.core.request import ChatPrompt, Message, Prompt, Request, TextPrompt, Tool, Tools
+from mlxserve.core.request import (
+    ChatPrompt,
+    Message,
+    Prompt,
+    Request,
+    Sampling,
+    TextPrompt,
+    Tool,
+    Tools,
+)
 from mlxserve.worker.generate.distill.corpus import Tokens
 from mlxserve.worker.generate.distill.prompts import PromptMaker, TrainingPrompt
 from mlxserve.worker.generate.engine import Engine
@@ -22,6 +31,7 @@ from mlxserve.worker.generate.spec_decode.drafter import Choose, Drafter
 from mlxserve.worker.generate.task import GenerateTask
 
 ANSWER_TOKENS = 160
+_PROMPT_TOKENS = 40
 # Sampled answers are more varied than greedy ones, and the head learns the whole distribution.
 _SAMPLING = {"temperature": 0.6, "top_p": 1, "top_k": 0, "min_p": 0}
 # Each time that rows join or leave, the batch is rearranged, so prompts are added several at once.
@@ -61,6 +71,42 @@ class _Recorder(Drafter):
         return tokens
 
 
+class PromptWriter:
+    """Has the model write prompts, by going on from the start of a user's turn, as in Magpie."""
+
+    def __init__(self, task: GenerateTask) -> None:
+        self._decode = task.inputs.tokenizer.decode
+        # Two prompts of one token each show what the chat template puts before and after it.
+        one, other = (prepare(task, TrainingPrompt(text, {}), 1) for text in "AB")
+        pairs = enumerate(zip(one.tokens, other.tokens, strict=False))
+        at = next((index for index, (first, second) in pairs if first != second), 0)
+        # With no template there may be nothing before it, and a sequence needs a token to start.
+        self._opening = one.tokens[: max(at, 1)]
+        self._end_tokens = one.end_tokens | set(one.tokens[at + 1 : at + 2])
+        self._writing: set[Sequence] = set()
+        self.written: deque[TrainingPrompt] = deque()
+
+    def begin(self, seed: int) -> Sequence:
+        """A sequence that will write a prompt."""
+        sequence = Sequence(
+            tokens=list(self._opening),
+            max_tokens=_PROMPT_TOKENS,
+            sampling=Sampling(temperature=1),
+            seed=seed,
+            end_tokens=self._end_tokens,
+        )
+        self._writing.add(sequence)
+        return sequence
+
+    def collect(self, sequence: Sequence) -> None:
+        """Keep the prompt that a finished sequence has written, if it was one of those."""
+        if sequence in self._writing:
+            self._writing.remove(sequence)
+            generated = sequence.tokens[sequence.prompt_length :]
+            if tokens := [token for token in generated if token not in self._end_tokens]:
+                self.written.append(TrainingPrompt(self._decode(tokens), {}))
+
+
 class Answers:
     """Runs numbered prompts, from `first` on, with the batch kept full."""
 
@@ -69,6 +115,7 @@ class Answers:
         self._recorder = _Recorder(task.engine.runner.traits.vocabulary)
         task.engine.runner.attach(self._recorder)
         task.start_engine(speculation=False)
+        self._writer = PromptWriter(task)
         self._running: dict[Sequence, int] = {}
 
     def step(self) -> list[Tokens]:
@@ -92,20 +139,27 @@ class Answers:
         return answers
 
     def _add(self, number: int) -> None:
-        options: dict[str, Any] = {"sampling": _SAMPLING, "seed": number}
         try:
-            sequence = prepare(self._task, self._prompts.make(number), ANSWER_TOKENS, **options)
+            sequence = self._sequence(number)
         except ServeError:
             # Its template may take no tools. The user's own prompts were tried at the start.
             return
         self._running[sequence] = number
         self._task.engine.add(sequence)
 
+    def _sequence(self, number: int) -> Sequence:
+        prompt, written = self._prompts.make(number), self._writer.written
+        if prompt is None and not written:
+            return self._writer.begin(seed=number)
+        prompt = prompt or written.popleft()
+        return prepare(self._task, prompt, ANSWER_TOKENS, sampling=_SAMPLING, seed=number)
+
     def _finished(self) -> Iterator[Tokens]:
         engine = self._task.engine
         for sequence in list(self._running):
             if sequence.finished and sequence not in engine.scheduler.running:
                 number = self._running.pop(sequence)
+                self._writer.collect(sequence)
                 if sequence.id in self._recorder.runs:
                     yield self._recorder.take(sequence, number)
 

@@ -1,7 +1,8 @@
 """The prompts that a head is trained on, and those that are held out to judge it.
 
 The model writes the answers, so a prompt only has to lead it somewhere new. Half of the subjects
-are therefore words from its own vocabulary.
+are therefore words from its own vocabulary. Any list of wordings is narrow beside what users ask,
+so the model also writes prompts itself.
 """
 
 import random
@@ -62,7 +63,8 @@ _TOOLS = {
     "send_message": ("text", "Message the team about {a}."),
     "run_command": ("command", "Find the files that mention {a}."),
 }
-_SHARES = {"prose": 76, "code": 16, "foreign": 4, "tool": 4}
+# A prompt by the model takes two numbers: one to write it, and one to answer it.
+_SHARES = {"model": 2 * 45, "prose": 37, "code": 10, "foreign": 4, "tool": 4}
 
 # Their wording and their subjects are in none of the lists above.
 HELD_OUT = (
@@ -92,12 +94,15 @@ class PromptMaker:
         self._subjects = _items(_SUBJECTS, ",")
         self._words, self._own = words or self._subjects, own
 
-    def make(self, number: int) -> TrainingPrompt:
+    def make(self, number: int) -> TrainingPrompt | None:
+        """The prompt of this number, or None if it is the model's to write."""
         if self._own and number % 2 == 0:
             return TrainingPrompt(self._own[number // 2 % len(self._own)], {})
         choose = random.Random(number)
         a, b = (choose.choice(choose.choice([self._subjects, self._words])) for _ in range(2))
         (kind,) = choose.choices(list(_SHARES), list(_SHARES.values()))
+        if kind == "model":
+            return None
         if kind == "tool":
             names = choose.sample(list(_TOOLS), 2)
             tools = {name: _TOOLS[name][0] for name in sorted(names)}
