@@ -10,7 +10,7 @@ from mlxserve.worker.device import Device
 from mlxserve.worker.generate.distill import head
 from mlxserve.worker.generate.distill.answers import Answers, PromptWriter
 from mlxserve.worker.generate.distill.corpus import Corpus, Tokens
-from mlxserve.worker.generate.distill.whitening import WhitenedLinear
+from mlxserve.worker.generate.distill.whitening import WhitenedLinear, measure_whitening
 from mlxserve.worker.generate.spec_decode.mtp import run_head
 from mlxserve.worker.generate.task import GenerateTask
 from mlxserve.worker.models.embeddings import Embeddings
@@ -61,7 +61,7 @@ def test_whitening_evens_out_the_inputs_and_folds_into_a_plain_layer():
     lopsided = mx.random.normal((4000, 8)) + 3 * mx.random.normal((4000, 1))
     flat = mx.random.normal((4000, 8)) * (mx.arange(8) < 4)
     samples = zip(mx.split(lopsided, 4), mx.split(flat, 4), strict=True)
-    layer = WhitenedLinear(nn.Linear(16, 4, bias=False), map(list, samples))
+    layer = WhitenedLinear(nn.Linear(16, 4, bias=False), measure_whitening(map(list, samples)))
 
     def spread(rows):
         variances = mx.linalg.eigvalsh(rows.T @ rows, stream=mx.cpu)
@@ -83,10 +83,12 @@ def test_a_head_that_was_interrupted_is_stored_with_what_it_learnt(models, tmp_p
     corpus = Corpus(tmp_path)
     corpus.add([Tokens(hidden, following, mx.zeros(len(following), mx.uint32))])
 
-    def trainer(seed):
+    def trainer(seed, checkpoint=None):
         batches = corpus.batches(1, 32, seed)
         config = head.head_config(target, target.width)
-        return head.HeadTrainer(config, target, list(range(VOCABULARY)), batches), batches
+        return head.HeadTrainer(
+            config, target, list(range(VOCABULARY)), batches, checkpoint
+        ), batches
 
     def right(module):
         """The share of its predictions that point most nearly at the state that does follow."""
@@ -99,8 +101,7 @@ def test_a_head_that_was_interrupted_is_stored_with_what_it_learnt(models, tmp_p
     assert right(first.module) < 0.3
     for step in range(60):
         first.step(next(batches), step / 60)
-    resumed, _ = trainer(seed=2)
-    resumed.restore(first.state())
+    resumed, _ = trainer(seed=2, checkpoint=first.state())
     resumed.finish(quantized=False)
     stored = head.Model(head.ModelConfig.from_dict(head.head_config(target, target.width)))
     assert right(stored.load_weights(list(resumed.weights().items()))) > 0.9

@@ -18,7 +18,7 @@ from mlx.utils import tree_flatten, tree_unflatten
 from mlx_vlm.speculative.drafters.qwen3_5_mtp import Model, ModelConfig
 
 from mlxserve.worker.generate.distill.corpus import Tokens
-from mlxserve.worker.generate.distill.whitening import WhitenedLinear
+from mlxserve.worker.generate.distill.whitening import WhitenedLinear, measure_whitening
 from mlxserve.worker.generate.spec_decode.mtp import run_head
 from mlxserve.worker.models.embeddings import Embeddings
 
@@ -87,8 +87,12 @@ class HeadTrainer:
         target: Embeddings,
         candidates: list[int],
         batches: Iterator[Tokens],
+        checkpoint: dict[str, mx.array] | None = None,
     ) -> None:
-        """The commonest `candidates` come first. Some `batches` are read to size up the inputs."""
+        """The commonest `candidates` come first. Some `batches` are read to size up the inputs.
+
+        With a `checkpoint`, which `state` gave, it goes on from there.
+        """
         self.module: Any = Model(ModelConfig.from_dict(config))
         self._target = target
         taught = candidates[: len(candidates) // _TAUGHT_PART]
@@ -103,10 +107,15 @@ class HeadTrainer:
         # The whitening is measured behind these two, so they must stay as they are.
         self.module.pre_fc_norm_hidden.freeze()
         self.module.pre_fc_norm_embedding.freeze()
+        saved: Any = checkpoint and tree_unflatten(list(checkpoint.items()))
         samples = map(self._normed_inputs, islice(batches, _WHITENING_BATCHES))
-        self.module.fc = WhitenedLinear(self.module.fc, samples)
+        whitening = saved["head"]["fc"]["whitening"] if saved else measure_whitening(samples)
+        self.module.fc = WhitenedLinear(self.module.fc, whitening)
         self._optimizer = optim.AdamW(_RATE, [0.9, 0.95], weight_decay=_WEIGHT_DECAY)
         self._optimizer.init(self.module.trainable_parameters())
+        if saved:
+            self.module.update(saved["head"])
+            self._optimizer.state = saved["optimizer"]
         self._loss_and_gradients = value_and_grad(self.module, self._loss)
 
     def step(self, batch: Tokens, progress: float) -> float:
@@ -142,14 +151,9 @@ class HeadTrainer:
         return dict(tree_flatten(self.module.parameters()))
 
     def state(self) -> dict[str, mx.array]:
-        """All that `restore` needs to go on."""
+        """A checkpoint: all that it takes to go on."""
         both = {"head": self.module.parameters(), "optimizer": self._optimizer.state}
         return dict(tree_flatten(both))
-
-    def restore(self, state: dict[str, mx.array]) -> None:
-        both = tree_unflatten(list(state.items()))
-        self.module.update(both["head"])
-        self._optimizer.state = both["optimizer"]
 
     def _normed_inputs(self, batch: Tokens) -> list[mx.array]:
         """What the head's first layer reads of each token."""

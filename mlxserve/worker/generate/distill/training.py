@@ -155,10 +155,8 @@ class _Training:
         mx.clear_cache()
         candidates = config[drafters.TRAINED_KEY]["candidates"]
         samples = work.corpus.batches(head.ROWS, head.LENGTH, seed=0)
-        trainer = head.HeadTrainer(config, self._target, candidates, samples)
+        trainer = head.HeadTrainer(config, self._target, candidates, samples, work.checkpoint())
         del samples
-        if checkpoint := work.checkpoint():
-            trainer.restore(checkpoint)
         seconds = self._command.seconds * (1 - _ANSWERING_SHARE)
         began, saved_at = time.monotonic() - state.training_seconds, state.training_seconds
         agreement = None

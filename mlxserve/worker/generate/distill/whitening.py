@@ -19,16 +19,10 @@ _DAMPING = 0.3
 class WhitenedLinear(Module):
     """Stands in for a `Linear` with no bias, whose input is several parts side by side."""
 
-    def __init__(self, layer: Linear, samples: Iterable[list[mx.array]]) -> None:
-        """Each sample is the parts of some inputs, as [inputs, width]. Each is whitened alone."""
+    def __init__(self, layer: Linear, whitening: list[mx.array]) -> None:
+        """`whitening` has a matrix for each part, from `measure_whitening`."""
         super().__init__()  # type: ignore[no-untyped-call]
-        moments, count = mx.array(0.0), 0
-        for parts in samples:
-            moments += mx.stack([part.T @ part for part in parts])
-            count += len(parts[0])
-            mx.eval(moments)
-        self.weight = layer.weight
-        self.whitening = [_whitening(own / count) for own in moments]
+        self.weight, self.whitening = layer.weight, whitening
         self.freeze(keys="whitening")
 
     def __call__(self, inputs: mx.array) -> mx.array:
@@ -45,6 +39,16 @@ class WhitenedLinear(Module):
     def _whiten(self, rows: mx.array) -> mx.array:
         parts = zip(mx.split(rows, len(self.whitening), axis=-1), self.whitening, strict=True)
         return mx.concatenate([part @ matrix for part, matrix in parts], axis=-1)
+
+
+def measure_whitening(samples: Iterable[list[mx.array]]) -> list[mx.array]:
+    """A matrix for each part. A sample is the parts of some inputs, as [inputs, width]."""
+    moments, count = mx.array(0.0), 0
+    for parts in samples:
+        moments += mx.stack([part.T @ part for part in parts])
+        count += len(parts[0])
+        mx.eval(moments)
+    return [_whitening(own / count) for own in moments]
 
 
 def _whitening(moments: mx.array) -> mx.array:
