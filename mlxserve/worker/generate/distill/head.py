@@ -26,10 +26,10 @@ from mlxserve.worker.models.embeddings import Embeddings
 WINDOW = 64
 ROWS, LENGTH = 4, 128
 _HEAD_WIDTH = 64
-_MIN_CANDIDATES = 4096
-# The distribution is taught over the commonest part in this many of the candidates. That halves a
-# step's time, and the state's own loss teaches the rest.
-_TAUGHT_PART = 4
+_MIN_CANDIDATES = 2048
+# The distribution is taught over the commonest part in this many of the candidates. That shortens a
+# step, and the state's own loss teaches the rest.
+_TAUGHT_PART = 2
 _WHITENING_BATCHES = 32
 _QUANTIZATION: dict[str, Any] = {"bits": 8, "group_size": 64}
 # The learning rate at a hidden size of 1. It falls with the root of the size.
@@ -66,7 +66,7 @@ def head_config(target: Embeddings, mlp_width: int) -> dict[str, Any]:
 
 def candidate_count(target: Embeddings) -> int:
     """How many tokens a head may draft. The whole output head would be most of a draft's cost."""
-    return min(max(target.vocabulary // 12, _MIN_CANDIDATES), target.vocabulary)
+    return min(max(target.vocabulary // 24, _MIN_CANDIDATES), target.vocabulary)
 
 
 def training_bytes(target: Embeddings, mlp_width: int) -> int:
