@@ -39,10 +39,7 @@ async def read_form(call: HttpCall) -> dict[str, list[str | io.BytesIO]]:
             options[b"boundary"],
             config=config,
         )
-        for start in range(0, len(body), _SLICE_BYTES):
-            parser.write(bytes(body[start : start + _SLICE_BYTES]))
-            await asyncio.sleep(0)
-        parser.finalize()
+        await _feed(parser, body)
     except UnicodeError:
         raise ServeError("a field of the form is not UTF-8 text: a file needs a filename") from None
     except FormParserError as error:
@@ -50,3 +47,15 @@ async def read_form(call: HttpCall) -> dict[str, list[str | io.BytesIO]]:
     if not ended:
         raise ServeError("the form is cut short: it lacks its closing boundary")
     return form
+
+
+async def _feed(parser: FormParser, body: bytearray) -> None:
+    """Parse a body in slices, so that other requests are served meanwhile."""
+    try:
+        for start in range(0, len(body), _SLICE_BYTES):
+            parser.write(bytes(body[start : start + _SLICE_BYTES]))
+            await asyncio.sleep(0)
+        parser.finalize()
+    finally:
+        # The library's two parsers refer to each other, which would keep the upload in memory.
+        parser.parser = None

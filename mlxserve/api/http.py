@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mlxserve.api.decoding import count_values, decode
 from mlxserve.api.traffic import Traffic
-from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.errors import Fault, ServeError, drop_tracebacks
 from mlxserve.core.fault_log import reported
 from mlxserve.core.settings import Settings
 from mlxserve.core.units import format_size
@@ -143,8 +143,12 @@ class Endpoint:
             # A stream raises only before its status has been sent.
             await response(request.scope, request.receive, send)
             return
+        except asyncio.CancelledError as error:
+            drop_tracebacks(error)
+            raise
         except Exception as error:
             failure = reported(error, request.url.path)
+            drop_tracebacks(error)
         await error_response(failure, shape=self._shape)(request.scope, request.receive, send)
 
 
@@ -163,6 +167,7 @@ def json_response(
 def mid_stream_error(error: BaseException, route: str) -> ServeError:
     """Return the error to report, and note it in the log line, whose status says success."""
     failure = reported(error, route)
+    drop_tracebacks(error)
     note(f"then {failure.fault}")
     return failure
 

@@ -48,6 +48,21 @@ def describe(error: BaseException, limit: int = 400) -> str:
     return text
 
 
+def drop_tracebacks(error: BaseException) -> None:
+    """Free the frames that a handled error and its causes refer to, and so their request's body.
+
+    One of those frames often refers back to the error, or to a task that holds it. Such a cycle
+    waits for the garbage collector, which counts objects and not bytes, so may not come for hours.
+    """
+    pending, seen = [error], set()
+    while pending:
+        if id(link := pending.pop()) not in seen:
+            seen.add(id(link))
+            link.__traceback__ = None
+            members = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
+            pending += filter(None, [link.__cause__, link.__context__, *members])
+
+
 def describe_exit(code: int) -> str:
     """Say how a process ended, given its `returncode`."""
     if code >= 0:

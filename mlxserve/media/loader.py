@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from mlxserve.core.errors import ServeError, describe
+from mlxserve.core.errors import ServeError, describe, drop_tracebacks
 from mlxserve.core.parts import Clip, Media, Part, Picture, Source, VisionSpec
 from mlxserve.core.settings import Settings
 from mlxserve.media.allowlist import Allowlist
@@ -144,9 +144,14 @@ class MediaLoader:
         token, slots = CancelToken(), asyncio.Semaphore(_CONCURRENT_SOURCES)
 
         async def open_one(item: _Item) -> None:
-            async with slots:
-                with item.handling_errors():
-                    item.opener = await self._sources.opener(item.source, job.reserve, token)
+            try:
+                async with slots:
+                    with item.handling_errors():
+                        item.opener = await self._sources.opener(item.source, job.reserve, token)
+            except (ServeError, BudgetPreempted, asyncio.CancelledError) as error:
+                # This task keeps its error, and a download's timeout refers to the task.
+                drop_tracebacks(error)
+                raise
 
         try:
             async with asyncio.TaskGroup() as group:

@@ -19,7 +19,7 @@ from mlxserve.api.openengine.inference import Context, InferenceService
 from mlxserve.api.openengine.status import no_adapters, status_of
 from mlxserve.api.options import unsupported
 from mlxserve.api.traffic import RequestLog, Traffic
-from mlxserve.core.errors import Fault, ServeError
+from mlxserve.core.errors import Fault, ServeError, drop_tracebacks
 from mlxserve.core.fault_log import reported
 from mlxserve.router.router import Router
 
@@ -132,6 +132,9 @@ class _Services:
                 if context.done() or isinstance(error, grpc.aio.InternalError):
                     return None  # The client has gone.
                 failure = reported(error, path)
+                drop_tracebacks(error)
+                # gRPC keeps the error that `abort` raises, and with it this frame.
+                del body
                 status = status_of(failure)
                 await context.abort(status, failure.message[:_LONGEST_DETAILS])
             finally:

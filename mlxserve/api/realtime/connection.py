@@ -24,7 +24,7 @@ from mlxserve.api.realtime.session import (
     TranscriptionConfig,
     TurnDetection,
 )
-from mlxserve.core.errors import ServeError
+from mlxserve.core.errors import ServeError, drop_tracebacks
 from mlxserve.media import data_uri
 from mlxserve.media.pool import CancelToken
 from mlxserve.router.router import Router
@@ -95,6 +95,8 @@ class RealtimeConnection:
             reading.cancel()
             await asyncio.wait([handling, reading])
             await self._items.close()
+            # It refers back to this object, whose voice detector holds megabytes.
+            del self._items
 
     async def _handle_events(self, inbox: Inbox) -> None:
         await self._emit("session.created", session=self._session.to_json(self._id))
@@ -107,6 +109,7 @@ class RealtimeConnection:
                 event_id = decode(text, Envelope).event_id
                 await self._handle(decode(text, ClientEvent))
             except ServeError as error:
+                drop_tracebacks(error)
                 await self._emit("error", error=error_body(error)["error"] | {"event_id": event_id})
 
     async def _emit(self, kind: str, **fields: Any) -> None:
@@ -162,7 +165,7 @@ class RealtimeConnection:
             return
         # A microphone sends ten appends a second, and each try may start a process.
         if not changed and self._connect_error and time.monotonic() < self._retry_at:
-            raise self._connect_error.with_traceback(None)
+            raise self._connect_error
         wanted = changed or self._session.transcription
         try:
             await self._items.connect(

@@ -91,6 +91,7 @@ class ItemTracker:
         self._listener = None
         if self._relaying:
             self._relaying.cancel()
+            self._relaying = None
         await self._lease.aclose()
 
     async def drain(self) -> None:
