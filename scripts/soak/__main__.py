@@ -109,8 +109,11 @@ def idle_resources(server):
     with contextlib.suppress(AssertionError):
         eventually(lambda: not held(), 30)
     front = psutil.Process(server.process.pid)
+    memory = front.memory_info()
+    # Linux tells the libraries' code apart, which it pages in and out as it likes.
+    allocated = memory.rss - getattr(memory, "shared", 0)
     # Each worker has a socket, and how many there are depends on who was killed last.
-    return front.memory_info().rss, front.num_fds() - len(front.children()), held()
+    return allocated, front.num_fds() - len(front.children()), held()
 
 
 def run_soak(folders, arguments, scratch):
