@@ -22,7 +22,7 @@ from responsiveness import COMMAND, health_during, peak_megabytes, post, timed
 from mlxserve.bench.process import free_port, launch
 from mlxserve.bench.report import machine
 from mlxserve.cli.resolve import resolve_model
-from mlxserve.core.settings import Settings
+from mlxserve.settings.declared import Settings
 
 RATE, SECONDS = 30, 600
 # x264's default distance between key frames.

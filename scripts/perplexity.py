@@ -15,11 +15,11 @@ import mlx.core as mx  # noqa: E402
 import mlx.nn as nn  # noqa: E402
 
 from mlxserve.cli.resolve import resolve_model  # noqa: E402
-from mlxserve.core.settings import Settings  # noqa: E402
-from mlxserve.worker.generate.runner import ModelRunner  # noqa: E402
-from mlxserve.worker.models.checkpoint import inspect  # noqa: E402
-from mlxserve.worker.models.text import TextModel  # noqa: E402
-from mlxserve.worker.models.tokenizer import Tokenizer  # noqa: E402
+from mlxserve.engine.runner import ModelRunner  # noqa: E402
+from mlxserve.models.checkpoint import inspect  # noqa: E402
+from mlxserve.models.text import TextModel  # noqa: E402
+from mlxserve.models.tokenizer import Tokenizer  # noqa: E402
+from mlxserve.settings.declared import Settings  # noqa: E402
 
 CHUNK = 256
 

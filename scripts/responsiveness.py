@@ -22,7 +22,7 @@ import psutil
 from mlxserve.bench.process import free_port, launch
 from mlxserve.bench.report import machine
 from mlxserve.cli.resolve import resolve_model
-from mlxserve.core.settings import Settings
+from mlxserve.settings.declared import Settings
 
 COMMAND = str(Path(sys.executable).with_name("mlxserve"))
 POLL_SECONDS = 0.02

@@ -4,7 +4,7 @@ import re
 import sys
 from pathlib import Path
 
-from mlxserve.core.settings import OPTIONS, flag_name, help_for
+from mlxserve.settings.declared import OPTIONS, flag_name, help_for
 
 PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
 TABLE = re.compile(r"(<!-- generated: (server|model) -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -26,10 +26,10 @@ from websockets.sync.client import ClientConnection, connect
 from mlxserve.bench.process import free_port, launch
 from mlxserve.bench.report import machine
 from mlxserve.cli.resolve import resolve_model
-from mlxserve.core.settings import Settings
-from mlxserve.core.speech import RATE
 from mlxserve.media.audio import AudioReader
 from mlxserve.media.pool import CancelToken
+from mlxserve.protocol.transcription import RATE
+from mlxserve.settings.declared import Settings
 from mlxserve.worker.device import load_fast_blas
 
 

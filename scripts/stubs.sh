@@ -3,4 +3,4 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 uv run python -m grpc_tools.protoc -I . --python_out="${1:-.}" --pyi_out="${1:-.}" \
-    mlxserve/api/openengine/openengine.proto
+    mlxserve/api/dialects/openengine/openengine.proto

@@ -23,9 +23,9 @@ import httpx
 from mlxserve.bench import servers
 from mlxserve.cli.resolve import resolve_model
 from mlxserve.cli.terminal import print_table
-from mlxserve.core.settings import Settings
-from mlxserve.hub.entry import Entry
-from mlxserve.hub.voices import DEFAULT_VOICE, read_voices
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.checkpoint.voices import DEFAULT_VOICE, read_voices
+from mlxserve.settings.declared import Settings
 from mlxserve.worker.device import load_fast_blas
 
 TEXT = (

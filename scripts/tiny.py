@@ -17,7 +17,7 @@ from mlx.utils import tree_flatten
 from transformers import AutoTokenizer
 
 from mlxserve.cli.resolve import resolve_model
-from mlxserve.core.settings import Settings
+from mlxserve.settings.declared import Settings
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 

@@ -24,18 +24,18 @@ from tokenizers import decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from mlxserve.core.events import CallDelta, CallStarted, Delta, ReasoningDelta
-from mlxserve.core.request import ChatPrompt, Reasoning, Tool, Tools
-from mlxserve.worker.generate.chat.detect.affixes import atoms, shared_start
-from mlxserve.worker.generate.chat.detect.probe import ASKED, Call, TemplateProbe
-from mlxserve.worker.generate.chat.formats import FORMATS
-from mlxserve.worker.generate.chat.output.parser import Markup, OutputParser
-from mlxserve.worker.generate.chat.prompt.capabilities import TemplateCapabilities
-from mlxserve.worker.generate.chat.prompt.chat import ChatTemplate
-from mlxserve.worker.generate.chat.prompt.history import definition
-from mlxserve.worker.generate.chat.prompt.reasoning import template_options
-from mlxserve.worker.generate.sampling.grammar.matcher import GrammarCompiler
-from mlxserve.worker.models.tokenizer import Tokenizer
+from mlxserve.chat.detect.affixes import atoms, shared_start
+from mlxserve.chat.detect.probe import ASKED, Call, TemplateProbe
+from mlxserve.chat.formats import FORMATS
+from mlxserve.chat.output.parser import Markup, OutputParser
+from mlxserve.chat.prompt.capabilities import TemplateCapabilities
+from mlxserve.chat.prompt.chat import ChatTemplate
+from mlxserve.chat.prompt.reasoning import template_options
+from mlxserve.chat.prompt.rewrite import definition
+from mlxserve.engine.sampling.grammar.matcher import GrammarCompiler
+from mlxserve.models.tokenizer import Tokenizer
+from mlxserve.protocol.events import CallDelta, CallStarted, Delta, ReasoningDelta
+from mlxserve.protocol.request import ChatPrompt, Reasoning, Tool, Tools
 
 # None of these is used in detecting a format.
 PROPERTIES = {

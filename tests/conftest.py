@@ -7,8 +7,8 @@ import signal
 import pytest
 from hypothesis import HealthCheck, settings
 
-from mlxserve.core.settings import Settings
-from mlxserve.hub.download import download
+from mlxserve.hub.download.download import download
+from mlxserve.settings.declared import Settings
 from mlxserve.worker.device import load_fast_blas
 
 # Set before MLX is imported. The servers that the tests start inherit these too.

@@ -15,8 +15,8 @@ import pytest
 
 from mlxserve.api.app import ROUTES
 from mlxserve.cli.arguments import parse
-from mlxserve.core.config import load_config
-from mlxserve.worker.generate.distributed.hosts import read_hosts
+from mlxserve.engine.distributed.hosts import read_hosts
+from mlxserve.settings.sources import load_config
 from tests.support import encoders
 from tests.support.media import clip, encoded, noise, with_sound
 from tests.support.server import Server, environment, mlxserve

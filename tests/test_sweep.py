@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from mlxserve.worker.models import patches
+from mlxserve.models import patches
 from scripts.sweep import families, table, trial
 
 # Each has been wrong here: by a patch that it lacked, its layout of positions, or being admitted.

@@ -10,27 +10,28 @@ from starlette.routing import BaseRoute, Route, WebSocketRoute
 from starlette.types import ASGIApp
 from starlette.websockets import WebSocket
 
-from mlxserve.api import embeddings, health, match, models, page, rerank, tokens
-from mlxserve.api.access import AccessControl
-from mlxserve.api.anthropic import routes as anthropic
-from mlxserve.api.anthropic.replies import error_body as anthropic_error_body
-from mlxserve.api.http import Endpoint, ErrorShape, Handler, error_body, error_response
-from mlxserve.api.llama_server import routes as llama_server
+from mlxserve.api.dialects import embeddings, models, rerank, tokens
+from mlxserve.api.dialects.anthropic import routes as anthropic
+from mlxserve.api.dialects.anthropic.replies import error_body as anthropic_error_body
+from mlxserve.api.dialects.llama_server import routes as llama_server
+from mlxserve.api.dialects.ollama import manage as ollama_manage
+from mlxserve.api.dialects.ollama import models as ollama_models
+from mlxserve.api.dialects.ollama import routes as ollama
+from mlxserve.api.dialects.ollama.replies import error_body as ollama_error_body
+from mlxserve.api.dialects.openai import audio, synthesis
+from mlxserve.api.dialects.openai import routes as openai
+from mlxserve.api.dialects.realtime.connection import serve_socket
+from mlxserve.api.dialects.responses import routes as responses
+from mlxserve.api.dialects.responses.store import ResponseStore
+from mlxserve.api.manage import health, match, rights
 from mlxserve.api.manage import models as manage_models
-from mlxserve.api.manage import rights
 from mlxserve.api.manage import settings as manage_settings
 from mlxserve.api.markdown import routes as markdown
-from mlxserve.api.ollama import manage as ollama_manage
-from mlxserve.api.ollama import models as ollama_models
-from mlxserve.api.ollama import routes as ollama
-from mlxserve.api.ollama.replies import error_body as ollama_error_body
-from mlxserve.api.openai import audio, synthesis
-from mlxserve.api.openai import routes as openai
-from mlxserve.api.realtime.connection import serve_socket
-from mlxserve.api.responses import routes as responses
-from mlxserve.api.responses.store import ResponseStore
-from mlxserve.api.traffic import AccessLog, Traffic
-from mlxserve.core.errors import ServeError
+from mlxserve.api.server import page
+from mlxserve.api.server.access import AccessControl
+from mlxserve.api.server.http import Endpoint, ErrorShape, Handler, error_body, error_response
+from mlxserve.api.server.traffic import AccessLog, Traffic
+from mlxserve.protocol.errors import ServeError
 from mlxserve.router.library import Library
 from mlxserve.router.live_settings import LiveSettings
 from mlxserve.router.router import Router

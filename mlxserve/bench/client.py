@@ -13,7 +13,7 @@ from typing import Any
 
 import httpx
 
-from mlxserve.core.errors import Fault, ServeError, describe
+from mlxserve.protocol.errors import Fault, ServeError, describe
 
 _READY_TRIES = 6000
 _STREAMED = {

@@ -5,9 +5,9 @@ import uuid
 
 import grpc
 
-from mlxserve.api.openengine import openengine_pb2 as pb
+from mlxserve.api.dialects.openengine import openengine_pb2 as pb
 from mlxserve.bench.client import Timing
-from mlxserve.core.errors import ServeError
+from mlxserve.protocol.errors import ServeError
 
 
 def connect(port: int) -> grpc.aio.Channel:

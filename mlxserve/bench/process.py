@@ -12,7 +12,7 @@ from typing import Self
 
 import psutil
 
-from mlxserve.core.errors import ServeError
+from mlxserve.protocol.errors import ServeError
 
 _SAMPLE_SECONDS = 0.25
 

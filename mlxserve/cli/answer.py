@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 from typing import TextIO
 
 from mlxserve.cli.terminal import escape_controls
-from mlxserve.core.events import Delta, Done, Event, Finished, ReasoningDelta, Started
+from mlxserve.protocol.events import Delta, Done, Event, Finished, ReasoningDelta, Started
 
 
 class Answer:

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from mlxserve import __version__
-from mlxserve.core.config import DEFAULT_FILE
-from mlxserve.core.options import integer, positive_duration
-from mlxserve.core.settings import OPTIONS, flag_name, help_for
+from mlxserve.settings.declared import OPTIONS, flag_name, help_for
+from mlxserve.settings.options import integer, positive_duration
+from mlxserve.settings.sources import DEFAULT_FILE
 
 Parser = argparse.ArgumentParser
 

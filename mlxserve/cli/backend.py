@@ -10,9 +10,9 @@ from mlxserve.cli.answer import aside
 from mlxserve.cli.conversation import Conversation, Json
 from mlxserve.cli.served import ServedModel, error_in
 from mlxserve.cli.terminal import one_line
-from mlxserve.core.errors import ServeError, describe
-from mlxserve.core.events import Delta, Done, Event, Finished, ReasoningDelta
-from mlxserve.hub.entry import Entry
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.protocol.errors import ServeError, describe
+from mlxserve.protocol.events import Delta, Done, Event, Finished, ReasoningDelta
 from mlxserve.router.router import Router
 
 

@@ -10,11 +10,11 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
-from mlxserve.api.decoding import decode
-from mlxserve.api.openai.bodies import ChatBody, CompletionBody
+from mlxserve.api.dialects.openai.bodies import ChatBody, CompletionBody
+from mlxserve.api.server.decoding import decode
 from mlxserve.cli.schema import response_format
-from mlxserve.core.errors import ServeError
-from mlxserve.core.request import Request
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.request import Request
 
 Json = dict[str, Any]
 

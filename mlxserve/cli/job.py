@@ -5,11 +5,11 @@ from typing import Any
 
 import msgspec
 
-from mlxserve.core import wire
-from mlxserve.core.errors import ServeError, describe_exit
-from mlxserve.core.scratch import remove_scratch_folders
-from mlxserve.core.settings import Settings
-from mlxserve.router.spawn import start_process
+from mlxserve.protocol import wire
+from mlxserve.protocol.errors import ServeError, describe_exit
+from mlxserve.router.process.spawn import start_process
+from mlxserve.settings.declared import Settings
+from mlxserve.system.scratch import remove_scratch_folders
 
 
 def run_job(role: str, command: object, settings: Settings, kinds: Any) -> Iterator[Any]:

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from mlxserve.core.errors import ServeError, describe
+from mlxserve.protocol.errors import ServeError, describe
 
 LABEL = "local.mlxserve"
 _GUARDED = ("~/Desktop", "~/Documents", "~/Downloads", "~/Library/Mobile Documents", "/Volumes")

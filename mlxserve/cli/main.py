@@ -9,9 +9,9 @@ from typing import NoReturn
 
 from mlxserve.cli.arguments import parse
 from mlxserve.cli.terminal import note
-from mlxserve.core.config import load_config
-from mlxserve.core.errors import ServeError, describe
-from mlxserve.router import spawn
+from mlxserve.protocol.errors import ServeError, describe
+from mlxserve.router.process import spawn
+from mlxserve.settings.sources import load_config
 
 
 def main() -> NoReturn:
@@ -24,7 +24,7 @@ def main() -> NoReturn:
         if arguments.command in ("serve", "run", "transcribe", "speak", "launch"):
             spawn.start_early(config.settings().log_level)
         module = arguments.command.replace("-", "_")
-        importlib.import_module(f"mlxserve.cli.{module}").main(arguments, config)
+        importlib.import_module(f"mlxserve.cli.commands.{module}").main(arguments, config)
         sys.stdout.flush()
     except KeyboardInterrupt as interrupt:
         _fail(str(interrupt) or "interrupted", 130)

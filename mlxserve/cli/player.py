@@ -4,8 +4,8 @@ import io
 import time
 from typing import Any
 
-from mlxserve.core.errors import ServeError
-from mlxserve.core.synthesis import SAMPLE_RATE
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.synthesis import SAMPLE_RATE
 
 # A writer may run 30 s ahead, so that the next sentence is made while this one plays.
 _MAX_QUEUED_BYTES = 30 * SAMPLE_RATE * 2

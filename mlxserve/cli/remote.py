@@ -6,8 +6,8 @@ from typing import Any
 import httpx
 
 from mlxserve.cli.address import reachable_url
-from mlxserve.core.errors import ServeError, describe
-from mlxserve.core.settings import Settings
+from mlxserve.protocol.errors import ServeError, describe
+from mlxserve.settings.declared import Settings
 
 _TIMEOUT_SECONDS = 30
 

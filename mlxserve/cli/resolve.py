@@ -2,13 +2,13 @@
 
 import dataclasses
 
-from mlxserve.core.config import Config
-from mlxserve.core.errors import ServeError
-from mlxserve.core.settings import Settings
-from mlxserve.hub.entry import Entry
-from mlxserve.hub.resolve import resolve, with_draft_folders
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.catalog.resolve import resolve, with_draft_folders
 from mlxserve.media.loader import MediaLoader
+from mlxserve.protocol.errors import ServeError
 from mlxserve.router.router import Router
+from mlxserve.settings.declared import Settings
+from mlxserve.settings.sources import Config
 
 
 def resolve_model(settings: Settings) -> Entry:
@@ -24,7 +24,7 @@ def resolve_model(settings: Settings) -> Entry:
 def pull_model(name: str, settings: Settings) -> Entry:
     """Download a model, with a progress bar."""
     # Imported late, since huggingface_hub is slow to import and most runs download nothing.
-    from mlxserve.cli.pull import pull
+    from mlxserve.cli.commands.pull import pull
 
     return pull(name, settings)
 

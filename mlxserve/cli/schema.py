@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from mlxserve.core.errors import ServeError
+from mlxserve.protocol.errors import ServeError
 
 
 def response_format(value: str) -> dict[str, Any]:

@@ -10,15 +10,15 @@ import httpx
 import msgspec
 import psutil
 
-from mlxserve.api.match import Match, MatchBody
+from mlxserve.api.manage.match import Match, MatchBody
 from mlxserve.cli.address import reachable_url
 from mlxserve.cli.conversation import encoded
 from mlxserve.cli.terminal import note
-from mlxserve.core.config import Config
-from mlxserve.core.errors import Fault, ServeError, describe
-from mlxserve.core.settings import flag_name
-from mlxserve.hub.entry import Entry
-from mlxserve.router import spawn
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.protocol.errors import Fault, ServeError, describe
+from mlxserve.router.process import spawn
+from mlxserve.settings.declared import flag_name
+from mlxserve.settings.sources import Config
 
 # A server that cannot match a model in this long is no quicker than a copy of one's own.
 _MATCH_SECONDS = 10

@@ -5,9 +5,9 @@ import shlex
 
 from mlxserve.cli.address import reachable_url, url
 from mlxserve.cli.terminal import one_line
-from mlxserve.core.capabilities import TaskName, modalities
-from mlxserve.hub.entry import Entry
+from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.names import SUGGESTED_MODEL
+from mlxserve.protocol.capabilities import TaskName, modalities
 
 _MAX_LISTED = 12
 # A path and a body for each task, in order of preference.

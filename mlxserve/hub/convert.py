@@ -1,6 +1,6 @@
 """Decides where a quantized copy of a model goes, and makes it appear whole or not at all.
 
-The quantizing itself needs MLX, and is in `worker/convert.py`.
+The quantizing itself needs MLX, and is in `worker/jobs/convert.py`.
 """
 
 import contextlib
@@ -12,14 +12,14 @@ from typing import NoReturn
 
 import msgspec
 
-from mlxserve.core.errors import Fault, ServeError
-from mlxserve.core.settings import Settings
-from mlxserve.hub.catalog import converted_folder
-from mlxserve.hub.entry import Entry
-from mlxserve.hub.files import read_json
-from mlxserve.hub.inspect import inspect_checkpoint, is_checkpoint
+from mlxserve.hub.catalog.catalog import converted_folder
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.checkpoint.files import read_json
+from mlxserve.hub.checkpoint.inspect import inspect_checkpoint, is_checkpoint
 from mlxserve.hub.lock import locked
 from mlxserve.hub.names import HUB_PREFIX, short_name
+from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.settings.declared import Settings
 
 
 class Conversion(msgspec.Struct):

@@ -4,8 +4,8 @@ import re
 import shlex
 from urllib.parse import quote, unquote
 
-from mlxserve.core.capabilities import TaskName
-from mlxserve.core.errors import ServeError
+from mlxserve.protocol.capabilities import TaskName
+from mlxserve.protocol.errors import ServeError
 
 # The repository org/name has the folder models--org--name in the Hugging Face cache.
 HUB_PREFIX = "models--"

@@ -9,12 +9,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
 
-from mlxserve.core.errors import ServeError
-from mlxserve.hub.catalog import Catalog
-from mlxserve.hub.location import Location
+from mlxserve.hub.catalog.catalog import Catalog
+from mlxserve.hub.catalog.location import Location
+from mlxserve.hub.catalog.repository import Repository
 from mlxserve.hub.lock import locked
 from mlxserve.hub.names import MAIN, ambiguous
-from mlxserve.hub.repository import Repository
+from mlxserve.protocol.errors import ServeError
 
 
 def plan_removal(catalog: Catalog, names: Iterable[str]) -> list[Location]:

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import BinaryIO
 
-from mlxserve.core.errors import ServeError
+from mlxserve.protocol.errors import ServeError
 
 _SETTING = "--video-dir-allowlist"
 

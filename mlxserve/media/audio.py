@@ -10,10 +10,10 @@ import av
 import numpy as np
 from av.stream import Disposition
 
-from mlxserve.core.errors import ServeError
-from mlxserve.core.speech import RATE, SAMPLE_BYTES
 from mlxserve.media.container import open_container
 from mlxserve.media.pool import CancelToken
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.transcription import RATE, SAMPLE_BYTES
 
 _FORMATS = {
     "wav": "WAV",

@@ -9,9 +9,9 @@ import asyncio
 import itertools
 from collections.abc import Awaitable, Callable
 
-from mlxserve.core.errors import ServeError
-from mlxserve.core.settings import Settings
-from mlxserve.core.units import format_size
+from mlxserve.protocol.errors import ServeError
+from mlxserve.settings.declared import Settings
+from mlxserve.settings.units import format_size
 
 Reserve = Callable[[int], Awaitable[None]]
 

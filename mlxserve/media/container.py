@@ -12,9 +12,9 @@ import av
 from av.container import InputContainer
 from av.stream import Disposition
 
-from mlxserve.core.errors import ServeError
 from mlxserve.media.pixels import MAX_SOURCE_PIXELS, check_source_size
 from mlxserve.media.pool import CancelToken
+from mlxserve.protocol.errors import ServeError
 
 _FORMATS = {
     "mov": "MP4, MOV",

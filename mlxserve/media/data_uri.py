@@ -7,8 +7,8 @@ from collections.abc import Iterator
 
 import msgspec
 
-from mlxserve.core.errors import ServeError
 from mlxserve.media.pool import CancelToken
+from mlxserve.protocol.errors import ServeError
 
 # Decoding holds the GIL, so the event loop gets its turns between slices.
 SLICE_BYTES = 2**18

@@ -14,11 +14,11 @@ from typing import BinaryIO
 import pypdfium2 as pdfium
 from pypdfium2 import raw as pdfium_c
 
-from mlxserve.core.errors import ServeError
-from mlxserve.core.settings import Settings
 from mlxserve.media.budget import check_size
 from mlxserve.media.pixels import Bounds, Pixels, check_source_size
 from mlxserve.media.pool import CancelToken
+from mlxserve.protocol.errors import ServeError
+from mlxserve.settings.declared import Settings
 
 # PDF readers look this far into a file for its signature.
 _HEADER_BYTES = 1024

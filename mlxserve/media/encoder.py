@@ -6,7 +6,7 @@ from typing import IO, NamedTuple
 import av
 import av.filter
 
-from mlxserve.core.synthesis import SAMPLE_RATE, AudioChunk, AudioFormat
+from mlxserve.protocol.synthesis import SAMPLE_RATE, AudioChunk, AudioFormat
 
 
 class _Encoding(NamedTuple):

@@ -9,9 +9,9 @@ import socket
 import httpx
 
 from mlxserve import __version__
-from mlxserve.core.errors import Fault, ServeError, describe
-from mlxserve.core.settings import Settings
 from mlxserve.media.budget import Reserve, check_size
+from mlxserve.protocol.errors import Fault, ServeError, describe
+from mlxserve.settings.declared import Settings
 
 MAX_REDIRECTS = 5
 _CONNECT_SECONDS = 10.0

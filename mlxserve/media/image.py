@@ -7,9 +7,9 @@ from typing import BinaryIO
 import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from mlxserve.core.errors import ServeError
 from mlxserve.media.pixels import Bounds, Pixels, check_source_size
 from mlxserve.media.pool import CancelToken
+from mlxserve.protocol.errors import ServeError
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 # Our own limit is a clear error, where Pillow's starts as a warning.

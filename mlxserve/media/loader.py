@@ -11,9 +11,6 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from mlxserve.core.errors import ServeError, describe, drop_tracebacks
-from mlxserve.core.parts import Clip, Media, Part, Picture, Source, VisionSpec
-from mlxserve.core.settings import Settings
 from mlxserve.media.allowlist import Allowlist
 from mlxserve.media.budget import BudgetPreempted, MediaBudget
 from mlxserve.media.job import MediaJob
@@ -21,6 +18,9 @@ from mlxserve.media.pixels import Bounds, Pixels
 from mlxserve.media.pool import CancelToken, MediaPool
 from mlxserve.media.sound import load_sound
 from mlxserve.media.sources import Opener, SourceOpener
+from mlxserve.protocol.errors import ServeError, describe, drop_tracebacks
+from mlxserve.protocol.parts import Clip, Media, Part, Picture, Source, VisionSpec
+from mlxserve.settings.declared import Settings
 
 # The decoders are imported on the pool, when first needed: they would slow every launch.
 if TYPE_CHECKING:

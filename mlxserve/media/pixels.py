@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from PIL import Image
 
-from mlxserve.core.errors import ServeError
+from mlxserve.protocol.errors import ServeError
 
 # Enough for a 108-megapixel phone. Judged from the header, before anything is decoded.
 MAX_SOURCE_PIXELS = 120_000_000

@@ -3,13 +3,13 @@
 import contextlib
 from typing import TYPE_CHECKING
 
-from mlxserve.core.errors import ServeError
-from mlxserve.core.parts import Sound, Source
-from mlxserve.core.settings import Settings
-from mlxserve.core.speech import RATE, SAMPLE_BYTES
 from mlxserve.media.job import MediaJob
 from mlxserve.media.pool import MediaPool
 from mlxserve.media.sources import Opener
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.parts import Sound, Source
+from mlxserve.protocol.transcription import RATE, SAMPLE_BYTES
+from mlxserve.settings.declared import Settings
 
 if TYPE_CHECKING:
     from mlxserve.media.audio import AudioReader

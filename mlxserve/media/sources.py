@@ -11,13 +11,13 @@ from urllib.parse import unquote, urlsplit
 
 import msgspec
 
-from mlxserve.core.errors import ServeError
-from mlxserve.core.parts import Source
-from mlxserve.core.settings import Settings
 from mlxserve.media import data_uri
 from mlxserve.media.allowlist import Allowlist
 from mlxserve.media.budget import Reserve, check_size
 from mlxserve.media.pool import CancelToken, MediaPool
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.parts import Source
+from mlxserve.settings.declared import Settings
 
 if TYPE_CHECKING:
     from mlxserve.media.fetch import Fetcher

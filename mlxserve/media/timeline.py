@@ -2,7 +2,7 @@
 
 import math
 
-from mlxserve.core.errors import ServeError
+from mlxserve.protocol.errors import ServeError
 
 
 def sample_times(

@@ -8,12 +8,12 @@ from typing import BinaryIO
 import av
 from PIL import Image
 
-from mlxserve.core.errors import ServeError
-from mlxserve.core.parts import Source
 from mlxserve.media.container import VideoTrack, measure_duration, open_track
 from mlxserve.media.pixels import Bounds, Pixels
 from mlxserve.media.pool import CancelToken
 from mlxserve.media.timeline import sample_times
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.parts import Source
 
 # A frame is at most 960 x 540 or the like. Past 64 frames they shrink, which bounds a clip's cost.
 FRAME_PIXELS = 2**19

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
 
-from mlxserve.core.fault_log import log_fault
+from mlxserve.system.fault_log import log_fault
 
 # A loop whose rounds fail at once must not spin.
 _RETRY_SECONDS = 0.1

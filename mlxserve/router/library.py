@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from mlxserve.core.errors import Fault, ServeError, describe
-from mlxserve.hub import pull_events as events
-from mlxserve.hub.location import Location
+from mlxserve.hub.catalog.location import Location
+from mlxserve.hub.catalog.repository import hub_cache
+from mlxserve.hub.download import pull_events as events
 from mlxserve.hub.remove import plan_removal, remove
-from mlxserve.hub.repository import hub_cache
+from mlxserve.protocol.errors import Fault, ServeError, describe
 from mlxserve.router.router import Router
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ class Library:
         settings, cache = self._router.config.settings([name]), await self._destination(name)
 
         def work() -> events.PullJudged:
-            from mlxserve.hub.download import judge
+            from mlxserve.hub.download.download import judge
 
             return judge(name, settings, cache)
 
@@ -147,7 +147,7 @@ class Library:
 
         def work() -> Path:
             # Imported on the thread, since huggingface_hub is slow to import.
-            from mlxserve.hub.download import download
+            from mlxserve.hub.download.download import download
 
             return download(pull.name, settings, pull.observe, cache=cache).path
 

@@ -8,18 +8,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
-from mlxserve.core.changes import NEEDS_RESTART, changed
-from mlxserve.core.config import Config, check_one_model_settings, parse_file, read_file
-from mlxserve.core.errors import ServeError, describe
-from mlxserve.core.settings import OPTIONS, Settings
-from mlxserve.hub.entry import Entry, stated_task
+from mlxserve.hub.catalog.entry import Entry, stated_task
+from mlxserve.hub.catalog.resolve import with_draft_folders
+from mlxserve.hub.checkpoint.templates import read_chat_template
 from mlxserve.hub.names import command
-from mlxserve.hub.resolve import with_draft_folders
-from mlxserve.hub.templates import read_chat_template
 from mlxserve.media.allowlist import Allowlist
-from mlxserve.router.residency import SHUTTING_DOWN
-from mlxserve.router.resident import Resident, State
+from mlxserve.protocol.errors import ServeError, describe
+from mlxserve.router.residency.residency import SHUTTING_DOWN
+from mlxserve.router.residency.resident import Resident, State
 from mlxserve.router.router import Router
+from mlxserve.settings.changes import NEEDS_RESTART, changed
+from mlxserve.settings.declared import OPTIONS, Settings
+from mlxserve.settings.sources import Config, check_one_model_settings, parse_file, read_file
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class LiveSettings:
 
     async def write(self, entry: Entry, changes: Mapping[str, Any]) -> None:
         """Write a model's settings to the file, and apply it. None removes a setting."""
-        from mlxserve.core.config_writer import write_model_settings
+        from mlxserve.settings.writer import write_model_settings
 
         if (path := self._config.path) is None:
             raise ServeError("this server has no settings file")

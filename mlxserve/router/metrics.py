@@ -7,7 +7,7 @@ from contextvars import ContextVar
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
-from mlxserve.core.events import Done, Event, Finished, Output
+from mlxserve.protocol.events import Done, Event, Finished, Output
 
 # The access log sets a list here for each request, and prints what `note` has added to it.
 NOTES: ContextVar[list[str] | None] = ContextVar("notes", default=None)

@@ -4,14 +4,14 @@ import asyncio
 import fnmatch
 from dataclasses import replace
 
-from mlxserve.core.capabilities import TaskName
-from mlxserve.core.config import Config
-from mlxserve.core.errors import ServeError
-from mlxserve.hub.catalog import Catalog, default_folders, scan
-from mlxserve.hub.entry import Entry, with_adapters
+from mlxserve.hub.catalog.catalog import Catalog, default_folders, scan
+from mlxserve.hub.catalog.entry import Entry, with_adapters
+from mlxserve.hub.catalog.scanner import Scanner
 from mlxserve.hub.names import spellings
-from mlxserve.hub.scanner import Scanner
-from mlxserve.router.residency import Residency
+from mlxserve.protocol.capabilities import TaskName
+from mlxserve.protocol.errors import ServeError
+from mlxserve.router.residency.residency import Residency
+from mlxserve.settings.sources import Config
 
 
 class ModelRegistry:

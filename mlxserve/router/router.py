@@ -1,19 +1,19 @@
 """Assembles the parts of the front through which every dialect and command reaches a model."""
 
-from mlxserve.core.config import Config
-from mlxserve.core.settings import Settings
-from mlxserve.hub.entry import Entry, with_adapters
+from mlxserve.hub.catalog.entry import Entry, with_adapters
 from mlxserve.media.loader import MediaLoader
 from mlxserve.router.background import BackgroundLoops
-from mlxserve.router.embedding import EmbeddingClient
-from mlxserve.router.generation import GenerationClient
 from mlxserve.router.metrics import Metrics
 from mlxserve.router.registry import ModelRegistry
-from mlxserve.router.residency import Residency
-from mlxserve.router.speech import SpeechClient
-from mlxserve.router.status import StatusMonitor
-from mlxserve.router.synthesis import SynthesisClient
-from mlxserve.router.workers import WorkerClient
+from mlxserve.router.residency.residency import Residency
+from mlxserve.router.residency.status import StatusMonitor
+from mlxserve.router.tasks.embedding import EmbeddingClient
+from mlxserve.router.tasks.generation import GenerationClient
+from mlxserve.router.tasks.synthesis import SynthesisClient
+from mlxserve.router.tasks.transcription import SpeechClient
+from mlxserve.router.tasks.workers import WorkerClient
+from mlxserve.settings.declared import Settings
+from mlxserve.settings.sources import Config
 
 
 class Router:

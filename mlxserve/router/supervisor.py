@@ -5,14 +5,14 @@ import contextlib
 import logging
 from collections.abc import Callable
 
-from mlxserve.core.disk_cache import DiskCacheFolder
-from mlxserve.core.errors import Fault, ServeError
-from mlxserve.core.fault_log import reported
-from mlxserve.core.settings import Settings
-from mlxserve.hub.entry import Entry
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.router.background import surviving
-from mlxserve.router.resident import State
+from mlxserve.router.residency.resident import State
 from mlxserve.router.router import Router
+from mlxserve.settings.declared import Settings
+from mlxserve.system.disk_cache import DiskCacheFolder
+from mlxserve.system.fault_log import reported
 
 log = logging.getLogger(__name__)
 

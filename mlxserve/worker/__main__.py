@@ -15,17 +15,17 @@ import warnings
 from pathlib import Path
 from typing import Any
 
-from mlxserve.core.errors import describe
-from mlxserve.core.exhaustion import raise_file_limit
+from mlxserve.protocol.errors import describe
+from mlxserve.system.exhaustion import raise_file_limit
 from mlxserve.worker.device import Device, load_fast_blas
 
 log = logging.getLogger("mlxserve.worker")
 
 # Each of these modules exports a `Job` as `JOB`.
 _JOBS = {
-    "verify": "mlxserve.worker.generate.verify.verifier",
-    "train": "mlxserve.worker.generate.distill.training",
-    "convert": "mlxserve.worker.convert",
+    "verify": "mlxserve.worker.jobs.verify.verifier",
+    "train": "mlxserve.worker.jobs.distill.training",
+    "convert": "mlxserve.worker.jobs.convert",
 }
 
 
@@ -88,7 +88,7 @@ def _run_worker(descriptor: int) -> None:
     connection.set_inheritable(False)
     import mlx.core as mx
 
-    from mlxserve.worker.link import Link
+    from mlxserve.protocol.link import Link
     from mlxserve.worker.worker import Worker
 
     Worker(Link(connection), Device(mx)).run()
@@ -100,7 +100,7 @@ def _run_follower(rank: int) -> None:
     os.dup2(2, 1)
     import mlx.core as mx
 
-    from mlxserve.worker.generate.distributed.follower import Follower
+    from mlxserve.worker.follower import Follower
 
     Follower(rank, upstream, Device(mx)).run()
 

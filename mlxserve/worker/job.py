@@ -14,9 +14,9 @@ from typing import Generic, TypeVar
 
 import msgspec
 
-from mlxserve.core.scratch import remove_scratch_folders
+from mlxserve.protocol.link import failure
+from mlxserve.system.scratch import remove_scratch_folders
 from mlxserve.worker.device import Device
-from mlxserve.worker.link import failure
 
 T = TypeVar("T")
 

@@ -10,10 +10,10 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from typing import ClassVar, Protocol, TypeVar
 
-from mlxserve.core import wire
-from mlxserve.core.errors import Fault, ServeError
+from mlxserve.protocol import wire
+from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.link import Link, failure
 from mlxserve.worker.device import Device
-from mlxserve.worker.link import Link, failure
 
 Prepared = TypeVar("Prepared")
 

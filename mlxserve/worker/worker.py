@@ -18,16 +18,16 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from mlxserve.core import wire
-from mlxserve.core.capabilities import TaskName
-from mlxserve.core.errors import Fault, ServeError
-from mlxserve.core.exhaustion import exhausted
-from mlxserve.core.fault_log import log_fault
-from mlxserve.core.settings import Settings
+from mlxserve.protocol import wire
+from mlxserve.protocol.capabilities import TaskName
+from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.link import Link, failure
+from mlxserve.settings.declared import Settings
+from mlxserve.system.exhaustion import exhausted
+from mlxserve.system.fault_log import log_fault
+from mlxserve.system.input_queue import InputJob, InputQueue
 from mlxserve.worker.device import Device
-from mlxserve.worker.input_queue import InputJob, InputQueue
 from mlxserve.worker.lifecycle import gc_frozen, next_message
-from mlxserve.worker.link import Link, failure
 from mlxserve.worker.task import Outbox, Task
 
 _FOLDERS: dict[TaskName, str] = {
@@ -49,7 +49,8 @@ _NEEDS_NO_WEIGHTS = (
 
 def _import_task(name: TaskName) -> type[Task[object]]:
     """Import a task on demand, since mlx-audio and mlx-vlm take seconds that others are spared."""
-    task: type[Task[object]] = importlib.import_module(f"{__package__}.{_FOLDERS[name]}.task").TASK
+    module = importlib.import_module(f"mlxserve.worker.tasks.{_FOLDERS[name]}.task")
+    task: type[Task[object]] = module.TASK
     return task
 
 

@@ -21,7 +21,7 @@ import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from mlxserve.core.exhaustion import raise_file_limit
+from mlxserve.system.exhaustion import raise_file_limit
 from scripts.soak import careless
 from scripts.soak.clients import HANG_SECONDS, KINDS, Clients, RefusedError, random_job
 from tests.support import checkpoints, drafters, speech, vision

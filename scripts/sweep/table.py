@@ -36,7 +36,7 @@ mlxserve runs a family as its library does, and not that the library matches the
 
 A family is named by its module, which is usually its `model_type`. Where both libraries have one,
 mlx-vlm runs a checkpoint that takes pictures, and mlx-lm any other. Where a library's own result
-depends on how a prompt is cut or batched, `worker/models/patches.py` corrects it on both sides.
+depends on how a prompt is cut or batched, `models/patches.py` corrects it on both sides.
 
 ## Counts
 

@@ -12,16 +12,16 @@ from mlx_lm.generate import generate_step
 from mlx_vlm.generate.ar import generate_step as vlm_step
 from transformers import AutoTokenizer
 
-from mlxserve.core.errors import describe
-from mlxserve.core.settings import Settings
-from mlxserve.core.verification import CheckResult
-from mlxserve.hub.detect import UNSUPPORTED_MEDIA
-from mlxserve.hub.inspect import inspect_checkpoint
-from mlxserve.hub.support import why_unsupported
+from mlxserve.engine import limits
+from mlxserve.hub.checkpoint.detect import UNSUPPORTED_MEDIA
+from mlxserve.hub.checkpoint.inspect import inspect_checkpoint
+from mlxserve.hub.checkpoint.support import why_unsupported
+from mlxserve.protocol.errors import describe
+from mlxserve.protocol.verification import CheckResult
+from mlxserve.settings.declared import Settings
 from mlxserve.worker.device import Device
-from mlxserve.worker.generate import limits
-from mlxserve.worker.generate.verify import prompts, verifier
-from mlxserve.worker.generate.verify.reference import picture_inputs
+from mlxserve.worker.jobs.verify import prompts, verifier
+from mlxserve.worker.jobs.verify.reference import picture_inputs
 from scripts.sweep.build import build, generates_text, marker
 from scripts.sweep.table import Outcome
 from scripts.sweep.towers import shrunk

@@ -5,8 +5,8 @@ import json
 import openai
 import pytest
 
-from mlxserve.api.decoding import decode
-from mlxserve.api.responses.bodies import ResponsesBody
+from mlxserve.api.dialects.responses.bodies import ResponsesBody
+from mlxserve.api.server.decoding import decode
 from tests.support import checkpoints, families
 from tests.support.server import HELLO, Server
 

@@ -9,12 +9,12 @@ import pytest
 import typing_extensions
 from openai.types import chat, responses
 
-from mlxserve.api.anthropic.bodies import MessagesBody
-from mlxserve.api.decoding import decode
-from mlxserve.api.ollama.messages import OllamaMessage
-from mlxserve.api.openai.bodies import ChatBody
-from mlxserve.api.responses.bodies import ResponsesBody
-from mlxserve.core.request import Message
+from mlxserve.api.dialects.anthropic.bodies import MessagesBody
+from mlxserve.api.dialects.ollama.messages import OllamaMessage
+from mlxserve.api.dialects.openai.bodies import ChatBody
+from mlxserve.api.dialects.responses.bodies import ResponsesBody
+from mlxserve.api.server.decoding import decode
+from mlxserve.protocol.request import Message
 from tests.support.server import HELLO, eventually
 
 ANSWER = {"role": "assistant", "content": "Hi"}

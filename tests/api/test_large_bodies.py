@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlxserve.api import decoding
+from mlxserve.api.server import decoding
 from tests.support.server import HELLO, eventually
 
 TEXT = st.text('ab"\\,[{ é')

@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from mlxserve.api.responses.custom import CustomInput
+from mlxserve.api.dialects.responses.custom import CustomInput
 from tests.support.dialects import RUN
 from tests.support.server import HELLO, Server
 

@@ -2,9 +2,9 @@
 
 import pytest
 
-from mlxserve.api.openai.bodies import ChatBody, ChatMessage
-from mlxserve.api.openai.replies import ChatCompletionWriter, ReplyOptions
-from mlxserve.core.events import Delta, Heartbeat, Started
+from mlxserve.api.dialects.openai.bodies import ChatBody, ChatMessage
+from mlxserve.api.dialects.openai.replies import ChatCompletionWriter, ReplyOptions
+from mlxserve.protocol.events import Delta, Heartbeat, Started
 from tests.support import reference
 from tests.support.checkpoints import TOKEN
 from tests.support.server import HELLO

@@ -5,8 +5,8 @@ import random
 
 import pytest
 
-from mlxserve.api.openai.subtitles import make_cues, render_subtitles
-from mlxserve.core.speech import Segment, Word
+from mlxserve.api.dialects.openai.subtitles import make_cues, render_subtitles
+from mlxserve.protocol.transcription import Segment, Word
 
 SPEECH = (
     "And so my fellow Americans, ask not what your country can do for you, "

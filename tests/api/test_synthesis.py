@@ -17,7 +17,7 @@ import numpy as np
 import openai
 import pytest
 
-from mlxserve.hub.catalog import scan
+from mlxserve.hub.catalog.catalog import scan
 from tests.support import checkpoints, tts
 from tests.support.hub import WEIGHTS, Hub, User, assert_fails, write
 from tests.support.server import Server, eventually, mlxserve

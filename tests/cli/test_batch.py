@@ -7,9 +7,9 @@ import re
 import pytest
 from openai.types.chat import ChatCompletion
 
-from mlxserve.cli.batch.requests import read_requests
-from mlxserve.cli.batch.results import Result, open_results
-from mlxserve.core.errors import ServeError
+from mlxserve.cli.commands.batch.requests import read_requests
+from mlxserve.cli.commands.batch.results import Result, open_results
+from mlxserve.protocol.errors import ServeError
 from tests.support.server import HELLO, mlxserve
 
 CHAT = "/v1/chat/completions"

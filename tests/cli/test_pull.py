@@ -7,7 +7,7 @@ import pytest
 from huggingface_hub import constants, scan_cache_dir, try_to_load_from_cache
 
 from mlxserve.bench.process import free_port
-from mlxserve.hub.catalog import scan
+from mlxserve.hub.catalog.catalog import scan
 from tests.support.checkpoints import RECITAL
 from tests.support.hub import MODEL, WEIGHTS, Hub, User, assert_fails, cached, etag
 from tests.support.server import eventually

@@ -12,8 +12,8 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 from mlxserve.cli.served import find_served
-from mlxserve.core.config import Config
-from mlxserve.hub.entry import Entry
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.settings.sources import Config
 from tests.support.checkpoints import RECITAL
 from tests.support.server import COMMAND, environment, mlxserve
 

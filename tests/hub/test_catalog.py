@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from mlxserve.hub.catalog import default_folders, scan
-from mlxserve.hub.repository import receipt
-from mlxserve.hub.scanner import Scanner
+from mlxserve.hub.catalog.catalog import default_folders, scan
+from mlxserve.hub.catalog.repository import receipt
+from mlxserve.hub.catalog.scanner import Scanner
 from tests.support.hub import MODEL, WEIGHTS, cached, changed, write
 
 

@@ -7,12 +7,12 @@ import hf_xet
 import pytest
 from huggingface_hub import constants
 
-from mlxserve.core.errors import ServeError
-from mlxserve.core.settings import Settings
-from mlxserve.hub import pull_events as events
-from mlxserve.hub.catalog import scan
-from mlxserve.hub.download import download
+from mlxserve.hub.catalog.catalog import scan
+from mlxserve.hub.download import pull_events as events
+from mlxserve.hub.download.download import download
 from mlxserve.hub.names import hub_id
+from mlxserve.protocol.errors import ServeError
+from mlxserve.settings.declared import Settings
 from tests.support.hub import MODEL, WEIGHTS, Hub, changed, commit_of, etag, write
 
 # Larger than the buffer of a file, so that each chunk reaches the disk at once.

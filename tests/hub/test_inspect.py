@@ -8,11 +8,11 @@ import pytest
 from mlx_lm.utils import MODEL_REMAPPING as LM_REMAPPING
 from mlx_vlm.utils import MODEL_REMAPPING as VLM_REMAPPING
 
-from mlxserve.core.errors import ServeError
-from mlxserve.hub.catalog import scan
-from mlxserve.hub.entry import Entry
-from mlxserve.hub.libraries import has_model_type
-from mlxserve.worker.models.checkpoint import inspect
+from mlxserve.hub.catalog.catalog import scan
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.checkpoint.libraries import has_model_type
+from mlxserve.models.checkpoint import inspect
+from mlxserve.protocol.errors import ServeError
 from tests.support.hub import WEIGHTS, User, assert_fails, cached, changed, write
 from tests.support.server import Server
 

@@ -4,10 +4,10 @@ import json
 
 import pytest
 
-from mlxserve.core.config import Config
-from mlxserve.core.footprint import footprint
-from mlxserve.hub.catalog import scan_served
-from mlxserve.hub.drafters import TRAINED_KEY, trained_folder
+from mlxserve.hub.catalog.catalog import scan_served
+from mlxserve.hub.checkpoint.drafters import TRAINED_KEY, trained_folder
+from mlxserve.hub.checkpoint.footprint import footprint
+from mlxserve.settings.sources import Config
 from tests.support.hub import WEIGHTS, User, changed, write
 from tests.support.server import Server
 

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from mlxserve.core.errors import ServeError
 from mlxserve.media.allowlist import Allowlist
+from mlxserve.protocol.errors import ServeError
 
 
 @pytest.fixture

@@ -11,12 +11,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlxserve.core.errors import ServeError
-from mlxserve.core.parts import Source
-from mlxserve.core.settings import Settings
 from mlxserve.media import audio
 from mlxserve.media.loader import MediaLoader
 from mlxserve.media.microphone import LiveAudioDecoder
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.parts import Source
+from mlxserve.settings.declared import Settings
 from tests.support.speech import RATE, chirps, recording
 
 TONE = (np.sin(np.arange(3 * RATE) * 2 * np.pi * 440 / RATE) * 8000).astype("<i2")

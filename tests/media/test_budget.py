@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
-from mlxserve.core.errors import ServeError
 from mlxserve.media.budget import BudgetPreempted, MediaBudget
+from mlxserve.protocol.errors import ServeError
 
 
 def test_what_can_never_fit_is_refused_without_waiting():

@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlxserve.core.errors import ServeError
 from mlxserve.media import data_uri
 from mlxserve.media.pool import CancelToken
+from mlxserve.protocol.errors import ServeError
 
 # As PHP, .NET, Gson, a MIME encoder, a URL-safe encoder and one that does not pad write it.
 WRITERS = [

@@ -6,12 +6,12 @@ import io
 
 import pytest
 
-from mlxserve.core.errors import ServeError
-from mlxserve.core.parts import Picture, Source, VisionSpec
-from mlxserve.core.settings import Settings
 from mlxserve.media import document
 from mlxserve.media.loader import MediaLoader
 from mlxserve.media.pool import Cancelled, CancelToken
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.parts import Picture, Source, VisionSpec
+from mlxserve.settings.declared import Settings
 from tests.support.documents import pdf
 
 RED = (255, 0, 0)

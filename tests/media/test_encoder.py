@@ -6,8 +6,8 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from mlxserve.core.synthesis import SAMPLE_RATE, AudioChunk, AudioFormat
 from mlxserve.media.encoder import AudioEncoder
+from mlxserve.protocol.synthesis import SAMPLE_RATE, AudioChunk, AudioFormat
 
 
 def tone(seconds, rate):

@@ -7,9 +7,9 @@ import asyncio
 
 import pytest
 
-from mlxserve.core.errors import ServeError
-from mlxserve.core.settings import Settings
 from mlxserve.media import fetch
+from mlxserve.protocol.errors import ServeError
+from mlxserve.settings.declared import Settings
 from tests.support.web import Site
 
 

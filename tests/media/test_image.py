@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from PIL import ExifTags, Image, ImageOps
 
-from mlxserve.core.errors import ServeError
 from mlxserve.media import image
 from mlxserve.media.pixels import Bounds
 from mlxserve.media.pool import CancelToken
+from mlxserve.protocol.errors import ServeError
 from tests.support.media import BLUE, RED, WHITE, encoded, noise
 
 

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from mlxserve.core.errors import ServeError
-from mlxserve.core.parts import Source
 from mlxserve.media import video
 from mlxserve.media.pixels import Bounds
 from mlxserve.media.pool import Cancelled, CancelToken
 from mlxserve.media.timeline import sample_times
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.parts import Source
 from tests.support.media import BLUE, RED, WHITE, clip, encoded, noise, with_sound
 
 

@@ -8,9 +8,9 @@ from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import dequantize_model, load_model
 
-from mlxserve.core.config import load_config
-from mlxserve.core.errors import ServeError
-from mlxserve.hub.entry import Entry, with_adapters
+from mlxserve.hub.catalog.entry import Entry, with_adapters
+from mlxserve.protocol.errors import ServeError
+from mlxserve.settings.sources import load_config
 from tests.support import checkpoints, reference
 from tests.support.server import HELLO, Server, mlxserve
 

@@ -5,9 +5,9 @@ import shutil
 import ollama
 import pytest
 
-from mlxserve.core.request import ChatPrompt, Message, Reasoning, Request
-from mlxserve.core.settings import Settings
-from mlxserve.router.defaults import with_defaults
+from mlxserve.protocol.request import ChatPrompt, Message, Reasoning, Request
+from mlxserve.router.tasks.defaults import with_defaults
+from mlxserve.settings.declared import Settings
 from tests.support import families
 from tests.support.server import HELLO, Server
 

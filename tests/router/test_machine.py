@@ -10,16 +10,16 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from mlxserve.core import wire
-from mlxserve.core.config import Config
-from mlxserve.core.errors import Fault, ServeError
-from mlxserve.core.footprint import PROCESS_BYTES
-from mlxserve.core.request import Sampling
-from mlxserve.hub.entry import Entry
-from mlxserve.router import residency
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.checkpoint.footprint import PROCESS_BYTES
+from mlxserve.protocol import wire
+from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.request import Sampling
 from mlxserve.router.background import BackgroundLoops
-from mlxserve.router.pressure import Pressure
-from mlxserve.router.resident import State
+from mlxserve.router.residency import residency
+from mlxserve.router.residency.pressure import Pressure
+from mlxserve.router.residency.resident import State
+from mlxserve.settings.sources import Config
 
 MB = 2**20
 LIMIT = 2000 * MB

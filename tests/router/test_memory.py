@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import openai
 import pytest
 
-from mlxserve.core.footprint import kv_elements_per_token
+from mlxserve.hub.checkpoint.footprint import kv_elements_per_token
 from tests.support import checkpoints
 from tests.support.engine import Rig
 from tests.support.server import Server, eventually

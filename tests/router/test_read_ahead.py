@@ -13,9 +13,9 @@ import mlx.core as mx
 import psutil
 import pytest
 
-from mlxserve.router import resident
-from mlxserve.router.pressure import Pressure
-from mlxserve.router.read_ahead import ReadAhead
+from mlxserve.router.process.read_ahead import ReadAhead
+from mlxserve.router.residency import resident
+from mlxserve.router.residency.pressure import Pressure
 from tests.router.test_machine import ENTRIES, LIMIT, MB, Harness
 from tests.support import checkpoints
 from tests.support.server import HELLO, Server, eventually

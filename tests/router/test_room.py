@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mlxserve.router.room import make_room, must_give_way
+from mlxserve.router.residency.room import make_room, must_give_way
 
 
 @dataclass

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlxserve.router.sentences import MAX_BYTES, split_sentences
+from mlxserve.router.tasks.sentences import MAX_BYTES, split_sentences
 
 
 @pytest.mark.parametrize(

@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from mlxserve.router import residency, resident, turns
-from mlxserve.router.pressure import Pressure
-from mlxserve.router.resident import State
+from mlxserve.router.residency import residency, resident, turns
+from mlxserve.router.residency.pressure import Pressure
+from mlxserve.router.residency.resident import State
 from tests.router.test_machine import FakeWorker, Harness
 
 

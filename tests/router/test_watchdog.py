@@ -11,8 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from mlxserve.router import pressure
-from mlxserve.router.watchdog import TICK_SECONDS, Watchdog
+from mlxserve.router.process.watchdog import TICK_SECONDS, Watchdog
+from mlxserve.router.residency import pressure
 
 TIMEOUT = 4 * TICK_SECONDS
 
@@ -77,7 +77,7 @@ def test_on_a_mac_growth_in_gpu_memory_is_progress(monkeypatch, growth, status, 
         return status
 
     library = SimpleNamespace(proc_pid_rusage=proc_pid_rusage)
-    monkeypatch.setattr("mlxserve.router.watchdog.sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr("mlxserve.router.process.watchdog.sys", SimpleNamespace(platform="darwin"))
     monkeypatch.setattr(ctypes, "CDLL", lambda name: library)
     assert ticks_until_stalled("import time; time.sleep(99)", is_load) in stalls_at
 

@@ -44,11 +44,12 @@ def grpc_contract(file):
 
 def _print_the_release():
     """These imports are the release's modules, and stay as they are when today's move."""
-    from mlxserve.api.app import ROUTES
     from mlxserve.api.openengine.openengine_pb2 import DESCRIPTOR
-    from mlxserve.cli.arguments import build_parser
     from mlxserve.core.settings import OPTIONS, Settings, flag_name, variable_name
     from tests.core.test_config import EXAMPLES
+
+    from mlxserve.api.app import ROUTES
+    from mlxserve.cli.arguments import build_parser
 
     settings = {}
     for name, option in OPTIONS.items():

@@ -8,7 +8,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map
 from mlx_vlm.utils import get_model_and_args
 
-from mlxserve.hub.drafters import MTP, DrafterFiles, drafter_kind
+from mlxserve.hub.checkpoint.drafters import MTP, DrafterFiles, drafter_kind
 from tests.support import checkpoints, reference
 from tests.support.checkpoints import COMMON, FUSED, RECURRENT, WINDOW
 

@@ -3,13 +3,13 @@
 import mlx.core as mx
 import numpy as np
 
-from mlxserve.core import wire
-from mlxserve.core.encoding import EncodeRequest
-from mlxserve.core.settings import Settings
-from mlxserve.hub.entry import Entry
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.protocol import wire
+from mlxserve.protocol.encoding import EncodeRequest
+from mlxserve.settings.declared import Settings
 from mlxserve.worker.device import Device
-from mlxserve.worker.embed.task import EmbedTask
 from mlxserve.worker.task import Outbox
+from mlxserve.worker.tasks.embed.task import EmbedTask
 
 
 class Driver:

@@ -5,17 +5,17 @@ import random
 import time
 from collections import defaultdict
 
-from mlxserve.core.request import Sampling
-from mlxserve.hub.drafters import DrafterFiles
-from mlxserve.worker.generate.engine import Engine
-from mlxserve.worker.generate.limits import Limits
-from mlxserve.worker.generate.runner import ModelRunner
-from mlxserve.worker.generate.sequence import Sequence
-from mlxserve.worker.generate.spec_decode.draft_model import DraftModelProposer
-from mlxserve.worker.generate.spec_decode.loading import load_drafter
-from mlxserve.worker.generate.spec_decode.policy import PLAIN, DraftPlan
-from mlxserve.worker.models.checkpoint import inspect
-from mlxserve.worker.models.text import TextModel
+from mlxserve.engine.engine import Engine
+from mlxserve.engine.limits import Limits
+from mlxserve.engine.runner import ModelRunner
+from mlxserve.engine.sequence import Sequence
+from mlxserve.engine.spec_decode.draft_model import DraftModelProposer
+from mlxserve.engine.spec_decode.loading import load_drafter
+from mlxserve.engine.spec_decode.policy import PLAIN, DraftPlan
+from mlxserve.hub.checkpoint.drafters import DrafterFiles
+from mlxserve.models.checkpoint import inspect
+from mlxserve.models.text import TextModel
+from mlxserve.protocol.request import Sampling
 from tests.support import reference
 
 

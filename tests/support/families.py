@@ -8,10 +8,10 @@ from pathlib import Path
 import mlx.core as mx
 from mlx.utils import tree_flatten, tree_map
 
-from mlxserve.core.request import Tool
-from mlxserve.core.settings import Settings
-from mlxserve.worker.generate.chat.prompt.builder import PromptBuilder
-from mlxserve.worker.models.checkpoint import inspect
+from mlxserve.chat.prompt.builder import PromptBuilder
+from mlxserve.models.checkpoint import inspect
+from mlxserve.protocol.request import Tool
+from mlxserve.settings.declared import Settings
 from tests.support import checkpoints, templates
 
 QWEN = ["<|im_start|>", "<think>", "</think>", "<tool_call>", "</tool_call>"]

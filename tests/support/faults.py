@@ -5,11 +5,11 @@ Each takes a function like `setattr`. None touches what the library's own loop r
 
 import mlx.core as mx
 
-from mlxserve.worker.generate.kv_cache.attention import BatchKVCache
-from mlxserve.worker.generate.kv_cache.cache import KVCache
-from mlxserve.worker.generate.kv_cache.disk import prefetcher
-from mlxserve.worker.generate.kv_cache.prefix import PrefixCache
-from mlxserve.worker.generate.runner import ModelRunner
+from mlxserve.engine.kv_cache.attention import BatchKVCache
+from mlxserve.engine.kv_cache.cache import KVCache
+from mlxserve.engine.kv_cache.disk import prefetcher
+from mlxserve.engine.kv_cache.prefix import PrefixCache
+from mlxserve.engine.runner import ModelRunner
 
 
 def wrong_position(patch):
@@ -72,7 +72,7 @@ def stale_recurrent_state(patch):
 
 def wrong_picture_position(patch):
     """A picture's rows and columns are swapped."""
-    from mlxserve.worker.models.vision import VisionModel
+    from mlxserve.models.vision import VisionModel
 
     positions = VisionModel._positions
     patch(VisionModel, "_positions", lambda *arguments: positions(*arguments)[[0, 2, 1]])

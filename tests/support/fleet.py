@@ -8,7 +8,7 @@ import grpc
 import pytest
 from google.protobuf.message_factory import GetMessageClass
 
-from mlxserve.api.openengine import openengine_pb2 as pb
+from mlxserve.api.dialects.openengine import openengine_pb2 as pb
 
 METHODS = {
     method.name: method

@@ -5,9 +5,9 @@ import functools
 import msgspec
 import numpy as np
 
-from mlxserve.core.request import ChatPrompt, Tools
-from mlxserve.worker.generate.chat.formats import NAME, OPTIONAL_NEWLINE
-from mlxserve.worker.generate.sampling.grammar.matcher import GrammarCompiler
+from mlxserve.chat.formats import NAME, OPTIONAL_NEWLINE
+from mlxserve.engine.sampling.grammar.matcher import GrammarCompiler
+from mlxserve.protocol.request import ChatPrompt, Tools
 from tests.support import families
 from tests.support.families import TOOLS
 from tests.support.replies import QUESTION, thinking

@@ -3,9 +3,9 @@
 import itertools
 import json
 
-from mlxserve.core.events import CallDelta, CallStarted, Delta, ReasoningDelta
-from mlxserve.core.request import ChatPrompt, Message, Reasoning, ToolCall, Tools
-from mlxserve.worker.generate.chat.output.parser import OutputParser
+from mlxserve.chat.output.parser import OutputParser
+from mlxserve.protocol.events import CallDelta, CallStarted, Delta, ReasoningDelta
+from mlxserve.protocol.request import ChatPrompt, Message, Reasoning, ToolCall, Tools
 from tests.support import families
 
 QUESTION = [Message("user", ["Question"])]

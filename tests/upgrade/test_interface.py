@@ -9,9 +9,9 @@ import pytest
 from google.protobuf.json_format import MessageToDict
 from prometheus_client.parser import text_string_to_metric_families
 
-from mlxserve.api.openengine.openengine_pb2 import DESCRIPTOR
+from mlxserve.api.dialects.openengine.openengine_pb2 import DESCRIPTOR
 from mlxserve.cli.arguments import build_parser, parse
-from mlxserve.core.config import load_config
+from mlxserve.settings.sources import load_config
 from tests.support import checkpoints, declarations, families
 from tests.support.dialects import RUN
 from tests.support.fleet import Fleet

@@ -15,7 +15,7 @@ import pexpect
 import pytest
 
 import mlxserve as package
-from mlxserve.core.config import load_config
+from mlxserve.settings.sources import load_config
 from tests.support.media import encoded, noise
 from tests.support.reference import TOLERANCE
 from tests.support.server import COMMAND, Server, environment, eventually, mlxserve

@@ -7,15 +7,15 @@ from unittest import mock
 import mlx.core as mx
 import pytest
 
-from mlxserve.core import wire
-from mlxserve.core.events import Done
-from mlxserve.core.request import Request, TextPrompt
-from mlxserve.core.settings import Settings
+from mlxserve.engine.engine import Engine
+from mlxserve.models.text import TextModel
+from mlxserve.protocol import wire
+from mlxserve.protocol.events import Done
+from mlxserve.protocol.link import Link
+from mlxserve.protocol.request import Request, TextPrompt
+from mlxserve.settings.declared import Settings
 from mlxserve.worker import worker
 from mlxserve.worker.device import Device
-from mlxserve.worker.generate.engine import Engine
-from mlxserve.worker.link import Link
-from mlxserve.worker.models.text import TextModel
 from tests.support.server import eventually
 
 MB, GB = 2**20, 2**30

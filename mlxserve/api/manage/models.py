@@ -7,12 +7,12 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
-from mlxserve.api.http import HttpCall, json_response
 from mlxserve.api.manage.rights import require_manager
-from mlxserve.core.capabilities import modalities
+from mlxserve.api.server.http import HttpCall, json_response
+from mlxserve.hub.catalog.suggestions import suggestions
 from mlxserve.hub.names import require_hub_id
 from mlxserve.hub.remove import disk_usage
-from mlxserve.hub.suggestions import suggestions
+from mlxserve.protocol.capabilities import modalities
 from mlxserve.router.library import Library, Pull
 from mlxserve.router.router import Router
 

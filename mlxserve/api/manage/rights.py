@@ -2,9 +2,9 @@
 
 from starlette.responses import Response
 
-from mlxserve.api.access import is_owner
-from mlxserve.api.http import HttpCall, json_response
-from mlxserve.core.errors import Fault, ServeError
+from mlxserve.api.server.access import is_owner
+from mlxserve.api.server.http import HttpCall, json_response
+from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.router.router import Router
 
 UNLOCK = "send the owner's token (`mlxserve open --token`) as the key"

@@ -6,17 +6,17 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
-from mlxserve.api.http import HttpCall, json_response
 from mlxserve.api.manage.rights import require_owner
-from mlxserve.core.changes import bears_on, is_held_by_worker
-from mlxserve.core.config import setting_name
-from mlxserve.core.errors import Fault, ServeError
-from mlxserve.core.options import Choice
-from mlxserve.core.settings import OPTIONS, flag_name
-from mlxserve.core.units import format_duration, format_size
-from mlxserve.hub.entry import Entry
+from mlxserve.api.server.http import HttpCall, json_response
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.router.live_settings import LiveSettings
 from mlxserve.router.router import Router
+from mlxserve.settings.changes import bears_on, is_held_by_worker
+from mlxserve.settings.declared import OPTIONS, flag_name
+from mlxserve.settings.options import Choice
+from mlxserve.settings.sources import setting_name
+from mlxserve.settings.units import format_duration, format_size
 
 # What a route may write. The rest could run code, reach a file or open the server to others, so
 # a stolen token must not be enough. A MODEL may be a path.

@@ -14,7 +14,7 @@ from typing import Annotated
 import msgspec
 from starlette.responses import Response
 
-from mlxserve.api.http import HttpCall, json_response
+from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.router.router import Router
 
 

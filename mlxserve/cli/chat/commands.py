@@ -10,8 +10,8 @@ from mlxserve.cli.chat import files, saved
 from mlxserve.cli.chat.editor import unfenced
 from mlxserve.cli.chat.state import ChatState
 from mlxserve.cli.conversation import Conversation
-from mlxserve.core.errors import ServeError
-from mlxserve.core.request import Sampling
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.request import Sampling
 
 COMMANDS = {
     "/image FILE [TEXT]": "attach a picture, or drop one here",

@@ -8,7 +8,7 @@ import shlex
 from pathlib import Path
 
 from mlxserve.cli.conversation import Attachment
-from mlxserve.core.errors import ServeError
+from mlxserve.protocol.errors import ServeError
 
 KINDS = ("image", "video", "audio")
 # One word as a shell reads it. A screenshot's name has a narrow space, which is not escaped.

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 
 from mlxserve.cli.conversation import Conversation
-from mlxserve.core.errors import ServeError
+from mlxserve.protocol.errors import ServeError
 
 
 def save(conversation: Conversation, name: str) -> None:

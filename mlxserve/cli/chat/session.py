@@ -6,14 +6,14 @@ import signal
 
 from mlxserve.cli.answer import aside
 from mlxserve.cli.backend import Backend
-from mlxserve.cli.cache import history_file
 from mlxserve.cli.chat.commands import COMMANDS, EXIT_COMMANDS, handle_line
 from mlxserve.cli.chat.editor import Editor
 from mlxserve.cli.chat.state import ChatState
+from mlxserve.cli.commands.cache import history_file
 from mlxserve.cli.conversation import Conversation
 from mlxserve.cli.terminal import note
-from mlxserve.core.errors import describe
-from mlxserve.router.gate import require
+from mlxserve.protocol.errors import describe
+from mlxserve.router.tasks.gate import require
 
 
 async def chat(

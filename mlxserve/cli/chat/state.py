@@ -6,8 +6,8 @@ from mlxserve.cli.answer import Answer, aside, usage_summary
 from mlxserve.cli.backend import Backend
 from mlxserve.cli.chat.files import attachment
 from mlxserve.cli.conversation import Attachment, Conversation, Json, user_message
-from mlxserve.core.errors import Fault, ServeError
-from mlxserve.core.events import Done
+from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.events import Done
 
 
 class ChatState:

@@ -17,7 +17,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
 
-from mlxserve.api.openengine import openengine_pb2 as pb
+from mlxserve.api.dialects.openengine import openengine_pb2 as pb
 from tests.support import checkpoints
 from tests.support.fleet import Fleet, Reply, refusal
 from tests.support.server import Server, eventually, mlxserve

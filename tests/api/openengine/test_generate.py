@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 
-from mlxserve.api.openengine import openengine_pb2 as pb
+from mlxserve.api.dialects.openengine import openengine_pb2 as pb
 from tests.support import checkpoints
 from tests.support.fleet import Reply, item, refusal
 from tests.support.server import eventually

@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import pytest
 
-from mlxserve.api.openengine import openengine_pb2 as pb
+from mlxserve.api.dialects.openengine import openengine_pb2 as pb
 from tests.support.fleet import Fleet, Reply, item, refusal
 from tests.support.media import asking, clip, data_uri, encoded, noise, part
 from tests.support.server import Server, eventually

@@ -1,0 +1,82 @@
+"""Translates neutral events to llama-server's completions, whole or in chunks."""
+
+from collections import defaultdict
+
+from mlxserve.api.dialects.answer import Json, Writer
+from mlxserve.api.dialects.openai.logprobs import logprob_json
+from mlxserve.api.dialects.openai.replies import timings
+from mlxserve.api.server.http import error_body
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.events import Delta, Done, Event, Finished, Heartbeat, Logprob
+
+
+class LlamaWriter(Writer):
+    """Writes the replies of /completion and /infill. Several choices make a list of replies."""
+
+    def __init__(self, model: str, fields: list[str] | None) -> None:
+        """`fields` limits a whole reply, and a stream's last chunk, to these paths."""
+        self._model, self._fields = model, fields
+        self._deltas: dict[int, list[Delta]] = defaultdict(list)
+        self._endings: dict[int, Json] = {}
+
+    def take(self, event: Event) -> list[Json]:
+        match event:
+            case Delta():
+                self._deltas[event.choice] += [] if self.is_streamed else [event]
+                return [_content(event.choice, [event])]
+            case Finished():
+                self._endings[event.choice] = _ending(event)
+            case Done():
+                for ending in self._endings.values():
+                    ending |= self._totals(event)
+                return [self._reply(index, []) for index in sorted(self._endings)]
+            case Heartbeat():
+                return [_content(0, [])]
+        return []
+
+    def failure(self, error: ServeError) -> Json:
+        return error_body(error)
+
+    def whole(self) -> Json | list[Json]:
+        replies = [self._reply(index, self._deltas[index]) for index in sorted(self._endings)]
+        return replies if len(replies) > 1 else replies[0]
+
+    def _totals(self, done: Done) -> Json:
+        return {
+            "model": self._model,
+            "tokens_predicted": done.completion_tokens,
+            "tokens_evaluated": done.prompt_tokens,
+            "tokens_cached": done.cached_tokens,
+            "truncated": False,
+            "timings": timings(done),
+        }
+
+    def _reply(self, index: int, deltas: list[Delta]) -> Json:
+        reply = _content(index, deltas) | self._endings[index]
+        if not self._fields:
+            return reply
+        paths = reply | {f"timings/{name}": value for name, value in reply["timings"].items()}
+        return {path: paths[path] for path in self._fields if path in paths}
+
+
+def _content(index: int, deltas: list[Delta]) -> Json:
+    logprobs = [logprob for delta in deltas for logprob in delta.logprobs]
+    scored = [_probabilities(logprob) for logprob in logprobs if logprob.value is not None]
+    return {
+        "index": index,
+        "content": "".join(delta.text for delta in deltas),
+        "tokens": [logprob.token for logprob in logprobs],
+        "stop": False,
+    } | ({"completion_probabilities": scored} if scored else {})
+
+
+def _probabilities(logprob: Logprob) -> Json:
+    own, *others = (
+        {"id": entry.token} | logprob_json(entry) for entry in (logprob, *logprob.alternatives)
+    )
+    return own | {"top_logprobs": others}
+
+
+def _ending(finished: Finished) -> Json:
+    kind = "limit" if finished.reason == "length" else "word" if finished.stop else "eos"
+    return {"stop": True, "stop_type": kind, "stopping_word": finished.stop or ""}

@@ -1,0 +1,94 @@
+"""The body fields for the logits processors, under llama-server's, vLLM's and mlx-lm's names."""
+
+from typing import Annotated
+
+from msgspec import Meta
+
+from mlxserve.api.dialects.openai.unsupported import UnsupportedFields
+from mlxserve.api.dialects.options import Limit, Probability, TokenId
+from mlxserve.api.server.decoding import decode
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.logits import DRY_BREAKERS, Dry, LogitsOptions
+
+_MAX_ALLOWED_LENGTH = 100
+_MAX_BREAKERS = 64
+# Less would be zero in float32, and zero times an overflow is not a number.
+_MIN_MULTIPLIER = 1e-6
+
+_Word = Annotated[str, Meta(max_length=1000)]
+
+
+class LogitsFields(UnsupportedFields, kw_only=True):
+    """Penalty windows, DRY, typical-p, XTC and bans.
+
+    Clients send DRY's and XTC's parameters whether or not they use them, so those have loose types.
+    """
+
+    # One window for all three penalties: -1 is every token, and 0 turns them off.
+    repeat_last_n: Limit | None = None
+    # mlx-lm has one for each, where 0 is every token.
+    repetition_context_size: Limit | None = None
+    presence_context_size: Limit | None = None
+    frequency_context_size: Limit | None = None
+    dry_multiplier: Annotated[float, Meta(ge=0, le=100)] | None = None
+    dry_base: float | None = None
+    dry_allowed_length: int | None = None
+    dry_penalty_last_n: int | None = None
+    # SillyTavern sends the list as JSON in a string.
+    dry_sequence_breakers: list[str] | str | None = None
+    typical_p: Probability | None = None
+    xtc_probability: Probability | None = None
+    xtc_threshold: float | None = None
+    allowed_token_ids: Annotated[list[TokenId], Meta(min_length=1)] | None = None
+    bad_words: Annotated[list[_Word], Meta(max_length=1000)] | None = None
+
+    def logits_options(self) -> LogitsOptions:
+        usual = LogitsOptions()
+        threshold = usual.xtc_threshold if self.xtc_threshold is None else self.xtc_threshold
+        return LogitsOptions(
+            repetition_window=self._window(self.repetition_context_size),
+            presence_window=self._window(self.presence_context_size),
+            frequency_window=self._window(self.frequency_context_size),
+            dry=self._dry(),
+            typical_p=usual.typical_p if self.typical_p is None else self.typical_p,
+            xtc_probability=self.xtc_probability or 0.0,
+            xtc_threshold=min(max(threshold, 0.0), 1.0),
+            allowed_tokens=tuple(self.allowed_token_ids or ()),
+            bad_words=tuple(self.bad_words or ()),
+        )
+
+    def _window(self, own: int | None) -> int | None:
+        if own is not None:
+            return own if own > 0 else None
+        return None if self.repeat_last_n == -1 else self.repeat_last_n
+
+    def _dry(self) -> Dry | None:
+        multiplier, window = self.dry_multiplier or 0, self.dry_penalty_last_n
+        if multiplier < _MIN_MULTIPLIER or window == 0:
+            return None
+        usual = Dry(multiplier)
+        base, length = self.dry_base or 0, self.dry_allowed_length
+        if length is not None and not 0 <= length <= _MAX_ALLOWED_LENGTH:
+            message = f"`dry_allowed_length` must be from 0 to {_MAX_ALLOWED_LENGTH}"
+            raise ServeError(message, field="dry_allowed_length")
+        return Dry(
+            multiplier,
+            # As in llama-server, a base that would shrink the penalty means the usual one.
+            base=min(base, 100.0) if base >= 1 else usual.base,
+            allowed_length=usual.allowed_length if length is None else max(length, 1),
+            window=min(window, 2**31) if window and window > 0 else None,
+            breakers=self._breakers(),
+        )
+
+    def _breakers(self) -> tuple[str, ...]:
+        given, field = self.dry_sequence_breakers, "dry_sequence_breakers"
+        if isinstance(given, str):
+            try:
+                given = decode(given.encode(), list[str])
+            except ServeError:
+                raise ServeError(f"`{field}` must be a list of strings", field=field) from None
+        breakers = DRY_BREAKERS if given is None else tuple(sorted(set(given)))
+        if len(breakers) > _MAX_BREAKERS or any(len(breaker) > 100 for breaker in breakers):
+            message = f"`{field}` takes up to {_MAX_BREAKERS} strings, of up to 100 characters"
+            raise ServeError(message, field=field)
+        return breakers

@@ -1,0 +1,226 @@
+"""Routes that list, load, unload and describe models, in llama-server's shapes."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from dataclasses import asdict
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+
+from mlxserve import __version__
+from mlxserve.api.dialects.anthropic.models import ModelsQuery, is_anthropic, model_info, model_page
+from mlxserve.api.manage.settings import WRITABLE
+from mlxserve.api.server import sse
+from mlxserve.api.server.http import HttpCall, json_response
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.protocol import wire
+from mlxserve.protocol.capabilities import modalities
+from mlxserve.protocol.errors import ServeError
+from mlxserve.router.residency.status import Status
+from mlxserve.router.router import Router
+from mlxserve.router.tasks.defaults import sampling_defaults
+from mlxserve.settings.sources import parse_value, setting_name
+
+_KEEP_ALIVE_SECONDS = 15
+_OUTPUTS = {"embedding": "embedding", "rerank": "score", "tts": "audio"}
+_STATS = (
+    "running",
+    "waiting",
+    "sequence_bytes",
+    "prefix_cache_bytes",
+    "peak_memory_bytes",
+    "generated_tokens",
+    "preemptions",
+    "drafted_tokens",
+    "accepted_tokens",
+)
+
+
+class ModelBody(msgspec.Struct, kw_only=True):
+    """A body that may name a model."""
+
+    model: str | None = None
+
+
+async def list_models(router: Router, call: HttpCall) -> Response:
+    catalog = await router.registry.rescan()
+    data = [_model(router, router.status.of(entry)) for entry in catalog.entries]
+    page = model_page(data, call.query(ModelsQuery)) if is_anthropic(call) else {"data": data}
+    return json_response({"object": "list"} | page | {"warnings": catalog.warnings})
+
+
+async def get_model(router: Router, call: HttpCall) -> Response:
+    entry = await router.registry.find(call.path_params["name"])
+    model = _model(router, router.status.of(entry))
+    return json_response(model_info(model) if is_anthropic(call) else model)
+
+
+async def load(router: Router, call: HttpCall) -> Response:
+    """POST /models/load. It honours an idle timeout, and names any field that it cannot honour."""
+    entry = await router.registry.find((await call.decoded(ModelBody)).model)
+    body = await call.decoded(dict[str, Any])
+    await router.workers.load(entry)
+    ignored = [
+        key
+        for key, value in body.items()
+        if key != "model" and value is not None and not _honour(router, entry, key, value)
+    ]
+    warning = (
+        f"ignored {', '.join(ignored)}: a model's settings come from its section of the settings "
+        "file, which the owner can change with POST /models/settings"
+    )
+    return json_response(
+        {"success": True} | ({"ignored": ignored, "warning": warning} if ignored else {})
+    )
+
+
+def _honour(router: Router, entry: Entry, key: str, value: Any) -> bool:
+    """Apply a field of /models/load if that changes no setting. Return whether it is in force."""
+    # LM Studio calls the idle timeout `ttl`.
+    name = "idle_timeout" if key == "ttl" else setting_name(key)
+    if name not in WRITABLE:
+        return False
+    try:
+        parsed = parse_value(name, value, key)
+    except ServeError:
+        return False
+    if name == "idle_timeout":
+        router.residency.set_idle_timeout(entry, parsed or None)
+        return True
+    return bool(parsed == getattr(entry.settings(router.config), name))
+
+
+async def unload(router: Router, call: HttpCall) -> Response:
+    await router.residency.unload(await router.registry.find((await call.decoded(ModelBody)).model))
+    return json_response({"success": True})
+
+
+async def watch(router: Router, call: HttpCall) -> sse.EventStream:
+    """GET /models/sse: stream each change of a model's state."""
+
+    async def frames() -> AsyncGenerator[bytes, None]:
+        with router.status.watch() as changes:
+            yield b": watching\n\n"
+            while True:
+                try:
+                    async with asyncio.timeout(_KEEP_ALIVE_SECONDS):
+                        status = await changes.get()
+                except TimeoutError:
+                    yield b": watching\n\n"
+                    continue
+                if status is None:
+                    return
+                data = {"status": status.state} | _failure(status)
+                yield sse.data({"model": status.entry.id, "event": "model_status", "data": data})
+
+    return sse.EventStream(frames())
+
+
+async def props(router: Router, call: HttpCall) -> Response:
+    """GET /props: the server's properties, and a model's if one is named or it is the only one."""
+    budget = router.media.budget
+    content: dict[str, Any] = {
+        "role": "server" if router.only else "router",
+        "build_info": f"mlxserve {__version__}",
+        "models_autoload": True,
+        "max_instances": router.settings.models_max or 0,
+        "media": {
+            "limit_bytes": budget.limit,
+            "reserved_bytes": budget.reserved,
+            "waiting": budget.waiting,
+        },
+    }
+    name = call.query_params.get("model")
+    if name or router.only:
+        entry = await router.registry.find(name)
+        opened = await router.workers.describe(entry)
+        inputs, settings = _inputs(entry, opened), entry.settings(router.config)
+        content |= {
+            "model_alias": entry.id,
+            "model_path": str(entry.path),
+            "total_slots": settings.max_batch,
+            "modalities": {
+                "vision": "image" in inputs,
+                "video": "video" in inputs,
+                "audio": "audio" in inputs,
+            },
+            "input_modalities": inputs,
+            "takes_token_ids": opened.takes_token_ids,
+            "chat_template": opened.chat_template,
+            "default_generation_settings": {
+                "n_ctx": opened.context_length,
+                "params": msgspec.to_builtins(opened.sampling) | sampling_defaults(settings),
+            },
+        }
+    return json_response(content)
+
+
+def _model(router: Router, status: Status) -> dict[str, Any]:
+    """Describe one model for the list."""
+    entry = status.entry
+    problem = entry.problem(entry.settings(router.config), router.residency.memory_limit)
+    content: dict[str, Any] = {
+        "id": entry.id,
+        "object": "model",
+        "created": entry.created,
+        "owned_by": "mlxserve",
+        "aliases": entry.aliases,
+        "task": entry.task,
+        "size_bytes": entry.stored_bytes,
+        "memory_bytes": entry.memory_bytes,
+        "problem": problem and asdict(problem),
+        "drafter": _drafter(status),
+        "precision": entry.precision,
+        "context_length": context_length(router, status),
+        "architecture": {
+            "input_modalities": _inputs(entry, status.opened),
+            "output_modalities": [_OUTPUTS.get(entry.task, "text")],
+        },
+        "status": {"value": status.state} | _failure(status),
+    }
+    if status.opened:
+        content["worker"] = {"pid": status.pid, "weight_bytes": status.opened.weight_bytes}
+    if status.loaded and status.stats:
+        content["worker"] |= {name: getattr(status.stats, name) for name in _STATS} | {
+            "expires_in": status.expires_in,
+            "device": status.loaded.device,
+            "dtype": status.loaded.dtype,
+            "batching": status.loaded.unbatched_because is None,
+            "unbatched_because": status.loaded.unbatched_because,
+            "fast_paths": {
+                name: {"in_use": reason is None, "reason": reason}
+                for name, reason in status.loaded.fast_paths.items()
+            },
+            "sharding": status.loaded.sharding,
+            "ranks": status.loaded.ranks,
+        }
+    return content
+
+
+def _drafter(status: Status) -> dict[str, Any] | None:
+    """The drafter in use and its acceptance rate, or else the one that loading would use."""
+    if not (status.loaded and status.stats):
+        drafter = status.entry.drafter
+        return {"name": drafter.name, "acceptance": None} if drafter else None
+    drafted, accepted = status.stats.drafted_tokens, status.stats.accepted_tokens
+    name = status.loaded.drafter
+    return {"name": name, "acceptance": accepted / drafted if drafted else None} if name else None
+
+
+def context_length(router: Router, status: Status) -> int | None:
+    """Return the worker's context length, or an estimate if the model is not in memory."""
+    if status.opened:
+        return status.opened.context_length
+    return status.entry.usable_context(
+        status.entry.settings(router.config), router.residency.memory_limit
+    )
+
+
+def _inputs(entry: Entry, opened: wire.Opened | None) -> list[str]:
+    """Return the input modalities. The worker's word wins: it may find a processor broken."""
+    return modalities(entry.task, opened.unsupported_inputs if opened else entry.unsupported_inputs)
+
+
+def _failure(status: Status) -> dict[str, Any]:
+    return {"failed": True, "error": status.failure} if status.failure else {}

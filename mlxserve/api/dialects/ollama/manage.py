@@ -1,0 +1,117 @@
+"""Ollama's /api/pull and /api/delete, which change the disk only for a client that may manage."""
+
+import asyncio
+import contextlib
+import hashlib
+from collections.abc import AsyncGenerator
+
+import msgspec
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from mlxserve.api.dialects.answer import Json
+from mlxserve.api.dialects.ollama.models import ShowBody
+from mlxserve.api.dialects.ollama.replies import error_body
+from mlxserve.api.manage.models import library_for
+from mlxserve.api.manage.rights import manages_models
+from mlxserve.api.server import sse
+from mlxserve.api.server.http import HttpCall
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.names import hub_id, require_hub_id, spellings
+from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.router.library import Library, Pull
+from mlxserve.router.router import Router
+
+_PROGRESS_SECONDS = 0.2
+_SUCCESS = {"status": "success"}
+_UNLOCK = "unless it has the owner's token or the server has --allow-management"
+
+
+class PullBody(ShowBody, kw_only=True):
+    """The body of /api/pull."""
+
+    stream: bool | None = None
+
+
+async def pull(router: Router, call: HttpCall) -> ASGIApp:
+    """POST /api/pull. It succeeds for a model that is served, even if it cannot be updated.
+
+    Many programs pull their model at every start, and stop if that fails.
+    """
+    body = await call.decoded(PullBody)
+    name = spellings(body.model or body.name or "")[-1]
+    served: Entry | None = None
+    try:
+        served = await router.registry.find(name)
+    except ServeError as error:
+        if not manages_models(router, call):
+            # `ollama run` pulls a name that is not found, and shows only this.
+            message = f"a request cannot fetch a model, {_UNLOCK}, but `mlxserve pull` can: {error}"
+            raise ServeError(message, Fault.UNSUPPORTED) from None
+    if served and not (manages_models(router, call) and await _is_updatable(router, name)):
+        return Response(_line(_SUCCESS), media_type="application/json")
+    lines = _follow(library_for(router, call), require_hub_id(name), is_served=bool(served))
+    if body.stream is not False:
+        return sse.EventStream(
+            lines, lambda error: _line(error_body(error)), b"application/x-ndjson"
+        )
+    async with contextlib.aclosing(lines):
+        async for _ in lines:
+            pass
+    return Response(_line(_SUCCESS), media_type="application/json")
+
+
+async def delete(router: Router, call: HttpCall) -> Response:
+    """DELETE /api/delete."""
+    if not manages_models(router, call):
+        message = f"a request cannot remove a model, {_UNLOCK}: use `mlxserve rm`"
+        raise ServeError(message, Fault.UNSUPPORTED)
+    library, body = library_for(router, call), await call.decoded(ShowBody)
+    name = body.model or body.name or ""
+    await library.delete(await library.removable(name))
+    return Response()
+
+
+async def _is_updatable(router: Router, name: str) -> bool:
+    """Whether a name is of a model in a Hub cache. Pulling any other would make a second copy."""
+    locations = (await router.registry.rescan()).locations_named(hub_id(name) or "")
+    return any(location.in_hub for location in locations)
+
+
+async def _follow(library: Library, name: str, is_served: bool) -> AsyncGenerator[bytes, None]:
+    """Stream a pull's progress. As in Ollama, it stops when its last client leaves."""
+    pull = await library.start(name)
+    assert pull.task
+    pull.followers += 1
+    try:
+        yield _line({"status": "pulling manifest"})
+        while pull.is_active:
+            await asyncio.wait([pull.task], timeout=_PROGRESS_SECONDS)
+            yield _line(_progress(pull))
+    finally:
+        pull.followers -= 1
+        pull.is_cancelled |= not pull.followers and not pull.is_detached
+    if pull.error and not (is_served and pull.state == "failed"):
+        raise ServeError(pull.error.message, pull.error.fault)
+    if pull.error:
+        yield _line({"status": f"keeping the copy on disk: {pull.error}"})
+    yield _line(_SUCCESS)
+
+
+def _progress(pull: Pull) -> Json:
+    if not pull.total_bytes:
+        return {
+            "status": "waiting for another pull" if pull.state == "waiting" else "pulling manifest"
+        }
+    # Clients draw a bar for each digest, so one stands for the whole download.
+    digest = hashlib.sha256(pull.name.encode()).hexdigest()
+    return {
+        "status": f"pulling {digest[:12]}",
+        "digest": f"sha256:{digest}",
+        "total": pull.total_bytes,
+        "completed": pull.received_bytes,
+    }
+
+
+def _line(content: Json) -> bytes:
+    return msgspec.json.encode(content) + b"\n"

@@ -1,0 +1,128 @@
+"""Ollama's routes that describe models.
+
+Clients call them for every model, so none of them starts a worker.
+"""
+
+import asyncio
+import hashlib
+import re
+import time
+
+from starlette.responses import Response
+
+from mlxserve.api.dialects.answer import Json
+from mlxserve.api.dialects.models import ModelBody, context_length
+from mlxserve.api.dialects.ollama.replies import timestamp
+from mlxserve.api.server.http import HttpCall, json_response
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.checkpoint.files import read_json
+from mlxserve.hub.checkpoint.model_config import text_setting
+from mlxserve.hub.checkpoint.templates import can_chat, own_chat_template, read_chat_template
+from mlxserve.router.residency.status import Status
+from mlxserve.router.router import Router
+
+# The release of Ollama whose API this is. Clients choose their features by it.
+API_VERSION = "0.12.11"
+_THINKS = re.compile(r"enable_thinking|reasoning_effort|<think>|\[THINK\]")
+_NEVER_SECONDS = 100 * 365 * 86400
+
+
+class ShowBody(ModelBody, kw_only=True):
+    """The body of /api/show and /api/delete."""
+
+    # What older clients call the model.
+    name: str | None = None
+
+
+async def version(router: Router, call: HttpCall) -> Response:
+    return json_response({"version": API_VERSION})
+
+
+async def tags(router: Router, call: HttpCall) -> Response:
+    usable = filter(_is_usable, (await router.registry.rescan()).entries)
+    listed = [_model(entry) | {"modified_at": timestamp(entry.created)} for entry in usable]
+    return json_response({"models": listed})
+
+
+async def ps(router: Router, call: HttpCall) -> Response:
+    loaded = (resident.entry for resident in router.residency.loaded())
+    listed = [_running(router, router.status.of(entry)) for entry in filter(_is_usable, loaded)]
+    return json_response({"models": listed})
+
+
+async def show(router: Router, call: HttpCall) -> Response:
+    body = await call.decoded(ShowBody)
+    entry = await router.registry.find(body.model or body.name)
+    template_file = entry.settings(router.config).chat_template
+    template, chats, hidden_size = await asyncio.to_thread(_read_details, entry, template_file)
+    capabilities = {
+        "completion": entry.task == "chat",
+        # A template that knows no tools gets them described in its system prompt.
+        "tools": entry.task == "chat" and chats,
+        "vision": entry.task == "chat" and "image" not in entry.unsupported_inputs,
+        "thinking": entry.task == "chat" and _THINKS.search(template),
+        "embedding": entry.task == "embedding",
+    }
+    return json_response(
+        {
+            "modified_at": timestamp(entry.created),
+            "template": template,
+            "details": _details(entry),
+            "capabilities": [name for name, has in capabilities.items() if has],
+            "model_info": {
+                "general.architecture": entry.family,
+                "general.basename": entry.id,
+                f"{entry.family}.context_length": context_length(router, router.status.of(entry)),
+                f"{entry.family}.embedding_length": hidden_size,
+            },
+        }
+    )
+
+
+def _is_usable(entry: Entry) -> bool:
+    """Whether to list a model. Ollama's clients would offer speech and rerank models for chat."""
+    return entry.task in ("chat", "embedding")
+
+
+def _model(entry: Entry) -> Json:
+    name = entry.id if ":" in entry.id else f"{entry.id}:latest"
+    # Clients only tell models apart by it, and hashing the weights would take minutes.
+    digest = hashlib.sha256(repr((entry.id, entry.created, entry.stored_bytes)).encode())
+    return {
+        "name": name,
+        "model": name,
+        "size": entry.stored_bytes,
+        "digest": digest.hexdigest(),
+        "details": _details(entry),
+    }
+
+
+def _details(entry: Entry) -> Json:
+    return {
+        "parent_model": next(iter(entry.base_names), ""),
+        "format": "safetensors",
+        "family": entry.family,
+        "families": [entry.family],
+        "parameter_size": "",
+        "quantization_level": entry.precision or "",
+    }
+
+
+def _running(router: Router, status: Status) -> Json:
+    size = status.opened.weight_bytes if status.opened else 0
+    size += status.stats.sequence_bytes + status.stats.prefix_cache_bytes if status.stats else 0
+    left = _NEVER_SECONDS if status.expires_in is None else status.expires_in
+    return _model(status.entry) | {
+        "size": size,
+        "size_vram": size if status.loaded and status.loaded.on_gpu else 0,
+        "expires_at": timestamp(time.time() + left),
+        "context_length": context_length(router, status),
+    }
+
+
+def _read_details(entry: Entry, template_file: str | None) -> tuple[str, bool, int | None]:
+    """A model's chat template, whether it takes chat messages, and its hidden size."""
+    hidden_size = text_setting(read_json(entry.path / "config.json"), "hidden_size")
+    if template_file:
+        return read_chat_template(template_file), True, hidden_size
+    return own_chat_template(entry.path), can_chat(entry.path), hidden_size

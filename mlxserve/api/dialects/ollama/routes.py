@@ -1,0 +1,110 @@
+"""Ollama's routes that run a model."""
+
+import contextlib
+import time
+from collections.abc import AsyncGenerator, Iterator
+
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from mlxserve.api.dialects.answer import answer
+from mlxserve.api.dialects.embeddings import floats
+from mlxserve.api.dialects.ollama import bodies
+from mlxserve.api.dialects.ollama.replies import (
+    OllamaChatWriter,
+    OllamaGenerateWriter,
+    OllamaWriter,
+    nanoseconds,
+)
+from mlxserve.api.server.http import HttpCall, json_response
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.protocol.encoding import EncodeResult
+from mlxserve.protocol.events import Event
+from mlxserve.protocol.request import Request
+from mlxserve.router.router import Router
+
+
+async def chat(router: Router, call: HttpCall) -> ASGIApp:
+    return await _generate(
+        router, call, await call.decoded(bodies.OllamaChatBody), OllamaChatWriter
+    )
+
+
+async def generate(router: Router, call: HttpCall) -> ASGIApp:
+    return await _generate(
+        router, call, await call.decoded(bodies.OllamaGenerateBody), OllamaGenerateWriter
+    )
+
+
+async def embed(router: Router, call: HttpCall) -> Response:
+    began, body = time.perf_counter(), await call.decoded(bodies.OllamaEmbedBody)
+    entry, encoded = await _encode(router, call, body)
+    return json_response(
+        {
+            "model": body.model or entry.id,
+            "embeddings": list(map(floats, encoded.rows)),
+            "total_duration": nanoseconds(time.perf_counter() - began),
+            "prompt_eval_count": encoded.tokens,
+        }
+    )
+
+
+async def embeddings(router: Router, call: HttpCall) -> Response:
+    _, encoded = await _encode(router, call, await call.decoded(bodies.OllamaEmbeddingsBody))
+    return json_response({"embedding": floats(b"".join(encoded.rows))})
+
+
+async def _generate(
+    router: Router,
+    call: HttpCall,
+    body: bodies.OllamaGenerationBody,
+    writer_type: type[OllamaWriter],
+) -> ASGIApp:
+    request = await call.run(body.request)
+    entry = await router.registry.find(body.model)
+    writer = writer_type(body.model or entry.id, request)
+    if request is None:
+        done = writer.without_answer(await _load_or_unload(router, entry, body))
+        return Response(writer.frame(done), media_type="application/json")
+    return await answer(_events(router, entry, body, request), writer, body.stream is not False)
+
+
+async def _events(
+    router: Router, entry: Entry, body: bodies.OllamaBody, request: Request
+) -> AsyncGenerator[Event, None]:
+    with _kept_alive(router, entry, body):
+        async with contextlib.aclosing(router.generation.generate(entry, request)) as events:
+            async for event in events:
+                yield event
+
+
+async def _encode(
+    router: Router, call: HttpCall, body: bodies.OllamaEmbedBody | bodies.OllamaEmbeddingsBody
+) -> tuple[Entry, EncodeResult]:
+    entry = await router.registry.find_for("embedding", body.model)
+    if (request := await call.run(body.request)) is None:
+        await _load_or_unload(router, entry, body)
+        return entry, EncodeResult([], 0)
+    with _kept_alive(router, entry, body):
+        return entry, await router.embedding.encode(entry, request)
+
+
+async def _load_or_unload(router: Router, entry: Entry, body: bodies.OllamaBody) -> str:
+    """Handle a request with no input, and return its `done_reason`."""
+    if body.sets_keep_alive and body.keep_alive_seconds() == 0:
+        await router.residency.unload(entry)
+        return "unload"
+    with _kept_alive(router, entry, body):
+        await router.workers.load(entry)
+    return "load"
+
+
+@contextlib.contextmanager
+def _kept_alive(router: Router, entry: Entry, body: bodies.OllamaBody) -> Iterator[None]:
+    """Validate `keep_alive` before the block, and apply it after, when the model has a worker."""
+    seconds = body.keep_alive_seconds()
+    try:
+        yield
+    finally:
+        if body.sets_keep_alive:
+            router.residency.set_idle_timeout(entry, seconds)

@@ -1,0 +1,283 @@
+"""Translates neutral events to OpenAI's completions, whole or in chunks."""
+
+import time
+from abc import abstractmethod
+from collections import Counter
+from dataclasses import dataclass, field
+
+from mlxserve.api.dialects.answer import Json, Writer, new_id
+from mlxserve.api.dialects.openai.logprobs import (
+    characters,
+    completion_logprobs,
+    logprobs_json,
+    prompt_logprobs_json,
+)
+from mlxserve.api.server.http import error_body
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.events import (
+    CallDelta,
+    CallStarted,
+    Delta,
+    Done,
+    Event,
+    Finished,
+    FinishReason,
+    Heartbeat,
+    Logprob,
+    Output,
+    PromptScored,
+    ReasoningDelta,
+    Started,
+)
+from mlxserve.protocol.request import Request, TextPrompt
+
+
+@dataclass(frozen=True)
+class ReplyOptions:
+    """What a body asks of the reply's form."""
+
+    with_usage: bool = False
+    echo: bool = False
+    # How many alternatives `prompt_logprobs` lists, or None to leave it out.
+    prompt_alternatives: int | None = None
+
+
+_PLAIN = ReplyOptions()
+
+
+@dataclass
+class _ChoiceContent:
+    """What one choice has produced so far."""
+
+    text: list[str] = field(default_factory=list)
+    reasoning: list[str] = field(default_factory=list)
+    # Each call's id and name, and the pieces of its arguments.
+    calls: list[tuple[str, str, list[str]]] = field(default_factory=list)
+    logprobs: list[Logprob] = field(default_factory=list)
+    reason: FinishReason | None = None
+    prompt_logprobs: list[Json | None] | None = None
+    # Below zero if an echoed prompt's tokens hold more than its text, such as a start token.
+    first_offset: int = 0
+
+
+class OpenAIWriter(Writer):
+    """The base of both routes' writers, which differ only in the shape of a choice."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+    last_frame = b"data: [DONE]\n\n"
+    opens_at_start = True
+
+    def __init__(self, model: str, request: Request, options: ReplyOptions = _PLAIN) -> None:
+        self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
+        self._request, self._options = request, options
+        self._choices = [_ChoiceContent() for _ in range(len(request.prompts) * request.n)]
+        self._open = set(range(len(self._choices)))
+        self._role_sent: set[int] = set()
+        self._characters: Counter[int] = Counter()
+        self._last: Json = {}
+        self._totals: Json = {}
+
+    def take(self, event: Event) -> list[Json]:
+        match event:
+            case Started():
+                # Benchmarks take the first choice in a stream for the end of prefill.
+                return []
+            case Heartbeat():
+                return [self._heartbeat()]
+            case PromptScored():
+                return self._take_prompt(event)
+            case Done():
+                self._totals = _totals(event)
+                if not self._options.with_usage:
+                    return [self._last | {"timings": self._totals["timings"]}]
+                return [self._last, self._envelope([]) | self._totals]
+        # The role goes alone: the official client counts twice a first chunk's log-probabilities.
+        opening = [] if event.choice in self._role_sent else [self._chunk(event.choice, {})]
+        return opening + self._take_output(event)
+
+    def _take_output(self, event: Output | Finished) -> list[Json]:
+        match event:
+            case Delta(index, text, logprobs):
+                self._choices[index].text.append(text)
+                self._choices[index].logprobs += [] if self.is_streamed else logprobs
+                return [self._chunk(index, {"content": text} if text else {}, logprobs)]
+            case ReasoningDelta(index, text):
+                self._choices[index].reasoning.append(text)
+                return [self._chunk(index, {"reasoning_content": text})]
+            case CallStarted(index, name):
+                calls = self._choices[index].calls
+                calls.append((new_id("call_"), name, []))
+                return [self._call_chunk(index, _call(*calls[-1]))]
+            case CallDelta(index, text):
+                self._choices[index].calls[-1][2].append(text)
+                return [self._call_chunk(index, {"function": {"arguments": text}})]
+            case Finished(index, reason):
+                # The last one waits for Done, to carry the timings as llama-server's does.
+                self._open.remove(index)
+                self._choices[index].reason = reason
+                self._last = self._chunk(index, {}, reason=reason)
+                return [self._last] if self._open else []
+
+    def _take_prompt(self, event: PromptScored) -> list[Json]:
+        """Record a prompt's scores for each of its choices, and echo it if that is asked for."""
+        prompt, count, chunks = self._request.prompts[event.prompt], self._request.n, []
+        spelled = b"".join(logprob.piece for logprob in event.tokens).decode(errors="replace")
+        text = prompt.text if isinstance(prompt, TextPrompt) else spelled
+        for index in range(event.prompt * count, (event.prompt + 1) * count):
+            choice = self._choices[index]
+            if (alternatives := self._options.prompt_alternatives) is not None:
+                choice.prompt_logprobs = prompt_logprobs_json(event.tokens, alternatives)
+            if self._options.echo:
+                choice.first_offset = len(text) - characters(event.tokens)
+                chunks += self.take(Delta(index, text, event.tokens))
+        return chunks
+
+    def _heartbeat(self) -> Json:
+        """A chunk that adds nothing, since some clients ignore SSE comments.
+
+        Before the first token it has no choice, if the client expects such a chunk for the usage.
+        Other clients read `choices[0]` without looking.
+        """
+        if self._options.with_usage and not self._role_sent:
+            return self._envelope([])
+        return self._chunk(min(self._open), {})
+
+    def failure(self, error: ServeError) -> Json:
+        return error_body(error)
+
+    def whole(self) -> Json:
+        self._characters.clear()
+        listed = [
+            self._choice(index, self._whole_content(choice), choice.logprobs, choice.reason)
+            for index, choice in enumerate(self._choices)
+        ]
+        return self._head | {"object": self.whole_object, "choices": listed} | self._totals
+
+    def _call_chunk(self, index: int, call: Json) -> Json:
+        number = len(self._choices[index].calls) - 1
+        return self._chunk(index, {"tool_calls": [{"index": number} | call]})
+
+    def _chunk(
+        self,
+        index: int,
+        delta: Json,
+        logprobs: list[Logprob] | None = None,
+        reason: FinishReason | None = None,
+    ) -> Json:
+        if index not in self._role_sent:
+            self._role_sent.add(index)
+            delta = {"role": "assistant", "content": ""} | delta
+        choice = self._choice(index, self._chunk_content(delta), logprobs or None, reason)
+        return self._envelope([choice])
+
+    def _envelope(self, choices: list[Json]) -> Json:
+        chunk = self._head | {"object": self.chunk_object, "choices": choices}
+        return chunk | {"usage": None} if self._options.with_usage else chunk
+
+    def _choice(
+        self, index: int, content: Json, logprobs: list[Logprob] | None, reason: FinishReason | None
+    ) -> Json:
+        wanted = self._request.logprobs is not None and logprobs is not None
+        shown = self._logprobs(index, logprobs or []) if wanted else None
+        return {"index": index, **content, "logprobs": shown, "finish_reason": reason}
+
+    @abstractmethod
+    def _whole_content(self, choice: _ChoiceContent) -> Json: ...
+
+    @abstractmethod
+    def _chunk_content(self, delta: Json) -> Json: ...
+
+    @abstractmethod
+    def _logprobs(self, index: int, logprobs: list[Logprob]) -> Json: ...
+
+
+class ChatCompletionWriter(OpenAIWriter):
+    """Writes the replies of /v1/chat/completions."""
+
+    id_prefix = "chatcmpl-"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def whole(self) -> Json:
+        return super().whole() | _prompt_logprobs(self._choices[0])
+
+    def _whole_content(self, choice: _ChoiceContent) -> Json:
+        text = "".join(choice.text)
+        message: Json = {"role": "assistant", "content": text, "refusal": None}
+        if choice.reasoning:
+            message["reasoning_content"] = "".join(choice.reasoning)
+        if choice.calls:
+            message |= {
+                "content": text or None,
+                "tool_calls": [_call(*call) for call in choice.calls],
+            }
+        return {"message": message}
+
+    def _chunk_content(self, delta: Json) -> Json:
+        return {"delta": delta}
+
+    def _logprobs(self, index: int, logprobs: list[Logprob]) -> Json:
+        return {"content": logprobs_json(logprobs), "refusal": None}
+
+
+class TextCompletionWriter(OpenAIWriter):
+    """Writes the replies of /v1/completions."""
+
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def _whole_content(self, choice: _ChoiceContent) -> Json:
+        return {"text": "".join(choice.text)} | _prompt_logprobs(choice)
+
+    def _chunk_content(self, delta: Json) -> Json:
+        return {"text": delta.get("content", "")}
+
+    def _logprobs(self, index: int, logprobs: list[Logprob]) -> Json:
+        start = self._choices[index].first_offset + self._characters[index]
+        self._characters[index] += characters(logprobs)
+        return completion_logprobs(logprobs, self._request.logprobs or 0, start)
+
+
+def _prompt_logprobs(choice: _ChoiceContent) -> Json:
+    return {"prompt_logprobs": choice.prompt_logprobs} if choice.prompt_logprobs else {}
+
+
+def _call(call_id: str, name: str, arguments: list[str]) -> Json:
+    function = {"name": name, "arguments": "".join(arguments)}
+    return {"id": call_id, "type": "function", "function": function}
+
+
+def _totals(done: Done) -> Json:
+    """Return OpenAI's `usage` and llama-server's `timings`."""
+    return {
+        "usage": {
+            "prompt_tokens": done.prompt_tokens,
+            "completion_tokens": done.completion_tokens,
+            "total_tokens": done.prompt_tokens + done.completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": done.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": done.reasoning_tokens},
+        },
+        "timings": timings(done),
+    }
+
+
+def timings(done: Done) -> Json:
+    """Return llama-server's `timings`."""
+    return {
+        "cache_n": done.cached_tokens,
+        **_timing("prompt", done.prompt_tokens - done.cached_tokens, done.prompt_seconds),
+        **_timing("predicted", done.completion_tokens, done.completion_seconds),
+        "draft_n": done.drafted_tokens,
+        "draft_n_accepted": done.accepted_tokens,
+    }
+
+
+def _timing(phase: str, tokens: int, seconds: float) -> Json:
+    return {
+        f"{phase}_n": tokens,
+        f"{phase}_ms": round(seconds * 1000, 3),
+        f"{phase}_per_token_ms": round(seconds * 1000 / tokens, 3) if tokens else 0.0,
+        f"{phase}_per_second": round(tokens / seconds, 3) if seconds else 0.0,
+    }

@@ -1,0 +1,33 @@
+"""/v1/chat/completions and /v1/completions."""
+
+from starlette.types import ASGIApp
+
+from mlxserve.api.dialects.answer import answer
+from mlxserve.api.dialects.openai.bodies import ChatBody, CompletionBody
+from mlxserve.api.dialects.openai.replies import (
+    ChatCompletionWriter,
+    OpenAIWriter,
+    TextCompletionWriter,
+)
+from mlxserve.api.server.http import HttpCall
+from mlxserve.router.router import Router
+
+
+async def chat_completions(router: Router, call: HttpCall) -> ASGIApp:
+    return await _complete(router, call, await call.decoded(ChatBody), ChatCompletionWriter)
+
+
+async def completions(router: Router, call: HttpCall) -> ASGIApp:
+    body = await call.decoded(CompletionBody)
+    return await _complete(router, call, body, TextCompletionWriter)
+
+
+async def _complete(
+    router: Router, call: HttpCall, body: ChatBody | CompletionBody, writer_type: type[OpenAIWriter]
+) -> ASGIApp:
+    request = await call.run(body.request)
+    entry = await router.registry.find(body.model)
+    # First, since this checks `n` against its limit, and the writer builds that many choices.
+    events = router.generation.generate(entry, request)
+    writer = writer_type(entry.id, request, body.reply_options())
+    return await answer(events, writer, bool(body.stream))

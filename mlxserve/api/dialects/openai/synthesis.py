@@ -1,0 +1,157 @@
+"""/v1/audio/speech and /v1/audio/voices."""
+
+import asyncio
+import contextlib
+import io
+from collections.abc import AsyncGenerator
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+from starlette.responses import Response
+from starlette.types import ASGIApp
+
+from mlxserve.api.server import sse
+from mlxserve.api.server.http import HttpCall, json_response
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.checkpoint.voices import read_voices
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.synthesis import (
+    SAMPLE_RATE,
+    TOKEN_SECONDS,
+    AudioChunk,
+    AudioFormat,
+    SynthesisRequest,
+)
+from mlxserve.router.router import Router
+from mlxserve.router.tasks.gate import require
+
+# About an hour of speech.
+MAX_INPUT_CHARACTERS = 50_000
+_MAX_INSTRUCTIONS_CHARACTERS = 4096
+_MEDIA_TYPES: dict[AudioFormat, bytes] = {
+    "mp3": b"audio/mpeg",
+    "opus": b"audio/ogg",
+    "aac": b"audio/aac",
+    "flac": b"audio/flac",
+    "wav": b"audio/wav",
+    "pcm": b"audio/pcm",
+}
+
+
+class VoiceId(Struct):
+    """A voice, as OpenAI's client names a custom one."""
+
+    id: str
+
+
+class SpeechBody(Struct, kw_only=True):
+    """The body of a request for speech."""
+
+    input: str
+    model: str | None = None
+    voice: str | VoiceId | None = None
+    instructions: Annotated[str, Meta(max_length=_MAX_INSTRUCTIONS_CHARACTERS)] | None = None
+    speed: Annotated[float, Meta(ge=0.25, le=4)] | None = None
+    response_format: AudioFormat | None = None
+    stream_format: Literal["audio", "sse"] | None = None
+    seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
+
+    def request(self) -> SynthesisRequest:
+        return SynthesisRequest(
+            text=self.input,
+            voice=self.voice.id if isinstance(self.voice, VoiceId) else self.voice,
+            speed=self.speed or 1.0,
+            instructions=self.instructions,
+            seed=self.seed,
+        )
+
+
+async def speech(router: Router, call: HttpCall) -> ASGIApp:
+    body = await call.decoded(SpeechBody)
+    if (length := len(body.input)) > MAX_INPUT_CHARACTERS:
+        message = f"`input` has {length} characters, and the limit is {MAX_INPUT_CHARACTERS}"
+        raise ServeError(f"{message}: send it in parts", field="input")
+    entry = await router.registry.find_for("tts", body.model)
+    audio_format = body.response_format or "mp3"
+    stream = _AudioStream(router.synthesis.speak(entry, body.request()), audio_format)
+    if body.stream_format == "sse":
+        return sse.EventStream(_events(stream, length))
+    return sse.EventStream(stream.encoded(), None, _MEDIA_TYPES[audio_format])
+
+
+async def voices(router: Router, call: HttpCall) -> Response:
+    """GET /v1/audio/voices: the voices of `?model=`, or else of every model that speaks."""
+    listed: list[dict[str, Any]] = []
+    if name := call.query_params.get("model"):
+        entry = await router.registry.find_for("tts", name)
+        require(entry, "tts")
+        listed = await asyncio.to_thread(_describe_voices, entry)
+    else:
+        for entry in (await router.registry.rescan()).entries:
+            # One broken checkpoint must not hide the others' voices.
+            with contextlib.suppress(ServeError):
+                if entry.task == "tts":
+                    listed += await asyncio.to_thread(_describe_voices, entry)
+    return json_response({"voices": listed})
+
+
+def _describe_voices(entry: Entry) -> list[dict[str, Any]]:
+    found = read_voices(entry.path)
+    return [
+        {"id": name, "name": name, "model": entry.id, "default": name == found.default}
+        for name in found.names
+    ]
+
+
+class _Pipe(io.BytesIO):
+    """A buffer that cannot seek, so that an encoder never returns to what has been sent."""
+
+    def seekable(self) -> bool:
+        return False
+
+    def take(self) -> bytes:
+        content = self.getvalue()
+        self.seek(0)
+        self.truncate()
+        return content
+
+
+class _AudioStream:
+    """A request's chunks, encoded as they come."""
+
+    def __init__(self, chunks: AsyncGenerator[AudioChunk, None], audio_format: AudioFormat) -> None:
+        self._chunks = chunks
+        self._format = audio_format
+        self.samples = 0
+
+    async def encoded(self) -> AsyncGenerator[bytes, None]:
+        """Yield the file's bytes. None come before the first sound, so an error gets its status."""
+        # Imported late, since PyAV is slow to import and most servers never need it.
+        from mlxserve.media.encoder import AudioEncoder
+
+        pipe = _Pipe()
+        encoder = AudioEncoder(pipe, self._format)
+        async with contextlib.aclosing(self._chunks) as chunks:
+            async for chunk in chunks:
+                await asyncio.to_thread(encoder.write, chunk)
+                if content := pipe.take():
+                    yield content
+        encoder.close()
+        self.samples = encoder.samples_out
+        yield pipe.take()
+
+
+async def _events(stream: _AudioStream, characters: int) -> AsyncGenerator[bytes, None]:
+    async with contextlib.aclosing(stream.encoded()) as encoded:
+        async for content in encoded:
+            if content:
+                # msgspec writes bytes as base64.
+                yield sse.data({"type": "speech.audio.delta", "audio": content})
+    frames = round(stream.samples / SAMPLE_RATE / TOKEN_SECONDS)
+    usage = {
+        "input_tokens": characters,
+        "output_tokens": frames,
+        "total_tokens": characters + frames,
+    }
+    yield sse.data({"type": "speech.audio.done", "usage": usage})
+    yield b"data: [DONE]\n\n"

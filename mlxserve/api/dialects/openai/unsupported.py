@@ -1,0 +1,50 @@
+"""Refuses options that would change the answer and that we cannot honour.
+
+Any field that is not known at all is taken for a hint, and ignored.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+
+from mlxserve.api.dialects.options import unsupported
+
+# Each option, with the values that ask for nothing, which clients send as a matter of course.
+_NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+    "modalities": (["text"],),
+    "audio": (),
+    "web_search_options": (),
+    "best_of": (1,),
+    # What llama-server, vLLM and mlx-lm add to OpenAI's fields.
+    "chat_template": (),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    "tfs_z": (1,),
+    "mirostat": (0,),
+    "dynatemp_range": (0,),
+    "top_n_sigma": (-1, 0),
+    "top_a": (0,),
+    "adapters": (),
+    "lora": ([],),
+}
+_HINTS = {"functions": ": use `tools`", "function_call": ": use `tool_choice`"}
+
+if TYPE_CHECKING:
+
+    class UnsupportedFields(msgspec.Struct):
+        """A struct with a field for each option above."""
+
+else:
+    # A base of the bodies, so that one pass over a large body reads these too.
+    UnsupportedFields = msgspec.defstruct(
+        "UnsupportedFields", [(name, Any, None) for name in _NO_OP_VALUES], kw_only=True
+    )
+
+
+def refuse_unsupported(body: UnsupportedFields) -> None:
+    """Raise if such an option is set."""
+    for name, no_ops in _NO_OP_VALUES.items():
+        if getattr(body, name) not in (None, *no_ops):
+            raise unsupported(name, _HINTS.get(name, ""))

@@ -1,0 +1,134 @@
+"""The field types and translations that the dialects' bodies share."""
+
+import json
+import re
+from collections.abc import Sized
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta
+
+from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.parts import Part, Source
+from mlxserve.protocol.request import Constraint, Tool, ToolCall, Tools
+
+# llama-server's clients say "no limit" with -1.
+Limit = Annotated[int, Meta(ge=-1, lt=2**31)]
+Count = Annotated[int, Meta(ge=1, lt=2**31)]
+TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
+Texts = str | list[str | TokenId | list[TokenId]]
+Probability = Annotated[float, Meta(ge=0, le=1)]
+# OpenAI's ends at 2, but Ollama, llama-server and vLLM take more.
+Temperature = Annotated[float, Meta(ge=0, le=100)]
+Penalty = Annotated[float, Meta(ge=-2, le=2)]
+Factor = Annotated[float, Meta(ge=0.01, le=10)]
+MAX_TOP_LOGPROBS = 20
+TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
+Choice = Literal["auto", "none", "required"]
+Schema = dict[str, Any]
+
+_TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
+
+
+def unsupported(field: str, detail: str = "") -> ServeError:
+    """Build the error for a field that we cannot honour."""
+    return ServeError(f"`{field}` is not supported{detail}", Fault.UNSUPPORTED, field)
+
+
+def required(field: str) -> ServeError:
+    """Build the error for a missing field."""
+    return ServeError(f"`{field}` is required", field=field)
+
+
+def require_messages(messages: Sized) -> None:
+    if not messages:
+        raise ServeError("`messages` is empty: it needs at least one", field="messages")
+
+
+def given(**values: float | None) -> dict[str, int | float]:
+    """Return the values that are not None."""
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def stop_strings(stop: str | list[str] | None) -> list[str]:
+    """Normalise one stop string or several to a list, leaving out empty ones."""
+    return list(filter(None, [stop] if isinstance(stop, str) else stop or []))
+
+
+def texts_or_tokens(value: Texts, field: str) -> list[str | list[int]]:
+    """Normalise one text, one list of token ids, or a list of either, to a list of inputs."""
+    items = [value] if isinstance(value, str) else value
+    if not items:
+        raise ServeError(f"`{field}` is empty", field=field)
+    ids = [item for item in items if isinstance(item, int)]
+    several = [item for item in items if not isinstance(item, int)]
+    if ids and several:
+        raise ServeError(f"`{field}` mixes token ids with whole texts", field=field)
+    return several or [ids]
+
+
+def tool(
+    where: str,
+    name: str | None,
+    description: str | None,
+    schema: Schema | None,
+    strict: bool | None,
+    deferred: bool = False,
+) -> Tool:
+    """Validate a tool's definition. `where` is the path of its schema in the body."""
+    if not _TOOL_NAME.fullmatch(name := name or ""):
+        field = where.rpartition(".")[0] + ".name"
+        message = f"`{field}` must be 1 to 128 letters, digits or `_.:/-`, not {name[:200]!r}"
+        raise ServeError(message, field=field)
+    schema = schema or {"type": "object", "properties": {}}
+    if str(schema.get("type", "object")).lower() != "object":
+        raise ServeError(f"`{where}` must be the schema of an object", field=where)
+    return Tool(where, name, description or "", schema, bool(strict), deferred)
+
+
+def tool_call(
+    call_id: str | None, name: str | None, arguments: str | dict[str, Any] | None
+) -> ToolCall:
+    """Translate an earlier call that a client sends back, with arguments as text or an object."""
+    text = json.dumps(arguments) if isinstance(arguments, dict) else arguments or ""
+    return ToolCall(call_id or "", name or "", text)
+
+
+def tools(offered: list[Tool], choice: Choice, only: list[str], parallel: bool | None) -> Tools:
+    """Validate the tools and the choice among them. `only` limits the choice to those names."""
+    names = {candidate.name: candidate for candidate in offered}
+    if duplicates := [
+        candidate.name for candidate in offered if names[candidate.name] is not candidate
+    ]:
+        raise ServeError(f"`tools` has two named {duplicates[0]!r}", field="tools")
+    if unknown := [name for name in only if name not in names]:
+        message = f"`tool_choice` names {unknown[0][:200]!r}, which is not among the `tools`"
+        raise ServeError(message, field="tool_choice")
+    if choice == "required" and not offered:
+        message = "`tool_choice` requires a call, but `tools` has none that a model can call"
+        raise ServeError(message, field="tool_choice")
+    return Tools(offered, choice, only, parallel is not False)
+
+
+def json_format(where: str, kind: str, schema: Schema | None, field: str) -> Constraint | None:
+    """Translate a response format to a constraint. `field` is the schema's path in `where`."""
+    match kind:
+        case "text":
+            return None
+        case "json_object":
+            return Constraint(where, "json", schema or {"type": "object"})
+        case "json_schema" if schema is None:
+            raise required(f"{where}.{field}")
+        case "json_schema":
+            return Constraint(f"{where}.{field}", "json", schema)
+    raise unsupported(f"{where}.type", f" as {kind[:200]!r}")
+
+
+def paragraphs(parts: list[Part]) -> list[Part]:
+    """Put a blank line between adjacent blocks of text, which must not run together."""
+    spaced: list[Part] = []
+    for part in filter(None, parts):
+        # A document becomes text, which ends with a blank line of its own.
+        is_text = isinstance(part, str) or (isinstance(part, Source) and part.kind == "document")
+        follows_text = is_text and spaced and isinstance(spaced[-1], str)
+        spaced += ["\n\n", part] if follows_text else [part]
+    return spaced

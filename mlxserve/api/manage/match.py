@@ -1,0 +1,82 @@
+"""POST /models/match: whether this server can stand in for a command's own copy of a model."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+
+from mlxserve.api.server.http import HttpCall, json_response
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.router.router import Router
+from mlxserve.settings.declared import OPTIONS
+from mlxserve.settings.sources import Config
+
+# These change no answer, so they have to agree only if the command was given them.
+_IF_GIVEN = frozenset(
+    {
+        "max_batch",
+        "prefix_cache_size",
+        "speculation",
+        "draft_model",
+        "wired_limit",
+        "hostfile",
+        "sharding",
+        "video_dir_allowlist",
+        "allow_private_urls",
+    }
+)
+_PER_MODEL = {name for name, option in OPTIONS.items() if option.per_model}
+_ALWAYS = {*_PER_MODEL, "video_transcriber"} - {*_IF_GIVEN, "pin", "preload", "idle_timeout"}
+
+
+class MatchBody(msgspec.Struct):
+    """A checkpoint's folder, its adapter's, and the settings that it must have."""
+
+    path: str
+    adapter: str | None = None
+    settings: dict[str, Any] = {}
+
+    @classmethod
+    def of(cls, entry: Entry, config: Config) -> "MatchBody":
+        names = _ALWAYS | _IF_GIVEN.intersection(config.given)
+        return cls(*_folders(entry), _values(entry, config, names))
+
+
+class Match(msgspec.Struct):
+    """The server's name for the model, and the settings in which it differs."""
+
+    model: str
+    differs: list[str]
+    max_batch: int
+
+
+async def match(router: Router, call: HttpCall) -> Response:
+    body = await call.decoded(MatchBody)
+    for entry in (await router.registry.rescan()).entries:
+        if _folders(entry) == (body.path, body.adapter):
+            # Any other name counts as different, so that no secret can be tested by guessing.
+            own = _values(entry, router.config, _ALWAYS | _IF_GIVEN)
+            differs = [name for name, value in body.settings.items() if own.get(name, ...) != value]
+            max_batch = entry.settings(router.config).max_batch
+            return json_response(Match(entry.id, sorted(differs), max_batch))
+    raise ServeError("it does not serve this model", Fault.MODEL_NOT_FOUND, "path")
+
+
+def _folders(entry: Entry) -> tuple[str, str | None]:
+    return str(entry.path), _resolved(entry.adapter)
+
+
+def _values(entry: Entry, config: Config, names: set[str]) -> dict[str, Any]:
+    """A model's settings as JSON, with paths that mean the same from any working directory."""
+    settings = entry.settings(config)
+    values = {name: getattr(settings, name) for name in names}
+    paths = {name for name in names if OPTIONS[name].metavar in ("DIR", "FILE")}
+    return values | {name: _resolved(values[name]) for name in paths}
+
+
+def _resolved(paths: Any) -> Any:
+    if isinstance(paths, tuple):
+        return list(map(_resolved, paths))
+    return paths and str(Path(paths).expanduser().resolve())

@@ -1,0 +1,1 @@
+"""The HTTP server under every dialect: connections, access, bodies and streams."""

@@ -1,0 +1,100 @@
+"""Decodes a JSON body into its type, within the limits on its depth and its count of values."""
+
+import asyncio
+import re
+from codecs import BOM_UTF8
+from typing import Any, TypeVar
+
+import msgspec
+
+from mlxserve.api.dialects.content import History, without_half_pairs
+from mlxserve.protocol.errors import ServeError
+from mlxserve.settings.declared import Settings
+
+T = TypeVar("T")
+
+_NESTED = (list, dict, msgspec.Struct)
+_SLICE_BYTES = 2**18
+# A string, a list or an object takes about as long to build as this many numbers.
+_COMPOUND = 5
+
+
+async def count_values(body: bytes | bytearray, limit: int) -> int:
+    """Count a body's values without building any, and refuse it as soon as it has too many.
+
+    The decoder holds the GIL throughout, so only a limit can keep it from stalling the server.
+    """
+    count, in_string, escape = 0, False, b""
+    for start in range(0, len(body), _SLICE_BYTES):
+        if start:
+            await asyncio.sleep(0)
+        piece = escape + body[start : start + _SLICE_BYTES]
+        if b"\\" in piece:
+            piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
+        escape = b"\\" * piece.endswith(b"\\")
+        runs = piece.split(b'"')
+        outside, quotes = b"".join(runs[in_string::2]), len(runs) - 1
+        strings = (quotes + (not in_string)) // 2
+        count += outside.count(b",")
+        count += _COMPOUND * (strings + outside.count(b"[") + outside.count(b"{"))
+        in_string ^= quotes % 2 == 1
+        if count > limit:
+            raise ServeError(
+                f"the body has over {limit} values (--max-json-values): "
+                "send fewer messages, token ids or choices"
+            )
+    return count
+
+
+def decode(
+    body: bytes | bytearray,
+    shape: type[T],
+    strict: bool = True,
+    max_depth: int = Settings.max_json_depth,
+) -> T:
+    """Parse and validate JSON as `shape`, or raise a `ServeError` that names the field."""
+    text = memoryview(body)[len(BOM_UTF8) if body.startswith(BOM_UTF8) else 0 :]
+    try:
+        decoded = msgspec.json.decode(text, type=shape, strict=strict)
+    except RecursionError:
+        raise _too_deep(max_depth) from None
+    except msgspec.ValidationError as error:
+        if strict and re.match(r"Expected `int.*got `float`", str(error)):
+            # Languages with one type of number write 40 as 40.0.
+            return decode(body, shape, False, max_depth)
+        cause, _, path = str(error).partition(" - at `")
+        field = path.rpartition("$")[2].strip(".`")
+        history: History | None = getattr(shape, "history", None)
+        if history and (readable := history.without_unknown(text, field)):
+            return decode(readable, shape, strict, max_depth)
+        raise ServeError(f"`{field}`: {cause}" if field else cause, field=field or None) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        if (mended := without_half_pairs(body)) != body:
+            return decode(mended, shape, strict, max_depth)
+        raise ServeError(f"the body is not valid JSON in UTF-8: {error}") from None
+    _check_depth(decoded, max_depth)
+    return decoded
+
+
+def _check_depth(value: Any, limit: int) -> None:
+    """Refuse JSON that is nested too deeply.
+
+    It walks the decoded value, so that megabytes of base64 are not searched for brackets.
+    """
+    level = [value]
+    for _ in range(limit + 1):
+        level = [node for node in level if isinstance(node, _NESTED)]
+        if not level:
+            return
+        level = [child for node in level for child in _children(node)]
+    raise _too_deep(limit)
+
+
+def _children(value: Any) -> Any:
+    if isinstance(value, msgspec.Struct):
+        return msgspec.structs.astuple(value)
+    return value.values() if isinstance(value, dict) else value
+
+
+def _too_deep(limit: int) -> ServeError:
+    return ServeError(f"the JSON is nested more than {limit} deep (--max-json-depth)")

@@ -1,0 +1,130 @@
+"""Runs the HTTP and gRPC servers beside the supervisor, and shuts them down in order."""
+
+import asyncio
+import contextlib
+import errno
+import functools
+import logging
+import signal
+import socket
+import time
+from collections.abc import Callable
+from types import FrameType
+
+import uvicorn
+
+from mlxserve.api.app import create_app
+from mlxserve.api.server import connections
+from mlxserve.api.server.acceptor import Acceptor
+from mlxserve.api.server.traffic import Traffic
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.protocol.errors import ServeError
+from mlxserve.router.live_settings import LiveSettings
+from mlxserve.router.router import Router
+from mlxserve.router.supervisor import prune_disk_cache, supervise
+from mlxserve.system.disk_cache import DiskCacheFolder
+from mlxserve.system.exhaustion import raise_file_limit
+
+log = logging.getLogger(__name__)
+
+
+def listen(host: str, port: int) -> socket.socket:
+    """Bind the listening socket, or raise an error that names the flag to change."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise ServeError(f"port {port} is in use: choose another with --port") from None
+        raise ServeError(f"cannot listen on --host {host} --port {port}: {error}") from None
+    # Connections inherit this. Without it, a token can wait 40 ms for the last one's ACK.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+class HTTPServer(uvicorn.Server):
+    """Uvicorn with our app, draining requests at SIGTERM before it stops the workers."""
+
+    def __init__(self, router: Router) -> None:
+        self.traffic = Traffic(router.config)
+        self.live_settings = LiveSettings(router)
+        # Other listeners, such as gRPC's, which stop when this does.
+        self.side_servers = contextlib.AsyncExitStack()
+        self._should_drain = False
+        raise_file_limit()
+        super().__init__(
+            uvicorn.Config(
+                create_app(router, self.traffic, self.live_settings),
+                **connections.protocols(router.settings.client_timeout),
+                proxy_headers=False,
+                lifespan="off",
+                # Room for a Realtime append of 15 MiB, in base64.
+                ws_max_size=21 * 2**20,
+                ws_per_message_deflate=False,
+                log_config=None,
+                access_log=False,
+                # Longer than clients keep an idle connection, so none is closed as they reuse it.
+                timeout_keep_alive=120,
+                timeout_graceful_shutdown=5,
+            )
+        )
+        self._router = router
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        assert sockets
+        (listener,) = sockets
+        await super().startup([])
+        protocol = functools.partial(
+            self.config.http_protocol_class,  # type: ignore[call-arg]
+            config=self.config,
+            server_state=self.server_state,
+            app_state={},
+        )
+        self._router.loops.start("accepting connections", Acceptor(listener, protocol).accept)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Begin to shut down. Only a first SIGTERM drains: Ctrl-C or a second signal does not."""
+        self._should_drain = sig == signal.SIGTERM and not self.should_exit
+        super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.traffic.draining = True
+        deadline = time.monotonic() + self._router.settings.drain_timeout
+        while self._should_drain and self.traffic.requests and time.monotonic() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        # First, so that open streams end with an error event and are not waited for.
+        await self._router.close()
+        await self.side_servers.aclose()
+        with contextlib.suppress(OSError):
+            DiskCacheFolder(self._router.settings).prune()
+        await super().shutdown(sockets)
+
+
+async def serve(
+    listener: socket.socket, router: Router, on_ready: Callable[[list[Entry]], None]
+) -> None:
+    """Serve until a signal arrives or the supervisor fails. `on_ready` is `supervise`'s."""
+    server = HTTPServer(router)
+    host = listener.getsockname()[0]
+    if (grpc_port := router.settings.grpc_port) is not None:
+        from mlxserve.api.dialects.openengine.server import serving
+
+        grpc = serving(router, server.traffic, host, grpc_port)
+        log.info(
+            "OpenEngine over gRPC is on %s", await server.side_servers.enter_async_context(grpc)
+        )
+    supervising = asyncio.create_task(supervise(router, on_ready))
+    router.loops.start("pruning the disk cache", lambda: prune_disk_cache(router.settings))
+    router.loops.start("watching the settings file", server.live_settings.poll)
+
+    def stop_if_failed(task: asyncio.Task[None]) -> None:
+        server.should_exit |= not task.cancelled() and task.exception() is not None
+
+    supervising.add_done_callback(stop_if_failed)
+    try:
+        await server.serve([listener])
+        if supervising.done():
+            supervising.result()
+    finally:
+        supervising.cancel()
+        await router.close()

@@ -1,0 +1,236 @@
+"""What a template writes for an assistant's turn, which is what its model has learnt to generate.
+
+A turn is cut out of a rendering by comparing that with the generation prompt, and with other turns.
+"""
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import product
+
+from regex import escape
+
+from mlxserve.chat.detect.affixes import atoms, shared_end, shared_start
+from mlxserve.chat.detect.probe import (
+    ANSWERED,
+    ASKED,
+    CALL,
+    FIRST,
+    REASONED,
+    RESULT,
+    TOOLS,
+    VALUE,
+    Call,
+    Json,
+    TemplateProbe,
+)
+from mlxserve.chat.formats import TAG, THINKING, AnswerFormat, ReasoningFormat
+
+
+class TemplateReplies:
+    """The markup of one template's replies: around reasoning, an answer and calls, and their end.
+
+    `listed_ends` are the tokens, as text, that the checkpoint itself lists as ending a reply.
+    """
+
+    def __init__(self, probe: TemplateProbe, listed_ends: Collection[str] = ()) -> None:
+        self._probe = probe
+        self._tokenizer = probe.tokenizer
+        self._listed_ends = listed_ends
+        self._question = probe.message("user", ASKED)
+        self._answer = probe.message("assistant", ANSWERED)
+
+    @cached_property
+    def thinking(self) -> ReasoningFormat | None:
+        """The reasoning's markup, with the header of the answer that follows it."""
+        tags = self._reasoning_tags
+        if tags is None or tags.headers:
+            return tags
+        opener, separator = "".join(self._answer_openers[:1]), ""
+        between = self._reasoned.partition(REASONED)[2].partition(ANSWERED)[0]
+        if opener and tags.closer in between:
+            # The reply may be a series of messages, as Harmony's is.
+            separator = between.partition(tags.closer)[2].removesuffix(opener).strip()
+        headers = (tags.closer, *(separator + opener for opener in self._answer_openers))
+        is_free = tags.opener not in self._prompt and tags.closer not in self._prompt
+        return replace(
+            tags,
+            answer=opener,
+            separator=separator,
+            headers=tuple(map(escape, headers)) if separator else (),
+            lone_closer=is_free and self._plain.lstrip().startswith(tags.closer),
+        )
+
+    @cached_property
+    def answer(self) -> AnswerFormat:
+        closer = self._answer_ending[0].strip()
+        after_text = shared_start(closer, self._spoken_call.partition(ANSWERED)[2].lstrip())
+        closers = [text for text in (closer, after_text) if self._leading_marker(text)]
+        spelled_out = not any(map(self._is_token, self._answer_ends))
+        end = self._answer_ends[0] if self._answer_ends and spelled_out else ""
+        return AnswerFormat(self._answer_openers, tuple(dict.fromkeys(closers)), end)
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        """The tokens with which it ends an answer, or a turn of calls."""
+        ends = list(self._answer_ends)
+        if calls := self.calls([CALL]):
+            exchange = self._after_question(self._probe.exchange())
+            following = exchange.partition(calls)[2].partition(RESULT)[0]
+            ends.append(self._leading_marker(following.lstrip()))
+        found = (self._tokenizer.find(end) for end in ends if self._may_end_reply(end))
+        return frozenset(token for token in found if token is not None)
+
+    def calls(self, calls: Sequence[Call]) -> str:
+        """The text of these calls, without what surrounds every turn. Empty if it writes none."""
+        text = self._without_reasoning(self._turn(self._probe.exchange(calls)[1]))
+        separator = self.thinking.separator if self.thinking else ""
+        for opener, closer in product(self._answer_openers, self.answer.closers):
+            # An empty answer may come first.
+            text = text.removeprefix(opener + closer + separator)
+        if (start := text.find(calls[0][0])) < 0:
+            return ""
+        ends = (text.find(end, start) for end in (*self._answer_ends, *self._listed_ends) if end)
+        if places := [place for place in ends if place >= 0]:
+            return text[: min(places)].rstrip()
+        ending = self._plain.partition(ANSWERED)[2]
+        if (shared := shared_end(text, ending)).strip() or not self._leading_marker(ending.strip()):
+            return text.removesuffix(shared).rstrip()
+        # Calls end their turn with a token of their own.
+        *rest, last = atoms(text.rstrip())
+        return ("".join(rest) if TAG.fullmatch(last) else text).rstrip()
+
+    @cached_property
+    def _reasoning_tags(self) -> ReasoningFormat | None:
+        """The tags that it writes around reasoning, or else those in its source or vocabulary."""
+        source = self._tokenizer.template_source
+        known = [tags for marker, tags in THINKING.items() if marker in source]
+        if derived := self._derived_tags():
+            written = (tags for tags in THINKING.values() if tags.closer in self._reasoned)
+            whole = self._prompt + self._reasoned
+            return next((tags for tags in written if tags.opener in whole), derived)
+        in_vocabulary = (tags for marker, tags in THINKING.items() if self._is_token(marker))
+        return known[0] if known else next(in_vocabulary, None)
+
+    def _derived_tags(self) -> ReasoningFormat | None:
+        opener, _, rest = self._reasoned.partition(REASONED)
+        between, answered, _ = rest.partition(ANSWERED)
+        if not answered or not (closer := self._leading_marker(between.lstrip())):
+            return None
+        plain = self._after_question([self._question, self._answer]).partition(ANSWERED)[0]
+        if not opener.strip():
+            # The generation prompt has opened the reasoning.
+            shared = shared_start(self._prompt, self._reasoned_after_question)
+            unshared = self._prompt.removeprefix(shared).strip()
+            last_tag = "".join(TAG.findall(shared)[-1:])
+            opener = unshared if unshared and closer not in unshared else last_tag
+        opener = opener.strip("\n")
+        opens_every_turn = opener in plain and closer not in plain
+        return None if opens_every_turn or not opener else ReasoningFormat(opener, closer)
+
+    @cached_property
+    def _answer_openers(self) -> tuple[str, ...]:
+        """What comes before an answer, and before text beside a call if that differs."""
+        turns = map(self._without_reasoning, (self._plain, self._spoken_call))
+        before = [turn.partition(ANSWERED)[0] if ANSWERED in turn else "" for turn in turns]
+        return tuple(dict.fromkeys(filter(str.strip, before))) if before[0].strip() else ()
+
+    @cached_property
+    def _answer_ending(self) -> tuple[str, str]:
+        """What follows the last answer of a conversation: its closer, and the end of the turn."""
+        ending = self._plain.partition(ANSWERED)[2]
+        if not self._leading_marker(ending.lstrip()):
+            return "", ""
+        position = 0
+        while position < len(ending):
+            marker = self._leading_marker(ending[position:])
+            if self._may_end_reply(marker):
+                return ending[:position], marker
+            position += len(marker) or 1
+        return ending, ""
+
+    @cached_property
+    def _answer_ends(self) -> list[str]:
+        """The markers that end an answer. Some templates write one only before the next turn."""
+        continued = self._after_question([self._question, self._answer, self._question])
+        following = self._leading_marker(continued.partition(ANSWERED)[2].lstrip())
+        return list(filter(self._may_end_reply, (self._answer_ending[1], following)))
+
+    def _may_end_reply(self, marker: str) -> bool:
+        """Whether this marker is never written in the middle of a reply."""
+        return bool(marker) and (marker in self._listed_ends or marker not in self._inner_markup)
+
+    @cached_property
+    def _inner_markup(self) -> str:
+        reasoned = self._reasoned.rpartition(ANSWERED)[0] if REASONED in self._reasoned else ""
+        tags = self._reasoning_tags
+        described = tags.opener + tags.closer + tags.separator + tags.answer if tags else ""
+        calling = self._turn(self._probe.exchange()[1]).rpartition(VALUE)[0]
+        after_text = self._spoken_call.partition(ANSWERED)[2]
+        header = shared_start(self._prompt, self._after_question(self._probe.exchange()[:2]))
+        if header in after_text:
+            # The template gives the text and the call a turn each.
+            after_text = ""
+        return reasoned + described + calling + after_text
+
+    def _leading_marker(self, text: str) -> str:
+        """The added token or the tag that this text starts with, if any."""
+        tag = TAG.match(text)
+        return self._tokenizer.leading_added_token(text).strip() or (tag[0] if tag else "")
+
+    def _is_token(self, text: str) -> bool:
+        return self._tokenizer.find(text) is not None
+
+    def _without_reasoning(self, turn: str) -> str:
+        """Remove the empty reasoning that a turn may start with."""
+        if tags := self._reasoning_tags:
+            for tag in (tags.opener, tags.closer):
+                if turn.lstrip().startswith(tag.lstrip()):
+                    turn = turn.lstrip().removeprefix(tag.lstrip()).lstrip()
+        return turn.lstrip("\n")
+
+    @cached_property
+    def _plain(self) -> str:
+        return self._turn(self._answer)
+
+    @cached_property
+    def _reasoned(self) -> str:
+        return self._turn(self._answer | {self._probe.reasoning_key: REASONED})
+
+    @cached_property
+    def _reasoned_after_question(self) -> str:
+        answer = self._answer | {self._probe.reasoning_key: REASONED}
+        return self._after_question([self._question, answer])
+
+    @cached_property
+    def _spoken_call(self) -> str:
+        """A turn with text and a call, up to the tool's name."""
+        turn = self._turn(self._probe.exchange(extra=self._answer)[1])
+        return turn.partition(FIRST)[0] if FIRST in turn else ""
+
+    @cached_property
+    def _prompt(self) -> str:
+        return self._after_question([self._question], add_generation_prompt=True)
+
+    def _turn(self, message: Json) -> str:
+        """The rendering of this reply, from where the model would begin to generate it."""
+        text = self._after_question([self._question, message])
+        start = shared_start(self._prompt, text)
+        if start != self._prompt:
+            # The prompt goes its own way, with the start of reasoning or with instructions.
+            other = self._after_question([self._question, self._probe.message("assistant", RESULT)])
+            header = "".join(other.partition(RESULT)[0].rpartition(self._prompt_end)[:2])
+            start = max(start, header if text.startswith(header) else "", key=len)
+        return text.removeprefix(start)
+
+    @property
+    def _prompt_end(self) -> str:
+        return "".join(atoms(self._prompt.rstrip())[-1:]) or RESULT
+
+    def _after_question(self, messages: list[Json], **options: bool) -> str:
+        text = self._probe.render(messages, self._tools, enable_thinking=True, **options)
+        return text.partition(ASKED)[2]
+
+    @cached_property
+    def _tools(self) -> list[Json] | None:
+        return TOOLS if self._probe.render([self._question], TOOLS) else None

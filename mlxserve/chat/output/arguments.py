@@ -1,0 +1,189 @@
+"""Turns a call's arguments, however they are written, into JSON as they arrive."""
+
+import ast
+import json
+import re
+import warnings
+from typing import Any
+
+import msgspec
+from regex import escape
+
+from mlxserve.chat import schemas
+from mlxserve.chat.formats import NAME, KeyValueSyntax
+from mlxserve.chat.output.scanner import Emit, Match, Scanner, Waiting
+from mlxserve.protocol.request import Tool
+
+_GEMMA_QUOTE = '<|"|>'
+_HEX = "[0-9a-fA-F]"
+# A lone surrogate does not count as an escape, because clients reject it.
+_ESCAPE = (
+    rf"\\([\"'\\/bfnrt]|u([0-9a-cA-CefEF]{_HEX}|[dD][0-7]){_HEX}{{2}}"
+    rf"|u[dD][89abAB]{_HEX}{{2}}\\u[dD][c-fC-F]{_HEX}{{2}})"
+)
+_NUMBER = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][-+]?[0-9]+)?")
+_KEYWORDS = {"true": "true", "false": "false", "null": "null", "none": "null", "": "null"}
+_MAX_DEPTH = 100
+
+
+def read_literal(
+    scanner: Scanner, emit: Emit, raw_quote: str = _GEMMA_QUOTE, depth: int = 0
+) -> Waiting[None]:
+    """Read one value, in JSON, Python, or Gemma's variant, which has `raw_quote` around strings.
+
+    Whatever mistakes the model makes, what is emitted is valid JSON.
+    """
+    yield from scanner.run(r"\s")
+    if bracket := (yield from scanner.take(r"[{\[(]")):
+        if depth < _MAX_DEPTH:
+            yield from _read_container(scanner, emit, bracket[0], raw_quote, depth + 1)
+        else:
+            emit("null")
+    elif quote := (yield from scanner.take(_quotes(raw_quote))):
+        yield from _read_string(scanner, emit, quote[0])
+    else:
+        word = (yield from scanner.run(r'[^,{}\[\])<"\n]')).strip()
+        emit(word if _NUMBER.fullmatch(word) else _KEYWORDS.get(word.lower()) or _json(word))
+
+
+def _quotes(raw_quote: str) -> str:
+    return rf"[\"']|{escape(raw_quote)}"
+
+
+def _read_container(
+    scanner: Scanner, emit: Emit, bracket: str, raw_quote: str, depth: int
+) -> Waiting[None]:
+    emit("{" if bracket == "{" else "[")
+    separator, quotes = "", _quotes(raw_quote)
+    while True:
+        yield from scanner.run(r"[\s,]")
+        # Markup here means that the model left the bracket open.
+        if (yield from scanner.take(r"[}\])]")) or not (yield from scanner.peek(f"[^<]|{quotes}")):
+            break
+        emit(separator)
+        separator = ", "
+        if bracket == "{":
+            if quote := (yield from scanner.take(quotes)):
+                yield from _read_string(scanner, emit, quote[0])
+            else:
+                emit(_json((yield from scanner.run(r'[^:,{}\[\]<"]')).strip()))
+            yield from scanner.run(r"[\s:]")
+            emit(": ")
+        yield from read_literal(scanner, emit, raw_quote, depth)
+    emit("}" if bracket == "{" else "]")
+
+
+def _read_string(scanner: Scanner, emit: Emit, quote: str) -> Waiting[None]:
+    patterns = [escape(quote)]
+    if quote in "\"'":
+        tripled = yield from scanner.take(quote * 2)
+        patterns = [quote * (3 if tripled else 1), _ESCAPE]
+    emit('"')
+    while True:
+        pattern = yield from scanner.until(quote[0] + "\\", patterns, _escaping(emit))
+        match = yield from scanner.take(pattern)
+        if match is None or pattern != _ESCAPE:
+            break
+        emit("'" if match[1] == "'" else match[0])
+    emit('"')
+
+
+class PairReader:
+    """Reads one call's key-value arguments, and emits them as a JSON object.
+
+    Where values have no quotes, only the schema can tell the string 12 from the number.
+    """
+
+    def __init__(
+        self, scanner: Scanner, emit: Emit, pairs: KeyValueSyntax, tool: Tool | None, guided: bool
+    ) -> None:
+        self._scanner, self._emit, self._pairs, self._guided = scanner, emit, pairs, guided
+        self._root = schemas.arguments(tool.parameters) if tool else {}
+        self._strict = bool(tool and tool.strict)
+        self._unclosed = []
+        if pairs.unclosed and not guided:
+            keys = "|".join(map(escape, schemas.properties(self._root))) or "(?!)"
+            self._unclosed = [pairs.unclosed.replace(NAME, f"({keys})")]
+
+    def read(self) -> Waiting[None]:
+        yield from self._read_members(self._root, is_array=False, depth=0)
+
+    def _read_members(self, schema: dict[str, Any], is_array: bool, depth: int) -> Waiting[None]:
+        scanner, emit, pairs = self._scanner, self._emit, self._pairs
+        emit("[" if is_array else "{")
+        separator = ""
+        while opening := (yield from scanner.take(pairs.opening)):
+            key = opening["key"].strip()
+            emit(separator + ("" if is_array else f"{_json(key)}: "))
+            separator = ", "
+            if pairs.quote:
+                yield from read_literal(scanner, emit, pairs.quote)
+            else:
+                member = schema.get("items") if is_array else schemas.properties(schema).get(key)
+                yield from self._read_unquoted(opening, member, depth)
+        emit("]" if is_array else "}")
+
+    def _read_unquoted(self, opening: Match, schema: Any, depth: int) -> Waiting[None]:
+        """Read a value, and what closes it."""
+        scanner, emit, pairs = self._scanner, self._emit, self._pairs
+        closing = pairs.closing.replace(NAME, escape(opening["key"]))
+        ends, starts = [closing, *self._unclosed], "\n<" + pairs.after.lstrip()[:1]
+        allowed = self._allowed_types(opening, schema)
+        is_text = allowed - {"null"} == {"string"}
+        may_nest = pairs.item_key and not is_text and depth < _MAX_DEPTH
+        if may_nest and (first := (yield from scanner.peek(pairs.opening))):
+            is_array = first["key"] == pairs.item_key and allowed - {"null"} != {"object"}
+            nested = schemas.container(schema, self._root)
+            yield from self._read_members(nested, is_array, depth + 1)
+        elif may_nest and allowed & {"array", "object"} and (yield from scanner.peek(closing)):
+            emit("[]" if "array" in allowed else "{}")
+        elif self._guided and not schemas.raw_text(schema, self._root, self._strict):
+            yield from read_literal(scanner, emit)
+            yield from scanner.run(r"\s")
+        elif "null" in allowed and (yield from scanner.take(f"(null|None){closing}")):
+            emit("null")
+            return
+        else:
+            if pairs.cdata and (yield from scanner.take(r"<!\[CDATA\[")):
+                closing = rf"\]\]>{closing}"
+                ends, starts, is_text = [closing, *ends], starts + "]", True
+            if is_text:
+                emit('"')
+                end = yield from scanner.until(starts, ends, _escaping(emit))
+                emit('"')
+            else:
+                pieces: list[str] = []
+                end = yield from scanner.until(starts, ends, pieces.append)
+                emit(_json(_coerce("".join(pieces), allowed)))
+            closing = end or closing
+        yield from scanner.take(closing)
+
+    def _allowed_types(self, opening: Match, schema: Any) -> set[str]:
+        """The types that the schema allows, narrowed by the value's label if it has one."""
+        allowed = schemas.types(schema, self._root)
+        label = None if self._guided else opening.groupdict().get("kind")
+        labelled = {kind for kind, spelled in self._pairs.kinds if spelled == label}
+        return allowed & labelled or allowed or labelled
+
+
+def _coerce(text: str, allowed: set[str]) -> Any:
+    """Parse an unquoted value, or leave it a string if its schema's types call for that."""
+    try:
+        value = msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        try:
+            # Some templates print values as Python does, and their models have learnt to.
+            with warnings.catch_warnings(action="ignore"):
+                value = msgspec.json.decode(msgspec.json.encode(ast.literal_eval(text.strip())))
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return text
+    kind = schemas.type_of(value)
+    return text if kind == "string" or ("string" in allowed and kind not in allowed) else value
+
+
+def _escaping(emit: Emit) -> Emit:
+    return lambda text: emit(_json(text)[1:-1])
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,242 @@
+"""Splits a reply into reasoning, text and tool calls as it arrives, in any format."""
+
+import contextlib
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec.structs import replace
+from regex import escape
+
+from mlxserve.chat.formats import (
+    ANY_NAME,
+    NAME,
+    OPTIONAL_NEWLINE,
+    AnswerFormat,
+    Format,
+    ReasoningFormat,
+)
+from mlxserve.chat.output.arguments import PairReader, read_literal
+from mlxserve.chat.output.scanner import Scanner, TruncatedError, Waiting
+from mlxserve.protocol.events import CallDelta, CallStarted, Delta, Output, ReasoningDelta
+from mlxserve.protocol.request import Tools
+
+
+@dataclass(frozen=True)
+class Markup:
+    """The markup to expect in one reply. By default there is none."""
+
+    thinking: ReasoningFormat | None = None
+    # The prompt has opened the reasoning, or has closed it.
+    thinking_open: bool = False
+    thinking_over: bool = False
+    answer: AnswerFormat = AnswerFormat()  # noqa: RUF009 (it is frozen)
+    format: Format | None = None
+    tools: Tools = Tools()  # noqa: RUF009 (it is frozen)
+    # A grammar constrains the answer, so nothing in it is markup.
+    answer_is_bound: bool = False
+
+
+class OutputParser:
+    """The streaming parser for one choice. How its text is split changes nothing.
+
+    `guided` says that the calls are generated under a grammar.
+    """
+
+    def __init__(self, markup: Markup, choice: int = 0, guided: bool = False) -> None:
+        self._markup = markup
+        self._choice = choice
+        self._guided = guided
+        self._tools = {tool.name: tool for tool in markup.tools.offered}
+        self._scanner = Scanner()
+        self._events: list[Output] = []
+        # White space is held back: next to markup it is layout, and is dropped.
+        self._held_space = ""
+        # What separates one of Harmony's messages from the text before it.
+        self._paragraph_break, self._has_text = "", False
+        self._coroutine = self._read()
+        self.thinking = markup.thinking_open
+        self.calls = 0
+        # Set once the reply has all the calls that the request allows, or has ended in text.
+        self.satisfied = False
+
+    def feed(self, text: str, final: bool = False, truncated: bool = False) -> list[Output]:
+        """Add text, and return the events that it completes."""
+        self._scanner.text += text
+        self._scanner.ended, self._scanner.truncated = final, truncated
+        next(self._coroutine, None)
+        events, self._events = self._events, []
+        return events
+
+    def _read(self) -> Waiting[None]:
+        with contextlib.suppress(TruncatedError):
+            yield from self._read_reply()
+        if not self.thinking:
+            self._emit(Delta, self._held_space)
+
+    def _read_reply(self) -> Waiting[None]:
+        scanner, markup = self._scanner, self._markup
+        thinking, answer, format = markup.thinking, markup.answer, markup.format
+        constrained = markup.answer_is_bound
+        may_open = not (constrained and markup.thinking_over)
+        if thinking and (
+            self.thinking or (may_open and (yield from scanner.take(thinking.opening)))
+        ):
+            yield from self._read_reasoning(thinking)
+        elif thinking and thinking.lone_closer and may_open:
+            yield from scanner.take(rf"\s*{escape(thinking.closer)}")
+
+        calling = format and markup.tools.choice != "none"
+        head = self._with_name_group(format.head) if format and calling else ""
+        fallback = format.fallback if format and calling else ""
+        headers = [thinking.opening, *thinking.headers] if thinking and thinking.headers else []
+        end = escape(answer.end)
+        patterns = list(filter(None, [head, fallback, *headers, *map(escape, answer.closers), end]))
+        marks = [*answer.closers, answer.end]
+        if format:
+            marks.append(format.opener * (not format.bare) if format.opener else format.separator)
+        starts = "<[" + "".join(mark[0] for mark in marks if mark[:1].strip())
+        # Only here may a call have no marker at its start.
+        if head and (yield from scanner.peek(rf"\s*({head})")):
+            if not (yield from scanner.peek(head)):
+                yield from scanner.run(r"\s")
+            yield from self._read_calls(head)
+        else:
+            if answer.openers:
+                separator = escape(thinking.separator if thinking else "")
+                openers = "|".join(escape(opener.lstrip()) for opener in answer.openers)
+                yield from scanner.take(rf"({separator})?\s*({openers})")
+            if constrained:
+                if headers:
+                    yield from scanner.take(headers[-1])
+                yield from scanner.until("<", [], lambda text: self._emit(Delta, text))
+        while not self.satisfied and (
+            pattern := (yield from scanner.until(starts, patterns, self._emit_text))
+        ):
+            if pattern == head:
+                yield from self._read_calls(head)
+            elif pattern == fallback:
+                yield from self._read_fallback(fallback)
+            else:
+                yield from scanner.take(pattern)
+                self.satisfied = pattern == end
+                if thinking and pattern == thinking.opening:
+                    yield from self._read_reasoning(thinking)
+                elif pattern not in headers:
+                    self._held_space = ""
+                    yield from scanner.run(r"\s")
+                self._paragraph_break = "\n\n" * self._has_text
+
+    def _read_reasoning(self, thinking: ReasoningFormat) -> Waiting[None]:
+        scanner, format, reasoning = self._scanner, self._markup.format, []
+
+        def emit_reasoning(text: str) -> None:
+            reasoning.append(text)
+            self._emit_text(text)
+
+        self.thinking = True
+        yield from scanner.run(r"\s")
+        closing = yield from scanner.until(
+            thinking.closer[0], [escape(thinking.closer)], emit_reasoning
+        )
+        self.thinking, self._held_space = False, ""
+        if closing:
+            yield from scanner.take(closing)
+            yield from scanner.run(r"\n" if self._markup.answer_is_bound else r"\s")
+        elif format and (end := (format.closer + format.terminator).split(OPTIONAL_NEWLINE)[-1]):
+            # The model made its calls and stopped, and forgot to close its reasoning first.
+            text = "".join(reasoning).rstrip()
+            if text.endswith(end) and format.opener in text:
+                scanner.text = text[text.index(format.opener) :]
+
+    def _read_calls(self, head: str) -> Waiting[None]:
+        scanner, format = self._scanner, self._markup.format
+        assert format
+        while head and not self.satisfied and (match := (yield from scanner.take(head))):
+            self._start_call(match["name"])
+            if format.pairs and format.pairs.opening:
+                tool = self._tools.get(match["name"])
+                reader = PairReader(scanner, self._emit_arguments, format.pairs, tool, self._guided)
+                yield from reader.read()
+            elif (yield from scanner.peek(r"\s*\{")):
+                yield from read_literal(scanner, self._emit_arguments)
+            else:
+                self._emit_arguments("{}")
+            for tail in format.tails:
+                yield from scanner.drop(tail)
+            self.satisfied = not self._markup.tools.parallel
+            head = self._with_name_group(format.next_head)
+        for tail in format.last_tails:
+            yield from scanner.drop(tail)
+        yield from scanner.run(r"\s")
+
+    def _read_fallback(self, pattern: str) -> Waiting[None]:
+        """Parse a call that cannot be streamed. If it is invalid, it stays text."""
+        scanner, format = self._scanner, self._markup.format
+        match = yield from scanner.peek(pattern)
+        assert match and format and format.parse_fallback
+        tools = [
+            {"function": {"name": name, "parameters": tool.parameters}}
+            for name, tool in self._tools.items()
+        ]
+        try:
+            read = format.parse_fallback(match["body"], tools)
+            calls = list(map(_validate_call, read if isinstance(read, list) else [read]))
+        except Exception:
+            calls = []
+        if not calls:
+            scanner.emit_prefix(1, self._emit_text)
+            return
+        yield from scanner.take(pattern)
+        self.satisfied = not self._markup.tools.parallel
+        for name, arguments in calls[:1] if self.satisfied else calls:
+            self._start_call(name)
+            self._emit_arguments(arguments)
+        yield from scanner.run(r"\s")
+
+    def _with_name_group(self, pattern: str) -> str:
+        """Replace NAME with a group that captures the tool's name.
+
+        A call to an unknown tool is still a call, since the agent will tell the model.
+        """
+        bare = self._markup.format and self._markup.format.bare
+        names = "|".join(map(escape, self._tools)) if bare else ANY_NAME
+        return pattern.replace(NAME, f"(?P<name>{names})")
+
+    def _start_call(self, name: str) -> None:
+        self.calls += 1
+        self._held_space = ""
+        self._events.append(CallStarted(self._choice, name))
+
+    def _emit_arguments(self, text: str) -> None:
+        self._emit(CallDelta, text)
+
+    def _emit_text(self, text: str) -> None:
+        text = self._held_space + text
+        body = text.rstrip() if self.thinking or self._markup.format else text
+        self._held_space = text[len(body) :]
+        if self.thinking:
+            self._emit(ReasoningDelta, body)
+        elif body:
+            self._emit(Delta, self._paragraph_break + body)
+            self._paragraph_break, self._has_text = "", True
+
+    def _emit(self, kind: type[Delta | ReasoningDelta | CallDelta], text: str) -> None:
+        """Queue an event, merged into the previous one if that is of the same kind."""
+        if self._events and isinstance(last := self._events[-1], kind):
+            self._events[-1] = replace(last, text=last.text + text)
+        elif text:
+            self._events.append(kind(self._choice, text))
+
+
+def _validate_call(call: dict[str, Any]) -> tuple[str, str]:
+    """A parsed call's name and JSON arguments. Raises if it is malformed."""
+    name, arguments = call["name"], call.get("arguments", call.get("parameters")) or {}
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments)
+    if not isinstance(name, str) or not isinstance(arguments, dict):
+        raise TypeError("not a call")
+    text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
+    # Raises on a lone surrogate, which could not be sent.
+    (name + text).encode()
+    return name, text

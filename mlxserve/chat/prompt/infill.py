@@ -1,0 +1,90 @@
+"""Fill-in-the-middle (FIM) prompts for code models."""
+
+from typing import Final
+
+from mlxserve.models.tokenizer import LONGEST_TOKEN, Tokenizer
+from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.request import TextPrompt
+
+PREFIX: Final = 0
+SUFFIX: Final = 1
+
+# A format is recognised by its marker tokens, all of which must be in the vocabulary.
+_FORMATS: list[tuple[str | int, ...]] = [
+    ("<|fim_prefix|>", PREFIX, "<|fim_suffix|>", SUFFIX, "<|fim_middle|>"),  # Qwen, CodeGemma
+    ("<fim_prefix>", PREFIX, "<fim_suffix>", SUFFIX, "<fim_middle>"),  # StarCoder, Granite
+    ("<｜fim▁begin｜>", PREFIX, "<｜fim▁hole｜>", SUFFIX, "<｜fim▁end｜>"),  # noqa: RUF001 (DeepSeek)
+    ("<|code_prefix|>", PREFIX, "<|code_suffix|>", SUFFIX, "<|code_middle|>"),  # GLM
+    ("▁<PRE>", PREFIX, "▁<SUF>", SUFFIX, "▁<MID>"),  # Code Llama
+    ("[SUFFIX]", SUFFIX, "[PREFIX]", PREFIX),  # Codestral
+]
+# Models end a middle with these, and their generation_config.json seldom lists them.
+_END_TOKENS = (
+    "<|endoftext|>",
+    "<|fim_pad|>",
+    "<|file_sep|>",
+    "<|file_separator|>",
+    "<file_sep>",
+    "▁<EOT>",
+)
+# What marks a repository's name, and each of its files: Qwen's, StarCoder's and CodeGemma's.
+_REPOSITORY_MARKERS = ("<|repo_name|>", "<repo_name>")
+_FILE_MARKERS = ("<|file_sep|>", "<file_sep>", "<|file_separator|>")
+# Other files leave this many tokens of the context for the reply, or a quarter if that is less.
+_REPLY_TOKENS = 512
+
+
+def infill_tokens(
+    prompt: TextPrompt, tokenizer: Tokenizer, context_length: int
+) -> tuple[list[int], set[int]]:
+    """Return the FIM prompt, and the extra tokens that end the reply."""
+    for layout in _FORMATS:
+        names = [part for part in layout if isinstance(part, str)]
+        markers = {name: token for name in names if (token := tokenizer.find(name)) is not None}
+        if len(markers) == len(names):
+            break
+    else:
+        field = "suffix" if prompt.files is None else "input_suffix"
+        raise ServeError(
+            f"`{field}` needs a model that can fill in the middle, and this has no tokens for it",
+            Fault.UNSUPPORTED,
+            field,
+        )
+    start = [
+        token
+        for token in tokenizer.encode("", add_special=True)[:1]
+        if token == tokenizer.start_token
+    ]
+    texts, tokens = (prompt.text, prompt.suffix or ""), []
+    for part in layout:
+        tokens += [markers[part]] if isinstance(part, str) else tokenizer.encode(texts[part])
+    room = context_length - min(_REPLY_TOKENS, context_length // 4) - len(start) - len(tokens)
+    tokens = start + _other_files(prompt.files or [], tokenizer, room) + tokens
+    endings = {token for name in _END_TOKENS if (token := tokenizer.find(name)) is not None}
+    return tokens, endings | set(markers.values())
+
+
+def _other_files(files: list[tuple[str, str]], tokenizer: Tokenizer, room: int) -> list[int]:
+    """As many of the last files as fit, in the model's format for a repository if it has one."""
+
+    def plain(text: str) -> list[int]:
+        return tokenizer.encode_plain(text, special=False)[0]
+
+    def marker(names: tuple[str, ...]) -> list[int]:
+        return [token for name in names if (token := tokenizer.find(name)) is not None][:1]
+
+    repository, separator = marker(_REPOSITORY_MARKERS), marker(_FILE_MARKERS)
+    head = repository and repository + plain("project\n")
+    # The file being edited comes last. Editors do not send its name.
+    tail = separator and separator + plain("file\n")
+    room -= len(head) + len(tail)
+    kept: list[int] = []
+    for name, text in reversed(files):
+        if len(name) + len(text) > room * LONGEST_TOKEN:
+            break
+        title = f"{name or 'file'}\n" if separator else f"\n\n--- {name or 'snippet'} ---\n\n"
+        tokens = separator + plain(title + text)
+        if len(tokens) > room:
+            break
+        kept, room = tokens + kept, room - len(tokens)
+    return head + kept + tail if kept else []

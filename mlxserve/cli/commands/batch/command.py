@@ -1,0 +1,204 @@
+"""Sends a batch's requests to the API's own routes, in a running server or in this process."""
+
+import argparse
+import asyncio
+import contextlib
+import functools
+import logging
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import httpx
+import msgspec
+from rich import progress
+from rich.console import Console
+
+from mlxserve.api.app import create_app
+from mlxserve.api.dialects.answer import new_id
+from mlxserve.api.server import traffic
+from mlxserve.cli.commands.batch.requests import BadLine, BatchRequest, CustomId, read_requests
+from mlxserve.cli.commands.batch.results import Result, ResultsFile, open_results
+from mlxserve.cli.commands.serve import check_settings, router_for
+from mlxserve.cli.resolve import resolve_model
+from mlxserve.cli.served import ServedModel, error_in, find_served
+from mlxserve.cli.terminal import note
+from mlxserve.hub.catalog.catalog import scan_known
+from mlxserve.hub.catalog.entry import Entry, with_adapters
+from mlxserve.protocol.errors import Fault, ServeError, describe
+from mlxserve.router.live_settings import LiveSettings
+from mlxserve.router.router import Router
+from mlxserve.settings.sources import Config
+
+# Requests beyond a full batch, which are tokenized and waiting when a row comes free.
+_QUEUED = 2
+# Every other request would get these statuses too.
+_FATAL = (401, 503)
+_RESUME = "the same command resumes the batch"
+_MAX_SHOWN_ERRORS = 10
+
+# A router with one model, and the requests for it.
+_Group = tuple[Router, list[BatchRequest]]
+
+
+def main(arguments: argparse.Namespace, config: Config) -> None:
+    requests, bad = read_requests(arguments.file)
+    groups = _by_model(requests, bad, config)
+    ids = {
+        request.custom_id: request.result_id(_entry(router).id)
+        for router, members in groups
+        for request in members
+    }
+    output = arguments.output or _default_output(arguments.file)
+    # The progress bar stands in for the access log.
+    logging.getLogger(traffic.__name__).setLevel(logging.WARNING)
+    with open_results(output, ids) as results:
+        resumed = len(results.done.intersection(ids.values()))
+        batch = _Batch(results, ids, total=len(ids) + len(bad), resumed=resumed)
+        try:
+            with batch.bar:
+                for line in sorted(bad, key=lambda line: line.line):
+                    batch.fail(line)
+                asyncio.run(batch.run(groups, arguments.server))
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt("interrupted" + f": {_RESUME}" * (output != "-")) from None
+    earlier = f" ({resumed} in an earlier run)" if resumed else ""
+    summary = f"{batch.succeeded} succeeded{earlier} and {batch.failed} failed"
+    summary += f": see {output}" * (output != "-")
+    if batch.failed:
+        raise ServeError(summary)
+    note(summary)
+
+
+def _default_output(file: str) -> str:
+    """Beside the input, or standard output if that is a pipe."""
+    path = Path(file)
+    is_saved = file != "-" and path.is_file() and path.parts[:2] != ("/", "dev")
+    return str(path.with_name(f"{path.stem}.results.jsonl")) if is_saved else "-"
+
+
+def _by_model(requests: list[BatchRequest], bad: list[BadLine], config: Config) -> list[_Group]:
+    """Group the requests, so that each model loads once. Those for no known model join `bad`."""
+    settings = config.settings()
+    check_settings(settings)
+    if settings.model:
+        return [(router_for(config, resolve_model(settings)), requests)]
+    # As in any request, a name in the file is never a path and starts no download.
+    found = scan_known(config)
+    find = functools.cache(replace(found, entries=with_adapters(found.entries, config)).require)
+    groups: dict[str, _Group] = {}
+    for request in requests:
+        try:
+            if not isinstance(name := request.body.get("model"), str):
+                raise ServeError("`body.model` must name a model, unless -m does")
+            entry = find(name)
+        except ServeError as error:
+            bad.append(BadLine(request.line, request.custom_id, error))
+            continue
+        if entry.id not in groups:
+            groups[entry.id] = router_for(config, entry), []
+        groups[entry.id][1].append(request)
+    if not groups:
+        raise ServeError(f"line {bad[-1].line}: {bad[-1].error.message}. -m runs all on one model")
+    return list(groups.values())
+
+
+def _entry(router: Router) -> Entry:
+    assert router.only
+    return router.only
+
+
+def _in_process(router: Router) -> ServedModel:
+    """The router's model behind the API's routes, with no socket."""
+    entry = _entry(router)
+    app = create_app(router, traffic.Traffic(router.config), LiveSettings(router))
+    settings = entry.settings(router.config)
+    transport = httpx.ASGITransport(app)
+    return ServedModel(
+        "http://localhost", settings.api_key, entry.id, settings.max_batch, transport
+    )
+
+
+class _Batch:
+    """Keeps a model's batch full, and records each result in the file and on the progress bar."""
+
+    def __init__(
+        self, results: ResultsFile, ids: dict[CustomId, str], total: int, resumed: int
+    ) -> None:
+        self._results, self._ids = results, ids
+        self.succeeded, self.failed = resumed, 0
+        self.bar = progress.Progress(
+            progress.MofNCompleteColumn(),
+            progress.BarColumn(),
+            progress.TextColumn("{task.description}"),
+            progress.TimeRemainingColumn(),
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            # Replies of one length end together, so a short window would often hold none.
+            speed_estimate_period=3600,
+            disable=not sys.stderr.isatty(),
+        )
+        self._task = self.bar.add_task("", total=total, completed=resumed)
+
+    async def run(self, groups: list[_Group], use_server: bool) -> None:
+        for router, requests in groups:
+            left = [
+                item for item in requests if self._ids[item.custom_id] not in self._results.done
+            ]
+            try:
+                if left:
+                    served = (
+                        await find_served(router.config, _entry(router)) if use_server else None
+                    )
+                    await self._send_all(served or _in_process(router), iter(left))
+            finally:
+                await router.close()
+
+    def fail(self, line: BadLine) -> None:
+        self._record(line.line, new_id("batch_req_"), line.custom_id, None, line.error)
+
+    async def _send_all(self, model: ServedModel, requests: Iterator[BatchRequest]) -> None:
+        async def send_in_turn() -> None:
+            for request in requests:
+                await self._send(model, request)
+
+        try:
+            async with contextlib.aclosing(model), asyncio.TaskGroup() as senders:
+                for _ in range(model.max_batch + _QUEUED):
+                    senders.create_task(send_in_turn())
+        except ExceptionGroup as group:
+            error = group.exceptions[0]
+            if isinstance(error, BrokenPipeError):
+                raise error from None
+            cause = "no answer from the server, " if isinstance(error, httpx.HTTPError) else ""
+            raise ServeError(f"stopped ({cause}{describe(error)}): {_RESUME}") from error
+
+    async def _send(self, model: ServedModel, request: BatchRequest) -> None:
+        # Stored responses would push a running server's conversations out of its store.
+        defaults = {"store": False} if request.url == "/v1/responses" else {}
+        body = defaults | request.body | {"stream": False}
+        while (response := await model.post(request.url, body)).status_code == 429:  # noqa: ASYNC110
+            await asyncio.sleep(float(response.headers["retry-after"]))
+        error = None if response.is_success else error_in(response.json())
+        if error and (response.status_code in _FATAL or error.fault is Fault.BROKEN_CHECKPOINT):
+            raise error
+        reply = {
+            "status_code": response.status_code,
+            "request_id": response.headers["x-request-id"],
+            "body": msgspec.Raw(response.content),
+        }
+        self._record(request.line, self._ids[request.custom_id], request.custom_id, reply, error)
+
+    def _record(
+        self, line: int, name: str, custom_id: CustomId | None, reply: Any, error: ServeError | None
+    ) -> None:
+        failure = {"code": error.fault, "message": error.message, "line": line} if error else None
+        self._results.add(Result(name, custom_id, reply, failure))
+        self.succeeded += not error
+        self.failed += bool(error)
+        if error and self.failed <= _MAX_SHOWN_ERRORS:
+            note(f"line {line}: {error.message}")
+        self.bar.update(self._task, advance=1, description=f"{self.failed} failed")

@@ -1,0 +1,109 @@
+"""A batch's output file, which is also the record from which a batch resumes."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+
+from mlxserve.cli.commands.batch.requests import CustomId
+from mlxserve.protocol.errors import ServeError
+
+# How each line starts, and so how one that a crash cut short is known.
+_LINE_START = b'{"id":"batch_req_'
+
+
+class Result(msgspec.Struct):
+    """A line of the output, in OpenAI's format. `error` is set for every failure."""
+
+    id: str
+    custom_id: CustomId | None
+    response: Any
+    error: dict[str, Any] | None
+
+
+class ResultsFile:
+    """Appends each result as it arrives. `done` has the ids of those from earlier runs."""
+
+    def __init__(self, file: BinaryIO, done: set[str]) -> None:
+        self._file = file
+        self.done = done
+
+    def add(self, result: Result) -> None:
+        self._file.write(msgspec.json.encode(result) + b"\n")
+        self._file.flush()
+
+
+@contextlib.contextmanager
+def open_results(name: str, ids: dict[CustomId, str]) -> Iterator[ResultsFile]:
+    """Open the output, keeping the earlier successes and dropping the failures, to try them again.
+
+    `ids` has the result id of each request in this batch. A pipe has nothing to resume from.
+    """
+    if name == "-":
+        yield ResultsFile(sys.stdout.buffer, set())
+        return
+    path = Path(name)
+    with contextlib.ExitStack() as stack:
+        try:
+            file: BinaryIO = stack.enter_context(path.open("ab"))
+            kept = []
+            if path.is_file():
+                _lock(file, name)
+                content = path.read_bytes()
+                kept = _successes(content, name, ids)
+                if (rewritten := b"".join(line + b"\n" for _, line in kept)) != content:
+                    file = stack.enter_context(_replaced(path.resolve(), rewritten))
+        except OSError as error:
+            raise ServeError(f"cannot write {name}: {error.strerror}") from None
+        yield ResultsFile(file, {result_id for result_id, _ in kept})
+
+
+def _lock(file: BinaryIO, name: str) -> None:
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise ServeError(f"another batch is writing {name}") from None
+
+
+def _successes(content: bytes, name: str, ids: dict[CustomId, str]) -> list[tuple[str, bytes]]:
+    """The id and the line of each earlier success. Raises if the file is not this batch's."""
+    kept = []
+    lines = content.split(b"\n")
+    for number, line in enumerate(lines, start=1):
+        try:
+            result = msgspec.json.decode(line, type=Result)
+        except (msgspec.DecodeError, UnicodeError):
+            is_cut = number == len(lines) and _LINE_START.startswith(line[: len(_LINE_START)])
+            if is_cut or not line.strip():
+                continue
+            problem = f"line {number} of {name} is not a batch's result"
+            raise ServeError(f"{problem}: name another output with -o") from None
+        if result.error is not None or result.custom_id is None:
+            continue
+        if ids.get(result.custom_id, result.id) != result.id:
+            raise ServeError(
+                f"line {number} of {name} answers {result.custom_id!r} for another request or "
+                "model: delete that line or the file, or name another output with -o"
+            )
+        kept.append((result.id, line))
+    return kept
+
+
+@contextlib.contextmanager
+def _replaced(path: Path, content: bytes) -> Iterator[BinaryIO]:
+    """Replace a file in one step, so that a crash loses no result, and keep the new one open."""
+    temporary = path.with_name(f".{path.name}.tmp")
+    with temporary.open("wb") as file:
+        _lock(file, str(path))
+        shutil.copymode(path, temporary)
+        file.write(content)
+        file.flush()
+        os.fsync(file)
+        temporary.replace(path)
+        yield file

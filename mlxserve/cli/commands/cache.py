@@ -1,0 +1,32 @@
+"""`mlxserve cache`: describe or empty the disk cache."""
+
+import argparse
+import contextlib
+import time
+from pathlib import Path
+
+from mlxserve.settings.declared import Settings
+from mlxserve.settings.sources import Config
+from mlxserve.settings.units import format_size
+from mlxserve.system.disk_cache import DiskCacheFolder
+
+
+def history_file(settings: Settings) -> Path:
+    """The file of lines typed in chats. It holds prompts too, so `cache clear` removes it."""
+    return Path(settings.cache_dir).expanduser() / "chat-history"
+
+
+def main(arguments: argparse.Namespace, config: Config) -> None:
+    folder = DiskCacheFolder(config.settings())
+    files = folder.clear() if arguments.action == "clear" else folder.files()
+    held = sum(file.size for file in files)
+    if arguments.action == "clear":
+        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+            history_file(config.settings()).unlink()
+        print(f"Removed {len(files)} file(s), {format_size(held)}, from {folder.path}")
+        return
+    print(f"folder: {folder.path}")
+    print(f"size: {format_size(held)} of {format_size(folder.limit(held))}")
+    print(f"files: {len(files)}, for {len({file.path.parent for file in files})} model(s)")
+    if files:
+        print(f"oldest use: {time.strftime('%Y-%m-%d %H:%M', time.localtime(files[0].used))}")

@@ -1,0 +1,47 @@
+"""`mlxserve convert`: write a quantized copy of a model."""
+
+import argparse
+import dataclasses
+from pathlib import Path
+
+from mlxserve.cli.job import run_job
+from mlxserve.cli.resolve import resolve_model
+from mlxserve.cli.terminal import note, one_line
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.convert import (
+    Conversion,
+    default_output,
+    require_absent,
+    require_convertible,
+    staged,
+)
+from mlxserve.protocol.errors import ServeError
+from mlxserve.settings.sources import Config
+from mlxserve.settings.units import format_size
+
+
+def main(arguments: argparse.Namespace, config: Config) -> None:
+    output = Path(arguments.output).expanduser() if arguments.output else None
+    if output:
+        # Before a download that may take an hour.
+        require_absent(output)
+    named = dataclasses.replace(config.settings([arguments.name]), model=arguments.name)
+    entry = resolve_model(named).configured(config)
+    require_convertible(entry)
+    settings, bits = entry.settings(config), arguments.bits
+    output = (output or default_output(entry, bits, settings)).absolute()
+    with staged(output) as destination:
+        note(f"Quantizing {entry.id} ({format_size(entry.stored_bytes)}) to {bits} bits")
+        job = Conversion(
+            str(entry.path),
+            str(destination),
+            bits,
+            arguments.group_size,
+            settings.trust_remote_code,
+        )
+        try:
+            list(run_job("convert", job, settings, None))
+        except ServeError as error:
+            raise ServeError(f"cannot convert {entry.id}: {error.message}") from None
+    size = format_size(Entry.at(output.name, output).stored_bytes)
+    print(one_line(f"Wrote {output} ({size})"))

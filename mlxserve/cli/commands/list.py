@@ -1,0 +1,83 @@
+"""`mlxserve list`: print the models on disk."""
+
+import argparse
+import time
+from dataclasses import asdict
+from typing import Any
+
+from mlxserve.cli.terminal import note, one_line, print_json, print_table
+from mlxserve.hub.catalog.catalog import scan_served
+from mlxserve.hub.catalog.entry import Entry, Problem
+from mlxserve.hub.names import SUGGESTED_MODEL
+from mlxserve.protocol.capabilities import modalities
+from mlxserve.settings.sources import Config
+from mlxserve.settings.units import format_size
+
+_HEADINGS = ("NAME", "TASK", "SIZE", "QUANTIZATION", "INPUT", "CONTEXT", "MODIFIED", "PROBLEM")
+
+
+def main(arguments: argparse.Namespace, config: Config) -> None:
+    catalog = scan_served(config)
+    wanted = (arguments.filter or "").casefold()
+    entries = [entry for entry in catalog.entries if wanted in " ".join(entry.names).casefold()]
+    for warning in catalog.warnings:
+        note(f"Warning: {warning}")
+    if arguments.json:
+        print_json([facts(entry, config) for entry in entries])
+    elif arguments.quiet:
+        for entry in entries:
+            print(one_line(entry.id))
+    else:
+        print_table([_HEADINGS, *(_row(entry, config) for entry in entries)])
+        if not catalog.entries:
+            note(f"No models yet. Try `mlxserve pull {SUGGESTED_MODEL}`")
+        unserved = (location for location in catalog.locations if not location.checkpoint)
+        if count := sum(location.is_gguf or location.is_unfinished for location in unserved):
+            note(f"Not shown: {count} unfinished or in GGUF. `mlxserve doctor` names them")
+
+
+def problem_of(entry: Entry, config: Config) -> Problem | None:
+    settings = entry.settings(config)
+    return entry.problem(settings, settings.memory_bytes)
+
+
+def facts(entry: Entry, config: Config) -> dict[str, Any]:
+    """A model's JSON for `list` and `show`. Fields that GET /models also has keep its names."""
+    problem = problem_of(entry, config)
+    return {
+        "id": entry.id,
+        "aliases": entry.aliases,
+        "path": str(entry.path),
+        "task": entry.task,
+        "family": entry.family or None,
+        "size_bytes": entry.stored_bytes,
+        "precision": entry.precision,
+        "input_modalities": modalities(entry.task, entry.unsupported_inputs),
+        "context_length": entry.context_length,
+        "created": entry.created,
+        "memory_bytes": entry.memory_bytes,
+        "drafter": entry.drafter and {"name": entry.drafter.name, "acceptance": None},
+        "problem": problem and asdict(problem),
+    }
+
+
+def describe_drafter(drafter: dict[str, Any] | None) -> str | None:
+    """A model's `drafter` field in words."""
+    if drafter is None:
+        return None
+    share = drafter["acceptance"]
+    return str(drafter["name"]) if share is None else f"{drafter['name']} ({share:.0%} accepted)"
+
+
+def _row(entry: Entry, config: Config) -> list[object]:
+    problem = problem_of(entry, config)
+    return [
+        entry.id,
+        entry.task,
+        "broken" if problem and problem.kind == "broken" else format_size(entry.stored_bytes),
+        entry.precision,
+        ",".join(modalities(entry.task, entry.unsupported_inputs)),
+        entry.context_length,
+        time.strftime("%Y-%m-%d", time.localtime(entry.created)),
+        problem and problem.message.removeprefix(f"{entry.path}/"),
+    ]

@@ -1,0 +1,96 @@
+"""`mlxserve pull`: download models, showing progress on standard error."""
+
+import argparse
+import sys
+
+from rich import progress
+from rich.console import Console
+
+from mlxserve.cli.terminal import note
+from mlxserve.hub.catalog.catalog import scan_served
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.catalog.repository import hub_cache
+from mlxserve.hub.download import pull_events as events
+from mlxserve.hub.download.download import RESUME, download
+from mlxserve.hub.names import require_hub_id
+from mlxserve.protocol.capabilities import modalities
+from mlxserve.settings.declared import Settings
+from mlxserve.settings.sources import Config
+from mlxserve.settings.units import format_size
+
+
+def main(arguments: argparse.Namespace, config: Config) -> None:
+    # All are checked first, so that a typo in the last name does not show an hour later.
+    repositories = [require_hub_id(name) for name in arguments.names]
+    pulled = {pull(name, config.settings([name]), arguments.force).path for name in repositories}
+    if pulled - {entry.path for entry in scan_served(config).entries}:
+        note(f"-m finds it. For `list` and `serve` to see it, add {hub_cache()} to --models-dir")
+
+
+def pull(name: str, settings: Settings, force: bool = False) -> Entry:
+    """Download one repository, for this command or for another's -m."""
+    display = _PullDisplay()
+    try:
+        return download(name, settings, display.show, force)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(f"interrupted: {RESUME}") from None
+    finally:
+        display.hide_bar()
+
+
+def _summary(entry: Entry) -> str:
+    """What a model is, what it takes, and the memory that it needs."""
+    kind = ", ".join(filter(None, [entry.task, entry.family, entry.precision]))
+    inputs = ", ".join(modalities(entry.task, entry.unsupported_inputs))
+    return f"{kind}; takes {inputs}; needs about {format_size(entry.memory_bytes)} of memory"
+
+
+class _PullDisplay:
+    """Prints a download's events, with a progress bar if standard error is a terminal."""
+
+    def __init__(self) -> None:
+        self._summary = ""
+        self._has_waited = False
+        self._bar = progress.Progress(
+            progress.TaskProgressColumn(),
+            progress.BarColumn(),
+            progress.DownloadColumn(binary_units=True),
+            progress.TransferSpeedColumn(),
+            progress.TimeRemainingColumn(),
+            console=Console(stderr=True),
+            transient=True,
+            disable=not sys.stderr.isatty(),
+        )
+
+    def show(self, event: events.PullEvent) -> None:
+        match event:
+            case events.PullJudged(name, entry, problem):
+                self._summary = f" ({_summary(entry)})"
+                if problem:
+                    note(f"Warning: {name} will not run as things are: {problem.message}")
+                for kind, reason in entry.lost_inputs.items():
+                    note(f"Warning: {name} will take no {kind}: {reason}")
+            case events.PullWaiting(name) if not self._has_waited:
+                self._has_waited = True
+                note(f"Waiting for another pull of {name}")
+            case events.PullStarted(name, count, total, received):
+                resumed = f", of which {format_size(received)} is here" if received else ""
+                note(
+                    f"Pulling {name}{self._summary}: {count} file(s), {format_size(total)}{resumed}"
+                )
+                self._bar.start()
+                self._bar.add_task("", total=total, completed=received)
+            case events.PullProgress(_, received):
+                self._bar.update(self._bar.task_ids[0], completed=received)
+            case events.PullFinished(name, was_up_to_date, kept_older_revision):
+                self.hide_bar()
+                note(f"{name} is up to date" if was_up_to_date else f"Pulled {name}")
+                if kept_older_revision:
+                    note(
+                        "Its earlier revision is kept, since a program may be using it: "
+                        "see `hf cache prune`"
+                    )
+
+    def hide_bar(self) -> None:
+        if self._bar.live.is_started:
+            self._bar.stop()

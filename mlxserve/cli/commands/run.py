@@ -1,0 +1,102 @@
+"""`mlxserve run`: answer one prompt or start a chat."""
+
+import argparse
+import asyncio
+import contextlib
+import json
+import os
+import sys
+from pathlib import Path
+
+from mlxserve.api.dialects.openai.replies import ChatCompletionWriter, TextCompletionWriter
+from mlxserve.cli.answer import Answer, aside, usage_summary
+from mlxserve.cli.backend import Backend
+from mlxserve.cli.chat.files import attachment
+from mlxserve.cli.conversation import Conversation, user_message
+from mlxserve.cli.resolve import own_router
+from mlxserve.cli.served import find_served
+from mlxserve.protocol.errors import ServeError
+from mlxserve.settings.sources import Config
+
+_FLAGS = {"temperature": "--temp", "max_tokens": "--max-tokens", "seed": "--seed"}
+
+
+def main(arguments: argparse.Namespace, config: Config) -> None:
+    conversation = Conversation.from_arguments(arguments)
+    try:
+        if arguments.prompt is None and sys.stdin and sys.stdin.isatty():
+            if arguments.raw or arguments.json:
+                raise ServeError("--raw and --json are for one answer: give a prompt with -p")
+            conversation.check_options()
+            use = _chat
+        else:
+            _add_prompt(conversation, arguments)
+            # So that a bad flag is refused before any download.
+            conversation.request()
+            use = _answer
+        router, entry = own_router(config)
+
+        async def run() -> None:
+            served = await find_served(config, entry) if arguments.server else None
+            async with contextlib.aclosing(Backend(router, entry, served)) as backend:
+                await use(backend, conversation, arguments)
+
+        asyncio.run(run())
+    except ServeError as error:
+        raise ServeError(conversation.explain(error, _FLAGS)) from error
+
+
+async def _chat(
+    backend: Backend, conversation: Conversation, arguments: argparse.Namespace
+) -> None:
+    from mlxserve.cli.chat.session import chat
+
+    await chat(backend, conversation, arguments.media or [], arguments.history)
+
+
+def _add_prompt(conversation: Conversation, arguments: argparse.Namespace) -> None:
+    """Give the conversation its prompt, with any piped text and the media flags."""
+    media = arguments.media or []
+    piped = "" if any(_is_stdin(location) for _, location in media) else _piped()
+    text = f"{piped.rstrip(os.linesep)}\n\n{arguments.prompt}" if piped and arguments.prompt else ""
+    text = text or arguments.prompt or piped
+    if not text and not media:
+        raise ServeError("give a prompt with -p, or on standard input")
+    if arguments.raw:
+        if arguments.system or media or arguments.think is not None:
+            raise ServeError("--system, --think and media need the template, which --raw turns off")
+        conversation.raw = text
+        return
+    attached = [
+        attachment(kind, where, f"--{'file' if kind == 'document' else kind} {where[:200]}")
+        for kind, where in media
+    ]
+    conversation.messages.append(user_message(text, attached))
+
+
+def _piped() -> str:
+    """The text on standard input, unless that is a terminal."""
+    if not sys.stdin or sys.stdin.isatty():
+        return ""
+    return sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
+
+
+def _is_stdin(location: str) -> bool:
+    """Whether a media flag names standard input, as /dev/stdin does."""
+    with contextlib.suppress(OSError, ValueError):
+        return os.path.samestat(Path(location).stat(), os.fstat(0))
+    return False
+
+
+async def _answer(
+    backend: Backend, conversation: Conversation, arguments: argparse.Namespace
+) -> None:
+    writer_type = TextCompletionWriter if arguments.raw else ChatCompletionWriter
+    writer = writer_type(backend.entry.id, conversation.request())
+    answer = Answer(writer.take if arguments.json else None)
+    done = await answer.stream(backend.generate(conversation))
+    if arguments.json:
+        print(json.dumps(writer.whole(), ensure_ascii=False, indent=2))
+    aside(usage_summary(done))
+    if arguments.format and answer.cut_off:
+        raise ServeError("the token limit cut the answer off, so it may not be whole JSON")

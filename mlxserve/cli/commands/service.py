@@ -1,0 +1,145 @@
+"""`mlxserve service`: manage a server that starts at login, and restarts if it exits."""
+
+import argparse
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+from mlxserve.cli.address import reachable_url
+from mlxserve.cli.arguments import build_parser, typed_flags
+from mlxserve.cli.launchd import LaunchAgent, is_guarded
+from mlxserve.cli.terminal import note, one_line, print_json, print_table
+from mlxserve.hub.catalog.catalog import default_folders
+from mlxserve.hub.catalog.resolve import with_draft_folders
+from mlxserve.protocol.errors import ServeError
+from mlxserve.settings.declared import OPTIONS, Settings, variable_name
+from mlxserve.settings.sources import Config, load_config
+
+# -P keeps files in the home folder from shadowing modules.
+_SERVE = ["-P", "-m", "mlxserve", "serve"]
+# launchd reads no shell profile, and these say where the models and the owner's token are.
+_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME", "XDG_STATE_HOME")
+
+
+def main(arguments: argparse.Namespace, config: Config) -> None:
+    agent = LaunchAgent()
+    match arguments.action:
+        case "install":
+            _install(agent, arguments, config)
+        case "uninstall":
+            was_there = agent.plist.exists() or agent.state() is not None
+            agent.stop()
+            agent.plist.unlink(missing_ok=True)
+            print("Removed the service" if was_there else "The service was not installed")
+        case "restart":
+            if not agent.plist.exists():
+                raise ServeError("the service is not installed: run `mlxserve service install`")
+            # Not `kickstart`, which would not read the plist again.
+            agent.stop()
+            agent.start()
+            print("Restarted the service")
+        case "status":
+            _status(agent, arguments.json)
+        case "logs":
+            if not agent.log.exists():
+                raise ServeError(f"there is no {agent.log}: run `mlxserve service install`")
+            follow = ["-F"] * arguments.follow
+            os.execvp("tail", ["tail", "-n", str(arguments.lines), *follow, str(agent.log)])
+
+
+def _install(agent: LaunchAgent, arguments: argparse.Namespace, config: Config) -> None:
+    """Check the settings, write the job and start it."""
+    from mlxserve.api.server.server import listen
+    from mlxserve.cli import resolve
+    from mlxserve.cli.commands import serve
+
+    settings = config.settings()
+    # Fail here, in front of the user, on what would fail at every start. Download here too.
+    serve.check_settings(settings)
+    if agent.state() is None:
+        listen(settings.host, settings.port).close()
+    folders = [Path(folder).expanduser() for folder in settings.models_dir] or default_folders()
+    if settings.model:
+        folders = [resolve.resolve_model(settings).path]
+    resolve.resolve_transcriber(settings)
+    with_draft_folders(config, resolve.pull_model)
+
+    # Other users can list a command's flags, so the key goes in a variable.
+    command = [sys.executable, *_SERVE, *typed_flags(arguments, "api_key", _anchored)]
+    agent.write(command, _variables(arguments), settings.drain_timeout)
+    agent.stop()
+    agent.start()
+    print(one_line(f"Installed {agent.plist}"))
+    where = f" at {reachable_url(settings.host, settings.port)}" if settings.port else ""
+    print(f"The server is starting{where}, and will at each login. See `mlxserve service status`")
+    for folder in filter(is_guarded, folders):
+        note(
+            f"Warning: macOS may not let a service read {folder}. If `mlxserve service logs` says "
+            f"so, move it, or give Full Disk Access to {Path(sys.executable).resolve()}"
+        )
+
+
+def _variables(arguments: argparse.Namespace) -> dict[str, str]:
+    """The environment variables to copy into the job."""
+    # huggingface_hub expands the variables in these, and the job would not have them.
+    folders = {name: os.path.expandvars(os.environ.get(name, "")) for name in _FOLDERS}
+    variables = {name: _absolute(folder) for name, folder in folders.items() if folder}
+    for name in ("config", *OPTIONS):
+        if text := os.environ.get(variable_name(name)):
+            is_list = name in OPTIONS and OPTIONS[name].metavar == "DIR"
+            items = text.split(os.pathsep) if is_list else [text]
+            variables[variable_name(name)] = os.pathsep.join(
+                _anchored(name, item) for item in items
+            )
+    if arguments.api_key is not None:
+        variables[variable_name("api_key")] = arguments.api_key
+    return variables
+
+
+def _anchored(name: str, value: str) -> str:
+    """Make a setting's value absolute if it is a path, since the service starts elsewhere."""
+    kind = OPTIONS[name].metavar if name in OPTIONS else "FILE"
+    is_path = kind in ("DIR", "FILE") or (kind == "MODEL" and Path(value).expanduser().is_dir())
+    return _absolute(value) if value and is_path else value
+
+
+def _absolute(path: str) -> str:
+    return str(Path(path).expanduser().absolute())
+
+
+def _status(agent: LaunchAgent, as_json: bool) -> None:
+    """Print the job's state, and raise unless it is running."""
+    state = agent.state() or {}
+    installed, pid = agent.plist.exists(), state.get("pid", "")
+    command, variables = agent.read() if installed else ([], {})
+    settings = _settings_of(command, variables) if installed else None
+    status: dict[str, Any] = {
+        "state": "running" if pid.isdigit() else "stopped" if installed else "not installed",
+        "pid": int(pid) if pid.isdigit() else None,
+        "last_exit": state.get("last terminating signal") or state.get("last exit code"),
+        "url": reachable_url(settings.host, settings.port) if settings and settings.port else None,
+        "command": shlex.join(command) or None,
+        "plist": str(agent.plist),
+        "log": str(agent.log),
+    }
+    if as_json:
+        print_json(status)
+    else:
+        print_table([(name.replace("_", " "), value) for name, value in status.items()])
+    if status["pid"]:
+        return
+    if not installed:
+        raise ServeError("the service is not installed: run `mlxserve service install`")
+    if not Path(command[0]).exists():
+        raise ServeError(f"{command[0]} has gone: run `mlxserve service install` again")
+    raise ServeError(
+        "the service is not running: see `mlxserve service logs`, then `mlxserve service restart`"
+    )
+
+
+def _settings_of(command: list[str], variables: dict[str, str]) -> Settings:
+    """The settings with which the installed job runs."""
+    flags, _ = build_parser().parse_known_args(["serve", *command[1 + len(_SERVE) :]])
+    return load_config(vars(flags), variables).settings()

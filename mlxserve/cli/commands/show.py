@@ -1,0 +1,56 @@
+"""`mlxserve show`: describe one model, and say whether it fits in memory."""
+
+import argparse
+import contextlib
+from typing import Any
+
+from mlxserve.cli.commands.list import describe_drafter, facts
+from mlxserve.cli.terminal import print_json, print_table
+from mlxserve.hub.catalog.catalog import scan_known
+from mlxserve.protocol.errors import ServeError
+from mlxserve.settings.declared import Settings
+from mlxserve.settings.sources import Config
+from mlxserve.settings.units import format_size
+
+
+def main(arguments: argparse.Namespace, config: Config) -> None:
+    entry = scan_known(config).require(arguments.name)
+    settings = entry.settings(config)
+    needed, limit = entry.memory_bytes, settings.memory_bytes
+    usable = entry.usable_context(settings, limit) if needed <= limit else None
+    about = facts(entry, config)
+    if entry.drafter:
+        about |= _served_drafter(entry.id, settings)
+    if arguments.json:
+        print_json(about | {"memory_limit_bytes": limit, "usable_context_length": usable})
+        return
+    fit = "of" if needed <= limit else "which does not fit in"
+    rows = [
+        ("name", ", ".join(entry.names)),
+        ("folder", entry.path),
+        ("task", entry.task),
+        ("family", about["family"]),
+        ("size", format_size(entry.stored_bytes)),
+        ("quantization", entry.precision),
+        ("input", ", ".join(about["input_modalities"])),
+        ("drafter", describe_drafter(about["drafter"])),
+        ("context", entry.context_length),
+        ("usable context", usable),
+        ("memory", f"about {format_size(needed)}, {fit} {format_size(limit)}"),
+    ]
+    rows += [(f"no {kind}", reason) for kind, reason in entry.lost_inputs.items()]
+    if about["problem"]:
+        rows.append(("problem", about["problem"]["message"]))
+    print_table(rows)
+
+
+def _served_drafter(name: str, settings: Settings) -> dict[str, Any]:
+    """The `drafter` field of a running server that has this model loaded, for its acceptance."""
+    # Imported late, since httpx is slow to import and most models have no drafter.
+    from mlxserve.cli.remote import ServerClient
+
+    with contextlib.suppress(ServeError):
+        for model in ServerClient(settings).models():
+            if model["id"] == name and model["status"]["value"] == "loaded":
+                return {"drafter": model.get("drafter")}
+    return {}

@@ -1,0 +1,30 @@
+"""`mlxserve stop`: unload models from a running server's memory."""
+
+import argparse
+from pathlib import Path
+
+from mlxserve.cli.remote import ServerClient, in_memory
+from mlxserve.cli.terminal import one_line
+from mlxserve.hub.catalog.catalog import Catalog
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.protocol.errors import ServeError
+from mlxserve.settings.sources import Config
+
+
+def main(arguments: argparse.Namespace, config: Config) -> None:
+    if bool(arguments.names) == arguments.all:
+        raise ServeError("either name the models to unload, or pass --all")
+    server = ServerClient(config.settings())
+    models = server.models()
+    loaded = [model["id"] for model in in_memory(models)]
+    # Names are looked up here, since a server of one model answers to any name, even a typo.
+    catalog = Catalog(
+        [Entry(model["id"], Path(), model["aliases"], task=model["task"]) for model in models]
+    )
+    names = [catalog.require(name).id for name in arguments.names] or loaded
+    for name in dict.fromkeys(names):
+        if name in loaded:
+            server.unload(name)
+        print(one_line(f"Unloaded {name}" if name in loaded else f"{name} was not loaded"))
+    if not names:
+        print("No model was loaded")

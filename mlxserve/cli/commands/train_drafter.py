@@ -1,0 +1,145 @@
+"""`mlxserve train-drafter`: distil a small head from a model's own answers, and report its gain."""
+
+import argparse
+import datetime
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from rich import progress
+from rich.console import Console
+
+from mlxserve.cli.job import run_job
+from mlxserve.cli.resolve import own_router
+from mlxserve.cli.terminal import note, print_json, print_table
+from mlxserve.hub.checkpoint.drafters import has_mtp_head, trained_folder
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.training import WORK_FOLDER, Progress, Train, TrainingReport
+from mlxserve.settings.sources import Config
+
+# A smaller gain is within the noise of one measurement.
+_REAL_GAIN = 1.05
+# Where there is no terminal for a bar, progress takes this many lines.
+_LINES = 20
+
+
+def main(arguments: argparse.Namespace, config: Config) -> None:
+    prompts = _read_prompts(Path(arguments.prompts).expanduser()) if arguments.prompts else {}
+    router, entry = own_router(config)
+    if entry.task != "chat":
+        raise ServeError(
+            f"only a chat model takes a drafter, and {entry.id}'s task is {entry.task}"
+        )
+    settings = entry.settings(router.config)
+    if settings.hostfile:
+        raise ServeError("a model that is sharded by --hostfile takes no drafter")
+    output = trained_folder(entry.path, settings)
+    if arguments.output:
+        output = Path(arguments.output).expanduser().absolute()
+    elif has_mtp_head(entry.path):
+        note(f"{entry.id} has an MTP head of its own, which the server prefers to a trained one")
+    if (output / WORK_FOLDER / "state.json").exists():
+        note("Resuming the training that was interrupted")
+    elif arguments.output and output.exists() and (output.is_file() or any(output.iterdir())):
+        raise ServeError(f"--output: {output} exists, and is not an empty folder")
+    report = _train(
+        Train(str(entry.path), entry.id, settings, str(output), arguments.time, prompts)
+    )
+    if arguments.json:
+        print_json({"folder": str(output), **msgspec.structs.asdict(report)})
+    else:
+        _print(report, output, found=not (arguments.output or has_mtp_head(entry.path)))
+
+
+def _read_prompts(file: Path) -> dict[int, str]:
+    """A prompt on each line. In JSON Lines, each is an object with a `prompt` or `messages`."""
+    try:
+        lines = file.read_text(encoding="utf-8-sig").split("\n")
+    except OSError as error:
+        raise ServeError(f"--prompts: {file} cannot be read ({error.strerror})") from None
+    except UnicodeError:
+        raise ServeError(f"--prompts: {file} is not UTF-8 text: save it as that") from None
+    if any("\0" in line for line in lines):
+        raise ServeError(f"--prompts: {file} is not UTF-8 text: save it as that")
+    prompts = {number: line.strip() for number, line in enumerate(lines, 1) if line.strip()}
+    for number in prompts if file.suffix.lower() in (".jsonl", ".ndjson") else ():
+        try:
+            prompts[number] = msgspec.json.decode(prompts[number], type=_Line).text()
+        except (msgspec.DecodeError, ValueError) as error:
+            raise ServeError(f"--prompts, line {number}: {error}") from None
+    if not prompts:
+        raise ServeError(f"--prompts: {file} holds no prompt")
+    return prompts
+
+
+class _Line(msgspec.Struct):
+    prompt: str = ""
+    messages: list[dict[str, Any]] = []
+
+    def text(self) -> str:
+        asked = (
+            message.get("content") for message in self.messages if message.get("role") == "user"
+        )
+        if isinstance(text := self.prompt or next(asked, None), str):
+            return text
+        raise ValueError("it has no `prompt`, and no user's text in `messages`")
+
+
+def _train(command: Train) -> TrainingReport:
+    columns = progress.BarColumn(), progress.TaskProgressColumn(), "{task.description}"
+    on_terminal, last_line, report = sys.stderr.isatty(), None, None
+    console = Console(stderr=True)
+    try:
+        with progress.Progress(
+            *columns, console=console, transient=True, disable=not on_terminal
+        ) as bar:
+            task = bar.add_task("loading the model", total=command.seconds)
+            for message in run_job("train", command, command.settings, Progress | TrainingReport):
+                if isinstance(message, TrainingReport):
+                    report = message
+                    continue
+                text = _describe(message, command.seconds)
+                bar.update(task, completed=message.seconds, description=text)
+                line = message.stage, int(message.seconds / command.seconds * _LINES)
+                if not on_terminal and line != last_line:
+                    note(text)
+                last_line = line
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt("interrupted: the same command resumes the training") from None
+    assert report
+    return report
+
+
+def _describe(now: Progress, seconds: float) -> str:
+    if now.stage == "measuring":
+        return "measuring the gain on held-out prompts"
+    left = datetime.timedelta(seconds=max(round(seconds - now.seconds), 0))
+    if now.agreement is None:
+        return f"answering prompts: {now.tokens:,} tokens saved, {left} left"
+    return f"training on {now.tokens:,} tokens: {now.agreement:.0%} agreement, {left} left"
+
+
+def _print(report: TrainingReport, output: Path, found: bool) -> None:
+    gain = report.speed / report.plain_speed if report.plain_speed else 1.0
+    accepted = "too few to be worth drafting"
+    if report.drafted:
+        accepted = f"{report.accepted / report.drafted:.0%} of {report.drafted} draft tokens"
+    print_table(
+        [
+            ("head", f"{report.parameters / 1e6:.1f}M parameters, in {output}"),
+            ("trained on", f"{report.tokens:,} tokens, {report.epochs:.1f} times over"),
+            ("accepted", f"{accepted}, on held-out prompts"),
+            ("tokens a pass", f"{report.tokens_per_pass:.2f}"),
+            ("tokens/s", f"{report.speed:.1f} with it, and {report.plain_speed:.1f} without"),
+        ]
+    )
+    if gain < _REAL_GAIN:
+        print(
+            "\nThere is no gain on this machine. More --time may give one; else remove the folder."
+        )
+    else:
+        print(f"\nThe head makes this model {gain:.2f} times as fast on this machine.")
+    print(
+        "The server finds it when the model next loads." if found else "Use it with --draft-model."
+    )

@@ -1,0 +1,187 @@
+"""One model's KV cache for a batch of sequences. It only stores: `runner.py` runs the model.
+
+What the prefix cache keeps of a row comes in two kinds. A *span* is the full-attention keys and
+values of a run of tokens, and can be cut anywhere. A *snapshot* is everything else (sliding windows
+and recurrent state) at one position, and is good only there: such state cannot be rewound.
+"""
+
+import contextlib
+import copy
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlxserve.engine.kv_cache.attention import AttentionLayers, BatchKVCache, attend
+from mlxserve.engine.kv_cache.buffers import Arrays, KVBuffers
+from mlxserve.engine.kv_cache.recurrent import RecurrentLayers
+from mlxserve.models import seams
+from mlxserve.models.arrays import arrays_in
+
+Span = Arrays
+# Arrays too, except for a model that runs on the library's own cache objects.
+Snapshot = list[Any]
+
+
+class UnknownCacheError(Exception):
+    """A model asks for a kind of cache that cannot be batched."""
+
+
+class GroupSource(NamedTuple):
+    """Where the rows of a new group come from."""
+
+    rows: list[tuple["KVCache", int]]
+    # A row whose group's buffers are free to be taken over, if there is one.
+    host: tuple["KVCache", int] | None = None
+
+
+class KVCache:
+    """The state of all layers. It starts as one empty row."""
+
+    def __init__(self, layers: list[Any], kv_bits: int | None = None, batched: bool = True) -> None:
+        """`layers` are the library's empty caches. If not `batched`, they are used as they are."""
+        self.lengths = [0]
+        self.recurrent = RecurrentLayers()
+        self._batched = batched
+        # By window, full attention first. Windows do not grow with the context, and stay exact.
+        self._attention: dict[int | None, AttentionLayers] = {None: AttentionLayers(None, kv_bits)}
+        # What the model is given.
+        self.layers = list(map(self._replace, layers)) if batched else layers
+
+    def _replace(self, layer: Any) -> Any:
+        # By name, because each model library has its own copy of these classes.
+        match type(layer).__name__:
+            case "KVCache":
+                return self._attention[None].add_layer()
+            case "RotatingKVCache" if not layer.keep:
+                size = layer.max_size
+                return self._attention.setdefault(size, AttentionLayers(size)).add_layer()
+            case "ArraysCache":
+                self.recurrent.layers.append(layer)
+            case "CacheList":
+                layer.caches = tuple(map(self._replace, layer.caches))
+            case name:
+                raise UnknownCacheError(f"its layers use a cache of their own kind ({name})")
+        return layer
+
+    @property
+    def needs_snapshots(self) -> bool:
+        return bool(self.windows or self.recurrent.layers or not self._batched)
+
+    @property
+    def windows(self) -> list[int]:
+        return [size for size in self._attention if size]
+
+    @property
+    def group_count(self) -> int:
+        return len(self._attention[None].groups)
+
+    @property
+    def written_layers(self) -> int:
+        """How many attention layers hold keys and values of their own."""
+        kinds = self._attention.values()
+        return sum(
+            len(arrays_in(kind.groups[0].arrays)) // (6 if kind.bits else 2) for kind in kinds
+        )
+
+    def last_layer(self, sliding: bool) -> BatchKVCache:
+        """The last layer with a sliding window, or with full attention."""
+        layers = (layer for layer in reversed(self.layers) if isinstance(layer, BatchKVCache))
+        return next(layer for layer in layers if layer.has_window == sliding)
+
+    @contextlib.contextmanager
+    def forward_pass(
+        self,
+        count: int,
+        offset: int | mx.array,
+        blocks: Sequence[tuple[int, int]] = (),
+        handles: bool = True,
+    ) -> Iterator[None]:
+        """Surrounds a pass that appends this many tokens to each row."""
+        for layers in self._attention.values():
+            layers.offset, layers.gives_handles = offset, handles
+            for group in layers.groups:
+                group.reserve(count)
+                group.layout.plan(count)
+                group.layout.blocks = blocks
+        with seams.attention_replaced(attend) if handles else contextlib.nullcontext():
+            yield
+        self.advance([count] * len(self.lengths))
+
+    def advance(self, counts: list[int]) -> None:
+        """Count tokens as written, by row. Negative counts rewind all but recurrent state."""
+        self.lengths = [sum(pair) for pair in zip(self.lengths, counts, strict=True)]
+        for layers in self._attention.values():
+            remaining = iter(counts)
+            for group in layers.groups:
+                group.advance(list(itertools.islice(remaining, len(group.layout.held))))
+
+    def reserve(self, count: int, windows: bool = False) -> None:
+        """Make room for the tokens of several passes, so that those passes move nothing."""
+        for layers in self._attention.values():
+            for group in layers.groups if windows or not layers.window else ():
+                group.reserve(count)
+
+    def attention_arrays(self) -> list[mx.array]:
+        return arrays_in([g.arrays for layers in self._attention.values() for g in layers.groups])
+
+    def other_arrays(self) -> list[mx.array]:
+        """Recurrent state, or all that is in the library's own caches."""
+        return arrays_in(self.recurrent.state() if self._batched else self.layers)
+
+    def arrays(self) -> list[mx.array]:
+        return self.attention_arrays() + self.other_arrays()
+
+    def gather(self, groups: Sequence[GroupSource]) -> None:
+        """Make this new cache a batch of other caches' rows, none of them empty."""
+        rows = [origin for group in groups for origin in group.rows]
+        self.lengths = [source.lengths[row] for source, row in rows]
+        self.recurrent.gather([(source.recurrent.state(), row) for source, row in rows])
+        for window, layers in self._attention.items():
+            # Rows are looked up first, since a host's rows change as it gathers.
+            origins = [[source.locate(row, window) for source, row in own] for own, _ in groups]
+            layers.groups = [
+                host[0].locate(host[1], window)[0] if host else KVBuffers(window)
+                for _, host in groups
+            ]
+            # New buffers go first: they may take a row out of a host's.
+            for index in sorted(range(len(groups)), key=lambda at: groups[at].host is not None):
+                layers.groups[index].gather(origins[index])
+
+    def locate(self, row: int, window: int | None = None) -> tuple[KVBuffers, int]:
+        """A row's group of buffers, and its row among those."""
+        for group in self._attention[window].groups:
+            if row < len(group.layout.held):
+                return group, row
+            row -= len(group.layout.held)
+        raise IndexError(row)
+
+    def snapshot(self, row: int, back: int = 0) -> Snapshot:
+        """A row's windows as they were `back` tokens ago, and its recurrent state as it is."""
+        if not self._batched:
+            return copy.deepcopy(self.layers)
+        located = (self.locate(row, size) for size in self.windows)
+        windows = [array for group, own in located for array in group.snapshot(own, back)]
+        return windows + self.recurrent.snapshot(row)
+
+    def restore(self, length: int, buffers: Span, snapshot: Snapshot) -> tuple[Span, Snapshot]:
+        """Become one row of this many tokens, from the front of these lists. Gives what is left.
+
+        The buffers are not copied: they are this cache's from now on.
+        """
+        self.lengths = [length]
+        if not self._batched:
+            self.layers = copy.deepcopy(snapshot)
+            return [], []
+        full = self.locate(0)[0]
+        own, buffers = buffers[: len(full.arrays)], buffers[len(full.arrays) :]
+        full.install(own, length)
+        for size in self.windows:
+            window = self.locate(0, size)[0]
+            own, snapshot = snapshot[: len(window.arrays)], snapshot[len(window.arrays) :]
+            # With no slot to spare, they are copied before the first write.
+            window.install(own, min(length, size - 1))
+        count = len(self.recurrent.state())
+        self.recurrent.restore(snapshot[:count])
+        return buffers, snapshot[count:]

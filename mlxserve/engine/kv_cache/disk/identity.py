@@ -1,0 +1,117 @@
+"""Finds the folder that holds a model's entries, also after an upgrade.
+
+What an entry holds is decided by the checkpoint's files, a few settings, and the code that computes
+it. Our own code changes `FORMAT` if it changes that. A library's version says little either way, so
+a folder that other versions wrote is used if these compute the same for one of its prompts.
+"""
+
+import hashlib
+import itertools
+import logging
+import os
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlxserve.engine.kv_cache.buffers import Arrays, sliced
+from mlxserve.engine.kv_cache.cache import Snapshot, Span
+from mlxserve.engine.kv_cache.disk.convert import from_raw
+from mlxserve.engine.kv_cache.disk.store import DiskStore, SpanLayout
+from mlxserve.models.arrays import agree
+from mlxserve.system.disk_cache import FORMAT, LABEL, DiskCacheFolder
+
+log = logging.getLogger(__name__)
+
+_LIBRARIES = ("mlx", "mlx-lm", "mlx-vlm", "transformers")
+# mlxserve 0.1.0 hashed its own version into a folder's name, and labelled none. With the version
+# held still, its folders keep their names. These are the libraries that it was released with.
+_FIRST_RELEASE = "0.1.0"
+_FIRST_LIBRARIES = ["0.32.5", "0.32.2", "0.8.6", "5.27.1"]
+# Hashing whole weights would take longer than loading them.
+_SAMPLE_BYTES = 2**16
+# The tokens that are computed again to check a folder.
+_MIN_CHECKED, _MAX_CHECKED = 4, 32
+
+
+def open_store(
+    folder: DiskCacheFolder,
+    checkpoints: list[Path],
+    details: tuple[object, ...],
+    compute: Callable[[list[int]], tuple[Span, Snapshot]],
+    layout: SpanLayout | None = None,
+) -> DiskStore:
+    """The store for these checkpoints and settings. `compute` gives the cache of a few tokens."""
+    files = _fingerprint(checkpoints)
+    name = _name(files, details, list(map(version, _LIBRARIES)))
+    # An empty file of this name says that a folder is this model's, and right for these libraries.
+    model = _name(files, details, [])
+    label = f"{model}.{name}{LABEL}"
+    labelled = sorted(path.parent.name for path in folder.path.glob(f"*/{model}.*{LABEL}"))
+    for candidate in dict.fromkeys([name, *labelled, _name(files, details, _FIRST_LIBRARIES)]):
+        store = DiskStore(folder, candidate, label, name if candidate != name else "", layout)
+        if store.exists and (
+            candidate == name or store.is_labelled or _computes_the_same(store, compute)
+        ):
+            store.add_label()
+            return store
+    return DiskStore(folder, name, label, layout=layout)
+
+
+def samples(file: Path) -> bytes:
+    """Some bytes from a file's start, middle and end."""
+    size = file.stat().st_size
+    places = 0, size // 2, max(size - _SAMPLE_BYTES, 0)
+    with file.open("rb") as stream:
+        return b"".join(os.pread(stream.fileno(), _SAMPLE_BYTES, place) for place in places)
+
+
+def _fingerprint(checkpoints: list[Path]) -> bytes:
+    """Stands for every file of these folders: weights, adapters, and a processor's settings."""
+    parts = []
+    for folder in checkpoints:
+        for file in sorted(path for path in folder.glob("[!.]*") if path.is_file()):
+            status = file.stat()
+            parts += [os.fsencode(f"{file.name}/{status.st_size}/{status.st_mtime_ns}/")]
+            parts += [samples(file)]
+    return b"".join(parts)
+
+
+def _name(files: bytes, details: tuple[object, ...], libraries: list[str]) -> str:
+    text = repr((FORMAT, _FIRST_RELEASE, details)) + repr(libraries)
+    return hashlib.sha256(text.encode() + files).hexdigest()[:32]
+
+
+def _computes_the_same(
+    store: DiskStore, compute: Callable[[list[int]], tuple[Span, Snapshot]]
+) -> bool:
+    """Compute the start of a stored prompt again, and compare it with what was stored."""
+    for keys, raw in store.first_spans():
+        # A picture's keys and a salted one are negative, and do not tell which tokens they were.
+        tokens = list(itertools.takewhile(lambda key: key >= 0, keys[:_MAX_CHECKED]))
+        if len(tokens) >= _MIN_CHECKED and any(raw):
+            stored, (span, snapshot) = sliced(from_raw(raw), 0, len(tokens)), compute(tokens)
+            stored, span = stored[: store.layout.own], span[: store.layout.own]
+            any_snapshot = store.any_snapshot()
+            same = (
+                _kinds(stored) == _kinds(span)
+                and (not any_snapshot or _kinds(from_raw(any_snapshot)) == _kinds(snapshot))
+                and all(map(_same_numbers, stored, span))
+            )
+            if not same:
+                log.info("The model libraries now compute otherwise: the disk cache starts anew")
+            return same
+    return False
+
+
+def _kinds(arrays: Arrays) -> list[object]:
+    """Types and shapes, but for the axis along which attention's arrays hold tokens."""
+    return [a if a is None else (a.dtype, a.shape[:2], a.shape[-1]) for a in arrays]
+
+
+def _same_numbers(stored: mx.array | None, computed: mx.array | None) -> bool:
+    """Packed quantized numbers change with any rounding, so their scales and biases stand in."""
+    if stored is None or computed is None or stored.dtype == mx.uint32:
+        return True
+    return agree(stored, computed)

@@ -1,0 +1,230 @@
+"""One model's entries on disk. There is no index, so any number of servers can share them.
+
+A span is named by where it starts and by a hash of the model and of every token up to and including
+its first. So the names form a radix tree: a prompt follows a span as long as their tokens agree,
+and looks up the next by its own hash there. A snapshot is named by the hash of all before it.
+"""
+
+import contextlib
+import hashlib
+import logging
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from mlxserve.engine.kv_cache.disk import record
+from mlxserve.engine.kv_cache.disk.record import DamagedError, RawArray, RawArrays
+from mlxserve.system.disk_cache import SNAPSHOT, SPAN, DiskCacheFolder
+
+log = logging.getLogger(__name__)
+
+Keys = NDArray[np.int64]
+# Arrays for the tokens from this position on.
+Piece = tuple[int, RawArrays]
+
+FILE_TOKENS = 1024
+# A shorter prompt is soon computed again, and is not worth the disk's wear.
+MIN_TOKENS = 128
+
+
+class SpanFile(NamedTuple):
+    """A span's file, and the positions that a prompt shares with it."""
+
+    path: Path
+    start: int
+    end: int
+
+
+@dataclass(frozen=True)
+class SpanLayout:
+    """The arrays of a span: the model's own, and then those of its drafter."""
+
+    # None takes all as they are stored.
+    own: int | None = None
+    # Zeros, for one token.
+    drafter: RawArrays = field(default_factory=list)
+
+    def conform(self, arrays: RawArrays, tokens: int) -> RawArrays:
+        """A span that was stored with any drafter or none. A drafter gets zeros for what it lacks.
+
+        That costs it some acceptance, where computing the prompt again would cost minutes.
+        """
+        if self.own is None or _kinds(arrays[self.own :]) == _kinds(self.drafter):
+            return arrays
+        zeros = [raw and raw._replace(data=raw.data.repeat(tokens, 2)) for raw in self.drafter]
+        return arrays[: self.own] + zeros
+
+
+class DiskStore:
+    """The spans and snapshots in one subfolder of the disk cache."""
+
+    def __init__(
+        self,
+        folder: DiskCacheFolder,
+        name: str,
+        label: str = "",
+        media_salt: str = "",
+        layout: SpanLayout | None = None,
+    ) -> None:
+        """For `label`, see `identity.py`. Another `media_salt` makes all pictures miss."""
+        self._folder, self.name = folder, name
+        self.layout = layout or SpanLayout()
+        self._identity = name.encode()
+        self._path = folder.path / name
+        self._label = self._path / label
+        self._media_salt = int(media_salt[:15] or "0", 16)
+
+    @property
+    def exists(self) -> bool:
+        return any(name.endswith(SPAN) for name in _listed(self._path))
+
+    @property
+    def is_labelled(self) -> bool:
+        return self._label.exists()
+
+    def add_label(self) -> None:
+        with contextlib.suppress(OSError):
+            self._label.touch(0o600)
+
+    def keys(self, keys: list[int]) -> Keys:
+        """The prefix cache's keys, as this store's files are named by them."""
+        own = np.array(keys, np.int64)
+        # A negative key stands for media, except for a first one that holds a request's salt.
+        own[1:][own[1:] < 0] ^= self._media_salt
+        return own
+
+    def length(self, keys: Keys) -> int:
+        """How many of these keys it has spans for."""
+        return max((link.end for link in self.chain(keys)), default=0)
+
+    def first_spans(self) -> Iterator[tuple[list[int], RawArrays]]:
+        """The keys and arrays of each span that starts a prompt."""
+        for path in self._path.glob(f"0-*{SPAN}"):
+            with self._missing_if_damaged(path):
+                keys, arrays = record.read(path)
+                yield np.frombuffer(keys, np.int64).tolist(), arrays
+
+    def any_snapshot(self) -> RawArrays | None:
+        return next(filter(None, map(self.read_snapshot, self._path.glob(f"*{SNAPSHOT}"))), None)
+
+    def chain(self, keys: Keys) -> list[SpanFile]:
+        """The spans that hold the longest start of these keys."""
+        links: list[SpanFile] = []
+        digest, at, hashed = hashlib.sha256(self._identity), 0, 0
+        while at < len(keys):
+            digest.update(keys[hashed : (hashed := at + 1)].data)
+            path, shared = self._path / _file_name(at, digest.hexdigest(), SPAN), 0
+            with self._missing_if_damaged(path):
+                if not (shared := _shared(record.read_keys(path), keys[at:])):
+                    raise DamagedError("it is damaged")
+            if not shared:
+                break
+            links.append(SpanFile(path, at, at := at + shared))
+        return links
+
+    def snapshots(self, keys: Keys) -> dict[int, Path]:
+        """The files of the snapshots along these keys, by position, in order."""
+        names = {name for name in _listed(self._path) if name.endswith(SNAPSHOT)}
+        numbers = {int(n) for name in names if (n := name.partition("-")[0]).isdecimal()}
+        digest, hashed, found = hashlib.sha256(self._identity), 0, {}
+        for at in sorted(number for number in numbers if number <= len(keys)):
+            digest.update(keys[hashed : (hashed := at)].data)
+            if (name := _file_name(at, digest.hexdigest(), SNAPSHOT)) in names:
+                found[at] = self._path / name
+        return found
+
+    def read_span(self, link: SpanFile, keys: Keys) -> Piece | None:
+        with self._missing_if_damaged(link.path):
+            stored, arrays = record.read(link.path)
+            # Another server may have put a different span under this name since it was found.
+            if _shared(stored, keys[link.start : link.end]) == link.end - link.start:
+                tokens = link.end - link.start
+                return link.start, self.layout.conform(cut(arrays, 0, tokens), tokens)
+        return None
+
+    def read_snapshot(self, path: Path) -> RawArrays | None:
+        with self._missing_if_damaged(path):
+            return record.read(path)[1]
+        return None
+
+    def write_span(self, keys: Keys, start: int, arrays: RawArrays) -> None:
+        """Write the span of these keys from `start` on."""
+        self._write(self._name(keys[: start + 1], start, SPAN), keys[start:].tobytes(), arrays)
+
+    def write_snapshot(self, keys: Keys, arrays: RawArrays) -> None:
+        self._write(self._name(keys, len(keys), SNAPSHOT), b"", arrays)
+
+    def touch(self, paths: list[Path]) -> None:
+        """Count files as just used: the last first, so that a prompt is evicted from its end."""
+        for path in reversed(paths):
+            with contextlib.suppress(OSError):
+                os.utime(path)
+
+    def _name(self, keys: Keys, position: int, suffix: str) -> Path:
+        digest = hashlib.sha256(self._identity + keys.tobytes()).hexdigest()
+        return self._path / _file_name(position, digest, suffix)
+
+    def _write(self, path: Path, keys: bytes, arrays: RawArrays) -> None:
+        self._folder.make_room(size_of(arrays) + len(keys))
+        self._path.mkdir(mode=0o700, exist_ok=True)
+        record.write(path, keys, arrays)
+        self.add_label()
+
+    @contextlib.contextmanager
+    def _missing_if_damaged(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except (DamagedError, OSError) as error:
+            log.warning("The disk cache dropped %s: %s", path, error)
+            with contextlib.suppress(OSError):
+                path.unlink()
+
+
+def size_of(arrays: RawArrays) -> int:
+    return sum(raw.data.nbytes for raw in arrays if raw)
+
+
+def cut(arrays: RawArrays, start: int, end: int) -> RawArrays:
+    return [raw and RawArray(raw.dtype, raw.data[:, :, start:end]) for raw in arrays]
+
+
+def joined(pieces: list[Piece], start: int, end: int) -> RawArrays:
+    """The arrays for these positions, out of pieces that follow one another."""
+    ends = [*(at for at, _ in pieces[1:]), end]
+    parts = [
+        cut(arrays, max(start - at, 0), end - at)
+        for (at, arrays), until in zip(pieces, ends, strict=True)
+        if at < end and until > start
+    ]
+    if len(parts) == 1:
+        return parts[0]
+    return [
+        column[0]
+        and RawArray(column[0].dtype, np.concatenate([raw.data for raw in column], axis=2))
+        for column in zip(*parts, strict=True)
+    ]
+
+
+def _kinds(arrays: RawArrays) -> list[object]:
+    return [raw and (raw.dtype, raw.data.shape[1], raw.data.shape[3]) for raw in arrays]
+
+
+def _file_name(position: int, digest: str, suffix: str) -> str:
+    return f"{position}-{digest[:32]}{suffix}"
+
+
+def _shared(stored: bytes, keys: Keys) -> int:
+    count = min(len(stored) // keys.itemsize, len(keys))
+    differing = np.flatnonzero(np.frombuffer(stored, keys.dtype, count) != keys[:count])
+    return int(differing[0]) if len(differing) else count
+
+
+def _listed(folder: Path) -> list[str]:
+    return [path.name for path in folder.iterdir()] if folder.is_dir() else []

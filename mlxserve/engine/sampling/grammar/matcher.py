@@ -1,0 +1,177 @@
+"""One sequence's grammar and thinking budget, as a bitmask over its next token."""
+
+import contextlib
+import copy
+from typing import Self
+
+from cachetools import LRUCache
+from llguidance import LLMatcher, LLTokenizer
+
+from mlxserve.chat.output.parser import Markup
+from mlxserve.chat.prompt.capabilities import TemplateCapabilities
+from mlxserve.engine.sampling.grammar.json_schema import cause_of, parser_limits
+from mlxserve.engine.sampling.grammar.rules import grammar
+from mlxserve.engine.sampling.grammar.vocabulary import vocabulary
+from mlxserve.models.tokenizer import Tokenizer
+from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.request import Constraint
+from mlxserve.system.input_queue import yielding
+
+_CACHED_GRAMMARS = 16
+
+
+class _ThinkingBudget:
+    """Counts reasoning tokens, and forces the closing tag once the budget is spent."""
+
+    def __init__(self, markup: Markup, tokens: int, tokenizer: Tokenizer) -> None:
+        assert markup.thinking
+        self._opener = markup.thinking.opener.encode()
+        self._closer = markup.thinking.closer.encode()
+        ending = markup.thinking.closer + markup.thinking.separator
+        ending += "" if markup.format else markup.thinking.answer
+        self._ending = tokenizer.encode_within(ending)
+        self._piece = tokenizer.piece
+        self._remaining = tokens
+        self._thinking = markup.thinking_open
+        self._recent = b""
+        self._forced = 0
+        self.finished = False
+
+    @property
+    def forced_token(self) -> int | None:
+        """The token that must come next, if any."""
+        spent = self._thinking and self._remaining <= 0 and not self.finished
+        # A character that has been begun gets up to three more tokens.
+        if (
+            spent
+            and self._remaining > -3
+            and self._recent.decode(errors="replace")[-1:] == "\ufffd"
+        ):
+            return None
+        return self._ending[self._forced] if spent else None
+
+    def accept(self, token: int) -> None:
+        if token == self.forced_token:
+            self._forced += 1
+            self.finished = self._forced == len(self._ending)
+            return
+        self._recent += self._piece(token)
+        if self._thinking:
+            self._remaining -= 1
+            self.finished = self._closer in self._recent
+            self._recent = self._recent[-len(self._closer) :]
+        else:
+            start = self._recent.lstrip()
+            self._thinking = start.startswith(self._opener)
+            self.finished = not self._thinking and not self._opener.startswith(start)
+
+
+class GrammarMatcher:
+    """Tracks one sequence through its grammar.
+
+    `mask` has a bit set for each token that may come next, or is None if any may.
+    """
+
+    def __init__(
+        self, matcher: LLMatcher | None, budget: _ThinkingBudget | None, where: str
+    ) -> None:
+        self._matcher = matcher
+        self._budget = budget
+        self._where = where
+        self._forced: list[int] | None = None
+        self.has_grammar = matcher is not None
+        self.mask = self._next_mask()
+
+    @property
+    def binding(self) -> bool:
+        """Whether it may still restrict a token."""
+        return bool(self._matcher or self._budget)
+
+    def accept(self, token: int) -> None:
+        """Advance past a sampled token, and compute the next mask."""
+        if self._matcher:
+            self._matcher.consume_token(token)
+        if self._budget:
+            self._budget.accept(token)
+            self._budget = None if self._budget.finished else self._budget
+        self.mask, self._forced = self._next_mask(), None
+
+    def forced_tokens(self) -> list[int]:
+        """The next tokens, as far as the grammar leaves no choice."""
+        if self._forced is None:
+            self._forced = self._matcher.compute_ff_tokens() if self._matcher else []
+        return self._forced
+
+    def masks_along(self, drafts: list[int]) -> list[bytes | None]:
+        """The mask now, and after each draft token up to the first that the grammar forbids."""
+        masks, ahead = [self.mask], self.copy()
+        with contextlib.suppress(ServeError):
+            for token in drafts:
+                mask = masks[-1]
+                if mask and not int.from_bytes(mask[token // 8 : token // 8 + 1]) >> token % 8 & 1:
+                    break
+                ahead.accept(token)
+                masks.append(ahead.mask)
+        return masks
+
+    def copy(self) -> Self:
+        clone = copy.copy(self)
+        clone._matcher = self._matcher and self._matcher.deep_copy()
+        clone._budget = copy.copy(self._budget)
+        return clone
+
+    def _next_mask(self) -> bytes | None:
+        matcher, forced_token = self._matcher, self._budget.forced_token if self._budget else None
+        # A grammar first has the model finish a character that it has begun.
+        if forced_token is not None and (
+            matcher is None or matcher.validate_tokens([forced_token])
+        ):
+            return bytes(forced_token // 8) + bytes([1 << forced_token % 8])
+        if matcher is None:
+            return None
+        mask = matcher.compute_bitmask()
+        if matcher.is_error():
+            message = f"`{self._where}` cannot be enforced: {cause_of(matcher.get_error())}"
+            raise ServeError(message, Fault.UNSUPPORTED, self._where)
+        return mask
+
+
+class GrammarCompiler:
+    """Compiles one model's grammars, and caches them, since an agent repeats its own."""
+
+    def __init__(self, tokenizer: Tokenizer, capabilities: TemplateCapabilities) -> None:
+        self._tokenizer = tokenizer
+        self._capabilities = capabilities
+        self._vocabularies: dict[frozenset[int], LLTokenizer] = {}
+        self._compiled: LRUCache[tuple[str, frozenset[int]], LLMatcher]
+        self._compiled = LRUCache(_CACHED_GRAMMARS)
+
+    def make(
+        self,
+        markup: Markup,
+        constraint: Constraint | None,
+        budget: int | None,
+        end_tokens: frozenset[int],
+    ) -> GrammarMatcher | None:
+        """A new matcher for one reply, or None if the reply is unconstrained."""
+        thinking_budget = None
+        if budget is not None and markup.thinking and not markup.thinking_over:
+            thinking_budget = _ThinkingBudget(markup, budget, self._tokenizer)
+        rules = grammar(markup, constraint)
+        matcher = self._matcher(rules, end_tokens) if rules else None
+        where = constraint.where if constraint else "tools"
+        return (
+            GrammarMatcher(matcher, thinking_budget, where) if matcher or thinking_budget else None
+        )
+
+    def _matcher(self, rules: str, end_tokens: frozenset[int]) -> LLMatcher:
+        if end_tokens not in self._vocabularies:
+            markers = self._capabilities.format.write([("", {"": ""})]) + repr(
+                self._capabilities.thinking
+            )
+            self._vocabularies[end_tokens] = vocabulary(self._tokenizer, end_tokens, markers)
+        if (rules, end_tokens) not in self._compiled:
+            tokens, limits = self._vocabularies[end_tokens], parser_limits(rules)
+            matcher = yielding(lambda: LLMatcher(tokens, rules, log_level=0, limits=limits))
+            self._compiled[rules, end_tokens] = matcher
+        return self._compiled[rules, end_tokens].deep_copy()

@@ -1,0 +1,332 @@
+"""Writes the grammar of a whole reply, in llguidance's Lark: reasoning, then an answer or calls.
+
+Reasoning is part of the grammar, so the constraint applies from the first token after it.
+"""
+
+import dataclasses
+import json
+import re
+from typing import Any
+
+from llguidance import grammar_from, regex_to_lark
+from msgspec.structs import replace
+
+from mlxserve.chat import schemas
+from mlxserve.chat.formats import (
+    ANY_ID,
+    ANY_NUMBER,
+    CALL_ID,
+    JSON_START,
+    KIND,
+    NAME,
+    NUMBER,
+    OPTIONAL_NEWLINE,
+    Format,
+    KeyValueSyntax,
+)
+from mlxserve.chat.output.parser import Markup
+from mlxserve.engine.sampling.grammar.json_schema import (
+    for_llguidance,
+    rust_pattern,
+    tool_schema,
+    unenforceable,
+    validation_error,
+)
+from mlxserve.protocol.request import Constraint, Tool, Tools
+
+_ANYTHING = "/(?s:.*)/"
+# White space is bounded, or a model that is stuck would write it until the token limit.
+_SPACE = r"/[ \n]{1,4}/?"
+_BREAKS = r"/\n{1,4}/?"
+_PLACEHOLDERS = {
+    OPTIONAL_NEWLINE: r"/\n{1,2}/?",
+    CALL_ID: f"/{ANY_ID}/",
+    NUMBER: f"/{ANY_NUMBER}/",
+}
+# A schema may refer to itself. Values nested deeper than this are JSON.
+_MAX_NESTING = 4
+_SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
+
+
+def _constrains_calls(markup: Markup) -> bool:
+    tools = markup.tools
+    strict = any(tool.strict for tool in tools.offered)
+    return bool(markup.format and (strict or tools.only or tools.choice != "auto"))
+
+
+def grammar(markup: Markup, constraint: Constraint | None) -> str | None:
+    """The grammar in llguidance's JSON form, or None if the reply is unconstrained."""
+    if not constraint and not _constrains_calls(markup):
+        return None
+    bare = markup.format and _is_bare_json(markup.format) and markup.tools.choice == "auto"
+    if bare and constraint and constraint.kind == "json":
+        constraint = replace(
+            constraint, value=_answer_or_call_schema(constraint.value, markup.tools)
+        )
+        markup = dataclasses.replace(markup, format=None)
+    rules = _LarkRules()
+    lark = f"start: {_reasoning(rules, markup)} ({_answer_or_calls(rules, markup, constraint)})\n"
+    grammars = [{"lark_grammar": lark + "\n".join(rules.lines)}]
+    if constraint:
+        grammars.append(_constraint_grammar(constraint) | {"name": "answer"})
+    return json.dumps({"grammars": grammars})
+
+
+def _is_bare_json(format: Format) -> bool:
+    return format.bare and format.opener.startswith('{"name"')
+
+
+def _answer_or_call_schema(answer: dict[str, Any], tools: Tools) -> dict[str, Any]:
+    """One schema that allows either the answer or a bare call.
+
+    A bare call starts as JSON does, and llguidance can keep both open only within one schema.
+    """
+    parts, options = {"answer": schemas.rebase_refs(answer, "answer")}, [{"$ref": "#/$defs/answer"}]
+    for number, tool in enumerate(tools.allowed):
+        name = f"tool{number}"
+        parts[name] = schemas.rebase_refs(tool_schema(tool, lenient=False), name)
+        fields = {"name": {"const": tool.name}, "parameters": {"$ref": f"#/$defs/{name}"}}
+        call: Any = {"type": "object", "properties": fields, "required": list(fields)}
+        options.append(call | {"additionalProperties": False})
+    return {"anyOf": options, "$defs": parts}
+
+
+class _LarkRules:
+    """The rules of a Lark grammar, named as they are added."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def add(self, body: str, lazy: bool = False) -> str:
+        """Add a rule, and return its name.
+
+        A lazy rule ends at its first match, and wins over any that would go on.
+        """
+        name = f"r{len(self.lines)}"
+        self.lines.append(f"{name}{'[lazy]' * lazy}: {body}")
+        return name
+
+    def one_of(self, texts: list[str]) -> str:
+        """Add a lexeme for any one of these texts, and return its name."""
+        name = f"L{len(self.lines)}"
+        self.lines.append(f"{name}: {_any_of(texts)}")
+        return name
+
+    def through(self, marker: str) -> str:
+        """Add a rule for any text up to and including `marker`."""
+        return self.add(f"{_ANYTHING} {_literal(marker)}", lazy=True)
+
+
+def _reasoning(rules: _LarkRules, markup: Markup) -> str:
+    thinking = markup.thinking
+    if thinking is None or markup.thinking_over:
+        return ""
+    reasoning = f"{rules.through(thinking.closer)} {_literal(thinking.separator) or _BREAKS}"
+    if markup.thinking_open:
+        return reasoning
+    opener = rules.add(rf"/\n?/ {_literal(thinking.opener)}", lazy=True)
+    if thinking.lone_closer:
+        skipped = rules.add(rf"/\n?/ {_literal(thinking.closer)}", lazy=True)
+        return f"({opener} {reasoning} | {skipped} {_BREAKS})?"
+    return f"({opener} {reasoning})?"
+
+
+def _answer_or_calls(rules: _LarkRules, markup: Markup, constraint: Constraint | None) -> str:
+    format, tools, thinking = markup.format, markup.tools, markup.thinking
+    header = _literal(thinking.answer) if thinking and not markup.thinking_over else ""
+    answer = f"{header} @answer"
+    if format is None:
+        return answer
+    # In a series of messages, an answer and a call are each one of their own.
+    next_message = thinking.closer + thinking.separator if thinking and thinking.separator else ""
+    in_series = bool(header and next_message)
+    rules.lines.append(f"TEXT: {_ANYTHING} & ~({_call_start(format, tools)} {_ANYTHING})")
+    answer = answer if constraint else f"{header * in_series} TEXT?"
+    if not tools.allowed:
+        return answer
+
+    bodies = {tool.name: _arguments(rules, format, tool) for tool in tools.allowed}
+    call = rules.add(
+        " | ".join(f"{_literal(format.name_template, name)} {bodies[name]}" for name in bodies)
+    )
+    opener = f"({' | '.join(map(_literal, (format.opener, *format.other_openers)))})"
+    separator = _literal(format.separator) or f"{_SPACE} {opener}"
+    more = f"({separator} {call})*" if tools.parallel and not format.single else ""
+    may_speak = tools.choice != "required" and not constraint
+    if format.marker:
+        before = "" if in_series else "TEXT" if may_speak else _SPACE
+        first = f"{rules.add(f'{before} {opener}', lazy=True)} {call}"
+    else:
+        speaks = may_speak and format.opener.startswith("[")
+        starts = {
+            name: _unmarked(rules, format, name, "TEXT" if speaks else _SPACE) for name in bodies
+        }
+        first = rules.add(" | ".join(f"{starts[name]} {bodies[name]}" for name in bodies))
+    calls = f"{first} {more} {_literal(format.terminator)}"
+    if in_series and may_speak:
+        headers = " | ".join([header, *map(_literal, markup.answer.openers[1:])])
+        text = rules.add(f"TEXT {_literal(next_message)}", lazy=True)
+        calls = f"(({headers}) {text})? {calls}"
+    return calls if tools.choice == "required" else f"{calls} | {answer}"
+
+
+def _unmarked(rules: _LarkRules, format: Format, name: str, before: str) -> str:
+    """The start of a call that has no marker. Until its name is whole, it may be an answer."""
+    start = (format.opener + format.name_template).rstrip(OPTIONAL_NEWLINE)
+    line_break = OPTIONAL_NEWLINE * format.name_template.endswith(OPTIONAL_NEWLINE)
+    return f"{rules.add(f'{before} {_literal(start, name)}', lazy=True)} {_literal(line_break)}"
+
+
+def _call_start(format: Format, tools: Tools) -> str:
+    """What free text must not start with, because the parser would take it for a call."""
+    marks = [*format.reserved, *([format.opener, *format.other_openers] if format.marker else [])]
+    starts = [f"{_ANYTHING} {_literal(mark)}" for mark in marks]
+    if _is_bare_json(format):
+        names = " | ".join(_literal(f'"{tool.name}"') for tool in tools.offered)
+        starts.append(f"/{JSON_START}/ ({names})")
+    elif format.bare:
+        start = format.opener + format.name_template
+        before = _ANYTHING if format.opener else r"/\s*/"
+        starts += [f"{before} {_literal(start, tool.name)}" for tool in tools.offered]
+    return f"({' | '.join(starts)})"
+
+
+def _arguments(rules: _LarkRules, format: Format, tool: Tool) -> str:
+    """The expression for the rest of a call to one tool, after its name."""
+    schema = tool_schema(tool, lenient=not tool.strict)
+    if format.pairs is None:
+        arguments = rules.add("%json " + json.dumps(for_llguidance(schema, not tool.strict)))
+    elif tool.strict and not schemas.is_plain_object(schema):
+        problem = "this model's format takes only `properties` and `required` at the top"
+        raise unenforceable(tool.where, problem)
+    else:
+        arguments = _PairRules(rules, format.pairs, schema, tool.strict).members(schema)
+    return f"{arguments} {_literal(format.closer, tool.name)}"
+
+
+class _PairRules:
+    """Writes the rules for one tool's key-value arguments."""
+
+    def __init__(
+        self, rules: _LarkRules, pairs: KeyValueSyntax, root: dict[str, Any], strict: bool
+    ) -> None:
+        self._rules, self._pairs, self._root, self._strict = rules, pairs, root, strict
+
+    def members(self, schema: dict[str, Any], depth: int = 0) -> str:
+        """The expression for the pairs of an object."""
+        rules, pairs = self._rules, self._pairs
+        required, others = schemas.required(schema), schema.get("additionalProperties", True)
+        listed = list((schemas.properties(schema) or dict.fromkeys(required, others)).items())
+        if pairs.in_alphabetical_order:
+            listed.sort(key=lambda item: item[0].lower())
+        separator = _literal(pairs.separator)
+        # A grammar cannot repeat an unlisted key in a closing tag.
+        if not listed and others is not False and NAME not in pairs.after:
+            opening, _, closing = map(self._labelled, pairs.before.partition(NAME))
+            value = f"{self._json(others)} {_literal(pairs.after)}"
+            pair = rules.add(f"{opening} /[A-Za-z0-9_.-]+/ {closing} {value}")
+            return f"({pair} ({separator} {pair})*)?"
+        # From the last key backwards: all that follows when a pair came before, and when none did.
+        later = first = '""'
+        for key, value_schema in reversed(listed):
+            pair = self._pair(key, value_schema, depth)
+            optional = key not in required
+            first = rules.add(f"{pair} {later}" + f" | {first}" * optional)
+            later = rules.add(f"({separator} {pair}){'?' * optional} {later}")
+        return first
+
+    def _pair(self, key: str, schema: Any, depth: int) -> str:
+        value = self._value(schema, self._pairs.after.replace(NAME, key), depth)
+        return self._rules.add(f"{self._labelled(self._pairs.before, key)} ({value})")
+
+    def _value(self, schema: Any, closing: str, depth: int) -> str:
+        """The expression for one value, and `closing` after it."""
+        pairs, after = self._pairs, _literal(closing)
+        if (raw := schemas.raw_text(schema, self._root, self._strict)) is None:
+            return f"({self._structured(schema, depth + 1)}) {after}"
+        quote = _literal(pairs.quote)
+        null = f' | ("null" | "None") {after}' * (raw.nullable and bool(quote or raw.choices))
+        if pairs.escapes:
+            spellings = [self._json({"type": "string"}), _SINGLE_QUOTED]
+            if raw.choices:
+                plain = [choice for choice in raw.choices if repr(choice) == f"'{choice}'"]
+                spellings = [self._json({"enum": raw.choices})]
+                spellings += [self._rules.one_of(list(map(repr, plain)))] if plain else []
+            return f"({' | '.join(spellings)}) {after}{null}"
+        if raw.choices:
+            return f"{quote} {self._rules.one_of(raw.choices)} {quote} {after}{null}"
+        end = pairs.quote or closing.strip("\n" + OPTIONAL_NEWLINE) or closing
+        rest = closing if pairs.quote else closing.partition(end)[2]
+        return f"{quote} {self._rules.through(end)} {_literal(rest)}{null}"
+
+    def _structured(self, schema: Any, depth: int) -> str:
+        """A value that is no plain string: in the family's spelling if that is exact, or JSON."""
+        pairs, target = self._pairs, schemas.resolved(schema, self._root)
+        keywords = schemas.constraints(target)
+        kind = target.get("type") if keywords and depth <= _MAX_NESTING else None
+        if kind == "boolean" and keywords == {"type"}:
+            # Some templates print them as Python does.
+            return '"true" | "false" | "True" | "False"'
+        if kind == "array" and pairs.quote and keywords <= {"type", "items"}:
+            item = self._rules.add(self._value(target.get("items", {}), "", depth))
+            return f'"[" ({item} ("," " "? {item})*)? "]"'
+        if pairs.item_key:
+            if kind == "array" and keywords <= {"type", "items", "minItems", "maxItems"}:
+                item = self._pair(pairs.item_key, target.get("items", {}), depth)
+                return f"{item}{{{target.get('minItems', 0)},{target.get('maxItems', '')}}}"
+            if kind == "object" and schemas.is_plain_object(target) and schemas.properties(target):
+                return self.members(target, depth)
+        return self._json(schema)
+
+    def _json(self, schema: Any) -> str:
+        whole = for_llguidance(schemas.self_contained(schema, self._root), not self._strict)
+        return self._rules.add("%json " + json.dumps(whole))
+
+    def _labelled(self, text: str, key: str = "") -> str:
+        """As `_literal`, with any label for a value's type. The parser goes by the schema."""
+        labels = " | ".join(sorted({json.dumps(label) for _, label in self._pairs.kinds}))
+        return f" ({labels}) ".join(_literal(piece, key) for piece in text.split(KIND))
+
+
+def _constraint_grammar(constraint: Constraint) -> dict[str, Any]:
+    """A request's constraint as a validated llguidance grammar."""
+    kind, value = constraint.kind, constraint.value
+    part: dict[str, Any]
+    try:
+        if kind == "json":
+            part = {"json_schema": for_llguidance(value, lenient=False)}
+        elif kind == "regex":
+            part = _regex_grammar(value)
+            if validation_error(part):
+                part = _regex_grammar(rust_pattern(value))
+        elif kind == "choice":
+            # As one lexeme, since the parser's time for alternatives grows with their square.
+            part = {"lark_grammar": f"start: LABEL\nLABEL: {_any_of(value)}"}
+        else:
+            (part,) = json.loads(_as_grammar_list(grammar_from(kind, value)))["grammars"]
+    except ValueError as error:
+        raise unenforceable(constraint.where, str(error)) from None
+    if problem := validation_error(part):
+        raise unenforceable(constraint.where, problem)
+    return part
+
+
+def _any_of(texts: list[str]) -> str:
+    return " | ".join(json.dumps(text, ensure_ascii=False) for text in texts)
+
+
+def _regex_grammar(pattern: str) -> dict[str, Any]:
+    # As in a schema's `pattern`: whoever writes \d does not mean every script's digits.
+    return {"lark_grammar": f"start: /{regex_to_lark(pattern, 'dw')}/"}
+
+
+def _as_grammar_list(text: str) -> str:
+    return text if text.startswith("{") else json.dumps({"grammars": [{"lark_grammar": text}]})
+
+
+def _literal(text: str, name: str = "") -> str:
+    """Text from a format as Lark literals, with its placeholders filled in."""
+    pieces = filter(None, re.split(f"([{''.join(_PLACEHOLDERS)}])", text))
+    return " ".join(
+        _PLACEHOLDERS.get(piece) or json.dumps(piece.replace(NAME, name)) for piece in pieces
+    )

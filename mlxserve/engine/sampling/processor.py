@@ -1,0 +1,130 @@
+"""One sequence's chain of logits processors, and the tokens that they read.
+
+The tokens stay on the device, because a step is launched before the last one has been read. No
+processor reads them on the host, so draft tokens may be lazy too.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+
+import mlx.core as mx
+
+from mlxserve.engine.sampling import bans, filters, penalties
+from mlxserve.engine.sampling.history import History
+from mlxserve.engine.sequence import Sequence
+from mlxserve.protocol.logits import LogitsOptions
+
+# Takes float32 logits as [draws, vocabulary], and returns them changed.
+Stage = Callable[[mx.array, History], mx.array]
+
+# Windows are left out: without a penalty they change nothing.
+_SWITCHES = ("dry", "typical_p", "xtc_probability", "allowed_tokens", "bad_words")
+_OFF = LogitsOptions()
+
+
+class LogitsProcessor:
+    """Applies the penalties, then the bias and bans, then the filters that a sequence asks for."""
+
+    def __init__(self, sequence: Sequence, vocabulary: int) -> None:
+        self._vocabulary = vocabulary
+        self._stages = [
+            *_penalties(sequence, vocabulary),
+            *_bans(sequence, vocabulary),
+            *_filters(sequence, vocabulary),
+        ]
+        self._prompt_length = _prompt_needed(sequence)
+        known = sequence.tokens[sequence.prompt_length - self._prompt_length :]
+        # A picture's placeholder can lie beyond the output layer.
+        self.tokens = mx.minimum(mx.array(known, mx.uint32), vocabulary)
+
+    @staticmethod
+    def wanted_by(sequence: Sequence) -> bool:
+        """Whether any of a sequence's settings changes its logits."""
+        sampling, options = sequence.sampling, sequence.logits_options
+        return bool(
+            sequence.logit_bias
+            or sequence.min_tokens
+            or (sampling.repetition_penalty != 1 and options.repetition_window != 0)
+            or (sampling.presence_penalty and options.presence_window != 0)
+            or (sampling.frequency_penalty and options.frequency_window != 0)
+            or any(getattr(options, name) != getattr(_OFF, name) for name in _SWITCHES)
+        )
+
+    def apply(self, logits: mx.array, drafts: list[int] | mx.array, position: int) -> mx.array:
+        """Process the logits of a token, and those after each of its draft tokens.
+
+        A draft token counts as generated for those after it.
+        """
+        tokens = self.tokens
+        if len(drafts):
+            tokens = mx.concatenate([tokens, mx.array(drafts, mx.uint32)])
+        history = History(tokens, self._prompt_length, len(logits), position, self._vocabulary)
+        logits = logits.astype(mx.float32)
+        for stage in self._stages:
+            logits = stage(logits, history)
+        return logits
+
+    def append(self, tokens: mx.array) -> None:
+        """Add tokens to the reply."""
+        self.tokens = mx.concatenate([self.tokens, tokens.reshape(-1).astype(mx.uint32)])
+
+
+def _prompt_needed(sequence: Sequence) -> int:
+    """How many of the prompt's last tokens lie in a window."""
+    options, whole = sequence.logits_options, sequence.prompt_length
+    dry_window = (options.dry.window or whole) if options.dry else 0
+    return min(max(options.repetition_window or 0, dry_window), whole)
+
+
+def _penalties(sequence: Sequence, vocabulary: int) -> Iterator[Stage]:
+    sampling, options = sequence.sampling, sequence.logits_options
+    if (factor := sampling.repetition_penalty) != 1 and (window := options.repetition_window) != 0:
+        prompt = sequence.tokens[: sequence.prompt_length]
+        earlier = None if window else _flags(set(prompt), vocabulary)
+        yield partial(penalties.repetition, factor=factor, window=window, earlier=earlier)
+    if (penalty := sampling.presence_penalty) and options.presence_window != 0:
+        yield partial(penalties.presence, penalty=penalty, window=options.presence_window)
+    if (penalty := sampling.frequency_penalty) and options.frequency_window != 0:
+        yield partial(penalties.frequency, penalty=penalty, window=options.frequency_window)
+    if options.dry:
+        breakers = _flags([*sequence.dry_breakers, vocabulary], vocabulary + 1)
+        yield partial(penalties.dry, options=options.dry, breakers=breakers)
+
+
+def _bans(sequence: Sequence, vocabulary: int) -> Iterator[Stage]:
+    allowed = sequence.logits_options.allowed_tokens
+    bias = {token: by for token, by in sequence.logit_bias.items() if token < vocabulary}
+    if allowed or bias:
+        amounts = -bans.BAN * ~_flags(allowed, vocabulary) if allowed else mx.zeros(vocabulary)
+        if bias:
+            amounts = amounts.at[mx.array(list(bias))].add(mx.array(list(bias.values())))
+        yield partial(bans.bias, amounts=amounts)
+    ends = [token for token in sequence.end_tokens if token < vocabulary]
+    if sequence.min_tokens and ends:
+        yield partial(bans.min_tokens, count=sequence.min_tokens, ends=mx.array(ends))
+    if words := [word for word in sequence.bad_words if word[-1] < vocabulary]:
+        width = max(2, *map(len, words))
+        padded = mx.array([[-1] * (width - len(word)) + word for word in words])
+        yield partial(bans.bad_words, words=padded)
+
+
+def _filters(sequence: Sequence, vocabulary: int) -> Iterator[Stage]:
+    sampling, options = sequence.sampling, sequence.logits_options
+    if options.typical_p < 1:
+        yield partial(filters.typical, share=options.typical_p, top_k=sampling.top_k)
+    if options.xtc_probability:
+        yield partial(
+            filters.exclude_top_choices,
+            options=options,
+            min_p=sampling.min_p,
+            seed=sequence.seed,
+            ends=_flags(sequence.end_tokens, vocabulary),
+        )
+
+
+def _flags(tokens: Iterable[int], size: int) -> mx.array:
+    """A flag for each token id below `size`, which is set for these."""
+    flags = mx.zeros(size, mx.bool_)
+    if inside := [token for token in tokens if token < size]:
+        flags[mx.array(inside)] = True
+    return flags

@@ -1,0 +1,161 @@
+"""A sequence: one prompt and the tokens generated after it, with how far the engine has come."""
+
+import itertools
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from mlxserve.models.placement import Placement, key_for
+from mlxserve.protocol.logits import LogitsOptions
+from mlxserve.protocol.request import PromptScoring, Sampling
+
+
+class Score(NamedTuple):
+    """A token's log-probability, and its rank in the vocabulary."""
+
+    logprob: float
+    rank: int
+    # The likeliest tokens with their log-probabilities, best first.
+    alternatives: list[tuple[int, float]]
+
+
+class TokenConstraint(Protocol):
+    """Says which tokens may come next: a grammar, or a thinking budget."""
+
+    # A bit for each token, or None if any may.
+    mask: bytes | None
+
+    @property
+    def binding(self) -> bool:
+        """Whether it may still have a mask, now or later."""
+
+    def accept(self, token: int) -> None:
+        """Move past a sampled token. Raises ServeError if it cannot go on."""
+
+    def forced_tokens(self) -> list[int]:
+        """The next tokens, as far as it leaves no choice."""
+
+    def masks_along(self, drafts: list[int]) -> list[bytes | None]:
+        """Its mask, and the one after each draft token, up to the first that it would not allow."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Sequence:
+    """One choice of one prompt. It holds no arrays: its KV cache is found by its `id`."""
+
+    # The prompt, then each sampled token once it has been read back from the device.
+    tokens: list[int]
+    max_tokens: int
+    min_tokens: int = 0
+    priority: int = 0
+    reads_cache: bool = True
+    prompt_scoring: PromptScoring | None = None
+    sampling: Sampling = field(default_factory=Sampling)
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    logits_options: LogitsOptions = field(default_factory=LogitsOptions)
+    # The tokens of what those options give as text.
+    bad_words: list[list[int]] = field(default_factory=list)
+    dry_breakers: list[int] = field(default_factory=list)
+    seed: int = 0
+    logprobs: int | None = None
+    grammar: TokenConstraint | None = None
+    # No draft reaches past one of these, so the KV cache ends where the reply does.
+    end_tokens: frozenset[int] = frozenset()
+    # Sequences share a cached prefix only if they have the same.
+    salt: str | None = None
+    # Positions in the prompt where a message ends.
+    boundaries: list[int] = field(default_factory=list)
+    media: list[Placement] = field(default_factory=list)
+
+    id: int = field(default_factory=itertools.count().__next__)
+    # How many tokens the KV cache holds. This runs ahead with each step that is launched.
+    computed: int = 0
+    # How many of those came from the prefix cache.
+    cached: int = 0
+    # Of the prompt's tokens, from the first that the request asked for.
+    prompt_scores: list[Score] = field(default_factory=list)
+    # Where prefill saves the state that cannot be rewound.
+    snapshot_positions: set[int] = field(default_factory=set)
+    # Set by whoever wants no more tokens. The engine lets go of the sequence at its next step.
+    finished: bool = False
+    # Draft tokens that were verified, and those of them that were accepted.
+    drafted: int = 0
+    accepted: int = 0
+    admitted_at: float | None = None
+    prefilled_at: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
+        # How many tokens it had when it began to wait: more, if it has been preempted.
+        self.prefill_length = len(self.tokens)
+        self.arrived_at = time.monotonic()
+        self._prompt_keys = list(self.tokens) if self.media or self.salt else []
+        for item in self.media:
+            self._prompt_keys[item.start : item.end] = [item.layout.key] * (item.end - item.start)
+        if self.salt:
+            self._prompt_keys[0] = key_for(f"{self._prompt_keys[0]}/{self.salt}")
+
+    @property
+    def keys(self) -> list[int]:
+        """The tokens as the prefix cache knows them: media by content, and the first one salted."""
+        own = self._prompt_keys
+        return own + self.tokens[self.prompt_length :] if own else self.tokens
+
+    @property
+    def precedence(self) -> tuple[int, float]:
+        """A sort key: by priority, and then in order of arrival."""
+        return -self.priority, self.arrived_at
+
+    @property
+    def next_to_score(self) -> int | None:
+        """The first prompt position whose log-probability is wanted and not yet known."""
+        scoring = self.prompt_scoring
+        position = scoring and max(scoring.start, 1) + len(self.prompt_scores)
+        return position if position and position < self.prompt_length else None
+
+    @property
+    def reusable(self) -> int:
+        """How many of its tokens may come from the prefix cache. The last is always decoded."""
+        if not self.reads_cache and self.admitted_at is None:
+            return 0
+        return (self.next_to_score or len(self.tokens)) - 1
+
+    @property
+    def to_prefill(self) -> int:
+        """How many tokens prefill has left. It leaves the last to a decode step, for its logits."""
+        return max(0, self.prefill_length - 1 - self.computed)
+
+    @property
+    def launched(self) -> int:
+        """How many tokens have been sampled, read back or not."""
+        return max(0, self.computed - self.prompt_length + 1)
+
+    @property
+    def generated(self) -> int:
+        """How many tokens have been sampled and read back."""
+        return len(self.tokens) - self.prompt_length
+
+    def uncuttable_at(self, position: int) -> Placement | None:
+        """The picture that forbids a pass to end at this position, if there is one."""
+        inside = (item for item in self.media if item.start < position < item.end)
+        return next((item for item in inside if item.bidirectional), None)
+
+    def advance(self, count: int) -> None:
+        """Count tokens as computed, and free the encoded media that they have passed."""
+        self.computed += count
+        if self.computed - count < self.prefill_length:
+            for item in self.media:
+                if item.end <= self.computed:
+                    item.inputs.release()
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """The length of the common prefix. Comparing halves keeps the loop over tokens in C."""
+    low, high = 0, min(len(first), len(second))
+    while low < high:
+        middle = (low + high + 1) // 2
+        if first[low:middle] == second[low:middle]:
+            low = middle
+        else:
+            high = middle - 1
+    return low

@@ -1,0 +1,190 @@
+"""What the proposers that run a network share: following the target, and drawing draft tokens.
+
+Invariants:
+- A drafter's KV cache, if it has one, is the second of each batch. It has a slot for each of the
+  target's tokens, so the prefix cache and the disk store both as one.
+- It may lag. It is owed the target's passes and takes many in one, so it costs next to nothing
+  while it is not drafting. It catches up before any row is moved or released.
+"""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlxserve.engine.kv_cache.buffers import sliced
+from mlxserve.engine.kv_cache.cache import KVCache, Span
+from mlxserve.engine.kv_cache.manager import Batch
+from mlxserve.engine.model_io import ModelOutput
+from mlxserve.engine.sampling.sampler import Draw, sample
+from mlxserve.engine.sampling.step import draw_for
+from mlxserve.engine.sequence import Sequence
+from mlxserve.engine.spec_decode.backlog import Backlog, Run
+from mlxserve.engine.spec_decode.proposer import AcceptanceRate
+from mlxserve.engine.traits import Traits
+from mlxserve.models.arrays import bytes_in
+from mlxserve.protocol.request import Sampling
+
+_MAX_BACKLOG = 64
+# Acceptance falls with a token's depth in the draft. The last rate stands for all that are deeper.
+_DEPTHS = 3
+# A few misses in a row are usual, so a sequence starts with this many tries' trust in the model's.
+_TRUST = 12
+
+
+class DraftLogits(NamedTuple):
+    """A drafter's logits for one token, [rows, candidates]."""
+
+    values: mx.array
+    # The candidates' token ids, for all rows or for each. None if they are the first so many.
+    ids: mx.array | None = None
+
+
+# Draws the draft token that is this many places ahead. Gives [rows, 1].
+Choose = Callable[[DraftLogits, int], mx.array]
+
+
+class Drafter(ABC):
+    """A `Proposer` that runs a network. A kind implements `extend` and `draft`."""
+
+    # The target's layers whose outputs it reads. -1 is the final norm.
+    hidden_layers: tuple[int, ...] = ()
+    max_drafts: int | None = None
+
+    def __init__(self, vocabulary: int) -> None:
+        self.vocabulary = vocabulary
+        # Each running sequence's batch. The runner puts its own here.
+        self.batches: dict[int, Batch] = {}
+        # Zeros in the shapes of one token's keys and values, from `try_on`.
+        self.empty_slot: Span = []
+        # Over all sequences, for reports.
+        self.drafted = self.accepted = 0
+        self._backlogs: dict[Batch, Backlog] = {}
+        # By sequence: its batch's hidden states at their last tokens, and its row among those.
+        self._latest: dict[int, tuple[mx.array, int]] = {}
+        self._shared_rates = [AcceptanceRate(0.7, memory=256) for _ in range(_DEPTHS)]
+        self._rates: dict[Sequence, list[AcceptanceRate]] = {}
+
+    @abstractmethod
+    def new_caches(self, kv_bits: int | None) -> list[KVCache]:
+        """An empty row's cache, in a list that is empty if it has none."""
+
+    @abstractmethod
+    def extend(self, batch: Batch, run: Run) -> None:
+        """Append to its cache what the target has kept."""
+
+    @abstractmethod
+    def draft(
+        self, batch: Batch, tokens: mx.array, hidden: Any, choose: Choose, count: int
+    ) -> list[mx.array]:
+        """Lazy draft tokens to follow `tokens` [rows, 1]. Its cache keeps its length.
+
+        `hidden` is [rows, 1, width], at the token before those, or None if it reads no layer.
+        """
+
+    def traits(self, target: Traits) -> Traits:
+        """The target's traits, with its own cache counted in."""
+        return replace(target, token_bytes=target.token_bytes + bytes_in(self.empty_slot))
+
+    def try_on(self, batch: Batch, output: ModelOutput, target: Traits) -> Traits:
+        """Build a draft after one row's pass, which raises if shapes differ. Gives the traits."""
+        self.note(batch, output)
+        self._backlogs[batch].commit(token := mx.array([0], mx.uint32), None)
+        hidden, greedy = self._take(batch), [Draw(Sampling(temperature=0), 0, 0)]
+        self.draft(batch, token[None], hidden, lambda logits, _: self._draw(logits, greedy), 2)
+        slot = sliced(Batch(batch.groups, batch.caches[1:]).span(0), 0, 1)
+        self.empty_slot = [own if own is None else mx.zeros(own.shape, own.dtype) for own in slot]
+        return self.traits(target)
+
+    # Following the target.
+
+    def note(self, batch: Batch, output: ModelOutput) -> None:
+        """Note one of the target's passes. `commit` follows it."""
+        hidden = [output.hidden_states[layer] for layer in self.hidden_layers]
+        self._backlogs.setdefault(batch, Backlog(len(batch.ids))).add(output.tokens, hidden)
+
+    def commit(self, batch: Batch, sampled: mx.array, kept: list[int] | None = None) -> None:
+        """Note each row's next token, and how many of that pass's it keeps, if not all."""
+        self._backlogs[batch].commit(sampled, kept)
+        if self._backlogs[batch].width >= _MAX_BACKLOG:
+            self.catch_up()
+
+    def follow_prefill(self, batch: Batch, output: ModelOutput, following: int) -> None:
+        """Take a prompt's chunk at once, since the prefix cache is about to get it."""
+        self.note(batch, output)
+        (backlog := self._backlogs.pop(batch)).commit(mx.array([following]), None)
+        self.extend(batch, backlog.run())
+
+    def catch_up(self) -> None:
+        """Take all passes that it is owed."""
+        for batch in list(self._backlogs):
+            hidden = self._take(batch)
+            mx.async_eval(hidden, [cache.arrays() for cache in batch.caches[1:]])
+
+    def keep_only(self, batches: Collection[Batch]) -> None:
+        """Forget what any other batch is owed: its rows have failed."""
+        self._backlogs = {batch: own for batch, own in self._backlogs.items() if batch in batches}
+
+    def _take(self, batch: Batch) -> mx.array | None:
+        run = self._backlogs.pop(batch).run()
+        self.extend(batch, run)
+        if (hidden := run.last_hidden()) is not None:
+            self._latest |= {id: (hidden, row) for row, id in enumerate(batch.ids)}
+            self._latest = {id: own for id, own in self._latest.items() if id in self.batches}
+        return hidden
+
+    # The `Proposer`.
+
+    def propose(self, rows: list[Sequence], count: int) -> mx.array:
+        batch, hidden = self.batches[rows[0].id], None
+        if batch in self._backlogs:
+            hidden = self._take(batch)
+        elif self.hidden_layers:
+            latest = (self._latest[id] for id in batch.ids)
+            hidden = mx.concatenate([states[row : row + 1] for states, row in latest])
+        tokens = mx.array([row.tokens[-1:] for row in rows], mx.uint32)
+
+        def choose(logits: DraftLogits, ahead: int) -> mx.array:
+            return self._draw(logits, [draw_for(row, ahead) for row in rows])
+
+        drafts = mx.concatenate(self.draft(batch, tokens, hidden, choose, count), axis=1)
+        # The device drafts while Python builds the target's pass.
+        mx.async_eval(drafts)
+        return drafts
+
+    def chances(self, sequence: Sequence) -> Iterable[float]:
+        values = [rate.value for rate in self._rates[sequence]]
+        deeper = itertools.repeat(values[-1])
+        return itertools.islice(itertools.chain(values, deeper), self.max_drafts)
+
+    def observe(self, sequence: Sequence, token: int) -> None:
+        if sequence not in self._rates:
+            shared = self._shared_rates
+            self._rates[sequence] = [AcceptanceRate(prior, 128, _TRUST) for prior in shared]
+        # With no news a rate drifts back to its prior, and the drafter gets another try.
+        for rate in self._rates[sequence]:
+            rate.record(0, 0)
+
+    def record(self, sequence: Sequence, accepted: int, drafted: int) -> None:
+        self.accepted, self.drafted = self.accepted + accepted, self.drafted + drafted
+        for depth in range(min(accepted + 1, drafted)):
+            self._rates[sequence][min(depth, _DEPTHS - 1)].record(depth < accepted, 1)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._rates.pop(sequence, None)
+
+    def _draw(self, logits: DraftLogits, draws: list[Draw]) -> mx.array:
+        """Draw with the target's own noise, so that sampled tokens agree as often as they can."""
+        values, ids = logits
+        if ids is None:
+            missing = max(self.vocabulary - values.shape[1], 0)
+            values = mx.pad(values, [(0, 0), (0, missing)], constant_values=-mx.inf)
+            return sample(values[:, : self.vocabulary], draws)[:, None]
+        ids = mx.broadcast_to(ids, values.shape)
+        if not any(draw.sampling.temperature for draw in draws):
+            return mx.take_along_axis(ids, values.argmax(axis=1, keepdims=True), axis=1)
+        whole = mx.full((len(draws), self.vocabulary), -mx.inf, values.dtype)
+        return sample(mx.put_along_axis(whole, ids, values, axis=1), draws)[:, None]

@@ -1,0 +1,1 @@
+"""The models on disk: finding them, and resolving their names."""

@@ -1,0 +1,88 @@
+"""What one folder under a models folder holds: a model, something unservable, or more folders."""
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mlxserve.hub.catalog.repository import PULLING, Repository
+from mlxserve.hub.checkpoint.files import find_weights
+from mlxserve.hub.checkpoint.inspect import is_checkpoint
+from mlxserve.hub.names import HUB_PREFIX, MAIN, at_revision
+
+
+@dataclass(frozen=True)
+class Location:
+    """A folder that a scan found under a name. No link in its paths is resolved."""
+
+    name: str
+    # The models folder that it was found under.
+    root: Path
+    # In a Hub cache, this is the whole repository.
+    folder: Path
+    # None if it holds nothing that can be served, such as GGUF or a partial download.
+    checkpoint: Path | None
+    # Whether it holds GGUF files and no checkpoint.
+    is_gguf: bool = False
+    # In a Hub cache, the branch, tag or commit. The location of `main` stands for the repository.
+    revision: str = MAIN
+
+    @property
+    def in_hub(self) -> bool:
+        return self.folder.name.startswith(HUB_PREFIX)
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether a download into it was begun and not finished, by us or by another program."""
+        if not self.in_hub or self.revision != MAIN:
+            return False
+        if os.access(self.folder / PULLING, os.F_OK):
+            return True
+        weights = any(map(find_weights, self.folder.glob("snapshots/*")))
+        return not self.checkpoint and (weights or any(self.folder.glob("blobs/*.incomplete")))
+
+    @property
+    def name_to_resume(self) -> str:
+        """What to pull to finish its download."""
+        return at_revision(self.name, Repository(self.folder).unfinished_revision())
+
+
+@dataclass(frozen=True)
+class Contents:
+    """The result of looking into one folder."""
+
+    locations: list[Location]
+    # To be searched next.
+    subfolders: list[Path] = field(default_factory=list)
+    # Paths inside the folder whose change would change the result.
+    watched: list[Path] = field(default_factory=list)
+
+
+def look_into(root: Path, folder: Path) -> Contents:
+    """Say what a folder holds. Models are sought down to two levels below `root`."""
+    parents = folder.relative_to(root).parts
+    children = sorted(child for child in folder.iterdir() if not child.name.startswith("."))
+    if folder.name.startswith(HUB_PREFIX):
+        return _look_into_repository(root, folder)
+    name = "/".join(parents) or folder.resolve().name
+    if is_checkpoint(children):
+        return Contents([Location(name, root, folder, folder)])
+    has_gguf = any(child.suffix == ".gguf" for child in children)
+    subfolders = filter(Path.is_dir, children if len(parents) < 2 else [])
+    return Contents(
+        [Location(name, root, folder, None, is_gguf=True)] if has_gguf else [],
+        # Real folders first, so that a link to a model becomes its alias and not its id.
+        sorted(subfolders, key=Path.is_symlink),
+    )
+
+
+def _look_into_repository(root: Path, folder: Path) -> Contents:
+    name = folder.name.removeprefix(HUB_PREFIX).replace("--", "/")
+    snapshots = Repository(folder).snapshots()
+    locations = [
+        Location(at_revision(name, revision), root, folder, snapshot, revision=revision)
+        for revision, snapshot in snapshots.items()
+    ] or [Location(name, root, folder, None, is_gguf=any(folder.glob("snapshots/**/*.gguf")))]
+    patterns = "*", "refs/**/*", "snapshots/*"
+    return Contents(
+        locations, watched=[path for pattern in patterns for path in folder.glob(pattern)]
+    )

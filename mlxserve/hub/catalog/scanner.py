@@ -1,0 +1,109 @@
+"""Walks the models folders, and on a later walk reads again only what has changed."""
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.catalog.location import Location, look_into
+
+# A file that is rewritten in place leaves its folder's time alone. This bounds how long that hides.
+_MAX_AGE_SECONDS = 60
+# Some file systems keep times so coarsely that two changes this close together look like one.
+_CLOCK_GRAIN_SECONDS = 2
+
+# A folder's device and inode, since links and a file system that ignores case give it many paths.
+Identity = tuple[int, int]
+Found = tuple[Location, tuple[Identity, Entry] | None]
+
+
+@dataclass(frozen=True)
+class _Visit:
+    """What was found in one folder, and how to tell that it still holds."""
+
+    found: list[Found]
+    subfolders: list[Path]
+    watched: dict[Path, tuple[int, int, int] | None]
+    expires: float
+
+    def is_current(self) -> bool:
+        unchanged = (_state(path) == state for path, state in self.watched.items())
+        return time.monotonic() < self.expires and all(unchanged)
+
+    def holds(self, checkpoint: Path) -> bool:
+        return any(model and model[1].path == checkpoint for _, model in self.found)
+
+
+class Scanner:
+    """Finds the locations under models folders. An unchanged model folder costs one `stat`.
+
+    Walks may run on several threads at once, since each replaces the record of visits whole.
+    """
+
+    def __init__(self) -> None:
+        self._visits: dict[tuple[Path, Path], _Visit] = {}
+
+    def forget(self, checkpoint: Path | None = None) -> None:
+        """Have the next walk look at this checkpoint's files, or else at everything."""
+        self._visits = {
+            key: visit
+            for key, visit in self._visits.items()
+            if checkpoint and not visit.holds(checkpoint)
+        }
+
+    def walk(self, roots: Iterable[Path]) -> tuple[list[Found], dict[Path, OSError]]:
+        """Every location, with its model if it has one, and the folders that cannot be read."""
+        earlier, visits = self._visits, {}
+        unreadable: dict[Path, OSError] = {}
+
+        def search(root: Path, folder: Path) -> Iterator[Found]:
+            visit = earlier.get((root, folder))
+            try:
+                visit = visit if visit and visit.is_current() else _visit(root, folder)
+            except OSError as error:
+                unreadable[folder] = error
+                return
+            visits[root, folder] = visit
+            yield from visit.found
+            for subfolder in visit.subfolders:
+                yield from search(root, subfolder)
+
+        found = [item for root in roots for item in search(root, root)]
+        # Unless `forget` was called meanwhile, which this must not undo.
+        if self._visits is earlier:
+            self._visits = visits
+        return found, unreadable
+
+
+def _visit(root: Path, folder: Path) -> _Visit:
+    settled = time.time() - _CLOCK_GRAIN_SECONDS
+    contents = look_into(root, folder)
+    found: list[Found] = []
+    paths = [folder, *contents.watched]
+    for location in contents.locations:
+        if location.checkpoint is None:
+            found.append((location, None))
+            continue
+        # It may be removed during the scan.
+        with contextlib.suppress(OSError):
+            status = location.checkpoint.stat()
+            entry = Entry.at(location.name, location.checkpoint)
+            found.append((location, ((status.st_dev, status.st_ino), entry)))
+            if entry.fault:
+                # It may be a copy that is under way, whose files grow in place.
+                paths += [*location.checkpoint.glob("*"), *location.checkpoint.glob("[!.]*/*")]
+    watched = {path: _state(path) for path in paths}
+    is_changing = any(state and state[1] / 1e9 > settled for state in watched.values())
+    lifetime = 0 if is_changing else _MAX_AGE_SECONDS
+    return _Visit(found, contents.subfolders, watched, time.monotonic() + lifetime)
+
+
+def _state(path: Path) -> tuple[int, int, int] | None:
+    """A path's inode, and its times of modification and of change."""
+    try:
+        status = path.stat()
+    except OSError:
+        return None
+    return status.st_ino, status.st_mtime_ns, status.st_ctime_ns

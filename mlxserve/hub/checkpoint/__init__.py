@@ -1,0 +1,1 @@
+"""What a checkpoint's files say: its task, its size, its drafter, and whether it can load."""

@@ -1,0 +1,216 @@
+"""Reads a checkpoint's task, inputs and defaults from its files.
+
+An input whose support is in doubt counts as unsupported.
+"""
+
+import functools
+import re
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from mlxserve.hub.checkpoint.files import broken, find_weights, read_header, read_json
+from mlxserve.hub.checkpoint.model_config import (
+    media_config,
+    text_config,
+    text_setting,
+    trained_context,
+)
+from mlxserve.hub.checkpoint.voices import tts_family
+from mlxserve.protocol.capabilities import TaskName, UnsupportedInputs
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.request import Sampling
+
+_PLACEHOLDER_KEYS = {
+    "image": (
+        "image_token_id",
+        "image_token_index",
+        "media_placeholder_token_id",
+        "image_patch_id",
+    ),
+    "audio": ("audio_token_id", "audio_token_index"),
+}
+_TOWERS = {
+    "image": re.compile(r"(^|\.)(vision(_\w+)?|visual|vit|vpm)\."),
+    "audio": re.compile(r"(^|\.)audio_(tower|encoder|model)\."),
+}
+UNSUPPORTED_MEDIA = "its family takes them in a way that mlxserve does not support"
+# The engine replaces placeholder tokens' embeddings with media features. These families attend to
+# images or place them in another way, or their audio has not been held against mlx-vlm's.
+_UNSUPPORTED_MEDIA_FAMILIES = {
+    "image": (
+        "granite_vision",
+        "hunyuan_vl",
+        "llava_next",
+        "mllama",
+        "molmo3",
+        "molmo_point",
+        "phi3_v",
+        "phi4mm",
+    ),
+    "audio": ("gemma3n", "qwen3_omni_moe"),
+}
+# Families whose config.json names no placeholder for an image, and whose processor shows it.
+_UNNAMED_PLACEHOLDER_FAMILIES = (
+    "deepseek_vl_v2",
+    "deepseekocr",
+    "deepseekocr_2",
+    "internvl_chat",
+    "llava_qwen2",
+    "minicpmo",
+    "minicpmv4_6",
+)
+# mlx-audio's speech-to-text families, by `model_type`.
+_SPEECH_FAMILIES = (
+    "canary",
+    "cohere_asr",
+    "glmasr",
+    "granite_speech",
+    "moonshine",
+    "parakeet",
+    "parakeet_tdt",
+    "qwen3_asr",
+    "sensevoice",
+    "voxtral",
+    "voxtral_realtime",
+    "whisper",
+)
+# Encoder-only families, which have no KV cache.
+ENCODERS = ("bert", "modernbert", "mpnet", "xlm-roberta")
+EMBEDDERS = (*ENCODERS, "gemma3_text", "qwen3", "qwen3_vl")
+# In a model's name. "Embedded" is an ordinary word.
+_EMBEDS = re.compile(r"embed(ding|der|(?![a-z]))")
+
+
+def task_of(name: str, folder: Path, config: dict[str, Any]) -> TaskName:
+    """Infer whether a checkpoint chats, transcribes, speaks, embeds or reranks."""
+    if speech_family(config):
+        return "speech"
+    if tts_family(config):
+        return "tts"
+    if "ForSequenceClassification" in str(config.get("architectures")):
+        return "rerank"
+    # A decoder that embeds or ranks has a chat model's config.json, and conversions to MLX often
+    # drop the other files that tell them apart. Then only its name does.
+    family = config.get("model_type")
+    hint = name.rpartition("/")[2].lower() if family in ("qwen3", "qwen3_vl") else ""
+    if "rerank" in hint:
+        return "rerank"
+    described = read_json(folder / "config_sentence_transformers.json", required=False)
+    if described.get("model_type") == "CrossEncoder":
+        return "rerank"
+    marked = described or (folder / "modules.json").exists() or _EMBEDS.search(hint)
+    is_embeddinggemma = family == "gemma3_text" and config.get("use_bidirectional_attention")
+    return "embedding" if marked or is_embeddinggemma or family in ENCODERS else "chat"
+
+
+def speech_family(config: dict[str, Any]) -> str | None:
+    """The mlx-audio family of a speech-to-text checkpoint, or None for any other."""
+    if config.get("model_type") in _SPEECH_FAMILIES:
+        return str(config["model_type"])
+    # NeMo's checkpoints, and OpenAI's own for Whisper, state no `model_type`.
+    if str(config.get("target")).startswith("nemo.collections.asr"):
+        return "parakeet"
+    return "whisper" if "n_audio_state" in config else None
+
+
+def unsupported_inputs(folder: Path, config: dict[str, Any]) -> UnsupportedInputs:
+    """Why a chat checkpoint cannot take images, and why it cannot take audio."""
+    reasons = {kind: _why_unsupported(kind, folder, config) for kind in _TOWERS}
+    return {kind: reason for kind, reason in reasons.items() if reason}
+
+
+def placeholder(kind: str, config: dict[str, Any]) -> int | None:
+    """The id of the token that stands for an "image" or for "audio" in a prompt."""
+    ids = map(media_config(config).get, _PLACEHOLDER_KEYS[kind])
+    return next((token for token in ids if isinstance(token, int) and token >= 0), None)
+
+
+def _why_unsupported(kind: str, folder: Path, config: dict[str, Any]) -> str | None:
+    tower = "vision" if kind == "image" else "audio"
+    family = config.get("model_type")
+    # FastVLM's config.json only names its tower, and Molmo's calls it a ViT.
+    keys = [f"{tower}_config", f"mm_{tower}_tower"] + ["vit_config"] * (kind == "image")
+    if not any(map(media_config(config).get, keys)):
+        return f"its config.json describes no {tower} tower"
+    unnamed = kind == "image" and family in _UNNAMED_PLACEHOLDER_FAMILIES
+    placed = unnamed or placeholder(kind, config) is not None
+    if not placed or family in _UNSUPPORTED_MEDIA_FAMILIES[kind]:
+        return UNSUPPORTED_MEDIA
+    try:
+        preprocessor = read_json(folder / "preprocessor_config.json", required=False)
+        processor = read_json(folder / "processor_config.json", required=False)
+        # The last is DeepSeek's, whose processor has no parts.
+        resizing = processor.get("image_processor") or processor.get("candidate_resolutions")
+        if kind == "image" and not (preprocessor or resizing):
+            return "it has no preprocessor_config.json"
+        if kind == "audio" and not (
+            "feature_size" in preprocessor or processor.get("feature_extractor")
+        ):
+            return "its processor_config.json has no `feature_extractor`"
+        # Before a download there are no weights to contradict the config.
+        towers = [_towers(file, file.stat().st_mtime_ns) for file in find_weights(folder)]
+        if towers and not any(kind in held for held in towers):
+            return f"its weights hold no {tower} tower"
+    except (ServeError, OSError) as error:
+        return f"its files cannot be read ({error})"
+    return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _towers(file: Path, modified: int) -> set[str]:
+    """The kinds of media that a weight file holds a tower for.
+
+    `modified` is only part of the cache key, so that a file which has changed is read again.
+    """
+    names, _ = read_header(file)
+    return {kind for kind, pattern in _TOWERS.items() if any(map(pattern.search, names))}
+
+
+def text_only() -> UnsupportedInputs:
+    """The unsupported inputs of a checkpoint whose config describes no tower."""
+    return unsupported_inputs(Path(), {})
+
+
+def remote_code_file(folder: Path, config: dict[str, Any]) -> Path | None:
+    """The file that asks to run the checkpoint's own Python code, if it cannot load without.
+
+    Many checkpoints mention code in `auto_map` and load well without it.
+    """
+    tokenizer = read_json(folder / "tokenizer_config.json", required=False)
+    if config.get("model_file"):
+        return folder / "config.json"
+    if tokenizer.get("auto_map") and not (folder / "tokenizer.json").exists():
+        return folder / "tokenizer_config.json"
+    return None
+
+
+def generation_defaults(folder: Path, config: dict[str, Any]) -> tuple[Sampling, frozenset[int]]:
+    """The checkpoint's default sampling parameters, and every end token that its configs list."""
+    file = folder / "generation_config.json"
+    generation = read_json(file, required=False)
+    values = {key: value for key, value in generation.items() if value is not None}
+    if values.get("do_sample") is False:
+        values["temperature"] = 0.0
+    try:
+        sampling = msgspec.convert(values, Sampling, strict=False)
+    except msgspec.ValidationError as error:
+        raise broken(file, str(error)) from None
+    tables = (generation, config, text_config(config))
+    listed = [table.get("eos_token_id") for table in tables]
+    tokens = [token for ids in listed for token in (ids if isinstance(ids, list) else [ids])]
+    return sampling, frozenset(token for token in tokens if isinstance(token, int))
+
+
+def input_length(folder: Path, config: dict[str, Any]) -> int | None:
+    """The longest input that the model was trained on.
+
+    For an embedding model, that is often less than it has positions for.
+    """
+    positions = trained_context(config)
+    if positions and config.get("model_type") in ("mpnet", "xlm-roberta"):
+        # Their position ids start after the padding token's id, which is 1.
+        positions -= 2
+    stated = read_json(folder / "sentence_bert_config.json", required=False)
+    return min(filter(None, (positions, text_setting(stated, "max_seq_length"))), default=None)

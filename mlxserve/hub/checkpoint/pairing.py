@@ -1,0 +1,67 @@
+"""Says which drafter a model would be served with, cheaply enough for every listing."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlxserve.hub.checkpoint.drafters import check_fit, find_drafter, trained_heads
+from mlxserve.hub.checkpoint.files import read_json
+from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.settings.declared import Settings
+
+# Those that `find_drafter` reads. Settings as a whole cannot be a cache's key.
+_CHOOSING_SETTINGS = ("speculation", "draft_model", "hostfile", "cache_dir")
+
+
+@dataclass(frozen=True)
+class PairedDrafter:
+    """A model's drafter, as listings describe it."""
+
+    name: str
+    # The size of its weights, unless they are in its target's own files.
+    added_bytes: int
+    # Why a worker would refuse the pair, if --draft-model names one that does not fit.
+    refusal: str | None = None
+
+
+class DrafterFinder:
+    """Finds the drafters for one listing. What all models share is read from the disk once.
+
+    `locate` turns --draft-model into a folder, if it may still be a name.
+    """
+
+    def __init__(self, locate: Callable[[str], str] = str) -> None:
+        self._locate = functools.cache(locate)
+        self._trained_heads: dict[str, frozenset[str]] = {}
+
+    def find(self, target: Path, stamp: int, settings: Settings) -> PairedDrafter | None:
+        """A checkpoint's drafter. Files are read again only if `stamp` or the drafter changes."""
+        choice = {name: getattr(settings, name) for name in _CHOOSING_SETTINGS}
+        try:
+            if settings.draft_model:
+                folder = choice["draft_model"] = self._locate(settings.draft_model)
+                state: object = Path(folder).stat().st_mtime_ns
+            else:
+                if settings.cache_dir not in self._trained_heads:
+                    self._trained_heads[settings.cache_dir] = trained_heads(settings)
+                state = self._trained_heads[settings.cache_dir]
+            return _pair(target, tuple(choice.items()), (stamp, state))
+        except (OSError, ServeError):
+            # The worker warns of a broken drafter, and runs without it.
+            return None
+
+
+@functools.lru_cache(maxsize=4096)
+def _pair(target: Path, choice: tuple[tuple[str, Any], ...], state: object) -> PairedDrafter | None:
+    settings = Settings(**dict(choice))
+    if (files := find_drafter(target, settings)) is None:
+        return None
+    try:
+        check_fit(files, read_json(target / "config.json"))
+    except ServeError as error:
+        if not settings.draft_model or error.fault is Fault.BROKEN_CHECKPOINT:
+            return None
+        return PairedDrafter(files.name, files.added_bytes, error.message)
+    return PairedDrafter(files.name, files.added_bytes)

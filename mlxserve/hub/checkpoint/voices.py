@@ -1,0 +1,77 @@
+"""Recognises a text-to-speech checkpoint, and lists its voices from its files."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mlxserve.hub.checkpoint.files import broken, read_json
+from mlxserve.protocol.errors import ServeError
+
+# mlx-audio's text-to-speech families that the worker's adapter serves, by `model_type`.
+_FAMILIES = ("kokoro", "pocket_tts", "qwen3_tts", "soprano")
+# A voice that is a file, by its path in the checkpoint.
+VOICE_FILE = re.compile(r"(?:voices|embeddings)/([\w-]+)\.safetensors|(default)-voice\.safetensors")
+# The one voice of a model that has no others.
+DEFAULT_VOICE = "default"
+# The families' own defaults, in order of preference.
+_PREFERRED = (DEFAULT_VOICE, "af_heart", "alba", "ryan")
+_OPENAI_VOICES = (
+    *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
+    *("marin", "nova", "onyx", "sage", "shimmer", "verse"),
+)
+_MAX_SHOWN = 12
+
+
+def tts_family(config: dict[str, Any]) -> str | None:
+    """The mlx-audio family of a text-to-speech checkpoint, or None for any other."""
+    if config.get("model_type") in _FAMILIES:
+        return str(config["model_type"])
+    # Kokoro's checkpoints, and some of Pocket TTS's, state no `model_type`.
+    if "flow_lm" in config and "mimi" in config:
+        return "pocket_tts"
+    return "kokoro" if {"istftnet", "plbert", "vocab"} <= config.keys() else None
+
+
+@dataclass(frozen=True)
+class Voices:
+    """The names of a model's voices."""
+
+    names: list[str]
+
+    @property
+    def default(self) -> str:
+        return next((name for name in _PREFERRED if name in self.names), self.names[0])
+
+    def find(self, asked: str | None) -> str:
+        """The listed name for a request's `voice`.
+
+        The request's own text must go no further: mlx-audio would open it as a path or a URL.
+        """
+        wanted = (asked or DEFAULT_VOICE).casefold()
+        for name in self.names:
+            if name.casefold() == wanted:
+                return name
+        if wanted == DEFAULT_VOICE or wanted in _OPENAI_VOICES:
+            # Kokoro has several of OpenAI's names, such as af_alloy and am_onyx.
+            namesakes = (name for name in self.names if re.fullmatch(f"[ab][fm]_{wanted}", name))
+            return next(namesakes, self.default)
+        shown = ", ".join(self.names[:_MAX_SHOWN])
+        more = ", and more that GET /v1/audio/voices lists" * (len(self.names) > _MAX_SHOWN)
+        raise ServeError(f"`voice` is not one of this model's: {shown}{more}", field="voice")
+
+
+def read_voices(folder: Path) -> Voices:
+    """List the voices of a text-to-speech checkpoint. Raises if it needs some and has none."""
+    config = read_json(folder / "config.json")
+    family = tts_family(config)
+    if family not in ("kokoro", "pocket_tts"):
+        talker = config.get("talker_config")
+        speakers = talker.get("spk_id") if isinstance(talker, dict) else None
+        return Voices(sorted(speakers or [DEFAULT_VOICE]))
+    files = (*folder.glob("*.safetensors"), *folder.glob("*/*.safetensors"))
+    found = (VOICE_FILE.fullmatch(file.relative_to(folder).as_posix()) for file in files)
+    if names := {match[1] or match[2] for match in found if match}:
+        return Voices(sorted(names))
+    missing = folder / ("voices" if family == "kokoro" else "embeddings")
+    raise broken(missing, "holds no voice as a .safetensors file: download the model again")

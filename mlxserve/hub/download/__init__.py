@@ -1,0 +1,1 @@
+"""Downloading a model from the Hugging Face Hub."""

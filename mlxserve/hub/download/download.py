@@ -1,0 +1,180 @@
+"""Downloads a model from the Hugging Face Hub into the cache."""
+
+import contextlib
+import errno
+import logging
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from huggingface_hub import constants, errors
+from huggingface_hub.utils.tqdm import disable_progress_bars
+
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.catalog.repository import Repository, hub_cache
+from mlxserve.hub.download import pull_events as events
+from mlxserve.hub.download.manifest import Manifest, fetch_manifest
+from mlxserve.hub.download.preview import preview
+from mlxserve.hub.download.transfer import RemoteFile, fetch_all, received_bytes, size_of
+from mlxserve.hub.lock import locked
+from mlxserve.hub.names import command
+from mlxserve.protocol.errors import Fault, ServeError, describe
+from mlxserve.settings.declared import Settings
+from mlxserve.settings.units import format_size
+
+RESUME = "run the command again to resume"
+_MAKE_ROOM = "free some with `mlxserve rm`, or set HF_HOME to another disk"
+_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
+
+
+def download(
+    name: str,
+    settings: Settings,
+    observe: events.PullObserver,
+    force: bool = False,
+    cache: Path | None = None,
+) -> Entry:
+    """Bring the cache up to date with `org/name` or `org/name@revision`, and return its model.
+
+    A model that no setting could make run is refused before its weights are fetched, unless
+    `force` is given. `cache` is a folder to use in the place of the Hugging Face cache.
+
+    This blocks, and calls `observe` on the calling thread. To cancel, raise a ServeError from
+    `observe`: the transfers stop, and the next download resumes them.
+    """
+    with _prepared(name, settings, cache or hub_cache()) as (manifest, scratch):
+        if _missing(manifest, manifest.cached):
+            verdict = _judge(manifest, scratch, settings, observe)
+            if verdict.problem and verdict.problem.is_fatal and not force:
+                raise ServeError(
+                    f"{verdict.name} cannot run: {verdict.problem.message}. "
+                    f"To download it all the same: {command('pull', '--force', verdict.name)}",
+                    Fault.UNSUPPORTED,
+                )
+            observe(verdict)
+        return _pull(manifest, scratch, observe)
+
+
+def judge(name: str, settings: Settings, cache: Path) -> events.PullJudged:
+    """The verdict that a download would begin with. No model is written to the cache."""
+    with _prepared(name, settings, cache) as (manifest, scratch):
+        return _judge(manifest, scratch, settings, lambda _: None)
+
+
+@contextlib.contextmanager
+def _prepared(name: str, settings: Settings, cache: Path) -> Iterator[tuple[Manifest, Repository]]:
+    """Yield a model's manifest and a scratch repository, and explain any failure in the block."""
+    if settings.log_level != "debug":
+        logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
+    if not constants.HF_HUB_DISABLE_PROGRESS_BARS:
+        disable_progress_bars()
+    try:
+        manifest = fetch_manifest(name, settings.trust_remote_code, cache)
+        with tempfile.TemporaryDirectory(
+            prefix="mlxserve-pull-", ignore_cleanup_errors=True
+        ) as folder:
+            yield manifest, Repository(Path(folder))
+    except ServeError:
+        raise
+    except Exception as error:
+        logging.getLogger(__name__).debug("the download failed", exc_info=True)
+        raise ServeError(f"cannot download {name}: {_explain(error, name)}") from error
+
+
+def _judge(
+    manifest: Manifest, scratch: Repository, settings: Settings, observe: events.PullObserver
+) -> events.PullJudged:
+    """Return the verdict, or refuse a download that could not finish."""
+    name, repository = manifest.name, manifest.cached
+    missing = _missing(manifest, repository)
+    needed = sum(file.size for file in missing) - received_bytes(repository, missing)
+    _require_disk_space(name, needed, repository.folder.parent)
+    for file in missing:
+        if not file.over_http and not file.over_xet:
+            remedy = (
+                "unset HF_HUB_DISABLE_XET" if file.xet_data else f"{constants.ENDPOINT} lacks it"
+            )
+            raise ServeError(f"{name}: {file.name} is over 50 GB, and so needs Xet: {remedy}")
+    entry = preview(
+        manifest, missing, scratch, settings, lambda _: observe(events.PullChecking(name))
+    )
+    problem = entry.problem(settings, settings.memory_bytes)
+    return events.PullJudged(name, entry, problem, needed)
+
+
+def _pull(manifest: Manifest, scratch: Repository, observe: events.PullObserver) -> Entry:
+    """Fetch the missing files under the repository's lock, and publish their snapshot."""
+    name, repository = manifest.name, manifest.cached
+    snapshot = repository.snapshot(manifest.commit)
+    repository.folder.mkdir(exist_ok=True)
+    with locked(repository.folder, lambda: observe(events.PullWaiting(name))):
+        is_new, lacked = not snapshot.exists(), _missing(manifest, repository)
+        repository.begin(manifest.revision)
+        for file in lacked:
+            if scratch.blob(file.etag).exists():
+                # In two steps, since a copy from another disk could be cut short.
+                shutil.copyfile(scratch.blob(file.etag), repository.partial(file.etag))
+                repository.partial(file.etag).replace(repository.blob(file.etag))
+        missing = _missing(manifest, repository)
+        if missing:
+            total, received = (
+                sum(file.size for file in missing),
+                received_bytes(repository, missing),
+            )
+            observe(events.PullStarted(name, len(missing), total, received))
+            fetch_all(repository, missing, lambda count: observe(events.PullProgress(name, count)))
+        etags = {file.name: file.etag for file in manifest.files}
+        skipped = [file for file in manifest.skipped_code if not (snapshot / file).exists()]
+        repository.publish(manifest.revision, manifest.commit, etags, skipped)
+        unnamed = {path.name for path in snapshot.parent.glob("[!.]*")}
+        unnamed -= set(repository.commits().values())
+    observe(events.PullFinished(name, not (lacked or is_new), is_new and bool(unnamed)))
+    return Entry.at(name, snapshot)
+
+
+def _missing(manifest: Manifest, repository: Repository) -> list[RemoteFile]:
+    """The files that are not yet on disk at their full size."""
+
+    def is_here(file: RemoteFile) -> bool:
+        blob = size_of(repository.blob(file.etag))
+        linked = size_of(repository.snapshot(manifest.commit) / file.name)
+        return file.size == (linked if blob is None else blob)
+
+    # Files with the same content share a blob.
+    return list({file.etag: file for file in manifest.files if not is_here(file)}.values())
+
+
+def _require_disk_space(name: str, needed: int, cache: Path) -> None:
+    cache.mkdir(parents=True, exist_ok=True)
+    if needed > (free := shutil.disk_usage(cache).free):
+        raise ServeError(
+            f"{name} needs {format_size(needed)} of disk space, and {cache} has "
+            f"{format_size(free)}: {_MAKE_ROOM}"
+        )
+
+
+def _explain(error: Exception, name: str) -> str:
+    """Turn a failure into its cause and what to do about it."""
+    name, _, revision = name.partition("@")
+    match error:
+        case errors.RevisionNotFoundError():
+            return f"it has no branch, tag or commit {revision!r}: see {constants.ENDPOINT}/{name}"
+        case errors.GatedRepoError():
+            return f"it is gated: ask for access at {constants.ENDPOINT}/{name}, then {_LOG_IN}"
+        case errors.RepositoryNotFoundError():
+            return f"Hugging Face has no such model: check the name or, if it is private, {_LOG_IN}"
+        case errors.OfflineModeIsEnabled():
+            return "HF_HUB_OFFLINE is set: unset it"
+        case errors.HfHubHTTPError() if error.response.status_code in (401, 403):
+            return f"access was refused ({error.response.status_code}): {_LOG_IN}"
+        case errors.HfHubHTTPError():
+            return f"{constants.ENDPOINT} answered {error.response.status_code}: try again later"
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            return f"the disk has no space left: {_MAKE_ROOM}; then {RESUME}"
+        case OSError(filename=str(file)):
+            return f"{file} cannot be written ({error.strerror}): mend that, or set HF_HOME"
+        case ValueError() | errors.FileMetadataError():
+            return f"{describe(error, 200)}: check the name, and HF_ENDPOINT if you set it"
+    cause = describe(error, 120)
+    return f"no answer from {constants.ENDPOINT} ({cause}): check the network, and {RESUME}"

@@ -1,0 +1,59 @@
+"""Judges a model on the Hub from its configs, before any of its weights are fetched."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+from mlxserve.hub.catalog.entry import Entry, stated_task
+from mlxserve.hub.catalog.repository import Repository
+from mlxserve.hub.checkpoint.drafters import MTP, MTP_FILE, has_mtp_head
+from mlxserve.hub.checkpoint.files import VOCABULARIES, matching, select_weights
+from mlxserve.hub.checkpoint.inspect import inspect_checkpoint
+from mlxserve.hub.checkpoint.pairing import PairedDrafter
+from mlxserve.hub.download.manifest import Manifest
+from mlxserve.hub.download.transfer import RemoteFile, fetch_all
+from mlxserve.settings.declared import Settings
+
+
+def is_config(file: RemoteFile) -> bool:
+    """Whether the verdict may read this file. Of the others it asks only whether they exist."""
+    return file.name.endswith(".json") and not matching([file.name], *VOCABULARIES, "*.index.json")
+
+
+def preview(
+    manifest: Manifest,
+    missing: list[RemoteFile],
+    scratch: Repository,
+    settings: Settings,
+    on_progress: Callable[[int], None],
+) -> Entry:
+    """The entry that a pull would give. The configs among `missing` are fetched into `scratch`."""
+    scratch.begin(manifest.revision)
+    fetch_all(scratch, list(filter(is_config, missing)), on_progress)
+    sizes = {file.name: file.size for file in manifest.files}
+    cached, weights = manifest.cached, select_weights(sizes)
+    outline = scratch.snapshot(manifest.commit)
+    for file in manifest.files:
+        path = outline / file.name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if is_config(file):
+            copies = (
+                scratch.blob(file.etag),
+                cached.blob(file.etag),
+                cached.snapshot(manifest.commit) / file.name,
+            )
+            path.symlink_to(next(filter(Path.exists, copies)).absolute())
+        elif file.name not in weights:
+            path.touch()
+    verdict = inspect_checkpoint(outline, manifest.repository, stated_task(settings), sizes)
+    entry = Entry.of(manifest.name, verdict)
+    if settings.speculation and MTP_FILE in sizes and not entry.fault and has_mtp_head(outline):
+        entry = entry.with_drafter(PairedDrafter(MTP, sizes[MTP_FILE]), settings)
+    # The scratch folder would mean nothing to a user.
+    code = entry.remote_code_file
+    return replace(
+        entry,
+        path=cached.snapshot(manifest.commit),
+        fault=entry.fault and entry.fault.replace(f"{outline}/", ""),
+        remote_code_file=code and code.relative_to(outline),
+    )

@@ -1,0 +1,42 @@
+"""What the model runner needs of an adapter over a model library."""
+
+from typing import Any, NamedTuple, Protocol
+
+import mlx.core as mx
+
+from mlxserve.models.placement import Placement
+
+
+class Row(NamedTuple):
+    """One sequence's part in a forward pass."""
+
+    # How many tokens the cache holds before this pass.
+    start: int
+    media: list[Placement]
+
+    def within(self, count: int) -> list[Placement]:
+        """The media that a pass over this many tokens touches."""
+        return [item for item in self.media if item.start - count < self.start < item.end]
+
+
+class Model(Protocol):
+    """A language model, with the encoders of its media if it has any."""
+
+    # The library's module that holds the decoder layers, for `seams.py`.
+    language_model: Any
+    can_batch: bool
+    # Whether the adapter gives the model each row's positions. Such a model wants only the longest
+    # row's length from its cache, and would wait for the device to read that out of an array.
+    supplies_positions: bool
+
+    def make_cache(self) -> list[Any]:
+        """The library's own empty caches, one for each layer."""
+
+    def trim_encoder_cache(self, size: int) -> int:
+        """Keep no more than this many bytes of encoded media. Returns how many are kept."""
+
+    def encode_next(self, row: Row, count: int) -> bool:
+        """Encode one picture that this pass would need. Returns False if none was left."""
+
+    def forward(self, tokens: mx.array, cache: list[Any], rows: list[Row]) -> mx.array:
+        """Lazy logits [rows, count, vocabulary] for tokens [rows, count]."""

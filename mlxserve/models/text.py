@@ -1,0 +1,66 @@
+"""The adapter over mlx-lm's text models."""
+
+import pkgutil
+from typing import Any
+
+import mlx.core as mx
+import mlx_lm.models
+from mlx_lm.models.cache import make_prompt_cache
+from mlx_lm.utils import MODEL_REMAPPING, dequantize_model, load_model
+
+from mlxserve.hub.checkpoint.model_config import text_config
+from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.models.interface import Row
+from mlxserve.models.loading import Alter, build_lazily, load_weights, trusts_padding
+
+
+def has_family(checkpoint: Checkpoint) -> bool:
+    """Whether mlx-lm can build this checkpoint's architecture."""
+    family = checkpoint.config["model_type"]
+    # mlx-lm takes any `llava` for Pixtral, which is published under that name.
+    if family == "llava" and text_config(checkpoint.config).get("model_type") in ("llama", "qwen2"):
+        return False
+    built_in = {module.name for module in pkgutil.iter_modules(mlx_lm.models.__path__)}
+    return MODEL_REMAPPING.get(family, family) in built_in or "model_file" in checkpoint.config
+
+
+def build(checkpoint: Checkpoint, trusted: bool) -> Any:
+    """The library's module, with weights that have not been read."""
+    return build_lazily(checkpoint, trusted, load_module)
+
+
+class TextModel:
+    """A `Model` that takes only tokens."""
+
+    supplies_positions = False
+
+    def __init__(
+        self, checkpoint: Checkpoint, float32: bool, trusted: bool, alter: Alter | None = None
+    ) -> None:
+        self.language_model = load_weights(
+            checkpoint, float32, trusted, load_module, _dequantize, alter
+        )
+        self.can_batch = trusts_padding(self.language_model)
+
+    def make_cache(self) -> list[Any]:
+        return list(make_prompt_cache(self.language_model))
+
+    def trim_encoder_cache(self, size: int) -> int:
+        return 0
+
+    def encode_next(self, row: Row, count: int) -> bool:
+        return False
+
+    def forward(self, tokens: mx.array, cache: list[Any], rows: list[Row]) -> mx.array:
+        logits: mx.array = self.language_model(tokens, cache=cache)
+        return logits
+
+
+def _dequantize(module: Any) -> Any:
+    # mlx-lm would drop NVFP4's second scale, and with it the weights' meaning.
+    scaled = any("global_scale" in layer for layer in module.modules())
+    return module if scaled else dequantize_model(module)
+
+
+def load_module(*arguments: Any, **options: Any) -> Any:
+    return load_model(*arguments, **options)[0]

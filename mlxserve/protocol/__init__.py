@@ -1,0 +1,1 @@
+"""What crosses between processes: requests, events, errors and the wire. No heavy imports."""

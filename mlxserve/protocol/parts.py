@@ -1,0 +1,101 @@
+"""The parts of a message: text, images, video, audio and documents.
+
+A dialect gives each media part as a Source. The front decodes it into a Picture, a Clip or a Sound,
+or a document into text and Pictures, and a worker sees only those. Their bytes are sent separately
+from the request.
+"""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from mlxserve.protocol.transcription import Segment
+
+Kind = Literal["image", "video", "audio", "document"]
+
+
+class Source(Struct, frozen=True, tag=True):
+    """A media part that has not been fetched or decoded yet."""
+
+    # The part's path in the request, for error messages.
+    where: str
+    # A URL or a path, as a JSON string with its quotes. It is a view of the request's body, so that
+    # a large data URI is neither copied nor unescaped on the event loop. An upload is a BytesIO.
+    location: Any
+    kind: Kind = "image"
+    # The location is base64 with no `data:` before it.
+    is_base64: bool = False
+    # The caller's own id for it. Cache keys include it, but never rely on it alone.
+    uuid: str | None = None
+    low_detail: bool = False
+    fps: float | None = None
+    max_frames: int | None = None
+    start: float = 0.0
+    end: float | None = None
+    # A document's file name or title.
+    name: str | None = None
+    # It is part of a conversation's history, so if it cannot be read it is left out.
+    optional: bool = False
+
+
+class Picture(Struct, frozen=True, tag=True):
+    """A decoded image, or one frame of a video."""
+
+    where: str
+    width: int
+    height: int
+    # A hash of the size and the RGB bytes.
+    digest: bytes
+    low_detail: bool
+    uuid: str | None = None
+
+
+class Sound(Struct, frozen=True, tag=True):
+    """A range of samples from decoded audio."""
+
+    where: str
+    # A hash of the whole recording. This part is its samples from `first` to `last`.
+    digest: bytes
+    first: int
+    last: int
+    uuid: str | None = None
+    # When it begins in its source, in seconds.
+    begins: float = 0.0
+
+
+class Clip(Struct, frozen=True, tag=True):
+    """A decoded video: its sampled frames, and optionally its sound track."""
+
+    where: str
+    frames: list[Picture]
+    # In seconds from the start of the source.
+    times: list[float]
+    duration: float
+    # Whether the model takes it as video, rather than as separate images.
+    native: bool
+    uuid: str | None = None
+    # The sound track, if it is to be transcribed, and later its transcript.
+    sound: Sound | None = None
+    speech: list[Segment] = []
+
+
+Media = Picture | Clip | Sound
+Part = str | Source | Media
+
+
+def digests(item: Media) -> list[bytes]:
+    """The digests of the payloads that a worker needs for this part."""
+    return [frame.digest for frame in item.frames] if isinstance(item, Clip) else [item.digest]
+
+
+class VisionSpec(Struct, frozen=True):
+    """What a model's processor accepts. It would scale anything larger down itself."""
+
+    max_pixels: int | None = None
+    max_edge: int | None = None
+    native_video: bool = False
+
+
+def kind_of(part: Part) -> str:
+    kinds: dict[type, str] = {str: "text", Clip: "video", Sound: "audio"}
+    return kinds.get(type(part), "image")

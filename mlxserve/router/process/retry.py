@@ -1,0 +1,42 @@
+"""Retries a request once, on a fresh worker, if its worker died before it had any output."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import TypeVar
+
+from mlxserve.protocol.events import Heartbeat, Started
+from mlxserve.protocol.parts import Sound
+from mlxserve.protocol.transcription import Progress
+from mlxserve.router.process.handle import WorkerLostError
+
+T = TypeVar("T")
+
+
+async def retried(call: Callable[[], Awaitable[T]]) -> T:
+    """Await `call`, and once more if its worker is lost."""
+    try:
+        return await call()
+    except WorkerLostError:
+        return await call()
+
+
+async def retried_stream(start: Callable[[], AsyncGenerator[T, None]]) -> AsyncGenerator[T, None]:
+    """Stream events, restarting once if the worker is lost before any output.
+
+    The opening event is not repeated.
+    """
+    opened = False
+    for last_try in (False, True):
+        has_output = False
+        try:
+            async with contextlib.aclosing(start()) as events:
+                async for event in events:
+                    opening = isinstance(event, Started | Sound)
+                    has_output |= not opening and not isinstance(event, Heartbeat | Progress)
+                    if not (opening and opened):
+                        yield event
+                    opened |= opening
+            return
+        except WorkerLostError:
+            if has_output or last_try:
+                raise

@@ -1,0 +1,1 @@
+"""Which models are in memory, and how the memory limit is divided among them."""

@@ -1,0 +1,382 @@
+"""Starts, loads, evicts and stops the models' workers, within the memory limit.
+
+Everything here runs on the event loop and no decision spans an `await`, so the loop is the lock:
+a look-up and its lease are one step. A model's weights load only once every worker that was
+stopped before has exited, so there are never two copies, and the others have shrunk their caches.
+"""
+
+import asyncio
+import contextlib
+import math
+import time
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.checkpoint.footprint import footprint
+from mlxserve.protocol.errors import Fault, ServeError, describe
+from mlxserve.router.background import BackgroundLoops, surviving
+from mlxserve.router.process.crashes import CrashBackoff
+from mlxserve.router.process.handle import WorkerHandle
+from mlxserve.router.process.watchdog import TICK_SECONDS
+from mlxserve.router.residency.budgets import CacheBudgets
+from mlxserve.router.residency.pressure import Pressure, system_pressure
+from mlxserve.router.residency.resident import Resident, State
+from mlxserve.router.residency.room import make_room, must_give_way
+from mlxserve.settings.declared import Settings
+from mlxserve.settings.sources import Config
+from mlxserve.settings.units import format_size
+
+SHUTTING_DOWN = "the server is shutting down"
+
+
+class Residency:
+    """Decides which models have workers, and which of those may hold weights."""
+
+    def __init__(
+        self,
+        config: Config,
+        loops: BackgroundLoops,
+        on_change: Callable[[Entry], None],
+        on_crash: Callable[[Entry], None],
+        media_bytes: Callable[[], int],
+        pinned: Entry | None = None,
+    ) -> None:
+        self._loops = loops
+        self._on_crash = on_crash
+        self._media_bytes = media_bytes
+        self._pinned = pinned
+        self._config = config
+        self._on_change = on_change
+        self.residents: list[Resident] = []
+        # Why each model's last worker ended, until the model next loads.
+        self.failures: dict[Hashable, str] = {}
+        self.crashes = CrashBackoff()
+        # Metal's recommendation, once a worker has asked for it.
+        self._working_set: int | None = None
+        self._budgets = CacheBudgets(self.with_weights, self._evict_one)
+        # An item for each request that waits for room, oldest first.
+        self.queue: list[Resident] = []
+        # A model's key for each request that is going to need its weights.
+        self._expected: list[Hashable] = []
+        self._stopping: set[WorkerHandle] = set()
+        self._spare: WorkerHandle | None = None
+        self._keeps_spare = False
+        self._closed = False
+
+    @property
+    def _settings(self) -> Settings:
+        return self._config.settings()
+
+    @property
+    def memory_limit(self) -> int:
+        return self._settings.memory_for(self._working_set)
+
+    def keep_spare(self) -> None:
+        """From now on, keep a spare worker with its slow imports done, for the next model."""
+        self._keeps_spare = True
+        self._reconcile()
+
+    def of(self, entry: Entry) -> list[Resident]:
+        """Return the model's residents: any draining ones, then at most one that takes leases."""
+        return [resident for resident in self.residents if resident.entry.key == entry.key]
+
+    def with_weights(self) -> list[Resident]:
+        """Return the residents that are loading or loaded."""
+        return [resident for resident in self.residents if resident.state is not State.UNLOADED]
+
+    def loaded(self) -> list[Resident]:
+        """Return the residents whose weights are loaded."""
+        return [resident for resident in self.residents if resident.state is State.LOADED]
+
+    def holder_of(self, entry: Entry) -> Resident | None:
+        """Return the resident that holds or is loading this model's weights, if any."""
+        return next((held for held in self.with_weights() if held.entry.key == entry.key), None)
+
+    def set_idle_timeout(self, entry: Entry, seconds: float | None) -> None:
+        """Override the model's idle timeout until it unloads: None for never, 0 for at once."""
+        for resident in self.of(entry):
+            resident.idle_timeout = seconds
+
+    def failure(self, entry: Entry) -> str | None:
+        """Say why the model's last worker ended, and for how long it is backed off."""
+        reason = self.failures.get(entry.key)
+        if wait := math.ceil(self.crashes.seconds_left(entry.key)):
+            count = self.crashes.in_a_row[entry.key]
+            return f"{reason}. After {count} crashes in a row, it is not tried again for {wait} s"
+        return reason
+
+    async def wait_for_turn(self, entry: Entry) -> None:
+        """Wait while the model is giving way to another, for at most --queue-timeout.
+
+        The caller must hold no lease on it, which would keep it from ever making room.
+        """
+        if (holder := self.holder_of(entry)) and not holder.turn.admits.is_set():
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(self._settings.queue_timeout):
+                    await holder.turn.admits.wait()
+
+    @contextlib.contextmanager
+    def lease(self, entry: Entry) -> Iterator[Resident]:
+        """Yield the model's resident, starting a worker if there is none.
+
+        It is not evicted or unloaded until the block ends.
+        """
+        if self._closed:
+            raise ServeError(SHUTTING_DOWN, Fault.UNAVAILABLE)
+        for resident in self.of(entry):
+            if resident.worker.exited.done():
+                self._on_exit(resident)
+        if wait := math.ceil(self.crashes.seconds_left(entry.key)):
+            error = ServeError(self.failure(entry) or "", Fault.UNAVAILABLE)
+            error.retry_seconds = wait
+            raise error
+        for resident in self.of(entry):
+            # The checkpoint changed: an old tokenizer must not be paired with new weights.
+            if (
+                resident.state is State.UNLOADED
+                and not resident.leases
+                and resident.entry.stamp != entry.stamp
+            ):
+                self._unload(resident)
+        usable = (resident for resident in self.of(entry) if not resident.draining.is_set())
+        resident = next(usable, None) or self._start(entry)
+        resident.leases += 1
+        try:
+            yield resident
+        finally:
+            resident.leases -= 1
+            resident.served = True
+            resident.last_used = time.monotonic()
+            if self.queue:
+                resident.turn.linger()
+            self._reconcile()
+
+    @contextlib.contextmanager
+    def expect_load(self, entry: Entry) -> Iterator[None]:
+        """Read the model's weights ahead during the block, while it has a worker that lacks them.
+
+        This is no lease: it starts no worker, and keeps none.
+        """
+        self._expected.append(entry.key)
+        try:
+            self._update_read_ahead()
+            yield
+        finally:
+            self._expected.remove(entry.key)
+            self._update_read_ahead()
+
+    async def wait_for_room(self, resident: Resident) -> None:
+        """Queue until the model's weights may load, for at most --queue-timeout."""
+        if resident.footprint > self.memory_limit:
+            raise ServeError(
+                f"{resident.entry.id} needs {format_size(resident.footprint)}, and --memory-limit "
+                f"is {format_size(self.memory_limit)}: raise that, or use a smaller model",
+                Fault.UNSUPPORTED,
+                "model",
+            )
+        self.queue.append(resident)
+        try:
+            self._reconcile()
+            async with asyncio.timeout(self._settings.queue_timeout):
+                await resident.granted.wait()
+        except TimeoutError:
+            if not resident.granted.is_set():
+                raise self._no_room_error(resident) from None
+        finally:
+            self.queue.remove(resident)
+            self._reconcile()
+
+    async def unload(self, entry: Entry) -> None:
+        """Stop the model's worker, once the requests that it has begun are finished."""
+        leaving = self.of(entry)
+        for resident in leaving:
+            resident.draining.set()
+            resident.outdated = False
+        self._reconcile()
+        try:
+            async with asyncio.timeout(self._settings.queue_timeout):
+                for resident in leaving:
+                    await asyncio.shield(resident.worker.exited)
+        except TimeoutError:
+            if busy := sum(resident.leases for resident in leaving):
+                raise ServeError(
+                    f"{entry.id} is still answering {busy} request(s) after --queue-timeout, "
+                    "and will unload when they end",
+                    Fault.UNAVAILABLE,
+                ) from None
+
+    async def close(self) -> None:
+        """Stop every worker, and wait for them to exit."""
+        self._closed = True
+        for resident in list(self.residents):
+            self._stop(resident, SHUTTING_DOWN)
+        if self._spare:
+            self._spare.stop(SHUTTING_DOWN, kill=True)
+            self._stopping.add(self._spare)
+        await asyncio.gather(*(worker.exited for worker in self._stopping))
+
+    def _start(self, entry: Entry) -> Resident:
+        """Give the model a worker: the spare if there is one, or else a new process."""
+        settings = entry.settings(self._config)
+        worker, self._spare = self._spare, None
+        if worker is None or worker.exited.done():
+            worker = WorkerHandle(self._settings.log_level)
+        resident = Resident(entry, worker, settings, pinned=entry is self._pinned)
+        worker.on_memory_change = self.share_memory
+        self._loops.start("watching the workers", self._next_tick)
+        self.residents.append(resident)
+        resident.opened.add_done_callback(lambda task: self._on_stage_done(resident, task))
+        resident.loaded.add_done_callback(lambda task: self._on_stage_done(resident, task))
+        worker.exited.add_done_callback(lambda task: self._on_exit(resident))
+        self._update_read_ahead()
+        return resident
+
+    def _update_read_ahead(self) -> None:
+        """Read ahead the weights that are expected and can fit, unless memory is short."""
+        for resident in self.residents:
+            resident.set_read_ahead(
+                resident.state is not State.LOADED
+                and resident.entry.key in self._expected
+                and footprint(resident.entry.stored_bytes) <= self.memory_limit
+                and self._budgets.pressure is Pressure.NONE
+            )
+
+    def _on_stage_done(self, resident: Resident, task: "asyncio.Task[Any]") -> None:
+        """Handle the end of a worker's opening of its checkpoint, or of its loading."""
+        if task.cancelled():
+            return
+        if error := task.exception():
+            self._fail(resident, describe(error))
+        elif task is resident.opened:
+            self._working_set = task.result().working_set
+        elif task is resident.loaded and resident in self.residents:
+            resident.state = State.LOADED
+            resident.turn.begin(self._settings.queue_timeout)
+            self.failures.pop(resident.entry.key, None)
+            self._on_change(resident.entry)
+        self._reconcile()
+
+    def _on_exit(self, resident: Resident) -> None:
+        """Handle a worker's exit. It may be called twice for one worker."""
+        if resident.worker.crash and not resident.crash_recorded:
+            resident.crash_recorded = True
+            self.crashes.record(resident.entry.key)
+            self._on_crash(resident.entry)
+        if not resident.worker.exited.cancelled():
+            self._fail(resident, resident.worker.exited.result())
+        self._stopping.discard(resident.worker)
+        self._reconcile()
+
+    def _fail(self, resident: Resident, reason: str) -> None:
+        if resident in self.residents:
+            self.failures[resident.entry.key] = reason
+            self._stop(resident, reason)
+
+    def _stop(self, resident: Resident, reason: str) -> None:
+        self.residents.remove(resident)
+        # Until it has loaded, it has no work to wind down, and it may be deep in a long call.
+        resident.worker.stop(reason, kill=resident.state is not State.LOADED)
+        resident.turn.give_way(False)
+        resident.granted.set()
+        resident.others_shrunk.set()
+        resident.set_read_ahead(False)
+        self._stopping.add(resident.worker)
+        if resident.state is not State.UNLOADED or resident.entry.key in self.failures:
+            self._on_change(resident.entry)
+
+    def _reconcile(self) -> None:
+        """Stop unused workers, grant room to the queue, share out memory and renew the spare.
+
+        It runs after every change, so that room goes to a waiter before any newcomer.
+        """
+        if self._closed:
+            return
+        unused = [resident for resident in self.residents if not resident.leases]
+        # Only the latest worker that has just a tokenizer is kept, for a run of /tokenize calls.
+        tokenizer_only = [resident for resident in unused if resident.state is State.UNLOADED]
+        surplus = sorted(tokenizer_only, key=lambda resident: resident.last_used)[:-1]
+        for resident in unused:
+            if resident.draining.is_set() or resident in surplus:
+                self._unload(resident)
+        self._serve_queue()
+        self.share_memory()
+        self._update_read_ahead()
+        # A spare's imports take the CPU for seconds, so wait until the newest model has answered.
+        newest = self.residents[-1] if self.residents else None
+        settled = newest is None or (newest.served and newest.state is not State.LOADING)
+        if self._keeps_spare and self._spare is None and settled:
+            with surviving("starting a spare worker"):
+                self._spare = WorkerHandle(self._settings.log_level)
+
+    def _serve_queue(self) -> None:
+        """Grant room in order of arrival. Busy models give way to the first that finds none."""
+        giving_way: list[Resident] = []
+        # Two queues, since a chat model may wait only for a --models-max slot, which others skip.
+        for takes_slot in (True, False):
+            for resident in (queued for queued in self.queue if queued.takes_slot is takes_slot):
+                if resident.granted.is_set() or self._awaits_own_unload(resident):
+                    continue
+                models_max = self._settings.models_max if takes_slot else None
+                room = self.with_weights(), resident.footprint, self.memory_limit, models_max
+                if (evicted := make_room(*room)) is None:
+                    giving_way += must_give_way(*room)
+                    break
+                for holder in evicted:
+                    self._unload(holder)
+                resident.grant(after=list(self._stopping))
+                self._on_change(resident.entry)
+        for resident in self.residents:
+            resident.turn.give_way(resident in giving_way)
+
+    def share_memory(self) -> None:
+        """Tell each chat model how much memory its KV cache and prefix cache may use."""
+        self._budgets.share(self.memory_limit - self._media_bytes())
+
+    def tick(self, pressure: Pressure) -> None:
+        """Run the watchdogs, respond to memory pressure, and unload the unwanted models."""
+        for resident in list(self.residents):
+            with surviving("watching a worker"):
+                resident.worker.watch(self._settings.stall_timeout)
+            if resident.is_unwanted:
+                self._unload(resident)
+        self._budgets.tick(pressure)
+        self._reconcile()
+
+    async def _next_tick(self) -> None:
+        await asyncio.sleep(TICK_SECONDS)
+        pressure = self._budgets.pressure
+        with surviving("reading the memory pressure"):
+            pressure = system_pressure()
+        self.tick(pressure)
+
+    def _evict_one(self) -> bool:
+        """Unload the least recently used idle model. Return whether there was one."""
+        idle = [resident for resident in self.residents if resident.idle]
+        if idle:
+            self._unload(min(idle, key=lambda resident: resident.last_used))
+        return bool(idle)
+
+    def _awaits_own_unload(self, resident: Resident) -> bool:
+        """Whether it waits for an older worker of its own model, which blocks no other model."""
+        return self.holder_of(resident.entry) is not None
+
+    def _unload(self, resident: Resident) -> None:
+        self._stop(resident, f"{resident.entry.id} was unloaded")
+
+    def _no_room_error(self, resident: Resident) -> ServeError:
+        if self._awaits_own_unload(resident):
+            message = f"{resident.entry.id} is finishing its requests in order to unload: try again"
+            return ServeError(message, Fault.UNAVAILABLE)
+        holders = self.with_weights()
+        busy = ", ".join(holder.entry.id for holder in holders if not holder.idle)
+        slots = self._settings.models_max
+        at_max = (
+            resident.takes_slot and slots and sum(holder.takes_slot for holder in holders) >= slots
+        )
+        return ServeError(
+            f"no room to load {resident.entry.id} within {self._settings.queue_timeout:g} s: "
+            f"it is held by {busy}, busy or pinned. Try again, or raise "
+            f"{'--models-max' if at_max else '--memory-limit'} or --queue-timeout",
+            Fault.UNAVAILABLE,
+        )

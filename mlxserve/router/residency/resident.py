@@ -1,0 +1,162 @@
+"""The front's record of a model that has a worker."""
+
+import asyncio
+import time
+from enum import StrEnum
+from typing import TypeVar
+
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.checkpoint.footprint import footprint
+from mlxserve.protocol import wire
+from mlxserve.router.background import surviving
+from mlxserve.router.process.handle import WorkerHandle, cache_bytes
+from mlxserve.router.process.read_ahead import ReadAhead
+from mlxserve.router.residency.turns import Turn
+from mlxserve.settings.changes import needs_reload
+from mlxserve.settings.declared import Settings
+
+T = TypeVar("T")
+
+# Allowances are rounded up to this, so that small changes send no message.
+_ALLOWANCE_STEP = 2**20
+# A load whose requests have all left goes on for this long, in case a client tries again.
+_ABANDONED_SECONDS = 2.0
+
+
+class State(StrEnum):
+    """How far a model's weights are loaded."""
+
+    # The worker holds only the tokenizer, which is enough to validate and count a prompt.
+    UNLOADED = "unloaded"
+    LOADING = "loading"
+    LOADED = "loaded"
+
+
+class Resident:
+    """A model and its worker, from the opening of the checkpoint until the worker is stopped."""
+
+    def __init__(
+        self, entry: Entry, worker: WorkerHandle, settings: Settings, pinned: bool
+    ) -> None:
+        self._settings = settings
+        self._always_pinned = pinned
+        # Whether it is draining only so that a worker with new settings can take its place.
+        self.outdated = False
+        self.idle_timeout = settings.idle_timeout or None
+        self._allowance: int | None = None
+        self.entry = entry
+        self.worker = worker
+        worker.name = entry.id
+        self.state = State.UNLOADED
+        self.leases = 0
+        # Whether any lease on it has ended.
+        self.served = False
+        self.crash_recorded = False
+        # Whether loading was asked for by itself, and so goes on if the caller leaves.
+        self.load_requested = False
+        self.turn = Turn()
+        self.last_used = time.monotonic()
+        # Set by an unload: it takes no new leases, and stops when the last one ends.
+        self.draining = asyncio.Event()
+        self.opened = asyncio.create_task(
+            worker.ask(wire.Open(str(entry.path), settings, entry.task), wire.Opened)
+        )
+        # Set once there is room for the weights, or none is needed because the worker has gone.
+        self.granted = asyncio.Event()
+        # Set once the other models' caches have given that room back, or the worker has gone.
+        self.others_shrunk = asyncio.Event()
+        self.loaded = asyncio.create_task(self._load())
+        self._predecessors: list[WorkerHandle] = []
+        self._read_ahead: ReadAhead | None = None
+
+    @property
+    def pinned(self) -> bool:
+        return self._always_pinned or self._settings.pin
+
+    @property
+    def footprint(self) -> int:
+        """The bytes to reserve for the model before it loads."""
+        return footprint(self.opened.result().weight_bytes)
+
+    @property
+    def takes_slot(self) -> bool:
+        """Whether it counts towards --models-max.
+
+        Only chat models do, so that transcription or embedding never locks one out.
+        """
+        return self.entry.task == "chat"
+
+    @property
+    def idle(self) -> bool:
+        """Whether it has room for weights but no use for them, and so may be evicted."""
+        in_use = self.leases or self.pinned or self.turn.lingers
+        return self.state is not State.UNLOADED and not in_use
+
+    @property
+    def may_give_way(self) -> bool:
+        """Whether it may be made to hold new requests back, until it can be evicted."""
+        return self.idle or (self.state is State.LOADED and not self.pinned and self.turn.is_over)
+
+    @property
+    def is_unwanted(self) -> bool:
+        """Whether it has idled out, or is loading for requests that have all left."""
+        if self.state is not State.LOADING:
+            return not self.leases and self.expires_in == 0
+        abandoned = self.idle and not self.load_requested
+        return abandoned and time.monotonic() - self.last_used > _ABANDONED_SECONDS
+
+    @property
+    def expires_in(self) -> float | None:
+        """The seconds until it is unloaded for lack of use, or None for never."""
+        if self.pinned or self.idle_timeout is None:
+            return None
+        return max(self.idle_timeout - (0 if self.leases else time.monotonic() - self.last_used), 0)
+
+    @property
+    def within_allowance(self) -> bool:
+        """Whether its caches, as last reported, take no more than it was last allowed."""
+        return self._allowance is None or cache_bytes(self.worker.stats) <= self._allowance
+
+    def reconfigure(self, settings: Settings) -> None:
+        """Follow an edit of the model's settings, by draining if its worker holds an old value."""
+        if settings.idle_timeout != self._settings.idle_timeout:
+            self.idle_timeout = settings.idle_timeout or None
+        if needs_reload(self._settings, settings, self.entry.task):
+            self.outdated |= not self.draining.is_set()
+            self.draining.set()
+        self._settings = settings
+
+    def allow(self, size: int) -> None:
+        """Send the worker its memory allowance, rounded up, if that has changed."""
+        size = -(-size // _ALLOWANCE_STEP) * _ALLOWANCE_STEP
+        if size != self._allowance:
+            self._allowance = size
+            self.worker.send(wire.NO_CHANNEL, wire.SetCacheBudget(size))
+
+    def set_read_ahead(self, wanted: bool) -> None:
+        """Start or stop reading the weights into the page cache."""
+        if wanted:
+            with surviving("reading ahead"):
+                self._read_ahead = self._read_ahead or ReadAhead(self.entry.path)
+        elif self._read_ahead:
+            self._read_ahead.stop()
+            self._read_ahead = None
+
+    def grant(self, after: list[WorkerHandle]) -> None:
+        """Load the weights, once these workers have exited and given back their memory."""
+        self.state = State.LOADING
+        self.turn.begin_loading()
+        self._predecessors = after
+        self.granted.set()
+
+    async def _load(self) -> wire.Loaded:
+        await self.granted.wait()
+        while self._predecessors:
+            await asyncio.shield(self._predecessors.pop().exited)
+        await self.others_shrunk.wait()
+        return await self.worker.ask(wire.Load(), wire.Loaded)
+
+
+def result_of(task: asyncio.Task[T]) -> T | None:
+    """A task's result if it has one yet, or None."""
+    return task.result() if task.done() and not task.cancelled() and not task.exception() else None

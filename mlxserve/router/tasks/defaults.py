@@ -1,0 +1,57 @@
+"""Fills in what a request leaves unsaid from the model's settings.
+
+The front does this for each request, so that an edit of these settings reloads no model.
+"""
+
+from typing import Any
+
+from msgspec.structs import replace
+
+from mlxserve.protocol.request import ChatPrompt, Message, Reasoning, Request, Sampling
+from mlxserve.settings.declared import Settings
+
+# The template variables that a request's reasoning options set.
+_REASONING_VARIABLES = frozenset({"enable_thinking", "reasoning_effort"})
+
+
+def with_defaults(request: Request, settings: Settings) -> Request:
+    """Return the request with the model's default sampling, limit, system prompt and reasoning."""
+    limit = request.max_tokens
+    if limit is None and settings.max_tokens:
+        limit = max(settings.max_tokens, request.min_tokens)
+    prompts = [
+        _chat_with_defaults(prompt, settings) if isinstance(prompt, ChatPrompt) else prompt
+        for prompt in request.prompts
+    ]
+    sampling = sampling_defaults(settings) | request.sampling
+    return replace(request, prompts=prompts, max_tokens=limit, sampling=sampling)
+
+
+def sampling_defaults(settings: Settings) -> dict[str, int | float]:
+    """The sampling parameters that the settings give. The worker adds the checkpoint's."""
+    values = {name: getattr(settings, name) for name in Sampling.__struct_fields__}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def decides_reasoning(settings: Settings) -> bool:
+    """Whether the settings say anything of reasoning."""
+    variables = _REASONING_VARIABLES.intersection(settings.chat_template_kwargs or ())
+    return settings.thinking is not None or bool(settings.reasoning_effort or variables)
+
+
+def _chat_with_defaults(prompt: ChatPrompt, settings: Settings) -> ChatPrompt:
+    messages = prompt.messages
+    # Only a leading one counts: a later one would change the prompt's start, and miss the cache.
+    if settings.system_prompt and messages[0].role not in ("system", "developer"):
+        messages = [Message("system", [settings.system_prompt]), *messages]
+    variables: dict[str, Any] = settings.chat_template_kwargs or {}
+    asked = prompt.reasoning
+    if asked == Reasoning() and _REASONING_VARIABLES.isdisjoint(prompt.template_options):
+        asked = Reasoning(settings.thinking, settings.reasoning_effort)
+    else:
+        # Variables override options, but a default must not override the request.
+        variables = {key: variables[key] for key in variables.keys() - _REASONING_VARIABLES}
+        if asked.enabled and not asked.effort and settings.reasoning_effort != "none":
+            asked = replace(asked, effort=settings.reasoning_effort)
+    options = variables | prompt.template_options
+    return replace(prompt, messages=messages, reasoning=asked, template_options=options)

@@ -1,0 +1,74 @@
+"""Keeps what a model cannot be shown from ending a conversation.
+
+A client sends its whole history with every turn, so a 400 for anything in it would come back for
+ever. Such content is left out instead, with a note for the model and a remark in the log.
+"""
+
+from msgspec.structs import replace
+
+from mlxserve.protocol.capabilities import UnsupportedInputs
+from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.parts import Part, Source
+from mlxserve.protocol.request import ChatPrompt, Prompt, Request
+from mlxserve.router.metrics import NOTES, note
+
+# A request can hold any number of kinds, and its log line must stay short.
+_MAX_REMARKS = 8
+_NOUNS = {"image": "a picture", "video": "a clip", "audio": "a sound", "document": "a document"}
+
+
+def left_out(what: str, cause: str = "") -> str:
+    """Log that something is left out, and return the note that stands for it in the prompt."""
+    text = f"{what}: {cause}" if cause else what
+    if len(NOTES.get() or []) < _MAX_REMARKS:
+        note(f"left out {text[:300]}")
+    return f"[Left out {text}.]"
+
+
+def source_left_out(source: Source, cause: str) -> str:
+    """Like `left_out`, for a media part."""
+    return left_out(source.name[:200] if source.name else _NOUNS[source.kind], cause)
+
+
+def admit_media(model: str, request: Request, unsupported_inputs: UnsupportedInputs) -> Request:
+    """Check the media against the model's inputs, and mark what is history as optional.
+
+    A user's media that the model cannot take is refused, since they can remove it or choose
+    another model. An agent's is left out.
+    """
+
+    def admitted(part: Part, is_agents: bool = False, is_earlier: bool = False) -> Part:
+        if not isinstance(part, Source):
+            return part
+        is_audio = part.kind == "audio"
+        cause = unsupported_inputs.get("audio" if is_audio else "image")
+        if cause is None or part.kind == "document":
+            return replace(part, optional=is_agents or is_earlier)
+        what = "sound" if is_audio else "pictures or video"
+        if is_agents:
+            return source_left_out(part, f"this model takes no {what}")
+        problem = f"`{part.where}`: {model} takes no {what}: {cause}"
+        raise ServeError(problem, Fault.UNSUPPORTED, part.where)
+
+    def in_prompt(prompt: Prompt) -> Prompt:
+        if not isinstance(prompt, ChatPrompt):
+            return replace(prompt, media=prompt.media and list(map(admitted, prompt.media)))
+        latest, messages, is_agents = _latest_turn(prompt), [], False
+        for index, message in enumerate(prompt.messages):
+            # Agents put a result's media in a user's message after it, where the API wants it.
+            is_agents = message.role == "tool" or (is_agents and message.role != "assistant")
+            flags = is_agents or message.role == "assistant", index < latest
+            parts = [admitted(part, *flags) for part in message.parts]
+            messages.append(replace(message, parts=parts))
+        return replace(prompt, messages=messages)
+
+    if not request.parts(Source):
+        return request
+    return replace(request, prompts=list(map(in_prompt, request.prompts)))
+
+
+def _latest_turn(prompt: ChatPrompt) -> int:
+    """The index of the message that is to be answered. Those before it are history."""
+    finished = prompt.messages[: -1 if prompt.continues else None]
+    roles = enumerate(message.role for message in finished)
+    return max((index for index, role in roles if role not in ("system", "developer")), default=0)

@@ -1,0 +1,58 @@
+"""Request validation against the model's abilities and the limits, before anything is loaded."""
+
+import msgspec
+
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.protocol.capabilities import TaskName
+from mlxserve.protocol.encoding import EncodeRequest
+from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.parts import Source
+from mlxserve.protocol.request import ChatPrompt, Request
+from mlxserve.settings.declared import Settings, flag_name
+
+# What might become a stop string is held back, and searched again with each token.
+_LONGEST_STOP = 1000
+_ROUTES = {
+    "speech": "a speech model: use /v1/audio/transcriptions, or `mlxserve transcribe`",
+    "tts": "a text-to-speech model: use /v1/audio/speech, or `mlxserve speak`",
+    "chat": "a chat model: use /v1/chat/completions, or `mlxserve run`",
+    "embedding": "an embedding model: use /v1/embeddings",
+    "rerank": "a reranker: use /v1/rerank",
+}
+
+
+def require(entry: Entry, *tasks: TaskName) -> None:
+    """Raise unless the model does one of these tasks, naming the route that it does serve."""
+    entry.require_runnable()
+    if entry.task not in tasks:
+        raise ServeError(f"{entry.id} is {_ROUTES[entry.task]}", Fault.UNSUPPORTED, "model")
+
+
+def check_limits(request: Request, settings: Settings) -> None:
+    """Raise if a generation request exceeds a configured limit."""
+    chats = [prompt for prompt in request.prompts if isinstance(prompt, ChatPrompt)]
+    rules = [request.constraint, *(chat.tools.offered for chat in chats)]
+    rules_field = request.constraint.where if request.constraint else "tools"
+    for name, field, count, what in (
+        ("max_choices", "n", len(request.prompts) * request.n, "choices"),
+        ("max_messages", "messages", sum(len(chat.messages) for chat in chats), "messages"),
+        ("max_media_parts", "messages", len(request.parts(Source)), "media parts"),
+        ("max_stop_strings", "stop", len(request.stop), "stop strings"),
+        ("max_schema_size", rules_field, len(msgspec.json.encode(rules)), "bytes of schemas"),
+    ):
+        if count > (limit := getattr(settings, name)):
+            message = f"`{field}`: the request has {count} {what}, and {flag_name(name)} is {limit}"
+            raise ServeError(message, field=field)
+    if any(len(stop) > _LONGEST_STOP for stop in request.stop):
+        raise ServeError(f"`stop`: a string has over {_LONGEST_STOP} characters", field="stop")
+
+
+def check_encoding(entry: Entry, request: EncodeRequest, settings: Settings) -> None:
+    """Validate an embedding or rerank request. An embedding model can rank too, by similarity."""
+    if request.query is None or entry.task != "rerank":
+        require(entry, "embedding")
+    if not 0 < (count := len(request.inputs)) <= settings.max_inputs:
+        problem = f"has {count} items, and --max-inputs is {settings.max_inputs}"
+        raise ServeError(
+            f"`{request.where}` {problem if count else 'is empty'}", field=request.where
+        )

@@ -1,0 +1,168 @@
+"""Runs chat and completion requests on a model's worker."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.media.job import MediaJob
+from mlxserve.media.loader import Loaded, MediaLoader
+from mlxserve.protocol import wire
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.events import Done, Event, Finished, Heartbeat, Output
+from mlxserve.protocol.parts import Part, Source, digests
+from mlxserve.protocol.request import Request
+from mlxserve.router.metrics import Metrics, note
+from mlxserve.router.process.handle import Channel
+from mlxserve.router.process.retry import retried, retried_stream
+from mlxserve.router.residency.resident import Resident, State, result_of
+from mlxserve.router.tasks.defaults import with_defaults
+from mlxserve.router.tasks.earlier_media import admit_media, source_left_out
+from mlxserve.router.tasks.gate import check_limits, require
+from mlxserve.router.tasks.transcription import SpeechClient
+from mlxserve.router.tasks.workers import WorkerClient
+from mlxserve.settings.sources import Config
+
+HEARTBEAT_SECONDS = 5.0
+# A stream's first event commits it to a 200. A wait for room stays silent for this long, so that
+# with the default --queue-timeout it can still end in a real 503.
+SILENT_QUEUE_SECONDS = 65.0
+
+
+class GenerationClient:
+    """The front's side of the generation task."""
+
+    def __init__(
+        self,
+        config: Config,
+        workers: WorkerClient,
+        media: MediaLoader,
+        speech: SpeechClient,
+        metrics: Metrics,
+    ) -> None:
+        self._config = config
+        self._workers = workers
+        self._media = media
+        self._speech = speech
+        self._metrics = metrics
+
+    def generate(self, entry: Entry, request: Request) -> AsyncGenerator[Event, None]:
+        """Stream a request's events. Closing the generator, at any point, cancels the request."""
+        check_limits(request, self._config.settings())
+        note(entry.id)
+        events = retried_stream(lambda: self._generate(entry, request))
+        return self._metrics.record_generation(entry.id, events)
+
+    async def count_tokens(self, entry: Entry, request: Request) -> int:
+        """Return the length of the prompt in tokens, without loading the weights."""
+
+        async def attempt() -> int:
+            async with self._prepare(entry, request) as (*_, prepared):
+                return prepared.prompt_tokens
+
+        check_limits(request, self._config.settings())
+        return await retried(attempt)
+
+    async def context_length(self, entry: Entry) -> int:
+        """Return the most tokens in a prompt and its reply, without loading the weights."""
+        require(entry, "chat")
+        return (await self._workers.describe(entry)).context_length or 0
+
+    async def render(self, entry: Entry, request: Request) -> str:
+        """Return the prompt as the chat template writes it."""
+        check_limits(request, self._config.settings())
+        async with self._complete(entry, request) as (decoded, _):
+            return (await self._workers.ask(entry, wire.Render(decoded), wire.TextResult)).text
+
+    async def _generate(self, entry: Entry, request: Request) -> AsyncGenerator[Event, None]:
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(self._workers.expect_load(entry))
+            prepared = self._prepare(entry, request)
+            resident, channel, job, _ = await stack.enter_async_context(prepared)
+            if resident.state is not State.LOADED:
+                async with contextlib.aclosing(self._wait_until_loaded(resident)) as heartbeats:
+                    async for heartbeat in heartbeats:
+                        yield heartbeat
+            channel.send(wire.Start())
+            event: wire.Answer | None = None
+            while not isinstance(event, Done):
+                try:
+                    async with asyncio.timeout(HEARTBEAT_SECONDS):
+                        event = await channel.receive()
+                except TimeoutError:
+                    event = Heartbeat()
+                assert isinstance(event, Event)
+                if job and isinstance(event, Output | Finished):
+                    # Prefill is over, and the worker has let go of the pixels.
+                    job.close()
+                    job = None
+                if isinstance(event, Done):
+                    self._workers.record_success(entry)
+                yield event
+
+    @contextlib.asynccontextmanager
+    async def _prepare(
+        self, entry: Entry, request: Request
+    ) -> AsyncIterator[tuple[Resident, Channel, MediaJob | None, wire.Prepared]]:
+        """Send the request and its media to the worker, which validates and tokenizes them.
+
+        This needs no weights, so a bad request gets its status code and evicts nothing.
+        """
+        async with (
+            self._complete(entry, request) as (decoded, job),
+            self._workers.connect(entry) as (resident, channel),
+        ):
+            wanted = {digest for part in decoded.media for digest in digests(part)}
+            while job and job.content:
+                digest, content = job.content.popitem()
+                if digest in wanted:
+                    await channel.ask(wire.Attach(digest, bytes(content)), wire.Accepted)
+            prepared = await channel.ask(wire.Prepare(decoded), wire.Prepared)
+            yield resident, channel, job, prepared
+
+    @contextlib.asynccontextmanager
+    async def _complete(
+        self, entry: Entry, request: Request
+    ) -> AsyncIterator[tuple[Request, MediaJob | None]]:
+        """Apply the model's defaults to a request, and fetch and decode its media.
+
+        The media's memory is reserved until the block ends. No lease is held meanwhile: a request
+        that has media memory may be waiting to evict this model, and the two would deadlock.
+        """
+        require(entry, "chat")
+        settings = entry.settings(self._config)
+        request = with_defaults(admit_media(entry.id, request, entry.unsupported_inputs), settings)
+        if not request.parts(Source):
+            yield request, None
+            return
+        opened = await self._workers.describe(entry)
+        request = admit_media(entry.id, request, opened.unsupported_inputs)
+        sources = request.parts(Source)
+        with contextlib.closing(self._media.job()) as job:
+            vision_spec = None if "image" in opened.unsupported_inputs else opened.vision_spec
+            loaded = await self._media.load(job, sources, settings, vision_spec)
+            pairs = zip(sources, loaded, strict=True)
+            yield request.with_media([await self._as_parts(*pair, job) for pair in pairs]), job
+
+    async def _as_parts(self, source: Source, loaded: Loaded, job: MediaJob) -> list[Part]:
+        """Return what stands for a source in the prompt."""
+        if isinstance(loaded, ServeError):
+            return [source_left_out(source, loaded.message)]
+        if isinstance(loaded, list):
+            return loaded
+        return [await self._speech.with_transcript(loaded, job)]
+
+    async def _wait_until_loaded(self, resident: Resident) -> AsyncGenerator[Heartbeat, None]:
+        """Load the model, yielding heartbeats that keep the client's connection open."""
+        silent_until = time.monotonic() + SILENT_QUEUE_SECONDS
+        loading = asyncio.create_task(self._workers.ensure_loaded(resident))
+        try:
+            while not (await asyncio.wait([loading], timeout=HEARTBEAT_SECONDS))[0]:
+                if resident.granted.is_set() or time.monotonic() > silent_until:
+                    yield Heartbeat()
+            loading.result()
+        finally:
+            # Retrieve the error of a load that failed after the caller left, or asyncio logs it.
+            result_of(loading)
+            loading.cancel()

@@ -1,0 +1,101 @@
+"""The front's end of an audio stream to a speech model."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+
+from mlxserve.protocol import wire
+from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.transcription import (
+    RATE,
+    SAMPLE_BYTES,
+    Completed,
+    Progress,
+    SpeechEvent,
+    TranscriptionOptions,
+)
+from mlxserve.router.process.handle import Channel
+
+_SLICE_BYTES = 10 * RATE * SAMPLE_BYTES
+_MAX_COMMITS = 64
+
+
+class Listener:
+    """Sends audio to a speech model and receives its transcription events.
+
+    Sending blocks while the model is far behind, so another task must be receiving.
+    """
+
+    def __init__(
+        self, channel: Channel, options: TranscriptionOptions, backlog_seconds: float
+    ) -> None:
+        self._channel = channel
+        self._max_backlog = backlog_seconds * RATE
+        self._sent = self._done = self._commits = 0
+        self._progressed = asyncio.Event()
+        self._failed = self._leaving = False
+        self.configure(options)
+
+    def configure(self, options: TranscriptionOptions) -> None:
+        """Set the options for the audio that follows."""
+        self._channel.send(wire.ConfigureTranscription(options))
+
+    async def append(self, pcm: bytes | memoryview) -> None:
+        """Send PCM audio."""
+        for start in range(0, len(pcm), _SLICE_BYTES):
+            await self._apply_backpressure()
+            piece = bytes(pcm[start : start + _SLICE_BYTES])
+            self._sent += len(piece) // SAMPLE_BYTES
+            self._channel.send(wire.AppendAudio(piece))
+
+    async def commit(self) -> None:
+        """End the current item, whose transcript then ends with `Completed`."""
+        self._commits += 1
+        self._channel.send(wire.CommitAudio())
+        await self._apply_backpressure()
+
+    def clear(self) -> None:
+        """Discard the audio that is not yet committed."""
+        self._channel.send(wire.ClearAudio())
+
+    def leave(self) -> None:
+        """Make `receive` raise, once the committed items are complete."""
+        self._leaving = True
+        self._channel.inbox.put_nowait(Progress(self._done))
+
+    async def receive(self) -> SpeechEvent:
+        try:
+            if self._leaving and not self._commits:
+                raise ServeError("the model was unloaded", Fault.UNAVAILABLE)
+            event = await self._channel.receive()
+        except ServeError:
+            self._failed = True
+            raise
+        finally:
+            self._progressed.set()
+        assert isinstance(event, SpeechEvent)
+        if isinstance(event, Progress):
+            self._done = max(self._done, event.samples)
+        self._commits -= isinstance(event, Completed)
+        return event
+
+    async def transcribe(self, pcm: bytes | memoryview) -> AsyncGenerator[SpeechEvent, None]:
+        """Transcribe a whole recording as one item."""
+
+        async def send() -> None:
+            await self.append(pcm)
+            await self.commit()
+
+        sending = asyncio.create_task(send())
+        try:
+            while not isinstance(event := await self.receive(), Completed):
+                yield event
+            yield event
+        finally:
+            sending.cancel()
+
+    async def _apply_backpressure(self) -> None:
+        while not self._failed and (
+            self._sent - self._done > self._max_backlog or self._commits > _MAX_COMMITS
+        ):
+            self._progressed.clear()
+            await self._progressed.wait()

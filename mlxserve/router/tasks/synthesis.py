@@ -1,0 +1,63 @@
+"""Runs text-to-speech requests on a model's worker."""
+
+import contextlib
+import functools
+from collections.abc import AsyncGenerator
+
+from msgspec.structs import replace
+
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.protocol import wire
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.synthesis import AudioChunk, SynthesisRequest
+from mlxserve.router.metrics import note
+from mlxserve.router.process.retry import retried_stream
+from mlxserve.router.tasks.gate import require
+from mlxserve.router.tasks.sentences import is_speakable, split_sentences
+from mlxserve.router.tasks.workers import WorkerClient
+
+
+class SynthesisClient:
+    """The front's side of the text-to-speech task."""
+
+    def __init__(self, workers: WorkerClient) -> None:
+        self._workers = workers
+
+    def speak(self, entry: Entry, request: SynthesisRequest) -> AsyncGenerator[AudioChunk, None]:
+        """Stream a request's audio. Closing the generator, at any point, cancels the request."""
+        require(entry, "tts")
+        if not is_speakable(request.text):
+            problem = "holds no words to speak" if request.text.strip() else "is empty"
+            raise ServeError(f"`input` {problem}", field="input")
+        note(entry.id)
+        note(f"{len(request.text)} characters in")
+        return retried_stream(functools.partial(self._speak, entry, request))
+
+    async def _speak(
+        self, entry: Entry, request: SynthesisRequest
+    ) -> AsyncGenerator[AudioChunk, None]:
+        """Send each sentence once the last one's audio has been taken.
+
+        So a client that reads slowly holds at most a sentence in memory, and delays no other.
+        """
+        has_sound = False
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(self._workers.expect_load(entry))
+            resident, _ = await stack.enter_async_context(self._workers.connect(entry))
+            for sentence in split_sentences(request.text):
+                with resident.worker.channel() as channel:
+                    await channel.ask(wire.Prepare(replace(request, text=sentence)), wire.Prepared)
+                    await self._workers.ensure_loaded(resident)
+                    channel.send(wire.Start())
+                    while True:
+                        chunk = await channel.receive()
+                        assert isinstance(chunk, AudioChunk)
+                        if chunk.pcm:
+                            has_sound = True
+                            yield chunk
+                        if chunk.is_last:
+                            break
+        self._workers.record_success(entry)
+        if not has_sound:
+            # Kokoro skips words that its voice's language cannot spell.
+            raise ServeError("`input` holds nothing that this voice can say", field="input")

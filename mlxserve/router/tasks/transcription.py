@@ -1,0 +1,111 @@
+"""Runs transcription on a speech model's worker: of live audio, a file, or a video's track."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator, AsyncIterator
+
+from cachetools import LRUCache
+from msgspec.structs import replace
+
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.media.job import MediaJob
+from mlxserve.media.loader import MediaLoader
+from mlxserve.protocol import wire
+from mlxserve.protocol.parts import Clip, Media, Sound, Source
+from mlxserve.protocol.transcription import (
+    Segment,
+    SpeechEvent,
+    TranscriptDelta,
+    TranscriptionOptions,
+)
+from mlxserve.router.metrics import note
+from mlxserve.router.process.retry import retried_stream
+from mlxserve.router.tasks.gate import require
+from mlxserve.router.tasks.listener import Listener
+from mlxserve.router.tasks.workers import WorkerClient
+from mlxserve.settings.sources import Config
+
+_CACHED_TRANSCRIPTS = 64
+
+
+class SpeechClient:
+    """The front's side of the transcription task. `transcriber` is the model for video tracks."""
+
+    def __init__(
+        self,
+        config: Config,
+        workers: WorkerClient,
+        media: MediaLoader,
+        transcriber: Entry | None,
+    ) -> None:
+        self._config = config
+        self._workers = workers
+        self._media = media
+        self._transcriber = transcriber
+        self._transcripts: LRUCache[bytes, list[Segment]] = LRUCache(_CACHED_TRANSCRIPTS)
+
+    async def check(self, entry: Entry, options: TranscriptionOptions) -> None:
+        """Raise unless this is a speech model that accepts these options. No weights are loaded."""
+        require(entry, "speech")
+        await self._workers.ask(entry, wire.CheckTranscription(options), wire.Accepted)
+
+    @contextlib.asynccontextmanager
+    async def listen(self, entry: Entry, options: TranscriptionOptions) -> AsyncIterator[Listener]:
+        """Open an audio stream to a speech model, which stays in memory until the block ends."""
+        require(entry, "speech")
+        async with contextlib.AsyncExitStack() as stack:
+            stack.enter_context(self._workers.expect_load(entry))
+            resident, channel = await stack.enter_async_context(self._workers.connect(entry))
+            await channel.ask(wire.CheckTranscription(options), wire.Accepted)
+            await self._workers.ensure_loaded(resident)
+            listener = Listener(channel, options, self._config.settings().audio_backlog)
+            # A live stream has no end of its own, and would hold up an unload for ever.
+            unloading = asyncio.create_task(resident.draining.wait())
+            if options.live:
+                unloading.add_done_callback(lambda _: listener.leave())
+            try:
+                yield listener
+                if not resident.worker.crash:
+                    self._workers.record_success(entry)
+            finally:
+                unloading.cancel()
+
+    def transcribe(
+        self, entry: Entry, source: Source, options: TranscriptionOptions
+    ) -> AsyncGenerator[Sound | SpeechEvent, None]:
+        """Transcribe a file. Yields the decoded `Sound` once the model has loaded, then events."""
+        note(entry.id)
+        return retried_stream(lambda: self._transcribe(entry, source, options))
+
+    async def with_transcript(self, part: Media, job: MediaJob) -> Media:
+        """Replace a video's audio track with its transcript, if there is a transcriber.
+
+        Transcripts are cached, since a chat sends the same video again with every turn.
+        """
+        if not isinstance(part, Clip) or part.sound is None or self._transcriber is None:
+            return part
+        sound = part.sound
+        if (segments := self._transcripts.get(sound.digest)) is None:
+            segments = []
+            async with self.listen(self._transcriber, TranscriptionOptions()) as listener:
+                async for event in listener.transcribe(job.content[sound.digest]):
+                    if isinstance(event, TranscriptDelta):
+                        segments += event.segments
+            self._transcripts[sound.digest] = segments
+        shifted = [segment.shifted(sound.begins) for segment in segments]
+        return replace(part, sound=None, speech=shifted)
+
+    async def _transcribe(
+        self, entry: Entry, source: Source, options: TranscriptionOptions
+    ) -> AsyncGenerator[Sound | SpeechEvent, None]:
+        with self._workers.expect_load(entry), contextlib.closing(self._media.job()) as job:
+            await self.check(entry, options)
+            (sound,) = await self._media.load(job, [source], self._config.settings())
+            assert isinstance(sound, Sound)
+            async with (
+                self.listen(entry, options) as listener,
+                contextlib.aclosing(listener.transcribe(job.content[sound.digest])) as events,
+            ):
+                yield sound
+                async for event in events:
+                    yield event

@@ -1,0 +1,69 @@
+"""Calls to a model's worker that are the same for every task."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import TypeVar
+
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.protocol import wire
+from mlxserve.router.process.handle import Channel
+from mlxserve.router.process.retry import retried
+from mlxserve.router.residency.residency import Residency
+from mlxserve.router.residency.resident import Resident, State
+
+T = TypeVar("T")
+
+
+class WorkerClient:
+    """Talks to a model's worker, starting it if need be and holding a lease meanwhile."""
+
+    def __init__(self, residency: Residency) -> None:
+        self._residency = residency
+
+    def expect_load(self, entry: Entry) -> contextlib.AbstractContextManager[None]:
+        """Mark a block that is going to need the model's weights, so that they are read ahead."""
+        return self._residency.expect_load(entry)
+
+    @contextlib.asynccontextmanager
+    async def connect(self, entry: Entry) -> AsyncIterator[tuple[Resident, Channel]]:
+        """Lease the model's worker in its turn, and open a channel once it has its tokenizer."""
+        await self._residency.wait_for_turn(entry)
+        with self._residency.lease(entry) as resident, resident.worker.channel() as channel:
+            await asyncio.shield(resident.opened)
+            yield resident, channel
+
+    async def ask(self, entry: Entry, command: wire.Command, expected: type[T]) -> T:
+        """Send a command that needs no weights, such as tokenizing, and return its answer."""
+
+        async def attempt() -> T:
+            async with self.connect(entry) as (_, channel):
+                return await channel.ask(command, expected)
+
+        return await retried(attempt)
+
+    async def describe(self, entry: Entry) -> wire.Opened:
+        """Return what the worker reads from the checkpoint, without loading its weights."""
+        with self._lease(entry) as resident:
+            return await asyncio.shield(resident.opened)
+
+    async def load(self, entry: Entry) -> None:
+        """Load the model's weights ahead of any request."""
+        with self.expect_load(entry), self._lease(entry) as resident:
+            resident.load_requested = True
+            await asyncio.shield(resident.opened)
+            await self.ensure_loaded(resident)
+
+    async def ensure_loaded(self, resident: Resident) -> None:
+        """Wait for room and then for the weights. The caller holds a lease."""
+        if resident.state is not State.LOADED:
+            await self._residency.wait_for_room(resident)
+        await asyncio.shield(resident.loaded)
+
+    def record_success(self, entry: Entry) -> None:
+        """Note that the model completed a request, which ends its run of crashes."""
+        self._residency.crashes.reset(entry.key)
+
+    def _lease(self, entry: Entry) -> contextlib.AbstractContextManager[Resident]:
+        entry.require_runnable()
+        return self._residency.lease(entry)

@@ -1,0 +1,200 @@
+"""Reads settings from flags, environment variables and the settings file, in that precedence."""
+
+import difflib
+import json
+import os
+import re
+import tomllib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from mlxserve.protocol.errors import ServeError
+from mlxserve.settings.declared import OPTIONS, Settings, flag_name, variable_name
+
+DEFAULT_FILE = "~/.config/mlxserve/config.toml"
+_Names = tuple[str, ...]
+BYTE_ORDER_MARK = "\ufeff"
+
+
+@dataclass
+class Config:
+    """The parsed settings from every source, before they are merged for one model.
+
+    A server's Config changes when its file is edited. So keep the Config, and not its Settings.
+    """
+
+    # From flags and environment variables.
+    given: dict[str, Any] = field(default_factory=dict)
+    # The settings file's top level, and its section for each model.
+    file: dict[str, Any] = field(default_factory=dict)
+    sections: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # The settings file, which need not exist if it is the default one.
+    path: Path | None = None
+    # By the sections that apply, since a listing asks for hundreds of models' settings.
+    _merged: dict[tuple[_Names, _Names], Settings] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+
+    def update(self, edited: "Config") -> None:
+        """Take another Config's file values as this one's."""
+        self.file, self.sections = edited.file, edited.sections
+        self._merged = {}
+
+    def settings(self, model_names: Iterable[str] = (), base_names: Iterable[str] = ()) -> Settings:
+        """The server's settings or, given a model's names, that model's.
+
+        An adapter inherits its base model's section, apart from `pin` and `preload`.
+        """
+        # Taken first, so that a scan's thread cannot cache an old value after an `update`.
+        merged = self._merged
+        key = self._with_sections(model_names), self._with_sections(base_names)
+        if key not in merged:
+            merged[key] = self._merge(*key)
+        return merged[key]
+
+    def _with_sections(self, names: Iterable[str]) -> _Names:
+        return tuple(name for name in map(str.casefold, names) if name in self.sections)
+
+    def _merge(self, model_names: _Names, base_names: _Names) -> Settings:
+        values = dict(self.file)
+        for name in base_names:
+            section = self.sections.get(name, {})
+            values |= {key: section[key] for key in section.keys() - {"pin", "preload"}}
+        for name in model_names:
+            values |= self.sections.get(name, {})
+        return Settings(**values | self.given)
+
+
+def load_config(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Config:
+    """Parse and validate every source. An error names the flag, variable or key at fault."""
+    given = {}
+    for name, option in OPTIONS.items():
+        if flags.get(name) is not None:
+            given[name] = parse_value(name, flags[name], flag_name(name))
+        elif text := environ.get(variable_name(name)):
+            # Folders are separated as in PATH. Other lists use commas, since URLs hold colons.
+            items = text.split(os.pathsep) if option.metavar == "DIR" else re.split(r", *", text)
+            value = items if option.repeatable else text
+            given[name] = parse_value(name, value, variable_name(name))
+
+    named = flags.get("config") or environ.get(variable_name("config"))
+    path = Path(named or DEFAULT_FILE).expanduser()
+    if not named and not path.exists():
+        return Config(given, path=path)
+    return parse_file(read_file(path), path, given)
+
+
+def read_file(path: Path) -> str:
+    """Return the settings file's text, with any byte order mark and line endings as they are."""
+    try:
+        return path.read_bytes().decode()
+    except OSError as error:
+        raise ServeError(f"cannot read the settings file {path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise ServeError(f"{path} is not UTF-8 text: save it as UTF-8") from None
+
+
+def parse_file(text: str, path: Path, given: dict[str, Any]) -> Config:
+    """Parse and validate the text of the settings file at `path`."""
+    try:
+        table = tomllib.loads(text.removeprefix(BYTE_ORDER_MARK))
+    except tomllib.TOMLDecodeError as error:
+        raise ServeError(f"{path} is not valid TOML: {error}") from None
+    models = table.pop("models", {})
+    if not isinstance(models, dict) or not all(
+        isinstance(section, dict) for section in models.values()
+    ):
+        raise ServeError(f'{path}: `models` holds one section a model, such as [models."org/name"]')
+    file = _anchored(_parse_table(table, str(path), per_model=False), path.parent)
+    sections = {
+        name.casefold(): _anchored(
+            _parse_table(section, f'{path}, [models."{name}"]', per_model=True), path.parent
+        )
+        for name, section in models.items()
+    }
+    return Config(given, file, sections, path)
+
+
+def check_one_model_settings(settings: Settings) -> None:
+    """Refuse a setting that is given to a whole folder of models, and can suit only one."""
+    for name in ("hostfile", "adapter"):
+        if getattr(settings, name) and not settings.model:
+            raise ServeError(
+                f"--{name} is for one model: add -m, or set it in that model's section"
+            )
+
+
+def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Resolve relative paths against the settings file's folder.
+
+    The file then means the same wherever the server is started.
+    """
+
+    def anchored(value: Any) -> Any:
+        if isinstance(value, tuple):
+            return tuple(anchored(item) for item in value)
+        return str(folder / Path(value).expanduser())
+
+    paths = (name for name in values if OPTIONS[name].metavar in ("DIR", "FILE"))
+    return values | {name: anchored(values[name]) for name in paths}
+
+
+def setting_name(key: str) -> str:
+    """The setting that a key of the file spells, in any case and with dashes or underscores."""
+    return key.lower().replace("-", "_")
+
+
+def _parse_table(table: dict[str, Any], where: str, per_model: bool) -> dict[str, Any]:
+    values = {}
+    for key, value in table.items():
+        name = setting_name(key)
+        if name not in OPTIONS:
+            hint = ""
+            if per_model and isinstance(value, dict):
+                hint = "; a model's name that has a dot needs quotes"
+            elif near := difflib.get_close_matches(name, OPTIONS, n=1):
+                hint = f"; did you mean `{near[0]}`?"
+            raise ServeError(f"{where}: unknown setting `{key}`{hint}")
+        if per_model and not OPTIONS[name].per_model:
+            raise ServeError(f"{where}: `{key}` is for the whole server; put it above the sections")
+        if name in values:
+            raise ServeError(f"{where}: `{name}` is set twice")
+        values[name] = parse_value(name, value, f"{where}: `{key}`")
+    return values
+
+
+def parse_value(name: str, value: Any, where: str) -> Any:
+    """Parse one setting's value. `where` names its source in errors."""
+    option = OPTIONS[name]
+    if option.metavar == "JSON" and isinstance(value, dict):
+        # A TOML table. Its dates have no JSON type, and become text.
+        value = json.dumps(value, default=str)
+    items = value if option.repeatable and isinstance(value, list) else [value]
+    if option.repeatable:
+        # `$UNSET:/models` leaves an empty item, which would mean the current folder.
+        items = [item for item in items if item != ""]
+    try:
+        if any(isinstance(item, list | dict) for item in items):
+            raise ValueError("expected a single value")
+        parsed = tuple(option.parse(str(item)) for item in items)
+    except ValueError as error:
+        shown = "" if name == "api_key" else f", not {value!r}"
+        raise ServeError(f"{where}: {error}{shown}") from None
+    if name == "adapter":
+        _check_adapter_names(parsed, where)
+    return parsed if option.repeatable else parsed[0]
+
+
+def _check_adapter_names(folders: tuple[str, ...], where: str) -> None:
+    """Refuse folder names that would make MODEL:FOLDER ambiguous.
+
+    Clashes are common, since mlx-lm names every adapter's folder `adapters` by default.
+    """
+    names = Counter(Path(folder).name.casefold() for folder in set(folders))
+    if "latest" in names:
+        raise ServeError(f"{where}: MODEL:latest means MODEL, so rename the folder `latest`")
+    if twice := [name for name, count in names.items() if count > 1]:
+        raise ServeError(f"{where}: two folders are named {twice[0]!r}: rename one, or link to it")

@@ -1,0 +1,1 @@
+"""Commands that need a model's weights, each run in a process of its own."""

@@ -1,0 +1,116 @@
+"""Opens a generation checkpoint, and turns requests into sequences. None of it needs weights."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from mlxserve.chat.prompt.builder import PromptBuilder
+from mlxserve.chat.prompt.escape import MARK
+from mlxserve.engine.distributed.split import plan
+from mlxserve.engine.sampling.grammar.matcher import GrammarCompiler
+from mlxserve.hub.checkpoint.footprint import (
+    fitting_context,
+    kv_element_bytes,
+    kv_elements_per_token,
+)
+from mlxserve.models import text
+from mlxserve.models.checkpoint import Checkpoint, inspect
+from mlxserve.models.lora import Lora, inspect_lora
+from mlxserve.protocol import wire
+from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.parts import VisionSpec
+from mlxserve.protocol.request import ChatPrompt, Request
+from mlxserve.settings.declared import Settings
+from mlxserve.worker.task import unsupported
+from mlxserve.worker.tasks.generate.drafting import open_drafter
+from mlxserve.worker.tasks.generate.output_processor import OutputProcessor
+
+
+def _needs_mlx_vlm(checkpoint: Checkpoint, has_processor: bool) -> bool:
+    """Whether mlx-vlm loads this checkpoint, and not mlx-lm.
+
+    A family that neither has is refused here, before it can evict a model.
+    """
+    if not has_processor and text.has_family(checkpoint):
+        return False
+    # mlx-vlm takes seconds to import, which a text model is spared.
+    from mlxserve.models import vision
+
+    if vision.has_family(checkpoint):
+        return True
+    raise ServeError(
+        f"{checkpoint.folder / 'config.json'}: `model_type` is "
+        f"{checkpoint.config['model_type']!r}, which is no chat model that mlx-lm or mlx-vlm has",
+        Fault.UNSUPPORTED,
+        "model",
+    )
+
+
+def _inspect_lora(checkpoint: Checkpoint, settings: Settings) -> Lora | None:
+    if not settings.adapter:
+        return None
+    if settings.hostfile:
+        raise ServeError("--adapter cannot be used with --hostfile", Fault.UNSUPPORTED, "model")
+    if not text.has_family(checkpoint):
+        message = f"--adapter needs a model that mlx-lm has, and {checkpoint.folder} is none"
+        raise ServeError(message, Fault.UNSUPPORTED, "model")
+    return inspect_lora(Path(settings.adapter[0]))
+
+
+class InputProcessor:
+    """Validates and tokenizes requests for one checkpoint, and estimates the memory it needs."""
+
+    def __init__(self, path: str, settings: Settings, on_cpu: bool) -> None:
+        self.settings = settings
+        self.checkpoint = checkpoint = inspect(Path(path), settings.trust_remote_code)
+        self.lora = _inspect_lora(checkpoint, settings)
+        self.split = plan(checkpoint, settings) if settings.hostfile else None
+        if self.split:
+            checkpoint = checkpoint.part(self.split.weight_share)
+        self.float32 = checkpoint.wants_float32(settings, on_cpu)
+        self.drafter = drafter = open_drafter(self.checkpoint, settings, self.float32)
+        self.weight_bytes = checkpoint.weight_bytes(self.float32)
+        self.weight_bytes += sum(part.weight_bytes for part in (self.lora, drafter) if part)
+        elements = kv_elements_per_token(checkpoint.config) + (
+            drafter.kv_elements if drafter else 0
+        )
+        # The KV cache that one token takes.
+        self.token_bytes = elements * kv_element_bytes(4 if self.float32 else 2, settings.kv_bits)
+        self.token_bytes *= self.split.cache_share if self.split else 1
+        fitting = fitting_context(settings.memory_bytes, self.weight_bytes, self.token_bytes)
+        self._builder = PromptBuilder(checkpoint, settings, fitting)
+        self._sampling = checkpoint.sampling
+        self._grammars = GrammarCompiler(self._builder.tokenizer, self._builder.capabilities)
+        self.tokenizer = self._builder.tokenizer
+        self.processor = self._builder.processor
+        self.needs_mlx_vlm = _needs_mlx_vlm(checkpoint, self.processor is not None)
+
+    def describe(self) -> wire.Opened:
+        return wire.Opened(
+            weight_bytes=self.weight_bytes,
+            context_length=self._builder.context_length,
+            chat_template=self._builder.tokenizer.template,
+            sampling=self._sampling,
+            unsupported_inputs=self._builder.unsupported_inputs,
+            vision_spec=self.processor.vision_spec if self.processor else VisionSpec(),
+            markers=self._builder.markers,
+        )
+
+    def prepare(self, request: Request, attachments: Mapping[bytes, bytes]) -> OutputProcessor:
+        """Tokenize a request's prompts, compile its grammar, and make its sequences."""
+        prompts = [self._builder.prepare(prompt, attachments) for prompt in request.prompts]
+        return OutputProcessor(request, prompts, self._builder, self._grammars, self._sampling)
+
+    def query(self, command: wire.Command) -> wire.Answer:
+        """Answer Render, Tokenize or Detokenize."""
+        tokenizer = self._builder.tokenizer
+        match command:
+            case wire.Render(Request(prompts=[ChatPrompt() as prompt])):
+                return wire.TextResult(self._builder.render(prompt)[0].replace(MARK, ""))
+            case wire.Tokenize(content, add_special):
+                self._builder.check_size(content, "content")
+                tokens = tokenizer.encode(content, add_special)
+                return wire.TokensResult(tokens, [tokenizer.piece(token) for token in tokens])
+            case wire.Detokenize(tokens):
+                self._builder.check_tokens(tokens, "tokens")
+                return wire.TextResult(tokenizer.decode(tokens))
+        raise unsupported(command)

@@ -1,0 +1,191 @@
+"""Text generation as a task: feeds requests to the engine, and turns its tokens into events."""
+
+import time
+from collections.abc import Mapping
+
+from mlxserve.engine.distributed.group import ProcessGroup
+from mlxserve.engine.distributed.leader import LeaderRunner
+from mlxserve.engine.engine import Engine
+from mlxserve.engine.executor import ENCODER_CACHE_SHARE
+from mlxserve.engine.kv_cache.disk.convert import span_layout
+from mlxserve.engine.kv_cache.disk.identity import open_store
+from mlxserve.engine.kv_cache.disk.store import DiskStore, SpanLayout
+from mlxserve.engine.limits import Limits
+from mlxserve.engine.runner import ModelRunner
+from mlxserve.engine.sequence import Sequence
+from mlxserve.hub.checkpoint.footprint import PROCESS_BYTES
+from mlxserve.models.interface import Model
+from mlxserve.models.text import TextModel
+from mlxserve.protocol import wire
+from mlxserve.protocol.link import Link
+from mlxserve.protocol.request import Request
+from mlxserve.settings.declared import Settings
+from mlxserve.system.disk_cache import DiskCacheFolder
+from mlxserve.worker.device import Device
+from mlxserve.worker.task import Outbox, Task, unsupported
+from mlxserve.worker.tasks.generate.drafting import attach_drafter
+from mlxserve.worker.tasks.generate.input_processor import InputProcessor
+from mlxserve.worker.tasks.generate.output_processor import OutputProcessor
+
+# How long an engine that has no memory to run anything waits before it tries again.
+_BLOCKED_SECONDS = 0.01
+
+
+class GenerateTask(Task[OutputProcessor]):
+    """Serves a chat or completion model. A request runs as one sequence for each choice."""
+
+    takes_adapter_and_hostfile = True
+
+    def __init__(self, command: wire.Open, device: Device) -> None:
+        self.inputs = InputProcessor(command.path, command.settings, device.is_cpu)
+        self._device = device
+        self._requests: dict[int, OutputProcessor] = {}
+        self._channels: dict[Sequence, int] = {}
+        self._generated_tokens = 0
+
+    def describe(self) -> wire.Opened:
+        return self.inputs.describe()
+
+    def prepare(
+        self, command: wire.Prepare, attachments: Mapping[bytes, bytes]
+    ) -> tuple[OutputProcessor, int]:
+        if not isinstance(command.request, Request):
+            raise unsupported(command)
+        request = self.inputs.prepare(command.request, attachments)
+        return request, request.prompt_tokens
+
+    def query(self, command: wire.Command) -> wire.Answer:
+        return self.inputs.query(command)
+
+    def load(self, link: Link | None = None) -> wire.Loaded:
+        """Load the weights and start the engine. Only a sharded model needs the link."""
+        inputs, settings, group = self.inputs, self.inputs.settings, None
+        if split := inputs.split:
+            assert link
+            group = ProcessGroup(inputs.checkpoint.folder, split, inputs.float32, settings, link)
+        self._runner = _load_runner(inputs, group, _prefix_bytes(settings) // ENCODER_CACHE_SHARE)
+        self.start_engine()
+        traits = self._runner.traits
+        return wire.Loaded(
+            self._device.name,
+            traits.dtype,
+            traits.unbatched_because,
+            sharding=group.mode if group else None,
+            ranks=group.ranks if group else [],
+            fast_paths=traits.fast_paths(settings.kv_bits),
+            drafter=inputs.drafter.files.name if inputs.drafter and self._runner.drafter else None,
+        )
+
+    def start_engine(self, speculation: bool = True) -> None:
+        """Start an engine on the loaded weights. An earlier one must have been closed."""
+        inputs, settings, runner = self.inputs, self.inputs.settings, self._runner
+        kv_cache_bytes = max(settings.memory_bytes - inputs.weight_bytes - PROCESS_BYTES, 0)
+        prefix_bytes = _prefix_bytes(settings)
+        limits = Limits.of(runner.traits, settings.max_batch, prefix_bytes, inputs.token_bytes)
+        disk = _open_disk_cache(inputs, self._device, runner) if prefix_bytes else None
+        speculation &= settings.speculation
+        self.engine = Engine(runner, limits, kv_cache_bytes, speculation, disk)
+
+    def add(self, channel: int, request: OutputProcessor, outbox: Outbox) -> None:
+        self._requests[channel] = request
+        for sequence in request.sequences:
+            self._channels[sequence] = channel
+            self.engine.add(sequence)
+        outbox.put(channel, request.started())
+
+    def cancel(self, channel: int) -> None:
+        if request := self._requests.pop(channel, None):
+            request.cancel()
+            for sequence in request.sequences:
+                del self._channels[sequence]
+
+    @property
+    def busy(self) -> bool:
+        return self.engine.busy
+
+    def step(self, outbox: Outbox) -> None:
+        output = self.engine.step()
+        self._generated_tokens += len(output.sampled)
+        for sequence, error in output.failed:
+            if (channel := self._channels.get(sequence)) is not None:
+                outbox.fail(channel, error)
+        for sampled in output.sampled:
+            if (channel := self._channels.get(sampled.sequence)) is not None:
+                request = self._requests[channel]
+                with outbox.guard(channel):
+                    outbox.put(channel, *request.process(sampled))
+                if request.complete:
+                    self.cancel(channel)
+        blocked = self.engine.scheduler.waiting and not self.engine.scheduler.running
+        if blocked and not outbox.answers:
+            time.sleep(_BLOCKED_SECONDS)
+
+    def stats(self) -> wire.Stats:
+        drafter = self._runner.drafter
+        return wire.Stats(
+            running=len(self.engine.scheduler.running),
+            waiting=self.engine.waiting,
+            prefix_cache_bytes=self.engine.prefixes.bytes,
+            sequence_bytes=self.engine.scheduler.held_bytes,
+            generated_tokens=self._generated_tokens,
+            preemptions=self.engine.preemptions,
+            drafted_tokens=drafter.drafted if drafter else 0,
+            accepted_tokens=drafter.accepted if drafter else 0,
+            need=self.engine.scheduler.need(),
+        )
+
+    def set_cache_budget(self, size: int) -> None:
+        self.engine.set_cache_budget(size)
+
+    def close(self) -> None:
+        for channel in list(self._requests):
+            self.cancel(channel)
+        self.engine.close()
+
+
+TASK = GenerateTask
+
+
+def _prefix_bytes(settings: Settings) -> int:
+    size = settings.prefix_cache_size
+    return settings.memory_bytes if size is None else size
+
+
+def _load_runner(
+    inputs: InputProcessor, group: ProcessGroup | None, feature_bytes: int
+) -> ModelRunner:
+    settings = inputs.settings
+    if group:
+        return LeaderRunner(group, settings.kv_bits)
+    runner = ModelRunner(_load_model(inputs, feature_bytes), settings.kv_bits)
+    if inputs.drafter:
+        attach_drafter(runner, inputs.drafter, settings, inputs.float32)
+    return runner
+
+
+def _load_model(inputs: InputProcessor, feature_bytes: int) -> Model:
+    checkpoint, trusted = inputs.checkpoint, inputs.settings.trust_remote_code
+    if not inputs.needs_mlx_vlm:
+        apply_lora = inputs.lora.apply if inputs.lora else None
+        return TextModel(checkpoint, inputs.float32, trusted, apply_lora)
+    # mlx-vlm takes seconds to import, which a text model is spared.
+    from mlxserve.models.vision import VisionModel
+
+    return VisionModel(checkpoint, inputs.float32, trusted, inputs.processor, feature_bytes)
+
+
+def _open_disk_cache(
+    inputs: InputProcessor, device: Device, runner: ModelRunner
+) -> DiskStore | None:
+    settings = inputs.settings
+    # One rank's part of a prompt is of no use unless all the others still have theirs, and a
+    # library's own cache objects cannot be written out.
+    if settings.disk_cache_size == 0 or inputs.split or runner.traits.unbatched_because:
+        return None
+    # A draft model has snapshots too, and so entries of its own. With any other drafter or none, a
+    # model has the same entries: a long prompt is not computed again because a head has come.
+    draft_model = inputs.drafter.model if inputs.drafter and runner.drafter else None
+    folders = [part.folder for part in (inputs.checkpoint, draft_model, inputs.lora) if part]
+    layout = SpanLayout() if draft_model else span_layout(*runner.span_layout())
+    details = inputs.float32, inputs.needs_mlx_vlm, settings.kv_bits, device.name
+    return open_store(DiskCacheFolder(settings), folders, details, runner.compute_cache, layout)

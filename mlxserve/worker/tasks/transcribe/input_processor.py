@@ -1,0 +1,74 @@
+"""Opens a speech checkpoint, and checks requests against it, without its weights."""
+
+from pathlib import Path
+
+from mlx_audio.stt.models.whisper.tokenizer import LANGUAGES, TO_LANGUAGE_CODE
+from msgspec.structs import replace
+
+from mlxserve.models.checkpoint import inspect
+from mlxserve.protocol import wire
+from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.request import Sampling
+from mlxserve.protocol.transcription import TranscriptionOptions
+from mlxserve.settings.declared import Settings
+from mlxserve.worker.task import unsupported
+from mlxserve.worker.tasks.transcribe.models.base import GenericSpeechModel, SpeechModel
+from mlxserve.worker.tasks.transcribe.models.voxtral import VoxtralRealtime
+from mlxserve.worker.tasks.transcribe.models.whisper import Whisper
+
+_ADAPTERS: dict[str, type[SpeechModel]] = {"whisper": Whisper, "voxtral_realtime": VoxtralRealtime}
+_API_FIELDS = {"words": "timestamp_granularities", "translate": "translation"}
+
+
+class TranscribeInputProcessor:
+    """Validates options for one checkpoint, and loads its model when asked."""
+
+    def __init__(self, path: str, settings: Settings, on_cpu: bool) -> None:
+        checkpoint = inspect(Path(path), settings.trust_remote_code)
+        self._float32 = checkpoint.wants_float32(settings, on_cpu)
+        self._weight_bytes = checkpoint.weight_bytes(self._float32)
+        adapter = _ADAPTERS.get(checkpoint.config["model_type"], GenericSpeechModel)
+        self._model = adapter(checkpoint, settings.trust_remote_code)
+
+    def describe(self) -> wire.Opened:
+        return wire.Opened(
+            weight_bytes=self._weight_bytes,
+            context_length=self._model.context_length,
+            chat_template=None,
+            sampling=Sampling(temperature=0),
+            takes_token_ids=False,
+            end_token=self._model.end_token,
+        )
+
+    def load(self) -> SpeechModel:
+        self._model.load(self._float32)
+        return self._model
+
+    def query(self, command: wire.Command) -> wire.Answer:
+        """Answer CheckTranscription or Detokenize."""
+        if isinstance(command, wire.CheckTranscription):
+            self.validate(command.options)
+            return wire.Accepted()
+        if isinstance(command, wire.Detokenize):
+            return wire.TextResult(self._model.detokenize(command.tokens))
+        raise unsupported(command)
+
+    def validate(self, options: TranscriptionOptions) -> TranscriptionOptions:
+        """Refuse options that the model lacks, and return them as its decoder takes them."""
+        for name in ("translate", "words", "prompt", "temperature"):
+            if getattr(options, name) and name not in self._model.supported_options:
+                field = _API_FIELDS.get(name, name)
+                raise ServeError(f"this model does not support `{field}`", Fault.UNSUPPORTED, field)
+        if options.words_if_supported and "words" in self._model.supported_options:
+            options = replace(options, words=True)
+        asked = (options.language or "auto").strip().lower()
+        if asked == "auto":
+            return replace(options, language=None)
+        code = TO_LANGUAGE_CODE.get(asked) or asked.replace("_", "-").partition("-")[0]
+        if code not in (self._model.languages or LANGUAGES):
+            raise ServeError(
+                f"`language` is {options.language!r}, which this model does not know: "
+                "give a code such as en, or leave it out",
+                field="language",
+            )
+        return replace(options, language=code)

@@ -1,0 +1,171 @@
+"""The decoder for natively streaming models, which emit one token for each 80 ms frame.
+
+The model's context carries on from one item into the next. Decoded frames cannot be taken back, so
+a clear starts a new context, which begins once the commits of the last one have drained.
+"""
+
+import codecs
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import numpy as np
+
+from mlxserve.protocol.transcription import RATE, Segment, TranscriptionOptions
+from mlxserve.worker.tasks.transcribe.commits import Resumable, Samples, Transcript
+
+FRAME = 1280
+# The spectrogram looks this far ahead, so a frame appears only with the start of the next.
+LOOKAHEAD = 40
+# The silence after an item, beyond the model's delay, that brings its last words out.
+_FLUSH_FRAMES = 11
+_LONGEST_SEGMENT_FRAMES = 100
+
+
+class ModelStream(Protocol):
+    """A streaming model's state for one context."""
+
+    def step(self, samples: Samples) -> bytes:
+        """Decode one frame, and return its token's bytes. The first comes with the lookahead."""
+
+
+class StreamingModel(Protocol):
+    """A model, with the silence that it needs first and how far its text lags the audio."""
+
+    lead_frames: int
+    delay_frames: int
+
+    def stream(self) -> ModelStream: ...
+
+
+@dataclass
+class _Context:
+    """The audio of one model context, and how much of it has been decoded."""
+
+    first_frame: int
+    pieces: deque[Samples] = field(default_factory=deque)
+    fed: int = 0
+    taken: int = 0
+    flushed: int = 0
+    frame: int = 0
+    stream: ModelStream | None = None
+    # Set by a clear: the frames that earlier commits still need.
+    last_frame: int | None = None
+
+    def feed(self, samples: Samples) -> None:
+        self.pieces.append(samples)
+        self.fed += len(samples)
+
+    def take_frame(self) -> Samples:
+        count, parts = (self.frame + 1) * FRAME + LOOKAHEAD - self.taken, []
+        self.taken += count
+        self.frame += 1
+        while count:
+            piece = self.pieces.popleft()
+            parts.append(piece[:count])
+            if len(piece) > count:
+                self.pieces.appendleft(piece[count:])
+            count -= len(parts[-1])
+        return np.concatenate(parts)
+
+
+class StreamingDecoder:
+    """An `AudioDecoder` that steps a streaming model. Its positions are frames."""
+
+    is_interim = False
+
+    def __init__(self, model: StreamingModel, options: TranscriptionOptions) -> None:
+        self._model = model
+        self.options = options
+        self.language = options.language
+        self._contexts = deque([_Context(0)])
+        self._end = 0
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._sentence, self._sentence_frame = "", 0
+        self._samples_fed = 0
+
+    @property
+    def position(self) -> int:
+        return self._contexts[0].first_frame + self._contexts[0].frame
+
+    @property
+    def backlog(self) -> int:
+        return sum(context.fed - context.taken for context in self._contexts)
+
+    def feed(self, samples: Samples) -> None:
+        context = self._contexts[-1]
+        if len(samples) and not context.fed:
+            context.feed(np.zeros(self._model.lead_frames * FRAME, np.float32))
+        context.feed(samples)
+        self._samples_fed += len(samples)
+
+    def flush(self) -> int:
+        context = self._contexts[-1]
+        if context.fed > context.flushed:
+            silence = -context.fed % FRAME + (self._model.delay_frames + _FLUSH_FRAMES) * FRAME
+            self._end = context.first_frame + (context.fed + silence) // FRAME
+            # One frame more, for the lookahead. Without it the commit would never complete.
+            context.feed(np.zeros(silence + FRAME, np.float32))
+            context.flushed = context.fed
+        return self._end
+
+    def discard(self) -> None:
+        context = self._contexts[-1]
+        if context.fed > context.flushed:
+            context.last_frame = self._end - context.first_frame
+            self._contexts.append(_Context(context.first_frame + context.fed // FRAME + 1))
+            self._retire_contexts()
+
+    def next_pass(self, end: int | None) -> Resumable[Transcript] | None:
+        context = self._contexts[0]
+        return (
+            self._decode_frame(context, end)
+            if context.fed >= (context.frame + 1) * FRAME + LOOKAHEAD
+            else None
+        )
+
+    def _decode_frame(self, context: _Context, end: int | None) -> Resumable[Transcript]:
+        yield from ()
+        context.stream = context.stream or self._model.stream()
+        piece = context.stream.step(context.take_frame())
+        last = self.position == end
+        text = self._utf8.decode(piece, final=last)
+        transcript = (
+            Transcript(text, [])
+            if self.options.live
+            else self._by_sentence(text, context.frame, last)
+        )
+        self._retire_contexts()
+        return transcript
+
+    def _by_sentence(self, text: str, frame: int, last: bool) -> Transcript:
+        """Gather a file's text into timed sentences.
+
+        The model gives no timestamps, but a word comes out one delay after it was spoken.
+        """
+        long = frame - self._sentence_frame > _LONGEST_SEGMENT_FRAMES
+        ended = self._sentence.rstrip().endswith(tuple(".?!。")) or (long and text[:1].isspace())
+        if last:
+            self._sentence, text = self._sentence + text, ""
+        transcript = Transcript("", [])
+        if self._sentence and (last or ended):
+            span = self._seconds(self._sentence_frame - 1), self._seconds(frame - 1)
+            transcript, self._sentence = (
+                Transcript(self._sentence, [Segment(*span, self._sentence)]),
+                "",
+            )
+        if not self._sentence:
+            self._sentence_frame = frame
+        self._sentence += text
+        return transcript
+
+    def _seconds(self, frame: int) -> float:
+        spoken = frame - self._model.lead_frames - self._model.delay_frames
+        return min(max(spoken * FRAME, 0), self._samples_fed) / RATE
+
+    def _retire_contexts(self) -> None:
+        while (
+            context := self._contexts[0]
+        ).last_frame is not None and context.frame >= context.last_frame:
+            self._contexts.popleft()
+            self._utf8.reset()

@@ -1,0 +1,176 @@
+"""The decoder for models that transcribe a window at a time, such as Whisper.
+
+Windows are cut at pauses and begin where speech does. So silence is never transcribed, no word is
+cut in two, and each window's times count from a known sample and cannot drift.
+"""
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from msgspec.structs import replace
+
+from mlxserve.protocol.transcription import RATE, Segment, TranscriptionOptions, Word
+from mlxserve.worker.tasks.transcribe.agreement import LocalAgreement
+from mlxserve.worker.tasks.transcribe.commits import Resumable, Samples, Transcript
+from mlxserve.worker.tasks.transcribe.vad import VoiceDetector, amplify_quiet, find_pause
+
+WINDOW = 30 * RATE
+_EARLIEST_CUT = 22 * RATE
+# The silence that is kept before the first speech.
+_LEAD = RATE // 2
+# How much new audio starts an interim pass. On a slow machine more gathers between passes.
+_INTERIM_INTERVAL = RATE
+# Speech later than this after a pass's last word was left out, and gets another pass.
+_TAIL = RATE
+
+
+class WindowResult(NamedTuple):
+    """What a model made of one window."""
+
+    # Timed from the window's start.
+    segments: list[Segment]
+    language: str | None
+
+
+class Recognizer(Protocol):
+    """A model that transcribes one window."""
+
+    def recognize(
+        self, samples: Samples, options: TranscriptionOptions
+    ) -> Resumable[WindowResult]: ...
+
+
+class WindowedDecoder:
+    """An `AudioDecoder` that cuts its audio into windows. Its positions are samples."""
+
+    def __init__(
+        self, recognizer: Recognizer, detector: VoiceDetector, options: TranscriptionOptions
+    ) -> None:
+        self._recognizer = recognizer
+        self._detector = detector
+        self.options = options
+        self.language: str | None = None
+        self.is_interim = False
+        self.position = 0
+        self._item_language: str | None = None
+        self._chunks: list[Samples] = []
+        self._total = self._flushed = self._interim_end = 0
+        self._begin_item()
+
+    @property
+    def backlog(self) -> int:
+        return self._total - self.position
+
+    def feed(self, samples: Samples) -> None:
+        self._chunks.append(samples)
+        self._total += len(samples)
+
+    def flush(self) -> int:
+        self._flushed = self._total
+        return self._total
+
+    def discard(self) -> None:
+        if self.position >= self._flushed:
+            self._flushed = self.position
+            self._begin_item()
+        self._chunks = [self._peek(self._flushed - self.position)]
+        self._total = self._interim_end = self._flushed
+
+    def next_pass(self, end: int | None) -> Resumable[Transcript] | None:
+        self.is_interim = end is None and self.backlog <= WINDOW
+        if not self.is_interim:
+            return self._final_pass(end)
+        fresh = self._total - max(self._interim_end, self.position)
+        return self._interim_pass() if self.options.live and fresh >= _INTERIM_INTERVAL else None
+
+    def _interim_pass(self) -> Resumable[Transcript]:
+        """Transcribe the open item so far, and keep its audio for later passes."""
+        self._interim_end = self._total
+        if not self._skip_silence(self._peek(WINDOW), ends_item=False):
+            return Transcript("", [])
+        segments, _ = yield from self._recognize(self._peek(WINDOW))
+        return Transcript(
+            self._agreement.interim("".join(segment.text for segment in segments)), []
+        )
+
+    def _final_pass(self, end: int | None) -> Resumable[Transcript]:
+        """Transcribe one window for the last time, and drop the audio that it covers."""
+
+        def available() -> int:
+            return (self._total if end is None else end) - self.position
+
+        transcript = Transcript("", [])
+        ends_item = end is not None and available() <= WINDOW
+        found = self._skip_silence(self._peek(min(available(), WINDOW)), ends_item)
+        # Having skipped, an open item may no longer fill a window, and waits for more.
+        if found and (end is not None or available() > WINDOW):
+            samples = self._peek(min(available(), WINDOW))
+            if available() > WINDOW:
+                samples = samples[: find_pause(samples, _EARLIEST_CUT)]
+            segments, self.language = yield from self._recognize(samples)
+            self._item_language = self.language
+            text = self._agreement.finalize("".join(segment.text for segment in segments))
+            transcript = Transcript(
+                text, [segment.shifted(self.position / RATE) for segment in segments]
+            )
+            self._drop(self._covered(samples, segments))
+        if self.position == end:
+            self._begin_item()
+        return transcript
+
+    def _recognize(self, samples: Samples) -> Resumable[WindowResult]:
+        options = replace(self.options, language=self.options.language or self._item_language)
+        segments, language = yield from self._recognizer.recognize(amplify_quiet(samples), options)
+        return WindowResult(_with_monotonic_times(segments, len(samples) / RATE), language)
+
+    def _covered(self, samples: Samples, segments: list[Segment]) -> int:
+        """How many samples the segments account for.
+
+        Whisper sometimes stops early. What it did not reach stays for the next pass.
+        """
+        reached = round(segments[-1].end * RATE) if segments else 0
+        rest = samples[reached + _TAIL :]
+        missed = reached >= _TAIL and self._detector.first_speech(rest) is not None
+        return reached if missed else len(samples)
+
+    def _skip_silence(self, samples: Samples, ends_item: bool) -> bool:
+        """Drop what comes before the first speech, and say whether there is any."""
+        first = 0 if self.options.is_probe else self._detector.first_speech(samples)
+        if first is None and ends_item:
+            self._drop(len(samples))
+        else:
+            self._drop(max((len(samples) if first is None else first) - _LEAD, 0))
+        return first is not None
+
+    def _begin_item(self) -> None:
+        self._agreement = LocalAgreement()
+        self._item_language = None
+
+    def _peek(self, count: int) -> Samples:
+        if len(self._chunks) != 1:
+            self._chunks = [np.concatenate([np.zeros(0, np.float32), *self._chunks])]
+        return self._chunks[0][:count]
+
+    def _drop(self, count: int) -> None:
+        self._chunks = [self._peek(self.backlog)[count:]]
+        self.position += count
+
+
+def _with_monotonic_times(segments: list[Segment], duration: float) -> list[Segment]:
+    """Clamp times, which models let run backwards and past the end. Drop empty segments."""
+    clock = 0.0
+
+    def next_time(time: float) -> float:
+        nonlocal clock
+        clock = min(max(clock, time), duration)
+        return clock
+
+    ordered = []
+    for segment in segments:
+        start = next_time(segment.start)
+        words = [
+            Word(word.word, next_time(word.start), next_time(word.end)) for word in segment.words
+        ]
+        if segment.text.strip():
+            ordered.append(replace(segment, start=start, words=words, end=next_time(segment.end)))
+    return ordered
