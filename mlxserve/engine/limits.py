@@ -5,16 +5,18 @@ from typing import Self
 
 from mlxserve.engine.sequence import Sequence
 from mlxserve.engine.traits import Traits
-from mlxserve.hub.checkpoint.footprint import CACHE_GROWTH, CACHE_OVERHEAD
+from mlxserve.hub.checkpoint.footprint import (
+    CACHE_GROWTH,
+    CACHE_OVERHEAD,
+    LONE_OVERHEAD,
+    LONE_TOKENS,
+)
 
 # A group's longest row is at most twice its shortest, plus this many tokens.
 GROUP_SLACK = 1024
 # If one pass serves all groups, a few rows of more than this many tokens keep buffers of their own.
 # A group adds a few kernels to each layer, which is little beside copying or padding such a row.
-LONE_TOKENS = 4096
 _MAX_LONE_ROWS = 4
-# Such a row has no spare rows beside it: only spare slots, and a part of it twice while it moves.
-_LONE_OVERHEAD = 1.25
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Limits:
         return cls(
             max_batch=1 if solo else max_batch,
             token_bytes=int(CACHE_OVERHEAD * token_bytes),
-            lone_token_bytes=int(_LONE_OVERHEAD * token_bytes),
+            lone_token_bytes=int(LONE_OVERHEAD * token_bytes),
             state_bytes=traits.state_bytes,
             score_bytes=traits.score_bytes,
             headroom=CACHE_GROWTH,

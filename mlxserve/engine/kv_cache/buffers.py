@@ -6,7 +6,7 @@ from typing import Self
 import mlx.core as mx
 
 from mlxserve.engine.kv_cache.layout import Layout
-from mlxserve.hub.checkpoint.footprint import CACHE_GROWTH, CACHE_SLACK
+from mlxserve.hub.checkpoint.footprint import CACHE_GROWTH, capacity_for
 from mlxserve.models.arrays import convert_in_turn
 
 # An array for each layer's keys and for its values, or three for each if they are quantized.
@@ -98,12 +98,6 @@ class KVBuffers:
         olds = self.arrays if own else list(rows[0][0].arrays)
         self.arrays = convert_in_turn(olds, build, max(held))
         self.layout.held, self.layout.rows, self.layout.capacity = held, count, capacity
-
-
-def capacity_for(tokens: int, window: int | None = None) -> int:
-    """The slots to allocate, with enough to spare that the buffers seldom have to move."""
-    slack = int(tokens * CACHE_SLACK) if window is None else CACHE_GROWTH // 2
-    return -(-(tokens + slack) // CACHE_GROWTH) * CACHE_GROWTH
 
 
 def sliced(arrays: Arrays, start: int, end: int) -> Arrays:

@@ -20,10 +20,10 @@ from typing import Literal, NamedTuple, get_args
 
 import mlx.core as mx
 
-from mlxserve.engine.kv_cache.buffers import capacity_for, copied, sliced
+from mlxserve.engine.kv_cache.buffers import copied, sliced
 from mlxserve.engine.kv_cache.cache import Snapshot, Span
 from mlxserve.engine.sequence import shared_length
-from mlxserve.hub.checkpoint.footprint import CACHE_GROWTH
+from mlxserve.hub.checkpoint.footprint import CACHE_GROWTH, capacity_for
 from mlxserve.models.arrays import LONG_TOKENS, arrays_in, bytes_in, convert_in_turn
 
 # Splitting a node may copy it, and eviction takes it whole, so nodes are kept short.

@@ -11,6 +11,10 @@ CACHE_OVERHEAD = 1.4
 # A row's slots are a multiple of the first, and exceed its tokens by the second as a share.
 CACHE_GROWTH = 256
 CACHE_SLACK = 1 / 16
+# A row of more than this many tokens can keep buffers of its own. It then has no spare rows beside
+# it: only its spare slots, and a sixteenth of it twice while it moves.
+LONE_TOKENS = 4096
+LONE_OVERHEAD = 1.15
 _MAX_WORKING_BYTES = 2**30
 _MIN_CONTEXT = 256
 
@@ -18,6 +22,12 @@ _MIN_CONTEXT = 256
 def footprint(weight_bytes: int) -> int:
     """The memory needed to load a model, with the smallest KV cache that is of any use."""
     return weight_bytes + PROCESS_BYTES + min(weight_bytes // 4, _MAX_WORKING_BYTES)
+
+
+def capacity_for(tokens: int, window: int | None = None) -> int:
+    """The slots to allocate, with enough to spare that the buffers seldom have to move."""
+    slack = int(tokens * CACHE_SLACK) if window is None else CACHE_GROWTH // 2
+    return -(-(tokens + slack) // CACHE_GROWTH) * CACHE_GROWTH
 
 
 def fitting_context(memory: int, weight_bytes: int, token_bytes: float) -> int | None:
