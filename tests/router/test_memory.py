@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import openai
 import pytest
 
-from mlxserve.hub.checkpoint.footprint import kv_elements_per_token
+from mlxserve.hub.checkpoint.footprint import cache_shape
 from tests.support import checkpoints
 from tests.support.engine import Rig
 from tests.support.server import Server, eventually
@@ -88,10 +88,8 @@ def test_an_idle_model_is_unloaded_and_a_busy_one_is_not(models):
 
 @pytest.mark.parametrize("family", checkpoints.FAMILIES)
 def test_the_estimate_of_a_cache_is_what_it_takes(models, family):
-    config = checkpoints.FAMILIES[family]
-    if family == "gpt-oss":
-        config = config | {"layer_types": ["sliding_attention", "full_attention"]}
-    assert 4 * kv_elements_per_token(config) == Rig(models / family).traits.token_bytes
+    shape = cache_shape(checkpoints.FAMILIES[family])
+    assert shape.token_bytes(4) == Rig(models / family).traits.token_bytes
 
 
 def test_a_second_model_waits_for_the_first_to_give_back_its_prefix_cache(models):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal, cast
 
 from mlxserve.hub.checkpoint.detect import text_only
-from mlxserve.hub.checkpoint.footprint import fitting_context, footprint, kv_element_bytes
+from mlxserve.hub.checkpoint.footprint import CacheShape, fitting_context, footprint
 from mlxserve.hub.checkpoint.inspect import Verdict, inspect_checkpoint, needs_trust
 from mlxserve.hub.checkpoint.pairing import DrafterFinder, PairedDrafter
 from mlxserve.protocol.capabilities import WITH_ADAPTER, TaskName, UnsupportedInputs
@@ -51,7 +51,7 @@ class Entry:
     family: str = ""
     precision: str | None = None
     stored_bytes: int = 0
-    kv_elements_per_token: int = 0
+    cache_shape: CacheShape = field(default_factory=CacheShape)
     unsupported_inputs: UnsupportedInputs = field(default_factory=text_only)
     # The next three are the verdict's. `problem` puts them together.
     unsupported: str | None = None
@@ -79,7 +79,7 @@ class Entry:
             family=verdict.family,
             precision=verdict.precision,
             stored_bytes=verdict.stored_bytes,
-            kv_elements_per_token=verdict.kv_elements_per_token,
+            cache_shape=verdict.cache_shape,
             unsupported_inputs=verdict.unsupported_inputs,
             unsupported=verdict.unsupported,
             fault=verdict.fault.message if verdict.fault else None,
@@ -169,8 +169,9 @@ class Entry:
 
     def usable_context(self, settings: Settings, memory: int) -> int | None:
         """Estimate the context length within `memory`, for a model that no worker has opened."""
-        token_bytes = self.kv_elements_per_token * kv_element_bytes(2, settings.kv_bits)
-        fitting = fitting_context(memory, self.weight_bytes, token_bytes)
+        token_bytes = self.cache_shape.token_bytes(2, settings.kv_bits)
+        fixed_bytes = self.cache_shape.fixed_bytes(2)
+        fitting = fitting_context(memory, self.weight_bytes, token_bytes, fixed_bytes)
         limits = (self.context_length, settings.context_length, not settings.hostfile and fitting)
         return min(filter(None, limits), default=None)
 

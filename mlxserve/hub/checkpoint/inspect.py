@@ -13,7 +13,7 @@ from typing import Any
 from mlxserve.hub.checkpoint import detect, files, voices
 from mlxserve.hub.checkpoint.drafters import drafter_kind
 from mlxserve.hub.checkpoint.files import broken, read_json
-from mlxserve.hub.checkpoint.footprint import kv_elements_per_token
+from mlxserve.hub.checkpoint.footprint import CacheShape, cache_shape
 from mlxserve.hub.checkpoint.model_config import precision, text_setting
 from mlxserve.hub.checkpoint.support import DIFFUSION, why_unsupported
 from mlxserve.hub.names import HUB_PREFIX, USE_MLX, gguf_refusal
@@ -39,7 +39,7 @@ class Verdict:
     precision: str | None = None
     context_length: int | None = None
     unsupported_inputs: UnsupportedInputs = field(default_factory=detect.text_only)
-    kv_elements_per_token: int = 0
+    cache_shape: CacheShape = field(default_factory=CacheShape)
     stored_bytes: int = 0
     sampling: Sampling = field(default_factory=Sampling)
     end_tokens: frozenset[int] = frozenset()
@@ -116,7 +116,7 @@ def _read_config(verdict: Verdict, name: str, task: TaskName | None) -> None:
     verdict.precision = precision(config)
     verdict.unsupported_inputs = detect.unsupported_inputs(folder, config)
     if verdict.family not in detect.ENCODERS:
-        verdict.kv_elements_per_token = kv_elements_per_token(config)
+        verdict.cache_shape = cache_shape(config)
 
 
 def _check_config(verdict: Verdict) -> None:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from mlxserve.hub.checkpoint.detect import ENCODERS, input_length
 from mlxserve.hub.checkpoint.files import broken
-from mlxserve.hub.checkpoint.footprint import fitting_context, kv_elements_per_token
+from mlxserve.hub.checkpoint.footprint import CacheShape, cache_shape, fitting_context
 from mlxserve.hub.checkpoint.model_config import text_setting
 from mlxserve.models.checkpoint import inspect
 from mlxserve.models.tokenizer import Tokenizer, check_tokens
@@ -39,12 +39,12 @@ class EmbedInputProcessor:
         self._hidden_size, self._vocab_size = map(self._config_size, ("hidden_size", "vocab_size"))
         family = checkpoint.config["model_type"]
         causal = family not in ENCODERS
-        token_bytes = (
-            causal * kv_elements_per_token(checkpoint.config) * (4 if self._float32 else 2)
-        )
+        shape = cache_shape(checkpoint.config) if causal else CacheShape()
+        itemsize = 4 if self._float32 else 2
+        token_bytes, fixed_bytes = shape.token_bytes(itemsize), shape.fixed_bytes(itemsize)
         limits = (
             input_length(checkpoint.folder, checkpoint.config) or self._tokenizer.max_length,
-            fitting_context(settings.memory_bytes, self._weight_bytes, token_bytes),
+            fitting_context(settings.memory_bytes, self._weight_bytes, token_bytes, fixed_bytes),
             settings.context_length,
         )
         self._max_length = min(filter(None, limits))

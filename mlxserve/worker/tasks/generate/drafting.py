@@ -11,7 +11,7 @@ from mlxserve.engine.spec_decode.drafter import Drafter
 from mlxserve.hub.checkpoint import drafters
 from mlxserve.hub.checkpoint.drafters import DrafterFiles, check_fit, find_drafter
 from mlxserve.hub.checkpoint.files import find_weights, read_json
-from mlxserve.hub.checkpoint.footprint import footprint, kv_elements_per_token
+from mlxserve.hub.checkpoint.footprint import CacheShape, cache_shape, footprint
 from mlxserve.models import text
 from mlxserve.models.checkpoint import Checkpoint, inspect
 from mlxserve.models.tokenizer import Tokenizer
@@ -29,8 +29,7 @@ class DrafterCheckpoint:
 
     files: DrafterFiles
     weight_bytes: int
-    # Of KV cache, for each token.
-    kv_elements: int
+    cache_shape: CacheShape
     # Set if it is a whole model.
     model: Checkpoint | None = None
 
@@ -103,8 +102,8 @@ def _open_model(
     elif _probe(model, trusted) != _probe(target, trusted):
         problem = "has another vocabulary than this model, so its drafts would all be wrong"
     else:
-        elements = kv_elements_per_token(model.config)
-        return DrafterCheckpoint(files, model.weight_bytes(float32), elements, model)
+        shape = cache_shape(model.config)
+        return DrafterCheckpoint(files, model.weight_bytes(float32), shape, model)
     raise ServeError(f"--draft-model {files.folder} {problem}", Fault.UNSUPPORTED, "model")
 
 
@@ -129,8 +128,8 @@ def _open_head(files: DrafterFiles, float32: bool) -> DrafterCheckpoint:
         drafters.EAGLE3: layers.get("num_hidden_layers", 1),
     }.get(files.kind, layers.get("mtp_num_hidden_layers", 1))
     names = "hidden_size", "head_dim", "num_attention_heads", "num_key_value_heads"
-    one_layer = {name: layers.get(name) for name in names} | {"num_hidden_layers": 1}
-    return DrafterCheckpoint(files, size, depth * kv_elements_per_token(one_layer))
+    attention = {name: layers.get(name) for name in names} | {"num_hidden_layers": depth}
+    return DrafterCheckpoint(files, size, cache_shape(attention))
 
 
 def _loaded_bytes(tensor: dict[str, Any], float32: bool, bits: int) -> int:

@@ -7,11 +7,7 @@ from mlxserve.chat.prompt.builder import PromptBuilder
 from mlxserve.chat.prompt.escape import MARK
 from mlxserve.engine.distributed.split import plan
 from mlxserve.engine.sampling.grammar.matcher import GrammarCompiler
-from mlxserve.hub.checkpoint.footprint import (
-    fitting_context,
-    kv_element_bytes,
-    kv_elements_per_token,
-)
+from mlxserve.hub.checkpoint.footprint import cache_shape, fitting_context
 from mlxserve.models import text
 from mlxserve.models.checkpoint import Checkpoint, inspect
 from mlxserve.models.lora import Lora, inspect_lora
@@ -70,13 +66,19 @@ class InputProcessor:
         self.drafter = drafter = open_drafter(self.checkpoint, settings, self.float32)
         self.weight_bytes = checkpoint.weight_bytes(self.float32)
         self.weight_bytes += sum(part.weight_bytes for part in (self.lora, drafter) if part)
-        elements = kv_elements_per_token(checkpoint.config) + (
-            drafter.kv_elements if drafter else 0
-        )
+        shapes = [cache_shape(checkpoint.config)]
+        if drafter:
+            shapes.append(drafter.cache_shape)
+        itemsize = 4 if self.float32 else 2
+        share = self.split.cache_share if self.split else 1
         # The KV cache that one token takes.
-        self.token_bytes = elements * kv_element_bytes(4 if self.float32 else 2, settings.kv_bits)
-        self.token_bytes *= self.split.cache_share if self.split else 1
-        fitting = fitting_context(settings.memory_bytes, self.weight_bytes, self.token_bytes)
+        self.token_bytes = share * sum(
+            shape.token_bytes(itemsize, settings.kv_bits) for shape in shapes
+        )
+        fixed_bytes = share * sum(shape.fixed_bytes(itemsize) for shape in shapes)
+        fitting = fitting_context(
+            settings.memory_bytes, self.weight_bytes, self.token_bytes, fixed_bytes
+        )
         self._builder = PromptBuilder(checkpoint, settings, fitting)
         self._sampling = checkpoint.sampling
         self._grammars = GrammarCompiler(self._builder.tokenizer, self._builder.capabilities)
