@@ -51,10 +51,14 @@ class Timing:
         return (self.completion_tokens - 1) / max(self.last_at - self.first_at, 1e-9)
 
 
+def elapsed_seconds(replies: Sequence[Timing]) -> float:
+    """Return the time from the first request to the last token."""
+    return max(reply.last_at for reply in replies) - min(reply.sent_at for reply in replies)
+
+
 def tokens_per_second(replies: Sequence[Timing]) -> float:
     """Return the total throughput, from the first request to the last token."""
-    seconds = max(reply.last_at for reply in replies) - min(reply.sent_at for reply in replies)
-    return sum(reply.completion_tokens for reply in replies) / seconds
+    return sum(reply.completion_tokens for reply in replies) / elapsed_seconds(replies)
 
 
 class Client:
@@ -100,13 +104,14 @@ class Client:
 
     async def _timed(self, path: str, body: dict[str, Any], arrivals: list[float]) -> Timing:
         body = _STREAMED | self._named | body
+        sent_at = time.perf_counter()
         with self._connection_errors():
             # A server with a short backlog resets some of many connections that come at once.
             with contextlib.suppress(httpx.ReadError):
-                return await self._stream(path, body, arrivals)
+                return await self._stream(path, body, arrivals, sent_at)
             print(f"{self.http.base_url} reset a connection; trying again", file=sys.stderr)
             arrivals.clear()
-            return await self._stream(path, body, arrivals)
+            return await self._stream(path, body, arrivals, sent_at)
 
     async def post(self, path: str, body: dict[str, Any]) -> Any:
         with self._connection_errors():
@@ -157,9 +162,10 @@ class Client:
         except (httpx.HTTPError, KeyError, TypeError, ValueError):
             return None
 
-    async def _stream(self, path: str, body: dict[str, object], arrivals: list[float]) -> Timing:
+    async def _stream(
+        self, path: str, body: dict[str, object], arrivals: list[float], sent_at: float
+    ) -> Timing:
         usage, text, accepted = None, "", None
-        sent_at = time.perf_counter()
         async with self.http.stream("POST", path, json=body) as response:
             await _check(response)
             async for line in response.aiter_lines():

@@ -71,8 +71,13 @@ def for_a_cpu(library: str, source: Path, target: Path) -> Path:
 
 
 def _library(name: str, *arguments: str) -> list[str]:
-    """Return a library's own command, run with the same BLAS that our workers choose."""
+    """Return a library's own command, run with the same BLAS that our workers choose.
+
+    It also gets uvicorn's listen backlog. With the standard library's, which is 5, mlx-lm's server
+    resets many of the connections in a burst.
+    """
     code = (
+        "import socketserver; socketserver.TCPServer.request_queue_size = 2048; "
         "from mlxserve.worker.device import load_fast_blas; load_fast_blas(); "
         f"import runpy; runpy.run_module('{name}', run_name='__main__')"
     )

@@ -19,6 +19,7 @@ from PIL import Image
 
 from mlxserve.bench.agents import AGENTS, AgentPlan, run_conversations
 from mlxserve.bench.client import Client, Timing, tokens_per_second
+from mlxserve.bench.concurrent import ConcurrentWorkloads
 from mlxserve.bench.contexts import LONG_TOKENS, ContextWorkloads
 from mlxserve.bench.drafts import DraftWorkloads
 from mlxserve.bench.prompts import story, words
@@ -38,6 +39,8 @@ WORKLOADS = (
     "embed",
     "unequal",
     "long",
+    "burst",
+    "turns",
 )
 _SENTENCES = 256
 # A router's spare worker has done its imports by then.
@@ -112,8 +115,10 @@ class Workloads:
         """Return the plan's measurements, as functions to call in order."""
         plan, bind = self._plan, functools.partial
         # Random numbers of their own, since how many they draw depends on the server's counts.
-        rng = random.Random(self._random.random())
+        seed = self._random.random()
+        rng = random.Random(seed)
         contexts = ContextWorkloads(self.client, rng, plan.reply_tokens, self._record)
+        concurrent = ConcurrentWorkloads(self.client, random.Random(seed + 1), self._record)
         drafts = DraftWorkloads(self.client, plan.reply_tokens, self._record)
         prose = [(count, 0.0) for count in plan.streams] + [(1, 0.7)] * (1 in plan.streams)
         known: dict[str, list[Callable[[], Awaitable[None]]]] = {
@@ -133,6 +138,8 @@ class Workloads:
             "embed": [self._embed],
             "unequal": [contexts.unequal],
             "long": [bind(contexts.long, plan.long_tokens, context_length)],
+            "burst": [concurrent.burst],
+            "turns": [concurrent.turns],
         }
         steps = [step for name in plan.workloads for step in known[name]]
         steps += [self._pictures] * bool(plan.pictures)

@@ -1,11 +1,17 @@
 """The benchmark runs and reports its figures. No speed is asserted."""
 
+import asyncio
 import json
+import random
 
 import pytest
 
+from mlxserve.bench import concurrent
 from mlxserve.bench.client import Timing
 from mlxserve.bench.contexts import overlapping_rate
+from mlxserve.cli.arguments import build_parser
+from mlxserve.cli.commands import bench
+from mlxserve.settings.sources import Config
 from tests.support.server import mlxserve
 
 SMALL = ["--prompt-tokens", 20, "--reply-tokens", 16, "--repeats", 2]
@@ -115,6 +121,45 @@ def test_the_long_context_is_cut_to_the_models_and_serial_streams_get_no_figure(
     assert 4400 < figures["long context"]["median"] < 5000
     assert "3 unequal streams, decode" not in figures
     assert "did not decode the unequal streams together" in result.stderr
+
+
+def test_a_burst_and_agents_turns(server, monkeypatch, capsys):
+    # The tiny models take a token for each letter, which would make the real contexts slow.
+    monkeypatch.setattr(concurrent, "_CONTEXT_WORDS", (10, 30, 60, 120))
+    flags = ["--url", server.url, "-m", "llama", "--workloads", "burst,turns", "--repeats", "1"]
+    bench.main(build_parser().parse_args(["bench", *flags, "--json"]), Config({"model": "llama"}))
+    figures = json.loads(capsys.readouterr().out)["figures"]
+    assert list(figures)[:6] == [
+        "burst",
+        "burst, median first token",
+        "burst, slowest first token",
+        "turns, all",
+        "turns, median first token",
+        "turns, mean reply",
+    ]
+    assert figures["turns, mean reply"]["median"] == 24
+
+
+def test_burst_and_turns_send_every_server_the_same_prompts_and_none_twice():
+    class Recorder:
+        def __init__(self, seed):
+            self.prompts, self._delays = [], random.Random(seed)
+
+        async def chat(self, question, max_tokens, history=()):
+            self.prompts.append((*(message["content"] for message in history), question))
+            # Each server answers in another order.
+            for _ in range(self._delays.randrange(9)):
+                await asyncio.sleep(0)
+            return Timing(0, 1, 2, 0, max_tokens, text="reply")
+
+    first, second = Recorder(1), Recorder(2)
+    for client in (first, second):
+        workloads = concurrent.ConcurrentWorkloads(client, random.Random(0), lambda *figure: None)
+        for workload in [workloads.burst, workloads.turns] * 2:
+            asyncio.run(workload())
+    assert first.prompts != second.prompts and set(first.prompts) == set(second.prompts)
+    assert len(set(first.prompts)) == 2 * (64 + 4 * 4)
+    assert max(map(len, first.prompts)) == 8
 
 
 def stream(arrivals, tokens_per_chunk=1):
