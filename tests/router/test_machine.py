@@ -93,8 +93,9 @@ class Harness:
         self.settle()
         return self.requests[-1]
 
-    def need(self, resident, least, wanted):
-        resident.worker.stats = wire.Stats(need=(least * MB, wanted * MB, len(resident.entry.id)))
+    def need(self, resident, least, wanted, running=0):
+        need = least * MB, wanted * MB, len(resident.entry.id)
+        resident.worker.stats = wire.Stats(running=running, need=need)
         self.residency.share_memory()
 
     def cache(self, resident, size):

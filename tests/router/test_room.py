@@ -8,7 +8,7 @@ from mlxserve.router.residency.room import make_room, must_give_way
 @dataclass
 class Holder:
     last_used: float
-    footprint: int
+    reserved_bytes: int
     idle: bool = True
     takes_slot: bool = True
     may_give_way: bool = True

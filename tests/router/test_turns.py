@@ -6,15 +6,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from mlxserve.protocol.errors import ServeError
 from mlxserve.router.residency import residency, resident, turns
 from mlxserve.router.residency.pressure import Pressure
 from mlxserve.router.residency.resident import State
-from tests.router.test_machine import FakeWorker, Harness
+from tests.router.test_machine import MB, FakeWorker, Harness
 
 
-class OneSlot(Harness):
-    def __init__(self, monkeypatch):
-        super().__init__(models_max=1)
+class FakeClock(Harness):
+    def __init__(self, monkeypatch, models_max):
+        super().__init__(models_max=models_max)
         self.now = 1000.0
         for module in (turns, resident, residency):
             monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: self.now))
@@ -37,7 +38,7 @@ class OneSlot(Harness):
 
 @pytest.fixture
 def slot(monkeypatch):
-    with contextlib.closing(OneSlot(monkeypatch)) as harness:
+    with contextlib.closing(FakeClock(monkeypatch, models_max=1)) as harness:
         yield harness
 
 
@@ -90,6 +91,70 @@ def test_one_client_that_changes_models_waits_for_nothing(slot):
     slot.end(slot.begin("a"))
     slot.begin("b")
     assert slot.holders() == ["b"]
+
+
+@pytest.fixture
+def shared(monkeypatch):
+    """There are slots for all, so that only memory decides."""
+    with contextlib.closing(FakeClock(monkeypatch, models_max=0)) as harness:
+        yield harness
+
+
+def test_a_load_gets_its_room_when_a_long_sequence_is_followed_by_a_short_one(shared):
+    shared.begin("a")
+    (first,) = shared.residency.residents
+    shared.need(first, 1200, 1200)
+    shared.begin("b")
+    shared.wait(11)
+    held = shared.begin("a")
+    assert shared.holders() == ["a"] and held not in shared.admitted
+    shared.need(first, 10, 1200)
+    shared.wait(0)
+    assert shared.holders() == ["a", "b"] and held in shared.admitted
+
+
+def test_a_busy_model_gives_way_to_a_sequence_that_only_fits_without_it(shared):
+    _, other = shared.begin("a"), shared.begin("b")
+    first, second = shared.residency.residents
+    shared.need(first, 1200, 1200)
+    shared.need(second, 10, 10)
+    shared.wait(11)
+    assert first.worker.allowance < 1200 * MB and second.worker.allowance >= 10 * MB
+    assert shared.begin("b") not in shared.admitted
+    shared.end(other)
+    assert shared.holders() == ["a"] and first.worker.allowance >= 1200 * MB
+
+
+def test_requests_get_a_503_while_another_models_older_sequence_holds_the_memory():
+    def refusal(wait):
+        with pytest.raises(ServeError) as raised:
+            harness.loop.run_until_complete(wait)
+        return raised.value.message
+
+    with contextlib.closing(Harness(queue_timeout=0)) as harness:
+        harness.begin("a")
+        harness.begin("b")
+        older, newer = harness.residency.residents
+        harness.need(older, 900, 900, running=1)
+        harness.need(newer, 100, 100)
+        assert "held by a" in refusal(harness.residency.wait_for_cache_memory(newer))
+        # It outgrows the limit, so that the other model gives way.
+        harness.need(older, 1200, 1200, running=1)
+        harness.residency.tick(Pressure.NONE)
+        assert "held by a" in refusal(harness.residency.wait_for_turn(newer.entry))
+        harness.need(older, 0, 0)
+        harness.loop.run_until_complete(harness.residency.wait_for_cache_memory(newer))
+
+
+@pytest.mark.parametrize("reason", ["pinned", "both are oversized", "it is running"])
+def test_a_sequence_goes_past_the_limit_where_waiting_would_not_help(shared, reason):
+    shared.begin("a")
+    shared.begin("pinned" if reason == "pinned" else "b")
+    first, second = shared.residency.residents
+    if reason == "both are oversized":
+        shared.need(second, 1500, 1500)
+    shared.need(first, 1500, 1500, running=int(reason == "it is running"))
+    assert first.worker.allowance == 1500 * MB
 
 
 def test_a_load_that_nobody_waits_for_is_ended(slot, monkeypatch):

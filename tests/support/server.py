@@ -114,9 +114,10 @@ class Server:
     def complete(self, model, prompt, **options):
         return self.client.completions.create(model=model, prompt=prompt, extra_body=options)
 
-    def endless(self, model):
+    def endless(self, model, messages=HELLO):
         """Start a stream that is decoding, and keeps its model busy until it is closed."""
-        stream = self.chat(model, stream=True, max_tokens=None, ignore_eos=True, logprobs=True)
+        options = {"max_tokens": None, "ignore_eos": True, "logprobs": True}
+        stream = self.chat(model, messages, stream=True, **options)
         next(chunk for chunk in stream if chunk.choices[0].logprobs)
         return stream
 

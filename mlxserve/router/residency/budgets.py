@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from mlxserve.hub.checkpoint.footprint import PROCESS_BYTES
 from mlxserve.router.residency.memory import MemoryNeed, apportion
 from mlxserve.router.residency.pressure import Pressure
 from mlxserve.router.residency.resident import Resident, State
@@ -15,7 +14,8 @@ class CacheBudgets:
     """Shares out the memory that weights leave free.
 
     When memory is short, cached prefixes go first, then idle models, and then the newest sequences
-    are preempted.
+    are preempted. A sequence is oversized if it alone needs more than the weights leave. The other
+    models then give way to it, as they do to a load.
     """
 
     def __init__(
@@ -24,6 +24,8 @@ class CacheBudgets:
         self._holders = holders
         self._evict_one = evict_one
         self.pressure = Pressure.NONE
+        # The models that must take no new requests, until an oversized sequence has its room.
+        self.giving_way: list[Resident] = []
         self._critical_ticks = 0
         # What each prefix cache is trimmed to, for the first tick of a memory warning.
         self._prefix_limits: dict[Resident, int] = {}
@@ -46,23 +48,46 @@ class CacheBudgets:
         """Fit the models' weights and caches into this many bytes."""
         while True:
             holders = self._holders()
-            engines = [
-                holder for holder in holders if holder.state is State.LOADED and holder.takes_slot
-            ]
-            needs = [
-                MemoryNeed(*engine.worker.stats.need, self._prefix_limits.get(engine))
-                for engine in engines
-            ]
-            pool = memory - sum(
-                holder.opened.result().weight_bytes + PROCESS_BYTES for holder in holders
-            )
-            if sum(need.wanted for need in needs) <= pool or not self._evict_one():
+            needs = {
+                holder: MemoryNeed(*holder.worker.stats.need, self._prefix_limits.get(holder))
+                for holder in holders
+                if holder.state is State.LOADED and holder.takes_slot
+            }
+            pool = memory - sum(holder.fixed_bytes for holder in holders)
+            if sum(need.wanted for need in needs.values()) <= pool or not self._evict_one():
                 break
+        oversized = [engine for engine, need in needs.items() if need.least > max(pool, 0)]
+        oversized.sort(key=lambda engine: needs[engine].since)
+        self.giving_way = _giving_way(holders, oversized)
+        for engine in _held_back(holders, oversized):
+            needs[engine] = needs[engine]._replace(least=0, wanted=0)
+
         can_evict = any(holder.idle for holder in holders)
         starved = self._critical_ticks > _CRITICAL_TICKS and not can_evict
-        shares = apportion(0 if starved else pool, needs, self.pressure)
-        for engine, share in zip(engines, shares, strict=True):
+        shares = apportion(0 if starved else pool, list(needs.values()), self.pressure)
+        for engine, share in zip(needs, shares, strict=True):
             engine.allow(share)
-        if all(engine.within_allowance for engine in engines):
+
+        # A sequence may have come or grown since a load was granted its room.
+        over_limit = any(engine.has_cache_memory.is_set() for engine in oversized)
+        if not over_limit and all(engine.within_allowance for engine in needs):
             for holder in holders:
                 holder.others_shrunk.set()
+
+
+def _giving_way(holders: list[Resident], oversized: list[Resident]) -> list[Resident]:
+    """The models that give way to the first of those that have an oversized sequence."""
+    if not oversized:
+        return []
+    return [holder for holder in holders if holder is not oversized[0] and holder.may_give_way]
+
+
+def _held_back(holders: list[Resident], oversized: list[Resident]) -> list[Resident]:
+    """The models whose oversized sequence waits for another model to finish and be evicted.
+
+    None waits for a pinned model, or for one that is waiting too, since those would never leave.
+    One that is running goes on, since all of it would have to be computed again.
+    """
+    if all(holder.pinned or holder in oversized for holder in holders):
+        return []
+    return [engine for engine in oversized if not engine.worker.stats.running]

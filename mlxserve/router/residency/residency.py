@@ -19,6 +19,7 @@ from mlxserve.router.background import BackgroundLoops, surviving
 from mlxserve.router.process.crashes import CrashBackoff
 from mlxserve.router.process.handle import WorkerHandle
 from mlxserve.router.process.watchdog import TICK_SECONDS
+from mlxserve.router.residency import refusals
 from mlxserve.router.residency.budgets import CacheBudgets
 from mlxserve.router.residency.pressure import Pressure, system_pressure
 from mlxserve.router.residency.resident import Resident, State
@@ -111,10 +112,12 @@ class Residency:
 
         The caller must hold no lease on it, which would keep it from ever making room.
         """
-        if (holder := self.holder_of(entry)) and not holder.turn.admits.is_set():
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._settings.queue_timeout):
-                    await holder.turn.admits.wait()
+        holder = self.holder_of(entry)
+        if holder is None or await self._set_in_time(holder.turn.admits):
+            return
+        # A load that it gives way to has timed out by now, but a paused reply has no timeout.
+        if holder in self._budgets.giving_way:
+            raise refusals.no_cache_memory(holder, self.with_weights(), self._settings)
 
     @contextlib.contextmanager
     def lease(self, entry: Entry) -> Iterator[Resident]:
@@ -178,14 +181,24 @@ class Residency:
         self.queue.append(resident)
         try:
             self._reconcile()
-            async with asyncio.timeout(self._settings.queue_timeout):
-                await resident.granted.wait()
-        except TimeoutError:
-            if not resident.granted.is_set():
-                raise self._no_room_error(resident) from None
+            if not await self._set_in_time(resident.others_shrunk):
+                raise refusals.no_room(resident, self.with_weights(), self._settings)
         finally:
             self.queue.remove(resident)
             self._reconcile()
+
+    async def wait_for_cache_memory(self, resident: Resident) -> None:
+        """Wait until a loaded model has memory to run a sequence, for at most --queue-timeout."""
+        if not await self._set_in_time(resident.has_cache_memory):
+            raise refusals.no_cache_memory(resident, self.with_weights(), self._settings)
+
+    async def _set_in_time(self, event: asyncio.Event) -> bool:
+        """Wait for an event for at most --queue-timeout, and return whether it came."""
+        try:
+            async with asyncio.timeout(self._settings.queue_timeout):
+                return await event.wait()
+        except TimeoutError:
+            return event.is_set()
 
     async def unload(self, entry: Entry) -> None:
         """Stop the model's worker, once the requests that it has begun are finished."""
@@ -280,6 +293,7 @@ class Residency:
         resident.turn.give_way(False)
         resident.granted.set()
         resident.others_shrunk.set()
+        resident.has_cache_memory.set()
         resident.set_read_ahead(False)
         self._stopping.add(resident.worker)
         if resident.state is not State.UNLOADED or resident.entry.key in self.failures:
@@ -299,8 +313,11 @@ class Residency:
         for resident in unused:
             if resident.draining.is_set() or resident in surplus:
                 self._unload(resident)
-        self._serve_queue()
+        giving_way = self._serve_queue()
         self.share_memory()
+        giving_way += self._budgets.giving_way
+        for resident in self.residents:
+            resident.turn.give_way(resident in giving_way)
         self._update_read_ahead()
         # A spare's imports take the CPU for seconds, so wait until the newest model has answered.
         newest = self.residents[-1] if self.residents else None
@@ -309,8 +326,8 @@ class Residency:
             with surviving("starting a spare worker"):
                 self._spare = WorkerHandle(self._settings.log_level)
 
-    def _serve_queue(self) -> None:
-        """Grant room in order of arrival. Busy models give way to the first that finds none."""
+    def _serve_queue(self) -> list[Resident]:
+        """Grant room in order of arrival. Return who must give way to the first that finds none."""
         giving_way: list[Resident] = []
         # Two queues, since a chat model may wait only for a --models-max slot, which others skip.
         for takes_slot in (True, False):
@@ -326,8 +343,7 @@ class Residency:
                     self._unload(holder)
                 resident.grant(after=list(self._stopping))
                 self._on_change(resident.entry)
-        for resident in self.residents:
-            resident.turn.give_way(resident in giving_way)
+        return giving_way
 
     def share_memory(self) -> None:
         """Tell each chat model how much memory its KV cache and prefix cache may use."""
@@ -363,20 +379,3 @@ class Residency:
 
     def _unload(self, resident: Resident) -> None:
         self._stop(resident, f"{resident.entry.id} was unloaded")
-
-    def _no_room_error(self, resident: Resident) -> ServeError:
-        if self._awaits_own_unload(resident):
-            message = f"{resident.entry.id} is finishing its requests in order to unload: try again"
-            return ServeError(message, Fault.UNAVAILABLE)
-        holders = self.with_weights()
-        busy = ", ".join(holder.entry.id for holder in holders if not holder.idle)
-        slots = self._settings.models_max
-        at_max = (
-            resident.takes_slot and slots and sum(holder.takes_slot for holder in holders) >= slots
-        )
-        return ServeError(
-            f"no room to load {resident.entry.id} within {self._settings.queue_timeout:g} s: "
-            f"it is held by {busy}, busy or pinned. Try again, or raise "
-            f"{'--models-max' if at_max else '--memory-limit'} or --queue-timeout",
-            Fault.UNAVAILABLE,
-        )

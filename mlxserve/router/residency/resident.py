@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import TypeVar
 
 from mlxserve.hub.catalog.entry import Entry
-from mlxserve.hub.checkpoint.footprint import footprint
+from mlxserve.hub.checkpoint.footprint import PROCESS_BYTES, footprint
 from mlxserve.protocol import wire
 from mlxserve.router.background import surviving
 from mlxserve.router.process.handle import WorkerHandle, cache_bytes
@@ -65,6 +65,9 @@ class Resident:
         self.granted = asyncio.Event()
         # Set once the other models' caches have given that room back, or the worker has gone.
         self.others_shrunk = asyncio.Event()
+        # Clear while its allowance is too small for its oldest sequence.
+        self.has_cache_memory = asyncio.Event()
+        self.has_cache_memory.set()
         self.loaded = asyncio.create_task(self._load())
         self._predecessors: list[WorkerHandle] = []
         self._read_ahead: ReadAhead | None = None
@@ -77,6 +80,24 @@ class Resident:
     def footprint(self) -> int:
         """The bytes to reserve for the model before it loads."""
         return footprint(self.opened.result().weight_bytes)
+
+    @property
+    def fixed_bytes(self) -> int:
+        """The bytes that its weights and its process take, without any cache."""
+        return self.opened.result().weight_bytes + PROCESS_BYTES
+
+    @property
+    def oldest_sequence_bytes(self) -> int:
+        """The KV cache that its oldest sequence needs, as last reported."""
+        return self.worker.stats.need[0]
+
+    @property
+    def reserved_bytes(self) -> int:
+        """The bytes that another model's load cannot have.
+
+        Cached prefixes and newer sequences can be dropped for a load, but not the oldest sequence.
+        """
+        return max(self.footprint, self.fixed_bytes + self.oldest_sequence_bytes)
 
     @property
     def takes_slot(self) -> bool:
@@ -132,6 +153,10 @@ class Resident:
         if size != self._allowance:
             self._allowance = size
             self.worker.send(wire.NO_CHANNEL, wire.SetCacheBudget(size))
+        if size >= self.oldest_sequence_bytes:
+            self.has_cache_memory.set()
+        else:
+            self.has_cache_memory.clear()
 
     def set_read_ahead(self, wanted: bool) -> None:
         """Start or stop reading the weights into the page cache."""

@@ -10,7 +10,7 @@ class Holder(Protocol):
     last_used: float
 
     @property
-    def footprint(self) -> int: ...
+    def reserved_bytes(self) -> int: ...
 
     @property
     def takes_slot(self) -> bool: ...
@@ -70,12 +70,12 @@ def must_give_way(
     able = [holder for holder in holders if holder.may_give_way]
     if enough_alone := [holder for holder in able if fits_without([holder])]:
         return enough_alone
-    able.sort(key=lambda holder: holder.footprint, reverse=True)
+    able.sort(key=lambda holder: holder.reserved_bytes, reverse=True)
     return next((able[:count] for count in range(len(able) + 1) if fits_without(able[:count])), [])
 
 
 def _fits(staying: Sequence[Holder], needed: int, memory: int, models_max: int | None) -> bool:
-    taken = sum(holder.footprint for holder in staying)
+    taken = sum(holder.reserved_bytes for holder in staying)
     return not staying or (needed + taken <= memory and not _slots_full(staying, models_max))
 
 

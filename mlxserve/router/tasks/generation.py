@@ -3,14 +3,14 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
 
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.media.job import MediaJob
 from mlxserve.media.loader import Loaded, MediaLoader
 from mlxserve.protocol import wire
 from mlxserve.protocol.errors import ServeError
-from mlxserve.protocol.events import Done, Event, Finished, Heartbeat, Output
+from mlxserve.protocol.events import Done, Event, Finished, Heartbeat, Output, Started
 from mlxserve.protocol.parts import Part, Source, digests
 from mlxserve.protocol.request import Request
 from mlxserve.router.metrics import Metrics, note
@@ -81,7 +81,8 @@ class GenerationClient:
             prepared = self._prepare(entry, request)
             resident, channel, job, _ = await stack.enter_async_context(prepared)
             if resident.state is not State.LOADED:
-                async with contextlib.aclosing(self._wait_until_loaded(resident)) as heartbeats:
+                loading = self._workers.ensure_loaded(resident)
+                async with contextlib.aclosing(_heartbeats(loading, resident)) as heartbeats:
                     async for heartbeat in heartbeats:
                         yield heartbeat
             channel.send(wire.Start())
@@ -93,6 +94,12 @@ class GenerationClient:
                 except TimeoutError:
                     event = Heartbeat()
                 assert isinstance(event, Event)
+                if isinstance(event, Started) and not resident.has_cache_memory.is_set():
+                    # The event is kept back meanwhile, so that a stream can still get a 503.
+                    waiting = self._workers.wait_for_cache_memory(resident)
+                    async with contextlib.aclosing(_heartbeats(waiting, resident)) as heartbeats:
+                        async for heartbeat in heartbeats:
+                            yield heartbeat
                 if job and isinstance(event, Output | Finished):
                     # Prefill is over, and the worker has let go of the pixels.
                     job.close()
@@ -153,16 +160,20 @@ class GenerationClient:
             return loaded
         return [await self._speech.with_transcript(loaded, job)]
 
-    async def _wait_until_loaded(self, resident: Resident) -> AsyncGenerator[Heartbeat, None]:
-        """Load the model, yielding heartbeats that keep the client's connection open."""
-        silent_until = time.monotonic() + SILENT_QUEUE_SECONDS
-        loading = asyncio.create_task(self._workers.ensure_loaded(resident))
-        try:
-            while not (await asyncio.wait([loading], timeout=HEARTBEAT_SECONDS))[0]:
-                if resident.granted.is_set() or time.monotonic() > silent_until:
-                    yield Heartbeat()
-            loading.result()
-        finally:
-            # Retrieve the error of a load that failed after the caller left, or asyncio logs it.
-            result_of(loading)
-            loading.cancel()
+
+async def _heartbeats(
+    wait: Coroutine[None, None, None], resident: Resident
+) -> AsyncGenerator[Heartbeat, None]:
+    """Wait for a model's weights or memory, yielding heartbeats that keep the connection open."""
+    silent_until = time.monotonic() + SILENT_QUEUE_SECONDS
+    waiting = asyncio.create_task(wait)
+    try:
+        while not (await asyncio.wait([waiting], timeout=HEARTBEAT_SECONDS))[0]:
+            has_room = resident.others_shrunk.is_set() and resident.has_cache_memory.is_set()
+            if has_room or time.monotonic() > silent_until:
+                yield Heartbeat()
+        waiting.result()
+    finally:
+        # Retrieve the error of a wait that failed after the caller left, or asyncio logs it.
+        result_of(waiting)
+        waiting.cancel()

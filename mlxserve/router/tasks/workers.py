@@ -60,6 +60,10 @@ class WorkerClient:
             await self._residency.wait_for_room(resident)
         await asyncio.shield(resident.loaded)
 
+    async def wait_for_cache_memory(self, resident: Resident) -> None:
+        """Wait until the other models leave this one the memory to run a sequence."""
+        await self._residency.wait_for_cache_memory(resident)
+
     def record_success(self, entry: Entry) -> None:
         """Note that the model completed a request, which ends its run of crashes."""
         self._residency.crashes.reset(entry.key)
