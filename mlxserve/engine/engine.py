@@ -1,29 +1,32 @@
 """The engine: continuous batching, one step at a time. A step is schedule, execute, update.
 
-The next decode step is launched before the last one's tokens are read, so the device works while
-Python does. A sequence that has just ended has therefore been fed its last token already: its KV
-cache holds only known tokens, and the one extra token that was sampled is dropped.
+MLX builds a pass as a lazy graph in Python, and then runs it on the device. To keep the device
+busy, a pass stays *in flight* when its step returns, and the next step reads it:
 
-A grammar must see the last token before the next is drawn, so then only the forward pass is
-launched ahead. Draft tokens follow the last token, so a step that has them is read at once.
+- A plain decode step is launched before the last one is read. A sequence that has just ended has
+  therefore been fed its last token already, and the one extra token that was sampled is dropped.
+- A grammar must see the last token before the next is drawn, so then only the logits run ahead.
+- What follows a prefill chunk is built while the chunk runs, and launched once it has been read.
+- Draft tokens follow the last token, so a pass that has them is read at once.
+
+No sequence leaves while it is in flight, so nothing is shared before it is known to be finite.
 """
 
 import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-import mlx.core as mx
-
-from mlxserve.engine.executor import Executor
-from mlxserve.engine.failures import spoils_caches
+from mlxserve.engine.executor import BuiltPass, Executor, LaunchedPass
+from mlxserve.engine.kv_cache.damage import spoils_caches
 from mlxserve.engine.kv_cache.disk.prefetcher import DiskPrefetcher
 from mlxserve.engine.kv_cache.disk.store import DiskStore
 from mlxserve.engine.kv_cache.disk.writer import DiskWriter
 from mlxserve.engine.limits import Limits
 from mlxserve.engine.runner import ModelRunner
-from mlxserve.engine.sampling.step import NOT_A_NUMBER, PendingStep, Sampled
-from mlxserve.engine.scheduler import Chunk, Scheduler, SchedulerOutput
+from mlxserve.engine.sampling.step import NOT_A_NUMBER, Sampled
+from mlxserve.engine.scheduler import Scheduler, SchedulerOutput
 from mlxserve.engine.sequence import Sequence
 from mlxserve.engine.snapshots import next_turn
 from mlxserve.engine.spec_decode.costs import StepTimer
@@ -41,6 +44,19 @@ class StepOutput:
     sampled: list[Sampled] = field(default_factory=list)
     failed: list[tuple[Sequence, Exception]] = field(default_factory=list)
 
+    def fail(self, sequence: Sequence, error: Exception) -> None:
+        if not sequence.finished:
+            self.failed.append((sequence, error))
+        sequence.finished = True
+
+
+class _InFlight(NamedTuple):
+    """A pass that has not been read, with its step's drafts, and when it got the device."""
+
+    launched: LaunchedPass
+    drafts: DraftPlan
+    began: float
+
 
 class Engine:
     """Runs sequences on one model. One thread owns all of it."""
@@ -54,29 +70,36 @@ class Engine:
         disk: DiskStore | None = None,
         clock: Callable[[], float] = time.perf_counter,
     ) -> None:
-        self.runner, self.prefixes, self._clock = runner, runner.caches.prefixes, clock
+        self.runner = runner
+        self.prefixes = runner.caches.prefixes
         widths = runner.traits.draft_widths if speculation else ()
         self.speculator = Speculator(widths, runner.drafter)
         self.scheduler = Scheduler(limits, cache_budget, self.speculator, match=self.prefixes.match)
-        self._executor = Executor(runner, caches_prefixes=limits.prefix_bytes > 0)
+        self.preemptions = 0
+        # The passes in which prompts were prefilled beside decoding rows.
+        self.num_mixed_passes = 0
+        self._clock = clock
+        self._executor = Executor(runner, limits)
         self._prefetcher = DiskPrefetcher(self.prefixes, disk)
         self._writer = DiskWriter(self.prefixes, disk, self._running_prompts) if disk else None
         self._timer = StepTimer(clock)
-        self._pending: list[PendingStep] = []
-        self.preemptions = 0
+        self._in_flight: list[_InFlight] = []
+        # The prompts that are being prefilled, of which one is the likeliest cause of an error.
+        self._suspects: list[Sequence] = []
         self.set_cache_budget(cache_budget)
 
     @property
     def busy(self) -> bool:
-        return bool(self.waiting or self._computing or (self._writer and self._writer.busy))
+        is_writing = self._writer is not None and self._writer.busy
+        return bool(self.waiting or self.scheduler.running or is_writing)
 
     @property
     def waiting(self) -> int:
         return len(self._prefetcher.waiting) + len(self.scheduler.waiting)
 
-    @property
-    def _computing(self) -> bool:
-        return bool(self.scheduler.running or self._pending)
+    def need(self) -> tuple[int, int, float]:
+        """What the scheduler's `need` says, with the sequences that still wait for the disk."""
+        return self.scheduler.need(self._prefetcher.waiting)
 
     def add(self, sequence: Sequence) -> None:
         if not self._prefetcher.add(sequence):
@@ -90,91 +113,145 @@ class Engine:
     def close(self) -> None:
         """Write out what the disk cache still lacks."""
         if self._writer:
+            self._read(len(self._in_flight), StepOutput())
             self._retire()
             self._writer.close()
 
     def step(self) -> StepOutput:
-        output, were_running = StepOutput(), list(self.scheduler.running)
-        in_flight = [sequence for step in self._pending for sequence in step.rows]
+        output = StepOutput()
+        were_running = list(self.scheduler.running)
+        self._suspects = self._prompts_in_flight()
         try:
             self._poll_disk()
             self._retire()
-            scheduled = self.scheduler.schedule(self._clock(), in_flight)
-            ready = self._execute(scheduled, output)
-            self._update(ready, scheduled.drafts, output, overlapped=bool(self._pending))
+            scheduled = self.scheduler.schedule(self._clock(), self._sequences_in_flight())
+            num_to_read = self._execute(scheduled, output)
+            self._read(num_to_read, output)
+            if self._retire() and not self.scheduler.waiting:
+                # There may be no further step to fit what they left into the spare memory.
+                self._executor.start([], self.scheduler.spare_bytes())
         except Exception as error:
-            self._fail([*were_running, *self.scheduler.running], error, output)
+            self._recover([*were_running, *self.scheduler.running], error, output)
         return output
 
-    def _execute(self, scheduled: SchedulerOutput, output: StepOutput) -> list[PendingStep]:
-        """Launch a step's work. Returns the decode steps that should be read now."""
-        executor, (earlier, self._pending) = self._executor, (self._pending, [])
-        self.preemptions += len(scheduled.preempted)
+    # Execute.
+
+    def _execute(self, scheduled: SchedulerOutput, output: StepOutput) -> int:
+        """Launch a step's passes. Returns how many of those in flight should be read now."""
         for sequence in scheduled.preempted:
+            self.preemptions += 1
             self._release(sequence)
-        executor.start(scheduled.admitted, scheduled.spare_bytes)
-        for chunk in scheduled.chunks:
-            self._prefill(chunk, output)
+        self._executor.start(scheduled.admitted, scheduled.spare_bytes)
+        self._encode_media(scheduled, output)
+        self._suspects += scheduled.prefills
 
-        batches = executor.arrange(scheduled.passes)
+        plans = self._executor.plan_passes(scheduled)
+        earlier = list(self._in_flight)
+        batches = [plan.batch for plan in plans if plan.batch]
         self._timer.begin_step(batches, overlapped=bool(earlier))
-        passes = [executor.decode(batch, scheduled.drafts) for batch in batches]
-        if any(row.grammar and row.grammar.binding for own in passes for row in own.rows):
-            # The masks are computed on the CPU, while the device runs the passes.
-            mx.async_eval([own.output.logits for own in passes])
-            self._update(earlier, PLAIN, output, overlapped=True)
-            earlier = []
-        launched = list(map(executor.sample, passes))
+        if scheduled.prefills:
+            self._timer.spoil()
+        for plan in plans:
+            began = self._clock()
+            built = self._executor.build(plan, scheduled, device_is_idle=not self._in_flight)
+            if self._prompts_in_flight():
+                # A chunk is timed by itself, and its buffers must be free to be written in place.
+                self._read(len(self._in_flight), output)
+                began = self._clock()
+            if _needs_tokens_to_draw(built):
+                # The masks are computed on the CPU, while the device computes the logits.
+                self._executor.launch_logits(built)
+                self._read(self._count_unread(earlier), output, overlapped=True)
+            self._in_flight.append(_InFlight(self._executor.launch(built), scheduled.drafts, began))
         if scheduled.drafts is not PLAIN:
-            return launched
-        self._pending = launched
-        return earlier
+            return len(self._in_flight)
+        return self._count_unread(earlier)
 
-    def _prefill(self, chunk: Chunk, output: StepOutput) -> None:
-        (sequence, start, end), began = chunk, self._clock()
-        try:
-            if self._executor.prefill(chunk):
-                self.scheduler.prefill.record(end - start, self._clock() - began, context=start)
-        except Exception as error:
-            self._fail([sequence], error, output)
-        if not sequence.generated:
-            sequence.prefilled_at = self._clock()
-
-    def _update(
-        self, steps: list[PendingStep], drafts: DraftPlan, output: StepOutput, overlapped: bool
-    ) -> None:
-        """Read the steps' tokens into their sequences, and learn what the step cost."""
-        results = [row for step in steps for row in self._executor.read(step)]
-        rows = [sequence for step in steps for sequence in step.rows]
-        if rows and (seconds := self._timer.lap(overlapped)) is not None:
-            self.speculator.record(rows, drafts, seconds)
-            if drafts is PLAIN:
-                self.scheduler.prefill.record_decode_step(seconds)
-        for sequence, sampled in zip(rows, results, strict=True):
-            if sequence.finished:
-                continue
-            if sampled[-1].token == NOT_A_NUMBER:
-                # Attention spreads a NaN to its chunk's earlier tokens, which others may share.
-                self._discard(sequence, FloatingPointError(_NAN), output, keep_prefixes=False)
-                continue
-            for result in sampled:
-                sequence.tokens.append(result.token)
-                # One that has reached its limit is released before its last token is read.
-                if sequence.id in self.runner.caches.batches:
-                    self.speculator.observe(sequence, result.token)
+    def _encode_media(self, scheduled: SchedulerOutput, output: StepOutput) -> None:
+        """Run the encoder for the first chunk that needs it. Chunks with media then wait a step."""
+        has_encoded = False
+        for sequence in [prompt for prompt in scheduled.prefills if prompt.media]:
+            num_tokens = scheduled.num_scheduled_tokens[sequence]
             try:
-                for result in sampled:
-                    output.sampled.append(result)
-                    if sequence.grammar:
-                        sequence.grammar.accept(result.token)
-            except ServeError as error:
-                output.failed.append((sequence, error))
-                sequence.finished = True
+                if not has_encoded:
+                    seconds = scheduled.prefill_seconds
+                    has_encoded = self._executor.encode_media(sequence, num_tokens, seconds)
+            except Exception as error:
+                if spoils_caches(error):
+                    self._suspects = [sequence]
+                    raise
+                reported(error, "an encoder")
+                output.fail(sequence, error)
+            if has_encoded or sequence.finished:
+                scheduled.prefills.remove(sequence)
+                del scheduled.num_scheduled_tokens[sequence]
 
-    def _retire(self) -> None:
-        for sequence in self.scheduler.retire():
+    # Update.
+
+    def _read(self, count: int, output: StepOutput, overlapped: bool = False) -> None:
+        """Read the oldest passes in flight into their sequences, and learn what they cost."""
+        passes, self._in_flight = self._in_flight[:count], self._in_flight[count:]
+        results = []
+        for launched, _, began in passes:
+            results.append(self._executor.read(launched))
+            if launched.plan.chunks:
+                self._record_prefill(launched, self._clock() - began)
+        rows = [sequence for one in passes for sequence in one.launched.plan.rows]
+        if rows:
+            drafts = passes[-1].drafts
+            seconds = self._timer.lap(overlapped or bool(self._in_flight))
+            self.speculator.record(rows, drafts, seconds)
+            if seconds is not None and drafts is PLAIN:
+                self.scheduler.prefill.record_decode_step(seconds)
+        for one, pass_results in zip(passes, results, strict=True):
+            for sampled in pass_results:
+                if sampled[-1].token == NOT_A_NUMBER:
+                    self._handle_nan(sampled[-1].sequence, one.launched, output)
+                elif not sampled[-1].sequence.finished:
+                    self._append(sampled, output)
+
+    def _record_prefill(self, launched: LaunchedPass, seconds: float) -> None:
+        context = max(chunk.start for chunk in launched.plan.chunks)
+        self.scheduler.prefill.record(launched.num_tokens, seconds, context)
+        if launched.plan.rows:
+            self.num_mixed_passes += 1
+        for chunk in launched.plan.chunks:
+            if not chunk.sequence.generated:
+                chunk.sequence.prefilled_at = self._clock()
+
+    def _append(self, sampled: list[Sampled], output: StepOutput) -> None:
+        """Add one sequence's new tokens to it."""
+        sequence = sampled[0].sequence
+        for result in sampled:
+            sequence.tokens.append(result.token)
+            self.speculator.observe(sequence, result.token)
+        try:
+            for result in sampled:
+                output.sampled.append(result)
+                if sequence.grammar:
+                    sequence.grammar.accept(result.token)
+        except ServeError as error:
+            output.fail(sequence, error)
+
+    def _handle_nan(self, sequence: Sequence, launched: LaunchedPass, output: StepOutput) -> None:
+        """Fail a sequence whose logits are not numbers. What it has shared so far was finite."""
+        sequence.is_shareable = False
+        had_drafts = launched.has_drafts and sequence in launched.plan.rows
+        if had_drafts and sequence.may_draft and not sequence.finished:
+            # The cause may be a draft token that the model would have rejected.
+            sequence.may_draft = False
+            self.scheduler.requeue(sequence)
+            self._release(sequence)
+        else:
+            output.fail(sequence, FloatingPointError(_NAN))
+
+    def _retire(self) -> bool:
+        """Let go of the sequences that are done. Returns whether there were any."""
+        done = self.scheduler.retire(self._sequences_in_flight())
+        for sequence in done:
             if sequence.id in self.runner.caches.batches:
                 self._release(sequence)
+        return bool(done)
 
     def _release(self, sequence: Sequence) -> None:
         """Keep a sequence's KV cache, even a cancelled prefill's: the client's retry resumes it."""
@@ -183,41 +260,65 @@ class Engine:
         if self._writer:
             self._writer.save(keys, next_turn(sequence))
 
+    def _sequences_in_flight(self) -> set[Sequence]:
+        return {sequence for one in self._in_flight for sequence in one.launched.plan.sequences}
+
+    def _prompts_in_flight(self) -> list[Sequence]:
+        return [chunk.sequence for one in self._in_flight for chunk in one.launched.plan.chunks]
+
+    def _count_unread(self, passes: list[_InFlight]) -> int:
+        """How many of these passes are still in flight. They are the oldest."""
+        return len([one for one in self._in_flight if any(one is other for other in passes)])
+
+    # The disk cache.
+
+    def _poll_disk(self) -> None:
+        is_idle = not (self.scheduler.running or self.scheduler.waiting)
+        room = self.scheduler.free_bytes if self.waiting else 0
+        for sequence in self._prefetcher.ready(room, is_idle):
+            self.scheduler.add(sequence)
+        if self._writer:
+            self._writer.advance(is_idle and not self.waiting)
+
     def _running_prompts(self) -> list[tuple[list[int], int]]:
         return [(sequence.keys, next_turn(sequence)) for sequence in self.scheduler.running]
 
-    def _poll_disk(self) -> None:
-        idle = not (self._computing or self.scheduler.waiting)
-        room = self.scheduler.cache_budget - self.scheduler.held_bytes if self.waiting else 0
-        for sequence in self._prefetcher.ready(room, idle):
-            self.scheduler.add(sequence)
-        if self._writer:
-            self._writer.advance(idle and not self.waiting)
+    # Errors.
 
-    def _discard(
-        self, sequence: Sequence, error: Exception, output: StepOutput, keep_prefixes: bool
-    ) -> None:
-        if not sequence.finished:
-            output.failed.append((sequence, error))
-        sequence.finished = True
-        self.scheduler.remove(sequence)
-        self.speculator.forget(sequence)
-        self._executor.discard(sequence, keep_prefixes)
+    def _recover(self, sequences: list[Sequence], error: Exception, output: StepOutput) -> None:
+        """Drop the caches of a step that raised. Those that it cannot blame start again.
 
-    def _fail(self, sequences: list[Sequence], error: Exception, output: StepOutput) -> None:
-        """End these sequences. Unless the error spoils them, the cached prefixes stay."""
+        With no prompt in the step, all fail. With one, that one does. With several, none does, and
+        each is then prefilled without the others.
+        """
         reported(error, "a step")
-        self._pending = []
-        if spoils_caches(error) or not self._salvage(sequences, error, output):
+        self._in_flight = []
+        sequences = list(dict.fromkeys(sequences))
+        suspects = list(dict.fromkeys(self._suspects))
+        for sequence in sequences:
+            if not suspects or suspects == [sequence]:
+                output.fail(sequence, error)
+            if sequence in suspects:
+                sequence.may_share_prefill = False
+            self.speculator.forget(sequence)
+            if sequence in self.scheduler.running:
+                self.scheduler.requeue(sequence)
+        if spoils_caches(error) or not self._salvage_prefixes(sequences):
             for sequence in sequences:
-                self._discard(sequence, error, output, keep_prefixes=False)
+                self._executor.discard(sequence, keep_prefixes=False)
             self.prefixes.clear()
+        self.scheduler.retire()
         self.runner.recover(error)
 
-    def _salvage(self, sequences: list[Sequence], error: Exception, output: StepOutput) -> bool:
-        """End these sequences, and return whether the prefixes in their buffers could be kept."""
+    def _salvage_prefixes(self, sequences: list[Sequence]) -> bool:
+        """Drop these sequences' caches. Returns whether the prefixes in them could be kept."""
         with contextlib.suppress(Exception):
             for sequence in sequences:
-                self._discard(sequence, error, output, keep_prefixes=True)
+                self._executor.discard(sequence, keep_prefixes=True)
             return True
         return False
+
+
+def _needs_tokens_to_draw(built: BuiltPass) -> bool:
+    """Whether a grammar in this pass has to see tokens that may still be on the device."""
+    return any(sequence.needs_mask for sequence in built.plan.rows)

@@ -1,43 +1,54 @@
 """What goes into the model runner, and what comes out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import mlx.core as mx
 
-from mlxserve.engine.kv_cache.buffers import Arrays
-from mlxserve.models.placement import Placement
-from mlxserve.models.recurrence import Recording
-
-# Each row's pictures, clips and sounds.
-Media = list[list[Placement]]
+from mlxserve.engine.kv_cache.feed import Feed
+from mlxserve.models.recurrence import SegmentedPass, State
 
 
 @dataclass
-class PrefillInput:
+class ChunkInput:
     """A chunk of one sequence's prompt."""
 
-    tokens: list[int]
-    # The prefix cache's keys, up to the chunk's end. Empty if there is no prefix cache.
-    keys: list[int]
+    id: int
+    num_tokens: int
+    # How many of its last tokens want logits.
+    num_logits: int
     # The positions in it, or at its end, at which to take a snapshot. In ascending order.
     snapshots: list[int]
     # The tokens to make room for, so that a prompt's chunks do not each move what came before.
     room: int
-    wants_logits: bool = False
-    # The token after the chunk, for a drafter.
-    following: int = 0
+
+
+@dataclass
+class PassInput:
+    """One forward pass, in plain data. Its tokens are the decoding rows', and then the chunks'."""
+
+    # The rows of one batch, and how many tokens each is fed. All of those want logits.
+    decode_ids: list[int]
+    num_decode_tokens: list[int]
+    chunks: list[ChunkInput]
+    max_score_bytes: int
 
 
 @dataclass
 class ModelOutput:
     """A forward pass that has not been evaluated."""
 
-    # [rows, tokens, vocabulary]
+    # [rows, tokens, vocabulary]. In a pass that wants only some, those are a single row.
     logits: mx.array
-    # [rows, tokens, width], by the index of a decoder layer. -1 is the final norm.
+    # In the pass's shape, by the index of a decoder layer. -1 is the final norm.
     hidden_states: dict[int, mx.array]
-    # For taking part of it back: its inputs, and the recurrent state before it.
+    # Its inputs. The tokens are all rows', in turn.
+    feeds: list[Feed]
     tokens: mx.array
-    media: Media | None
-    initial_state: Arrays
-    recording: Recording | None
+    # For taking part of it back: a replay if the family allows one, or else the state before it.
+    segmented: SegmentedPass | None = None
+    initial_state: State = field(default_factory=list)
+
+    def tokens_of(self, feed: Feed) -> slice:
+        """Where a feed's tokens are among the pass's."""
+        first = sum(sum(other.num_tokens) for other in self.feeds[: self.feeds.index(feed)])
+        return slice(first, first + sum(feed.num_tokens))

@@ -9,10 +9,16 @@ import statistics
 from collections import deque
 from typing import NamedTuple
 
-# How long prefill may hold the engine: briefly while streams wait for their next token, and
-# otherwise only so long that cancellations and new requests are soon noticed.
+# How long a step with prefill may take. Alone, it is only so long that cancellations and new
+# requests are soon noticed. It is a little over two seconds, because chunks round down to tiles.
+ALONE_SECONDS = 2.2
+# Beside streams, a step may always take the first, a pause that nobody sees. It never takes more
+# than the second, or than so many plain decode steps if those are longer.
 SHARED_SECONDS = 0.15
-ALONE_SECONDS = 2.0
+MAX_PAUSE_SECONDS = 0.5
+MAX_PAUSE_STEPS = 5
+# Within those bounds, it is long enough that streams add only this share to the prompt's time.
+_STREAMS_SHARE = 0.2
 
 MIN_TOKENS = 16
 # For a device, or a length of context, whose cost is not known yet.
@@ -67,20 +73,27 @@ class PrefillBudget:
         """The expected time of a pass."""
         return self._fixed + tokens * self._per_token if self._reference else math.inf
 
-    def shared_seconds(self) -> float:
-        """The time for a chunk between two decode steps of running streams.
+    def shared_seconds(self, shares_pass: bool = True) -> float:
+        """The time for a pass with prefill, while streams are waiting for their next token.
 
-        It is long enough that the prompt's own tokens take half of each round, so that the prompt
-        takes at most twice as long as it would alone.
+        Unless it `shares_pass` with their tokens, a decode pass follows it.
         """
         if not self._reference:
             return SHARED_SECONDS
-        least = _tiled_up((self._fixed + self._decode_step) / self._per_token)
+        following = 0.0 if shares_pass else self._decode_step
+        least = _tiled_up((self._fixed + following) / _STREAMS_SHARE / self._per_token)
         tokens, context = max(least, self.chunk_size(SHARED_SECONDS)), self._reference.context
         if not self._intercepts and tokens < _TILE and not self._comparable(tokens, context):
             # The fixed time is only a guess until a pass of another size has been seen.
             least = _tiled_up(tokens * _CONTRAST)
-        return min(max(self.seconds(least), SHARED_SECONDS), ALONE_SECONDS)
+        pause = max(MAX_PAUSE_SECONDS, MAX_PAUSE_STEPS * self._decode_step)
+        return min(max(self.seconds(least), SHARED_SECONDS), pause - following, ALONE_SECONDS)
+
+    def tokens_for_a_pass(self) -> int:
+        """How many tokens take as long as a pass's fixed time."""
+        if not self._reference:
+            return FIRST_TOKENS
+        return math.ceil(self._fixed / self._per_token)
 
     def chunk_size(self, seconds: float) -> int:
         """The most tokens that a pass of this length can take."""
@@ -92,7 +105,7 @@ class PrefillBudget:
         return tiled(int(min(fitted, known * max(seconds / took, 2), MAX_TOKENS)))
 
     def is_measured_at(self, context: int) -> bool:
-        """Whether the cost is known for so long a context. Attention makes a longer one dearer."""
+        """Whether the cost is known for so long a context. Attention makes a longer one slower."""
         known = self._reference
         return known is not None and context <= 2 * (known.context + MAX_TOKENS)
 

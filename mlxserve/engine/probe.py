@@ -10,32 +10,40 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from mlxserve.engine.forward import call_model
 from mlxserve.engine.kv_cache.buffers import sliced
 from mlxserve.engine.kv_cache.cache import GroupSource, KVCache, UnknownCacheError
+from mlxserve.engine.kv_cache.feed import Feed
 from mlxserve.engine.spec_decode.costs import WIDTHS
 from mlxserve.engine.traits import Traits
-from mlxserve.models import seams
+from mlxserve.models import kernels, seams
 from mlxserve.models.arrays import bytes_in, dtype_name, primitives
 from mlxserve.models.interface import Model
-from mlxserve.models.kernels import AttentionShape, fused_widths
-from mlxserve.models.recurrence import Recording, find_mixers
+from mlxserve.models.kernels import AttentionShape
+from mlxserve.models.mixer_trial import MixerTrial, watch_mixers
+from mlxserve.models.recurrence import Mixer
 from mlxserve.protocol.errors import describe
 
 # A prime that no model has as its head count: a mask cannot broadcast over the wrong axis unseen.
 _ROWS = 11
+# A short prefill chunk, and a long context, at which to ask whether attention is fused.
+_CHUNK, _CONTEXT = 64, 16_384
 # For a family that computes attention without MLX's function.
-_ASSUMED_ATTENTION = AttentionShape(heads=32, kv_heads=32, key_width=0, value_width=0, itemsize=2)
+_ASSUMED_SCORE_BYTES = AttentionShape(32, 32, 0, 0, mx.bfloat16).score_bytes
 
-# Gives the logits of a pass over a cache and tokens, with or without attention by group.
-Forward = Callable[[KVCache, mx.array, bool], mx.array]
+# A cache, and one of its rows.
+_Row = tuple[KVCache, int]
 
 
 class Probe:
     """Tries a model on small caches."""
 
-    def __init__(self, model: Model, kv_bits: int | None, forward: Forward) -> None:
-        self._model, self._kv_bits, self._forward = model, kv_bits, forward
-        self._on_gpu = mx.default_device() == mx.gpu
+    def __init__(self, model: Model, kv_bits: int | None) -> None:
+        self._model = model
+        self._kv_bits = kv_bits
+        # `traits` sets these, for the fast paths that work.
+        self.mixers: list[Mixer] = []
+        self.final_norm: Any = None
 
     def traits(self) -> Traits:
         """Try the model on our batched cache, or else on the library's own, for a single row."""
@@ -49,8 +57,15 @@ class Probe:
             reason = f"its layers reject rows of unequal length ({describe(error, 120)})"
         with _attention_calls() as calls:
             logits = self._pass(KVCache(self._model.make_cache(), batched=False), 1)
-        dtype, scores = dtype_name(logits), self._score_bytes({call.shape for call in calls})
-        return Traits(dtype, logits.shape[-1], reason, reason, reason, score_bytes=scores)
+        return Traits(
+            dtype=dtype_name(logits),
+            vocabulary=logits.shape[-1],
+            unbatched_because=reason,
+            ungrouped_because=reason,
+            unreplayed_because=reason,
+            unpacked_because=reason,
+            score_bytes=_score_bytes({call.shape for call in calls}),
+        )
 
     def _batched(self) -> Traits:
         short, long = rows = self._rows(self._kv_bits)
@@ -59,53 +74,88 @@ class Probe:
             logits = self._pass(cache, 1)
         if not all(call.is_masked for call in calls):
             raise ValueError("its attention does not mask padding")
-        shapes, attention = {call.shape for call in calls}, cache.attention_arrays()
-        layers_read = len({id(call.keys) for call in calls})
-        token_bytes = {
-            size: bytes_in(sliced(cache.locate(0, size)[0].row(0), 0, 1))
-            for size in (None, *cache.windows)
-        }
-        window_bytes = sum(size * token_bytes[size] for size in cache.windows)
-        takes_drafts = not _failure(lambda: self._pass(cache, 3))
-        unpadded = _failure(lambda: self._try_replay(rows, [1, 5, 3]))
-        unreplayed_because = unpadded and _failure(lambda: self._try_replay(rows, [3, 3]))
+        shapes = {call.shape for call in calls}
+        num_layers_read = len({id(call.keys) for call in calls})
+
+        ungrouped_because = _failure(lambda: self._try_groups(rows))
+        unreplayed_because = None
+        pads_replay = False
+        if cache.recurrent.layers:
+            trials: list[MixerTrial] = []
+            unreplayed_because = _failure(lambda: trials.extend(self._try_mixers(rows)))
+            pads_replay = not _failure(lambda: _try_padded_replay(trials))
+        unpacked_because = ungrouped_because or unreplayed_because or _failure(self._try_packing)
+
+        draft_widths: tuple[int, ...] = WIDTHS
+        if _failure(lambda: self._pass(cache, 3)):
+            draft_widths = ()
+        elif ungrouped_because:
+            # Its attention is not ours to split into fused calls.
+            draft_widths = tuple(width for width in WIDTHS if _stays_fused(shapes, width))
         return Traits(
             dtype=dtype_name(logits),
             vocabulary=logits.shape[2],
-            ungrouped_because=_failure(lambda: self._try_groups(rows)),
+            ungrouped_because=ungrouped_because,
             unreplayed_because=unreplayed_because,
-            pads_replay=not unpadded,
+            unpacked_because=unpacked_because,
+            pads_replay=pads_replay,
             is_recurrent=bool(cache.recurrent.layers),
             needs_snapshots=cache.needs_snapshots,
             snapshots_in_pass=not unreplayed_because,
-            token_bytes=token_bytes[None],
-            state_bytes=window_bytes + bytes_in(cache.recurrent.snapshot(0)),
-            score_bytes=self._score_bytes(shapes) if attention else 0,
-            draft_widths=tuple(fused_widths(shapes, WIDTHS, self._on_gpu)) if takes_drafts else (),
-            logits_read_cache=layers_read >= cache.written_layers,
+            borrows_cache=self._last_layer_borrows(calls, cache),
+            token_bytes=_token_bytes(cache, None),
+            window=max(cache.windows, default=0),
+            window_token_bytes=sum(_token_bytes(cache, size) for size in cache.windows),
+            recurrent_bytes=bytes_in(cache.recurrent.snapshot(0)),
+            score_bytes=_score_bytes(shapes) if cache.attention_arrays() else 0,
+            draft_widths=draft_widths,
+            logits_read_cache=num_layers_read >= cache.written_layers,
         )
 
-    def _try_groups(self, rows: list[tuple[KVCache, int]]) -> None:
-        """With handles on one group, the library must build the very graph that it does without."""
-        self._pass(self._batch([rows[:1], rows], self._kv_bits), 1, by_group=True)
+    def _try_groups(self, rows: list[_Row]) -> None:
+        """With handles, the library must do nothing but attend, as it does without them."""
+        self._pass(self._batch([rows[:1], rows], self._kv_bits), 1, handles=True)
         exact = self._rows(None) if self._kv_bits else rows
-        ours, own = (self._pass(self._batch([exact]), 3, by_group) for by_group in (True, False))
+        # Two queries are never split into several calls, and unequal rows always get an array mask.
+        ours, own = (self._pass(self._batch([exact]), 2, handles) for handles in (True, False))
         if primitives(ours) != primitives(own):
             raise ValueError("its attention does more with the keys or the mask")
 
-    def _try_replay(self, rows: list[tuple[KVCache, int]], stops: list[int]) -> None:
-        """Replay rows up to these positions. Only one mixer of each class is evaluated for it."""
-        if rows[0][0].recurrent.layers:
-            cache = self._batch([rows], self._kv_bits)
-            recording = Recording(find_mixers(self._model.language_model))
-            with recording.recording():
-                self._pass(cache, 2)
-            if not recording.covers(cache.recurrent.layers) or not recording.replays_correctly(
-                stops
-            ):
-                raise ValueError("its recurrent layers cannot be replayed on their own")
+    def _try_mixers(self, rows: list[_Row]) -> list[MixerTrial]:
+        """Run the recurrent layers by segment. Only one mixer of each class is evaluated for it."""
+        cache = self._batch([rows], self._kv_bits)
+        with watch_mixers(self._model.language_model) as watched:
+            self._pass(cache, 2)
+        written = {id(array) for mixer in watched for array in mixer.state}
+        held = [array for layer in cache.recurrent.layers for array in layer.cache]
+        if not all(id(array) in written for array in held):
+            raise ValueError("its recurrent layers cannot be replayed on their own")
+        one_of_each = {type(one.mixer.module): one for one in watched}
+        trials = [MixerTrial(one) for one in one_of_each.values()]
+        if not all(trial.packs() and trial.replays([3, 3, 3]) for trial in trials):
+            raise ValueError("its recurrent layers cannot be replayed on their own")
+        self.mixers = [one.mixer for one in watched]
+        return trials
 
-    def _rows(self, kv_bits: int | None) -> list[tuple[KVCache, int]]:
+    def _try_packing(self) -> None:
+        """Feed a batch's rows and a new prompt different numbers of tokens, and want few logits."""
+        final_norm = seams.find_layers(self._model.language_model, [-1])[-1]
+        batch = self._batch([self._rows(self._kv_bits)], self._kv_bits)
+        prompt = KVCache(self._model.make_cache(), self._kv_bits)
+        feeds = [Feed(batch, [1, 3]), Feed(prompt, [_ROWS - 4])]
+        with seams.logits_only_at(final_norm, [0, 1, _ROWS - 1]):
+            logits, _ = call_model(self._model, feeds, mx.zeros(_ROWS, mx.int32), True, self.mixers)
+        if logits.shape[:2] != (1, 3):
+            raise ValueError("its output head does not follow its final norm")
+        self.final_norm = final_norm
+
+    def _last_layer_borrows(self, calls: list["_AttentionCall"], cache: KVCache) -> bool:
+        """Whether the last layer attends to the keys of an earlier one."""
+        if len(calls) <= cache.written_layers:
+            return False
+        return any(call.keys is calls[-1].keys for call in calls[:-1])
+
+    def _rows(self, kv_bits: int | None) -> list[_Row]:
         """Two rows of unequal length."""
         caches = [KVCache(self._model.make_cache(), kv_bits) for _ in range(2)]
         for length, cache in enumerate(caches, start=1):
@@ -115,20 +165,18 @@ class Probe:
                 array[:] = mx.array(0, array.dtype)
         return [(cache, 0) for cache in caches]
 
-    def _batch(self, groups: list[list[tuple[KVCache, int]]], bits: int | None = None) -> KVCache:
-        cache = KVCache(self._model.make_cache(), bits)
+    def _batch(self, groups: list[list[_Row]], kv_bits: int | None = None) -> KVCache:
+        cache = KVCache(self._model.make_cache(), kv_bits)
         cache.gather([GroupSource(rows) for rows in groups])
         return cache
 
-    def _pass(self, cache: KVCache, width: int, by_group: bool = False) -> mx.array:
-        tokens = mx.zeros((len(cache.lengths), width), mx.int32)
-        logits = self._forward(cache, tokens, by_group)
-        if logits.shape[:2] != tokens.shape:
+    def _pass(self, cache: KVCache, width: int, handles: bool = False) -> mx.array:
+        shape = len(cache.lengths), width
+        tokens = mx.zeros(shape, mx.int32).flatten()
+        logits, _ = call_model(self._model, [Feed.rectangle(cache, width)], tokens, handles, [])
+        if logits.shape[:2] != shape:
             raise ValueError(f"logits of shape {logits.shape}")
         return logits
-
-    def _score_bytes(self, shapes: set[AttentionShape]) -> int:
-        return max(shape.score_bytes(self._on_gpu) for shape in shapes or {_ASSUMED_ATTENTION})
 
 
 class _AttentionCall(NamedTuple):
@@ -143,13 +191,35 @@ def _attention_calls() -> Iterator[list[_AttentionCall]]:
     calls = []
 
     def observe(queries: mx.array, keys: mx.array, values: mx.array, **options: Any) -> mx.array:
-        heads = queries.shape[1], keys.shape[1]
-        shape = AttentionShape(*heads, keys.shape[-1], values.shape[-1], queries.itemsize)
-        calls.append(_AttentionCall(shape, keys, isinstance(options.get("mask"), mx.array)))
+        is_masked = isinstance(options.get("mask"), mx.array)
+        calls.append(_AttentionCall(AttentionShape.of(queries, keys, values), keys, is_masked))
         return seams.attention(queries, keys, values, **options)
 
     with seams.attention_replaced(observe):
         yield calls
+
+
+def _try_padded_replay(trials: list[MixerTrial]) -> None:
+    if not all(trial.replays([1, 5, 3]) for trial in trials):
+        raise ValueError("its recurrent layers take padding for tokens")
+
+
+def _token_bytes(cache: KVCache, window: int | None) -> int:
+    """What one token takes in the layers with this window."""
+    return bytes_in(sliced(cache.locate(0, window)[0].row(0), 0, 1))
+
+
+def _score_bytes(shapes: set[AttentionShape]) -> int:
+    if not shapes:
+        return _ASSUMED_SCORE_BYTES
+    unfused = [shape for shape in shapes if not kernels.is_fused(shape, _CHUNK, _CONTEXT, "causal")]
+    return max((shape.score_bytes for shape in unfused), default=0)
+
+
+def _stays_fused(shapes: set[AttentionShape], width: int) -> bool:
+    """Whether no layer loses, at this width, a fused kernel that it has for a single token."""
+    fused = [shape for shape in shapes if kernels.is_fused(shape, 1, _CONTEXT, "array")]
+    return all(kernels.is_fused(shape, width, _CONTEXT, "array") for shape in fused)
 
 
 def _failure(attempt: Callable[[], object]) -> str | None:

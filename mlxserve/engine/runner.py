@@ -1,36 +1,41 @@
-"""The model runner: the only caller of the model. Caches only store, and this fills them.
+"""The model runner: runs forward passes, and keeps the KV caches that they fill.
 
-It knows sequences only by their ids, and returns logits and hidden states that are still lazy.
-`prefill`, `decode` and `accept` are what every rank of a sharded model repeats.
+It knows sequences only by their ids. A pass is built by `execute`, and started on the device by
+`launch`. Once its results have been read, `accept` takes rejected drafts back, and `publish` shares
+a prefill chunk. Every rank of a sharded model repeats those four calls.
 """
 
 import contextlib
 import itertools
+from collections.abc import Mapping
 from typing import Any
 
 import mlx.core as mx
 
+from mlxserve.engine.forward import call_model, is_rectangle
 from mlxserve.engine.kv_cache.buffers import sliced
 from mlxserve.engine.kv_cache.cache import KVCache, Snapshot, Span
+from mlxserve.engine.kv_cache.feed import Feed
 from mlxserve.engine.kv_cache.manager import Batch, KVCacheManager
 from mlxserve.engine.kv_cache.prefix import PrefixCache
-from mlxserve.engine.model_io import Media, ModelOutput, PrefillInput
+from mlxserve.engine.model_io import ChunkInput, ModelOutput, PassInput
 from mlxserve.engine.probe import Probe
 from mlxserve.engine.spec_decode.drafter import Drafter
+from mlxserve.engine.traits import BASE_SCORE_BYTES
 from mlxserve.models import seams
-from mlxserve.models.arrays import arrays_in
-from mlxserve.models.interface import Model, Row
+from mlxserve.models.arrays import all_finite, arrays_in
+from mlxserve.models.interface import Model
 from mlxserve.models.placement import Placement
-from mlxserve.models.recurrence import Recording, find_mixers
+from mlxserve.models.recurrence import State, join_rows, rows_of
 from mlxserve.protocol.errors import Fault, ServeError
 
-# A wider pass is a prefill. It widens a quantized cache a layer at a time, for the fused kernel.
-_MAX_QUANTIZED_QUERIES = 32
 # Each chunk's scores have a new size, so those in MLX's pool of freed buffers are never used again.
 _MAX_POOLED_SCORE_BYTES = 2**27
 # With no fused kernel, our attention reads keys once for all heads that share them. Below this many
 # tokens in a batch, that saves less than it costs in Python.
 _MIN_SHARED_KEYS = 2048
+# An idle GPU is started after a pass's first layer, and is given more after each so many.
+_LAUNCH_LAYERS = 4
 _NO_SEQUENCE = -1
 
 
@@ -38,17 +43,23 @@ class ModelRunner:
     """A model, its drafter if it has one, and the KV caches of their sequences."""
 
     def __init__(self, model: Model, kv_bits: int | None = None) -> None:
-        self.model, self._kv_bits = model, kv_bits
+        self.model = model
         self.drafter: Drafter | None = None
+        # A CPU has only the cores that Python is using too, and gains nothing by starting early.
+        self.launches_early = mx.default_device() == mx.gpu
+        self._kv_bits = kv_bits
+        probe = Probe(model, kv_bits)
+        self.traits = self._own_traits = probe.traits()
+        self._mixers, self._final_norm = probe.mixers, probe.final_norm
+        if kv_bits and self.traits.unbatched_because:
+            message = f"--kv-bits cannot be used with this model: {self.traits.unbatched_because}"
+            raise ServeError(message, Fault.UNSUPPORTED, "model")
+        self.caches = KVCacheManager(self.new_caches, PrefixCache(self.traits.needs_snapshots))
         # The modules whose outputs each pass returns.
         self._tapped: dict[int, Any] = {}
-        self.traits = self._own_traits = Probe(model, kv_bits, self._call).traits()
-        if kv_bits and (reason := self.traits.unbatched_because):
-            message = f"--kv-bits cannot be used with this model: {reason}"
-            raise ServeError(message, Fault.UNSUPPORTED, "model")
-        self._mixers = find_mixers(model.language_model)
-        self.caches = KVCacheManager(self.new_caches, PrefixCache(self.traits.needs_snapshots))
+        # Passes that await `accept`, and chunks' snapshots that await `publish`, by id and end.
         self._unverified: dict[Batch, ModelOutput] = {}
+        self._unpublished: dict[tuple[int, int], dict[int, Snapshot]] = {}
 
     def attach(self, drafter: Drafter | None) -> None:
         """Run with another drafter, or none. It raises, and has none, if that one fails a trial.
@@ -58,8 +69,8 @@ class ModelRunner:
         self.drafter, self._tapped, self.traits = None, {}, self._own_traits
         try:
             if drafter:
-                tapped = seams.find_layers(self.model.language_model, drafter.hidden_layers)
-                self.drafter, self._tapped = drafter, tapped
+                self._tapped = seams.find_layers(self.model.language_model, drafter.hidden_layers)
+                self.drafter = drafter
                 batch = Batch([[_NO_SEQUENCE]], self.new_caches())
                 output = self.forward(batch.caches[0], mx.array([[0, 0]]))
                 self.traits = drafter.try_on(batch, output, self.traits)
@@ -72,138 +83,247 @@ class ModelRunner:
 
     def new_caches(self) -> list[KVCache]:
         """An empty row's caches: the model's, and its drafter's."""
-        own = KVCache(self.model.make_cache(), self._kv_bits, not self.traits.unbatched_because)
-        return [own, *(self.drafter.new_caches(self._kv_bits) if self.drafter else ())]
-
-    def prefill(self, id: int, chunk: PrefillInput, media: list[Placement]) -> mx.array | None:
-        """Compute a chunk of one sequence's prompt, and publish it. Returns logits if asked."""
-        batch = self.caches.batches[id]
-        start, tokens = batch.caches[0].lengths[0], mx.array([chunk.tokens])
-        for cache in batch.caches:
-            cache.reserve(chunk.room)
-        inside = [position - start for position in chunk.snapshots]
-        rewindable = min(inside, default=len(chunk.tokens)) < len(chunk.tokens)
-        output = self.forward(batch.caches[0], tokens, [media], rewindable)
+        is_batched = not self.traits.unbatched_because
+        caches = [KVCache(self.model.make_cache(), self._kv_bits, is_batched)]
         if self.drafter:
-            self.drafter.follow_prefill(batch, output, chunk.following)
-        snapshots = dict(zip(chunk.snapshots, self._snapshots(batch, output, inside), strict=True))
-        # Logits that are dropped while still lazy cost nothing: the output head never runs.
-        logits = output.logits[0] if chunk.wants_logits else None
-        del output
-        mx.eval(logits, [cache.arrays() for cache in batch.caches], arrays_in(snapshots))
-        if self.traits.score_bytes and mx.get_cache_memory() > _MAX_POOLED_SCORE_BYTES:
-            mx.clear_cache()
-        self.caches.publish(id, chunk.keys, snapshots)
-        return logits
+            caches += self.drafter.new_caches(self._kv_bits)
+        return caches
 
-    def decode(self, batch: Batch, tokens: mx.array, media: Media | None = None) -> ModelOutput:
-        """A decode step's pass. If tokens [rows, width] include drafts, `accept` must follow."""
-        output = self.forward(batch.caches[0], tokens, media, rewindable=tokens.shape[1] > 1)
-        if tokens.shape[1] > 1:
-            self._unverified[batch] = output
+    # The engine's passes.
+
+    def execute(
+        self,
+        inputs: PassInput,
+        tokens: mx.array,
+        media: Mapping[int, list[Placement]],
+        device_is_idle: bool = False,
+    ) -> ModelOutput:
+        """Build a pass. `media` is by sequence."""
+        batches, feeds = [], []
+        if inputs.decode_ids:
+            batch = self.caches.batches[inputs.decode_ids[0]]
+            rows_media = [media.get(id, []) for id in batch.ids]
+            has_drafts = max(inputs.num_decode_tokens) > 1
+            batches.append(batch)
+            feeds.append(Feed(batch.caches[0], inputs.num_decode_tokens, rows_media, has_drafts))
+        for chunk in inputs.chunks:
+            batches.append(self.caches.batches[chunk.id])
+            feeds.append(self._prefill_feed(chunk, media.get(chunk.id, [])))
+        for batch, feed in zip(batches, feeds, strict=True):
+            for cache in batch.caches:
+                cache.shrink_windows(max(feed.num_tokens))
+                cache.max_score_bytes = inputs.max_score_bytes
+
+        wanted = _tokens_with_logits(inputs)
+        selects = self._final_norm is not None and 0 < len(wanted) < tokens.size
+        with contextlib.ExitStack() as hooks:
+            hidden_states = hooks.enter_context(seams.hidden_states(self._tapped))
+            if selects:
+                hooks.enter_context(seams.logits_only_at(self._final_norm, wanted))
+            if wanted and device_is_idle and self.launches_early:
+                layers = getattr(self.model.language_model, "layers", [])
+                hooks.enter_context(seams.launched_early(layers[:-1:_LAUNCH_LAYERS]))
+            output = self._forward(feeds, tokens, hidden_states)
+        if not wanted:
+            # Logits that are dropped while still lazy cost nothing, and nor does the last layer.
+            output.logits = mx.zeros((1, 0, self.traits.vocabulary))
+        elif not selects and len(wanted) < tokens.size:
+            output.logits = output.logits.flatten(0, 1)[mx.array([wanted])]
+
+        if feeds[0].is_rewindable:
+            self._unverified[batches[0]] = output
         if self.drafter:
-            self.drafter.note(batch, output)
+            for batch, feed in zip(batches, feeds, strict=True):
+                self.drafter.note(batch, output, feed)
+        output.hidden_states = {}
         return output
 
-    def accept(self, batch: Batch, kept: list[int]) -> None:
-        """Keep this many of the last step's tokens in each row, and take the others back."""
-        self.rollback(batch.caches[0], self._unverified.pop(batch), kept)
+    def launch_logits(self, inputs: PassInput, output: ModelOutput) -> None:
+        """Start a pass before its draws are built, since those have to wait for something."""
+        mx.async_eval(output.logits)
 
-    def unread_state(self, batch: Batch) -> list[mx.array]:
-        """What must be evaluated beside a step's logits, or it would pile up as a lazy graph.
+    def launch(self, inputs: PassInput, output: ModelOutput, results: Any = ()) -> list[mx.array]:
+        """Start a pass, and the lazy results that were made from it.
 
-        No more than that: an evaluation in flight holds its arrays, which bars a write in place.
+        Returns a flag for each chunk: whether all that it has added to the caches is finite.
         """
-        cache = batch.caches[0]
-        return cache.other_arrays() if self.traits.logits_read_cache else cache.arrays()
+        flags = []
+        snapshots = []
+        chunk_feeds = output.feeds[len(output.feeds) - len(inputs.chunks) :]
+        for chunk, feed in zip(inputs.chunks, chunk_feeds, strict=True):
+            batch = self.caches.batches[chunk.id]
+            snapshots.append(_snapshots(batch, feed, chunk.snapshots))
+            self._unpublished[chunk.id, feed.cache.lengths[0]] = snapshots[-1]
+            written = arrays_in([feed.state_after(cut) for cut in feed.cuts])
+            for cache in batch.caches:
+                written += cache.newest_arrays(chunk.num_tokens)
+            flags.append(all_finite(written))
+        mx.async_eval(results, self._state_to_evaluate(inputs), arrays_in(snapshots), flags)
+        return flags
+
+    def accept(self, id: int, kept: list[int]) -> None:
+        """Keep this many of the last pass's tokens in each row of a batch, and undo the rest."""
+        self.rollback(self._unverified.pop(self.caches.batches[id]), kept)
+
+    def publish(self, id: int, end: int, keys: list[int]) -> None:
+        """Share the chunk that ended at this position, under these keys. With none, drop it."""
+        self.caches.publish(id, keys, self._unpublished.pop((id, end)))
+
+    def finish_prefill(self) -> None:
+        """Call once a pass with chunks has been read, before the next is launched."""
+        # A buffer is written in place only once the device has let go of it.
+        mx.synchronize()
+        if self.traits.score_bytes and mx.get_cache_memory() > _MAX_POOLED_SCORE_BYTES:
+            mx.clear_cache()
+
+    def recover(self, error: Exception) -> None:
+        """Call after a failed step. If the device itself is gone this raises, ending the worker."""
+        self._unverified.clear()
+        self._unpublished.clear()
+        mx.eval(mx.ones(1) + 1)
+
+    # For the disk cache.
 
     def compute_cache(self, tokens: list[int]) -> tuple[Span, Snapshot]:
         """The span and the snapshot of a few tokens. The prefix cache does not get them."""
         self.caches.allocate(_NO_SEQUENCE, [])
-        self.prefill(_NO_SEQUENCE, PrefillInput(tokens, [], [], len(tokens)), [])
         batch = self.caches.batches[_NO_SEQUENCE]
+        chunk = ChunkInput(_NO_SEQUENCE, len(tokens), 0, [], len(tokens))
+        self.execute(PassInput([], [], [chunk], BASE_SCORE_BYTES), mx.array(tokens), {})
+        if self.drafter:
+            self.drafter.follow_prefill(batch, mx.array([0]), is_last=False)
         computed = sliced(batch.span(0), 0, len(tokens)), batch.snapshot(0)
+        mx.eval(arrays_in(computed))
         self.caches.release(_NO_SEQUENCE, [])
         return computed
 
     def span_layout(self) -> tuple[int, Span]:
         """How many of a span's arrays are the model's own, and the drafter's for one token."""
-        own = len(self.new_caches()[0].locate(0)[0].arrays)
-        return own, self.drafter.empty_slot if self.drafter else []
+        num_own = len(self.new_caches()[0].locate(0)[0].arrays)
+        return num_own, self.drafter.empty_slot if self.drafter else []
 
-    def recover(self, error: Exception) -> None:
-        """Call after a failed step. If the device itself is gone this raises, ending the worker."""
-        self._unverified.clear()
-        mx.eval(mx.ones(1) + 1)
+    # Passes over any cache. A draft model's runner gets only these calls.
 
-    def forward(
-        self, cache: KVCache, tokens: mx.array, media: Media | None = None, rewindable: bool = False
-    ) -> ModelOutput:
-        """One pass over tokens [rows, count], appended to the cache."""
-        quantized = self._kv_bits and tokens.shape[1] <= _MAX_QUANTIZED_QUERIES
-        unfused = self.traits.score_bytes and tokens.shape[1] == 1
-        pays = quantized or (unfused and sum(cache.lengths) >= _MIN_SHARED_KEYS)
-        by_group = cache.group_count > 1 or bool(pays and not self.traits.ungrouped_because)
-        state = cache.recurrent.state() if rewindable else []
-        replays = state and not self.traits.unreplayed_because
-        recording = Recording(self._mixers) if replays else None
-        with (
-            recording.recording() if recording else contextlib.nullcontext(),
-            seams.hidden_states(self._tapped) as hidden_states,
-        ):
-            logits = self._call(cache, tokens, by_group, media)
-        return ModelOutput(logits, hidden_states, tokens, media, state, recording)
+    def forward(self, cache: KVCache, tokens: mx.array, rewindable: bool = False) -> ModelOutput:
+        """Build a pass over tokens [rows, width]."""
+        feed = Feed.rectangle(cache, tokens.shape[1])
+        feed.is_rewindable = rewindable
+        with seams.hidden_states(self._tapped) as hidden_states:
+            return self._forward([feed], tokens.flatten(), hidden_states)
 
-    def rollback(self, cache: KVCache, output: ModelOutput, kept: list[int]) -> None:
-        """Leave each row with only this many tokens, at least one, of a rewindable pass."""
-        fed, recurrent = output.tokens.shape[1], cache.recurrent
-        if output.initial_state and min(kept) < fed:
-            states = {fed: recurrent.state()}
-            recurrent.restore(output.initial_state)
-            if output.recording and self.traits.pads_replay:
-                output.recording.replay(0, kept)
+    def rollback(self, output: ModelOutput, kept: list[int]) -> None:
+        """Leave each row of a pass's first feed with only this many of its tokens, at least one."""
+        feed = output.feeds[0]
+        cache = feed.cache
+        if cache.recurrent.layers and kept != feed.num_tokens:
+            if output.segmented:
+                cache.recurrent.restore(self._replay(output, kept))
+                mx.async_eval(cache.other_arrays())
             else:
-                # Stop at each different number. No row is padded, so any family can do it.
-                for start, stop in itertools.pairwise([0, *sorted(set(kept) - {fed})]):
-                    self._repeat(cache, output, start, stop)
-                    states[stop] = recurrent.state()
-                recurrent.gather([(states[count], row) for row, count in enumerate(kept)])
-            mx.async_eval(cache.other_arrays() if output.recording else cache.arrays())
-        cache.advance([count - fed for count in kept])
+                cache.recurrent.restore(self._repeat(output, kept))
+                mx.async_eval(cache.arrays())
+        cache.advance([count - fed for count, fed in zip(kept, feed.num_tokens, strict=True)])
 
-    def _repeat(self, cache: KVCache, output: ModelOutput, start: int, stop: int) -> None:
-        """Take recurrent state through part of a pass: by a replay, or else by another pass."""
-        if output.recording:
-            output.recording.replay(start, [stop])
-            return
-        fed, rows = output.tokens.shape[1], len(cache.lengths)
-        cache.advance([start - fed] * rows)
-        self.forward(cache, output.tokens[:, start:stop], output.media)
-        cache.advance([fed - stop] * rows)
+    def _forward(
+        self, feeds: list[Feed], tokens: mx.array, hidden_states: dict[int, mx.array]
+    ) -> ModelOutput:
+        is_plain = is_rectangle(feeds) and feeds[0].num_tokens[0] == 1
+        mixers = [] if is_plain or self.traits.unreplayed_because else self._mixers
+        initial_state = []
+        if feeds[0].is_rewindable and not mixers:
+            initial_state = feeds[0].cache.recurrent.state()
+        if is_plain:
+            handles = self._plain_step_needs_handles(feeds[0].cache)
+        else:
+            handles = not self.traits.ungrouped_because
+        logits, segmented = call_model(self.model, feeds, tokens, handles, mixers)
+        return ModelOutput(logits, hidden_states, feeds, tokens, segmented, initial_state)
 
-    def _snapshots(self, batch: Batch, output: ModelOutput, counts: list[int]) -> list[Snapshot]:
-        """The row's snapshots after these many tokens of a pass, in ascending order."""
-        recurrent, fed = batch.caches[0].recurrent, output.tokens.shape[1]
-        final, inside = recurrent.state(), [count for count in counts if count < fed]
-        snapshots = []
-        if output.recording:
-            recurrent.restore(output.initial_state)
-        for start, stop in itertools.pairwise([0, *inside]):
-            if output.recording:
-                output.recording.replay(start, [stop])
-            snapshots.append(batch.snapshot(0, back=fed - stop))
-        recurrent.restore(final)
-        return snapshots + [batch.snapshot(0) for _ in counts[len(inside) :]]
+    def _plain_step_needs_handles(self, cache: KVCache) -> bool:
+        """Handles cost Python time in every layer, so a plain step has them only where they pay."""
+        if self.traits.ungrouped_because:
+            return False
+        if cache.group_count > 1 or self._kv_bits:
+            return True
+        return self.traits.score_bytes > 0 and sum(cache.lengths) >= _MIN_SHARED_KEYS
 
-    def _call(
-        self, cache: KVCache, tokens: mx.array, by_group: bool, media: Media | None = None
-    ) -> mx.array:
-        count = tokens.shape[1]
-        rows = list(map(Row, cache.lengths, media or [[]] * len(cache.lengths)))
-        # Only prefill reaches a picture's tokens, and it has one row.
-        pictures = [item for item in rows[0].within(count) if item.bidirectional]
-        blocks = [(item.start - rows[0].start, item.end - rows[0].start) for item in pictures]
-        one_offset = len(rows) == 1 or self.model.supplies_positions
-        offset = max(cache.lengths) if one_offset else mx.array(cache.lengths)
-        with cache.forward_pass(count, offset, blocks, by_group):
-            return self.model.forward(tokens, cache.layers, rows)
+    def _prefill_feed(self, chunk: ChunkInput, media: list[Placement]) -> Feed:
+        batch = self.caches.batches[chunk.id]
+        for cache in batch.caches:
+            cache.reserve(chunk.room)
+        start = batch.caches[0].lengths[0]
+        cuts = [at - start for at in chunk.snapshots if at < start + chunk.num_tokens]
+        return Feed(batch.caches[0], [chunk.num_tokens], [media], cuts=cuts)
+
+    def _state_to_evaluate(self, inputs: PassInput) -> list[mx.array]:
+        """What must be evaluated beside a pass's logits, or it would pile up as a lazy graph.
+
+        For decoding rows, no more than that: the next step is launched while this one is in flight,
+        and an evaluation in flight holds its arrays, which bars a write in place.
+        """
+        arrays = []
+        if inputs.decode_ids:
+            cache = self.caches.batches[inputs.decode_ids[0]].caches[0]
+            arrays += cache.other_arrays() if self.traits.logits_read_cache else cache.arrays()
+        for chunk in inputs.chunks:
+            for cache in self.caches.batches[chunk.id].caches:
+                arrays += cache.arrays()
+        return arrays
+
+    def _replay(self, output: ModelOutput, kept: list[int]) -> State:
+        """The recurrent state after the kept tokens, from the pass's recorded projections."""
+        assert output.segmented
+        states = []
+        for segment in output.feeds[0].segments:
+            counts = kept[segment.block.rows]
+            if min(counts) == segment.block.width:
+                states.append(segment.after)
+            elif self.traits.pads_replay or len(set(counts)) == 1:
+                states.append(output.segmented.replay(segment, slice(None), counts))
+            else:
+                for row, count in enumerate(counts):
+                    states.append(output.segmented.replay(segment, slice(row, row + 1), [count]))
+        return join_rows(states)
+
+    def _repeat(self, output: ModelOutput, kept: list[int]) -> State:
+        """The same by further passes, for a family that cannot replay. Its passes are rectangles.
+
+        They stop at each different number of tokens, so no row is padded.
+        """
+        feed = output.feeds[0]
+        cache, num_rows, width = feed.cache, len(kept), feed.num_tokens[0]
+        tokens = output.tokens.reshape(num_rows, width)
+        states = {width: cache.recurrent.state()}
+        cache.recurrent.restore(output.initial_state)
+        for start, stop in itertools.pairwise([0, *sorted(set(kept) - {width})]):
+            cache.advance([start - width] * num_rows)
+            again = Feed(cache, [stop - start] * num_rows, feed.media)
+            self._forward([again], tokens[:, start:stop].flatten(), {})
+            cache.advance([width - stop] * num_rows)
+            states[stop] = cache.recurrent.state()
+        rows = [rows_of(states[count], slice(row, row + 1)) for row, count in enumerate(kept)]
+        return join_rows(rows)
+
+
+def _tokens_with_logits(inputs: PassInput) -> list[int]:
+    """The places, among a pass's tokens, of those that want logits."""
+    end = sum(inputs.num_decode_tokens)
+    wanted = list(range(end))
+    for chunk in inputs.chunks:
+        end += chunk.num_tokens
+        wanted += range(end - chunk.num_logits, end)
+    return wanted
+
+
+def _snapshots(batch: Batch, feed: Feed, positions: list[int]) -> dict[int, Snapshot]:
+    """A prefilling row's snapshots at these positions, which its last pass has gone through."""
+    recurrent = feed.cache.recurrent
+    end = feed.cache.lengths[0]
+    final_state = recurrent.state()
+    states = [feed.state_after(feed.num_tokens[0] - (end - position)) for position in positions]
+    snapshots = {}
+    for position, state in zip(positions, states, strict=True):
+        recurrent.restore(state)
+        snapshots[position] = batch.snapshot(0, back=end - position)
+    recurrent.restore(final_state)
+    return snapshots

@@ -1,40 +1,40 @@
 """The scheduler: decides each step of continuous batching. It holds no arrays and reads no clock.
 
-A sequence waits, is admitted, catches up with its prompt by chunked prefill, and then decodes in a
-batch. If the running sequences outgrow their memory, the newest is preempted and waits again.
-Only `schedule`, `add`, `retire` and `remove` change anything.
+A step is a number of tokens for each sequence. A prompt gets a chunk of many, a decoding sequence
+gets one, and one with drafts gets a few. A sequence waits, is admitted with what the prefix cache
+has of its prompt, and runs until it is done. If the running sequences outgrow their memory, the
+newest is preempted and waits again.
+
+Only `schedule`, `add`, `requeue`, `retire` and `remove` change anything.
 """
 
 import bisect
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 from mlxserve.engine import prefill_budget
-from mlxserve.engine.limits import Limits
-from mlxserve.engine.prefill_budget import FIRST_TOKENS, PrefillBudget, bounded, tiled
+from mlxserve.engine.limits import Group, Limits
+from mlxserve.engine.prefill_budget import FIRST_TOKENS, MIN_TOKENS, PrefillBudget, bounded, tiled
 from mlxserve.engine.sequence import Sequence, shared_length
 from mlxserve.engine.snapshots import choose_positions, chunk_end
 from mlxserve.engine.spec_decode.policy import PLAIN, DraftPlan, Speculator
+from mlxserve.engine.traits import BASE_SCORE_BYTES
 
 # A shorter shared prefix is not worth waiting for.
 MIN_SHARED = 8
 # The oldest prompt goes first in one step of this many, so short ones cannot starve it.
 FAIR_TURN = 4
-# Scoring a prompt takes a logit for each token of a chunk and each of the vocabulary.
-SCORED_CHUNK = 128
-# Unfused attention's scores may take the first, which is part of PROCESS_BYTES, and up to the
-# second out of spare memory.
-BASE_SCORE_BYTES = 2**25
-MORE_SCORE_BYTES = 2**29
-
-
-class Chunk(NamedTuple):
-    """The positions of one sequence that a prefill pass computes."""
-
-    sequence: Sequence
-    start: int
-    end: int
+# A burst of prompts may slow down this many of a stream's first tokens.
+BURST_STEPS = 4
+# Scoring a prompt takes a logit for each token and each of the vocabulary, so a step scores few.
+MAX_SCORED_TOKENS = 128
+# The most spare memory that unfused attention's scores may take.
+MAX_SPARE_SCORE_BYTES = 2**29
+# A sliding window's buffers always have room for this many new tokens. More take spare memory.
+FREE_WINDOW_TOKENS = 128
+# A pass that wants no logits skips the model's last layer. For a chunk longer than this, that saves
+# more than a pass for the prompt's last token costs.
+LONG_CHUNK = 512
 
 
 @dataclass
@@ -46,14 +46,21 @@ class SchedulerOutput:
     admitted: list[Sequence] = field(default_factory=list)
     # What is left for the prefix cache and for encoded pictures.
     spare_bytes: int = 0
-    chunks: list[Chunk] = field(default_factory=list)
-    # Each forward pass, as its groups of rows.
-    passes: list[list[list[Sequence]]] = field(default_factory=list)
+    # How many tokens each sequence is fed. One with drafts gets fewer, if fewer are proposed.
+    num_scheduled_tokens: dict[Sequence, int] = field(default_factory=dict)
+    # Those sequences again: the ones that decode, and the ones that get a chunk of their prompt.
+    decode_groups: list[Group] = field(default_factory=list)
+    prefills: list[Sequence] = field(default_factory=list)
     drafts: DraftPlan = PLAIN
+    # What unfused attention's scores may take, and how long the vision tower may run.
+    max_score_bytes: int = BASE_SCORE_BYTES
+    prefill_seconds: float = 0.0
 
 
 @dataclass(eq=False)
 class Scheduler:
+    """The waiting and the running sequences, and the policy that moves them on."""
+
     limits: Limits
     # The memory for sequences, and for as much of the prefix cache as they leave.
     cache_budget: int
@@ -64,7 +71,7 @@ class Scheduler:
     match: Callable[[list[int]], tuple[int, int]] = lambda keys: (0, 0)
     waiting: list[Sequence] = field(default_factory=list)
     running: list[Sequence] = field(default_factory=list)
-    _prefill_steps: int = 0
+    _num_prefill_steps: int = 0
 
     def add(self, sequence: Sequence) -> None:
         bisect.insort(self.waiting, sequence, key=lambda other: other.precedence)
@@ -72,77 +79,89 @@ class Scheduler:
     def remove(self, sequence: Sequence) -> None:
         self.running = [other for other in self.running if other is not sequence]
 
-    def retire(self) -> list[Sequence]:
-        """Remove and return the sequences that need no further step."""
-        cancelled = [sequence for sequence in self.waiting if sequence.finished]
-        self.waiting = [sequence for sequence in self.waiting if not sequence.finished]
-        done = [seq for seq in self.running if seq.finished or seq.launched >= seq.max_tokens]
+    def requeue(self, sequence: Sequence) -> None:
+        """Send a running sequence back to wait. It keeps its tokens, so its text is the same."""
+        sequence.computed = 0
+        sequence.prefill_length = len(sequence.tokens)
+        self.remove(sequence)
+        self.add(sequence)
+
+    def retire(self, in_flight: Collection[Sequence] = ()) -> list[Sequence]:
+        """Remove and return the sequences that are done, once their last pass has been read."""
+        done = [seq for seq in self.running if seq.is_done and seq not in in_flight]
+        cancelled = [sequence for sequence in self.waiting if sequence.is_done]
         self.running = [sequence for sequence in self.running if sequence not in done]
+        self.waiting = [sequence for sequence in self.waiting if not sequence.is_done]
         return done + cancelled
 
     def schedule(self, now: float, in_flight: Collection[Sequence] = ()) -> SchedulerOutput:
-        """Decide the next step. `in_flight` are the sequences whose last tokens are unread."""
+        """Decide the next step. `in_flight` are the sequences of a pass that has not been read."""
         output = SchedulerOutput()
         if not in_flight:
             output.preempted = self._preempt()
-            output.admitted = [] if output.preempted else self._admit(now)
-            output.chunks = self._plan_chunks()
-        output.spare_bytes = self.spare_bytes(output.chunks)
-        if (in_flight and not self.can_overlap(in_flight)) or self._gathers(output.chunks, now):
-            return output
-        ending = {seq for seq, _, end in output.chunks if end == seq.prefill_length - 1}
-        rows = [seq for seq in self.running if not seq.to_prefill or seq in ending]
-        drafts = self.speculator.plan(rows)
-        # Draft tokens follow the last token, so they cannot be proposed before it is read.
-        if not in_flight or drafts is PLAIN:
-            output.passes, output.drafts = self._plan_passes(rows), drafts
+            if not output.preempted:
+                output.admitted = self._admit(now)
+        if not in_flight or self.can_overlap(in_flight):
+            self._schedule_decodes(output, may_draft=not in_flight)
+            self._schedule_prefills(output)
+        output.spare_bytes = self.spare_bytes(self._working_bytes(output))
         return output
 
-    def can_overlap(self, in_flight: Collection[Sequence]) -> bool:
-        """Whether the next decode step may be launched before the last one's tokens are read.
+    # Questions, which change nothing.
 
-        Not when a first token or a prefill is waiting, since launching blocks for much of a step.
-        """
-        return (
-            all(sequence.generated for sequence in in_flight)
-            and not any(sequence.to_prefill for sequence in self.running)
-            and self.held_bytes <= self.cache_budget
-            and self.next_admission() is None
-        )
+    def can_overlap(self, in_flight: Collection[Sequence]) -> bool:
+        """Whether the next step may be built before the last one is read."""
+        if self.held_bytes > self.cache_budget or self.next_admission() is not None:
+            return False
+        if any(sequence.is_done for sequence in self.running):
+            return False
+        prefills = [sequence for sequence in self.running if sequence.to_prefill]
+        unread = [sequence for sequence in in_flight if sequence.has_unread_token]
+        if not unread:
+            # The vision tower's time would be put down to the chunk in flight.
+            return not any(item.end > seq.computed for seq in prefills for item in seq.media)
+        # Launching blocks for much of a step. So no token waits for a chunk, and no first token
+        # waits at all.
+        return not prefills and all(sequence.generated for sequence in unread)
 
     def next_admission(self) -> Sequence | None:
         """The sequence that may start next, by priority and then in order of arrival."""
         if len(self.running) >= self.limits.max_batch:
             return None
         first = next((seq for seq in self.waiting if not self._leader_of(seq)), None)
-        needed = first and self.limits.bytes_for([*self.running, first], self.limits.headroom)
-        return first if (needed or 0) <= self.cache_budget else None
+        if first is None:
+            return None
+        needed = self.limits.bytes_for([*self.running, first], self.limits.headroom)
+        return first if needed <= self.cache_budget else None
 
     @property
     def held_bytes(self) -> int:
         return self.limits.bytes_for(self.running)
 
-    def spare_bytes(self, chunks: Collection[Chunk] = ()) -> int:
-        """What the running sequences, and these chunks' attention scores, leave for prefixes."""
-        pairs = max(((end - start) * end for _, start, end in chunks), default=0)
-        scores = max(pairs * self.limits.score_bytes - BASE_SCORE_BYTES, 0)
-        return min(max(self.cache_budget - self.held_bytes - scores, 0), self.limits.prefix_bytes)
+    @property
+    def free_bytes(self) -> int:
+        return max(self.cache_budget - self.held_bytes, 0)
 
-    def need(self) -> tuple[int, int, float]:
+    def spare_bytes(self, working_bytes: int = 0) -> int:
+        """What the running sequences, and a step that needs so much, leave for cached prefixes."""
+        return min(max(self.free_bytes - working_bytes, 0), self.limits.prefix_bytes)
+
+    def need(self, coming: Collection[Sequence] = ()) -> tuple[int, int, float]:
         """The memory for the oldest sequence and for all that could run, and when that one came."""
-        queue = sorted(self.running + self.waiting, key=lambda sequence: sequence.precedence)
-        counts = 1, self.limits.max_batch
-        least, most = (self.limits.bytes_for(queue[:n], self.limits.headroom) for n in counts)
-        return least, most, queue[0].arrived_at if queue else 0.0
+        queue = sorted([*self.running, *self.waiting, *coming], key=lambda seq: seq.precedence)
+        if not queue:
+            return 0, 0, 0.0
+        least = self.limits.bytes_for(queue[:1], self.limits.headroom)
+        most = self.limits.bytes_for(queue[: self.limits.max_batch], self.limits.headroom)
+        return least, most, queue[0].arrived_at
+
+    # Who runs.
 
     def _preempt(self) -> list[Sequence]:
-        """Send the newest back to wait. It keeps its tokens, and goes on with the same text."""
         preempted = []
         while self.held_bytes > self.cache_budget:
             newest = max(self.running, key=lambda sequence: sequence.precedence)
-            newest.computed, newest.prefill_length = 0, len(newest.tokens)
-            self.remove(newest)
-            self.add(newest)
+            self.requeue(newest)
             preempted.append(newest)
         return preempted
 
@@ -153,75 +172,145 @@ class Scheduler:
             self.waiting.remove(sequence)
             self.running.append(sequence)
             admitted.append(sequence)
-            sequence.computed, matched = self.match(sequence.keys[: sequence.reusable])
-            if limit := self.limits.max_snapshots:
-                sequence.snapshot_positions = choose_positions(sequence, matched, limit)
+            sequence.is_shareable = True
+            sequence.computed, num_matched = self.match(sequence.keys[: sequence.reusable])
+            if self.limits.max_snapshots:
+                count = self._affordable_snapshots()
+                sequence.snapshot_positions = choose_positions(sequence, num_matched, count)
             if sequence.admitted_at is None:
                 sequence.cached = sequence.computed
                 sequence.admitted_at = sequence.prefilled_at = now
-        for sequence in self.waiting[: self.limits.max_batch] if self.limits.max_snapshots else ():
-            if found := self._leader_of(sequence):
-                found[0].snapshot_positions.add(found[1])
+        if self.limits.max_snapshots:
+            # A prompt that waits for another needs a snapshot where the two part.
+            for sequence in self.waiting[: self.limits.max_batch]:
+                if found := self._leader_of(sequence):
+                    leader, num_shared = found
+                    leader.snapshot_positions.add(num_shared)
         return admitted
+
+    def _affordable_snapshots(self) -> int:
+        """One pass may take all of a prompt's snapshots, so they must fit in memory together."""
+        fitting = self.free_bytes // 2 // max(self.limits.snapshot_bytes, 1)
+        return min(max(fitting, 1), self.limits.max_snapshots)
 
     def _leader_of(self, sequence: Sequence) -> tuple[Sequence, int] | None:
         """A running prefill that is about to cache this prompt's start, and how much of it."""
-        for leader in self.running if self.limits.prefix_bytes else ():
+        if not self.limits.prefix_bytes:
+            return None
+        for leader in self.running:
             ahead = slice(leader.computed, leader.computed + MIN_SHARED)
-            if leader.to_prefill >= MIN_SHARED and leader.tokens[ahead] == sequence.tokens[ahead]:
-                shared = shared_length(sequence.keys, leader.keys)
-                shared = min(shared, sequence.reusable, leader.prompt_length - 1)
-                if shared >= ahead.stop:
-                    return leader, shared
+            if leader.to_prefill < MIN_SHARED or leader.tokens[ahead] != sequence.tokens[ahead]:
+                continue
+            num_shared = shared_length(sequence.keys, leader.keys)
+            num_shared = min(num_shared, sequence.reusable, leader.prompt_length - 1)
+            if num_shared >= ahead.stop:
+                return leader, num_shared
         return None
 
-    def _streams_wait(self) -> bool:
-        """Whether prefill must be brief. Not if it soon ends, and no stream has begun."""
-        ready = [sequence for sequence in self.running if not sequence.to_prefill]
-        left = sum(sequence.to_prefill for sequence in self.running)
-        ends_soon = left <= self.prefill.chunk_size(prefill_budget.ALONE_SECONDS)
-        return bool(ready) and (not ends_soon or any(sequence.launched for sequence in ready))
+    # How many tokens each one gets.
 
-    def _gathers(self, chunks: list[Chunk], now: float) -> bool:
-        """Whether to put off the first decode step, so that a burst of prompts starts together."""
-        if not chunks or self._streams_wait():
-            return False
-        began = min(sequence.admitted_at or 0.0 for sequence in self.running)
-        return now - began < prefill_budget.ALONE_SECONDS
+    def _schedule_decodes(self, output: SchedulerOutput, may_draft: bool) -> None:
+        rows = [sequence for sequence in self.running if not sequence.to_prefill]
+        drafts = self.speculator.plan(rows)
+        if drafts is not PLAIN and not may_draft:
+            # Draft tokens follow the last token, so they have to wait until it is read.
+            return
+        output.drafts = drafts
+        output.decode_groups = self.limits.groups(rows)
+        for sequence in rows:
+            output.num_scheduled_tokens[sequence] = drafts.width_of(sequence)
 
-    def _plan_chunks(self) -> list[Chunk]:
-        """Share out this step's time for prefill. A short prompt goes ahead of a long one."""
-        behind = [sequence for sequence in self.running if sequence.to_prefill]
-        if not behind:
+    def _schedule_prefills(self, output: SchedulerOutput) -> None:
+        """Share out the tokens that this step has time and memory for."""
+        prompts = self._prompts_in_turn()
+        if not prompts:
+            return
+        output.prefill_seconds = self._prefill_seconds()
+        output.max_score_bytes += self._more_score_bytes(prompts)
+        num_tokens_left = self.prefill.chunk_size(output.prefill_seconds)
+        if self.limits.mixes_steps:
+            num_tokens_left -= sum(output.num_scheduled_tokens.values())
+        if self.limits.window:
+            fitting = self.free_bytes // 4 // self.limits.window_token_bytes
+            num_tokens_left = min(num_tokens_left, tiled(max(fitting, FREE_WINDOW_TOKENS)))
+        # However slow the device, a step takes some prompt forwards.
+        num_tokens_left = max(num_tokens_left, MIN_TOKENS)
+
+        for sequence in prompts:
+            num_tokens = self._chunk_size(sequence, num_tokens_left, output)
+            output.prefills.append(sequence)
+            output.num_scheduled_tokens[sequence] = num_tokens
+            num_tokens_left -= num_tokens
+            if not self.limits.packs_chunks:
+                num_tokens_left -= self.prefill.tokens_for_a_pass()
+            if sequence.next_to_score:
+                num_tokens_left = min(num_tokens_left, MAX_SCORED_TOKENS - num_tokens)
+            if num_tokens_left < MIN_TOKENS:
+                break
+
+    def _prompts_in_turn(self) -> list[Sequence]:
+        """The sequences that need prefill. A short prompt goes ahead of a long one."""
+        prompts = [sequence for sequence in self.running if sequence.to_prefill]
+        if not prompts:
             return []
-        self._prefill_steps += 1
-        if self._prefill_steps % FAIR_TURN:
-            behind.sort(key=lambda sequence: (-sequence.priority, sequence.to_prefill))
-        brief = self._streams_wait()
-        left = total = self.prefill.shared_seconds() if brief else prefill_budget.ALONE_SECONDS
-        chunks: list[Chunk] = []
-        for sequence in behind:
-            start = sequence.computed
-            while start < sequence.prefill_length - 1 and left >= total / 2:
-                end = self._chunk_end(sequence, start, left)
-                chunks.append(Chunk(sequence, start, end))
-                start, left = end, left - self.prefill.seconds(end - start)
-        return chunks
+        self._num_prefill_steps += 1
+        if self._num_prefill_steps % FAIR_TURN:
+            prompts.sort(key=lambda sequence: (-sequence.priority, sequence.to_prefill))
+        if not prompts[0].may_share_prefill:
+            return prompts[:1]
+        return [sequence for sequence in prompts if sequence.may_share_prefill]
 
-    def _chunk_end(self, sequence: Sequence, start: int, seconds: float) -> int:
-        size = min(self.prefill.chunk_size(seconds), sequence.prefill_length - 1 - start)
+    def _prefill_seconds(self) -> float:
+        """How long this step may take. It is brief if streams are waiting for their next token."""
+        streams = [sequence for sequence in self.running if not sequence.to_prefill]
+        if not streams:
+            return prefill_budget.ALONE_SECONDS
+        # Prompts that came in a burst go on at full speed, if the first of them have only just
+        # begun to stream and the rest will soon follow.
+        num_steps = BURST_STEPS - max(sequence.launched for sequence in streams)
+        num_tokens = sum(sequence.to_prefill for sequence in self.running)
+        if num_tokens <= num_steps * self.prefill.chunk_size(prefill_budget.ALONE_SECONDS):
+            return prefill_budget.ALONE_SECONDS
+        return self.prefill.shared_seconds(self.limits.mixes_steps)
+
+    def _chunk_size(self, sequence: Sequence, max_tokens: int, output: SchedulerOutput) -> int:
+        start = sequence.computed
+        size = min(max_tokens, sequence.to_prefill)
         if not self.prefill.is_measured_at(start):
             size = min(size, FIRST_TOKENS)
         if sequence.next_to_score:
-            size = min(size, SCORED_CHUNK)
-        if self.limits.score_bytes:
-            more = min(max(self.cache_budget - self.held_bytes, 0) // 2, MORE_SCORE_BYTES)
-            fitting = bounded(size, start, (BASE_SCORE_BYTES + more) // self.limits.score_bytes)
-            size = size if fitting == size else tiled(fitting)
-        return chunk_end(sequence, start, start + size, self.limits.snapshots_in_pass)
+            size = min(size, MAX_SCORED_TOKENS)
+        if self.limits.score_bytes and not self.limits.attends_by_block:
+            # This family's attention cannot be tiled, so its scores bound the whole chunk.
+            fitting = bounded(size, start, output.max_score_bytes // self.limits.score_bytes)
+            if fitting < size:
+                size = tiled(fitting)
+        if size == sequence.to_prefill and size > 1 and not self._wants_logits(size, output):
+            size -= 1
+        return chunk_end(sequence, start, start + size, self.limits.snapshots_in_pass) - start
 
-    def _plan_passes(self, rows: list[Sequence]) -> list[list[list[Sequence]]]:
-        # A prompt of one token has no cache yet to join with others, so its first step is alone.
-        alone = [[[sequence]] for sequence in rows if len(sequence.tokens) == 1 > sequence.computed]
-        groups = self.limits.groups([seq for seq in rows if [[seq]] not in alone])
-        return alone + ([groups] if groups and self.limits.one_pass else [[g] for g in groups])
+    def _wants_logits(self, size: int, output: SchedulerOutput) -> bool:
+        """Whether a prompt's last chunk takes its last token too, or leaves it to be decoded."""
+        if not self.limits.mixes_steps:
+            return False
+        return size <= LONG_CHUNK or bool(output.decode_groups)
+
+    # What a step needs beyond its sequences' own memory.
+
+    def _more_score_bytes(self, prompts: list[Sequence]) -> int:
+        idle = max(map(self.limits.idle_bytes, prompts))
+        return min(idle + self.free_bytes // 4, MAX_SPARE_SCORE_BYTES)
+
+    def _working_bytes(self, output: SchedulerOutput) -> int:
+        """What the step's scores, widened windows and snapshots take out of the free memory."""
+        num_pairs = 0
+        total = 0
+        for sequence in output.prefills:
+            num_tokens = output.num_scheduled_tokens[sequence]
+            start, end = sequence.computed, sequence.computed + num_tokens
+            num_pairs = max(num_pairs, num_tokens * end)
+            total += max(num_tokens - FREE_WINDOW_TOKENS, 0) * self.limits.window_token_bytes
+            num_snapshots = len([at for at in sequence.snapshot_positions if start < at <= end])
+            total += num_snapshots * self.limits.snapshot_bytes
+        scores = min(num_pairs * self.limits.score_bytes, output.max_score_bytes)
+        return total + max(scores - BASE_SCORE_BYTES, 0)

@@ -78,6 +78,12 @@ class Sequence:
     snapshot_positions: set[int] = field(default_factory=set)
     # Set by whoever wants no more tokens. The engine lets go of the sequence at its next step.
     finished: bool = False
+    # Cleared once its KV cache may hold a NaN or an infinity. No more of it is then shared.
+    is_shareable: bool = True
+    # Cleared once a step with drafts has given it NaN, since a mere draft may have been the cause.
+    may_draft: bool = True
+    # Cleared once a pass that it shared with other prompts has failed, to find whose fault it was.
+    may_share_prefill: bool = True
     # Draft tokens that were verified, and those of them that were accepted.
     drafted: int = 0
     accepted: int = 0
@@ -109,21 +115,45 @@ class Sequence:
     @property
     def next_to_score(self) -> int | None:
         """The first prompt position whose log-probability is wanted and not yet known."""
-        scoring = self.prompt_scoring
-        position = scoring and max(scoring.start, 1) + len(self.prompt_scores)
-        return position if position and position < self.prompt_length else None
+        if self.prompt_scoring is None:
+            return None
+        position = max(self.prompt_scoring.start, 1) + len(self.prompt_scores)
+        return position if position < self.prompt_length else None
 
     @property
     def reusable(self) -> int:
-        """How many of its tokens may come from the prefix cache. The last is always decoded."""
+        """How many of its tokens may come from the prefix cache. The last is always computed."""
         if not self.reads_cache and self.admitted_at is None:
             return 0
         return (self.next_to_score or len(self.tokens)) - 1
 
     @property
     def to_prefill(self) -> int:
-        """How many tokens prefill has left. It leaves the last to a decode step, for its logits."""
-        return max(0, self.prefill_length - 1 - self.computed)
+        """How many tokens prefill has left. A last token after a KV cache is simply decoded."""
+        remaining = self.prefill_length - self.computed
+        if remaining <= 1 and self.computed:
+            return 0
+        return remaining
+
+    @property
+    def has_unread_token(self) -> bool:
+        """Whether its latest token has been sampled, and is still on the device."""
+        return self.computed >= len(self.tokens)
+
+    @property
+    def needs_mask(self) -> bool:
+        """Whether a grammar must see each token before the next is drawn."""
+        return self.grammar is not None and self.grammar.binding
+
+    @property
+    def max_step_tokens(self) -> int:
+        """The most tokens that its next decode step may feed it, drafts included."""
+        return self.max_tokens - self.launched if self.may_draft else 1
+
+    @property
+    def is_done(self) -> bool:
+        """Whether it needs no further step."""
+        return self.finished or max(self.launched, self.generated) >= self.max_tokens
 
     @property
     def launched(self) -> int:

@@ -5,8 +5,6 @@ from mlxserve.engine.sequence import Sequence
 # Each snapshot costs memory and a copy, so none is taken this close to another.
 MIN_GAP = 16
 FIRST_STEP_BACK = 32
-# A pass with a snapshot inside it holds every recurrent layer's inputs, so it is kept this short.
-MAX_RECORDED_TOKENS = 512
 
 
 def next_turn(sequence: Sequence) -> int:
@@ -50,14 +48,19 @@ def choose_positions(sequence: Sequence, branch: int, limit: int) -> set[int]:
         spaced = all(abs(position - other) >= MIN_GAP for other in (sequence.computed, *chosen))
         if sequence.computed < position <= end and (spaced or position in edges):
             chosen.append(position)
-    # The end serves an exact repeat, and prefill stops there anyway.
+    if limit == 1 and chosen:
+        return {chosen[0]}
+    # The end serves an exact repeat.
     return {*chosen[: limit - 1], end}
 
 
 def chunk_end(sequence: Sequence, start: int, end: int, snapshots_in_pass: bool) -> int:
     """Where a prefill chunk that should reach `end` does stop, given snapshots and pictures."""
-    if inside := [position for position in sequence.snapshot_positions if start < position < end]:
-        end = max(min(inside), min(end, start + MAX_RECORDED_TOKENS) * snapshots_in_pass)
-    if picture := sequence.uncuttable_at(end):
-        return picture.start if picture.start > start else picture.end
-    return end
+    if not snapshots_in_pass:
+        end = min(
+            [end, *(position for position in sequence.snapshot_positions if position > start)]
+        )
+    picture = sequence.uncuttable_at(end)
+    if picture is None:
+        return end
+    return picture.start if picture.start > start else picture.end

@@ -42,7 +42,7 @@ def convert_in_turn(
     few at a time, so that the old and the new never both exist whole.
     """
     results: list[T | None] = []
-    stride = -(-len(buffers) // _TURNS)
+    stride = max(len(buffers) // _TURNS, 1)
     while buffers:
         buffer = buffers.pop(0)
         results.append(None if buffer is None else convert(len(results), buffer))
@@ -57,6 +57,18 @@ def primitives(*outputs: Any) -> Counter[str]:
     graph = io.StringIO()
     mx.export_to_dot(graph, *arrays_in(outputs))
     return Counter(re.findall(r'\[label ="([^"]*)", shape=rectangle', graph.getvalue()))
+
+
+def all_finite(arrays: list[mx.array]) -> mx.array:
+    """A lazy flag: whether no number in these arrays is infinite or NaN."""
+    extremes = []
+    for array in arrays:
+        if array.size and mx.issubdtype(array.dtype, mx.floating):
+            # A NaN shows in both, and neither needs a temporary of the array's size.
+            extremes += [array.min(), array.max()]
+    if not extremes:
+        return mx.array(True)
+    return mx.isfinite(mx.stack(extremes)).all()
 
 
 def dtype_name(array: mx.array) -> str:

@@ -10,13 +10,15 @@ from mlxserve.models.placement import Placement
 class Row(NamedTuple):
     """One sequence's part in a forward pass."""
 
-    # How many tokens the cache holds before this pass.
+    # How many tokens the cache holds before this pass, and how many the pass adds.
     start: int
+    num_tokens: int
     media: list[Placement]
 
-    def within(self, count: int) -> list[Placement]:
-        """The media that a pass over this many tokens touches."""
-        return [item for item in self.media if item.start - count < self.start < item.end]
+    def media_in_pass(self) -> list[Placement]:
+        """The media that its tokens in this pass touch."""
+        end = self.start + self.num_tokens
+        return [item for item in self.media if item.start < end and self.start < item.end]
 
 
 class Model(Protocol):
@@ -35,8 +37,8 @@ class Model(Protocol):
     def trim_encoder_cache(self, size: int) -> int:
         """Keep no more than this many bytes of encoded media. Returns how many are kept."""
 
-    def encode_next(self, row: Row, count: int) -> bool:
-        """Encode one picture that this pass would need. Returns False if none was left."""
+    def encode_media(self, row: Row, seconds: float) -> bool:
+        """Work for about this long on the media that a row needs. False if none was left to do."""
 
     def forward(self, tokens: mx.array, cache: list[Any], rows: list[Row]) -> mx.array:
-        """Lazy logits [rows, count, vocabulary] for tokens [rows, count]."""
+        """Lazy logits for each token. `tokens` holds the rows' in turn, as `packing.py` says."""

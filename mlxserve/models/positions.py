@@ -29,15 +29,15 @@ def arrangement(module: Any) -> Callable[[Positions], Positions] | None:
     return lambda positions: positions
 
 
-def row_positions(row: Row, count: int) -> Positions:
-    """The positions [3, count] of a row's next tokens. Its media so far must have been encoded.
+def row_positions(row: Row) -> Positions:
+    """The positions [3, tokens] of a row's tokens. Those of its media so far must be known.
 
     A picture takes fewer positions than tokens, which shifts what follows it.
     """
-    indexes = np.arange(row.start, row.start + count, dtype=np.int32)
+    indexes = np.arange(row.start, row.start + row.num_tokens, dtype=np.int32)
     shift = sum(item.layout.shift for item in row.media if item.end <= row.start)
     positions = np.tile(indexes + shift, (3, 1))
-    for item in row.within(count):
+    for item in row.media_in_pass():
         inside = (indexes >= item.start) & (indexes < item.end)
         assert item.layout.positions is not None
         own = item.layout.positions[:, indexes[inside] - item.start]

@@ -1,154 +1,199 @@
-"""Recomputes recurrent state for part of a forward pass, without reading the weights again.
+"""Runs recurrent layers over parts of a forward pass, while their weights are read only once.
 
-Recurrent state cannot be rewound. But a *mixer*, the module that owns such state, is causal: over
-the first tokens of a pass, its projections give what they gave in the whole pass. So their outputs
-are recorded, and a replay calls the mixer again with those in their place. Only the state is ever
-evaluated, which leaves the device nothing to run but the recurrence itself.
+A *mixer* is the module that owns a layer's recurrent state. It projects its input, runs a *core*
+(a short convolution, and usually a recurrence), and projects the result out. The projections hold
+nearly all of its weights and treat each token alike, so they run once for the whole pass. The core
+runs for each *segment*: the mixer is called again, with hooks that hand it the projected input.
+
+That serves three needs. Rows with different numbers of tokens share a pass. A prompt is cut where
+a snapshot of its state is wanted. And since state cannot be rewound, a draft's segment is replayed
+up to its last accepted token.
 """
 
 import contextlib
 import copy
 import inspect
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import mlx.core as mx
 from mlx.nn.layers.convolution import Conv1d
 
-from mlxserve.models.arrays import agree
-from mlxserve.models.seams import hooked
+from mlxserve.models import seams
+from mlxserve.models.arrays import arrays_in
+from mlxserve.models.packing import Block, join_blocks
+
+# The arrays of some rows' recurrent state, in all layers. None before the first token.
+State = list[mx.array | None]
 
 
-def find_mixers(language_model: Any) -> list[Any]:
+@dataclass(frozen=True)
+class Mixer:
+    """A mixer's module, and which of its submodules are projections."""
+
+    module: Any
+    signature: inspect.Signature
+    input_projections: list[Any]
+    output_projection: Any
+
+
+@dataclass
+class MixerCall:
+    """What a mixer's core needs in order to run, for some rows and tokens."""
+
+    mixer: Mixer
+    # The module's own call, and its arguments by name.
+    call: Callable[..., mx.array]
+    arguments: dict[str, Any]
+    # [rows, tokens, width] each: the input, and what each input projection makes of it.
+    inputs: mx.array
+    projected: list[mx.array]
+
+    @property
+    def cache(self) -> Any:
+        return self.arguments["cache"]
+
+    def part(self, cut: Callable[[mx.array], mx.array]) -> "MixerCall":
+        """The same call, for a part of its rows and tokens."""
+        projected = [cut(array) for array in self.projected]
+        return MixerCall(self.mixer, self.call, self.arguments, cut(self.inputs), projected)
+
+    def run(self, mask: mx.array | None = None) -> mx.array:
+        """Call the mixer, which advances the state that its cache holds."""
+        projections = self.mixer.input_projections
+        results = dict(zip(map(id, projections), self.projected, strict=True))
+        input_name = next(iter(self.arguments))
+        with seams.hooked(projections, lambda module, *_: results[id(module)]):
+            return self.call(**self.arguments | {input_name: self.inputs, "mask": mask})
+
+
+@dataclass(eq=False)
+class Segment:
+    """Tokens that the cores take in one go. One that continues another starts from its `after`."""
+
+    block: Block
+    before: State
+    is_replayable: bool = False
+    # These two are filled in as the layers run.
+    after: State = field(default_factory=list)
+    calls: list[MixerCall] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.after = [None] * len(self.before)
+
+
+class SegmentedPass:
+    """The recurrent layers' part in one forward pass."""
+
+    def __init__(self, mixers: list[Mixer], caches: list[Any], segments: list[Segment]) -> None:
+        """`caches` are the library's objects that the model hands to its mixers."""
+        self._mixers = {id(mixer.module): mixer for mixer in mixers}
+        self._caches = caches
+        self._segments = segments
+        # Where each cache's arrays are in a `State`.
+        self._slots: dict[int, slice] = {}
+        first = 0
+        for cache in caches:
+            self._slots[id(cache)] = slice(first, first + len(cache.cache))
+            first += len(cache.cache)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Surrounds the call of the model."""
+        with seams.hooked([mixer.module for mixer in self._mixers.values()], self._run_mixer):
+            yield
+        # A pipelined model has since tied its `send` to what the last segment left in a cache.
+        self._segments[-1].after[:] = self._read_state()
+
+    def replay(self, segment: Segment, rows: slice, num_tokens: list[int]) -> State:
+        """The state of some of a segment's rows, after only this many of each one's tokens.
+
+        A shorter row is padded as the libraries pad their own batches, which not every family gets
+        right. Only the state is ever evaluated, so the device runs nothing but the cores.
+        """
+        width = max(num_tokens)
+        lengths = mask = None
+        if min(num_tokens) < width:
+            lengths = mx.array(num_tokens)
+            mask = mx.arange(width) < lengths[:, None]
+        before = rows_of(segment.before, rows)
+        for call in segment.calls:
+            self._load_state(call.cache, before)
+            # A copy, since the cache counts it down in place.
+            call.cache.lengths = copy.copy(lengths)
+            call.part(lambda array: array[rows, :width]).run(mask)
+            call.cache.lengths = None
+        return self._read_state()
+
+    def _run_mixer(
+        self, module: Any, call: Callable[..., Any], arguments: Any, options: Any
+    ) -> mx.array:
+        mixer = self._mixers[id(module)]
+        named = mixer.signature.bind(*arguments, **options).arguments
+        inputs = next(iter(named.values()))
+        projected = [projection(inputs) for projection in mixer.input_projections]
+        whole = MixerCall(mixer, call, named, inputs, projected)
+        cores: list[mx.array] = []
+        kept: list[mx.array] = []
+
+        def project_out(_: Any, project: Callable[..., Any], given: Any, __: Any) -> Any:
+            """The last segment's call projects all cores, and so returns the whole output."""
+            cores.append(given[0])
+            if len(cores) < len(self._segments):
+                return project(given[0])
+            return project(join_blocks(cores, inputs.shape[:2]))
+
+        with seams.hooked([mixer.output_projection], project_out):
+            for segment in self._segments:
+                part = whole.part(segment.block.take)
+                if segment.is_replayable:
+                    if len(self._segments) > 1:
+                        # A view would keep a whole prefill chunk's projections until the replay.
+                        part = part.part(mx.contiguous)
+                        kept += [part.inputs, *part.projected]
+                    segment.calls.append(part)
+                self._load_state(whole.cache, segment.before)
+                output = part.run()
+                segment.after[self._slots[id(whole.cache)]] = whole.cache.cache
+                kept += arrays_in(whole.cache.cache)
+        # MLX would compute these last, and hold every layer's activations until then.
+        tied: mx.array = mx.depends(output, kept)
+        return tied
+
+    def _load_state(self, cache: Any, state: State) -> None:
+        # New array objects, since a model may assign into those that it is given.
+        cache.cache = [copy.copy(array) for array in state[self._slots[id(cache)]]]
+
+    def _read_state(self) -> State:
+        return [array for cache in self._caches for array in cache.cache]
+
+
+def rows_of(state: State, rows: slice) -> State:
+    return [None if array is None else array[rows] for array in state]
+
+
+def join_rows(states: list[State]) -> State:
+    """The states of several blocks of rows, as one."""
+    joined: State = []
+    for arrays in zip(*states, strict=True):
+        joined.append(None if arrays[0] is None else mx.concatenate(list(arrays)))
+    return joined
+
+
+def find_mixer_modules(language_model: Any) -> list[Any]:
     """The innermost modules that take a cache and a mask, and hold a short convolution."""
 
     def qualifies(module: Any) -> bool:
         return (
             callable(module)
-            and {"cache", "mask"} <= _signature(module).parameters.keys()
+            and {"cache", "mask"} <= signature_of(module).parameters.keys()
             and any(isinstance(inner, Conv1d) for inner in module.modules())
         )
 
-    if not any(isinstance(module, Conv1d) for module in language_model.modules()):
-        return []
     found = [module for module in language_model.modules() if qualifies(module)]
     return [module for module in found if sum(map(qualifies, module.modules())) == 1]
 
 
-@dataclass
-class _Call:
-    """One mixer's part in a pass."""
-
-    mixer: Any
-    # By name. The first is its input, [rows, tokens, width].
-    arguments: dict[str, Any]
-    # The arrays that it left in its cache.
-    state: list[mx.array | None]
-
-    @property
-    def input(self) -> mx.array:
-        first: mx.array = next(iter(self.arguments.values()))
-        return first
-
-    def repeat(self, inputs: mx.array, mask: mx.array | None = None) -> None:
-        self.mixer(**self.arguments | {next(iter(self.arguments)): inputs, "mask": mask})
-
-
-class Recording:
-    """What the mixers were given in one pass, and what their submodules returned."""
-
-    def __init__(self, mixers: list[Any]) -> None:
-        self._mixers = mixers
-        self._submodules = [inner for mixer in mixers for inner in _submodules(mixer)]
-        self._calls: list[_Call] = []
-        self._outputs: defaultdict[int, list[Any]] = defaultdict(list)
-
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        with hooked(self._mixers, self._note_call), hooked(self._submodules, self._note_output):
-            yield
-
-    def replay(self, start: int, stops: list[int]) -> None:
-        """Feed each row the pass's tokens from `start` to its own stop.
-
-        The mixers' caches must hold the state at `start`. A shorter row is padded, in the way that
-        the libraries pad their own batches, which not every family gets right.
-        """
-        end = max(stops)
-        lengths = mx.array(stops) - start if min(stops) < end else None
-        mask = None if lengths is None else mx.arange(end - start) < lengths[:, None]
-        outputs = {module: iter(own) for module, own in self._outputs.items()}
-        shape = self._calls[0].input.shape[:2]
-
-        def recall(module: Any, call: Callable[..., Any], arguments: Any, options: Any) -> Any:
-            output = next(outputs[id(module)])
-            if isinstance(output, mx.array) and output.shape[:2] == shape:
-                return output[:, start:end]
-            return call(*arguments, **options)
-
-        with hooked(self._submodules, recall):
-            for call in self._calls:
-                cache = call.arguments["cache"]
-                # A copy, for the cache counts it down in place.
-                cache.lengths = copy.copy(lengths)
-                call.repeat(call.input[:, start:end], mask)
-                cache.lengths = None
-
-    def covers(self, caches: list[Any]) -> bool:
-        """Whether the mixers, and nothing else, wrote these caches."""
-        written = {id(array) for call in self._calls for array in call.state}
-        return all(id(array) in written for cache in caches for array in cache.cache)
-
-    def replays_correctly(self, stops: list[int]) -> bool:
-        """Try one mixer of each class on random inputs, against running it on fewer tokens."""
-        samples = {type(call.mixer): call for call in self._calls}
-        return all(_replays_correctly(call, stops) for call in samples.values())
-
-    def _note_call(self, mixer: Any, call: Callable[..., Any], arguments: Any, options: Any) -> Any:
-        output = call(*arguments, **options)
-        named = _signature(mixer).bind(*arguments, **options).arguments
-        self._calls.append(_Call(mixer, named, list(named["cache"].cache)))
-        return output
-
-    def _note_output(
-        self, module: Any, call: Callable[..., Any], arguments: Any, options: Any
-    ) -> Any:
-        output = call(*arguments, **options)
-        self._outputs[id(module)].append(output)
-        return output
-
-
-def _replays_correctly(call: _Call, stops: list[int]) -> bool:
-    cache = call.arguments["cache"]
-    shape = (len(stops), 4 + max(stops), call.input.shape[2])
-    inputs = mx.random.normal(shape, key=mx.random.key(0)).astype(call.input.dtype)
-
-    def state_after(count: int) -> list[Any]:
-        cache.cache = [None] * len(cache.cache)
-        call.repeat(inputs[:, : 2 + count])
-        return list(cache.cache)
-
-    expected, before = list(map(state_after, stops)), state_after(0)
-    recording = Recording([call.mixer])
-    with recording.recording():
-        call.repeat(inputs[:, 2:])
-    cache.cache = before
-    recording.replay(0, stops)
-    return all(
-        agree(wanted[row], replayed[row])
-        for row, state in enumerate(expected)
-        for wanted, replayed in zip(state, cache.cache, strict=True)
-        if wanted is not None
-    )
-
-
-def _submodules(mixer: Any) -> list[Any]:
-    return [inner for inner in mixer.children().values() if callable(inner)]
-
-
-def _signature(module: Any) -> inspect.Signature:
-    """Of the module's own `__call__`, also while it is hooked."""
-    own: Any = type(module).__base__ if hasattr(module, "_hook") else type(module)
-    return inspect.signature(own.__call__.__get__(module))
+def signature_of(module: Any) -> inspect.Signature:
+    return inspect.signature(seams.own_class(module).__call__.__get__(module))

@@ -48,7 +48,7 @@ class TextModel:
     def trim_encoder_cache(self, size: int) -> int:
         return 0
 
-    def encode_next(self, row: Row, count: int) -> bool:
+    def encode_media(self, row: Row, seconds: float) -> bool:
         return False
 
     def forward(self, tokens: mx.array, cache: list[Any], rows: list[Row]) -> mx.array:

@@ -39,6 +39,9 @@ def main() -> None:
         warnings.simplefilter("ignore")
     # A request never causes a download.
     os.environ["HF_HUB_OFFLINE"] = "1"
+    # With the display on, macOS otherwise kills GPU work that runs long. It is read once, when
+    # MLX makes its device.
+    os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
     _keep_file_limit()
     if not load_fast_blas():
         log.warning("OpenBLAS was not found, so models will run very slowly")

@@ -63,12 +63,14 @@ class Follower:
     def _repeat(self, call: messages.Call) -> None:
         runner, caches = self._runner, self._runner.caches
         match call:
-            case messages.Prefill(id, chunk):
-                runner.prefill(id, chunk, [])
-            case messages.Decode(id, tokens):
-                runner.decode(caches.batches[id], mx.array(tokens))
+            case messages.Execute(inputs, tokens):
+                runner.launch(inputs, runner.execute(inputs, mx.array(tokens, mx.uint32), {}))
+                if inputs.chunks:
+                    runner.finish_prefill()
             case messages.Accept(id, kept):
-                runner.accept(caches.batches[id], kept)
+                runner.accept(id, kept)
+            case messages.Publish(id, end, keys):
+                runner.publish(id, end, keys)
             case messages.Allocate(id, cached):
                 caches.allocate(id, cached)
             case messages.Release(id, keys):

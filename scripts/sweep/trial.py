@@ -114,7 +114,10 @@ def _judge(family, report, picture):
         return Outcome("wrong", note="; ".join(causes))
     if report.library != family.library:
         return Outcome("untried", note=f"It took no pictures, so mlx-lm ran it: {picture.detail}")
-    notes = [report.fast_paths["batching"]]
+    unbatched_because, unmixed_because = map(report.fast_paths.get, ("batching", "mixed_steps"))
+    notes = [unbatched_because]
+    if unmixed_because and not unbatched_because:
+        notes.append(f"Prefill has passes of its own: {unmixed_because}")
     if not family.has_tower:
         pictures = ""
     elif picture.status == "passed":
@@ -124,4 +127,5 @@ def _judge(family, report, picture):
     else:
         pictures = "untried"
         notes.append(f"Pictures: {picture.detail}")
-    return Outcome("alone" if notes[0] else "batched", pictures, ". ".join(filter(None, notes)))
+    status = "alone" if unbatched_because else "batched"
+    return Outcome(status, pictures, ". ".join(filter(None, notes)))

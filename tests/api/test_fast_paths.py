@@ -2,7 +2,13 @@
 
 from tests.support.server import Server
 
-ALWAYS_LISTED = {"batching", "grouped_attention", "fused_attention", "speculative_decoding"}
+ALWAYS_LISTED = {
+    "batching",
+    "grouped_attention",
+    "mixed_steps",
+    "fused_attention",
+    "speculative_decoding",
+}
 
 
 def fast_paths(server, model):
@@ -40,6 +46,6 @@ def test_a_quantized_cache_is_attended_as_it_is_stored(models):
 def test_an_unbatched_model_says_why(server):
     paths = fast_paths(server, "afm7")
     assert set(paths) == ALWAYS_LISTED
-    assert unused(paths) == {"batching", "grouped_attention", "speculative_decoding"}
+    assert unused(paths) == {"batching", "grouped_attention", "mixed_steps", "speculative_decoding"}
     assert "cannot tell padding from tokens" in paths["batching"]
     assert paths["batching"] == server.worker("afm7")["unbatched_because"]

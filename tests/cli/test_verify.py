@@ -62,7 +62,9 @@ def test_a_recurrent_model_takes_every_path(verify, models):
     assert all(check["error"] < report["tolerance"] == 0.001 for check in passed.values())
     assert "buffers changed hands" in passed["memory hit"]["detail"]
     assert passed["disk hit"]["detail"] == "150 of 151, 1168 of 1169 tokens were cached"
-    assert passed["batch"]["detail"] == "4 rows in 2 group(s) shared a pass"
+    assert passed["batch"]["detail"] == (
+        "4 rows in 2 group(s) shared a pass; prompts were prefilled in a stream's passes"
+    )
     assert re.search("unequally in [1-9]", passed["drafts"]["detail"])
     assert "vision tower" in checks_of(done, "skipped")["picture"]["detail"]
     assert report["fast_paths"]["recurrent_replay"] is None

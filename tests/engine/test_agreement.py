@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from mlxserve.engine import forward
 from mlxserve.engine.kv_cache.buffers import KVBuffers
 from mlxserve.engine.kv_cache.cache import KVCache
 from mlxserve.hub.checkpoint.footprint import CACHE_GROWTH
@@ -127,12 +128,12 @@ def test_any_order_of_arrivals_and_cancellations(models, family, arrivals, prefi
 class TestTheComparisonCanFail:
     @pytest.mark.parametrize("family", FAMILIES)
     def test_a_position_off_by_one(self, models, family, monkeypatch):
-        forward_pass = KVCache.forward_pass
+        attention_pass = forward.attention_pass
 
-        def shifted(self, count, offset, *rest):
-            return forward_pass(self, count, offset + isinstance(offset, mx.array), *rest)
+        def shifted(feeds, offset, handles):
+            return attention_pass(feeds, offset + isinstance(offset, mx.array), handles)
 
-        monkeypatch.setattr(KVCache, "forward_pass", shifted)
+        monkeypatch.setattr(forward, "attention_pass", shifted)
         rig = Rig(models / family)
         assert rig.error(*changing_batch(rig)) > 10 * TOLERANCE
 

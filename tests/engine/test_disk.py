@@ -119,7 +119,7 @@ def test_ten_turns_write_less_than_twice_what_the_last_needs(models, folder, fam
         prompt = rig.run(prompt + tokens(30, turn), boundaries=[len(prompt) + 20]).tokens
     rig.engine.close()
     traits = rig.traits
-    assert sum(written) < 2 * (len(prompt) * traits.token_bytes + traits.state_bytes)
+    assert sum(written) < 2 * (len(prompt) * traits.token_bytes + traits.snapshot_bytes)
     assert lifetime(models / family, folder, [*prompt, 1]).cached >= len(prompt) - 15
 
 

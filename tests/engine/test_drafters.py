@@ -102,7 +102,7 @@ def test_a_cached_prefix_serves_the_drafter_too(pair, name, tier, tmp_path, monk
     rounds, passes = record_rounds(rig), count_passes(rig.runner.model, monkeypatch)
     again = rig.run(prompt, 8)
     rig.engine.close()
-    assert again.cached == 149 and max(width for _, width in passes) == 3
+    assert again.cached == 149 and max(map(max, passes)) == 3
     assert reply(again) == reply(first) and largest_error(name, target, rounds) < 1e-3
 
 
@@ -178,4 +178,4 @@ def test_a_drafted_round_is_one_pass_and_waits_for_the_device_once(pair, name, m
     note(mx.array, "item", "read")
     rig.step()
     # The drafts and then the pass are launched before anything is read.
-    assert passes == [(3, 4)] and events[:3] == ["launch", "launch", "read"]
+    assert passes == [[4, 4, 4]] and events[:3] == ["launch", "launch", "read"]

@@ -9,7 +9,7 @@ import pytest
 
 from mlxserve.engine import prefill_budget
 from mlxserve.engine.executor import Executor
-from mlxserve.engine.kv_cache.cache import GroupSource
+from mlxserve.engine.kv_cache.cache import GroupSource, KVCache
 from mlxserve.engine.runner import ModelRunner
 from mlxserve.engine.sampling.step import PendingStep
 from tests.support.checkpoints import FAMILIES, UNBATCHED, copy
@@ -22,8 +22,8 @@ layer_kinds = pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3.5"])
 def test_a_step_is_launched_before_the_last_one_is_read(models, monkeypatch):
     rig, order = Rig(models / "llama"), []
     rig.step_until(rig.add(tokens(5), 50), 2)
-    launch, read = Executor.sample, PendingStep.read
-    monkeypatch.setattr(Executor, "sample", lambda *all: order.append("launch") or launch(*all))
+    launch, read = Executor.launch, PendingStep.read
+    monkeypatch.setattr(Executor, "launch", lambda *all: order.append("launch") or launch(*all))
     monkeypatch.setattr(PendingStep, "read", lambda self: order.append("read") or read(self))
     rig.step(3)
     assert order == ["launch", "read"] * 3
@@ -36,7 +36,7 @@ def test_seeds_penalties_and_logprobs_share_one_pass(models, monkeypatch):
     rig.step_until(sequences[-1], 2)
     passes = count_passes(rig.runner.model, monkeypatch)
     rig.step(3)
-    assert passes == [(5, 1)] * 3
+    assert passes == [[1] * 5] * 3
 
 
 def test_decoding_goes_on_between_the_chunks_of_a_prefill(models, monkeypatch):
@@ -53,15 +53,14 @@ def test_decoding_goes_on_between_the_chunks_of_a_prefill(models, monkeypatch):
     assert len({generated for _, generated in progress}) > 3
 
 
-def test_a_prompt_that_comes_during_the_first_prefill_starts_with_it(models, monkeypatch):
+def test_a_prompt_that_comes_during_the_first_prefill_joins_its_first_step(models, monkeypatch):
     monkeypatch.setattr(prefill_budget, "ALONE_SECONDS", 3600)
     rig = Rig(models / "llama")
-    first = rig.add(tokens(10), max_tokens=9)
+    passes = count_passes(rig.runner.model, monkeypatch)
+    rig.add(tokens(10), max_tokens=9)
     rig.step()
-    assert (first.to_prefill, first.launched) == (0, 0)
-    second = rig.add(tokens(10, 1), max_tokens=9)
-    rig.step(3)
-    assert first.generated == second.generated == 1
+    rig.step_until(rig.add(tokens(10, 1), max_tokens=9), 2)
+    assert passes[:3] == [[10], [1, 10], [1, 1]]
 
 
 def test_every_forward_pass_is_bounded_however_fast_the_device(models, monkeypatch):
@@ -69,7 +68,7 @@ def test_every_forward_pass_is_bounded_however_fast_the_device(models, monkeypat
     rig = Rig(models / "llama")
     passes = count_passes(rig.runner.model, monkeypatch)
     rig.run(tokens(5000))
-    assert max(count for _, count in passes) == prefill_budget.MAX_TOKENS
+    assert max(map(sum, passes)) == prefill_budget.MAX_TOKENS
 
 
 def test_chunks_shrink_as_the_context_grows():
@@ -298,7 +297,7 @@ class TestADeviceError:
         rig.step_until(bystander, 2)
         doomed = rig.add(tokens(50, 1))
         with monkeypatch.context() as patch:
-            patch.setattr(ModelRunner, "prefill", self.raise_device_error)
+            patch.setattr(KVCache, "newest_arrays", self.raise_device_error)
             with pytest.raises(RuntimeError, match="METAL"):
                 rig.step(3)
         rig.drain()

@@ -6,11 +6,17 @@ import mlx.core as mx
 import numpy as np
 import pytest
 
-from mlxserve.engine import limits, scheduler
+from mlxserve.engine import limits
 from mlxserve.engine.kv_cache.disk.store import DiskStore
 from mlxserve.engine.prefill_budget import PrefillBudget
 from mlxserve.engine.sequence import Sequence
-from mlxserve.hub.checkpoint.footprint import PROCESS_BYTES, fitting_context
+from mlxserve.engine.traits import BASE_SCORE_BYTES
+from mlxserve.hub.checkpoint.footprint import (
+    CACHE_GROWTH,
+    PROCESS_BYTES,
+    cache_shape,
+    fitting_context,
+)
 from mlxserve.models import arrays
 from mlxserve.settings.declared import Settings
 from mlxserve.system.disk_cache import DiskCacheFolder
@@ -98,17 +104,20 @@ def test_two_running_sequences_fork_and_are_then_stored_once(models, family):
     forks = [rig.add([*tokens(1200), *tokens(30, n)], 12, seed=n) for n in (1, 2, 3)]
     rig.drain()
     assert all(fork.cached >= 1199 for fork in forks) and rig.error(*forks) < TOLERANCE
-    snapshots = 20 * rig.traits.state_bytes
+    snapshots = 20 * rig.traits.snapshot_bytes
     assert rig.engine.prefixes.bytes < 1.5 * 1300 * (rig.traits.token_bytes + 40) + snapshots
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3.5"])
-@pytest.mark.parametrize("share", [0.56, 1], ids=["40% of the memory", "the whole context"])
+@pytest.mark.parametrize("share", [0.46, 1], ids=["40% of the memory", "the whole context"])
 def test_a_chat_that_fills_the_memory_is_cached_on_its_next_turn(models, family, share):
-    """With no disk cache. A sequence is allowed 1.4 times its tokens' bytes."""
-    context, token_bytes = 5000, Rig(models / family).traits.token_bytes
-    budget = int(context * 1.4 * token_bytes) + 1
-    assert fitting_context(PROCESS_BYTES + budget, 0, token_bytes) == context
+    """With no disk cache."""
+    context, unlimited = 5000, Rig(models / family)
+    longest = Sequence(tokens=[0] * context, max_tokens=1)
+    budget = unlimited.engine.scheduler.limits.bytes_for([longest], CACHE_GROWTH)
+    shape = cache_shape(checkpoints.FAMILIES[family])
+    fitting = fitting_context(PROCESS_BYTES + budget, 0, shape.token_bytes(4), shape.fixed_bytes(4))
+    assert fitting == pytest.approx(context, rel=0.005)
     rig = Rig(models / family, cache_budget=budget, prefix_bytes=budget)
     length = int(context * share) - 40
     first = rig.run(tokens(length), boundaries=[length - 5])
@@ -123,7 +132,7 @@ def test_attention_s_scores_stay_within_the_budget(models, monkeypatch):
     rig = Rig(models / "llama", cache_budget=budget)
     base = allocated()
     rig.run(tokens(5000))
-    assert mx.get_peak_memory() - base < budget + scheduler.BASE_SCORE_BYTES
+    assert mx.get_peak_memory() - base < budget + BASE_SCORE_BYTES
 
 
 def test_a_row_that_leaves_its_group_for_buffers_of_its_own_moves_no_other(models, monkeypatch):
@@ -131,7 +140,7 @@ def test_a_row_that_leaves_its_group_for_buffers_of_its_own_moves_no_other(model
     monkeypatch.setattr(arrays, "LONG_TOKENS", 50)
     rig = Rig(models / "llama")
     sequences = [rig.add(tokens(60 + row, row), 20) for row in range(8)]
-    rig.step_until(sequences[0], 2)
+    rig.step_until(sequences[-1], 2)
     before = addresses(rig)
     sequences[-1].finished = True
     rig.step(3)
@@ -144,7 +153,7 @@ def test_a_row_that_leaves_its_group_for_buffers_of_its_own_moves_no_other(model
 def test_long_rows_that_overtake_each_other_keep_their_groups(monkeypatch):
     """As the choices of one prompt do, when they accept different numbers of draft tokens."""
     monkeypatch.setattr(limits, "LONE_TOKENS", 50)
-    bounds = limits.Limits(max_batch=8, one_pass=True)
+    bounds = limits.Limits(max_batch=8)
     sequences = [Sequence(tokens=tokens(60), max_tokens=99) for _ in range(6)]
     before = list(map(set, bounds.groups(sequences)))
     for row, sequence in enumerate(sequences):

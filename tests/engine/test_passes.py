@@ -6,10 +6,11 @@ import pytest
 
 from mlxserve.engine import limits, prefill_budget
 from mlxserve.engine.kv_cache.attention import BatchKVCache
+from mlxserve.engine.kv_cache.layout import Mask
 from mlxserve.engine.probe import Probe
 from mlxserve.engine.runner import ModelRunner
 from mlxserve.models import seams
-from mlxserve.models.recurrence import Recording
+from mlxserve.models.mixer_trial import MixerTrial
 from mlxserve.models.seams import attention
 from tests.support import checkpoints, reference
 from tests.support.checkpoints import COMMON, FAMILIES
@@ -87,7 +88,7 @@ def test_rows_of_100_and_1500_and_4500_tokens_share_one_pass(models, monkeypatch
     sequences = all_decoding(rig, [100, 1500, 4500])
     passes = count_passes(rig.runner.model, monkeypatch)
     rig.step(3)
-    assert passes == [(3, 1)] * 3
+    assert passes == [[1, 1, 1]] * 3
     assert [batch.groups for batch in rig.batches()] == [[[row.id] for row in sequences]]
     stop(rig, sequences)
     assert rig.error(*sequences) < TOLERANCE
@@ -103,7 +104,7 @@ def test_groups_that_come_and_go_in_one_pass(models, family, widths, small_group
     passes = count_passes(rig.runner.model, monkeypatch)
     while len(passes) < 4:
         rig.step()
-    assert [rows for rows, _ in passes] == [5] * 4
+    assert list(map(len, passes)) == [5] * 4
     assert max(len(batch.groups) for batch in rig.batches()) >= 3
     sequences[2].finished = True
     sequences += all_decoding(rig, [55, 11], **options)
@@ -146,7 +147,7 @@ def test_the_comparison_sees_a_group_that_gets_no_mask(models, small_groups, mon
     attend = BatchKVCache.attend
 
     def unmasked(self, queries, masks, *rest):
-        return attend(self, queries, [None] * len(masks), *rest)
+        return attend(self, queries, [Mask()] * len(masks), *rest)
 
     rig = Rig(models / "llama")
     monkeypatch.setattr(BatchKVCache, "attend", unmasked)
@@ -176,7 +177,7 @@ def test_a_family_that_computes_on_them_keeps_a_pass_for_each_group(
     sequences = all_decoding(rig, [10, 12, 200])
     passes = count_passes(rig.runner.model, monkeypatch)
     rig.step(2)
-    assert passes == [(2, 1), (1, 1)] * 2
+    assert passes == [[1, 1], [1]] * 2
     stop(rig, sequences)
     assert rig.error(*sequences) < TOLERANCE
 
@@ -195,13 +196,13 @@ def test_the_probe_sees_a_mask_that_is_changed_only_when_it_is_an_array(models, 
 @pytest.mark.parametrize("replays", [True, False], ids=["replay", "fallback"])
 def test_a_drafted_round_on_a_recurrent_model(folders, family, rows, replays, monkeypatch):
     if not replays:
-        monkeypatch.setattr(Recording, "replays_correctly", lambda self, stops: False)
+        monkeypatch.setattr(MixerTrial, "replays", lambda self, num_tokens: False)
     rig = Rig(folders[family], widths=[4])
     rig.speculator.ngram.continuation = lambda sequence, count: [7] * count
     sequences = all_decoding(rig, range(20, 20 + rows), logit_bias={7: 5})
     passes = count_passes(rig.runner.model, monkeypatch)
     rig.step(8)
-    assert (passes == [(rows, 4)] * 8) == replays == (not rig.traits.unreplayed_because)
+    assert (passes == [[4] * rows] * 8) == replays == (not rig.traits.unreplayed_because)
     stop(rig, sequences)
     assert 0 < sum(row.accepted for row in sequences) < sum(row.drafted for row in sequences)
     assert rows == 1 or len({row.accepted for row in sequences}) > 1
@@ -218,7 +219,7 @@ def test_a_replay_reads_no_projection_again(folders, family):
     for module in runner.model.language_model.modules():
         if isinstance(module, nn.Linear):
             module.weight = module.weight * float("nan")
-    runner.rollback(cache, output, [3])
+    runner.rollback(output, [3])
     pairs = list(zip(cache.other_arrays(), expected.other_arrays(), strict=True))
     assert pairs and all(mx.allclose(*pair, atol=1e-4) for pair in pairs)
 
@@ -231,7 +232,7 @@ def test_snapshots_do_not_cut_a_short_turn(models, family, monkeypatch):
     passes = count_passes(rig.runner.model, monkeypatch)
     prompt = [*history, *tokens(300, 1)]
     turn = rig.run(prompt, boundaries=[100, 205, 330, 495])
-    assert [width for _, width in passes if width > 1] == [300]
+    assert [width for (width,) in passes if width > 1] == [301]
     assert len(turn.snapshot_positions) >= 6
     for position in turn.snapshot_positions:
         edited = rig.run([*prompt[:position], 255 - prompt[position], 1])

@@ -11,6 +11,7 @@ from mlx_lm.models.cache import KVCache as LibraryKVCache
 
 from mlxserve.engine.kv_cache import buffers, prefix
 from mlxserve.engine.kv_cache.cache import KVCache
+from mlxserve.engine.kv_cache.feed import Feed, attention_pass
 from mlxserve.engine.kv_cache.manager import KVCacheManager
 from mlxserve.engine.kv_cache.prefix import PrefixCache
 from mlxserve.models.arrays import bytes_in
@@ -46,7 +47,7 @@ class Tree:
         (cache,) = self._caches.batches[id].caches
         if new := tokens[cache.lengths[0] :]:
             keys = mx.array(new).reshape(1, 1, -1, 1)
-            with cache.forward_pass(len(new), 0, handles=False):
+            with attention_pass([Feed(cache, [len(new)])], 0, handles=False):
                 cache.layers[0].update_and_fetch(keys, keys)
             if self._recurrent:
                 cache.layers[1][0] = mx.array([tokens])

@@ -1,16 +1,21 @@
 """The policy, with no model."""
 
+from dataclasses import replace
+
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 
 from mlxserve.engine.limits import Limits
+from mlxserve.engine.prefill_budget import MIN_TOKENS
 from mlxserve.engine.scheduler import FAIR_TURN, Scheduler
 from mlxserve.engine.sequence import Sequence, shared_length
 
 
-def scheduled(*lengths, max_batch=8, cache_bytes=10**9):
-    scheduler = Scheduler(Limits(max_batch, token_bytes=1), cache_bytes)
+def scheduled(*lengths, max_batch=8, cache_bytes=10**9, **limits):
+    scheduler = Scheduler(
+        Limits(max_batch, token_bytes=1, lone_token_bytes=1, **limits), cache_bytes
+    )
     sequences = [Sequence(tokens=[row] * n, max_tokens=9) for row, n in enumerate(lengths)]
     for sequence in sequences:
         scheduler.add(sequence)
@@ -45,20 +50,40 @@ def test_a_short_request_is_not_padded_to_a_long_context():
     scheduler, (agent, title, other, chat) = scheduled(50_000, 30, 40_000, 700)
     for sequence in scheduler.running:
         sequence.computed = sequence.prompt_length - 1
-    assert scheduler.schedule(now=0).passes == [[[title, chat]], [[other, agent]]]
+    assert scheduler.schedule(now=0).decode_groups == [[title, chat], [other], [agent]]
+    scheduler.limits = replace(scheduler.limits, attends_by_block=False)
+    assert scheduler.schedule(now=0).decode_groups == [[title, chat], [other, agent]]
 
 
 def test_a_short_prompt_goes_first_but_cannot_starve_a_long_one():
     scheduler, (long, short) = scheduled(5000, 50)
     scheduler.prefill.chunk_size = lambda seconds: 100
-    turns = [scheduler.schedule(now=0).chunks[0] for _ in range(FAIR_TURN)]
-    assert turns == [(short, 0, 49)] * (FAIR_TURN - 1) + [(long, 0, 100)]
+    turns = [scheduler.schedule(now=0).num_scheduled_tokens for _ in range(FAIR_TURN)]
+    assert turns == [{short: 50, long: 50}] * (FAIR_TURN - 1) + [{long: 100}]
 
 
-def test_a_chunk_ends_at_a_snapshot_position():
-    scheduler, (sequence,) = scheduled(500)
-    sequence.computed, sequence.snapshot_positions = 40, {40, 70, 300}
-    assert scheduler.schedule(now=0).chunks == [(sequence, 40, 70)]
+def test_decoding_rows_and_prompts_share_a_steps_tokens():
+    scheduler, (stream, short, long) = scheduled(20, 30, 5000)
+    stream.computed = 19
+    scheduler.prefill.chunk_size = lambda seconds: 128
+    assert scheduler.schedule(now=0).num_scheduled_tokens == {stream: 1, short: 30, long: 97}
+
+
+def test_a_chunk_ends_at_a_snapshot_only_if_none_can_be_taken_inside_a_pass():
+    for in_pass, expected in ((True, 128), (False, 30)):
+        scheduler, (sequence,) = scheduled(500, snapshots_in_pass=in_pass)
+        sequence.computed, sequence.snapshot_positions = 40, {40, 70, 300}
+        assert scheduler.schedule(now=0).num_scheduled_tokens == {sequence: expected}
+
+
+def test_a_prompts_last_token_is_left_to_decode_where_logits_would_cost_a_chunk_more():
+    def first_chunk(length, **limits):
+        scheduler, (sequence,) = scheduled(length, **limits)
+        scheduler.prefill.record(2048, 0.1)
+        return scheduler.schedule(now=0).num_scheduled_tokens[sequence]
+
+    assert [first_chunk(1), first_chunk(512), first_chunk(513)] == [1, 512, 512]
+    assert [first_chunk(1, mixes_steps=False), first_chunk(9, mixes_steps=False)] == [1, 8]
 
 
 @given(st.lists(st.integers(0, 1)), st.lists(st.integers(0, 1)))
@@ -73,7 +98,7 @@ class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.scheduler = Scheduler(
-            Limits(4, token_bytes=1, state_bytes=5, headroom=2, max_snapshots=3), 0
+            Limits(4, 1, 1, recurrent_bytes=5, headroom=2, max_snapshots=3, snapshot_bytes=5), 0
         )
         self.offered, self.all, self.retired = 0, [], []
 
@@ -91,7 +116,7 @@ class Machine(RuleBasedStateMachine):
     def offer(self, size):
         self.offered = size
 
-    @rule(budget=st.integers(1, 40))
+    @rule(budget=st.integers(MIN_TOKENS, 40))
     def step(self, budget):
         scheduler = self.scheduler
         self.retired += scheduler.retire()
@@ -101,15 +126,18 @@ class Machine(RuleBasedStateMachine):
         for preempted in output.preempted:
             assert all(other.arrived_at <= preempted.arrived_at for other in scheduler.running)
         assert scheduler.held_bytes <= scheduler.cache_budget
-        for sequence, start, end in output.chunks:
-            assert start == sequence.computed and 0 < end - start <= min(
-                budget, sequence.to_prefill
-            )
-            sequence.advance(end - start)
-        for sequence in (row for groups in output.passes for group in groups for row in group):
-            assert sequence.computed == len(sequence.tokens) - 1
-            sequence.advance(1)
-            sequence.tokens.append(9)
+        counts = output.num_scheduled_tokens
+        rows = [row for group in output.decode_groups for row in group]
+        assert sorted(map(id, counts)) == sorted(map(id, rows + output.prefills))
+        assert sum(counts[sequence] for sequence in output.prefills) <= budget
+        for sequence in output.prefills:
+            assert 0 < counts[sequence] <= sequence.to_prefill
+        for sequence in rows:
+            assert (sequence.computed, counts[sequence]) == (len(sequence.tokens) - 1, 1)
+        for sequence, count in counts.items():
+            sequence.advance(count)
+            if sequence.has_unread_token:
+                sequence.tokens.append(9)
 
     @invariant()
     def every_sequence_is_in_one_place(self):

@@ -13,9 +13,7 @@ from mlx_lm.models import cache as library
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.checkpoint.footprint import (
     CACHE_GROWTH,
-    CACHE_OVERHEAD,
     LONE_OVERHEAD,
-    LONE_TOKENS,
     PROCESS_BYTES,
     CacheShape,
     cache_shape,
@@ -107,9 +105,8 @@ class Sizes(NamedTuple):
 
     def charge(self, tokens):
         """What the scheduler charges a sequence that runs alone."""
-        overhead = LONE_OVERHEAD if tokens > LONE_TOKENS else CACHE_OVERHEAD
         windows = self.window_token_bytes * capacity_for(self.window, self.window)
-        growing = (tokens + CACHE_GROWTH) * self.token_bytes * overhead
+        growing = (tokens + CACHE_GROWTH) * self.token_bytes * LONE_OVERHEAD
         return self.recurrent_bytes + windows + growing
 
     def longest_within(self, budget):
@@ -212,7 +209,7 @@ def test_kv_bits_shrink_only_full_attention():
     assert listed_context(name, memory, kv_bits=4) == fits
 
 
-@pytest.mark.parametrize("tokens", [256, 3000, LONE_TOKENS + 1, 5000, 100_000])
+@pytest.mark.parametrize("tokens", [256, 3000, 4097, 5000, 100_000])
 def test_the_context_is_the_inverse_of_the_charge(tokens):
     budget = int(Sizes(1000, recurrent_bytes=70_000).charge(tokens)) + 1
     assert fitting_context(PROCESS_BYTES + 500 + budget, 500, 1000, 70_000) == tokens

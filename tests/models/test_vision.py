@@ -9,9 +9,8 @@ from mlx_vlm.utils import VideoMetadata
 
 from mlxserve.chat.prompt.builder import PromptBuilder
 from mlxserve.engine import limits
-from mlxserve.engine.kv_cache.layout import Layout
+from mlxserve.engine.kv_cache.layout import BlockLayout
 from mlxserve.engine.prefill_budget import PrefillBudget
-from mlxserve.engine.spec_decode.policy import PLAIN
 from mlxserve.media.pixels import Pixels
 from mlxserve.models.checkpoint import inspect
 from mlxserve.models.processor import Processor
@@ -93,19 +92,18 @@ class VisionRig(Rig):
 def calls(monkeypatch):
     """Counts what a picture costs: runs of the processor, and of the vision tower."""
     counts = {"processed": 0, "encoded": 0}
-    process, encode = Processor._process, VisionModel._encode
+    process, encode = Processor._process, VisionModel._build_features
 
     def processing(*arguments):
         counts["processed"] += 1
         return process(*arguments)
 
     def encoding(*arguments):
-        ran = encode(*arguments)
-        counts["encoded"] += ran
-        return ran
+        counts["encoded"] += 1
+        return encode(*arguments)
 
     monkeypatch.setattr(Processor, "_process", processing)
-    monkeypatch.setattr(VisionModel, "_encode", encoding)
+    monkeypatch.setattr(VisionModel, "_build_features", encoding)
     return counts
 
 
@@ -115,7 +113,7 @@ def mixed_batch(rig):
     two = rig.ask(OPENING, WIDE, " and ", TALL, "Compare them.", max_tokens=12)
     one = rig.ask(TALL, "What is it?", max_tokens=20)
     rig.step_until(two, 3)
-    assert set(rig.engine._pending[0].rows) == {text, two, one}
+    assert rig.engine._sequences_in_flight() == {text, two, one}
     rig.drain()
     return text, two, one
 
@@ -134,14 +132,16 @@ def test_pictures_in_a_batch_with_text_wherever_prefill_is_cut(models, family, c
 @pytest.mark.parametrize("chunk", [7, 1000])
 def test_two_clips_of_different_sizes_in_one_batch(models, family, chunk, monkeypatch):
     monkeypatch.setattr(PrefillBudget, "chunk_size", lambda self, seconds: chunk)
-    # On a clock that stands still, no prompt has to share its time with a stream.
-    rig = VisionRig(models / family, clock=lambda: 0.0)
+    rig = VisionRig(models / family)
     long, short = Film(10, 5, (64, 48), start=60, gap=2.5), Film(20, 2, (32, 80))
     asked = [(long, "What?"), (short, "When?"), (OPENING, short, " then ", long, "Which?")]
-    sequences = [rig.ask(*parts, max_tokens=40) for parts in asked]
+    sequences = [rig.ask(*parts, max_tokens=400) for parts in asked]
     while not all(sequence.generated for sequence in sequences):
         rig.step()
-    assert not any(sequence.generated == 40 for sequence in sequences)
+    rig.step(8)
+    assert rig.engine._sequences_in_flight() == set(sequences)
+    for sequence in sequences:
+        sequence.finished = True
     rig.drain()
     assert rig.error(*sequences) < TOLERANCE
 
@@ -191,8 +191,9 @@ def test_launching_a_step_never_waits_for_the_device(models, family, monkeypatch
         rig.step_until(sequence, 3)
     for name in ("item", "tolist", "__bool__", "__int__"):
         monkeypatch.setattr(mx.array, name, lambda _: pytest.fail("an array was read back"))
-    (batch,), executor = rig.batches(), rig.engine._executor
-    assert len(executor.sample(executor.decode(batch, PLAIN)).rows) == 2
+    executor, scheduled = rig.engine._executor, rig.engine.scheduler.schedule(0, sequences)
+    (plan,) = executor.plan_passes(scheduled)
+    assert len(executor.launch(executor.build(plan, scheduled, False)).draws.rows) == 2
 
 
 @every_family
@@ -205,7 +206,7 @@ def test_unequal_rows_with_pictures_share_one_pass(models, family, widths, monke
     rig.step_until(sequences[-1], 2)
     passes = count_passes(rig.model, monkeypatch)
     rig.step(4)
-    assert {rows for rows, _ in passes} == {3}
+    assert set(map(len, passes)) == {3}
     assert [len(batch.groups) for batch in rig.batches()] == [2]
     rig.drain()
     assert rig.error(*sequences) < TOLERANCE
@@ -262,8 +263,8 @@ class TestTheComparisonCanFail:
     def test_positions_that_ignore_the_picture(self, models, family, monkeypatch):
         positions = VisionModel._positions
 
-        def unshifted(self, row, count):
-            return positions(self, row._replace(media=[]) if count == 1 else row, count)
+        def unshifted(self, row):
+            return positions(self, row._replace(media=[]) if row.num_tokens == 1 else row)
 
         monkeypatch.setattr(VisionModel, "_positions", unshifted)
         rig = VisionRig(models / family)
@@ -272,7 +273,7 @@ class TestTheComparisonCanFail:
     @pytest.mark.parametrize("family", ["gemma3-vl", "gemma4-vl"])
     def test_causal_attention_inside_a_picture(self, models, family, monkeypatch):
         monkeypatch.setattr(
-            Layout, "blocks", property(lambda _: (), lambda *_: None), raising=False
+            BlockLayout, "_bidirectional", property(lambda _: (), lambda *_: None), raising=False
         )
         rig = VisionRig(models / family)
         assert rig.error(rig.answer(WIDE, "What is it?")) > 10 * TOLERANCE

@@ -60,12 +60,10 @@ class Rig:
         self.speculator, turns = self.engine.speculator, random.Random(0)
 
         def choose(rows):
-            width = min(turns.choice(widths), *(row.max_tokens - row.launched for row in rows))
-            return (
-                DraftPlan(self.runner.drafter or self.speculator.ngram, width)
-                if width > 1
-                else PLAIN
-            )
+            width = min(turns.choice(widths), max(row.max_step_tokens for row in rows))
+            if width == 1:
+                return PLAIN
+            return DraftPlan(self.runner.drafter or self.speculator.ngram, width)
 
         self.speculator.choose = choose
         self.sampled = defaultdict(list)
@@ -144,12 +142,13 @@ def reply(sequence):
 
 
 def count_passes(model, monkeypatch):
-    """A list that gains the shape of each forward pass of this model from now on."""
-    shapes, forward = [], model.forward
+    """A list that gains each forward pass of this model from now on, as its rows' token counts."""
+    passes, forward = [], model.forward
 
-    def recording(tokens, *rest):
-        shapes.append(tokens.shape)
-        return forward(tokens, *rest)
+    def recording(tokens, cache, rows):
+        passes.append([row.num_tokens for row in rows])
+        assert tokens.size == sum(passes[-1])
+        return forward(tokens, cache, rows)
 
     monkeypatch.setattr(model, "forward", recording)
-    return shapes
+    return passes

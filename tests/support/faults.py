@@ -5,21 +5,22 @@ Each takes a function like `setattr`. None touches what the library's own loop r
 
 import mlx.core as mx
 
+from mlxserve.engine import forward
 from mlxserve.engine.kv_cache.attention import BatchKVCache
-from mlxserve.engine.kv_cache.cache import KVCache
 from mlxserve.engine.kv_cache.disk import prefetcher
+from mlxserve.engine.kv_cache.layout import Mask
 from mlxserve.engine.kv_cache.prefix import PrefixCache
 from mlxserve.engine.runner import ModelRunner
 
 
 def wrong_position(patch):
     """Every decoded token is one position late."""
-    forward_pass = KVCache.forward_pass
+    attention_pass = forward.attention_pass
 
-    def late(self, count, offset, *rest):
-        return forward_pass(self, count, offset + (count == 1), *rest)
+    def late(feeds, offset, handles):
+        return attention_pass(feeds, offset + (max(feeds[-1].num_tokens) == 1), handles)
 
-    patch(KVCache, "forward_pass", late)
+    patch(forward, "attention_pass", late)
 
 
 def damaged_in_memory(patch):
@@ -44,7 +45,7 @@ def wrong_group_mask(patch):
     attend = BatchKVCache.attend
 
     def unmasked(self, queries, masks, *rest):
-        return attend(self, queries, [None] * len(masks) if masks[1:] else masks, *rest)
+        return attend(self, queries, [Mask()] * len(masks) if masks[1:] else masks, *rest)
 
     patch(BatchKVCache, "attend", unmasked)
 
@@ -53,21 +54,17 @@ def wrong_rollback(patch):
     """Every row keeps as many tokens as the one that accepted the most."""
     rollback = ModelRunner.rollback
 
-    def alike(self, cache, output, kept):
-        rollback(self, cache, output, [max(kept)] * len(kept))
+    def alike(self, output, kept):
+        rollback(self, output, [min(max(kept), fed) for fed in output.feeds[0].num_tokens])
 
     patch(ModelRunner, "rollback", alike)
 
 
 def stale_recurrent_state(patch):
     """Attention is rolled back, but the recurrent state keeps the rejected tokens."""
-    rollback = ModelRunner.rollback
-
-    def partly(self, cache, output, kept):
-        output.initial_state = []
-        rollback(self, cache, output, kept)
-
-    patch(ModelRunner, "rollback", partly)
+    patch(
+        ModelRunner, "_replay", lambda self, output, kept: output.feeds[0].cache.recurrent.state()
+    )
 
 
 def wrong_picture_position(patch):

@@ -1,7 +1,8 @@
 """Rank 0's model runner and caches, which pass each call on to the followers."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import cast
+from typing import Any, cast
 
 import mlx.core as mx
 
@@ -9,20 +10,27 @@ from mlxserve.engine.distributed import messages
 from mlxserve.engine.distributed.group import ProcessGroup
 from mlxserve.engine.kv_cache.manager import Batch, KVCacheManager
 from mlxserve.engine.kv_cache.prefix import PrefixCache
-from mlxserve.engine.model_io import Media, ModelOutput, PrefillInput
+from mlxserve.engine.model_io import ModelOutput, PassInput
 from mlxserve.engine.runner import ModelRunner
 from mlxserve.engine.traits import Traits
+from mlxserve.models.interface import Model
 from mlxserve.models.placement import Placement
 
 
 class RankRunner(ModelRunner):
     """The model runner of any one rank."""
 
-    def decode(self, batch: Batch, tokens: mx.array, media: Media | None = None) -> ModelOutput:
-        """Launch the pass at once, so that all ranks run their collectives in the same order."""
-        output = super().decode(batch, tokens, media)
-        mx.async_eval(output.logits, self.unread_state(batch))
-        return output
+    def __init__(self, model: Model, kv_bits: int | None) -> None:
+        super().__init__(model, kv_bits)
+        self.launches_early = False
+
+    def launch_logits(self, inputs: PassInput, output: ModelOutput) -> None:
+        """Start the same graph on every rank, so that all run their collectives in one order."""
+        mx.async_eval(output.logits, self._state_to_evaluate(inputs))
+
+    def launch(self, inputs: PassInput, output: ModelOutput, results: Any = ()) -> list[mx.array]:
+        self.launch_logits(inputs, output)
+        return super().launch(inputs, output, results)
 
 
 class LeaderRunner(RankRunner):
@@ -35,17 +43,23 @@ class LeaderRunner(RankRunner):
         self.caches = _LeaderCaches(self, group)
         group.broadcast(messages.Begin(self.traits))
 
-    def prefill(self, id: int, chunk: PrefillInput, media: list[Placement]) -> mx.array | None:
-        self._group.broadcast(messages.Prefill(id, chunk))
-        return super().prefill(id, chunk, media)
+    def execute(
+        self,
+        inputs: PassInput,
+        tokens: mx.array,
+        media: Mapping[int, list[Placement]],
+        device_is_idle: bool = False,
+    ) -> ModelOutput:
+        self._group.broadcast(messages.Execute(inputs, cast(list[int], tokens.tolist())))
+        return super().execute(inputs, tokens, media, device_is_idle)
 
-    def decode(self, batch: Batch, tokens: mx.array, media: Media | None = None) -> ModelOutput:
-        self._group.broadcast(messages.Decode(batch.ids[0], cast(list[list[int]], tokens.tolist())))
-        return super().decode(batch, tokens, media)
+    def accept(self, id: int, kept: list[int]) -> None:
+        self._group.broadcast(messages.Accept(id, kept))
+        super().accept(id, kept)
 
-    def accept(self, batch: Batch, kept: list[int]) -> None:
-        self._group.broadcast(messages.Accept(batch.ids[0], kept))
-        super().accept(batch, kept)
+    def publish(self, id: int, end: int, keys: list[int]) -> None:
+        self._group.broadcast(messages.Publish(id, end, keys))
+        super().publish(id, end, keys)
 
     def recover(self, error: Exception) -> None:
         """End the group: there is no telling which collectives the others have run."""
@@ -93,24 +107,28 @@ class _LeaderPrefixes(PrefixCache):
 
 def _combined(ranks: list[Traits], pipelined: bool) -> Traits:
     """The traits that all ranks go by: a fast path is used only if every one of them can."""
-    names = "unbatched_because", "ungrouped_because", "unreplayed_because"
-    unbatched, ungrouped, unreplayed = (
-        next(filter(None, (getattr(rank, name) for rank in ranks)), None) for name in names
-    )
+    unreplayed_because = _any_reason(rank.unreplayed_because for rank in ranks)
     widths = [w for w in ranks[0].draft_widths if all(w in rank.draft_widths for rank in ranks)]
     return replace(
         ranks[0],
-        unbatched_because=unbatched,
-        ungrouped_because=ungrouped,
-        unreplayed_because=unreplayed,
-        pads_replay=all(rank.pads_replay for rank in ranks),
+        unbatched_because=_any_reason(rank.unbatched_because for rank in ranks),
+        ungrouped_because=_any_reason(rank.ungrouped_because for rank in ranks),
+        unreplayed_because=unreplayed_because,
+        unpacked_because=_any_reason(rank.unpacked_because for rank in ranks),
+        pads_replay=all(rank.pads_replay for rank in ranks if rank.is_recurrent),
         is_recurrent=any(rank.is_recurrent for rank in ranks),
         needs_snapshots=any(rank.needs_snapshots for rank in ranks),
         snapshots_in_pass=all(rank.snapshots_in_pass for rank in ranks),
         token_bytes=max(rank.token_bytes for rank in ranks),
-        state_bytes=max(rank.state_bytes for rank in ranks),
+        window=max(rank.window for rank in ranks),
+        window_token_bytes=max(rank.window_token_bytes for rank in ranks),
+        recurrent_bytes=max(rank.recurrent_bytes for rank in ranks),
         score_bytes=max(rank.score_bytes for rank in ranks),
         # Without a replay, a rollback is a pass, which a stage with no recurrent layer would skip.
-        draft_widths=() if pipelined and unreplayed else tuple(widths),
+        draft_widths=() if pipelined and unreplayed_because else tuple(widths),
         logits_read_cache=all(rank.logits_read_cache for rank in ranks),
     )
+
+
+def _any_reason(reasons: Iterable[str | None]) -> str | None:
+    return next(filter(None, reasons), None)

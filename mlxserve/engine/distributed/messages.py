@@ -4,7 +4,7 @@ import msgspec
 from msgspec import Struct
 
 from mlxserve.engine.distributed.split import Mode
-from mlxserve.engine.model_io import PrefillInput
+from mlxserve.engine.model_io import PassInput
 from mlxserve.engine.traits import Traits
 from mlxserve.settings.declared import Settings
 
@@ -60,15 +60,17 @@ class RankFailed(Struct, tag=True):
 # Each of the following repeats the method of that name, of the runner or its caches.
 
 
-class Prefill(Struct, tag=True):
-    id: int
-    chunk: PrefillInput
+class Execute(Struct, tag=True):
+    """This one stands for `launch` too."""
+
+    inputs: PassInput
+    tokens: list[int]
 
 
-class Decode(Struct, tag=True):
-    # Of any sequence in the batch.
+class Publish(Struct, tag=True):
     id: int
-    tokens: list[list[int]]
+    end: int
+    keys: list[int]
 
 
 class Accept(Struct, tag=True):
@@ -102,7 +104,7 @@ class Evict(Struct, tag=True):
     count: int
 
 
-Call = Prefill | Decode | Accept | Allocate | Release | Discard | Arrange | Touch | Evict
+Call = Execute | Publish | Accept | Allocate | Release | Discard | Arrange | Touch | Evict
 Command = Introduce | Join | Begin | Call
 Reply = Introduced | Joined | RankHeartbeat | RankFailed
 

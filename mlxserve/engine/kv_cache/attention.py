@@ -1,23 +1,44 @@
-"""The attention cache as a model's layers see it, and attention by group.
+"""The attention cache as a model's layers see it, and attention by block.
 
-Rows of very unequal length are stored in separate groups, so that none is padded to another's
-context. One pass can still serve them all: a layer then returns *handles* in the place of keys,
-values and mask, the model passes those on to MLX's attention, and `attend` stands in for that
-function. It attends group by group, while every matrix product of the model runs once. The same
-handles let attention read a quantized cache as it is stored.
+The rows of a pass may lie in different buffers, and get different numbers of tokens. A layer then
+returns *handles* in the place of keys, values and mask, the model passes those on to MLX's
+attention, and `attend` stands in for that function. It attends block by block, while every matrix
+product of the model runs once. The same handles let attention run in tiles, and read a quantized
+cache as it is stored.
 """
 
-import itertools
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
 from mlxserve.engine.kv_cache.buffers import KVBuffers
-from mlxserve.engine.kv_cache.layout import Mask
+from mlxserve.engine.kv_cache.layout import BlockLayout, Mask
 from mlxserve.engine.kv_cache.quantized import dequantize, quantize, quantized_attention
+from mlxserve.engine.kv_cache.tiles import tiled_attention
 from mlxserve.models import seams
-from mlxserve.models.kernels import AttentionShape
+from mlxserve.models.kernels import MAX_DRAFT_QUERIES
+from mlxserve.models.packing import Block, join_blocks
+
+
+class StoredBlock(NamedTuple):
+    """A block of a pass, and the buffers that its rows are in."""
+
+    buffers: KVBuffers
+    layout: BlockLayout
+
+
+class AttentionPass(NamedTuple):
+    """What the layers that share a window need to know of the pass that is being built."""
+
+    blocks: list[StoredBlock]
+    # The position of the first token in each line of the model's input.
+    offset: int | mx.array
+    gives_handles: bool
+    max_score_bytes: int
+
+
+NO_PASS = AttentionPass([], 0, False, 0)
 
 
 class AttentionLayers:
@@ -26,9 +47,8 @@ class AttentionLayers:
     def __init__(self, window: int | None, bits: int | None = None) -> None:
         self.window, self.bits = window, bits
         self.groups = [KVBuffers(window)]
-        # For the current pass: the position of each row's first token, and whether to give handles.
-        self.offset: int | mx.array = 0
-        self.gives_handles = False
+        # It has no blocks between passes.
+        self.current = NO_PASS
 
     def add_layer(self) -> "BatchKVCache":
         arrays = self.groups[0].arrays
@@ -36,27 +56,20 @@ class AttentionLayers:
         arrays += [None] * count
         return BatchKVCache(self, range(first, first + count))
 
-    def split(self, array: mx.array) -> list[mx.array]:
-        """An array with a line for each row of the batch, as one for each group."""
-        if len(self.groups) == 1:
-            return [array]
-        sizes = [len(group.layout.held) for group in self.groups]
-        return list(mx.split(array, list(itertools.accumulate(sizes[:-1]))))
-
 
 @dataclass(frozen=True, eq=False)
 class _Handle:
     """Stands for a layer's keys or values. A model that computes on it fails at once."""
 
     layer: "BatchKVCache"
-    # Views of each group's buffers. Only the model holds them, so they die with the pass.
+    # Views of each block's buffers. Only the model holds them, so they die with the pass.
     stored: list[list[mx.array]]
     is_keys: bool
 
 
 @dataclass(frozen=True)
 class _MaskHandle:
-    """Stands for a mask. It holds each group's own."""
+    """Stands for a mask. It holds each block's own."""
 
     masks: list[Mask]
 
@@ -75,7 +88,7 @@ class BatchKVCache:
 
     @property
     def offset(self) -> int | mx.array:
-        return self._layers.offset
+        return self._layers.current.offset
 
     @property
     def has_window(self) -> bool:
@@ -96,24 +109,30 @@ class BatchKVCache:
 
     def make_mask(
         self, count: int, return_array: bool = False, window_size: int | None = None
-    ) -> Mask | _MaskHandle:
-        masks = [group.layout.mask(return_array, window_size) for group in self._layers.groups]
-        return _MaskHandle(masks) if self._layers.gives_handles else masks[0]
+    ) -> Any:
+        current = self._layers.current
+        if current.gives_handles:
+            return _MaskHandle([layout.mask(window_size) for _, layout in current.blocks])
+        return current.blocks[0].layout.library_mask(return_array, window_size)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
         self._widths = keys.shape[-1], values.shape[-1]
-        layers, bits = self._layers, self._layers.bits
-        if not (bits or layers.gives_handles):
+        current, bits = self._layers.current, self._layers.bits
+        if not (bits or current.gives_handles):
             # The usual case, which runs in every layer of every step, skips the loops below.
-            (group,), (key_index, value_index) = layers.groups, self._indexes
-            layout, arrays = group.layout, group.arrays
+            buffers, layout = current.blocks[0]
+            arrays = buffers.arrays
+            key_index, value_index = self._indexes
             arrays[key_index] = layout.write(arrays[key_index], keys)
             arrays[value_index] = layout.write(arrays[value_index], values)
             return layout.visible(arrays[key_index]), layout.visible(arrays[value_index])
-        parts = [*quantize(keys, bits), *quantize(values, bits)] if bits else [keys, values]
-        for index, part in zip(self._indexes, parts, strict=True):
-            for group, own in zip(layers.groups, layers.split(part), strict=True):
-                group.arrays[index] = group.layout.write(group.arrays[index], own)
+        new_arrays = [keys, values]
+        if bits:
+            new_arrays = [*quantize(keys, bits), *quantize(values, bits)]
+        for index, new in zip(self._indexes, new_arrays, strict=True):
+            for buffers, layout in current.blocks:
+                part = _take(layout.block, new)
+                buffers.arrays[index] = layout.write(buffers.arrays[index], part)
         return self.keys_and_values()
 
     def read(self, width: int) -> tuple[Any, Any]:
@@ -122,38 +141,45 @@ class BatchKVCache:
         return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[Any, Any]:
-        if self._layers.gives_handles:
-            groups = list(map(self._visible, self._layers.groups))
-            return _Handle(self, groups, is_keys=True), _Handle(self, groups, is_keys=False)
-        (group,), bits = self._layers.groups, self._layers.bits
-        stored = self._visible(group)
-        if not bits:
-            return stored[0], stored[1]
-        key_width, value_width = self._widths
-        return dequantize(stored[:3], bits, key_width), dequantize(stored[3:], bits, value_width)
+        current = self._layers.current
+        stored = []
+        for buffers, layout in current.blocks:
+            stored.append([layout.visible(buffers.arrays[index]) for index in self._indexes])
+        if current.gives_handles:
+            return _Handle(self, stored, is_keys=True), _Handle(self, stored, is_keys=False)
+        return self._widened(stored[0])
 
     def attend(
         self,
         queries: mx.array,
         masks: list[Mask],
-        groups: list[list[mx.array]],
+        stored: list[list[mx.array]],
         scale: float,
         sinks: mx.array | None,
     ) -> mx.array:
-        """Attention over this layer's keys and values, group by group."""
-        layers, outputs = self._layers, []
-        for stored, own, mask in zip(groups, layers.split(queries), masks, strict=True):
-            if layers.bits:
-                output = quantized_attention(
-                    own, stored[:3], stored[3:], layers.bits, self._widths[1], scale, mask, sinks
-                )
+        """Attention over this layer's keys and values, block by block."""
+        current, bits = self._layers.current, self._layers.bits
+        outputs = []
+        for (_, layout), arrays, mask in zip(current.blocks, stored, masks, strict=True):
+            part = _take(layout.block, queries)
+            if bits and layout.block.width <= MAX_DRAFT_QUERIES:
+                keys, values, width = arrays[:3], arrays[3:], self._widths[1]
+                output = quantized_attention(part, keys, values, bits, width, scale, mask, sinks)
             else:
-                output = _attention(own, stored[0], stored[1], scale, mask, sinks)
+                # A prefill widens a quantized cache a layer at a time, for the fused kernel.
+                wide_keys, wide_values = self._widened(arrays)
+                output = tiled_attention(
+                    part, wide_keys, wide_values, scale, mask, sinks, current.max_score_bytes
+                )
             outputs.append(output)
-        return mx.concatenate(outputs)
+        return _join(outputs, queries)
 
-    def _visible(self, group: KVBuffers) -> list[mx.array]:
-        return [group.layout.visible(group.arrays[index]) for index in self._indexes]
+    def _widened(self, arrays: list[mx.array]) -> tuple[mx.array, mx.array]:
+        bits = self._layers.bits
+        if not bits:
+            return arrays[0], arrays[1]
+        key_width, value_width = self._widths
+        return dequantize(arrays[:3], bits, key_width), dequantize(arrays[3:], bits, value_width)
 
 
 def attend(
@@ -174,19 +200,20 @@ def attend(
     return keys.layer.attend(queries, mask.masks, keys.stored, scale, sinks)
 
 
-def _attention(
-    queries: mx.array,
-    keys: mx.array,
-    values: mx.array,
-    scale: float,
-    mask: Mask,
-    sinks: mx.array | None,
-) -> mx.array:
-    """MLX's attention. With no fused kernel, it would read the keys again for each query head."""
-    rows, heads, count, width = queries.shape
-    shape = AttentionShape(heads, keys.shape[1], width, values.shape[3], queries.itemsize)
-    if count > 1 or sinks is not None or shape.is_fused(1, mx.default_device() == mx.gpu):
-        return seams.attention(queries, keys, values, scale=scale, mask=mask, sinks=sinks)
-    # The heads that share keys stand in for the query tokens of one head.
-    lines = queries.reshape(rows, shape.kv_heads, -1, width)
-    return seams.attention(lines, keys, values, scale=scale, mask=mask).reshape(rows, heads, 1, -1)
+# Attention's arrays are [rows, heads, tokens, width]. The heads are moved out of the way only where
+# the pass is packed, so that a plain step's graph gains nothing.
+
+
+def _take(block: Block, array: mx.array) -> mx.array:
+    if array.shape[2] == block.width:
+        first = block.first_token // block.width
+        return array[first : first + block.num_rows]
+    return block.take(array.swapaxes(1, 2)).swapaxes(1, 2)
+
+
+def _join(outputs: list[mx.array], queries: mx.array) -> mx.array:
+    num_lines, _, width, _ = queries.shape
+    if all(output.shape[2] == width for output in outputs):
+        return mx.concatenate(outputs)
+    by_token = [output.swapaxes(1, 2) for output in outputs]
+    return join_blocks(by_token, (num_lines, width)).swapaxes(1, 2)

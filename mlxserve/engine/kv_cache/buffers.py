@@ -5,6 +5,7 @@ from typing import Self
 
 import mlx.core as mx
 
+from mlxserve.engine.kv_cache.damage import changes_caches
 from mlxserve.engine.kv_cache.layout import Layout
 from mlxserve.hub.checkpoint.footprint import CACHE_GROWTH, capacity_for
 from mlxserve.models.arrays import convert_in_turn
@@ -29,7 +30,13 @@ class KVBuffers:
     def reserve(self, count: int) -> None:
         """Make room for this many more tokens in each row."""
         if max(self.layout.held) + count > self.layout.capacity:
-            self._reallocate([(self, row) for row in range(len(self.layout.held))], count)
+            self._reallocate(self._own_rows(), count)
+
+    def shrink(self, count: int) -> None:
+        """Keep little more than a window, and room for this many more tokens."""
+        window = self.layout.window
+        if window and self.layout.capacity > capacity_for(window + count, window) + CACHE_GROWTH:
+            self._reallocate(self._own_rows(), count)
 
     def advance(self, counts: list[int]) -> None:
         """Count tokens as written. Negative counts take rejected draft tokens back."""
@@ -78,6 +85,10 @@ class KVBuffers:
         self.arrays, self.layout.held, self.layout.rows = arrays, [length], 1
         self.layout.capacity = next((a.shape[2] for a in arrays if a is not None), length)
 
+    def _own_rows(self) -> list[tuple[Self, int]]:
+        return [(self, row) for row in range(len(self.layout.held))]
+
+    @changes_caches()
     def _reallocate(self, rows: Sequence[tuple[Self, int]], room: int) -> None:
         held = [source.layout.needed(row) for source, row in rows]
         ends = [source.layout.held[row] for source, row in rows]
@@ -96,7 +107,9 @@ class KVBuffers:
             return new
 
         olds = self.arrays if own else list(rows[0][0].arrays)
-        self.arrays = convert_in_turn(olds, build, max(held))
+        # A window that only drops its old tokens stays lazy, and moves when the pass reaches it.
+        is_lazy = self.layout.window and list(rows) == self._own_rows()
+        self.arrays = convert_in_turn(olds, build, 0 if is_lazy else max(held))
         self.layout.held, self.layout.rows, self.layout.capacity = held, count, capacity
 
 

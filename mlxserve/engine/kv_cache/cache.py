@@ -5,19 +5,19 @@ values of a run of tokens, and can be cut anywhere. A *snapshot* is everything e
 and recurrent state) at one position, and is good only there: such state cannot be rewound.
 """
 
-import contextlib
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlxserve.engine.kv_cache.attention import AttentionLayers, BatchKVCache, attend
-from mlxserve.engine.kv_cache.buffers import Arrays, KVBuffers
+from mlxserve.engine.kv_cache.attention import AttentionLayers, BatchKVCache
+from mlxserve.engine.kv_cache.buffers import Arrays, KVBuffers, sliced
 from mlxserve.engine.kv_cache.recurrent import RecurrentLayers
-from mlxserve.models import seams
+from mlxserve.engine.traits import BASE_SCORE_BYTES
 from mlxserve.models.arrays import arrays_in
+from mlxserve.models.recurrence import join_rows
 
 Span = Arrays
 # Arrays too, except for a model that runs on the library's own cache objects.
@@ -43,9 +43,11 @@ class KVCache:
         """`layers` are the library's empty caches. If not `batched`, they are used as they are."""
         self.lengths = [0]
         self.recurrent = RecurrentLayers()
+        # What unfused attention's scores may take in its next pass.
+        self.max_score_bytes = BASE_SCORE_BYTES
         self._batched = batched
         # By window, full attention first. Windows do not grow with the context, and stay exact.
-        self._attention: dict[int | None, AttentionLayers] = {None: AttentionLayers(None, kv_bits)}
+        self.attention: dict[int | None, AttentionLayers] = {None: AttentionLayers(None, kv_bits)}
         # What the model is given.
         self.layers = list(map(self._replace, layers)) if batched else layers
 
@@ -53,10 +55,10 @@ class KVCache:
         # By name, because each model library has its own copy of these classes.
         match type(layer).__name__:
             case "KVCache":
-                return self._attention[None].add_layer()
+                return self.attention[None].add_layer()
             case "RotatingKVCache" if not layer.keep:
                 size = layer.max_size
-                return self._attention.setdefault(size, AttentionLayers(size)).add_layer()
+                return self.attention.setdefault(size, AttentionLayers(size)).add_layer()
             case "ArraysCache":
                 self.recurrent.layers.append(layer)
             case "CacheList":
@@ -71,16 +73,16 @@ class KVCache:
 
     @property
     def windows(self) -> list[int]:
-        return [size for size in self._attention if size]
+        return [size for size in self.attention if size]
 
     @property
     def group_count(self) -> int:
-        return len(self._attention[None].groups)
+        return len(self.attention[None].groups)
 
     @property
     def written_layers(self) -> int:
         """How many attention layers hold keys and values of their own."""
-        kinds = self._attention.values()
+        kinds = self.attention.values()
         return sum(
             len(arrays_in(kind.groups[0].arrays)) // (6 if kind.bits else 2) for kind in kinds
         )
@@ -90,41 +92,37 @@ class KVCache:
         layers = (layer for layer in reversed(self.layers) if isinstance(layer, BatchKVCache))
         return next(layer for layer in layers if layer.has_window == sliding)
 
-    @contextlib.contextmanager
-    def forward_pass(
-        self,
-        count: int,
-        offset: int | mx.array,
-        blocks: Sequence[tuple[int, int]] = (),
-        handles: bool = True,
-    ) -> Iterator[None]:
-        """Surrounds a pass that appends this many tokens to each row."""
-        for layers in self._attention.values():
-            layers.offset, layers.gives_handles = offset, handles
-            for group in layers.groups:
-                group.reserve(count)
-                group.layout.plan(count)
-                group.layout.blocks = blocks
-        with seams.attention_replaced(attend) if handles else contextlib.nullcontext():
-            yield
-        self.advance([count] * len(self.lengths))
-
     def advance(self, counts: list[int]) -> None:
         """Count tokens as written, by row. Negative counts rewind all but recurrent state."""
         self.lengths = [sum(pair) for pair in zip(self.lengths, counts, strict=True)]
-        for layers in self._attention.values():
+        for layers in self.attention.values():
             remaining = iter(counts)
             for group in layers.groups:
                 group.advance(list(itertools.islice(remaining, len(group.layout.held))))
 
     def reserve(self, count: int, windows: bool = False) -> None:
         """Make room for the tokens of several passes, so that those passes move nothing."""
-        for layers in self._attention.values():
+        for layers in self.attention.values():
             for group in layers.groups if windows or not layers.window else ():
                 group.reserve(count)
 
+    def shrink_windows(self, count: int) -> None:
+        """Give back the room that a prefill chunk took, if the next pass adds only this many."""
+        for size in self.windows:
+            for group in self.attention[size].groups:
+                group.shrink(count)
+
+    def newest_arrays(self, count: int) -> list[mx.array]:
+        """Views of all that a single row's last pass, of this many tokens, has written."""
+        arrays = self.other_arrays()
+        for layers in self.attention.values():
+            (group,) = layers.groups
+            end = group.layout.held[0]
+            arrays += arrays_in(sliced(group.arrays, end - count, end))
+        return arrays
+
     def attention_arrays(self) -> list[mx.array]:
-        return arrays_in([g.arrays for layers in self._attention.values() for g in layers.groups])
+        return arrays_in([g.arrays for layers in self.attention.values() for g in layers.groups])
 
     def other_arrays(self) -> list[mx.array]:
         """Recurrent state, or all that is in the library's own caches."""
@@ -137,8 +135,8 @@ class KVCache:
         """Make this new cache a batch of other caches' rows, none of them empty."""
         rows = [origin for group in groups for origin in group.rows]
         self.lengths = [source.lengths[row] for source, row in rows]
-        self.recurrent.gather([(source.recurrent.state(), row) for source, row in rows])
-        for window, layers in self._attention.items():
+        self.recurrent.restore(join_rows([source.recurrent.row(row) for source, row in rows]))
+        for window, layers in self.attention.items():
             # Rows are looked up first, since a host's rows change as it gathers.
             origins = [[source.locate(row, window) for source, row in own] for own, _ in groups]
             layers.groups = [
@@ -151,7 +149,7 @@ class KVCache:
 
     def locate(self, row: int, window: int | None = None) -> tuple[KVBuffers, int]:
         """A row's group of buffers, and its row among those."""
-        for group in self._attention[window].groups:
+        for group in self.attention[window].groups:
             if row < len(group.layout.held):
                 return group, row
             row -= len(group.layout.held)

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 from mlxserve.engine.kv_cache.cache import GroupSource, KVCache, Snapshot, Span
+from mlxserve.engine.kv_cache.damage import changes_caches
 from mlxserve.engine.kv_cache.prefix import PrefixCache, SpanHolder
 
 
@@ -44,6 +45,7 @@ class KVCacheManager:
         self._new_caches = new_caches
         self._holders: dict[int, SpanHolder] = {}
 
+    @changes_caches()
     def allocate(self, id: int, cached: list[int]) -> None:
         """Give a sequence a batch of its own, starting with these keys from the prefix cache."""
         self.batches[id] = batch = Batch([[id]], self._new_caches())
@@ -63,11 +65,13 @@ class KVCacheManager:
         cache, row = self._place(id, 0)
         return cache.lengths[row]
 
+    @changes_caches()
     def publish(self, id: int, keys: list[int], snapshots: dict[int, Snapshot]) -> None:
         """Let other sequences start from what this one has computed. No span is copied."""
         if keys:
             self.prefixes.insert(keys, self._holders[id], snapshots)
 
+    @changes_caches()
     def release(self, id: int, keys: list[int]) -> None:
         """End a sequence, and hand what it has computed of these keys to the prefix cache."""
         batch = self.batches[id]
@@ -94,6 +98,7 @@ class KVCacheManager:
         same = list(map(set, groups)) == list(map(set, batch.groups))
         return same and all(self.batches[id] is batch for id in batch.ids)
 
+    @changes_caches()
     def arrange(self, groups: list[list[int]]) -> Batch:
         """One batch of these groups of sequences. Rows are moved only where they have to be."""
         if self.is_arranged(groups):

@@ -22,6 +22,7 @@ import mlx.core as mx
 
 from mlxserve.engine.kv_cache.buffers import copied, sliced
 from mlxserve.engine.kv_cache.cache import Snapshot, Span
+from mlxserve.engine.kv_cache.damage import changes_caches
 from mlxserve.engine.sequence import shared_length
 from mlxserve.hub.checkpoint.footprint import CACHE_GROWTH, capacity_for
 from mlxserve.models.arrays import LONG_TOKENS, arrays_in, bytes_in, convert_in_turn
@@ -182,6 +183,7 @@ class PrefixCache:
         path = self._walk(holder.keys)[0]
         self._latest = sum(self._entries[node, "span"][0] for node in path), holder.keys
 
+    @changes_caches()
     def resize(self, capacity: int, spared: Sequence[list[int]] = ()) -> None:
         """Evict down to this many bytes, not counting the prefixes that are about to be taken."""
         self.capacity, (size, latest), self._latest = capacity, self._latest, (0, [])

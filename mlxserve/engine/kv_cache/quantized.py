@@ -35,10 +35,12 @@ def quantized_attention(
     # The heads that share keys become the lines of one matrix, so the keys are read once.
     lines = _padded(queries * scale).reshape(rows, kv_heads, heads // kv_heads * count, -1)
     scores = _product(lines, keys, bits, transpose=True).reshape(rows, heads, count, context)
-    if isinstance(mask, str):
-        mask = mx.arange(context) <= mx.arange(context - count, context)[:, None]
-    if mask is not None:
-        scores = mx.where(mask, scores, mx.finfo(scores.dtype).min)
+    seen = mask.array
+    if seen is None and (count > 1 or mask.window):
+        ages = mx.arange(context - count, context)[:, None] - mx.arange(context)
+        seen = (ages >= 0) & (ages < (mask.window or context))
+    if seen is not None:
+        scores = mx.where(seen, scores, mx.finfo(scores.dtype).min)
     if sinks is not None:
         column = mx.broadcast_to(sinks.reshape(-1, 1, 1), (rows, heads, count, 1))
         scores = mx.concatenate([scores, column.astype(scores.dtype)], axis=-1)

@@ -1,12 +1,10 @@
 """Layer state that cannot be cut at a token, and so is saved and restored whole."""
 
 import copy
-from collections.abc import Sequence
 from typing import Any
 
-import mlx.core as mx
-
-from mlxserve.engine.kv_cache.buffers import Arrays, copied
+from mlxserve.engine.kv_cache.buffers import copied
+from mlxserve.models.recurrence import State, rows_of
 
 
 class RecurrentLayers:
@@ -19,23 +17,18 @@ class RecurrentLayers:
     def __init__(self) -> None:
         self.layers: list[Any] = []
 
-    def state(self) -> Arrays:
+    def state(self) -> State:
         """All rows' state, in new array objects: a model may assign into those that it is given."""
         return [copy.copy(array) for layer in self.layers for array in layer.cache]
 
-    def restore(self, state: Arrays) -> None:
+    def restore(self, state: State) -> None:
         remaining = iter(state)
         for layer in self.layers:
             layer.cache = [copy.copy(next(remaining)) for _ in layer.cache]
 
-    def gather(self, rows: Sequence[tuple[Arrays, int]]) -> None:
-        """Become these rows of these states."""
-        columns = zip(*(_row(state, row) for state, row in rows), strict=True)
-        self.restore([None if own[0] is None else mx.concatenate(list(own)) for own in columns])
+    def row(self, row: int) -> State:
+        """Views of one row's state."""
+        return rows_of(self.state(), slice(row, row + 1))
 
-    def snapshot(self, row: int) -> Arrays:
-        return copied(_row(self.state(), row))
-
-
-def _row(state: Arrays, row: int) -> Arrays:
-    return [None if array is None else array[row : row + 1] for array in state]
+    def snapshot(self, row: int) -> State:
+        return copied(self.row(row))

@@ -1,8 +1,8 @@
-"""Samples one decode step of a batch: logits processors, grammar masks, draws and verification.
+"""Samples one pass: logits processors, grammar masks, draws and verification.
 
-A step feeds each row its last token and then its draft tokens, of which a plain step has none, and
-draws a token after each. A draft token is accepted only if it is the very token that was drawn in
-its place, so speculative decoding changes no answer.
+A row is fed its last token and then its draft tokens, of which a plain step has none, and a token
+is drawn after each. A draft token is accepted only if it is the very token that was drawn in its
+place, so speculative decoding changes no answer.
 """
 
 import itertools
@@ -21,8 +21,28 @@ from mlxserve.engine.sequence import Score, Sequence
 # Read back in the place of a token.
 NOT_A_NUMBER = -1
 
-# A list of draft tokens for each row.
-Drafts = list[list[int]]
+
+@dataclass
+class Drafts:
+    """The draft tokens of each row that samples in a pass."""
+
+    # While they are still on the device, these lists only hold their places.
+    tokens: list[list[int]]
+    # [rows, tokens], of which each row has its first few.
+    on_device: mx.array | None = None
+
+    def of(self, row: int) -> list[int] | mx.array:
+        """One row's, without waiting for the device."""
+        if self.on_device is None or not self.tokens[row]:
+            return self.tokens[row]
+        return self.on_device[row, : len(self.tokens[row])]
+
+    def read(self, rows: list[Sequence]) -> None:
+        """Bring them to the host, and end each row's before a token that would end its reply."""
+        if self.on_device is not None:
+            for row, tokens in enumerate(cast(list[list[int]], self.on_device.tolist())):
+                self.tokens[row] = before_end(rows[row], tokens[: len(self.tokens[row])])
+            self.on_device = None
 
 
 @dataclass
@@ -35,22 +55,22 @@ class Sampled:
 
 
 class PendingStep:
-    """Draws that have been launched, and whose tokens have not been read."""
+    """Draws whose tokens have not been read."""
 
     def __init__(
         self,
         rows: list[Sequence],
         drafts: Drafts,
-        unread_drafts: mx.array | None,
-        width: int,
         tokens: mx.array,
         logits: mx.array,
         maxima: mx.array,
     ) -> None:
-        """With `unread_drafts`, `drafts` only hold their places until the step is read."""
-        self.rows, self.drafts, self.width, self.tokens = rows, drafts, width, tokens
-        self._unread_drafts = unread_drafts
-        self._owners = _owners(rows, drafts)
+        self.rows, self.drafts, self.tokens = rows, drafts, tokens
+        self._num_draws = [len(own) + 1 for own in drafts.tokens]
+        # The sequence that each draw is for.
+        self._owners = []
+        for sequence, count in zip(rows, self._num_draws, strict=True):
+            self._owners += [sequence] * count
         self._scored = [at for at, owner in enumerate(self._owners) if owner.logprobs is not None]
         # The maxima are checked for NaN once they are read, which takes no kernels.
         self.arrays = [tokens, maxima]
@@ -58,6 +78,11 @@ class PendingStep:
             picked = mx.array(self._scored)
             widest = max(row.logprobs or 0 for row in rows)
             self.arrays += score(logits[picked], tokens[picked], widest)
+
+    def first_token(self, sequence: Sequence) -> mx.array:
+        """A row's first draw, as a lazy array of one."""
+        at = self._owners.index(sequence)
+        return self.tokens[at : at + 1]
 
     def read(self) -> list[list[Sampled]]:
         """Each row's accepted draft tokens and the one after them. The step's one wait."""
@@ -70,13 +95,10 @@ class PendingStep:
         for at, scored in zip(self._scored, read_scores(self.arrays[2:]), strict=True):
             wanted = scored.alternatives[: self._owners[at].logprobs]
             drawn[at].score = scored._replace(alternatives=wanted)
-        if self.width == 1:
-            return [[sampled] for sampled in drawn]
+        self.drafts.read(self.rows)
         remaining = iter(drawn)
-        by_row = [list(itertools.islice(remaining, len(own) + 1)) for own in self.drafts]
-        if self._unread_drafts is not None:
-            self.drafts = _on_host(self.rows, self._unread_drafts)
-        return list(map(_accepted, by_row, self.drafts))
+        by_row = [list(itertools.islice(remaining, count)) for count in self._num_draws]
+        return list(map(_accepted, by_row, self.drafts.tokens))
 
 
 class BatchSampler:
@@ -88,53 +110,52 @@ class BatchSampler:
 
     def last_tokens(self, rows: list[Sequence]) -> mx.array:
         """The token that each row decodes next, even if it has not been read yet."""
-        if len(rows[0].tokens) > rows[0].computed:
+        if not any(row.has_unread_token for row in rows):
             return mx.array([row.tokens[-1] for row in rows], mx.uint32)
-        steps = [self._unread[row] for row in rows]
-        if steps[0].rows == rows:
-            return steps[0].tokens
-        pairs = zip(steps, rows, strict=True)
-        return mx.stack([step.tokens[step.rows.index(row)] for step, row in pairs])
+        step = self._unread.get(rows[0])
+        if step and step.rows == rows:
+            return step.tokens
+        return mx.concatenate([self._last_token(row) for row in rows])
 
-    def launch(
+    def draw(
         self,
         rows: list[Sequence],
         inputs: mx.array,
-        proposed: Drafts | mx.array,
+        drafts: Drafts,
         logits: mx.array,
-        state: list[mx.array],
+        num_logits: list[int],
     ) -> PendingStep:
-        """Start drawing from logits [rows, width, vocabulary], and evaluating `state` beside."""
-        unread = None
-        if not isinstance(proposed, mx.array):
-            drafts = _on_host(rows, proposed)
-        elif any(row.grammar and row.grammar.binding for row in rows):
-            # Masks need the drafts. They were launched first, so the pass runs while they are read.
-            mx.async_eval(logits)
-            drafts = _on_host(rows, proposed)
-        else:
-            drafts, unread = [[0] * proposed.shape[1]] * len(rows), proposed
-        masks = list(map(_masks, rows, drafts))
-        # A draft ends before the first token that its grammar forbids.
-        drafts = [own[: len(along) - 1] for own, along in zip(drafts, masks, strict=True)]
-        places = [(row, ahead) for row, along in enumerate(masks) for ahead in range(len(along))]
-        width, logits = logits.shape[1], logits.flatten(0, 1)
+        """Build the draws from logits [tokens, vocabulary], of which each row has so many.
+
+        `inputs` are the last tokens of the rows that have sampled before, which come first.
+        """
+        if any(row.needs_mask for row in rows):
+            drafts.read(rows)
+        masks, draws = [], []
+        places: list[int] = []
+        first = 0
+        for row, sequence in enumerate(rows):
+            row_masks = _masks(sequence, drafts.tokens[row])
+            # A draft ends before the first token that its grammar forbids.
+            drafts.tokens[row] = drafts.tokens[row][: len(row_masks) - 1]
+            masks += row_masks
+            draws += [draw_for(sequence, ahead) for ahead in range(len(row_masks))]
+            places += range(first, first + len(row_masks))
+            first += num_logits[row]
         if len(places) < len(logits):
-            logits = logits[mx.array([row * width + ahead for row, ahead in places])]
+            logits = logits[mx.array(places)]
 
         # Masks come first, so that typical-p and XTC choose among what the grammar allows.
-        processed = _restrict(logits, [masks[row][ahead] for row, ahead in places])
-        processed = self._process_logits(
-            rows, inputs, drafts if unread is None else unread, processed
-        )
-        draws = [draw_for(rows[row], ahead) for row, ahead in places]
+        processed = self._process_logits(rows, inputs, drafts, _restrict(logits, masks))
         maxima = logits.max(axis=-1, keepdims=True)
         tokens = sample(processed, draws, maxima if processed is logits else None)
-        step = PendingStep(rows, drafts, unread, width, tokens, logits, maxima)
-        histories = [self._processors[row].tokens for row in rows if row in self._processors]
-        mx.async_eval(step.arrays, state, histories)
+        step = PendingStep(rows, drafts, tokens, logits, maxima)
         self._unread.update(dict.fromkeys(rows, step))
         return step
+
+    def histories(self, rows: list[Sequence]) -> list[mx.array]:
+        """What must be evaluated beside these rows' draws, or it would pile up as a lazy graph."""
+        return [self._processors[row].tokens for row in rows if row in self._processors]
 
     def count_accepted(self, sequence: Sequence, drafts: list[int]) -> None:
         """Count accepted draft tokens in the penalties. Other tokens are counted as inputs."""
@@ -145,8 +166,13 @@ class BatchSampler:
         self._processors.pop(sequence, None)
         self._unread.pop(sequence, None)
 
+    def _last_token(self, sequence: Sequence) -> mx.array:
+        if sequence.has_unread_token:
+            return self._unread[sequence].first_token(sequence)
+        return mx.array(sequence.tokens[-1:], mx.uint32)
+
     def _process_logits(
-        self, rows: list[Sequence], inputs: mx.array, drafts: Drafts | mx.array, logits: mx.array
+        self, rows: list[Sequence], inputs: mx.array, drafts: Drafts, logits: mx.array
     ) -> mx.array:
         """Apply the logits processors of the rows that have one, after counting their inputs."""
         for row, sequence in enumerate(rows):
@@ -158,7 +184,7 @@ class BatchSampler:
             return logits
         parts, start = [], 0
         for row, sequence in enumerate(rows):
-            own = drafts[row]
+            own = drafts.of(row)
             part = logits[start : start + len(own) + 1]
             start += len(part)
             processor = self._processors.get(sequence)
@@ -171,21 +197,9 @@ def draw_for(sequence: Sequence, ahead: int = 0) -> Draw:
     return Draw(sequence.sampling, sequence.seed, sequence.launched + ahead)
 
 
-def _on_host(rows: list[Sequence], proposed: Drafts | mx.array) -> Drafts:
-    """Each row's drafts, up to the first that would end its reply."""
-    drafts = cast(Drafts, proposed.tolist()) if isinstance(proposed, mx.array) else proposed
-    return list(map(_before_end, rows, drafts))
-
-
-def _before_end(sequence: Sequence, drafts: list[int]) -> list[int]:
+def before_end(sequence: Sequence, drafts: list[int]) -> list[int]:
+    """Draft tokens, up to the first that would end the reply."""
     return list(itertools.takewhile(lambda token: token not in sequence.end_tokens, drafts))
-
-
-def _owners(rows: list[Sequence], drafts: Drafts) -> list[Sequence]:
-    """The sequence that each draw of a step is for."""
-    if not any(drafts):
-        return rows
-    return [row for row, own in zip(rows, drafts, strict=True) for _ in range(len(own) + 1)]
 
 
 def _masks(sequence: Sequence, drafts: list[int]) -> list[bytes | None]:
@@ -197,8 +211,14 @@ def _masks(sequence: Sequence, drafts: list[int]) -> list[bytes | None]:
 
 def _accepted(drawn: list[Sampled], drafts: list[int]) -> list[Sampled]:
     """The draws up to the first that is not its draft. Later ones followed a rejected token."""
-    right = (sampled.token == draft for sampled, draft in zip(drawn, drafts, strict=False))
-    return drawn[: 1 + sum(itertools.takewhile(bool, right))]
+    for sampled in drawn:
+        # Attention can spread it to the tokens before, so none of them is to be trusted.
+        if sampled.token == NOT_A_NUMBER:
+            return [sampled]
+    num_accepted = 0
+    while num_accepted < len(drafts) and drawn[num_accepted].token == drafts[num_accepted]:
+        num_accepted += 1
+    return drawn[: num_accepted + 1]
 
 
 def _restrict(logits: mx.array, masks: list[bytes | None]) -> mx.array:

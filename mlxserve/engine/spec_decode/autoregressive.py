@@ -12,6 +12,7 @@ import mlx.core as mx
 from mlx_vlm.models.cache import KVCache as LibraryCache
 
 from mlxserve.engine.kv_cache.cache import KVCache
+from mlxserve.engine.kv_cache.feed import Feed, attention_pass
 from mlxserve.engine.kv_cache.manager import Batch
 from mlxserve.engine.spec_decode.backlog import Run
 from mlxserve.engine.spec_decode.drafter import Choose, Drafter, DraftLogits
@@ -59,5 +60,5 @@ class AutoregressiveHead(Drafter):
         return drafts[1:]
 
     def _pass(self, cache: KVCache, tokens: mx.array, state: mx.array) -> mx.array:
-        with cache.forward_pass(tokens.shape[1], max(cache.lengths)):
+        with attention_pass([Feed.rectangle(cache, tokens.shape[1])], max(cache.lengths)):
             return self.forward(cache, tokens, state)

@@ -27,38 +27,44 @@ class Backlog:
     """One batch's passes. Nothing is computed until they are taken as a `Run`."""
 
     def __init__(self, rows: int) -> None:
+        # The most tokens that any row has kept.
         self.width = 0
+        # Each pass's tokens and hidden states, one row's after another's.
         self._tokens: list[mx.array] = []
         self._hidden: list[list[mx.array]] = []
+        self._total = 0
+        self._last_num_tokens: list[int] = []
         # For each row, the places of its kept tokens among those of all passes.
         self._kept: list[list[int]] = [[] for _ in range(rows)]
         self._sampled: mx.array | None = None
 
-    def add(self, tokens: mx.array, hidden: list[mx.array]) -> None:
-        """Note a pass. `commit` follows it."""
+    def add(self, tokens: mx.array, hidden: list[mx.array], num_tokens: list[int]) -> None:
+        """Note a pass that fed each row this many tokens. `commit` follows it."""
         self._tokens.append(tokens)
         self._hidden.append(hidden)
+        self._last_num_tokens = num_tokens
 
-    def commit(self, sampled: mx.array, counts: list[int] | None) -> None:
+    def commit(self, sampled: mx.array, kept: list[int] | None) -> None:
         """Note how many tokens of that pass each row keeps, if not all, and its next token."""
-        fed = self._tokens[-1].shape[1]
-        for places, count in zip(self._kept, counts or [fed] * len(self._kept), strict=True):
-            places += range(self.width, self.width + count)
-        self.width, self._sampled = self.width + fed, sampled
+        fed = self._last_num_tokens
+        for places, num_fed, num_kept in zip(self._kept, fed, kept or fed, strict=True):
+            places += range(self._total, self._total + num_kept)
+            self._total += num_fed
+        self.width = max(map(len, self._kept))
+        self._sampled = sampled
 
     def run(self) -> Run:
         assert self._sampled is not None
-        counts = list(map(len, self._kept))
-        longest, sampled = max(counts), self._sampled[:, None].astype(mx.uint32)
-        # After a row's own tokens comes the last place, where its sampled token is.
-        places = mx.array([own + [self.width] * (longest + 1 - len(own)) for own in self._kept])
-        tokens = mx.concatenate([*(own.astype(mx.uint32) for own in self._tokens), sampled], axis=1)
-        tokens = mx.take_along_axis(tokens, places, axis=1)
-        layers = [mx.concatenate(list(own), axis=1) for own in zip(*self._hidden, strict=True)]
-        hidden = mx.concatenate(layers, axis=2) if layers else None
-        if hidden is not None and all(own[-1] < len(own) for own in self._kept):
-            hidden = hidden[:, :longest]
-        elif hidden is not None:
-            inside = mx.minimum(places[:, :-1, None], self.width - 1)
-            hidden = mx.take_along_axis(hidden, inside, axis=1)
-        return Run(tokens[:, :-1], tokens[:, 1:], hidden, counts)
+        token_places, hidden_places = [], []
+        for row, places in enumerate(self._kept):
+            padding = self.width - len(places)
+            # The sampled tokens come after all others. A row is padded only with what is its own.
+            token_places.append(places + [self._total + row] * (padding + 1))
+            hidden_places.append(places + places[-1:] * padding)
+        all_tokens = [tokens.astype(mx.uint32) for tokens in (*self._tokens, self._sampled)]
+        tokens = mx.concatenate(all_tokens)[mx.array(token_places)]
+        layers = [mx.concatenate(list(passes)) for passes in zip(*self._hidden, strict=True)]
+        hidden = None
+        if layers:
+            hidden = mx.concatenate(layers, axis=1)[mx.array(hidden_places)]
+        return Run(tokens[:, :-1], tokens[:, 1:], hidden, list(map(len, self._kept)))

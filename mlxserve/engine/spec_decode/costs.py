@@ -104,6 +104,10 @@ class StepTimer:
             self._spoilt = True
         self._batches = identities
 
+    def spoil(self) -> None:
+        """Call if this step has other work than decoding."""
+        self._spoilt = True
+
     def lap(self, overlapped: bool) -> float | None:
         """Call once a step is read, with whether the next was launched before that."""
         steady = overlapped == self._overlapped and not self._spoilt

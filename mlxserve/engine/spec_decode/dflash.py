@@ -11,6 +11,7 @@ from mlx_vlm.models.cache import KVCache as LibraryCache
 
 from mlxserve.engine.kv_cache.attention import attend
 from mlxserve.engine.kv_cache.cache import KVCache
+from mlxserve.engine.kv_cache.feed import Feed, attention_pass
 from mlxserve.engine.kv_cache.manager import Batch
 from mlxserve.engine.spec_decode.backlog import Run
 from mlxserve.engine.spec_decode.drafter import Choose, Drafter, DraftLogits
@@ -36,7 +37,7 @@ class DFlashProposer(Drafter):
         cache, fed = batch.caches[1], run.tokens.shape[1]
         context = self.module.hidden_norm(self.module.fc(run.hidden))
         offsets = mx.array(cache.lengths)
-        with cache.forward_pass(fed, offsets):
+        with attention_pass([Feed.rectangle(cache, fed)], offsets):
             for layer, own in zip(self.module.layers, cache.layers, strict=True):
                 self._write(layer.self_attn, own, context, offsets)
         cache.advance([count - fed for count in run.counts])
@@ -47,7 +48,8 @@ class DFlashProposer(Drafter):
         cache, config, width = batch.caches[1], self._config, count + 1
         block = mx.pad(tokens, [(0, 0), (0, count)], constant_values=config.mask_token_id)
         state, offsets = self._embed(block), mx.array(cache.lengths)
-        with cache.forward_pass(width, offsets, [] if config.is_causal else [(0, width)]):
+        bidirectional = [] if config.is_causal else [(0, width)]
+        with attention_pass([Feed.rectangle(cache, width, bidirectional)], offsets):
             for layer, own in zip(self.module.layers, cache.layers, strict=True):
                 state += self._attend(layer.self_attn, own, layer.input_layernorm(state), offsets)
                 state += layer.mlp(layer.post_attention_layernorm(state))

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlxserve.engine.kv_cache.cache import KVCache
 from mlxserve.engine.kv_cache.manager import Batch
-from mlxserve.engine.model_io import Media, ModelOutput
+from mlxserve.engine.model_io import ModelOutput
 from mlxserve.engine.spec_decode.backlog import Run
 from mlxserve.engine.spec_decode.drafter import Choose, Drafter, DraftLogits
 from mlxserve.engine.traits import Traits
@@ -22,10 +22,10 @@ class DraftRunner(Protocol):
     def new_caches(self) -> list[KVCache]: ...
 
     def forward(
-        self, cache: KVCache, tokens: mx.array, media: Media | None = None, rewindable: bool = False
+        self, cache: KVCache, tokens: mx.array, rewindable: bool = False
     ) -> ModelOutput: ...
 
-    def rollback(self, cache: KVCache, output: ModelOutput, kept: list[int]) -> None: ...
+    def rollback(self, output: ModelOutput, kept: list[int]) -> None: ...
 
 
 class DraftModelProposer(Drafter):
@@ -46,9 +46,12 @@ class DraftModelProposer(Drafter):
         return replace(
             super().traits(target),
             ungrouped_because=target.ungrouped_because or own.ungrouped_because,
+            unpacked_because=target.unpacked_because or own.ungrouped_because,
             needs_snapshots=target.needs_snapshots or own.needs_snapshots,
             snapshots_in_pass=target.snapshots_in_pass and not own.needs_snapshots,
-            state_bytes=target.state_bytes + own.state_bytes,
+            recurrent_bytes=target.recurrent_bytes + own.recurrent_bytes,
+            window=max(target.window, own.window),
+            window_token_bytes=target.window_token_bytes + own.window_token_bytes,
             score_bytes=max(target.score_bytes, own.score_bytes),
         )
 
@@ -56,7 +59,7 @@ class DraftModelProposer(Drafter):
         cache, ragged = batch.caches[1], len(set(run.counts)) > 1
         output = self._runner.forward(cache, self._known(run.tokens), rewindable=ragged)
         if ragged:
-            self._runner.rollback(cache, output, run.counts)
+            self._runner.rollback(output, run.counts)
 
     def draft(
         self, batch: Batch, tokens: mx.array, hidden: Any, choose: Choose, count: int

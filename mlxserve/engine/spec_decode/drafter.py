@@ -17,6 +17,7 @@ import mlx.core as mx
 
 from mlxserve.engine.kv_cache.buffers import sliced
 from mlxserve.engine.kv_cache.cache import KVCache, Span
+from mlxserve.engine.kv_cache.feed import Feed
 from mlxserve.engine.kv_cache.manager import Batch
 from mlxserve.engine.model_io import ModelOutput
 from mlxserve.engine.sampling.sampler import Draw, sample
@@ -91,7 +92,7 @@ class Drafter(ABC):
 
     def try_on(self, batch: Batch, output: ModelOutput, target: Traits) -> Traits:
         """Build a draft after one row's pass, which raises if shapes differ. Gives the traits."""
-        self.note(batch, output)
+        self.note(batch, output, output.feeds[0])
         self._backlogs[batch].commit(token := mx.array([0], mx.uint32), None)
         hidden, greedy = self._take(batch), [Draw(Sampling(temperature=0), 0, 0)]
         self.draft(batch, token[None], hidden, lambda logits, _: self._draw(logits, greedy), 2)
@@ -101,28 +102,34 @@ class Drafter(ABC):
 
     # Following the target.
 
-    def note(self, batch: Batch, output: ModelOutput) -> None:
-        """Note one of the target's passes. `commit` follows it."""
-        hidden = [output.hidden_states[layer] for layer in self.hidden_layers]
-        self._backlogs.setdefault(batch, Backlog(len(batch.ids))).add(output.tokens, hidden)
+    def note(self, batch: Batch, output: ModelOutput, feed: Feed) -> None:
+        """Note a batch's part in one of the target's passes. `commit` follows it."""
+        tokens = output.tokens_of(feed)
+        hidden = [output.hidden_states[layer].flatten(0, 1)[tokens] for layer in self.hidden_layers]
+        backlog = self._backlogs.setdefault(batch, Backlog(len(batch.ids)))
+        backlog.add(output.tokens[tokens], hidden, feed.num_tokens)
 
     def commit(self, batch: Batch, sampled: mx.array, kept: list[int] | None = None) -> None:
         """Note each row's next token, and how many of that pass's it keeps, if not all."""
         self._backlogs[batch].commit(sampled, kept)
         if self._backlogs[batch].width >= _MAX_BACKLOG:
-            self.catch_up()
+            self.catch_up([batch])
 
-    def follow_prefill(self, batch: Batch, output: ModelOutput, following: int) -> None:
+    def follow_prefill(self, batch: Batch, following: mx.array, is_last: bool) -> None:
         """Take a prompt's chunk at once, since the prefix cache is about to get it."""
-        self.note(batch, output)
-        (backlog := self._backlogs.pop(batch)).commit(mx.array([following]), None)
-        self.extend(batch, backlog.run())
+        self._backlogs[batch].commit(following, None)
+        if is_last:
+            # Its first drafts may start from this chunk's last hidden state.
+            self.catch_up([batch])
+        else:
+            self.extend(batch, self._backlogs.pop(batch).run())
 
-    def catch_up(self) -> None:
-        """Take all passes that it is owed."""
+    def catch_up(self, batches: Collection[Batch] | None = None) -> None:
+        """Take the passes that it is owed, of these batches or of all."""
         for batch in list(self._backlogs):
-            hidden = self._take(batch)
-            mx.async_eval(hidden, [cache.arrays() for cache in batch.caches[1:]])
+            if batches is None or batch in batches:
+                hidden = self._take(batch)
+                mx.async_eval(hidden, [cache.arrays() for cache in batch.caches[1:]])
 
     def keep_only(self, batches: Collection[Batch]) -> None:
         """Forget what any other batch is owed: its rows have failed."""

@@ -9,6 +9,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlxserve.engine.kv_cache.cache import KVCache
+from mlxserve.engine.kv_cache.feed import Feed, attention_pass
 from mlxserve.engine.kv_cache.manager import Batch
 from mlxserve.engine.spec_decode.backlog import Run
 from mlxserve.engine.spec_decode.drafter import Choose, Drafter, DraftLogits
@@ -37,7 +38,7 @@ class GemmaAssistantProposer(Drafter):
         # Every draft token is a query at the position of the target's last, which writes nothing.
         cache.advance([-1] * len(tokens))
         offsets = mx.array(cache.lengths)
-        with cache.forward_pass(1, offsets):
+        with attention_pass([Feed.rectangle(cache, 1)], offsets):
             for ahead in range(count):
                 inputs = mx.concatenate([self._target.embed(drafts[-1]), hidden], axis=-1)
                 state = module.pre_projection(inputs)

@@ -28,8 +28,11 @@ class DraftPlan(NamedTuple):
     """Who drafts in one step, and how much. The tokens are proposed when it is executed."""
 
     proposer: Proposer | None
-    # The tokens that each row is fed: its last one, and its drafts.
+    # The most tokens that a row is fed: its last one, and its drafts.
     width: int
+
+    def width_of(self, sequence: Sequence) -> int:
+        return min(self.width, sequence.max_step_tokens)
 
 
 PLAIN = DraftPlan(None, 1)
@@ -65,14 +68,17 @@ class Speculator:
         for proposer in self._proposers:
             proposer.observe(sequence, token)
 
-    def record(self, rows: list[Sequence], plan: DraftPlan, seconds: float) -> None:
-        """Learn from a step: its time, and how many of its draft tokens were accepted."""
+    def record(self, rows: list[Sequence], plan: DraftPlan, seconds: float | None) -> None:
+        """Learn from a step: how many drafts were accepted, and its time if that was measured."""
         unmeasured = StepCosts(self._widths, first_width=4 if len(rows) == 1 else 2)
         costs = self._costs.setdefault(_load(rows), unmeasured)
         if plan.proposer is None:
-            costs.record_plain(seconds)
+            if seconds is not None:
+                costs.record_plain(seconds)
             return
-        cost = costs.record(plan.proposer is self.drafter, plan.width, seconds)
+        cost = 1.0
+        if seconds is not None:
+            cost = costs.record(plan.proposer is self.drafter, plan.width, seconds)
         for sequence in rows:
             if history := self._histories.get(sequence):
                 drafted = sequence.drafted - history.drafted
@@ -95,20 +101,16 @@ class Speculator:
     def choose(self, rows: list[Sequence]) -> DraftPlan:
         """The proposer and width that promise the most tokens for their cost."""
         costs = self._costs.get(_load(rows), StepCosts())
-        room = min(sequence.max_tokens - sequence.launched for sequence in rows)
         best, speed = PLAIN, _WORTHWHILE
         for proposer in self._proposers:
-            gains = [_gains(proposer.chances(sequence)) for sequence in rows]
+            gains = [_gains(proposer.chances(row))[: row.max_step_tokens] for row in rows]
             if sum(own[-1] for own in gains) < speed * len(rows):
                 continue
             for width, cost in costs.of(proposer is self.drafter, self._may_explore(rows)).items():
                 expected = [own[min(width, len(own)) - 1] for own in gains]
                 mean = sum(expected) / len(rows) / cost
-                if (
-                    width <= room
-                    and mean > speed
-                    and all(self._affords(*pair, cost) for pair in zip(rows, expected, strict=True))
-                ):
+                pairs = zip(rows, expected, strict=True)
+                if mean > speed and all(self._affords(row, gain, cost) for row, gain in pairs):
                     best, speed = DraftPlan(proposer, width), mean
                 if width >= max(map(len, gains)):
                     break

@@ -12,9 +12,8 @@ CACHE_OVERHEAD = 1.4
 # A row's slots are a multiple of the first, and exceed its tokens by the second as a share.
 CACHE_GROWTH = 256
 CACHE_SLACK = 1 / 16
-# A row of more than this many tokens can keep buffers of its own. It then has no spare rows beside
-# it: only its spare slots, and a sixteenth of it twice while it moves.
-LONE_TOKENS = 4096
+# A row in buffers of its own has no spare rows beside it: only its spare slots, and a sixteenth of
+# it twice while it moves.
 LONE_OVERHEAD = 1.15
 _MAX_WORKING_BYTES = 2**30
 _MIN_CONTEXT = 256
@@ -94,10 +93,7 @@ def fitting_context(
     if not token_bytes:
         return None
     free = memory - weight_bytes - PROCESS_BYTES - fixed_bytes
-    lone_tokens = int(free / (token_bytes * LONE_OVERHEAD)) - CACHE_GROWTH
-    if lone_tokens > LONE_TOKENS:
-        return lone_tokens
-    tokens = int(free / (token_bytes * CACHE_OVERHEAD)) - CACHE_GROWTH
+    tokens = int(free / (token_bytes * LONE_OVERHEAD)) - CACHE_GROWTH
     return max(tokens, _MIN_CONTEXT)
 
 

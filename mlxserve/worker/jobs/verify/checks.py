@@ -94,17 +94,20 @@ class Checks:
         return self._hits(completions)
 
     def batch(self) -> Trial:
-        """Short prompts that join a long one's stream, and leave at different steps."""
+        """Short prompts that join a long one's stream in its passes, and leave at different steps."""
         if reason := self._traits.unbatched_because:
             return Trial(f"it runs one sequence at a time: {reason}")
         if self._settings.max_batch == 1:
             return Trial("--max-batch is 1")
+        mixed_before = self._harness.engine.num_mixed_passes
         completions = self._join()
         self._harness.run()
         groups = max(self._harness.passes, key=lambda sizes: (len(sizes), sum(sizes)))
         if sum(groups) == 1:
             return self._trial("no two rows shared a pass", completions, took_path=False)
         detail = f"{sum(groups)} rows in {len(groups)} group(s) shared a pass"
+        if self._harness.engine.num_mixed_passes > mixed_before:
+            detail += "; prompts were prefilled in a stream's passes"
         if len(groups) == 1:
             cause = self._traits.ungrouped_because or "the context or the memory is too small"
             detail += f"; several groups were not tried: {cause}"
@@ -141,15 +144,15 @@ class Checks:
         return self._trial(detail, completions, took_path=bool(accepted and rejected))
 
     def picture(self) -> Trial:
-        """A question about a picture, which a text prompt then joins."""
+        """A question about a picture, which joins a text prompt's stream."""
         if reason := self._task.describe().unsupported_inputs.get("image"):
             return Trial(reason)
         image, harness = picture(), self._harness
         digest = hashlib.sha256(image.tobytes()).digest()
         prompt, text = self._question(Picture("picture", *image.size, digest, low_detail=False))
-        asked = harness.add(prompt, attachments={digest: image.tobytes()})
-        harness.run(until=lambda: asked.reply)
         neighbour = harness.add(self._prompts.short[0])
+        # Both are admitted at once. The text's stream begins while the picture is encoded.
+        asked = harness.add(prompt, attachments={digest: image.tobytes()})
         harness.run()
         folder = self._task.inputs.checkpoint.folder
         inputs = picture_inputs(folder, self._settings.trust_remote_code, text, image)

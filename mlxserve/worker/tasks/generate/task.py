@@ -131,7 +131,7 @@ class GenerateTask(Task[OutputProcessor]):
             preemptions=self.engine.preemptions,
             drafted_tokens=drafter.drafted if drafter else 0,
             accepted_tokens=drafter.accepted if drafter else 0,
-            need=self.engine.scheduler.need(),
+            need=self.engine.need(),
         )
 
     def set_cache_budget(self, size: int) -> None:
