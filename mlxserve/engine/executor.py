@@ -165,7 +165,8 @@ class Executor:
             prompt_tokens = []
             for sequence, start, end in plan.chunks:
                 prompt_tokens += sequence.tokens[start:end]
-            tokens = mx.concatenate([tokens, mx.array(prompt_tokens, mx.uint32)])
+            # Signed, since some families give a picture's placeholders a negative id.
+            tokens = mx.concatenate([tokens.astype(mx.int32), mx.array(prompt_tokens, mx.int32)])
         inputs = PassInput(
             decode_ids=[sequence.id for sequence in plan.rows],
             num_decode_tokens=num_decode_tokens,

@@ -114,7 +114,10 @@ class Probe:
 
     def _try_groups(self, rows: list[_Row]) -> None:
         """With handles, the library must do nothing but attend, as it does without them."""
-        self._pass(self._batch([rows[:1], rows], self._kv_bits), 1, handles=True)
+        try:
+            self._pass(self._batch([rows[:1], rows], self._kv_bits), 1, handles=True)
+        except (AttributeError, TypeError) as error:
+            raise ValueError("its attention computes on the cached keys or the mask") from error
         exact = self._rows(None) if self._kv_bits else rows
         # Two queries are never split into several calls, and unequal rows always get an array mask.
         ours, own = (self._pass(self._batch([exact]), 2, handles) for handles in (True, False))

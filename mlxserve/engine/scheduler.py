@@ -26,6 +26,8 @@ MIN_SHARED = 8
 FAIR_TURN = 4
 # A burst of prompts may slow down this many of a stream's first tokens.
 BURST_STEPS = 4
+# Of a step that has prefill, draft tokens may take this share.
+DRAFT_SHARE = 1 / 16
 # Scoring a prompt takes a logit for each token and each of the vocabulary, so a step scores few.
 MAX_SCORED_TOKENS = 128
 # The most spare memory that unfused attention's scores may take.
@@ -102,8 +104,7 @@ class Scheduler:
             if not output.preempted:
                 output.admitted = self._admit(now)
         if not in_flight or self.can_overlap(in_flight):
-            self._schedule_decodes(output, may_draft=not in_flight)
-            self._schedule_prefills(output)
+            self._schedule_tokens(output, may_draft=not in_flight)
         output.spare_bytes = self.spare_bytes(self._working_bytes(output))
         return output
 
@@ -209,27 +210,33 @@ class Scheduler:
 
     # How many tokens each one gets.
 
-    def _schedule_decodes(self, output: SchedulerOutput, may_draft: bool) -> None:
+    def _schedule_tokens(self, output: SchedulerOutput, may_draft: bool) -> None:
+        """Give each decoding row its tokens, and the prompts what else the step has time for."""
         rows = [sequence for sequence in self.running if not sequence.to_prefill]
+        prompts = self._prompts_in_turn()
         drafts = self.speculator.plan(rows)
         if drafts is not PLAIN and not may_draft:
             # Draft tokens follow the last token, so they have to wait until it is read.
             return
+        max_tokens = 0
+        if prompts:
+            output.prefill_seconds = self._prefill_seconds(rows)
+            max_tokens = self.prefill.chunk_size(output.prefill_seconds)
+        if prompts and rows and self.limits.mixes_steps:
+            # Beside a chunk a pass is bound by arithmetic, so drafts displace prompt tokens.
+            drafts = drafts.narrowed(1 + int(max_tokens * DRAFT_SHARE) // len(rows))
+            max_tokens -= sum(map(drafts.width_of, rows))
         output.drafts = drafts
         output.decode_groups = self.limits.groups(rows)
-        for sequence in rows:
-            output.num_scheduled_tokens[sequence] = drafts.width_of(sequence)
+        output.num_scheduled_tokens = {sequence: drafts.width_of(sequence) for sequence in rows}
+        if prompts:
+            self._schedule_chunks(prompts, max_tokens, output)
 
-    def _schedule_prefills(self, output: SchedulerOutput) -> None:
-        """Share out the tokens that this step has time and memory for."""
-        prompts = self._prompts_in_turn()
-        if not prompts:
-            return
-        output.prefill_seconds = self._prefill_seconds()
+    def _schedule_chunks(
+        self, prompts: list[Sequence], max_tokens: int, output: SchedulerOutput
+    ) -> None:
         output.max_score_bytes += self._more_score_bytes(prompts)
-        num_tokens_left = self.prefill.chunk_size(output.prefill_seconds)
-        if self.limits.mixes_steps:
-            num_tokens_left -= sum(output.num_scheduled_tokens.values())
+        num_tokens_left = max_tokens
         if self.limits.window:
             fitting = self.free_bytes // 4 // self.limits.window_token_bytes
             num_tokens_left = min(num_tokens_left, tiled(max(fitting, FREE_WINDOW_TOKENS)))
@@ -260,9 +267,8 @@ class Scheduler:
             return prompts[:1]
         return [sequence for sequence in prompts if sequence.may_share_prefill]
 
-    def _prefill_seconds(self) -> float:
+    def _prefill_seconds(self, streams: list[Sequence]) -> float:
         """How long this step may take. It is brief if streams are waiting for their next token."""
-        streams = [sequence for sequence in self.running if not sequence.to_prefill]
         if not streams:
             return prefill_budget.ALONE_SECONDS
         # Prompts that came in a burst go on at full speed, if the first of them have only just

@@ -19,6 +19,7 @@ from mlxserve.models.recurrence import (
     join_rows,
     rows_of,
     signature_of,
+    with_inputs,
 )
 
 # The trial has three rows. Each has seen a few tokens, and is then fed more.
@@ -70,7 +71,7 @@ class MixerTrial:
         self._mixer = watched.mixer
         self._arguments = watched.arguments
         self._cache = watched.arguments["cache"]
-        self._input_name, example = next(iter(watched.arguments.items()))
+        example = next(iter(watched.arguments.values()))
         shape = (_ROWS, _SEEN + _FED, example.shape[2])
         self._inputs = mx.random.normal(shape, key=mx.random.key(0)).astype(example.dtype)
         self._before = self._from_scratch(0)[1]
@@ -115,9 +116,7 @@ class MixerTrial:
             return call(*given, **options)
 
         with seams.hooked([projection], note):
-            output = self._mixer.module(
-                **self._arguments | {self._input_name: inputs, "mask": None}
-            )
+            output = self._mixer.module(**with_inputs(self._arguments, inputs))
         if output.shape[:2] != inputs.shape[:2]:
             raise ValueError("its recurrent layers go on after their output projection")
         last: mx.array = cores[-1]

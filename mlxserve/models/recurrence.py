@@ -63,9 +63,11 @@ class MixerCall:
         """Call the mixer, which advances the state that its cache holds."""
         projections = self.mixer.input_projections
         results = dict(zip(map(id, projections), self.projected, strict=True))
-        input_name = next(iter(self.arguments))
+        arguments = with_inputs(self.arguments, self.inputs)
+        if mask is not None:
+            arguments["mask"] = mask
         with seams.hooked(projections, lambda module, *_: results[id(module)]):
-            return self.call(**self.arguments | {input_name: self.inputs, "mask": mask})
+            return self.call(**arguments)
 
 
 @dataclass(eq=False)
@@ -169,6 +171,14 @@ class SegmentedPass:
         return [array for cache in self._caches for array in cache.cache]
 
 
+def with_inputs(arguments: dict[str, Any], inputs: mx.array) -> dict[str, Any]:
+    """A mixer's arguments with another input, which is the first of them, and with no padding."""
+    changed = arguments | {next(iter(arguments)): inputs}
+    if "mask" in changed:
+        changed["mask"] = None
+    return changed
+
+
 def rows_of(state: State, rows: slice) -> State:
     return [None if array is None else array[rows] for array in state]
 
@@ -182,12 +192,12 @@ def join_rows(states: list[State]) -> State:
 
 
 def find_mixer_modules(language_model: Any) -> list[Any]:
-    """The innermost modules that take a cache and a mask, and hold a short convolution."""
+    """The innermost modules that take a cache, and hold a short convolution."""
 
     def qualifies(module: Any) -> bool:
         return (
             callable(module)
-            and {"cache", "mask"} <= signature_of(module).parameters.keys()
+            and "cache" in signature_of(module).parameters
             and any(isinstance(inner, Conv1d) for inner in module.modules())
         )
 

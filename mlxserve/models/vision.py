@@ -30,6 +30,8 @@ _UNDERSTOOD = {
     "deepstack_visual_embeds",
     "position_ids",
     "rope_deltas",
+    # Some hand back the padding mask that they were given.
+    "attention_mask",
 }
 
 

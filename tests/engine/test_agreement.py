@@ -1,5 +1,7 @@
 """The engine against mlx-lm's own loop, for every kind of layer."""
 
+import statistics
+
 import mlx.core as mx
 import pytest
 from hypothesis import given, settings
@@ -9,8 +11,9 @@ from mlxserve.engine import forward
 from mlxserve.engine.kv_cache.buffers import KVBuffers
 from mlxserve.engine.kv_cache.cache import KVCache
 from mlxserve.hub.checkpoint.footprint import CACHE_GROWTH
+from tests.support import checkpoints, faults, reference
 from tests.support.checkpoints import FAMILIES, UNBATCHED
-from tests.support.engine import Rig, tokens
+from tests.support.engine import Rig, reply, tokens
 from tests.support.reference import TOLERANCE
 
 every_family = pytest.mark.parametrize("family", [*FAMILIES, *UNBATCHED])
@@ -65,6 +68,46 @@ def test_after_a_cache_hit(models, family):
 def test_with_weights_left_quantized(models):
     rig = Rig(models / "llama-4bit", float32=False)
     assert rig.error(*changing_batch(rig), *after_hits(rig)) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("family", "bits"),
+    # A CPU has no kernel for experts in half precision, unless they are quantized.
+    [(family, bits) for family in ("llama", "qwen3.5", "gemma3") for bits in (16, 4)]
+    + [("gpt-oss", 4)],
+)
+def test_in_bfloat16_and_4_bits(family, bits, tmp_path, monkeypatch):
+    """The engine is about as near to float32 as mlx-lm's own loop is, with the same weights."""
+
+    def errors():
+        """The engine's and the library's mean error, over all replies."""
+        rig = Rig(folder, float32=False, widths=[1, 3, 1, 6])
+        rig.speculator.ngram.continuation = lambda row, count: [7] * (row.prompt_length % count)
+        sequences = [*changing_batch(rig), *after_hits(rig)]
+        assert rig.traits.dtype == "bfloat16" and rig.engine.num_mixed_passes
+        assert any(row.drafted for row in sequences)
+        ours, theirs = [], []
+        for row in sequences:
+            prompt = row.tokens[: row.prompt_length]
+            exact = reference.logprobs(folder, prompt, reply(row))
+            rounded = reference.logprobs(folder, prompt, reply(row), float32=False)
+            for at, step in enumerate(rig.scored(row)):
+                ours += [abs(exact[at, token] - logprob) for token, logprob in step]
+                theirs += [abs(exact[at, token] - rounded[at, token]) for token, _ in step]
+        return statistics.mean(ours), statistics.mean(theirs)
+
+    config, folder = FAMILIES[family], tmp_path / "half"
+    if bits == 4:
+        config = config | {"quantization": {"bits": 4, "group_size": 32}}
+    weights = checkpoints.random_weights(config)
+    for name, array in weights.items():
+        if array.dtype == mx.float32:
+            weights[name] = array.astype(mx.bfloat16)
+    checkpoints.save(folder, config, weights)
+    ours, theirs = errors()
+    assert ours < 1.5 * theirs
+    faults.damaged_in_memory(monkeypatch.setattr)
+    assert errors()[0] > 1.5 * theirs
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -115,16 +115,7 @@ def test_groups_that_come_and_go_in_one_pass(models, family, widths, small_group
 
 
 def test_layers_that_borrow_another_s_keys_attend_by_group_too(tmp_path, small_groups):
-    config = COMMON | {
-        "model_type": "gemma4_text",
-        "num_hidden_layers": 4,
-        "num_kv_shared_layers": 2,
-        "sliding_window": checkpoints.WINDOW,
-        "sliding_window_pattern": 2,
-        "global_head_dim": 32,
-        "vocab_size_per_layer_input": checkpoints.VOCABULARY,
-        "hidden_size_per_layer_input": 16,
-    }
+    config = checkpoints.BORROWING
     checkpoints.save(tmp_path / "gemma4", config, checkpoints.random_weights(config))
     rig = Rig(tmp_path / "gemma4")
     sequences = all_decoding(rig, [10, 12, 200])

@@ -59,6 +59,21 @@ def test_a_prompt_beside_a_stream(name, length, stream_prompt):
 
 
 @every_device
+def test_a_prompt_beside_a_stream_whose_drafts_are_all_right(name):
+    device = DEVICES[name]
+    alone, shared = Simulation(device.seconds), Simulation(device.seconds, widths=WIDTHS)
+    stream = shared.add([*range(3000)] * 9)
+    shared.run_until(stream, 300)
+    shared.token_times[:-1] = []
+    accepted = stream.accepted
+    seconds = [own.run_until(own.add([2] * 20_000), 1) for own in (shared, alone)]
+    assert seconds[0] / seconds[1] <= 1.35
+    # On the mixture, a second token costs seven plain steps, so no draft has been worth trying.
+    assert stream.accepted > accepted or device.single_token
+    assert longest_pause(shared) <= allowed_pause(device)
+
+
+@every_device
 @pytest.mark.parametrize("length", [2000, 20_000])
 @pytest.mark.parametrize("stream_prompt", [20, 300, 5000])
 def test_a_prompt_in_passes_of_its_own_beside_a_stream(name, length, stream_prompt):

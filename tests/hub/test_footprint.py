@@ -2,7 +2,6 @@
 
 import copy
 import functools
-import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,7 +21,7 @@ from mlxserve.hub.checkpoint.footprint import (
 )
 from mlxserve.settings.declared import Settings
 from tests.support.checkpoints import COMMON, FAMILIES, UNBATCHED, architecture
-from tests.support.shapes import SHAPES, lazy_model
+from tests.support.shapes import MACS, SHAPES, default_limit, lazy_model
 
 GB = 2**30
 
@@ -144,14 +143,6 @@ def real_sizes(name):
     return measured(lazy_model(name))
 
 
-def default_limit(monkeypatch, gigabytes):
-    """The memory limit of a Mac with this much RAM, before Metal has been asked."""
-    values = {"SC_PHYS_PAGES": gigabytes * GB // 2**14, "SC_PAGE_SIZE": 2**14}
-    with monkeypatch.context() as patch:
-        patch.setattr(os, "sysconf", values.get)
-        return Settings().memory_bytes
-
-
 def listed_context(name, memory, **settings):
     """The context that the catalog gives a model, were it trained for any length."""
     shape = SHAPES[name]
@@ -173,10 +164,10 @@ def test_the_estimate_is_what_the_caches_of_other_families_hold(name):
     assert estimated(SMALL[name]) == measured(model)
 
 
-@pytest.mark.parametrize("gigabytes", [16, 36, 128])
+@pytest.mark.parametrize("gigabytes", MACS)
 @pytest.mark.parametrize("name", SHAPES)
-def test_the_context_is_what_fits_on_a_mac(monkeypatch, name, gigabytes):
-    memory = default_limit(monkeypatch, gigabytes)
+def test_the_context_is_what_fits_on_a_mac(name, gigabytes):
+    memory = default_limit(gigabytes)
     fits = real_sizes(name).longest_within(memory - SHAPES[name].weight_bytes - PROCESS_BYTES)
     context = listed_context(name, memory)
     if fits < 256:

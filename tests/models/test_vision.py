@@ -12,6 +12,7 @@ from mlxserve.engine import limits
 from mlxserve.engine.kv_cache.layout import BlockLayout
 from mlxserve.engine.prefill_budget import PrefillBudget
 from mlxserve.media.pixels import Pixels
+from mlxserve.models.arrays import primitives
 from mlxserve.models.checkpoint import inspect
 from mlxserve.models.processor import Processor
 from mlxserve.models.vision import VisionModel
@@ -210,6 +211,53 @@ def test_unequal_rows_with_pictures_share_one_pass(models, family, widths, monke
     assert [len(batch.groups) for batch in rig.batches()] == [2]
     rig.drain()
     assert rig.error(*sequences) < TOLERANCE
+
+
+@every_family
+def test_pictures_are_prefilled_in_a_streams_pass(models, family, monkeypatch):
+    monkeypatch.setattr(PrefillBudget, "chunk_size", lambda self, seconds: 1000)
+    rig = VisionRig(models / family, widths=[3])
+    # Their features are then cached, so both prompts are ready in the same step.
+    rig.answer("Two: ", WIDE, TALL)
+    stream = rig.ask("Hello", max_tokens=30)
+    rig.step_until(stream, 2)
+    passes = count_passes(rig.model, monkeypatch)
+    asked = [rig.ask(WIDE, "What?"), rig.ask("And this? ", TALL, "Well?")]
+    for sequence in asked:
+        sequence.reads_cache = False
+    rig.engine.scheduler._leader_of = lambda sequence: None
+    rig.drain()
+    if not rig.traits.borrows_cache:
+        assert passes[0][1:] == [sequence.prompt_length for sequence in asked]
+    assert rig.error(stream, *asked) < TOLERANCE
+
+
+@every_family
+def test_the_engine_goes_on_between_the_layers_of_the_tower(models, family, monkeypatch):
+    monkeypatch.setattr(PrefillBudget, "shared_seconds", lambda self, shares_pass: 0)
+    rig = VisionRig(models / family)
+    stream = rig.ask("Hello", max_tokens=200)
+    rig.step_until(stream, 5)
+    cancelled = rig.ask(noise(81), "What?")
+    while cancelled.media[0].inputs.features is None:
+        rig.step()
+    # Most of the tower is still a lazy graph.
+    assert primitives(cancelled.media[0].inputs.features.embeddings)["Softmax"]
+    cancelled.finished = True
+    rig.step(2)
+    assert rig.engine.scheduler.running == [stream]
+
+    asked = rig.ask(noise(82), "What?")
+    while asked.media[0].inputs.features is None:
+        rig.step()
+    generated = stream.generated
+    while asked.media[0].inputs.features.stages:
+        rig.step()
+    assert stream.generated > generated
+    rig.step_until(asked, 6)
+    stream.finished = True
+    rig.drain()
+    assert rig.error(stream, asked) < TOLERANCE
 
 
 @every_family

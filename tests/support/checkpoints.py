@@ -72,6 +72,17 @@ FAMILIES = {
     },
     "llama-4bit": COMMON | {"model_type": "llama", "quantization": {"bits": 4, "group_size": 32}},
 }
+# Its last two layers attend to the keys and values of the first two.
+BORROWING = COMMON | {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "sliding_window": WINDOW,
+    "sliding_window_pattern": 2,
+    "global_head_dim": 32,
+    "vocab_size_per_layer_input": VOCABULARY,
+    "hidden_size_per_layer_input": 16,
+}
 # Families that cannot share a padded batch. Llama 4 has a cache class of its own, and AFM 7 takes
 # its positions from the shape of its cached keys.
 UNBATCHED = {

@@ -12,18 +12,19 @@ TOLERANCE = 5e-4
 
 
 @functools.cache
-def plain_model(folder):
+def plain_model(folder, float32=True):
     model, _ = load_model(folder)
-    model.set_dtype(mx.float32)
+    if float32:
+        model.set_dtype(mx.float32)
     return model
 
 
-def logprobs(folder, prompt, reply):
+def logprobs(folder, prompt, reply, float32=True):
     """The log-probabilities, as [reply position, vocabulary], when the reply is forced."""
     forced = iter([*reply, 0])
     steps = generate_step(
         mx.array(prompt),
-        plain_model(folder),
+        plain_model(folder, float32),
         max_tokens=len(reply),
         sampler=lambda _: mx.array([next(forced)]),
     )

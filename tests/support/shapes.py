@@ -2,15 +2,20 @@
 
 import copy
 import functools
+import os
 from typing import NamedTuple
+from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.utils import tree_flatten
 
+from mlxserve.settings.declared import Settings
 from tests.support.checkpoints import architecture
 
 GROUP_SIZE = 64
+# The gigabytes of a small, a middling and a large Mac.
+MACS = (16, 36, 128)
 
 
 class Shape(NamedTuple):
@@ -283,3 +288,10 @@ def lazy_model(name):
 def weight_bytes(name):
     """The size of the lazy model's weights."""
     return sum(array.nbytes for _, array in tree_flatten(lazy_model(name).parameters()))
+
+
+def default_limit(gigabytes):
+    """The memory limit of a Mac with this much RAM, before Metal has been asked."""
+    values = {"SC_PHYS_PAGES": gigabytes * 2**30 // 2**14, "SC_PAGE_SIZE": 2**14}
+    with mock.patch.object(os, "sysconf", values.get):
+        return Settings().memory_bytes

@@ -62,7 +62,7 @@ _QWEN_TOWER = {
     "fullatt_block_indexes": [1],
 }
 _TOWER = {
-    "num_hidden_layers": 1,
+    "num_hidden_layers": 2,
     "hidden_size": 32,
     "intermediate_size": 32,
     "num_attention_heads": 2,
@@ -115,7 +115,7 @@ FAMILIES = {
         "audio_token_id": 265,
         "audio_config": {
             "hidden_size": 32,
-            "num_hidden_layers": 1,
+            "num_hidden_layers": 2,
             "num_attention_heads": 2,
             "subsampling_conv_channels": [8, 8],
             "output_proj_dims": 32,

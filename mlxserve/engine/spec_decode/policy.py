@@ -34,6 +34,11 @@ class DraftPlan(NamedTuple):
     def width_of(self, sequence: Sequence) -> int:
         return min(self.width, sequence.max_step_tokens)
 
+    def narrowed(self, max_width: int) -> "DraftPlan":
+        if min(self.width, max_width) == 1:
+            return PLAIN
+        return DraftPlan(self.proposer, min(self.width, max_width))
+
 
 PLAIN = DraftPlan(None, 1)
 

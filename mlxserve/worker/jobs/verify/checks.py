@@ -94,7 +94,7 @@ class Checks:
         return self._hits(completions)
 
     def batch(self) -> Trial:
-        """Short prompts that join a long one's stream in its passes, and leave at different steps."""
+        """Short prompts that join a long one's stream, and leave at different steps."""
         if reason := self._traits.unbatched_because:
             return Trial(f"it runs one sequence at a time: {reason}")
         if self._settings.max_batch == 1:
