@@ -338,7 +338,7 @@ def _chunk_input(chunk: Chunk) -> ChunkInput:
         num_logits = end - (chunk.scored.start - 1)
     elif chunk.is_last:
         num_logits = 1
-    snapshots = sorted(at for at in sequence.snapshot_positions if start < at <= end)
+    snapshots = sequence.snapshots_within(start, end)
     return ChunkInput(sequence.id, end - start, num_logits, snapshots, sequence.to_prefill)
 
 

@@ -43,9 +43,8 @@ class Limits:
     headroom: int = 0
     # The most that the prefix cache may take, however much is spare.
     prefix_bytes: int = 2**62
-    # How many snapshots a prompt gets, and the size of each. 0 for a model that needs none.
+    # How many snapshots a prompt gets. 0 for a model that needs none.
     max_snapshots: int = 0
-    snapshot_bytes: int = 0
     # Whether a snapshot can be taken from inside a pass.
     snapshots_in_pass: bool = True
     # Whether attention runs by block. Then groups share a pass, and unfused attention is tiled.
@@ -78,7 +77,6 @@ class Limits:
             headroom=CACHE_GROWTH,
             prefix_bytes=prefix_bytes,
             max_snapshots=max_snapshots,
-            snapshot_bytes=traits.snapshot_bytes,
             snapshots_in_pass=traits.snapshots_in_pass,
             attends_by_block=not traits.ungrouped_because,
             packs_chunks=not traits.unpacked_because,
@@ -116,6 +114,9 @@ class Limits:
                 num_slots = capacity_for(min(longest, self.window), self.window)
                 total += num_rows * num_slots * self.window_token_bytes
         return total
+
+    def snapshot_bytes(self, position: int) -> int:
+        return min(position, self.window) * self.window_token_bytes + self.recurrent_bytes
 
     def idle_bytes(self, sequence: Sequence) -> int:
         """The part of a sequence's memory that only a move of its buffers uses, between passes."""

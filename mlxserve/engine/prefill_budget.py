@@ -18,7 +18,7 @@ SHARED_SECONDS = 0.15
 MAX_PAUSE_SECONDS = 0.5
 MAX_PAUSE_STEPS = 5
 # Within those bounds, it is long enough that streams add only this share to the prompt's time.
-_STREAMS_SHARE = 0.2
+_STREAMS_SHARE = 0.25
 
 MIN_TOKENS = 16
 # For a device, or a length of context, whose cost is not known yet.
@@ -112,12 +112,15 @@ class PrefillBudget:
     def _comparable(self, tokens: int, context: int) -> _Pass | None:
         """The pass that differs most in size, if enough, among those after a similar context."""
 
-        def contrast(other: _Pass) -> float:
-            alike = abs(context - other.context) <= MAX_TOKENS + context // 4
-            return max(tokens / other.tokens, other.tokens / tokens) * alike
-
-        best = max(self._passes.values(), key=contrast, default=None)
-        return best if best and contrast(best) >= _CONTRAST else None
+        best, best_contrast = None, _CONTRAST
+        for other in self._passes.values():
+            short, long = sorted([other, _Pass(tokens, 0.0, context)])
+            is_alike = abs(short.context - long.context) <= MAX_TOKENS + context // 4
+            # Further on, the short one's attention is slower, which would pass for fixed time.
+            is_further = short.context > long.context + long.tokens // 2
+            if is_alike and not is_further and long.tokens / short.tokens >= best_contrast:
+                best, best_contrast = other, long.tokens / short.tokens
+        return best
 
     @property
     def _reference(self) -> _Pass | None:

@@ -158,7 +158,7 @@ class ModelRunner:
             for cache in batch.caches:
                 written += cache.newest_arrays(chunk.num_tokens)
             flags.append(all_finite(written))
-        mx.async_eval(results, self._state_to_evaluate(inputs), arrays_in(snapshots), flags)
+        mx.async_eval(results, self._state_to_evaluate(inputs, output), arrays_in(snapshots), flags)
         return flags
 
     def accept(self, id: int, kept: list[int]) -> None:
@@ -255,7 +255,7 @@ class ModelRunner:
         cuts = [at - start for at in chunk.snapshots if at < start + chunk.num_tokens]
         return Feed(batch.caches[0], [chunk.num_tokens], [media], cuts=cuts)
 
-    def _state_to_evaluate(self, inputs: PassInput) -> list[mx.array]:
+    def _state_to_evaluate(self, inputs: PassInput, output: ModelOutput) -> list[mx.array]:
         """What must be evaluated beside a pass's logits, or it would pile up as a lazy graph.
 
         For decoding rows, no more than that: the next step is launched while this one is in flight,
@@ -263,8 +263,12 @@ class ModelRunner:
         """
         arrays = []
         if inputs.decode_ids:
-            cache = self.caches.batches[inputs.decode_ids[0]].caches[0]
-            arrays += cache.other_arrays() if self.traits.logits_read_cache else cache.arrays()
+            feed = output.feeds[0]
+            if not self.traits.logits_read_cache:
+                arrays += feed.cache.attention_arrays()
+            # The logits pull in each segment's state. Joining those would be wasted by a replay.
+            if not (feed.is_rewindable and feed.segments):
+                arrays += feed.cache.other_arrays()
         for chunk in inputs.chunks:
             for cache in self.caches.batches[chunk.id].caches:
                 arrays += cache.arrays()

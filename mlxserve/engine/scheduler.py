@@ -16,7 +16,7 @@ from mlxserve.engine import prefill_budget
 from mlxserve.engine.limits import Group, Limits
 from mlxserve.engine.prefill_budget import FIRST_TOKENS, MIN_TOKENS, PrefillBudget, bounded, tiled
 from mlxserve.engine.sequence import Sequence, shared_length
-from mlxserve.engine.snapshots import choose_positions, chunk_end
+from mlxserve.engine.snapshots import choose_positions, chunk_end, next_turn
 from mlxserve.engine.spec_decode.policy import PLAIN, DraftPlan, Speculator
 from mlxserve.engine.traits import BASE_SCORE_BYTES
 
@@ -103,6 +103,7 @@ class Scheduler:
             output.preempted = self._preempt()
             if not output.preempted:
                 output.admitted = self._admit(now)
+        self._mark_forks()
         if not in_flight or self.can_overlap(in_flight):
             self._schedule_tokens(output, may_draft=not in_flight)
         output.spare_bytes = self.spare_bytes(self._working_bytes(output))
@@ -118,6 +119,8 @@ class Scheduler:
             return False
         prefills = [sequence for sequence in self.running if sequence.to_prefill]
         unread = [sequence for sequence in in_flight if sequence.has_unread_token]
+        if not all(sequence.may_share_prefill for sequence in prefills):
+            return False
         if not unread:
             # The vision tower's time would be put down to the chunk in flight.
             return not any(item.end > seq.computed for seq in prefills for item in seq.media)
@@ -176,31 +179,35 @@ class Scheduler:
             sequence.is_shareable = True
             sequence.computed, num_matched = self.match(sequence.keys[: sequence.reusable])
             if self.limits.max_snapshots:
-                count = self._affordable_snapshots()
-                sequence.snapshot_positions = choose_positions(sequence, num_matched, count)
+                limit = self.limits.max_snapshots
+                sequence.snapshot_positions = choose_positions(sequence, num_matched, limit)
             if sequence.admitted_at is None:
                 sequence.cached = sequence.computed
                 sequence.admitted_at = sequence.prefilled_at = now
-        if self.limits.max_snapshots:
-            # A prompt that waits for another needs a snapshot where the two part.
-            for sequence in self.waiting[: self.limits.max_batch]:
-                if found := self._leader_of(sequence):
-                    leader, num_shared = found
-                    leader.snapshot_positions.add(num_shared)
         return admitted
 
-    def _affordable_snapshots(self) -> int:
-        """One pass may take all of a prompt's snapshots, so they must fit in memory together."""
-        fitting = self.free_bytes // 2 // max(self.limits.snapshot_bytes, 1)
-        return min(max(fitting, 1), self.limits.max_snapshots)
+    def _mark_forks(self) -> None:
+        """A prompt that waits for another's prefill needs a snapshot where the two part."""
+        if not self.limits.max_snapshots:
+            return
+        for sequence in self.waiting[: self.limits.max_batch]:
+            if found := self._leader_of(sequence):
+                leader, num_shared = found
+                leader.snapshot_positions.add(num_shared)
 
     def _leader_of(self, sequence: Sequence) -> tuple[Sequence, int] | None:
         """A running prefill that is about to cache this prompt's start, and how much of it."""
         if not self.limits.prefix_bytes:
             return None
         for leader in self.running:
-            ahead = slice(leader.computed, leader.computed + MIN_SHARED)
-            if leader.to_prefill < MIN_SHARED or leader.tokens[ahead] != sequence.tokens[ahead]:
+            min_gain = MIN_SHARED
+            if self.limits.max_snapshots and leader.computed > leader.cached:
+                # Without a snapshot at the fork, all that the leader has computed is lost too.
+                min_gain = 1
+            if leader.to_prefill < min_gain or not leader.is_shareable:
+                continue
+            ahead = slice(leader.computed, leader.computed + min_gain)
+            if leader.tokens[ahead] != sequence.tokens[ahead]:
                 continue
             num_shared = shared_length(sequence.keys, leader.keys)
             num_shared = min(num_shared, sequence.reusable, leader.prompt_length - 1)
@@ -231,6 +238,7 @@ class Scheduler:
         output.num_scheduled_tokens = {sequence: drafts.width_of(sequence) for sequence in rows}
         if prompts:
             self._schedule_chunks(prompts, max_tokens, output)
+            self._drop_snapshots_that_do_not_fit(output)
 
     def _schedule_chunks(
         self, prompts: list[Sequence], max_tokens: int, output: SchedulerOutput
@@ -246,7 +254,7 @@ class Scheduler:
         for sequence in prompts:
             num_tokens = self._chunk_size(sequence, num_tokens_left, output)
             output.prefills.append(sequence)
-            output.num_scheduled_tokens[sequence] = num_tokens
+            output.num_scheduled_tokens[sequence] = sequence.last_chunk_size = num_tokens
             num_tokens_left -= num_tokens
             if not self.limits.packs_chunks:
                 num_tokens_left -= self.prefill.tokens_for_a_pass()
@@ -291,6 +299,10 @@ class Scheduler:
             fitting = bounded(size, start, output.max_score_bytes // self.limits.score_bytes)
             if fitting < size:
                 size = tiled(fitting)
+        pictures = (item for item in sequence.media if item.bidirectional)
+        if any(item.start < start + size and start < item.end for item in pictures):
+            # Such a picture needs a mask, of a byte for each pair of tokens.
+            size = bounded(size, start, BASE_SCORE_BYTES)
         if size == sequence.to_prefill and size > 1 and not self._wants_logits(size, output):
             size -= 1
         return chunk_end(sequence, start, start + size, self.limits.snapshots_in_pass) - start
@@ -307,16 +319,44 @@ class Scheduler:
         idle = max(map(self.limits.idle_bytes, prompts))
         return min(idle + self.free_bytes // 4, MAX_SPARE_SCORE_BYTES)
 
+    def _drop_snapshots_that_do_not_fit(self, output: SchedulerOutput) -> None:
+        """A pass makes all of its snapshots at once. It may always make one."""
+        room = self.free_bytes // 2
+        has_one = False
+        for sequence in output.prefills:
+            positions = _snapshots_in_step(sequence, output)
+            # The next turn's is worth the most, and after it the later ones.
+            first = next_turn(sequence)
+            positions.sort(key=lambda position: (position != first, -position))
+            for position in positions:
+                size = self.limits.snapshot_bytes(position)
+                if has_one and size > room:
+                    sequence.snapshot_positions.remove(position)
+                else:
+                    has_one = True
+                    room -= size
+
     def _working_bytes(self, output: SchedulerOutput) -> int:
-        """What the step's scores, widened windows and snapshots take out of the free memory."""
-        num_pairs = 0
+        """What a step takes out of the free memory."""
+        limits = self.limits
         total = 0
+        if output.drafts is not PLAIN:
+            # Until drafts are verified, a row also has its old recurrent state, and a replayed one.
+            total += 2 * limits.recurrent_bytes * sum(map(len, output.decode_groups))
+        for sequence in self.running:
+            # A window's buffers hold the whole of a chunk, until the sequence's next pass.
+            if sequence.to_prefill:
+                num_tokens = max(sequence.last_chunk_size - FREE_WINDOW_TOKENS, 0)
+                total += num_tokens * limits.window_token_bytes
+        num_pairs = 0
         for sequence in output.prefills:
             num_tokens = output.num_scheduled_tokens[sequence]
-            start, end = sequence.computed, sequence.computed + num_tokens
-            num_pairs = max(num_pairs, num_tokens * end)
-            total += max(num_tokens - FREE_WINDOW_TOKENS, 0) * self.limits.window_token_bytes
-            num_snapshots = len([at for at in sequence.snapshot_positions if start < at <= end])
-            total += num_snapshots * self.limits.snapshot_bytes
-        scores = min(num_pairs * self.limits.score_bytes, output.max_score_bytes)
+            num_pairs = max(num_pairs, num_tokens * (sequence.computed + num_tokens))
+            total += sum(map(limits.snapshot_bytes, _snapshots_in_step(sequence, output)))
+        scores = min(num_pairs * limits.score_bytes, output.max_score_bytes)
         return total + max(scores - BASE_SCORE_BYTES, 0)
+
+
+def _snapshots_in_step(sequence: Sequence, output: SchedulerOutput) -> list[int]:
+    start = sequence.computed
+    return sequence.snapshots_within(start, start + output.num_scheduled_tokens[sequence])

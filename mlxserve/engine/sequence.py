@@ -76,6 +76,7 @@ class Sequence:
     prompt_scores: list[Score] = field(default_factory=list)
     # Where prefill saves the state that cannot be rewound.
     snapshot_positions: set[int] = field(default_factory=set)
+    last_chunk_size: int = 0
     # Set by whoever wants no more tokens. The engine lets go of the sequence at its next step.
     finished: bool = False
     # Cleared once its KV cache may hold a NaN or an infinity. No more of it is then shared.
@@ -164,6 +165,10 @@ class Sequence:
     def generated(self) -> int:
         """How many tokens have been sampled and read back."""
         return len(self.tokens) - self.prompt_length
+
+    def snapshots_within(self, start: int, end: int) -> list[int]:
+        """The snapshot positions that a chunk passes or ends at, in ascending order."""
+        return sorted(position for position in self.snapshot_positions if start < position <= end)
 
     def uncuttable_at(self, position: int) -> Placement | None:
         """The picture that forbids a pass to end at this position, if there is one."""

@@ -48,8 +48,6 @@ def choose_positions(sequence: Sequence, branch: int, limit: int) -> set[int]:
         spaced = all(abs(position - other) >= MIN_GAP for other in (sequence.computed, *chosen))
         if sequence.computed < position <= end and (spaced or position in edges):
             chosen.append(position)
-    if limit == 1 and chosen:
-        return {chosen[0]}
     # The end serves an exact repeat.
     return {*chosen[: limit - 1], end}
 
@@ -57,9 +55,7 @@ def choose_positions(sequence: Sequence, branch: int, limit: int) -> set[int]:
 def chunk_end(sequence: Sequence, start: int, end: int, snapshots_in_pass: bool) -> int:
     """Where a prefill chunk that should reach `end` does stop, given snapshots and pictures."""
     if not snapshots_in_pass:
-        end = min(
-            [end, *(position for position in sequence.snapshot_positions if position > start)]
-        )
+        end = min(sequence.snapshots_within(start, end), default=end)
     picture = sequence.uncuttable_at(end)
     if picture is None:
         return end

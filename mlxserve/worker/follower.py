@@ -64,8 +64,11 @@ class Follower:
         runner, caches = self._runner, self._runner.caches
         match call:
             case messages.Execute(inputs, tokens):
-                runner.launch(inputs, runner.execute(inputs, mx.array(tokens, mx.uint32), {}))
+                output = runner.execute(inputs, mx.array(tokens, mx.uint32), {})
+                is_finite = runner.launch(inputs, output)
                 if inputs.chunks:
+                    # This wait lets the reader run, for rank 0 may write more before it launches.
+                    mx.eval(is_finite)
                     runner.finish_prefill()
             case messages.Accept(id, kept):
                 runner.accept(id, kept)

@@ -107,6 +107,15 @@ def test_a_prompt_adds_no_pass_to_a_streams(models, family, chunks_of_40, monkey
     assert prompt.generated == 2 and len(passes) == stream.generated == 30
 
 
+@pytest.mark.parametrize("family", ["gemma3", "qwen3.5"])
+def test_a_prompt_that_comes_in_mid_prefill_starts_where_the_two_part(models, family, chunks_of_40):
+    rig = Rig(models / family)
+    rig.add(tokens(600))
+    rig.step(2)
+    late = rig.run([*tokens(600)[:205], 1, 2])
+    assert late.cached == 205 and rig.error(late) < TOLERANCE
+
+
 def test_the_output_head_sees_only_the_tokens_that_want_logits(models, chunks_of_40):
     rig, seen = Rig(models / "llama", widths=[4]), []
     start_streams(rig)
@@ -208,20 +217,24 @@ class TestAnErrorInASharedPass:
         monkeypatch.setattr(rig.runner.model, "forward", failing)
 
     @layer_kinds
-    def test_fails_only_the_prompt_that_caused_it(self, models, family, monkeypatch):
+    @pytest.mark.parametrize("length", [30, 600], ids=["beside a stream", "chunks that overlap"])
+    def test_fails_only_the_prompt_that_caused_it(self, models, family, length, monkeypatch):
+        monkeypatch.setattr(PrefillBudget, "chunk_size", lambda self, seconds: 2048)
+        monkeypatch.setattr(PrefillBudget, "is_measured_at", lambda self, context: True)
+
         def replies(with_doomed):
             rig = Rig(models / family, model=text_model.__wrapped__(models / family))
-            stream = rig.add(tokens(20), 12, frequency_penalty=1)
-            rig.step_until(stream, 3)
-            others = [rig.add(tokens(30, row), 6, seed=row) for row in (1, 2)]
-            failed = []
+            streams = [rig.add(tokens(20), 12, frequency_penalty=1)] if length == 30 else []
+            for stream in streams:
+                rig.step_until(stream, 3)
+            others = [rig.add(tokens(length, row), 6, seed=row) for row in (1, 2)]
             if with_doomed:
-                doomed = rig.add(tokens(30, 3))
+                doomed, failed = rig.add(tokens(length + 9, 3)), []
                 self.break_on(rig, monkeypatch, doomed)
-                while not doomed.finished:
+                for _ in range(20):
                     failed += [sequence for sequence, _ in rig.engine.step().failed]
                 assert failed == [doomed]
             rig.drain()
-            return list(map(reply, [stream, *others]))
+            return list(map(reply, streams + others))
 
         assert replies(with_doomed=True) == replies(with_doomed=False)

@@ -15,6 +15,8 @@ from mlxserve.engine.kv_cache.tiles import tiled_attention
 from mlxserve.engine.limits import Limits
 from mlxserve.engine.model_io import PassInput
 from mlxserve.engine.runner import ModelRunner
+from mlxserve.engine.scheduler import Scheduler
+from mlxserve.engine.sequence import Sequence
 from mlxserve.engine.spec_decode.costs import WIDTHS
 from mlxserve.engine.traits import BASE_SCORE_BYTES
 from mlxserve.hub.checkpoint.footprint import (
@@ -218,3 +220,28 @@ def test_the_calls_for_15_drafts(name, num_layers, queries):
 def test_which_models_mix_their_steps(name):
     unmixed = runner_for(name).traits.unmixed_because
     assert bool(unmixed) == (name in (LATENT, "gemma-4-e4b"))
+
+
+def burst_of_chats(mac, free_bytes):
+    """One step that prefills eight short chats, each of which wants three snapshots."""
+    scheduler = Scheduler(mac.limits, mac.budget)
+    scheduler.prefill.record(2048, 0.1)
+    chats = [Sequence(tokens=[row] * 60, max_tokens=9, boundaries=[20, 40]) for row in range(8)]
+    for chat in chats:
+        scheduler.add(chat)
+    scheduler.cache_budget = mac.limits.bytes_for(chats, mac.limits.headroom) + free_bytes
+    output = scheduler.schedule(0)
+    assert output.prefills == chats
+    return scheduler, output, [at for chat in chats for at in chat.snapshot_positions]
+
+
+def test_short_prompts_are_charged_short_snapshots_and_leave_the_prefix_cache_its_room():
+    scheduler, output, snapshots = burst_of_chats(Mac("gemma-4-31b", 128), 4 * 2**30)
+    assert len(snapshots) == 24
+    assert scheduler.free_bytes - output.spare_bytes < 2**30
+
+
+def test_a_pass_makes_only_the_snapshots_that_fit():
+    mac = Mac("qwen3.6-27b", 36)
+    scheduler, _, snapshots = burst_of_chats(mac, 2**30)
+    assert 0 < len(snapshots) * mac.limits.recurrent_bytes <= scheduler.free_bytes

@@ -98,7 +98,7 @@ class Machine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.scheduler = Scheduler(
-            Limits(4, 1, 1, recurrent_bytes=5, headroom=2, max_snapshots=3, snapshot_bytes=5), 0
+            Limits(4, 1, 1, recurrent_bytes=5, headroom=2, max_snapshots=3), 0
         )
         self.offered, self.all, self.retired = 0, [], []
 

@@ -26,7 +26,7 @@ class RankRunner(ModelRunner):
 
     def launch_logits(self, inputs: PassInput, output: ModelOutput) -> None:
         """Start the same graph on every rank, so that all run their collectives in one order."""
-        mx.async_eval(output.logits, self._state_to_evaluate(inputs))
+        mx.async_eval(output.logits, self._state_to_evaluate(inputs, output))
 
     def launch(self, inputs: PassInput, output: ModelOutput, results: Any = ()) -> list[mx.array]:
         self.launch_logits(inputs, output)
