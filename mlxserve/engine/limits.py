@@ -37,6 +37,8 @@ class Limits:
     window: int = 0
     window_token_bytes: int = 0
     recurrent_bytes: int = 0
+    # A token's activations in a pass.
+    activation_bytes: int = 0
     # Attention's scores, for a pair of tokens. 0 if a fused kernel holds none.
     score_bytes: int = 0
     # A sequence is admitted, and asks for memory, with this many more tokens than it has.
@@ -73,6 +75,7 @@ class Limits:
             window=traits.window,
             window_token_bytes=traits.window_token_bytes,
             recurrent_bytes=traits.recurrent_bytes,
+            activation_bytes=traits.activation_bytes,
             score_bytes=traits.score_bytes,
             headroom=CACHE_GROWTH,
             prefix_bytes=prefix_bytes,

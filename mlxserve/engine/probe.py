@@ -28,6 +28,9 @@ from mlxserve.protocol.errors import describe
 _ROWS = 11
 # A short prefill chunk, and a long context, at which to ask whether attention is fused.
 _CHUNK, _CONTEXT = 64, 16_384
+# A token's activations, in hidden states. An MLP holds three arrays of about four each, and a
+# mixture of experts a few for each of its chosen experts.
+_ACTIVATIONS = 24
 # For a family that computes attention without MLX's function.
 _ASSUMED_SCORE_BYTES = AttentionShape(32, 32, 0, 0, mx.bfloat16).score_bytes
 
@@ -44,6 +47,7 @@ class Probe:
         # `traits` sets these, for the fast paths that work.
         self.mixers: list[Mixer] = []
         self.final_norm: Any = None
+        self._hidden_bytes = 0
 
     def traits(self) -> Traits:
         """Try the model on our batched cache, or else on the library's own, for a single row."""
@@ -107,6 +111,7 @@ class Probe:
             window=max(cache.windows, default=0),
             window_token_bytes=sum(_token_bytes(cache, size) for size in cache.windows),
             recurrent_bytes=bytes_in(cache.recurrent.snapshot(0)),
+            activation_bytes=_ACTIVATIONS * self._hidden_bytes,
             score_bytes=_score_bytes(shapes) if cache.attention_arrays() else 0,
             draft_widths=draft_widths,
             logits_read_cache=num_layers_read >= cache.written_layers,
@@ -146,11 +151,15 @@ class Probe:
         batch = self._batch([self._rows(self._kv_bits)], self._kv_bits)
         prompt = KVCache(self._model.make_cache(), self._kv_bits)
         feeds = [Feed(batch, [1, 3]), Feed(prompt, [_ROWS - 4])]
-        with seams.logits_only_at(final_norm, [0, 1, _ROWS - 1]):
+        with (
+            seams.hidden_states({-1: final_norm}) as states,
+            seams.logits_only_at(final_norm, [0, 1, _ROWS - 1]),
+        ):
             logits, _ = call_model(self._model, feeds, mx.zeros(_ROWS, mx.int32), True, self.mixers)
         if logits.shape[:2] != (1, 3):
             raise ValueError("its output head does not follow its final norm")
         self.final_norm = final_norm
+        self._hidden_bytes = states[-1].nbytes // _ROWS
 
     def _last_layer_borrows(self, calls: list["_AttentionCall"], cache: KVCache) -> bool:
         """Whether the last layer attends to the keys of an earlier one."""

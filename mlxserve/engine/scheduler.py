@@ -32,7 +32,9 @@ DRAFT_SHARE = 1 / 16
 MAX_SCORED_TOKENS = 128
 # The most spare memory that unfused attention's scores may take.
 MAX_SPARE_SCORE_BYTES = 2**29
-# A sliding window's buffers always have room for this many new tokens. More take spare memory.
+# A worker's own memory covers the activations of this many tokens, and a sliding window's buffers
+# have room for that many. A longer chunk takes free memory for them.
+FREE_ACTIVATION_TOKENS = 512
 FREE_WINDOW_TOKENS = 128
 # A pass that wants no logits skips the model's last layer. For a chunk longer than this, that saves
 # more than a pass for the prompt's last token costs.
@@ -76,6 +78,7 @@ class Scheduler:
     _num_prefill_steps: int = 0
 
     def add(self, sequence: Sequence) -> None:
+        sequence.came_in_burst = all(other.generated <= 1 for other in self.running)
         bisect.insort(self.waiting, sequence, key=lambda other: other.precedence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -227,7 +230,7 @@ class Scheduler:
             return
         max_tokens = 0
         if prompts:
-            output.prefill_seconds = self._prefill_seconds(rows)
+            output.prefill_seconds = self._prefill_seconds(prompts, rows)
             max_tokens = self.prefill.chunk_size(output.prefill_seconds)
         if prompts and rows and self.limits.mixes_steps:
             # Beside a chunk a pass is bound by arithmetic, so drafts displace prompt tokens.
@@ -244,13 +247,8 @@ class Scheduler:
         self, prompts: list[Sequence], max_tokens: int, output: SchedulerOutput
     ) -> None:
         output.max_score_bytes += self._more_score_bytes(prompts)
-        num_tokens_left = max_tokens
-        if self.limits.window:
-            fitting = self.free_bytes // 4 // self.limits.window_token_bytes
-            num_tokens_left = min(num_tokens_left, tiled(max(fitting, FREE_WINDOW_TOKENS)))
         # However slow the device, a step takes some prompt forwards.
-        num_tokens_left = max(num_tokens_left, MIN_TOKENS)
-
+        num_tokens_left = max(min(max_tokens, self._tokens_that_fit()), MIN_TOKENS)
         for sequence in prompts:
             num_tokens = self._chunk_size(sequence, num_tokens_left, output)
             output.prefills.append(sequence)
@@ -275,16 +273,17 @@ class Scheduler:
             return prompts[:1]
         return [sequence for sequence in prompts if sequence.may_share_prefill]
 
-    def _prefill_seconds(self, streams: list[Sequence]) -> float:
+    def _prefill_seconds(self, prompts: list[Sequence], streams: list[Sequence]) -> float:
         """How long this step may take. It is brief if streams are waiting for their next token."""
         if not streams:
             return prefill_budget.ALONE_SECONDS
-        # Prompts that came in a burst go on at full speed, if the first of them have only just
-        # begun to stream and the rest will soon follow.
-        num_steps = BURST_STEPS - max(sequence.launched for sequence in streams)
-        num_tokens = sum(sequence.to_prefill for sequence in self.running)
-        if num_tokens <= num_steps * self.prefill.chunk_size(prefill_budget.ALONE_SECONDS):
-            return prefill_budget.ALONE_SECONDS
+        # A burst of prompts goes on at full speed, if the first of them have only just begun to
+        # stream and the rest will soon follow.
+        if all(prompt.came_in_burst for prompt in prompts):
+            num_steps = BURST_STEPS - max(stream.launched for stream in streams)
+            num_tokens = sum(prompt.to_prefill for prompt in prompts)
+            if num_tokens <= num_steps * self.prefill.chunk_size(prefill_budget.ALONE_SECONDS):
+                return prefill_budget.ALONE_SECONDS
         return self.prefill.shared_seconds(self.limits.mixes_steps)
 
     def _chunk_size(self, sequence: Sequence, max_tokens: int, output: SchedulerOutput) -> int:
@@ -315,13 +314,22 @@ class Scheduler:
 
     # What a step needs beyond its sequences' own memory.
 
+    def _tokens_that_fit(self) -> int:
+        """The most tokens for which activations, and windows, take a quarter of the free memory."""
+        room = self.free_bytes // 4
+        for_activations = FREE_ACTIVATION_TOKENS + room // max(self.limits.activation_bytes, 1)
+        if not self.limits.window:
+            return tiled(for_activations)
+        for_windows = FREE_WINDOW_TOKENS + room // self.limits.window_token_bytes
+        return tiled(min(for_activations, for_windows))
+
     def _more_score_bytes(self, prompts: list[Sequence]) -> int:
         idle = max(map(self.limits.idle_bytes, prompts))
         return min(idle + self.free_bytes // 4, MAX_SPARE_SCORE_BYTES)
 
     def _drop_snapshots_that_do_not_fit(self, output: SchedulerOutput) -> None:
         """A pass makes all of its snapshots at once. It may always make one."""
-        room = self.free_bytes // 2
+        room = self.free_bytes // 4
         has_one = False
         for sequence in output.prefills:
             positions = _snapshots_in_step(sequence, output)
@@ -339,7 +347,8 @@ class Scheduler:
     def _working_bytes(self, output: SchedulerOutput) -> int:
         """What a step takes out of the free memory."""
         limits = self.limits
-        total = 0
+        num_step_tokens = sum(output.num_scheduled_tokens.values())
+        total = max(num_step_tokens - FREE_ACTIVATION_TOKENS, 0) * limits.activation_bytes
         if output.drafts is not PLAIN:
             # Until drafts are verified, a row also has its old recurrent state, and a replayed one.
             total += 2 * limits.recurrent_bytes * sum(map(len, output.decode_groups))

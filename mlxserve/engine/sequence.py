@@ -77,6 +77,8 @@ class Sequence:
     # Where prefill saves the state that cannot be rewound.
     snapshot_positions: set[int] = field(default_factory=set)
     last_chunk_size: int = 0
+    # Whether it began to wait before any running sequence had got past its first token.
+    came_in_burst: bool = False
     # Set by whoever wants no more tokens. The engine lets go of the sequence at its next step.
     finished: bool = False
     # Cleared once its KV cache may hold a NaN or an infinity. No more of it is then shared.

@@ -33,6 +33,8 @@ class Traits:
     window: int = 0
     window_token_bytes: int = 0
     recurrent_bytes: int = 0
+    # An estimate of one token's activations in a pass. 0 if there is none.
+    activation_bytes: int = 0
     # Attention's scores in a prefill, for a pair of tokens. 0 if a fused kernel holds none.
     score_bytes: int = 0
     # How many tokens a step with drafts may feed a row. Empty if the model takes no drafts.

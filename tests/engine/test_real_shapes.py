@@ -6,6 +6,7 @@ depends on is narrowed. Passes are built as lazy graphs, and never evaluated.
 
 import copy
 import functools
+from dataclasses import replace
 
 import mlx.core as mx
 import pytest
@@ -74,7 +75,10 @@ class Mac:
         token_bytes, fixed_bytes = self.estimate.token_bytes(2), self.estimate.fixed_bytes(2)
         self.fitting = fitting_context(memory, shape.weight_bytes, token_bytes, fixed_bytes)
         self.context = min(self.fitting, trained_context(shape.config))
-        self.limits = Limits.of(self.runner.traits, 32, memory, 0)
+        narrowed_by = text_config(shape.config)["hidden_size"] // NARROW["hidden_size"]
+        activation_bytes = self.runner.traits.activation_bytes * narrowed_by
+        traits = replace(self.runner.traits, activation_bytes=activation_bytes)
+        self.limits = Limits.of(traits, 32, memory, 0)
 
     def prefill(self, length, device=FAST):
         simulation = Simulation(device.seconds, self.limits, self.budget)
@@ -134,10 +138,14 @@ def test_a_prompt_that_fills_the_context_is_admitted_and_its_steps_fit(name, gig
     scheduler = simulation.scheduler
     (prompt,) = scheduler.running
     assert scheduler.held_bytes <= mac.budget
-    idle = mac.limits.idle_bytes(prompt)
+    # Apart from the first two, which measure the device, and the last.
+    assert min(simulation.chunk_sizes[2:-1]) >= (16 if name == LATENT else 128)
     for output in simulation.outputs:
-        more_scores = output.max_score_bytes - BASE_SCORE_BYTES
-        assert more_scores <= scheduler.free_bytes + idle + mac.limits.lone_token_bytes
+        num_tokens = output.num_scheduled_tokens[prompt]
+        working = output.max_score_bytes - BASE_SCORE_BYTES
+        working += max(num_tokens - 512, 0) * mac.limits.activation_bytes
+        working += max(num_tokens - 128, 0) * mac.limits.window_token_bytes
+        assert working <= scheduler.free_bytes + mac.limits.idle_bytes(prompt) + 2**20
 
 
 @every_mac

@@ -7,6 +7,7 @@ acceptance, which random weights never have.
 import copy
 import functools
 import itertools
+from dataclasses import replace
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -14,7 +15,7 @@ import mlx.optimizers as optim
 import pytest
 from mlx.utils import tree_flatten
 
-from mlxserve.engine.spec_decode.backlog import Backlog
+from mlxserve.engine.spec_decode.drafter import Drafter
 from tests.support import checkpoints, drafters, reference
 from tests.support.engine import Rig
 
@@ -97,11 +98,11 @@ def root(tmp_path_factory):
 def test_drafts_are_accepted_only_if_the_wiring_is_right(root, name, monkeypatch):
     target, files = trained_pair(root, name)
     assert acceptance(target, files) > 0.9
-    run = Backlog.run
+    note = Drafter.note
 
-    def with_other_rows_states(backlog):
-        own = run(backlog)
-        return own._replace(hidden=own.hidden[::-1])
+    def with_other_rows_states(drafter, batch, output, feed):
+        mirrored = {layer: states[::-1] for layer, states in output.hidden_states.items()}
+        note(drafter, batch, replace(output, hidden_states=mirrored), feed)
 
-    monkeypatch.setattr(Backlog, "run", with_other_rows_states)
+    monkeypatch.setattr(Drafter, "note", with_other_rows_states)
     assert acceptance(target, files) < 0.85

@@ -18,7 +18,8 @@ def wrong_position(patch):
     attention_pass = forward.attention_pass
 
     def late(feeds, offset, handles):
-        return attention_pass(feeds, offset + (max(feeds[-1].num_tokens) == 1), handles)
+        is_decoding = feeds[0].is_rewindable or max(feeds[0].num_tokens) == 1
+        return attention_pass(feeds, offset + is_decoding, handles)
 
     patch(forward, "attention_pass", late)
 
