@@ -40,6 +40,7 @@ UNSUPPORTED_MEDIA = "its family takes them in a way that mlxserve does not suppo
 # images or place them in another way, or their audio has not been held against mlx-vlm's.
 _UNSUPPORTED_MEDIA_FAMILIES = {
     "image": (
+        "cohere_compass",
         "granite_vision",
         "hunyuan_vl",
         "llava_next",
