@@ -16,9 +16,8 @@ import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from mlxserve.engine.executor import BuiltPass, Executor, LaunchedPass
+from mlxserve.engine.executor import Executor, LaunchedPass
 from mlxserve.engine.kv_cache.damage import spoils_caches
 from mlxserve.engine.kv_cache.disk.prefetcher import DiskPrefetcher
 from mlxserve.engine.kv_cache.disk.store import DiskStore
@@ -26,7 +25,8 @@ from mlxserve.engine.kv_cache.disk.writer import DiskWriter
 from mlxserve.engine.limits import Limits
 from mlxserve.engine.runner import ModelRunner
 from mlxserve.engine.sampling.step import NOT_A_NUMBER, Sampled
-from mlxserve.engine.scheduler import Scheduler, SchedulerOutput
+from mlxserve.engine.scheduler import Scheduler
+from mlxserve.engine.scheduler_output import SchedulerOutput
 from mlxserve.engine.sequence import Sequence
 from mlxserve.engine.snapshots import next_turn
 from mlxserve.engine.spec_decode.costs import StepTimer
@@ -50,7 +50,8 @@ class StepOutput:
         sequence.finished = True
 
 
-class _InFlight(NamedTuple):
+@dataclass(eq=False)
+class _InFlight:
     """A pass that has not been read, with its step's drafts, and when it got the device."""
 
     launched: LaunchedPass
@@ -113,7 +114,7 @@ class Engine:
     def close(self) -> None:
         """Write out what the disk cache still lacks."""
         if self._writer:
-            self._read(len(self._in_flight), StepOutput())
+            self._read(self._in_flight, StepOutput())
             self._retire()
             self._writer.close()
 
@@ -125,8 +126,8 @@ class Engine:
             self._poll_disk()
             self._retire()
             scheduled = self.scheduler.schedule(self._clock(), self._sequences_in_flight())
-            num_to_read = self._execute(scheduled, output)
-            self._read(num_to_read, output)
+            to_read = self._execute(scheduled, output)
+            self._read(to_read, output)
             if self._retire() and not self.scheduler.waiting:
                 # There may be no further step to fit what they left into the spare memory.
                 self._executor.start([], self.scheduler.spare_bytes())
@@ -136,8 +137,8 @@ class Engine:
 
     # Execute.
 
-    def _execute(self, scheduled: SchedulerOutput, output: StepOutput) -> int:
-        """Launch a step's passes. Returns how many of those in flight should be read now."""
+    def _execute(self, scheduled: SchedulerOutput, output: StepOutput) -> list[_InFlight]:
+        """Launch a step's passes. Returns the passes that should be read now."""
         for sequence in scheduled.preempted:
             self.preemptions += 1
             self._release(sequence)
@@ -156,16 +157,16 @@ class Engine:
             built = self._executor.build(plan, scheduled, device_is_idle=not self._in_flight)
             if self._prompts_in_flight():
                 # A chunk is timed by itself, and its buffers must be free to be written in place.
-                self._read(len(self._in_flight), output)
+                self._read(self._in_flight, output)
                 began = self._clock()
-            if _needs_tokens_to_draw(built):
+            if any(sequence.needs_mask for sequence in plan.rows):
                 # The masks are computed on the CPU, while the device computes the logits.
                 self._executor.launch_logits(built)
-                self._read(self._count_unread(earlier), output, overlapped=True)
+                self._read(earlier, output, overlapped=True)
             self._in_flight.append(_InFlight(self._executor.launch(built), scheduled.drafts, began))
         if scheduled.drafts is not PLAIN:
-            return len(self._in_flight)
-        return self._count_unread(earlier)
+            return self._in_flight
+        return earlier
 
     def _encode_media(self, scheduled: SchedulerOutput, output: StepOutput) -> None:
         """Run the encoder for the first chunk that needs it. Chunks with media then wait a step."""
@@ -188,14 +189,15 @@ class Engine:
 
     # Update.
 
-    def _read(self, count: int, output: StepOutput, overlapped: bool = False) -> None:
-        """Read the oldest passes in flight into their sequences, and learn what they cost."""
-        passes, self._in_flight = self._in_flight[:count], self._in_flight[count:]
+    def _read(self, passes: list[_InFlight], output: StepOutput, overlapped: bool = False) -> None:
+        """Read those of these passes that are still in flight, and learn what they cost."""
+        passes = [one for one in passes if one in self._in_flight]
+        self._in_flight = [one for one in self._in_flight if one not in passes]
         results = []
-        for launched, _, began in passes:
-            results.append(self._executor.read(launched))
-            if launched.plan.chunks:
-                self._record_prefill(launched, self._clock() - began)
+        for one in passes:
+            results.append(self._executor.read(one.launched))
+            if one.launched.plan.chunks:
+                self._record_prefill(one.launched, self._clock() - one.began)
         rows = [sequence for one in passes for sequence in one.launched.plan.rows]
         if rows:
             drafts = passes[-1].drafts
@@ -266,10 +268,6 @@ class Engine:
     def _prompts_in_flight(self) -> list[Sequence]:
         return [chunk.sequence for one in self._in_flight for chunk in one.launched.plan.chunks]
 
-    def _count_unread(self, passes: list[_InFlight]) -> int:
-        """How many of these passes are still in flight. They are the oldest."""
-        return len([one for one in self._in_flight if any(one is other for other in passes)])
-
     # The disk cache.
 
     def _poll_disk(self) -> None:
@@ -317,8 +315,3 @@ class Engine:
                 self._executor.discard(sequence, keep_prefixes=True)
             return True
         return False
-
-
-def _needs_tokens_to_draw(built: BuiltPass) -> bool:
-    """Whether a grammar in this pass has to see tokens that may still be on the device."""
-    return any(sequence.needs_mask for sequence in built.plan.rows)

@@ -11,7 +11,7 @@ from mlxserve.engine.model_io import ChunkInput, ModelOutput, PassInput
 from mlxserve.engine.runner import ModelRunner
 from mlxserve.engine.sampling.logprobs import read_scores, score
 from mlxserve.engine.sampling.step import BatchSampler, Drafts, PendingStep, Sampled, before_end
-from mlxserve.engine.scheduler import SchedulerOutput
+from mlxserve.engine.scheduler_output import SchedulerOutput
 from mlxserve.engine.sequence import Sequence
 from mlxserve.models.interface import Row
 
@@ -138,8 +138,7 @@ class Executor:
         """The step as one pass, or as one for each kind of work if the model cannot mix them."""
         chunks = []
         for sequence in scheduled.prefills:
-            end = sequence.computed + scheduled.num_scheduled_tokens[sequence]
-            chunks.append(Chunk(sequence, sequence.computed, end))
+            chunks.append(Chunk(sequence, sequence.computed, scheduled.end_of(sequence)))
         if not self._limits.attends_by_block:
             decodes = [self._decode_pass([group]) for group in scheduled.decode_groups]
         elif scheduled.decode_groups:

@@ -13,12 +13,14 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
 from mlxserve.engine import prefill_budget
-from mlxserve.engine.limits import Group, Limits
+from mlxserve.engine.limits import Limits
 from mlxserve.engine.prefill_budget import FIRST_TOKENS, MIN_TOKENS, PrefillBudget, bounded, tiled
+from mlxserve.engine.scheduler_output import SchedulerOutput
 from mlxserve.engine.sequence import Sequence, shared_length
-from mlxserve.engine.snapshots import choose_positions, chunk_end, next_turn
-from mlxserve.engine.spec_decode.policy import PLAIN, DraftPlan, Speculator
+from mlxserve.engine.snapshots import choose_positions, chunk_end
+from mlxserve.engine.spec_decode.policy import PLAIN, Speculator
 from mlxserve.engine.traits import BASE_SCORE_BYTES
+from mlxserve.engine.working_memory import WorkingMemory
 
 # A shorter shared prefix is not worth waiting for.
 MIN_SHARED = 8
@@ -30,35 +32,9 @@ BURST_STEPS = 4
 DRAFT_SHARE = 1 / 16
 # Scoring a prompt takes a logit for each token and each of the vocabulary, so a step scores few.
 MAX_SCORED_TOKENS = 128
-# The most spare memory that unfused attention's scores may take.
-MAX_SPARE_SCORE_BYTES = 2**29
-# A worker's own memory covers the activations of this many tokens, and a sliding window's buffers
-# have room for that many. A longer chunk takes free memory for them.
-FREE_ACTIVATION_TOKENS = 512
-FREE_WINDOW_TOKENS = 128
 # A pass that wants no logits skips the model's last layer. For a chunk longer than this, that saves
 # more than a pass for the prompt's last token costs.
 LONG_CHUNK = 512
-
-
-@dataclass
-class SchedulerOutput:
-    """One step, to be carried out in the order of these fields."""
-
-    preempted: list[Sequence] = field(default_factory=list)
-    # Each starts with as many tokens from the prefix cache as its `computed` says.
-    admitted: list[Sequence] = field(default_factory=list)
-    # What is left for the prefix cache and for encoded pictures.
-    spare_bytes: int = 0
-    # How many tokens each sequence is fed. One with drafts gets fewer, if fewer are proposed.
-    num_scheduled_tokens: dict[Sequence, int] = field(default_factory=dict)
-    # Those sequences again: the ones that decode, and the ones that get a chunk of their prompt.
-    decode_groups: list[Group] = field(default_factory=list)
-    prefills: list[Sequence] = field(default_factory=list)
-    drafts: DraftPlan = PLAIN
-    # What unfused attention's scores may take, and how long the vision tower may run.
-    max_score_bytes: int = BASE_SCORE_BYTES
-    prefill_seconds: float = 0.0
 
 
 @dataclass(eq=False)
@@ -107,9 +83,10 @@ class Scheduler:
             if not output.preempted:
                 output.admitted = self._admit(now)
         self._mark_forks()
+        memory = WorkingMemory(self.limits, self.free_bytes)
         if not in_flight or self.can_overlap(in_flight):
-            self._schedule_tokens(output, may_draft=not in_flight)
-        output.spare_bytes = self.spare_bytes(self._working_bytes(output))
+            self._schedule_tokens(output, memory, may_draft=not in_flight)
+        output.spare_bytes = self.spare_bytes(memory.bytes_for(output, self.running))
         return output
 
     # Questions, which change nothing.
@@ -220,7 +197,9 @@ class Scheduler:
 
     # How many tokens each one gets.
 
-    def _schedule_tokens(self, output: SchedulerOutput, may_draft: bool) -> None:
+    def _schedule_tokens(
+        self, output: SchedulerOutput, memory: WorkingMemory, may_draft: bool
+    ) -> None:
         """Give each decoding row its tokens, and the prompts what else the step has time for."""
         rows = [sequence for sequence in self.running if not sequence.to_prefill]
         prompts = self._prompts_in_turn()
@@ -240,15 +219,15 @@ class Scheduler:
         output.decode_groups = self.limits.groups(rows)
         output.num_scheduled_tokens = {sequence: drafts.width_of(sequence) for sequence in rows}
         if prompts:
-            self._schedule_chunks(prompts, max_tokens, output)
-            self._drop_snapshots_that_do_not_fit(output)
+            output.max_score_bytes = memory.max_score_bytes(prompts)
+            self._schedule_chunks(prompts, min(max_tokens, memory.max_tokens()), output)
+            memory.drop_snapshots_that_do_not_fit(output)
 
     def _schedule_chunks(
         self, prompts: list[Sequence], max_tokens: int, output: SchedulerOutput
     ) -> None:
-        output.max_score_bytes += self._more_score_bytes(prompts)
         # However slow the device, a step takes some prompt forwards.
-        num_tokens_left = max(min(max_tokens, self._tokens_that_fit()), MIN_TOKENS)
+        num_tokens_left = max(max_tokens, MIN_TOKENS)
         for sequence in prompts:
             num_tokens = self._chunk_size(sequence, num_tokens_left, output)
             output.prefills.append(sequence)
@@ -311,61 +290,3 @@ class Scheduler:
         if not self.limits.mixes_steps:
             return False
         return size <= LONG_CHUNK or bool(output.decode_groups)
-
-    # What a step needs beyond its sequences' own memory.
-
-    def _tokens_that_fit(self) -> int:
-        """The most tokens for which activations, and windows, take a quarter of the free memory."""
-        room = self.free_bytes // 4
-        for_activations = FREE_ACTIVATION_TOKENS + room // max(self.limits.activation_bytes, 1)
-        if not self.limits.window:
-            return tiled(for_activations)
-        for_windows = FREE_WINDOW_TOKENS + room // self.limits.window_token_bytes
-        return tiled(min(for_activations, for_windows))
-
-    def _more_score_bytes(self, prompts: list[Sequence]) -> int:
-        idle = max(map(self.limits.idle_bytes, prompts))
-        return min(idle + self.free_bytes // 4, MAX_SPARE_SCORE_BYTES)
-
-    def _drop_snapshots_that_do_not_fit(self, output: SchedulerOutput) -> None:
-        """A pass makes all of its snapshots at once. It may always make one."""
-        room = self.free_bytes // 4
-        has_one = False
-        for sequence in output.prefills:
-            positions = _snapshots_in_step(sequence, output)
-            # The next turn's is worth the most, and after it the later ones.
-            first = next_turn(sequence)
-            positions.sort(key=lambda position: (position != first, -position))
-            for position in positions:
-                size = self.limits.snapshot_bytes(position)
-                if has_one and size > room:
-                    sequence.snapshot_positions.remove(position)
-                else:
-                    has_one = True
-                    room -= size
-
-    def _working_bytes(self, output: SchedulerOutput) -> int:
-        """What a step takes out of the free memory."""
-        limits = self.limits
-        num_step_tokens = sum(output.num_scheduled_tokens.values())
-        total = max(num_step_tokens - FREE_ACTIVATION_TOKENS, 0) * limits.activation_bytes
-        if output.drafts is not PLAIN:
-            # Until drafts are verified, a row also has its old recurrent state, and a replayed one.
-            total += 2 * limits.recurrent_bytes * sum(map(len, output.decode_groups))
-        for sequence in self.running:
-            # A window's buffers hold the whole of a chunk, until the sequence's next pass.
-            if sequence.to_prefill:
-                num_tokens = max(sequence.last_chunk_size - FREE_WINDOW_TOKENS, 0)
-                total += num_tokens * limits.window_token_bytes
-        num_pairs = 0
-        for sequence in output.prefills:
-            num_tokens = output.num_scheduled_tokens[sequence]
-            num_pairs = max(num_pairs, num_tokens * (sequence.computed + num_tokens))
-            total += sum(map(limits.snapshot_bytes, _snapshots_in_step(sequence, output)))
-        scores = min(num_pairs * limits.score_bytes, output.max_score_bytes)
-        return total + max(scores - BASE_SCORE_BYTES, 0)
-
-
-def _snapshots_in_step(sequence: Sequence, output: SchedulerOutput) -> list[int]:
-    start = sequence.computed
-    return sequence.snapshots_within(start, start + output.num_scheduled_tokens[sequence])
