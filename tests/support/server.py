@@ -1,9 +1,11 @@
 """Runs the installed command as a user does, once or as a server."""
 
+import atexit
 import contextlib
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -14,17 +16,27 @@ from pathlib import Path
 import anthropic
 import httpx
 import openai
+from huggingface_hub.constants import HF_HOME
 
 COMMAND = str(Path(sys.executable).with_name("mlxserve"))
 HELLO = [{"role": "user", "content": "Hello"}]
+# The commands' home folder, where they keep the owner's token and converted models.
+HOME = Path(tempfile.mkdtemp(prefix="mlxserve-home-"))
+atexit.register(shutil.rmtree, HOME, ignore_errors=True)
 
 
 def environment(**changes):
-    """The command's variables, without the settings or disk cache of whoever runs the tests."""
+    """The command's variables, which lead to no file of whoever runs the tests.
+
+    The exception is the Hugging Face cache, which holds the real weights.
+    """
     kept = {key: value for key, value in os.environ.items() if not key.startswith("MLXSERVE_")}
+    kept.pop("XDG_STATE_HOME", None)
     return (
         kept
         | {
+            "HOME": str(HOME),
+            "HF_HOME": HF_HOME,
             "MLXSERVE_CONFIG": str(Path(__file__).with_name("settings.toml")),
             "MLXSERVE_DISK_CACHE_SIZE": "0",
             "MLXSERVE_DRAIN_TIMEOUT": "0",
