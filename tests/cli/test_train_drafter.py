@@ -21,9 +21,18 @@ def test_a_training_resumes_and_the_server_finds_its_head(user, models, tmp_path
         process.send_signal(signal.SIGINT)
         assert "the same command resumes" in process.communicate()[1]
 
+    folder = shard.parents[1]
+    with user.starting("train-drafter", *model, "--time", "2s") as process:
+        next(line for line in process.stderr if "measuring" in line)
+        process.send_signal(signal.SIGINT)
+        assert "the same command resumes" in process.communicate()[1]
+    trained = (folder / "model.safetensors").read_bytes()
+
     done = user("train-drafter", *model, "--time", "2s", "--json")
-    report, folder = json.loads(done.stdout), shard.parents[1]
+    report = json.loads(done.stdout)
     assert "Resuming" in done.stderr and report["folder"] == str(folder)
+    # Only the measuring was left.
+    assert (folder / "model.safetensors").read_bytes() == trained
     assert report["epochs"] > 0 and report["tokens_per_pass"] >= 1
     config = json.loads((folder / "config.json").read_text())
     own = config["mlxserve_drafter"]

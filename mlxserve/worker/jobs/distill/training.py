@@ -88,6 +88,7 @@ class _Training:
         drafting.attach(drafter := load_drafter(files, plain.model, plain.traits, inputs.float32))
         with_head, without = measure(self._task, [drafting, plain])
         tokens = self._work.corpus.tokens
+        self._work.remove()
         return TrainingReport(
             parameters=parameters,
             tokens=tokens,
@@ -170,10 +171,11 @@ class _Training:
                 work.save(trainer.state())
                 saved_at = state.training_seconds
             self._report(self._progress("training", agreement))
+        work.save(trainer.state())
         parameters = trainer.parameter_count
-        # Beside a quantized model, a head in half precision would be dear to read.
+        # Beside a quantized model, a head in half precision would be expensive to read.
         quantization = trainer.finish(bool(self._task.inputs.checkpoint.config.get("quantization")))
-        work.finish(config | quantization, trainer.weights())
+        work.write_head(config | quantization, trainer.weights())
         return parameters
 
     def _progress(self, stage: Any, agreement: float | None = None) -> Progress:

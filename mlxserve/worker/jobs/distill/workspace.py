@@ -69,11 +69,14 @@ class Workspace:
             write_tensors(self._checkpoint, checkpoint)
         _write(self._state_file, msgspec.json.encode(self.state))
 
-    def finish(self, config: dict[str, Any], weights: dict[str, mx.array]) -> None:
-        """Write the head, and remove the rest. Its config comes last, and makes it a drafter."""
+    def write_head(self, config: dict[str, Any], weights: dict[str, mx.array]) -> None:
+        """Write the head. Its config comes last, and makes it a drafter."""
         (self._output / "config.json").unlink(missing_ok=True)
         write_tensors(self._output / "model.safetensors", weights)
         _write(self._output / "config.json", json.dumps(config).encode())
+
+    def remove(self) -> None:
+        """Leave only the head. Until then, the training resumes from whatever stage it was in."""
         shutil.rmtree(self._folder)
 
     def _unusable(self, cause: str) -> ServeError:
