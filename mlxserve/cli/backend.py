@@ -9,10 +9,11 @@ import httpx
 from mlxserve.cli.answer import aside
 from mlxserve.cli.conversation import Conversation, Json
 from mlxserve.cli.served import ServedModel, error_in
-from mlxserve.cli.terminal import one_line
+from mlxserve.cli.terminal import note, one_line
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol.errors import ServeError, describe
 from mlxserve.protocol.events import Delta, Done, Event, Finished, ReasoningDelta
+from mlxserve.protocol.notices import collect_notices, notify
 from mlxserve.router.router import Router
 
 
@@ -47,7 +48,16 @@ class Backend:
         await self.router.generation.count_tokens(self.entry, conversation.request())
 
     async def generate(self, conversation: Conversation) -> AsyncGenerator[Event, None]:
-        """Stream an answer's events. Closing the generator cancels the request."""
+        """Stream an answer's events, and print its notices. Closing the generator cancels it."""
+        notices, num_printed = collect_notices(), 0
+        async with contextlib.aclosing(self._generate(conversation)) as events:
+            async for event in events:
+                for notice in notices[num_printed:]:
+                    note(f"Warning: {conversation.describe(notice)}")
+                num_printed = len(notices)
+                yield event
+
+    async def _generate(self, conversation: Conversation) -> AsyncGenerator[Event, None]:
         if self._served:
             async with self._or_own_copy(conversation):
                 async with contextlib.aclosing(_stream(self._served, conversation)) as events:
@@ -99,6 +109,8 @@ async def _stream(served: ServedModel, conversation: Conversation) -> AsyncGener
 def _events(chunk: Json) -> Iterator[Event]:
     if "error" in chunk:
         raise error_in(chunk)
+    for notice in chunk.get("notices", []):
+        notify(notice["message"], notice["param"])
     for choice in chunk["choices"]:
         delta = choice.get("delta", {})
         if reasoning := delta.get("reasoning_content"):

@@ -14,6 +14,7 @@ from mlxserve.api.dialects.openai.bodies import ChatBody, CompletionBody
 from mlxserve.api.server.decoding import decode
 from mlxserve.cli.schema import response_format
 from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.notices import Notice
 from mlxserve.protocol.request import Request
 
 Json = dict[str, Any]
@@ -92,6 +93,11 @@ class Conversation:
             # The label has the document's name in it already.
             message = message.replace(f"` ({part.get('document_name')})", "`", 1)
         return message.replace(f"`{error.field}`", str(typed))
+
+    def describe(self, notice: Notice) -> str:
+        """A notice's message, after the attachment that it concerns, as the user typed it."""
+        label = (self._part(notice.param) or {}).get("label")
+        return f"{label}: {notice.message}" if label else notice.message
 
     def is_linked(self, field: str | None) -> bool:
         """Whether this field of the body is an attachment that is given by a path or a URL."""

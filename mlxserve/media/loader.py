@@ -19,6 +19,7 @@ from mlxserve.media.pool import CancelToken, MediaPool
 from mlxserve.media.sound import load_sound
 from mlxserve.media.sources import Opener, SourceOpener
 from mlxserve.protocol.errors import ServeError, describe, drop_tracebacks
+from mlxserve.protocol.notices import notify
 from mlxserve.protocol.parts import Clip, Media, Part, Picture, Source, VisionSpec
 from mlxserve.settings.declared import Settings
 
@@ -172,6 +173,9 @@ class MediaLoader:
         part = await self._pool_for(source).run(job.token, decoding)
         if isinstance(part, Clip) and settings.video_transcriber:
             return replace(part, sound=await load_sound(job, self._pool, source, opener, settings))
+        if getattr(item.plan, "has_sound", False):
+            cause = "the model gets only its frames, unless --video-transcriber is set"
+            notify(f"left out the sound of {source.label}: {cause}", source.where)
         return part
 
     def _pool_for(self, source: Source) -> MediaPool:

@@ -35,6 +35,7 @@ class VideoPlan:
     duration: float
     times: list[float]
     key_frames: list[float]
+    has_sound: bool
 
     @property
     def kept_pixels(self) -> int:
@@ -56,7 +57,8 @@ def plan(
         pixels = min(bounds.pixels, FRAME_PIXELS, CLIP_PIXELS // len(times))
         shown_width = stream.width * float(stream.sample_aspect_ratio or 1)
         size = Bounds(pixels, bounds.edge).fit(shown_width, stream.height)
-        return VideoPlan((stream.width, stream.height), size, duration, times, track.key_frames())
+        source_size, has_sound = (stream.width, stream.height), bool(track.container.streams.audio)
+        return VideoPlan(source_size, size, duration, times, track.key_frames(), has_sound)
 
 
 def decode(file: BinaryIO, video_plan: VideoPlan, token: CancelToken) -> dict[float, Pixels]:

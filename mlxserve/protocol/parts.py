@@ -12,6 +12,7 @@ from msgspec import Struct
 from mlxserve.protocol.transcription import Segment
 
 Kind = Literal["image", "video", "audio", "document"]
+_NOUNS = {"image": "a picture", "video": "a clip", "audio": "a sound", "document": "a document"}
 
 
 class Source(Struct, frozen=True, tag=True):
@@ -36,6 +37,11 @@ class Source(Struct, frozen=True, tag=True):
     name: str | None = None
     # It is part of a conversation's history, so if it cannot be read it is left out.
     optional: bool = False
+
+    @property
+    def label(self) -> str:
+        """What a notice calls it."""
+        return self.name[:200] if self.name else _NOUNS[self.kind]
 
 
 class Picture(Struct, frozen=True, tag=True):

@@ -13,6 +13,7 @@ from mlxserve.api.server import sse
 from mlxserve.api.server.http import json_response
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.events import Event, Started
+from mlxserve.protocol.notices import notices_field
 
 Json = dict[str, Any]
 
@@ -45,13 +46,19 @@ class Writer(ABC):
 
 
 async def answer(events: AsyncGenerator[Event, None], writer: Writer, stream: bool) -> ASGIApp:
-    """Respond with a stream of the writer's chunks, or with its whole reply."""
+    """Respond with a stream of the writer's chunks, or with its whole reply.
+
+    The request's notices are in the whole reply, or in the stream's first chunk.
+    """
     if stream:
         writer.is_streamed = True
         frames, kind = _frames(events, writer), writer.media_type
         return sse.EventStream(frames, lambda error: writer.frame(writer.failure(error)), kind)
     await collect(events, writer)
-    return json_response(writer.whole())
+    whole = writer.whole()
+    if isinstance(whole, list):
+        return json_response([reply | notices_field() for reply in whole])
+    return json_response(whole | notices_field())
 
 
 async def collect(events: AsyncGenerator[Event, None], writer: Writer) -> None:
@@ -82,9 +89,12 @@ def page_ends(page: list[Json], has_more: bool) -> Json:
 async def _frames(
     events: AsyncGenerator[Event, None], writer: Writer
 ) -> AsyncGenerator[bytes, None]:
+    is_first = True
     async with contextlib.aclosing(events):
         async for event in events:
             chunks = writer.take(event)
+            if chunks and is_first:
+                chunks[0], is_first = chunks[0] | notices_field(), False
             if chunks or (writer.opens_at_start and isinstance(event, Started)):
                 yield b"".join(map(writer.frame, chunks))
     yield writer.last_frame

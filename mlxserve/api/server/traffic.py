@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.notices import collect_notices
 from mlxserve.router.metrics import NOTES, Metrics
 from mlxserve.router.residency.residency import SHUTTING_DOWN
 from mlxserve.settings.sources import Config
@@ -83,11 +84,13 @@ class RequestLog:
         self._began = time.perf_counter()
         self._notes: list[str] = []
         NOTES.set(self._notes)
+        self._notices = collect_notices()
 
     def write(self, status: int | str, method: str, path: str, route: str, routine: bool) -> None:
         """Count the request and log it. A routine one is logged only at the debug level."""
         self._metrics.requests.labels(route, status).inc()
-        notes = ", ".join([*self._notes, f"{time.perf_counter() - self._began:.2f} s"])
+        notices = [notice.message for notice in self._notices]
+        notes = ", ".join([*notices, *self._notes, f"{time.perf_counter() - self._began:.2f} s"])
         line = f"{self.name} {status} {method} {path[:200]}, {notes}"
         level = logging.DEBUG if routine else logging.INFO
         log.log(level, "%s", line if line.isprintable() else repr(line))

@@ -16,6 +16,7 @@ from mlxserve.cli.conversation import Conversation, user_message
 from mlxserve.cli.resolve import own_router
 from mlxserve.cli.served import find_served
 from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.notices import notices_field
 from mlxserve.settings.sources import Config
 
 _FLAGS = {"temperature": "--temp", "max_tokens": "--max-tokens", "seed": "--seed"}
@@ -96,7 +97,7 @@ async def _answer(
     answer = Answer(writer.take if arguments.json else None)
     done = await answer.stream(backend.generate(conversation))
     if arguments.json:
-        print(json.dumps(writer.whole(), ensure_ascii=False, indent=2))
+        print(json.dumps(writer.whole() | notices_field(), ensure_ascii=False, indent=2))
     aside(usage_summary(done))
     if arguments.format and answer.cut_off:
         raise ServeError("the token limit cut the answer off, so it may not be whole JSON")

@@ -1,33 +1,28 @@
 """Keeps what a model cannot be shown from ending a conversation.
 
 A client sends its whole history with every turn, so a 400 for anything in it would come back for
-ever. Such content is left out instead, with a note for the model and a remark in the log.
+ever. Such content is left out instead, with a note for the model and a notice for the user.
 """
 
 from msgspec.structs import replace
 
 from mlxserve.protocol.capabilities import UnsupportedInputs
 from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.notices import notify
 from mlxserve.protocol.parts import Part, Source
 from mlxserve.protocol.request import ChatPrompt, Prompt, Request
-from mlxserve.router.metrics import NOTES, note
-
-# A request can hold any number of kinds, and its log line must stay short.
-_MAX_REMARKS = 8
-_NOUNS = {"image": "a picture", "video": "a clip", "audio": "a sound", "document": "a document"}
 
 
-def left_out(what: str, cause: str = "") -> str:
-    """Log that something is left out, and return the note that stands for it in the prompt."""
+def left_out(what: str, cause: str = "", param: str | None = None) -> str:
+    """Tell the user that something is left out, and return its note for the prompt."""
     text = f"{what}: {cause}" if cause else what
-    if len(NOTES.get() or []) < _MAX_REMARKS:
-        note(f"left out {text[:300]}")
+    notify(f"left out {text}", param)
     return f"[Left out {text}.]"
 
 
 def source_left_out(source: Source, cause: str) -> str:
     """Like `left_out`, for a media part."""
-    return left_out(source.name[:200] if source.name else _NOUNS[source.kind], cause)
+    return left_out(source.label, cause, source.where)
 
 
 def admit_media(model: str, request: Request, unsupported_inputs: UnsupportedInputs) -> Request:

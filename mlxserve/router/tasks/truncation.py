@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.notices import notify
 from mlxserve.protocol.request import ChatPrompt, Message, Request
-from mlxserve.router.metrics import note
 from mlxserve.router.tasks.generation import GenerationClient
 
 # Roughly what a message's markup and a media part take, in characters of text.
@@ -46,7 +46,8 @@ async def truncated(
     while low < high:
         middle = (low + high) // 2
         low, high = (low, middle) if await fits(cut_at(cuts[middle]), room) else (middle + 1, high)
-    note(f"left out {len(prompt.messages) - len(_kept(prompt.messages, cuts[low]))} old messages")
+    dropped = len(prompt.messages) - len(_kept(prompt.messages, cuts[low]))
+    notify(f"left out {dropped} old messages: the context is full")
     return cut_at(cuts[low])
 
 

@@ -22,6 +22,7 @@ from mlxserve.api.server.http import mid_stream_error
 from mlxserve.api.server.traffic import Traffic
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.events import Event
+from mlxserve.protocol.notices import notices_header
 from mlxserve.protocol.request import Request, TokenPrompt
 from mlxserve.router.router import Router
 
@@ -109,7 +110,7 @@ class InferenceService:
             if consumer.cancelled():
                 raise StatusError(StatusCode.CANCELLED, "it was aborted before it was submitted")
             consumer.result()
-        await context.send_initial_metadata(())
+        await context.send_initial_metadata(tuple(notices_header().items()))
         while True:
             wakeup.clear()
             if ended := consumer.done():

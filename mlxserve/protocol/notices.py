@@ -1,0 +1,59 @@
+"""Notices, which tell a user that something they sent did not reach the model.
+
+Whatever leaves something out calls `notify`. Whoever answers the request calls `collect_notices`
+first, and then shows `notices()`: in the reply, in the log line, or on standard error.
+"""
+
+import json
+from contextvars import ContextVar
+from typing import Any
+
+import msgspec
+from msgspec import Struct
+
+# A request can leave out any number of things, and its reply and log line must stay short.
+_MAX_NOTICES = 8
+_MAX_CHARACTERS = 400
+
+
+class Notice(Struct, frozen=True):
+    """One thing that was left out, in the shape of an error."""
+
+    message: str
+    # The request's field that it concerns, if there is one.
+    param: str | None = None
+
+
+_OVERFLOW = Notice("left out more than is listed here")
+_NOTICES: ContextVar[list[Notice] | None] = ContextVar("notices", default=None)
+
+
+def collect_notices() -> list[Notice]:
+    """Begin a request in the current context, and return the list that gets its notices."""
+    collected: list[Notice] = []
+    _NOTICES.set(collected)
+    return collected
+
+
+def notify(message: str, param: str | None = None) -> None:
+    """Add a notice to the current request, unless it is there already."""
+    collected = _NOTICES.get()
+    notice = Notice(message[:_MAX_CHARACTERS], param)
+    if collected is None or notice in collected or len(collected) > _MAX_NOTICES:
+        return
+    collected.append(notice if len(collected) < _MAX_NOTICES else _OVERFLOW)
+
+
+def notices() -> list[Notice]:
+    """The current request's notices so far."""
+    return list(_NOTICES.get() or [])
+
+
+def notices_field() -> dict[str, Any]:
+    """The `notices` field of a JSON reply, or no field if there are none."""
+    return {"notices": msgspec.to_builtins(notices())} if notices() else {}
+
+
+def notices_header() -> dict[str, str]:
+    """The same list as a header in ASCII, for a reply that is not JSON."""
+    return {"x-notices": json.dumps(msgspec.to_builtins(notices()))} if notices() else {}
