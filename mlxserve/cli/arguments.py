@@ -135,6 +135,20 @@ def build_parser() -> Parser:
     rm = command("rm", "Delete models from the disk.")
     rm.add_argument("names", nargs="+", metavar="MODEL", help="a name that `list` shows")
     rm.add_argument("-y", "--yes", action="store_true", help="do not ask first")
+    which = rm.add_mutually_exclusive_group()
+    which.add_argument(
+        "--unfinished",
+        action="store_true",
+        default=None,
+        help="discard only an unfinished download or update, and keep the model",
+    )
+    which.add_argument(
+        "--finished",
+        action="store_false",
+        default=None,
+        dest="unfinished",
+        help="delete the model, where a download in another folder has its name too",
+    )
     _add_settings(rm, ("models_dir",))
 
     ps = command("ps", "List the models that a server has in memory.")

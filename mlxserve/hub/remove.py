@@ -1,51 +1,188 @@
-"""Deletes models from the disk, and never anything outside a models folder."""
+"""Deletes models and unfinished downloads, and never anything outside a models folder."""
 
+import contextlib
 import logging
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NoReturn
 
 from mlxserve.hub.catalog.catalog import Catalog
 from mlxserve.hub.catalog.location import Location
-from mlxserve.hub.catalog.repository import Repository
+from mlxserve.hub.catalog.repository import PULLING, Repository
 from mlxserve.hub.lock import locked
-from mlxserve.hub.names import MAIN, ambiguous
-from mlxserve.protocol.errors import ServeError
+from mlxserve.hub.names import MAIN, ambiguous, hub_id, spellings
+from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.settings.declared import flag_name
+from mlxserve.settings.sources import Config
+
+# The settings that name a model which another needs. A server does not start without it.
+_HELPER_SETTINGS = ("draft_model", "video_transcriber")
 
 
-def plan_removal(catalog: Catalog, names: Iterable[str]) -> list[Location]:
-    """Find what these names would delete. Raises if any is unknown or unsafe to delete."""
-    locations = list(dict.fromkeys(_find(catalog, name) for name in names))
-    for location in locations:
-        _require_removable(location, catalog)
-    return locations
+@dataclass(frozen=True)
+class Removal:
+    """What one name deletes: a location, or only the unfinished download in it."""
+
+    name: str
+    location: Location
+    is_download: bool = False
+    # The names of the repository's other revisions, which go with it.
+    revisions: tuple[str, ...] = ()
+
+    @property
+    def is_link(self) -> bool:
+        """Whether only a link is deleted, and not the files that it leads to."""
+        return not self.keeps_folder and self.location.folder.is_symlink()
+
+    @property
+    def keeps_folder(self) -> bool:
+        """Whether the folder stays, because it holds more than is deleted."""
+        if self.is_download:
+            return bool(self.location.checkpoint) or self.location.is_gguf
+        return self.location.revision != MAIN
+
+    def takes_away(self, path: Path) -> bool:
+        """Whether this path no longer leads to a checkpoint afterwards."""
+        location = self.location
+        if self.is_download:
+            return False
+        if self.is_link:
+            link = _unfollowed(location.folder)
+            return any(_unfollowed(step) == link for step in [path, *path.parents])
+        if self.keeps_folder and location.checkpoint:
+            is_shared = _is_shared(Repository(location.folder), location.revision)
+            return not is_shared and path.resolve() == location.checkpoint.resolve()
+        return path.resolve().is_relative_to(location.folder.resolve())
 
 
-def remove(location: Location) -> None:
-    """Delete a location that `plan_removal` returned. Of a link, only the link is deleted."""
+def plan_removal(catalog: Catalog, name: str, unfinished: bool | None = None) -> Removal:
+    """Find what this name would delete. Raises if it is unknown, ambiguous or unsafe to delete.
+
+    `unfinished` says whether a download is meant or a model, for a name that could be either.
+    """
+    downloads = _downloads_named(catalog, name)
+    if unfinished and not downloads:
+        raise ServeError(f"{name} has no unfinished download", Fault.NOT_FOUND, "model")
+    locations = catalog.locations_named(name)
+    stored = [found for found in locations if found.checkpoint or found not in downloads]
+    if downloads and unfinished is not False and (unfinished or not stored):
+        removal = Removal(downloads[0].name_to_resume, downloads[0], is_download=True)
+    else:
+        location = _only_one(catalog, name, stored)
+        elsewhere = [found for found in downloads if found.folder != location.folder]
+        if elsewhere and unfinished is None:
+            raise ServeError(
+                f"{name} is both a model, in {location.folder}, and an unfinished download, in "
+                f"{elsewhere[0].folder}: say which, with --finished or --unfinished "
+                "(`unfinished` in a request)"
+            )
+        removal = Removal(location.name, location, revisions=_other_revisions(location, catalog))
+    _require_removable(removal.location, catalog)
+    return removal
+
+
+def require_unneeded(removal: Removal, catalog: Catalog, config: Config) -> None:
+    """Refuse to delete a model that the settings name as a drafter or as the transcriber."""
+    for setting, name in _helpers(config):
+        if _is_lost(name, removal, catalog):
+            raise ServeError(
+                f"{removal.name} was not removed: it is named by {setting}, and the server would "
+                "not start without it. Take that out first"
+            )
+
+
+def remove(removal: Removal) -> None:
+    """Delete what `plan_removal` found."""
     try:
-        _remove(location)
+        if removal.is_download and removal.keeps_folder:
+            _discard_download(removal.location)
+        else:
+            _remove(removal.location)
     except OSError as error:
         raise ServeError(f"cannot delete {error.filename}: {error.strerror}") from None
 
 
-def _find(catalog: Catalog, name: str) -> Location:
-    """The one location with this name. A short name is not enough to delete by."""
-    locations = catalog.locations_named(name)
-    # If a complete model and an unfinished download share a name, the download goes first.
-    unfinished = [found for found in locations if not found.checkpoint and found.is_unfinished]
+def disk_usage(removal: Removal) -> int:
+    """The bytes that a removal frees.
+
+    Links are not counted, except for blobs, which may link into a store that a Hub cache's
+    repositories share.
+    """
+    location = removal.location
+    if removal.is_link:
+        return 0
+    if removal.is_download and removal.keeps_folder:
+        return _total_size(_unused_blobs(location.folder))
+    if location.revision != MAIN and location.checkpoint:
+        return _own_bytes(location.checkpoint, Repository(location.folder), location.revision)
+    paths = (Path(top, name) for top, _, names in os.walk(location.folder) for name in names)
+    shared = location.folder / "blobs" if location.in_hub else None
+    return _total_size(path for path in paths if path.parent == shared or not path.is_symlink())
+
+
+def _downloads_named(catalog: Catalog, name: str) -> list[Location]:
+    """The locations with an unfinished download of this repository, or of this revision of it."""
+    wanted = {form.casefold() for form in spellings(name)}
+    return [
+        location
+        for location in catalog.locations
+        if location.is_unfinished
+        and wanted & {location.name.casefold(), location.name_to_resume.casefold()}
+    ]
+
+
+def _only_one(catalog: Catalog, name: str, locations: list[Location]) -> Location:
+    """The one location that has this name. A short name is not enough to delete by."""
     names = [location.name for location in locations]
     if len(set(names)) > 1:
         raise ServeError(ambiguous(name, names))
     if locations:
-        return (unfinished or locations)[0]
+        return locations[0]
     if name.startswith((".", "/", "~")):
         raise ServeError(f"{name} is a path: `rm` takes only the names that `mlxserve list` shows")
     raise catalog.not_found(name)
+
+
+def _other_revisions(location: Location, catalog: Catalog) -> tuple[str, ...]:
+    if location.revision != MAIN:
+        return ()
+    same_folder = (other for other in catalog.locations if other.folder == location.folder)
+    return tuple(other.name for other in same_folder if other.revision != MAIN)
+
+
+def _helpers(config: Config) -> Iterator[tuple[str, str]]:
+    """Each setting that names a helper model: where it is set, and the name."""
+    for setting in _HELPER_SETTINGS:
+        if config.given.get(setting):
+            yield f"{flag_name(setting)} or its variable", config.given[setting]
+        if config.file.get(setting):
+            yield f"`{setting}` in {config.path}", config.file[setting]
+        for section, values in config.sections.items():
+            if values.get(setting):
+                yield f"the `{setting}` of {section} in {config.path}", values[setting]
+
+
+def _is_lost(name: str, removal: Removal, catalog: Catalog) -> bool:
+    """Whether a setting's folder or name finds its model no more after this removal."""
+    if (path := Path(name).expanduser().absolute()).is_dir():
+        return removal.takes_away(path)
+    locations = catalog.locations_named(hub_id(name) or name)
+    if not locations:
+        # A short name that could mean several models means none.
+        with contextlib.suppress(ServeError):
+            locations = catalog.locations_named(catalog.require(name).id)
+    if not locations or not locations[0].checkpoint or removal.is_download:
+        return False
+    return locations[0] == removal.location or removal.takes_away(locations[0].checkpoint)
+
+
+def _unfollowed(path: Path) -> Path:
+    """A path with every link resolved but its last part."""
+    return path.parent.resolve() / path.name
 
 
 def _require_removable(location: Location, catalog: Catalog) -> None:
@@ -75,18 +212,14 @@ def _nested_model(location: Location, catalog: Catalog) -> str | None:
     return next((other.name for other in inside), None)
 
 
-def disk_usage(location: Location) -> int:
-    """The bytes that a location's own files take.
+def _total_size(paths: Iterable[Path]) -> int:
+    return sum(path.stat().st_size for path in paths if path.exists())
 
-    Links are not counted, except for blobs, which may link into a store that a Hub cache's
-    repositories share.
-    """
-    if location.revision != MAIN and location.checkpoint:
-        return _own_bytes(location.checkpoint, Repository(location.folder), location.revision)
-    paths = (Path(top, name) for top, _, names in os.walk(location.folder) for name in names)
-    shared = location.folder / "blobs" if location.in_hub else None
-    owned = (path for path in paths if path.parent == shared or not path.is_symlink())
-    return sum(path.stat().st_size for path in owned if path.exists())
+
+def _unused_blobs(repository: Path) -> list[Path]:
+    """The blobs, whole or partial, that no snapshot links to. A download links its own last."""
+    used = {file.resolve() for file in repository.glob("snapshots/**/*")}
+    return [blob for blob in repository.glob("blobs/*") if blob.resolve() not in used]
 
 
 def _own_bytes(snapshot: Path, repository: Repository, revision: str) -> int:
@@ -130,6 +263,14 @@ def _locked(location: Location) -> AbstractContextManager[None]:
     # The library logs a failure with a traceback and carries on. We raise it instead.
     logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
     return locked(location.folder, refuse)
+
+
+def _discard_download(location: Location) -> None:
+    """Delete what an unfinished pull has fetched, and keep every revision that is complete."""
+    with _locked(location):
+        for blob in _unused_blobs(location.folder):
+            blob.unlink()
+        (location.folder / PULLING).unlink(missing_ok=True)
 
 
 def _remove_revision(location: Location) -> None:

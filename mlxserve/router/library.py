@@ -1,6 +1,7 @@
 """Pulls and deletes the models of a running server."""
 
 import asyncio
+import contextlib
 import logging
 import threading
 from collections.abc import Callable
@@ -9,12 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, TypeVar
 
+from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.catalog.location import Location
 from mlxserve.hub.catalog.repository import hub_cache
 from mlxserve.hub.download import pull_events as events
-from mlxserve.hub.remove import plan_removal, remove
+from mlxserve.hub.remove import Removal, plan_removal, remove, require_unneeded
 from mlxserve.protocol.errors import Fault, ServeError, describe
 from mlxserve.router.router import Router
+from mlxserve.settings.sources import Config, parse_file, read_file
 
 log = logging.getLogger(__name__)
 
@@ -71,6 +74,8 @@ class Library:
         self._router = router
         # By name in lower case, since the Hub ignores case.
         self._pulls: dict[str, Pull] = {}
+        # Held while files are deleted, so that no plan is made from a folder that is half gone.
+        self._deleting = asyncio.Lock()
 
     async def pulls(self) -> list[Pull]:
         """The pulls of this run, and the unfinished downloads that were on disk before it."""
@@ -121,26 +126,76 @@ class Library:
         else:
             del self._pulls[name.casefold()]
 
-    async def removable(self, name: str) -> Location:
-        """What deleting this name would delete, by the rules of `mlxserve rm`."""
-        catalog = await self._router.registry.rescan()
-        if (entry := catalog.find(name)) and entry.adapter:
-            raise ServeError(f"{entry.id} is an adapter: take it out of the settings instead")
-        (location,) = await asyncio.to_thread(plan_removal, catalog, [name])
-        return location
+    async def plan(
+        self, name: str, unfinished: bool | None = None, folder: str | None = None
+    ) -> Removal:
+        """What deleting this name would delete, by the rules of `mlxserve rm`.
 
-    async def delete(self, location: Location) -> None:
-        """Delete a location, after its models have finished their requests and unloaded."""
-        if (pull := self._pulls.get(location.name.casefold())) and pull.is_active:
-            raise ServeError(f"{location.name} is being pulled: cancel that first")
+        With `folder`, the name must still mean what is in that folder.
+        """
+        async with self._deleting:
+            return await self._plan(name, unfinished, folder)
+
+    async def delete(self, removal: Removal) -> None:
+        """Delete, once the models concerned have finished their requests and unloaded.
+
+        A caller that is cancelled before then has deleted nothing.
+        """
+        await self._unload(removal)
+        await asyncio.shield(self._remove(removal))
+
+    async def _plan(self, name: str, unfinished: bool | None, folder: str | None) -> Removal:
+        catalog = await self._router.registry.rescan()
+        entry = None if unfinished else catalog.find(name)
+        if entry and entry.adapter:
+            raise ServeError(f"{entry.id} is an adapter: take it out of the settings instead")
+
+        def work() -> Removal:
+            removal = plan_removal(catalog, name, unfinished)
+            for config in _saved_and_running(self._router.config):
+                require_unneeded(removal, catalog, config)
+            return removal
+
+        removal = await asyncio.to_thread(work)
+        found = removal.location.folder
+        # When a model goes, one of the same name in another folder takes its name.
+        if folder is not None and folder != str(found):
+            message = f"{name} is no longer in {folder}, so nothing was deleted"
+            raise ServeError(message, Fault.MODEL_NOT_FOUND, "folder")
+        if entry and not entry.path.is_relative_to(found.resolve()):
+            raise ServeError(f"the files of {entry.id} are already gone: unload it")
+        repository = removal.name.partition("@")[0].casefold()
+        for key, pull in self._pulls.items():
+            if pull.is_active and key.partition("@")[0] == repository:
+                raise ServeError(f"{pull.name} is being pulled: cancel that first")
+        return removal
+
+    async def _unload(self, removal: Removal) -> None:
+        """Unload the models that a removal takes away. If that is given up, they stay loaded."""
         residency = self._router.residency
-        for entry in [resident.entry for resident in residency.residents]:
-            if _takes_away(location, entry.path):
-                await residency.unload(entry)
-        await asyncio.to_thread(remove, location)
-        log.info("Deleted %s", location.name)
-        self._pulls.pop(location.name.casefold(), None)
-        await self._router.registry.rescan()
+        leaving = [held for held in residency.residents if _goes_with(removal, held.entry)]
+        serving = [resident for resident in leaving if not resident.draining.is_set()]
+        try:
+            for resident in leaving:
+                await residency.unload(resident.entry)
+        except ServeError:
+            message = f"{removal.name} was not deleted: it is still answering after --queue-timeout"
+            raise ServeError(message, Fault.UNAVAILABLE) from None
+        finally:
+            for resident in serving:
+                # Unless a later request has already started the worker that is to follow it.
+                if residency.of(resident.entry) == [resident] and not resident.outdated:
+                    resident.draining.clear()
+
+    async def _remove(self, planned: Removal) -> None:
+        async with self._deleting:
+            # The disk may have changed while the model finished its requests.
+            folder = str(planned.location.folder)
+            removal = await self._plan(planned.name, planned.is_download, folder)
+            await asyncio.to_thread(remove, removal)
+            log.info("%s %s", "Discarded" if removal.is_download else "Deleted", removal.name)
+            self._pulls.pop(removal.name.casefold(), None)
+            await self._router.registry.rescan()
 
     async def _run(self, pull: Pull) -> None:
         settings = self._router.config.settings([pull.name])
@@ -188,11 +243,18 @@ async def _unfinished(locations: list[Location]) -> list[str]:
     )
 
 
-def _takes_away(location: Location, checkpoint: Path) -> bool:
-    """Whether the model at this resolved path is gone once the location is deleted."""
-    if "@" in location.name and location.checkpoint:
-        return checkpoint == location.checkpoint.resolve()
-    return checkpoint.is_relative_to(location.folder.resolve())
+def _goes_with(removal: Removal, entry: Entry) -> bool:
+    """Whether a model in memory loses its files, or the link that it is served by."""
+    served_as = entry.base_names[0] if entry.adapter else entry.id
+    return removal.takes_away(entry.path) or (removal.is_link and served_as == removal.name)
+
+
+def _saved_and_running(running: Config) -> list[Config]:
+    """The settings that the next start would read, if they can be read, and those in force."""
+    if running.path and running.path.is_file():
+        with contextlib.suppress(ServeError):
+            return [parse_file(read_file(running.path), running.path, {}), running]
+    return [running]
 
 
 async def _in_thread(work: Callable[[], T]) -> T:

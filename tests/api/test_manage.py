@@ -7,7 +7,7 @@ import httpx
 import ollama
 import pytest
 
-from tests.support.hub import MODEL, WEIGHTS, assert_fails, changed, write
+from tests.support.hub import MODEL, WEIGHTS, assert_fails, cached, changed, interrupted, write
 from tests.support.owner import SETTINGS, owned_server
 from tests.support.server import HELLO, eventually
 
@@ -148,6 +148,44 @@ def test_deleting_follows_the_rules_of_rm(site, owner, tmp_path):
     assert owner.post("/models/delete", json={"model": "linked"}).json()["only_link"]
     assert not (site.folder / "linked").is_symlink()
     assert (elsewhere / "config.json").exists()
+
+
+def test_a_name_in_two_folders_deletes_the_one_that_was_meant_and_only_once(site, owner, edit):
+    def delete(**body):
+        return owner.post("/models/delete", json={"model": "org/twin"} | body)
+
+    hub, flat = cached(site.folder, "org/twin").parents[1], write(site.folder / "org" / "twin")
+    shown = delete(dry_run=True).json()["folder"]
+    assert shown == str(hub)
+    assert [delete(folder=shown).status_code for _ in range(2)] == [200, 404]
+    assert flat.exists() and not hub.exists()
+
+    interrupted(site.folder, "org/twin")
+    assert "say which" in delete().text
+    edit("allow_management = true")
+    with ollama.Client(site.url) as client:
+        client.delete("org/twin")
+    assert hub.exists() and not flat.exists()
+    assert delete().json()["unfinished"]
+    assert not hub.exists()
+
+
+def test_a_drafter_that_the_settings_name_is_not_deleted(site, owner, edit):
+    write(site.folder / "helper")
+    edit('[models.other]\ndraft_model = "helper"')
+    refusal = owner.post("/models/delete", json={"model": "helper"}).json()["error"]["message"]
+    assert "`draft_model` of other" in refusal
+    edit("")
+    owner.post("/models/delete", json={"model": "helper"}).raise_for_status()
+
+
+def test_a_deletion_that_times_out_leaves_the_model_as_it_was(site, owner, edit):
+    edit("queue_timeout = 0.2")
+    with site.endless("llama"):
+        pid = site.worker("llama")["pid"]
+        assert "was not deleted" in owner.post("/models/delete", json={"model": "llama"}).text
+    site.chat("llama")
+    assert site.worker("llama")["pid"] == pid
 
 
 def test_ollamas_client_pulls_and_deletes(site, owner, edit):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.hub import assert_fails, cached, write
+from tests.support.hub import MODEL, assert_fails, cached, interrupted, write
 
 
 @pytest.fixture
@@ -56,3 +56,37 @@ def test_a_model_that_holds_another_is_kept(user, folder):
     result = user("rm", "-y", "outer", "--models-dir", folder, "--models-dir", inner.parent)
     assert_fails(result, "also holds inner")
     assert inner.exists()
+
+
+def test_an_unfinished_revision_or_update_is_discarded_without_the_model(user):
+    snapshot = cached(user.cache, "org/name")
+    before = set(user.cache.rglob("*"))
+    for revision, words in ("v2", ["org/name@v2"]), ("main", ["--unfinished", "org/name"]):
+        interrupted(user.cache, "org/name", revision)
+        assert "unfinished download of org/name" in user("rm", "-y", *words).stdout
+        assert set(user.cache.rglob("*")) == before
+    assert_fails(user("rm", "-y", "--unfinished", "org/name"), "no unfinished download")
+    assert {file.name: file.read_bytes() for file in snapshot.iterdir()} == MODEL
+
+
+def test_a_name_of_both_a_model_and_a_download_must_say_which(user, folder):
+    model, download = write(folder / "org" / "name"), interrupted(user.cache, "org/name")
+    assert_fails(user("rm", "-y", "org/name"), str(model), str(download), "--unfinished")
+    assert user("rm", "-y", "--finished", "org/name").stdout == "Removed org/name\n"
+    assert download.exists() and not model.exists()
+
+
+def test_a_model_that_a_setting_needs_is_kept(user, folder):
+    real, settings = write(folder / "org" / "small"), user.home / "settings.toml"
+    (folder / "link").symlink_to(real)
+    user.variables["MLXSERVE_CONFIG"] = settings
+    for line, name in [
+        ('[models.big]\ndraft_model = "small"', "org/small"),
+        ('[models.big]\ndraft_model = "link"', "org/small"),
+        (f'video_transcriber = "{folder}/link"', "link"),
+    ]:
+        settings.write_text(line)
+        assert_fails(user("rm", "-y", name), "would not start", str(settings))
+    settings.write_text('[models.big]\ndraft_model = "org/small"')
+    assert user("rm", "-y", "link").returncode == 0
+    assert real.exists()

@@ -48,6 +48,13 @@ def cached(cache, name, files=MODEL, revision="abc"):
     return snapshot
 
 
+def interrupted(cache, name, revision="main"):
+    """Leave what a pull leaves when it is killed, and return the repository's folder."""
+    left = {".mlxserve-pulling": revision.encode(), "blobs/1a": b"whole"}
+    repository = cache / f"models--{name.replace('/', '--')}"
+    return write(repository, left | {"blobs/2b.mlxserve.incomplete": b"part"})
+
+
 def etag(name, content):
     """A file's hash as the Hub gives it: SHA-256 for weights, and SHA-1 for small files."""
     return (hashlib.sha256 if name.endswith(".safetensors") else hashlib.sha1)(content).hexdigest()

@@ -31,6 +31,10 @@ class DeleteBody(NameBody):
     """The body of POST /models/delete."""
 
     dry_run: bool = False
+    # True for only the unfinished download of this name, and False for the model.
+    unfinished: bool | None = None
+    # The folder that a dry run gave. If the name has come to mean another, nothing is deleted.
+    folder: str | None = None
 
 
 def library_for(router: Router, call: HttpCall) -> Library:
@@ -89,17 +93,18 @@ async def cancel(router: Router, call: HttpCall) -> Response:
 async def delete(router: Router, call: HttpCall) -> Response:
     """POST /models/delete: delete a model or, with `dry_run`, say what would be deleted."""
     library, body = library_for(router, call), await call.decoded(DeleteBody)
-    location = await library.removable(body.model)
-    is_link = location.folder.is_symlink()
+    removal = await library.plan(body.model, body.unfinished, body.folder)
     content = {
-        "model": location.name,
-        "folder": str(location.folder),
-        "only_link": is_link,
-        "size_bytes": 0 if is_link else await asyncio.to_thread(disk_usage, location),
+        "model": removal.name,
+        "unfinished": removal.is_download,
+        "revisions": removal.revisions,
+        "folder": str(removal.location.folder),
+        "only_link": removal.is_link,
+        "size_bytes": await asyncio.to_thread(disk_usage, removal),
         "deleted": not body.dry_run,
     }
     if not body.dry_run:
-        await library.delete(location)
+        await library.delete(removal)
     return json_response(content)
 
 

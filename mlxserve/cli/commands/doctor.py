@@ -211,10 +211,9 @@ def _models(catalog: Catalog, config: Config, limit: int) -> Iterator[Finding]:
     for location in catalog.locations:
         if location.is_unfinished:
             what = "an update" if location.checkpoint else "its download"
-            advice = f"Resume it with {command('pull', location.name_to_resume)}"
-            advice += (
-                "" if location.checkpoint else f", or discard it: {command('rm', location.name)}"
-            )
+            resume = command("pull", location.name_to_resume)
+            discard = command("rm", "--unfinished", location.name_to_resume)
+            advice = f"Resume it with {resume}, or discard it: {discard}"
             yield Finding("warning", "model", f"{location.name}: {what} is unfinished", advice)
         elif location.is_gguf:
             detail = f"{location.name} is GGUF, which is not served"

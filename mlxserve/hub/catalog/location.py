@@ -43,7 +43,9 @@ class Location:
     @property
     def name_to_resume(self) -> str:
         """What to pull to finish its download."""
-        return at_revision(self.name, Repository(self.folder).unfinished_revision())
+        # Not by `name`, which has a prefix if another folder holds a model of that name too.
+        revision = Repository(self.folder).unfinished_revision()
+        return at_revision(_repository_name(self.folder), revision)
 
 
 @dataclass(frozen=True)
@@ -75,8 +77,12 @@ def look_into(root: Path, folder: Path) -> Contents:
     )
 
 
+def _repository_name(folder: Path) -> str:
+    return folder.name.removeprefix(HUB_PREFIX).replace("--", "/")
+
+
 def _look_into_repository(root: Path, folder: Path) -> Contents:
-    name = folder.name.removeprefix(HUB_PREFIX).replace("--", "/")
+    name = _repository_name(folder)
     snapshots = Repository(folder).snapshots()
     locations = [
         Location(at_revision(name, revision), root, folder, snapshot, revision=revision)

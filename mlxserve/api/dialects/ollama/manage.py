@@ -68,7 +68,7 @@ async def delete(router: Router, call: HttpCall) -> Response:
         raise ServeError(message, Fault.UNSUPPORTED)
     library, body = library_for(router, call), await call.decoded(ShowBody)
     name = body.model or body.name or ""
-    await library.delete(await library.removable(name))
+    await library.delete(await library.plan(name, unfinished=False))
     return Response()
 
 
