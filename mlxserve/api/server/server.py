@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import errno
 import functools
 import logging
 import signal
@@ -18,7 +17,6 @@ from mlxserve.api.server import connections
 from mlxserve.api.server.acceptor import Acceptor
 from mlxserve.api.server.traffic import Traffic
 from mlxserve.hub.catalog.entry import Entry
-from mlxserve.protocol.errors import ServeError
 from mlxserve.router.live_settings import LiveSettings
 from mlxserve.router.router import Router
 from mlxserve.router.supervisor import prune_disk_cache, supervise
@@ -26,20 +24,6 @@ from mlxserve.system.disk_cache import DiskCacheFolder
 from mlxserve.system.exhaustion import raise_file_limit
 
 log = logging.getLogger(__name__)
-
-
-def listen(host: str, port: int) -> socket.socket:
-    """Bind the listening socket, or raise an error that names the flag to change."""
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=2048)
-    except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            raise ServeError(f"port {port} is in use: choose another with --port") from None
-        raise ServeError(f"cannot listen on --host {host} --port {port}: {error}") from None
-    # Connections inherit this. Without it, a token can wait 40 ms for the last one's ACK.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
 
 
 class HTTPServer(uvicorn.Server):

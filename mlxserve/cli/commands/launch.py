@@ -15,7 +15,8 @@ import socket
 import sys
 from collections.abc import Iterator
 
-from mlxserve.api.server.server import HTTPServer, listen
+from mlxserve.api.server.ports import listen
+from mlxserve.api.server.server import HTTPServer
 from mlxserve.cli.address import url
 from mlxserve.cli.commands.serve import router_for
 from mlxserve.cli.resolve import resolve_model

@@ -9,7 +9,8 @@ import threading
 import webbrowser
 from importlib.util import find_spec
 
-from mlxserve.api.server.server import listen, serve
+from mlxserve.api.server.ports import listen
+from mlxserve.api.server.server import serve
 from mlxserve.cli.address import reachable_url
 from mlxserve.cli.resolve import pull_model, resolve_model, resolve_transcriber
 from mlxserve.cli.terminal import note

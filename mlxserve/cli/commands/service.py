@@ -51,7 +51,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
 
 def _install(agent: LaunchAgent, arguments: argparse.Namespace, config: Config) -> None:
     """Check the settings, write the job and start it."""
-    from mlxserve.api.server.server import listen
+    from mlxserve.api.server.ports import listen
     from mlxserve.cli import resolve
     from mlxserve.cli.commands import serve
 
