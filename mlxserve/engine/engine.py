@@ -259,7 +259,7 @@ class Engine:
         """Keep a sequence's KV cache, even a cancelled prefill's: the client's retry resumes it."""
         self.speculator.forget(sequence)
         keys = self._executor.release(sequence)
-        if self._writer:
+        if self._writer and sequence.reads_cache:
             self._writer.save(keys, next_turn(sequence))
 
     def _sequences_in_flight(self) -> set[Sequence]:
@@ -279,7 +279,8 @@ class Engine:
             self._writer.advance(is_idle and not self.waiting)
 
     def _running_prompts(self) -> list[tuple[list[int], int]]:
-        return [(sequence.keys, next_turn(sequence)) for sequence in self.scheduler.running]
+        saved = [sequence for sequence in self.scheduler.running if sequence.reads_cache]
+        return [(sequence.keys, next_turn(sequence)) for sequence in saved]
 
     # Errors.
 

@@ -48,6 +48,7 @@ class Sequence:
     max_tokens: int
     min_tokens: int = 0
     priority: int = 0
+    # If false, it starts from no cached prefix, and is not written to the disk.
     reads_cache: bool = True
     prompt_scoring: PromptScoring | None = None
     sampling: Sampling = field(default_factory=Sampling)

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from mlxserve.protocol.client import LOCAL
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.logits import LogitsOptions
 from mlxserve.protocol.parts import Clip, Media, Part, Picture, Sound, Source
@@ -162,7 +163,10 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     lists_tokens: bool = False
     prompt_scoring: PromptScoring | None = None
     constraint: Constraint | None = None
+    # The router sets it, with `sent_by`. No dialect does.
+    client: str = LOCAL
     cache_salt: str | None = None
+    # If false, no cached prefix is read, and nothing of the request is written to the disk.
     reads_cache: bool = True
     # Higher goes first.
     priority: int = 0
@@ -186,13 +190,19 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     def media(self) -> list[Media]:
         return [*self.parts(Picture), *self.parts(Clip), *self.parts(Sound)]
 
+    def sent_by(self, client: str) -> "Request":
+        """A copy that shares cached prefixes and media only with this client's other requests."""
+        if client == LOCAL:
+            return self
+        return replace(self, client=client, cache_salt=f"{client}/{self.cache_salt or ''}")
+
     def with_media(self, decoded: Iterable[list[Part]]) -> "Request":
         """A copy in which each Source is replaced by the next parts of `decoded`."""
         remaining = iter(decoded)
 
         def replaced(parts: list[Part]) -> list[Part]:
             runs = (next(remaining) if isinstance(part, Source) else [part] for part in parts)
-            return [part for run in runs for part in run]
+            return [_for_client(part, self.client) for run in runs for part in run]
 
         def in_prompt(prompt: Prompt) -> Prompt:
             if isinstance(prompt, ChatPrompt):
@@ -201,6 +211,16 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
             return replace(prompt, media=prompt.media and replaced(prompt.media))
 
         return replace(self, prompts=list(map(in_prompt, self.prompts)))
+
+
+def _for_client(part: Part, client: str) -> Part:
+    """Add the client to a decoded part's id, so that no other gets its cached features."""
+    if client == LOCAL or not isinstance(part, Media):
+        return part
+    uuid = f"{client}/{part.uuid or ''}"
+    if isinstance(part, Clip):
+        return replace(part, uuid=uuid, frames=[replace(frame, uuid=uuid) for frame in part.frames])
+    return replace(part, uuid=uuid)
 
 
 def _parts(prompt: Prompt) -> list[Part]:

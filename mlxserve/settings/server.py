@@ -86,6 +86,13 @@ class ServerSettings:
         repeatable=True,
         server_only=True,
     )
+    isolate_clients: bool = setting(
+        True,
+        "give each other machine and site its own cached prefixes and stored responses",
+        switch,
+        None,
+        server_only=True,
+    )
     models_max: int | None = setting(
         None,
         "the most models in memory at once (default, or 0: as many as fit)",

@@ -94,9 +94,11 @@ def test_sockets_are_guarded_and_counted(guarded):
 @pytest.mark.parametrize(
     ("host", "passes"),
     [
-        *[(host, True) for host in ("localhost:1", "192.0.2.7", "[::1]:8080", "Mac.LOCAL.")],
+        *[(host, True) for host in ("localhost:1", "192.0.2.7", "[::1]:8080")],
         *[(host, True) for host in ("host.docker.internal", "mac.tailnet.example")],
         (socket.gethostname(), True),
+        (socket.gethostname().partition(".")[0] + ".LOCAL.", True),
+        ("other.local", False),
         *[(host, False) for host in ("evil.example", "localhost.evil.example", "[", "127.0.0.1.x")],
     ],
 )

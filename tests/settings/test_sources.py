@@ -28,6 +28,7 @@ EXAMPLES = {
     "kv_bits": ("4", 4),
     "api_key": ("a:b", "a:b"),
     "allow_management": ("yes", True),
+    "isolate_clients": ("no", False),
     "cors_origin": ("chrome-extension://*", ("chrome-extension://*",)),
     "allowed_host": ("*.example", ("*.example",)),
     "drain_timeout": ("0", 0),

@@ -5,8 +5,6 @@ or by DNS rebinding.
 """
 
 import fnmatch
-import ipaddress
-import socket
 from collections.abc import Callable, Iterable
 from urllib.parse import unquote, urlsplit
 
@@ -15,12 +13,14 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mlxserve.api.server import page
+from mlxserve.api.server.client import identify
 from mlxserve.api.server.key import ApiKey, offered_keys
+from mlxserve.protocol.client import CLIENT
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.settings.sources import Config
 from mlxserve.system import owner
+from mlxserve.system.machine import is_localhost, is_own_name, parse_address
 
-_HOSTS = ("localhost", "*.localhost", "*.local", "host.docker.internal")
 _DESKTOP_SCHEMES = ("app", "tauri", "vscode-file", "vscode-webview")
 # A browser cannot give a socket a header, so OpenAI's clients offer the key as a subprotocol.
 _KEY_PROTOCOL = "openai-insecure-api-key."
@@ -28,7 +28,10 @@ _IS_OWNER = "mlxserve.is_owner"
 
 
 class AccessControl:
-    """ASGI middleware that refuses a bad host, origin or key, and answers CORS preflights."""
+    """ASGI middleware that refuses a bad host, origin or key, and answers CORS preflights.
+
+    It also identifies the client of each request.
+    """
 
     def __init__(
         self, app: ASGIApp, config: Config, refusal: Callable[[ServeError, str], ASGIApp]
@@ -36,15 +39,16 @@ class AccessControl:
         self._app = app
         self._refusal = refusal
         self._config = config
-        hostname = socket.gethostname()
-        self._hosts = (*_HOSTS, hostname, hostname.partition(".")[0], config.settings().host)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, app = Headers(scope=scope), self._app
         try:
             self._check_host(headers.get("host"))
+            site = ""
             if origin := headers.get("origin"):
-                self._check_origin(origin, headers.get("host"))
+                if _is_other_site(origin, headers.get("host", "")):
+                    self._check_site(origin)
+                    site = origin.lower()
                 send = _with_cors_headers(origin, send)
             elif headers.get("sec-fetch-site") == "cross-site" and scope["query_string"]:
                 # A page's images and links carry no origin, and could have a model loaded.
@@ -56,6 +60,7 @@ class AccessControl:
                 scope[_IS_OWNER] = _has_owner_token(offered_keys(headers, others))
                 if not is_owner(scope):
                     ApiKey(self._config.settings().api_key).check(headers, others)
+            CLIENT.set(self._identify(scope, headers, site))
         except ServeError as error:
             app = self._refusal(error, scope["path"])
         await app(scope, receive, send)
@@ -63,25 +68,37 @@ class AccessControl:
     def _check_host(self, host: str | None) -> None:
         """Refuse a host name that is not this machine's, which is how DNS rebinding shows."""
         name = _hostname(f"//{host}")
-        allowed = (*self._hosts, *self._config.settings().allowed_host)
-        if host and not _address(name) and not _matches(name, allowed):
+        settings = self._config.settings()
+        allowed = (settings.host, *settings.allowed_host)
+        if host and not (parse_address(name) or _matches(name, allowed) or is_own_name(name)):
             shown = (name or host)[:200]
             message = f"the host {shown!r} is not allowed: add --allowed-host {shown}"
             raise ServeError(message, Fault.FORBIDDEN)
 
-    def _check_origin(self, origin: str, host: str | None) -> None:
-        """Allow loopback pages, our own page, desktop apps, and those of --cors-origin."""
-        scheme, _, authority = origin.lower().partition("://")
-        name = _hostname(origin)
-        address = _address(name)
-        loopback = address.is_loopback if address else _matches(name, _HOSTS[:2])
-        is_local = scheme in ("http", "https") and (loopback or authority == (host or "").lower())
+    def _check_site(self, origin: str) -> None:
+        """Refuse another site's page, unless --cors-origin allows it."""
         allowed = (pattern.rstrip("/") for pattern in self._config.settings().cors_origin)
-        if not is_local and scheme not in _DESKTOP_SCHEMES and not _matches(origin, allowed):
+        if not _matches(origin, allowed):
             message = (
                 f"the origin {origin[:200]!r} is not allowed: add --cors-origin {origin[:200]}"
             )
             raise ServeError(message, Fault.FORBIDDEN)
+
+    def _identify(self, scope: Scope, headers: Headers, site: str) -> str:
+        peer = scope["client"][0] if scope.get("client") else "unknown"
+        host = _hostname(f"//{headers.get('host', '')}")
+        return identify(self._config.settings(), peer, headers.items(), host, site)
+
+
+def _is_other_site(origin: str, host: str) -> bool:
+    """Whether an origin is none of a loopback page, our own page and a desktop app."""
+    scheme, _, authority = origin.lower().partition("://")
+    if scheme not in ("http", "https"):
+        return scheme not in _DESKTOP_SCHEMES
+    name = _hostname(origin)
+    address = parse_address(name)
+    is_loopback = address.is_loopback if address else is_localhost(name)
+    return not is_loopback and authority != host.lower()
 
 
 def is_owner(scope: Scope) -> bool:
@@ -114,13 +131,6 @@ def _hostname(url: str) -> str:
         return (urlsplit(url).hostname or "").removesuffix(".")
     except ValueError:
         return ""
-
-
-def _address(name: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
-    try:
-        return ipaddress.ip_address(name)
-    except ValueError:
-        return None
 
 
 def _matches(text: str, patterns: Iterable[str]) -> bool:

@@ -9,6 +9,7 @@ from mlxserve.hub.catalog.entry import Entry
 from mlxserve.media.job import MediaJob
 from mlxserve.media.loader import Loaded, MediaLoader
 from mlxserve.protocol import wire
+from mlxserve.protocol.client import CLIENT
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.events import Done, Event, Finished, Heartbeat, Output, Started
 from mlxserve.protocol.parts import Part, Source, digests
@@ -51,6 +52,7 @@ class GenerationClient:
         """Stream a request's events. Closing the generator, at any point, cancels the request."""
         check_limits(request, self._config.settings())
         note(entry.id)
+        request = request.sent_by(CLIENT.get())
         events = retried_stream(lambda: self._generate(entry, request))
         return self._metrics.record_generation(entry.id, events)
 
@@ -62,6 +64,7 @@ class GenerationClient:
                 return prepared.prompt_tokens
 
         check_limits(request, self._config.settings())
+        request = request.sent_by(CLIENT.get())
         return await retried(attempt)
 
     async def context_length(self, entry: Entry) -> int:

@@ -11,6 +11,7 @@ from mlxserve.hub.catalog.entry import Entry
 from mlxserve.media.job import MediaJob
 from mlxserve.media.loader import MediaLoader
 from mlxserve.protocol import wire
+from mlxserve.protocol.client import CLIENT
 from mlxserve.protocol.parts import Clip, Media, Sound, Source
 from mlxserve.protocol.transcription import (
     Segment,
@@ -42,7 +43,9 @@ class SpeechClient:
         self._workers = workers
         self._media = media
         self._transcriber = transcriber
-        self._transcripts: LRUCache[bytes, list[Segment]] = LRUCache(_CACHED_TRANSCRIPTS)
+        # By client, and the digest of the sound.
+        self._transcripts: LRUCache[tuple[str, bytes], list[Segment]]
+        self._transcripts = LRUCache(_CACHED_TRANSCRIPTS)
 
     async def check(self, entry: Entry, options: TranscriptionOptions) -> None:
         """Raise unless this is a speech model that accepts these options. No weights are loaded."""
@@ -85,13 +88,14 @@ class SpeechClient:
         if not isinstance(part, Clip) or part.sound is None or self._transcriber is None:
             return part
         sound = part.sound
-        if (segments := self._transcripts.get(sound.digest)) is None:
+        key = CLIENT.get(), sound.digest
+        if (segments := self._transcripts.get(key)) is None:
             segments = []
             async with self.listen(self._transcriber, TranscriptionOptions()) as listener:
                 async for event in listener.transcribe(job.content[sound.digest]):
                     if isinstance(event, TranscriptDelta):
                         segments += event.segments
-            self._transcripts[sound.digest] = segments
+            self._transcripts[key] = segments
         shifted = [segment.shifted(sound.begins) for segment in segments]
         return replace(part, sound=None, speech=shifted)
 

@@ -81,6 +81,7 @@ class MessagesBody(Struct, kw_only=True):
     output_config: OutputConfig | None = None
     output_format: OutputFormat | None = None
     cache_salt: str | None = None
+    cache_prompt: bool | None = None
     mcp_servers: list[Any] | None = None
 
     def request(self, has_reasoning_default: bool) -> Request:
@@ -115,6 +116,7 @@ class MessagesBody(Struct, kw_only=True):
             stop=options.stop_strings(self.stop_sequences),
             constraint=constraint,
             cache_salt=self.cache_salt,
+            reads_cache=self.cache_prompt is not False,
         )
 
     def _offered(self) -> list[Tool]:

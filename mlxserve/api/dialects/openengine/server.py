@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, NoReturn
+from urllib.parse import unquote
 
 import grpc
 from google.protobuf.descriptor import ServiceDescriptor
@@ -17,8 +18,11 @@ from mlxserve.api.dialects.openengine.discovery import DiscoveryService
 from mlxserve.api.dialects.openengine.inference import Context, InferenceService
 from mlxserve.api.dialects.openengine.status import no_adapters, status_of
 from mlxserve.api.dialects.options import unsupported
+from mlxserve.api.server.client import identify
 from mlxserve.api.server.key import ApiKey
+from mlxserve.api.server.ports import is_taken
 from mlxserve.api.server.traffic import RequestLog, Traffic
+from mlxserve.protocol.client import CLIENT
 from mlxserve.protocol.errors import Fault, ServeError, drop_tracebacks
 from mlxserve.router.router import Router
 from mlxserve.system.fault_log import reported
@@ -45,6 +49,8 @@ _GRACE_SECONDS = 2.0
 @contextlib.asynccontextmanager
 async def serving(router: Router, traffic: Traffic, host: str, port: int) -> AsyncIterator[str]:
     """Serve gRPC for the length of the block, and yield the address."""
+    if is_taken(host, port):
+        raise ServeError(f"cannot listen on --grpc-port {port}: it is in use")
     server = grpc.aio.server(options=_OPTIONS)
     server.add_generic_rpc_handlers(_Services(router, traffic).handlers())
     host = f"[{host}]" if ":" in host else host
@@ -121,8 +127,7 @@ class _Services:
             line, status = RequestLog(self._router.metrics), grpc.StatusCode.CANCELLED
             try:
                 if not is_public:
-                    metadata = dict(context.invocation_metadata() or ())
-                    ApiKey(self._router.settings.api_key).check(metadata)  # type: ignore[arg-type]
+                    self._admit(context)
                 if isinstance(body, DecodeError):
                     raise ServeError(f"the message cannot be read ({body})")
                 response = await method(body, context)
@@ -142,6 +147,16 @@ class _Services:
                 line.write(status.name, "gRPC", path, path, routine)
 
         return call
+
+    def _admit(self, context: Context) -> None:
+        """Check a call's key, and identify its client."""
+        settings = self._router.settings
+        metadata = context.invocation_metadata() or ()
+        headers = [(name, value) for name, value in metadata if isinstance(value, str)]
+        ApiKey(settings.api_key).check(dict(headers))
+        # Such as ipv4:192.0.2.7:50000, or ipv6:%5B::1%5D:50000.
+        peer = unquote(context.peer().partition(":")[2])
+        CLIENT.set(identify(settings, peer, headers))
 
     def _health_status(self, service: str) -> health_pb2.HealthCheckResponse:
         known = health_pb2.HealthCheckResponse

@@ -59,6 +59,7 @@ class ResponsesBody(Struct, kw_only=True):
     metadata: dict[str, str] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     cache_salt: str | None = None
+    cache_prompt: bool | None = None
     background: bool | None = None
     conversation: Any = None
     prompt: Any = None
@@ -96,6 +97,7 @@ class ResponsesBody(Struct, kw_only=True):
             ],
             sampling=options.given(temperature=self.temperature, top_p=self.top_p),
             cache_salt=self.cache_salt,
+            reads_cache=self.cache_prompt is not False,
             max_tokens=self.max_output_tokens,
             logprobs=self.top_logprobs or 0 if with_logprobs else None,
             constraint=options.json_format(
