@@ -4,7 +4,7 @@ import asyncio
 import fnmatch
 from dataclasses import replace
 
-from mlxserve.hub.catalog.catalog import Catalog, default_folders, scan
+from mlxserve.hub.catalog.catalog import Catalog, scan, served_folders
 from mlxserve.hub.catalog.entry import Entry, with_adapters
 from mlxserve.hub.catalog.scanner import Scanner
 from mlxserve.hub.names import spellings
@@ -75,7 +75,7 @@ class ModelRegistry:
         return await self.find(name)
 
     def _scan(self) -> Catalog:
-        roots = self._config.settings().models_dir or default_folders()
+        roots = served_folders(self._config.settings())
         found = scan(roots, self._scanner).configured(self._config)
         return replace(found, entries=with_adapters(found.entries, self._config))
 

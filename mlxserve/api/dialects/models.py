@@ -20,6 +20,7 @@ from mlxserve.protocol.errors import ServeError
 from mlxserve.router.residency.status import Status
 from mlxserve.router.router import Router
 from mlxserve.router.tasks.defaults import sampling_defaults
+from mlxserve.settings.declared import Settings
 from mlxserve.settings.sources import parse_value, setting_name
 
 _KEEP_ALIVE_SECONDS = 15
@@ -150,7 +151,7 @@ async def props(router: Router, call: HttpCall) -> Response:
             "chat_template": opened.chat_template,
             "default_generation_settings": {
                 "n_ctx": opened.context_length,
-                "params": msgspec.to_builtins(opened.sampling) | sampling_defaults(settings),
+                "params": _sampling(opened, settings),
             },
         }
     return json_response(content)
@@ -159,7 +160,8 @@ async def props(router: Router, call: HttpCall) -> Response:
 def _model(router: Router, status: Status) -> dict[str, Any]:
     """Describe one model for the list."""
     entry = status.entry
-    problem = entry.problem(entry.settings(router.config), router.residency.memory_limit)
+    settings = entry.settings(router.config)
+    problem = entry.problem(settings, router.residency.memory_limit)
     content: dict[str, Any] = {
         "id": entry.id,
         "object": "model",
@@ -180,7 +182,11 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
         "status": {"value": status.state} | _failure(status),
     }
     if status.opened:
-        content["worker"] = {"pid": status.pid, "weight_bytes": status.opened.weight_bytes}
+        content["worker"] = {
+            "pid": status.pid,
+            "weight_bytes": status.opened.weight_bytes,
+            "sampling": _sampling(status.opened, settings),
+        }
     if status.loaded and status.stats:
         content["worker"] |= {name: getattr(status.stats, name) for name in _STATS} | {
             "expires_in": status.expires_in,
@@ -196,6 +202,12 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
             "ranks": status.loaded.ranks,
         }
     return content
+
+
+def _sampling(opened: wire.Opened, settings: Settings) -> dict[str, Any]:
+    """The sampling parameters of a request that gives none."""
+    checkpoint: dict[str, Any] = msgspec.to_builtins(opened.sampling)
+    return checkpoint | sampling_defaults(settings)
 
 
 def _drafter(status: Status) -> dict[str, Any] | None:

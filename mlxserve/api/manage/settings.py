@@ -15,7 +15,7 @@ from mlxserve.router.router import Router
 from mlxserve.settings.changes import bears_on, is_held_by_worker
 from mlxserve.settings.declared import OPTIONS, flag_name
 from mlxserve.settings.options import Choice
-from mlxserve.settings.sources import setting_name
+from mlxserve.settings.sources import parse_value, setting_name
 from mlxserve.settings.units import format_duration, format_size
 
 # What a route may write. The rest could run code, reach a file or open the server to others, so
@@ -56,6 +56,7 @@ async def write(router: Router, call: HttpCall) -> Response:
     body = await call.decoded(SettingsBody)
     changes = {_writable(router, key): value for key, value in body.settings.items()}
     entry = await router.registry.find(body.model, exact=True)
+    _check_context_length(entry, changes.get("context_length"))
     live: LiveSettings = call.app.state.live_settings
     await live.write(entry, changes)
     return _describe(router, entry)
@@ -72,6 +73,16 @@ def _writable(router: Router, key: str) -> str:
         message = f"{flag_name(name)} or its variable was given, which overrides the file"
         raise ServeError(message, field=name)
     return name
+
+
+def _check_context_length(entry: Entry, value: Any) -> None:
+    """Refuse a context length over the model's own, which would be saved and have no effect."""
+    if value is None or entry.context_length is None:
+        return
+    wanted = parse_value("context_length", value, "`context_length`")
+    if wanted > entry.context_length:
+        cause = f"{entry.id} takes at most {entry.context_length} tokens, not {wanted}"
+        raise ServeError(f"`context_length`: {cause}", field="context_length")
 
 
 def _describe(router: Router, entry: Entry) -> Response:

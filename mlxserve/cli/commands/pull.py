@@ -11,7 +11,7 @@ from mlxserve.hub.catalog.catalog import scan_served
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.catalog.repository import hub_cache
 from mlxserve.hub.download import pull_events as events
-from mlxserve.hub.download.download import RESUME, download
+from mlxserve.hub.download.download import download
 from mlxserve.hub.names import require_hub_id
 from mlxserve.protocol.capabilities import modalities
 from mlxserve.settings.declared import Settings
@@ -33,7 +33,7 @@ def pull(name: str, settings: Settings, force: bool = False) -> Entry:
     try:
         return download(name, settings, display.show, force)
     except KeyboardInterrupt:
-        raise KeyboardInterrupt(f"interrupted: {RESUME}") from None
+        raise KeyboardInterrupt("interrupted: run the command again to resume") from None
     finally:
         display.hide_bar()
 

@@ -144,12 +144,17 @@ def default_folders() -> list[Path]:
 
 def scan_served(config: Config) -> Catalog:
     """Scan the folders that `mlxserve serve` would offer."""
-    return scan(config.settings().models_dir or _existing(default_folders())).configured(config)
+    return scan(served_folders(config.settings())).configured(config)
 
 
 def scan_known(config: Config) -> Catalog:
     """Scan for every model that a command can name."""
     return scan(known_folders(config.settings())).configured(config)
+
+
+def served_folders(settings: Settings) -> list[str | Path]:
+    """The folders that are named, or else those of the default ones that exist by now."""
+    return list(settings.models_dir or _existing(default_folders()))
 
 
 def known_folders(settings: Settings) -> list[str | Path]:

@@ -23,7 +23,7 @@ from mlxserve.protocol.errors import Fault, ServeError, describe
 from mlxserve.settings.declared import Settings
 from mlxserve.settings.units import format_size
 
-RESUME = "run the command again to resume"
+_RESUME = "try again to resume"
 _MAKE_ROOM = "free some with `mlxserve rm`, or set HF_HOME to another disk"
 _LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
@@ -171,10 +171,10 @@ def _explain(error: Exception, name: str) -> str:
         case errors.HfHubHTTPError():
             return f"{constants.ENDPOINT} answered {error.response.status_code}: try again later"
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
-            return f"the disk has no space left: {_MAKE_ROOM}; then {RESUME}"
+            return f"the disk has no space left: {_MAKE_ROOM}; then {_RESUME}"
         case OSError(filename=str(file)):
             return f"{file} cannot be written ({error.strerror}): mend that, or set HF_HOME"
         case ValueError() | errors.FileMetadataError():
             return f"{describe(error, 200)}: check the name, and HF_ENDPOINT if you set it"
     cause = describe(error, 120)
-    return f"no answer from {constants.ENDPOINT} ({cause}): check the network, and {RESUME}"
+    return f"no answer from {constants.ENDPOINT} ({cause}): check the network, and {_RESUME}"

@@ -132,7 +132,7 @@ def _fetch(repository: Repository, file: RemoteFile, stopped: threading.Event) -
         )
     if not _is_intact(partial, file.etag):
         partial.unlink()
-        raise ServeError(f"{file.name} arrived damaged: run the command again to fetch it afresh")
+        raise ServeError(f"{file.name} arrived damaged: try again to fetch it afresh")
     partial.replace(repository.blob(file.etag))
 
 

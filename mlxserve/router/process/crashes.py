@@ -1,13 +1,31 @@
-"""Exponential backoff for a model whose worker keeps crashing."""
+"""Why a model's worker ended, and exponential backoff for one that keeps crashing."""
 
 import time
 from collections import Counter
 from collections.abc import Hashable
+from dataclasses import dataclass
+
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.settings.changes import needs_reload
+from mlxserve.settings.declared import Settings
 
 # A request is tried twice, so two crashes can be one request's doing.
 _CRASHES_BEFORE_BACKOFF = 2
 _FIRST_SECONDS = 2.0
 _MAX_SECONDS = 300.0
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Why a model's worker ended, with the state of the files and the settings that it had."""
+
+    reason: str
+    stamp: int
+    settings: Settings
+
+    def applies_to(self, entry: Entry, settings: Settings) -> bool:
+        """Whether a new worker would be given the same. If not, the model may be repaired."""
+        return entry.stamp == self.stamp and not needs_reload(self.settings, settings, entry.task)
 
 
 class CrashBackoff:

@@ -16,7 +16,7 @@ from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.checkpoint.footprint import footprint
 from mlxserve.protocol.errors import Fault, ServeError, describe
 from mlxserve.router.background import BackgroundLoops, surviving
-from mlxserve.router.process.crashes import CrashBackoff
+from mlxserve.router.process.crashes import CrashBackoff, Failure
 from mlxserve.router.process.handle import WorkerHandle
 from mlxserve.router.process.watchdog import TICK_SECONDS
 from mlxserve.router.residency import refusals
@@ -51,7 +51,7 @@ class Residency:
         self._on_change = on_change
         self.residents: list[Resident] = []
         # Why each model's last worker ended, until the model next loads.
-        self.failures: dict[Hashable, str] = {}
+        self.failures: dict[Hashable, Failure] = {}
         self.crashes = CrashBackoff()
         # Metal's recommendation, once a worker has asked for it.
         self._working_set: int | None = None
@@ -101,11 +101,13 @@ class Residency:
 
     def failure(self, entry: Entry) -> str | None:
         """Say why the model's last worker ended, and for how long it is backed off."""
-        reason = self.failures.get(entry.key)
+        if (failure := self.failures.get(entry.key)) is None:
+            return None
+        reason = failure.reason
         if wait := math.ceil(self.crashes.seconds_left(entry.key)):
             count = self.crashes.in_a_row[entry.key]
             return f"{reason}. After {count} crashes in a row, it is not tried again for {wait} s"
-        return reason
+        return reason if failure.applies_to(entry, entry.settings(self._config)) else None
 
     async def wait_for_turn(self, entry: Entry) -> None:
         """Wait while the model is giving way to another, for at most --queue-timeout.
@@ -283,7 +285,8 @@ class Residency:
 
     def _fail(self, resident: Resident, reason: str) -> None:
         if resident in self.residents:
-            self.failures[resident.entry.key] = reason
+            entry = resident.entry
+            self.failures[entry.key] = Failure(reason, entry.stamp, entry.settings(self._config))
             self._stop(resident, reason)
 
     def _stop(self, resident: Resident, reason: str) -> None:
