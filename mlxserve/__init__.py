@@ -3,4 +3,4 @@
 The command, its settings and its HTTP routes are the public interface. Every module is private.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

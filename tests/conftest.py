@@ -23,7 +23,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support import checkpoints, encoders, families, speech, vision  # noqa: E402
-from tests.support.release import extract  # noqa: E402
+from tests.support.release import RELEASES, extract  # noqa: E402
 from tests.support.server import Server  # noqa: E402
 
 settings.register_profile(
@@ -87,7 +87,13 @@ def talkers(tmp_path_factory):
 @pytest.fixture(scope="session")
 def release(tmp_path_factory):
     """The last release's files. With this as PYTHONPATH, the command runs that release."""
-    return extract(tmp_path_factory.mktemp("release"))
+    return extract(RELEASES[-1], tmp_path_factory.getbasetemp())
+
+
+@pytest.fixture(scope="session", params=RELEASES, ids=lambda commit: commit[:7])
+def each_release(request, tmp_path_factory):
+    """The files of each release in turn, since what any of them stored must still open."""
+    return extract(request.param, tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,6 @@
 """Lists what mlxserve declares: its command line, settings, routes and gRPC contract.
 
-Run as a script on the last release, it prints all four as a Python literal. The tests call the
+Run as a script on a release, it prints all four as a Python literal. The tests call the
 two functions at the top on today's code too.
 """
 
@@ -43,7 +43,7 @@ def grpc_contract(file):
 
 
 def _print_the_release():
-    """These imports are the release's modules, and stay as they are when today's move."""
+    """These imports are the releases' modules, and stay as they are when today's move."""
     from mlxserve.api.openengine.openengine_pb2 import DESCRIPTOR
     from mlxserve.core.settings import OPTIONS, Settings, flag_name, variable_name
     from tests.core.test_config import EXAMPLES

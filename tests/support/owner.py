@@ -14,12 +14,13 @@ def files_of(folder):
 
 
 @contextlib.contextmanager
-def owned_server(home, *arguments):
+def owned_server(home, *arguments, **variables):
     """Yield a server with its `hub`, `user`, `settings` file, and the `token` of its owner."""
     settings = home / "config.toml"
     settings.write_text(SETTINGS)
     with Hub() as hub:
-        user = User(home, HF_ENDPOINT=hub.url, MLXSERVE_CONFIG=settings, XDG_STATE_HOME=home)
+        variables |= {"HF_ENDPOINT": hub.url, "MLXSERVE_CONFIG": settings, "XDG_STATE_HOME": home}
+        user = User(home, **variables)
         with Server(*arguments, **user.variables) as server:
             server.hub, server.user, server.settings = hub, user, settings
             server.token = user("open", "--token").stdout.strip()

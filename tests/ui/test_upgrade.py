@@ -1,4 +1,4 @@
-"""The chats that the last release's page stored in a browser open whole in today's page."""
+"""What any release's page stored in a browser opens whole in today's page."""
 
 import base64
 
@@ -6,6 +6,8 @@ from playwright.sync_api import expect
 
 from tests.support.media import encoded, noise
 from tests.support.server import Server
+from tests.support.speech import recording
+from tests.ui.driver import Visitor, babble
 
 PICTURE = encoded(noise(0))
 
@@ -22,11 +24,11 @@ def ask(page, question):
     return sent.value.post_data_json
 
 
-def test_a_chat_keeps_its_messages_files_and_settings(browser, release, models):
+def test_a_chat_keeps_its_messages_files_and_settings(browser, each_release, models):
     with browser.new_context(reduced_motion="reduce") as profile:
         profile.set_default_timeout(60_000)
         with (
-            Server("-m", models / "qwen3-vl", PYTHONPATH=release) as old,
+            Server("-m", models / "qwen3-vl", PYTHONPATH=each_release) as old,
             profile.new_page() as page,
         ):
             page.goto(f"{old.url}/#chat")
@@ -59,3 +61,33 @@ def test_a_chat_keeps_its_messages_files_and_settings(browser, release, models):
     assert base64.b64encode(PICTURE).decode() in str(history)
     assert (answer["role"], question["content"]) == ("assistant", "And then?")
     assert before.items() <= after.items() and after["max_tokens"] == 4
+
+
+def test_transcripts_keep_their_names_and_text(browser, each_release, models):
+    # The first release kept only the latest.
+    keeps_a_list = (each_release / "mlxserve/ui/transcribe/store.js").exists()
+    names = ["first.wav", "second.wav"] if keeps_a_list else ["only.wav"]
+    model, texts = ("-m", models / "parakeet"), {}
+    with browser.new_context(reduced_motion="reduce") as profile:
+        profile.set_default_timeout(60_000)
+        with Server(*model, PYTHONPATH=each_release) as old, profile.new_page() as page:
+            user = Visitor(page, old.url)
+            user.open("transcribe", "parakeet")
+            for seconds, name in enumerate(names, start=1):
+                expect(user.button("Choose a file")).to_be_enabled()
+                user.hand_over("drop", name, "audio/wav", recording(babble(seconds)))
+                expect(page.locator("#transcript-name")).to_have_text(name)
+                expect(user.button("Choose a file")).to_be_enabled()
+                texts[name] = page.locator("#segments p").all_inner_texts()
+                assert any(texts[name])
+            page.reload()
+            expect(page.locator("#segments p")).to_have_text(texts[name])
+            port = old.http.base_url.port
+
+        with Server(*model, "--port", port) as new, profile.new_page() as page:
+            page.goto(f"{new.url}/#transcribe")
+            for name in names:
+                if keeps_a_list:
+                    page.locator("#transcripts").select_option(label=name)
+                expect(page.locator("#transcript-name")).to_have_text(name)
+                expect(page.locator("#segments p")).to_have_text(texts[name])

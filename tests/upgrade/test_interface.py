@@ -12,10 +12,13 @@ from prometheus_client.parser import text_string_to_metric_families
 from mlxserve.api.dialects.openengine.openengine_pb2 import DESCRIPTOR
 from mlxserve.cli.arguments import build_parser, parse
 from mlxserve.settings.sources import load_config
-from tests.support import checkpoints, declarations, families
+from tests.support import checkpoints, declarations, families, tts
 from tests.support.dialects import RUN
 from tests.support.fleet import Fleet
-from tests.support.server import HELLO, Server, mlxserve
+from tests.support.hub import MODEL
+from tests.support.owner import owned_server
+from tests.support.release import declared_by
+from tests.support.server import HELLO, eventually
 from tests.support.speech import chirps, connect, recording
 
 # Clients branch on these fields, so their values must stay. Of the others, only the type must.
@@ -33,6 +36,9 @@ RESPONSES = {"model": "chat", "input": "Hello", "tools": [{"type": "function"} |
 RERANK = {"model": "bert", "query": "a", "documents": ["b", "c"], "return_documents": True}
 GREEDY = {"options": {"temperature": 0}, "think": True}
 USAGE = {"stream_options": {"include_usage": True}}
+COMPLETION = {"model": "llama", "prompt": "a", "n_predict": 4, "temperature": 0, "n_probs": 1}
+EMBED = {"model": "bert", "input": ["a"]}
+SEGMENTS = {"segments": [{"start": 0, "end": 1.5, "text": "Hello"}]}
 # Each is sent twice: for a whole reply, and for a stream.
 GENERATIONS = {
     "/v1/chat/completions": OPENAI | {"logprobs": True, "top_logprobs": 1},
@@ -41,13 +47,21 @@ GENERATIONS = {
     "/v1/messages": ANTHROPIC | {"max_tokens": 200},
     "/api/chat": {"model": "chat", "messages": HELLO, "tools": OPENAI["tools"]} | GREEDY,
     "/api/generate": {"model": "chat", "prompt": "a"} | GREEDY,
+    "/completion": COMPLETION,
 }
 POSTS = {
     "/v1/chat/completions/input_tokens": OPENAI,
     "/v1/responses/input_tokens": RESPONSES,
     "/v1/messages/count_tokens": ANTHROPIC,
-    "/v1/embeddings": {"model": "bert", "input": ["a"]},
-    **dict.fromkeys(("/v1/rerank", "/v1/reranking", "/rerank", "/reranking"), RERANK),
+    "/v1/responses/compact": {"model": "chat", "input": "Hello"},
+    "/chat/completions": OPENAI,
+    "/responses": GENERATIONS["/v1/responses"],
+    "/completions": COMPLETION,
+    "/infill": COMPLETION | {"input_prefix": "b", "input_suffix": "c"},
+    **dict.fromkeys(("/v1/embeddings", "/embeddings", "/embedding"), EMBED),
+    **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/v1/reranking", "/rerank", "/reranking"), RERANK),
+    "/v1/audio/speech": {"model": "voice", "input": "Hi.", "stream_format": "sse"},
+    "/ui/markdown": {"text": "A *b*"},
     "/api/embed": {"model": "bert", "input": "a"},
     "/api/embeddings": {"model": "bert", "prompt": "a"},
     "/api/show": {"model": "chat"},
@@ -59,6 +73,7 @@ POSTS = {
 }
 GETS = ["/v1/models", "/v1/models/chat", "/models", "/props?model=chat", "/health"]
 GETS += ["/health?probe=1&model=chat", "/api/tags", "/api/ps", "/api/version"]
+GETS += ["/v1/audio/voices?model=voice", "/access"]
 
 
 def facts(value, path, stable):
@@ -96,10 +111,14 @@ class Recorder:
             replies, source, STABLE if len(replies) > 1 else STABLE_IN_WHOLE_REPLIES
         )
 
-    def call(self, method, path, expected=200, label=None, **request):
+    def send(self, method, path, expected=200, **request):
         response = self.server.http.request(method, path, **request)
         assert response.status_code == expected, (path, response.text)
         self.routes.add((method, path.partition("?")[0]))
+        return response
+
+    def call(self, method, path, expected=200, label=None, **request):
+        response = self.send(method, path, expected, **request)
         source = f"{method} {label or path} {expected} {response.headers['content-type']}"
         self.keep(source, documents(response))
         self.facts |= {f"{source} header {name}" for name in response.headers}
@@ -113,6 +132,7 @@ class Recorder:
             self.call("POST", path, 404, json=body | {"model": "absent"})
             self.call("POST", path, 400, content="{")
         stored = self.call("POST", "/v1/responses", json=GENERATIONS["/v1/responses"]).json()
+        self.call("GET", f"/v1/responses/{stored['id']}/input_items", label="input_items")
         for method in ("GET", "DELETE"):
             self.call(method, f"/v1/responses/{stored['id']}", label="/v1/responses/ID")
 
@@ -120,7 +140,10 @@ class Recorder:
         upload = {"files": {"file": recording(chirps(1))}}
         for form in ({}, {"response_format": "verbose_json"}, {"stream": "true"}):
             self.call("POST", "/v1/audio/transcriptions", data=form, **upload)
+        self.call("POST", "/audio/transcriptions", **upload)
         self.call("POST", "/v1/audio/translations", 400, **upload)
+        subtitles = self.send("POST", "/v1/audio/subtitles", json=SEGMENTS).text
+        self.facts.add(f"subtitles {subtitles}")
         with connect(self.server, "voxtral") as socket:
             socket.append(chirps(1))
             socket.finish()
@@ -133,6 +156,24 @@ class Recorder:
             self.call("GET", path)
         self.call("DELETE", "/api/delete", 400, json={"model": "chat"})
 
+    def management(self, folder):
+        def as_owner(method, path, expected=200, **body):
+            owner = self.server.as_owner
+            return self.call(method, path, expected, headers=owner, json=body or None)
+
+        self.call("POST", "/models/match", json={"path": str(folder / "chat")})
+        as_owner("POST", "/models/settings", model="llama", settings={"top_k": 5})
+        for path in ("/settings", "/models/settings?model=llama", "/models/suggestions"):
+            as_owner("GET", path)
+        self.server.hub.repositories["org/new"] = MODEL
+        as_owner("POST", "/models/preview", model="org/new")
+        self.server.hub.stalls["model.safetensors"] = 1
+        as_owner("POST", "/models/pull", 202, model="org/new")
+        eventually(lambda: ("model.safetensors", 0) in self.server.hub.sent)
+        as_owner("POST", "/models/pull/cancel", model="org/new")
+        as_owner("GET", "/models/pulls")
+        as_owner("POST", "/models/delete", model="llama", dry_run=True)
+
     def grpc(self):
         with Fleet(self.server) as client:
             stream = client.start("chat", response={"return_output_logprobs": True})
@@ -141,13 +182,13 @@ class Recorder:
             for method in ("GetServerInfo", "GetLoad", "Health"):
                 self.keep(method, [MessageToDict(client.call(method))])
 
-    def commands(self, folder, variables):
+    def commands(self, folder):
         for words in (
             ["list", "--models-dir", folder],
             ["show", "chat", "--models-dir", folder],
             ["ps", "--port", self.server.http.base_url.port],
         ):
-            self.keep(words[0], [json.loads(mlxserve(*words, "--json", **variables).stdout)])
+            self.keep(words[0], [self.server.user.json(*words)])
 
     def metrics(self):
         self.routes.add(("GET", "/metrics"))
@@ -169,29 +210,37 @@ class Recorder:
 
 
 @pytest.fixture(scope="module")
+def declared(release):
+    return declared_by(release)
+
+
+@pytest.fixture(scope="module")
 def recordings(release, models, tmp_path_factory):
     """The same calls, to the release's server and to today's."""
     folder = tmp_path_factory.mktemp("served")
     families.build(folder / "chat", "qwen3.5", families.SCRIPTS["qwen3.5"])
-    for name in ("bert", "voxtral"):
+    tts.build_pocket(folder / "voice")
+    for name in ("bert", "llama", "voxtral"):
         checkpoints.copy(models / name, folder / name)
 
-    def record(variables):
+    def record(home, variables):
         # Whether any tokens are drafted depends on timing.
         flags = "--models-dir", folder, "--grpc-port", 0, "--no-speculation"
-        with Server(*flags, **variables) as server:
+        with owned_server(home, *flags, **variables) as server:
             recorder = Recorder(server)
             recorder.generation()
             recorder.speech()
             recorder.other_routes()
             recorder.grpc()
-            recorder.commands(folder, variables)
+            recorder.commands(folder)
             recorder.metrics()
             recorder.unload()
+            recorder.management(folder)
         return recorder
 
     with ThreadPoolExecutor() as pool:
-        return list(pool.map(record, [{"PYTHONPATH": release}, {}]))
+        homes = [tmp_path_factory.mktemp(name) for name in ("old", "new")]
+        return list(pool.map(record, homes, [{"PYTHONPATH": release}, {}]))
 
 
 def test_commands_and_flags(declared):
