@@ -13,16 +13,26 @@ from typing import Any
 from mlxserve.protocol.errors import ServeError, describe
 
 LABEL = "local.mlxserve"
-_GUARDED = ("~/Desktop", "~/Documents", "~/Downloads", "~/Library/Mobile Documents", "/Volumes")
+_GUARDED_AT_HOME = (
+    "Desktop",
+    "Documents",
+    "Downloads",
+    "Library/Mobile Documents",
+    "Library/CloudStorage",
+)
 _SECONDS_TO_EXIT = 20
 
 
-def is_guarded(folder: Path) -> bool:
-    """Whether macOS's privacy controls protect this folder.
+def is_guarded(path: Path) -> bool:
+    """Whether macOS's privacy controls protect this file or folder.
 
     Access is granted to each program separately, so the terminal's does not extend to a service.
     """
-    return any(folder.resolve().is_relative_to(Path(guarded).expanduser()) for guarded in _GUARDED)
+    # A Mac's file system ignores case, so a path may have been typed in any.
+    real, home = (Path(str(own.resolve()).casefold()) for own in (path, Path.home()))
+    if real.is_relative_to(home):
+        return any(real.is_relative_to(home / name.casefold()) for name in _GUARDED_AT_HOME)
+    return real.is_relative_to("/volumes")
 
 
 class LaunchAgent:

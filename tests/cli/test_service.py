@@ -3,11 +3,14 @@
 import os
 import plistlib
 import re
+import shutil
 import socket
 import subprocess
+from pathlib import Path
 
 import pytest
 
+import mlxserve
 from mlxserve.bench.process import free_port
 from tests.support.hub import assert_fails, write
 
@@ -39,7 +42,8 @@ def test_the_job_is_private_and_starts_the_server_that_was_asked_for(user, plist
     write(user.home / "Documents" / "R&D <models>" / "name")
     monkeypatch.chdir(user.home / "Documents")
     flags = ["--port", 0, "--models-dir", "R&D <models>", "--api-key", "secret", "--no-speculation"]
-    result = user("service", "install", *flags)
+    hub = {"HF_TOKEN": "hf_private", "HF_ENDPOINT": "http://127.0.0.1:1", "no_proxy": "127.0.0.1"}
+    result = user("service", "install", *flags, **hub, HF_TOKEN_PATH="token", UNRELATED="1")
     assert result.returncode == 0 and "macOS may not let a service read" in result.stderr
     job = plistlib.loads(plist.read_bytes())
     assert plist.stat().st_mode & 0o777 == 0o600
@@ -47,6 +51,8 @@ def test_the_job_is_private_and_starts_the_server_that_was_asked_for(user, plist
     command, variables = job["ProgramArguments"], job["EnvironmentVariables"]
     assert "--no-speculation" in command and "secret" not in str(command)
     assert variables["HF_HUB_CACHE"] == str(user.cache)
+    assert hub.items() <= variables.items() and "UNRELATED" not in variables
+    assert variables["HF_TOKEN_PATH"] == str(Path("token").absolute())
 
     # As launchd would: in another folder, and with none of the shell's variables.
     launch = {"env": variables | {"HOME": str(user.home)}, "cwd": job["WorkingDirectory"]}
@@ -90,6 +96,22 @@ def test_what_could_never_start_is_not_installed(user, plist):
     assert_fails(user("service", "install", "--port", 0, "-m", "absent"), "no model 'absent'")
     assert_fails(user("service", "install", "--port", 0, "--adapter", "tuned"), "add -m")
     assert not plist.exists()
+
+
+def test_a_running_job_is_not_replaced_by_one_whose_port_is_taken(user, plist):
+    assert user("service", "install", "--port", 0).returncode == 0
+    before = plist.read_bytes()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert_fails(user("service", "install", "--port", taken.getsockname()[1]), "is in use")
+    assert plist.read_bytes() == before
+
+
+def test_a_clone_that_launchd_may_not_read_is_refused_with_the_cure(user, plist):
+    clone = user.home / "Downloads" / "clone"
+    shutil.copytree(Path(mlxserve.__file__).parent, clone / "mlxserve")
+    result = user("service", "install", "--port", 0, PYTHONPATH=clone)
+    assert_fails(result, str(clone), "`uv tool install .`")
+    assert not plist.exists() and not (user.home / "calls").exists()
 
 
 def test_launchd_refuses(user, plist):

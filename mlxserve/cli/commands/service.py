@@ -1,12 +1,14 @@
 """`mlxserve service`: manage a server that starts at login, and restarts if it exits."""
 
 import argparse
+import contextlib
 import os
 import shlex
 import sys
 from pathlib import Path
 from typing import Any
 
+import mlxserve
 from mlxserve.cli.address import reachable_url
 from mlxserve.cli.arguments import build_parser, typed_flags
 from mlxserve.cli.launchd import LaunchAgent, is_guarded
@@ -19,8 +21,21 @@ from mlxserve.settings.sources import Config, load_config
 
 # -P keeps files in the home folder from shadowing modules.
 _SERVE = ["-P", "-m", "mlxserve", "serve"]
-# launchd reads no shell profile, and these say where the models and the owner's token are.
-_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "XDG_CACHE_HOME", "XDG_STATE_HOME")
+# launchd reads no shell profile. These say where the models, the tokens and the certificates are.
+_PATHS = (
+    "HF_HOME",
+    "HF_HUB_CACHE",
+    "HF_XET_CACHE",
+    "HF_TOKEN_PATH",
+    "HUGGINGFACE_HUB_CACHE",
+    "XDG_CACHE_HOME",
+    "XDG_STATE_HOME",
+    "SSL_CERT_FILE",
+    "SSL_CERT_DIR",
+)
+# And these how the Hugging Face Hub is reached.
+_HUB_PREFIXES = ("HF_", "HUGGING_FACE_")
+_PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
@@ -57,8 +72,9 @@ def _install(agent: LaunchAgent, arguments: argparse.Namespace, config: Config) 
 
     settings = config.settings()
     # Fail here, in front of the user, on what would fail at every start. Download here too.
+    _require_readable_program()
     serve.check_settings(settings)
-    if agent.state() is None:
+    if not _holds_port(agent, settings.port):
         listen(settings.host, settings.port).close()
     folders = [Path(folder).expanduser() for folder in settings.models_dir] or default_folders()
     if settings.model:
@@ -74,18 +90,43 @@ def _install(agent: LaunchAgent, arguments: argparse.Namespace, config: Config) 
     print(one_line(f"Installed {agent.plist}"))
     where = f" at {reachable_url(settings.host, settings.port)}" if settings.port else ""
     print(f"The server is starting{where}, and will at each login. See `mlxserve service status`")
-    for folder in filter(is_guarded, folders):
+    files = [config.path] if config.path and config.path.exists() else []
+    for path in filter(is_guarded, [*folders, *files]):
         note(
-            f"Warning: macOS may not let a service read {folder}. If `mlxserve service logs` says "
+            f"Warning: macOS may not let a service read {path}. If `mlxserve service logs` says "
             f"so, move it, or give Full Disk Access to {Path(sys.executable).resolve()}"
         )
 
 
+def _require_readable_program() -> None:
+    """Refuse an installation that a service may not read. launchd would restart it for ever."""
+    for path in (Path(sys.prefix), Path(sys.executable), Path(mlxserve.__file__).parent):
+        if is_guarded(path):
+            raise ServeError(
+                f"macOS does not let a service read {path}, which this mlxserve runs from. Run "
+                "`uv tool install .` in the clone, and then `mlxserve service install` without "
+                "`uv run`"
+            )
+
+
+def _holds_port(agent: LaunchAgent, port: int) -> bool:
+    """Whether the job that is about to be replaced may be what listens on this port."""
+    if agent.state() is None:
+        return False
+    with contextlib.suppress(ServeError):
+        return _settings_of(*agent.read()).port == port
+    return True
+
+
 def _variables(arguments: argparse.Namespace) -> dict[str, str]:
     """The environment variables to copy into the job."""
-    # huggingface_hub expands the variables in these, and the job would not have them.
-    folders = {name: os.path.expandvars(os.environ.get(name, "")) for name in _FOLDERS}
-    variables = {name: _absolute(folder) for name, folder in folders.items() if folder}
+    variables = {}
+    for name, value in os.environ.items():
+        if value and name in _PATHS:
+            # huggingface_hub expands the variables in these, and the job would not have them.
+            variables[name] = _absolute(os.path.expandvars(value))
+        elif value and (name.startswith(_HUB_PREFIXES) or name.lower() in _PROXIES):
+            variables[name] = value
     for name in ("config", *OPTIONS):
         if text := os.environ.get(variable_name(name)):
             is_list = name in OPTIONS and OPTIONS[name].metavar == "DIR"
