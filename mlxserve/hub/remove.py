@@ -16,8 +16,9 @@ from mlxserve.hub.catalog.repository import PULLING, Repository
 from mlxserve.hub.lock import locked
 from mlxserve.hub.names import MAIN, ambiguous, hub_id, spellings
 from mlxserve.protocol.errors import Fault, ServeError
-from mlxserve.settings.declared import flag_name
+from mlxserve.settings.declared import Settings, flag_name
 from mlxserve.settings.sources import Config
+from mlxserve.system.disk_cache import DiskCacheFolder
 
 # The settings that name a model which another needs. A server does not start without it.
 _HELPER_SETTINGS = ("draft_model", "video_transcriber")
@@ -44,6 +45,12 @@ class Removal:
         if self.is_download:
             return bool(self.location.checkpoint) or self.location.is_gguf
         return self.location.revision != MAIN
+
+    def stops_serving(self, checkpoint: Path) -> bool:
+        """Whether this resolved path is that of a model that is deleted, if only as a link."""
+        if self.is_link and not self.is_download:
+            return checkpoint.is_relative_to(self.location.folder.resolve())
+        return self.takes_away(checkpoint)
 
     def takes_away(self, path: Path) -> bool:
         """Whether this path no longer leads to a checkpoint afterwards."""
@@ -95,13 +102,16 @@ def require_unneeded(removal: Removal, catalog: Catalog, config: Config) -> None
             )
 
 
-def remove(removal: Removal) -> None:
-    """Delete what `plan_removal` found."""
+def remove(removal: Removal, settings: Settings) -> None:
+    """Delete what `plan_removal` found, and that model's prompts in the disk cache."""
+    disk_cache = DiskCacheFolder(settings)
+    prompts = disk_cache.subfolders_for(removal.stops_serving)
     try:
         if removal.is_download and removal.keeps_folder:
             _discard_download(removal.location)
         else:
             _remove(removal.location)
+        disk_cache.remove(prompts)
     except OSError as error:
         raise ServeError(f"cannot delete {error.filename}: {error.strerror}") from None
 

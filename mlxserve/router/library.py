@@ -192,7 +192,7 @@ class Library:
             # The disk may have changed while the model finished its requests.
             folder = str(planned.location.folder)
             removal = await self._plan(planned.name, planned.is_download, folder)
-            await asyncio.to_thread(remove, removal)
+            await asyncio.to_thread(remove, removal, self._router.settings)
             log.info("%s %s", "Discarded" if removal.is_download else "Deleted", removal.name)
             self._pulls.pop(removal.name.casefold(), None)
             await self._router.registry.rescan()

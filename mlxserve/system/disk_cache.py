@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,6 +19,8 @@ FORMAT = 1
 SPAN, SNAPSHOT, UNFINISHED = ".span", ".state", ".part"
 # An empty file that says which model and libraries a subfolder is for.
 LABEL = ".label"
+# A file that holds the path of a checkpoint whose prompts a subfolder has.
+SOURCE = ".source"
 LIFETIME_SECONDS = 7 * 86400
 
 _DEFAULT_MAX_BYTES = 10 * 2**30
@@ -99,12 +102,27 @@ class DiskCacheFolder:
     def clear(self) -> list[File]:
         """Remove every cache file, and return what was removed."""
         files = self.files()
-        for path in [*(file.path for file in files), *self.path.glob(f"*/*{LABEL}")]:
-            path.unlink(missing_ok=True)
-        for folder in self.path.glob("*/"):
-            with contextlib.suppress(OSError):
-                folder.rmdir()
+        self.remove(list(self.path.glob("*/")))
         return files
+
+    def subfolders_for(self, matches: Callable[[Path], bool]) -> list[Path]:
+        """The subfolders that hold prompts of the checkpoints whose paths match."""
+        found = []
+        for source in self.path.glob(f"*/*{SOURCE}"):
+            with contextlib.suppress(OSError):
+                if matches(Path(os.fsdecode(source.read_bytes()))):
+                    found.append(source.parent)
+        return found
+
+    def remove(self, subfolders: list[Path]) -> None:
+        """Remove our files from these subfolders, and each that is then empty."""
+        entries = [f"*-*{suffix}" for suffix in (SPAN, SNAPSHOT, UNFINISHED)]
+        for subfolder in subfolders:
+            for pattern in [*entries, f"*{LABEL}", f"*{SOURCE}"]:
+                for path in subfolder.glob(pattern):
+                    path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                subfolder.rmdir()
 
     def _create(self) -> None:
         self.path.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,8 +1,11 @@
 """`mlxserve rm`."""
 
+import shutil
+
 import pytest
 
 from tests.support.hub import MODEL, assert_fails, cached, interrupted, write
+from tests.support.server import Server, eventually
 
 
 @pytest.fixture
@@ -30,6 +33,29 @@ def test_a_hub_model_goes_with_all_its_revisions_and_a_fork_stays(user):
     assert user("rm", "-y", "org/name").stdout == "Removed org/name\n"
     assert [folder.name for folder in user.cache.iterdir()] == ["models--fork--name"]
     assert user.listed() == ["fork/name"]
+
+
+def test_a_deleted_model_takes_its_prompts_and_leaves_the_others(user, folder, models, tmp_path):
+    user.variables |= {"MLXSERVE_CACHE_DIR": tmp_path, "MLXSERVE_DISK_CACHE_SIZE": "64MB"}
+    for name in ("first", "second"):
+        # With its files' own times, so that the two are not taken for one checkpoint.
+        shutil.copytree(models / "llama", folder / name, copy_function=shutil.copy)
+
+    def folders():
+        return {file.parent for file in tmp_path.glob("prompts/*/*.span")}
+
+    with Server("--allow-management", **user.variables) as server:
+        server.complete("first", "a" * 200, max_tokens=1)
+        (first,) = eventually(folders)
+        server.complete("second", "a" * 200, max_tokens=1)
+        (second,) = eventually(lambda: folders() - {first})
+        server.http.post("/models/delete", json={"model": "first"}).raise_for_status()
+        assert not first.exists() and folders() == {second}
+
+        # From a terminal, while the server has it loaded and is about to save another prompt.
+        with server.endless("second", [{"role": "user", "content": "b" * 200}]):
+            assert user("rm", "-y", "second").returncode == 0
+    assert not second.exists()
 
 
 def test_nothing_outside_a_models_folder_is_deleted(user, folder):

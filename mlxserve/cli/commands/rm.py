@@ -20,7 +20,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     if not arguments.yes:
         _confirm(removals)
     for removal in removals:
-        remove(removal)
+        remove(removal, config.settings())
         print(one_line(f"Removed {_title(removal)}"))
 
 

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from mlxserve.engine.kv_cache.disk import record
 from mlxserve.engine.kv_cache.disk.record import DamagedError, RawArray, RawArrays
-from mlxserve.system.disk_cache import SNAPSHOT, SPAN, DiskCacheFolder
+from mlxserve.system.disk_cache import SNAPSHOT, SOURCE, SPAN, DiskCacheFolder
 
 log = logging.getLogger(__name__)
 
@@ -78,6 +78,7 @@ class DiskStore:
         self._path = folder.path / name
         self._label = self._path / label
         self._media_salt = int(media_salt[:15] or "0", 16)
+        self._checkpoint: Path | None = None
 
     @property
     def exists(self) -> bool:
@@ -90,6 +91,12 @@ class DiskStore:
     def add_label(self) -> None:
         with contextlib.suppress(OSError):
             self._label.touch(0o600)
+
+    def belongs_to(self, checkpoint: Path) -> None:
+        """Say whose prompts these are, so that they go when that model is deleted."""
+        self._checkpoint = checkpoint.resolve()
+        with contextlib.suppress(OSError):
+            self._add_source()
 
     def keys(self, keys: list[int]) -> Keys:
         """The prefix cache's keys, as this store's files are named by them."""
@@ -170,10 +177,23 @@ class DiskStore:
         return self._path / _file_name(position, digest, suffix)
 
     def _write(self, path: Path, keys: bytes, arrays: RawArrays) -> None:
+        # A worker may outlive its model's files, and must not bring the prompts back.
+        if self._checkpoint and not self._checkpoint.exists():
+            return
         self._folder.make_room(size_of(arrays) + len(keys))
         self._path.mkdir(mode=0o700, exist_ok=True)
+        self._add_source()
         record.write(path, keys, arrays)
         self.add_label()
+
+    def _add_source(self) -> None:
+        if self._checkpoint is None:
+            return
+        content = os.fsencode(self._checkpoint)
+        source = self._path / f"{hashlib.sha256(content).hexdigest()[:32]}{SOURCE}"
+        if not source.exists() or source.read_bytes() != content:
+            source.touch(0o600)
+            source.write_bytes(content)
 
     @contextlib.contextmanager
     def _missing_if_damaged(self, path: Path) -> Iterator[None]:

@@ -188,4 +188,6 @@ def _open_disk_cache(
     folders = [part.folder for part in (inputs.checkpoint, draft_model, inputs.lora) if part]
     layout = SpanLayout() if draft_model else span_layout(*runner.span_layout())
     details = inputs.float32, inputs.needs_mlx_vlm, settings.kv_bits, device.name
-    return open_store(DiskCacheFolder(settings), folders, details, runner.compute_cache, layout)
+    store = open_store(DiskCacheFolder(settings), folders, details, runner.compute_cache, layout)
+    store.belongs_to(inputs.checkpoint.folder)
+    return store
