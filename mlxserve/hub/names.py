@@ -1,7 +1,9 @@
 """Models' names as people type them, and the advice for a name that means no model."""
 
+import fnmatch
 import re
 import shlex
+from collections.abc import Iterable
 from urllib.parse import quote, unquote
 
 from mlxserve.protocol.capabilities import TaskName
@@ -36,6 +38,14 @@ def spellings(name: str) -> list[str]:
     """A name as it was typed, and then without the tag and the host that Ollama's clients add."""
     untagged = name.removesuffix(":latest")
     return list(dict.fromkeys([name, untagged, untagged.removeprefix("hf.co/")]))
+
+
+def aliased(name: str, aliases: Iterable[tuple[str, str]]) -> str:
+    """The model of the first --alias that matches a name, or else the name."""
+    for pattern, model in aliases:
+        if fnmatch.filter(spellings(name.casefold()), pattern.casefold()):
+            return model
+    return name
 
 
 def short_name(name: str) -> str:

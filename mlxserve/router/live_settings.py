@@ -19,7 +19,14 @@ from mlxserve.router.residency.resident import Resident, State
 from mlxserve.router.router import Router
 from mlxserve.settings.changes import NEEDS_RESTART, changed
 from mlxserve.settings.declared import OPTIONS, Settings
-from mlxserve.settings.sources import Config, check_one_model_settings, parse_file, read_file
+from mlxserve.settings.loosening import without_loosening
+from mlxserve.settings.sources import (
+    BYTE_ORDER_MARK,
+    Config,
+    check_one_model_settings,
+    parse_file,
+    read_file,
+)
 
 log = logging.getLogger(__name__)
 
@@ -39,11 +46,24 @@ class LiveSettings:
         self.error: str | None = None
         # The settings whose value in the file waits for a restart.
         self.needs_restart: list[str] = []
+        # The settings that keep their old value, because the file would loosen them.
+        self._held: list[str] = []
+        self._logged_warnings: list[str] = []
         # None at first, so that an edit made while the server was starting is seen.
         self._polled: _Stamp = None
         self._read: _Stamp = None
         self._lock = asyncio.Lock()
         self._loads: set[asyncio.Task[None]] = set()
+
+    @property
+    def warnings(self) -> list[str]:
+        """What in the file has no effect, although the file was applied."""
+        held = [
+            f"The edit would loosen `{name}`, so that stays as it was. If you meant it, restart "
+            "the server. If not, put it back in the settings file before the next start"
+            for name in self._held
+        ]
+        return held + self._config.section_warnings()
 
     async def poll(self) -> None:
         """Wait a moment, and apply the file if it has changed. This is one round of a loop."""
@@ -53,6 +73,8 @@ class LiveSettings:
             if before == self._polled != self._read:
                 async with self._lock:
                     await self._apply_file(path)
+        # Not only after an edit: a section loses its meaning when its model is deleted.
+        self._log_warnings()
 
     async def write(self, entry: Entry, changes: Mapping[str, Any]) -> None:
         """Write a model's settings to the file, and apply it. None removes a setting."""
@@ -61,7 +83,8 @@ class LiveSettings:
         if (path := self._config.path) is None:
             raise ServeError("this server has no settings file")
         async with self._lock:
-            await asyncio.to_thread(write_model_settings, path, entry.names, changes)
+            names = self._config.section_names(entry.names)
+            await asyncio.to_thread(write_model_settings, path, names, changes)
             await self._apply_file(path)
         if self.error:
             raise ServeError(f"the settings were saved, but not applied: {self.error}")
@@ -69,7 +92,7 @@ class LiveSettings:
     async def _apply_file(self, path: Path) -> None:
         self._read = _stamp(path)
         try:
-            edited, needs_restart = await asyncio.to_thread(self._parse, path)
+            edited, needs_restart, held = await asyncio.to_thread(self._parse, path)
         except ServeError as error:
             self.error = error.message
             log.warning(
@@ -83,35 +106,50 @@ class LiveSettings:
             log.info("The settings file is mended")
         if needs_restart and needs_restart != self.needs_restart:
             log.warning("Restart the server to apply %s", ", ".join(needs_restart))
-        self.error, self.needs_restart = None, needs_restart
+        self.error, self.needs_restart, self._held = None, needs_restart, held
         if edits := list(_edits(self._config, edited)):
-            _log_edits(edits, self._config.given)
+            _log_edits(edits, edited)
             await self._apply(edited)
 
-    def _parse(self, path: Path) -> tuple[Config, list[str]]:
-        """Validate the file. Return what can apply now, and the settings that need a restart."""
-        old = self._config
-        new = parse_file(read_file(path), path, old.given)
+    def _log_warnings(self) -> None:
+        warnings = self.warnings
+        for warning in warnings:
+            if warning not in self._logged_warnings:
+                log.warning("%s", warning)
+        self._logged_warnings = warnings
+
+    def _parse(self, path: Path) -> tuple[Config, list[str], list[str]]:
+        """Validate the file, and return what can apply now.
+
+        Also returns the settings that need a restart, and those that the edit would loosen.
+        """
+        old, text = self._config, read_file(path)
+        if (old.file or old.sections) and not text.removeprefix(BYTE_ORDER_MARK).strip():
+            raise ServeError(
+                f"{path} is empty, as after a save that failed. To remove every setting, leave a "
+                "comment in it"
+            )
+        new, held = without_loosening(old, parse_file(text, path, old.given), self._held)
         waiting = [
             name for name in changed(old.settings(), new.settings()) if name in NEEDS_RESTART
         ]
         kept = {name: getattr(old.settings(), name) for name in waiting}
         new = with_draft_folders(replace(new, file=new.file | kept), _refuse_download)
         check_one_model_settings(new.settings())
+        if old.resolved.find:
+            new.resolve_sections(old.resolved.find)
         for section, name in _edits(old, new):
             _check_file(name, (new.sections.get(section, {}) if section else new.file).get(name))
         # The one model of -m was judged at the start.
         if (only := self._router.only) and stated_task(only.settings(new)) not in (None, only.task):
             waiting.append("task")
-        return new, waiting
+        return new, waiting, held
 
     async def _apply(self, edited: Config) -> None:
         router, old = self._router, replace(self._config)
         self._config.update(edited)
         settings = router.settings
         logging.getLogger("mlxserve").setLevel(settings.log_level.upper())
-        if old.settings().api_key and not settings.api_key:
-            log.warning("This server no longer asks for an API key")
         allowlist = Allowlist(settings.video_dir_allowlist)
         if settings.video_dir_allowlist != old.settings().video_dir_allowlist:
             for warning in allowlist.warnings:
@@ -169,8 +207,10 @@ def _edits(old: Config, new: Config) -> Iterator[tuple[str, str]]:
         yield from ((section, name) for name in names if before.get(name) != after.get(name))
 
 
-def _log_edits(edits: list[tuple[str, str]], given: Mapping[str, Any]) -> None:
+def _log_edits(edits: list[tuple[str, str]], config: Config) -> None:
     """Log the names of the settings that changed. Values stay out, as one may be the key."""
+    given = config.given
+    edits = [(section, name) for section, name in edits if section not in config.resolved.failures]
     applied = [
         f"{name} of {section}" if section else name for section, name in edits if name not in given
     ]

@@ -1,13 +1,12 @@
 """Resolves the model name in a request to an entry of the catalog."""
 
 import asyncio
-import fnmatch
 from dataclasses import replace
 
 from mlxserve.hub.catalog.catalog import Catalog, scan, served_folders
 from mlxserve.hub.catalog.entry import Entry, with_adapters
 from mlxserve.hub.catalog.scanner import Scanner
-from mlxserve.hub.names import spellings
+from mlxserve.hub.names import aliased
 from mlxserve.protocol.capabilities import TaskName
 from mlxserve.protocol.errors import ServeError
 from mlxserve.router.residency.residency import Residency
@@ -92,7 +91,4 @@ class ModelRegistry:
         return self._catalog.find(name) or self._catalog.find(self._resolve_alias(name))
 
     def _resolve_alias(self, name: str) -> str:
-        for pattern, model in self._config.settings().alias:
-            if fnmatch.filter(spellings(name.casefold()), pattern.casefold()):
-                return model
-        return name
+        return aliased(name, self._config.settings().alias)

@@ -1,6 +1,7 @@
 """Assembles the parts of the front through which every dialect and command reaches a model."""
 
 from mlxserve.hub.catalog.entry import Entry, with_adapters
+from mlxserve.hub.catalog.sections import resolve_sections_beside
 from mlxserve.media.loader import MediaLoader
 from mlxserve.router.background import BackgroundLoops
 from mlxserve.router.metrics import Metrics
@@ -33,7 +34,9 @@ class Router:
         self.media = media
         self.metrics = Metrics()
         self.loops = BackgroundLoops()
-        only = only and only.configured(config)
+        if only:
+            resolve_sections_beside(only, config)
+            only = only.configured(config)
         entries = with_adapters([only] if only else [], config)
         # An --adapter given beside -m is the default model. The base answers only to its name.
         self.only = entries[1] if entries[1:] and config.given.get("adapter") else only

@@ -6,7 +6,7 @@ import os
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,19 @@ from mlxserve.settings.declared import OPTIONS, Settings, flag_name, variable_na
 DEFAULT_FILE = "~/.config/mlxserve/config.toml"
 _Names = tuple[str, ...]
 BYTE_ORDER_MARK = "\ufeff"
+# Gives the names of the model that a section means, with its id first, or raises ServeError.
+ModelFinder = Callable[[str, "Config"], list[str]]
+
+
+@dataclass(frozen=True)
+class ResolvedSections:
+    """What became of the sections that have none of a model's own names."""
+
+    find: ModelFinder | None = None
+    # The id of the model that each short name or alias means, in lower case.
+    models: dict[str, str] = field(default_factory=dict)
+    # Why each of the others means no model.
+    failures: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -33,6 +46,7 @@ class Config:
     sections: dict[str, dict[str, Any]] = field(default_factory=dict)
     # The settings file, which need not exist if it is the default one.
     path: Path | None = None
+    resolved: ResolvedSections = field(default_factory=ResolvedSections, compare=False)
     # By the sections that apply, since a listing asks for hundreds of models' settings.
     _merged: dict[tuple[_Names, _Names], Settings] = field(
         default_factory=dict, init=False, repr=False, compare=False
@@ -40,8 +54,50 @@ class Config:
 
     def update(self, edited: "Config") -> None:
         """Take another Config's file values as this one's."""
-        self.file, self.sections = edited.file, edited.sections
+        self.file, self.sections, self.resolved = edited.file, edited.sections, edited.resolved
         self._merged = {}
+
+    def resolve_sections(self, find: ModelFinder) -> None:
+        """Work out which model each section means. Until then, only a model's own names count."""
+        sections, resolved = self.sections, ResolvedSections(find)
+        for section in sections:
+            try:
+                names = [name.casefold() for name in find(section, self)]
+            except ServeError as error:
+                resolved.failures[section] = error.message
+                continue
+            if section not in names:
+                resolved.models[section] = names[0]
+        # A scan's thread may get here after an `update`.
+        if sections is self.sections:
+            self.resolved, self._merged = resolved, {}
+
+    def section_names(self, model_names: Iterable[str]) -> list[str]:
+        """The names that a model's sections may have. A later one overrides an earlier one."""
+        own = list(model_names)
+        folded = [name.casefold() for name in own]
+        indirect = [section for section, model in self.resolved.models.items() if model in folded]
+        return [*indirect, *own]
+
+    def section_warnings(self) -> list[str]:
+        """What in the sections has no effect."""
+        warnings = [
+            f'[models."{section}"] in the settings file applies to no model: {cause}'
+            for section, cause in self.resolved.failures.items()
+        ]
+        for section, model in self.resolved.models.items():
+            if self.sections.get(section, {}).get("trust_remote_code"):
+                warnings.append(
+                    f'`trust_remote_code` in [models."{section}"] is ignored, since that name '
+                    f'could come to mean another model: write [models."{model}"]'
+                )
+        return warnings
+
+    def adapter_names(self) -> set[str]:
+        """The name of every adapter's folder, whichever model it is for, in lower case."""
+        tables = [self.given, self.file, *self.sections.values()]
+        folders = [folder for table in tables for folder in table.get("adapter", ())]
+        return {Path(folder).name.casefold() for folder in folders}
 
     def settings(self, model_names: Iterable[str] = (), base_names: Iterable[str] = ()) -> Settings:
         """The server's settings or, given a model's names, that model's.
@@ -56,15 +112,23 @@ class Config:
         return merged[key]
 
     def _with_sections(self, names: Iterable[str]) -> _Names:
-        return tuple(name for name in map(str.casefold, names) if name in self.sections)
+        folded = map(str.casefold, self.section_names(names))
+        return tuple(name for name in folded if name in self.sections)
+
+    def _section(self, name: str) -> dict[str, Any]:
+        """A section's settings. Only one with a model's own name can trust its code."""
+        section = self.sections.get(name, {})
+        if name in self.resolved.models and section.get("trust_remote_code"):
+            return {key: value for key, value in section.items() if key != "trust_remote_code"}
+        return section
 
     def _merge(self, model_names: _Names, base_names: _Names) -> Settings:
         values = dict(self.file)
         for name in base_names:
-            section = self.sections.get(name, {})
+            section = self._section(name)
             values |= {key: section[key] for key in section.keys() - {"pin", "preload"}}
         for name in model_names:
-            values |= self.sections.get(name, {})
+            values |= self._section(name)
         return Settings(**values | self.given)
 
 

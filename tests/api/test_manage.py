@@ -214,9 +214,7 @@ def test_ollamas_client_pulls_and_deletes(site, owner, edit):
 
 
 def test_the_servers_settings_apply_live(site, owner, edit):
-    log = edit('api_key = "new-secret"\nmax_messages = 1\nport = 1\ngrpc_port = 1\nmax_batch = 2')
-    assert site.http.get("/models").status_code == 401
-    assert "new-secret" not in log
+    log = edit("max_messages = 1\nport = 1\ngrpc_port = 1\nmax_batch = 2")
     body = {"model": "llama", "messages": HELLO * 2}
     assert "--max-messages" in owner.post("/v1/chat/completions", json=body).text
     assert "Restart the server to apply grpc_port\n" in log

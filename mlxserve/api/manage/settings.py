@@ -37,11 +37,17 @@ class SettingsBody(msgspec.Struct, forbid_unknown_fields=True):
 
 
 async def file_state(router: Router, call: HttpCall) -> Response:
-    """GET /settings: why the file was not applied, and what in it waits for a restart."""
+    """GET /settings: why the file was not applied, and what in it waits or has no effect."""
     require_owner(call)
     live: LiveSettings = call.app.state.live_settings
-    path = str(router.config.path)
-    return json_response({"file": path, "error": live.error, "needs_restart": live.needs_restart})
+    return json_response(
+        {
+            "file": str(router.config.path),
+            "error": live.error,
+            "needs_restart": live.needs_restart,
+            "warnings": live.warnings,
+        }
+    )
 
 
 async def read(router: Router, call: HttpCall) -> Response:
@@ -88,7 +94,7 @@ def _check_context_length(entry: Entry, value: Any) -> None:
 def _describe(router: Router, entry: Entry) -> Response:
     config, fields = router.config, []
     section: dict[str, Any] = {}
-    for name in entry.names:
+    for name in config.section_names(entry.names):
         section |= config.sections.get(name.casefold(), {})
     inherited = config.settings(base_names=entry.base_names)
     for name in WRITABLE:

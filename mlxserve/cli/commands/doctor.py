@@ -64,6 +64,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         *_disks(settings),
         *_folders(catalog),
         *_models(catalog, config, limit),
+        *_sections(config),
     ]
     if arguments.json:
         print_json([asdict(finding) for finding in findings])
@@ -218,6 +219,13 @@ def _models(catalog: Catalog, config: Config, limit: int) -> Iterator[Finding]:
         elif location.is_gguf:
             detail = f"{location.name} is GGUF, which is not served"
             yield Finding("warning", "model", detail, f"To run it, {USE_MLX}")
+
+
+def _sections(config: Config) -> Iterator[Finding]:
+    """Report what in the settings file's sections has no effect."""
+    for warning in config.section_warnings():
+        advice = f"Edit {config.path}, with a name that `mlxserve list` shows"
+        yield Finding("warning", "settings", warning, advice)
 
 
 def _finding(problem: Problem, location: Location) -> Finding:

@@ -38,7 +38,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         router, entry = own_router(config)
 
         async def run() -> None:
-            served = await find_served(config, entry) if arguments.server else None
+            served = await find_served(router.config, entry) if arguments.server else None
             async with contextlib.aclosing(Backend(router, entry, served)) as backend:
                 await use(backend, conversation, arguments)
 

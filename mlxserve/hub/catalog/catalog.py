@@ -16,6 +16,7 @@ from mlxserve.hub.checkpoint.pairing import DrafterFinder
 from mlxserve.hub.names import (
     STOCK_NAMES,
     USE_MLX,
+    aliased,
     ambiguous,
     gguf_refusal,
     hub_id,
@@ -39,8 +40,18 @@ class Catalog:
 
     def configured(self, config: Config) -> "Catalog":
         """This catalog, with the task and the drafter that each model's settings give it."""
+        config.resolve_sections(self.section_model)
         finder = DrafterFinder(lambda name: self._folder_of(name, config.settings()))
         return replace(self, entries=[entry.configured(config, finder) for entry in self.entries])
+
+    def section_model(self, section: str, config: Config) -> list[str]:
+        """The names of the model that a section of the settings means, as a request's would."""
+        base, _, adapter = section.rpartition(":")
+        if base and adapter in config.adapter_names() and not self.find(section):
+            return [f"{name}:{adapter}" for name in self.section_model(base, config)]
+        # An alias for every name would also take the section of a model that has been deleted.
+        aliases = [rule for rule in config.settings().alias if rule[0].strip("*/")]
+        return (self.find(section) or self.require(aliased(section, aliases))).names
 
     def _folder_of(self, name: str, settings: Settings) -> str:
         """The folder of the model that a setting names, or else the name. Nothing is pulled."""

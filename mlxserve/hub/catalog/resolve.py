@@ -4,6 +4,7 @@ The name may be a path, and may cause a download. So a request's `model` must ne
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -66,7 +67,9 @@ def with_draft_folders(config: Config, download: Downloader) -> Config:
         return values | {"draft_model": str(entry.path)}
 
     sections = {name: resolved(values) for name, values in config.sections.items()}
-    return Config(resolved(config.given), resolved(config.file), sections, config.path)
+    return replace(
+        config, given=resolved(config.given), file=resolved(config.file), sections=sections
+    )
 
 
 def _in_folder(name: str, path: Path) -> Entry:

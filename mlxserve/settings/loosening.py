@@ -1,0 +1,57 @@
+"""Finds what an edit of the settings file would open up, without saying so.
+
+A line can be lost by accident: to a failed save, a stray keystroke or a template's unset variable.
+Most settings are strictest when they are absent, so only a line that says so loosens them. These
+are the others.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+from mlxserve.settings.sources import Config
+
+_TRUST = "trust_remote_code"
+
+
+def without_loosening(old: Config, new: Config, held: list[str]) -> tuple[Config, list[str]]:
+    """Return the edited config with any such setting as it was, and the names of those.
+
+    `held` is those of the edit before, whose cause may still be in the file.
+    """
+    kept: dict[str, Any] = {}
+    # With no folder, the default ones are served, and they may hold other models.
+    for name in ("api_key", "models_dir"):
+        if old.file.get(name) and not new.file.get(name):
+            kept[name] = old.file[name]
+    # Prompts would be written where they were not wanted.
+    if "cache_dir" in old.file and "cache_dir" not in new.file:
+        kept["cache_dir"] = old.file["cache_dir"]
+    if old.file.get("disk_cache_size") == 0 and "disk_cache_size" not in new.file:
+        kept["disk_cache_size"] = 0
+    # The lines of a section that has lost its heading belong to whatever is above them.
+    gone = old.sections.keys() - new.sections.keys()
+    may_have_moved = _TRUST in held or any(old.sections[section].get(_TRUST) for section in gone)
+    if may_have_moved and new.file.get(_TRUST) and not old.file.get(_TRUST):
+        kept[_TRUST] = False
+
+    sections = dict(new.sections)
+    trusts_all = (new.file | kept).get(_TRUST, False)
+    distrusted = _sections_to_distrust(old, new, trusts_all, may_have_moved)
+    for section in distrusted:
+        sections[section] = sections.get(section, {}) | {_TRUST: False}
+    names = {*kept, _TRUST} if distrusted else set(kept)
+    return replace(new, file=new.file | kept, sections=sections), sorted(names - new.given.keys())
+
+
+def _sections_to_distrust(
+    old: Config, new: Config, trusts_all: bool, may_have_moved: bool
+) -> list[str]:
+    """The sections that have lost their exception to trust, or got another section's trust."""
+    found = []
+    for section, before in old.sections.items():
+        trust = new.sections.get(section, {}).get(_TRUST)
+        lost_exception = trusts_all and before.get(_TRUST) is False and trust is None
+        got_anothers = may_have_moved and trust and not before.get(_TRUST)
+        if lost_exception or got_anothers:
+            found.append(section)
+    return found
