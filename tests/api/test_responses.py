@@ -60,7 +60,7 @@ def test_a_previous_response_or_references_stand_for_the_history(talkers):
 def test_the_store_is_bounded_and_a_missing_response_is_named(talkers):
     with Server("-m", talkers.folder / "qwen3", "--response-store-size", "20KB") as server:
         create = server.client.responses.create
-        ids = [create(model="any", input="a" * 4000, store=index < 5).id for index in range(6)]
+        ids = [create(model="any", input=f"{n}" * 4000, store=n < 5).id for n in range(6)]
         assert create(model="any", input="b", previous_response_id=ids[4]).output_text
         for missing in (ids[0], ids[5], "resp_1"):
             with pytest.raises(openai.NotFoundError, match=f"previous_response_id.*{missing}"):
