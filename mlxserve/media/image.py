@@ -1,12 +1,15 @@
 """Decodes still images, whose format is told from their content."""
 
 import io
+import struct
 from dataclasses import dataclass
 from typing import BinaryIO
 
+import numpy as np
 import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from mlxserve.media.colour import ColourTags, from_profile, from_tags
 from mlxserve.media.pixels import Bounds, Pixels, check_source_size
 from mlxserve.media.pool import CancelToken
 from mlxserve.protocol.errors import ServeError
@@ -21,6 +24,7 @@ _FORMATS = ("PNG", "JPEG", "WEBP", "AVIF", "HEIF", "GIF", "BMP", "TIFF")
 _PHOTOS = ("MPO", "HEIF")
 # The decoder's buffer, and two conversions of it, at four bytes a pixel.
 _WORKING_BYTES = 12
+_HEADER_BYTES = 2**16
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -61,7 +65,7 @@ def plan(file: BinaryIO, bounds: Bounds) -> ImagePlan | None:
 
 
 def decode(file: BinaryIO, image_plan: ImagePlan, token: CancelToken) -> Pixels:
-    """Decode an image to upright RGB, scaled to the plan's bounds."""
+    """Decode an image to upright sRGB, scaled to the plan's bounds."""
     with _open(file) as opened:
         if opened.size != image_plan.source_size:
             raise ServeError("the file changed while it was read")
@@ -73,8 +77,15 @@ def decode(file: BinaryIO, image_plan: ImagePlan, token: CancelToken) -> Pixels:
         transpose = _UPRIGHT.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
         image = _eight_bits(opened) if opened.mode[0] in "IF" else opened
         mode = "RGBA" if image.has_transparency_data else "RGB"
-        image = image if image.mode == mode else image.convert(mode)
+        profile = opened.info.get("icc_profile")
+        if image.mode != mode and not (image.mode == "CMYK" and profile):
+            image = image.convert(mode)
         image = image.resize(size, Image.Resampling.LANCZOS, reducing_gap=3)
+        tags = _colour_tags(file, opened)
+    if tags and tags.need_conversion:
+        image = from_tags(np.asarray(image.convert("RGBA"), np.uint16) * np.uint16(257), tags)
+    elif profile:
+        image = from_profile(image, profile)
     return Pixels.of(image if transpose is None else image.transpose(transpose))
 
 
@@ -90,10 +101,23 @@ def _open(file: BinaryIO) -> Image.Image:
     return image
 
 
+def _colour_tags(file: BinaryIO, image: Image.Image) -> ColourTags | None:
+    """Read the tags that a file may have in the place of a profile. Pillow knows only HEIF's."""
+    if nclx := image.info.get("nclx_profile"):
+        return ColourTags(nclx["color_primaries"], nclx["transfer_characteristics"])
+    file.seek(0)
+    head = file.read(_HEADER_BYTES)
+    if image.format == "PNG":
+        found = head.partition(b"IDAT")[0].partition(b"\0\0\0\4cICP")[2]
+        return ColourTags(*found[:2]) if len(found) >= 2 else None
+    if image.format == "AVIF" and "icc_profile" not in image.info:
+        found = head.partition(b"colrnclx")[2]
+        return ColourTags(*struct.unpack_from(">HH", found)) if len(found) >= 4 else None
+    return None
+
+
 def _eight_bits(grey: Image.Image) -> Image.Image:
     """Scale a 16-bit or float image to 8 bits. Pillow would clip it, to nearly all white."""
-    import numpy as np
-
     values = np.asarray(grey)
     ranges = (65535,) if grey.mode.startswith("I;16") else (1, 255, 65535)
     peak = values.max()

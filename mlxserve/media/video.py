@@ -8,6 +8,7 @@ from typing import BinaryIO
 import av
 from PIL import Image
 
+from mlxserve.media.colour import ColourTags, from_tags
 from mlxserve.media.container import VideoTrack, measure_duration, open_track
 from mlxserve.media.pixels import Bounds, Pixels
 from mlxserve.media.pool import CancelToken
@@ -119,5 +120,10 @@ def _timed_frames(track: VideoTrack, token: CancelToken) -> Iterator[tuple[float
 
 
 def _scaled(frame: av.VideoFrame, size: tuple[int, int]) -> Image.Image:
+    """Scale a frame, and convert it to sRGB."""
+    tags = ColourTags(frame.color_primaries, frame.color_trc)
+    if tags.need_conversion:
+        deep = frame.reformat(*size, format="rgba64le", interpolation="AREA")
+        return from_tags(deep.to_ndarray().astype("uint16", copy=False), tags)
     plane = frame.reformat(*size, format="rgba", interpolation="AREA").planes[0]
     return Image.frombytes("RGBA", size, bytes(plane), "raw", "RGBA", plane.line_size)
