@@ -273,6 +273,11 @@ def _add_transcribe_arguments(transcribe: Parser) -> None:
     transcribe.add_argument("--format", choices=formats, default="text", help="(default: text)")
     transcribe.add_argument("-o", "--output-dir", metavar="DIR", help="write a file for each, here")
     transcribe.add_argument("--language", metavar="CODE", help="(default: detect it)")
+    transcribe.add_argument("--languages", metavar="CODE,CODE", help="detect only among these")
+    transcribe.add_argument(
+        "--keyword", action="append", metavar="TEXT", help="a word or phrase to expect; repeatable"
+    )
+    transcribe.add_argument("--track", type=int, metavar="N", help="hear only this audio track")
     transcribe.add_argument("-p", "--prompt", help="words to expect, or a style to follow")
     transcribe.add_argument("--temp", type=float, metavar="T", help="the temperature")
     transcribe.add_argument("--translate", action="store_true", help="translate into English")

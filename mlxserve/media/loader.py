@@ -16,7 +16,7 @@ from mlxserve.media.budget import BudgetPreempted, MediaBudget
 from mlxserve.media.job import MediaJob
 from mlxserve.media.pixels import Bounds, Pixels
 from mlxserve.media.pool import CancelToken, MediaPool
-from mlxserve.media.sound import load_sound
+from mlxserve.media.sound import NoDecoder, load_sound
 from mlxserve.media.sources import Opener, SourceOpener
 from mlxserve.protocol.errors import ServeError, describe, drop_tracebacks
 from mlxserve.protocol.notices import notify
@@ -171,11 +171,16 @@ class MediaLoader:
             return sound
         decoding = functools.partial(_decode, source, opener, item.plan, native, job)
         part = await self._pool_for(source).run(job.token, decoding)
-        if isinstance(part, Clip) and settings.video_transcriber:
-            return replace(part, sound=await load_sound(job, self._pool, source, opener, settings))
-        if getattr(item.plan, "has_sound", False):
-            cause = "the model gets only its frames, unless --video-transcriber is set"
-            notify(f"left out the sound of {source.label}: {cause}", source.where)
+        if not isinstance(part, Clip) or not getattr(item.plan, "has_sound", False):
+            return part
+        cause = "the model gets only its frames, unless --video-transcriber is set"
+        if settings.video_transcriber:
+            try:
+                sound = await load_sound(job, self._pool, source, opener, settings)
+                return replace(part, sound=sound)
+            except NoDecoder as error:
+                cause = error.message
+        notify(f"left out the sound of {source.label}: {cause}", source.where)
         return part
 
     def _pool_for(self, source: Source) -> MediaPool:

@@ -7,6 +7,7 @@ from mlxserve.media.job import MediaJob
 from mlxserve.media.pool import MediaPool
 from mlxserve.media.sources import Opener
 from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.notices import notify
 from mlxserve.protocol.parts import Sound, Source
 from mlxserve.protocol.transcription import RATE, SAMPLE_BYTES
 from mlxserve.settings.declared import Settings
@@ -15,17 +16,19 @@ if TYPE_CHECKING:
     from mlxserve.media.audio import AudioReader
 
 
+class NoDecoder(ServeError):
+    """A file has audio tracks, and none of them can be decoded."""
+
+
 async def load_sound(
     job: MediaJob, pool: MediaPool, source: Source, opener: Opener, settings: Settings
 ) -> Sound | None:
     """Decode a source's audio into the job, reserving memory as the buffer grows.
 
-    Returns None if it has no audio track, or an empty one.
+    Returns None if there are no samples.
     """
     with contextlib.ExitStack() as stack:
         reader = await pool.run(job.token, lambda: _open(stack, source, opener))
-        if reader is None:
-            return None
         before, longest = job.held, int(settings.audio_max_duration * RATE)
         # An estimate may be far too high, and is no reason to refuse.
         room = (job.budget.limit - before) // SAMPLE_BYTES
@@ -42,18 +45,17 @@ async def load_sound(
             wanted = capacity + max(capacity // 4, 10 * RATE)
         pcm, digest = await pool.run(job.token, reader.finish)
     job.shrink_to(before + len(pcm))
+    for notice in reader.notices:
+        notify(notice, source.where)
     if not reader.count:
         return None
     job.content[digest] = pcm
     return Sound(source.where, digest, 0, reader.count, source.uuid, reader.begins or 0.0)
 
 
-def _open(stack: contextlib.ExitStack, source: Source, opener: Opener) -> "AudioReader | None":
-    from mlxserve.media.audio import AudioReader, NoAudioTrack
+def _open(stack: contextlib.ExitStack, source: Source, opener: Opener) -> "AudioReader":
+    from mlxserve.media.audio import AudioReader
 
-    try:
-        reader = AudioReader(stack.enter_context(opener()), source.start, source.end)
-    except NoAudioTrack:
-        return None
+    reader = AudioReader(stack.enter_context(opener()), source)
     stack.callback(reader.close)
     return reader

@@ -33,6 +33,8 @@ class Source(Struct, frozen=True, tag=True):
     max_frames: int | None = None
     start: float = 0.0
     end: float | None = None
+    # The only audio track to hear, counted from 1.
+    track: int | None = None
     # A document's file name or title.
     name: str | None = None
     # It is part of a conversation's history, so if it cannot be read it is left out.

@@ -18,7 +18,11 @@ class TranscriptionOptions(Struct, frozen=True, kw_only=True):
 
     translate: bool = False
     language: str | None = None
+    # The languages that it may be in. Empty for any.
+    languages: list[str] = []
     prompt: str | None = None
+    # Words or phrases to expect.
+    keywords: list[str] = []
     temperature: float = 0.0
     # Time each word. A model that cannot refuses the first, and ignores the second.
     words: bool = False
@@ -73,7 +77,9 @@ class Completed(Struct, frozen=True, tag=True):
     """An item's transcript is complete."""
 
     item: int
+    # The name of the first language that was heard, and the codes of them all.
     language: str | None
+    languages: list[str] = []
 
 
 class Progress(Struct, frozen=True, tag=True):

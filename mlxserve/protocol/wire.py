@@ -15,6 +15,7 @@ from mlxserve.protocol.capabilities import TaskName, UnsupportedInputs
 from mlxserve.protocol.encoding import EncodeRequest, EncodeResult
 from mlxserve.protocol.errors import Fault
 from mlxserve.protocol.events import Event
+from mlxserve.protocol.notices import Notice
 from mlxserve.protocol.parts import VisionSpec
 from mlxserve.protocol.request import Request, Sampling
 from mlxserve.protocol.synthesis import AudioChunk, SynthesisRequest
@@ -97,6 +98,9 @@ class Attach(Struct, tag=True):
 
 class Accepted(Struct, tag=True):
     """Answers a command that succeeded and has no result."""
+
+    # What it asked for that the model will not get.
+    notices: list[Notice] = []
 
 
 class Prepare(Struct, tag=True):

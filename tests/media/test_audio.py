@@ -15,21 +15,22 @@ from mlxserve.media import audio
 from mlxserve.media.loader import MediaLoader
 from mlxserve.media.microphone import LiveAudioDecoder
 from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.notices import collect_notices
 from mlxserve.protocol.parts import Source
 from mlxserve.settings.declared import Settings
-from tests.support.speech import RATE, chirps, recording
+from tests.support.speech import RATE, chirps, recording, with_tracks
 
 TONE = (np.sin(np.arange(3 * RATE) * 2 * np.pi * 440 / RATE) * 8000).astype("<i2")
 
 
-def decoded(content, start=0.0, end=None, **settings):
+def decoded(content, start=0.0, end=None, track=None, **settings):
     """Return a file's samples, checking that exactly their memory is reserved and then freed."""
 
     async def scenario():
         loader = MediaLoader(Settings(**settings), allowlist=None)
         job, source = (
             loader.job(),
-            Source("file", io.BytesIO(content), "audio", start=start, end=end),
+            Source("file", io.BytesIO(content), "audio", start=start, end=end, track=track),
         )
         try:
             (sound,) = await loader.load(job, [source], Settings(**settings))
@@ -57,6 +58,7 @@ def assert_is_the_tone(samples):
         ("wav", "pcm_s16le", 8000, {}),
         ("wav", "pcm_s24le", 44100, {}),
         ("wav", "pcm_f32le", 48000, {}),
+        ("wav", "pcm_u8", 8000, {}),
         ("wav", "pcm_mulaw", 8000, {}),
         ("flac", "flac", 44100, {}),
         ("mp3", "libmp3lame", 22050, {}),
@@ -68,9 +70,11 @@ def assert_is_the_tone(samples):
         ("aiff", "pcm_s16be", 32000, {}),
     ],
 )
-@pytest.mark.parametrize("channels", [(1,), (1, 1), (0, 1)])
+@pytest.mark.parametrize("channels", [(1,), (1, 1), (0, 1), (1, -1)])
 def test_any_format_rate_and_channels_give_the_same_sound(format, codec, rate, muxer, channels):
+    notices = collect_notices()
     assert_is_the_tone(decoded(recording(TONE, format, codec, rate, channels, **muxer)))
+    assert not notices
 
 
 @pytest.mark.parametrize("count", [4, 6, 9])
@@ -99,7 +103,9 @@ def test_a_gap_in_the_packets_is_silence():
 
 def test_mp3s_that_were_joined_end_to_end():
     joined = recording(chirps(1), "mp3", "libmp3lame") * 12
+    notices = collect_notices()
     assert len(decoded(joined)) / RATE == pytest.approx(12.5, abs=1.2)
+    assert not notices
 
 
 @pytest.mark.parametrize("size", [0, 0xFFFFFFFF])
@@ -107,7 +113,9 @@ def test_a_wav_that_was_streamed(size):
     content = bytearray(recording(TONE))
     for at in (4, content.index(b"data") + 4):
         content[at : at + 4] = struct.pack("<I", size)
+    notices = collect_notices()
     assert np.array_equal(decoded(bytes(content)), TONE)
+    assert not notices
 
 
 @pytest.mark.parametrize("estimate", [0, 100, 10**10])
@@ -118,9 +126,69 @@ def test_a_length_is_only_an_estimate(estimate, monkeypatch):
     assert np.array_equal(decoded(recording(sound), media_memory=2**20), sound)
 
 
-def test_an_mp3_that_is_cut_short_gives_what_it_has():
-    content = recording(chirps(10), "mp3", "libmp3lame")
-    assert len(decoded(content[: len(content) // 2])) / RATE == pytest.approx(5, abs=0.3)
+@pytest.mark.parametrize(
+    ("format", "codec", "muxer"),
+    [
+        ("wav", "pcm_s16le", {}),
+        ("flac", "flac", {}),
+        ("mp3", "libmp3lame", {}),
+        ("ogg", "libopus", {}),
+        ("webm", "libopus", {}),
+        ("ipod", "aac", {"movflags": "frag_keyframe+empty_moov", "frag_duration": "1000000"}),
+        ("aiff", "pcm_s16be", {}),
+        ("caf", "pcm_s16le", {}),
+        ("adts", "aac", {}),
+        ("avi", "pcm_s16le", {}),
+        ("mpegts", "aac", {}),
+    ],
+)
+def test_a_truncated_file_gives_what_it_has_and_says_so(format, codec, muxer):
+    content, notices = recording(chirps(10.1), format, codec, **muxer), collect_notices()
+    decoded(content)
+    decoded(content[: len(content) // 2 + 1], end=2)
+    assert not notices
+    seconds = len(decoded(content[: len(content) // 2 + 1])) / RATE
+    assert seconds == pytest.approx(5, abs=0.6)
+    (notice,) = notices
+    assert notice.message == f"the file is truncated: its sound breaks off at {seconds:.1f} s"
+
+
+def test_damage_in_the_middle_is_reported():
+    content, notices = bytearray(recording(chirps(10), "ipod", "aac")), collect_notices()
+    content[len(content) // 3 : len(content) // 2] = b"\x55" * (
+        len(content) // 2 - len(content) // 3
+    )
+    assert len(decoded(bytes(content))) / RATE == pytest.approx(10, abs=0.3)
+    assert "s of the sound: the file is damaged" in notices[0].message
+
+
+def test_an_inverted_channel_gives_the_same_samples_whichever_is_louder():
+    louder = np.repeat([1.0, 0.9, 1.1], RATE)
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((2, 2, RATE, 0, "NONE", ""))
+        writer.writeframes(np.stack([TONE, -TONE * louder], 1).astype("<i2").tobytes())
+    assert decoded(file.getvalue()) == pytest.approx(TONE * (1 + louder) / 2, abs=2)
+
+
+@pytest.mark.parametrize("tags", [(None, None), ("eng", "eng"), (None, "eng")])
+def test_tracks_of_one_recording_are_mixed_in_time(tags):
+    first, second, notices = chirps(4), chirps(1, seed=1), collect_notices()
+    content = with_tracks((second, tags[0], 2), (first, tags[1], 0))
+    expected = first / 2
+    expected[2 * RATE : 3 * RATE] += second / 2
+    assert decoded(content) == pytest.approx(expected, abs=1)
+    assert not notices
+
+
+def test_tracks_in_other_languages_are_named_and_can_be_chosen():
+    content, notices = with_tracks((TONE, "eng", 0), (chirps(3), "ger", 0)), collect_notices()
+    assert np.array_equal(decoded(content, track=2), chirps(3))
+    assert not notices
+    assert np.array_equal(decoded(content), TONE)
+    assert notices[0].message.startswith("left out audio track 2 (ger): track 1 (eng) was heard")
+    with pytest.raises(ServeError, match="`track` is 3, and it has 2"):
+        decoded(content, track=3)
 
 
 def test_a_span():

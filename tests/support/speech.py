@@ -99,11 +99,11 @@ def chirps(seconds, seed=0):
     )
 
 
-def spoken(text, rate=RATE):
+def spoken(text, rate=RATE, voice="en-us"):
     """The samples of a synthetic voice saying the text. Skips the test without espeak-ng."""
     if not shutil.which("espeak-ng"):
         pytest.skip("needs espeak-ng to make speech: install it with brew or apt")
-    command = ["espeak-ng", "-v", "en-us", "-s", "150", "--stdout", text]
+    command = ["espeak-ng", "-v", voice, "-s", "150", "--stdout", text]
     wav = subprocess.run(command, capture_output=True, check=True).stdout
     return samples_of(io.BytesIO(wav), rate)
 
@@ -132,6 +132,20 @@ def recording(
     with av.open(buffer, "w", format=format, container_options=muxer) as container:
         stream = container.add_stream(codec, rate=rate, layout=layout, options=options or {})
         container.mux([*stream.encode(frame), *stream.encode()])
+    return buffer.getvalue()
+
+
+def with_tracks(*tracks, format="matroska", codec="flac"):
+    """A file of audio tracks. Each is its samples, its language's tag or None, and its start."""
+    buffer = io.BytesIO()
+    with av.open(buffer, "w", format=format) as container:
+        streams = [container.add_stream(codec, rate=RATE, layout="mono") for _ in tracks]
+        for stream, (_, language, _) in zip(streams, tracks, strict=True):
+            stream.metadata["language"] = language or "und"
+        for stream, (samples, _, start) in zip(streams, tracks, strict=True):
+            frame = av.AudioFrame.from_ndarray(samples[None], format="s16", layout="mono")
+            frame.sample_rate, frame.pts = RATE, start * RATE
+            container.mux([*stream.encode(frame), *stream.encode()])
     return buffer.getvalue()
 
 

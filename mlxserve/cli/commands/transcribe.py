@@ -15,8 +15,10 @@ from rich.progress import Progress as Bar
 from mlxserve.api.dialects.openai.audio import AudioBody, audio_source
 from mlxserve.api.dialects.openai.transcripts import TranscriptBuilder
 from mlxserve.cli.resolve import own_router
+from mlxserve.cli.terminal import note
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.notices import collect_notices, notices
 from mlxserve.protocol.transcription import (
     RATE,
     SAMPLE_BYTES,
@@ -32,6 +34,9 @@ from mlxserve.settings.sources import Config
 _FLAGS = {
     "temperature": "--temperature",
     "language": "--language",
+    "languages": "--languages",
+    "keywords": "--keyword",
+    "track": "--track",
     "prompt": "--prompt",
     "timestamp_granularities": "--words",
     "translation": "--translate",
@@ -42,6 +47,9 @@ _SUFFIXES = {"text": "txt", "verbose_json": "json"}
 def main(arguments: argparse.Namespace, config: Config) -> None:
     fields = {
         "language": arguments.language,
+        "languages": arguments.languages.split(",") if arguments.languages else [],
+        "keywords": arguments.keyword or [],
+        "track": arguments.track,
         "prompt": arguments.prompt,
         # Only the flag: a temperature in the settings file is meant for chat models.
         "temperature": arguments.temperature if arguments.temp is None else arguments.temp,
@@ -56,8 +64,19 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         targets = _targets(arguments)
         asyncio.run(_run(*own_router(config), options, targets, arguments))
     except ServeError as error:
-        flag = _FLAGS.get(error.field or "", f"`{error.field}`")
-        raise ServeError(error.message.replace(f"`{error.field}`", flag)) from error
+        raise ServeError(_with_flags(error.message)) from error
+
+
+def _with_flags(message: str) -> str:
+    """A message with the API's fields replaced by the command's flags."""
+    for field, flag in _FLAGS.items():
+        message = message.replace(f"`{field}`", flag)
+    return message
+
+
+def _print_notices(name: str) -> None:
+    for notice in notices():
+        note(f"Warning: {name}: {_with_flags(notice.message)}")
 
 
 def _targets(arguments: argparse.Namespace) -> list[Path | None]:
@@ -89,18 +108,24 @@ async def _run(
     failures = []
     try:
         if options.live:
+            collect_notices()
+            await router.speech.check(entry, options)
+            _print_notices("standard input")
             async with router.speech.listen(entry, options) as listener:
                 await _from_stdin(listener)
             return
         for name, target in zip(arguments.files, targets, strict=True):
+            collect_notices()
             try:
-                text = (await _from_file(router, entry, name, options)).render(arguments.format)
+                transcript = await _from_file(router, entry, name, arguments.track, options)
             except ServeError as error:
                 if error.field != "file":
                     raise
                 # One bad file does not stop the others from being transcribed.
                 failures.append(error.message.replace("`file`", name))
                 continue
+            _print_notices(name)
+            text = transcript.render(arguments.format)
             if target:
                 await asyncio.to_thread(target.write_text, text, encoding="utf-8")
             else:
@@ -112,14 +137,14 @@ async def _run(
 
 
 async def _from_file(
-    router: Router, entry: Entry, name: str, options: TranscriptionOptions
+    router: Router, entry: Entry, name: str, track: int | None, options: TranscriptionOptions
 ) -> TranscriptBuilder:
     """Transcribe one recording, with a progress bar."""
     transcript, console = TranscriptBuilder(options), Console(stderr=True)
     with Bar(console=console, transient=True, disable=not console.is_terminal) as bar:
         task = bar.add_task(Path(name).name.replace("[", r"\["), total=None)
         async with contextlib.aclosing(
-            router.speech.transcribe(entry, audio_source(name), options)
+            router.speech.transcribe(entry, audio_source(name, track), options)
         ) as events:
             async for event in events:
                 transcript.take(event)

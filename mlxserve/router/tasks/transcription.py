@@ -12,6 +12,7 @@ from mlxserve.media.job import MediaJob
 from mlxserve.media.loader import MediaLoader
 from mlxserve.protocol import wire
 from mlxserve.protocol.client import CLIENT
+from mlxserve.protocol.notices import notify
 from mlxserve.protocol.parts import Clip, Media, Sound, Source
 from mlxserve.protocol.transcription import (
     Segment,
@@ -50,7 +51,9 @@ class SpeechClient:
     async def check(self, entry: Entry, options: TranscriptionOptions) -> None:
         """Raise unless this is a speech model that accepts these options. No weights are loaded."""
         require(entry, "speech")
-        await self._workers.ask(entry, wire.CheckTranscription(options), wire.Accepted)
+        accepted = await self._workers.ask(entry, wire.CheckTranscription(options), wire.Accepted)
+        for notice in accepted.notices:
+            notify(notice.message, notice.param)
 
     @contextlib.asynccontextmanager
     async def listen(self, entry: Entry, options: TranscriptionOptions) -> AsyncIterator[Listener]:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import io
 from collections.abc import AsyncGenerator
 from typing import Annotated, Any, Literal
 
@@ -18,6 +19,7 @@ from mlxserve.api.server.decoding import decode
 from mlxserve.api.server.form import read_form
 from mlxserve.api.server.http import HttpCall
 from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.notices import notices_header
 from mlxserve.protocol.parts import Sound, Source
 from mlxserve.protocol.transcription import (
     Segment,
@@ -27,7 +29,7 @@ from mlxserve.protocol.transcription import (
 )
 from mlxserve.router.router import Router
 
-_LISTS = ("timestamp_granularities", "include")
+_LISTS = ("timestamp_granularities", "include", "languages", "keywords")
 # SubRip has two digits for the hours.
 _MAX_SECONDS = 100 * 3600 - 1
 
@@ -37,7 +39,10 @@ class AudioBody(Struct, kw_only=True):
 
     model: str | None = None
     language: str | None = None
+    languages: list[str] = []
     prompt: str | None = None
+    keywords: list[str] = []
+    track: Annotated[int, Meta(ge=1)] | None = None
     temperature: Annotated[float, Meta(ge=0, le=1)] | None = None
     response_format: Format = "json"
     timestamp_granularities: list[Literal["word", "segment"]] = []
@@ -64,7 +69,9 @@ class AudioBody(Struct, kw_only=True):
         return TranscriptionOptions(
             translate=translate,
             language=self.language,
+            languages=self.languages,
             prompt=self.prompt,
+            keywords=self.keywords,
             temperature=self.temperature or 0.0,
             words=words,
             words_if_supported=bool(self.include) or self.response_format in ("srt", "vtt"),
@@ -78,9 +85,10 @@ class SubtitlesBody(Struct, kw_only=True):
     response_format: SubtitleFormat = "srt"
 
 
-def audio_source(location: str) -> Source:
-    """Return the source for a recording at a path, a URL or a data URI."""
-    return Source("file", memoryview(msgspec.json.encode(location)), "audio")
+def audio_source(file: str | io.BytesIO, track: int | None) -> Source:
+    """Return the source for an upload, or for a recording at a path, a URL or a data URI."""
+    location = memoryview(msgspec.json.encode(file)) if isinstance(file, str) else file
+    return Source("file", location, "audio", track=track)
 
 
 async def transcriptions(router: Router, call: HttpCall) -> ASGIApp:
@@ -113,9 +121,7 @@ async def _answer(router: Router, call: HttpCall, translate: bool) -> ASGIApp:
         if texts := [value for value in values if value and isinstance(value, str)]:
             fields[name] = texts if name in _LISTS else texts[-1]
     body = AudioBody.of(fields)
-    source = (
-        audio_source(files[0]) if isinstance(files[0], str) else Source("file", files[0], "audio")
-    )
+    source = audio_source(files[0], body.track)
     transcript = TranscriptBuilder(body.options(translate))
     entry = await router.registry.find_for("speech", body.model)
     events = router.speech.transcribe(entry, source, transcript.options)
@@ -125,7 +131,8 @@ async def _answer(router: Router, call: HttpCall, translate: bool) -> ASGIApp:
         async for event in events:
             transcript.take(event)
     media_type = MEDIA_TYPES.get(body.response_format, "text/plain")
-    return Response(transcript.render(body.response_format), media_type=media_type)
+    headers = {} if media_type == "application/json" else notices_header()
+    return Response(transcript.render(body.response_format), 200, headers, media_type)
 
 
 async def _frames(
@@ -139,5 +146,5 @@ async def _frames(
             else:
                 # Something for each window, so that a long silence does not time the client out.
                 yield b": listening\n\n"
-    yield sse.data({"type": "transcript.text.done", "text": transcript.text})
+    yield sse.data({"type": "transcript.text.done"} | transcript.summary())
     yield b"data: [DONE]\n\n"

@@ -25,6 +25,7 @@ class MediaOptions(Struct, kw_only=True):
     max_frames: Annotated[int, Meta(ge=1, le=MAX_FRAMES)] | None = None
     start: Seconds | None = None
     end: Seconds | None = None
+    track: Annotated[int, Meta(ge=1)] | None = None
     uuid: str | None = None
 
 
@@ -126,6 +127,7 @@ class ContentPart(MediaOptions, kw_only=True):
             max_frames=media.max_frames or self.max_frames,
             start=start,
             end=end,
+            track=media.track or self.track,
             name=self.document_name,
         )
 

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from mlxserve.api.dialects.openai.subtitles import render_subtitles
+from mlxserve.protocol.notices import notices_field
 from mlxserve.protocol.parts import Sound
 from mlxserve.protocol.transcription import (
     RATE,
@@ -23,6 +24,11 @@ MEDIA_TYPES = {"json": "application/json", "verbose_json": "application/json", "
 _FRAMES_PER_SECOND = 100
 
 
+def languages_field(codes: list[str]) -> dict[str, Any]:
+    """OpenAI's list of the languages that were heard, or no field if they are not known."""
+    return {"languages": [{"code": code} for code in codes]} if codes else {}
+
+
 @dataclass
 class TranscriptBuilder:
     """Collects a transcription's events, and renders the result."""
@@ -32,6 +38,7 @@ class TranscriptBuilder:
     duration: float = 0.0
     begins: float = 0.0
     language: str | None = None
+    languages: list[str] = field(default_factory=list)
     pieces: list[str] = field(default_factory=list)
     segments: list[Segment] = field(default_factory=list)
 
@@ -47,14 +54,18 @@ class TranscriptBuilder:
                 self.pieces.append(event.text)
                 self.segments += [segment.shifted(self.begins) for segment in event.segments]
             case Completed():
-                self.language = event.language
+                self.language, self.languages = event.language, event.languages
+
+    def summary(self) -> dict[str, Any]:
+        """The fields that a JSON reply and a stream's last event share."""
+        return {"text": self.text} | languages_field(self.languages) | notices_field()
 
     def render(self, format: Format) -> str:
         if format == "text":
             return self.text + "\n"
         if format in ("srt", "vtt"):
             return render_subtitles(self.segments, format)
-        content = {"text": self.text, "usage": {"type": "duration", "seconds": self.duration}}
+        content = self.summary() | {"usage": {"type": "duration", "seconds": self.duration}}
         verbose = self._verbose() if format == "verbose_json" else {}
         return json.dumps(content | verbose, ensure_ascii=False) + "\n"
 

@@ -27,6 +27,7 @@ from mlxserve.api.server.http import error_body
 from mlxserve.media import data_uri
 from mlxserve.media.pool import CancelToken
 from mlxserve.protocol.errors import ServeError, drop_tracebacks
+from mlxserve.protocol.notices import collect_notices, notices_field
 from mlxserve.router.router import Router
 
 if TYPE_CHECKING:
@@ -147,6 +148,7 @@ class RealtimeConnection:
     async def _update(self, session: SessionConfig) -> None:
         """Apply new settings. Audio that came under the old ones is flushed first."""
         old = self._session
+        collect_notices()
         if session.transcription != old.transcription:
             await self._connect(session.transcription)
         if (session.format, session.turn_detection) != (old.format, old.turn_detection):
@@ -154,7 +156,7 @@ class RealtimeConnection:
             await self._items.append(self._flush_audio())
             self._decoder, self._detector, self._in_mid_turn = None, None, speaking
         self._session = session
-        await self._emit("session.updated", session=session.to_json(self._id))
+        await self._emit("session.updated", session=session.to_json(self._id), **notices_field())
 
     async def _connect(self, changed: TranscriptionConfig | None = None) -> None:
         """Connect to the model if not connected, or to the one that `changed` names.

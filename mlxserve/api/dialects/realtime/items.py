@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from mlxserve.api.dialects.answer import new_id
+from mlxserve.api.dialects.openai.transcripts import languages_field
 from mlxserve.api.server.http import error_body
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol.errors import ServeError
@@ -141,7 +142,7 @@ class ItemTracker:
                     item.pieces.append(event.text)
                     await self._emit_transcription("delta", item, delta=event.text)
                 elif isinstance(event, Completed):
-                    await self._complete(self._committed.pop(event.item))
+                    await self._complete(self._committed.pop(event.item), event.languages)
         except ServeError as error:
             lost = list(self._committed.values())
             # An item with no audio yet lives on, since `speech_started` may have named it.
@@ -154,9 +155,10 @@ class ItemTracker:
                 await self._emit_transcription("failed", item, **error_body(error))
             self._drained.set()
 
-    async def _complete(self, item: AudioItem) -> None:
+    async def _complete(self, item: AudioItem, languages: list[str]) -> None:
         text, usage = "".join(item.pieces), {"type": "duration", "seconds": item.samples / RATE}
-        await self._emit_transcription("completed", item, transcript=text, usage=usage)
+        heard = languages_field(languages if text else [])
+        await self._emit_transcription("completed", item, transcript=text, usage=usage, **heard)
         await self._emit("conversation.item.done", **item.to_json(text))
         if not self._committed:
             self._drained.set()

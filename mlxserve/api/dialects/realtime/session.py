@@ -31,10 +31,18 @@ class TranscriptionConfig(Struct, frozen=True):
 
     model: str | None = None
     language: str | None = None
+    languages: list[str] | None = None
     prompt: str | None = None
+    keywords: list[str] | None = None
 
     def options(self) -> TranscriptionOptions:
-        return TranscriptionOptions(language=self.language, prompt=self.prompt, live=True)
+        return TranscriptionOptions(
+            language=self.language,
+            languages=self.languages or [],
+            prompt=self.prompt,
+            keywords=self.keywords or [],
+            live=True,
+        )
 
 
 class TurnDetection(Struct, frozen=True):
@@ -66,6 +74,9 @@ class SessionConfig(Struct, frozen=True):
         merged = msgspec.to_builtins(self)
         for key, value in changes.items():
             if isinstance(value, dict):
+                if key == "transcription" and value.keys() & {"language", "languages"}:
+                    # They are two forms of one setting, so either replaces the other.
+                    merged[key] |= {"language": None, "languages": None}
                 merged[key] = (merged.get(key) or {}) | value
             elif value is not None or key == "turn_detection":
                 merged[key] = value
