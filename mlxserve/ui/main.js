@@ -3,10 +3,11 @@
 import { startChat } from "./chat/view.js";
 import { startModels } from "./models/view.js";
 import { catalog } from "./shared/catalog.js";
-import { byId, say } from "./shared/dom.js";
+import { byId } from "./shared/dom.js";
 import { fillIcons } from "./shared/icons.js";
 import { takeOwnerToken } from "./shared/key.js";
 import { startTheme } from "./shared/theme.js";
+import { explain } from "./shared/words.js";
 import { startTranscribe } from "./transcribe/view.js";
 
 takeOwnerToken();
@@ -33,5 +34,5 @@ addEventListener("hashchange", () => {
 });
 route();
 
-catalog.watch(() => say(byId("offline"), catalog.problem));
+catalog.watch(() => explain(byId("offline"), catalog.problem));
 catalog.refresh();

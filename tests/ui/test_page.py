@@ -147,7 +147,7 @@ def test_what_cannot_be_sent_is_explained(user):
     assert user.asked == []
 
     user.set({"JSON schema": '{"type": "nothing"}'})
-    expect(user.ask("Hello").get_by_role("alert")).to_contain_text("response_format")
+    expect(user.ask("Hello").get_by_role("alert")).to_contain_text("JSON schema is invalid")
     user.excuse(400)
 
 
@@ -309,7 +309,7 @@ def test_a_file_is_transcribed_and_saved_as_subtitles(user, site):
     sound = media.clip([media.noise(0)] * 12, format="matroska", setup=track)
     page = user.open("transcribe", "parakeet")
     user.hand_over("drop", "broken.wav", "audio/wav", b"no sound")
-    expect(page.locator("#transcribe-problem")).to_contain_text("file")
+    expect(page.locator("#transcribe-problem")).to_contain_text("broken.wav: ")
     user.excuse(400)
 
     with page.expect_file_chooser() as chooser:

@@ -2,8 +2,9 @@
 
 import { events, request } from "../shared/api.js";
 import { catalog } from "../shared/catalog.js";
+import { relabelled } from "../shared/words.js";
 import { asPart } from "./attachments.js";
-import { requestOptions } from "./settings.js";
+import { labelOf, requestOptions } from "./settings.js";
 import { shownLine } from "./tree.js";
 
 // An answer that is being written is stamped this often, which is how other tabs know.
@@ -28,7 +29,7 @@ export async function answer(chat, onChange) {
   const message = line.at(-1);
   const controller = new AbortController();
   answering.set(chat.id, { message, controller });
-  Object.assign(message, { finish: null, error: null, usage: null, timings: null });
+  Object.assign(message, { finish: null, error: null, refusedFile: null, usage: null, timings: null });
   const beat = () => {
     message.writtenAt = Date.now();
     onChange();
@@ -46,7 +47,12 @@ export async function answer(chat, onChange) {
     }
   } catch (error) {
     if (controller.signal.aborted) message.finish = "stopped";
-    else message.error = error.message;
+    else {
+      const file = fileAt(error.field, line, chat.settings);
+      message.error = relabelled(error, file?.name ?? labelOf(error.field));
+      // The server leaves a file that it cannot read out of later turns.
+      if (file && error.status < 500) message.refusedFile = file.id;
+    }
   }
   clearInterval(beating);
   message.writtenAt = null;
@@ -54,11 +60,21 @@ export async function answer(chat, onChange) {
   onChange();
 }
 
+/** The messages that a request holds, in its order. */
+function sentMessages(line, { system }) {
+  const said = line.filter(({ role, text }) => role === "user" || text);
+  return system?.trim() ? [{ role: "system", text: system }, ...said] : said;
+}
+
+/** The file that a field of the request means, such as `messages[2].content[0]`, if it means one. */
+function fileAt(field, line, settings) {
+  const [, message, part] = /^messages\[(\d+)\]\.content\[(\d+)\]/.exec(field) ?? [];
+  return sentMessages(line, settings)[message]?.files?.[part];
+}
+
 async function bodyFor(line, settings) {
   const last = line.at(-1);
-  const said = line.filter(({ role, text }) => role === "user" || text);
-  const messages = await Promise.all(said.map((message) => asMessage(message, catalog.find(last.model))));
-  if (settings.system?.trim()) messages.unshift({ role: "system", content: settings.system });
+  const messages = await Promise.all(sentMessages(line, settings).map((message) => asMessage(message, catalog.find(last.model))));
   return {
     model: last.model,
     messages,

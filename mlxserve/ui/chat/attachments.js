@@ -3,6 +3,7 @@
 import { html } from "../shared/dom.js";
 import { plural, size } from "../shared/format.js";
 import { icon } from "../shared/icons.js";
+import { ONCE } from "../shared/once.js";
 import { iconButton } from "../shared/widgets.js";
 import { loadBlob, saveBlob } from "./store.js";
 import { newId } from "./tree.js";
@@ -71,6 +72,13 @@ export function leftOut(messages, model) {
   return `${model.id} takes no ${NOUNS[file.kind]}, so it goes on without ${names}. Another model can still be given ${others.length ? "them" : "it"}.`;
 }
 
+/** What is wrong with going on from these messages, if the server refused one of their files. */
+export function refusedEarlier(messages) {
+  const refused = messages.at(-1)?.refusedFile;
+  const file = messages.flatMap(({ files = [] }) => files).find(({ id }) => id === refused);
+  return file ? `${file.name} was refused, so a new message would go on without it. To replace it, edit the message that holds it.` : "";
+}
+
 export async function asPart({ id, kind, name }, model) {
   if (!takes(model, kind)) {
     return { type: "text", text: `[The ${kind} ${JSON.stringify(name)} was attached here, but you cannot take it.]\n\n` };
@@ -100,7 +108,7 @@ function addressOf(id) {
 export function preview(file, onRemove) {
   const name = html("span", { class: "name", title: file.name }, file.name);
   const label = html("figcaption", { class: "row" }, icon("file"), name, html("span", { class: "muted" }, size(file.size)));
-  if (onRemove) label.append(iconButton("close", `Remove ${file.name}`, onRemove));
+  if (onRemove) label.append(iconButton("close", `Remove ${file.name}`, onRemove, ONCE));
   const figure = html("figure", { class: "file" }, label);
   // One that can be removed is still a draft, and too small for a player.
   if (!(file.kind in NOUNS) || (onRemove && file.kind === "audio")) return figure;

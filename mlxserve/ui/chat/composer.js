@@ -2,7 +2,7 @@
 
 import { byId, fill, fitHeight, isSubmit, isTouch, onSingleClick, say, setValue, whenChanged } from "../shared/dom.js";
 import { acceptFiles } from "../shared/intake.js";
-import { attach, leftOut, mismatch, preview } from "./attachments.js";
+import { attach, leftOut, mismatch, preview, refusedEarlier } from "./attachments.js";
 import { dropFiles } from "./store.js";
 import { shownLine } from "./tree.js";
 
@@ -12,6 +12,7 @@ const area = byId("draft");
 export function startComposer({ current, onDraft, onSend, onStop }) {
   let problem = "";
   let attaching = Promise.resolve();
+  let refusedCount = 0;
 
   const drawFiles = whenChanged((files) => fill(byId("draft-files"), files.map((file) => preview(file, () => detach(file)))));
 
@@ -27,7 +28,8 @@ export function startComposer({ current, onDraft, onSend, onStop }) {
     const { chat, model } = current();
     problem = text;
     say(byId("composer-problem"), problem || mismatch(chat.draft.files, model));
-    say(byId("composer-note"), leftOut(shownLine(chat), model));
+    const line = shownLine(chat);
+    say(byId("composer-note"), leftOut(line, model) || refusedEarlier(line));
   }
 
   function detach({ id }) {
@@ -47,6 +49,7 @@ export function startComposer({ current, onDraft, onSend, onStop }) {
         (error) => refusals.push(error.message),
       );
     }
+    refusedCount += refusals.length;
     onDraft(chat);
     draw();
     complain(refusals.join("\n"));
@@ -55,8 +58,10 @@ export function startComposer({ current, onDraft, onSend, onStop }) {
 
   async function submit(event) {
     event.preventDefault();
-    // A file that was pasted just before Enter belongs to this message.
+    // A file that was pasted just before Enter belongs to this message, which waits if it is refused.
+    const refusedBefore = refusedCount;
     await attaching;
+    if (refusedCount > refusedBefore) return;
     const { chat, model } = current();
     const { text, files } = chat.draft;
     complain("");

@@ -1,6 +1,7 @@
 // The list of chats: searching, renaming and deleting them.
 
 import { byId, fill, html, isComposing } from "../shared/dom.js";
+import { ONCE } from "../shared/once.js";
 import { iconButton } from "../shared/widgets.js";
 import { liveAnswer } from "./answer.js";
 import { chats, save } from "./store.js";
@@ -57,7 +58,7 @@ export function startHistory({ currentId, onOpen, onRename, onDelete }) {
       { class: liveAnswer(chat) ? "row live" : "row" },
       link,
       Boolean(chat.title) && iconButton("edit", `Rename ${title}`, () => rename(node, id, title)),
-      iconButton("trash", `Delete ${title}`, () => onDelete(chats.get(id))),
+      iconButton("trash", `Delete ${title}`, () => onDelete(chats.get(id)), ONCE),
     );
     return node;
   }

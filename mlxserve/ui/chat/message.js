@@ -4,7 +4,9 @@ import { markdownIn } from "../markdown/render.js";
 import { catalog } from "../shared/catalog.js";
 import { fill, fitHeight, html, isComposing, isSubmit, say, setText, setValue, whenChanged } from "../shared/dom.js";
 import { count, duration, plural, rate } from "../shared/format.js";
+import { ONCE } from "../shared/once.js";
 import { copyButton, iconButton } from "../shared/widgets.js";
+import { explain } from "../shared/words.js";
 import { preview } from "./attachments.js";
 import { isJson, sourceOf } from "./export.js";
 import { readAloudButton, voiceModel } from "./voice.js";
@@ -79,7 +81,7 @@ function question(first, actions) {
       versionSwitch(message, versions, busy, actions),
       copyButton("Copy", () => message.text),
       iconButton("edit", "Edit", begin, { disabled: busy }),
-      iconButton("trash", "Delete from here", () => actions.remove(message), { disabled: busy }),
+      iconButton("trash", "Delete from here", () => actions.remove(message), { disabled: busy, ...ONCE }),
     ),
   );
 
@@ -144,7 +146,7 @@ function reply(first, actions) {
     drawBody(sourceOf(message), live);
     const loaded = catalog.find(message.model)?.status.value === "loaded";
     say(waiting, thinking && !message.reasoning && (loaded ? "Reading the prompt…" : "Loading the model…"));
-    say(problem, message.error);
+    explain(problem, message.error);
     drawFooter(versions, busy, live, isLast, Boolean(voiceModel()), message.finish, message.error, message.usage);
   }
   return { node, update };

@@ -1,7 +1,6 @@
 // The form of a chat's settings, and what they add to a request. Values are kept as typed.
 
-import { requestJson } from "../shared/api.js";
-import { byId, html, setValue } from "../shared/dom.js";
+import { byId, html, setValue, whenChanged } from "../shared/dom.js";
 
 // The numeric settings, by the API's names. Those with a `notch` have a slider too.
 const NUMBERS = {
@@ -29,7 +28,6 @@ const KEYWORDS = ["type", "properties", "items", "prefixItems", "required", "enu
 const form = byId("settings-form");
 const fields = () => [...form.elements].filter((element) => element.name);
 const sliders = new Map();
-let described = null;
 
 export function startSettings(onChange) {
   byId("numbers").append(...Object.entries(NUMBERS).flatMap(numberField));
@@ -85,18 +83,18 @@ function readSchema(text) {
   throw new Error('This is no schema, so it would allow any answer. One looks like {"type": "object", "properties": …}.');
 }
 
-/** Shows a model's own values in the empty fields. Only once it is loaded: asking starts a worker. */
-export async function showDefaults(model) {
-  const id = model?.status.value === "loaded" ? model.id : null;
-  if (id === described) return;
-  described = id;
-  const props = id && (await requestJson(`props?model=${encodeURIComponent(id)}`).catch(() => null));
-  if (id !== described) return;
-  const defaults = props?.default_generation_settings.params ?? {};
+/** Shows a model's own values in the empty fields. They are known only while it is in memory. */
+export const showDefaults = whenChanged((defaults = {}) => {
   for (const [name, { otherwise = "Default" }] of Object.entries(NUMBERS)) {
     form.elements[name].placeholder = defaults[name] ?? otherwise;
   }
   refresh();
+});
+
+/** The label of the setting that a field of the request comes from, if it comes from one. */
+export function labelOf(field) {
+  const [name] = /^\w+/.exec(field ?? "") ?? [];
+  return NUMBERS[name]?.label ?? { response_format: "JSON schema", stop: "Stop strings" }[name];
 }
 
 /** The first field that is wrong, and what to tell the user. */

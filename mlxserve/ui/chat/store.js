@@ -24,6 +24,8 @@ const unsaved = new Set();
 // The ids of the journal's entries that this tab has taken over.
 const replayed = new Set();
 const blobs = new Map();
+// For each deletion that can still be undone, the drafts and messages that it would bring back.
+const undoable = new Set();
 let timer = null;
 let onNews = () => {};
 
@@ -133,11 +135,21 @@ export async function loadBlob(id) {
   return blobs.get(id) ?? database.read("files", (store) => store.get(id));
 }
 
-export const fileIds = (holders) => holders.flatMap(({ files = [] }) => files.map(({ id }) => id));
+const fileIds = (holders) => holders.flatMap(({ files = [] }) => files.map(({ id }) => id));
 
 function unheld(ids) {
-  const held = new Set(fileIds([...chats.values()].flatMap((chat) => [chat.draft, ...chat.messages])));
+  const inChats = [...chats.values()].flatMap((chat) => [chat.draft, ...chat.messages]);
+  const held = new Set(fileIds([...inChats, ...[...undoable].flat()]));
   return ids.filter((id) => !held.has(id));
+}
+
+/** Keeps the files of these drafts and messages, until the function that this returns is called. */
+export function holdFiles(holders) {
+  undoable.add(holders);
+  return () => {
+    undoable.delete(holders);
+    dropFiles(fileIds(holders));
+  };
 }
 
 /** Deletes those of these files that no chat holds. */

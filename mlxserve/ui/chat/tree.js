@@ -45,15 +45,23 @@ export function showFrom(chat, id) {
   for (let next = id; next !== undefined; next = childrenOf(chat, next).at(-1)?.id) chat.leaf = next;
 }
 
-/** Removes a message and all that follows from it, and returns those. */
+/** Removes a message and all that follows from it, and returns what `restore` needs to undo that. */
 export function removeFrom(chat, message) {
-  const ids = new Set([message.id]);
+  const { messages: before, leaf } = chat;
+  const removed = new Set([message.id]);
   // A child is always later in the list than its parent.
-  for (const other of chat.messages) if (ids.has(other.parent)) ids.add(other.id);
-  const removed = chat.messages.filter((other) => ids.has(other.id));
-  chat.messages = chat.messages.filter((other) => !ids.has(other.id));
+  for (const other of before) if (removed.has(other.parent)) removed.add(other.id);
+  const ancestors = shownLine({ messages: before, leaf: message.parent }).map(({ id }) => id);
+  chat.messages = before.filter((other) => !removed.has(other.id));
   showFrom(chat, message.parent);
-  return removed;
+  return { before, leaf, needed: new Set([...ancestors, ...removed]) };
+}
+
+/** Puts removed messages back in their places, with any that led to them and have gone since. */
+export function restore(chat, { before, needed }) {
+  const present = new Map(chat.messages.map((message) => [message.id, message]));
+  const earlier = before.filter(({ id }) => needed.has(id) || present.has(id)).map((message) => present.get(message.id) ?? message);
+  chat.messages = [...new Set([...earlier, ...chat.messages])];
 }
 
 /** A chat's name in the list. One that is only a draft goes by that. */

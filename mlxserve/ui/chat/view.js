@@ -3,7 +3,7 @@
 import { catalog, offerModels, showState } from "../shared/catalog.js";
 import { byId, isComposing, say, setText } from "../shared/dom.js";
 import { count } from "../shared/format.js";
-import { lasting } from "../shared/memory.js";
+import { lasting, thisTab } from "../shared/memory.js";
 import { announce, saveFile, toast } from "../shared/widgets.js";
 import { answer, answering, liveAnswer, stopAnswer } from "./answer.js";
 import { startComposer } from "./composer.js";
@@ -11,7 +11,7 @@ import { asMarkdown } from "./export.js";
 import { startHistory } from "./history.js";
 import { showPanel, startPanels, uncover } from "./panels.js";
 import { findMistake, showDefaults, showSettings, startSettings } from "./settings.js";
-import { chats, dropFiles, fileIds, openStore, remove, save, writeJournal } from "./store.js";
+import { chats, holdFiles, openStore, remove, save, writeJournal } from "./store.js";
 import { drawThread, focusButton, followEnd } from "./thread.js";
 import * as tree from "./tree.js";
 import { drawWelcome } from "./welcome.js";
@@ -23,21 +23,22 @@ let drawHistory;
 let frame = null;
 
 const chosenModel = () => catalog.find(picker.value);
-// Until its first message, a chat follows whatever was last chosen in any other.
-const settings = () => chat.settings ?? lasting.get("settings", {});
+// What a new chat starts with. This tab's own come first, so that another tab cannot change them unseen.
+const lastSettings = () => thisTab.get("settings") ?? lasting.get("settings", {});
 
 /** Sets up the chat view, and returns the function that shows the chat with an id, or a new one. */
 export async function startChat() {
   startPanels();
   startSettings((values) => {
-    lasting.set("settings", values);
-    if (chat.title) save(Object.assign(chat, { settings: values }));
-    else chat.settings = values;
+    for (const memory of [thisTab, lasting]) memory.set("settings", values);
+    chat.settings = values;
+    if (!tree.isBlank(chat)) save(chat);
   });
   composer = startComposer({
     current: () => ({ chat, model: chosenModel() }),
     onDraft(drafted) {
       if (!drafted.title) drafted.updated = Date.now();
+      if (drafted === chat && picker.value) drafted.model ??= picker.value;
       save(drafted);
       // At once, so that a reload comes back to this draft.
       drawAddress();
@@ -70,12 +71,17 @@ export function openNewChat(model) {
 function open(id) {
   const previous = chat;
   chat = chats.get(id) ?? tree.newChat();
-  if (!chat.title) chat.settings = chat.model = undefined;
-  showSettings(settings());
+  showOwnSettings();
   draw();
   composer.draw();
   composer.focus();
   if (chat.id !== previous.id) followEnd();
+}
+
+/** Fills the panel with what this chat is sent with. A new chat takes its own copy of the last settings. */
+function showOwnSettings() {
+  chat.settings ??= lastSettings();
+  showSettings(chat.settings);
 }
 
 /** Follows what another tab has done to a chat. */
@@ -84,9 +90,9 @@ function onNews(id) {
   if (written && (written.finish === "stopped" || !chats.get(id)?.messages.includes(written))) stopAnswer(id);
   if (id === chat.id) {
     // What was being typed here outlives the chat.
-    chat = chats.get(id) ?? { ...tree.newChat(), draft: chat.draft };
+    chat = chats.get(id) ?? { ...tree.newChat(), draft: chat.draft, settings: chat.settings, model: chat.model };
     if (!chats.has(chat.id) && !tree.isBlank(chat)) save(chat);
-    showSettings(settings());
+    showOwnSettings();
     composer.draw();
   }
   drawSoon();
@@ -123,7 +129,7 @@ function onKey(event) {
 function chooseModel(id) {
   lasting.set("model", id);
   chat.model = id;
-  if (chat.title) save(chat);
+  if (!tree.isBlank(chat)) save(chat);
   composer.complain("");
   draw();
 }
@@ -137,8 +143,7 @@ function draw() {
   const model = chosenModel();
   byId("chat-model-state").hidden = !model;
   if (model) showState(byId("chat-model-state"), model);
-  // In the list of models, this one may be on its way to be unloaded or deleted.
-  if (!byId("chat").hidden) showDefaults(model);
+  showDefaults(model?.worker?.sampling);
   const used = tree.shownLine(chat).findLast((message) => message.usage)?.usage.total_tokens;
   const room = model?.context_length;
   say(byId("context"), used && room && `${count(used)} of ${count(room)} tokens`);
@@ -185,7 +190,7 @@ function ask(parent, content) {
 }
 
 function replyTo(parent) {
-  Object.assign(chat, { model: picker.value, settings: settings() });
+  chat.model = picker.value;
   tree.addMessage(chat, parent, { role: "assistant", model: chat.model });
   write(chat);
 }
@@ -236,20 +241,18 @@ const actions = {
     focusButton(id, label);
   },
   remove(message) {
-    const { id, leaf } = chat;
-    const removed = tree.removeFrom(chat, message);
-    const undo = () => {
-      const owner = chats.get(id);
-      if (!owner) return;
-      owner.messages.push(...removed);
-      if (!liveAnswer(owner)) owner.leaf = leaf;
-      save(owner);
-      draw();
-    };
+    const owner = chat;
+    const deletion = tree.removeFrom(chat, message);
     save(chat);
     draw();
     composer.focus();
-    toast("Messages deleted", { undo, settle: () => dropFiles(fileIds(removed)) });
+    offerUndo(`Deleted from “${tree.titleFor(message)}”`, [owner.draft, ...deletion.before], () => {
+      // The whole chat may have been deleted since.
+      const restored = chats.get(owner.id) ?? owner;
+      tree.restore(restored, deletion);
+      if (!liveAnswer(restored)) tree.showFrom(restored, deletion.leaf);
+      save(restored);
+    });
   },
 };
 
@@ -259,9 +262,16 @@ async function deleteChat(deleted) {
   if (deleted.id === chat.id) open();
   else draw();
   await removing;
+  offerUndo(`Deleted “${tree.nameOf(deleted)}”`, [deleted.draft, ...deleted.messages], () => chats.has(deleted.id) || save(deleted));
+}
+
+/** Says what was deleted. The files of these drafts and messages are kept while it can be undone. */
+function offerUndo(text, holders, restore) {
+  const release = holdFiles(holders);
   const undo = () => {
-    save(deleted);
+    restore();
+    release();
     draw();
   };
-  toast("Chat deleted", { undo, settle: () => dropFiles(fileIds([deleted.draft, ...deleted.messages])) });
+  toast(text, { undo, settle: release });
 }

@@ -4,6 +4,7 @@ import { request } from "../shared/api.js";
 import { catalog } from "../shared/catalog.js";
 import { icon } from "../shared/icons.js";
 import { iconButton, toast } from "../shared/widgets.js";
+import { withCode } from "../shared/words.js";
 
 // Of the format `pcm`, which is mono with 16 bits a sample.
 const SAMPLE_RATE = 24_000;
@@ -41,7 +42,7 @@ export function readAloudButton(body) {
     try {
       await play(spokenText(body), controller.signal);
     } catch (error) {
-      if (!controller.signal.aborted) toast(`It cannot be read aloud: ${error.message}`);
+      if (!controller.signal.aborted) toast(withCode(`It cannot be read aloud: ${error.message}`));
     }
     show("speaker", "Read aloud");
     if (reading?.controller === controller) reading = null;

@@ -4,7 +4,7 @@ import { request, requestJson } from "../shared/api.js";
 import { catalog } from "../shared/catalog.js";
 import { byId, fill, html } from "../shared/dom.js";
 import { count, size } from "../shared/format.js";
-import { capitalized, explain, joined, withCode } from "./words.js";
+import { capitalized, explain, joined, withCode } from "../shared/words.js";
 
 let checking;
 

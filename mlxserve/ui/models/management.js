@@ -1,12 +1,11 @@
-// What this browser may do to the server, and the state that only a manager may see.
+// The state of the server that only a manager may see.
 
 import { requestJson } from "../shared/api.js";
+import { catalog } from "../shared/catalog.js";
 
 let latest = 0;
 
 export const management = {
-  /** The reply of /access, or null until it has come. */
-  access: null,
   pulls: [],
   /** The state of the settings file, for the owner. */
   file: null,
@@ -20,10 +19,9 @@ export const management = {
 };
 
 async function read() {
-  const access = await requestJson("access");
   const [pulls, file] = await Promise.all([
-    access.manages_models ? requestJson("models/pulls") : { data: [] },
-    access.owner ? requestJson("settings") : null,
+    catalog.access.manages_models ? requestJson("models/pulls") : { data: [] },
+    catalog.access.owner ? requestJson("settings") : null,
   ]);
-  return { access, pulls: pulls.data, file };
+  return { pulls: pulls.data, file };
 }

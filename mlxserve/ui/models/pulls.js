@@ -4,10 +4,11 @@ import { request } from "../shared/api.js";
 import { catalog } from "../shared/catalog.js";
 import { byId, fill, html, setText } from "../shared/dom.js";
 import { duration, size } from "../shared/format.js";
+import { ONCE } from "../shared/once.js";
 import { announce, iconButton } from "../shared/widgets.js";
+import { explain, joined } from "../shared/words.js";
 import { offerDeletion } from "./delete.js";
 import { USES } from "./row.js";
-import { explain, joined } from "./words.js";
 
 // The speed is the mean over this long.
 const SPEED_SECONDS = 10;
@@ -49,10 +50,11 @@ function createPull(model) {
   const bar = html("progress", { "aria-label": `Download of ${model}` });
   const problem = html("p", { class: "problem", role: "alert" });
   const button = html("button", { class: "toggle", onclick: attempt(act) });
-  const discard = iconButton("trash", "Discard", attempt(() => offerDeletion(model.split("@")[0])));
-  const dismiss = iconButton("close", "Dismiss", attempt(() => post("models/pull/cancel")));
+  const discard = iconButton("trash", "Discard", attempt(() => offerDeletion(model, { unfinished: true })), ONCE);
+  const dismiss = iconButton("close", "Dismiss", attempt(() => post("models/pull/cancel")), ONCE);
   const about = html("div", { class: "about" }, html("h2", {}, model), bar, status);
-  const node = html("li", { class: "model", "aria-label": `Download of ${model}` }, about, html("div", { class: "row" }, button, discard, dismiss), problem);
+  const controls = html("div", { class: "row" }, button, discard, dismiss);
+  const node = html("li", { class: "model", "aria-label": `Download of ${model}` }, about, controls, problem);
 
   function pace() {
     const time = performance.now() / 1000;
@@ -66,10 +68,13 @@ function createPull(model) {
     pull = latest;
     const { state, total_bytes, received_bytes } = pull;
     const amount = total_bytes && (state === "done" ? size(total_bytes) : `${size(received_bytes)} of ${size(total_bytes)}`);
-    setText(status, joined([STATES[state], amount, ...(state === "downloading" ? pace() : [])]));
+    const isOffline = Boolean(catalog.problem);
+    const speed = state === "downloading" && !isOffline ? pace() : [];
+    setText(status, joined([isOffline ? "Offline" : STATES[state], amount, ...speed]));
+    controls.hidden = isOffline;
     bar.hidden = state === "done" || !(isActive() || total_bytes);
     bar.value = total_bytes && received_bytes / total_bytes;
-    bar.dataset.state = state;
+    bar.dataset.state = isOffline ? "paused" : state;
     const label = isActive() ? "Cancel" : { paused: "Resume", failed: "Try again", done: use()?.[0] }[state];
     setText(button, label ?? "");
     button.hidden = !label;

@@ -5,16 +5,17 @@ import { request } from "../shared/api.js";
 import { catalog, showState } from "../shared/catalog.js";
 import { fill, html, say, setText } from "../shared/dom.js";
 import { count, duration, size } from "../shared/format.js";
+import { ONCE } from "../shared/once.js";
 import { copyButton, iconButton } from "../shared/widgets.js";
+import { explain, joined } from "../shared/words.js";
 import { openTranscribe } from "../transcribe/view.js";
 import { offerDeletion } from "./delete.js";
-import { management } from "./management.js";
 import { memoryOf, sum } from "./samples.js";
 import { offerSettings } from "./settings.js";
-import { joined } from "./words.js";
 
 export const USES = { chat: ["Chat", openNewChat], speech: ["Transcribe", openTranscribe] };
 
+/** A row is for one id and one task. */
 export function createRow({ id, task }) {
   let model;
   // The request of ours that is under way, and why the last one failed.
@@ -30,7 +31,7 @@ export function createRow({ id, task }) {
   const [useName, use] = USES[task] ?? [];
   const useButton = use && html("button", { onclick: () => use(id) }, useName);
   const configure = iconButton("sliders", "Model settings", () => offer(offerSettings));
-  const remove = iconButton("trash", "Delete", () => offer(offerDeletion));
+  const remove = iconButton("trash", "Delete", () => offer(offerDeletion), ONCE);
   const node = html(
     "li",
     { class: "model", "aria-label": id },
@@ -66,8 +67,10 @@ export function createRow({ id, task }) {
   function update(latest) {
     if (latest.status.value === "loaded" && model?.status.value !== "loaded") refusal = "";
     model = latest;
-    configure.hidden = !management.access?.owner;
-    remove.hidden = !management.access?.manages_models;
+    const isOffline = model.status.value === "offline";
+    toggle.hidden = isOffline;
+    configure.hidden = isOffline || !catalog.access.owner;
+    remove.hidden = isOffline || !catalog.access.manages_models;
     showState(state, model);
     const label = verb() === "load" ? "Load" : "Unload";
     setText(toggle, pending ? { load: "Loading…", unload: "Unloading…" }[pending] : label);
@@ -79,8 +82,8 @@ export function createRow({ id, task }) {
     const needs = model.status.value === "unloaded" && !model.problem && `needs about ${size(model.memory_bytes)} of memory`;
     setText(facts, joined([size(model.size_bytes), model.precision, context, drafting(model.drafter), needs]));
     say(usage, model.status.value === "loaded" && model.worker && describe(model));
-    say(problem, refusal || model.status.error || (model.problem && `It cannot run: ${model.problem.message}`));
-    if (useButton) useButton.hidden = Boolean(model.problem);
+    explain(problem, refusal || model.status.error || (model.problem && `It cannot run: ${model.problem.message}`));
+    if (useButton) useButton.hidden = isOffline || Boolean(model.problem);
   }
   return { node, update };
 }

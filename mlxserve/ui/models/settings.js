@@ -4,8 +4,8 @@ import { request, requestJson } from "../shared/api.js";
 import { catalog } from "../shared/catalog.js";
 import { html } from "../shared/dom.js";
 import { toast } from "../shared/widgets.js";
+import { capitalized, relabelled, withCode } from "../shared/words.js";
 import { openDialog } from "./dialog.js";
-import { capitalized, withCode } from "./words.js";
 
 // These come first, and the others are folded away.
 const COMMON = ["system_prompt", "temperature", "context_length", "max_tokens", "thinking", "idle_timeout", "pin", "preload"];
@@ -35,7 +35,9 @@ export async function offerSettings(model) {
       if (!edited.length) return;
       const changes = Object.fromEntries(edited.map(({ name, control }) => [name, control.value.trim() ? control.value : null]));
       const isLoaded = catalog.find(model)?.status.value === "loaded";
-      await request("models/settings", { json: { model, settings: changes } });
+      await request("models/settings", { json: { model, settings: changes } }).catch((error) => {
+        throw new Error(relabelled(error, fields.find(({ name }) => name === error.field)?.label));
+      });
       toast(isLoaded && edited.some(({ reloads }) => reloads) ? "Saved. The model reloads once its requests end." : "Saved and applied.");
       catalog.refresh();
     },
@@ -56,7 +58,7 @@ function createField(setting) {
     control,
     html("p", { id: `hint-${name}`, class: "muted hint" }, withCode(hint)),
   );
-  return { name, node, control, reloads, initial: control.value };
+  return { name, label, node, control, reloads, initial: control.value };
 }
 
 function createControl({ kind, choices, inherited }) {

@@ -1,17 +1,18 @@
 // The models view: the finder, the downloads, the plots and the list.
 
+import { whyLocked } from "../shared/access.js";
 import { request } from "../shared/api.js";
 import { catalog } from "../shared/catalog.js";
 import { byId, fill, html, say } from "../shared/dom.js";
 import { count, rate, size } from "../shared/format.js";
 import { copyButton } from "../shared/widgets.js";
+import { explain } from "../shared/words.js";
 import { drawSuggestions, startFinder } from "./finder.js";
 import { management } from "./management.js";
 import { createPlot } from "./plot.js";
 import { drawPulls } from "./pulls.js";
 import { createRow } from "./row.js";
 import { Samples, sum } from "./samples.js";
-import { explain } from "./words.js";
 
 const samples = new Samples();
 let rows = new Map();
@@ -82,20 +83,21 @@ function draw() {
   drawPlots();
   drawList();
   drawManagement();
-  say(byId("warnings"), catalog.warnings.join("\n"));
+  explain(byId("warnings"), catalog.warnings.join("\n"));
 }
 
 function drawManagement() {
-  const { access, pulls, file } = management;
+  const { access } = catalog;
+  const { pulls, file } = management;
   const isEmpty = !catalog.models.length;
-  const finds = Boolean(access?.manages_models) && (wantsFinder || (isEmpty && !pulls.length));
+  const finds = access.manages_models && (wantsFinder || (isEmpty && !pulls.length));
   if (finds && byId("finder").hidden) drawSuggestions();
   byId("finder").hidden = !finds;
-  byId("get-model").hidden = !access?.manages_models || (isEmpty && !pulls.length);
+  byId("get-model").hidden = !access.manages_models || Boolean(catalog.problem) || (isEmpty && !pulls.length);
   byId("get-model").ariaExpanded = String(finds);
   byId("plots").hidden = byId("model-filter").hidden = isEmpty;
   drawPulls(pulls);
-  explain(byId("locked"), access && whyLocked(access));
+  explain(byId("locked"), whyLocked(access));
   // Where there is nothing else to do, it is the point of the page and not a footnote.
   byId("locked").className = isEmpty || wantsFinder ? "note" : "muted small";
   const restart = file?.needs_restart.map((name) => `\`${name}\``).join(", ");
@@ -103,36 +105,32 @@ function drawManagement() {
   explain(byId("file-restart"), restart && `Restart the server to apply ${restart}.`);
 }
 
-function whyLocked({ owner, manages_models, single_model }) {
-  if (single_model) return "This server was started with one model. To download and choose among several, run `mlxserve serve --open` without `-m`.";
-  const what = manages_models ? "change a model's settings" : "download, delete or configure models";
-  return !owner && `To ${what}, run \`mlxserve open\` on the server's computer. It opens this page as the owner.`;
-}
-
 function drawPlots() {
   const last = samples.all.at(-1);
   const peak = Math.max(...samples.all.map(({ tokens }) => tokens));
   const rates = samples.all.map(({ time, tokens }) => ({ time, values: [tokens] }));
-  throughput.draw(rates, `${rate(last.tokens)} tokens/s`, `peak ${rate(peak)}`);
+  throughput.draw(rates, catalog.problem ? "Offline" : `${rate(last.tokens)} tokens/s`, `peak ${rate(peak)}`);
   const bytes = samples.all.map((sample) => ({ time: sample.time, values: sample.memory }));
-  memory.draw(bytes, size(sum(last.memory)), memoryLimit ? `of ${size(memoryLimit)}` : "");
+  memory.draw(bytes, catalog.problem ? "Offline" : size(sum(last.memory)), memoryLimit ? `of ${size(memoryLimit)}` : "");
 }
+
+const keyOf = ({ id, task }) => `${task} ${id}`;
 
 function drawList() {
   const models = catalog.models ?? [];
   const list = byId("model-list");
-  rows = new Map(models.map((model) => [model.id, rows.get(model.id) ?? createRow(model)]));
+  rows = new Map(models.map((model) => [keyOf(model), rows.get(keyOf(model)) ?? createRow(model)]));
   const nodes = [...rows.values()].map(({ node }) => node);
   if (nodes.length !== list.children.length || nodes.some((node, index) => node !== list.children[index])) {
     fill(list, nodes);
   }
   for (const model of models) {
-    const { node, update } = rows.get(model.id);
+    const { node, update } = rows.get(keyOf(model));
     node.hidden = !isWanted(model);
     update(model);
   }
   list.hidden = nodes.every((node) => node.hidden);
-  const nothing = management.access?.manages_models === false && "There are no models yet.";
+  const nothing = catalog.access?.manages_models === false && "There are no models yet.";
   say(byId("no-models"), list.hidden && (models.length ? "No model matches." : nothing));
 }
 

@@ -1,20 +1,20 @@
 // Requests to the server. Paths are relative, so the page also works under a proxy's prefix.
 
-import { askForKey, currentKey, keyHeaders } from "./key.js";
+import { askForKey, credentials, keyHeaders } from "./key.js";
 
-/** Resolves to a response that succeeded, or throws the server's own message. */
+/** Resolves to a response that succeeded, or throws the server's own message with its `status` and `field`. */
 export async function request(path, { json, form, signal } = {}) {
   const body = json ? JSON.stringify(json, wellFormed) : form;
   for (;;) {
-    const offered = currentKey();
+    const offered = credentials();
     const headers = { ...keyHeaders(), ...(json && { "content-type": "application/json" }) };
     const options = { method: body ? "POST" : "GET", body, headers, signal, cache: "no-store" };
     const response = await fetch(path, options).catch((error) => {
       throw signal?.aborted ? error : new Error("The server cannot be reached. Is it running?");
     });
     if (response.ok) return response;
-    if (response.status !== 401) throw new Error(await messageOf(response));
-    if (offered === currentKey()) await askForKey();
+    if (response.status !== 401) throw await refusalIn(response);
+    if (offered === credentials()) await askForKey();
   }
 }
 
@@ -23,9 +23,12 @@ export const requestJson = async (path, options) => (await request(path, options
 // Replaces lone surrogates. The server refuses them, which would spoil a conversation for good.
 const wellFormed = (_, value) => (typeof value === "string" ? value.toWellFormed() : value);
 
-async function messageOf(response) {
+const asError = ({ message, param }, status) => Object.assign(new Error(message), { field: param, status });
+
+async function refusalIn(response) {
   const body = await response.json().catch(() => null);
-  return body?.error?.message ?? `The server answered ${response.status} ${response.statusText}`;
+  const unexplained = { message: `The server answered ${response.status} ${response.statusText}` };
+  return asError(body?.error?.message ? body.error : unexplained, response.status);
 }
 
 /** The events of a stream, which must end with [DONE]. */
@@ -41,7 +44,7 @@ export async function* events(response) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
       const event = JSON.parse(data);
-      if (event.error) throw new Error(event.error.message);
+      if (event.error) throw asError(event.error);
       yield event;
     }
   }

@@ -16,6 +16,8 @@ const offline = (model) => ({ ...model, status: { value: "offline" }, worker: un
 export const catalog = {
   /** The list of models, or null until the server has answered. */
   models: null,
+  /** What this browser may do to them: the reply of /access, which comes with the list. */
+  access: null,
   warnings: [],
   problem: "",
 
@@ -27,8 +29,8 @@ export const catalog = {
   async refresh() {
     clearTimeout(timer);
     const number = ++latest;
-    const news = await requestJson("models").then(
-      ({ data, warnings }) => ({ models: data, warnings, problem: "" }),
+    const news = await Promise.all([requestJson("models"), requestJson("access")]).then(
+      ([{ data, warnings }, access]) => ({ models: data, access, warnings, problem: "" }),
       (error) => ({ models: catalog.models?.map(offline) ?? null, problem: error.message }),
     );
     if (number !== latest) return;

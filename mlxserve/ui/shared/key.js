@@ -2,6 +2,10 @@
 
 import { byId, say } from "./dom.js";
 import { lasting, thisTab } from "./memory.js";
+import { toast } from "./widgets.js";
+
+// As in system/owner.py.
+const TOKEN_PREFIX = "mlxserve-owner-";
 
 // Each tab keeps its own copy of the key, with the time at which it was given.
 const isForgotten = () => lasting.get("keyForgotten", 0) > thisTab.get("keyGiven", 0);
@@ -14,13 +18,22 @@ let asking = null;
 
 const dialog = byId("key-dialog");
 const bytes = (text) => [...new TextEncoder().encode(text)];
+const asHeader = (text) => String.fromCharCode(...bytes(text));
 
-export const currentKey = () => key;
+// An earlier version took a token that was typed into the dialog for the key, and could remember it.
+if (key.startsWith(TOKEN_PREFIX)) {
+  [owner, key] = [key, ""];
+  keepInTab();
+}
+if (lasting.get("key", "").startsWith(TOKEN_PREFIX)) lasting.set("key", null);
+
+/** A text that changes whenever the key or the token does. */
+export const credentials = () => JSON.stringify([key, owner]);
 
 /** The headers that carry the key and the token. A header holds bytes, one to a character. */
 export const keyHeaders = () => ({
-  ...(key && { authorization: `Bearer ${String.fromCharCode(...bytes(key))}` }),
-  ...(owner && { "x-api-key": owner }),
+  ...(key && { authorization: `Bearer ${asHeader(key)}` }),
+  ...(owner && { "x-api-key": asHeader(owner) }),
 });
 
 /** The subprotocols that carry them, since a socket takes no header. Each byte is escaped. */
@@ -35,7 +48,7 @@ export function takeOwnerToken() {
   if (!token) return false;
   history.replaceState(null, "", location.pathname);
   owner = token;
-  keep(Boolean(lasting.get("key")));
+  keepInTab();
   // The token stands in for the key.
   answered();
   return true;
@@ -45,18 +58,17 @@ export function takeOwnerToken() {
 export function askForKey() {
   if (!asking) {
     asking = Promise.withResolvers();
-    say(byId("key-problem"), key && "The server refused that key.");
+    say(byId("key-problem"), (key || owner) && "The server refused that key.");
     dialog.showModal();
     byId("key").select();
   }
   return asking.promise;
 }
 
-function keep(remember) {
+function keepInTab() {
   thisTab.set("key", key || null);
   thisTab.set("owner", owner || null);
   thisTab.set("keyGiven", Date.now());
-  lasting.set("key", (remember && key) || null);
   byId("forget-key").hidden = !key && !owner;
 }
 
@@ -68,8 +80,15 @@ function answered() {
 
 byId("key-form").addEventListener("submit", (event) => {
   event.preventDefault();
-  key = byId("key").value.trim();
-  keep(byId("remember-key").checked);
+  const typed = byId("key").value.trim();
+  if (typed.startsWith(TOKEN_PREFIX)) {
+    owner = typed;
+    if (byId("remember-key").checked) toast("That is the owner's token, which is kept for this tab only.");
+  } else {
+    key = typed;
+    lasting.set("key", byId("remember-key").checked ? key : null);
+  }
+  keepInTab();
   answered();
 });
 
@@ -79,7 +98,8 @@ dialog.addEventListener("close", () => asking && !dialog.open && dialog.showModa
 byId("forget-key").hidden = !key && !owner;
 byId("forget-key").addEventListener("click", () => {
   key = owner = "";
-  keep(false);
+  keepInTab();
+  lasting.set("key", null);
   lasting.set("keyForgotten", Date.now());
   location.reload();
 });
@@ -88,6 +108,6 @@ byId("forget-key").addEventListener("click", () => {
 lasting.watch("keyForgotten", () => {
   const hadKey = Boolean(key);
   key = owner = byId("key").value = "";
-  keep(false);
+  keepInTab();
   if (hadKey) askForKey();
 });

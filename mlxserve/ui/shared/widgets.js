@@ -2,6 +2,7 @@
 
 import { byId, html } from "./dom.js";
 import { icon } from "./icons.js";
+import { ONCE } from "./once.js";
 
 const TOAST_MS = 10_000;
 const COPIED_MS = 1500;
@@ -45,15 +46,15 @@ export function saveFile(name, content) {
   setTimeout(() => URL.revokeObjectURL(href), 60_000);
 }
 
-/** A passing notice. With `undo` it has that button, and `settle` is called if nobody presses it. */
+/** A passing notice, as a string or as nodes. With `undo` it has that button, and `settle` is called if nobody presses it. */
 export function toast(text, { undo, settle } = {}) {
   const onclick = () => {
     clearTimeout(timer);
     node.remove();
     undo();
   };
-  const button = undo && html("button", { onclick }, "Undo");
-  const node = html("div", { class: "toast" }, html("span", {}, text), button);
+  const button = undo && html("button", { onclick, ...ONCE }, "Undo");
+  const node = html("div", { class: "toast" }, html("span", { dir: "auto" }, text), button);
   const timer = setTimeout(() => {
     node.remove();
     settle?.();

@@ -5,7 +5,9 @@ import { byId, fill, html, setText, whenChanged } from "../shared/dom.js";
 import { clock } from "../shared/format.js";
 import { icon } from "../shared/icons.js";
 import { thisTab } from "../shared/memory.js";
+import { ONCE } from "../shared/once.js";
 import { copyButton, iconButton, saveFile, toast } from "../shared/widgets.js";
+import { withCode } from "../shared/words.js";
 import { loadRecording, openStore, remove, transcripts } from "./store.js";
 
 const FORMATS = ["txt", "srt", "vtt"];
@@ -22,11 +24,11 @@ const newestFirst = () => [...transcripts.values()].sort((a, b) => b.created - a
 /** Sets up the transcript's card. `onTranscribe(transcript, recording)` is asked to finish an unfinished one. */
 export async function startTranscript(onTranscribe) {
   const saveButtons = FORMATS.map((format) => {
-    const onclick = () => save(format).catch((error) => toast(error.message));
+    const onclick = () => save(format).catch((error) => toast(withCode(error.message)));
     const name = format.toUpperCase();
     return html("button", { onclick, "aria-label": `Save as ${name}` }, icon("save"), name);
   });
-  const clear = iconButton("trash", "Delete the transcript", () => discard(shown), { id: "clear" });
+  const clear = iconButton("trash", "Delete the transcript", () => discard(shown), { id: "clear", ...ONCE });
   fill(byId("transcript-actions"), copyButton("Copy the text", () => asText(spoken())), saveButtons, clear);
   player.addEventListener("loadedmetadata", () => (player.hidden = false));
   player.addEventListener("timeupdate", draw);
@@ -62,7 +64,7 @@ async function discard(transcript) {
     if (busy) draw();
     else showTranscript(transcript);
   };
-  toast("Transcript deleted", { undo });
+  toast(`Deleted “${transcript.name}”`, { undo });
 }
 
 /** Shows a transcript, or none. If its recording is at hand, it can be played from any segment. */

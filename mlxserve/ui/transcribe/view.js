@@ -1,12 +1,14 @@
 // The transcribe view: one job at a time, on a file or on the microphone.
 
 import { newId } from "../chat/tree.js";
+import { whyLocked } from "../shared/access.js";
 import { requestJson } from "../shared/api.js";
 import { catalog, offerModels } from "../shared/catalog.js";
 import { byId, onSingleClick, say } from "../shared/dom.js";
 import { clock, padded } from "../shared/format.js";
 import { acceptFiles } from "../shared/intake.js";
 import { lasting } from "../shared/memory.js";
+import { explain, relabelled } from "../shared/words.js";
 import { listen } from "./live.js";
 import { whyNoMicrophone } from "./microphone.js";
 import { addSound, files, save } from "./store.js";
@@ -18,11 +20,12 @@ const PHASES = {
   offline: "Still recording, though transcription has stopped…",
   finishing: "Finishing…",
 };
+const LABELS = { language: "Language", prompt: "Words to expect" };
 // A refusal comes sooner than this, and should leave no recording behind.
 const WORTH_KEEPING_SECONDS = 2;
 
 const picker = byId("speech-model");
-const complain = (text) => say(byId("transcribe-problem"), text);
+const complain = (text) => explain(byId("transcribe-problem"), text);
 // While one runs: its `status`, whether it is `recording`, and controllers to `cancel` and `finish` it.
 let job = null;
 
@@ -38,7 +41,7 @@ export async function startTranscribe() {
   onSingleClick(byId("finish"), () => job.finish.abort());
   onSingleClick(byId("cancel"), () => job.cancel.abort());
   acceptFiles({ view: byId("transcribe"), button: byId("choose"), input: byId("recording-input") }, take);
-  addEventListener("beforeunload", (event) => job?.recording && event.preventDefault());
+  addEventListener("beforeunload", (event) => job && event.preventDefault());
   catalog.watch(draw);
   return draw;
 }
@@ -52,6 +55,8 @@ function draw() {
   offerModels(picker, "speech", lasting.get("speechModel"));
   const hadFocus = document.activeElement.matches("#record, #choose, #finish, #cancel");
   byId("no-speech-model").hidden = !catalog.models || Boolean(picker.value);
+  byId("get-speech-model").hidden = !catalog.access?.manages_models;
+  explain(byId("speech-locked"), catalog.access?.manages_models === false && whyLocked(catalog.access));
   byId("listening").disabled = Boolean(job);
   byId("record").disabled = !picker.value || Boolean(whyNoMicrophone());
   byId("choose").disabled = !picker.value;
@@ -67,7 +72,8 @@ function draw() {
   }
 }
 
-async function run(status, work) {
+/** Runs a job. `name` is that of its file, if it has one. */
+async function run(status, work, name) {
   const [cancel, finish] = [new AbortController(), new AbortController()];
   job = { status, recording: false, began: Date.now(), cancel, finish };
   const ticking = setInterval(draw, 500);
@@ -77,7 +83,7 @@ async function run(status, work) {
   try {
     await work(cancel.signal);
   } catch (error) {
-    if (!cancel.signal.aborted) complain(error.message);
+    if (!cancel.signal.aborted) complain(relabelled(error, { ...LABELS, file: name }[error.field]));
   }
   clearInterval(ticking);
   job = null;
@@ -95,7 +101,7 @@ function take([file, ...others], earlier) {
   if (job) complain("Another transcription is running. Stop it first, or wait for it.");
   else if (others.length) complain("Give one file at a time. `mlxserve transcribe` takes many.");
   else if (!picker.value) complain("There is no speech model to give this to.");
-  else run(`Transcribing ${file.name}…`, (signal) => upload(file, earlier, signal));
+  else run(`Transcribing ${file.name}…`, (signal) => upload(file, earlier, signal), file.name);
 }
 
 async function upload(file, earlier, signal) {
