@@ -10,8 +10,10 @@ from typing import Any
 
 from safetensors import SafetensorError, safe_open
 
-from mlxserve.hub.checkpoint.files import broken, weight_files
+from mlxserve.hub.checkpoint.contents import is_opened_folder
+from mlxserve.hub.checkpoint.files import broken, matching
 from mlxserve.hub.checkpoint.inspect import inspect_checkpoint
+from mlxserve.hub.checkpoint.weights import INDEX, USUAL_NAMES, Listing, weight_files
 from mlxserve.protocol.request import Sampling
 from mlxserve.settings.declared import Settings
 from mlxserve.system.scratch import scratch_folder
@@ -66,18 +68,53 @@ def inspect(folder: Path, trust_remote_code: bool) -> Checkpoint:
 
 @contextlib.contextmanager
 def loadable(folder: Path, trust_remote_code: bool) -> Iterator[Path]:
-    """Yield a path that is safe to hand to a loader: the folder, or links to its files.
+    """Yield a path that is safe to hand to any loader: the folder, or links to its files.
 
-    Loaders treat a path as a glob pattern, and so find no weights in `Qwen [4bit]`. And a few of
-    mlx-vlm's run a checkpoint's code whatever they are told, so untrusted code is left out.
+    Each library picks weight files by a rule of its own, so it sees only those that count, under
+    names that all of them look for. Loaders treat a path as a glob pattern, and so find no weights
+    in `Qwen [4bit]`. And a few of mlx-vlm's run a checkpoint's code whatever they are told, so
+    untrusted code is left out.
     """
-    hidden = set() if trust_remote_code else set(folder.glob("*.py"))
-    if not hidden and glob.escape(str(folder)) == str(folder):
+    visible = visible_files(folder, trust_remote_code)
+    is_plain = visible == {file.name: file for file in folder.glob("[!.]*")}
+    if is_plain and glob.escape(str(folder)) == str(folder):
         yield folder
         return
+    with linked(visible) as view:
+        yield view
+
+
+def visible_files(folder: Path, trust_remote_code: bool) -> dict[str, Path]:
+    """The files and subfolders that a loader may see, by the name that it sees each under."""
+    listing = Listing.of_folder(folder)
+    weights = listing.weights()
+    visible = {}
+    for file in folder.glob("[!.]*"):
+        if file.suffix in (".safetensors", ".npz") or file.name == INDEX:
+            continue
+        if file.suffix == ".py" and not trust_remote_code:
+            continue
+        # mlx-vlm's loader of encoders would add a training run's `checkpoint-500` to the weights.
+        if is_opened_folder(file.name) or not any(file.glob("*.safetensors")):
+            visible[file.name] = file
+    for name in weights:
+        if "/" not in name and matching([name], USUAL_NAMES, "*.npz"):
+            visible[name] = folder / name
+        elif len(weights) == 1:
+            visible["model.safetensors"] = folder / name
+        else:
+            visible[f"model-{name.replace('/', '-')}"] = folder / name
+    if listing.indexed == set(weights) and listing.indexed <= visible.keys():
+        visible[INDEX] = folder / INDEX
+    return visible
+
+
+@contextlib.contextmanager
+def linked(files: dict[str, Path]) -> Iterator[Path]:
+    """Yield a scratch folder that holds a link to each of these files, under the name given."""
     with scratch_folder() as scratch:
-        for file in set(folder.iterdir()) - hidden:
-            Path(scratch, file.name).symlink_to(file.absolute())
+        for name, file in files.items():
+            Path(scratch, name).symlink_to(file.absolute())
         yield Path(scratch)
 
 

@@ -31,14 +31,15 @@ _WRONG_IN_A_BATCH = {
 
 def build_lazily(checkpoint: Checkpoint, trusted: bool, load: Callable[..., Any]) -> Any:
     """Have a library build the model, without reading its weights."""
-    try:
-        with loadable(checkpoint.folder, trusted) as folder:
+    with loadable(checkpoint.folder, trusted) as folder:
+        try:
             return load(folder, lazy=True, trust_remote_code=trusted)
-    except Exception as error:
-        raise broken(
-            checkpoint.folder / "config.json",
-            f"this model cannot be built from its weights ({describe(error)})",
-        ) from error
+        except Exception as error:
+            cause = describe(error).replace(str(folder), str(checkpoint.folder))
+            raise broken(
+                checkpoint.folder / "config.json",
+                f"this model cannot be built from its weights ({cause})",
+            ) from error
 
 
 def load_weights(

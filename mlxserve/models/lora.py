@@ -7,10 +7,9 @@ from typing import Any
 from mlx_lm.tuner.utils import load_adapters
 from safetensors import SafetensorError, safe_open
 
+from mlxserve.hub.checkpoint.contents import ADAPTER_FILE
 from mlxserve.hub.checkpoint.files import broken, read_json
 from mlxserve.protocol.errors import Fault, ServeError, describe
-
-_WEIGHTS = "adapters.safetensors"
 
 
 @dataclass(frozen=True)
@@ -26,7 +25,7 @@ class Lora:
             load_adapters(module, str(self.folder))
         except Exception as error:
             cause = f"does not fit this model: was it trained on another? ({describe(error, 200)})"
-            raise broken(self.folder / _WEIGHTS, cause) from error
+            raise broken(self.folder / ADAPTER_FILE, cause) from error
         # New layers start in training mode, with their dropout on.
         module.eval()
 
@@ -41,7 +40,7 @@ def inspect_lora(folder: Path) -> Lora:
     if missing := [key for key in needed if key not in config]:
         raise broken(folder / "adapter_config.json", f"has no `{missing[0]}`")
     try:
-        with safe_open(folder / _WEIGHTS, framework="numpy"):
-            return Lora(folder, (folder / _WEIGHTS).stat().st_size)
+        with safe_open(folder / ADAPTER_FILE, framework="numpy"):
+            return Lora(folder, (folder / ADAPTER_FILE).stat().st_size)
     except (SafetensorError, OSError) as error:
-        raise broken(folder / _WEIGHTS, f"is missing or damaged ({error})") from None
+        raise broken(folder / ADAPTER_FILE, f"is missing or damaged ({error})") from None

@@ -1,27 +1,22 @@
 """The adapter over mlx-lm's text models."""
 
-import pkgutil
 from typing import Any
 
 import mlx.core as mx
-import mlx_lm.models
 from mlx_lm.models.cache import make_prompt_cache
-from mlx_lm.utils import MODEL_REMAPPING, dequantize_model, load_model
+from mlx_lm.utils import dequantize_model, load_model
 
-from mlxserve.hub.checkpoint.model_config import text_config
+from mlxserve.hub.checkpoint.libraries import mlx_lm_builds
+from mlxserve.hub.checkpoint.quantization import why_unreadable
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.interface import Row
 from mlxserve.models.loading import Alter, build_lazily, load_weights, trusts_padding
+from mlxserve.protocol.errors import Fault, ServeError
 
 
 def has_family(checkpoint: Checkpoint) -> bool:
     """Whether mlx-lm can build this checkpoint's architecture."""
-    family = checkpoint.config["model_type"]
-    # mlx-lm takes any `llava` for Pixtral, which is published under that name.
-    if family == "llava" and text_config(checkpoint.config).get("model_type") in ("llama", "qwen2"):
-        return False
-    built_in = {module.name for module in pkgutil.iter_modules(mlx_lm.models.__path__)}
-    return MODEL_REMAPPING.get(family, family) in built_in or "model_file" in checkpoint.config
+    return mlx_lm_builds(checkpoint.config)
 
 
 def build(checkpoint: Checkpoint, trusted: bool) -> Any:
@@ -37,6 +32,9 @@ class TextModel:
     def __init__(
         self, checkpoint: Checkpoint, float32: bool, trusted: bool, alter: Alter | None = None
     ) -> None:
+        # The verdict on a vision model is mlx-vlm's. With an adapter or shards, it comes here.
+        if cause := why_unreadable(checkpoint.folder, checkpoint.config, "mlx_lm"):
+            raise ServeError(f"this model cannot run: {cause}", Fault.UNSUPPORTED, "model")
         self.language_model = load_weights(
             checkpoint, float32, trusted, load_module, _dequantize, alter
         )

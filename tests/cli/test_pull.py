@@ -190,7 +190,8 @@ def test_what_cannot_be_pulled_gets_one_line_and_leaves_nothing(hub, user, name,
     hub.gated.add("org/gated")
     hub.sizes["model.safetensors"] = 2**60
     assert_fails(user("pull", name, "--memory-limit", f"{2**30}TB"), *causes)
-    assert (hub.sent, list(user.cache.glob("*"))) == ([], [])
+    assert set(hub.sent) <= {("config.json", 0)}
+    assert list(user.cache.glob("*")) == []
 
 
 def test_no_network(user):

@@ -1,7 +1,9 @@
 """Downloads as a library call, in a process that lives on after them."""
 
+import json
 import random
 import threading
+import time
 
 import hf_xet
 import pytest
@@ -36,6 +38,19 @@ def hub(tmp_path, monkeypatch):
         }.items():
             monkeypatch.setattr(constants, name, value)
         yield running
+
+
+def index_of(*names):
+    weight_map = {f"tensor.{number}": name for number, name in enumerate(names)}
+    return {"model.safetensors.index.json": json.dumps({"weight_map": weight_map}).encode()}
+
+
+def config_of(family, **fields):
+    return {"config.json": json.dumps({"model_type": family} | fields).encode()}
+
+
+def pulled(entry):
+    return {str(file.relative_to(entry.path)) for file in entry.path.rglob("*") if file.is_file()}
 
 
 def is_start(event):
@@ -111,6 +126,12 @@ def test_an_mtp_head_is_fetched_and_counted_beforehand(hub):
         ({"config.json": b"{"}, "run: config.json: is not valid JSON"),
         ({"config.json": b'{"model_type": "llada2_moe"}'}, "diffusion"),
         (
+            config_of("llama", quantization_config={"quant_method": "hqq"}),
+            "quantized with hqq",
+        ),
+        ({"config.json": b'{"model_type": "sensevoice"}'}, "run: am.mvn: is missing"),
+        ({"model-00001-of-00001.safetensors": WEIGHTS}, "two sets of weights"),
+        (
             {"model.safetensors": None, "model-00001-of-00002.safetensors": WEIGHTS},
             "run: model-00002-of-00002.safetensors: is missing",
         ),
@@ -172,3 +193,63 @@ def test_http_takes_over_if_xet_fails(hub, tmp_path):
     hub.xet_url, hub.xet_hashes["model.safetensors"] = f"local://{tmp_path}/.xet", "1" * 64
     entry = download("org/name", Settings(), ignore)
     assert (entry.path / "model.safetensors").read_bytes() == WEIGHTS
+
+
+SHARDS = dict.fromkeys([f"model-0000{n}-of-00002.safetensors" for n in (1, 2)], WEIGHTS)
+TOWER = "optiq/optiq_vision.safetensors"
+
+
+@pytest.mark.parametrize(
+    ("changes", "unused"),
+    [
+        (SHARDS | index_of(*SHARDS), ["model.safetensors"]),
+        (SHARDS | index_of("model.safetensors"), SHARDS),
+        (index_of("model.safetensors", TOWER) | {TOWER: WEIGHTS}, []),
+        (index_of("model.safetensors") | {TOWER: WEIGHTS}, []),
+        (
+            index_of("weights/a.safetensors") | {"weights/a.safetensors": WEIGHTS},
+            ["model.safetensors"],
+        ),
+        (index_of("../a.safetensors") | {"../a.safetensors": WEIGHTS}, ["../a.safetensors"]),
+        (config_of("sensevoice") | {"am.mvn": b"<AddShift>"}, []),
+        (
+            config_of("voxtral_realtime") | {"consolidated.safetensors": WEIGHTS},
+            ["model.safetensors"],
+        ),
+        ({"consolidated.safetensors": WEIGHTS}, ["consolidated.safetensors"]),
+        ({"tokenizer-compat/chat_template.jinja": b"{{ messages }}"}, []),
+    ],
+)
+def test_a_pull_brings_what_the_loader_opens_and_no_other_weights(hub, changes, unused):
+    files = hub.repositories["org/name"] = MODEL | changes
+    seen = []
+    entry = download("org/name", Settings(), seen.append)
+    assert pulled(entry) == files.keys() - set(unused)
+    (judged,) = (event for event in seen if isinstance(event, events.PullJudged))
+    assert (entry.fault, entry.stored_bytes) == (None, judged.entry.stored_bytes)
+    assert len(hub.sent) == len(set(hub.sent))
+
+
+def test_a_conversion_of_whisper_gets_the_tokenizer_of_its_vocabulary(hub):
+    config = b'{"n_audio_state": 1280, "n_vocab": 51866}'
+    hub.repositories["org/turbo"] = {"config.json": config, "weights.safetensors": WEIGHTS}
+    with pytest.raises(ServeError, match=r"tokenizer\.json: is missing"):
+        download("org/turbo", Settings(), ignore)
+    assert download("org/turbo", Settings(), ignore, force=True).fault
+
+    hub.repositories["openai/whisper-large-v3"] = MODEL | {"tokenizer.json": b'{"v": 3}'}
+    entry = download("org/turbo", Settings(), ignore)
+    assert (entry.fault, (entry.path / "tokenizer.json").read_bytes()) == (None, b'{"v": 3}')
+    assert pulled(entry) == {
+        *hub.repositories["org/turbo"],
+        "tokenizer.json",
+        "tokenizer_config.json",
+    }
+
+
+def test_a_429_is_retried_wherever_it_comes(hub, monkeypatch):
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
+    hub.repositories["org/name"] = MODEL
+    hub.throttled = [("GET", "org/name"), ("HEAD", "tokenizer.json"), ("GET", ".safetensors")]
+    assert pulled(download("org/name", Settings(), ignore)) == MODEL.keys()
+    assert hub.throttled == []

@@ -30,6 +30,7 @@ BROKEN = {
     "quantization": (config(quantization="4bit"), "`quantization` is not a JSON object"),
     "sampling": ({"generation_config.json": b'{"top_k": "many"}'}, "generation_config.json: "),
     "sentence": ({"config_sentence_transformers.json": b"{"}, "transformers.json: is not valid"),
+    "twice": ({"model_old.safetensors": WEIGHTS}, "model_old.safetensors belong to two sets"),
     "wordless": ({"tokenizer.json": None}, "tokenizer.json: is missing"),
     "half-words": ({"tokenizer.json": b'{"model": {"vo'}, "tokenizer.json: is not valid"),
     "deaf": (
@@ -43,6 +44,8 @@ UNSUPPORTED = {
     "detector": (config(model_type="yolo11"), "'yolo11', which is no chat model"),
     "captioner": (config(model_type="florence2"), "an encoder-decoder"),
     "denoiser": (config(model_type="diffusion_gemma"), "diffusion model"),
+    "seven": (config(quantization={"bits": 7, "group_size": 64}), "quantized to 7 bits"),
+    "nf4": (config(quantization_config={"quant_method": "bitsandbytes"}), "with bitsandbytes"),
     "painter": ({"config.json": None, "model_index.json": b"{}"}, "diffusion model"),
 }
 DRAFTERS = {

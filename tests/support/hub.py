@@ -140,6 +140,8 @@ class Hub:
         self.xet_url, self.xet_hashes = None, {}
         # By file name: a size to claim, bytes to send instead, and an offset at which to stall.
         self.sizes, self.damaged, self.stalls = {}, {}, {}
+        # The method and the path's ending of each request that is to get one 429.
+        self.throttled = []
         # The file name and starting offset of each download.
         self.sent = []
         # Set to let stalled downloads continue.
@@ -169,6 +171,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if path == "/xet-token":
             access = {"Cas-Url": hub.xet_url, "Access-Token": "t", "Token-Expiration": 2**32}
             return self._reply(200, {f"X-Xet-{key}": value for key, value in access.items()})
+        for method, ending in list(hub.throttled):
+            if self.command == method and path.endswith(ending):
+                hub.throttled.remove((method, ending))
+                return self._reply(429, {})
         found = re.fullmatch(
             r"(?:/api/models)?/([^/]+/[^/]+)(?:/revision/(.+)|/resolve/(\w+)/(.+))?", path
         )

@@ -134,6 +134,17 @@ FAMILIES = {
         | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 64},
     },
 }
+# It has no towers: patches and samples are projected straight into tokens.
+GEMMA4_UNIFIED = FAMILIES["gemma4-vl"] | {
+    "model_type": "gemma4_unified",
+    "audio_config": {"output_proj_dims": 640},
+    "vision_config": {
+        "patch_size": 8,
+        "model_patch_size": 24,
+        "mm_embed_dim": 32,
+        "output_proj_dims": 32,
+    },
+}
 _PROCESSORS = {
     "qwen": {"patch_size": 8, "size": {"shortest_edge": 1024, "longest_edge": 128 * 128 * 4}},
     "gemma3": {"image_processor_type": "Gemma3ImageProcessor", "size": {"height": 48, "width": 48}},
@@ -160,6 +171,19 @@ def build_all(folder):
         )
         markers = {"image": QWEN_IMAGE, "video": QWEN_VIDEO} if qwen else markers
         (target / "chat_template.jinja").write_text(template(**markers))
+
+
+def build_gemma4_unified(folder):
+    specials = SPECIALS + list(GEMMA_TOKENS.values())
+    checkpoints.save(
+        folder, GEMMA4_UNIFIED, _random_weights(GEMMA4_UNIFIED), specials, GEMMA_TOKENS
+    )
+    write_json(
+        folder / "processor_config.json",
+        image_processor={"patch_size": 8, "model_patch_size": 24, "max_soft_tokens": 70},
+        feature_extractor={"feature_size": 640},
+    )
+    (folder / "chat_template.jinja").write_text(template(image="<soft>", audio="<sound>"))
 
 
 def _random_weights(config):

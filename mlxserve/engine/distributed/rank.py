@@ -13,7 +13,7 @@ from mlxserve import __version__
 from mlxserve.engine.distributed import messages
 from mlxserve.engine.distributed.split import divide
 from mlxserve.engine.kv_cache.disk.identity import samples
-from mlxserve.hub.checkpoint.files import weight_files
+from mlxserve.hub.checkpoint.weights import weight_files
 from mlxserve.models.checkpoint import inspect
 from mlxserve.models.text import TextModel
 from mlxserve.protocol.errors import ServeError

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlxserve.hub.catalog.repository import PULLING, Repository
-from mlxserve.hub.checkpoint.files import find_weights
 from mlxserve.hub.checkpoint.inspect import is_checkpoint
+from mlxserve.hub.checkpoint.weights import find_weights
 from mlxserve.hub.names import HUB_PREFIX, MAIN, at_revision
 
 

@@ -10,8 +10,9 @@ import os
 from collections.abc import Mapping
 from pathlib import Path
 
-from mlxserve.hub.checkpoint.files import find_weights, select_weights
+from mlxserve.hub.checkpoint.files import matching
 from mlxserve.hub.checkpoint.inspect import looks_downloaded
+from mlxserve.hub.checkpoint.weights import find_weights
 from mlxserve.hub.names import HUB_PREFIX, MAIN
 
 # A file that is in a repository from the start of a pull to its end. It holds the revision.
@@ -81,7 +82,8 @@ class Repository:
     ) -> None:
         """Link a snapshot to its blobs, given each file's etag, and point `revision` at it."""
         snapshot = self.snapshot(commit)
-        weights = select_weights(etags)
+        # The weights that make it a checkpoint come last: those at its top, after any below.
+        weights = [name for name in matching(etags, "*.safetensors", "*.npz") if "/" not in name]
         for name in sorted(etags, key=lambda name: name in weights):
             link, blob = snapshot / name, self.blob(etags[name])
             # With no blob, the snapshot holds the file itself, as in a cache that was copied.

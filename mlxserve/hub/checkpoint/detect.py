@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from mlxserve.hub.checkpoint.files import broken, find_weights, read_header, read_json
+from mlxserve.hub.checkpoint.files import broken, read_header, read_json
 from mlxserve.hub.checkpoint.model_config import (
     media_config,
     text_config,
@@ -18,6 +18,7 @@ from mlxserve.hub.checkpoint.model_config import (
     trained_context,
 )
 from mlxserve.hub.checkpoint.voices import tts_family
+from mlxserve.hub.checkpoint.weights import find_weights
 from mlxserve.protocol.capabilities import TaskName, UnsupportedInputs
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.request import Sampling
@@ -35,6 +36,9 @@ _TOWERS = {
     "image": re.compile(r"(^|\.)(vision(_\w+)?|visual|vit|vpm)\."),
     "audio": re.compile(r"(^|\.)audio_(tower|encoder|model)\."),
 }
+# These project sound's samples straight into tokens. Any other family's `embed_audio` only follows
+# its tower, and is often left behind when that is stripped.
+_TOWERLESS_AUDIO = {"gemma4_unified": re.compile(r"(^|\.)embed_audio\.")}
 UNSUPPORTED_MEDIA = "its family takes them in a way that mlxserve does not support"
 # The engine replaces placeholder tokens' embeddings with media features. These families attend to
 # images or place them in another way, or their audio has not been held against mlx-vlm's.
@@ -151,7 +155,9 @@ def _why_unsupported(kind: str, folder: Path, config: dict[str, Any]) -> str | N
         ):
             return "its processor_config.json has no `feature_extractor`"
         # Before a download there are no weights to contradict the config.
-        towers = [_towers(file, file.stat().st_mtime_ns) for file in find_weights(folder)]
+        towers = [
+            _towers(file, str(family), file.stat().st_ctime_ns) for file in find_weights(folder)
+        ]
         if towers and not any(kind in held for held in towers):
             return f"its weights hold no {tower} tower"
     except (ServeError, OSError) as error:
@@ -160,13 +166,14 @@ def _why_unsupported(kind: str, folder: Path, config: dict[str, Any]) -> str | N
 
 
 @functools.lru_cache(maxsize=4096)
-def _towers(file: Path, modified: int) -> set[str]:
+def _towers(file: Path, family: str, changed: int) -> set[str]:
     """The kinds of media that a weight file holds a tower for.
 
-    `modified` is only part of the cache key, so that a file which has changed is read again.
+    `changed` is only part of the cache key, so that a file which has changed is read again.
     """
     names, _ = read_header(file)
-    return {kind for kind, pattern in _TOWERS.items() if any(map(pattern.search, names))}
+    patterns = _TOWERS | {"audio": _TOWERLESS_AUDIO.get(family, _TOWERS["audio"])}
+    return {kind for kind, pattern in patterns.items() if any(map(pattern.search, names))}
 
 
 def text_only() -> UnsupportedInputs:

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mlxserve.hub.checkpoint.files import find_weights, read_header, read_json
+from mlxserve.hub.checkpoint.files import read_header, read_json
 from mlxserve.hub.checkpoint.model_config import text_setting
+from mlxserve.hub.checkpoint.weights import MTP_FILE, find_weights, named_like_weights
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.settings.declared import Settings
 
@@ -19,7 +20,6 @@ SUPPORTED = (DRAFT_MODEL, MTP, GEMMA_ASSISTANT, DFLASH, EAGLE3, TRAINED)
 # In the config of a head that `train-drafter` wrote: the key of what only mlxserve reads.
 TRAINED_KEY = "mlxserve_drafter"
 TRAINED_FORMAT = 1
-MTP_FILE = "mtp.safetensors"
 
 _KINDS = {
     "qwen3_5_mtp": MTP,
@@ -124,7 +124,9 @@ def _trained_root(settings: Settings) -> Path:
 def fingerprint(target: Path) -> str:
     """Stands for a checkpoint's weights, wherever it is moved to. Only samples are read."""
     digest = hashlib.sha256()
-    for file in find_weights(target):
+    # By name and not by the index, so that a model keeps its head if a vision tower is added.
+    names = named_like_weights(file.name for file in target.glob("*") if file.exists())
+    for file in [target / name for name in names] or find_weights(target):
         with file.open("rb") as stream:
             size = os.fstat(stream.fileno()).st_size
             for eighth in range(8):

@@ -1,8 +1,6 @@
-"""Finds and reads a checkpoint's files, without a model library."""
+"""Reads a checkpoint's files, without a model library."""
 
 import json
-import os
-import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -10,21 +8,9 @@ from typing import Any
 
 from mlxserve.protocol.errors import Fault, ServeError
 
-# In order of preference. MLX's conversions of Whisper use the second and third.
-_WEIGHT_PATTERNS = (
-    "model*.safetensors",
-    "weights.safetensors",
-    "weights.npz",
-    "kokoro*.safetensors",
-)
-# The subfolder in which Qwen3-TTS keeps its codec, a checkpoint that loads with it.
-CODEC = "speech_tokenizer"
-# Some repositories hold their weights twice, the second time in float32.
-FLOAT32_COPY = "model.fp32*"
 VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "tekken.json", "vocab.*")
 # A longer safetensors header means that the file is not one.
 _MAX_HEADER_BYTES = 100 * 2**20
-_SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
 
 
 def broken(path: Path, cause: str) -> ServeError:
@@ -67,57 +53,6 @@ def read_header(file: Path) -> tuple[dict[str, Any], int]:
 def matching(names: Iterable[str], *patterns: str) -> list[str]:
     """The names that match any of the glob patterns."""
     return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
-
-
-def select_weights(names: Iterable[str]) -> list[str]:
-    """Pick the weights from a checkpoint's file names: as the loaders do, only the first kind."""
-    top = [name for name in names if "/" not in name and not fnmatchcase(name, FLOAT32_COPY)]
-    return sorted(next(filter(None, (matching(top, pattern) for pattern in _WEIGHT_PATTERNS)), []))
-
-
-def find_weights(folder: Path) -> list[Path]:
-    """The weight files that are in a folder, whether or not the set is complete."""
-    try:
-        return [folder / name for name in select_weights(os.listdir(folder))]  # noqa: PTH208
-    except OSError:
-        return []
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """The weight files that the loader will read. Raises an error that names a missing one."""
-    # A link to a blob that is gone counts as missing.
-    present = [file.name for file in find_weights(folder) if file.exists()]
-    return [folder / name for name in complete_weights(folder, present)] + find_weights(
-        folder / CODEC
-    )
-
-
-def complete_weights(folder: Path, names: Iterable[str]) -> list[str]:
-    """Pick the weights from a checkpoint's file names, and raise if one is missing.
-
-    The shards' own names say how many there are. The index is ignored, since popular repositories
-    ship one that names files which never existed, beside complete weights.
-    """
-    weights = select_weights(names)
-    if not weights:
-        raise broken(folder / "model.safetensors", "is missing, and there are no shards of it")
-    if "model.safetensors" not in weights:
-        for shard in filter(None, map(_SHARD.fullmatch, weights)):
-            if missing := [name for name in _sibling_shards(shard, weights) if name not in weights]:
-                raise broken(folder / missing[0], "is missing: download the model again")
-    return weights
-
-
-def _sibling_shards(shard: re.Match[str], present: list[str]) -> list[str]:
-    """Every file of the set that this shard belongs to."""
-
-    def numbered(number: int) -> str:
-        digits = str(number).zfill(len(shard["number"]))
-        return f"{shard['stem']}-{digits}-of-{shard['total']}.safetensors"
-
-    # Some publishers count from zero, and then disagree on whether the total is the last number.
-    total = int(shard["total"])
-    return [numbered(i) for i in range(1, total if numbered(0) in present else total + 1)]
 
 
 def has_vocabulary(folder: Path) -> bool:

@@ -5,16 +5,18 @@ The catalog, the commands, a pull and the worker all ask here, and so all give t
 
 import os
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from mlxserve.hub.checkpoint import detect, files, voices
+from mlxserve.hub.checkpoint import detect, files, voices, weights
 from mlxserve.hub.checkpoint.drafters import drafter_kind
 from mlxserve.hub.checkpoint.files import broken, read_json
 from mlxserve.hub.checkpoint.footprint import CacheShape, cache_shape
+from mlxserve.hub.checkpoint.libraries import mlx_lm_builds
 from mlxserve.hub.checkpoint.model_config import precision, text_setting
+from mlxserve.hub.checkpoint.quantization import Loader, why_unreadable
 from mlxserve.hub.checkpoint.support import DIFFUSION, why_unsupported
 from mlxserve.hub.names import HUB_PREFIX, USE_MLX, gguf_refusal
 from mlxserve.protocol.capabilities import TaskName, UnsupportedInputs
@@ -24,6 +26,7 @@ from mlxserve.protocol.request import Sampling
 # What a diffusers pipeline has in the place of config.json.
 _PIPELINE_INDEX = "model_index.json"
 _WHISPER_MULTILINGUAL_VOCABULARY = 51865
+_WHISPER_TOKENIZERS = ("tokenizer.json", "vocab.json")
 
 
 @dataclass
@@ -91,10 +94,13 @@ def inspect_checkpoint(
         if remote_sizes is None:
             _check_contents(verdict)
         else:
-            weights = files.complete_weights(folder, remote_sizes)
-            weights += files.matching(remote_sizes, f"{files.CODEC}/*.safetensors")
-            verdict.stored_bytes = sum(remote_sizes[file] for file in weights)
+            names = weights.Listing.of_names(remote_sizes, folder).complete_weights(folder)
+            names += files.matching(remote_sizes, f"{weights.CODEC}/*.safetensors")
+            verdict.stored_bytes = sum(remote_sizes[name] for name in names)
+        if not verdict.unsupported:
+            verdict.unsupported = why_unreadable(folder, verdict.config, _loader(verdict))
         _require_vocabulary(verdict)
+        _require_normalisation(verdict)
     except ServeError as error:
         verdict.fault = error
     except OSError as error:
@@ -119,6 +125,24 @@ def _read_config(verdict: Verdict, name: str, task: TaskName | None) -> None:
         verdict.cache_shape = cache_shape(config)
 
 
+def _loader(verdict: Verdict) -> Loader:
+    """The library whose loader a worker gives this checkpoint to."""
+    if verdict.task in ("speech", "tts"):
+        return "mlx_audio"
+    if verdict.task == "drafter":
+        return "mlx_vlm"
+    if verdict.task != "chat":
+        is_decoder = verdict.family == "qwen3_vl" or (verdict.task, verdict.family) == (
+            "rerank",
+            "qwen3",
+        )
+        return "mlx_lm" if is_decoder else "mlx"
+    takes_media = {"image", "audio"} - verdict.unsupported_inputs.keys()
+    if takes_media or not mlx_lm_builds(verdict.config | {"model_type": verdict.family}):
+        return "mlx_vlm"
+    return "mlx_lm"
+
+
 def _check_config(verdict: Verdict) -> None:
     file = verdict.folder / "config.json"
     if not verdict.family:
@@ -129,15 +153,18 @@ def _check_config(verdict: Verdict) -> None:
     if verdict.task == "tts":
         voices.read_voices(verdict.folder)
     if verdict.family == "qwen3_tts":
-        files.weight_files(verdict.folder / files.CODEC)
+        weights.weight_files(verdict.folder / weights.CODEC)
 
 
 def _check_contents(verdict: Verdict) -> None:
     """Measure the weights, and check that they and the tokenizer are whole."""
-    weights = files.weight_files(verdict.folder)
-    verdict.stored_bytes = sum(file.stat().st_size for file in weights)
-    for file in weights:
+    weight_files = weights.weight_files(verdict.folder)
+    verdict.stored_bytes = sum(file.stat().st_size for file in weight_files)
+    for file in weight_files:
         _check_weights(file)
+    weights.require_distinct_tensors(verdict.folder)
+    if verdict.family == "voxtral_realtime":
+        _require_mistral_names(weight_files[0])
     if (tokenizer := verdict.folder / "tokenizer.json").exists() and not _ends_an_object(tokenizer):
         read_json(tokenizer)
 
@@ -167,14 +194,30 @@ def _has_all_tensors(file: Path) -> bool:
     return start + length == file.stat().st_size
 
 
+def _require_mistral_names(file: Path) -> None:
+    if any("audio_tower." in name for name in files.read_header(file)[0]):
+        raise broken(
+            file,
+            "names its tensors as transformers does, and mlx-audio reads only those of "
+            "consolidated.safetensors: pull the model again",
+        )
+
+
+def _require_normalisation(verdict: Verdict) -> None:
+    """Without it SenseVoice would run all the same, and transcribe badly."""
+    file = verdict.folder / "am.mvn"
+    if verdict.family == "sensevoice" and not (file.exists() or verdict.config.get("cmvn_means")):
+        raise broken(file, "is missing: pull the model again")
+
+
 def _require_vocabulary(verdict: Verdict) -> None:
     folder, file = verdict.folder, verdict.folder / "tokenizer.json"
     if verdict.family == "whisper":
-        if not file.exists() and not (folder / "vocab.json").exists():
+        if source := tokenizer_source(verdict.config, os.listdir(folder)):  # noqa: PTH208
             raise broken(
                 file,
-                "is missing, as in many conversions: copy it and tokenizer_config.json from "
-                f"openai/whisper-{_whisper_with_same_vocabulary(verdict.config)}",
+                "is missing, as in many conversions: pull the model again, or copy it and "
+                f"tokenizer_config.json from {source}",
             )
     elif not _may_lack_vocabulary(verdict) and not files.has_vocabulary(folder):
         raise broken(file, "is missing")
@@ -187,11 +230,16 @@ def _may_lack_vocabulary(verdict: Verdict) -> bool:
     return verdict.task == "drafter" or verdict.family == "kokoro" or bool(verdict.remote_code_file)
 
 
-def _whisper_with_same_vocabulary(config: dict[str, Any]) -> str:
+def tokenizer_source(config: dict[str, Any], names: Collection[str]) -> str | None:
+    """The repository that has the tokenizer, for a conversion of Whisper whose files lack it."""
+    if detect.speech_family(config) != "whisper" or files.matching(names, *_WHISPER_TOKENIZERS):
+        return None
     size = text_setting(config, "n_vocab", "vocab_size") or _WHISPER_MULTILINGUAL_VOCABULARY
     if size > _WHISPER_MULTILINGUAL_VOCABULARY:
-        return "large-v3"
-    return "tiny" if size == _WHISPER_MULTILINGUAL_VOCABULARY else "tiny.en"
+        return "openai/whisper-large-v3"
+    if size == _WHISPER_MULTILINGUAL_VOCABULARY:
+        return "openai/whisper-tiny"
+    return "openai/whisper-tiny.en"
 
 
 def is_checkpoint(children: list[Path]) -> bool:
@@ -200,7 +248,7 @@ def is_checkpoint(children: list[Path]) -> bool:
     A partial one counts, so that a request for it can name what is missing.
     """
     names = [child.name for child in children]
-    if files.select_weights(names) or _PIPELINE_INDEX in names:
+    if weights.named_like_weights(names) or weights.INDEX in names or _PIPELINE_INDEX in names:
         return True
     # A stray config.json must not hide the models beside it, and GGUF cannot be served.
     return "config.json" in names and not any(
@@ -215,7 +263,7 @@ def is_checkpoint(children: list[Path]) -> bool:
 def looks_downloaded(folder: Path) -> bool:
     """Whether every file that a download brings is present, though it may be damaged."""
     try:
-        files.weight_files(folder)
+        weights.weight_files(folder)
         config = read_json(folder / "config.json")
     except ServeError:
         return False
@@ -232,9 +280,10 @@ def looks_downloaded(folder: Path) -> bool:
     return configured and files.has_vocabulary(folder)
 
 
-def check_listing(repository: str, names: list[str]) -> None:
+def check_listing(repository: str, listing: weights.Listing) -> None:
     """Refuse a repository on the Hub whose file names show that it holds no checkpoint."""
-    if files.select_weights(names) and "config.json" in names:
+    names = listing.names
+    if listing.weights() and "config.json" in names:
         return
     if _PIPELINE_INDEX in names:
         raise ServeError(f"{repository} cannot run: {DIFFUSION}", Fault.UNSUPPORTED)

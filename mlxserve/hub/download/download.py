@@ -70,11 +70,11 @@ def _prepared(name: str, settings: Settings, cache: Path) -> Iterator[tuple[Mani
     if not constants.HF_HUB_DISABLE_PROGRESS_BARS:
         disable_progress_bars()
     try:
-        manifest = fetch_manifest(name, settings.trust_remote_code, cache)
         with tempfile.TemporaryDirectory(
             prefix="mlxserve-pull-", ignore_cleanup_errors=True
         ) as folder:
-            yield manifest, Repository(Path(folder))
+            scratch = Repository(Path(folder))
+            yield fetch_manifest(name, settings.trust_remote_code, cache, scratch), scratch
     except ServeError:
         raise
     except Exception as error:
@@ -96,9 +96,7 @@ def _judge(
                 "unset HF_HUB_DISABLE_XET" if file.xet_data else f"{constants.ENDPOINT} lacks it"
             )
             raise ServeError(f"{name}: {file.name} is over 50 GB, and so needs Xet: {remedy}")
-    entry = preview(
-        manifest, missing, scratch, settings, lambda _: observe(events.PullChecking(name))
-    )
+    entry = preview(manifest, scratch, settings, lambda _: observe(events.PullChecking(name)))
     problem = entry.problem(settings, settings.memory_bytes)
     return events.PullJudged(name, entry, problem, needed)
 

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
 from mlxserve.hub.catalog.entry import Entry, stated_task
 from mlxserve.hub.catalog.repository import Repository
-from mlxserve.hub.checkpoint.drafters import MTP, MTP_FILE, has_mtp_head
-from mlxserve.hub.checkpoint.files import VOCABULARIES, matching, select_weights
+from mlxserve.hub.checkpoint.drafters import MTP, has_mtp_head
+from mlxserve.hub.checkpoint.files import VOCABULARIES, matching
 from mlxserve.hub.checkpoint.inspect import inspect_checkpoint
 from mlxserve.hub.checkpoint.pairing import PairedDrafter
-from mlxserve.hub.download.manifest import Manifest
-from mlxserve.hub.download.transfer import RemoteFile, fetch_all
+from mlxserve.hub.checkpoint.weights import MTP_FILE
+from mlxserve.hub.download.manifest import Manifest, link_copies
+from mlxserve.hub.download.transfer import RemoteFile
 from mlxserve.settings.declared import Settings
 
 
@@ -22,29 +22,20 @@ def is_config(file: RemoteFile) -> bool:
 
 def preview(
     manifest: Manifest,
-    missing: list[RemoteFile],
     scratch: Repository,
     settings: Settings,
     on_progress: Callable[[int], None],
 ) -> Entry:
-    """The entry that a pull would give. The configs among `missing` are fetched into `scratch`."""
-    scratch.begin(manifest.revision)
-    fetch_all(scratch, list(filter(is_config, missing)), on_progress)
-    sizes = {file.name: file.size for file in manifest.files}
-    cached, weights = manifest.cached, select_weights(sizes)
-    outline = scratch.snapshot(manifest.commit)
+    """The entry that a pull would give. The configs that are missing are fetched into `scratch`."""
+    cached, outline = manifest.cached, scratch.snapshot(manifest.commit)
+    configs = list(filter(is_config, manifest.files))
+    link_copies(configs, manifest.commit, cached, scratch, on_progress)
     for file in manifest.files:
         path = outline / file.name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if is_config(file):
-            copies = (
-                scratch.blob(file.etag),
-                cached.blob(file.etag),
-                cached.snapshot(manifest.commit) / file.name,
-            )
-            path.symlink_to(next(filter(Path.exists, copies)).absolute())
-        elif file.name not in weights:
+        if file.name not in manifest.weights and not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
+    sizes = {file.name: file.size for file in manifest.files}
     verdict = inspect_checkpoint(outline, manifest.repository, stated_task(settings), sizes)
     entry = Entry.of(manifest.name, verdict)
     if settings.speculation and MTP_FILE in sizes and not entry.fault and has_mtp_head(outline):

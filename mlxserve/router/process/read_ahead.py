@@ -4,7 +4,7 @@ import contextlib
 import threading
 from pathlib import Path
 
-from mlxserve.hub.checkpoint.files import find_weights
+from mlxserve.hub.checkpoint.weights import find_weights
 
 _BLOCK_BYTES = 2**22
 # The loader copies the weights out of the page cache, and so needs as much memory again.

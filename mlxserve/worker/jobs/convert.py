@@ -10,13 +10,14 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlxserve.hub.checkpoint.drafters import MTP, MTP_FILE, DrafterFiles
-from mlxserve.hub.checkpoint.files import find_weights, read_header
+from mlxserve.hub.checkpoint.contents import is_opened_folder
+from mlxserve.hub.checkpoint.drafters import MTP, DrafterFiles
+from mlxserve.hub.checkpoint.files import read_header
 from mlxserve.hub.checkpoint.libraries import has_model_type
+from mlxserve.hub.checkpoint.weights import MTP_FILE, find_weights
 from mlxserve.hub.convert import Conversion
-from mlxserve.models.checkpoint import inspect
+from mlxserve.models.checkpoint import inspect, linked, visible_files
 from mlxserve.protocol.errors import ServeError, describe
-from mlxserve.system.scratch import scratch_folder
 from mlxserve.worker.job import Job
 
 log = logging.getLogger(__name__)
@@ -26,11 +27,10 @@ def convert(job: Conversion) -> None:
     """Write a quantized copy of a checkpoint, with its MTP head if it has one."""
     source, destination = Path(job.source), Path(job.destination)
     library = _library_for(inspect(source, job.trust_remote_code).config)
-    with scratch_folder() as view, contextlib.redirect_stdout(io.StringIO()) as printed:
-        for file in _needed_files(source, job.trust_remote_code):
-            Path(view, file.name).symlink_to(file)
+    needed = _needed_files(source, job.trust_remote_code)
+    with linked(needed) as view, contextlib.redirect_stdout(io.StringIO()) as printed:
         importlib.import_module(f"{library}.convert").convert(
-            view,
+            str(view),
             str(destination),
             quantize=True,
             q_bits=job.bits,
@@ -54,15 +54,10 @@ def _library_for(config: dict[str, Any]) -> str:
     return "mlx_vlm" if wants_vlm and has_model_type("mlx_vlm", family.lower()) else "mlx_lm"
 
 
-def _needed_files(source: Path, trusted: bool) -> list[Path]:
-    """What a converter may see.
-
-    mlx-vlm's would copy every subfolder, `.git` too, read any safetensors file as weights, and
-    for some families run the checkpoint's code whatever it is told.
-    """
-    hidden = (".safetensors",) if trusted else (".safetensors", ".py")
-    small = [file for file in source.glob("[!.]*") if file.is_file() and file.suffix not in hidden]
-    return [*find_weights(source), *small, *source.glob("additional_chat_templates")]
+def _needed_files(source: Path, trusted: bool) -> dict[str, Path]:
+    """What a converter may see. mlx-vlm's would copy every subfolder into its result."""
+    visible = visible_files(source, trusted).items()
+    return {name: file for name, file in visible if file.is_file() or is_opened_folder(name)}
 
 
 def _keep_mtp_head(source: Path, destination: Path) -> None:

@@ -19,6 +19,7 @@ from mlxserve.engine.kv_cache.buffers import Arrays, sliced
 from mlxserve.engine.kv_cache.cache import Snapshot, Span
 from mlxserve.engine.kv_cache.disk.convert import from_raw
 from mlxserve.engine.kv_cache.disk.store import DiskStore, SpanLayout
+from mlxserve.hub.checkpoint.weights import find_weights, named_like_weights
 from mlxserve.models.arrays import agree
 from mlxserve.system.disk_cache import FORMAT, LABEL, DiskCacheFolder
 
@@ -71,7 +72,12 @@ def _fingerprint(checkpoints: list[Path]) -> bytes:
     """Stands for every file of these folders: weights, adapters, and a processor's settings."""
     parts = []
     for folder in checkpoints:
-        for file in sorted(path for path in folder.glob("[!.]*") if path.is_file()):
+        files = sorted(path for path in folder.glob("[!.]*") if path.is_file())
+        weights = find_weights(folder)
+        # Where the index picks the weights, the same files can make more than one model.
+        if [file.name for file in weights] != named_like_weights(file.name for file in files):
+            files += weights
+        for file in files:
             status = file.stat()
             parts += [os.fsencode(f"{file.name}/{status.st_size}/{status.st_mtime_ns}/")]
             parts += [samples(file)]

@@ -10,8 +10,9 @@ from mlxserve.engine.spec_decode.draft_model import DraftModelProposer
 from mlxserve.engine.spec_decode.drafter import Drafter
 from mlxserve.hub.checkpoint import drafters
 from mlxserve.hub.checkpoint.drafters import DrafterFiles, check_fit, find_drafter
-from mlxserve.hub.checkpoint.files import find_weights, read_json
+from mlxserve.hub.checkpoint.files import read_json
 from mlxserve.hub.checkpoint.footprint import CacheShape, cache_shape, footprint
+from mlxserve.hub.checkpoint.weights import find_weights
 from mlxserve.models import text
 from mlxserve.models.checkpoint import Checkpoint, inspect
 from mlxserve.models.tokenizer import Tokenizer
