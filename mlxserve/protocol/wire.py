@@ -189,6 +189,11 @@ class Failed(Struct, tag=True):
     field: str | None
 
 
+# The engine seldom asks a poor drafter, so the verdict on one cannot wait for many tokens.
+_TRIAL_TOKENS = 50
+_BROKEN_ACCEPTANCE = 0.05
+
+
 class Stats(Struct, frozen=True):
     """The engine's load and memory use."""
 
@@ -205,6 +210,12 @@ class Stats(Struct, frozen=True):
     # The bytes that the oldest sequence needs, the bytes that all need, and the oldest's arrival
     # time on the monotonic clock.
     need: tuple[int, int, float] = (0, 0, 0.0)
+
+    @property
+    def drafter_looks_broken(self) -> bool:
+        """Whether so few drafts are accepted that the drafter is damaged, or another model's."""
+        has_tried = self.drafted_tokens >= _TRIAL_TOKENS
+        return has_tried and self.accepted_tokens < _BROKEN_ACCEPTANCE * self.drafted_tokens
 
 
 SpeechCommand = ConfigureTranscription | AppendAudio | CommitAudio | ClearAudio

@@ -8,6 +8,7 @@ from mlxserve.hub.catalog.catalog import scan_served
 from mlxserve.hub.checkpoint.drafters import TRAINED_KEY, trained_folder
 from mlxserve.hub.checkpoint.footprint import footprint
 from mlxserve.settings.sources import Config
+from tests.support import drafters
 from tests.support.hub import WEIGHTS, User, changed, write
 from tests.support.server import Server
 
@@ -77,7 +78,11 @@ def test_the_server_ps_and_show_give_its_acceptance(models, tmp_path):
     with Server(**variables) as server:
         user = User(tmp_path, MLXSERVE_PORT=server.http.base_url.port, **variables)
         before = server.models()["llama"]["drafter"]
-        assert before == {"name": "draft model llama-4bit", "acceptance": None}
+        assert before == {
+            "name": "draft model llama-4bit",
+            "acceptance": None,
+            "looks_broken": False,
+        }
         server.complete("llama", "Hello", max_tokens=60)
         model = server.models()["llama"]
         drafted, accepted = model["worker"]["drafted_tokens"], model["worker"]["accepted_tokens"]
@@ -86,3 +91,17 @@ def test_the_server_ps_and_show_give_its_acceptance(models, tmp_path):
         words = f"draft model llama-4bit ({accepted / drafted:.0%} accepted)"
         assert words in user("ps").stdout
         assert words in user("show", "llama").stdout
+        assert "looks broken" not in server.log
+
+
+def test_a_drafter_that_is_hardly_ever_right_is_called_broken(tmp_path):
+    target, untrained = drafters.build(tmp_path / "models", "dflash")
+    variables = {"MLXSERVE_MODELS_DIR": target.parent, "MLXSERVE_DRAFT_MODEL": untrained.folder}
+    with Server(**variables) as server:
+        for turn in range(100):
+            server.complete("llama", f"Hello {turn}", max_tokens=60, temperature=0)
+            if server.models()["llama"]["drafter"]["looks_broken"]:
+                break
+        user = User(tmp_path, MLXSERVE_PORT=server.http.base_url.port, **variables)
+        assert "% accepted, looks broken)" in user("ps").stdout
+        assert server.log.count("The drafter of llama looks broken") == 1

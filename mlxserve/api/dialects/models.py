@@ -212,12 +212,15 @@ def _sampling(opened: wire.Opened, settings: Settings) -> dict[str, Any]:
 
 def _drafter(status: Status) -> dict[str, Any] | None:
     """The drafter in use and its acceptance rate, or else the one that loading would use."""
-    if not (status.loaded and status.stats):
-        drafter = status.entry.drafter
-        return {"name": drafter.name, "acceptance": None} if drafter else None
-    drafted, accepted = status.stats.drafted_tokens, status.stats.accepted_tokens
-    name = status.loaded.drafter
-    return {"name": name, "acceptance": accepted / drafted if drafted else None} if name else None
+    if status.loaded and status.stats:
+        name, stats = status.loaded.drafter, status.stats
+    else:
+        paired = status.entry.drafter
+        name, stats = paired.name if paired else None, wire.Stats()
+    if name is None:
+        return None
+    acceptance = stats.accepted_tokens / stats.drafted_tokens if stats.drafted_tokens else None
+    return {"name": name, "acceptance": acceptance, "looks_broken": stats.drafter_looks_broken}
 
 
 def context_length(router: Router, status: Status) -> int | None:

@@ -14,6 +14,7 @@ from mlxserve.settings.sources import Config
 from mlxserve.settings.units import format_size
 
 _HEADINGS = ("NAME", "TASK", "SIZE", "QUANTIZATION", "INPUT", "CONTEXT", "MODIFIED", "PROBLEM")
+_UNTRIED = {"acceptance": None, "looks_broken": False}
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
@@ -56,7 +57,7 @@ def facts(entry: Entry, config: Config) -> dict[str, Any]:
         "context_length": entry.context_length,
         "created": entry.created,
         "memory_bytes": entry.memory_bytes,
-        "drafter": entry.drafter and {"name": entry.drafter.name, "acceptance": None},
+        "drafter": entry.drafter and {"name": entry.drafter.name} | _UNTRIED,
         "problem": problem and asdict(problem),
     }
 
@@ -66,7 +67,10 @@ def describe_drafter(drafter: dict[str, Any] | None) -> str | None:
     if drafter is None:
         return None
     share = drafter["acceptance"]
-    return str(drafter["name"]) if share is None else f"{drafter['name']} ({share:.0%} accepted)"
+    if share is None:
+        return str(drafter["name"])
+    verdict = ", looks broken" if drafter.get("looks_broken") else ""
+    return f"{drafter['name']} ({share:.0%} accepted{verdict})"
 
 
 def _row(entry: Entry, config: Config) -> list[object]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import itertools
+import logging
 import os
 import signal
 import socket
@@ -16,6 +17,8 @@ from mlxserve.router.background import surviving
 from mlxserve.router.process.spawn import spawn
 from mlxserve.router.process.watchdog import ENGINE_REPORT, Watchdog
 from mlxserve.system.scratch import remove_scratch_folders
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 # A worker that is told to stop exits by itself within a step. This is for one that is frozen.
@@ -74,6 +77,7 @@ class WorkerHandle:
         self.stats = wire.Stats()
         # Called when the engine's need for memory has changed, or its caches have shrunk.
         self.on_memory_change: Callable[[], None] = lambda: None
+        self._warned_of_drafter = False
         self._numbers = itertools.count()
         self._channels: dict[int, Channel] = {}
         self._outbox: asyncio.Queue[bytearray] = asyncio.Queue()
@@ -180,6 +184,17 @@ class WorkerHandle:
                     await writer.drain()
                 del data
 
+    def _warn_of_drafter(self) -> None:
+        self._warned_of_drafter = True
+        log.warning(
+            "The drafter of %s looks broken: %d of its %d draft tokens were accepted. It may be "
+            "damaged, or made for another model. Answers are not affected, and --draft-model '' "
+            "frees its memory",
+            self.name,
+            self.stats.accepted_tokens,
+            self.stats.drafted_tokens,
+        )
+
     def _deliver(self, report: wire.Report) -> None:
         """Take a report's statistics, and route its answers to their channels."""
         if report.stats is not None:
@@ -190,6 +205,8 @@ class WorkerHandle:
             if self.stats.need != before.need or cache_bytes(self.stats) < cache_bytes(before):
                 with surviving("sharing out memory"):
                     self.on_memory_change()
+            if self.stats.drafter_looks_broken and not self._warned_of_drafter:
+                self._warn_of_drafter()
         for number, answer in report.answers:
             self._watchdog.receive(number)
             if channel := self._channels.get(number):

@@ -90,8 +90,9 @@ export function createRow({ id, task }) {
 
 function drafting(drafter) {
   if (!drafter) return null;
-  const accepted = drafter.acceptance === null ? "" : ` (${Math.round(100 * drafter.acceptance)}% accepted)`;
-  return `drafter: ${drafter.name}${accepted}`;
+  if (drafter.acceptance === null) return `drafter: ${drafter.name}`;
+  const verdict = drafter.looks_broken ? ", looks broken" : "";
+  return `drafter: ${drafter.name} (${Math.round(100 * drafter.acceptance)}% accepted${verdict})`;
 }
 
 function describe({ task, worker }) {
