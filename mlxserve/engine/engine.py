@@ -31,6 +31,7 @@ from mlxserve.engine.sequence import Sequence
 from mlxserve.engine.snapshots import next_turn
 from mlxserve.engine.spec_decode.costs import StepTimer
 from mlxserve.engine.spec_decode.policy import PLAIN, DraftPlan, Speculator
+from mlxserve.engine.spec_decode.replies import ReplyIndex
 from mlxserve.protocol.errors import ServeError
 from mlxserve.system.fault_log import reported
 
@@ -74,7 +75,9 @@ class Engine:
         self.runner = runner
         self.prefixes = runner.caches.prefixes
         widths = runner.traits.draft_widths if speculation else ()
-        self.speculator = Speculator(widths, runner.drafter)
+        # Replies outlive their requests only where prompts do.
+        replies = ReplyIndex() if widths and limits.prefix_bytes else None
+        self.speculator = Speculator(widths, runner.drafter, replies, not limits.packs_chunks)
         self.scheduler = Scheduler(limits, cache_budget, self.speculator, match=self.prefixes.match)
         self.preemptions = 0
         # The passes in which prompts were prefilled beside decoding rows.

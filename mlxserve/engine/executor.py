@@ -195,7 +195,7 @@ class Executor:
             if chunk.is_last:
                 rows.append(chunk.sequence)
                 num_logits.append(1)
-                built.drafts.tokens.append([])
+                built.drafts.append([])
                 sampled_logits.append(chunk_logits[-1:])
                 # From here on it is like a row that decodes its last token.
                 chunk.sequence.advance(chunk_input.num_tokens - 1)
@@ -237,41 +237,33 @@ class Executor:
         return Pass(batch, [self._sequences[id] for id in batch.ids])
 
     def _propose(self, rows: list[Sequence], scheduled: SchedulerOutput) -> Drafts:
-        max_drafts = [scheduled.num_scheduled_tokens[sequence] - 1 for sequence in rows]
-        proposer = scheduled.drafts.proposer
-        if proposer is None or not any(max_drafts):
-            return Drafts([[] for _ in rows])
-        proposed = proposer.propose(rows, max(max_drafts))
-        if isinstance(proposed, mx.array):
-            return Drafts([[0] * count for count in max_drafts], on_device=proposed)
-        tokens = []
-        for sequence, drafts, count in zip(rows, proposed, max_drafts, strict=True):
-            tokens.append(before_end(sequence, drafts[:count]))
-        return Drafts(tokens)
+        drafts: Drafts = [[] for _ in rows]
+        for proposer in scheduled.drafts.proposers:
+            counts = scheduled.drafts.counts(proposer, rows)
+            if not any(counts):
+                continue
+            for row, tokens in enumerate(proposer.propose(rows, counts)):
+                if counts[row]:
+                    drafts[row] = before_end(rows[row], tokens[: counts[row]])
+        return drafts
 
     def _decode_tokens(
         self, rows: list[Sequence], last_tokens: mx.array, drafts: Drafts
     ) -> tuple[mx.array, list[int]]:
         """Each row's last token and then its drafts, and how many tokens that makes for each."""
-        num_tokens = [1 + len(own) for own in drafts.tokens]
+        num_tokens = [1 + len(own) for own in drafts]
         width = max(num_tokens, default=1)
         if width == 1:
             return last_tokens, num_tokens
-        if drafts.on_device is not None:
-            padded = drafts.on_device
-        else:
-            padded = mx.array([own + [0] * (width - 1 - len(own)) for own in drafts.tokens])
-        tokens = mx.concatenate([last_tokens[:, None], padded.astype(mx.uint32)], axis=1).flatten()
-        if min(num_tokens) == width:
-            return tokens, num_tokens
-        places: list[int] = []
-        for row, count in enumerate(num_tokens):
-            places += range(row * width, row * width + count)
+        tokens = []
+        for sequence, own in zip(rows, drafts, strict=True):
+            tokens += [sequence.tokens[-1], *own]
             if not self._limits.packs_chunks:
                 # This family needs a rectangle. A row's own last token brings it no foreign NaN.
-                places += [row * width] * (width - count)
-                num_tokens[row] = width
-        return tokens[mx.array(places)], num_tokens
+                tokens += sequence.tokens[-1:] * (width - 1 - len(own))
+        if not self._limits.packs_chunks:
+            num_tokens = [width] * len(rows)
+        return mx.array(tokens, mx.uint32), num_tokens
 
     def _follow_chunks(self, plan: Pass, draws: PendingStep | None) -> None:
         """Have the drafter take each chunk, with the token that comes after it."""
@@ -310,9 +302,7 @@ class Executor:
         self._runner.accept(rows[0].id, kept)
         last_tokens = [max(sampled[-1].token, 0) for sampled in results]
         self._follow_rows(launched.plan, mx.array(last_tokens), kept)
-        for sequence, drafts, num_kept in zip(
-            rows, launched.draws.drafts.tokens, kept, strict=False
-        ):
+        for sequence, drafts, num_kept in zip(rows, launched.draws.drafts, kept, strict=False):
             num_accepted = num_kept - 1
             sequence.drafted += len(drafts)
             sequence.accepted += num_accepted

@@ -9,6 +9,7 @@ Only `schedule`, `add`, `requeue`, `retire` and `remove` change anything.
 """
 
 import bisect
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 
@@ -203,17 +204,19 @@ class Scheduler:
         """Give each decoding row its tokens, and the prompts what else the step has time for."""
         rows = [sequence for sequence in self.running if not sequence.to_prefill]
         prompts = self._prompts_in_turn()
-        drafts = self.speculator.plan(rows)
-        if drafts is not PLAIN and not may_draft:
-            # Draft tokens follow the last token, so they have to wait until it is read.
-            return
-        max_tokens = 0
+        max_tokens, max_size = 0, math.inf
         if prompts:
             output.prefill_seconds = self._prefill_seconds(prompts, rows)
             max_tokens = self.prefill.chunk_size(output.prefill_seconds)
-        if prompts and rows and self.limits.mixes_steps:
+        shares_pass = bool(prompts) and self.limits.mixes_steps
+        if shares_pass:
             # Beside a chunk a pass is bound by arithmetic, so drafts displace prompt tokens.
-            drafts = drafts.narrowed(1 + int(max_tokens * DRAFT_SHARE) // len(rows))
+            max_size = len(rows) + max_tokens * DRAFT_SHARE
+        drafts = self.speculator.plan(rows, max_size)
+        if drafts is not PLAIN and not may_draft:
+            # Draft tokens follow the last token, so they have to wait until it is read.
+            return
+        if shares_pass:
             max_tokens -= sum(map(drafts.width_of, rows))
         output.drafts = drafts
         output.decode_groups = self.limits.groups(rows)

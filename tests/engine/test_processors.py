@@ -108,8 +108,7 @@ def test_each_draw_of_a_step_follows_the_definition(case):
     for width in [3, 0, 0, 1, 4, 0, 2] * 4:
         drafts = random.integers(4, size=width).tolist()
         logits = random.normal(0, 2, (width + 1, VOCABULARY)).astype(np.float32)
-        lazy = mx.array(drafts, mx.uint32) + 0
-        found = np.array(processor.apply(mx.array(logits), lazy, len(generated)))
+        found = np.array(processor.apply(mx.array(logits), drafts, len(generated)))
         found[found < BANNED] = -np.inf
         for ahead, row in enumerate(logits):
             right = expected(sequence, generated + drafts[:ahead], row)

@@ -138,7 +138,7 @@ class TestDraftWidths:
         simulation.run_until(sequences[0], 900)
         for sequence in sequences:
             sequence.finished = True
-        return statistics.mode(output.drafts.width for output in simulation.outputs[-30:])
+        return statistics.mode(output.drafts.size for output in simulation.outputs[-30:]) / rows
 
     @pytest.mark.parametrize(("limit", "rows", "width"), [(6, 1, 5), (12, 1, 11), (13, 3, 4)])
     def test_they_stop_below_the_step_of_a_staircase(self, limit, rows, width):

@@ -11,7 +11,7 @@ from mlxserve.engine.runner import ModelRunner
 from mlxserve.engine.sequence import Sequence
 from mlxserve.engine.spec_decode.draft_model import DraftModelProposer
 from mlxserve.engine.spec_decode.loading import load_drafter
-from mlxserve.engine.spec_decode.policy import PLAIN, DraftPlan
+from mlxserve.engine.spec_decode.policy import DraftPlan
 from mlxserve.hub.checkpoint.drafters import DrafterFiles
 from mlxserve.models.checkpoint import inspect
 from mlxserve.models.text import TextModel
@@ -59,11 +59,9 @@ class Rig:
         self.engine = Engine(self.runner, limits, cache_budget, bool(widths), disk, clock)
         self.speculator, turns = self.engine.speculator, random.Random(0)
 
-        def choose(rows):
-            width = min(turns.choice(widths), max(row.max_step_tokens for row in rows))
-            if width == 1:
-                return PLAIN
-            return DraftPlan(self.runner.drafter or self.speculator.ngram, width)
+        def choose(rows, max_size):
+            width = int(min(turns.choice(widths), max_size / len(rows)))
+            return DraftPlan.even(rows, self.runner.drafter or self.speculator.ngram, width)
 
         self.speculator.choose = choose
         self.sampled = defaultdict(list)

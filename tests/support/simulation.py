@@ -94,10 +94,11 @@ class Simulation:
 
     def _decode(self, output, rows, seconds):
         self.token_times.append(self.now)
-        proposer = output.drafts.proposer
         for row in rows:
-            count = output.num_scheduled_tokens[row] - 1
-            self._sample(row, proposer.propose([row], count)[0] if proposer else [])
+            drafts = []
+            if draft := output.drafts.rows.get(row):
+                (drafts,) = draft.proposer.propose([row], [draft.num_tokens])
+            self._sample(row, drafts)
         self.scheduler.speculator.record(rows, output.drafts, seconds)
         if seconds and output.drafts is PLAIN:
             self.scheduler.prefill.record_decode_step(seconds)

@@ -1,7 +1,7 @@
 """One sequence's chain of logits processors, and the tokens that they read.
 
 The tokens stay on the device, because a step is launched before the last one has been read. No
-processor reads them on the host, so draft tokens may be lazy too.
+processor reads them on the host, so the last token may still be lazy.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -50,13 +50,13 @@ class LogitsProcessor:
             or any(getattr(options, name) != getattr(_OFF, name) for name in _SWITCHES)
         )
 
-    def apply(self, logits: mx.array, drafts: list[int] | mx.array, position: int) -> mx.array:
+    def apply(self, logits: mx.array, drafts: list[int], position: int) -> mx.array:
         """Process the logits of a token, and those after each of its draft tokens.
 
         A draft token counts as generated for those after it.
         """
         tokens = self.tokens
-        if len(drafts):
+        if drafts:
             tokens = mx.concatenate([tokens, mx.array(drafts, mx.uint32)])
         history = History(tokens, self._prompt_length, len(logits), position, self._vocabulary)
         logits = logits.astype(mx.float32)

@@ -21,28 +21,8 @@ from mlxserve.engine.sequence import Score, Sequence
 # Read back in the place of a token.
 NOT_A_NUMBER = -1
 
-
-@dataclass
-class Drafts:
-    """The draft tokens of each row that samples in a pass."""
-
-    # While they are still on the device, these lists only hold their places.
-    tokens: list[list[int]]
-    # [rows, tokens], of which each row has its first few.
-    on_device: mx.array | None = None
-
-    def of(self, row: int) -> list[int] | mx.array:
-        """One row's, without waiting for the device."""
-        if self.on_device is None or not self.tokens[row]:
-            return self.tokens[row]
-        return self.on_device[row, : len(self.tokens[row])]
-
-    def read(self, rows: list[Sequence]) -> None:
-        """Bring them to the host, and end each row's before a token that would end its reply."""
-        if self.on_device is not None:
-            for row, tokens in enumerate(cast(list[list[int]], self.on_device.tolist())):
-                self.tokens[row] = before_end(rows[row], tokens[: len(self.tokens[row])])
-            self.on_device = None
+# The draft tokens of each row that samples in a pass.
+Drafts = list[list[int]]
 
 
 @dataclass
@@ -66,7 +46,7 @@ class PendingStep:
         maxima: mx.array,
     ) -> None:
         self.rows, self.drafts, self.tokens = rows, drafts, tokens
-        self._num_draws = [len(own) + 1 for own in drafts.tokens]
+        self._num_draws = [len(own) + 1 for own in drafts]
         # The sequence that each draw is for.
         self._owners = []
         for sequence, count in zip(rows, self._num_draws, strict=True):
@@ -95,10 +75,9 @@ class PendingStep:
         for at, scored in zip(self._scored, read_scores(self.arrays[2:]), strict=True):
             wanted = scored.alternatives[: self._owners[at].logprobs]
             drawn[at].score = scored._replace(alternatives=wanted)
-        self.drafts.read(self.rows)
         remaining = iter(drawn)
         by_row = [list(itertools.islice(remaining, count)) for count in self._num_draws]
-        return list(map(_accepted, by_row, self.drafts.tokens))
+        return list(map(_accepted, by_row, self.drafts))
 
 
 class BatchSampler:
@@ -129,15 +108,13 @@ class BatchSampler:
 
         `inputs` are the last tokens of the rows that have sampled before, which come first.
         """
-        if any(row.needs_mask for row in rows):
-            drafts.read(rows)
         masks, draws = [], []
         places: list[int] = []
         first = 0
         for row, sequence in enumerate(rows):
-            row_masks = _masks(sequence, drafts.tokens[row])
+            row_masks = _masks(sequence, drafts[row])
             # A draft ends before the first token that its grammar forbids.
-            drafts.tokens[row] = drafts.tokens[row][: len(row_masks) - 1]
+            drafts[row] = drafts[row][: len(row_masks) - 1]
             masks += row_masks
             draws += [draw_for(sequence, ahead) for ahead in range(len(row_masks))]
             places += range(first, first + len(row_masks))
@@ -184,7 +161,7 @@ class BatchSampler:
             return logits
         parts, start = [], 0
         for row, sequence in enumerate(rows):
-            own = drafts.of(row)
+            own = drafts[row]
             part = logits[start : start + len(own) + 1]
             start += len(part)
             processor = self._processors.get(sequence)

@@ -4,19 +4,21 @@ On a GPU the cost is a staircase: matrix products change kernel at certain numbe
 attention's share grows with the context. So it is measured, by batch size and length of context.
 """
 
+import math
 import statistics
 from collections import deque
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 # The tokens that a step may feed to each row: few enough that all are soon measured. 5, 11 and 12
 # are the last before Metal's quantized products change kernel, which depends on the chip.
 WIDTHS = (2, 3, 4, 5, 6, 8, 11, 12, 16, 24, 32)
-# A width that is not measured yet is hoped to lie on the same stair as the one before it.
+# In a batch, a pass may also have just this many draft tokens, for one row or a few.
+_FEW_DRAFTS = (1, 2, 4, 8, 16)
+# A size that is not measured yet is hoped to lie on the same stair as the one before it.
 _HOPED_GROWTH = 1.07
 _SAMPLES = 5
-# A width is measured afresh after this many steps, since a machine's load changes.
+# A size is measured afresh after this many steps, since a machine's load changes.
 _EXPIRY_STEPS = 1024
 
 
@@ -27,63 +29,74 @@ class _Sample(NamedTuple):
     plain_seconds: float
 
 
-@dataclass
 class StepCosts:
-    """The measurements for one batch size and length of context."""
+    """The measurements for one batch size and length of context, by the tokens in the pass."""
 
-    widths: tuple[int, ...] = WIDTHS
-    # The widest that is tried before any is measured.
-    first_width: int = 4
-    _plain: deque[float] = field(default_factory=lambda: deque(maxlen=_SAMPLES))
-    # By whether a drafter ran, and by width: the step at which it was last measured, and how.
-    _drafted: dict[tuple[bool, int], tuple[int, list[_Sample]]] = field(default_factory=dict)
-    _steps: int = 0
+    def __init__(
+        self, widths: tuple[int, ...] = WIDTHS, num_rows: int = 1, pads_rows: bool = False
+    ) -> None:
+        self._num_rows = num_rows
+        sizes = {num_rows * width for width in widths}
+        if not pads_rows:
+            sizes.update(width for width in widths if width > num_rows)
+            sizes.update(num_rows + count for count in _FEW_DRAFTS if count < num_rows)
+        self._sizes = sorted(sizes)
+        self._plain: deque[float] = deque(maxlen=_SAMPLES)
+        # By whether a drafter ran, and by size: the step at which it was last measured, and how.
+        self._drafted: dict[tuple[bool, int], tuple[int, list[_Sample]]] = {}
+        self._steps = 0
 
     def record_plain(self, seconds: float) -> None:
         self._steps += 1
         self._plain.append(seconds)
 
-    def record(self, with_drafter: bool, width: int, seconds: float) -> float:
+    def record(self, with_drafter: bool, size: int, seconds: float) -> float:
         """Learn from a step with drafts. Returns its cost."""
         self._steps += 1
         plain = max(statistics.median_low(self._plain or [seconds]), 1e-9)
-        samples = [*self._fresh(with_drafter, width), _Sample(seconds, plain)][-_SAMPLES:]
-        self._drafted[with_drafter, width] = self._steps, samples
-        # A step that took longer than its tokens would one by one was held up by something else.
-        return min(seconds / plain, width)
+        samples = [*self._fresh(with_drafter, size), _Sample(seconds, plain)][-_SAMPLES:]
+        self._drafted[with_drafter, size] = self._steps, samples
+        # A step that took longer than its tokens would in plain steps was held up by something.
+        return min(seconds / plain, math.ceil(size / self._num_rows))
 
     def of(self, with_drafter: bool, explore: bool = True) -> dict[int, float]:
-        """The cost of each width that is worth trying. None is, until a plain step is measured.
+        """The cost of each size that is worth trying. None is, until a plain step is measured.
 
         With `explore`, that includes the hoped cost of some that are not measured yet.
         """
         if not self._plain:
             return {}
-        samples = {width: self._fresh(with_drafter, width) for width in self.widths}
-        # A first pass of a new shape may have compiled a kernel, and counts for nothing.
-        known = {w: self._cost(own) for w, own in samples.items() if own[1:]}
+        known = {}
+        for size in self._sizes:
+            samples = self._fresh(with_drafter, size)
+            # A first pass of a new shape may have compiled a kernel, and counts for nothing.
+            if len(samples) > 1:
+                known[size] = self._cost(samples)
         if not explore:
             return known
-        widest = max(known, default=self.first_width // 2)
-        costs, last, cost = {}, 1, 1.0
-        for width in self.widths:
-            # A step that is far too wide wastes several plain ones, so widths are tried upwards.
-            if width > 2 * widest and last > widest:
+        largest = max([*known, self._num_rows, 2])
+        costs = {}
+        last_size, last_cost = self._num_rows, 1.0
+        for size in self._sizes:
+            # A step that is far too wide wastes several plain ones, so sizes are tried upwards.
+            if size > 2 * largest and last_size > largest:
                 break
-            above = (known[measured] for measured in known if measured > width)
-            cost = known.get(width) or min([cost * _HOPED_GROWTH, *above])
-            costs[last := width] = cost
+            # In a batch, the next size may serve only one of the rows that pay for it.
+            hoped = last_cost * _HOPED_GROWTH ** (1 / self._num_rows)
+            above = [cost for measured, cost in known.items() if measured > size]
+            costs[size] = known.get(size) or min([hoped, *above])
+            last_size, last_cost = size, costs[size]
         return costs
 
     def _cost(self, samples: list[_Sample]) -> float:
         # Plain steps go unmeasured while drafting. If the machine slowed down meanwhile, the drafts
-        # only seemed dear, as the next plain steps show.
+        # only seemed expensive, as the next plain steps show.
         plain_now = statistics.median_low(self._plain)
         costs = (seconds / max(plain_then, plain_now) for seconds, plain_then in samples)
         return max(statistics.median_low(costs), 1)
 
-    def _fresh(self, with_drafter: bool, width: int) -> list[_Sample]:
-        when, samples = self._drafted.get((with_drafter, width), (0, []))
+    def _fresh(self, with_drafter: bool, size: int) -> list[_Sample]:
+        when, samples = self._drafted.get((with_drafter, size), (0, []))
         return samples if self._steps - when < _EXPIRY_STEPS else []
 
 

@@ -11,7 +11,7 @@ import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import mlx.core as mx
 
@@ -23,17 +23,14 @@ from mlxserve.engine.model_io import ModelOutput
 from mlxserve.engine.sampling.sampler import Draw, sample
 from mlxserve.engine.sampling.step import draw_for
 from mlxserve.engine.sequence import Sequence
+from mlxserve.engine.spec_decode.acceptance import RatesByConfidence, RatesByDepth
 from mlxserve.engine.spec_decode.backlog import Backlog, Run
-from mlxserve.engine.spec_decode.proposer import AcceptanceRate
+from mlxserve.engine.spec_decode.proposer import Outcome
 from mlxserve.engine.traits import Traits
 from mlxserve.models.arrays import bytes_in
 from mlxserve.protocol.request import Sampling
 
 _MAX_BACKLOG = 64
-# Acceptance falls with a token's depth in the draft. The last rate stands for all that are deeper.
-_DEPTHS = 3
-# A few misses in a row are usual, so a sequence starts with this many tries' trust in the model's.
-_TRUST = 12
 
 
 class DraftLogits(NamedTuple):
@@ -66,8 +63,7 @@ class Drafter(ABC):
         self._backlogs: dict[Batch, Backlog] = {}
         # By sequence: its batch's hidden states at their last tokens, and its row among those.
         self._latest: dict[int, tuple[mx.array, int]] = {}
-        self._shared_rates = [AcceptanceRate(0.7, memory=256) for _ in range(_DEPTHS)]
-        self._rates: dict[Sequence, list[AcceptanceRate]] = {}
+        self._by_depth, self._by_confidence = RatesByDepth(), RatesByConfidence()
 
     @abstractmethod
     def new_caches(self, kv_bits: int | None) -> list[KVCache]:
@@ -145,43 +141,50 @@ class Drafter(ABC):
 
     # The `Proposer`.
 
-    def propose(self, rows: list[Sequence], count: int) -> mx.array:
+    def propose(self, rows: list[Sequence], counts: list[int]) -> list[list[int]]:
+        """Draft for the whole batch, and then cut each row's draft where the drafter was unsure."""
+        tokens, confidences = self._run(rows, max(counts))
+        drafts = []
+        for row, (sequence, count) in enumerate(zip(rows, counts, strict=True)):
+            own = tokens[row][:count]
+            drafts.append(self._by_confidence.cut(sequence, own, confidences[row][:count]))
+        return drafts
+
+    def chances(self, sequence: Sequence) -> Iterable[float]:
+        return itertools.islice(self._by_depth.chances(sequence), self.max_drafts)
+
+    def observe(self, sequence: Sequence, token: int) -> None:
+        self._by_depth.observe(sequence)
+        self._by_confidence.observe(sequence, token)
+
+    def record(self, sequence: Sequence, outcome: Outcome) -> None:
+        self.drafted += outcome.verified
+        self.accepted += outcome.accepted
+        self._by_depth.record(sequence, outcome)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._by_depth.forget(sequence)
+        self._by_confidence.forget(sequence)
+
+    def _run(self, rows: list[Sequence], count: int) -> tuple[list[list[int]], list[list[float]]]:
+        """Each row's draft tokens, and the drafter's confidence in each. It waits for them."""
         batch, hidden = self.batches[rows[0].id], None
         if batch in self._backlogs:
             hidden = self._take(batch)
         elif self.hidden_layers:
             latest = (self._latest[id] for id in batch.ids)
             hidden = mx.concatenate([states[row : row + 1] for states, row in latest])
-        tokens = mx.array([row.tokens[-1:] for row in rows], mx.uint32)
+        last_tokens = mx.array([row.tokens[-1:] for row in rows], mx.uint32)
+        peaks = []
 
         def choose(logits: DraftLogits, ahead: int) -> mx.array:
+            peaks.append(mx.softmax(logits.values, axis=1, precise=True).max(axis=1))
             return self._draw(logits, [draw_for(row, ahead) for row in rows])
 
-        drafts = mx.concatenate(self.draft(batch, tokens, hidden, choose, count), axis=1)
-        # The device drafts while Python builds the target's pass.
-        mx.async_eval(drafts)
-        return drafts
-
-    def chances(self, sequence: Sequence) -> Iterable[float]:
-        values = [rate.value for rate in self._rates[sequence]]
-        deeper = itertools.repeat(values[-1])
-        return itertools.islice(itertools.chain(values, deeper), self.max_drafts)
-
-    def observe(self, sequence: Sequence, token: int) -> None:
-        if sequence not in self._rates:
-            shared = self._shared_rates
-            self._rates[sequence] = [AcceptanceRate(prior, 128, _TRUST) for prior in shared]
-        # With no news a rate drifts back to its prior, and the drafter gets another try.
-        for rate in self._rates[sequence]:
-            rate.record(0, 0)
-
-    def record(self, sequence: Sequence, accepted: int, drafted: int) -> None:
-        self.accepted, self.drafted = self.accepted + accepted, self.drafted + drafted
-        for depth in range(min(accepted + 1, drafted)):
-            self._rates[sequence][min(depth, _DEPTHS - 1)].record(depth < accepted, 1)
-
-    def forget(self, sequence: Sequence) -> None:
-        self._rates.pop(sequence, None)
+        tokens = mx.concatenate(self.draft(batch, last_tokens, hidden, choose, count), axis=1)
+        confidences = mx.stack(peaks, axis=1)
+        mx.eval(tokens, confidences)
+        return cast(list[list[int]], tokens.tolist()), cast(list[list[float]], confidences.tolist())
 
     def _draw(self, logits: DraftLogits, draws: list[Draw]) -> mx.array:
         """Draw with the target's own noise, so that sampled tokens agree as often as they can."""

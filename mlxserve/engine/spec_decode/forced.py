@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Iterable
 
 from mlxserve.engine.sequence import Sequence
-from mlxserve.engine.spec_decode.proposer import AcceptanceRate
+from mlxserve.engine.spec_decode.acceptance import AcceptanceRate
+from mlxserve.engine.spec_decode.proposer import Outcome
 
 # Where this share of a reply's tokens is forced, they are worth more than launching steps ahead.
 _COMMON = 0.1
@@ -22,8 +23,8 @@ class ForcedProposer:
             return [1.0] if share.value > _COMMON else []
         return itertools.repeat(1.0, len(_forced(sequence)))
 
-    def propose(self, rows: list[Sequence], count: int) -> list[list[int]]:
-        return [_forced(sequence)[:count] for sequence in rows]
+    def propose(self, rows: list[Sequence], counts: list[int]) -> list[list[int]]:
+        return [_forced(sequence)[:count] for sequence, count in zip(rows, counts, strict=True)]
 
     def observe(self, sequence: Sequence, token: int) -> None:
         if sequence.grammar:
@@ -31,7 +32,7 @@ class ForcedProposer:
             # The grammar has not yet been moved past this step's tokens.
             share.record(token in _forced(sequence), 1)
 
-    def record(self, sequence: Sequence, accepted: int, drafted: int) -> None:
+    def record(self, sequence: Sequence, outcome: Outcome) -> None:
         """There is nothing to learn: they are always right."""
 
     def forget(self, sequence: Sequence) -> None:

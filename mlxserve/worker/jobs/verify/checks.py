@@ -135,11 +135,11 @@ class Checks:
         rejected = sum(sequence.drafted for sequence in sequences) - accepted
         detail = f"{accepted} accepted and {rejected} rejected"
         if steps := speculator.steps:
-            used = {width for _, width in steps}
+            used = {max(map(step.width_of, sequences)) for step in steps}
             uneven = sum(len(set(gains)) > 1 for gains in harness.gains)
             detail += f" at {len(used)} widths up to {max(used)}"
             detail += f"; rows rolled back unequally in {uneven} of {len(steps)} steps"
-        if by_drafter := sum(step.proposer is speculator.drafter for step in steps):
+        if by_drafter := sum(speculator.drafter in step.proposers for step in steps):
             detail += f"; the drafter drafted {by_drafter}"
         return self._trial(detail, completions, took_path=bool(accepted and rejected))
 

@@ -1,5 +1,6 @@
 """Draft tokens by script, so that every width is tried and rows roll back unequally."""
 
+import math
 import random
 
 from mlxserve.engine.sequence import Sequence
@@ -18,12 +19,12 @@ class _ScriptedProposer(NgramProposer):
 
     def __init__(self, replies: dict[Sequence, list[int]], vocabulary: int) -> None:
         super().__init__()
-        self._replies, self._vocabulary = replies, vocabulary
+        self._known, self._vocabulary = replies, vocabulary
         self._random = random.Random(0)
 
     def continuation(self, sequence: Sequence, count: int) -> list[int]:
         right = self._random.randint(0, _MAX_RIGHT)
-        drafts = self._replies[sequence][sequence.generated :][: min(right, count)]
+        drafts = self._known[sequence][sequence.generated :][: min(right, count)]
         return drafts + self._random.choices(range(self._vocabulary), k=count - len(drafts))
 
 
@@ -56,7 +57,7 @@ class ScriptedSpeculator(Speculator):
     def _drafted(self) -> int:
         return sum(sequence.drafted for sequence in self._replies)
 
-    def plan(self, rows: list[Sequence]) -> DraftPlan:
+    def plan(self, rows: list[Sequence], max_size: float = math.inf) -> DraftPlan:
         """Drafts begin once no row is in prefill, lest the first end before the last has joined."""
         waiting = (row for row in self._replies if row.admitted_at and not row.generated)
         if not rows or any(waiting) or not all(row.generated for row in rows):
@@ -64,8 +65,10 @@ class ScriptedSpeculator(Speculator):
         turn = len(self.steps)
         room = min(row.max_tokens - row.launched for row in rows)
         width = min(self._order[turn % len(self._order)], room)
+        if width * len(rows) > max_size:
+            width = int(max_size) // len(rows)
         if width < 2:
             return PLAIN
         drafter = self.drafter if turn % _DRAFTER_TURN == 1 else None
-        self._plans[self._drafted] = plan = DraftPlan(drafter or self._scripted, width)
+        self._plans[self._drafted] = plan = DraftPlan.even(rows, drafter or self._scripted, width)
         return plan
