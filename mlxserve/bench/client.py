@@ -7,7 +7,7 @@ import os
 import sys
 import time
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -74,6 +74,7 @@ class Client:
             trust_env=False,
         )
         self._named = {"model": model} if model else {}
+        self._salted: dict[str, str] = {}
 
     async def chat(
         self,
@@ -90,7 +91,18 @@ class Client:
         messages = [*history, {"role": "user", "content": content}]
         body = {"messages": messages, "max_tokens": max_tokens}
         arrivals = [] if arrivals is None else arrivals
-        return await self._timed("/v1/chat/completions", body | options, arrivals)
+        return await self._timed("/v1/chat/completions", self._salted | body | options, arrivals)
+
+    @contextlib.asynccontextmanager
+    async def apart(self) -> AsyncIterator[None]:
+        """Give the chats inside a `cache_salt`, so that none is drafted from an earlier run's."""
+        self._salted = {"cache_salt": uuid.uuid4().hex}
+        try:
+            # The template's own start is cached again, as it is on a server that ignores salts.
+            await self.chat("Hello", 1)
+            yield
+        finally:
+            self._salted = {}
 
     async def complete(self, prompt: str, max_tokens: int) -> Timing:
         """Time a text completion, salted so that it misses the prefix cache."""

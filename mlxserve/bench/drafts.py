@@ -1,4 +1,4 @@
-"""The workloads that show what speculative decoding gains: copying, prose and a JSON schema.
+"""The workloads that show what speculative decoding gains: copies, repeats, prose and a schema.
 
 Replies end where the model ends them. Text forced past its end repeats itself, and drafts too well.
 """
@@ -6,10 +6,12 @@ Replies end where the model ends them. Text forced past its end repeats itself, 
 import asyncio
 import itertools
 import random
+import statistics
 from collections import defaultdict
 from collections.abc import Callable
 
-from mlxserve.bench.client import Client, tokens_per_second
+from mlxserve.bench.client import Client, Timing, tokens_per_second
+from mlxserve.bench.contexts import overlapping_rate
 from mlxserve.bench.prompts import rename
 
 # Of other kinds and wording than the prompts that `train-drafter` makes, or holds out.
@@ -74,11 +76,32 @@ class DraftWorkloads:
         )
         first, *others = replies = await asyncio.gather(*asked)
         self._record(name, "tokens/s", tokens_per_second(replies) if others else first.decode_rate)
-        if not others and first.accepted_tokens is not None:
-            tokens = first.completion_tokens - 1
-            self._record(
-                name + ", a pass", "tokens", tokens / max(tokens - first.accepted_tokens, 1)
-            )
+        if not others:
+            self._record_tokens_a_pass(name, first)
+
+    async def repeat(self) -> None:
+        """Measure a reply that another conversation has had."""
+        question = next(self._prose["repeat"])
+        await self._client.chat(question, self._reply_tokens, ignore_eos=False)
+        reply = await self._client.chat(question, self._reply_tokens, ignore_eos=False)
+        self._record("a repeated reply", "tokens/s", reply.decode_rate)
+        self._record_tokens_a_pass("a repeated reply", reply)
+
+    async def one_copies(self, rng: random.Random) -> None:
+        """Measure four streams, of which one copies and three write prose."""
+        code = rename(rng)
+        # So that all four start together.
+        await self._client.chat(code, 1)
+        asked = [self._client.chat(code, self._reply_tokens * 3 // 2, ignore_eos=False)]
+        for question in itertools.islice(self._prose["one copies"], 3):
+            asked.append(self._client.chat(question, self._reply_tokens, ignore_eos=False))
+        replies = await asyncio.gather(*asked)
+        name = "4 streams, one copying"
+        self._record(name, "tokens/s", tokens_per_second(replies))
+        if rate := overlapping_rate(replies, 1):
+            self._record(f"{name}, while all decode", "tokens/s", rate)
+        others = statistics.mean(reply.decode_rate for reply in replies[1:])
+        self._record(f"{name}, each of the others", "tokens/s", others)
 
     async def schema(self) -> None:
         """Measure a reply whose keys the grammar forces."""
@@ -88,3 +111,9 @@ class DraftWorkloads:
             question, self._reply_tokens, ignore_eos=False, response_format=schema
         )
         self._record("a schema of seven keys", "tokens/s", reply.decode_rate)
+
+    def _record_tokens_a_pass(self, name: str, reply: Timing) -> None:
+        if reply.accepted_tokens is not None:
+            num_tokens = reply.completion_tokens - 1
+            num_passes = max(num_tokens - reply.accepted_tokens, 1)
+            self._record(f"{name}, a pass", "tokens", num_tokens / num_passes)

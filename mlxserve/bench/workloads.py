@@ -19,6 +19,7 @@ from PIL import Image
 
 from mlxserve.bench.agents import AGENTS, AgentPlan, run_conversations
 from mlxserve.bench.client import Client, Timing, tokens_per_second
+from mlxserve.bench.coding import CodingWorkload
 from mlxserve.bench.concurrent import ConcurrentWorkloads
 from mlxserve.bench.contexts import LONG_TOKENS, ContextWorkloads
 from mlxserve.bench.drafts import DraftWorkloads
@@ -29,6 +30,9 @@ WORKLOADS = (
     "prompt",
     "streams",
     "copy",
+    "one-copies",
+    "repeat",
+    "coding",
     "prose",
     "schema",
     "sampled",
@@ -42,6 +46,18 @@ WORKLOADS = (
     "burst",
     "turns",
 )
+# These have greedy replies that are much alike in every run.
+_REPETITIVE = {
+    "streams",
+    "copy",
+    "one-copies",
+    "repeat",
+    "coding",
+    "prose",
+    "schema",
+    "grammar",
+    "burst",
+}
 _SENTENCES = 256
 # A router's spare worker has done its imports by then.
 _SETTLING_SECONDS = 6
@@ -125,6 +141,9 @@ class Workloads:
             "prompt": [self._long_prompt],
             "streams": [bind(self._streams, count) for count in plan.streams],
             "copy": [bind(drafts.copy, self._random)],
+            "one-copies": [bind(drafts.one_copies, self._random)],
+            "repeat": [drafts.repeat],
+            "coding": [CodingWorkload(self.client, plan.reply_tokens, self._record).run],
             "prose": [bind(drafts.prose, count, temperature) for count, temperature in prose],
             "schema": [drafts.schema],
             "sampled": [
@@ -141,9 +160,16 @@ class Workloads:
             "burst": [concurrent.burst],
             "turns": [concurrent.turns],
         }
-        steps = [step for name in plan.workloads for step in known[name]]
+        steps: list[Callable[[], Awaitable[None]]] = []
+        for name in plan.workloads:
+            for step in known[name]:
+                steps.append(bind(self._apart, step) if name in _REPETITIVE else step)
         steps += [self._pictures] * bool(plan.pictures)
         return steps + ([bind(self._agents, plan.agents)] if plan.agents else [])
+
+    async def _apart(self, step: Callable[[], Awaitable[None]]) -> None:
+        async with self.client.apart():
+            await step()
 
     async def _pause(self) -> None:
         """Measure the longest gap in one stream while another request's prompt is prefilled."""

@@ -369,8 +369,8 @@ def _add_bench_arguments(bench: Parser) -> None:
     bench.add_argument(
         "--workloads",
         metavar="NAME,NAME",
-        help="also: prose, schema, sampled, start, unequal, long[:TOKENS], burst, turns, "
-        f"grammar, grpc (default: {CHAT_WORKLOADS}; or embed)",
+        help="also: prose, schema, repeat, coding, one-copies, sampled, start, unequal, "
+        f"long[:TOKENS], burst, turns, grammar, grpc (default: {CHAT_WORKLOADS}; or embed)",
     )
     bench.add_argument("--peers", action="store_true", help="race mlx_lm.server and mlx_vlm.server")
     bench.add_argument(

@@ -52,6 +52,15 @@ def test_a_race_against_other_flags(models):
     assert plain["prose, a pass"]["runs"] == [1, 1] and plain["a schema of seven keys"]["median"]
 
 
+def test_a_repeated_reply_is_drafted_and_no_run_is_drafted_from_another(server):
+    flags = ["--url", server.url, "-m", "llama", "--streams", 1, "--reply-tokens", 48, "--json"]
+    flags += ["--workloads", "repeat,prose,one-copies,coding", "--repeats", 1]
+    figures = json.loads(mlxserve("bench", *flags).stdout)["figures"]
+    # Both ask the first question of one list.
+    assert figures["a repeated reply, a pass"]["median"] > figures["prose, a pass"]["median"]
+    assert {"4 streams, one copying", "a coding agent's 20 requests"} < set(figures)
+
+
 def test_a_table_for_a_server_that_is_running(server):
     result = mlxserve(
         "bench",
