@@ -70,7 +70,8 @@ def test_a_newcomer_gets_a_model_an_answer_and_its_settings_and_deletes_it(visit
 
     site.settings.write_text("port = ")
     expect(page.locator("#file-problem")).to_contain_text("the old settings stand")
-    site.settings.write_text(f"{SETTINGS}client_timeout = 9")
+    site.settings.write_text(f"{SETTINGS}client_timeout = 9\n[models.talkr]\ntop_k = 1")
+    expect(page.locator("#file-warnings")).to_contain_text("did you mean org/talker")
     expect(page.locator("#file-restart")).to_have_text(
         "Restart the server to apply client_timeout."
     )

@@ -102,6 +102,7 @@ function drawManagement() {
   byId("locked").className = isEmpty || wantsFinder ? "note" : "muted small";
   const restart = file?.needs_restart.map((name) => `\`${name}\``).join(", ");
   explain(byId("file-problem"), file?.error && `The settings file was not applied, so the old settings stand: ${file.error}`);
+  explain(byId("file-warnings"), file?.warnings.join("\n"));
   explain(byId("file-restart"), restart && `Restart the server to apply ${restart}.`);
 }
 
