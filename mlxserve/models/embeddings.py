@@ -46,5 +46,12 @@ class Embeddings:
         return function
 
 
+def drafted_ids(offsets: mx.array | None, vocabulary: int) -> mx.array | None:
+    """The token ids of a drafter's own output head, from each one's offset from its row."""
+    if offsets is None:
+        return None
+    return mx.clip(mx.arange(len(offsets)) + offsets, 0, vocabulary - 1).astype(mx.uint32)
+
+
 def _is_table(module: Any) -> bool:
     return hasattr(module, "as_linear")

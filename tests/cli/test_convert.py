@@ -9,7 +9,7 @@ import pytest
 from mlx_lm.utils import load_model
 
 from mlxserve.hub.catalog.catalog import scan
-from mlxserve.hub.checkpoint.drafters import has_mtp_head
+from mlxserve.hub.checkpoint.heads import has_mtp_head
 from tests.support import checkpoints
 from tests.support.hub import assert_fails, write
 from tests.support.server import eventually

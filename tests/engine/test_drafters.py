@@ -9,11 +9,12 @@ from mlxserve.engine.kv_cache.disk.store import DiskStore
 from mlxserve.engine.kv_cache.layout import Layout
 from mlxserve.settings.declared import Settings
 from mlxserve.system.disk_cache import DiskCacheFolder
-from tests.support import checkpoints, drafters
+from tests.support import drafters
+from tests.support.drafting import largest_error, record_rounds
 from tests.support.engine import Rig, count_passes, reply, tokens
 from tests.support.reference import TOLERANCE
 
-KINDS = ["mtp", "assistant", "dflash", "eagle3"]
+KINDS = ["mtp", "mtp-glm", "mtp-nemotron", "assistant", "dflash", "dflash2", "dspark", "eagle3"]
 CROWD = [{"temperature": 0}, {"seed": 1, "top_p": 0.8}, {"seed": 2, "frequency_penalty": 1.5}]
 WIDTHS = [3, 1, 4]
 
@@ -31,47 +32,6 @@ def crowd(rig, count=16):
         rig.step(2)
     rig.drain()
     return sequences
-
-
-def record_rounds(rig, answers=None):
-    """A list that gains each row's tokens, drafts and draft logits in every round.
-
-    With `answers`, the target is given drafts of which each row accepts another number.
-    """
-    drafter, rounds, logits = rig.runner.drafter, [], []
-    draw, propose = drafter._draw, drafter.propose
-
-    def recording_draw(own, draws):
-        logits.append(own)
-        return draw(own, draws)
-
-    def recording_propose(rows, count):
-        logits.clear()
-        drafts = propose(rows, count).tolist()
-        for row, sequence in enumerate(rows):
-            own = [
-                (values[row], ids if ids is None or ids.ndim == 1 else ids[row])
-                for values, ids in logits
-            ]
-            rounds.append((list(sequence.tokens), drafts[row], own))
-            if answers:
-                right = min((row + len(rounds)) % 3, count)
-                known = answers[sequence.prompt_length][sequence.generated :]
-                drafts[row] = known[:right] + drafts[row][right:]
-        return mx.array(drafts, mx.uint32)
-
-    drafter._draw, drafter.propose = recording_draw, recording_propose
-    return rounds
-
-
-def largest_error(name, target, rounds):
-    errors = []
-    for known, drafts, logits in rounds:
-        expected = drafters.library_logits(name, target, known, drafts)
-        for (values, ids), theirs in zip(logits, expected, strict=True):
-            theirs = theirs if len(theirs) == len(values) else theirs[ids]
-            errors.append(mx.abs(values - theirs).max().item())
-    return max(errors)
 
 
 @pytest.mark.parametrize("name", drafters.DRAFTERS)
@@ -138,26 +98,6 @@ def test_with_a_quantized_cache_and_preemption(pair, name):
     rig.drain()
     assert list(map(reply, sequences)) == expected
     assert largest_error(name, target, rounds[-3:]) < 0.2
-
-
-@pytest.mark.parametrize(
-    ("file", "prefix"),
-    [
-        ("model.safetensors", "mtp."),
-        ("model.safetensors", "language_model.mtp."),
-        ("mtp.safetensors", "mtp."),
-    ],
-)
-def test_a_head_inside_its_checkpoint(pair, tmp_path, file, prefix):
-    plain, _ = pair("mtp")
-    target = checkpoints.copy(plain, tmp_path / "model")
-    files = drafters.embed_head(
-        target, drafters.module_for(drafters.DRAFTERS["mtp"][1]), file, prefix
-    )
-    rig = Rig(plain, widths=[3], draft=files)
-    rounds = record_rounds(rig)
-    rig.run(tokens(9), 6)
-    assert largest_error("mtp", plain, rounds) < 1e-3
 
 
 @pytest.mark.parametrize("name", KINDS)

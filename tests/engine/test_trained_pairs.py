@@ -8,6 +8,7 @@ import copy
 import functools
 import itertools
 from dataclasses import replace
+from unittest import mock
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -20,7 +21,10 @@ from tests.support import checkpoints, drafters, reference
 from tests.support.engine import Rig
 
 LETTERS, LENGTH, DRAFTS = 5, 5, 2
-PAIRS = {"mtp": "llama", "assistant": "gemma4", "dflash": "llama", "eagle3": "llama"}
+PAIRS = dict.fromkeys(["mtp", "mtp-glm", "mtp-nemotron", "dflash", "dflash2", "dspark"], "llama")
+PAIRS |= {"eagle3": "llama"} | dict.fromkeys(
+    ["assistant", "dflash-gemma", "dspark-gemma"], "gemma4"
+)
 
 
 def sentences(length):
@@ -41,7 +45,11 @@ def fit(weights, logits_and_targets, steps):
     def loss(own):
         return nn.losses.cross_entropy(*logits_and_targets(list(own.items()))).mean()
 
-    with drafters.uncompiled():
+    # DFlash2 gathers by the result of this, which has no gradient.
+    def argpartition(*arguments, original=mx.argpartition, **options):
+        return mx.stop_gradient(original(*arguments, **options))
+
+    with drafters.uncompiled(), mock.patch.object(mx, "argpartition", argpartition):
         for _ in range(steps):
             weights = optimizer.apply_gradients(mx.grad(loss)(weights), weights)
             mx.eval(weights)
@@ -66,6 +74,9 @@ def trained_target(root, family):
 def trained_pair(root, name):
     target, config = trained_target(root, PAIRS[name]), drafters.DRAFTERS[name][1]
     model, module = reference.plain_model(target), drafters.module_for(config)
+    if name == "dflash2":
+        # It could not learn a token that is not yet among its candidates.
+        module.candidate_selector.top_k = checkpoints.VOCABULARY
     weights = dict(tree_flatten(module.parameters()))
     learnt = {key: array for key, array in weights.items() if array.dtype == mx.float32}
 
@@ -76,7 +87,7 @@ def trained_pair(root, name):
         fresh = copy.copy(module.load_weights(own, strict=False))
         return drafters.library_loop(name, model, fresh, known, drafts), drafts
 
-    steps = 200 if name == "dflash" else 60
+    steps = 200 if name.startswith(("dflash", "dspark")) else 60
     module.load_weights(list(fit(learnt, predict, steps).items()), strict=False)
     return target, drafters.save(root / name, config, module)
 

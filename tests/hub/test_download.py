@@ -6,10 +6,13 @@ import threading
 import time
 
 import hf_xet
+import numpy as np
 import pytest
+import safetensors.numpy
 from huggingface_hub import constants
 
 from mlxserve.hub.catalog.catalog import scan
+from mlxserve.hub.checkpoint.drafters import MTP, find_drafter
 from mlxserve.hub.download import pull_events as events
 from mlxserve.hub.download.download import download
 from mlxserve.hub.names import hub_id
@@ -110,13 +113,26 @@ def test_the_verdict_and_the_size_come_before_anything_is_written(hub, tmp_path)
     assert list(tmp_path.iterdir()) == []
 
 
-def test_an_mtp_head_is_fetched_and_counted_beforehand(hub):
-    head = {"config.json": b'{"model_type": "qwen3_5"}', "mtp.safetensors": bytes(1000)}
-    hub.repositories["org/name"], seen = MODEL | head, []
+@pytest.mark.parametrize(
+    ("file", "config"),
+    [
+        ("mtp.safetensors", {}),
+        ("model-mtp.safetensors", {}),
+        ("mtp/weights.safetensors", {}),
+        ("optiq/mtp.safetensors", {}),
+        (
+            "own/head.safetensors",
+            {"mlx_lm_extra_tensors": {"mtp_file": "own/head.safetensors"}},
+        ),
+    ],
+)
+def test_an_mtp_head_is_fetched_and_counted_beforehand(hub, file, config):
+    head = safetensors.numpy.save({"mtp.fc.weight": np.zeros(1000, np.uint8)})
+    hub.repositories["org/name"], seen = MODEL | config_of("qwen3_5", **config) | {file: head}, []
     entry = download("org/name", Settings(), seen.append)
     (judged,) = (event for event in seen if isinstance(event, events.PullJudged))
-    assert judged.entry.weight_bytes == len(WEIGHTS) + 1000
-    assert (entry.path / "mtp.safetensors").read_bytes() == bytes(1000)
+    assert (judged.entry.drafter.name, judged.entry.weight_bytes) == (MTP, len(WEIGHTS + head))
+    assert list(find_drafter(entry.path, Settings()).tensors()) == [entry.path / file]
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ from tests.support import drafters
 from tests.support.hub import WEIGHTS, User, changed, write
 from tests.support.server import Server
 
-ALONE, PAIRED = footprint(len(WEIGHTS)), footprint(2 * len(WEIGHTS))
+# A drafter adds its tensors, which in these weights are four bytes.
+ALONE, PAIRED = footprint(len(WEIGHTS)), footprint(len(WEIGHTS) + 4)
 
 
 def files(**config):

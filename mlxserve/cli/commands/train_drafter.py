@@ -13,7 +13,8 @@ from rich.console import Console
 from mlxserve.cli.job import run_job
 from mlxserve.cli.resolve import own_router
 from mlxserve.cli.terminal import note, print_json, print_table
-from mlxserve.hub.checkpoint.drafters import has_mtp_head, trained_folder
+from mlxserve.hub.checkpoint.drafters import trained_folder
+from mlxserve.hub.checkpoint.heads import has_mtp_head
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.training import WORK_FOLDER, Progress, Train, TrainingReport
 from mlxserve.settings.sources import Config

@@ -6,6 +6,7 @@ that one slot is left as it is: computing it would take a whole pass, and no ans
 """
 
 from abc import abstractmethod
+from contextlib import AbstractContextManager
 from typing import Any
 
 import mlx.core as mx
@@ -37,6 +38,10 @@ class AutoregressiveHead(Drafter):
         """The target's hidden states, as the head's own."""
         return hidden
 
+    def attending(self, feed: Feed) -> AbstractContextManager[None]:
+        """Surrounds each of its passes."""
+        return attention_pass([feed], max(feed.cache.lengths))
+
     def new_caches(self, kv_bits: int | None) -> list[KVCache]:
         return [KVCache([LibraryCache() for _ in self.module.layers], kv_bits)]
 
@@ -60,5 +65,5 @@ class AutoregressiveHead(Drafter):
         return drafts[1:]
 
     def _pass(self, cache: KVCache, tokens: mx.array, state: mx.array) -> mx.array:
-        with attention_pass([Feed.rectangle(cache, tokens.shape[1])], max(cache.lengths)):
+        with self.attending(Feed.rectangle(cache, tokens.shape[1])):
             return self.forward(cache, tokens, state)

@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlxserve.engine.kv_cache.cache import KVCache
 from mlxserve.engine.spec_decode.autoregressive import AutoregressiveHead
 from mlxserve.engine.spec_decode.drafter import DraftLogits
-from mlxserve.models.embeddings import Embeddings
+from mlxserve.models.embeddings import Embeddings, drafted_ids
 
 
 class Eagle3Proposer(AutoregressiveHead):
@@ -20,10 +20,7 @@ class Eagle3Proposer(AutoregressiveHead):
         ids = module.config.eagle_aux_hidden_state_layer_ids
         ids = ids or (2, target_layers // 2, target_layers - 3)
         self.hidden_layers = tuple(max(layer - 1, 0) for layer in ids)
-        self._ids = None
-        if module.d2t is not None:
-            ids = mx.arange(len(module.d2t)) + module.d2t
-            self._ids = mx.clip(ids, 0, target.vocabulary - 1).astype(mx.uint32)
+        self._ids = drafted_ids(module.d2t, target.vocabulary)
 
     def state_of(self, hidden: mx.array) -> mx.array:
         norm = self.module.input_norm

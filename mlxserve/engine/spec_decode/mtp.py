@@ -1,21 +1,20 @@
 """Drafts with a multi-token prediction (MTP) head: Qwen3.5's and 3.6's, or one trained here."""
 
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
-from mlx_vlm.speculative.drafters.qwen3_5_mtp.split import Qwen3_5MTPSplitter
 
 from mlxserve.engine.kv_cache.cache import KVCache
 from mlxserve.engine.spec_decode.autoregressive import AutoregressiveHead
 from mlxserve.engine.spec_decode.drafter import DraftLogits
-from mlxserve.hub.checkpoint.drafters import DrafterFiles
 from mlxserve.models.embeddings import Embeddings
 
 
 class MTPProposer(AutoregressiveHead):
-    """Reads the target's final hidden state, and shares its embeddings and its output head."""
+    """Reads the target's final hidden state, and shares its embeddings and its output head.
+
+    The heads of other families are subclasses with their own `forward`.
+    """
 
     hidden_layers = (-1,)
 
@@ -28,7 +27,7 @@ class MTPProposer(AutoregressiveHead):
     ) -> None:
         """A head trained here drafts only common `candidates`, and attends within a `window`."""
         super().__init__(module, target.vocabulary)
-        self._target, self._window = target, window
+        self.target, self._window = target, window
         self._ids = mx.array(candidates, mx.uint32) if candidates else None
         self._output_head = target.output_head(self._ids)
 
@@ -36,7 +35,7 @@ class MTPProposer(AutoregressiveHead):
         count = tokens.shape[1]
         positions = mx.array([list(range(start, start + count)) for start in cache.lengths])
         mask = cache.layers[0].make_mask(count, window_size=self._window)
-        embedded = self._target.embed(tokens)
+        embedded = self.target.embed(tokens)
         return run_head(self.module, embedded, state, positions, mask, cache.layers)
 
     def logits(self, state: mx.array) -> DraftLogits:
@@ -53,18 +52,3 @@ def run_head(
         state = layer(state, mask=mask, cache=cache, position_ids=positions)
     normed: mx.array = module.norm(state)
     return normed
-
-
-class EmbeddedHead(Qwen3_5MTPSplitter):
-    """mlx-vlm's loader of a head inside a checkpoint, told where we have found its tensors."""
-
-    def __init__(self, files: DrafterFiles) -> None:
-        self._tensors = files.tensors()
-
-    def iter_selected(self, source_path: Path, text_config: Any) -> Iterator[tuple[Path, Any]]:
-        return ((file, list(names)) for file, names in self._tensors.items())
-
-    def load_shard(self, file: Path, keys: list[str]) -> dict[str, mx.array]:
-        shard: Any = mx.load(str(file))
-        names = (key.removeprefix("language_model.").removeprefix("mtp.") for key in keys)
-        return {f"mtp.{name}": shard[key] for name, key in zip(names, keys, strict=True)}

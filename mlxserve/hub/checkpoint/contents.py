@@ -8,7 +8,7 @@ from pathlib import Path
 
 from mlxserve.hub.checkpoint.files import matching
 from mlxserve.hub.checkpoint.voices import VOICE_FILE
-from mlxserve.hub.checkpoint.weights import CODEC, FLOAT32_COPY, MTP_FILE, Listing
+from mlxserve.hub.checkpoint.weights import CODEC, FLOAT32_COPY, Listing
 
 ADAPTER_FILE = "adapters.safetensors"
 # `am.mvn` is how SenseVoice normalises its input.
@@ -31,7 +31,7 @@ def supporting_files(names: Iterable[str]) -> list[str]:
     """Of a checkpoint's files, those that a loader may open besides its weights and its code."""
     supporting = []
     for name in names:
-        if "/" not in name and matching([name], *_BESIDE_WEIGHTS, MTP_FILE):
+        if "/" not in name and matching([name], *_BESIDE_WEIGHTS):
             if not matching([name], *_UNUSED):
                 supporting.append(name)
         elif _NESTED.fullmatch(name):
@@ -55,7 +55,10 @@ def file_states(folder: Path) -> dict[str, os.stat_result]:
         return {}
     for subfolder in filter(is_opened_folder, list(names)):
         names += [f"{subfolder}/{file.name}" for file in (folder / subfolder).glob("*")]
-    counted = [*Listing.of_folder(folder).weights(), *matching(names, "[!.]*.py", ADAPTER_FILE)]
+    counted = [
+        *Listing.of_folder(folder).tensor_files(),
+        *matching(names, "[!.]*.py", ADAPTER_FILE),
+    ]
     for name in supporting_files(names):
         if not name.endswith(".txt") or matching([name], *_VOCABULARY_TEXTS):
             counted.append(name)

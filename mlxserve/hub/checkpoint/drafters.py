@@ -6,30 +6,42 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mlxserve.hub.checkpoint import heads
 from mlxserve.hub.checkpoint.files import read_header, read_json
 from mlxserve.hub.checkpoint.model_config import text_setting
-from mlxserve.hub.checkpoint.weights import MTP_FILE, find_weights, named_like_weights
+from mlxserve.hub.checkpoint.weights import find_weights, named_like_weights
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.settings.declared import Settings
 
 DRAFT_MODEL, MTP, GEMMA_ASSISTANT = "draft model", "MTP head", "Gemma assistant"
-DFLASH, EAGLE3, TRAINED = "DFlash", "EAGLE-3", "trained head"
+DFLASH, DFLASH2, DSPARK = "DFlash", "DFlash2", "DSpark"
+EAGLE3, TRAINED = "EAGLE-3", "trained head"
 # The kinds that run here. Others are known only so that they are not taken for chat models.
-SUPPORTED = (DRAFT_MODEL, MTP, GEMMA_ASSISTANT, DFLASH, EAGLE3, TRAINED)
+SUPPORTED = (DRAFT_MODEL, MTP, GEMMA_ASSISTANT, DFLASH, DFLASH2, DSPARK, EAGLE3, TRAINED)
 
 # In the config of a head that `train-drafter` wrote: the key of what only mlxserve reads.
 TRAINED_KEY = "mlxserve_drafter"
 TRAINED_FORMAT = 1
 
+# By mlx-vlm's name for the architecture.
 _KINDS = {
-    "qwen3_5_mtp": MTP,
+    **dict.fromkeys(heads.FAMILIES, MTP),
     "gemma4_assistant": GEMMA_ASSISTANT,
     "gemma4_unified_assistant": GEMMA_ASSISTANT,
+    "qwen3_dflash": DFLASH,
+    "gemma4_dflash": DFLASH,
+    "dflash2": DFLASH2,
+    "dspark": DSPARK,
+    "gemma4_dspark": DSPARK,
     "eagle3": EAGLE3,
 }
-_OTHER_ENDINGS = ("_mtp", "_assistant", "dflash", "dflash2", "dspark")
-_MTP_FAMILIES = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
-_MTP_PREFIXES = ("mtp.", "language_model.mtp.")
+# These drafters have the `model_type` of the model whose layers they use.
+_FAMILY_OF_ARCHITECTURE = {
+    "DFlash2DraftModel": "dflash2",
+    "Gemma4DSparkModel": "gemma4_dspark",
+    "Qwen3DSparkModel": "dspark",
+}
+_OTHER_ENDINGS = ("_mtp", "_assistant", "dflash", "dspark")
 _SAMPLE_BYTES = 2**16
 
 
@@ -52,16 +64,10 @@ class DrafterFiles:
         folder = self.folder.parents[1].name.split("--")[-1] if cached else self.folder.name
         return f"{self.kind} {folder}"
 
-    @property
-    def added_bytes(self) -> int:
-        """The size of its weights, unless they are in its target's own files."""
-        files = self.folder.glob(MTP_FILE) if self.embedded else find_weights(self.folder)
-        return sum(file.stat().st_size for file in files)
-
     def tensors(self) -> dict[Path, dict[str, Any]]:
         """The header entries of its tensors, by file and by name."""
         if self.embedded:
-            return _mtp_tensors(self.folder)
+            return heads.head_tensors(self.folder)
         return {file: read_header(file)[0] for file in find_weights(self.folder)}
 
 
@@ -71,18 +77,42 @@ def drafter_kind(folder: Path) -> str | None:
         config = read_json(folder / "config.json")
     except ServeError:
         return None
-    family = str(config.get("model_type") or config.get("speculators_model_type"))
-    architectures = str(config.get("architectures"))
+    family, architectures = _family(config), str(config.get("architectures"))
     if TRAINED_KEY in config:
         return TRAINED
-    if isinstance(block := config.get("dflash_config"), dict):
-        variant = any(name in f"{architectures}{block}".lower() for name in ("dspark", "dflash2"))
-        return "DFlash variant" if variant else DFLASH
     if family in _KINDS:
         return _KINDS[family]
     if "eagle" in architectures.lower() and "ForCausalLM" in architectures:
         return "EAGLE head outside the Speculators layout"
     return family if family.endswith(_OTHER_ENDINGS) else None
+
+
+def _family(config: dict[str, Any]) -> str:
+    """The name of the module that mlx-vlm would load a drafter with."""
+    for architecture, family in _FAMILY_OF_ARCHITECTURE.items():
+        if architecture in str(config.get("architectures")):
+            return family
+    if config.get("speculators_model_type") == "dspark":
+        return "dspark"
+    family = str(config.get("model_type") or config.get("speculators_model_type"))
+    block = config.get("dflash_config")
+    if not isinstance(block, dict):
+        return family
+    if block.get("projector_type") == "dspark" or (config | block).get("markov_rank"):
+        return "dspark"
+    return f"{family}_dflash"
+
+
+def layers_read(config: dict[str, Any]) -> list[int]:
+    """The target's layers whose outputs a drafter's config says that it reads."""
+    stated = (config | (config.get("dflash_config") or {})).get("target_layer_ids")
+    if stated:
+        return list(stated)
+    # The Speculators layout names the layers whose inputs are read.
+    after = config.get("aux_hidden_state_layer_ids") or config.get(
+        "eagle_aux_hidden_state_layer_ids"
+    )
+    return [max(layer - 1, 0) for layer in after or []]
 
 
 def find_drafter(target: Path, settings: Settings) -> DrafterFiles | None:
@@ -94,17 +124,11 @@ def find_drafter(target: Path, settings: Settings) -> DrafterFiles | None:
         return DrafterFiles(drafter_kind(folder) or DRAFT_MODEL, folder)
     if settings.hostfile:
         return None
-    if has_mtp_head(target):
+    if heads.has_mtp_head(target):
         return DrafterFiles(MTP, target, embedded=True)
-    if (heads := trained_heads(settings)) and fingerprint(target) in heads:
+    if (trained := trained_heads(settings)) and fingerprint(target) in trained:
         return DrafterFiles(TRAINED, trained_folder(target, settings))
     return None
-
-
-def has_mtp_head(folder: Path) -> bool:
-    """Whether a checkpoint holds a head. Configs claim heads that conversions have removed."""
-    family = read_json(folder / "config.json").get("model_type")
-    return family in _MTP_FAMILIES and ((folder / MTP_FILE).exists() or bool(_mtp_tensors(folder)))
 
 
 def trained_folder(target: Path, settings: Settings) -> Path:
@@ -166,9 +190,8 @@ def _target_shape(kind: str, config: dict[str, Any]) -> _Shape | None:
         return None
     hidden, vocabulary, _ = _shape(config.get("transformer_layer_config") or config)
     hidden = config.get("backbone_hidden_size") or config.get("target_hidden_size") or hidden
-    read = (config.get("dflash_config") or {}).get("target_layer_ids")
-    layers = max(read) + 1 if read else max(config.get("eagle_aux_hidden_state_layer_ids") or [0])
-    return hidden, vocabulary, layers or None
+    read = layers_read(config)
+    return hidden, vocabulary, max(read) + 1 if read else None
 
 
 def _fits(expected: _Shape, actual: _Shape) -> bool:
@@ -180,14 +203,3 @@ def _fits(expected: _Shape, actual: _Shape) -> bool:
 def _describe(shape: _Shape) -> str:
     words = "a hidden size of {}", "a vocabulary of {}", "{} layers"
     return ", ".join(text.format(size) for text, size in zip(words, shape, strict=True) if size)
-
-
-def _mtp_tensors(folder: Path) -> dict[Path, dict[str, Any]]:
-    if (file := folder / MTP_FILE).exists():
-        return {file: read_header(file)[0]}
-    found = {}
-    for file in find_weights(folder):
-        tensors = read_header(file)[0]
-        if own := {name: tensors[name] for name in tensors if name.startswith(_MTP_PREFIXES)}:
-            found[file] = own
-    return found

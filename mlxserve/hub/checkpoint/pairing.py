@@ -2,12 +2,14 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from mlxserve.hub.checkpoint.drafter_memory import added_bytes, drafter_cache_shape
 from mlxserve.hub.checkpoint.drafters import check_fit, find_drafter, trained_heads
 from mlxserve.hub.checkpoint.files import read_json
+from mlxserve.hub.checkpoint.footprint import CacheShape
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.settings.declared import Settings
 
@@ -20,8 +22,9 @@ class PairedDrafter:
     """A model's drafter, as listings describe it."""
 
     name: str
-    # The size of its weights, unless they are in its target's own files.
+    # The memory that its weights add to the size of its target's files.
     added_bytes: int
+    cache_shape: CacheShape = field(default_factory=CacheShape)
     # Why a worker would refuse the pair, if --draft-model names one that does not fit.
     refusal: str | None = None
 
@@ -48,8 +51,8 @@ class DrafterFinder:
                     self._trained_heads[settings.cache_dir] = trained_heads(settings)
                 state = self._trained_heads[settings.cache_dir]
             return _pair(target, tuple(choice.items()), (stamp, state))
-        except (OSError, ServeError):
-            # The worker warns of a broken drafter, and runs without it.
+        except Exception:
+            # Its files may hold anything. The worker warns of a broken drafter, and does without.
             return None
 
 
@@ -58,10 +61,12 @@ def _pair(target: Path, choice: tuple[tuple[str, Any], ...], state: object) -> P
     settings = Settings(**dict(choice))
     if (files := find_drafter(target, settings)) is None:
         return None
+    config = read_json(target / "config.json")
+    paired = PairedDrafter(files.name, added_bytes(files, config), drafter_cache_shape(files))
     try:
-        check_fit(files, read_json(target / "config.json"))
+        check_fit(files, config)
     except ServeError as error:
         if not settings.draft_model or error.fault is Fault.BROKEN_CHECKPOINT:
             return None
-        return PairedDrafter(files.name, files.added_bytes, error.message)
-    return PairedDrafter(files.name, files.added_bytes)
+        return replace(paired, refusal=error.message)
+    return paired

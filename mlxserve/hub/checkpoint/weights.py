@@ -12,6 +12,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from mlxserve.hub.checkpoint.files import broken, matching, read_header, read_json
 from mlxserve.protocol.errors import ServeError
@@ -34,8 +35,15 @@ _PATTERNS = (USUAL_NAMES, "weights.safetensors", "weights.npz", "kokoro*.safeten
 _MISTRAL_FILE = "consolidated.safetensors"
 # OptiQ's conversions keep the vision tower here, and do not always list it in their index.
 _TOWER_FILE = "optiq/optiq_vision.safetensors"
+# Where conversions put a drafter's head if their config does not say, in order of preference.
+_HEAD_FILES = (
+    MTP_FILE,
+    "model-mtp.safetensors",
+    "mtp/weights.safetensors",
+    "optiq/mtp.safetensors",
+)
 _SHARD = re.compile(r"(?P<stem>.+)-(?P<number>\d+)-of-(?P<total>\d+)\.safetensors")
-# What an index may name. It is foreign text, and must not lead out of the checkpoint.
+# What an index or a config may name. It is foreign text, and must not lead out of the checkpoint.
 _PLAIN_PATH = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*\.safetensors")
 
 
@@ -48,17 +56,22 @@ class Listing:
     # The files that its index names, whether or not they exist.
     indexed: frozenset[str] = frozenset()
     family: str = ""
+    # The file that holds its drafter's head, if it has one for that.
+    head: str | None = None
 
     @classmethod
     def of_names(cls, names: Iterable[str], folder: Path) -> "Listing":
         """The listing of these files. `folder` needs to hold only the DECIDING_FILES."""
-        return cls(frozenset(names), _indexed_files(folder), _family(folder))
+        present, config = frozenset(names), _config(folder)
+        head = next((name for name in _head_files(config) if name in present), None)
+        return cls(present, _indexed_files(folder), str(config.get("model_type", "")), head)
 
     @classmethod
     def of_folder(cls, folder: Path) -> "Listing":
         """The listing of a folder. A link to a blob that is gone counts as missing."""
         try:
             names = {*os.listdir(folder), *_indexed_files(folder), _TOWER_FILE}  # noqa: PTH208
+            names.update(_head_files(_config(folder)))
             candidates = matching(names, "*.safetensors", "*.npz")
             return cls.of_names([name for name in candidates if (folder / name).exists()], folder)
         except OSError:
@@ -80,6 +93,13 @@ class Listing:
         if chosen and _TOWER_FILE in self.names:
             chosen.add(_TOWER_FILE)
         return sorted(chosen)
+
+    def tensor_files(self) -> list[str]:
+        """The weight files, and its head's."""
+        weights = self.weights()
+        if self.head is None or self.head in weights:
+            return weights
+        return [*weights, self.head]
 
     def complete_weights(self, folder: Path) -> list[str]:
         """The weight files. Raises if one is missing, or if there are two sets to choose from."""
@@ -156,10 +176,17 @@ def _sibling_shards(shard: re.Match[str], present: list[str]) -> list[str]:
     return [numbered(i) for i in range(1, total if numbered(0) in present else total + 1)]
 
 
-def _family(folder: Path) -> str:
+def _config(folder: Path) -> dict[str, Any]:
     with contextlib.suppress(ServeError):
-        return str(read_json(folder / "config.json").get("model_type"))
-    return ""
+        return read_json(folder / "config.json")
+    return {}
+
+
+def _head_files(config: dict[str, Any]) -> list[str]:
+    """The files that may hold a checkpoint's head, with any that its config names first."""
+    tables = (config, config.get("mlx_lm_extra_tensors"))
+    named = [str(table.get("mtp_file")) for table in tables if isinstance(table, dict)]
+    return [*filter(_PLAIN_PATH.fullmatch, named), *_HEAD_FILES]
 
 
 def _indexed_files(folder: Path) -> frozenset[str]:

@@ -71,7 +71,7 @@ def fetch_manifest(name: str, with_code: bool, cache: Path, scratch: Repository)
     check_listing(name, listing)
 
     code = matching([file for file in names if "/" not in file], "*.py")
-    wanted = [*supporting_files(names), *(code if with_code else []), *listing.weights()]
+    wanted = [*supporting_files(names), *(code if with_code else []), *listing.tensor_files()]
     others = [file for file in dict.fromkeys(wanted) if file not in DECIDING_FILES]
     borrowed = _borrowed_tokenizer(scratch.snapshot(commit), names)
     own = [file for file in others if file not in {lent.name for lent in borrowed}]

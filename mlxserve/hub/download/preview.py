@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from mlxserve.hub.catalog.entry import Entry, stated_task
 from mlxserve.hub.catalog.repository import Repository
-from mlxserve.hub.checkpoint.drafters import MTP, has_mtp_head
+from mlxserve.hub.checkpoint import heads
+from mlxserve.hub.checkpoint.drafters import MTP
 from mlxserve.hub.checkpoint.files import VOCABULARIES, matching
 from mlxserve.hub.checkpoint.inspect import inspect_checkpoint
 from mlxserve.hub.checkpoint.pairing import PairedDrafter
-from mlxserve.hub.checkpoint.weights import MTP_FILE
+from mlxserve.hub.checkpoint.weights import Listing
 from mlxserve.hub.download.manifest import Manifest, link_copies
 from mlxserve.hub.download.transfer import RemoteFile
 from mlxserve.settings.declared import Settings
@@ -38,8 +39,10 @@ def preview(
     sizes = {file.name: file.size for file in manifest.files}
     verdict = inspect_checkpoint(outline, manifest.repository, stated_task(settings), sizes)
     entry = Entry.of(manifest.name, verdict)
-    if settings.speculation and MTP_FILE in sizes and not entry.fault and has_mtp_head(outline):
-        entry = entry.with_drafter(PairedDrafter(MTP, sizes[MTP_FILE]), settings)
+    head = Listing.of_names(sizes, outline).head
+    if settings.speculation and head and not entry.fault and heads.family(verdict.config):
+        added_bytes = 0 if head in manifest.weights else sizes[head]
+        entry = entry.with_drafter(PairedDrafter(MTP, added_bytes), settings)
     # The scratch folder would mean nothing to a user.
     code = entry.remote_code_file
     return replace(

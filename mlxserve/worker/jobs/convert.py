@@ -11,8 +11,8 @@ from typing import Any
 import mlx.core as mx
 
 from mlxserve.hub.checkpoint.contents import is_opened_folder
-from mlxserve.hub.checkpoint.drafters import MTP, DrafterFiles
 from mlxserve.hub.checkpoint.files import read_header
+from mlxserve.hub.checkpoint.heads import head_tensors
 from mlxserve.hub.checkpoint.libraries import has_model_type
 from mlxserve.hub.checkpoint.weights import MTP_FILE, find_weights
 from mlxserve.hub.convert import Conversion
@@ -61,13 +61,10 @@ def _needed_files(source: Path, trusted: bool) -> dict[str, Path]:
 
 
 def _keep_mtp_head(source: Path, destination: Path) -> None:
-    """Copy the head's tensors, which both converters drop, into a file of their own.
-
-    They are not changed, and nor is the `format`, which says how to read the head's norms.
-    """
+    """Copy the head's tensors, which both converters drop, into a file of their own."""
     head: dict[str, mx.array] = {}
     metadata: dict[str, str] = {}
-    for file, names in DrafterFiles(MTP, source, embedded=True).tensors().items():
+    for file, names in head_tensors(source).items():
         loaded: Any = mx.load(str(file), return_metadata=True)
         tensors, metadata = loaded
         head |= {name: tensors[name] for name in names}
