@@ -3,14 +3,16 @@
 import fcntl
 import json
 import re
+import shutil
 
 import pytest
 from openai.types.chat import ChatCompletion
 
 from mlxserve.cli.commands.batch.requests import read_requests
-from mlxserve.cli.commands.batch.results import Result, open_results
+from mlxserve.cli.commands.batch.results import Expected, Result, open_results
 from mlxserve.protocol.errors import ServeError
-from tests.support.server import HELLO, mlxserve
+from tests.support import checkpoints
+from tests.support.server import HELLO, eventually, mlxserve
 
 CHAT = "/v1/chat/completions"
 
@@ -51,7 +53,7 @@ def test_a_batch_alone_and_then_resumed_on_a_server(server, models, tmp_path):
 
     # As a crash leaves it: the last success is cut short.
     lines = output.read_bytes().splitlines(keepends=True)
-    *kept, cut = (text for text in lines if text.endswith(b'"error":null}\n'))
+    *kept, cut = (text for text in lines if json.loads(text)["error"] is None)
     output.write_bytes(b"".join(text for text in lines if text != cut) + cut[:99])
     others = [
         line("hot"),
@@ -67,6 +69,30 @@ def test_a_batch_alone_and_then_resumed_on_a_server(server, models, tmp_path):
     assert len(found) == 11
     assert found["vector"]["response"]["body"]["data"][0]["embedding"]
     assert found["hot"]["response"]["request_id"] in server.log
+
+
+def test_a_batch_is_never_finished_by_other_weights_or_settings(user, models, tmp_path):
+    file, output = tmp_path / "a.jsonl", tmp_path / "a.results.jsonl"
+    model = checkpoints.copy(models / "llama", tmp_path / "llama")
+    weights = model / "model.safetensors"
+    command = "batch", file, "-m", model, "--no-server", "--max-batch", 1
+    file.write_text("".join(line(number, max_tokens=20) for number in range(2000)))
+    with user.starting(*command) as process:
+        eventually(lambda: output.exists() and output.read_bytes().endswith(b"\n"))
+        original = weights.read_bytes()
+        (tmp_path / "new").write_bytes(original[:-4] + bytes(4))
+        (tmp_path / "new").replace(weights)
+        assert "the files of llama have changed" in process.communicate()[1]
+    before = output.read_bytes()
+    assert "line 1 of" in (said := user(*command).stderr) and "with other weights" in said
+
+    # A copy of the first weights is the same model.
+    shutil.copyfile(models / "llama" / weights.name, weights)
+    said = user(*command, MLXSERVE_SYSTEM_PROMPT="Be brief").stderr
+    assert "was answered with another --system-prompt:" in said
+    assert output.read_bytes() == before
+    file.write_text(line(0, max_tokens=20) + line("new"))
+    assert "2 succeeded (1 in an earlier run)" in user(*command, "--no-speculation").stderr
 
 
 def test_a_file_as_editors_save_it(tmp_path):
@@ -102,7 +128,7 @@ def test_an_output_that_is_not_this_batchs_is_left_as_it_is(tmp_path):
 
     with open_results(str(path), {}) as file:
         file.add(Result("batch_req_1", "a", {}, None))
-    refused("answers 'a' for another request or model", {"a": "batch_req_2"})
+    refused("answers 'a' for another request or model", {"a": Expected("batch_req_2", {})})
     with path.open() as other:
         fcntl.flock(other, fcntl.LOCK_EX)
         refused("another batch is writing", {})

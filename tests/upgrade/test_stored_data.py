@@ -178,6 +178,7 @@ def test_a_batchs_results(release, models, tmp_path):
     _, old = run("ab", PYTHONPATH=release)
     said, new = run("abc")
     assert "3 succeeded (2 in an earlier run)" in said
+    assert "2 earlier result(s) do not say which weights" in said
     assert new.startswith(old) and new.count("\n") == 3
 
 

@@ -28,7 +28,13 @@ _IF_GIVEN = frozenset(
     }
 )
 _PER_MODEL = {name for name, option in OPTIONS.items() if option.per_model}
-_ALWAYS = {*_PER_MODEL, "video_transcriber"} - {*_IF_GIVEN, "pin", "preload", "idle_timeout"}
+# The settings that can change an answer.
+ANSWER_SETTINGS = {*_PER_MODEL, "video_transcriber"} - {
+    *_IF_GIVEN,
+    "pin",
+    "preload",
+    "idle_timeout",
+}
 
 
 class MatchBody(msgspec.Struct):
@@ -40,7 +46,7 @@ class MatchBody(msgspec.Struct):
 
     @classmethod
     def of(cls, entry: Entry, config: Config) -> "MatchBody":
-        names = _ALWAYS | _IF_GIVEN.intersection(config.given)
+        names = ANSWER_SETTINGS | _IF_GIVEN.intersection(config.given)
         return cls(*_folders(entry), _values(entry, config, names))
 
 
@@ -57,7 +63,7 @@ async def match(router: Router, call: HttpCall) -> Response:
     for entry in (await router.registry.rescan()).entries:
         if _folders(entry) == (body.path, body.adapter):
             # Any other name counts as different, so that no secret can be tested by guessing.
-            own = _values(entry, router.config, _ALWAYS | _IF_GIVEN)
+            own = _values(entry, router.config, ANSWER_SETTINGS | _IF_GIVEN)
             differs = [name for name, value in body.settings.items() if own.get(name, ...) != value]
             max_batch = entry.settings(router.config).max_batch
             return json_response(Match(entry.id, sorted(differs), max_batch))

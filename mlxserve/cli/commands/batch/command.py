@@ -9,7 +9,6 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import httpx
 import msgspec
@@ -19,8 +18,9 @@ from rich.console import Console
 from mlxserve.api.app import create_app
 from mlxserve.api.dialects.answer import new_id
 from mlxserve.api.server import traffic
+from mlxserve.cli.commands.batch.provenance import provenance, stamps
 from mlxserve.cli.commands.batch.requests import BadLine, BatchRequest, CustomId, read_requests
-from mlxserve.cli.commands.batch.results import Result, ResultsFile, open_results
+from mlxserve.cli.commands.batch.results import Expected, Result, ResultsFile, open_results
 from mlxserve.cli.commands.serve import check_settings, router_for
 from mlxserve.cli.resolve import resolve_model
 from mlxserve.cli.served import ServedModel, error_in, find_served
@@ -46,17 +46,18 @@ _Group = tuple[Router, list[BatchRequest]]
 def main(arguments: argparse.Namespace, config: Config) -> None:
     requests, bad = read_requests(arguments.file)
     groups = _by_model(requests, bad, config)
-    ids = {
-        request.custom_id: request.result_id(_entry(router).id)
-        for router, members in groups
-        for request in members
-    }
+    expected = {}
+    for router, members in groups:
+        entry = _entry(router)
+        answered_with = provenance(entry, router.config)
+        for request in members:
+            expected[request.custom_id] = Expected(request.result_id(entry.id), answered_with)
     output = arguments.output or _default_output(arguments.file)
     # The progress bar stands in for the access log.
     logging.getLogger(traffic.__name__).setLevel(logging.WARNING)
-    with open_results(output, ids) as results:
-        resumed = len(results.done.intersection(ids.values()))
-        batch = _Batch(results, ids, total=len(ids) + len(bad), resumed=resumed)
+    with open_results(output, expected) as results:
+        resumed = sum(own.id in results.done for own in expected.values())
+        batch = _Batch(results, expected, total=len(expected) + len(bad), resumed=resumed)
         try:
             with batch.bar:
                 for line in sorted(bad, key=lambda line: line.line):
@@ -125,9 +126,9 @@ class _Batch:
     """Keeps a model's batch full, and records each result in the file and on the progress bar."""
 
     def __init__(
-        self, results: ResultsFile, ids: dict[CustomId, str], total: int, resumed: int
+        self, results: ResultsFile, expected: dict[CustomId, Expected], total: int, resumed: int
     ) -> None:
-        self._results, self._ids = results, ids
+        self._results, self._expected = results, expected
         self.succeeded, self.failed = resumed, 0
         self.bar = progress.Progress(
             progress.MofNCompleteColumn(),
@@ -144,26 +145,34 @@ class _Batch:
         self._task = self.bar.add_task("", total=total, completed=resumed)
 
     async def run(self, groups: list[_Group], use_server: bool) -> None:
-        for router, requests in groups:
-            left = [
-                item for item in requests if self._ids[item.custom_id] not in self._results.done
-            ]
+        first_stamps = [stamps(_entry(router)) for router, _ in groups]
+        for (router, requests), first in zip(groups, first_stamps, strict=True):
+            done = self._results.done
+            left = [item for item in requests if self._expected[item.custom_id].id not in done]
+            entry = _entry(router)
             try:
                 if left:
-                    served = (
-                        await find_served(router.config, _entry(router)) if use_server else None
-                    )
-                    await self._send_all(served or _in_process(router), iter(left))
+                    served = await find_served(router.config, entry) if use_server else None
+                    await self._send_all(served or _in_process(router), iter(left), entry, first)
             finally:
                 await router.close()
 
     def fail(self, line: BadLine) -> None:
-        self._record(line.line, new_id("batch_req_"), line.custom_id, None, line.error)
+        self._record(
+            line.line, Result(new_id("batch_req_"), line.custom_id, None, None), line.error
+        )
 
-    async def _send_all(self, model: ServedModel, requests: Iterator[BatchRequest]) -> None:
+    async def _send_all(
+        self, model: ServedModel, requests: Iterator[BatchRequest], entry: Entry, first: list[int]
+    ) -> None:
+        """`first` are the stamps of the model's files when the batch began."""
+
         async def send_in_turn() -> None:
             for request in requests:
-                await self._send(model, request)
+                result, error = await self._send(model, request)
+                if stamps(entry) != first:
+                    raise ServeError(f"the files of {entry.id} have changed")
+                self._record(request.line, result, error)
 
         try:
             async with contextlib.aclosing(model), asyncio.TaskGroup() as senders:
@@ -176,7 +185,9 @@ class _Batch:
             cause = "no answer from the server, " if isinstance(error, httpx.HTTPError) else ""
             raise ServeError(f"stopped ({cause}{describe(error)}): {_RESUME}") from error
 
-    async def _send(self, model: ServedModel, request: BatchRequest) -> None:
+    async def _send(
+        self, model: ServedModel, request: BatchRequest
+    ) -> tuple[Result, ServeError | None]:
         # Stored responses would push a running server's conversations out of its store.
         defaults = {"store": False} if request.url == "/v1/responses" else {}
         body = defaults | request.body | {"stream": False}
@@ -190,13 +201,13 @@ class _Batch:
             "request_id": response.headers["x-request-id"],
             "body": msgspec.Raw(response.content),
         }
-        self._record(request.line, self._ids[request.custom_id], request.custom_id, reply, error)
+        own = self._expected[request.custom_id]
+        return Result(own.id, request.custom_id, reply, None, own.answered_with), error
 
-    def _record(
-        self, line: int, name: str, custom_id: CustomId | None, reply: Any, error: ServeError | None
-    ) -> None:
-        failure = {"code": error.fault, "message": error.message, "line": line} if error else None
-        self._results.add(Result(name, custom_id, reply, failure))
+    def _record(self, line: int, result: Result, error: ServeError | None) -> None:
+        if error:
+            result.error = {"code": error.fault, "message": error.message, "line": line}
+        self._results.add(result)
         self.succeeded += not error
         self.failed += bool(error)
         if error and self.failed <= _MAX_SHOWN_ERRORS:

@@ -7,24 +7,35 @@ import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import msgspec
 
+from mlxserve.cli.commands.batch.provenance import Provenance, difference
 from mlxserve.cli.commands.batch.requests import CustomId
+from mlxserve.cli.terminal import note
 from mlxserve.protocol.errors import ServeError
 
 # How each line starts, and so how one that a crash cut short is known.
 _LINE_START = b'{"id":"batch_req_'
 
 
-class Result(msgspec.Struct):
+class Result(msgspec.Struct, omit_defaults=True):
     """A line of the output, in OpenAI's format. `error` is set for every failure."""
 
     id: str
     custom_id: CustomId | None
     response: Any
     error: dict[str, Any] | None
+    # Our own addition. Version 0.1.0 wrote none.
+    answered_with: Provenance | None = None
+
+
+class Expected(NamedTuple):
+    """What the result of a request has, if this run or one like it wrote it."""
+
+    id: str
+    answered_with: Provenance
 
 
 class ResultsFile:
@@ -40,10 +51,10 @@ class ResultsFile:
 
 
 @contextlib.contextmanager
-def open_results(name: str, ids: dict[CustomId, str]) -> Iterator[ResultsFile]:
+def open_results(name: str, expected: dict[CustomId, Expected]) -> Iterator[ResultsFile]:
     """Open the output, keeping the earlier successes and dropping the failures, to try them again.
 
-    `ids` has the result id of each request in this batch. A pipe has nothing to resume from.
+    `expected` has each request in this batch. A pipe has nothing to resume from.
     """
     if name == "-":
         yield ResultsFile(sys.stdout.buffer, set())
@@ -56,7 +67,7 @@ def open_results(name: str, ids: dict[CustomId, str]) -> Iterator[ResultsFile]:
             if path.is_file():
                 _lock(file, name)
                 content = path.read_bytes()
-                kept = _successes(content, name, ids)
+                kept = _successes(content, name, expected)
                 if (rewritten := b"".join(line + b"\n" for _, line in kept)) != content:
                     file = stack.enter_context(_replaced(path.resolve(), rewritten))
         except OSError as error:
@@ -71,9 +82,11 @@ def _lock(file: BinaryIO, name: str) -> None:
         raise ServeError(f"another batch is writing {name}") from None
 
 
-def _successes(content: bytes, name: str, ids: dict[CustomId, str]) -> list[tuple[str, bytes]]:
+def _successes(
+    content: bytes, name: str, expected: dict[CustomId, Expected]
+) -> list[tuple[str, bytes]]:
     """The id and the line of each earlier success. Raises if the file is not this batch's."""
-    kept = []
+    kept, num_unchecked = [], 0
     lines = content.split(b"\n")
     for number, line in enumerate(lines, start=1):
         try:
@@ -86,13 +99,27 @@ def _successes(content: bytes, name: str, ids: dict[CustomId, str]) -> list[tupl
             raise ServeError(f"{problem}: name another output with -o") from None
         if result.error is not None or result.custom_id is None:
             continue
-        if ids.get(result.custom_id, result.id) != result.id:
-            raise ServeError(
-                f"line {number} of {name} answers {result.custom_id!r} for another request or "
-                "model: delete that line or the file, or name another output with -o"
-            )
+        if own := expected.get(result.custom_id):
+            _check(result, own, f"line {number} of {name}")
+            if result.answered_with is None:
+                num_unchecked += 1
         kept.append((result.id, line))
+    if num_unchecked:
+        note(f"{num_unchecked} earlier result(s) do not say which weights and settings gave them")
     return kept
+
+
+def _check(result: Result, expected: Expected, place: str) -> None:
+    if result.id != expected.id:
+        raise ServeError(
+            f"{place} answers {result.custom_id!r} for another request or model: "
+            "delete that line or the file, or name another output with -o"
+        )
+    if result.answered_with and (cause := difference(result.answered_with, expected.answered_with)):
+        raise ServeError(
+            f"{place} was answered with {cause}: "
+            "run it as it was then, or delete the file, or name another output with -o"
+        )
 
 
 @contextlib.contextmanager

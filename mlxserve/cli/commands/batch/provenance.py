@@ -1,0 +1,68 @@
+"""What decides a batch's answers besides its requests: a model's files, and some of its settings.
+
+Each result records it, so that a batch is never finished by another model than the one that began.
+"""
+
+import hashlib
+import os
+from pathlib import Path
+
+import msgspec
+
+from mlxserve.api.manage.match import ANSWER_SETTINGS
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.checkpoint import contents
+from mlxserve.settings.declared import Settings, flag_name
+from mlxserve.settings.sources import Config
+
+# A digest for the files, and one for each setting that is not at its default, by its flag.
+Provenance = dict[str, str]
+
+FILES = "files"
+# Hashing whole weights would take longer than loading them. This many samples meet every large
+# tensor, so they tell a model from a fine-tuning of a few of its layers.
+_NUM_SAMPLES, _SAMPLE_BYTES = 4096, 256
+_MAX_WHOLE_BYTES = 2**25
+
+
+def provenance(entry: Entry, config: Config) -> Provenance:
+    """It depends on what the files hold, so it is the same for a copy of them."""
+    files = []
+    for folder in filter(None, entry.key):
+        files += [_digest(_samples(folder / name)) for name in contents.file_states(folder)]
+    found = {FILES: _digest("".join(files).encode())}
+    settings = entry.settings(config)
+    # An adapter is among the files, and trust changes no answer that is given.
+    for name in sorted(ANSWER_SETTINGS - {"adapter", "trust_remote_code"}):
+        value = getattr(settings, name)
+        if value == getattr(Settings, name):
+            continue
+        if name == "chat_template" and Path(value).expanduser().is_file():
+            value = Path(value).expanduser().read_bytes()
+        found[flag_name(name)] = _digest(msgspec.json.encode(value, order="sorted"))
+    return found
+
+
+def difference(earlier: Provenance, now: Provenance) -> str | None:
+    """In words, how an earlier run differed. None if it did not."""
+    names = [name for name in earlier | now if earlier.get(name) != now.get(name)]
+    causes = ["other weights or files" if name == FILES else f"another {name}" for name in names]
+    return " and ".join(causes) or None
+
+
+def stamps(entry: Entry) -> list[int]:
+    """A quick check, within one run, that the model's files are still the same."""
+    return [contents.stamp(folder) for folder in entry.key if folder]
+
+
+def _samples(path: Path) -> bytes:
+    size = path.stat().st_size
+    if size <= _MAX_WHOLE_BYTES:
+        return path.read_bytes()
+    with path.open("rb") as file:
+        places = range(0, size, size // _NUM_SAMPLES)
+        return b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, place) for place in places)
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:12]
