@@ -91,7 +91,7 @@ def test_a_batch_is_never_finished_by_other_weights_or_settings(user, models, tm
     said = user(*command, MLXSERVE_SYSTEM_PROMPT="Be brief").stderr
     assert "was answered with another --system-prompt:" in said
     assert output.read_bytes() == before
-    file.write_text(line(0, max_tokens=20) + line("new"))
+    file.write_text(line(next(iter(results(output))), max_tokens=20) + line("new"))
     assert "2 succeeded (1 in an earlier run)" in user(*command, "--no-speculation").stderr
 
 
