@@ -35,7 +35,7 @@ def build_lazily(checkpoint: Checkpoint, trusted: bool, load: Callable[..., Any]
         try:
             return load(folder, lazy=True, trust_remote_code=trusted)
         except Exception as error:
-            cause = describe(error).replace(str(folder), str(checkpoint.folder))
+            cause = describe(error).replace(f"{folder}/", "")
             raise broken(
                 checkpoint.folder / "config.json",
                 f"this model cannot be built from its weights ({cause})",

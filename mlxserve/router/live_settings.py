@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import stat
-from collections.abc import Coroutine, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -13,9 +13,8 @@ from mlxserve.hub.catalog.resolve import with_draft_folders
 from mlxserve.hub.checkpoint.templates import read_chat_template
 from mlxserve.hub.names import command
 from mlxserve.media.allowlist import Allowlist
-from mlxserve.protocol.errors import ServeError, describe
-from mlxserve.router.residency.residency import SHUTTING_DOWN
-from mlxserve.router.residency.resident import Resident, State
+from mlxserve.protocol.errors import ServeError
+from mlxserve.router.residency.resident import Resident
 from mlxserve.router.router import Router
 from mlxserve.settings.changes import NEEDS_RESTART, changed
 from mlxserve.settings.declared import OPTIONS, Settings
@@ -53,7 +52,6 @@ class LiveSettings:
         self._polled: _Stamp = None
         self._read: _Stamp = None
         self._lock = asyncio.Lock()
-        self._loads: set[asyncio.Task[None]] = set()
 
     @property
     def warnings(self) -> list[str]:
@@ -158,33 +156,13 @@ class LiveSettings:
         if settings.models_max != old.settings().models_max:
             _shed(router.residency.with_weights(), settings.models_max)
         for resident in router.residency.residents:
-            was_outdated = resident.outdated
-            resident.reconfigure(resident.entry.settings(self._config))
-            if resident.outdated and not was_outdated and resident.state is not State.UNLOADED:
-                log.info("%s will reload once its requests end", resident.entry.id)
-                self._in_background(self._reload(resident))
+            if resident.reconfigure(resident.entry.settings(self._config)):
+                router.reloader.reload(resident, "its settings have changed")
         for entry in (await router.registry.rescan()).entries:
             preloads = entry.settings(self._config).preload and not entry.settings(old).preload
             # The model of -m is without a worker only if earlier settings would not load.
-            if (preloads or entry is router.only) and not router.residency.holder_of(entry):
-                self._in_background(self._load(entry.id))
-
-    async def _reload(self, resident: Resident) -> None:
-        await asyncio.shield(resident.worker.exited)
-        if resident.outdated:
-            await self._load(resident.entry.id)
-
-    async def _load(self, name: str) -> None:
-        try:
-            await self._router.workers.load(await self._router.registry.find(name))
-        except Exception as error:
-            if describe(error) != SHUTTING_DOWN:
-                log.warning("%s did not load with its new settings: %s", name, describe(error))
-
-    def _in_background(self, work: Coroutine[None, None, None]) -> None:
-        task = asyncio.create_task(work)
-        self._loads.add(task)
-        task.add_done_callback(self._loads.discard)
+            if (preloads or router.is_only(entry)) and not router.residency.holder_of(entry):
+                router.reloader.load(entry.id)
 
 
 def _stamp(path: Path) -> _Stamp:

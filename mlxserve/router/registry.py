@@ -4,11 +4,13 @@ import asyncio
 from dataclasses import replace
 
 from mlxserve.hub.catalog.catalog import Catalog, scan, served_folders
-from mlxserve.hub.catalog.entry import Entry, with_adapters
+from mlxserve.hub.catalog.entry import Entry, stated_task, with_adapters
 from mlxserve.hub.catalog.scanner import Scanner
 from mlxserve.hub.names import aliased
 from mlxserve.protocol.capabilities import TaskName
 from mlxserve.protocol.errors import ServeError
+from mlxserve.router.background import surviving
+from mlxserve.router.reloads import Reloader
 from mlxserve.router.residency.residency import Residency
 from mlxserve.settings.sources import Config
 
@@ -20,37 +22,51 @@ class ModelRegistry:
     """
 
     def __init__(
-        self, config: Config, residency: Residency, entries: list[Entry], only: Entry | None
+        self, config: Config, residency: Residency, reloader: Reloader, only: Entry | None
     ) -> None:
         self._config = config
         self._residency = residency
-        self._catalog = Catalog(entries)
-        self._only = only
+        self._reloader = reloader
+        self._base = only
+        self._catalog = Catalog(with_adapters([only] if only else [], config))
         self._scanner = Scanner()
+        # A server follows its models' files. A command keeps one set of weights to its end.
+        self.follows_files = False
+
+    @property
+    def only(self) -> Entry | None:
+        """The model of -m. An --adapter given beside it is the default model in its place."""
+        adapted = self._catalog.entries[1:]
+        if self._base and adapted and self._config.given.get("adapter"):
+            return adapted[0]
+        return self._base
 
     async def rescan(self) -> Catalog:
         """Read what has changed in the model folders, and return the new catalog."""
-        if not self._only:
-            found = await asyncio.to_thread(self._scan)
-            # A model whose folder has gone stays listed while it is in memory, to be unloaded.
-            keys = {entry.key for entry in found.entries}
-            held = [resident.entry for resident in self._residency.with_weights()]
-            gone = {entry.id: entry for entry in held if entry.key not in keys}
-            entries = [entry for entry in found.entries if entry.id not in gone]
-            self._catalog = replace(found, entries=[*entries, *gone.values()])
-        elif not self._only.adapter:
-            self._catalog = Catalog(with_adapters([self._only], self._config))
+        if self._base:
+            if self.follows_files:
+                self._base = await self._latest(self._base)
+            self._catalog = Catalog(with_adapters([self._base], self._config))
+            return self._catalog
+        found = await asyncio.to_thread(self._scan)
+        # A model whose folder has gone stays listed while it is in memory, to be unloaded.
+        keys = {entry.key for entry in found.entries}
+        held = [holder.entry for holder in self._residency.with_weights() if not holder.outdated]
+        gone = {entry.id: entry for entry in held if entry.key not in keys}
+        entries = [entry for entry in found.entries if entry.id not in gone]
+        self._catalog = replace(found, entries=[*entries, *gone.values()])
         return self._catalog
 
     async def find(self, name: str | None, exact: bool = False) -> Entry:
-        """Return the model that a name means. Only the full name of one in memory skips a rescan.
+        """Return the model that a name means. Only the id of one in memory skips a rescan.
 
         With `exact`, not even the only model answers to a name that is not its own.
         """
         known = self._lookup(name) if name else None
-        if self._only and not known and not (name and exact):
-            return self._only
-        if known and self._residency.holder_of(known):
+        if self.only and (known or not (name and exact)):
+            return await self._find_beside_only(known or self.only)
+        # An alias is a link or a revision of its own, which may have moved alone.
+        if known and (name == known.id or not known.aliases) and await self._is_current(known):
             return known
         await self.rescan()
         try:
@@ -58,7 +74,7 @@ class ModelRegistry:
         except ServeError:
             self._scanner.forget()
         else:
-            if self._residency.holder_of(entry):
+            if await self._is_current(entry):
                 return entry
             # A worker is about to open its files, which may have been rewritten in place.
             self._scanner.forget(entry.path)
@@ -67,11 +83,37 @@ class ModelRegistry:
 
     async def find_for(self, task: TaskName, name: str | None) -> Entry:
         """Like `find`, but with no name it returns the one model for this task, if there is one."""
-        if not name and not self._only:
+        if not name and not self.only:
             able = [entry for entry in (await self.rescan()).entries if entry.task == task]
             if len(able) == 1:
                 return able[0]
         return await self.find(name)
+
+    async def _find_beside_only(self, known: Entry) -> Entry:
+        if not self.follows_files or await self._is_current(known):
+            return known
+        return (await self.rescan()).find(known.id) or known
+
+    async def _is_current(self, entry: Entry) -> bool:
+        """Whether the model is in memory, from the files on disk, which `entry` judged too."""
+        holder = self._residency.holder_of(entry)
+        if holder is None:
+            return False
+        if self.follows_files:
+            # A loaded model must still answer if there is no thread to be had.
+            with surviving("checking a model's files"):
+                await self._reloader.check_files(holder)
+        opened = holder.files.opened
+        return not holder.outdated and (opened is None or opened.stamp == entry.stamp)
+
+    async def _latest(self, entry: Entry) -> Entry:
+        """The model of -m as it is on disk, unless that cannot load and its old weights answer."""
+        latest = await asyncio.to_thread(entry.latest, stated_task(entry.settings(self._config)))
+        if (latest.path, latest.stamp) == (entry.path, entry.stamp):
+            return entry
+        if latest.why_unloadable() and self._residency.holder_of(entry):
+            return entry
+        return await asyncio.to_thread(latest.configured, self._config)
 
     def _scan(self) -> Catalog:
         roots = served_folders(self._config.settings())
@@ -81,11 +123,16 @@ class ModelRegistry:
     def _choose(self, name: str | None) -> Entry:
         if name:
             # A guess comes last, so that it never takes a name from a model or from --alias.
-            return self._lookup(name) or self._catalog.require(self._resolve_alias(name))
+            return self._lookup(name) or self._without_paths().require(self._resolve_alias(name))
         answering = [entry for entry in self._catalog.entries if entry.task != "drafter"]
         if len(answering) == 1:
             return answering[0]
         raise ServeError("`model` is required: GET /v1/models lists the names", field="model")
+
+    def _without_paths(self) -> Catalog:
+        """The catalog, with warnings that are fit for any client's error."""
+        warnings = ["a models folder is missing, or gave no models: see the server's log"]
+        return replace(self._catalog, warnings=warnings if self._catalog.warnings else [])
 
     def _lookup(self, name: str) -> Entry | None:
         return self._catalog.find(name) or self._catalog.find(self._resolve_alias(name))

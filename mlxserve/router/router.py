@@ -1,11 +1,14 @@
 """Assembles the parts of the front through which every dialect and command reaches a model."""
 
-from mlxserve.hub.catalog.entry import Entry, with_adapters
+import asyncio
+
+from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.catalog.sections import resolve_sections_beside
 from mlxserve.media.loader import MediaLoader
 from mlxserve.router.background import BackgroundLoops
 from mlxserve.router.metrics import Metrics
 from mlxserve.router.registry import ModelRegistry
+from mlxserve.router.reloads import Reloader
 from mlxserve.router.residency.residency import Residency
 from mlxserve.router.residency.status import StatusMonitor
 from mlxserve.router.tasks.embedding import EmbeddingClient
@@ -15,6 +18,8 @@ from mlxserve.router.tasks.transcription import SpeechClient
 from mlxserve.router.tasks.workers import WorkerClient
 from mlxserve.settings.declared import Settings
 from mlxserve.settings.sources import Config
+
+_POLL_SECONDS = 1.0
 
 
 class Router:
@@ -37,20 +42,18 @@ class Router:
         if only:
             resolve_sections_beside(only, config)
             only = only.configured(config)
-        entries = with_adapters([only] if only else [], config)
-        # An --adapter given beside -m is the default model. The base answers only to its name.
-        self.only = entries[1] if entries[1:] and config.given.get("adapter") else only
         self.residency: Residency = Residency(
             config,
             self.loops,
             on_change=lambda entry: self.status.publish(entry),
             on_crash=lambda entry: self.metrics.restarts.labels(entry.id).inc(),
             media_bytes=lambda: media.budget.reserved,
-            pinned=self.only,
+            is_only=self.is_only,
         )
         media.budget.on_change = self.residency.share_memory
         self.status = StatusMonitor(self.residency)
-        self.registry = ModelRegistry(config, self.residency, entries, self.only)
+        self.reloader = Reloader(self.residency, self._load)
+        self.registry: ModelRegistry = ModelRegistry(config, self.residency, self.reloader, only)
         self.workers = WorkerClient(self.residency)
         self.speech = SpeechClient(config, self.workers, media, transcriber)
         self.generation = GenerationClient(config, self.workers, media, self.speech, self.metrics)
@@ -62,9 +65,32 @@ class Router:
         """The server's settings as they are now."""
         return self.config.settings()
 
+    @property
+    def only(self) -> Entry | None:
+        """The one model of -m, as it was last seen on disk."""
+        return self.registry.only
+
+    def is_only(self, entry: Entry) -> bool:
+        return self.only is not None and entry.id == self.only.id
+
+    def follow_files(self) -> None:
+        """From now on, reload a model whose files change."""
+        self.registry.follows_files = True
+        self.loops.start("watching the models' files", self._poll_files)
+
     async def close(self) -> None:
         """Stop every worker, the background loops and the media pool, and end the status feeds."""
         await self.residency.close()
         await self.loops.close()
         await self.media.close()
         self.status.close()
+
+    async def _poll_files(self) -> None:
+        await asyncio.sleep(_POLL_SECONDS)
+        await self.reloader.poll()
+        # /health fails until its files are seen to be repaired, and meanwhile no request may come.
+        if self.only and self.status.of(self.only).failure:
+            await self.registry.rescan()
+
+    async def _load(self, name: str) -> None:
+        await self.workers.load(await self.registry.find(name))

@@ -34,6 +34,7 @@ async def supervise(router: Router, on_ready: Callable[[list[Entry]], None]) -> 
     """
     reloads: dict[str, asyncio.Task[None]] = {}
     loaded: set[str] = set()
+    router.follow_files()
     with router.status.watch() as changes, contextlib.ExitStack() as stack:
         await _start(router, on_ready)
         stack.callback(lambda: [task.cancel() for task in reloads.values()])
@@ -46,7 +47,7 @@ async def supervise(router: Router, on_ready: Callable[[list[Entry]], None]) -> 
                     log.warning("%s", status.failure)
                 else:
                     log.info("%s: %s", entry.id, status.state)
-                pinned = entry is router.only or entry.settings(router.config).pin
+                pinned = router.is_only(entry) or entry.settings(router.config).pin
                 if died and pinned and entry.id in loaded:
                     reloads[entry.id] = asyncio.create_task(_reload(router, entry))
                 (loaded.add if status.state is State.LOADED else loaded.discard)(entry.id)

@@ -5,6 +5,7 @@ import re
 import time
 import traceback
 from collections.abc import Hashable
+from pathlib import Path
 
 from mlxserve.protocol.errors import Fault, ServeError, describe
 from mlxserve.system.exhaustion import exhausted
@@ -28,8 +29,13 @@ def reported(error: BaseException, activity: str) -> ServeError:
             log.debug("%s was refused", activity, exc_info=error)
         return error
     log_fault(error, activity)
-    # What is no `Exception` is a library's panic, whose text says nothing to a client.
-    cause = describe(error) if isinstance(error, Exception) else "a library failed: see the log"
+    cause = describe(error)
+    if not isinstance(error, Exception):
+        # It is a library's panic, whose text says nothing to a client.
+        cause = "a library failed: see the log"
+    elif isinstance(error, OSError) and error.filename:
+        # Where the file lies is none of a client's business.
+        cause = f"{Path(str(error.filename)).name}: {error.strerror}"
     return ServeError(cause, Fault.INTERNAL)
 
 

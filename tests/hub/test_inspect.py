@@ -110,6 +110,15 @@ def test_a_model_that_cannot_run_is_refused_with_no_worker(served):
         assert served.models()[name]["status"] == {"value": "unloaded"}
 
 
+def test_no_error_gives_a_client_a_path(served):
+    replies = [served.http.get("/models"), served.http.post("/api/show", json={"model": "lfs"})]
+    for name in ("truncated", "healthy", "absent"):
+        replies.append(served.http.post("/models/load", json={"model": name}))
+        assert replies[-1].is_error
+    assert "truncated/model.safetensors: is truncated" in replies[2].text
+    assert not [reply.text for reply in replies if str(served.folder) in reply.text]
+
+
 def test_a_drafter_is_listed_as_one_and_answers_nothing(served):
     for name in DRAFTERS:
         assert served.models()[f"org/{name}"]["task"] == "drafter"

@@ -71,7 +71,7 @@ def test_a_damaged_file_is_named(folder, name, damage):
     if (name, damage) == ("tokenizer_config.json", "remove"):
         assert load(folder).describe().chat_template == checkpoints.TEMPLATE
     else:
-        with pytest.raises(ServeError, match=f"^{re.escape(str(file))}: "):
+        with pytest.raises(ServeError, match=f"^model/{re.escape(name)}: "):
             load(folder)
 
 

@@ -17,6 +17,7 @@ from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.request import Sampling
 from mlxserve.router.background import BackgroundLoops
 from mlxserve.router.residency import residency
+from mlxserve.router.residency.opened_files import OpenedFiles
 from mlxserve.router.residency.pressure import Pressure
 from mlxserve.router.residency.resident import State
 from mlxserve.settings.sources import Config
@@ -65,8 +66,12 @@ class Harness:
 
     def __init__(self, **given):
         self.loop, self.workers, self.requests = asyncio.new_event_loop(), [], []
-        self._patch = mock.patch.object(residency, "WorkerHandle", self._spawn)
-        self._patch.start()
+        self._patches = contextlib.ExitStack()
+        self._patches.enter_context(mock.patch.object(residency, "WorkerHandle", self._spawn))
+        # These models have no files to look at.
+        self._patches.enter_context(
+            mock.patch.object(OpenedFiles, "reading", contextlib.nullcontext)
+        )
         self.admitted, self.loops = set(), BackgroundLoops()
         config = Config({"memory_limit": LIMIT} | given, sections={"pinned": {"pin": True}})
         self.residency = residency.Residency(config, self.loops, id, id, lambda: 0)
@@ -110,7 +115,7 @@ class Harness:
         for task in asyncio.all_tasks(self.loop):
             task.cancel()
         self.settle()
-        self._patch.stop()
+        self._patches.close()
         self.loop.close()
 
 

@@ -170,7 +170,7 @@ def test_an_absent_folder_is_a_message_and_may_appear_later(models, tmp_path):
     with Server("--models-dir", tmp_path / "usb") as server:
         assert "usb does not exist" in server.log
         assert "usb does not exist" in server.http.get("/models").json()["warnings"][0]
-        with pytest.raises(openai.NotFoundError, match="usb does not exist"):
+        with pytest.raises(openai.NotFoundError, match="a models folder is missing"):
             server.chat("a")
         checkpoints.copy(models / "llama", tmp_path / "usb" / "a")
         assert server.states() == {"a": "unloaded"}

@@ -63,6 +63,7 @@ async def _launch(
     """Load the model, run the agent until it exits, and return its exit status."""
     server, entry = _BackgroundServer(router), router.only
     assert entry
+    router.follow_files()
     serving = asyncio.create_task(server.serve([listener]))
     try:
         print(f"Loading {entry.id}", file=sys.stderr)

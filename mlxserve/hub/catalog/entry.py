@@ -8,9 +8,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal, cast
 
+from mlxserve.hub.catalog.origin import Origin
+from mlxserve.hub.checkpoint import contents
 from mlxserve.hub.checkpoint.detect import text_only
 from mlxserve.hub.checkpoint.footprint import CacheShape, fitting_context, footprint
-from mlxserve.hub.checkpoint.inspect import Verdict, inspect_checkpoint, needs_trust
+from mlxserve.hub.checkpoint.inspect import Verdict, check_weights, inspect_checkpoint, needs_trust
 from mlxserve.hub.checkpoint.pairing import DrafterFinder, PairedDrafter
 from mlxserve.protocol.capabilities import WITH_ADAPTER, TaskName, UnsupportedInputs
 from mlxserve.protocol.errors import Fault, ServeError
@@ -45,8 +47,10 @@ class Entry:
     aliases: list[str] = field(default_factory=list)
     created: int = 0
     context_length: int | None = None
-    # A hash of its files' names, sizes and times, to notice that they have changed.
+    # Stands for the state of its files when they were judged, to notice that they have changed.
     stamp: int = 0
+    # What its id was found through. Without one, the id means `path` for good.
+    origin: Origin | None = None
     task: TaskName = "chat"
     family: str = ""
     precision: str | None = None
@@ -111,6 +115,45 @@ class Entry:
         lost = self.unsupported_inputs.items() - text_only().items()
         return dict(sorted(lost)) if self.task == "chat" else {}
 
+    def path_now(self) -> Path:
+        """The folder that its id leads to now."""
+        return (self.origin and self.origin.checkpoint()) or self.path
+
+    def stamp_now(self) -> int:
+        """The stamp that its files have now."""
+        return _stamp(self.path, self.adapter)
+
+    def latest(self, task: TaskName | None) -> "Entry":
+        """This model under the same names, judged from what its id leads to now.
+
+        It has no drafter until it is `configured`. One whose folder has gone is returned as it is.
+        """
+        try:
+            judged = Entry.at(self.id, self.path_now(), task)
+            stamp = _stamp(judged.path, self.adapter)
+        except OSError:
+            return self
+        return replace(
+            judged,
+            aliases=self.aliases,
+            stamp=stamp,
+            origin=self.origin,
+            unsupported_inputs=WITH_ADAPTER if self.adapter else judged.unsupported_inputs,
+            adapter=self.adapter,
+            base_names=self.base_names,
+        )
+
+    def why_unloadable(self) -> str | None:
+        """What in its files or its adapter's weights would stop it from loading, if anything."""
+        if self.adapter:
+            try:
+                check_weights(self.adapter / contents.ADAPTER_FILE)
+            except ServeError as error:
+                return error.message
+            except OSError as error:
+                return f"its adapter cannot be read ({error.strerror})"
+        return self.unsupported or self.fault
+
     def settings(self, config: Config) -> Settings:
         """This model's settings, in which `adapter` holds only this entry's own adapter."""
         own = (str(self.adapter),) if self.adapter else ()
@@ -123,7 +166,9 @@ class Entry:
         if (task := stated_task(settings)) and task != self.task:
             # If its folder has just gone, a request will say so.
             with contextlib.suppress(OSError):
-                entry = replace(Entry.at(self.id, self.path, task), aliases=self.aliases)
+                entry = replace(
+                    Entry.at(self.id, self.path, task), aliases=self.aliases, origin=self.origin
+                )
         if entry.task != "chat" or entry.unsupported or entry.fault:
             return entry
         drafter = (finder or DrafterFinder()).find(entry.path, entry.stamp, settings)
@@ -180,14 +225,14 @@ class Entry:
 
         A broken adapter is listed too, so that a request for it can name the fault.
         """
-        stamp = None
+        stamp = 0
         with contextlib.suppress(OSError):
-            stamp = _stamp(_states(folder))
+            stamp = hash((self.stamp, contents.stamp(folder)))
         return replace(
             self,
             id=f"{self.id}:{folder.name}",
             aliases=[f"{alias}:{folder.name}" for alias in self.aliases],
-            stamp=hash((self.stamp, stamp)),
+            stamp=stamp,
             unsupported_inputs=WITH_ADAPTER,
             adapter=folder,
             base_names=self.names,
@@ -204,8 +249,9 @@ def _judged(
     name: str, folder: Path, task: TaskName | None, created: int, files: _FileStates
 ) -> Entry:
     """Judge a folder once for each state of its files."""
+    stamp = contents.stamp(folder)
     entry = Entry.of(name, inspect_checkpoint(folder, name, task))
-    return replace(entry, created=created, stamp=_stamp(files))
+    return replace(entry, created=created, stamp=stamp)
 
 
 def _states(folder: Path) -> _FileStates:
@@ -222,10 +268,9 @@ def _states(folder: Path) -> _FileStates:
     )
 
 
-def _stamp(files: _FileStates) -> int:
-    # A worker is replaced when this changes. So it leaves out the time of change, which a backup
-    # moves, and subfolders, where a training run may be writing.
-    return hash(tuple(file[:3] for file in files if "/" not in file[0]))
+def _stamp(folder: Path, adapter: Path | None) -> int:
+    stamp = contents.stamp(folder)
+    return hash((stamp, contents.stamp(adapter))) if adapter else stamp
 
 
 def with_adapters(entries: Iterable[Entry], config: Config) -> list[Entry]:

@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from mlxserve.hub.catalog.origin import Origin
 from mlxserve.hub.catalog.repository import PULLING, Repository
 from mlxserve.hub.checkpoint.inspect import is_checkpoint
 from mlxserve.hub.checkpoint.weights import find_weights
@@ -29,6 +30,10 @@ class Location:
     @property
     def in_hub(self) -> bool:
         return self.folder.name.startswith(HUB_PREFIX)
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.folder, self.revision if self.in_hub else None)
 
     @property
     def is_unfinished(self) -> bool:

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mlxserve.hub.catalog.entry import Entry
@@ -89,7 +89,7 @@ def _visit(root: Path, folder: Path) -> _Visit:
         # It may be removed during the scan.
         with contextlib.suppress(OSError):
             status = location.checkpoint.stat()
-            entry = Entry.at(location.name, location.checkpoint)
+            entry = replace(Entry.at(location.name, location.checkpoint), origin=location.origin)
             found.append((location, ((status.st_dev, status.st_ino), entry)))
             if entry.fault:
                 # It may be a copy that is under way, whose files grow in place.

@@ -160,8 +160,10 @@ def _why_unsupported(kind: str, folder: Path, config: dict[str, Any]) -> str | N
         ]
         if towers and not any(kind in held for held in towers):
             return f"its weights hold no {tower} tower"
-    except (ServeError, OSError) as error:
+    except ServeError as error:
         return f"its files cannot be read ({error})"
+    except OSError as error:
+        return f"its files cannot be read ({error.strerror})"
     return None
 
 

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from mlxserve.hub.names import HUB_PREFIX
 from mlxserve.protocol.errors import Fault, ServeError
 
 VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "tekken.json", "vocab.*")
@@ -15,7 +16,19 @@ _MAX_HEADER_BYTES = 100 * 2**20
 
 def broken(path: Path, cause: str) -> ServeError:
     """Make the error for a checkpoint's file that is missing or damaged."""
-    return ServeError(f"{path}: {cause}", Fault.BROKEN_CHECKPOINT)
+    cause = cause.replace(f"{path.parent}/", "")
+    return ServeError(f"{shown(path)}: {cause}", Fault.BROKEN_CHECKPOINT)
+
+
+def shown(file: Path) -> str:
+    """A checkpoint's file as messages name it. Any client may read them, so it is no full path."""
+    for snapshot in file.parents[:2]:
+        if snapshot.parent.name == "snapshots":
+            repository, inner = snapshot.parent.parent.name, str(file.relative_to(snapshot))
+            if not repository.startswith(HUB_PREFIX):
+                return inner
+            return f"{repository.removeprefix(HUB_PREFIX).replace('--', '/')}/{inner}"
+    return str(Path(file.parent.name, file.name))
 
 
 def read_json(path: Path, required: bool = True) -> dict[str, Any]:

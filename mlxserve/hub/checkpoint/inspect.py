@@ -63,7 +63,8 @@ class Verdict:
 def needs_trust(file: Path) -> str:
     """The message for a checkpoint that cannot load without its own code."""
     return (
-        f"{file} asks to run the checkpoint's own Python code; allow that with --trust-remote-code"
+        f"{files.shown(file)} asks to run the checkpoint's own Python code; "
+        "allow that with --trust-remote-code"
     )
 
 
@@ -104,7 +105,7 @@ def inspect_checkpoint(
     except ServeError as error:
         verdict.fault = error
     except OSError as error:
-        verdict.fault = broken(error.filename or folder, f"cannot be read ({error.strerror})")
+        verdict.fault = broken(Path(error.filename or folder), f"cannot be read ({error.strerror})")
     return verdict
 
 
@@ -161,7 +162,7 @@ def _check_contents(verdict: Verdict) -> None:
     weight_files = weights.weight_files(verdict.folder)
     verdict.stored_bytes = sum(file.stat().st_size for file in weight_files)
     for file in weight_files:
-        _check_weights(file)
+        check_weights(file)
     weights.require_distinct_tensors(verdict.folder)
     if verdict.family == "voxtral_realtime":
         _require_mistral_names(weight_files[0])
@@ -176,7 +177,8 @@ def _ends_an_object(file: Path) -> bool:
         return stream.read().rstrip().endswith(b"}")
 
 
-def _check_weights(file: Path) -> None:
+def check_weights(file: Path) -> None:
+    """Raise unless a weight file is whole."""
     with file.open("rb") as stream:
         if stream.read(8) == b"version ":
             raise broken(file, "is only a Git LFS pointer, which `git lfs pull` would fill")

@@ -6,12 +6,14 @@ import logging
 import shutil
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.catalog.origin import Origin
 from mlxserve.hub.catalog.repository import Repository, hub_cache
 from mlxserve.hub.download import pull_events as events
 from mlxserve.hub.download.manifest import Manifest, fetch_manifest
@@ -128,7 +130,7 @@ def _pull(manifest: Manifest, scratch: Repository, observe: events.PullObserver)
         unnamed = {path.name for path in snapshot.parent.glob("[!.]*")}
         unnamed -= set(repository.commits().values())
     observe(events.PullFinished(name, not (lacked or is_new), is_new and bool(unnamed)))
-    return Entry.at(name, snapshot)
+    return replace(Entry.at(name, snapshot), origin=Origin(repository.folder, manifest.revision))
 
 
 def _missing(manifest: Manifest, repository: Repository) -> list[RemoteFile]:

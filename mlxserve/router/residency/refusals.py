@@ -11,7 +11,7 @@ def no_room(waiter: Resident, holders: Sequence[Resident], settings: Settings) -
     """The error for a model whose weights could not begin to load."""
     name = waiter.entry.id
     others = [holder for holder in holders if holder is not waiter]
-    if any(holder.entry.key == waiter.entry.key for holder in others):
+    if any(holder.precedes(waiter.entry) for holder in others):
         message = f"{name} is finishing its requests in order to unload: try again"
         return ServeError(message, Fault.UNAVAILABLE)
     problem = f"no room to load {name}"

@@ -21,6 +21,7 @@ from mlxserve.router.process.handle import WorkerHandle
 from mlxserve.router.process.watchdog import TICK_SECONDS
 from mlxserve.router.residency import refusals
 from mlxserve.router.residency.budgets import CacheBudgets
+from mlxserve.router.residency.opened_files import FilesChangedError, ModelDeletedError
 from mlxserve.router.residency.pressure import Pressure, system_pressure
 from mlxserve.router.residency.resident import Resident, State
 from mlxserve.router.residency.room import make_room, must_give_way
@@ -41,12 +42,12 @@ class Residency:
         on_change: Callable[[Entry], None],
         on_crash: Callable[[Entry], None],
         media_bytes: Callable[[], int],
-        pinned: Entry | None = None,
+        is_only: Callable[[Entry], bool] = lambda entry: False,
     ) -> None:
         self._loops = loops
         self._on_crash = on_crash
         self._media_bytes = media_bytes
-        self._pinned = pinned
+        self._is_only = is_only
         self._config = config
         self._on_change = on_change
         self.residents: list[Resident] = []
@@ -204,7 +205,7 @@ class Residency:
 
     async def unload(self, entry: Entry) -> None:
         """Stop the model's worker, once the requests that it has begun are finished."""
-        leaving = self.of(entry)
+        leaving = [resident for resident in self.residents if resident.precedes(entry)]
         for resident in leaving:
             resident.draining.set()
             resident.outdated = False
@@ -220,6 +221,11 @@ class Residency:
                     "and will unload when they end",
                     Fault.UNAVAILABLE,
                 ) from None
+
+    def dismiss(self, resident: Resident, reason: str) -> None:
+        """Stop a worker at once, and end the waits of its requests. No failure is recorded."""
+        if resident in self.residents:
+            self._stop(resident, reason)
 
     async def close(self) -> None:
         """Stop every worker, and wait for them to exit."""
@@ -237,7 +243,7 @@ class Residency:
         worker, self._spare = self._spare, None
         if worker is None or worker.exited.done():
             worker = WorkerHandle(self._settings.log_level)
-        resident = Resident(entry, worker, settings, pinned=entry is self._pinned)
+        resident = Resident(entry, worker, settings, pinned=self._is_only(entry))
         worker.on_memory_change = self.share_memory
         self._loops.start("watching the workers", self._next_tick)
         self.residents.append(resident)
@@ -261,7 +267,11 @@ class Residency:
         """Handle the end of a worker's opening of its checkpoint, or of its loading."""
         if task.cancelled():
             return
-        if error := task.exception():
+        error = task.exception()
+        if isinstance(error, FilesChangedError | ModelDeletedError):
+            # Neither says anything of the files that a later request will find.
+            self.dismiss(resident, error.message)
+        elif error:
             self._fail(resident, describe(error))
         elif task is resident.opened:
             self._working_set = task.result().working_set
@@ -378,7 +388,7 @@ class Residency:
 
     def _awaits_own_unload(self, resident: Resident) -> bool:
         """Whether it waits for an older worker of its own model, which blocks no other model."""
-        return self.holder_of(resident.entry) is not None
+        return any(holder.precedes(resident.entry) for holder in self.with_weights())
 
     def _unload(self, resident: Resident) -> None:
         self._stop(resident, f"{resident.entry.id} was unloaded")

@@ -11,6 +11,7 @@ from mlxserve.protocol import wire
 from mlxserve.router.background import surviving
 from mlxserve.router.process.handle import WorkerHandle, cache_bytes
 from mlxserve.router.process.read_ahead import ReadAhead
+from mlxserve.router.residency.opened_files import OpenedFiles
 from mlxserve.router.residency.turns import Turn
 from mlxserve.settings.changes import needs_reload
 from mlxserve.settings.declared import Settings
@@ -38,9 +39,9 @@ class Resident:
     def __init__(
         self, entry: Entry, worker: WorkerHandle, settings: Settings, pinned: bool
     ) -> None:
-        self._settings = settings
+        self.settings = settings
         self._always_pinned = pinned
-        # Whether it is draining only so that a worker with new settings can take its place.
+        # Whether it is draining only to make way for a worker with new files or settings.
         self.outdated = False
         self.idle_timeout = settings.idle_timeout or None
         self._allowance: int | None = None
@@ -58,9 +59,8 @@ class Resident:
         self.last_used = time.monotonic()
         # Set by an unload: it takes no new leases, and stops when the last one ends.
         self.draining = asyncio.Event()
-        self.opened = asyncio.create_task(
-            worker.ask(wire.Open(str(entry.path), settings, entry.task), wire.Opened)
-        )
+        self.files = OpenedFiles(entry, settings)
+        self.opened = asyncio.create_task(self._open(settings))
         # Set once there is room for the weights, or none is needed because the worker has gone.
         self.granted = asyncio.Event()
         # Set once the other models' caches have given that room back, or the worker has gone.
@@ -74,7 +74,11 @@ class Resident:
 
     @property
     def pinned(self) -> bool:
-        return self._always_pinned or self._settings.pin
+        return self._always_pinned or self.settings.pin
+
+    def precedes(self, entry: Entry) -> bool:
+        """Whether it is this model's worker, or a draining one whose name now means this model."""
+        return self.entry.key == entry.key or (self.entry.id == entry.id and self.draining.is_set())
 
     @property
     def footprint(self) -> int:
@@ -138,14 +142,12 @@ class Resident:
         """Whether its caches, as last reported, take no more than it was last allowed."""
         return self._allowance is None or cache_bytes(self.worker.stats) <= self._allowance
 
-    def reconfigure(self, settings: Settings) -> None:
-        """Follow an edit of the model's settings, by draining if its worker holds an old value."""
-        if settings.idle_timeout != self._settings.idle_timeout:
+    def reconfigure(self, settings: Settings) -> bool:
+        """Follow an edit of the model's settings. Returns whether its worker holds an old value."""
+        if settings.idle_timeout != self.settings.idle_timeout:
             self.idle_timeout = settings.idle_timeout or None
-        if needs_reload(self._settings, settings, self.entry.task):
-            self.outdated |= not self.draining.is_set()
-            self.draining.set()
-        self._settings = settings
+        old, self.settings = self.settings, settings
+        return needs_reload(old, settings, self.entry.task)
 
     def allow(self, size: int) -> None:
         """Send the worker its memory allowance, rounded up, if that has changed."""
@@ -174,12 +176,18 @@ class Resident:
         self._predecessors = after
         self.granted.set()
 
+    async def _open(self, settings: Settings) -> wire.Opened:
+        command = wire.Open(str(self.entry.path), settings, self.entry.task)
+        async with self.files.reading():
+            return await self.worker.ask(command, wire.Opened)
+
     async def _load(self) -> wire.Loaded:
         await self.granted.wait()
         while self._predecessors:
             await asyncio.shield(self._predecessors.pop().exited)
         await self.others_shrunk.wait()
-        return await self.worker.ask(wire.Load(), wire.Loaded)
+        async with self.files.reading():
+            return await self.worker.ask(wire.Load(), wire.Loaded)
 
 
 def result_of(task: asyncio.Task[T]) -> T | None:

@@ -94,7 +94,9 @@ class SpeechClient:
         key = CLIENT.get(), sound.digest
         if (segments := self._transcripts.get(key)) is None:
             segments = []
-            async with self.listen(self._transcriber, TranscriptionOptions()) as listener:
+            # A pull may have brought it a newer revision.
+            transcriber = await asyncio.to_thread(self._transcriber.latest, "speech")
+            async with self.listen(transcriber, TranscriptionOptions()) as listener:
                 async for event in listener.transcribe(job.content[sound.digest]):
                     if isinstance(event, TranscriptDelta):
                         segments += event.segments

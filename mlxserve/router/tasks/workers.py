@@ -9,6 +9,7 @@ from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol import wire
 from mlxserve.router.process.handle import Channel
 from mlxserve.router.process.retry import retried
+from mlxserve.router.residency.opened_files import FilesChangedError
 from mlxserve.router.residency.residency import Residency
 from mlxserve.router.residency.resident import Resident, State
 
@@ -49,10 +50,10 @@ class WorkerClient:
 
     async def load(self, entry: Entry) -> None:
         """Load the model's weights ahead of any request."""
-        with self.expect_load(entry), self._lease(entry) as resident:
-            resident.load_requested = True
-            await asyncio.shield(resident.opened)
-            await self.ensure_loaded(resident)
+        try:
+            await self._load(entry)
+        except FilesChangedError:
+            await self._load(entry)
 
     async def ensure_loaded(self, resident: Resident) -> None:
         """Wait for room and then for the weights. The caller holds a lease."""
@@ -67,6 +68,12 @@ class WorkerClient:
     def record_success(self, entry: Entry) -> None:
         """Note that the model completed a request, which ends its run of crashes."""
         self._residency.crashes.reset(entry.key)
+
+    async def _load(self, entry: Entry) -> None:
+        with self.expect_load(entry), self._lease(entry) as resident:
+            resident.load_requested = True
+            await asyncio.shield(resident.opened)
+            await self.ensure_loaded(resident)
 
     def _lease(self, entry: Entry) -> contextlib.AbstractContextManager[Resident]:
         entry.require_runnable()

@@ -159,7 +159,7 @@ class DiscoveryService:
         if status.failure:
             return _check("model", _NOT_READY, status.failure)
         # With -m it is opened at the start, and its load follows at once.
-        opening = entry is self._router.only and self._router.residency.residents
+        opening = self._router.is_only(entry) and self._router.residency.residents
         starting = status.state is State.LOADING or (status.state is State.UNLOADED and opening)
         return _check(
             "model", pb.HEALTH_STATE_STARTING if starting else _READY, f"{entry.id}: {status.state}"
