@@ -45,7 +45,14 @@ MARKDOWN = {
     ),
     "[a][1] ![b][1]\n\n[1]: https://a.invalid": (
         "<p><a href=https://a.invalid>a</a> <a href=https://a.invalid>b</a></p>"
+        "<p>[1]: <a href=https://a.invalid>https://a.invalid</a></p>"
     ),
+    '[2]: https://a.invalid "A"': "<p>[2]: <a href=https://a.invalid>https://a.invalid</a> A</p>",
+    "42.": "<p class=plain>42.</p>",
+    "+\n\n#": "<p class=plain>+</p><p class=plain>#</p>",
+    "100. a": "<ol start=100 class=long-numbers><li><p>a</p></li></ol>",
+    "__Note__ **c**1": "<p><strong>Note</strong> <strong>c</strong>1</p>",
+    "```\n|a|\n|-|\n|`b|c`|d|": "<pre data-language=>|a|\n|-|\n|`b|c`|d|</pre>",
     "\\[1\\] \\[not a link\\]": "<p>[1] [not a link]</p>",
 }
 
@@ -69,11 +76,45 @@ def test_markdown(text):
         "$HOME/$USER and ${A}:${B}",
         "snake_case_name, 2*3*4, main.py, **open",
         "[a](data:text/html,x) [b](JavaScript:x) [c](/models) <ftp://a.invalid>",
+        "1969.",
+        "1969. That was the year",
+        "__init__.py, pkg/__main__.py, __FILE__ and a.__class__.__name__",
+        "a**2 + b**2",
         r"$\frac{a}$ and $\left( x$",
     ],
 )
 def test_what_only_looks_like_markup_stays_text(text):
     assert drawn(text) == f"<p>{text}</p>"
+
+
+def words(node):
+    return node if isinstance(node, str) else "".join(map(words, node[2:]))
+
+
+@pytest.mark.parametrize(
+    ("row", "cells"),
+    [
+        ("| $|x|$ | b | c |", ["|x|", "b", "c"]),
+        ("| `a | b` | \\(P(A|B)\\) | ``c || `d` `` |", ["a | b", "P(A|B)", "c || `d` "]),
+        ("| $5 | $ | $ |", ["$5", "$", "$"]),
+        ("| $ | $ | `a|b` |", ["$", "$", "a|b"]),
+        ("| ` | b | ` |", ["`", "b", "`"]),
+        ("a | b | c | d", ["a", "b", "c | d"]),
+    ],
+)
+@pytest.mark.parametrize("quote", ["", "> "])
+def test_a_pipe_in_a_cell_shifts_and_drops_nothing(row, cells, quote):
+    lines = ["| $|a|$ | `b|` | c |", "|---|:-:|---|", row]
+    (block,) = blocks("\n".join(quote + line for line in lines))
+    _, _, head, body = block.node[2][2] if quote else block.node[2]
+    assert list(map(words, head[2][2:])) == ["|a|", "b|", "c"]
+    assert list(map(words, body[2][2:])) == cells
+
+
+def test_matrices_that_never_close_stay_text():
+    # In quadratic time, this would take many times the limit for a test.
+    text = "$$" + r"\begin{pmatrix}" * 200_000 + "$$"
+    assert words(blocks(text)[0].node) == text
 
 
 FORMULAS = {

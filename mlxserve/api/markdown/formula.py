@@ -15,9 +15,10 @@ _REWRITES = [
     (r"(\\(?:begin|end))\{(?:gathered|gather|multline)\*?\}", r"\1{matrix}"),
     (r"(\\(?:begin|end))\{dcases\}", r"\1{cases}"),
     # A matrix's brackets would grow with whatever stands beside it.
-    (r"(?s)\\begin\{([pbBvV]matrix)\}.*?\\end\{\1\}", r"{\g<0>}"),
+    (r"\\begin\{[pbBvV]matrix\}", r"{\g<0>"),
+    (r"\\end\{[pbBvV]matrix\}", r"\g<0>}"),
     (r"\\\\\[[\d.]+[a-z]{2}\]", r"\\\\"),
-    (r"\\label\{[^}]*\}", ""),
+    (r"\\label\{[^{}]*\}", ""),
     # A model means per cent, and not that the rest of the line is a comment.
     (r"(?<!\\)%", r"\\%"),
 ]
@@ -36,6 +37,8 @@ _THIN_SPACES = {"lspace": "0.17em", "rspace": "0.17em"}
 
 def formula(tex: str, display: str) -> list[Any] | None:
     """Return a `math` element, or None if this is not TeX. `display` is "inline" or "block"."""
+    if tex.count(r"\begin{") != tex.count(r"\end{"):
+        return None
     for pattern, replacement in _REWRITES:
         tex = re.sub(pattern, replacement, tex)
     if r"\\" in tex and r"\begin" not in tex and r"\substack" not in tex:

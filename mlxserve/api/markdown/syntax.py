@@ -4,8 +4,10 @@ import re
 import unicodedata
 
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock
+from markdown_it.rules_block import StateBlock, list_block
 from markdown_it.rules_inline import StateInline, emphasis
+
+from mlxserve.api.markdown.tables import mask_pipes, unmask_pipes
 
 _LINK = re.compile(r"https?://|mailto:", re.IGNORECASE)
 _BREAK = re.compile(r"<br ?/?>", re.IGNORECASE)
@@ -27,18 +29,25 @@ _PROSE = re.compile(
 )
 _DISPLAY_OPENER = re.compile(r"\$\$|\\\[|\\begin(\{[a-zA-Z]+\*?\})")
 _MAX_DISPLAY_LINES = 200
+_DUNDER = re.compile(r"__(?:[a-z][a-z\d_]{0,60}?|[A-Z][A-Z\d_]{0,60}?)__(?!\w)")
+_YEAR = re.compile(r"\d{4,}[.)]")
 
 
 def create_parser() -> MarkdownIt:
-    parser = MarkdownIt("js-default", {"html": False, "linkify": True, "tasklists": True})
+    options = {"html": False, "linkify": True, "tasklists": True, "inline_definitions": True}
+    parser = MarkdownIt("js-default", options)
     parser.validateLink = lambda url: bool(_LINK.match(url))  # type: ignore[method-assign]
     # Otherwise a file's name, such as main.py, is a link.
     assert parser.linkify
     parser.linkify.set({"fuzzy_link": False})
     parser.inline.ruler.before("escape", "math", _inline_math)
+    parser.inline.ruler.before("emphasis", "dunder", _dunder)
     parser.inline.ruler.at("emphasis", _emphasis)
     parser.inline.ruler.push("break", _line_break)
     parser.block.ruler.before("table", "math", _display_math, {"alt": ["paragraph"]})
+    parser.block.ruler.at("list", _list, {"alt": ["paragraph", "reference", "blockquote"]})
+    parser.core.ruler.before("block", "mask_pipes", mask_pipes)
+    parser.core.ruler.after("block", "unmask_pipes", unmask_pipes)
     return parser
 
 
@@ -69,8 +78,11 @@ def _display_math(state: StateBlock, start: int, end: int, silent: bool) -> bool
     if not opener or state.is_code_block(start):
         return False
     closer = rf"\end{opener[1]}" if opener[1] else {"$$": "$$", r"\[": r"\]"}[opener[0]]
+    stop = min(end, start + _MAX_DISPLAY_LINES)
+    if state.src.find(closer, state.bMarks[start], state.eMarks[stop - 1]) < 0:
+        return False
     source = ""
-    for number in range(start, min(end, start + _MAX_DISPLAY_LINES)):
+    for number in range(start, stop):
         source += line(number) + "\n"
         tex, closed, rest = source[opener.end() :].partition(closer)
         if closed:
@@ -87,8 +99,26 @@ def _display_math(state: StateBlock, start: int, end: int, silent: bool) -> bool
     return True
 
 
+def _list(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    """Parse a list, unless it would start at a number that is rather a year, as in `1969.`."""
+    if _YEAR.match(state.src, state.bMarks[start] + state.tShift[start]):
+        return False
+    return list_block(state, start, end, silent)
+
+
+def _dunder(state: StateInline, silent: bool) -> bool:
+    """Parse a name such as `__init__` as text, where CommonMark would make it bold."""
+    match = _DUNDER.match(state.src, state.pos, state.posMax)
+    if not match:
+        return False
+    if not silent:
+        state.pending += match[0]
+    state.pos = match.end()
+    return True
+
+
 def _emphasis(state: StateInline, silent: bool) -> bool:
-    """Parse emphasis as CommonMark does, but for two cases where models mean something else."""
+    """Parse emphasis as CommonMark does, but for the cases where models mean something else."""
     start, first = state.pos, len(state.delimiters)
     if not emphasis.tokenize(state, silent):
         return False
@@ -99,6 +129,9 @@ def _emphasis(state: StateInline, silent: bool) -> bool:
         if marks == "*" and sides.isascii() and sides.isalnum():
             # A product, such as 2*3*4.
             delimiter.open = delimiter.close = False
+        elif marks == "**" and sides.isascii() and before.isalnum() and after.isdigit():
+            # A power, such as x**2.
+            delimiter.open = False
         elif marks == "**" and any(unicodedata.east_asian_width(side) in "WF" for side in sides):
             # Chinese and Japanese put no space between punctuation and the next word.
             delimiter.open, delimiter.close = not after.isspace(), not before.isspace()
