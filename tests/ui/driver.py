@@ -2,6 +2,7 @@
 
 import base64
 import json
+import time
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from tests.support.speech import RATE
 
 # Neither a header nor a subprotocol can hold this as it is.
 KEY = "s3/cr+t=é"
+PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
 
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)<\\script>"
 CODE = 'def f(x):\n    return "<b>"'
@@ -35,6 +37,14 @@ _HAND_OVER = """([how, name, type, content]) => {
     document.activeElement.dispatchEvent(how === "drop"
         ? new DragEvent(how, { ...options, dataTransfer: data })
         : new ClipboardEvent(how, { ...options, clipboardData: data }));
+}"""
+
+_KEEP_TRANSCRIPTS = """async (names) => {
+    const { save } = await import("./ui/transcribe/store.js");
+    const segments = [{ start: 0, end: 1, text: "Hi" }];
+    for (const [age, name] of names.entries()) {
+        await save({ id: name, name, created: -age, segments });
+    }
 }"""
 
 
@@ -117,6 +127,22 @@ class Visitor:
         """Give the page a file. `how` is "drop" or "paste"."""
         self.page.evaluate(_HAND_OVER, [how, name, type, base64.b64encode(content).decode()])
 
+    def double_tap(self, target):
+        """Tap twice. The touches state their times, so a slow machine cannot part them."""
+        expect(target).to_be_visible()
+        box, began = target.bounding_box(), time.time()
+        middle = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
+        device = self.page.context.new_cdp_session(self.page)
+        for step, points in enumerate([[middle], [], [middle], []]):
+            kind = "touchStart" if points else "touchEnd"
+            touch = {"type": kind, "touchPoints": points, "timestamp": began + step * 0.06}
+            device.send("Input.dispatchTouchEvent", touch)
+
+    def keep_transcripts(self, *names):
+        """Store transcripts, the newest first, and show them."""
+        self.open("transcribe").evaluate(_KEEP_TRANSCRIPTS, names)
+        self.page.reload()
+
     def copied(self, button):
         button.click()
         expect(button.locator("[data-shape=check]")).to_be_attached()
@@ -130,10 +156,10 @@ class Visitor:
 
 def babble(seconds):
     """Return gliding vowels and then a pause, which pass voice detection as tones do not."""
-    time = np.arange(round(seconds * RATE)) / RATE
+    times = np.arange(round(seconds * RATE)) / RATE
 
     def sway(hertz):
-        return np.sin(2 * np.pi * hertz * time)
+        return np.sin(2 * np.pi * hertz * times)
 
     pitch = 130 + 25 * sway(1.3)
     phase = 2 * np.pi * np.cumsum(pitch) / RATE

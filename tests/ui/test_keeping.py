@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from tests.support import media
 from tests.support.server import Server, eventually
 from tests.support.speech import recording
-from tests.ui.driver import KEY, babble
+from tests.ui.driver import KEY, PHONE, babble
 
 STORED = """async ([name, store]) => {
     const done = (request) => new Promise((ok) => (request.onsuccess = () => ok(request.result)));
@@ -113,6 +113,82 @@ def test_an_edit_and_a_draft_outlast_another_chat_and_a_reload(user):
     expect(page.locator(".bubble")).to_have_text("first")
 
 
+def test_a_double_tap_deletes_one_chat_or_transcript_and_names_it(visit):
+    user = visit(**PHONE)
+    user.answer_with("Yes")
+    page = user.open("chat", "talker")
+    for text in "one", "two", "three":
+        user.box.fill(text)
+        user.button("Send").tap()
+        expect(page.locator(".answer")).to_have_text("Yes")
+        user.button("Chats").tap()
+        user.button("New chat").tap()
+    user.button("Chats").tap()
+    user.double_tap(user.button("Delete three"))
+    expect(page.locator(".toast span")).to_have_text(["Deleted “three”"])
+    expect(page.locator("#chats a")).to_have_text(["two", "one"])
+
+    user.keep_transcripts("c.wav", "b.wav", "a.wav")
+    user.double_tap(user.button("Delete the transcript"))
+    expect(page.locator(".toast span")).to_have_text(["Deleted “c.wav”"])
+    expect(page.locator("#transcripts option")).to_have_text(["b.wav", "a.wav"])
+
+
+def test_deletions_are_undone_in_any_order(user):
+    user.answer_with("Yes")
+    page = user.open("chat", "talker")
+    for text in "Q1", "Q2", "Q3":
+        user.ask(text)
+    for _ in range(2):
+        user.button("Delete from here").last.press("Enter")
+    user.button("Delete Q1").press("Enter")
+    expect(user.button("Undo")).to_have_count(3)
+    for _ in range(3):
+        user.button("Undo").first.press("Enter")
+    page.get_by_role("link", name="Q1").click()
+    page.reload()
+    expect(page.locator(".bubble")).to_have_text(["Q1", "Q2", "Q3"])
+    expect(page.locator(".versions")).to_have_count(0)
+
+
+def test_a_chat_is_sent_with_the_settings_that_it_shows(user):
+    def system_prompt():
+        return user.asked[-1]["messages"][0]["content"]
+
+    user.answer_with("Yes")
+    page = user.open("chat", "talker")
+    other = user.another_tab(page.url)
+    other.set({"System prompt": "Theirs", "JSON schema": '{"type": "object"}'})
+    user.ask("first")
+    assert (system_prompt(), "response_format" in user.asked[-1]) == ("first", False)
+
+    user.button("New chat").click()
+    expect(page.get_by_role("article")).to_have_count(0)
+    user.box.fill("a draft")
+    user.set({"System prompt": "The draft's"})
+    page.get_by_role("link", name="first").click()
+    expect(page.get_by_role("article")).to_have_count(2)
+    user.set({"System prompt": "The first's"})
+    page.reload()
+    page.get_by_role("link", name="Draft: a draft").click()
+    expect(user.box).to_have_value("a draft")
+    user.ask("a draft")
+    assert system_prompt() == "The draft's"
+
+
+def test_a_reload_asks_before_it_ends_the_transcription_of_a_file(user):
+    page = user.open("transcribe", "parakeet")
+    page.route("**/audio/transcriptions", lambda route: None)
+    page.get_by_label("Words to expect").click()
+    user.hand_over("drop", "a.wav", "audio/wav", recording(babble(0.3)))
+    expect(page.locator("#progress")).to_have_text("Transcribing a.wav…")
+    with page.expect_event("dialog") as asked:
+        page.evaluate("setTimeout(() => location.reload())")
+    assert asked.value.type == "beforeunload"
+    expect(page.locator("#progress")).to_have_text("Transcribing a.wav…")
+    user.faults.remove("a dialog: ")
+
+
 def test_what_the_last_release_left_outside_its_database_is_taken_in(user):
     question = {"id": "m", "parent": None, "role": "user", "text": "Hello", "files": []}
     chat = {"id": "c", "title": "Old", "updated": 0, "revision": 3, "leaf": "m"}
@@ -200,6 +276,7 @@ def test_a_server_that_stops_loses_no_speech_and_no_answer(visit, models, tmp_pa
     expect(page.locator("#offline")).to_contain_text("The server cannot be reached")
     page.get_by_role("link", name="Models").click()
     expect(page.locator(".model .state")).to_have_text(["Offline"] * 2)
+    expect(page.locator(".model").get_by_role("button", name=re.compile("oad"))).to_have_count(0)
     page.get_by_role("link", name="Chat").click()
     expect(user.ask("Again?")).to_contain_text("It is **4**.")
 

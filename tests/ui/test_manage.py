@@ -1,14 +1,17 @@
 """Getting, configuring and deleting models from the page."""
 
+import json
 import re
+import shutil
 
 import pytest
 from playwright.sync_api import expect
 
 from tests.support import families
-from tests.support.hub import changed
+from tests.support.hub import cached, changed, interrupted
 from tests.support.owner import SETTINGS, files_of, owned_server
 from tests.support.server import eventually
+from tests.ui.driver import PHONE
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +24,8 @@ def site(tmp_path_factory):
         files = files_of(home / "talker") | {"notes.txt": bytes(24 * 2**20)}
         server.hub.repositories["org/talker"] = files
         server.hub.repositories["org/odd"] = changed({"config.json": b'{"model_type": "odd"}'})
+        server.client.api_key = "secret"
+        server.folder = home / "models"
         server.http.headers.update(server.as_owner)
         yield server
 
@@ -60,13 +65,19 @@ def test_a_newcomer_gets_a_model_an_answer_and_its_settings_and_deletes_it(visit
     dialog.get_by_label("Temperature").fill("warm")
     user.button("Save").click()
     expect(dialog.get_by_role("alert")).to_contain_text("temperature")
-    user.excuse(400)
     dialog.get_by_label("Temperature").fill("0.25")
+    dialog.get_by_label("Context length").fill("99999999")
+    user.button("Save").click()
+    expect(dialog.get_by_role("alert")).to_contain_text("Context length: org/talker takes at most")
+    user.excuse(400)
+    dialog.get_by_label("Context length").fill("")
     user.button("Save").click()
     expect(dialog).to_have_count(0)
     assert site.settings.read_text().startswith(SETTINGS)
     body = {"model": "org/talker", "messages": [{"role": "user", "content": "?"}]}
     assert 'Say "hi"\n# twice' in site.http.post("/apply-template", json=body).json()["prompt"]
+
+    expect(page.locator("[name=temperature]")).to_have_attribute("placeholder", "0.25")
 
     site.settings.write_text("port = ")
     expect(page.locator("#file-problem")).to_contain_text("the old settings stand")
@@ -76,6 +87,18 @@ def test_a_newcomer_gets_a_model_an_answer_and_its_settings_and_deletes_it(visit
         "Restart the server to apply client_timeout."
     )
 
+    with site.endless("org/talker"):
+        pid = site.worker("org/talker")["pid"]
+        expect(page.locator(".usage")).to_contain_text("1 running")
+        user.button("Delete").press("Enter")
+        with page.expect_request("**/models/delete"):
+            page.get_by_role("dialog").get_by_role("button", name="Delete").press("Enter")
+        expect(page.get_by_role("dialog")).to_contain_text("Waiting for its answers to end")
+        user.button("Cancel").press("Enter")
+        eventually(lambda: "499 POST /models/delete" in site.log)
+    eventually(lambda: not site.worker("org/talker")["running"])
+    assert site.worker("org/talker")["pid"] == pid
+
     user.button("Delete").click()
     page.get_by_role("dialog").get_by_role("button", name="Delete").click()
     expect(page.locator("#finder")).to_be_visible()
@@ -84,9 +107,12 @@ def test_a_newcomer_gets_a_model_an_answer_and_its_settings_and_deletes_it(visit
 
 def test_the_key_alone_manages_nothing_until_the_link_is_opened(visit, site):
     user = visit(knows_key=False)
-    page = user.open("models")
+    page = user.open("chat")
     page.get_by_label("API key").fill("secret")
     user.button("Unlock").click()
+    expect(page.locator("#welcome")).to_contain_text("mlxserve open")
+    expect(page.locator("#welcome button")).to_have_count(0)
+    user.open("models")
     expect(page.locator("#locked")).to_contain_text("mlxserve open")
     expect(page.locator("#finder")).to_be_hidden()
     user.open(f"owner={site.token}")
@@ -96,3 +122,67 @@ def test_the_key_alone_manages_nothing_until_the_link_is_opened(visit, site):
     expect(page.get_by_label("API key")).to_be_visible()
     page.close()
     user.excuse(401)
+
+
+def test_a_typed_or_remembered_token_makes_only_its_tab_the_owner(visit, site):
+    user = visit(knows_key=False)
+    page = user.open("models")
+    page.get_by_label("API key").fill(site.token)
+    page.get_by_label("Remember it").check()
+    user.button("Unlock").click()
+    expect(page.locator("#finder")).to_be_visible()
+    assert site.token not in page.evaluate("JSON.stringify(localStorage)")
+
+    # As the last release left it.
+    page.evaluate("token => localStorage['mlxserve.key'] = token", json.dumps(site.token))
+    first = user.another_tab(page.url)
+    first.page.reload()
+    expect(first.page.locator("#finder")).to_be_visible()
+    later = user.another_tab(page.url)
+    expect(later.page.get_by_label("API key")).to_be_visible()
+    later.page.close()
+    user.excuse(401)
+
+
+def test_discard_and_delete_take_only_what_they_show(visit, site):
+    snapshot = cached(site.folder, "org/kept")
+    repository = interrupted(site.folder, "org/kept", "v2")
+    twin = shutil.copytree(snapshot, site.folder / "org" / "kept")
+    user = visit(knows_key=False, **PHONE)
+    page = user.open(f"owner={site.token}")
+    page.get_by_role("link", name="Models").tap()
+    user.double_tap(user.button("Discard"))
+    dialog = page.get_by_role("dialog", name="Discard the download of org/kept@v2?")
+    dialog.get_by_role("button", name="Discard").press("Enter")
+    expect(page.locator("#pulls")).to_be_hidden()
+    assert (snapshot / "model.safetensors").exists() and not list(repository.glob("blobs/2b*"))
+
+    # Another program deletes the model that the dialog shows, and its twin takes its name.
+    row = page.get_by_role("listitem", name="org/kept", exact=True)
+    row.get_by_role("button", name="Delete").press("Enter")
+    expect(page.get_by_role("dialog")).to_contain_text(str(repository))
+    shutil.rmtree(repository)
+    page.get_by_role("dialog").get_by_role("button", name="Delete").press("Enter")
+    expect(page.get_by_role("dialog")).to_contain_text("nothing was deleted")
+    user.excuse(404)
+    shutil.rmtree(twin)
+
+
+def test_a_row_follows_a_repair_and_a_change_of_task(visit, site):
+    folder = shutil.copytree(site.user.home / "talker", site.folder / "mended")
+    (folder / "tokenizer.json").rename(folder / "aside")
+    user = visit(knows_key=False)
+    page = user.open(f"owner={site.token}")
+    page.get_by_role("link", name="Models").click()
+    user.button("Load").click()
+    row = page.get_by_role("listitem", name="mended")
+    expect(row.locator(".state")).to_have_text("Failed")
+    user.excuse(500)
+    (folder / "aside").rename(folder / "tokenizer.json")
+    expect(row.locator(".state")).to_have_text("Not loaded")
+    expect(row.get_by_role("alert")).to_be_hidden()
+
+    site.http.post("/models/settings", json={"model": "mended", "settings": {"task": "embedding"}})
+    expect(row.locator(".tag").first).to_have_text("embedding")
+    expect(row.get_by_role("button", name="Chat")).to_have_count(0)
+    shutil.rmtree(folder)

@@ -12,9 +12,7 @@ import mlxserve
 from tests.support import documents, media
 from tests.support.server import eventually
 from tests.support.speech import recording
-from tests.ui.driver import ANSWER, CODE, HOSTILE, KEY, THOUGHT, babble
-
-PHONE = {"viewport": {"width": 360, "height": 700}, "has_touch": True, "is_mobile": True}
+from tests.ui.driver import ANSWER, CODE, HOSTILE, KEY, PHONE, THOUGHT, babble
 
 
 def test_the_files_need_no_key_and_come_under_a_strict_policy(site):
@@ -151,6 +149,28 @@ def test_what_cannot_be_sent_is_explained(user):
     user.excuse(400)
 
 
+def test_a_refused_file_is_named_and_no_message_goes_on_without_it_unsaid(user):
+    page = user.open("chat", "gemma4-vl")
+    user.box.fill("Read this")
+    page.evaluate("""() => {
+        const clipboardData = new DataTransfer();
+        clipboardData.items.add(new File(["\\0"], "a.bin"));
+        draft.dispatchEvent(new ClipboardEvent("paste", { bubbles: true, clipboardData }));
+        draft.dispatchEvent(new KeyboardEvent("keydown", { key: "Enter" }));
+    }""")
+    expect(page.locator("#composer-problem")).to_contain_text("a.bin is not")
+    expect(user.box).to_have_value("Read this")
+
+    user.set({"System prompt": "Be brief.", "Token limit": "1"})
+    user.hand_over("drop", "good.png", "image/png", media.encoded(media.noise(1)))
+    user.hand_over("drop", "`cut`.png", "image/png", media.encoded(media.noise(1))[:100])
+    problem = user.ask("Read this").get_by_role("alert")
+    expect(problem).to_have_text(re.compile(r"^`cut`\.png: it is truncated"))
+    expect(problem).not_to_contain_text("Error")
+    expect(page.locator("#composer-note")).to_contain_text("`cut`.png was refused, so a new")
+    user.excuse(400)
+
+
 def test_model_output_and_names_stay_text(user):
     page = user.open("chat", "talker")
     user.set({"Temperature": "0"})
@@ -185,8 +205,15 @@ def test_markdown_is_the_same_whole_and_streamed(user):
         await request("ui/markdown", { json: { text: "" } });
         for (let end = 1; end < text.length; end += 5) {
             streamed(text.slice(0, end), true);
-            await new Promise((resolve) => setTimeout(resolve, 20));
+            // The rest waits for the table to be drawn, however slow the machine is.
+            const isPastTable = text.slice(0, end).includes("|b|");
+            do await new Promise((resolve) => setTimeout(resolve, 20));
+            while (isPastTable && !document.querySelector("#streamed table"));
             window.heading ??= document.querySelector("#streamed h2");
+        }
+        streamed(text, true);
+        while (!document.querySelector("#streamed [href^=mailto]")) {
+            await new Promise((resolve) => setTimeout(resolve, 20));
         }
         streamed(text);
         whole(text);
@@ -198,7 +225,7 @@ def test_markdown_is_the_same_whole_and_streamed(user):
     )
     page.evaluate(render, text)
     expect(page.locator("#whole math msup")).to_have_text("x2")
-    expect(page.locator("#streamed a")).to_have_text(["leak", "c"])
+    expect(page.locator("#streamed a")).to_have_text(["leak", "c", "mailto:c"])
     assert page.inner_html("#streamed") == page.inner_html("#whole")
     # Blocks that have ended are neither sent again nor replaced.
     assert page.evaluate("heading.isConnected")
@@ -431,3 +458,24 @@ def test_a_phone_needs_no_sideways_scrolling(visit):
         page.get_by_role("link", name=view).tap()
         expect(page.get_by_role("heading", name=view, exact=True)).to_be_visible()
         assert page.evaluate(overflowing) == []
+
+
+def test_a_narrow_phone_clips_no_number_and_covers_no_heading(visit):
+    def fits(selector):
+        return page.eval_on_selector(selector, "node => node.scrollWidth <= node.clientWidth")
+
+    user = visit(**PHONE | {"viewport": {"width": 320, "height": 600}})
+    page = user.open("chat", "talker")
+    terms = " + ".join(f"x_{{{number}}}" for number in range(40))
+    user.answer_with(f"1969.\n\nSo ${terms}$ holds.")
+    user.box.fill("When?")
+    user.button("Send").tap()
+    expect(page.locator(".answer math")).to_be_visible()
+    expect(page.locator(".answer > p").first).to_have_text("1969.")
+    assert fits("#scroller")
+
+    user.keep_transcripts("A recording with a rather long name", "Another")
+    expect(page.locator("#transcripts")).to_be_visible()
+    assert fits("#transcribe h1")
+    models, key = (page.locator(name).bounding_box() for name in ("#to-models", "#forget-key"))
+    assert models["x"] + models["width"] <= key["x"]

@@ -52,9 +52,12 @@ export function createRow({ id, task }) {
     if (pending) return;
     [pending, refusal] = [verb(), ""];
     update(model);
-    await request(`models/${pending}`, { json: { model: id } }).catch((error) => (refusal = error.message));
+    const failure = await request(`models/${pending}`, { json: { model: id } }).then(
+      () => "",
+      (error) => error.message,
+    );
     await catalog.refresh();
-    pending = null;
+    [pending, refusal] = [null, failure];
     update(model);
   }
 
@@ -65,7 +68,8 @@ export function createRow({ id, task }) {
   }
 
   function update(latest) {
-    if (latest.status.value === "loaded" && model?.status.value !== "loaded") refusal = "";
+    // A refusal is about the model as it was then.
+    if (model && condition(latest) !== condition(model)) refusal = "";
     model = latest;
     const isOffline = model.status.value === "offline";
     toggle.hidden = isOffline;
@@ -87,6 +91,8 @@ export function createRow({ id, task }) {
   }
   return { node, update };
 }
+
+const condition = ({ status, problem }) => JSON.stringify([status, problem]);
 
 function drafting(drafter) {
   if (!drafter) return null;

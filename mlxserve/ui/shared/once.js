@@ -36,3 +36,5 @@ export const ONCE = { "data-once": true };
 
 document.addEventListener("click", onClick, { capture: true });
 document.addEventListener("keydown", onKeyDown, { capture: true });
+// Whoever has typed something in between means the second press.
+document.addEventListener("input", () => (last = null), { capture: true });
