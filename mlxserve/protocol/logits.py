@@ -20,8 +20,15 @@ class Dry(Struct, frozen=True):
     breakers: tuple[str, ...] = DRY_BREAKERS
 
 
+class TokenRun(Struct, frozen=True):
+    """A bias on the last of these tokens, wherever the reply ends with the others."""
+
+    tokens: tuple[int, ...]
+    bias: float
+
+
 class LogitsOptions(Struct, frozen=True, kw_only=True):
-    """What changes the logits, besides `Sampling` and a bias. Only a request sets these."""
+    """What changes the logits, besides `Sampling` and a bias."""
 
     # How many of the last tokens each of Sampling's penalties counts, or None for all.
     repetition_window: int | None = None
@@ -35,3 +42,7 @@ class LogitsOptions(Struct, frozen=True, kw_only=True):
     # Unless it is empty, no other token is sampled.
     allowed_tokens: tuple[int, ...] = ()
     bad_words: tuple[str, ...] = ()
+    # Only a checkpoint's generation_config.json sets these two.
+    biased_runs: tuple[TokenRun, ...] = ()
+    # No reply begins with one of these.
+    banned_first: tuple[int, ...] = ()

@@ -13,19 +13,19 @@ def bias(logits: mx.array, history: History, amounts: mx.array) -> mx.array:
 
 
 def min_tokens(logits: mx.array, history: History, count: int, ends: mx.array) -> mx.array:
-    """Ban the tokens that end a reply, until it has this many."""
+    """Ban some tokens, such as those that end a reply, until it has this many."""
     if history.position >= count:
         return logits
     return logits.at[: count - history.position, ends].subtract(BAN)
 
 
-def bad_words(logits: mx.array, history: History, words: mx.array) -> mx.array:
-    """Ban each word's last token, wherever the reply ends with its others.
+def runs(logits: mx.array, history: History, tokens: mx.array, amounts: mx.array) -> mx.array:
+    """Add to each run's last token its amount, wherever the reply ends with its others.
 
-    `words` is [words, tokens], padded on the left with -1.
+    `tokens` is [runs, tokens], padded on the left with -1.
     """
-    starts = words[:, :-1]
+    starts = tokens[:, :-1]
     recent = history.reply.last(starts.shape[1])[:, None].astype(mx.int32)
     begun = ((recent == starts) | (starts < 0)).all(axis=-1)
     rows = mx.arange(history.draws)[:, None]
-    return logits - mx.zeros_like(logits).at[rows, words[:, -1]].maximum(begun * BAN)
+    return logits.at[rows, tokens[:, -1]].add(mx.where(begun, amounts, 0))

@@ -12,13 +12,21 @@ import mlx.core as mx
 from mlxserve.engine.sampling import bans, filters, penalties
 from mlxserve.engine.sampling.history import History
 from mlxserve.engine.sequence import Sequence
-from mlxserve.protocol.logits import LogitsOptions
+from mlxserve.protocol.logits import LogitsOptions, TokenRun
 
 # Takes float32 logits as [draws, vocabulary], and returns them changed.
 Stage = Callable[[mx.array, History], mx.array]
 
 # Windows are left out: without a penalty they change nothing.
-_SWITCHES = ("dry", "typical_p", "xtc_probability", "allowed_tokens", "bad_words")
+_SWITCHES = (
+    "dry",
+    "typical_p",
+    "xtc_probability",
+    "allowed_tokens",
+    "bad_words",
+    "biased_runs",
+    "banned_first",
+)
 _OFF = LogitsOptions()
 
 
@@ -102,10 +110,16 @@ def _bans(sequence: Sequence, vocabulary: int) -> Iterator[Stage]:
     ends = [token for token in sequence.end_tokens if token < vocabulary]
     if sequence.min_tokens and ends:
         yield partial(bans.min_tokens, count=sequence.min_tokens, ends=mx.array(ends))
-    if words := [word for word in sequence.bad_words if word[-1] < vocabulary]:
-        width = max(2, *map(len, words))
-        padded = mx.array([[-1] * (width - len(word)) + word for word in words])
-        yield partial(bans.bad_words, words=padded)
+    options = sequence.logits_options
+    if first := [token for token in options.banned_first if token < vocabulary]:
+        yield partial(bans.min_tokens, count=1, ends=mx.array(first))
+    # A set, so that two spellings with the same tokens ban them once.
+    runs = {TokenRun(tuple(word), -bans.BAN) for word in sequence.bad_words}
+    runs.update(options.biased_runs)
+    if inside := [run for run in runs if run.tokens[-1] < vocabulary]:
+        width = max(2, *(len(run.tokens) for run in inside))
+        padded = mx.array([[-1] * (width - len(run.tokens)) + list(run.tokens) for run in inside])
+        yield partial(bans.runs, tokens=padded, amounts=mx.array([run.bias for run in inside]))
 
 
 def _filters(sequence: Sequence, vocabulary: int) -> Iterator[Stage]:

@@ -43,11 +43,4 @@ def preview(
     if settings.speculation and head and not entry.fault and heads.family(verdict.config):
         added_bytes = 0 if head in manifest.weights else sizes[head]
         entry = entry.with_drafter(PairedDrafter(MTP, added_bytes), settings)
-    # The scratch folder would mean nothing to a user.
-    code = entry.remote_code_file
-    return replace(
-        entry,
-        path=cached.snapshot(manifest.commit),
-        fault=entry.fault and entry.fault.replace(f"{outline}/", ""),
-        remote_code_file=code and code.relative_to(outline),
-    )
+    return replace(entry, path=cached.snapshot(manifest.commit))

@@ -18,6 +18,7 @@ from mlxserve.protocol.request import ChatPrompt, Request
 from mlxserve.settings.declared import Settings
 from mlxserve.worker.task import unsupported
 from mlxserve.worker.tasks.generate.drafting import open_drafter
+from mlxserve.worker.tasks.generate.generation_config import read_generation_config
 from mlxserve.worker.tasks.generate.output_processor import OutputProcessor
 
 
@@ -81,6 +82,7 @@ class InputProcessor:
         )
         self._builder = PromptBuilder(checkpoint, settings, fitting)
         self._sampling = checkpoint.sampling
+        self._generation_config = read_generation_config(checkpoint.folder)
         self._grammars = GrammarCompiler(self._builder.tokenizer, self._builder.capabilities)
         self.tokenizer = self._builder.tokenizer
         self.processor = self._builder.processor
@@ -100,6 +102,8 @@ class InputProcessor:
     def prepare(self, request: Request, attachments: Mapping[bytes, bytes]) -> OutputProcessor:
         """Tokenize a request's prompts, compile its grammar, and make its sequences."""
         prompts = [self._builder.prepare(prompt, attachments) for prompt in request.prompts]
+        temperature = request.sampling.get("temperature", self._sampling.temperature)
+        request = self._generation_config.apply(request, temperature)
         return OutputProcessor(request, prompts, self._builder, self._grammars, self._sampling)
 
     def query(self, command: wire.Command) -> wire.Answer:
