@@ -98,26 +98,30 @@ class RawText(NamedTuple):
     # None for any string.
     choices: list[str] | None
     nullable: bool
+    # The schema's other keywords, such as `pattern`, which unquoted text is not held to.
+    unchecked: list[str]
 
 
 def raw_text(schema: Any, root: dict[str, Any], strict: bool) -> RawText | None:
     """Describe a parameter that a grammar can leave unquoted. None if it must be JSON."""
     alternatives, allowed = _alternatives(schema, root), types(schema, root)
-    plain = all(
-        alternative.keys() - _ANNOTATIONS <= {"type", "enum", "const"}
-        for alternative in alternatives
-    )
-    if allowed - {"null"} != {"string"} or (strict and not plain):
+    keywords = {keyword for alternative in alternatives for keyword in constraints(alternative)}
+    unchecked = sorted(keywords - {"type", "enum", "const"})
+    if allowed - {"null"} != {"string"} or (strict and unchecked):
         return None
     listed = [
         _values(alternative)
         for alternative in alternatives
         if "string" in _declared_types(alternative)
     ]
+    nullable = any(
+        "null" in _declared_types(alternative) and None in (_values(alternative) or [None])
+        for alternative in alternatives
+    )
     if any(values is None for values in listed):
-        return RawText(None, "null" in allowed)
+        return RawText(None, nullable, unchecked)
     choices = [value for values in listed for value in values or [] if isinstance(value, str)]
-    return RawText(choices, "null" in allowed) if choices else None
+    return RawText(choices, nullable, unchecked) if choices else None
 
 
 def _alternatives(schema: Any, root: dict[str, Any], depth: int = 0) -> list[dict[str, Any]]:
@@ -151,17 +155,14 @@ def _values(alternative: dict[str, Any]) -> list[Any] | None:
 
 def is_plain_object(schema: dict[str, Any]) -> bool:
     """Whether any object with the required properties, and no unlisted ones, is valid."""
-    known = {"type", "properties", "required", "additionalProperties"}
-    return schema.keys() - _ANNOTATIONS <= known | {"$defs", "definitions", "$schema", "$id"}
+    return constraints(schema) <= {"type", "properties", "required", "additionalProperties"}
 
 
 def self_contained(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
     """A property's schema, together with the definitions that it refers to."""
-    return {"allOf": [rebase_refs(schema, "root")], "$defs": {"root": rebase_refs(root, "root")}}
+    return {"allOf": [schema], "$defs": root.get("$defs", {})}
 
 
 def rebase_refs(schema: Any, name: str) -> Any:
     """Rewrite a schema's references, so that it can be nested at `$defs/name`."""
-    if isinstance(schema, dict):
-        schema = {key: value for key, value in schema.items() if key != "$id"}
     return json.loads(json.dumps(schema).replace('"$ref": "#', f'"$ref": "#/$defs/{name}'))

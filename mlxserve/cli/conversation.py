@@ -96,6 +96,8 @@ class Conversation:
 
     def describe(self, notice: Notice) -> str:
         """A notice's message, after the attachment that it concerns, as the user typed it."""
+        if (notice.param or "").startswith("response_format"):
+            return notice.message.replace(f"`{notice.param}`", "--format")
         label = (self._part(notice.param) or {}).get("label")
         return f"{label}: {notice.message}" if label else notice.message
 

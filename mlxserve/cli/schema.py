@@ -21,9 +21,11 @@ def response_format(value: str) -> dict[str, Any]:
     except ValueError as error:
         raise ServeError(f"--format: {name} is not valid JSON: {error}") from None
     # OpenAI's tools save a schema inside these. As schemas, they would allow any answer.
+    is_strict = False
     for wrapper in ("response_format", "json_schema", "schema"):
         if isinstance(schema, dict) and isinstance(schema.get(wrapper), dict):
+            is_strict = schema.get("strict") is True
             schema = schema[wrapper]
     if not isinstance(schema, dict):
         raise ServeError(f'--format: {name} must hold an object, such as {{"type": "array"}}')
-    return {"type": "json_schema", "json_schema": {"schema": schema}}
+    return {"type": "json_schema", "json_schema": {"schema": schema, "strict": is_strict}}

@@ -81,6 +81,8 @@ class Constraint(Struct, frozen=True):
     # A JSON schema, a regular expression, a list of strings, or a grammar in Lark or GBNF.
     kind: Literal["json", "regex", "choice", "grammar"]
     value: Any
+    # A schema is refused unless all of it can be enforced.
+    strict: bool = False
 
 
 class ChatPrompt(Struct, frozen=True, tag=True):

@@ -113,6 +113,7 @@ class Prepared(Struct, tag=True):
     """Answers Prepare."""
 
     prompt_tokens: int
+    notices: list[Notice] = []
 
 
 class Start(Struct, tag=True):

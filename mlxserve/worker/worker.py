@@ -15,6 +15,7 @@ import threading
 import time
 from collections import defaultdict
 from collections.abc import Iterator
+from contextvars import copy_context
 
 from msgspec.structs import replace
 
@@ -22,6 +23,7 @@ from mlxserve.protocol import wire
 from mlxserve.protocol.capabilities import TaskName
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.link import Link, failure
+from mlxserve.protocol.notices import collect_notices
 from mlxserve.settings.declared import Settings
 from mlxserve.system.exhaustion import exhausted
 from mlxserve.system.fault_log import log_fault
@@ -185,17 +187,19 @@ class Worker:
             job.check()
             assert self._task
             if isinstance(command, wire.Prepare):
-                answer: wire.Answer = self._prepare(self._task, job, command)
+                # A small job may pass this one on the same thread, and has notices of its own.
+                answer: wire.Answer = copy_context().run(self._prepare, self._task, job, command)
             else:
                 answer = self._task.query(command)
             self._link.send([(job.channel, answer)])
 
     def _prepare(self, task: Task[object], job: InputJob, command: wire.Prepare) -> wire.Prepared:
+        notices = collect_notices()
         self._prepared[job.channel], prompt_tokens = task.prepare(command, job.attachments)
         # A Cancel from now on finds the request in the table. An earlier one has marked the job.
         if job.cancelled:
             self._prepared.pop(job.channel, None)
-        return wire.Prepared(prompt_tokens)
+        return wire.Prepared(prompt_tokens, notices)
 
     @contextlib.contextmanager
     def _reporting_errors(self, channel: int) -> Iterator[None]:

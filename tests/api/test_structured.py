@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import jsonschema
 import pytest
 
-from tests.support.server import HELLO
+from tests.support.server import HELLO, eventually
 
 
 def record(**properties):
@@ -90,3 +90,41 @@ def test_a_json_object_in_each_dialect(server):
     )
     for text in (message.content[0].text, response.output_text):
         jsonschema.validate(json.loads(text), SCHEMAS[2])
+
+
+LOOSE = record(tags=listing(DIGIT, 2) | {"uniqueItems": True})
+NAMED = "`uniqueItems` at #/properties/tags"
+FORMAT = {"type": "json_schema", "name": "tags", "schema": LOOSE}
+
+
+def schema_bodies(strict):
+    """A body with that schema, for each route that can be told whether it is strict."""
+    format = FORMAT | {"strict": strict}
+    chat = {"type": "json_schema", "json_schema": format}
+    return {
+        "/v1/chat/completions": {"messages": HELLO, "response_format": chat},
+        "/v1/responses": {"input": "Hello", "text": {"format": format}},
+        "/v1/messages": {"messages": HELLO, "output_config": {"format": format}},
+    }
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        *schema_bodies(strict=False).items(),
+        ("/api/chat", {"messages": HELLO, "format": LOOSE, "stream": False}),
+        ("/completion", {"prompt": "a", "json_schema": LOOSE}),
+    ],
+)
+def test_a_keyword_that_is_not_enforced_is_named_in_the_reply_and_the_log(server, path, body):
+    response = server.http.post(path, json=body | {"model": "llama"})
+    (notice,) = response.json()["notices"]
+    assert NAMED in notice["message"] and '\\"tags\\"' in response.text
+    line = rf"{response.headers['x-request-id']} 200 .*{NAMED}"
+    eventually(lambda: re.search(line, server.log))
+
+
+@pytest.mark.parametrize(("path", "body"), schema_bodies(strict=True).items())
+def test_a_strict_schema_is_refused_for_it(server, path, body):
+    response = server.http.post(path, json=body | {"model": "llama"})
+    assert response.status_code == 400 and NAMED in response.json()["error"]["message"]

@@ -137,11 +137,7 @@ def schema(value):
             "tools[0].function.parameters",
             "text",
         ),
-        (
-            schema({"type": "array", "uniqueItems": True}),
-            "response_format.json_schema.schema",
-            "uniq",
-        ),
+        (schema({"type": "strng"}), "response_format.json_schema.schema", "strng"),
         (schema({"$ref": "#/$defs/gone"}), "response_format.json_schema.schema", "gone"),
         (schema(None), "response_format.json_schema.schema", "required"),
         ({"response_format": {"type": "yaml"}}, "response_format.type", "yaml"),

@@ -116,6 +116,7 @@ def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(family, odd):
     [
         ("^[a-z[]+$", "a[b", "a]"),
         ("^[a&&b]{2}$", "&a", "&c"),
+        (r"^\<[\w-.]+\>$", "<a-.>", "<,>"),
         ("^{[^]}$", "{a}", "a"),
         (r"^[[:digit:]\]]\p{Lu}$", "]A", "aA"),
     ],

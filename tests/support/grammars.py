@@ -1,5 +1,6 @@
 """Walks a reply's grammar token by token, with no model."""
 
+import dataclasses
 import functools
 
 import msgspec
@@ -35,6 +36,8 @@ class Walk:
         self.matcher = compiler(family).make(
             prompt.markup, constraint, prompt.thinking_budget, prompt.end_tokens
         )
+        if self.matcher and self.matcher.rules:
+            self.markup = dataclasses.replace(self.markup, tools=self.matcher.rules.tools)
         self.ends, self.tokens = prompt.end_tokens, []
 
     def allowed(self):

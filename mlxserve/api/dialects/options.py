@@ -109,17 +109,19 @@ def tools(offered: list[Tool], choice: Choice, only: list[str], parallel: bool |
     return Tools(offered, choice, only, parallel is not False)
 
 
-def json_format(where: str, kind: str, schema: Schema | None, field: str) -> Constraint | None:
+def json_format(
+    where: str, kind: str, schema: Schema | None, field: str, strict: bool | None
+) -> Constraint | None:
     """Translate a response format to a constraint. `field` is the schema's path in `where`."""
     match kind:
         case "text":
             return None
         case "json_object":
-            return Constraint(where, "json", schema or {"type": "object"})
+            return Constraint(where, "json", schema or {"type": "object"}, bool(strict))
         case "json_schema" if schema is None:
             raise required(f"{where}.{field}")
         case "json_schema":
-            return Constraint(f"{where}.{field}", "json", schema)
+            return Constraint(f"{where}.{field}", "json", schema, bool(strict))
     raise unsupported(f"{where}.type", f" as {kind[:200]!r}")
 
 

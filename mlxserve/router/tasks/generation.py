@@ -12,6 +12,7 @@ from mlxserve.protocol import wire
 from mlxserve.protocol.client import CLIENT
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.events import Done, Event, Finished, Heartbeat, Output, Started
+from mlxserve.protocol.notices import notify
 from mlxserve.protocol.parts import Part, Source, digests
 from mlxserve.protocol.request import Request
 from mlxserve.router.metrics import Metrics, note
@@ -129,6 +130,8 @@ class GenerationClient:
                 if digest in wanted:
                     await channel.ask(wire.Attach(digest, bytes(content)), wire.Accepted)
             prepared = await channel.ask(wire.Prepare(decoded), wire.Prepared)
+            for notice in prepared.notices:
+                notify(notice.message, notice.param)
             yield resident, channel, job, prepared
 
     @contextlib.asynccontextmanager

@@ -51,6 +51,8 @@ class OutputFormat(Struct):
 
     type: str
     schema: Schema | None = None
+    # Ours, as in OpenAI's APIs.
+    strict: bool | None = None
 
 
 class OutputConfig(Struct):
@@ -100,7 +102,9 @@ class MessagesBody(Struct, kw_only=True):
         constraint = None
         if format := config.format or self.output_format:
             where = "output_config.format" if config.format else "output_format"
-            constraint = options.json_format(where, format.type, format.schema, "schema")
+            constraint = options.json_format(
+                where, format.type, format.schema, "schema", format.strict
+            )
         # As at Anthropic, reasoning is off by default: clients take the first block for text.
         reasoning = Reasoning(enabled=False)
         if self.thinking and self.thinking.type != "disabled":

@@ -81,6 +81,7 @@ class NamedSchema(Struct):
     """The `json_schema` of a response format."""
 
     schema: Schema | None = None
+    strict: bool | None = None
 
 
 class ResponseFormat(Struct):
@@ -92,8 +93,10 @@ class ResponseFormat(Struct):
     schema: Schema | None = None
 
     def neutral(self) -> Constraint | None:
-        schema = self.json_schema.schema if self.json_schema else self.schema
-        return options.json_format("response_format", self.type, schema, "json_schema.schema")
+        named = self.json_schema or NamedSchema(self.schema)
+        return options.json_format(
+            "response_format", self.type, named.schema, "json_schema.schema", named.strict
+        )
 
 
 class StructuredOutputs(Struct, forbid_unknown_fields=True):

@@ -101,7 +101,7 @@ class ResponsesBody(Struct, kw_only=True):
             max_tokens=self.max_output_tokens,
             logprobs=self.top_logprobs or 0 if with_logprobs else None,
             constraint=options.json_format(
-                "text.format", format.type or "text", format.schema, "schema"
+                "text.format", format.type or "text", format.schema, "schema", format.strict
             ),
         )
 

@@ -9,8 +9,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from mlxserve.chat.output.parser import Markup
 from mlxserve.chat.prompt.capabilities import TemplateCapabilities
-from mlxserve.engine.sampling.grammar.json_schema import cause_of, parser_limits
-from mlxserve.engine.sampling.grammar.rules import grammar
+from mlxserve.engine.sampling.grammar.rules import ReplyGrammar, grammar
+from mlxserve.engine.sampling.grammar.validation import cause_of, parser_limits
 from mlxserve.engine.sampling.grammar.vocabulary import vocabulary
 from mlxserve.models.tokenizer import Tokenizer
 from mlxserve.protocol.errors import Fault, ServeError
@@ -73,13 +73,17 @@ class GrammarMatcher:
     """
 
     def __init__(
-        self, matcher: LLMatcher | None, budget: _ThinkingBudget | None, where: str
+        self,
+        rules: ReplyGrammar | None,
+        matcher: LLMatcher | None,
+        budget: _ThinkingBudget | None,
+        where: str,
     ) -> None:
+        self.rules = rules
         self._matcher = matcher
         self._budget = budget
         self._where = where
         self._forced: list[int] | None = None
-        self.has_grammar = matcher is not None
         self.mask = self._next_mask()
 
     @property
@@ -158,11 +162,11 @@ class GrammarCompiler:
         if budget is not None and markup.thinking and not markup.thinking_over:
             thinking_budget = _ThinkingBudget(markup, budget, self._tokenizer)
         rules = grammar(markup, constraint)
-        matcher = self._matcher(rules, end_tokens) if rules else None
+        matcher = self._matcher(rules.text, end_tokens) if rules else None
         where = constraint.where if constraint else "tools"
-        return (
-            GrammarMatcher(matcher, thinking_budget, where) if matcher or thinking_budget else None
-        )
+        if matcher is None and thinking_budget is None:
+            return None
+        return GrammarMatcher(rules, matcher, thinking_budget, where)
 
     def _matcher(self, rules: str, end_tokens: frozenset[int]) -> LLMatcher:
         if end_tokens not in self._vocabularies:

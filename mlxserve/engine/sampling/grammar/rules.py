@@ -25,12 +25,14 @@ from mlxserve.chat.formats import (
     KeyValueSyntax,
 )
 from mlxserve.chat.output.parser import Markup
-from mlxserve.engine.sampling.grammar.json_schema import (
-    for_llguidance,
-    rust_pattern,
-    tool_schema,
+from mlxserve.engine.sampling.grammar.schema.enforcing import Enforcement
+from mlxserve.engine.sampling.grammar.schema.fitting import Unenforced
+from mlxserve.engine.sampling.grammar.schema.patterns import rust_pattern
+from mlxserve.engine.sampling.grammar.validation import (
+    schema_error,
     unenforceable,
     validation_error,
+    with_options,
 )
 from mlxserve.protocol.request import Constraint, Tool, Tools
 
@@ -48,28 +50,48 @@ _MAX_NESTING = 4
 _SINGLE_QUOTED = r"""/'([^'\\\x00-\x1f]|\\['"\\nrt])*'/"""
 
 
+@dataclasses.dataclass(frozen=True)
+class ReplyGrammar:
+    """The grammar of one reply."""
+
+    # In llguidance's JSON form.
+    text: str
+    # The tools with the schemas that it enforces, by which the parser must read their calls.
+    tools: Tools
+
+
 def _constrains_calls(markup: Markup) -> bool:
     tools = markup.tools
     strict = any(tool.strict for tool in tools.offered)
     return bool(markup.format and (strict or tools.only or tools.choice != "auto"))
 
 
-def grammar(markup: Markup, constraint: Constraint | None) -> str | None:
-    """The grammar in llguidance's JSON form, or None if the reply is unconstrained."""
+def grammar(markup: Markup, constraint: Constraint | None) -> ReplyGrammar | None:
+    """The reply's grammar, or None if it is unconstrained."""
     if not constraint and not _constrains_calls(markup):
         return None
+    rules = _LarkRules()
+    if constraint:
+        constraint = rules.enforcement.constraint(constraint)
+    markup = dataclasses.replace(markup, tools=_enforced_tools(markup, rules.enforcement))
     bare = markup.format and _is_bare_json(markup.format) and markup.tools.choice == "auto"
     if bare and constraint and constraint.kind == "json":
         constraint = replace(
             constraint, value=_answer_or_call_schema(constraint.value, markup.tools)
         )
         markup = dataclasses.replace(markup, format=None)
-    rules = _LarkRules()
     lark = f"start: {_reasoning(rules, markup)} ({_answer_or_calls(rules, markup, constraint)})\n"
     grammars = [{"lark_grammar": lark + "\n".join(rules.lines)}]
     if constraint:
         grammars.append(_constraint_grammar(constraint) | {"name": "answer"})
-    return json.dumps({"grammars": grammars})
+    rules.enforcement.report()
+    return ReplyGrammar(json.dumps({"grammars": grammars}), markup.tools)
+
+
+def _enforced_tools(markup: Markup, enforcement: Enforcement) -> Tools:
+    tools, as_pairs = markup.tools, bool(markup.format and markup.format.pairs)
+    enforced = {tool.name: enforcement.tool(tool, as_pairs) for tool in tools.allowed}
+    return replace(tools, offered=[enforced.get(tool.name, tool) for tool in tools.offered])
 
 
 def _is_bare_json(format: Format) -> bool:
@@ -84,7 +106,7 @@ def _answer_or_call_schema(answer: dict[str, Any], tools: Tools) -> dict[str, An
     parts, options = {"answer": schemas.rebase_refs(answer, "answer")}, [{"$ref": "#/$defs/answer"}]
     for number, tool in enumerate(tools.allowed):
         name = f"tool{number}"
-        parts[name] = schemas.rebase_refs(tool_schema(tool, lenient=False), name)
+        parts[name] = schemas.rebase_refs(tool.parameters, name)
         fields = {"name": {"const": tool.name}, "parameters": {"$ref": f"#/$defs/{name}"}}
         call: Any = {"type": "object", "properties": fields, "required": list(fields)}
         options.append(call | {"additionalProperties": False})
@@ -96,6 +118,7 @@ class _LarkRules:
 
     def __init__(self) -> None:
         self.lines: list[str] = []
+        self.enforcement = Enforcement()
 
     def add(self, body: str, lazy: bool = False) -> str:
         """Add a rule, and return its name.
@@ -111,6 +134,10 @@ class _LarkRules:
         name = f"L{len(self.lines)}"
         self.lines.append(f"{name}: {_any_of(texts)}")
         return name
+
+    def json_value(self, schema: dict[str, Any]) -> str:
+        """Add a rule for JSON that fits a schema."""
+        return self.add("%json " + json.dumps(with_options(schema)))
 
     def through(self, marker: str) -> str:
         """Add a rule for any text up to and including `marker`."""
@@ -193,26 +220,23 @@ def _call_start(format: Format, tools: Tools) -> str:
 
 def _arguments(rules: _LarkRules, format: Format, tool: Tool) -> str:
     """The expression for the rest of a call to one tool, after its name."""
-    schema = tool_schema(tool, lenient=not tool.strict)
     if format.pairs is None:
-        arguments = rules.add("%json " + json.dumps(for_llguidance(schema, not tool.strict)))
-    elif tool.strict and not schemas.is_plain_object(schema):
-        problem = "this model's format takes only `properties` and `required` at the top"
-        raise unenforceable(tool.where, problem)
+        arguments = rules.json_value(tool.parameters)
     else:
-        arguments = _PairRules(rules, format.pairs, schema, tool.strict).members(schema)
+        arguments = _PairRules(rules, format.pairs, tool).members(tool.parameters, [])
     return f"{arguments} {_literal(format.closer, tool.name)}"
 
 
 class _PairRules:
-    """Writes the rules for one tool's key-value arguments."""
+    """Writes the rules for one tool's key-value arguments.
 
-    def __init__(
-        self, rules: _LarkRules, pairs: KeyValueSyntax, root: dict[str, Any], strict: bool
-    ) -> None:
-        self._rules, self._pairs, self._root, self._strict = rules, pairs, root, strict
+    A `path` has a step such as `properties/name` or `items` for each level above a value.
+    """
 
-    def members(self, schema: dict[str, Any], depth: int = 0) -> str:
+    def __init__(self, rules: _LarkRules, pairs: KeyValueSyntax, tool: Tool) -> None:
+        self._rules, self._pairs, self._tool, self._root = rules, pairs, tool, tool.parameters
+
+    def members(self, schema: dict[str, Any], path: list[str]) -> str:
         """The expression for the pairs of an object."""
         rules, pairs = self._rules, self._pairs
         required, others = schemas.required(schema), schema.get("additionalProperties", True)
@@ -221,7 +245,7 @@ class _PairRules:
             listed.sort(key=lambda item: item[0].lower())
         separator = _literal(pairs.separator)
         # A grammar cannot repeat an unlisted key in a closing tag.
-        if not listed and others is not False and NAME not in pairs.after:
+        if not listed and NAME not in pairs.after and self._is_possible(others):
             opening, _, closing = map(self._labelled, pairs.before.partition(NAME))
             value = f"{self._json(others)} {_literal(pairs.after)}"
             pair = rules.add(f"{opening} /[A-Za-z0-9_.-]+/ {closing} {value}")
@@ -229,21 +253,26 @@ class _PairRules:
         # From the last key backwards: all that follows when a pair came before, and when none did.
         later = first = '""'
         for key, value_schema in reversed(listed):
-            pair = self._pair(key, value_schema, depth)
             optional = key not in required
+            if optional and not self._is_possible(value_schema):
+                continue
+            pair = self._pair(key, value_schema, [*path, f"properties/{key}"])
             first = rules.add(f"{pair} {later}" + f" | {first}" * optional)
             later = rules.add(f"({separator} {pair}){'?' * optional} {later}")
         return first
 
-    def _pair(self, key: str, schema: Any, depth: int) -> str:
-        value = self._value(schema, self._pairs.after.replace(NAME, key), depth)
+    def _pair(self, key: str, schema: Any, path: list[str]) -> str:
+        value = self._value(schema, self._pairs.after.replace(NAME, key), path)
         return self._rules.add(f"{self._labelled(self._pairs.before, key)} ({value})")
 
-    def _value(self, schema: Any, closing: str, depth: int) -> str:
+    def _value(self, schema: Any, closing: str, path: list[str]) -> str:
         """The expression for one value, and `closing` after it."""
         pairs, after = self._pairs, _literal(closing)
-        if (raw := schemas.raw_text(schema, self._root, self._strict)) is None:
-            return f"({self._structured(schema, depth + 1)}) {after}"
+        if (raw := schemas.raw_text(schema, self._root, self._tool.strict)) is None:
+            return f"({self._structured(schema, path)}) {after}"
+        cause = "this model writes the string as plain text"
+        unchecked = [Unenforced(name, "/".join(["#", *path]), cause) for name in raw.unchecked]
+        self._rules.enforcement.let_go(self._tool.where, self._tool.strict, unchecked)
         quote = _literal(pairs.quote)
         null = f' | ("null" | "None") {after}' * (raw.nullable and bool(quote or raw.choices))
         if pairs.escapes:
@@ -259,28 +288,37 @@ class _PairRules:
         rest = closing if pairs.quote else closing.partition(end)[2]
         return f"{quote} {self._rules.through(end)} {_literal(rest)}{null}"
 
-    def _structured(self, schema: Any, depth: int) -> str:
+    def _structured(self, schema: Any, path: list[str]) -> str:
         """A value that is no plain string: in the family's spelling if that is exact, or JSON."""
         pairs, target = self._pairs, schemas.resolved(schema, self._root)
         keywords = schemas.constraints(target)
-        kind = target.get("type") if keywords and depth <= _MAX_NESTING else None
+        kind = target.get("type") if keywords and len(path) <= _MAX_NESTING else None
         if kind == "boolean" and keywords == {"type"}:
             # Some templates print them as Python does.
             return '"true" | "false" | "True" | "False"'
+        if kind == "array" and not self._is_possible(target.get("items", True)):
+            return self._json(schema)
         if kind == "array" and pairs.quote and keywords <= {"type", "items"}:
-            item = self._rules.add(self._value(target.get("items", {}), "", depth))
+            item = self._rules.add(self._value(target.get("items", {}), "", [*path, "items"]))
             return f'"[" ({item} ("," " "? {item})*)? "]"'
         if pairs.item_key:
             if kind == "array" and keywords <= {"type", "items", "minItems", "maxItems"}:
-                item = self._pair(pairs.item_key, target.get("items", {}), depth)
+                item = self._pair(pairs.item_key, target.get("items", {}), [*path, "items"])
                 return f"{item}{{{target.get('minItems', 0)},{target.get('maxItems', '')}}}"
             if kind == "object" and schemas.is_plain_object(target) and schemas.properties(target):
-                return self.members(target, depth)
+                return self.members(target, path)
         return self._json(schema)
 
     def _json(self, schema: Any) -> str:
-        whole = for_llguidance(schemas.self_contained(schema, self._root), not self._strict)
-        return self._rules.add("%json " + json.dumps(whole))
+        return self._rules.json_value(schemas.self_contained(schema, self._root))
+
+    def _is_possible(self, schema: Any) -> bool:
+        """Whether any value fits. Real schemas have optional parts that none does."""
+        if isinstance(schema, bool):
+            return schema
+        if schema.keys() <= {"type"}:
+            return True
+        return not schema_error(schemas.self_contained(schema, self._root))
 
     def _labelled(self, text: str, key: str = "") -> str:
         """As `_literal`, with any label for a value's type. The parser goes by the schema."""
@@ -294,7 +332,7 @@ def _constraint_grammar(constraint: Constraint) -> dict[str, Any]:
     part: dict[str, Any]
     try:
         if kind == "json":
-            part = {"json_schema": for_llguidance(value, lenient=False)}
+            part = {"json_schema": with_options(value)}
         elif kind == "regex":
             part = _regex_grammar(value)
             if validation_error(part):

@@ -99,7 +99,9 @@ class OutputProcessor:
                 prompt.markup, constraint, prompt.thinking_budget, prompt.end_tokens
             )
             markup = replace(prompt.markup, answer_is_bound=bool(constraint))
-            has_grammar = bool(matcher and matcher.has_grammar)
+            has_grammar = False
+            if matcher and matcher.rules:
+                markup, has_grammar = replace(markup, tools=matcher.rules.tools), True
             drop_space = prompt.opens_text and tokenizer.adds_leading_space and not constraint
             # With `ignore_eos` an end token adds no text, and the reply goes on.
             endings = prompt.end_tokens if has_grammar or not request.ignore_eos else frozenset()
