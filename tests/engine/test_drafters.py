@@ -10,7 +10,7 @@ from mlxserve.engine.kv_cache.layout import Layout
 from mlxserve.settings.declared import Settings
 from mlxserve.system.disk_cache import DiskCacheFolder
 from tests.support import drafters
-from tests.support.drafting import largest_error, record_rounds
+from tests.support.drafting import largest_error, record_rounds, verify_whole_drafts
 from tests.support.engine import Rig, count_passes, reply, tokens
 from tests.support.reference import TOLERANCE
 
@@ -101,9 +101,10 @@ def test_with_a_quantized_cache_and_preemption(pair, name):
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_a_drafted_round_is_one_pass_and_waits_for_the_device_once(pair, name, monkeypatch):
+def test_a_drafted_round_is_one_pass_and_waits_for_its_drafts_once(pair, name, monkeypatch):
     target, files = pair(name)
     rig = Rig(target, widths=[4], draft=files)
+    verify_whole_drafts(rig)
     sequences = [rig.add(tokens(5 + 19 * row, row), 30, **own) for row, own in enumerate(CROWD)]
     rig.step_until(sequences[-1], 4)
     events, passes = [], count_passes(rig.runner.model, monkeypatch)
@@ -113,9 +114,9 @@ def test_a_drafted_round_is_one_pass_and_waits_for_the_device_once(pair, name, m
         monkeypatch.setattr(owner, method, lambda *own: events.append(event) or original(*own))
 
     note(mx, "async_eval", "launch")
-    note(mx, "eval", "read")
+    note(mx, "eval", "wait")
     note(mx.array, "tolist", "read")
     note(mx.array, "item", "read")
     rig.step()
-    # The drafts and then the pass are launched before anything is read.
-    assert passes == [[4, 4, 4]] and events[:3] == ["launch", "launch", "read"]
+    # All draft tokens and their confidences are computed together, before the pass is launched.
+    assert passes == [[4, 4, 4]] and events[:4] == ["wait", "read", "read", "launch"]

@@ -99,7 +99,7 @@ def test_a_drafter_that_is_hardly_ever_right_is_called_broken(tmp_path):
     target, untrained = drafters.build(tmp_path / "models", "dflash")
     variables = {"MLXSERVE_MODELS_DIR": target.parent, "MLXSERVE_DRAFT_MODEL": untrained.folder}
     with Server(**variables) as server:
-        for turn in range(100):
+        for turn in range(300):
             server.complete("llama", f"Hello {turn}", max_tokens=60, temperature=0)
             if server.models()["llama"]["drafter"]["looks_broken"]:
                 break

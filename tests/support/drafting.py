@@ -5,21 +5,26 @@ import mlx.core as mx
 from tests.support import drafters
 
 
+def verify_whole_drafts(rig):
+    """Have no draft cut short. A drafter with random weights is never sure."""
+    rig.runner.drafter._by_confidence.cut = lambda sequence, tokens, confidences: tokens
+
+
 def record_rounds(rig, answers=None):
     """A list that gains each row's tokens, drafts and draft logits in every round.
 
     With `answers`, the target is given drafts of which each row accepts another number.
     """
     drafter, rounds, logits = rig.runner.drafter, [], []
-    draw, propose = drafter._draw, drafter.propose
+    draw, run = drafter._draw, drafter._run
 
     def recording_draw(own, draws):
         logits.append(own)
         return draw(own, draws)
 
-    def recording_propose(rows, count):
+    def recording_run(rows, count):
         logits.clear()
-        drafts = propose(rows, count).tolist()
+        drafts, confidences = run(rows, count)
         for row, sequence in enumerate(rows):
             own = [
                 (values[row], ids if ids is None or ids.ndim == 1 else ids[row])
@@ -30,9 +35,10 @@ def record_rounds(rig, answers=None):
                 right = min((row + len(rounds)) % 3, count)
                 known = answers[sequence.prompt_length][sequence.generated :]
                 drafts[row] = known[:right] + drafts[row][right:]
-        return mx.array(drafts, mx.uint32)
+        return drafts, confidences
 
-    drafter._draw, drafter.propose = recording_draw, recording_propose
+    drafter._draw, drafter._run = recording_draw, recording_run
+    verify_whole_drafts(rig)
     return rounds
 
 
