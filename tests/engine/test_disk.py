@@ -4,6 +4,7 @@ import stat
 import threading
 import time
 from concurrent.futures import Future
+from pathlib import Path
 
 import mlx.core as mx
 import pytest
@@ -165,7 +166,8 @@ class TestAfterTheLibrariesAreUpgraded:
     def cached(checkpoint, folder, prompt=PROMPT[:200], model=None, **options):
         """Serve one prompt, from the store that a worker would open."""
         runner = ModelRunner(model or text_model(checkpoint), **options)
-        store = open_store(folder, [checkpoint], (), runner.compute_cache)
+        source = identity.source_digest(runner.model.language_model)
+        store = open_store(folder, [checkpoint], (), runner.compute_cache, source=source)
         rig = Rig(checkpoint, model=runner.model, disk=store, **options)
         sequence = rig.run(prompt)
         rig.engine.close()
@@ -209,6 +211,15 @@ class TestAfterTheLibrariesAreUpgraded:
         assert hits == [0, 199]
         upgrade("1")
         assert self.cached(models / "llama", folder, kv_bits=bits) == 199
+
+    def test_nor_if_the_model_s_source_has_changed(self, models, folder, upgrade, monkeypatch):
+        upgrade("1")
+        self.cached(models / "llama", folder)
+        read = Path.read_bytes
+        edit = {"llama.py": b"# What shows only in a long context."}
+        monkeypatch.setattr(Path, "read_bytes", lambda file: read(file) + edit.get(file.name, b""))
+        upgrade("2")
+        assert [self.cached(models / "llama", folder) for _ in "ab"] == [0, 199]
 
     def test_pictures_miss_since_nothing_checks_their_encoder(self, folder):
         keys = [-5, 1, 2, -7, -7, 3]

@@ -2,16 +2,19 @@
 
 What an entry holds is decided by the checkpoint's files, a few settings, and the code that computes
 it. Our own code changes `FORMAT` if it changes that. A library's version says little either way, so
-a folder that other versions wrote is used if these compute the same for one of its prompts.
+a folder that other versions wrote is used if the model's source is the same, and they compute the
+same for the start of one of its prompts. The source stands for what only a long context would show.
 """
 
 import hashlib
+import inspect
 import itertools
 import logging
 import os
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 import mlx.core as mx
 
@@ -42,22 +45,40 @@ def open_store(
     details: tuple[object, ...],
     compute: Callable[[list[int]], tuple[Span, Snapshot]],
     layout: SpanLayout | None = None,
+    source: str = "",
 ) -> DiskStore:
-    """The store for these checkpoints and settings. `compute` gives the cache of a few tokens."""
+    """The store for these checkpoints and settings.
+
+    `compute` gives the cache of a few tokens, and `source` is the model's `source_digest`.
+    """
     files = _fingerprint(checkpoints)
     name = _name(files, details, list(map(version, _LIBRARIES)))
     # An empty file of this name says that a folder is this model's, and right for these libraries.
     model = _name(files, details, [])
-    label = f"{model}.{name}{LABEL}"
+    label = f"{model}.{name}.{source}{LABEL}"
     labelled = sorted(path.parent.name for path in folder.path.glob(f"*/{model}.*{LABEL}"))
     for candidate in dict.fromkeys([name, *labelled, _name(files, details, _FIRST_LIBRARIES)]):
         store = DiskStore(folder, candidate, label, name if candidate != name else "", layout)
-        if store.exists and (
-            candidate == name or store.is_labelled or _computes_the_same(store, compute)
-        ):
+        if not store.exists:
+            continue
+        if candidate != name and not _had_source(folder.path / candidate, source):
+            log.info("The model's code in its library has changed: the disk cache starts anew")
+            continue
+        if candidate == name or store.is_labelled or _computes_the_same(store, compute):
             store.add_label()
             return store
     return DiskStore(folder, name, label, layout=layout)
+
+
+def source_digest(module: Any) -> str:
+    """Stands for the model libraries' source that a model's layers and its config come from."""
+    kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
+    files = set()
+    for kind in kinds:
+        if kind.__module__.startswith(("mlx_lm.", "mlx_vlm.")):
+            file = Path(inspect.getfile(kind))
+            files |= {file, *file.parent.glob("config.py")}
+    return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()[:16]
 
 
 def samples(file: Path) -> bytes:
@@ -87,6 +108,12 @@ def _fingerprint(checkpoints: list[Path]) -> bytes:
 def _name(files: bytes, details: tuple[object, ...], libraries: list[str]) -> str:
     text = repr((FORMAT, _FIRST_RELEASE, details)) + repr(libraries)
     return hashlib.sha256(text.encode() + files).hexdigest()[:32]
+
+
+def _had_source(subfolder: Path, source: str) -> bool:
+    """Whether a folder's labels name this source, or none, as those of earlier releases do."""
+    named = {label.stem.split(".")[2] for label in subfolder.glob(f"*.*.*{LABEL}")}
+    return not named or source in named
 
 
 def _computes_the_same(

@@ -8,7 +8,7 @@ from mlxserve.engine.distributed.leader import LeaderRunner
 from mlxserve.engine.engine import Engine
 from mlxserve.engine.executor import ENCODER_CACHE_SHARE
 from mlxserve.engine.kv_cache.disk.convert import span_layout
-from mlxserve.engine.kv_cache.disk.identity import open_store
+from mlxserve.engine.kv_cache.disk.identity import open_store, source_digest
 from mlxserve.engine.kv_cache.disk.store import DiskStore, SpanLayout
 from mlxserve.engine.limits import Limits
 from mlxserve.engine.runner import ModelRunner
@@ -188,6 +188,8 @@ def _open_disk_cache(
     folders = [part.folder for part in (inputs.checkpoint, draft_model, inputs.lora) if part]
     layout = SpanLayout() if draft_model else span_layout(*runner.span_layout())
     details = inputs.float32, inputs.needs_mlx_vlm, settings.kv_bits, device.name
-    store = open_store(DiskCacheFolder(settings), folders, details, runner.compute_cache, layout)
+    source = source_digest(runner.model.language_model)
+    cache = DiskCacheFolder(settings)
+    store = open_store(cache, folders, details, runner.compute_cache, layout, source)
     store.belongs_to(inputs.checkpoint.folder)
     return store
