@@ -79,12 +79,7 @@ def open_container(file: BinaryIO, what: str, formats: dict[str, str]) -> Iterat
 def open_track(file: BinaryIO) -> Iterator[VideoTrack]:
     """Open a file's default video track."""
     with open_container(file, "a video", _FORMATS) as container:
-        # A song's cover is a video track of one picture.
-        tracks = [
-            track
-            for track in container.streams.video
-            if Disposition.attached_pic not in track.disposition
-        ]
+        tracks = video_tracks(container)
         if not tracks:
             raise ServeError("it has no video track")
         usable = [
@@ -99,6 +94,12 @@ def open_track(file: BinaryIO) -> Iterator[VideoTrack]:
         stream.thread_type = "AUTO"
         stream.codec_context.thread_count = _THREADS
         yield VideoTrack(container, stream)
+
+
+def video_tracks(container: InputContainer) -> list[av.VideoStream]:
+    """A file's video tracks, without a song's cover, which is a track of one picture."""
+    tracks = container.streams.video
+    return [track for track in tracks if Disposition.attached_pic not in track.disposition]
 
 
 def _safe_seek(file: BinaryIO) -> object:

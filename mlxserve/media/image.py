@@ -44,6 +44,13 @@ class ImagePlan:
     source_size: tuple[int, int]
     kept_pixels: int
     working_bytes: int
+    # A HEIF file may be a burst or an album, of which only the primary picture is decoded.
+    num_pictures: int = 1
+
+    def notices(self, label: str) -> list[str]:
+        if self.num_pictures == 1:
+            return []
+        return [f"left out all but the main one of the {self.num_pictures} images in {label}"]
 
 
 def plan(file: BinaryIO, bounds: Bounds) -> ImagePlan | None:
@@ -61,7 +68,8 @@ def plan(file: BinaryIO, bounds: Bounds) -> ImagePlan | None:
         width, height = bounds.fit(*source_size)
         image.draft(None, (width, height))
         working = image.width * image.height * _WORKING_BYTES + stored
-        return ImagePlan(bounds, source_size, width * height, working)
+        num_pictures = getattr(image, "n_frames", 1) if image.format == "HEIF" else 1
+        return ImagePlan(bounds, source_size, width * height, working, num_pictures)
 
 
 def decode(file: BinaryIO, image_plan: ImagePlan, token: CancelToken) -> Pixels:
@@ -87,6 +95,16 @@ def decode(file: BinaryIO, image_plan: ImagePlan, token: CancelToken) -> Pixels:
     elif profile:
         image = from_profile(image, profile)
     return Pixels.of(image if transpose is None else image.transpose(transpose))
+
+
+def is_picture(file: BinaryIO) -> bool:
+    """Whether a file starts as a picture in a format that is read."""
+    file.seek(0)
+    try:
+        Image.open(file, formats=_FORMATS)
+    except (OSError, ValueError):
+        return False
+    return True
 
 
 def _open(file: BinaryIO) -> Image.Image:

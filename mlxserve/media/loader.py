@@ -4,16 +4,19 @@ import asyncio
 import contextlib
 import functools
 import io
-import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
+from mlxserve.media import document
 from mlxserve.media.allowlist import Allowlist
 from mlxserve.media.budget import BudgetPreempted, MediaBudget
+from mlxserve.media.document import DocumentPlan
 from mlxserve.media.job import MediaJob
+from mlxserve.media.pdf.process import within_budget
 from mlxserve.media.pixels import Bounds, Pixels
 from mlxserve.media.pool import CancelToken, MediaPool
 from mlxserve.media.sound import NoDecoder, load_sound
@@ -25,7 +28,6 @@ from mlxserve.settings.declared import Settings
 
 # The decoders are imported on the pool, when first needed: they would slow every launch.
 if TYPE_CHECKING:
-    from mlxserve.media.document import DocumentPlan
     from mlxserve.media.image import ImagePlan
     from mlxserve.media.video import VideoPlan
 
@@ -35,6 +37,8 @@ LOW_DETAIL_EDGE = 512
 # A kept pixel is three bytes here and in the worker, and three floats once it is processed.
 _KEPT_BYTES = 15
 _CONCURRENT_SOURCES = 8
+# Documents' figures may fill the context this far. The rest is for the conversation.
+_DOCUMENTS_SHARE = 0.75
 
 # What a source becomes. A document is several parts, and an optional source may be its error.
 Loaded = Media | list[Part] | ServeError
@@ -81,8 +85,8 @@ class MediaLoader:
     def __init__(self, settings: Settings, allowlist: Allowlist | None) -> None:
         self.budget = MediaBudget(settings.media_bytes)
         self._pool = MediaPool()
-        # PDFium is not thread-safe. With a lock, waiting PDFs would hold the pictures' threads.
-        self._document_pool = MediaPool(threads=1)
+        # Each of these threads waits for a PDF reader's process, and holds up no picture.
+        self._document_pool = MediaPool(threads=2)
         self._sources = SourceOpener(settings, self._pool, allowlist)
 
     def reconfigure(self, settings: Settings, allowlist: Allowlist) -> None:
@@ -105,6 +109,7 @@ class MediaLoader:
         sources: list[Source],
         settings: Settings,
         vision_spec: VisionSpec | None = None,
+        context_length: int | None = None,
     ) -> list[Loaded]:
         """Decode the sources into `job`, starting again whenever the budget preempts it.
 
@@ -112,12 +117,18 @@ class MediaLoader:
         """
         while True:
             with contextlib.suppress(BudgetPreempted):
-                return await self._load(job, list(map(_Item, sources)), vision_spec, settings)
+                items = list(map(_Item, sources))
+                return await self._load(job, items, vision_spec, context_length, settings)
             job.close()
             await asyncio.sleep(0)
 
     async def _load(
-        self, job: MediaJob, items: list[_Item], vision_spec: VisionSpec | None, settings: Settings
+        self,
+        job: MediaJob,
+        items: list[_Item],
+        vision_spec: VisionSpec | None,
+        context_length: int | None,
+        settings: Settings,
     ) -> list[Loaded]:
         await self._open(job, items)
         # Headers come first, so a request that cannot fit, or has a bad part, decodes nothing.
@@ -126,7 +137,8 @@ class MediaLoader:
                 with item.handling_errors():
                     arguments = item.source, item.opener, vision_spec, settings, job.token
                     planning = functools.partial(_plan, *arguments)
-                    item.plan = await self._pool_for(item.source).run(job.token, planning)
+                    item.plan = await within_budget(job, self._pool_for(item.source), planning)
+        _drop_figures(items, self.budget.limit - job.held, context_length)
         _shed(items, self.budget.limit - job.held)
         await job.reserve(_needed_bytes(items))
         kept, before_audio = sum(item.kept_bytes for item in items), job.held
@@ -170,7 +182,9 @@ class MediaLoader:
                 raise ServeError("it has no sound")
             return sound
         decoding = functools.partial(_decode, source, opener, item.plan, native, job)
-        part = await self._pool_for(source).run(job.token, decoding)
+        part = await within_budget(job, self._pool_for(source), decoding, item.plan.working_bytes)
+        for notice in item.plan.notices(source.label):
+            notify(notice, source.where)
         if not isinstance(part, Clip) or not getattr(item.plan, "has_sound", False):
             return part
         cause = "the model gets only its frames, unless --video-transcriber is set"
@@ -202,12 +216,27 @@ def _shed(items: list[_Item], room: int) -> None:
         item.leave_out(ServeError("it does not fit in --media-memory"))
 
 
+def _drop_figures(items: list[_Item], room: int, context_length: int | None) -> None:
+    """Show pages as their text alone, those with the least to see first, until the rest fit."""
+    plans = [item.plan for item in items if isinstance(item.plan, DocumentPlan)]
+    pages = [page for plan in plans for page in reversed(plan.pages) if page.text and page.picture]
+    max_tokens = _DOCUMENTS_SHARE * (context_length or math.inf)
+    for page in sorted(pages, key=lambda page: page.figure_area):
+        if sum(plan.estimated_tokens for plan in plans) > max_tokens:
+            page.drop_picture("the context has no room for them")
+        elif _needed_bytes(items) > room:
+            page.drop_picture("they do not fit in --media-memory")
+        else:
+            return
+
+
 def _plan(
     source: Source,
     opener: Opener,
     vision_spec: VisionSpec | None,
     settings: Settings,
     token: CancelToken,
+    allowance: int,
 ) -> "Plan | None":
     """Plan a source's decoding. Audio has no plan: its length is known only once it is decoded."""
     spec = vision_spec or VisionSpec()
@@ -220,9 +249,7 @@ def _plan(
         if source.kind == "audio":
             return None
         if source.kind == "document":
-            from mlxserve.media import document
-
-            return document.plan(file, bounds if vision_spec else None, settings, token)
+            return document.plan(file, bounds if vision_spec else None, settings, allowance, token)
         from mlxserve.media import image, video
 
         if source.kind == "image" and (image_plan := image.plan(file, bounds)):
@@ -232,7 +259,7 @@ def _plan(
 
 
 def _decode(
-    source: Source, opener: Opener, plan: Any, native: bool, job: MediaJob
+    source: Source, opener: Opener, plan: Any, native: bool, job: MediaJob, allowance: int
 ) -> Picture | Clip | list[Part]:
     """Decode an image, a video or a document by its plan, and put the pixels in the job."""
 
@@ -243,12 +270,10 @@ def _decode(
         )
 
     with opener() as file:
-        if source.kind == "document":
-            from mlxserve.media import document
-
-            pages = document.decode(file, plan, job.token)
-            shown = [page if isinstance(page, str) else picture(page) for page in pages]
-            return _document_parts(source.name, shown)
+        if isinstance(plan, DocumentPlan):
+            rendered = document.decode(file, plan, allowance, job.token)
+            shown = {index: picture(pixels) for index, pixels in rendered.items()}
+            return document.lay_out(source.name, plan.pages, shown)
         from mlxserve.media import image, video
 
         if isinstance(plan, image.ImagePlan):
@@ -257,13 +282,3 @@ def _decode(
     # Low detail keeps a model that cuts pictures into tiles from doing so to every frame.
     pictures = [picture(frame, low_detail=True) for frame in frames.values()]
     return Clip(source.where, pictures, list(frames), plan.duration, native, source.uuid)
-
-
-def _document_parts(name: str | None, pages: list[str | Picture]) -> list[Part]:
-    """Lay out a document for the model, with its name and the number of each page."""
-    parts: list[Part] = [
-        f"<file name={json.dumps(name, ensure_ascii=False)}>\n" if name else "<file>\n"
-    ]
-    for number, page in enumerate(pages, 1):
-        parts += [f"[Page {number}]\n" if pages[1:] else "", page, "\n"]
-    return [*filter(None, parts), "</file>\n\n"]

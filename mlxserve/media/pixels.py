@@ -43,10 +43,13 @@ class Pixels:
         """Convert an image, putting any transparency on white so that dark text stays readable."""
         if image.mode == "RGBA":
             image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-        rgb = image.convert("RGB").tobytes()
-        digest = hashlib.sha256(b"%dx%d" % image.size)
+        return cls.of_rgb(*image.size, image.convert("RGB").tobytes())
+
+    @classmethod
+    def of_rgb(cls, width: int, height: int, rgb: bytes) -> "Pixels":
+        digest = hashlib.sha256(b"%dx%d" % (width, height))
         digest.update(rgb)
-        return cls(*image.size, rgb, digest.digest())
+        return cls(width, height, rgb, digest.digest())
 
 
 def check_source_size(width: int, height: int) -> None:

@@ -9,7 +9,7 @@ import av
 from PIL import Image
 
 from mlxserve.media.colour import ColourTags, from_tags
-from mlxserve.media.container import VideoTrack, measure_duration, open_track
+from mlxserve.media.container import VideoTrack, measure_duration, open_track, video_tracks
 from mlxserve.media.pixels import Bounds, Pixels
 from mlxserve.media.pool import CancelToken
 from mlxserve.media.timeline import sample_times
@@ -37,6 +37,14 @@ class VideoPlan:
     times: list[float]
     key_frames: list[float]
     has_sound: bool
+    num_tracks: int
+
+    def notices(self, label: str) -> list[str]:
+        if self.num_tracks == 1:
+            return []
+        return [
+            f"left out all but the default one of the {self.num_tracks} video tracks in {label}"
+        ]
 
     @property
     def kept_pixels(self) -> int:
@@ -59,7 +67,10 @@ def plan(
         shown_width = stream.width * float(stream.sample_aspect_ratio or 1)
         size = Bounds(pixels, bounds.edge).fit(shown_width, stream.height)
         source_size, has_sound = (stream.width, stream.height), bool(track.container.streams.audio)
-        return VideoPlan(source_size, size, duration, times, track.key_frames(), has_sound)
+        num_tracks = len(video_tracks(track.container))
+        return VideoPlan(
+            source_size, size, duration, times, track.key_frames(), has_sound, num_tracks
+        )
 
 
 def decode(file: BinaryIO, video_plan: VideoPlan, token: CancelToken) -> dict[float, Pixels]:

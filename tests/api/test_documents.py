@@ -1,10 +1,14 @@
 """PDFs, in every dialect and in `run`."""
 
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
 import ollama
+import psutil
 import pytest
 
-from tests.support.documents import data_uri, encoded, pdf
-from tests.support.server import HELLO, mlxserve
+from tests.support.documents import bomb, data_uri, encoded, pdf
+from tests.support.server import HELLO, eventually, mlxserve
 
 REPORT = pdf("Sales rose", "Costs fell")
 SHOWN = '<file name="a.pdf">\n[Page 1]\nSales rose\n[Page 2]\nCosts fell\n</file>\n\n'
@@ -49,7 +53,7 @@ def test_every_dialect_shows_the_same_text(server):
 
 def test_a_scan_reaches_a_model_that_can_see(server):
     def reply(colour):
-        messages = [user(file(pdf("Sales rose", colour)))]
+        messages = [user(file(pdf("Sales rose", [colour, "Scanned with ExampleScan"])))]
         return server.chat("qwen3-vl", messages, temperature=0, logprobs=True).choices[0].logprobs
 
     assert reply((255, 0, 0)) != reply((0, 0, 255))
@@ -78,6 +82,38 @@ def test_a_bad_pdf_is_named_and_in_a_history_left_out(server, content, cause):
         assert (
             f"[Left out a.pdf: it is {cause}" in prompt(server, "llama", *history).json()["prompt"]
         )
+
+
+def readers(server):
+    """The server's PDF readers."""
+    found = []
+    for child in psutil.Process(server.process.pid).children():
+        with contextlib.suppress(psutil.Error):
+            if "mlxserve.media.pdf" in child.cmdline():
+                found.append(child)
+    return found
+
+
+def test_a_pdf_is_read_no_further_once_its_client_leaves(server):
+    def reserved():
+        return server.http.get("/props").json()["media"]["reserved_bytes"]
+
+    with server.leaving("/v1/chat/completions", model="llama", messages=[user(file(bomb()))]):
+        eventually(lambda: reserved() > 2**27)
+    eventually(lambda: not readers(server) and not reserved())
+    assert psutil.Process(server.process.pid).memory_info().rss < 2**29
+
+
+def test_a_crash_of_the_pdf_reader_fails_only_its_request(server):
+    with server.endless("llama") as stream, ThreadPoolExecutor() as pool:
+        refused = pool.submit(prompt, server, "llama", user(file(bomb())))
+        while not refused.done():
+            for reader in readers(server):
+                with contextlib.suppress(psutil.Error):
+                    reader.kill()
+        assert "the PDF reader was ended by signal 9" in refused.result().json()["error"]["message"]
+        assert next(stream).choices
+    assert SHOWN in prompt(server, "llama", user(file(REPORT))).json()["prompt"]
 
 
 def test_run_reads_a_file(server, models, tmp_path):

@@ -4,7 +4,7 @@ import base64
 
 _PAGE = (
     b"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 200 100] /Contents %d 0 R %b "
-    b"/Resources << /Font << /F 3 0 R >> >> >>"
+    b"/Resources << /Font << /F 3 0 R >> /XObject << /X 4 0 R >> >> >>"
 )
 _FONT = b"<< /Type /Font /Subtype /Type1 /BaseFont /Helvetica /Encoding /WinAnsiEncoding >>"
 # Its hashes match no password, not even the empty one that readers try.
@@ -14,17 +14,21 @@ _ENCRYPT = b"/Encrypt << /Filter /Standard /V 1 /R 2 /P -4 /O (%b) /U (%b) >> /I
 )
 
 
-def pdf(*pages, field=None, encrypted=False):
+def pdf(*pages, field=None, comment=None, form=b"", encrypted=False):
     """A PDF with a page for each argument: its text, or for a scan its colour as (r, g, b).
 
-    `field` is what was typed into a form field on each page.
+    A page may also be drawing operators as bytes, or a list of any of these. `field` is what was
+    typed into a form field on each page, `comment` a sticky note, and `form` what `/X Do` draws.
     """
     objects = [b"<< /Type /Catalog /Pages 2 0 R >>", b"", _FONT]
+    objects.append(_stream(form, b"/Subtype /Form /BBox [0 0 200 100]"))
     widget = b""
+    if comment:
+        widget = b"/Annots [<< /Subtype /Text /Rect [0 0 9 9] /Contents (%b) >>]" % comment.encode()
     if field:
-        form = b"/Subtype /Form /BBox [0 0 180 40] /Resources << /Font << /F 3 0 R >> >>"
-        objects.append(_stream(_drawing(field, height=10), form))
-        widget = b"/Annots [<< /Subtype /Widget /FT /Tx /Rect [0 0 180 40] /AP << /N 4 0 R >> >>]"
+        entries = b"/Subtype /Form /BBox [0 0 180 40] /Resources << /Font << /F 3 0 R >> >>"
+        objects.append(_stream(_drawing(field, height=10), entries))
+        widget = b"/Annots [<< /Subtype /Widget /FT /Tx /Rect [0 0 180 40] /AP << /N 5 0 R >> >>]"
     kids = []
     for page in pages:
         objects += [_stream(_drawing(page)), _PAGE % (len(objects) + 1, widget)]
@@ -39,6 +43,11 @@ def pdf(*pages, field=None, encrypted=False):
     return content + table + trailer + b"startxref\n%d\n%%%%EOF\n" % len(content)
 
 
+def bomb():
+    """A small PDF that takes PDFium gigabytes, since each use of a form is a copy of it."""
+    return pdf(b"/X Do " * 30_000, form=b"0 0 9 9 re f " * 300)
+
+
 def encoded(content):
     return base64.b64encode(content).decode()
 
@@ -48,6 +57,10 @@ def data_uri(content):
 
 
 def _drawing(page, height=70):
+    if isinstance(page, bytes):
+        return page
+    if isinstance(page, list):
+        return b"\n".join(b"q %b Q" % _drawing(layer) for layer in page)
     if isinstance(page, tuple):
         pixel = bytes(page).hex().encode()
         return b"200 0 0 100 0 0 cm BI /W 1 /H 1 /CS /RGB /BPC 8 /F /AHx ID %b> EI" % pixel

@@ -154,7 +154,9 @@ class GenerationClient:
         sources = request.parts(Source)
         with contextlib.closing(self._media.job()) as job:
             vision_spec = None if "image" in opened.unsupported_inputs else opened.vision_spec
-            loaded = await self._media.load(job, sources, settings, vision_spec)
+            loaded = await self._media.load(
+                job, sources, settings, vision_spec, opened.context_length
+            )
             pairs = zip(sources, loaded, strict=True)
             yield request.with_media([await self._as_parts(*pair, job) for pair in pairs]), job
 
