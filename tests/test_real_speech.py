@@ -17,9 +17,19 @@ from mlx_audio.stt.utils import load_model
 from tests.support.checkpoints import write_json
 from tests.support.media import clip, noise, with_sound
 from tests.support.server import COMMAND, Server, environment, eventually, mlxserve
-from tests.support.speech import PARAGRAPH, RATE, SENTENCE, connect, plain, recording, spoken
+from tests.support.speech import (
+    PARAGRAPH,
+    RATE,
+    SENTENCE,
+    connect,
+    plain,
+    recording,
+    spoken,
+    with_tracks,
+)
 
 PARAGRAPH_WORDS, SENTENCE_WORDS = plain(PARAGRAPH), plain(SENTENCE)
+GERMAN = "Guten Morgen. Wir sprechen heute über das Wetter in Deutschland."
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +105,46 @@ def test_subtitles_keep_a_videos_clock_and_start_at_words(whisper_server, paragr
     assert max(map(len, subtitles.splitlines())) <= 42
 
 
+def test_each_language_is_transcribed_in_itself(whisper_server):
+    parts = [spoken(SENTENCE), np.zeros(25 * RATE), spoken(GERMAN, voice="de")]
+    reply = transcribe(whisper_server, recording(np.concatenate(parts)))
+    assert plain(reply.text).startswith(f"{SENTENCE_WORDS} guten morgen")
+    assert "sprechen heute über" in reply.text
+    assert [language.code for language in reply.languages] == ["en", "de"]
+
+
+def test_languages_limit_what_is_detected(whisper_server):
+    file = recording(spoken(GERMAN, voice="de"))
+    *_, done = transcribe(whisper_server, file, languages=["nl", "fr"], stream=True)
+    assert [language.code for language in done.languages] == ["nl"]
+    with pytest.raises(openai.BadRequestError, match="`languages` names 'xx'"):
+        transcribe(whisper_server, file, languages=["de", "xx"])
+
+
+def test_keywords_decide_a_spelling_in_a_file_and_live(whisper_server):
+    # Without the hint, whisper-tiny writes "Smith".
+    samples, keywords = spoken("Please welcome Katherine Smith."), ["Kathryn Smyth"]
+    assert keywords[0] in transcribe(whisper_server, recording(samples), keywords=keywords).text
+    with connect(whisper_server) as socket:
+        socket.update(transcription={"language": "ja"})
+        socket.update(transcription={"keywords": keywords, "languages": ["en", "de"]})
+        socket.append(samples, 10**6)
+        assert keywords[0] in socket.finish()[0]
+    assert socket.of("completed")[0]["languages"] == [{"code": "en"}]
+
+
+def test_hints_that_are_too_long_are_reported(whisper_server):
+    (notice,) = transcribe(whisper_server, recording(np.zeros(99)), prompt="word " * 300).notices
+    assert notice["message"].startswith("left out the start of `prompt`")
+
+
+def test_speech_beside_a_silent_track(whisper_server):
+    speech = spoken(SENTENCE)
+    file = with_tracks((np.zeros_like(speech), None, 0), (speech, None, 0))
+    assert plain(transcribe(whisper_server, file).text) == SENTENCE_WORDS
+    assert transcribe(whisper_server, file, extra_body={"track": 1}).text == ""
+
+
 def test_a_translation(whisper_server):
     reply = whisper_server.client.audio.translations.create(
         model="any", file=recording(spoken(SENTENCE))
@@ -106,7 +156,9 @@ def test_a_translation(whisper_server):
 def test_silence_and_noise_are_no_words(whisper_server):
     hiss = np.random.default_rng(0).normal(0, 300, 5 * RATE)
     assert transcribe(whisper_server, recording(np.zeros(90 * RATE))).text == ""
-    assert transcribe(whisper_server, recording(hiss)).text == ""
+    quiet, loud = (transcribe(whisper_server, recording(hiss * gain)) for gain in (1, 10))
+    assert quiet.text == loud.text == "" and not hasattr(quiet, "notices")
+    assert loud.notices[0]["message"].startswith("left out 5 s of sound: no speech was detected")
 
 
 def test_quiet_speech_at_a_telephones_rate(whisper_server):

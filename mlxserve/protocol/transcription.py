@@ -80,6 +80,8 @@ class Completed(Struct, frozen=True, tag=True):
     # The name of the first language that was heard, and the codes of them all.
     language: str | None
     languages: list[str] = []
+    # How much of the stream so far was audible, and yet skipped as holding no speech.
+    skipped_seconds: float = 0.0
 
 
 class Progress(Struct, frozen=True, tag=True):

@@ -2,12 +2,15 @@
 
 import json
 
+import av
 import ollama
 import pytest
 
+from tests.support import media
 from tests.support.documents import encoded
 from tests.support.media import asking, clip, noise, video, with_sound
 from tests.support.server import HELLO, mlxserve
+from tests.support.speech import chirps, connect, recording, with_tracks
 
 UNKNOWN = [{"role": "user", "content": [{"type": "hologram", "depth": 3}]}]
 NOTICES = [{"message": "left out content of the type 'hologram'", "param": None}]
@@ -55,3 +58,36 @@ def test_a_clip_whose_sound_is_not_heard(server, models, tmp_path):
     ran = mlxserve("run", models / "qwen3-vl", "Why?", *flags)
     assert f"Warning: --video {tmp_path / 'a.mp4'}: {NO_SOUND}" in ran.stderr
     assert json.loads(ran.stdout)["notices"][0]["message"] == notice["message"]
+
+
+def test_further_pictures_and_video_tracks_in_a_file(server):
+    def second_camera(container, _):
+        stream = container.add_stream("mpeg4", rate=2, width=48, height=32)
+        container.mux([*stream.encode(av.VideoFrame.from_image(noise(1))), *stream.encode()])
+
+    burst = media.encoded(noise(0), "HEIF", save_all=True, append_images=[noise(1)])
+    parts = media.picture(burst), video(clip([noise(0)], setup=second_camera))
+    first, second = server.chat("qwen3-vl", asking(*parts)).notices
+    assert "of the 2 images" in first["message"] and "of the 2 video tracks" in second["message"]
+
+
+def test_a_transcription_has_them_in_every_format(server):
+    create = server.client.audio.transcriptions.with_raw_response.create
+    options = {"model": "voxtral", "file": recording(chirps(1))[:9001], "keywords": ["MLX"]}
+    notices = create(**options).parse().notices
+    assert [notice["param"] for notice in notices] == ["keywords", "file"]
+    assert list(create(**options, stream=True).parse())[-1].notices == notices
+    assert json.loads(create(**options, response_format="srt").headers["x-notices"]) == notices
+    with connect(server, "voxtral") as socket:
+        socket.update(transcription={"keywords": ["MLX"]})
+        assert socket.until("session.updated")["notices"] == notices[:1]
+
+
+def test_transcribe_names_the_file_and_the_flag(models, tmp_path):
+    (tmp_path / "cut.wav").write_bytes(recording(chirps(1))[:9001])
+    (tmp_path / "two.mkv").write_bytes(with_tracks((chirps(1), "eng", 0), (chirps(1), "ger", 0)))
+    files = tmp_path / "cut.wav", tmp_path / "two.mkv"
+    ran = mlxserve("transcribe", "-m", models / "parakeet", "--languages", "en,de", *files)
+    assert ran.returncode == 0 and "left out --languages" in ran.stderr
+    assert ran.stderr.count("truncated") == ran.stderr.count("cut.wav: the file is truncated") == 1
+    assert "two.mkv: left out audio track 2 (ger)" in ran.stderr and "with --track" in ran.stderr

@@ -15,6 +15,7 @@ from mlxserve.protocol.client import CLIENT
 from mlxserve.protocol.notices import notify
 from mlxserve.protocol.parts import Clip, Media, Sound, Source
 from mlxserve.protocol.transcription import (
+    Completed,
     Segment,
     SpeechEvent,
     TranscriptDelta,
@@ -28,6 +29,8 @@ from mlxserve.router.tasks.workers import WorkerClient
 from mlxserve.settings.sources import Config
 
 _CACHED_TRANSCRIPTS = 64
+# Less sound without speech than this is a cough or a door.
+_NOTABLE_SECONDS = 3
 
 
 class SpeechClient:
@@ -117,4 +120,8 @@ class SpeechClient:
             ):
                 yield sound
                 async for event in events:
+                    if isinstance(event, Completed) and event.skipped_seconds >= _NOTABLE_SECONDS:
+                        skipped = f"left out {event.skipped_seconds:.0f} s of sound"
+                        cause = "no speech was detected in it, as in music and some singing"
+                        notify(f"{skipped}: {cause}", source.where)
                     yield event

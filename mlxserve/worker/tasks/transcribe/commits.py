@@ -45,7 +45,10 @@ class AudioDecoder(Protocol):
     """
 
     options: TranscriptionOptions
-    language: str | None
+    # The languages of the item that it last transcribed, in the order heard.
+    languages: list[str]
+    # How many audible samples it has skipped, having found no speech in them.
+    num_skipped: int
     # Whether the planned pass gives only an interim result, which a commit makes useless.
     is_interim: bool
 
@@ -137,7 +140,10 @@ class CommitQueue:
             self._reported = done
             events.append(Progress(done))
         while self._pass is None and self._head_is_decoded():
-            events.append(Completed(self._commits.popleft().item, self.decoder.language))
+            languages = list(self.decoder.languages)
+            item = self._commits.popleft().item
+            skipped_seconds = self.decoder.num_skipped / RATE
+            events.append(Completed(item, next(iter(languages), None), languages, skipped_seconds))
         return events
 
     def _drop_pass(self) -> None:

@@ -47,8 +47,7 @@ class TranscribeInputProcessor:
     def query(self, command: wire.Command) -> wire.Answer:
         """Answer CheckTranscription or Detokenize."""
         if isinstance(command, wire.CheckTranscription):
-            self.validate(command.options)
-            return wire.Accepted()
+            return wire.Accepted(self._model.notices(self.validate(command.options)))
         if isinstance(command, wire.Detokenize):
             return wire.TextResult(self._model.detokenize(command.tokens))
         raise unsupported(command)
@@ -61,14 +60,29 @@ class TranscribeInputProcessor:
                 raise ServeError(f"this model does not support `{field}`", Fault.UNSUPPORTED, field)
         if options.words_if_supported and "words" in self._model.supported_options:
             options = replace(options, words=True)
-        asked = (options.language or "auto").strip().lower()
-        if asked == "auto":
-            return replace(options, language=None)
-        code = TO_LANGUAGE_CODE.get(asked) or asked.replace("_", "-").partition("-")[0]
-        if code not in (self._model.languages or LANGUAGES):
-            raise ServeError(
-                f"`language` is {options.language!r}, which this model does not know: "
-                "give a code such as en, or leave it out",
-                field="language",
-            )
-        return replace(options, language=code)
+        codes = self._codes("language", [options.language or ""])
+        codes += self._codes("languages", options.languages)
+        # A model that knows only one language has nothing to detect.
+        if not codes and len(self._model.languages) == 1:
+            codes = list(self._model.languages)
+        keywords = [keyword.strip() for keyword in options.keywords if keyword.strip()]
+        if len(set(codes)) == 1:
+            return replace(options, language=codes[0], languages=[], keywords=keywords)
+        return replace(options, language=None, languages=sorted(set(codes)), keywords=keywords)
+
+    def _codes(self, field: str, languages: list[str]) -> list[str]:
+        """The codes of languages that are given as en, en-US or English."""
+        codes = []
+        for language in languages:
+            asked = language.strip().lower()
+            if asked in ("", "auto"):
+                continue
+            code = TO_LANGUAGE_CODE.get(asked) or asked.replace("_", "-").partition("-")[0]
+            if code not in (self._model.languages or LANGUAGES):
+                raise ServeError(
+                    f"`{field}` names {language[:60]!r}, which this model does not know: "
+                    "give a code such as en, or leave it out",
+                    field=field,
+                )
+            codes.append(code)
+        return codes

@@ -77,7 +77,8 @@ class StreamingDecoder:
     def __init__(self, model: StreamingModel, options: TranscriptionOptions) -> None:
         self._model = model
         self.options = options
-        self.language = options.language
+        self.num_skipped = 0
+        self.languages = [options.language] if options.language else []
         self._contexts = deque([_Context(0)])
         self._end = 0
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")

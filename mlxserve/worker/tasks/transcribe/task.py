@@ -2,6 +2,7 @@
 
 import numpy as np
 from mlx_audio.stt.models.whisper.tokenizer import LANGUAGES
+from msgspec.structs import replace
 
 from mlxserve.protocol import wire
 from mlxserve.protocol.link import Link
@@ -74,5 +75,5 @@ TASK = TranscribeTask
 
 def _with_language_name(event: SpeechEvent) -> SpeechEvent:
     if isinstance(event, Completed):
-        return Completed(event.item, LANGUAGES.get(event.language))
+        return replace(event, language=LANGUAGES.get(event.language))
     return event

@@ -13,6 +13,8 @@ _THRESHOLD = 0.35
 # A few steps of 16-bit audio: dither, which no gain turns into words.
 _FLOOR = 4 / 32768
 _PAUSE = RATE // 4
+# Louder on average than the noise of a room.
+_AUDIBLE = 0.02
 
 
 class VoiceDetector:
@@ -42,6 +44,12 @@ def amplify_quiet(samples: Samples) -> Samples:
     """Raise quiet audio to half of full scale, and leave other audio as it is."""
     peak = float(np.abs(samples).max())
     return samples * np.float32(0.5 / peak) if 0 < peak < 0.25 else samples
+
+
+def count_audible(samples: Samples) -> int:
+    """How many of these samples lie in seconds that are clearly audible."""
+    blocks = (samples[start : start + _BLOCK] for start in range(0, len(samples), _BLOCK))
+    return sum(len(block) for block in blocks if block.std() > _AUDIBLE)
 
 
 def find_pause(samples: Samples, earliest: int) -> int:

@@ -1,9 +1,11 @@
 """The decoder for models that transcribe a window at a time, such as Whisper.
 
 Windows are cut at pauses and begin where speech does. So silence is never transcribed, no word is
-cut in two, and each window's times count from a known sample and cannot drift.
+cut in two, and each window's times count from a known sample and cannot drift. Unless
+the language is given, each window has its own, and a long pause ends a window.
 """
 
+import itertools
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,7 +14,12 @@ from msgspec.structs import replace
 from mlxserve.protocol.transcription import RATE, Segment, TranscriptionOptions, Word
 from mlxserve.worker.tasks.transcribe.agreement import LocalAgreement
 from mlxserve.worker.tasks.transcribe.commits import Resumable, Samples, Transcript
-from mlxserve.worker.tasks.transcribe.vad import VoiceDetector, amplify_quiet, find_pause
+from mlxserve.worker.tasks.transcribe.vad import (
+    VoiceDetector,
+    amplify_quiet,
+    count_audible,
+    find_pause,
+)
 
 WINDOW = 30 * RATE
 _EARLIEST_CUT = 22 * RATE
@@ -22,6 +29,12 @@ _LEAD = RATE // 2
 _INTERIM_INTERVAL = RATE
 # Speech later than this after a pass's last word was left out, and gets another pass.
 _TAIL = RATE
+# After this much silence, the speech may go on in another language.
+_LONG_PAUSE = 2 * RATE
+# Fewer seconds of speech than this are too few to tell their language by.
+_TELLING_SECONDS = 2
+# How many times likelier than the last window's language another must be, to take its place.
+_SWITCH_ODDS, _SWITCH_ODDS_IF_BRIEF = 2, 100
 
 
 class WindowResult(NamedTuple):
@@ -32,11 +45,18 @@ class WindowResult(NamedTuple):
     language: str | None
 
 
+class LanguagePrior(NamedTuple):
+    """The language that a window is expected in, and what its probability is multiplied by."""
+
+    code: str
+    weight: float
+
+
 class Recognizer(Protocol):
     """A model that transcribes one window."""
 
     def recognize(
-        self, samples: Samples, options: TranscriptionOptions
+        self, samples: Samples, options: TranscriptionOptions, prior: LanguagePrior | None = None
     ) -> Resumable[WindowResult]: ...
 
 
@@ -49,10 +69,10 @@ class WindowedDecoder:
         self._recognizer = recognizer
         self._detector = detector
         self.options = options
-        self.language: str | None = None
+        self.languages: list[str] = []
         self.is_interim = False
-        self.position = 0
-        self._item_language: str | None = None
+        self.position = self.num_skipped = 0
+        self._last_language: str | None = None
         self._chunks: list[Samples] = []
         self._total = self._flushed = self._interim_end = 0
         self._begin_item()
@@ -88,6 +108,8 @@ class WindowedDecoder:
         self._interim_end = self._total
         if not self._skip_silence(self._peek(WINDOW), ends_item=False):
             return Transcript("", [])
+        if resumes := self._after_long_pause(self._peek(WINDOW)):
+            return (yield from self._finalize(self._peek(resumes), None))
         segments, _ = yield from self._recognize(self._peek(WINDOW))
         return Transcript(
             self._agreement.interim("".join(segment.text for segment in segments)), []
@@ -105,22 +127,58 @@ class WindowedDecoder:
         # Having skipped, an open item may no longer fill a window, and waits for more.
         if found and (end is not None or available() > WINDOW):
             samples = self._peek(min(available(), WINDOW))
-            if available() > WINDOW:
+            if resumes := self._after_long_pause(samples):
+                samples = samples[:resumes]
+            elif available() > WINDOW:
                 samples = samples[: find_pause(samples, _EARLIEST_CUT)]
-            segments, self.language = yield from self._recognize(samples)
-            self._item_language = self.language
-            text = self._agreement.finalize("".join(segment.text for segment in segments))
-            transcript = Transcript(
-                text, [segment.shifted(self.position / RATE) for segment in segments]
-            )
-            self._drop(self._covered(samples, segments))
+            transcript = yield from self._finalize(samples, end)
         if self.position == end:
             self._begin_item()
         return transcript
 
+    def _finalize(self, samples: Samples, end: int | None) -> Resumable[Transcript]:
+        """Transcribe the first of the buffered samples, and drop those that the text covers."""
+        segments, language = yield from self._recognize(samples)
+        if self._last_language is None:
+            self.languages = []
+        if language and language not in self.languages:
+            self.languages.append(language)
+        self._last_language = language
+        shifted = [segment.shifted(self.position / RATE) for segment in segments]
+        self._drop(self._covered(samples, segments))
+        text = "".join(segment.text for segment in segments)
+        return Transcript(self._agreement.finalize(text, is_cut=self.position != end), shifted)
+
+    def _after_long_pause(self, samples: Samples) -> int | None:
+        """Where speech is about to resume after a long pause, if the language may change there.
+
+        The pause stays with the speech before it, since it may hold what the detector misses.
+        """
+        if self.options.language:
+            return None
+        starts = self._spoken_seconds(samples)[_TELLING_SECONDS - 1 :]
+        for earlier, later in itertools.pairwise(starts):
+            if later - (earlier + RATE) >= _LONG_PAUSE:
+                return later - _LEAD
+        return None
+
+    def _spoken_seconds(self, samples: Samples) -> list[int]:
+        """Where each second that begins with speech starts. The rest of it is not examined."""
+        starts, position = [], 0
+        while (gap := self._detector.first_speech(samples[position:])) is not None:
+            starts.append(position + gap)
+            position += gap + RATE
+        return starts
+
     def _recognize(self, samples: Samples) -> Resumable[WindowResult]:
-        options = replace(self.options, language=self.options.language or self._item_language)
-        segments, language = yield from self._recognizer.recognize(amplify_quiet(samples), options)
+        prior = None
+        if self._last_language and not self.options.language:
+            is_brief = len(self._spoken_seconds(samples)) < _TELLING_SECONDS
+            odds = _SWITCH_ODDS_IF_BRIEF if is_brief else _SWITCH_ODDS
+            prior = LanguagePrior(self._last_language, odds)
+        segments, language = yield from self._recognizer.recognize(
+            amplify_quiet(samples), self.options, prior
+        )
         return WindowResult(_with_monotonic_times(segments, len(samples) / RATE), language)
 
     def _covered(self, samples: Samples, segments: list[Segment]) -> int:
@@ -137,14 +195,16 @@ class WindowedDecoder:
         """Drop what comes before the first speech, and say whether there is any."""
         first = 0 if self.options.is_probe else self._detector.first_speech(samples)
         if first is None and ends_item:
-            self._drop(len(samples))
+            count = len(samples)
         else:
-            self._drop(max((len(samples) if first is None else first) - _LEAD, 0))
+            count = max((len(samples) if first is None else first) - _LEAD, 0)
+        self.num_skipped += count_audible(samples[:count])
+        self._drop(count)
         return first is not None
 
     def _begin_item(self) -> None:
         self._agreement = LocalAgreement()
-        self._item_language = None
+        self._last_language = None
 
     def _peek(self, count: int) -> Samples:
         if len(self._chunks) != 1:

@@ -1,4 +1,4 @@
-"""LocalAgreement: interim text only grows, and loses no word."""
+"""LocalAgreement: interim text only grows, and neither loses nor repeats a word."""
 
 import pytest
 
@@ -34,21 +34,31 @@ def test_a_last_pass_that_words_the_start_otherwise_doubles_nothing():
             " It costs $25 a month per user",
             " month per user",
         ),
+        (" I want to go", " I wanna go home", " go home"),
+        (" It costs twenty five dollars a", " It costs $25 a month", " a month"),
+        (" It costs $25 every", " It costs twenty five dollars every month", " every month"),
+        (" We cannot do", " We can not do that", " do that"),
+        (" We can not do", " We cannot do that", " do that"),
+        (" Meet John Smyth at", " Meet Jon Smith tomorrow", " tomorrow"),
+        (" That is all right now", " That's alright now then", " now then"),
+        (" So we", " So then we left", " then we left"),
+        (" no no no", " No, no, no, no.", " no, no."),
         (" Thank you all so very much", " Do not", " Do not"),
     ],
 )
-def test_a_rewording_loses_nothing(hypothesis, final, rest):
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_a_rewording_loses_and_repeats_nothing(hypothesis, final, rest, is_cut):
     agreement = LocalAgreement()
     for _ in range(2):
         agreement.interim(hypothesis)
-    assert agreement.finalize(final) == rest
+    assert agreement.finalize(final, is_cut) == rest
 
 
 def test_words_sent_beyond_a_cut_are_not_sent_again():
     agreement = LocalAgreement()
     for _ in range(2):
         agreement.interim(" one two three four five")
-    assert agreement.finalize(" one two") == ""
+    assert agreement.finalize(" one too", is_cut=True) == ""
     assert agreement.finalize(" three four five six") == " five six"
 
 

@@ -34,7 +34,7 @@ def words_in(samples, before=0.0):
 
 
 class FakeRecognizer:
-    def recognize(self, samples, options):
+    def recognize(self, samples, options, prior):
         yield from range(2)
         words = words_in(samples)
         return WindowResult([Segment(at / RATE, at / RATE + 0.5, word) for at, word in words], "en")
@@ -166,7 +166,7 @@ def test_a_commit_drops_an_interim_pass_and_costs_one_pass(monkeypatch):
     queue.commit()
     assert queue.urgent
     events = [event for _ in range(3) for event in queue.step()]
-    assert (len(passes), events[-1]) == (2, Completed(0, "en"))
+    assert (len(passes), events[-1]) == (2, Completed(0, "en", ["en"]))
 
 
 @both_kinds
@@ -197,3 +197,36 @@ def test_speech_that_a_pass_left_out_gets_another(monkeypatch):
     monkeypatch.setattr(FakeRecognizer, "recognize", lazy)
     items = [{"words": 45, "cuts": [], "clear": False}]
     check_the_rules(CommitQueue(DECODERS["windowed"]()), items, [0])
+
+
+@pytest.mark.parametrize("live", [False, True])
+@pytest.mark.parametrize(
+    ("language", "windows"),
+    [(None, [(5, None), (4, ("en", 2)), (1, ("en", 100))]), ("en", [(10, None)])],
+)
+def test_a_long_pause_ends_a_window_unless_the_language_is_given(
+    monkeypatch, live, language, windows
+):
+    seen, recognize = [], FakeRecognizer.recognize
+
+    def watched(self, samples, options, prior):
+        seen.append((len(words_in(samples)), prior))
+        return recognize(self, samples, options, prior)
+
+    monkeypatch.setattr(FakeRecognizer, "recognize", watched)
+    queue = CommitQueue(DECODERS["windowed"](TranscriptionOptions(language=language, live=live)))
+    pause, words = np.zeros(4 * RATE, np.float32), list(map(spoken, range(10)))
+    # The first word is too little to tell a language by, and stays with those after it.
+    queue.append(
+        np.concatenate([words[0], pause, *words[1:5], pause, *words[5:9], pause, words[9]])
+    )
+    if live:
+        # One pass, which is not yet the last.
+        for _ in range(3):
+            queue.step()
+        assert seen == windows[:1]
+    else:
+        queue.commit()
+        while queue.has_work():
+            queue.step()
+        assert seen == windows

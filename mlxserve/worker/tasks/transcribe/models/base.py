@@ -14,10 +14,11 @@ from mlx_lm.utils import dequantize_model
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.loading import load_weights
 from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.notices import Notice
 from mlxserve.protocol.transcription import RATE, Segment, TranscriptionOptions, Word
 from mlxserve.worker.tasks.transcribe.commits import AudioDecoder, Resumable, Samples
 from mlxserve.worker.tasks.transcribe.vad import VoiceDetector
-from mlxserve.worker.tasks.transcribe.windowed import WindowedDecoder, WindowResult
+from mlxserve.worker.tasks.transcribe.windowed import LanguagePrior, WindowedDecoder, WindowResult
 
 # For families whose own default would cut a window's text short.
 _MAX_TOKENS = 1024
@@ -25,6 +26,16 @@ _MAX_TOKENS = 1024
 _LANGUAGE_OPTIONS = {
     "canary": ["source_lang", "target_lang"],
     "granite_speech": ["source_language"],
+}
+# The TranscriptionOptions that each family's `generate` has a use for.
+_FAMILY_OPTIONS = {
+    "canary": ["language"],
+    "cohere_asr": ["language"],
+    "granite_speech": ["language", "keywords"],
+    "parakeet": ["words"],
+    "parakeet_tdt": ["words"],
+    "qwen3_asr": ["language", "keywords"],
+    "sensevoice": ["language"],
 }
 
 
@@ -66,7 +77,17 @@ class SpeechModel:
         """A decoder for one new stream of audio."""
         return WindowedDecoder(self, self._detector, options)
 
-    def recognize(self, samples: Samples, options: TranscriptionOptions) -> Resumable[WindowResult]:
+    def notices(self, options: TranscriptionOptions) -> list[Notice]:
+        """Say which of a request's hints the model will not get. It transcribes without them."""
+        return [
+            Notice(f"left out `{name}`: this model takes no such hint", name)
+            for name in ("language", "languages", "keywords")
+            if getattr(options, name) and name not in self.supported_options
+        ]
+
+    def recognize(
+        self, samples: Samples, options: TranscriptionOptions, prior: LanguagePrior | None = None
+    ) -> Resumable[WindowResult]:
         """Transcribe one window."""
         raise NotImplementedError
 
@@ -82,7 +103,7 @@ class GenericSpeechModel(SpeechModel):
     def __init__(self, checkpoint: Checkpoint, trusted: bool) -> None:
         super().__init__(checkpoint, trusted)
         self._family = checkpoint.config["model_type"]
-        self.supported_options = ("words",) if self._family.startswith("parakeet") else ()
+        self.supported_options = _FAMILY_OPTIONS.get(self._family, [])
         if self._family == "voxtral":
             raise ServeError(
                 "this Voxtral needs PyTorch, which mlxserve does not use: try Voxtral Realtime",
@@ -90,9 +111,13 @@ class GenericSpeechModel(SpeechModel):
                 "model",
             )
 
-    def recognize(self, samples: Samples, options: TranscriptionOptions) -> Resumable[WindowResult]:
+    def recognize(
+        self, samples: Samples, options: TranscriptionOptions, prior: LanguagePrior | None = None
+    ) -> Resumable[WindowResult]:
         yield from ()
         offered = {"max_tokens": _MAX_TOKENS, "dtype": self._dtype}
+        if options.keywords:
+            offered["hotwords"] = options.keywords
         if code := options.language:
             name = LANGUAGES[code].title() if self._family == "qwen3_asr" else code
             offered |= dict.fromkeys(_LANGUAGE_OPTIONS.get(self._family, ["language"]), name)

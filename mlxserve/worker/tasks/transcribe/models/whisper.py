@@ -1,6 +1,6 @@
 """Whisper, run a layer and a token at a time, since its own `generate` cannot be interrupted."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -18,16 +18,19 @@ from transformers import AutoTokenizer
 from mlxserve.hub.checkpoint.files import read_json
 from mlxserve.hub.checkpoint.weights import weight_files
 from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.protocol.notices import Notice
 from mlxserve.protocol.transcription import RATE, Segment, TranscriptionOptions, Word
 from mlxserve.worker.tasks.transcribe.commits import Resumable, Samples
 from mlxserve.worker.tasks.transcribe.models.base import SpeechModel
 from mlxserve.worker.tasks.transcribe.models.whisper_tokens import TimestampRules, split_segments
-from mlxserve.worker.tasks.transcribe.windowed import WindowResult
+from mlxserve.worker.tasks.transcribe.windowed import LanguagePrior, WindowResult
 
 # Text that compresses this well is a loop. Whisper's own 2.4 takes a speaker's refrain for one.
 _MAX_COMPRESSION_RATIO = 4.0
 _FALLBACK_TEMPERATURES = (0.2, 0.4, 0.6, 0.8)
 _MULTILINGUAL_VOCABULARY = 51865
+# The start of the earlier text, the start of the transcript, its language and its task.
+_CONTROL_TOKENS = 4
 
 
 class _LaunchedStep(NamedTuple):
@@ -51,6 +54,9 @@ class Whisper(SpeechModel):
         self.supported_options = [
             "words",
             "prompt",
+            "keywords",
+            "language",
+            "languages",
             "temperature",
             *["translate"] * self._multilingual,
         ]
@@ -59,6 +65,7 @@ class Whisper(SpeechModel):
         )
         self._rules = TimestampRules(self._tokenizer("en", False), self._dims.n_vocab)
         self.context_length, self.end_token = self._dims.n_text_ctx, self._rules.end
+        self._max_hint_tokens: int = self._dims.n_text_ctx // 2 - _CONTROL_TOKENS
 
     def _build(self, folder: Path, float32: bool) -> Any:
         """Build and load the model.
@@ -80,16 +87,27 @@ class Whisper(SpeechModel):
             module.set_alignment_heads(listed)
         return module
 
-    def recognize(self, samples: Samples, options: TranscriptionOptions) -> Resumable[WindowResult]:
+    def notices(self, options: TranscriptionOptions) -> list[Notice]:
+        if (count := len(self._hint(options))) <= self._max_hint_tokens:
+            return []
+        field = "prompt" if options.prompt else "keywords"
+        cause = f"the hints have {count} tokens, and the model reads {self._max_hint_tokens}"
+        return [Notice(f"left out the start of `{field}`: {cause}", field)]
+
+    def recognize(
+        self, samples: Samples, options: TranscriptionOptions, prior: LanguagePrior | None = None
+    ) -> Resumable[WindowResult]:
         """Transcribe one window, and retry at higher temperatures while the text loops."""
         features, frames = yield from self._encode(samples)
-        language = options.language or self._detect_language(features)
+        candidates = options.languages or self.languages
+        language = options.language or self._detect_language(features, candidates, prior)
+        hint = self._hint(options)[-self._max_hint_tokens :]
         tokenizer = self._tokenizer(language, options.translate)
         fallbacks = [
             fallback for fallback in _FALLBACK_TEMPERATURES if fallback > options.temperature
         ]
         for temperature in (options.temperature, *fallbacks):
-            whole = yield from self._decode(features, tokenizer, options.prompt, temperature)
+            whole = yield from self._decode(features, tokenizer, hint, temperature)
             if whole.compression_ratio < _MAX_COMPRESSION_RATIO:
                 break
         truncated = len(whole.tokens) == self._dims.n_text_ctx // 2
@@ -132,27 +150,41 @@ class Whisper(SpeechModel):
             hidden, _, _ = block(hidden)
         return encoder.ln_post(hidden), frames
 
-    def _detect_language(self, features: mx.array) -> str:
+    def _hint(self, options: TranscriptionOptions) -> list[int]:
+        """The prompt and the keywords, which Whisper takes as the text before its window."""
+        keywords = ", ".join(options.keywords) + "." if options.keywords else ""
+        text = f"{(options.prompt or '').strip()} {keywords}".strip()
+        if not text:
+            return []
+        # Text only: a control token that was typed in the prompt must not act as one.
+        tokens = self._hf_tokenizer.encode(
+            " " + text, add_special_tokens=False, split_special_tokens=True
+        )
+        return [token for token in tokens if token < self._rules.end]
+
+    def _detect_language(
+        self, features: mx.array, candidates: Collection[str], prior: LanguagePrior | None
+    ) -> str:
+        """Return the likeliest of the candidates."""
         if not self._multilingual:
             return "en"
         tokenizer = self._tokenizer("en", False)
         logits = self._module.logits(mx.array([[tokenizer.sot]]), features)[0, 0]
-        best = int(mx.argmax(logits[mx.array(tokenizer.all_language_tokens)]))
-        return str(tokenizer.all_language_codes[best])
+        listed = zip(tokenizer.all_language_codes, tokenizer.all_language_tokens, strict=False)
+        tokens: dict[str, int] = {code: token for code, token in listed if code in candidates}
+        probabilities = mx.softmax(logits[mx.array(list(tokens.values()))].astype(mx.float32))
+        if prior and prior.code in tokens:
+            probabilities[list(tokens).index(prior.code)] *= prior.weight
+        return list(tokens)[int(probabilities.argmax())]
 
     def _decode(
-        self, features: mx.array, tokenizer: Any, prompt: str | None, temperature: float
+        self, features: mx.array, tokenizer: Any, hint: list[int], temperature: float
     ) -> Resumable[Segment]:
         """Decode a window into one segment, with its tokens and scores but no times yet."""
         limit = self._dims.n_text_ctx // 2
         prefix = list(tokenizer.sot_sequence)
-        if prompt:
-            # Text only: a control token that was typed in the prompt must not act as one.
-            hint = self._hf_tokenizer.encode(
-                " " + prompt.strip(), add_special_tokens=False, split_special_tokens=True
-            )
-            hint = [token for token in hint if token < tokenizer.eot]
-            prefix = [tokenizer.sot_prev, *hint[-(limit - len(prefix) - 1) :], *prefix]
+        if hint:
+            prefix = [tokenizer.sot_prev, *hint, *prefix]
         tokens: list[int] = []
         total, no_speech = 0.0, 0.0
         steps = self._launch_steps(features, prefix, temperature, limit)
