@@ -156,12 +156,14 @@ def test_pictures_clips_and_sound(user, models, tmp_path):
         picture.unlink()
         assert "Attached" in chat(f"/video {clip}")
         assert "clip 1: 2 frames" in chat(f"/audio '{sound}' And these?")
+        assert f"Attached {sound}" in chat(f'Is "{sound}" loud?')
         kinds = [
             [part.get("text", part["type"]) for part in question] for question in chat.questions()
         ]
         assert kinds == [
             ["image_url", "What's this?"],
             ["image_url", "video_url", "audio_url", "And these?"],
+            ["audio_url", f'Is "{sound}" loud?'],
         ]
         chat.leave("\x04")
     assert not (tmp_path / "chat-history").exists()

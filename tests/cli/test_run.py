@@ -11,11 +11,16 @@ import psutil
 import pytest
 from openai.types.chat import ChatCompletion
 
+from mlxserve.cli.chat.files import mentioned
 from mlxserve.cli.served import find_served
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.settings.sources import Config
 from tests.support.checkpoints import RECITAL
+from tests.support.documents import pdf
+from tests.support.hub import write
+from tests.support.media import asking, clip, encoded, noise, part
 from tests.support.server import COMMAND, environment, mlxserve
+from tests.support.speech import chirps, recording
 
 
 def test_the_answer_goes_to_stdout_and_the_counts_to_stderr(models):
@@ -81,6 +86,44 @@ def test_a_schema_and_an_attachment_reach_the_server(models, server, tmp_path):
     assert json.loads(json.loads(result.stdout)["choices"][0]["message"]["content"]) == {
         "a": "\u2028"
     }
+
+
+def test_a_file_that_is_named_or_piped_is_attached(models, server, tmp_path):
+    (tmp_path / "red.png").write_bytes(picture := encoded(noise(0)))
+    question = f"What colour is {tmp_path / 'red.png'}?"
+    command = [COMMAND, "run", models / "qwen3-vl", "-n", "1", "--json", *map(str, on(server))]
+    expected = server.chat("qwen3-vl", asking(part("image", picture), question)).usage.prompt_tokens
+
+    named = subprocess.run([*command, question], input=b"", capture_output=True, env=environment())
+    assert f"Attached {tmp_path / 'red.png'}\n".encode() in named.stderr
+    assert json.loads(named.stdout)["usage"]["prompt_tokens"] == expected
+
+    (tmp_path / "red.png").unlink()
+    piped = subprocess.run(
+        [*command, question], input=picture, capture_output=True, env=environment()
+    )
+    assert b"Attached standard input" in piped.stderr and b"no such file" in piped.stderr
+    assert json.loads(piped.stdout)["usage"]["prompt_tokens"] == expected
+
+    refused = subprocess.run(command, input=b"caf\xe9", capture_output=True, env=environment())
+    assert refused.returncode == 1 and b"standard input is not text in UTF-8" in refused.stderr
+
+
+def test_which_files_a_sentence_names(tmp_path, monkeypatch, capsys):
+    files = {
+        "a b.png": encoded(noise(0)),
+        "blob": clip([noise(0)]),
+        "c.pdf": pdf("One"),
+        "d.wav": recording(chirps(1)),
+        "e.ts": b"let a = 1",
+    }
+    monkeypatch.chdir(write(tmp_path, files))
+    text = r"It's 'a b.png', ./a\ b.png (./blob), `c.pdf` or d.wav? See ./e.ts and /v1/models."
+    found = [("image", "a b.png"), ("video", "./blob"), ("document", "c.pdf"), ("audio", "d.wav")]
+    assert mentioned(text, {}, []) == found
+    assert capsys.readouterr().err.startswith("Warning: ./e.ts is not attached")
+    assert mentioned(text, {"image": "no tower"}, ["./d.wav"]) == [("document", "c.pdf")]
+    assert capsys.readouterr().err.count("this model takes no pictures") == 2
 
 
 def test_its_own_copy_reads_what_the_server_may_not_and_cut_json_is_an_error(models, server):

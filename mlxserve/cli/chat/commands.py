@@ -51,7 +51,7 @@ async def handle_line(state: ChatState, line: str) -> None:
         await _attach(state, *found)
     elif text or state.attached:
         # Pasted code keeps the indent of its first line.
-        await state.send(line.rstrip())
+        await _attach_and_send(state, line.rstrip())
 
 
 async def _command(state: ChatState, name: str, rest: str) -> None:
@@ -107,7 +107,15 @@ async def _attach(state: ChatState, media: list[tuple[str, str]], text: str) -> 
     for kind, location in media:
         await state.attach(kind, location)
     if text:
-        await state.send(text)
+        await _attach_and_send(state, text)
+
+
+async def _attach_and_send(state: ChatState, text: str) -> None:
+    """Send a message, with the files that it names."""
+    waiting = [item.label for item in state.attached]
+    for kind, location in files.mentioned(text, state.unsupported_inputs, waiting):
+        await state.attach(kind, location)
+    await state.send(text)
 
 
 def _file_name(text: str) -> str:

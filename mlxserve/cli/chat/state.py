@@ -15,6 +15,7 @@ class ChatState:
 
     def __init__(self, backend: Backend, conversation: Conversation) -> None:
         self._backend = backend
+        self.unsupported_inputs = backend.entry.unsupported_inputs
         self.conversation = conversation
         self.attached: list[Attachment] = []
         # How many of the first messages no longer fit in the context. /save still writes them.

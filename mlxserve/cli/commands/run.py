@@ -11,10 +11,11 @@ from pathlib import Path
 from mlxserve.api.dialects.openai.replies import ChatCompletionWriter, TextCompletionWriter
 from mlxserve.cli.answer import Answer, aside, usage_summary
 from mlxserve.cli.backend import Backend
-from mlxserve.cli.chat.files import attachment
+from mlxserve.cli.chat.files import attachment, mentioned, piped_attachment
 from mlxserve.cli.conversation import Conversation, user_message
 from mlxserve.cli.resolve import own_router
 from mlxserve.cli.served import find_served
+from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.notices import notices_field
 from mlxserve.settings.sources import Config
@@ -36,6 +37,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
             conversation.request()
             use = _answer
         router, entry = own_router(config)
+        _attach_mentioned(conversation, arguments, entry)
 
         async def run() -> None:
             served = await find_served(router.config, entry) if arguments.server else None
@@ -56,15 +58,19 @@ async def _chat(
 
 
 def _add_prompt(conversation: Conversation, arguments: argparse.Namespace) -> None:
-    """Give the conversation its prompt, with any piped text and the media flags."""
+    """Give the conversation its prompt, with whatever is piped in and the media flags."""
     media = arguments.media or []
-    piped = "" if any(_is_stdin(location) for _, location in media) else _piped()
+    content = b""
+    if sys.stdin and not sys.stdin.isatty() and not any(_is_stdin(path) for _, path in media):
+        content = sys.stdin.buffer.read()
+    piped_file = piped_attachment(content)
+    piped = "" if piped_file else _piped_text(content)
     text = f"{piped.rstrip(os.linesep)}\n\n{arguments.prompt}" if piped and arguments.prompt else ""
     text = text or arguments.prompt or piped
-    if not text and not media:
+    if not text and not media and not piped_file:
         raise ServeError("give a prompt with -p, or on standard input")
     if arguments.raw:
-        if arguments.system or media or arguments.think is not None:
+        if arguments.system or media or piped_file or arguments.think is not None:
             raise ServeError("--system, --think and media need the template, which --raw turns off")
         conversation.raw = text
         return
@@ -72,14 +78,35 @@ def _add_prompt(conversation: Conversation, arguments: argparse.Namespace) -> No
         attachment(kind, where, f"--{'file' if kind == 'document' else kind} {where[:200]}")
         for kind, where in media
     ]
+    if piped_file:
+        attached.append(piped_file)
+        aside(f"Attached {piped_file.label}")
     conversation.messages.append(user_message(text, attached))
 
 
-def _piped() -> str:
-    """The text on standard input, unless that is a terminal."""
-    if not sys.stdin or sys.stdin.isatty():
-        return ""
-    return sys.stdin.buffer.read().decode("utf-8-sig", errors="replace")
+def _piped_text(content: bytes) -> str:
+    with contextlib.suppress(UnicodeDecodeError):
+        if b"\0" not in content:
+            return content.decode("utf-8-sig")
+    raise ServeError(
+        "standard input is not text in UTF-8, nor a picture, a video, a recording or a PDF. "
+        "`iconv -t UTF-8` converts text"
+    )
+
+
+def _attach_mentioned(
+    conversation: Conversation, arguments: argparse.Namespace, entry: Entry
+) -> None:
+    """Attach the files that the typed prompt names. Piped text may be anyone's, and names none."""
+    if not arguments.prompt or arguments.raw:
+        return
+    flagged = [location for _, location in arguments.media or []]
+    message = conversation.messages[-1]
+    for kind, path in mentioned(arguments.prompt, entry.unsupported_inputs, flagged):
+        if isinstance(message["content"], str):
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        message["content"].insert(-1, attachment(kind, path).part)
+        aside(f"Attached {path}")
 
 
 def _is_stdin(location: str) -> bool:
