@@ -2,7 +2,7 @@
 
 import { events, request } from "../shared/api.js";
 import { catalog } from "../shared/catalog.js";
-import { relabelled } from "../shared/words.js";
+import { noticeLines, relabelled } from "../shared/words.js";
 import { asPart } from "./attachments.js";
 import { labelOf, requestOptions } from "./settings.js";
 import { shownLine } from "./tree.js";
@@ -29,7 +29,7 @@ export async function answer(chat, onChange) {
   const message = line.at(-1);
   const controller = new AbortController();
   answering.set(chat.id, { message, controller });
-  Object.assign(message, { finish: null, error: null, refusedFile: null, usage: null, timings: null });
+  Object.assign(message, { finish: null, error: null, refusedFile: null, leftOut: null, usage: null, timings: null });
   const beat = () => {
     message.writtenAt = Date.now();
     onChange();
@@ -42,6 +42,7 @@ export async function answer(chat, onChange) {
     const response = await request("v1/chat/completions", { json, signal: controller.signal });
     const take = taker(message);
     for await (const chunk of events(response)) {
+      if (chunk.notices) message.leftOut = noticeLines(chunk.notices, (field) => fileAt(field, line, chat.settings)?.name);
       take(chunk);
       onChange();
     }

@@ -105,11 +105,12 @@ function reply(first, actions) {
   const reasoning = html("details", { class: "reasoning", ontoggle: drawThoughts }, summary, thoughts);
   const body = html("div", { class: "markdown answer" });
   const waiting = html("p", { class: "waiting" });
+  const leftOut = html("p", { class: "note", role: "status" });
   const problem = html("p", { class: "problem", role: "alert" });
   const footer = html("footer", { class: "row wrap" });
   const attributes = { class: "message assistant", "aria-label": "Answer", "data-id": message.id };
   const heading = html("header", {}, message.model);
-  const node = html("article", attributes, heading, reasoning, body, waiting, problem, footer);
+  const node = html("article", attributes, heading, reasoning, body, waiting, leftOut, problem, footer);
 
   const readAloud = readAloudButton(body);
   const drawBody = markdownIn(body);
@@ -146,6 +147,7 @@ function reply(first, actions) {
     drawBody(sourceOf(message), live);
     const loaded = catalog.find(message.model)?.status.value === "loaded";
     say(waiting, thinking && !message.reasoning && (loaded ? "Reading the prompt…" : "Loading the model…"));
+    explain(leftOut, message.leftOut);
     explain(problem, message.error);
     drawFooter(versions, busy, live, isLast, Boolean(voiceModel()), message.finish, message.error, message.usage);
   }

@@ -28,6 +28,15 @@ export function relabelled({ message, field }, label) {
   return message.replace(`\`${field}\` (${label})`, () => `\`${field}\``).replace(`\`${field}\``, () => verbatim(label));
 }
 
+/** A reply's notices as lines, each after the name of the file that `nameOf` gives for its field. */
+export function noticeLines(notices, nameOf = () => null) {
+  const line = ({ message, param }) => {
+    const name = nameOf(param);
+    return name && !message.includes(name) ? `${verbatim(name)}: ${message}` : capitalized(message);
+  };
+  return notices.map(line).join("\n");
+}
+
 /** Like `say`, for such a message. */
 export function explain(node, text) {
   if (node.dataset.text !== (text || "")) node.replaceChildren(...withCode(text || ""));

@@ -7,7 +7,7 @@ import { icon } from "../shared/icons.js";
 import { thisTab } from "../shared/memory.js";
 import { ONCE } from "../shared/once.js";
 import { copyButton, iconButton, saveFile, toast } from "../shared/widgets.js";
-import { withCode } from "../shared/words.js";
+import { explain, withCode } from "../shared/words.js";
 import { loadRecording, openStore, remove, transcripts } from "./store.js";
 
 const FORMATS = ["txt", "srt", "vtt"];
@@ -110,6 +110,7 @@ function draw() {
   for (const button of byId("transcript-actions").children) {
     button.disabled = button.id === "clear" ? busy : !spoken().length;
   }
+  explain(byId("left-out"), shown.leftOut);
   byId("unfinished").hidden = busy || !shown.unfinished;
   list.dataset.empty = busy ? "Words appear here as you speak." : shown.unfinished ? "" : "No speech was heard.";
   const segments = shown.segments.filter(({ text, open }) => text.trim() || open);

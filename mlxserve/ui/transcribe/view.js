@@ -8,7 +8,7 @@ import { byId, onSingleClick, say } from "../shared/dom.js";
 import { clock, padded } from "../shared/format.js";
 import { acceptFiles } from "../shared/intake.js";
 import { lasting } from "../shared/memory.js";
-import { explain, relabelled } from "../shared/words.js";
+import { explain, noticeLines, relabelled } from "../shared/words.js";
 import { listen } from "./live.js";
 import { whyNoMicrophone } from "./microphone.js";
 import { addSound, files, save } from "./store.js";
@@ -20,7 +20,7 @@ const PHASES = {
   offline: "Still recording, though transcription has stopped…",
   finishing: "Finishing…",
 };
-const LABELS = { language: "Language", prompt: "Words to expect" };
+const LABELS = { language: "Language", prompt: "Words to expect", track: "Audio track" };
 // A refusal comes sooner than this, and should leave no recording behind.
 const WORTH_KEEPING_SECONDS = 2;
 
@@ -107,11 +107,13 @@ function take([file, ...others], earlier) {
 async function upload(file, earlier, signal) {
   const form = new FormData();
   const fields = { ...options(), response_format: "verbose_json", include: "words", file };
+  if (byId("track").value && !earlier) fields.track = byId("track").value;
   for (const [name, value] of Object.entries(fields)) form.append(name, value);
   const route = byId("translate").checked ? "translations" : "transcriptions";
   const reply = await requestJson(`v1/audio/${route}`, { form, signal });
   const segments = reply.segments.map(({ start, end, text, words }) => ({ start, end, text, words }));
-  const transcript = { ...(earlier ?? newTranscript(file.name)), segments, unfinished: false };
+  const leftOut = noticeLines(reply.notices ?? []);
+  const transcript = { ...(earlier ?? newTranscript(file.name)), segments, leftOut, unfinished: false };
   files.set(transcript.id, file);
   save(transcript);
   showTranscript(transcript);
