@@ -17,6 +17,7 @@ import pytest
 from mlx.utils import tree_flatten
 
 from mlxserve.engine.spec_decode.drafter import Drafter
+from mlxserve.engine.spec_decode.loading import load_drafter
 from tests.support import checkpoints, drafters, reference
 from tests.support.engine import Rig
 
@@ -109,6 +110,8 @@ def root(tmp_path_factory):
 def test_drafts_are_accepted_only_if_the_wiring_is_right(root, name, monkeypatch):
     target, files = trained_pair(root, name)
     assert acceptance(target, files) > 0.9
+    with mock.patch("tests.support.engine.load_drafter", functools.partial(load_drafter, bits=4)):
+        assert acceptance(target, files) > 0.9
     note = Drafter.note
 
     def with_other_rows_states(drafter, batch, output, feed):

@@ -7,6 +7,7 @@ import pytest
 from mlxserve.hub.catalog.catalog import scan_served
 from mlxserve.hub.checkpoint.drafters import TRAINED_KEY, trained_folder
 from mlxserve.hub.checkpoint.footprint import footprint
+from mlxserve.settings.declared import Settings
 from mlxserve.settings.sources import Config
 from tests.support import drafters
 from tests.support.hub import WEIGHTS, User, changed, write
@@ -28,6 +29,7 @@ def listed(tmp_path, monkeypatch):
     write(folder / "plain", files(model_type="llama"))
     write(folder / "headed", files(model_type="qwen3_5") | {"mtp.safetensors": WEIGHTS})
     write(folder / "org" / "helper", files(model_type="gemma4_assistant"))
+    write(folder / "odd", files(model_type="qwen3", dflash_config={"target_layer_ids": 3}))
     write(folder / "wide", files(model_type="gemma4_assistant", backbone_hidden_size=16))
 
     def describe(name, **given):
@@ -55,6 +57,7 @@ def listed(tmp_path, monkeypatch):
         ),
         ("plain", {"draft_model": "helper"}, "Gemma assistant helper", None),
         ("plain", {"draft_model": "wide"}, "Gemma assistant wide", "wrong_drafter"),
+        ("plain", {"draft_model": "odd"}, None, None),
         ("plain", {"draft_model": "org/absent"}, None, None),
         ("wide", {"draft_model": "helper"}, None, None),
     ],
@@ -63,6 +66,17 @@ def test_the_drafter_is_part_of_the_verdict(listed, name, settings, drafter, pro
     entry, found = listed(name, **settings)
     assert (entry.drafter and entry.drafter.name, found and found.kind) == (drafter, problem)
     assert entry.memory_bytes == (PAIRED if drafter else ALONE)
+
+
+def test_a_drafters_cache_shortens_the_usable_context(listed, tmp_path):
+    layers = {"num_hidden_layers": 2, "num_attention_heads": 1, "max_position_embeddings": 10**9}
+    write(tmp_path / "models" / "deep", files(model_type="llama", **layers))
+    write(tmp_path / "models" / "block", files(model_type="qwen3", dflash_config={}, **layers))
+    alone, paired = (
+        listed("deep", draft_model=name)[0].usable_context(Settings(), 2**30)
+        for name in ("", "block")
+    )
+    assert paired == pytest.approx(alone / 2, rel=0.01)
 
 
 def test_a_head_is_listed_as_soon_as_it_is_trained(listed, tmp_path):

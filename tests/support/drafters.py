@@ -64,6 +64,11 @@ MIXED_LAYERS = {"layer_types": ["sliding_attention", "full_attention"], "sliding
 DFLASH2 = DFLASH | {
     "architectures": ["DFlash2DraftModel"],
     "no_rope_layers": [1],
+    # As published. mlx-vlm counts this window from the block's start, and its authors from each
+    # token, so it is longer than any test's sequence.
+    "layer_types": ["sliding_attention"] * 2,
+    "sliding_window": 256,
+    "is_causal": False,
     "dflash_config": DFLASH["dflash_config"]
     | {
         "conv_kernel_size": 2,
@@ -259,7 +264,7 @@ def as_its_authors_read_it(config):
     """A copy of a config, which tells mlx-vlm what it would otherwise get wrong."""
     config = json.loads(json.dumps(config))
     if "layer_types" in config:
-        config["is_causal"] = None
+        config.setdefault("is_causal", None)
     if "aux_hidden_state_layer_ids" in config:
         config["aux_hidden_state_layer_ids"] = [n - 1 for n in config["aux_hidden_state_layer_ids"]]
     return config

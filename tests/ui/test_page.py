@@ -420,6 +420,15 @@ def test_models_are_listed_loaded_plotted_and_unloaded(user, site):
     assert not [url for url in requested if "/props" in url]
 
 
+def test_a_drafter_that_looks_broken_is_pointed_out(user, site):
+    listing = site.http.get("/models").json()
+    for model in listing["data"]:
+        model["drafter"] = {"name": "MTP head", "acceptance": 0.01, "looks_broken": True}
+    user.page.route(f"{site.url}/models", lambda route: route.fulfill(json=listing))
+    row = user.open("models").get_by_role("listitem", name="talker")
+    expect(row).to_contain_text("drafter: MTP head (1% accepted, looks broken)")
+
+
 def test_the_keyboard_reaches_the_views_and_the_theme(visit):
     def background():
         return page.evaluate("getComputedStyle(document.body).backgroundColor")

@@ -214,8 +214,11 @@ class Entry:
 
     def usable_context(self, settings: Settings, memory: int) -> int | None:
         """Estimate the context length within `memory`, for a model that no worker has opened."""
-        token_bytes = self.cache_shape.token_bytes(2, settings.kv_bits)
-        fixed_bytes = self.cache_shape.fixed_bytes(2)
+        shapes = [self.cache_shape]
+        if self.drafter:
+            shapes.append(self.drafter.cache_shape)
+        token_bytes = sum(shape.token_bytes(2, settings.kv_bits) for shape in shapes)
+        fixed_bytes = sum(shape.fixed_bytes(2) for shape in shapes)
         fitting = fitting_context(memory, self.weight_bytes, token_bytes, fixed_bytes)
         limits = (self.context_length, settings.context_length, not settings.hostfile and fitting)
         return min(filter(None, limits), default=None)
