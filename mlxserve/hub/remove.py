@@ -20,7 +20,7 @@ from mlxserve.settings.declared import Settings, flag_name
 from mlxserve.settings.sources import Config
 from mlxserve.system.disk_cache import DiskCacheFolder
 
-# The settings that name a model which another needs. A server does not start without it.
+# The settings that name a model which another needs.
 _HELPER_SETTINGS = ("draft_model", "video_transcriber")
 
 
@@ -97,8 +97,7 @@ def require_unneeded(removal: Removal, catalog: Catalog, config: Config) -> None
     for setting, name in _helpers(config):
         if _is_lost(name, removal, catalog):
             raise ServeError(
-                f"{removal.name} was not removed: it is named by {setting}, and the server would "
-                "not start without it. Take that out first"
+                f"{removal.name} was not removed: it is in use, as {setting}. Take that out first"
             )
 
 

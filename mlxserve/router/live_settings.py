@@ -108,6 +108,7 @@ class LiveSettings:
         if edits := list(_edits(self._config, edited)):
             _log_edits(edits, edited)
             await self._apply(edited)
+        self._config.missing_drafters = edited.missing_drafters
 
     def _log_warnings(self) -> None:
         warnings = self.warnings
@@ -132,7 +133,8 @@ class LiveSettings:
             name for name in changed(old.settings(), new.settings()) if name in NEEDS_RESTART
         ]
         kept = {name: getattr(old.settings(), name) for name in waiting}
-        new = with_draft_folders(replace(new, file=new.file | kept), _refuse_download)
+        new = replace(new, file=new.file | kept)
+        new = with_draft_folders(new, _refuse_download, may_lack=_lost_drafters(old))
         check_one_model_settings(new.settings())
         if old.resolved.find:
             new.resolve_sections(old.resolved.find)
@@ -204,6 +206,13 @@ def _check_file(name: str, value: str | None) -> None:
         read_chat_template(value)
     elif value and OPTIONS[name].metavar == "FILE" and not Path(value).is_file():
         raise ServeError(f"`{name}`: there is no file {value}")
+
+
+def _lost_drafters(config: Config) -> set[str]:
+    """The sections whose drafter is not on disk. That is no fault of the next edit."""
+    folders = {section: values.get("draft_model") for section, values in config.sections.items()}
+    deleted = {name for name, folder in folders.items() if folder and not Path(folder).exists()}
+    return deleted | set(config.missing_drafters)
 
 
 def _refuse_download(name: str, settings: Settings) -> NoReturn:

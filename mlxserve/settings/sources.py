@@ -47,6 +47,8 @@ class Config:
     # The settings file, which need not exist if it is the default one.
     path: Path | None = None
     resolved: ResolvedSections = field(default_factory=ResolvedSections, compare=False)
+    # The sections whose `draft_model` could not be found, each with the cause.
+    missing_drafters: dict[str, str] = field(default_factory=dict, compare=False)
     # By the sections that apply, since a listing asks for hundreds of models' settings.
     _merged: dict[tuple[_Names, _Names], Settings] = field(
         default_factory=dict, init=False, repr=False, compare=False
@@ -85,6 +87,8 @@ class Config:
             f'[models."{section}"] in the settings file applies to no model: {cause}'
             for section, cause in self.resolved.failures.items()
         ]
+        for section, cause in self.missing_drafters.items():
+            warnings.append(f'[models."{section}"] runs without its drafter: {cause}')
         for section, model in self.resolved.models.items():
             if self.sections.get(section, {}).get("trust_remote_code"):
                 warnings.append(

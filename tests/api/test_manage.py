@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.hub import MODEL, WEIGHTS, assert_fails, cached, changed, interrupted, write
 from tests.support.owner import SETTINGS, owned_server
-from tests.support.server import HELLO, eventually
+from tests.support.server import HELLO, Server, eventually
 
 # Large enough that some of it is on disk when its transfer stalls halfway.
 BIG = changed({"notes.txt": bytes(24 * 2**20)})
@@ -175,8 +175,14 @@ def test_a_drafter_that_the_settings_name_is_not_deleted(site, owner, edit):
     edit('[models.other]\ndraft_model = "helper"')
     refusal = owner.post("/models/delete", json={"model": "helper"}).json()["error"]["message"]
     assert "`draft_model` of other" in refusal
-    edit("")
-    owner.post("/models/delete", json={"model": "helper"}).raise_for_status()
+
+    # If another program deletes it, the other settings still apply and the server still starts.
+    shutil.rmtree(site.folder / "helper")
+    edit('models_max = 7\n[models.other]\ndraft_model = "helper"')
+    assert site.http.get("/props").json()["max_instances"] == 7
+    assert "runs without its drafter" in str(owner.get("/settings").json()["warnings"])
+    with Server("--models-dir", site.folder, **site.user.variables) as restarted:
+        eventually(lambda: "runs without its drafter" in restarted.log)
 
 
 def test_a_deletion_that_times_out_leaves_the_model_as_it_was(site, owner, edit):

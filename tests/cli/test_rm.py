@@ -112,7 +112,7 @@ def test_a_model_that_a_setting_needs_is_kept(user, folder):
         (f'video_transcriber = "{folder}/link"', "link"),
     ]:
         settings.write_text(line)
-        assert_fails(user("rm", "-y", name), "would not start", str(settings))
+        assert_fails(user("rm", "-y", name), "it is in use", str(settings))
     settings.write_text('[models.big]\ndraft_model = "org/small"')
     assert user("rm", "-y", "link").returncode == 0
     assert real.exists()

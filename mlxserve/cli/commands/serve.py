@@ -88,7 +88,7 @@ def router_for(config: Config, only: Entry | None) -> Router:
     for warning in allowlist.warnings:
         log.warning("%s", warning)
     return Router(
-        with_draft_folders(config, pull_model),
+        with_draft_folders(config, pull_model, may_lack=config.sections),
         MediaLoader(settings, allowlist),
         only,
         resolve_transcriber(settings),

@@ -3,7 +3,7 @@
 The name may be a path, and may cause a download. So a request's `model` must never come here.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -51,10 +51,13 @@ def resolve(name: str, settings: Settings, download: Downloader) -> Entry:
     raise ServeError(not_an_id(name)) if ":" in name else catalog.not_found(name)
 
 
-def with_draft_folders(config: Config, download: Downloader) -> Config:
+def with_draft_folders(
+    config: Config, download: Downloader, may_lack: Container[str] = ()
+) -> Config:
     """A copy of the config in which each draft model's name is replaced by its folder.
 
-    A worker can neither search the catalog nor download.
+    A worker can neither search the catalog nor download. A section in `may_lack` does without a
+    drafter that cannot be found, so that one model's loss does not stop the others.
     """
 
     def resolved(values: dict[str, Any]) -> dict[str, Any]:
@@ -66,10 +69,16 @@ def with_draft_folders(config: Config, download: Downloader) -> Config:
             raise ServeError(f"--draft-model: {error.message}") from error
         return values | {"draft_model": str(entry.path)}
 
-    sections = {name: resolved(values) for name, values in config.sections.items()}
-    return replace(
-        config, given=resolved(config.given), file=resolved(config.file), sections=sections
-    )
+    sections, missing = {}, {}
+    for name, values in config.sections.items():
+        try:
+            sections[name] = resolved(values)
+        except ServeError as error:
+            if name not in may_lack:
+                raise
+            sections[name], missing[name] = values | {"draft_model": ""}, error.message
+    given, file = resolved(config.given), resolved(config.file)
+    return replace(config, given=given, file=file, sections=sections, missing_drafters=missing)
 
 
 def _in_folder(name: str, path: Path) -> Entry:
