@@ -129,7 +129,7 @@ class Visitor:
 
     def double_tap(self, target):
         """Tap twice. The touches state their times, so a slow machine cannot part them."""
-        expect(target).to_be_visible()
+        target.scroll_into_view_if_needed()
         box, began = target.bounding_box(), time.time()
         middle = {"x": box["x"] + box["width"] / 2, "y": box["y"] + box["height"] / 2}
         device = self.page.context.new_cdp_session(self.page)

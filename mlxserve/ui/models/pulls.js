@@ -2,7 +2,7 @@
 
 import { request } from "../shared/api.js";
 import { catalog } from "../shared/catalog.js";
-import { byId, fill, html, setText } from "../shared/dom.js";
+import { byId, fill, html, onSingleClick, setText } from "../shared/dom.js";
 import { duration, size } from "../shared/format.js";
 import { ONCE } from "../shared/once.js";
 import { announce, iconButton } from "../shared/widgets.js";
@@ -49,7 +49,8 @@ function createPull(model) {
   const status = html("p", { class: "muted small" });
   const bar = html("progress", { "aria-label": `Download of ${model}` });
   const problem = html("p", { class: "problem", role: "alert" });
-  const button = html("button", { class: "toggle", onclick: attempt(act) });
+  const button = html("button", { class: "toggle" });
+  onSingleClick(button, attempt(act));
   const discard = iconButton("trash", "Discard", attempt(() => offerDeletion(model, { unfinished: true })), ONCE);
   const dismiss = iconButton("close", "Dismiss", attempt(() => post("models/pull/cancel")), ONCE);
   const about = html("div", { class: "about" }, html("h2", {}, model), bar, status);
