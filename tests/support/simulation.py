@@ -32,10 +32,11 @@ DEVICES = {
 class Simulation:
     """Plays the engine's part, on a clock of its own."""
 
-    def __init__(self, seconds, limits=None, cache_budget=2**40, widths=()):
+    def __init__(self, seconds, limits=None, cache_budget=2**40, widths=(), speculator=None):
         """`seconds` gives the time of a pass from its tokens and its context."""
         self._seconds, self.now = seconds, 0.0
-        self.scheduler = Scheduler(limits or Limits(32), cache_budget, Speculator(widths))
+        speculator = speculator or Speculator(widths)
+        self.scheduler = Scheduler(limits or Limits(32), cache_budget, speculator)
         # Each step's output, each pass's tokens and time, and when decoding rows got tokens.
         self.outputs, self.passes, self.pass_seconds, self.token_times = [], [], [], []
         self.chunk_sizes = []
@@ -71,9 +72,11 @@ class Simulation:
             return
         self._record_prefill()
         counts = output.num_scheduled_tokens
-        num_tokens = sum(counts[sequence] for sequence in rows + prompts)
+        drafts = self._propose(output.drafts, rows)
+        num_tokens = sum(counts[prompt] for prompt in prompts)
+        num_tokens += sum(1 + len(drafts[row]) for row in rows)
         context = max(sequence.computed for sequence in prompts or rows)
-        seconds = self._seconds(num_tokens, context)
+        seconds = self.drafting_seconds(output.drafts, rows) + self._seconds(num_tokens, context)
         self.now += seconds
         self.passes.append(num_tokens)
         self.pass_seconds.append(seconds)
@@ -87,26 +90,39 @@ class Simulation:
         if prompts:
             self._unrecorded = num_tokens, seconds, context
         if rows:
-            self._decode(output, rows, None if prompts else seconds)
+            self._decode(output, drafts, None if prompts else seconds)
         # As in the engine, the step after a pass with no token is decided before that is timed.
         if rows or any(prompt.generated for prompt in prompts):
             self._record_prefill()
 
-    def _decode(self, output, rows, seconds):
+    def drafting_seconds(self, plan, rows):
+        """The time that proposing takes. Looking tokens up takes none."""
+        return 0
+
+    def next_token(self, row):
+        """Every row says its prompt again, so that its n-gram drafts are right."""
+        return row.tokens[row.generated]
+
+    def _propose(self, plan, rows):
+        drafts = {row: [] for row in rows}
+        for proposer in plan.proposers if rows else []:
+            proposed = proposer.propose(rows, plan.counts(proposer, rows))
+            for row, tokens in zip(rows, proposed, strict=True):
+                drafts[row] += tokens
+        return drafts
+
+    def _decode(self, output, drafts, seconds):
         self.token_times.append(self.now)
-        for row in rows:
-            drafts = []
-            if draft := output.drafts.rows.get(row):
-                (drafts,) = draft.proposer.propose([row], [draft.num_tokens])
-            self._sample(row, drafts)
-        self.scheduler.speculator.record(rows, output.drafts, seconds)
+        for row, tokens in drafts.items():
+            self._sample(row, tokens)
+        self.scheduler.speculator.record(list(drafts), output.drafts, seconds)
         if seconds and output.drafts is PLAIN:
             self.scheduler.prefill.record_decode_step(seconds)
 
     def _sample(self, row, drafts):
-        """Every row says its prompt again, so that its n-gram drafts are right."""
+        row.drafted += len(drafts)
         for draft in [*drafts, None]:
-            token = row.tokens[row.generated]
+            token = self.next_token(row)
             row.tokens.append(token)
             row.advance(1)
             self.scheduler.speculator.observe(row, token)
