@@ -27,6 +27,9 @@ END = "\x03"
 CALL_ID, NUMBER, KIND = "\x04", "\x05", "\x06"
 ANY_NAME = r"[^\s<>\[\]{}()\"']{1,128}"
 ANY_ID, ANY_NUMBER = "[A-Za-z0-9_.:-]{1,64}", "[0-9]{1,6}"
+EXAMPLE_NAME = "[A-Za-z0-9_.-]{1,128}"
+# The rest of a JSON text, up to a marker that is outside its strings.
+REST_OF_JSON = r'("(\\.|[^"\\])*+"|[^"])*?'
 # A marker such as <tool_call> or [TOOL_CALLS].
 TAG = re.compile(r"<[^<>\n\x01-\x06]+>|\[/?[A-Z_ ]+\]")
 
@@ -171,6 +174,21 @@ class Format:
         found = TAG.search(self.opener)
         return found[0] if found else self.opener if self.opener[:1].isalpha() else ""
 
+    @property
+    def example_markup(self) -> tuple[str, str] | None:
+        """How a call starts and ends where a string with no escapes quotes it, if one can."""
+        if self.pairs is None or self.pairs.escapes:
+            return None
+        lead, _, rest = (self.opener + self.name_template).rpartition(NAME)
+        rest += self.pairs.before
+        # From the tag that has the name, up to the next thing that differs between calls.
+        tag = re.search(r"<[^<\x01-\x06]*\Z", lead)
+        rest = re.split(f"[{NAME}{CALL_ID}{NUMBER}{KIND}]", rest)[0].rstrip(OPTIONAL_NEWLINE)
+        end = re.search(r"<[^\n\x01-\x06]+", self.closer)
+        if not (tag and rest and end):
+            return None
+        return tag[0] + NAME + rest, end[0]
+
     def write(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
         """Write (name, arguments) calls in the canonical spelling."""
         written = []
@@ -217,7 +235,7 @@ FORMATS = {
     "hermes": json_between(
         "<tool_call>",
         "</tool_call>",
-        r'\s*\{\s*".*?',
+        rf'\s*\{{\s*(?="){REST_OF_JSON}',
         lambda body, _: json.loads(body, strict=False),
     ),
     "qwen-xml": Format(

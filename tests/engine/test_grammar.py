@@ -38,6 +38,16 @@ def test_the_grammar_allows_what_the_family_writes(family, tools):
     assert walk.feed(reply + "<|im_end|>"), walk.tokenizer.decode(walk.tokens)
 
 
+@pytest.mark.parametrize("family", ["qwen3", "qwen3-coder", "glm4.7", "gemma4", "deepseek-v4"])
+def test_an_argument_may_quote_a_whole_call_under_a_grammar(family):
+    walk = Walk(family)
+    example = walk.markup.format.write([("run", {"code": "a\nb", "count": 700})])
+    calls = [("run", {"code": f"Write:\n{example}\nand wait", "count": 7})]
+    reply = written(family, calls, "Hm")
+    assert walk.feed(reply), walk.tokenizer.decode(walk.tokens)
+    assert loaded(parsed(walk.markup, reply, guided=True)[2]) == calls
+
+
 def test_the_grammar_allows_what_gpt_oss_writes():
     """Its template puts the recipient first, which the model does not."""
     thought = "<|channel|>analysis<|message|>Hm<|end|><|start|>assistant<|channel|>"

@@ -4,6 +4,7 @@ import itertools
 import json
 
 from mlxserve.chat.output.parser import OutputParser
+from mlxserve.chat.prompt.escape import MARK
 from mlxserve.protocol.events import CallDelta, CallStarted, Delta, ReasoningDelta
 from mlxserve.protocol.request import ChatPrompt, Message, Reasoning, ToolCall, Tools
 from tests.support import families
@@ -37,7 +38,7 @@ def written(family, calls, thought=None, text=""):
         for messages in (QUESTION, QUESTION + turn)
     )
     assert after.startswith(before)
-    return after.removeprefix(before).partition(end)[0]
+    return after.removeprefix(before).partition(end)[0].replace(MARK, "")
 
 
 def parsed(markup, reply, cuts=(), truncated=False, guided=False):

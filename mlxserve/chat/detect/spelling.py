@@ -16,6 +16,7 @@ from mlxserve.chat.formats import (
     NAME,
     NUMBER,
     OPTIONAL_NEWLINE,
+    REST_OF_JSON,
     TAG,
     AnswerFormat,
     Format,
@@ -96,7 +97,8 @@ def _json_fallback(format: Format) -> str:
     is_json = re.match(r'[\s\[]*\{\s*"name"', format.opener.removeprefix(opener))
     if format.pairs or not (opener and closer and is_json):
         return ""
-    return rf'{escape(opener)}(?P<body>[\s\[]*\{{\s*".*?)({escape(closer)}|{END})'
+    body = rf'[\s\[]*\{{\s*(?="){REST_OF_JSON}'
+    return rf"{escape(opener)}(?P<body>{body})({escape(closer)}|{END})"
 
 
 def _tails(text: str) -> tuple[str, ...]:

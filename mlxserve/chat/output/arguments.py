@@ -10,7 +10,8 @@ import msgspec
 from regex import escape
 
 from mlxserve.chat import schemas
-from mlxserve.chat.formats import NAME, KeyValueSyntax
+from mlxserve.chat.formats import NAME, Format
+from mlxserve.chat.output.examples import Examples, read_raw_text
 from mlxserve.chat.output.scanner import Emit, Match, Scanner, Waiting
 from mlxserve.protocol.request import Tool
 
@@ -27,7 +28,11 @@ _MAX_DEPTH = 100
 
 
 def read_literal(
-    scanner: Scanner, emit: Emit, raw_quote: str = _GEMMA_QUOTE, depth: int = 0
+    scanner: Scanner,
+    emit: Emit,
+    examples: Examples | None,
+    raw_quote: str = _GEMMA_QUOTE,
+    depth: int = 0,
 ) -> Waiting[None]:
     """Read one value, in JSON, Python, or Gemma's variant, which has `raw_quote` around strings.
 
@@ -36,11 +41,11 @@ def read_literal(
     yield from scanner.run(r"\s")
     if bracket := (yield from scanner.take(r"[{\[(]")):
         if depth < _MAX_DEPTH:
-            yield from _read_container(scanner, emit, bracket[0], raw_quote, depth + 1)
+            yield from _read_container(scanner, emit, bracket[0], examples, raw_quote, depth + 1)
         else:
             emit("null")
     elif quote := (yield from scanner.take(_quotes(raw_quote))):
-        yield from _read_string(scanner, emit, quote[0])
+        yield from _read_string(scanner, emit, quote[0], examples)
     else:
         word = (yield from scanner.run(r'[^,{}\[\])<"\n]')).strip()
         emit(word if _NUMBER.fullmatch(word) else _KEYWORDS.get(word.lower()) or _json(word))
@@ -51,7 +56,12 @@ def _quotes(raw_quote: str) -> str:
 
 
 def _read_container(
-    scanner: Scanner, emit: Emit, bracket: str, raw_quote: str, depth: int
+    scanner: Scanner,
+    emit: Emit,
+    bracket: str,
+    examples: Examples | None,
+    raw_quote: str,
+    depth: int,
 ) -> Waiting[None]:
     emit("{" if bracket == "{" else "[")
     separator, quotes = "", _quotes(raw_quote)
@@ -64,23 +74,28 @@ def _read_container(
         separator = ", "
         if bracket == "{":
             if quote := (yield from scanner.take(quotes)):
-                yield from _read_string(scanner, emit, quote[0])
+                yield from _read_string(scanner, emit, quote[0], None)
             else:
                 emit(_json((yield from scanner.run(r'[^:,{}\[\]<"]')).strip()))
             yield from scanner.run(r"[\s:]")
             emit(": ")
-        yield from read_literal(scanner, emit, raw_quote, depth)
+        yield from read_literal(scanner, emit, examples, raw_quote, depth)
     emit("}" if bracket == "{" else "]")
 
 
-def _read_string(scanner: Scanner, emit: Emit, quote: str) -> Waiting[None]:
+def _read_string(
+    scanner: Scanner, emit: Emit, quote: str, examples: Examples | None
+) -> Waiting[None]:
     patterns = [escape(quote)]
     if quote in "\"'":
         tripled = yield from scanner.take(quote * 2)
         patterns = [quote * (3 if tripled else 1), _ESCAPE]
+        # An example's own quotes are escaped here.
+        examples = None
     emit('"')
     while True:
-        pattern = yield from scanner.until(quote[0] + "\\", patterns, _escaping(emit))
+        starts = quote[0] + "\\"
+        pattern = yield from read_raw_text(scanner, _escaping(emit), starts, patterns, examples)
         match = yield from scanner.take(pattern)
         if match is None or pattern != _ESCAPE:
             break
@@ -95,8 +110,11 @@ class PairReader:
     """
 
     def __init__(
-        self, scanner: Scanner, emit: Emit, pairs: KeyValueSyntax, tool: Tool | None, guided: bool
+        self, scanner: Scanner, emit: Emit, format: Format, tool: Tool | None, guided: bool
     ) -> None:
+        pairs = format.pairs
+        assert pairs
+        self._examples = Examples.of(format, guided)
         self._scanner, self._emit, self._pairs, self._guided = scanner, emit, pairs, guided
         self._root = schemas.arguments(tool.parameters) if tool else {}
         self._strict = bool(tool and tool.strict)
@@ -117,7 +135,7 @@ class PairReader:
             emit(separator + ("" if is_array else f"{_json(key)}: "))
             separator = ", "
             if pairs.quote:
-                yield from read_literal(scanner, emit, pairs.quote)
+                yield from read_literal(scanner, emit, self._examples, pairs.quote)
             else:
                 member = schema.get("items") if is_array else schemas.properties(schema).get(key)
                 yield from self._read_unquoted(opening, member, depth)
@@ -138,7 +156,7 @@ class PairReader:
         elif may_nest and allowed & {"array", "object"} and (yield from scanner.peek(closing)):
             emit("[]" if "array" in allowed else "{}")
         elif self._guided and not schemas.raw_text(schema, self._root, self._strict):
-            yield from read_literal(scanner, emit)
+            yield from read_literal(scanner, emit, None)
             yield from scanner.run(r"\s")
         elif "null" in allowed and (yield from scanner.take(f"(null|None){closing}")):
             emit("null")
@@ -149,11 +167,13 @@ class PairReader:
                 ends, starts, is_text = [closing, *ends], starts + "]", True
             if is_text:
                 emit('"')
-                end = yield from scanner.until(starts, ends, _escaping(emit))
+                end = yield from read_raw_text(
+                    scanner, _escaping(emit), starts, ends, self._examples
+                )
                 emit('"')
             else:
                 pieces: list[str] = []
-                end = yield from scanner.until(starts, ends, pieces.append)
+                end = yield from read_raw_text(scanner, pieces.append, starts, ends, self._examples)
                 emit(_json(_coerce("".join(pieces), allowed)))
             closing = end or closing
         yield from scanner.take(closing)

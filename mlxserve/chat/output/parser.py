@@ -17,6 +17,7 @@ from mlxserve.chat.formats import (
     ReasoningFormat,
 )
 from mlxserve.chat.output.arguments import PairReader, read_literal
+from mlxserve.chat.output.examples import Examples
 from mlxserve.chat.output.scanner import Scanner, TruncatedError, Waiting
 from mlxserve.protocol.events import CallDelta, CallStarted, Delta, Output, ReasoningDelta
 from mlxserve.protocol.request import Tools
@@ -156,10 +157,11 @@ class OutputParser:
             self._start_call(match["name"])
             if format.pairs and format.pairs.opening:
                 tool = self._tools.get(match["name"])
-                reader = PairReader(scanner, self._emit_arguments, format.pairs, tool, self._guided)
+                reader = PairReader(scanner, self._emit_arguments, format, tool, self._guided)
                 yield from reader.read()
             elif (yield from scanner.peek(r"\s*\{")):
-                yield from read_literal(scanner, self._emit_arguments)
+                examples = Examples.of(format, self._guided)
+                yield from read_literal(scanner, self._emit_arguments, examples)
             else:
                 self._emit_arguments("{}")
             for tail in format.tails:

@@ -157,6 +157,43 @@ def test_a_call_in_another_spelling_or_with_a_mistake(family, reply):
     assert parse_whole_and_split(markup(family), reply) == ("", "", [("run", '{"code": "a\\nb"}')])
 
 
+def quoting(family):
+    """Texts that quote calls in the family's own format."""
+    format = markup(family).format
+    call = format.write([("run", {"code": "a\nb", "count": 1})])
+    return [f"Write:\n{call}\nor\n{call}", format.write([("run_all", {})]) + "\nand wait", call]
+
+
+@pytest.mark.parametrize("family", [*FAMILIES, *families.DERIVED])
+def test_an_argument_may_quote_whole_calls(family):
+    format = markup(family).format
+    for code in quoting(family):
+        calls = [("run", {"code": code, "count": 7}), ("run", {"code": "x"})]
+        calls = calls[:1] if format.single else calls
+        _, text, read = parse_whole_and_split(markup(family), written(family, calls, "Hm"))
+        assert (text, loaded(read)) == ("", calls)
+
+
+@pytest.mark.parametrize(
+    ("family", "code"),
+    [
+        ("qwen3-coder", "START = '<tool_call>\n<function=run>\n<parameter=path>'"),
+        ("glm4.5", "START = '<tool_call>run<arg_key>'"),
+        ("gemma4", "START = '<|tool_call>call:run{'"),
+    ],
+)
+def test_the_mere_start_of_a_call_in_an_argument_takes_nothing_with_it(family, code):
+    calls = [("run", {"code": code, "count": 7}), ("run", {"code": "x"})]
+    assert loaded(parse_whole_and_split(markup(family), written(family, calls))[2]) == calls
+
+
+def test_a_call_with_its_name_last_may_quote_a_call():
+    arguments = {"code": quoting("qwen3")[0]}
+    reply = f"<tool_call>{json.dumps({'arguments': arguments, 'name': 'run'})}</tool_call>"
+    _, text, calls = parse_whole_and_split(markup("qwen3"), reply)
+    assert (text, loaded(calls)) == ("", [("run", arguments)])
+
+
 def test_the_older_mistral_list():
     call = '{"name": "run_all", "arguments": {}, "id": "a1b2c3d4e"}'
     expected = Markup(format=FORMATS["mistral-list"], tools=OFFERED)

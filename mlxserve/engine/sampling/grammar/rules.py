@@ -16,13 +16,13 @@ from mlxserve.chat.formats import (
     ANY_ID,
     ANY_NUMBER,
     CALL_ID,
+    EXAMPLE_NAME,
     JSON_START,
     KIND,
     NAME,
     NUMBER,
     OPTIONAL_NEWLINE,
     Format,
-    KeyValueSyntax,
 )
 from mlxserve.chat.output.parser import Markup
 from mlxserve.engine.sampling.grammar.schema.enforcing import Enforcement
@@ -223,7 +223,7 @@ def _arguments(rules: _LarkRules, format: Format, tool: Tool) -> str:
     if format.pairs is None:
         arguments = rules.json_value(tool.parameters)
     else:
-        arguments = _PairRules(rules, format.pairs, tool).members(tool.parameters, [])
+        arguments = _PairRules(rules, format, tool).members(tool.parameters, [])
     return f"{arguments} {_literal(format.closer, tool.name)}"
 
 
@@ -233,8 +233,17 @@ class _PairRules:
     A `path` has a step such as `properties/name` or `items` for each level above a value.
     """
 
-    def __init__(self, rules: _LarkRules, pairs: KeyValueSyntax, tool: Tool) -> None:
-        self._rules, self._pairs, self._tool, self._root = rules, pairs, tool, tool.parameters
+    def __init__(self, rules: _LarkRules, format: Format, tool: Tool) -> None:
+        assert format.pairs
+        self._rules, self._pairs = rules, format.pairs
+        self._tool, self._root = tool, tool.parameters
+        # Any number of whole calls that a string quotes, whose markup does not end it.
+        self._examples = ""
+        if format.example_markup:
+            start, end = format.example_markup
+            spelled = f" /{EXAMPLE_NAME}/ ".join(map(_literal, start.split(NAME)))
+            opening = rules.add(f"{_ANYTHING} {spelled}", lazy=True)
+            self._examples = f"({opening} {rules.through(end)})*"
 
     def members(self, schema: dict[str, Any], path: list[str]) -> str:
         """The expression for the pairs of an object."""
@@ -286,7 +295,7 @@ class _PairRules:
             return f"{quote} {self._rules.one_of(raw.choices)} {quote} {after}{null}"
         end = pairs.quote or closing.strip("\n" + OPTIONAL_NEWLINE) or closing
         rest = closing if pairs.quote else closing.partition(end)[2]
-        return f"{quote} {self._rules.through(end)} {_literal(rest)}{null}"
+        return f"{quote} {self._examples} {self._rules.through(end)} {_literal(rest)}{null}"
 
     def _structured(self, schema: Any, path: list[str]) -> str:
         """A value that is no plain string: in the family's spelling if that is exact, or JSON."""
