@@ -89,7 +89,8 @@ def test_an_escape_cannot_respell_a_listed_key():
     assert answering(schema, True).feed('{"b": "x"}')
     assert not answering(schema, True).feed('{"\\u0061/": "x"}')
     assert not answering(schema, True).feed('{"a\\/": "x"}')
-    assert allowed(closed("a"), [{"a": "\x1b"}])
+    for other in (closed("a"), tagged("\x1b")):
+        assert allowed(other, [{"a": "\x1b"}])
 
 
 @pytest.mark.parametrize(

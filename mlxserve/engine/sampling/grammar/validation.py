@@ -13,6 +13,8 @@ TOO_LARGE = "it is too large or too complex"
 
 # White space is bounded, or a model that is stuck would write it until the token limit.
 _JSON_SPACE = r"\x20|\n[\x20\t]{0,32}"
+# A schema that holds a control character needs the escapes that spell one.
+_CONTROL_ESCAPE = re.compile(r"\\u00[01]|\\u007f")
 _FUEL_PER_BYTE = 8
 # Its own panics, and the limits on its work, whose names mean nothing to a client.
 _OVERLOAD = re.compile(
@@ -24,7 +26,7 @@ _OVERLOAD = re.compile(
 def with_options(schema: dict[str, Any]) -> dict[str, Any]:
     """A JSON schema with our options for llguidance."""
     options = {"whitespace_pattern": _JSON_SPACE}
-    if _has_unlisted_keys(schema):
+    if _has_unlisted_keys(schema) and not _CONTROL_ESCAPE.search(json.dumps(schema)):
         # llguidance would take "\u0061" for another key than "a", and so let it have any value.
         options["json_allowed_escapes"] = 'nrbtf\\"'
     return schema | {"x-guidance": options}
