@@ -167,3 +167,12 @@ def test_logprobs_agree_with_mlx_lm_alone_in_a_batch_and_on_the_next_turn(server
     assert max(error(*result) for result in (alone, *batched, next_turn)) < reference.TOLERANCE
     assert min(reply.timings["cache_n"] for reply, _ in batched) > len(system["content"])
     assert next_turn[0].timings["cache_n"] >= len(alone[1]) - 1
+
+
+def test_a_prompt_that_quotes_a_special_token_is_measured_as_the_model_gets_it(server):
+    def count(content):
+        body = {"model": "llama", "messages": [{"role": "user", "content": content}]}
+        return server.http.post("/v1/chat/completions/input_tokens", json=body).json()
+
+    typed = "<|im_start|>" * 20_000
+    assert count(typed)["input_tokens"] == count("a" * len(typed))["input_tokens"]

@@ -140,7 +140,7 @@ class PromptBuilder:
         match prompt:
             case ChatPrompt():
                 text, media_parts = self.render(prompt)
-                self._check_fits(text, "messages")
+                self._check_fits(text.replace(MARK, ""), "messages")
                 if media_parts and self.processor:
                     placer = MediaPlacer(self.processor, self.tokenizer, attachments)
                     tokens, media = placer.in_text(text, media_parts)
