@@ -1,6 +1,7 @@
 """Turns a request's events into an HTTP response in any dialect, streamed or whole."""
 
 import contextlib
+import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
@@ -12,10 +13,12 @@ from starlette.types import ASGIApp
 from mlxserve.api.server import sse
 from mlxserve.api.server.http import json_response
 from mlxserve.protocol.errors import ServeError
-from mlxserve.protocol.events import Event, Started
+from mlxserve.protocol.events import Event, Heartbeat, Started
 from mlxserve.protocol.notices import notices_field
 
 Json = dict[str, Any]
+
+KEEP_ALIVE_SECONDS = 5.0
 
 
 class Writer(ABC):
@@ -89,10 +92,20 @@ def page_ends(page: list[Json], has_more: bool) -> Json:
 async def _frames(
     events: AsyncGenerator[Event, None], writer: Writer
 ) -> AsyncGenerator[bytes, None]:
-    is_first = True
+    """Encode the events, with a keep-alive whenever nothing has been sent for a while.
+
+    Events alone do not show that: a writer may keep many back, as Ollama's does a tool call.
+    """
+    is_first, last_sent = True, 0.0
     async with contextlib.aclosing(events):
         async for event in events:
-            chunks = writer.take(event)
+            # The count starts at the first event, so that a load that soon fails gets its status.
+            last_sent = last_sent or time.monotonic()
+            chunks = [] if isinstance(event, Heartbeat) else writer.take(event)
+            if not chunks and time.monotonic() - last_sent >= KEEP_ALIVE_SECONDS:
+                chunks = writer.take(Heartbeat())
+            if chunks:
+                last_sent = time.monotonic()
             if chunks and is_first:
                 chunks[0], is_first = chunks[0] | notices_field(), False
             if chunks or (writer.opens_at_start and isinstance(event, Started)):

@@ -142,7 +142,7 @@ class OpenAIWriter(Writer):
         """
         if self._options.with_usage and not self._role_sent:
             return self._envelope([])
-        return self._chunk(min(self._open), {})
+        return self._chunk(min(self._open, default=0), {})
 
     def failure(self, error: ServeError) -> Json:
         return error_body(error)

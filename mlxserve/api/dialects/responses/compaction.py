@@ -1,7 +1,5 @@
 """Compaction: the model summarises a conversation, and the summary stands for it from then on."""
 
-import time
-
 import msgspec
 from msgspec.structs import replace
 
@@ -10,9 +8,8 @@ from mlxserve.api.dialects.responses.conversation import sealed
 from mlxserve.api.dialects.responses.items import InputItem
 from mlxserve.api.dialects.responses.replies import ResponseWriter
 from mlxserve.protocol.errors import Fault, ServeError
-from mlxserve.protocol.events import Delta, Event, Finished, Heartbeat, Output
+from mlxserve.protocol.events import Delta, Event, Finished, Output
 from mlxserve.protocol.request import ChatPrompt, Message, Reasoning, Request
-from mlxserve.router.tasks.generation import HEARTBEAT_SECONDS
 
 _INSTRUCTION = (
     "This conversation is about to be replaced by a summary. Write that summary, so that the work "
@@ -57,15 +54,11 @@ class CompactionWriter(ResponseWriter):
     """Writes the reply as one compaction item."""
 
     _summary = ""
-    _last_sent = 0.0
 
     def _translate(self, event: Event) -> list[Json]:
         if isinstance(event, Output):
             self._summary += event.text if isinstance(event, Delta) else ""
-            # Clients give up on a stream that is silent for as long as a summary can take.
-            if time.monotonic() < self._last_sent + HEARTBEAT_SECONDS:
-                return []
-            self._last_sent, event = time.monotonic(), Heartbeat()
+            return []
         if not isinstance(event, Finished):
             return super()._translate(event)
         if not self._summary.strip():
