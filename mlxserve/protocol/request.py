@@ -58,6 +58,8 @@ class Tools(Struct, frozen=True):
     # If not empty, only these may be called. The prompt still lists all, so it stays cached.
     only: list[str] = []
     parallel: bool = True
+    # A note for the model on each tool that was asked for, and that only its vendor can run.
+    missing: list[str] = []
 
     @property
     def allowed(self) -> list[Tool]:

@@ -94,11 +94,9 @@ def test_a_picture_in_a_tool_result_reaches_the_model(server):
 
 
 def test_a_deferred_tool_costs_nothing_until_it_is_found(talkers):
-    tools = [{"name": "search", "input_schema": {}}, {"type": "web_search_20250305", "name": "web"}]
+    tools = [{"name": "search", "input_schema": {}}]
     later = {"name": "later", "description": "x" * 500, "input_schema": {}, "defer_loading": True}
-    assert count(talkers, "qwen3", tools=[*tools, later]) == count(
-        talkers, "qwen3", tools=tools[:1]
-    )
+    assert count(talkers, "qwen3", tools=[*tools, later]) == count(talkers, "qwen3", tools=tools)
     found = [{"role": "user", "content": [{"type": "tool_reference", "tool_name": "later"}]}]
     assert count(talkers, "qwen3", found, tools=[later]) > 500
 

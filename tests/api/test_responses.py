@@ -16,7 +16,6 @@ from tests.support.server import HELLO, Server
 
 TOOLS = [
     {"type": "function"} | RUN,
-    {"type": "web_search"},
     {"type": "namespace", "name": "more", "tools": []},
 ]
 
@@ -173,7 +172,7 @@ def test_a_full_context_has_the_code_that_codex_knows(server):
         ),
         ({"input": [{"type": "additional_tools"}]}, "input[0].tools"),
         (
-            {"text": {"format": {"type": "json_schema", "schema": {"not": {}}}}},
+            {"text": {"format": {"type": "json_schema", "schema": {"not": {}}, "strict": True}}},
             "text.format.schema",
         ),
     ],

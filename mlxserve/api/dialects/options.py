@@ -10,6 +10,7 @@ from msgspec import Meta
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.parts import Part, Source
 from mlxserve.protocol.request import Constraint, Tool, ToolCall, Tools
+from mlxserve.router.tasks.earlier_media import left_out
 
 # llama-server's clients say "no limit" with -1.
 Limit = Annotated[int, Meta(ge=-1, lt=2**31)]
@@ -93,7 +94,14 @@ def tool_call(
     return ToolCall(call_id or "", name or "", text)
 
 
-def tools(offered: list[Tool], choice: Choice, only: list[str], parallel: bool | None) -> Tools:
+def vendors_tool(where: str, name: str) -> str:
+    """Leave out a tool that its vendor defines or runs, and return the note for the model."""
+    return left_out(f"the tool {name[:100]!r}", "this server cannot provide it", where)
+
+
+def tools(
+    offered: list[Tool], choice: Choice, only: list[str], parallel: bool | None, missing: list[str]
+) -> Tools:
     """Validate the tools and the choice among them. `only` limits the choice to those names."""
     names = {candidate.name: candidate for candidate in offered}
     if duplicates := [
@@ -106,7 +114,7 @@ def tools(offered: list[Tool], choice: Choice, only: list[str], parallel: bool |
     if choice == "required" and not offered:
         message = "`tool_choice` requires a call, but `tools` has none that a model can call"
         raise ServeError(message, field="tool_choice")
-    return Tools(offered, choice, only, parallel is not False)
+    return Tools(offered, choice, only, parallel is not False, missing)
 
 
 def json_format(

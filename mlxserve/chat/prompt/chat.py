@@ -60,9 +60,10 @@ class ChatTemplate:
             )
         capabilities = self.capabilities
         tools = [tool for tool in prompt.tools.offered if not tool.deferred]
-        fitted = rewrite.fit(
-            prompt.messages[: -1 if prompt.continues else None], tools, capabilities
-        )
+        finished = prompt.messages[: -1 if prompt.continues else None]
+        if prompt.tools.missing:
+            finished = rewrite.with_instruction(finished, "\n".join(prompt.tools.missing))
+        fitted = rewrite.fit(finished, tools, capabilities)
         options: dict[str, Any] = {"add_generation_prompt": True} | reasoning.template_options(
             prompt.reasoning, capabilities
         )

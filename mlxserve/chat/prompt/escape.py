@@ -36,7 +36,8 @@ class ControlTokenEscaper:
         self._starts = re.compile(starts or "(?!)")
 
     def prompt(self, prompt: ChatPrompt) -> ChatPrompt:
-        tools = replace(prompt.tools, offered=list(map(self._tool, prompt.tools.offered)))
+        offered = list(map(self._tool, prompt.tools.offered))
+        tools = replace(prompt.tools, offered=offered, missing=self._value(prompt.tools.missing))
         return replace(prompt, messages=list(map(self._message, prompt.messages)), tools=tools)
 
     def _message(self, message: Message) -> Message:

@@ -55,6 +55,13 @@ def fit(
     return fitted
 
 
+def with_instruction(messages: list[Message], text: str) -> list[Message]:
+    """Add a paragraph to the system prompt, or make it the system prompt if there is none."""
+    if messages and messages[0].role in _SYSTEM:
+        return [replace(messages[0], parts=_join_parts(messages[0].parts, [text])), *messages[1:]]
+    return [Message("system", [text]), *messages]
+
+
 def definition(tool: Tool) -> dict[str, Any]:
     """A tool in OpenAI's form, which templates expect."""
     function = {"name": tool.name, "description": tool.description, "parameters": tool.parameters}
@@ -210,9 +217,7 @@ def _describe_tools(
         f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}\n"
         f"{result}If no tool is needed, just answer."
     )
-    if messages and messages[0].role in _SYSTEM:
-        return [replace(messages[0], parts=_join_parts(messages[0].parts, [text])), *messages[1:]]
-    return [Message("system", [text]), *messages]
+    return with_instruction(messages, text)
 
 
 def _calls_as_text(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:

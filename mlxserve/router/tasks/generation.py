@@ -19,6 +19,7 @@ from mlxserve.router.metrics import Metrics, note
 from mlxserve.router.process.handle import Channel
 from mlxserve.router.process.retry import retried, retried_stream
 from mlxserve.router.residency.resident import Resident, State, result_of
+from mlxserve.router.tasks.changing_lines import without_changing_lines
 from mlxserve.router.tasks.defaults import with_defaults
 from mlxserve.router.tasks.earlier_media import admit_media, source_left_out
 from mlxserve.router.tasks.gate import check_limits, require
@@ -26,7 +27,8 @@ from mlxserve.router.tasks.transcription import SpeechClient
 from mlxserve.router.tasks.workers import WorkerClient
 from mlxserve.settings.sources import Config
 
-HEARTBEAT_SECONDS = 5.0
+# A quiet request gives a Heartbeat this often, at which its stream can send a keep-alive.
+HEARTBEAT_SECONDS = 0.5
 # A stream's first event commits it to a 200. A wait for room stays silent for this long, so that
 # with the default --queue-timeout it can still end in a real 503.
 SILENT_QUEUE_SECONDS = 65.0
@@ -145,6 +147,7 @@ class GenerationClient:
         """
         require(entry, "chat")
         settings = entry.settings(self._config)
+        request = without_changing_lines(request)
         request = with_defaults(admit_media(entry.id, request, entry.unsupported_inputs), settings)
         if not request.parts(Source):
             yield request, None

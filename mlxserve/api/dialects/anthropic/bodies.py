@@ -135,11 +135,16 @@ class MessagesBody(Struct, kw_only=True):
         choice = self.tool_choice or ToolChoice()
         only = [choice.name] if choice.type == "tool" else []
         parallel = not only and not choice.disable_parallel_tool_use
-        return options.tools(offered, _CHOICES[choice.type], only, parallel)
+        missing = [
+            options.vendors_tool(f"tools[{number}]", tool.name or tool.type)
+            for number, tool in enumerate(self.tools or [])
+            if tool.type and tool.type != "custom" and not tool.is_search
+        ]
+        return options.tools(offered, _CHOICES[choice.type], only, parallel, missing)
 
     def _has_hosted_search(self) -> bool:
         """Whether the client relies on Anthropic's tool search.
 
         We run no such search, so the model could never find a tool that was deferred.
         """
-        return any((tool.type or "").startswith("tool_search") for tool in self.tools or [])
+        return any(tool.is_search for tool in self.tools or [])

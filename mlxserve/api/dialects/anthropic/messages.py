@@ -23,10 +23,6 @@ from mlxserve.protocol.parts import Kind, Part, Source
 from mlxserve.protocol.request import Message, Role, Tool, ToolCall
 from mlxserve.router.tasks.earlier_media import left_out
 
-# Claude Code opens its system prompt with this line. It differs each time, and would end the
-# cached prefix there.
-_BILLING = "x-anthropic-billing-header:"
-
 BlockType = Literal[
     "text",
     "image",
@@ -68,6 +64,11 @@ class ClientTool(Struct):
     input_schema: Schema | None = None
     strict: bool | None = None
     defer_loading: bool | None = None
+
+    @property
+    def is_search(self) -> bool:
+        """Whether it is Anthropic's search among the other tools."""
+        return (self.type or "").startswith("tool_search")
 
     def neutral(self, where: str, deferred: bool) -> list[Tool]:
         """Translate the tool. One of Anthropic's own has no schema, and gives an empty list."""
@@ -130,11 +131,8 @@ class MessageTranslator:
         self.tools = list(tools)
 
     def system(self, content: str | list[Block] | None) -> list[Message]:
-        """Translate the system prompt, less Claude Code's billing line."""
-        parts = [
-            part.partition("\n")[2] if isinstance(part, str) and part.startswith(_BILLING) else part
-            for part in self._parts(content, "system")
-        ]
+        """Translate the system prompt."""
+        parts = self._parts(content, "system")
         return [Message("system", paragraphs(parts))] if any(parts) else []
 
     def conversation(self, turns: list[AnthropicMessage]) -> list[Message]:

@@ -65,16 +65,23 @@ def neutral_tools(
         for index, given in enumerate(listed or [])
         for tool in given.neutral(f"tools[{index}]")
     ]
+    missing = [
+        options.vendors_tool(f"tools[{index}]", given.type)
+        for index, given in enumerate(listed or [])
+        if given.type != "function"
+    ]
     if not isinstance(choice, ChatToolChoice):
-        return options.tools(offered, choice or "auto", [], parallel)
+        return options.tools(offered, choice or "auto", [], parallel, missing)
     if choice.allowed_tools:
         names = [tool.function.name for tool in choice.allowed_tools.tools if tool.function]
         return options.tools(
-            offered, choice.allowed_tools.mode if names else "none", names, parallel
+            offered, choice.allowed_tools.mode if names else "none", names, parallel, missing
         )
     if choice.function is None:
         raise required("tool_choice.function")
-    return options.tools(offered, "required", [choice.function.name], parallel=False)
+    return options.tools(
+        offered, "required", [choice.function.name], parallel=False, missing=missing
+    )
 
 
 class NamedSchema(Struct):

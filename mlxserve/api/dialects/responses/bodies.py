@@ -138,4 +138,4 @@ class ResponsesBody(Struct, kw_only=True):
             mode = choice.mode or "auto" if only else "none"
         else:
             mode, only, parallel = "required", toolset.names(choice) or [choice.type], False
-        return options.tools(toolset.offered, mode, only, parallel)
+        return options.tools(toolset.offered, mode, only, parallel, toolset.missing)

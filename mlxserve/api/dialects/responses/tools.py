@@ -43,6 +43,7 @@ class ResponseTool(Struct, omit_defaults=True):
     format: CustomToolFormat | None = None
     defer_loading: bool | None = None
     execution: str | None = None
+    server_label: str | None = None
     tools: "list[ResponseTool] | None" = None
 
     def __post_init__(self) -> None:
@@ -52,7 +53,7 @@ class ResponseTool(Struct, omit_defaults=True):
 
     @property
     def is_clients(self) -> bool:
-        """Whether the client runs it. Others, such as `web_search`, are OpenAI's, and skipped."""
+        """Whether the client runs it. Others, such as `web_search`, are OpenAI's."""
         is_search = self.type == SEARCH and self.execution == "client"
         return is_search or self.type in ("function", "custom", "namespace")
 
@@ -83,6 +84,8 @@ class Toolset:
     offered: list[Tool] = field(default_factory=list)
     # By function name: the `type`, `name` and any `namespace` of the item for a call.
     calls: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # The notes for the model on OpenAI's own tools.
+    missing: list[str] = field(default_factory=list)
 
     @classmethod
     def of(cls, tools: list[ResponseTool]) -> "Toolset":
@@ -130,6 +133,10 @@ class Toolset:
                 owner = namespace.name if namespace else None
                 functions.append(tool.neutral(place, owner, preface, is_deferred))
                 self.calls[functions[-1].name] = _call_fields(tool, owner)
+            # Without OpenAI's search, every tool is listed, so nothing is missing.
+            elif tool.type != SEARCH:
+                name = f"{tool.type} {tool.server_label}" if tool.server_label else tool.type
+                self.missing.append(options.vendors_tool(place, name))
         return functions
 
 
