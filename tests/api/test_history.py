@@ -111,10 +111,10 @@ PLACES = {
         responses.ToolParam,
         lambda tools: translate(ResponsesBody, input="a", tools=tools),
         "function custom namespace",
-        "",
         "apply_patch clock code_interpreter computer computer_use_preview file_search "
-        "image_generation local_shell mcp programmatic_tool_calling shell tool_search video_read "
+        "image_generation local_shell mcp programmatic_tool_calling shell video_read "
         "web_search web_search_preview",
+        "tool_search",
     ),
     "Messages blocks": (
         [BETA.BetaContentBlockParam, anthropic.types.ContentBlockParam],

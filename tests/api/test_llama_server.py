@@ -92,13 +92,15 @@ def test_infill_as_llama_vim_asks_for_it(server):
 
 
 def test_extra_files_that_do_not_fit_are_left_out_oldest_first(server):
-    def length(*texts):
+    def reply(*texts):
         extra = [{"text": text} for text in texts]
         body = SUGGESTION | {"input_extra": extra, "response_fields": [], "n_predict": 0}
-        return post(server, "/infill", **body)["tokens_evaluated"]
+        return post(server, "/infill", **body)
 
     context = server.models()["llama"]["context_length"]
-    assert length("old", "x" * context, "new") == length("new") > length()
+    cut, whole = reply("old", "x" * context, "new"), reply("new")
+    assert cut["tokens_evaluated"] == whole["tokens_evaluated"] > reply()["tokens_evaluated"]
+    assert "first 2 extra files" in cut["notices"][0]["message"] and "notices" not in whole
 
 
 @pytest.mark.parametrize(("indent", "content"), [(1, "\n"), (0, "\na\na")])

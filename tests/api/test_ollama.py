@@ -1,5 +1,6 @@
 """Ollama's API, through its official client."""
 
+import base64
 import contextlib
 import json
 from datetime import UTC, datetime
@@ -193,6 +194,16 @@ def test_context_carries_a_conversation_on(client):
     )
     assert cut.prompt_eval_count == chat.prompt_eval_count
     assert client.generate("llama", "a", raw=True, options=GREEDY).context is None
+
+
+def test_a_picture_that_context_cannot_hold_is_missed_aloud(server):
+    def generate(**body):
+        common = {"model": "qwen3-vl", "prompt": "What?", "stream": False, "options": GREEDY}
+        return server.http.post("/api/generate", json=common | body).json()
+
+    first = generate(images=[base64.b64encode(encoded(noise(0))).decode()])
+    assert "notices" not in first
+    assert generate(context=first["context"])["notices"][0]["param"] == "context"
 
 
 def test_a_tool_with_an_empty_type_is_a_function(server):

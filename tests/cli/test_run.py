@@ -88,6 +88,17 @@ def test_a_schema_and_an_attachment_reach_the_server(models, server, tmp_path):
     }
 
 
+def test_a_keyword_that_is_not_enforced_is_named_unless_the_file_is_strict(models, server):
+    def run(**wrapper):
+        saved = json.dumps(wrapper | {"schema": {"enum": [[1, 2]], "contains": {"const": 1}}})
+        return mlxserve("run", models / "llama", "Hello", "--format", saved, *on(server))
+
+    loose, strict = run(), run(strict=True)
+    assert json.loads(loose.stdout) == [1, 2]
+    assert "Warning: --format: did not enforce `contains` at #" in loose.stderr
+    assert strict.returncode and "--format cannot be enforced in full: `contains`" in strict.stderr
+
+
 def test_a_file_that_is_named_or_piped_is_attached(models, server, tmp_path):
     (tmp_path / "red.png").write_bytes(picture := encoded(noise(0)))
     question = f"What colour is {tmp_path / 'red.png'}?"

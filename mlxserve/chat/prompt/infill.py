@@ -4,6 +4,7 @@ from typing import Final
 
 from mlxserve.models.tokenizer import LONGEST_TOKEN, Tokenizer
 from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.notices import notify
 from mlxserve.protocol.request import TextPrompt
 
 PREFIX: Final = 0
@@ -79,6 +80,7 @@ def _other_files(files: list[tuple[str, str]], tokenizer: Tokenizer, room: int) 
     tail = separator and separator + plain("file\n")
     room -= len(head) + len(tail)
     kept: list[int] = []
+    num_left_out = len(files)
     for name, text in reversed(files):
         if len(name) + len(text) > room * LONGEST_TOKEN:
             break
@@ -87,4 +89,7 @@ def _other_files(files: list[tuple[str, str]], tokenizer: Tokenizer, room: int) 
         if len(tokens) > room:
             break
         kept, room = tokens + kept, room - len(tokens)
+        num_left_out -= 1
+    if num_left_out:
+        notify(f"left out the first {num_left_out} extra files: the context is full", "input_extra")
     return head + kept + tail if kept else []

@@ -8,6 +8,7 @@ from msgspec import Struct
 from mlxserve.api.dialects import options
 from mlxserve.api.dialects.content import with_tools
 from mlxserve.api.dialects.options import Schema
+from mlxserve.protocol.notices import notify
 from mlxserve.protocol.request import Tool
 
 SEARCH = "tool_search"
@@ -73,6 +74,7 @@ class ResponseTool(Struct, omit_defaults=True):
             text["pattern"] = f"^(?:{grammar})$"
         elif grammar:
             text["description"] += f", in this grammar:\n{grammar}"
+            notify(f"did not enforce the grammar of {name[:100]!r}: the model only sees it", where)
         schema = {"type": "object", "properties": {"input": text}, "required": ["input"]}
         return options.tool(f"{where}.format", name, description, schema, is_regex, deferred)
 
