@@ -115,6 +115,9 @@ def build_parser() -> Parser:
         "names", nargs="+", metavar="MODEL", help="an id, ID@REVISION, or its page's address"
     )
     pull.add_argument("--force", action="store_true", help="even if the model cannot run")
+    pull.add_argument(
+        "--no-drafter", action="store_true", help="without the drafter that would speed it up"
+    )
     _add_settings(pull, (*_VERDICT_SETTINGS, "log_level"))
 
     _add_convert_arguments(command("convert", "Write a quantized copy of a model."))

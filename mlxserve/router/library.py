@@ -6,7 +6,7 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -15,6 +15,7 @@ from mlxserve.hub.catalog.location import Location
 from mlxserve.hub.catalog.repository import hub_cache
 from mlxserve.hub.download import pull_events as events
 from mlxserve.hub.remove import Removal, plan_removal, remove, require_unneeded
+from mlxserve.hub.remove_drafters import DrafterEffects, drafter_effects
 from mlxserve.protocol.errors import Fault, ServeError, describe
 from mlxserve.router.router import Router
 from mlxserve.settings.sources import Config, parse_file, read_file
@@ -29,19 +30,21 @@ MAX_PULLS = 4
 _REMEMBERED = 20
 
 
-class _Cancelled(ServeError):
-    """Raised in a download's thread to stop it."""
-
-
 @dataclass
 class Pull:
     """One download's progress. Its thread writes the state and the counts, and the loop reads."""
 
     name: str
     state: Literal["checking", "waiting", "downloading", "paused", "failed", "done"] = "checking"
-    total_bytes: int = 0
-    received_bytes: int = 0
+    # None leaves it as the model's last pull chose.
+    wants_drafter: bool | None = None
+    # The id of the drafter that comes with it.
+    drafter: str | None = None
+    # The bytes to fetch and those received, for the model and for its drafter, by id.
+    transfers: dict[str, tuple[int, int]] = field(default_factory=dict)
     error: ServeError | None = None
+    # Why its drafter did not come.
+    warning: str | None = None
     # What the catalog calls the model, once it is done.
     model: str | None = None
     # Whether it goes on with no client following it.
@@ -54,17 +57,39 @@ class Pull:
     def is_active(self) -> bool:
         return self.task is not None and not self.task.done()
 
+    @property
+    def total_bytes(self) -> int:
+        return sum(total for total, _ in self.transfers.values())
+
+    @property
+    def received_bytes(self) -> int:
+        return sum(received for _, received in self.transfers.values())
+
     def observe(self, event: events.PullEvent) -> None:
         if self.is_cancelled and not isinstance(event, events.PullFinished):
-            raise _Cancelled(f"the pull of {self.name} was cancelled: pull it again to resume")
+            message = f"the pull of {self.name} was cancelled: pull it again to resume"
+            raise events.PullCancelledError(message)
         match event:
             case events.PullWaiting():
                 self.state = "waiting"
-            case events.PullStarted(total_bytes=total, received_bytes=received):
-                self.total_bytes, self.received_bytes = total, received
+            case events.DrafterOffered(name, download_bytes=total):
+                self.drafter = name
+                self._count(name, total, 0)
+            case events.DrafterSkipped(name, reason):
+                self.warning = f"it came without the drafter that speeds it up: {reason}"
+                self._count(name, 0, 0)
+            case events.PullStarted(name, total_bytes=total, received_bytes=received):
+                self._count(name, total, received)
                 self.state = "downloading"
-            case events.PullProgress(received_bytes=received):
-                self.received_bytes = received
+            case events.PullProgress(name, received):
+                self._count(name, self.transfers[name][0], received)
+            case events.PullFinished(name) if name in self.transfers:
+                total, _ = self.transfers[name]
+                self._count(name, total, total)
+
+    def _count(self, name: str, total: int, received: int) -> None:
+        # Replaced whole, since the loop may be reading it.
+        self.transfers = self.transfers | {name: (total, received)}
 
 
 class Library:
@@ -81,6 +106,9 @@ class Library:
         """The pulls of this run, and the unfinished downloads that were on disk before it."""
         locations = (await self._router.registry.rescan()).locations
         found = {name.casefold(): Pull(name, "paused") for name in await _unfinished(locations)}
+        for pull in self._pulls.values():
+            if pull.is_active and pull.drafter:
+                found.pop(pull.drafter.casefold(), None)
         # A terminal may have finished or removed one that was paused here.
         names = {location.name.casefold() for location in locations}
         return [
@@ -89,18 +117,18 @@ class Library:
             if name in {"paused": found, "done": names}.get(pull.state, self._pulls)
         ]
 
-    async def judge(self, name: str) -> events.PullJudged:
-        """The verdict on a Hub id, and the size of its download. Only its configs are fetched."""
+    async def judge(self, name: str) -> events.Verdicts:
+        """The verdicts on a Hub id and on its drafter. Only their configs are fetched."""
         settings, cache = self._router.config.settings([name]), await self._destination(name)
 
-        def work() -> events.PullJudged:
-            from mlxserve.hub.download.download import judge
+        def work() -> events.Verdicts:
+            from mlxserve.hub.download.with_drafter import judge_with_drafter
 
-            return judge(name, settings, cache)
+            return judge_with_drafter(name, settings, cache)
 
         return await _in_thread(work)
 
-    async def start(self, name: str) -> Pull:
+    async def start(self, name: str, wants_drafter: bool | None = None) -> Pull:
         """Begin or resume the pull of a Hub id, or return the one that is under way."""
         key = name.casefold()
         while (pull := self._pulls.get(key)) and pull.task and pull.is_active:
@@ -112,7 +140,7 @@ class Library:
             raise ServeError(f"{MAX_PULLS} pulls are under way: wait, or cancel one", Fault.BUSY)
         for other in ended[:-_REMEMBERED]:
             del self._pulls[other]
-        pull = self._pulls[key] = Pull(name)
+        pull = self._pulls[key] = Pull(name, wants_drafter=wants_drafter)
         pull.task = asyncio.create_task(self._run(pull))
         return pull
 
@@ -135,6 +163,13 @@ class Library:
         """
         async with self._deleting:
             return await self._plan(name, unfinished, folder)
+
+    async def drafter_effects(self, removal: Removal) -> DrafterEffects:
+        """What a removal would mean for published drafters, and for the models that use them."""
+        catalog, running = await self._router.registry.rescan(), self._router.config
+        return await asyncio.to_thread(
+            lambda: drafter_effects([removal], catalog, _saved_and_running(running))
+        )
 
     async def delete(self, removal: Removal) -> None:
         """Delete, once the models concerned have finished their requests and unloaded.
@@ -192,9 +227,11 @@ class Library:
             # The disk may have changed while the model finished its requests.
             folder = str(planned.location.folder)
             removal = await self._plan(planned.name, planned.is_download, folder)
-            await asyncio.to_thread(remove, removal, self._router.settings)
-            log.info("%s %s", "Discarded" if removal.is_download else "Deleted", removal.name)
-            self._pulls.pop(removal.name.casefold(), None)
+            drafters = await self.drafter_effects(removal)
+            for each in (removal, *drafters.removals):
+                await asyncio.to_thread(remove, each, self._router.settings)
+                log.info("%s %s", "Discarded" if each.is_download else "Deleted", each.name)
+                self._pulls.pop(each.name.casefold(), None)
             await self._router.registry.rescan()
 
     async def _run(self, pull: Pull) -> None:
@@ -202,24 +239,29 @@ class Library:
 
         def work() -> Path:
             # Imported on the thread, since huggingface_hub is slow to import.
-            from mlxserve.hub.download.download import download
+            from mlxserve.hub.download.with_drafter import download_with_drafter
 
-            return download(pull.name, settings, pull.observe, cache=cache).path
+            entry = download_with_drafter(
+                pull.name, settings, pull.observe, cache=cache, wants_drafter=pull.wants_drafter
+            )
+            return entry.path
 
         log.info("Pulling %s", pull.name)
         try:
             cache = await self._destination(pull.name)
             path = await _in_thread(work)
             entries = (await self._router.registry.rescan()).entries
-        except _Cancelled as error:
+        except events.PullCancelledError as error:
             pull.state, pull.error = "paused", error
         except Exception as error:
             pull.state = "failed"
             pull.error = error if isinstance(error, ServeError) else ServeError(describe(error))
         else:
             pull.model = next((entry.id for entry in entries if entry.path == path), pull.name)
-            pull.state, pull.received_bytes = "done", pull.total_bytes
+            pull.state = "done"
         log.info("%s", pull.error or f"Pulled {pull.name}")
+        if pull.warning:
+            log.warning("%s: %s", pull.name, pull.warning)
 
     async def _destination(self, name: str) -> Path:
         """The cache to pull into, which has to be a folder that is served."""

@@ -129,7 +129,7 @@ class Settings(ServerSettings):
     )
     draft_model: str | None = setting(
         None,
-        "a drafter or a small model, or '' for none (default: the model's own head, if any)",
+        "a drafter or a small model, or '' for none (default: its own, or a published one)",
         str,
         "MODEL",
         per_model=True,

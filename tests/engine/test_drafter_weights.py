@@ -7,8 +7,9 @@ from mlx.utils import tree_flatten, tree_map
 
 from mlxserve.engine.runner import ModelRunner
 from mlxserve.engine.spec_decode.loading import load_drafter
+from mlxserve.hub.catalog.drafter_choice import find_drafters
 from mlxserve.hub.checkpoint.drafter_memory import added_bytes, drafter_cache_shape, load_bits
-from mlxserve.hub.checkpoint.drafters import DrafterFiles, find_drafter
+from mlxserve.hub.checkpoint.drafters import DrafterFiles
 from mlxserve.models.arrays import bytes_in
 from mlxserve.settings.declared import Settings
 from tests.support import checkpoints, drafters
@@ -42,7 +43,7 @@ def qwen_head(prefix="", shifted=True, module=None):
 
 
 def found(target):
-    return find_drafter(target, Settings(cache_dir=str(target)))
+    return next(iter(find_drafters(target, Settings(cache_dir=str(target)))), None)
 
 
 def error_of(name, target, files):

@@ -12,7 +12,8 @@ import safetensors.numpy
 from huggingface_hub import constants
 
 from mlxserve.hub.catalog.catalog import scan
-from mlxserve.hub.checkpoint.drafters import MTP, find_drafter
+from mlxserve.hub.catalog.drafter_choice import find_drafters
+from mlxserve.hub.checkpoint.drafters import MTP
 from mlxserve.hub.download import pull_events as events
 from mlxserve.hub.download.download import download
 from mlxserve.hub.names import hub_id
@@ -132,7 +133,7 @@ def test_an_mtp_head_is_fetched_and_counted_beforehand(hub, file, config):
     entry = download("org/name", Settings(), seen.append)
     (judged,) = (event for event in seen if isinstance(event, events.PullJudged))
     assert (judged.entry.drafter.name, judged.entry.weight_bytes) == (MTP, len(WEIGHTS + head))
-    assert list(find_drafter(entry.path, Settings()).tensors()) == [entry.path / file]
+    assert list(find_drafters(entry.path, Settings())[0].tensors()) == [entry.path / file]
 
 
 @pytest.mark.parametrize(

@@ -14,6 +14,7 @@ from mlxserve.api.manage.settings import WRITABLE
 from mlxserve.api.server import sse
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.published import is_published_drafter
 from mlxserve.protocol import wire
 from mlxserve.protocol.capabilities import modalities
 from mlxserve.protocol.errors import ServeError
@@ -45,8 +46,12 @@ class ModelBody(msgspec.Struct, kw_only=True):
 
 
 async def list_models(router: Router, call: HttpCall) -> Response:
+    """GET /models and /v1/models. Many clients take the first model, or offer them all for chat."""
     catalog = await router.registry.rescan()
-    data = [_model(router, router.status.of(entry)) for entry in catalog.entries]
+    entries = [entry for entry in catalog.entries if not is_published_drafter(entry.id)]
+    if not call.url.path.endswith("/v1/models"):
+        entries += [entry for entry in catalog.entries if is_published_drafter(entry.id)]
+    data = [_model(router, router.status.of(entry)) for entry in entries]
     page = model_page(data, call.query(ModelsQuery)) if is_anthropic(call) else {"data": data}
     return json_response({"object": "list"} | page | {"warnings": catalog.warnings})
 

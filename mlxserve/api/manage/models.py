@@ -10,6 +10,7 @@ from starlette.responses import Response
 from mlxserve.api.manage.rights import require_manager
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.hub.catalog.suggestions import suggestions
+from mlxserve.hub.download.pull_events import DrafterOffered, DrafterSkipped
 from mlxserve.hub.names import require_hub_id
 from mlxserve.hub.remove import disk_usage
 from mlxserve.protocol.capabilities import modalities
@@ -25,6 +26,13 @@ class NameBody(msgspec.Struct, forbid_unknown_fields=True):
     @property
     def hub_id(self) -> str:
         return require_hub_id(self.model.strip())
+
+
+class PullBody(NameBody):
+    """The body of POST /models/pull."""
+
+    # False declines the model's drafter. Left out, it is as the model's last pull chose.
+    drafter: bool | None = None
 
 
 class DeleteBody(NameBody):
@@ -53,7 +61,8 @@ async def suggest(router: Router, call: HttpCall) -> Response:
 
 async def preview(router: Router, call: HttpCall) -> Response:
     """POST /models/preview: a model's verdict and size, before it is pulled."""
-    verdict = await library_for(router, call).judge((await call.decoded(NameBody)).hub_id)
+    library, body = library_for(router, call), await call.decoded(NameBody)
+    verdict, drafter = await library.judge(body.hub_id)
     entry, limit = verdict.entry, router.residency.memory_limit
     problem = entry.problem(entry.settings(router.config), limit)
     return json_response(
@@ -68,13 +77,29 @@ async def preview(router: Router, call: HttpCall) -> Response:
             "memory_bytes": entry.memory_bytes,
             "memory_limit_bytes": limit,
             "problem": problem and asdict(problem) | {"fatal": problem.is_fatal},
+            "drafter": drafter and _drafter(drafter),
         }
     )
 
 
+def _drafter(verdict: DrafterOffered | DrafterSkipped) -> dict[str, Any]:
+    """The drafter that a pull would bring, or the `problem` that would keep it from coming."""
+    if isinstance(verdict, DrafterSkipped):
+        return {"model": verdict.name, "problem": verdict.reason}
+    return {
+        "model": verdict.name,
+        "kind": verdict.kind,
+        "size_bytes": verdict.size_bytes,
+        "download_bytes": verdict.download_bytes,
+        "memory_bytes": verdict.memory_bytes,
+        "problem": None,
+    }
+
+
 async def pull(router: Router, call: HttpCall) -> Response:
     """POST /models/pull: begin or resume a pull, which goes on after the reply."""
-    started = await library_for(router, call).start((await call.decoded(NameBody)).hub_id)
+    library, body = library_for(router, call), await call.decoded(PullBody)
+    started = await library.start(body.hub_id, body.drafter)
     started.is_detached = True
     return json_response(_progress(started), 202)
 
@@ -94,13 +119,16 @@ async def delete(router: Router, call: HttpCall) -> Response:
     """POST /models/delete: delete a model or, with `dry_run`, say what would be deleted."""
     library, body = library_for(router, call), await call.decoded(DeleteBody)
     removal = await library.plan(body.model, body.unfinished, body.folder)
+    drafters = await library.drafter_effects(removal)
     content = {
         "model": removal.name,
         "unfinished": removal.is_download,
         "revisions": removal.revisions,
         "folder": str(removal.location.folder),
         "only_link": removal.is_link,
-        "size_bytes": await asyncio.to_thread(disk_usage, removal),
+        "size_bytes": await asyncio.to_thread(sum, map(disk_usage, [removal, *drafters.removals])),
+        "drafters": [drafter.name for drafter in drafters.removals],
+        "notes": drafters.notes,
         "deleted": not body.dry_run,
     }
     if not body.dry_run:
@@ -115,4 +143,5 @@ def _progress(pull: Pull) -> dict[str, Any]:
         "total_bytes": pull.total_bytes,
         "received_bytes": pull.received_bytes,
         "error": pull.error.message if pull.error and pull.state == "failed" else None,
+        "warning": pull.warning,
     }

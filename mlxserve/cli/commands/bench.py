@@ -20,7 +20,8 @@ from mlxserve.cli.arguments import CHAT_WORKLOADS, typed_flags
 from mlxserve.cli.commands.serve import require_grpc
 from mlxserve.cli.resolve import resolve_model
 from mlxserve.cli.terminal import one_line, print_json, print_table
-from mlxserve.hub.checkpoint.drafters import TRAINED, find_drafter
+from mlxserve.hub.catalog.drafter_choice import find_drafters
+from mlxserve.hub.checkpoint.drafters import TRAINED
 from mlxserve.protocol.errors import ServeError
 from mlxserve.router.tasks.gate import require
 from mlxserve.settings.sources import Config
@@ -48,10 +49,10 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
             if peers and sys.platform != "darwin":
                 weights = servers.for_a_cpu(peers[0], weights, scratch / "float32")
             flags = typed_flags(arguments, "model") + ["--dtype=checkpoint"] * bool(peers)
-            drafter = find_drafter(entry.path, entry.settings(config))
-            if drafter and drafter.kind == TRAINED:
+            drafters = find_drafters(entry.path, entry.settings(config))
+            if drafters and drafters[0].kind == TRAINED:
                 # These servers have a cache folder of their own, in which they would not find it.
-                flags.append(f"--draft-model={drafter.folder}")
+                flags.append(f"--draft-model={drafters[0].folder}")
             own = servers.ours([*flags, f"--model={weights}"], scratch)
             rivals = [servers.peer(peer, weights, scratch) for peer in peers]
             if arguments.against:

@@ -26,6 +26,8 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         # Before a download that may take an hour.
         require_absent(output)
     named = dataclasses.replace(config.settings([arguments.name]), model=arguments.name)
+    # Its copy has a name of its own, and would not be paired with a published drafter.
+    named = dataclasses.replace(named, speculation=False)
     entry = resolve_model(named).configured(config)
     require_convertible(entry)
     settings, bits = entry.settings(config), arguments.bits

@@ -19,10 +19,11 @@ import psutil
 from mlxserve import __version__
 from mlxserve.cli.terminal import print_json, print_table
 from mlxserve.hub.catalog.catalog import Catalog, scan_known, unreadable_because
+from mlxserve.hub.catalog.drafter_use import missing_drafter
 from mlxserve.hub.catalog.entry import Problem
 from mlxserve.hub.catalog.location import Location
 from mlxserve.hub.catalog.repository import hub_cache
-from mlxserve.hub.names import SUGGESTED_MODEL, USE_MLX, command
+from mlxserve.hub.names import SUGGESTED_MODEL, USE_MLX, command, hub_id
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import Settings
 from mlxserve.settings.sources import Config
@@ -201,7 +202,7 @@ def _folders(catalog: Catalog) -> Iterator[Finding]:
 
 
 def _models(catalog: Catalog, config: Config, limit: int) -> Iterator[Finding]:
-    """Report models that would not run or lack an input, and those unfinished or in GGUF."""
+    """Report models that would not run, lack an input or a drafter, are unfinished or are GGUF."""
     locations = {location.name: location for location in catalog.locations if location.checkpoint}
     for entry in catalog.entries:
         if problem := entry.problem(entry.settings(config), limit):
@@ -209,6 +210,8 @@ def _models(catalog: Catalog, config: Config, limit: int) -> Iterator[Finding]:
             continue
         for kind, reason in entry.lost_inputs.items():
             yield Finding("warning", "model", f"{entry.id} takes no {kind}: {reason}")
+        if drafter := missing_drafter(entry, entry.settings(config)):
+            yield _lacking_drafter(locations[entry.id], drafter)
     for location in catalog.locations:
         if location.is_unfinished:
             what = "an update" if location.checkpoint else "its download"
@@ -219,6 +222,14 @@ def _models(catalog: Catalog, config: Config, limit: int) -> Iterator[Finding]:
         elif location.is_gguf:
             detail = f"{location.name} is GGUF, which is not served"
             yield Finding("warning", "model", detail, f"To run it, {USE_MLX}")
+
+
+def _lacking_drafter(location: Location, drafter: str) -> Finding:
+    """A model's missing drafter. Pulling a model that is not in the cache would copy it there."""
+    is_in_cache = location.folder.parent == hub_cache().absolute()
+    name = hub_id(location.name) if is_in_cache else None
+    detail = f"{location.name} would be faster with its drafter, {drafter}"
+    return Finding("warning", "model", detail, f"Fetch it with {command('pull', name or drafter)}")
 
 
 def _sections(config: Config) -> Iterator[Finding]:

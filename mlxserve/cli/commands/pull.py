@@ -11,7 +11,7 @@ from mlxserve.hub.catalog.catalog import scan_served
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.catalog.repository import hub_cache
 from mlxserve.hub.download import pull_events as events
-from mlxserve.hub.download.download import download
+from mlxserve.hub.download.with_drafter import download_with_drafter
 from mlxserve.hub.names import require_hub_id
 from mlxserve.protocol.capabilities import modalities
 from mlxserve.settings.declared import Settings
@@ -22,16 +22,21 @@ from mlxserve.settings.units import format_size
 def main(arguments: argparse.Namespace, config: Config) -> None:
     # All are checked first, so that a typo in the last name does not show an hour later.
     repositories = [require_hub_id(name) for name in arguments.names]
-    pulled = {pull(name, config.settings([name]), arguments.force).path for name in repositories}
+    pulled = set()
+    for name in repositories:
+        entry = pull(name, config.settings([name]), arguments.force, not arguments.no_drafter)
+        pulled.add(entry.path)
     if pulled - {entry.path for entry in scan_served(config).entries}:
         note(f"-m finds it. For `list` and `serve` to see it, add {hub_cache()} to --models-dir")
 
 
-def pull(name: str, settings: Settings, force: bool = False) -> Entry:
-    """Download one repository, for this command or for another's -m."""
+def pull(
+    name: str, settings: Settings, force: bool = False, wants_drafter: bool | None = None
+) -> Entry:
+    """Download one model and its drafter, for this command or for another's -m."""
     display = _PullDisplay()
     try:
-        return download(name, settings, display.show, force)
+        return download_with_drafter(name, settings, display.show, force, None, wants_drafter)
     except KeyboardInterrupt:
         raise KeyboardInterrupt("interrupted: run the command again to resume") from None
     finally:
@@ -49,7 +54,9 @@ class _PullDisplay:
     """Prints a download's events, with a progress bar if standard error is a terminal."""
 
     def __init__(self) -> None:
-        self._summary = ""
+        # By name. A drafter has none, since its offer has described it.
+        self._summaries: dict[str, str] = {}
+        self._drafter: str | None = None
         self._has_waited = False
         self._bar = progress.Progress(
             progress.TaskProgressColumn(),
@@ -64,8 +71,19 @@ class _PullDisplay:
 
     def show(self, event: events.PullEvent) -> None:
         match event:
-            case events.PullJudged(name, entry, problem):
-                self._summary = f" ({_summary(entry)})"
+            case events.DrafterOffered(name, kind, size, download_size, memory):
+                self._drafter = name
+                if download_size:
+                    note(
+                        f"The model comes with the drafter {name} ({kind}, {format_size(size)}), "
+                        f"and the two need about {format_size(memory)} of memory. "
+                        "`pull --no-drafter` declines it"
+                    )
+            case events.DrafterSkipped(_, reason):
+                self.hide_bar()
+                note(f"Warning: the model comes without the drafter that speeds it up: {reason}")
+            case events.PullJudged(name, entry, problem) if name != self._drafter:
+                self._summaries[name] = f" ({_summary(entry)})"
                 if problem:
                     note(f"Warning: {name} will not run as things are: {problem.message}")
                 for kind, reason in entry.lost_inputs.items():
@@ -75,9 +93,8 @@ class _PullDisplay:
                 note(f"Waiting for another pull of {name}")
             case events.PullStarted(name, count, total, received):
                 resumed = f", of which {format_size(received)} is here" if received else ""
-                note(
-                    f"Pulling {name}{self._summary}: {count} file(s), {format_size(total)}{resumed}"
-                )
+                summary = self._summaries.get(name, "")
+                note(f"Pulling {name}{summary}: {count} file(s), {format_size(total)}{resumed}")
                 self._bar.start()
                 self._bar.add_task("", total=total, completed=received)
             case events.PullProgress(_, received):
@@ -94,3 +111,5 @@ class _PullDisplay:
     def hide_bar(self) -> None:
         if self._bar.live.is_started:
             self._bar.stop()
+        for task in self._bar.task_ids:
+            self._bar.remove_task(task)

@@ -6,6 +6,7 @@ import sys
 from mlxserve.cli.terminal import note, one_line
 from mlxserve.hub.catalog.catalog import scan_known
 from mlxserve.hub.remove import Removal, disk_usage, plan_removal, remove, require_unneeded
+from mlxserve.hub.remove_drafters import drafter_effects
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.sources import Config
 from mlxserve.settings.units import format_size
@@ -17,6 +18,10 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     removals = list(dict.fromkeys(planned))
     for removal in removals:
         require_unneeded(removal, catalog, config)
+    drafters = drafter_effects(removals, catalog, [config])
+    removals += drafters.removals
+    for sentence in drafters.notes:
+        note(sentence)
     if not arguments.yes:
         _confirm(removals)
     for removal in removals:

@@ -13,10 +13,11 @@ from rich.console import Console
 from mlxserve.cli.job import run_job
 from mlxserve.cli.resolve import own_router
 from mlxserve.cli.terminal import note, print_json, print_table
-from mlxserve.hub.checkpoint.drafters import trained_folder
-from mlxserve.hub.checkpoint.heads import has_mtp_head
+from mlxserve.hub.catalog.drafter_choice import find_drafters
+from mlxserve.hub.checkpoint.drafters import TRAINED, trained_folder
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.training import WORK_FOLDER, Progress, Train, TrainingReport
+from mlxserve.settings.declared import Settings
 from mlxserve.settings.sources import Config
 
 # A smaller gain is within the noise of one measurement.
@@ -36,10 +37,13 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     if settings.hostfile:
         raise ServeError("a model that is sharded by --hostfile takes no drafter")
     output = trained_folder(entry.path, settings)
+    # The server prefers any other kind.
+    preferred = [found for found in find_drafters(entry.path, Settings()) if found.kind != TRAINED]
     if arguments.output:
         output = Path(arguments.output).expanduser().absolute()
-    elif has_mtp_head(entry.path):
-        note(f"{entry.id} has an MTP head of its own, which the server prefers to a trained one")
+    elif preferred:
+        name = "an MTP head of its own" if preferred[0].embedded else f"the {preferred[0].name}"
+        note(f"{entry.id} has {name}, which the server prefers to a trained head")
     if (output / WORK_FOLDER / "state.json").exists():
         note("Resuming the training that was interrupted")
     elif arguments.output and output.exists() and (output.is_file() or any(output.iterdir())):
@@ -50,7 +54,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     if arguments.json:
         print_json({"folder": str(output), **msgspec.structs.asdict(report)})
     else:
-        _print(report, output, found=not (arguments.output or has_mtp_head(entry.path)))
+        _print(report, output, found=not (arguments.output or preferred))
 
 
 def _read_prompts(file: Path) -> dict[int, str]:

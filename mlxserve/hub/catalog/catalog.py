@@ -9,10 +9,10 @@ from pathlib import Path
 
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.catalog.location import Location
+from mlxserve.hub.catalog.pairing import DrafterFinder
 from mlxserve.hub.catalog.repository import hub_cache
 from mlxserve.hub.catalog.scanner import Identity, Scanner
 from mlxserve.hub.checkpoint.files import read_json
-from mlxserve.hub.checkpoint.pairing import DrafterFinder
 from mlxserve.hub.names import (
     STOCK_NAMES,
     USE_MLX,

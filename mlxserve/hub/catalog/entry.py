@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Literal, cast
 
 from mlxserve.hub.catalog.origin import Origin
+from mlxserve.hub.catalog.pairing import DrafterFinder, PairedDrafter
 from mlxserve.hub.checkpoint import contents
 from mlxserve.hub.checkpoint.detect import text_only
 from mlxserve.hub.checkpoint.footprint import CacheShape, fitting_context, footprint
 from mlxserve.hub.checkpoint.inspect import Verdict, check_weights, inspect_checkpoint, needs_trust
-from mlxserve.hub.checkpoint.pairing import DrafterFinder, PairedDrafter
 from mlxserve.protocol.capabilities import WITH_ADAPTER, TaskName, UnsupportedInputs
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.settings.declared import Settings
@@ -171,16 +171,16 @@ class Entry:
                 )
         if entry.task != "chat" or entry.unsupported or entry.fault:
             return entry
-        drafter = (finder or DrafterFinder()).find(entry.path, entry.stamp, settings)
-        return entry.with_drafter(drafter, settings)
+        drafters = (finder or DrafterFinder()).find(entry.path, entry.stamp, settings)
+        return entry.with_drafter(drafters, settings)
 
-    def with_drafter(self, drafter: PairedDrafter | None, settings: Settings) -> "Entry":
-        """This model with a drafter. As in the worker, one that nobody named must fit in memory."""
-        if drafter == self.drafter:
-            return self
-        paired = replace(self, drafter=drafter)
-        fits = paired.memory_bytes <= settings.memory_bytes
-        return paired if fits or settings.draft_model else replace(self, drafter=None)
+    def with_drafter(self, drafters: Iterable[PairedDrafter], settings: Settings) -> "Entry":
+        """This model with the first of these drafters that was named or fits, as in the worker."""
+        for drafter in drafters:
+            paired = replace(self, drafter=drafter)
+            if settings.draft_model or paired.memory_bytes <= settings.memory_bytes:
+                return paired
+        return replace(self, drafter=None) if self.drafter else self
 
     def problem(self, settings: Settings, memory_limit: int) -> Problem | None:
         """The first reason that it would not run with these settings, or None if there is none."""

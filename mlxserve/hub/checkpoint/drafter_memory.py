@@ -43,10 +43,24 @@ def load_bits(files: DrafterFiles, target: dict[str, Any], float32: bool) -> int
     A draft step's time goes into reading weights, so beside a 4-bit model a drafter in half
     precision costs four times its share. One that its publisher has quantized is left alone.
     """
-    scheme = target.get("quantization") or target.get("quantization_config")
-    if float32 or not isinstance(scheme, dict):
+    bits = None if float32 else _bits_beside(target)
+    if bits and any(name.endswith(_SCALES) for file in files.tensors().values() for name in file):
         return None
-    if any(name.endswith(_SCALES) for tensors in files.tensors().values() for name in tensors):
+    return bits
+
+
+def estimated_bytes(stored_bytes: int, config: dict[str, Any], target: dict[str, Any]) -> int:
+    """Roughly `added_bytes`, for a drafter of which only the size and the config are known."""
+    bits = _bits_beside(target)
+    if bits is None or _bits_beside(config):
+        return stored_bytes
+    return _quantized_bytes({"shape": [stored_bytes // _HALF_BYTES]}, bits)
+
+
+def _bits_beside(target: dict[str, Any]) -> int | None:
+    """The bits that suit the drafter of a model with this config. None if it is not quantized."""
+    scheme = target.get("quantization") or target.get("quantization_config")
+    if not isinstance(scheme, dict):
         return None
     bits = scheme.get("bits")
     if isinstance(bits, int):

@@ -1,4 +1,4 @@
-"""Finds a model's drafter for speculative decoding, and tells the kinds apart by their files."""
+"""Tells the kinds of drafter apart by their files, and checks one against its model's shape."""
 
 import hashlib
 import os
@@ -115,22 +115,6 @@ def layers_read(config: dict[str, Any]) -> list[int]:
     return [max(layer - 1, 0) for layer in after or []]
 
 
-def find_drafter(target: Path, settings: Settings) -> DrafterFiles | None:
-    """The drafter that a model is served with: the one named, its own, or one trained for it."""
-    if not settings.speculation or settings.draft_model == "":
-        return None
-    if settings.draft_model:
-        folder = Path(settings.draft_model)
-        return DrafterFiles(drafter_kind(folder) or DRAFT_MODEL, folder)
-    if settings.hostfile:
-        return None
-    if heads.has_mtp_head(target):
-        return DrafterFiles(MTP, target, embedded=True)
-    if (trained := trained_heads(settings)) and fingerprint(target) in trained:
-        return DrafterFiles(TRAINED, trained_folder(target, settings))
-    return None
-
-
 def trained_folder(target: Path, settings: Settings) -> Path:
     """Where the server looks for a head that was trained for this model."""
     return _trained_root(settings) / fingerprint(target)
@@ -160,16 +144,19 @@ def fingerprint(target: Path) -> str:
 
 def check_fit(drafter: DrafterFiles, target: dict[str, Any]) -> None:
     """Refuse a trained drafter that cannot run here, or on a target with this config."""
-    config = read_json(drafter.folder / "config.json")
-    if drafter.kind not in SUPPORTED:
-        problem = f"is a kind of drafter that mlxserve does not run ({drafter.kind})"
-    elif (own := _target_shape(drafter.kind, config)) is None:
-        return
-    elif not _fits(own, _shape(target)):
-        problem = f"is for a model with {_describe(own)}; this one has {_describe(_shape(target))}"
-    else:
-        return
-    raise ServeError(f"--draft-model {drafter.folder} {problem}", Fault.UNSUPPORTED, "model")
+    problem = why_unfit(drafter.kind, read_json(drafter.folder / "config.json"), target)
+    if problem:
+        raise ServeError(f"--draft-model {drafter.folder} {problem}", Fault.UNSUPPORTED, "model")
+
+
+def why_unfit(kind: str, config: dict[str, Any], target: dict[str, Any]) -> str | None:
+    """What keeps a drafter from a target, given their configs. It reads on from a name."""
+    if kind not in SUPPORTED:
+        return f"is a kind of drafter that mlxserve does not run ({kind})"
+    own = _target_shape(kind, config)
+    if own is None or _fits(own, _shape(target)):
+        return None
+    return f"is for a model with {_describe(own)}; this one has {_describe(_shape(target))}"
 
 
 _Shape = tuple[int | None, int | None, int | None]

@@ -9,7 +9,7 @@ from typing import Any
 
 from mlxserve.hub.checkpoint.files import read_header, read_json
 from mlxserve.hub.checkpoint.model_config import text_setting
-from mlxserve.hub.checkpoint.weights import Listing
+from mlxserve.hub.checkpoint.weights import INDEX, Listing
 
 # The families of heads that run here, by the `model_type` of such a head in a folder of its own.
 QWEN, GLM, NEMOTRON = "qwen3_5_mtp", "glm4_moe_lite_mtp", "nemotron_h_mtp"
@@ -40,6 +40,21 @@ def has_mtp_head(folder: Path) -> bool:
     if family(read_json(folder / "config.json")) is None:
         return False
     return Listing.of_folder(folder).head is not None or bool(head_tensors(folder))
+
+
+def lists_mtp_head(folder: Path, names: list[str]) -> bool:
+    """Whether a checkpoint's file names or its index show a head. `folder` needs no weights."""
+    config = read_json(folder / "config.json")
+    if family(config) is None:
+        return False
+    if Listing.of_names(names, folder).head is not None:
+        return True
+    # Many conversions keep the index of the original, which names other shards.
+    tensors = read_json(folder / INDEX, required=False).get("weight_map")
+    if not isinstance(tensors, dict):
+        return False
+    prefixes = _prefixes(config)
+    return any(tensor.startswith(prefixes) and file in names for tensor, file in tensors.items())
 
 
 def head_tensors(folder: Path) -> dict[Path, dict[str, Any]]:

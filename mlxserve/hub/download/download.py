@@ -17,7 +17,7 @@ from mlxserve.hub.catalog.origin import Origin
 from mlxserve.hub.catalog.repository import Repository, hub_cache
 from mlxserve.hub.download import pull_events as events
 from mlxserve.hub.download.manifest import Manifest, fetch_manifest
-from mlxserve.hub.download.preview import preview
+from mlxserve.hub.download.preview import outline_of, preview
 from mlxserve.hub.download.transfer import RemoteFile, fetch_all, received_bytes, size_of
 from mlxserve.hub.lock import locked
 from mlxserve.hub.names import command
@@ -42,8 +42,8 @@ def download(
     A model that no setting could make run is refused before its weights are fetched, unless
     `force` is given. `cache` is a folder to use in the place of the Hugging Face cache.
 
-    This blocks, and calls `observe` on the calling thread. To cancel, raise a ServeError from
-    `observe`: the transfers stop, and the next download resumes them.
+    This blocks, and calls `observe` on the calling thread. To cancel, raise PullCancelledError
+    from `observe`: the transfers stop, and the next download resumes them.
     """
     with _prepared(name, settings, cache or hub_cache()) as (manifest, scratch):
         if _missing(manifest, manifest.cached):
@@ -58,10 +58,12 @@ def download(
         return _pull(manifest, scratch, observe)
 
 
-def judge(name: str, settings: Settings, cache: Path) -> events.PullJudged:
+def judge(
+    name: str, settings: Settings, cache: Path, observe: events.PullObserver
+) -> events.PullJudged:
     """The verdict that a download would begin with. No model is written to the cache."""
     with _prepared(name, settings, cache) as (manifest, scratch):
-        return _judge(manifest, scratch, settings, lambda _: None)
+        return _judge(manifest, scratch, settings, observe)
 
 
 @contextlib.contextmanager
@@ -100,7 +102,7 @@ def _judge(
             raise ServeError(f"{name}: {file.name} is over 50 GB, and so needs Xet: {remedy}")
     entry = preview(manifest, scratch, settings, lambda _: observe(events.PullChecking(name)))
     problem = entry.problem(settings, settings.memory_bytes)
-    return events.PullJudged(name, entry, problem, needed)
+    return events.PullJudged(name, entry, problem, needed, outline_of(manifest, scratch))
 
 
 def _pull(manifest: Manifest, scratch: Repository, observe: events.PullObserver) -> Entry:

@@ -17,6 +17,7 @@ from mlxserve.hub.checkpoint.inspect import check_listing, tokenizer_source
 from mlxserve.hub.checkpoint.weights import DECIDING_FILES, Listing
 from mlxserve.hub.download.transfer import RemoteFile, fetch_all, size_of, thread_pool
 from mlxserve.hub.names import MAIN, at_revision
+from mlxserve.hub.published import is_published_drafter
 from mlxserve.protocol.errors import ServeError
 
 # huggingface_hub retries the requests for a file, but not the one for a repository's listing.
@@ -71,6 +72,9 @@ def fetch_manifest(name: str, with_code: bool, cache: Path, scratch: Repository)
     check_listing(name, listing)
 
     code = matching([file for file in names if "/" not in file], "*.py")
+    if is_published_drafter(name):
+        # Trust in a model does not reach the drafter that comes with it, whose code is never run.
+        code = []
     wanted = [*supporting_files(names), *(code if with_code else []), *listing.tensor_files()]
     others = [file for file in dict.fromkeys(wanted) if file not in DECIDING_FILES]
     borrowed = _borrowed_tokenizer(scratch.snapshot(commit), names)

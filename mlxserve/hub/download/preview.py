@@ -4,15 +4,17 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mlxserve.hub.catalog.entry import Entry, stated_task
+from mlxserve.hub.catalog.pairing import PairedDrafter
 from mlxserve.hub.catalog.repository import Repository
 from mlxserve.hub.checkpoint import heads
-from mlxserve.hub.checkpoint.drafters import MTP
-from mlxserve.hub.checkpoint.files import VOCABULARIES, matching
+from mlxserve.hub.checkpoint.drafters import MTP, drafter_kind
+from mlxserve.hub.checkpoint.files import VOCABULARIES, matching, read_json
 from mlxserve.hub.checkpoint.inspect import inspect_checkpoint
-from mlxserve.hub.checkpoint.pairing import PairedDrafter
 from mlxserve.hub.checkpoint.weights import Listing
 from mlxserve.hub.download.manifest import Manifest, link_copies
+from mlxserve.hub.download.pull_events import Outline
 from mlxserve.hub.download.transfer import RemoteFile
+from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import Settings
 
 
@@ -42,5 +44,16 @@ def preview(
     head = Listing.of_names(sizes, outline).head
     if settings.speculation and head and not entry.fault and heads.family(verdict.config):
         added_bytes = 0 if head in manifest.weights else sizes[head]
-        entry = entry.with_drafter(PairedDrafter(MTP, added_bytes), settings)
+        entry = entry.with_drafter([PairedDrafter(MTP, added_bytes)], settings)
     return replace(entry, path=cached.snapshot(manifest.commit))
+
+
+def outline_of(manifest: Manifest, scratch: Repository) -> Outline:
+    """What pairs it with a drafter or a model, once `preview` has fetched its configs."""
+    folder, names = scratch.snapshot(manifest.commit), [file.name for file in manifest.files]
+    try:
+        config = read_json(folder / "config.json")
+        return Outline(config, drafter_kind(folder), heads.lists_mtp_head(folder, names))
+    except ServeError:
+        # The verdict names the fault, if it matters.
+        return Outline({})

@@ -2,8 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from mlxserve.hub.catalog.entry import Entry, Problem
+from mlxserve.protocol.errors import ServeError
+
+
+class PullCancelledError(ServeError):
+    """An observer raises this to stop a download."""
+
+
+@dataclass(frozen=True)
+class Outline:
+    """What is known of a checkpoint before its weights are here, to pair it with another."""
+
+    config: dict[str, Any]
+    drafter_kind: str | None = None
+    lists_mtp_head: bool = False
 
 
 @dataclass(frozen=True)
@@ -25,6 +40,25 @@ class PullJudged(PullEvent):
     entry: Entry
     problem: Problem | None
     download_bytes: int
+    outline: Outline
+
+
+@dataclass(frozen=True)
+class DrafterOffered(PullEvent):
+    """The verdict on the drafter that will be fetched after its model. It has the drafter's id."""
+
+    kind: str
+    size_bytes: int
+    download_bytes: int
+    # The memory that the model and it need together.
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class DrafterSkipped(PullEvent):
+    """A model's drafter does not come, and the pull goes on. It has the drafter's id."""
+
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -56,4 +90,6 @@ class PullFinished(PullEvent):
     kept_older_revision: bool
 
 
+# The verdict on a model, and on its drafter if one is published.
+Verdicts = tuple[PullJudged, DrafterOffered | DrafterSkipped | None]
 PullObserver = Callable[[PullEvent], None]

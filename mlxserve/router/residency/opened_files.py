@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from mlxserve.hub.catalog.drafter_choice import published_state, takes_any_drafter
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.checkpoint.contents import file_states, stamp
 from mlxserve.hub.checkpoint.weights import find_weights
@@ -55,7 +56,7 @@ class OpenedFiles:
         try:
             return FilesState(
                 entry.stamp_now(),
-                stamp(self._drafter) if self._drafter else None,
+                self._drafter_stamp(),
                 is_deleted=bool(entry.stored_bytes) and not find_weights(entry.path),
             )
         except OSError:
@@ -77,6 +78,12 @@ class OpenedFiles:
         self._require_same(state)
         if changed_after != changed_before:
             raise self._changed()
+
+    def _drafter_stamp(self) -> int | None:
+        """Stands for the drafter that is named, or else for the published ones that are here."""
+        if self._drafter:
+            return stamp(self._drafter)
+        return published_state(self._entry.path) if takes_any_drafter(self._settings) else None
 
     def _look(self) -> tuple[FilesState, list[int]]:
         """Their state, and their times of change, which alone show a swap that was undone."""

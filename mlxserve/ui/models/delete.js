@@ -15,11 +15,12 @@ export async function offerDeletion(model, { unfinished = false } = {}) {
   // With the folder, the server deletes what this dialog shows or nothing.
   const target = { model, unfinished, folder: plan.folder };
   const name = unfinished ? `the download of ${plan.model}` : plan.model;
-  const revisions = plan.revisions.length > 0 && html("p", { class: "note" }, `This also deletes ${allOf.format(plan.revisions)}.`);
+  const others = [...plan.revisions, ...plan.drafters.map((drafter) => `its drafter, ${drafter}`)];
+  const notes = others.length ? [`This also deletes ${allOf.format(others)}`, ...plan.notes] : plan.notes;
   const progress = html("p", { class: "muted waiting", role: "status", hidden: true });
   openDialog({
     title: `${unfinished ? "Discard" : "Delete"} ${name}?`,
-    content: [html("p", { class: "muted" }, consequence(plan)), html("code", {}, plan.folder), revisions, progress],
+    content: [html("p", { class: "muted" }, consequence(plan)), html("code", {}, plan.folder), ...notes.map((note) => html("p", { class: "note" }, `${note}.`)), progress],
     action: unfinished ? "Discard" : "Delete",
     actionClass: "danger",
     async submit(signal) {

@@ -51,12 +51,25 @@ async function check(model) {
 }
 
 function showVerdict(verdict) {
-  const { model, task, precision, input_modalities, context_length, download_bytes, problem } = verdict;
+  const { model, task, precision, input_modalities, context_length, download_bytes, problem, drafter } = verdict;
   const context = task !== "speech" && context_length && `${count(context_length)} tokens of context`;
   const tags = [task, ...input_modalities].map((name) => html("span", { class: "tag" }, name));
-  const label = problem ? "Download anyway" : "Download";
   const isHere = !download_bytes && catalog.find(model);
-  const button = !problem?.fatal && !isHere && html("button", { class: problem ? "" : "primary", onclick: () => pull(model) }, `${label} · ${size(download_bytes)}`);
+  const box = drafter?.download_bytes > 0 && html("input", { type: "checkbox", checked: true, onchange: update });
+  const start = () => pull(model, box ? box.checked : undefined);
+  const button = !problem?.fatal && (!isHere || box) && html("button", { class: problem ? "" : "primary", onclick: start });
+  const summary = html("p", { class: `small ${problem ? (problem.fatal ? "bad" : "doubtful") : "good"}` });
+
+  function update() {
+    const hasDrafter = box ? box.checked : drafter && !drafter.problem;
+    fill(summary, withCode(judgement(verdict, isHere, hasDrafter ? drafter.memory_bytes : verdict.memory_bytes)));
+    if (!button) return;
+    const bytes = download_bytes + (hasDrafter ? drafter.download_bytes : 0);
+    button.textContent = `${problem ? "Download anyway" : "Download"} · ${size(bytes)}`;
+    button.disabled = Boolean(isHere) && !bytes;
+  }
+
+  update();
   fill(
     byId("verdict"),
     html(
@@ -64,7 +77,8 @@ function showVerdict(verdict) {
       { class: "about" },
       html("h3", {}, model),
       html("div", { class: "row wrap muted small" }, html("span", { class: "row wrap" }, tags), joined([size(verdict.size_bytes), precision, context])),
-      html("p", { class: `small ${problem ? (problem.fatal ? "bad" : "doubtful") : "good"}` }, withCode(judgement(verdict, isHere))),
+      summary,
+      drafter && describeDrafter(drafter, box),
     ),
     button,
   );
@@ -72,15 +86,22 @@ function showVerdict(verdict) {
   else byId("verdict").scrollIntoView({ block: "nearest" });
 }
 
-function judgement({ problem, memory_bytes, memory_limit_bytes }, isHere) {
-  if (problem) return problem.fatal ? `It cannot run: ${problem.message}.` : `${capitalized(problem.message)}.`;
-  if (isHere) return "It is already here, and up to date.";
-  return `It fits: it needs about ${size(memory_bytes)} of memory, of ${size(memory_limit_bytes)}.`;
+/** A model's published drafter: the `box` that declines it, or else why there is nothing to choose. */
+function describeDrafter({ model, kind, size_bytes, problem }, box) {
+  if (box) return html("label", { class: "check small" }, box, html("span", {}, `With its drafter, for faster answers: ${joined([model, kind, size(size_bytes)])}`));
+  const words = problem ? `It comes without the drafter that speeds it up: ${problem}.` : `Its drafter is already here: ${model}.`;
+  return html("p", { class: "muted small" }, withCode(words));
 }
 
-async function pull(model) {
+function judgement({ problem, memory_limit_bytes }, isHere, memoryBytes) {
+  if (problem) return problem.fatal ? `It cannot run: ${problem.message}.` : `${capitalized(problem.message)}.`;
+  if (isHere) return "It is already here, and up to date.";
+  return `It fits: it needs about ${size(memoryBytes)} of memory, of ${size(memory_limit_bytes)}.`;
+}
+
+async function pull(model, drafter) {
   try {
-    await request("models/pull", { json: { model } });
+    await request("models/pull", { json: { model, drafter } });
   } catch (error) {
     return complain(error);
   }

@@ -82,7 +82,7 @@ function createPull(model) {
     button.classList.toggle("primary", state === "done");
     discard.hidden = state !== "paused";
     dismiss.hidden = !["failed", "done"].includes(state);
-    explain(problem, refusal || pull.error);
+    explain(problem, refusal || pull.error || pull.warning);
   }
   return { node, update };
 }

@@ -8,9 +8,10 @@ from mlxserve.engine.runner import ModelRunner
 from mlxserve.engine.spec_decode.draft_model import DraftModelProposer
 from mlxserve.engine.spec_decode.drafter import Drafter
 from mlxserve.engine.spec_decode.quantizing import quantize_drafter
+from mlxserve.hub.catalog.drafter_choice import find_drafters
 from mlxserve.hub.checkpoint import drafters
 from mlxserve.hub.checkpoint.drafter_memory import added_bytes, drafter_cache_shape, load_bits
-from mlxserve.hub.checkpoint.drafters import DrafterFiles, check_fit, find_drafter
+from mlxserve.hub.checkpoint.drafters import DrafterFiles, check_fit
 from mlxserve.hub.checkpoint.footprint import CacheShape, footprint
 from mlxserve.models import text
 from mlxserve.models.checkpoint import Checkpoint, inspect
@@ -42,30 +43,43 @@ def open_drafter(target: Checkpoint, settings: Settings, float32: bool) -> Draft
     if named and settings.hostfile:
         raise ServeError("--draft-model cannot be used with --hostfile", Fault.UNSUPPORTED, "model")
     try:
-        if (files := find_drafter(target.folder, settings)) is None:
-            return None
-        model = None
-        if files.kind == drafters.DRAFT_MODEL:
-            model = _open_model(files, target, settings)
-        else:
-            check_fit(files, target.config)
-        drafter = DrafterCheckpoint(
-            files=files,
-            weight_bytes=added_bytes(files, target.config, float32),
-            cache_shape=drafter_cache_shape(files),
-            bits=load_bits(files, target.config, float32),
-            model=model,
-        )
+        candidates = find_drafters(target.folder, settings)
     except Exception as error:
-        if named and isinstance(error, ServeError) and error.fault is not Fault.BROKEN_CHECKPOINT:
-            raise
         _warn(describe(error))
         return None
-    together = footprint(target.weight_bytes(float32) + drafter.weight_bytes)
-    if not named and together > settings.memory_bytes:
-        _warn("the two do not fit in --memory-limit")
-        return None
-    return drafter
+    for files in candidates:
+        try:
+            drafter = _open(files, target, settings, float32)
+        except Exception as error:
+            is_refusal = (
+                isinstance(error, ServeError) and error.fault is not Fault.BROKEN_CHECKPOINT
+            )
+            if named and is_refusal:
+                raise
+            _warn(describe(error))
+            continue
+        together = footprint(target.weight_bytes(float32) + drafter.weight_bytes)
+        if named or together <= settings.memory_bytes:
+            return drafter
+        _warn(f"it and the {files.name} do not fit in --memory-limit")
+    return None
+
+
+def _open(
+    files: DrafterFiles, target: Checkpoint, settings: Settings, float32: bool
+) -> DrafterCheckpoint:
+    model = None
+    if files.kind == drafters.DRAFT_MODEL:
+        model = _open_model(files, target, settings)
+    else:
+        check_fit(files, target.config)
+    return DrafterCheckpoint(
+        files=files,
+        weight_bytes=added_bytes(files, target.config, float32),
+        cache_shape=drafter_cache_shape(files),
+        bits=load_bits(files, target.config, float32),
+        model=model,
+    )
 
 
 def attach_drafter(
