@@ -98,8 +98,11 @@ class Conversation:
         """A notice's message, after the attachment that it concerns, as the user typed it."""
         if (notice.param or "").startswith("response_format"):
             return notice.message.replace(f"`{notice.param}`", "--format")
-        label = (self._part(notice.param) or {}).get("label")
-        return f"{label}: {notice.message}" if label else notice.message
+        part = self._part(notice.param) or {}
+        # A document's notices have its name in them already.
+        if "label" not in part or "document_name" in part:
+            return notice.message
+        return f"{part['label']}: {notice.message}"
 
     def is_linked(self, field: str | None) -> bool:
         """Whether this field of the body is an attachment that is given by a path or a URL."""

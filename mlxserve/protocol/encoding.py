@@ -33,3 +33,4 @@ class EncodeResult(Struct, frozen=True, tag=True):
     # For each input, a vector or a single score, in little-endian float32.
     rows: list[bytes]
     tokens: int
+    num_truncated: int = 0

@@ -55,5 +55,5 @@ def notices_field() -> dict[str, Any]:
 
 
 def notices_header() -> dict[str, str]:
-    """The same list as a header in ASCII, for a reply that is not JSON."""
+    """The same list as a header in ASCII, for a reply that is not a JSON object."""
     return {"x-notices": json.dumps(msgspec.to_builtins(notices()))} if notices() else {}

@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import media
 from tests.support.documents import encoded
+from tests.support.fleet import Fleet, item
 from tests.support.media import asking, clip, noise, video, with_sound
 from tests.support.server import HELLO, mlxserve
 from tests.support.speech import chirps, connect, recording, with_tracks
@@ -38,6 +39,25 @@ def test_ollama_gets_them_too(server):
     assert "damaged PDF" in first["notices"][0]["message"]
     with ollama.Client(server.url) as client:
         assert list(client.chat(**body, stream=True))[-1].done
+
+
+def test_grpc_gets_them_as_metadata(server):
+    cut = item("audio", recording(chirps(1))[:9001])
+    with Fleet(server) as fleet:
+        stream = fleet.start("voxtral", "", media=[cut], stopping={})
+        (notice,) = json.loads(dict(stream.initial_metadata())["x-notices"])
+        assert "truncated" in notice["message"] and list(stream)
+
+
+def test_inputs_that_ollamas_route_truncates_unasked(server):
+    def embed(*texts):
+        return server.http.post("/api/embed", json={"model": "bert", "input": texts}).json()
+
+    long = embed("a" * 9000)
+    assert long["notices"][0]["message"].startswith("left out the end of 1 of the texts")
+    # Each letter is a token, so with its two special tokens this just fits.
+    fitting = embed("a" * (long["prompt_eval_count"] - 2))
+    assert fitting["prompt_eval_count"] == long["prompt_eval_count"] and "notices" not in fitting
 
 
 def test_a_reply_has_few_and_mostly_none(server):

@@ -11,7 +11,7 @@ from playwright.sync_api import expect
 import mlxserve
 from tests.support import documents, media
 from tests.support.server import eventually
-from tests.support.speech import recording
+from tests.support.speech import chirps, recording, with_tracks
 from tests.ui.driver import ANSWER, CODE, HOSTILE, KEY, PHONE, THOUGHT, babble
 
 
@@ -488,3 +488,22 @@ def test_a_narrow_phone_clips_no_number_and_covers_no_heading(visit):
     assert fits("#transcribe h1")
     models, key = (page.locator(name).bounding_box() for name in ("#to-models", "#forget-key"))
     assert models["x"] + models["width"] <= key["x"]
+
+
+def test_what_the_model_did_not_get_is_shown_and_kept(user):
+    page = user.open("chat", "talker")
+    chart = documents.pdf([b"20 5 30 50 re f", "Sales rose"])
+    user.hand_over("drop", "report.pdf", "application/pdf", chart)
+    notice = "Left out the pictures on page 1 of report.pdf: this model takes no pictures"
+    expect(user.ask("What is this?")).to_contain_text(notice)
+
+    user.open("transcribe", "parakeet")
+    tracks = with_tracks((chirps(1), "eng", 0), (chirps(1), "ger", 0))
+    user.hand_over("drop", "film.mkv", "video/x-matroska", tracks)
+    expect(page.locator("#left-out")).to_contain_text("Left out audio track 2 (ger)")
+    page.reload()
+    expect(page.locator("#left-out")).to_be_visible()
+    page.get_by_label("Audio track").fill("1")
+    user.hand_over("drop", "again.mkv", "video/x-matroska", tracks)
+    expect(page.locator("#transcript-name")).to_have_text("again.mkv")
+    expect(page.locator("#left-out")).to_be_hidden()

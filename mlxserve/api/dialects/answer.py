@@ -58,10 +58,7 @@ async def answer(events: AsyncGenerator[Event, None], writer: Writer, stream: bo
         frames, kind = _frames(events, writer), writer.media_type
         return sse.EventStream(frames, lambda error: writer.frame(writer.failure(error)), kind)
     await collect(events, writer)
-    whole = writer.whole()
-    if isinstance(whole, list):
-        return json_response([reply | notices_field() for reply in whole])
-    return json_response(whole | notices_field())
+    return json_response(writer.whole())
 
 
 async def collect(events: AsyncGenerator[Event, None], writer: Writer) -> None:

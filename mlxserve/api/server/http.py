@@ -16,6 +16,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from mlxserve.api.server.decoding import count_values, decode
 from mlxserve.api.server.traffic import Traffic
 from mlxserve.protocol.errors import Fault, ServeError, drop_tracebacks
+from mlxserve.protocol.notices import notices_field, notices_header
 from mlxserve.router.metrics import note
 from mlxserve.router.router import Router
 from mlxserve.settings.declared import Settings
@@ -161,6 +162,11 @@ def _check_size(size: int, settings: Settings) -> None:
 def json_response(
     content: Any, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
+    """Encode a reply. One that succeeds carries the request's notices, in itself if it can."""
+    if status == 200 and isinstance(content, dict):
+        content = content | notices_field()
+    elif status == 200:
+        headers = {**(headers or {}), **notices_header()}
     return Response(msgspec.json.encode(content), status, headers, "application/json")
 
 

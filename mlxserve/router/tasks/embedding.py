@@ -3,6 +3,7 @@
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol import wire
 from mlxserve.protocol.encoding import EncodeRequest, EncodeResult
+from mlxserve.protocol.notices import notify
 from mlxserve.router.metrics import Metrics, note
 from mlxserve.router.process.retry import retried
 from mlxserve.router.tasks.gate import check_encoding
@@ -33,4 +34,7 @@ class EmbeddingClient:
             encoded = await retried(attempt)
         self._workers.record_success(entry)
         self._metrics.record_encoding(entry.id, encoded.tokens)
+        if encoded.num_truncated:
+            what = f"the end of {encoded.num_truncated} of the texts"
+            notify(f"left out {what}: they have more tokens than the limit", request.where)
         return encoded

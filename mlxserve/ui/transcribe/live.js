@@ -11,7 +11,7 @@ const TRANSCRIPTION = "conversation.item.input_audio_transcription";
  * `onPhase` gets "loading", "listening" and "finishing". If the server fails in between it gets
  * "offline": the speaker may not be looking, so `onSound` goes on until `finish`, and only then is it thrown.
  */
-export async function listen(transcription, { signal, finish, onPhase, onSound, onSegments }) {
+export async function listen(transcription, { signal, finish, onPhase, onSound, onSegments, onNotices }) {
   const ended = Promise.withResolvers();
   const segments = new Map();
   // Sound from before the socket opens waits here, so that the first words are not lost.
@@ -53,6 +53,7 @@ export async function listen(transcription, { signal, finish, onPhase, onSound, 
     if (event.error) fail(event.error.message);
     else if (type === "session.updated" && !finishing) {
       listening = true;
+      onNotices(event.notices ?? []);
       onPhase("listening");
     } else if (type.endsWith("speech_started")) change(id, { start: event.audio_start_ms / 1000 });
     else if (type.endsWith("speech_stopped")) change(id, { end: event.audio_end_ms / 1000 });

@@ -148,6 +148,9 @@ async function record(signal) {
       if (early) early.push(samples);
       else addSound(transcript, samples);
     },
+    onNotices(notices) {
+      transcript.leftOut = noticeLines(notices);
+    },
     onSegments(segments) {
       begin();
       save(Object.assign(transcript, { segments }));

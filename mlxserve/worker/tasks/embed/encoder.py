@@ -33,6 +33,7 @@ class EncoderInput(NamedTuple):
     tokens: list[int]
     # Token type ids: which text of a pair each token belongs to.
     types: list[int]
+    is_truncated: bool = False
 
 
 class Encoder:

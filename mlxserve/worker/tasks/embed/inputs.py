@@ -1,5 +1,6 @@
 """Tokenizes an embedding or rerank request into rows that fit the model's context."""
 
+import functools
 from typing import NamedTuple
 
 from mlxserve.models.tokenizer import LONGEST_TOKEN, Tokenizer
@@ -108,11 +109,13 @@ class RowBuilder:
             text = (prompt + item).lower() if self._recipe.lower_case else prompt + item
             return self._tokenize(request, where, text)
         check_own_tokens(item, self._tokenizer, self._vocab_size, where)
-        if request.truncate and len(item) > (limit := self._limit(request)):
+        limit = self._limit(request)
+        is_truncated = bool(request.truncate) and len(item) > limit
+        if is_truncated:
             # Keep the end token, which a decoder's embedding is read from.
             ending = item[-1:] if item[-1] in self._tokenizer.control_tokens else []
             item = item[: limit - len(ending)] + ending
-        return self._check_length(request, where, EncoderInput(item, [0] * len(item)))
+        return self._check_length(request, where, EncoderInput(item, [0] * len(item), is_truncated))
 
     def _pair_row(
         self, request: EncodeRequest, where: str, query: str, document: str
@@ -147,16 +150,21 @@ class RowBuilder:
         lead = "user\n" + frame.lead.format(**fields)
         head, body = plain("query", lead), plain(where, lead + text)
         room = self._limit(request) - len(prefix) - len(suffix)
-        if request.truncate and room > len(head):
+        is_truncated = bool(request.truncate) and len(head) < room < len(body)
+        if is_truncated:
             body = body[:room]
         tokens = [*prefix, *body, *suffix]
-        return self._check_length(request, where, EncoderInput(tokens, [0] * len(tokens)))
+        row = EncoderInput(tokens, [0] * len(tokens), is_truncated)
+        return self._check_length(request, where, row)
 
     def _tokenize(self, request: EncodeRequest, where: str, *texts: str) -> EncoderInput:
         first, *second = (self._limit_characters(request, where, text) for text in texts)
         limit = self._limit(request) if request.truncate else None
-        encoded = self._tokenizer.encode_plain(first, next(iter(second), None), limit)
-        return self._check_length(request, where, EncoderInput(*encoded))
+        encode = functools.partial(self._tokenizer.encode_plain, first, next(iter(second), None))
+        tokens, types = encode(limit)
+        # The tokenizer does not say whether it cut a row that is full.
+        is_truncated = len(tokens) == limit and len(encode(len(tokens) + 1)[0]) > len(tokens)
+        return self._check_length(request, where, EncoderInput(tokens, types, is_truncated))
 
     def _limit_characters(self, request: EncodeRequest, where: str, text: str) -> str:
         """Cut or refuse a text that cannot fit, before it is tokenized.

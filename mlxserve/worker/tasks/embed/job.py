@@ -18,6 +18,7 @@ class EmbedJob:
         self._request = request
         self._recipe = recipe
         self.tokens = sum(len(row.tokens) for row in rows)
+        self._num_truncated = sum(1 for row in rows if row.is_truncated)
         # (index in the request, row). The longest is last, and is taken first.
         self.waiting = sorted(enumerate(rows), key=lambda entry: len(entry[1].tokens))
         self.outputs: dict[int, Floats] = {}
@@ -37,7 +38,8 @@ class EmbedJob:
         else:
             values = values[:, : request.dimensions]
             values = _normalize(values) if self._recipe.normalize or request.normalize else values
-        return EncodeResult([row.astype("<f4").tobytes() for row in values], self.tokens)
+        rows = [row.astype("<f4").tobytes() for row in values]
+        return EncodeResult(rows, self.tokens, self._num_truncated)
 
 
 def _normalize(vectors: Floats) -> Floats:
