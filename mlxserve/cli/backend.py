@@ -5,6 +5,7 @@ import json
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 
 import httpx
+import msgspec
 
 from mlxserve.cli.answer import aside
 from mlxserve.cli.conversation import Conversation, Json
@@ -13,7 +14,7 @@ from mlxserve.cli.terminal import note, one_line
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol.errors import ServeError, describe
 from mlxserve.protocol.events import Delta, Done, Event, Finished, ReasoningDelta
-from mlxserve.protocol.notices import collect_notices, notify
+from mlxserve.protocol.notices import Notice, add_notice, collect_notices
 from mlxserve.router.router import Router
 
 
@@ -110,7 +111,7 @@ def _events(chunk: Json) -> Iterator[Event]:
     if "error" in chunk:
         raise error_in(chunk)
     for notice in chunk.get("notices", []):
-        notify(notice["message"], notice["param"])
+        add_notice(msgspec.convert(notice, Notice))
     for choice in chunk["choices"]:
         delta = choice.get("delta", {})
         if reasoning := delta.get("reasoning_content"):

@@ -85,19 +85,19 @@ class Conversation:
 
     def explain(self, error: ServeError, names: dict[str, str]) -> str:
         """An error's message, with the API's field name replaced by what the user typed."""
-        typed, message = names.get(error.field or "", "the prompt"), error.message
-        if (error.field or "").startswith("response_format"):
-            typed = "the schema of --format"
-        if part := self._part(error.field):
-            typed = part.get("label", typed)
-            # The label has the document's name in it already.
-            message = message.replace(f"` ({part.get('document_name')})", "`", 1)
-        return message.replace(f"`{error.field}`", str(typed))
+        if error.field is None:
+            return error.message
+        part = self._part(error.field)
+        if part and "label" in part:
+            return error.naming(part["label"])
+        if error.field.startswith("response_format"):
+            return error.naming("the schema of --format")
+        return error.naming(names.get(error.field, "the prompt"))
 
     def describe(self, notice: Notice) -> str:
         """A notice's message, after the attachment that it concerns, as the user typed it."""
         if (notice.param or "").startswith("response_format"):
-            return notice.message.replace(f"`{notice.param}`", "--format")
+            return notice.naming("--format")
         part = self._part(notice.param) or {}
         # A document's notices have its name in them already.
         if "label" not in part or "document_name" in part:

@@ -5,12 +5,12 @@ import plistlib
 import re
 import shutil
 import subprocess
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
 
 from mlxserve.protocol.errors import ServeError, describe
+from mlxserve.system.files import PRIVATE, atomic_write
 
 LABEL = "local.mlxserve"
 _GUARDED_AT_HOME = (
@@ -70,14 +70,9 @@ class LaunchAgent:
         for file in (self.log, self.plist):
             file.parent.mkdir(parents=True, exist_ok=True)
         self.log.touch(0o600)
-        # It may hold the API key, and a temporary file is private from its first byte.
-        descriptor, draft = tempfile.mkstemp(dir=self.plist.parent, prefix=".mlxserve")
-        try:
-            with os.fdopen(descriptor, "wb") as stream:
-                stream.write(content)
-            Path(draft).replace(self.plist)
-        finally:
-            Path(draft).unlink(missing_ok=True)
+        # It may hold the API key.
+        with atomic_write(self.plist, mode=PRIVATE) as stream:
+            stream.write(content)
 
     def read(self) -> tuple[list[str], dict[str, str]]:
         """The command and the environment variables in the plist."""

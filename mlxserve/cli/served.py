@@ -15,7 +15,7 @@ from mlxserve.cli.address import reachable_url
 from mlxserve.cli.conversation import encoded
 from mlxserve.cli.terminal import note
 from mlxserve.hub.catalog.entry import Entry
-from mlxserve.protocol.errors import Fault, ServeError, describe
+from mlxserve.protocol.errors import Fault, ServeError, Wording, describe
 from mlxserve.router.process import spawn
 from mlxserve.settings.declared import flag_name
 from mlxserve.settings.sources import Config
@@ -107,7 +107,9 @@ def _own_listener(port: int) -> str | None:
 def error_in(reply: dict[str, Any]) -> ServeError:
     """The error that a reply holds, in OpenAI's format or in Anthropic's, which has no code."""
     error = reply["error"]
-    return ServeError(error["message"], Fault(error.get("code", Fault.INVALID)), error.get("param"))
+    wording = msgspec.convert(error.get("wording"), Wording | None)
+    fault = Fault(error.get("code", Fault.INVALID))
+    return ServeError(wording or error["message"], fault, error.get("param"))
 
 
 def _client(

@@ -16,10 +16,10 @@ from mlxserve.hub.catalog.catalog import converted_folder
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.checkpoint.files import read_json
 from mlxserve.hub.checkpoint.inspect import inspect_checkpoint, is_checkpoint
-from mlxserve.hub.lock import locked
 from mlxserve.hub.names import HUB_PREFIX, short_name
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.settings.declared import Settings
+from mlxserve.system.files import locked
 
 
 class Conversion(msgspec.Struct):

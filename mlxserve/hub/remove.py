@@ -13,12 +13,12 @@ from typing import NoReturn
 from mlxserve.hub.catalog.catalog import Catalog
 from mlxserve.hub.catalog.location import Location
 from mlxserve.hub.catalog.repository import PULLING, Repository
-from mlxserve.hub.lock import locked
 from mlxserve.hub.names import MAIN, ambiguous, hub_id, spellings
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.settings.declared import Settings, flag_name
 from mlxserve.settings.sources import Config
 from mlxserve.system.disk_cache import DiskCacheFolder
+from mlxserve.system.files import locked
 
 # The settings that name a model which another needs.
 _HELPER_SETTINGS = ("draft_model", "video_transcriber")

@@ -10,7 +10,7 @@ import httpx
 
 from mlxserve import __version__
 from mlxserve.media.budget import Reserve, check_size
-from mlxserve.protocol.errors import Fault, ServeError, describe
+from mlxserve.protocol.errors import Fault, ServeError, plain_cause
 from mlxserve.settings.declared import Settings
 
 MAX_REDIRECTS = 5
@@ -59,7 +59,7 @@ class Fetcher:
             raise ServeError(message, Fault.FETCH_FAILED) from None
         except (httpx.HTTPError, httpx.InvalidURL, OSError, UnicodeError) as error:
             transient = isinstance(error, httpx.HTTPError | OSError)
-            raise _failure(f"the download failed ({describe(error, 200)})", transient) from None
+            raise _failure(f"the download failed ({plain_cause(error)})", transient) from None
 
     async def _follow(self, url: httpx.URL) -> httpx.Response:
         """Follow redirects, checking the address of each."""

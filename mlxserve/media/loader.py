@@ -21,7 +21,12 @@ from mlxserve.media.pixels import Bounds, Pixels
 from mlxserve.media.pool import CancelToken, MediaPool
 from mlxserve.media.sound import NoDecoder, load_sound
 from mlxserve.media.sources import Opener, SourceOpener
-from mlxserve.protocol.errors import ServeError, describe, drop_tracebacks
+from mlxserve.protocol.errors import (
+    ServeError,
+    Wording,
+    drop_tracebacks,
+    plain_cause,
+)
 from mlxserve.protocol.notices import notify
 from mlxserve.protocol.parts import Clip, Media, Part, Picture, Source, VisionSpec
 from mlxserve.settings.declared import Settings
@@ -70,12 +75,13 @@ class _Item:
             raise
         except Exception as error:
             # Decoders raise all kinds of things at a damaged file.
-            known = error if isinstance(error, ServeError) else None
-            cause = known or ServeError(f"it is truncated or damaged ({describe(error, 200)})")
-            where, name = self.source.where, self.source.name
+            if isinstance(error, ServeError):
+                cause = error
+            else:
+                cause = ServeError(f"it is truncated or damaged ({plain_cause(error)})")
             if not self.source.optional:
-                named = f"`{where}` ({name[:200]})" if name else f"`{where}`"
-                raise ServeError(f"{named}: {cause}", cause.fault, where) from None
+                wording = Wording(self.source.subject, f": {cause}")
+                raise ServeError(wording, cause.fault, self.source.where) from None
             self.leave_out(cause)
 
 

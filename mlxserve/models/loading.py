@@ -9,7 +9,7 @@ from mlxserve.hub.checkpoint.files import broken
 from mlxserve.models.arrays import arrays_in
 from mlxserve.models.checkpoint import Checkpoint, loadable
 from mlxserve.models.patches import patch
-from mlxserve.protocol.errors import describe
+from mlxserve.protocol.errors import describe, without_paths
 
 # Changes a model in place before its weights are read: shards it, or adds an adapter.
 Alter = Callable[[Any], None]
@@ -35,7 +35,7 @@ def build_lazily(checkpoint: Checkpoint, trusted: bool, load: Callable[..., Any]
         try:
             return load(folder, lazy=True, trust_remote_code=trusted)
         except Exception as error:
-            cause = describe(error).replace(f"{folder}/", "")
+            cause = without_paths(describe(error), {f"{folder}/": ""})
             raise broken(
                 checkpoint.folder / "config.json",
                 f"this model cannot be built from its weights ({cause})",

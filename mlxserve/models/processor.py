@@ -18,7 +18,7 @@ from mlxserve.hub.checkpoint.detect import placeholder
 from mlxserve.hub.checkpoint.model_config import media_config
 from mlxserve.models.checkpoint import Checkpoint, loadable
 from mlxserve.models.placement import EncoderInputs, Inputs, MediaLayout, key_for
-from mlxserve.protocol.errors import ServeError, describe
+from mlxserve.protocol.errors import field_error, plain_cause
 from mlxserve.protocol.parts import Clip, Media, Picture, Sound, VisionSpec, digests, kind_of
 
 # Layouts are remembered up to this many tokens in all, at about 50 bytes a token.
@@ -110,8 +110,8 @@ class Processor:
         try:
             inputs = source.processed = source.process()
         except Exception as error:
-            message = f"`{item.where}`: the model's processor rejected it ({describe(error, 200)})"
-            raise ServeError(message, field=item.where) from error
+            cause = f": the model's processor rejected it ({plain_cause(error)})"
+            raise field_error(item.where, cause) from error
         layout = self._layouts[key] = self._layout(key, inputs)
         return layout, source
 

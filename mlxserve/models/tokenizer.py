@@ -12,7 +12,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from mlxserve.hub.checkpoint.files import broken, has_vocabulary, read_json
 from mlxserve.hub.checkpoint.templates import read_chat_template
-from mlxserve.protocol.errors import ServeError, describe
+from mlxserve.protocol.errors import describe, field_error
 
 # No real text has this many characters to a token, on average.
 LONGEST_TOKEN = 32
@@ -191,8 +191,7 @@ def check_tokens(tokens: list[int], vocabulary: int, field: str) -> None:
     """
     for token in (min(tokens, default=0), max(tokens, default=0)):
         if not 0 <= token < vocabulary:
-            raise ServeError(
-                f"`{field}` holds the token id {token}, "
-                f"but this model's ids run from 0 to {vocabulary - 1}",
-                field=field,
+            raise field_error(
+                field,
+                f"holds the token id {token}, but this model's ids run from 0 to {vocabulary - 1}",
             )

@@ -42,6 +42,6 @@ def frames(stream: IO[bytes]) -> Iterator[bytes]:
 def failure(error: BaseException) -> wire.Failed:
     """The message that tells the front of an error. One that is not the client's is logged."""
     shown = reported(error, "a request")
-    is_ours = shown.fault is Fault.INTERNAL and not isinstance(error, ServeError)
-    message = f"the model failed ({shown})" if is_ours else shown.message
-    return wire.Failed(message, shown.fault, shown.field)
+    if shown.fault is Fault.INTERNAL and not isinstance(error, ServeError):
+        return wire.Failed(f"the model failed ({shown})", shown.fault, shown.field)
+    return wire.Failed(shown.message, shown.fault, shown.field, shown.wording)

@@ -9,7 +9,9 @@ from contextvars import ContextVar
 from typing import Any
 
 import msgspec
-from msgspec import Struct
+from msgspec import UNSET, Struct, UnsetType
+
+from mlxserve.protocol.errors import Wording
 
 # A request can leave out any number of things, and its reply and log line must stay short.
 _MAX_NOTICES = 8
@@ -22,6 +24,20 @@ class Notice(Struct, frozen=True):
     message: str
     # The request's field that it concerns, if there is one.
     param: str | None = None
+    # The message in parts, if it names that field.
+    wording: Wording | UnsetType = UNSET
+
+    @classmethod
+    def about(cls, field: str, cause: str, lead: str = "") -> "Notice":
+        """A notice that names a field, between `lead` and `cause`."""
+        wording = Wording(f"`{field}`", f": {cause}"[:_MAX_CHARACTERS], lead)
+        return cls(str(wording), field, wording)
+
+    def naming(self, name: str | None) -> str:
+        """The message with its field called `name`, if it names one and there is a name."""
+        if self.wording is UNSET or name is None:
+            return self.message
+        return self.wording.naming(name)
 
 
 _OVERFLOW = Notice("left out more than is listed here")
@@ -36,12 +52,19 @@ def collect_notices() -> list[Notice]:
 
 
 def notify(message: str, param: str | None = None) -> None:
+    """Tell the current request's user that something was left out."""
+    add_notice(Notice(message[:_MAX_CHARACTERS], param))
+
+
+def add_notice(notice: Notice) -> None:
     """Add a notice to the current request, unless it is there already."""
     collected = _NOTICES.get()
-    notice = Notice(message[:_MAX_CHARACTERS], param)
-    if collected is None or notice in collected or len(collected) > _MAX_NOTICES:
+    if collected is None or notice in collected:
         return
-    collected.append(notice if len(collected) < _MAX_NOTICES else _OVERFLOW)
+    if len(collected) < _MAX_NOTICES:
+        collected.append(notice)
+    elif len(collected) == _MAX_NOTICES:
+        collected.append(_OVERFLOW)
 
 
 def notices() -> list[Notice]:
@@ -51,9 +74,13 @@ def notices() -> list[Notice]:
 
 def notices_field() -> dict[str, Any]:
     """The `notices` field of a JSON reply, or no field if there are none."""
-    return {"notices": msgspec.to_builtins(notices())} if notices() else {}
+    if not notices():
+        return {}
+    return {"notices": msgspec.to_builtins(notices())}
 
 
 def notices_header() -> dict[str, str]:
     """The same list as a header in ASCII, for a reply that is not a JSON object."""
-    return {"x-notices": json.dumps(msgspec.to_builtins(notices()))} if notices() else {}
+    if not notices():
+        return {}
+    return {"x-notices": json.dumps(msgspec.to_builtins(notices()))}

@@ -45,6 +45,13 @@ class Source(Struct, frozen=True, tag=True):
         """What a notice calls it."""
         return self.name[:200] if self.name else _NOUNS[self.kind]
 
+    @property
+    def subject(self) -> str:
+        """What an error calls it: its field, and then its name if it has one."""
+        if self.name:
+            return f"`{self.where}` ({self.label})"
+        return f"`{self.where}`"
+
 
 class Picture(Struct, frozen=True, tag=True):
     """A decoded image, or one frame of a video."""

@@ -7,7 +7,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from mlxserve.protocol.client import LOCAL
-from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.errors import Fault, field_error
 from mlxserve.protocol.logits import LogitsOptions
 from mlxserve.protocol.parts import Clip, Media, Part, Picture, Sound, Source
 from mlxserve.settings.options import Effort as Effort
@@ -177,12 +177,12 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ServeError("`min_tokens` is more than `max_tokens`", field="min_tokens")
+            raise field_error("min_tokens", "is more than `max_tokens`")
         chats = (prompt for prompt in self.prompts if isinstance(prompt, ChatPrompt))
         if self.constraint and any(chat.continues for chat in chats):
             where = self.constraint.where
-            message = f"`{where}` cannot be enforced on an answer that the last message has begun"
-            raise ServeError(message, Fault.UNSUPPORTED, where)
+            cause = "cannot be enforced on an answer that the last message has begun"
+            raise field_error(where, cause, Fault.UNSUPPORTED)
 
     def parts(self, kind: type[T]) -> list[T]:
         """Every part of this type, over all prompts."""

@@ -13,7 +13,7 @@ from msgspec import Struct
 
 from mlxserve.protocol.capabilities import TaskName, UnsupportedInputs
 from mlxserve.protocol.encoding import EncodeRequest, EncodeResult
-from mlxserve.protocol.errors import Fault
+from mlxserve.protocol.errors import Fault, Wording
 from mlxserve.protocol.events import Event
 from mlxserve.protocol.notices import Notice
 from mlxserve.protocol.parts import VisionSpec
@@ -188,6 +188,7 @@ class Failed(Struct, tag=True):
     message: str
     fault: Fault
     field: str | None
+    wording: Wording | None = None
 
 
 # The engine seldom asks a poor drafter, so the verdict on one cannot wait for many tokens.

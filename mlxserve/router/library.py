@@ -16,7 +16,7 @@ from mlxserve.hub.catalog.repository import hub_cache
 from mlxserve.hub.download import pull_events as events
 from mlxserve.hub.remove import Removal, plan_removal, remove, require_unneeded
 from mlxserve.hub.remove_drafters import DrafterEffects, drafter_effects
-from mlxserve.protocol.errors import Fault, ServeError, describe
+from mlxserve.protocol.errors import Fault, ServeError, plain_cause
 from mlxserve.router.router import Router
 from mlxserve.settings.sources import Config, parse_file, read_file
 
@@ -255,7 +255,7 @@ class Library:
             pull.state, pull.error = "paused", error
         except Exception as error:
             pull.state = "failed"
-            pull.error = error if isinstance(error, ServeError) else ServeError(describe(error))
+            pull.error = error if isinstance(error, ServeError) else ServeError(plain_cause(error))
         else:
             pull.model = next((entry.id for entry in entries if entry.path == path), pull.name)
             pull.state = "done"

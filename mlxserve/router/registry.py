@@ -8,7 +8,7 @@ from mlxserve.hub.catalog.entry import Entry, stated_task, with_adapters
 from mlxserve.hub.catalog.scanner import Scanner
 from mlxserve.hub.names import aliased
 from mlxserve.protocol.capabilities import TaskName
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import ServeError, field_error
 from mlxserve.router.background import surviving
 from mlxserve.router.reloads import Reloader
 from mlxserve.router.residency.residency import Residency
@@ -127,7 +127,7 @@ class ModelRegistry:
         answering = [entry for entry in self._catalog.entries if entry.task != "drafter"]
         if len(answering) == 1:
             return answering[0]
-        raise ServeError("`model` is required: GET /v1/models lists the names", field="model")
+        raise field_error("model", "is required: GET /v1/models lists the names")
 
     def _without_paths(self) -> Catalog:
         """The catalog, with warnings that are fit for any client's error."""

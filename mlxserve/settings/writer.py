@@ -4,8 +4,6 @@ import contextlib
 import errno
 import json
 import os
-import shutil
-import tempfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -24,6 +22,7 @@ from mlxserve.settings.sources import (
     read_file,
     setting_name,
 )
+from mlxserve.system.files import PRIVATE, atomic_write
 
 
 def write_model_settings(path: Path, names: list[str], changes: Mapping[str, Any]) -> None:
@@ -146,16 +145,8 @@ def _replace(path: Path, text: str) -> None:
         if real.exists() and not (real.is_file() and os.access(real, os.W_OK)):
             raise OSError(errno.EACCES, "it is read-only")
         real.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=real.parent, prefix=".") as folder:
-            draft = Path(folder, real.name)
-            # A new file is private, since it may come to hold the API key.
-            draft.touch(0o600)
-            with draft.open("wb") as file:
-                file.write(text.encode())
-                file.flush()
-                os.fsync(file.fileno())
-            if real.exists():
-                shutil.copymode(real, draft)
-            draft.replace(real)
+        # A new file is private, since it may come to hold the API key.
+        with atomic_write(real, mode=PRIVATE, keep_mode=True, sync=True) as file:
+            file.write(text.encode())
     except OSError as error:
         raise ServeError(f"cannot write the settings file {path}: {error.strerror}") from None

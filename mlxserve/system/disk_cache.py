@@ -13,10 +13,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from mlxserve.settings.declared import Settings
+from mlxserve.system.files import UNFINISHED, is_abandoned
 
 # Change this if an entry's layout changes, or what our own code computes for one.
 FORMAT = 1
-SPAN, SNAPSHOT, UNFINISHED = ".span", ".state", ".part"
+SPAN, SNAPSHOT = ".span", ".state"
 # An empty file that says which model and libraries a subfolder is for.
 LABEL = ".label"
 # A file that holds the path of a checkpoint whose prompts a subfolder has.
@@ -92,7 +93,7 @@ class DiskCacheFolder:
         limit = self.limit(held)
         room = max(wanted if wanted <= limit else 0, int(limit * _RECOUNT_SHARE))
         for file in files:
-            stale = now - file.used > LIFETIME_SECONDS or _is_orphan(file.path)
+            stale = now - file.used > LIFETIME_SECONDS or is_abandoned(file.path)
             # A server whose cache is off leaves the others' entries alone.
             if stale or (limit and held + room > limit):
                 held -= file.size
@@ -143,17 +144,6 @@ def exclude_from_time_machine(path: Path) -> None:
         name = "com.apple.metadata:com_apple_backup_excludeItem"
         command = ["/usr/bin/xattr", "-wx", name, value, os.fspath(path)]
         subprocess.run(command, capture_output=True, check=False)
-
-
-def _is_orphan(path: Path) -> bool:
-    """Whether this is a partial file whose writer has exited."""
-    writer = path.stem.rpartition(".")[2]
-    try:
-        if path.suffix == UNFINISHED and writer.isdecimal():
-            os.kill(int(writer), 0)
-    except (OSError, OverflowError):
-        return True
-    return False
 
 
 def _position(path: Path) -> int:

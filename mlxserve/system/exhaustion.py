@@ -5,8 +5,6 @@ import errno
 import re
 import resource
 
-from mlxserve.protocol.errors import ServeError
-
 # macOS starts a process with 256, and allows this many.
 _OPEN_FILES = 10240
 _BY_ERRNO = {
@@ -36,12 +34,14 @@ def exhausted(error: BaseException) -> str | None:
     # A member that is raised out of its group has that group as its context, which is a cycle.
     while link is not None and link not in chain:
         chain.append(link)
-        members = link.exceptions if isinstance(link, BaseExceptionGroup) else ()
-        link = members[0] if members else link.__cause__ or link.__context__
-    if isinstance(error, ServeError):
-        # Behind a refusal, EAGAIN means that another process holds a lock.
-        chain = [link for link in chain if not isinstance(link, BlockingIOError)]
-    return next(filter(None, map(_lacking, chain)), None)
+        if isinstance(link, BaseExceptionGroup):
+            link = link.exceptions[0]
+        else:
+            link = link.__cause__ or link.__context__
+    for link in chain:
+        if lacking := _lacking(link):
+            return lacking
+    return None
 
 
 def _lacking(error: BaseException) -> str | None:

@@ -2,10 +2,10 @@
 
 import os
 import secrets
-import tempfile
 from pathlib import Path
 
 from mlxserve.protocol.errors import ServeError
+from mlxserve.system.files import PRIVATE, atomic_write
 
 # Tells a token from an API key, so that the file is read only for a request that offers one.
 PREFIX = "mlxserve-owner-"
@@ -37,10 +37,8 @@ def ensure_token() -> str:
     path, token = token_file(), PREFIX + secrets.token_hex(_RANDOM_BYTES)
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        # A temporary file is private from its creation.
-        with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
-            file.write(f"{token}\n")
-        Path(file.name).replace(path)
+        with atomic_write(path, mode=PRIVATE) as file:
+            file.write(f"{token}\n".encode())
     except OSError as error:
         raise ServeError(f"cannot keep the owner's token in {path}: {error.strerror}") from None
     return token

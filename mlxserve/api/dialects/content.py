@@ -10,7 +10,7 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from mlxserve.media.data_uri import holds_pdf
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import field_error
 from mlxserve.protocol.parts import Part, Source
 from mlxserve.protocol.request import Role, Tool
 from mlxserve.router.tasks.earlier_media import left_out
@@ -92,8 +92,8 @@ def role(given: str, where: str, allowed: tuple[Role, ...] = _ROLES) -> Role:
     for known in allowed:
         if known == given.lower():
             return known
-    message = f"`{where}.role` must be one of {', '.join(allowed)}, not {given[:200]!r}"
-    raise ServeError(message, field=f"{where}.role")
+    cause = f"must be one of {', '.join(allowed)}, not {given[:200]!r}"
+    raise field_error(f"{where}.role", cause)
 
 
 def is_string(value: Raw) -> bool:

@@ -7,7 +7,7 @@ from msgspec import Meta
 from mlxserve.api.dialects.openai.unsupported import UnsupportedFields
 from mlxserve.api.dialects.options import Limit, Probability, TokenId
 from mlxserve.api.server.decoding import decode
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import ServeError, field_error
 from mlxserve.protocol.logits import DRY_BREAKERS, Dry, LogitsOptions
 
 _MAX_ALLOWED_LENGTH = 100
@@ -69,8 +69,8 @@ class LogitsFields(UnsupportedFields, kw_only=True):
         usual = Dry(multiplier)
         base, length = self.dry_base or 0, self.dry_allowed_length
         if length is not None and not 0 <= length <= _MAX_ALLOWED_LENGTH:
-            message = f"`dry_allowed_length` must be from 0 to {_MAX_ALLOWED_LENGTH}"
-            raise ServeError(message, field="dry_allowed_length")
+            cause = f"must be from 0 to {_MAX_ALLOWED_LENGTH}"
+            raise field_error("dry_allowed_length", cause)
         return Dry(
             multiplier,
             # As in llama-server, a base that would shrink the penalty means the usual one.
@@ -86,9 +86,9 @@ class LogitsFields(UnsupportedFields, kw_only=True):
             try:
                 given = decode(given.encode(), list[str])
             except ServeError:
-                raise ServeError(f"`{field}` must be a list of strings", field=field) from None
+                raise field_error(field, "must be a list of strings") from None
         breakers = DRY_BREAKERS if given is None else tuple(sorted(set(given)))
         if len(breakers) > _MAX_BREAKERS or any(len(breaker) > 100 for breaker in breakers):
-            message = f"`{field}` takes up to {_MAX_BREAKERS} strings, of up to 100 characters"
-            raise ServeError(message, field=field)
+            cause = f"takes up to {_MAX_BREAKERS} strings, of up to 100 characters"
+            raise field_error(field, cause)
         return breakers

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta
 
-from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.errors import Fault, ServeError, field_error
 from mlxserve.protocol.parts import Part, Source
 from mlxserve.protocol.request import Constraint, Tool, ToolCall, Tools
 from mlxserve.router.tasks.earlier_media import left_out
@@ -32,17 +32,17 @@ _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 def unsupported(field: str, detail: str = "") -> ServeError:
     """Build the error for a field that we cannot honour."""
-    return ServeError(f"`{field}` is not supported{detail}", Fault.UNSUPPORTED, field)
+    return field_error(field, f"is not supported{detail}", Fault.UNSUPPORTED)
 
 
 def required(field: str) -> ServeError:
     """Build the error for a missing field."""
-    return ServeError(f"`{field}` is required", field=field)
+    return field_error(field, "is required")
 
 
 def require_messages(messages: Sized) -> None:
     if not messages:
-        raise ServeError("`messages` is empty: it needs at least one", field="messages")
+        raise field_error("messages", "is empty: it needs at least one")
 
 
 def given(**values: float | None) -> dict[str, int | float]:
@@ -59,11 +59,11 @@ def texts_or_tokens(value: Texts, field: str) -> list[str | list[int]]:
     """Normalise one text, one list of token ids, or a list of either, to a list of inputs."""
     items = [value] if isinstance(value, str) else value
     if not items:
-        raise ServeError(f"`{field}` is empty", field=field)
+        raise field_error(field, "is empty")
     ids = [item for item in items if isinstance(item, int)]
     several = [item for item in items if not isinstance(item, int)]
     if ids and several:
-        raise ServeError(f"`{field}` mixes token ids with whole texts", field=field)
+        raise field_error(field, "mixes token ids with whole texts")
     return several or [ids]
 
 
@@ -78,11 +78,11 @@ def tool(
     """Validate a tool's definition. `where` is the path of its schema in the body."""
     if not _TOOL_NAME.fullmatch(name := name or ""):
         field = where.rpartition(".")[0] + ".name"
-        message = f"`{field}` must be 1 to 128 letters, digits or `_.:/-`, not {name[:200]!r}"
-        raise ServeError(message, field=field)
+        cause = f"must be 1 to 128 letters, digits or `_.:/-`, not {name[:200]!r}"
+        raise field_error(field, cause)
     schema = schema or {"type": "object", "properties": {}}
     if str(schema.get("type", "object")).lower() != "object":
-        raise ServeError(f"`{where}` must be the schema of an object", field=where)
+        raise field_error(where, "must be the schema of an object")
     return Tool(where, name, description or "", schema, bool(strict), deferred)
 
 
@@ -107,13 +107,13 @@ def tools(
     if duplicates := [
         candidate.name for candidate in offered if names[candidate.name] is not candidate
     ]:
-        raise ServeError(f"`tools` has two named {duplicates[0]!r}", field="tools")
+        raise field_error("tools", f"has two named {duplicates[0]!r}")
     if unknown := [name for name in only if name not in names]:
-        message = f"`tool_choice` names {unknown[0][:200]!r}, which is not among the `tools`"
-        raise ServeError(message, field="tool_choice")
+        cause = f"names {unknown[0][:200]!r}, which is not among the `tools`"
+        raise field_error("tool_choice", cause)
     if choice == "required" and not offered:
-        message = "`tool_choice` requires a call, but `tools` has none that a model can call"
-        raise ServeError(message, field="tool_choice")
+        cause = "requires a call, but `tools` has none that a model can call"
+        raise field_error("tool_choice", cause)
     return Tools(offered, choice, only, parallel is not False, missing)
 
 

@@ -9,7 +9,7 @@ from starlette.responses import Response
 from mlxserve.api.manage.rights import require_owner
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.hub.catalog.entry import Entry
-from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.errors import Fault, ServeError, field_error
 from mlxserve.router.live_settings import LiveSettings
 from mlxserve.router.router import Router
 from mlxserve.settings.changes import bears_on, is_held_by_worker
@@ -88,7 +88,7 @@ def _check_context_length(entry: Entry, value: Any) -> None:
     wanted = parse_value("context_length", value, "`context_length`")
     if wanted > entry.context_length:
         cause = f"{entry.id} takes at most {entry.context_length} tokens, not {wanted}"
-        raise ServeError(f"`context_length`: {cause}", field="context_length")
+        raise field_error("context_length", f": {cause}")
 
 
 def _describe(router: Router, entry: Entry) -> Response:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from mlxserve.api.dialects.content import History, without_half_pairs
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import ServeError, Wording, field_error
 from mlxserve.settings.declared import Settings
 
 T = TypeVar("T")
@@ -67,11 +67,13 @@ def decode(
         history: History | None = getattr(shape, "history", None)
         if history and (readable := history.without_unknown(text, field)):
             return decode(readable, shape, strict, max_depth)
-        raise ServeError(f"`{field}`: {cause}" if field else cause, field=field or None) from None
+        if not field:
+            raise ServeError(cause) from None
+        raise field_error(field, f": {cause}") from None
     except (msgspec.DecodeError, UnicodeError) as error:
         if (mended := without_half_pairs(body)) != body:
             return decode(mended, shape, strict, max_depth)
-        raise ServeError(f"the body is not valid JSON in UTF-8: {error}") from None
+        raise ServeError(Wording("the body", f" is not valid JSON in UTF-8: {error}")) from None
     _check_depth(decoded, max_depth)
     return decoded
 

@@ -181,9 +181,10 @@ def mid_stream_error(error: BaseException, route: str) -> ServeError:
 def error_body(error: ServeError) -> dict[str, Any]:
     """Format an error in OpenAI's shape, which llama-server's routes use as well."""
     kind = "invalid_request_error" if STATUS[error.fault] < 500 else "server_error"
-    return {
-        "error": {"message": error.message, "type": kind, "param": error.field, "code": error.fault}
-    }
+    content = {"message": error.message, "type": kind, "param": error.field, "code": error.fault}
+    if error.wording:
+        return {"error": content | {"wording": msgspec.to_builtins(error.wording)}}
+    return {"error": content}
 
 
 def error_response(

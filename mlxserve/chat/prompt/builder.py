@@ -21,7 +21,7 @@ from mlxserve.models.placement import Placement
 from mlxserve.models.processor import Processor
 from mlxserve.models.tokenizer import LONGEST_TOKEN, Tokenizer, check_tokens
 from mlxserve.protocol.capabilities import WITH_ADAPTER
-from mlxserve.protocol.errors import Fault, ServeError, describe
+from mlxserve.protocol.errors import Fault, ServeError, describe, field_error
 from mlxserve.protocol.parts import Media
 from mlxserve.protocol.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt
 from mlxserve.settings.declared import Settings
@@ -216,7 +216,7 @@ class PromptBuilder:
 
     def _check(self, tokens: list[int], field: str, media: list[Placement]) -> None:
         if not tokens:
-            raise ServeError(f"`{field}` comes to no tokens at all", field=field)
+            raise field_error(field, "comes to no tokens at all")
         if len(tokens) >= self.context_length:
             advice = self._length_advice
             if taken := sum(placement.end - placement.start for placement in media):

@@ -15,7 +15,7 @@ from mlxserve.chat.output.parser import Markup
 from mlxserve.chat.prompt import reasoning, rewrite
 from mlxserve.chat.prompt.capabilities import TemplateCapabilities
 from mlxserve.hub.checkpoint.files import broken
-from mlxserve.protocol.errors import Fault, ServeError, describe
+from mlxserve.protocol.errors import Fault, ServeError, describe, field_error
 from mlxserve.protocol.parts import Media, Part, kind_of
 from mlxserve.protocol.request import ChatPrompt, Message, Tool, ToolCall
 
@@ -55,9 +55,7 @@ class ChatTemplate:
                 "messages",
             )
         if reserved := sorted(_RESERVED & prompt.template_options.keys()):
-            raise ServeError(
-                f"`chat_template_kwargs` cannot set `{reserved[0]}`", field="chat_template_kwargs"
-            )
+            raise field_error("chat_template_kwargs", f"cannot set `{reserved[0]}`")
         capabilities = self.capabilities
         tools = [tool for tool in prompt.tools.offered if not tool.deferred]
         finished = prompt.messages[: -1 if prompt.continues else None]

@@ -3,7 +3,7 @@
 from typing import Final
 
 from mlxserve.models.tokenizer import LONGEST_TOKEN, Tokenizer
-from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.errors import Fault, field_error
 from mlxserve.protocol.notices import notify
 from mlxserve.protocol.request import TextPrompt
 
@@ -46,10 +46,10 @@ def infill_tokens(
             break
     else:
         field = "suffix" if prompt.files is None else "input_suffix"
-        raise ServeError(
-            f"`{field}` needs a model that can fill in the middle, and this has no tokens for it",
-            Fault.UNSUPPORTED,
+        raise field_error(
             field,
+            "needs a model that can fill in the middle, and this has no tokens for it",
+            Fault.UNSUPPORTED,
         )
     start = [
         token

@@ -13,7 +13,7 @@ from mlxserve.chat.prompt.escape import MARK
 from mlxserve.models.placement import EncoderInputs, MediaLayout, Placement
 from mlxserve.models.processor import Processor
 from mlxserve.models.tokenizer import Tokenizer
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import ServeError, field_error
 from mlxserve.protocol.parts import Clip, Media, Part, Sound, kind_of
 
 Placed = tuple[list[int], list[Placement]]
@@ -106,14 +106,14 @@ def _check_markers(found: list[str], media: list[Part], markers: Mapping[str, st
     """Refuse a prompt whose markers differ from its media in number or kind."""
     if len(found) != len(media):
         listed = ", ".join(f"{marker} for {kind}" for kind, marker in markers.items())
-        message = f"`media` has {len(media)} item(s), and the prompt {len(found)} placeholder(s)"
-        raise ServeError(f"{message}: this model's are {listed}", field="media")
+        cause = f"has {len(media)} item(s), and the prompt {len(found)} placeholder(s)"
+        raise field_error("media", f"{cause}: this model's are {listed}")
     for index, (marker, item) in enumerate(zip(found, media, strict=True)):
         kind = kind_of(item)
         # An animated picture becomes a clip.
         if marker != markers[kind] and (kind, marker) != ("video", markers.get("image")):
-            message = f"`media[{index}]` is {kind}, but its placeholder is {marker}"
-            raise ServeError(f"{message} and not {markers[kind]}", field=f"media[{index}]")
+            cause = f"is {kind}, but its placeholder is {marker}"
+            raise field_error(f"media[{index}]", f"{cause} and not {markers[kind]}")
 
 
 def _mismatch() -> ServeError:

@@ -83,5 +83,5 @@ def _row(entry: Entry, config: Config) -> list[object]:
         ",".join(modalities(entry.task, entry.unsupported_inputs)),
         entry.context_length,
         time.strftime("%Y-%m-%d", time.localtime(entry.created)),
-        problem and problem.message.removeprefix(f"{entry.path}/"),
+        problem and problem.message,
     ]

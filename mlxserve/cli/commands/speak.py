@@ -23,6 +23,7 @@ from mlxserve.protocol.synthesis import AudioFormat
 from mlxserve.router.router import Router
 from mlxserve.router.tasks.gate import require
 from mlxserve.settings.sources import Config
+from mlxserve.system.files import atomic_write
 
 # The body's fields that are also flags.
 _FLAGS = ("voice", "speed", "instructions", "seed")
@@ -44,8 +45,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
             asyncio.run(_run(*own_router(config), body, AudioEncoder(file, audio_format)))
     except ServeError as error:
         named = f"--{error.field}" if error.field in _FLAGS else "the text"
-        message = error.message.replace("GET /v1/audio/voices", "--list-voices")
-        raise ServeError(message.replace(f"`{error.field}`", named)) from error
+        raise ServeError(error.naming(named if error.field else None)) from error
 
 
 def _text(arguments: argparse.Namespace) -> str:
@@ -88,17 +88,12 @@ def _opened(name: str) -> Iterator[IO[bytes]]:
     path = Path(name).expanduser().resolve()
     if path.exists() and not path.is_file():
         raise ServeError(f"{name} is not a file")
-    partial = path.with_name(f".mlxserve-{os.getpid()}.partial")
-    try:
-        file = partial.open("wb")
-    except OSError as error:
-        raise ServeError(f"{name} cannot be written ({error.strerror})") from None
-    try:
-        with file:
-            yield file
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            file = stack.enter_context(atomic_write(path, keep_mode=True))
+        except OSError as error:
+            raise ServeError(f"{name} cannot be written ({error.strerror})") from None
+        yield file
 
 
 async def _run(router: Router, entry: Entry, body: SpeechBody, encoder: AudioEncoder) -> None:

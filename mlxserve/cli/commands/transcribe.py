@@ -64,19 +64,13 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         targets = _targets(arguments)
         asyncio.run(_run(*own_router(config), options, targets, arguments))
     except ServeError as error:
-        raise ServeError(_with_flags(error.message)) from error
-
-
-def _with_flags(message: str) -> str:
-    """A message with the API's fields replaced by the command's flags."""
-    for field, flag in _FLAGS.items():
-        message = message.replace(f"`{field}`", flag)
-    return message
+        raise ServeError(error.naming(_FLAGS.get(error.field or ""))) from error
 
 
 def _print_notices(name: str) -> None:
     for notice in notices():
-        note(f"Warning: {name}: {_with_flags(notice.message)}")
+        flag = _FLAGS.get(notice.param or "")
+        note(f"Warning: {name}: {notice.naming(flag)}")
 
 
 def _targets(arguments: argparse.Namespace) -> list[Path | None]:
@@ -122,7 +116,7 @@ async def _run(
                 if error.field != "file":
                     raise
                 # One bad file does not stop the others from being transcribed.
-                failures.append(error.message.replace("`file`", name))
+                failures.append(error.naming(name))
                 continue
             _print_notices(name)
             text = transcript.render(arguments.format)

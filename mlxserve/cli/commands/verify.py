@@ -18,7 +18,7 @@ from mlxserve.cli.resolve import own_router
 from mlxserve.cli.terminal import note, print_json, print_table
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol import wire
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import ServeError, without_paths
 from mlxserve.protocol.verification import Verification
 from mlxserve.settings.declared import Settings, flag_name
 from mlxserve.settings.sources import Config
@@ -55,7 +55,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     report = _describe(entry, settings) | msgspec.to_builtins(verification)
     del report["type"]
     report |= {"passed": not (failed or failure), "stopped_because": failure}
-    (print_json if arguments.json else _print)(_without_paths(report, _paths(entry, settings)))
+    (print_json if arguments.json else _print)(_redacted(report, _paths(entry, settings)))
     if failure:
         raise ServeError(f"the checks did not finish: {failure}")
     if failed:
@@ -112,14 +112,14 @@ def _paths(entry: Entry, settings: Settings) -> dict[str, str]:
     return {path: name for path, name in names.items() if path != os.sep}
 
 
-def _without_paths(value: Any, names: dict[str, str]) -> Any:
+def _redacted(value: Any, names: dict[str, str]) -> Any:
     """Replace folders in every string of a report, since a library's error may quote one."""
     if isinstance(value, dict):
-        return {key: _without_paths(item, names) for key, item in value.items()}
+        return {key: _redacted(item, names) for key, item in value.items()}
     if isinstance(value, list):
-        return [_without_paths(item, names) for item in value]
-    for path in sorted(names, key=len, reverse=True) if isinstance(value, str) else ():
-        value = value.replace(path, names[path])
+        return [_redacted(item, names) for item in value]
+    if isinstance(value, str):
+        return without_paths(value, names)
     return value
 
 

@@ -3,7 +3,7 @@
 import functools
 
 from mlxserve.models.tokenizer import Tokenizer
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import field_error
 
 _MAX_WORD_TOKENS = 64
 
@@ -13,8 +13,8 @@ def bad_word_tokens(words: tuple[str, ...], tokenizer: Tokenizer) -> list[list[i
     spellings = {space + word.lstrip(" ") for word in words for space in ("", " ")} - {"", " "}
     found = [tokens for text in sorted(spellings) if (tokens := tokenizer.encode_within(text))]
     if any(len(tokens) > _MAX_WORD_TOKENS for tokens in found):
-        message = f"`bad_words` holds one of more than {_MAX_WORD_TOKENS} tokens"
-        raise ServeError(message, field="bad_words")
+        cause = f"holds one of more than {_MAX_WORD_TOKENS} tokens"
+        raise field_error("bad_words", cause)
     return found
 
 

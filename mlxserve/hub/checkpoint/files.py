@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxserve.hub.names import HUB_PREFIX
-from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.errors import Fault, ServeError, without_paths
 
 VOCABULARIES = ("tokenizer.json", "*.model", "*.tiktoken", "tekken.json", "vocab.*")
 # A longer safetensors header means that the file is not one.
@@ -16,7 +16,7 @@ _MAX_HEADER_BYTES = 100 * 2**20
 
 def broken(path: Path, cause: str) -> ServeError:
     """Make the error for a checkpoint's file that is missing or damaged."""
-    cause = cause.replace(f"{path.parent}/", "")
+    cause = without_paths(cause, {f"{path.parent}/": ""})
     return ServeError(f"{shown(path)}: {cause}", Fault.BROKEN_CHECKPOINT)
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from mlxserve.hub.checkpoint.files import broken, read_json
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import field_error
 
 # mlx-audio's text-to-speech families that the worker's adapter serves, by `model_type`.
 _FAMILIES = ("kokoro", "pocket_tts", "qwen3_tts", "soprano")
@@ -57,8 +57,9 @@ class Voices:
             namesakes = (name for name in self.names if re.fullmatch(f"[ab][fm]_{wanted}", name))
             return next(namesakes, self.default)
         shown = ", ".join(self.names[:_MAX_SHOWN])
-        more = ", and more that GET /v1/audio/voices lists" * (len(self.names) > _MAX_SHOWN)
-        raise ServeError(f"`voice` is not one of this model's: {shown}{more}", field="voice")
+        if len(self.names) > _MAX_SHOWN:
+            shown += ", and more that GET /v1/audio/voices and `mlxserve speak --list-voices` list"
+        raise field_error("voice", f"is not one of this model's: {shown}")
 
 
 def read_voices(folder: Path) -> Voices:

@@ -19,11 +19,11 @@ from mlxserve.hub.download import pull_events as events
 from mlxserve.hub.download.manifest import Manifest, fetch_manifest
 from mlxserve.hub.download.preview import outline_of, preview
 from mlxserve.hub.download.transfer import RemoteFile, fetch_all, received_bytes, size_of
-from mlxserve.hub.lock import locked
 from mlxserve.hub.names import command
-from mlxserve.protocol.errors import Fault, ServeError, describe
+from mlxserve.protocol.errors import Fault, ServeError, plain_cause
 from mlxserve.settings.declared import Settings
 from mlxserve.settings.units import format_size
+from mlxserve.system.files import locked
 
 _RESUME = "try again to resume"
 _MAKE_ROOM = "free some with `mlxserve rm`, or set HF_HOME to another disk"
@@ -177,6 +177,6 @@ def _explain(error: Exception, name: str) -> str:
         case OSError(filename=str(file)):
             return f"{file} cannot be written ({error.strerror}): mend that, or set HF_HOME"
         case ValueError() | errors.FileMetadataError():
-            return f"{describe(error, 200)}: check the name, and HF_ENDPOINT if you set it"
-    cause = describe(error, 120)
+            return f"{plain_cause(error)}: check the name, and HF_ENDPOINT if you set it"
+    cause = plain_cause(error, 120)
     return f"no answer from {constants.ENDPOINT} ({cause}): check the network, and {_RESUME}"

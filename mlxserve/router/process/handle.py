@@ -53,7 +53,7 @@ class Channel:
         answer = await self.inbox.get()
         if isinstance(answer, wire.Failed):
             kind = WorkerLostError if answer is self._worker.crash else ServeError
-            raise kind(answer.message, answer.fault, answer.field)
+            raise kind(answer.wording or answer.message, answer.fault, answer.field)
         return answer
 
     async def ask(self, command: wire.Command, expected: type[T]) -> T:

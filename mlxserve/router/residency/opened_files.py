@@ -100,10 +100,7 @@ class OpenedFiles:
         for path in (entry.adapter, self._drafter, settings.chat_template, settings.hostfile):
             if path:
                 names[str(Path(path).expanduser())] = Path(path).name
-        # The longest first, since an adapter may lie inside its model's folder.
-        for path in sorted(names, key=len, reverse=True):
-            error.message = error.message.replace(path, names[path])
-        error.args = (error.message,)
+        error.hide_paths(names)
 
     def _require_same(self, state: FilesState) -> None:
         if state.is_deleted:

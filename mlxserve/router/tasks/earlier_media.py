@@ -7,7 +7,7 @@ ever. Such content is left out instead, with a note for the model and a notice f
 from msgspec.structs import replace
 
 from mlxserve.protocol.capabilities import UnsupportedInputs
-from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.errors import Fault, field_error
 from mlxserve.protocol.notices import notify
 from mlxserve.protocol.parts import Part, Source
 from mlxserve.protocol.request import ChatPrompt, Prompt, Request
@@ -42,8 +42,8 @@ def admit_media(model: str, request: Request, unsupported_inputs: UnsupportedInp
         what = "sound" if is_audio else "pictures or video"
         if is_agents:
             return source_left_out(part, f"this model takes no {what}")
-        problem = f"`{part.where}`: {model} takes no {what}: {cause}"
-        raise ServeError(problem, Fault.UNSUPPORTED, part.where)
+        cause = f": {model} takes no {what}: {cause}"
+        raise field_error(part.where, cause, Fault.UNSUPPORTED)
 
     def in_prompt(prompt: Prompt) -> Prompt:
         if not isinstance(prompt, ChatPrompt):

@@ -5,7 +5,7 @@ import msgspec
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol.capabilities import TaskName
 from mlxserve.protocol.encoding import EncodeRequest
-from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.errors import Fault, ServeError, field_error
 from mlxserve.protocol.parts import Source
 from mlxserve.protocol.request import ChatPrompt, Request
 from mlxserve.settings.declared import Settings, flag_name
@@ -41,10 +41,10 @@ def check_limits(request: Request, settings: Settings) -> None:
         ("max_schema_size", rules_field, len(msgspec.json.encode(rules)), "bytes of schemas"),
     ):
         if count > (limit := getattr(settings, name)):
-            message = f"`{field}`: the request has {count} {what}, and {flag_name(name)} is {limit}"
-            raise ServeError(message, field=field)
+            cause = f": the request has {count} {what}, and {flag_name(name)} is {limit}"
+            raise field_error(field, cause)
     if any(len(stop) > _LONGEST_STOP for stop in request.stop):
-        raise ServeError(f"`stop`: a string has over {_LONGEST_STOP} characters", field="stop")
+        raise field_error("stop", f": a string has over {_LONGEST_STOP} characters")
 
 
 def check_encoding(entry: Entry, request: EncodeRequest, settings: Settings) -> None:
@@ -53,6 +53,4 @@ def check_encoding(entry: Entry, request: EncodeRequest, settings: Settings) -> 
         require(entry, "embedding")
     if not 0 < (count := len(request.inputs)) <= settings.max_inputs:
         problem = f"has {count} items, and --max-inputs is {settings.max_inputs}"
-        raise ServeError(
-            f"`{request.where}` {problem if count else 'is empty'}", field=request.where
-        )
+        raise field_error(request.where, f"{problem if count else 'is empty'}")

@@ -12,7 +12,7 @@ from mlxserve.protocol import wire
 from mlxserve.protocol.client import CLIENT
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.events import Done, Event, Finished, Heartbeat, Output, Started
-from mlxserve.protocol.notices import notify
+from mlxserve.protocol.notices import add_notice
 from mlxserve.protocol.parts import Part, Source, digests
 from mlxserve.protocol.request import Request
 from mlxserve.router.metrics import Metrics, note
@@ -133,7 +133,7 @@ class GenerationClient:
                     await channel.ask(wire.Attach(digest, bytes(content)), wire.Accepted)
             prepared = await channel.ask(wire.Prepare(decoded), wire.Prepared)
             for notice in prepared.notices:
-                notify(notice.message, notice.param)
+                add_notice(notice)
             yield resident, channel, job, prepared
 
     @contextlib.asynccontextmanager

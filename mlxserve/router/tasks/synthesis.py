@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol import wire
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import field_error
 from mlxserve.protocol.synthesis import AudioChunk, SynthesisRequest
 from mlxserve.router.metrics import note
 from mlxserve.router.process.retry import retried_stream
@@ -28,7 +28,7 @@ class SynthesisClient:
         require(entry, "tts")
         if not is_speakable(request.text):
             problem = "holds no words to speak" if request.text.strip() else "is empty"
-            raise ServeError(f"`input` {problem}", field="input")
+            raise field_error("input", f"{problem}")
         note(entry.id)
         note(f"{len(request.text)} characters in")
         return retried_stream(functools.partial(self._speak, entry, request))
@@ -60,4 +60,4 @@ class SynthesisClient:
         self._workers.record_success(entry)
         if not has_sound:
             # Kokoro skips words that its voice's language cannot spell.
-            raise ServeError("`input` holds nothing that this voice can say", field="input")
+            raise field_error("input", "holds nothing that this voice can say")

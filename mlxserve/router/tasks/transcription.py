@@ -12,7 +12,7 @@ from mlxserve.media.job import MediaJob
 from mlxserve.media.loader import MediaLoader
 from mlxserve.protocol import wire
 from mlxserve.protocol.client import CLIENT
-from mlxserve.protocol.notices import notify
+from mlxserve.protocol.notices import add_notice, notify
 from mlxserve.protocol.parts import Clip, Media, Sound, Source
 from mlxserve.protocol.transcription import (
     Completed,
@@ -56,7 +56,7 @@ class SpeechClient:
         require(entry, "speech")
         accepted = await self._workers.ask(entry, wire.CheckTranscription(options), wire.Accepted)
         for notice in accepted.notices:
-            notify(notice.message, notice.param)
+            add_notice(notice)
 
     @contextlib.asynccontextmanager
     async def listen(self, entry: Entry, options: TranscriptionOptions) -> AsyncIterator[Listener]:

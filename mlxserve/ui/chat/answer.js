@@ -42,7 +42,7 @@ export async function answer(chat, onChange) {
     const response = await request("v1/chat/completions", { json, signal: controller.signal });
     const take = taker(message);
     for await (const chunk of events(response)) {
-      if (chunk.notices) message.leftOut = noticeLines(chunk.notices, (field) => fileAt(field, line, chat.settings)?.name);
+      if (chunk.notices) message.leftOut = noticeLines(chunk.notices, (field) => fileAt(field, line, chat.settings));
       take(chunk);
       onChange();
     }

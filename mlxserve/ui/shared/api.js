@@ -2,7 +2,7 @@
 
 import { askForKey, credentials, keyHeaders } from "./key.js";
 
-/** Resolves to a response that succeeded, or throws the server's own message with its `status` and `field`. */
+/** Resolves to a response that succeeded, or throws the server's own message with its `status`, `field` and `wording`. */
 export async function request(path, { json, form, signal } = {}) {
   const body = json ? JSON.stringify(json, wellFormed) : form;
   for (;;) {
@@ -23,7 +23,7 @@ export const requestJson = async (path, options) => (await request(path, options
 // Replaces lone surrogates. The server refuses them, which would spoil a conversation for good.
 const wellFormed = (_, value) => (typeof value === "string" ? value.toWellFormed() : value);
 
-const asError = ({ message, param }, status) => Object.assign(new Error(message), { field: param, status });
+const asError = ({ message, param, wording }, status) => Object.assign(new Error(message), { field: param, wording, status });
 
 async function refusalIn(response) {
   const body = await response.json().catch(() => null);

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from mlxserve.api.dialects.answer import Json, page_ends
 from mlxserve.api.server.http import HttpCall
-from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.errors import Fault, field_error
 
 
 class ModelsQuery(Struct):
@@ -39,7 +39,7 @@ def model_page(models: list[Json], query: ModelsQuery) -> Json:
     ids = [model["id"] for model in models]
     for name, cursor in ("after_id", query.after_id), ("before_id", query.before_id):
         if cursor and cursor not in ids:
-            raise ServeError(f"`{name}`: no model is {cursor[:200]!r}", Fault.MODEL_NOT_FOUND, name)
+            raise field_error(name, f": no model is {cursor[:200]!r}", Fault.MODEL_NOT_FOUND)
     start = ids.index(query.after_id) + 1 if query.after_id else 0
     rest = models[start : ids.index(query.before_id) if query.before_id else None]
     limit = query.limit or len(rest)

@@ -26,7 +26,7 @@ from mlxserve.api.dialects.options import (
     unsupported,
 )
 from mlxserve.protocol.encoding import EncodeRequest
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import field_error
 from mlxserve.protocol.request import (
     ChatPrompt,
     Constraint,
@@ -89,7 +89,7 @@ class OllamaBody(ModelBody, kw_only=True):
                     raise ValueError("expected a duration such as 30, 30s or 5m")
                 seconds = sum(map(parse_duration, parts)) * (-1 if text[0] == "-" else 1)
             except ValueError as error:
-                raise ServeError(f"`keep_alive`: {error}", field="keep_alive") from None
+                raise field_error("keep_alive", f": {error}") from None
         return seconds if 0 <= seconds < _FOREVER_SECONDS else None
 
     @property

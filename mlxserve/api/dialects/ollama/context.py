@@ -7,7 +7,7 @@ integer holds three bytes, above a bit that no token id has.
 
 import re
 
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import field_error
 from mlxserve.protocol.notices import notify
 from mlxserve.protocol.request import Message, Role
 
@@ -33,8 +33,8 @@ def to_context(messages: list[Message]) -> list[int]:
 def from_context(context: list[int]) -> list[Message]:
     """Decode a context. Clients cut its start to shorten it, and then whole turns are left."""
     if context and not _FLAG <= min(context) <= max(context) < 2 * _FLAG:
-        message = "`context` is not one that this server returned: leave it out to start afresh"
-        raise ServeError(message, field="context")
+        cause = "is not one that this server returned: leave it out to start afresh"
+        raise field_error("context", cause)
     data = b"".join((number - _FLAG).to_bytes(_WIDTH) for number in context)
     messages = [
         Message(_ROLES[mark], [text.decode(errors="replace")])

@@ -18,7 +18,7 @@ from mlxserve.api.server import sse
 from mlxserve.api.server.decoding import decode
 from mlxserve.api.server.form import read_form
 from mlxserve.api.server.http import HttpCall
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import field_error
 from mlxserve.protocol.notices import notices_header
 from mlxserve.protocol.parts import Sound, Source
 from mlxserve.protocol.transcription import (
@@ -60,12 +60,12 @@ class AudioBody(Struct, kw_only=True):
         if set(self.include) - {"words"}:
             raise unsupported("include")
         if self.include and self.response_format != "verbose_json":
-            raise ServeError("`include` needs the format verbose_json", field="include")
+            raise field_error("include", "needs the format verbose_json")
         if words and self.response_format != "verbose_json":
-            message = "`timestamp_granularities` needs the format verbose_json"
-            raise ServeError(message, field="timestamp_granularities")
+            cause = "needs the format verbose_json"
+            raise field_error("timestamp_granularities", cause)
         if self.stream and self.response_format not in ("json", "text"):
-            raise ServeError("`stream` needs the format json or text", field="stream")
+            raise field_error("stream", "needs the format json or text")
         return TranscriptionOptions(
             translate=translate,
             language=self.language,
@@ -105,8 +105,8 @@ async def subtitles(router: Router, call: HttpCall) -> Response:
     for index, segment in enumerate(body.segments):
         spans = [(segment.start, segment.end), *((word.start, word.end) for word in segment.words)]
         if not all(0 <= time <= _MAX_SECONDS for span in spans for time in span):
-            message = f"`segments[{index}]` has a time outside 0 to {_MAX_SECONDS} seconds"
-            raise ServeError(message, field=f"segments[{index}]")
+            cause = f"has a time outside 0 to {_MAX_SECONDS} seconds"
+            raise field_error(f"segments[{index}]", cause)
     text = await asyncio.to_thread(render_subtitles, body.segments, body.response_format)
     return Response(text, media_type=MEDIA_TYPES.get(body.response_format, "text/plain"))
 
@@ -115,7 +115,7 @@ async def _answer(router: Router, call: HttpCall, translate: bool) -> ASGIApp:
     form = await read_form(call)
     files = form.pop("file", [])
     if len(files) != 1:
-        raise ServeError("`file` is required, once", field="file")
+        raise field_error("file", "is required, once")
     fields: dict[str, str | list[str]] = {}
     for name, values in form.items():
         if texts := [value for value in values if value and isinstance(value, str)]:

@@ -35,7 +35,7 @@ from mlxserve.api.dialects.options import (
     texts_or_tokens,
     unsupported,
 )
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import field_error
 from mlxserve.protocol.request import (
     ChatPrompt,
     Constraint,
@@ -108,7 +108,7 @@ class OpenAIBody(LogitsFields, kw_only=True):
         sampling = {name: getattr(self, name) for name in Sampling.__struct_fields__}
         sampling["repetition_penalty"] = self.repetition_penalty or self.repeat_penalty
         if self.seed is not None and self.seed >= 2**64:
-            raise ServeError("`seed` must fit in 64 bits", field="seed")
+            raise field_error("seed", "must fit in 64 bits")
         return Request(
             prompts=prompts,
             n=self.n or 1,
@@ -167,13 +167,13 @@ class OpenAIBody(LogitsFields, kw_only=True):
         scores_prompt = self.echo or self.prompt_logprobs is not None
         # Elsewhere a client may mean no limit by 0, and would get an empty reply in silence.
         if limit == 0 and name != "n_predict" and not scores_prompt:
-            raise ServeError(f"`{name}` must be at least 1", field=name)
+            raise field_error(name, "must be at least 1")
         return None if limit == -1 else limit
 
 
 def _token_id(key: str) -> int:
     if not key.isdecimal() or len(key) > 9:
-        raise ServeError(f"`logit_bias` takes token ids as keys, not {key!r}", field="logit_bias")
+        raise field_error("logit_bias", f"takes token ids as keys, not {key!r}")
     return int(key)
 
 
@@ -204,8 +204,8 @@ class ChatBody(OpenAIBody, kw_only=True):
         ]
         continues = bool(self.continue_final_message)
         if continues and (messages[-1].role != "assistant" or messages[-1].calls):
-            message = "`continue_final_message` needs the last message to be the assistant's text"
-            raise ServeError(message, field="continue_final_message")
+            cause = "needs the last message to be the assistant's text"
+            raise field_error("continue_final_message", cause)
         variables = self.chat_template_kwargs or {}
         if self.add_generation_prompt is False and not continues:
             variables = {"add_generation_prompt": False} | variables
@@ -219,7 +219,7 @@ class ChatBody(OpenAIBody, kw_only=True):
         if self.echo:
             raise unsupported("echo", " here: use /v1/completions, or `prompt_logprobs`")
         if self.top_logprobs and not self.logprobs:
-            raise ServeError("`top_logprobs` needs `logprobs` to be true", field="top_logprobs")
+            raise field_error("top_logprobs", "needs `logprobs` to be true")
         return self._request([self._prompt()], self.top_logprobs or 0 if self.logprobs else None)
 
 
@@ -241,7 +241,7 @@ class CompletionBody(OpenAIBody, kw_only=True):
     def _prompts(self) -> list[Prompt]:
         items = texts_or_tokens(self.prompt, "prompt")
         if self.suffix and not all(isinstance(item, str) for item in items):
-            raise ServeError("`suffix` needs `prompt` to be text", field="suffix")
+            raise field_error("suffix", "needs `prompt` to be text")
         return [
             TextPrompt(item, self.suffix) if isinstance(item, str) else TokenPrompt(item)
             for item in items

@@ -7,7 +7,7 @@ from msgspec import Meta, Raw, Struct
 
 from mlxserve.api.dialects.content import History, by_content, is_string, role, uploaded_file
 from mlxserve.api.dialects.options import required, tool_call
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import field_error
 from mlxserve.protocol.parts import Kind, Part, Source
 from mlxserve.protocol.request import Message, ToolCall
 from mlxserve.router.tasks.earlier_media import left_out
@@ -115,7 +115,7 @@ class ContentPart(MediaOptions, kw_only=True):
     def _source(self, where: str, media: MediaUrl | InputAudio) -> Source:
         start, end = media.start or self.start or 0.0, self.end if media.end is None else media.end
         if end is not None and end <= start:
-            raise ServeError(f"`{where}`: `end` must be after `start`", field=where)
+            raise field_error(where, ": `end` must be after `start`")
         return Source(
             where=where,
             location=memoryview(media.url if isinstance(media, MediaUrl) else media.data),

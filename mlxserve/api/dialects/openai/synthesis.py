@@ -14,7 +14,7 @@ from mlxserve.api.server import sse
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.checkpoint.voices import read_voices
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import ServeError, field_error
 from mlxserve.protocol.synthesis import (
     SAMPLE_RATE,
     TOKEN_SECONDS,
@@ -69,8 +69,8 @@ class SpeechBody(Struct, kw_only=True):
 async def speech(router: Router, call: HttpCall) -> ASGIApp:
     body = await call.decoded(SpeechBody)
     if (length := len(body.input)) > MAX_INPUT_CHARACTERS:
-        message = f"`input` has {length} characters, and the limit is {MAX_INPUT_CHARACTERS}"
-        raise ServeError(f"{message}: send it in parts", field="input")
+        cause = f"has {length} characters, and the limit is {MAX_INPUT_CHARACTERS}"
+        raise field_error("input", f"{cause}: send it in parts")
     entry = await router.registry.find_for("tts", body.model)
     audio_format = body.response_format or "mp3"
     stream = _AudioStream(router.synthesis.speak(entry, body.request()), audio_format)

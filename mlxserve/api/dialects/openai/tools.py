@@ -6,7 +6,7 @@ from msgspec import Meta, Struct
 
 from mlxserve.api.dialects import options
 from mlxserve.api.dialects.options import Choice, Schema, required, unsupported
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import ServeError, Wording
 from mlxserve.protocol.request import Constraint, Tool, Tools
 
 Choices = Annotated[list[str], Meta(min_length=1)]
@@ -130,5 +130,6 @@ def only_one(constraints: list[Constraint]) -> Constraint | None:
     """Return the constraint, if any, and refuse a request that has several."""
     if len(constraints) > 1:
         first, second = (constraint.where for constraint in constraints[:2])
-        raise ServeError(f"`{first}` and `{second}` cannot be used together", field=second)
+        wording = Wording(f"`{second}`", " cannot be used together", lead=f"`{first}` and ")
+        raise ServeError(wording, field=second)
     return constraints[0] if constraints else None

@@ -24,7 +24,7 @@ from mlxserve.api.dialects.responses.items import (
     TextOptions,
 )
 from mlxserve.api.dialects.responses.tools import ResponseTool, Toolset
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import field_error
 from mlxserve.protocol.request import ChatPrompt, Message, Reasoning, Request, Tools
 
 
@@ -86,7 +86,7 @@ class ResponsesBody(Struct, kw_only=True):
                 raise unsupported(name)
         system = [Message("system", [self.instructions])] if self.instructions else []
         if not conversation.messages and not system:
-            raise ServeError("`input` is empty: it needs at least one item", field="input")
+            raise field_error("input", "is empty: it needs at least one item")
         tools, reasoning = self._tools(conversation), Reasoning(effort=conversation.effort)
         template_kwargs = self.chat_template_kwargs or {}
         format = conversation.format or TextFormat()

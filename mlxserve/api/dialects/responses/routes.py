@@ -17,7 +17,7 @@ from mlxserve.api.dialects.responses.tools import Toolset
 from mlxserve.api.server import sse
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.hub.catalog.entry import Entry
-from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.errors import Fault, field_error
 from mlxserve.protocol.request import Request
 from mlxserve.router.router import Router
 from mlxserve.router.tasks.truncation import truncated
@@ -91,7 +91,7 @@ async def input_items(router: Router, call: HttpCall) -> ASGIApp:
     items = _store(call).input_items(call.path_params["id"])[:: 1 if query.order == "asc" else -1]
     ids = [item.id for item in items]
     if query.after and query.after not in ids:
-        raise ServeError(f"`after`: no item is {query.after[:200]!r}", Fault.NOT_FOUND, "after")
+        raise field_error("after", f": no item is {query.after[:200]!r}", Fault.NOT_FOUND)
     rest = items[ids.index(query.after) + 1 if query.after else 0 :]
     page = [item.listed() for item in rest[: query.limit]]
     return json_response({"object": "list", "data": page} | page_ends(page, len(rest) > len(page)))

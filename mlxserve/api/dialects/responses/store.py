@@ -10,7 +10,7 @@ from mlxserve.api.dialects.answer import Json, new_id
 from mlxserve.api.dialects.responses.bodies import ResponsesBody
 from mlxserve.api.dialects.responses.items import InputItem
 from mlxserve.protocol.client import CLIENT
-from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.errors import Fault, field_error
 from mlxserve.router.tasks.earlier_media import left_out
 
 # What Python takes for a reference to a value, and for a value's header and its place in a dict.
@@ -144,12 +144,12 @@ class ResponseStore:
 
     def _find(self, name: str, field: str) -> _StoredResponse:
         if (stored := self._use(name)) is None:
-            raise ServeError(
-                f"`{field}`: {name[:200]!r} is not stored. It was sent with `store` false or from "
+            raise field_error(
+                field,
+                f": {name[:200]!r} is not stored. It was sent with `store` false or from "
                 "another machine or site, came before a restart, or was dropped to stay within "
                 "--response-store-size",
                 Fault.NOT_FOUND,
-                field,
             )
         return stored
 

@@ -78,7 +78,9 @@ def read_requests(name: str) -> tuple[list[BatchRequest], list[BadLine]]:
                 raise ServeError(f"line {earlier.line} has this `custom_id` too")
             requests[custom_id] = _request(number, decode(line, _Fields))
         except ServeError as error:
-            error.message = error.message.replace("the body is", "it is", 1)
+            if error.field is None:
+                # The decoder calls the line "the body".
+                error = ServeError(error.naming("it"), error.fault)
             bad.append(BadLine(number, custom_id, error))
     if not requests:
         cause = f"Line {bad[0].line}: {bad[0].error.message}" if bad else "It is empty"

@@ -1,9 +1,7 @@
 """A batch's output file, which is also the record from which a batch resumes."""
 
 import contextlib
-import fcntl
 import os
-import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,6 +13,7 @@ from mlxserve.cli.commands.batch.provenance import Provenance, difference
 from mlxserve.cli.commands.batch.requests import CustomId
 from mlxserve.cli.terminal import note
 from mlxserve.protocol.errors import ServeError
+from mlxserve.system.files import atomic_write, try_lock
 
 # How each line starts, and so how one that a crash cut short is known.
 _LINE_START = b'{"id":"batch_req_'
@@ -76,10 +75,8 @@ def open_results(name: str, expected: dict[CustomId, Expected]) -> Iterator[Resu
 
 
 def _lock(file: BinaryIO, name: str) -> None:
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise ServeError(f"another batch is writing {name}") from None
+    if not try_lock(file.fileno()):
+        raise ServeError(f"another batch is writing {name}")
 
 
 def _successes(
@@ -125,12 +122,10 @@ def _check(result: Result, expected: Expected, place: str) -> None:
 @contextlib.contextmanager
 def _replaced(path: Path, content: bytes) -> Iterator[BinaryIO]:
     """Replace a file in one step, so that a crash loses no result, and keep the new one open."""
-    temporary = path.with_name(f".{path.name}.tmp")
-    with temporary.open("wb") as file:
-        _lock(file, str(path))
-        shutil.copymode(path, temporary)
-        file.write(content)
-        file.flush()
-        os.fsync(file)
-        temporary.replace(path)
+    with contextlib.ExitStack() as stack:
+        with atomic_write(path, keep_mode=True, sync=True) as temporary:
+            # A second handle outlives this block, so that the new file is never without its lock.
+            file = stack.enter_context(os.fdopen(os.dup(temporary.fileno()), "wb"))
+            _lock(file, str(path))
+            temporary.write(content)
         yield file

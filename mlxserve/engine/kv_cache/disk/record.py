@@ -10,7 +10,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from mlxserve.system.disk_cache import FORMAT, UNFINISHED
+from mlxserve.system.disk_cache import FORMAT
+from mlxserve.system.files import PRIVATE, atomic_write
 
 _MAGIC = f"mlxserve prompt cache {FORMAT}\n".encode()
 _NUMBER_BYTES = 4
@@ -42,16 +43,12 @@ def write(path: Path, keys: bytes, arrays: RawArrays) -> None:
     shapes = [raw and (raw.dtype, list(raw.data.shape)) for raw in arrays]
     header = msgspec.msgpack.encode(_Header(path.name, keys, shapes))
     pieces: list[Any] = [np.ascontiguousarray(raw.data).reshape(-1).data for raw in arrays if raw]
-    scratch, checksum = path.with_suffix(f".{os.getpid()}{UNFINISHED}"), 0
-    try:
-        with open(scratch, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            for piece in (_MAGIC, len(header).to_bytes(_NUMBER_BYTES), header, *pieces):
-                file.write(piece)
-                checksum = zlib.crc32(piece, checksum)
-            file.write(checksum.to_bytes(_NUMBER_BYTES))
-        scratch.replace(path)
-    finally:
-        scratch.unlink(missing_ok=True)
+    checksum = 0
+    with atomic_write(path, mode=PRIVATE) as file:
+        for piece in (_MAGIC, len(header).to_bytes(_NUMBER_BYTES), header, *pieces):
+            file.write(piece)
+            checksum = zlib.crc32(piece, checksum)
+        file.write(checksum.to_bytes(_NUMBER_BYTES))
 
 
 def read_keys(path: Path) -> bytes:

@@ -13,7 +13,7 @@ from mlxserve.engine.sampling.grammar.rules import ReplyGrammar, grammar
 from mlxserve.engine.sampling.grammar.validation import cause_of, parser_limits
 from mlxserve.engine.sampling.grammar.vocabulary import vocabulary
 from mlxserve.models.tokenizer import Tokenizer
-from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.errors import Fault, ServeError, field_error
 from mlxserve.protocol.request import Constraint
 from mlxserve.system.input_queue import yielding
 
@@ -135,8 +135,8 @@ class GrammarMatcher:
             return None
         mask = matcher.compute_bitmask()
         if matcher.is_error():
-            message = f"`{self._where}` cannot be enforced: {cause_of(matcher.get_error())}"
-            raise ServeError(message, Fault.UNSUPPORTED, self._where)
+            cause = f"cannot be enforced: {cause_of(matcher.get_error())}"
+            raise field_error(self._where, cause, Fault.UNSUPPORTED)
         return mask
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits
 
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import ServeError, field_error
 from mlxserve.system.input_queue import yielding
 
 TOO_LARGE = "it is too large or too complex"
@@ -69,9 +69,7 @@ def schema_error(schema: dict[str, Any]) -> str:
 
 
 def unenforceable(where: str, problem: str) -> ServeError:
-    return ServeError(
-        f"`{where}` is invalid or cannot be enforced: {cause_of(problem)}", field=where
-    )
+    return field_error(where, f"is invalid or cannot be enforced: {cause_of(problem)}")
 
 
 def cause_of(problem: str) -> str:

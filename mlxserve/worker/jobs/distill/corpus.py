@@ -9,6 +9,8 @@ import mlx.core as mx
 import numpy as np
 from numpy.typing import NDArray
 
+from mlxserve.system.files import atomic_write
+
 _PATTERN = "answers-*.safetensors"
 
 
@@ -69,10 +71,8 @@ class Corpus:
 
 def write_tensors(path: Path, tensors: dict[str, mx.array], **metadata: str) -> None:
     """Write a safetensors file atomically."""
-    unfinished = path.with_suffix(".part")
-    with unfinished.open("wb") as file:
+    with atomic_write(path) as file:
         mx.save_safetensors(file, tensors, {"format": "mlx", **metadata})
-    unfinished.replace(path)
 
 
 def _read(path: Path) -> Tokens:

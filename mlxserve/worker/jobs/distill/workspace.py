@@ -1,6 +1,5 @@
 """The folder of an unfinished training, from which it resumes, and the finished head beside it."""
 
-import fcntl
 import json
 import os
 import shutil
@@ -13,6 +12,7 @@ import msgspec
 from mlxserve.hub.checkpoint.drafters import TRAINED_FORMAT
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.training import WORK_FOLDER
+from mlxserve.system.files import atomic_write, try_lock
 from mlxserve.worker.jobs.distill.corpus import Corpus, write_tensors
 
 # Answering stops before the disk is full, to leave room for the head and its optimizer.
@@ -39,10 +39,8 @@ class Workspace:
         self._output, self._folder = output, output / WORK_FOLDER
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._lock = os.open(self._folder, os.O_RDONLY)
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise ServeError(f"another train-drafter is writing to {output}") from None
+        if not try_lock(self._lock):
+            raise ServeError(f"another train-drafter is writing to {output}")
         self._state_file = self._folder / "state.json"
         self._checkpoint = self._folder / "checkpoint.safetensors"
         self.state = State(TRAINED_FORMAT, target)
@@ -84,6 +82,5 @@ class Workspace:
 
 
 def _write(path: Path, content: bytes) -> None:
-    unfinished = path.with_suffix(".part")
-    unfinished.write_bytes(content)
-    unfinished.replace(path)
+    with atomic_write(path) as file:
+        file.write(content)

@@ -13,7 +13,7 @@ from mlxserve.models.tokenizer import Tokenizer, check_tokens
 from mlxserve.protocol import wire
 from mlxserve.protocol.capabilities import TaskName
 from mlxserve.protocol.encoding import EncodeRequest
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import field_error
 from mlxserve.protocol.request import Sampling
 from mlxserve.settings.declared import Settings
 from mlxserve.worker.task import unsupported
@@ -66,8 +66,8 @@ class EmbedInputProcessor:
 
     def prepare(self, request: EncodeRequest) -> EmbedJob:
         if (request.dimensions or 0) > self._hidden_size:
-            message = f"`dimensions` is {request.dimensions}; this model has {self._hidden_size}"
-            raise ServeError(message, field="dimensions")
+            cause = f"is {request.dimensions}; this model has {self._hidden_size}"
+            raise field_error("dimensions", cause)
         if request.truncate is None:
             request = replace(request, truncate=self._settings.truncate_inputs)
         return EmbedJob(request, self._row_builder.rows(request), self._recipe)
@@ -77,8 +77,8 @@ class EmbedInputProcessor:
         match command:
             case wire.Tokenize(content, add_special):
                 if len(content) > _MAX_CHARACTERS:
-                    message = f"`content` has over {_MAX_CHARACTERS} characters"
-                    raise ServeError(message, field="content")
+                    cause = f"has over {_MAX_CHARACTERS} characters"
+                    raise field_error("content", cause)
                 tokens, _ = self._tokenizer.encode_plain(content, special=add_special)
                 return wire.TokensResult(tokens, list(map(self._tokenizer.piece, tokens)))
             case wire.Detokenize(tokens):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from mlxserve.models.tokenizer import LONGEST_TOKEN, Tokenizer
 from mlxserve.protocol.encoding import EncodeRequest
-from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.errors import Fault, ServeError, field_error
 from mlxserve.system.input_queue import yield_point
 from mlxserve.worker.tasks.embed.encoder import EncoderInput
 from mlxserve.worker.tasks.embed.recipe import Recipe
@@ -66,8 +66,8 @@ class RowBuilder:
     def rows(self, request: EncodeRequest) -> list[EncoderInput]:
         """One row for each input. An embedding model that reranks gets the query first."""
         if request.instruction and not self._frame:
-            message = "`instruction` is only for a model that reads one, such as Qwen3-Reranker"
-            raise ServeError(message, Fault.UNSUPPORTED, "instruction")
+            cause = "is only for a model that reads one, such as Qwen3-Reranker"
+            raise field_error("instruction", cause, Fault.UNSUPPORTED)
         items = [(f"{request.where}[{index}]", item) for index, item in enumerate(request.inputs)]
         if limit := request.max_document_tokens:
             items = [(where, self._first_tokens(str(item), limit)) for where, item in items]
@@ -96,8 +96,8 @@ class RowBuilder:
         prompts = self._recipe.prompts
         if name and name not in prompts:
             known = ", ".join(prompts) or "none"
-            message = f"`prompt_name` is {name[:200]!r}, and this model has {known}"
-            raise ServeError(message, field="prompt_name")
+            cause = f"is {name[:200]!r}, and this model has {known}"
+            raise field_error("prompt_name", cause)
         return prompts.get(name or self._recipe.default_prompt or "", "")
 
     def _single_row(
@@ -179,7 +179,7 @@ class RowBuilder:
     def _check_length(self, request: EncodeRequest, where: str, row: EncoderInput) -> EncoderInput:
         yield_point()
         if not row.tokens:
-            raise ServeError(f"`{where}` is empty", field=where)
+            raise field_error(where, "is empty")
         if len(row.tokens) > self._limit(request):
             raise self._too_long(request, where, f"{len(row.tokens)} tokens")
         return row
@@ -197,5 +197,5 @@ class RowBuilder:
                 if self._frame and paired
                 else "that is too few for its special tokens"
             )
-        message = f"`{where}` has {size}{paired}, and the limit is {self._limit(request)} tokens"
-        return ServeError(f"{message}: {advice}", Fault.CONTEXT_EXCEEDED, where)
+        cause = f"has {size}{paired}, and the limit is {self._limit(request)} tokens"
+        return field_error(where, f"{cause}: {advice}", Fault.CONTEXT_EXCEEDED)

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 
 from mlxserve.models.tokenizer import Tokenizer, check_tokens
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import ServeError, field_error
 
 _ADVICE = (
     "Send text, or this model's own ids. "
@@ -22,8 +22,8 @@ def check_own_tokens(tokens: list[int], tokenizer: Tokenizer, vocabulary: int, f
     except ServeError as error:
         raise ServeError(f"{error.message}. {_ADVICE}", field=field) from None
     if not _has_special_tokens(tokens, tokenizer) and _is_foreign(tokens, tokenizer):
-        message = f"`{field}` holds token ids that this model's tokenizer would not have written"
-        raise ServeError(f"{message}. {_ADVICE}", field=field)
+        cause = "holds token ids that this model's tokenizer would not have written"
+        raise field_error(field, f"{cause}. {_ADVICE}")
 
 
 def _has_special_tokens(tokens: list[int], tokenizer: Tokenizer) -> bool:

@@ -17,7 +17,7 @@ from mlxserve.hub.checkpoint.voices import read_voices
 from mlxserve.models.arrays import arrays_in, dtype_name
 from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.loading import load_weights
-from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.errors import Fault, ServeError, unsupported_by_model
 from mlxserve.protocol.synthesis import AudioChunk, SynthesisRequest
 
 # The least sound in a chunk. A cancellation waits for one chunk.
@@ -42,8 +42,7 @@ class TtsModel:
     def validate(self, request: SynthesisRequest) -> SynthesisRequest:
         """Refuse what the model cannot do, and return the request with a listed voice."""
         if request.instructions and not self.takes_instructions:
-            message = "this model does not support `instructions`"
-            raise ServeError(message, Fault.UNSUPPORTED, "instructions")
+            raise unsupported_by_model("instructions")
         return replace(request, voice=self._voices.find(request.voice))
 
     def load(self, float32: bool) -> None:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from mlxserve.models.checkpoint import inspect
 from mlxserve.protocol import wire
-from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.errors import field_error, unsupported_by_model
 from mlxserve.protocol.request import Sampling
 from mlxserve.protocol.transcription import TranscriptionOptions
 from mlxserve.settings.declared import Settings
@@ -56,8 +56,7 @@ class TranscribeInputProcessor:
         """Refuse options that the model lacks, and return them as its decoder takes them."""
         for name in ("translate", "words", "prompt", "temperature"):
             if getattr(options, name) and name not in self._model.supported_options:
-                field = _API_FIELDS.get(name, name)
-                raise ServeError(f"this model does not support `{field}`", Fault.UNSUPPORTED, field)
+                raise unsupported_by_model(_API_FIELDS.get(name, name))
         if options.words_if_supported and "words" in self._model.supported_options:
             options = replace(options, words=True)
         codes = self._codes("language", [options.language or ""])
@@ -79,10 +78,10 @@ class TranscribeInputProcessor:
                 continue
             code = TO_LANGUAGE_CODE.get(asked) or asked.replace("_", "-").partition("-")[0]
             if code not in (self._model.languages or LANGUAGES):
-                raise ServeError(
-                    f"`{field}` names {language[:60]!r}, which this model does not know: "
+                raise field_error(
+                    field,
+                    f"names {language[:60]!r}, which this model does not know: "
                     "give a code such as en, or leave it out",
-                    field=field,
                 )
             codes.append(code)
         return codes

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 from mlxserve.chat import schemas
 from mlxserve.engine.sampling.grammar.schema.fitting import Unenforced, fit
 from mlxserve.engine.sampling.grammar.schema.vocabulary import keywords_of
-from mlxserve.protocol.errors import ServeError
-from mlxserve.protocol.notices import notify
+from mlxserve.protocol.errors import ServeError, field_error
+from mlxserve.protocol.notices import Notice, add_notice
 from mlxserve.protocol.request import Constraint, Tool
 
 Schema = dict[str, Any]
@@ -32,7 +32,7 @@ class Enforcement:
         """Tell the user of each kind of keyword that a schema has lost."""
         for where, keywords in self._unenforced.items():
             for phrase in _described(keywords):
-                notify(f"`{where}`: did not enforce {phrase}", where)
+                add_notice(Notice.about(where, f"did not enforce {phrase}"))
 
     def constraint(self, constraint: Constraint) -> Constraint:
         """A constraint, with any schema in llguidance's terms."""
@@ -96,4 +96,4 @@ def _described(keywords: list[Unenforced]) -> list[str]:
 
 def _refusal(where: str, verdict: str, keywords: list[Unenforced]) -> ServeError:
     phrases = _described(keywords)[:_NAMED_KEYWORDS]
-    return ServeError(f"`{where}` {verdict}: {'; '.join(phrases)}", field=where)
+    return field_error(where, f"{verdict}: {'; '.join(phrases)}")

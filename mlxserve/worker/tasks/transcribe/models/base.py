@@ -80,7 +80,7 @@ class SpeechModel:
     def notices(self, options: TranscriptionOptions) -> list[Notice]:
         """Say which of a request's hints the model will not get. It transcribes without them."""
         return [
-            Notice(f"left out `{name}`: this model takes no such hint", name)
+            Notice.about(name, "this model takes no such hint", lead="left out ")
             for name in ("language", "languages", "keywords")
             if getattr(options, name) and name not in self.supported_options
         ]

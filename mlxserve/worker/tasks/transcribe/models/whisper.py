@@ -92,7 +92,7 @@ class Whisper(SpeechModel):
             return []
         field = "prompt" if options.prompt else "keywords"
         cause = f"the hints have {count} tokens, and the model reads {self._max_hint_tokens}"
-        return [Notice(f"left out the start of `{field}`: {cause}", field)]
+        return [Notice.about(field, cause, lead="left out the start of ")]
 
     def recognize(
         self, samples: Samples, options: TranscriptionOptions, prior: LanguagePrior | None = None
