@@ -4,10 +4,10 @@ Time is counted in the front's own ticks, and not by a clock. So the Mac's sleep
 was itself stopped, adds one tick and no more.
 """
 
-import contextlib
 import ctypes
 import sys
 from collections.abc import Hashable
+from typing import NamedTuple
 
 TICK_SECONDS = 0.5
 # Stands for the engine's next report, among the channels that are owed an answer.
@@ -20,6 +20,13 @@ _GROWTH_BYTES = 2**18
 _RUSAGE_INFO_V0 = 0
 
 
+class Usage(NamedTuple):
+    """What a process has used so far."""
+
+    cpu_seconds: float
+    memory_bytes: int
+
+
 class Watchdog:
     """Tracks the answers that one worker owes, and whether its process is doing anything."""
 
@@ -30,7 +37,7 @@ class Watchdog:
         self._pending: dict[Hashable, int] = {}
         self._loads: set[Hashable] = set()
         self._idle_ticks = 0
-        self._usage = (0.0, 0)
+        self._usage = Usage(0.0, 0)
 
     def expect(self, key: Hashable, is_load: bool = False) -> None:
         """Start waiting for an answer."""
@@ -46,18 +53,30 @@ class Watchdog:
         """
         self._idle_ticks = 0
         if key in self._pending and key != ENGINE_REPORT:
-            order = list(self._pending)
-            behind = order if key in self._loads else order[order.index(key) :]
-            self._pending |= {other: 0 for other in behind if other != ENGINE_REPORT}
+            queued_behind = list(self._pending)
+            if key not in self._loads:
+                queued_behind = queued_behind[queued_behind.index(key) :]
+            for other in queued_behind:
+                if other != ENGINE_REPORT:
+                    self._pending[other] = 0
         self._pending.pop(key, None)
         self._loads.discard(key)
 
     def tick(self, timeout: float) -> bool:
         """Advance by one tick, and return whether the worker has stalled."""
-        self._idle_ticks = 0 if not self._pending or self._made_progress() else self._idle_ticks + 1
-        self._pending = {key: ticks + 1 for key, ticks in self._pending.items()}
-        longest = 0 if self._loads else max(self._pending.values(), default=0)
-        return max(self._idle_ticks, longest / _BUSY_TIMEOUT_FACTOR) * TICK_SECONDS > timeout
+        if self._pending and not self._made_progress():
+            self._idle_ticks += 1
+        else:
+            self._idle_ticks = 0
+        for key in self._pending:
+            self._pending[key] += 1
+
+        if self._idle_ticks * TICK_SECONDS > timeout:
+            return True
+        if self._loads:
+            return False
+        longest_wait = max(self._pending.values(), default=0) * TICK_SECONDS
+        return longest_wait > _BUSY_TIMEOUT_FACTOR * timeout
 
     def _made_progress(self) -> bool:
         """Whether the process has used the CPU or grown since the last look.
@@ -65,15 +84,24 @@ class Watchdog:
         Growth counts because reading weights from a slow disk, or waiting for the GPU, takes
         almost no CPU time.
         """
-        import psutil
+        before = self._usage
+        self._usage = read_usage(self._pid) or before
+        cpu_seconds = self._usage.cpu_seconds - before.cpu_seconds
+        growth_bytes = self._usage.memory_bytes - before.memory_bytes
+        return cpu_seconds > _BUSY_CPU_SHARE * TICK_SECONDS or growth_bytes > _GROWTH_BYTES
 
-        seconds, size = self._usage
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(self._pid)
-            footprint = _physical_footprint(self._pid) or process.memory_info().rss
-            self._usage = sum(process.cpu_times()[:2]), footprint
-        computed = self._usage[0] - seconds > _BUSY_CPU_SHARE * TICK_SECONDS
-        return computed or self._usage[1] - size > _GROWTH_BYTES
+
+def read_usage(pid: int) -> Usage | None:
+    """Return a process's usage, or None if it has ended."""
+    import psutil
+
+    try:
+        process = psutil.Process(pid)
+        times = process.cpu_times()
+        memory_bytes = _physical_footprint(pid) or process.memory_info().rss
+    except psutil.Error:
+        return None
+    return Usage(times.user + times.system, memory_bytes)
 
 
 class _ResourceUsage(ctypes.Structure):
@@ -92,7 +120,9 @@ def _physical_footprint(pid: int) -> int | None:
 
     Unlike the resident size, it includes Metal's buffers: the weights and the KV cache.
     """
-    usage, on_mac = _ResourceUsage(), sys.platform == "darwin"
-    if on_mac and ctypes.CDLL(None).proc_pid_rusage(pid, _RUSAGE_INFO_V0, ctypes.byref(usage)) == 0:
-        return int(usage.phys_footprint)
-    return None
+    if sys.platform != "darwin":
+        return None
+    usage = _ResourceUsage()
+    if ctypes.CDLL(None).proc_pid_rusage(pid, _RUSAGE_INFO_V0, ctypes.byref(usage)) != 0:
+        return None
+    return int(usage.phys_footprint)
