@@ -73,7 +73,7 @@ class Client:
             limits=httpx.Limits(max_connections=None),
             trust_env=False,
         )
-        self._named = {"model": model} if model else {}
+        self.named = {"model": model} if model else {}
         self._salted: dict[str, str] = {}
 
     async def chat(
@@ -115,7 +115,7 @@ class Client:
         )
 
     async def _timed(self, path: str, body: dict[str, Any], arrivals: list[float]) -> Timing:
-        body = _STREAMED | self._named | body
+        body = _STREAMED | self.named | body
         sent_at = time.perf_counter()
         with self._connection_errors():
             # A server with a short backlog resets some of many connections that come at once.
@@ -127,7 +127,7 @@ class Client:
 
     async def post(self, path: str, body: dict[str, Any]) -> Any:
         with self._connection_errors():
-            response = await self.http.post(path, json=self._named | body)
+            response = await self.http.post(path, json=self.named | body)
         await _check(response)
         return response.json()
 
@@ -165,7 +165,7 @@ class Client:
 
     async def context_length(self) -> int | None:
         """Return the model's context length, if the server lists it as mlxserve or vLLM does."""
-        name = self._named.get("model")
+        name = self.named.get("model")
         try:
             models = (await self.http.get("/v1/models")).json()["data"]
             named = [model for model in models if name in (model["id"], *model.get("aliases", ()))]

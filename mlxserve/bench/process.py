@@ -59,7 +59,8 @@ class MemoryWatch:
     """Samples the resident memory of a process and its children, and keeps the largest sum."""
 
     def __init__(self, process: Callable[[], int | None]) -> None:
-        if (pid := process()) is not None and not psutil.pid_exists(pid):
+        pid = process()
+        if pid is not None and not psutil.pid_exists(pid):
             raise ServeError(f"--pid {pid}: there is no such process")
         self._process = process
         self._stop = threading.Event()

@@ -10,20 +10,23 @@ from typing import Any
 
 import psutil
 
-from mlxserve.bench.workloads import Figure, Workloads
+from mlxserve.bench.trial import Contestant
+
+_LESS_IS_BETTER = ("s", "ms", "MB", "ppl")
 
 
-def summarise(workloads: Workloads, memory: dict[str, int | None]) -> dict[str, Any]:
-    """Return one server's figures and token counts, as JSON."""
-    figures = list(workloads.figures.values())
-    figures += [Figure(name, "MB", [size / 2**20]) for name, size in memory.items() if size]
-    lengths = {"prompt_tokens": workloads.prompt_tokens, "reply_tokens": workloads.reply_tokens}
-    return {key: round(statistics.mean(counts)) for key, counts in lengths.items() if counts} | {
-        "figures": {
-            figure.name: {"unit": figure.unit, "median": figure.median, "runs": figure.runs}
-            for figure in figures
-        },
+def summarise(contestant: Contestant) -> dict[str, Any]:
+    """Return one server's token counts and figures, as JSON."""
+    summary: dict[str, Any] = {}
+    if contestant.prompt_tokens:
+        summary["prompt_tokens"] = round(statistics.mean(contestant.prompt_tokens))
+    if contestant.reply_tokens:
+        summary["reply_tokens"] = round(statistics.mean(contestant.reply_tokens))
+    summary["figures"] = {
+        name: {"unit": figure.unit, "median": statistics.median(figure.runs), "runs": figure.runs}
+        for name, figure in contestant.figures.items()
     }
+    return summary
 
 
 def machine() -> str:
@@ -47,12 +50,16 @@ def table(results: dict[str, dict[str, Any]]) -> list[list[str]]:
     """The headings and rows: a column for each server, and our lead over the best peer."""
     summaries = list(results.values())
     has_peers = len(summaries) > 1
-    headings = ["", *results, *["lead"] * has_peers]
+    headings = ["", *results]
+    if has_peers:
+        headings.append("lead")
     rows = [headings]
     for name, figure in summaries[0]["figures"].items():
-        row = [summary["figures"].get(name) for summary in summaries]
-        ratio = [_lead(row)] if has_peers and all(row) and figure["unit"] != "tokens" else []
-        rows.append([f"{name} ({figure['unit']})", *map(_cell, row), *ratio])
+        figures = [summary["figures"].get(name) for summary in summaries]
+        row = [f"{name} ({figure['unit']})", *map(_cell, figures)]
+        if has_peers and all(figures) and figure["unit"] != "tokens":
+            row.append(_lead(figures))
+        rows.append(row)
     for key, label in (("prompt_tokens", "long prompt"), ("reply_tokens", "mean reply")):
         if key in summaries[0]:
             rows.append([f"{label} (tokens)", *(str(summary[key]) for summary in summaries)])
@@ -62,9 +69,13 @@ def table(results: dict[str, dict[str, Any]]) -> list[list[str]]:
 def _lead(row: list[dict[str, Any]]) -> str:
     """Return how many times better our median is than the best peer's."""
     own, *peers = (figure["median"] for figure in row)
-    less_is_better = row[0]["unit"] in ("s", "MB")
-    dividend, divisor = (min(peers), own) if less_is_better else (own, max(peers))
-    return f"{dividend / divisor:.2f}" if divisor else ""
+    if row[0]["unit"] in _LESS_IS_BETTER:
+        dividend, divisor = min(peers), own
+    else:
+        dividend, divisor = own, max(peers)
+    if divisor == 0:
+        return ""
+    return f"{dividend / divisor:.2f}"
 
 
 def _cell(figure: dict[str, Any] | None) -> str:
@@ -72,9 +83,13 @@ def _cell(figure: dict[str, Any] | None) -> str:
     if figure is None:
         return ""
     runs = figure["runs"]
-    spread = f" ({_number(min(runs))} to {_number(max(runs))})" if len(runs) > 1 else ""
-    return _number(figure["median"]) + spread
+    median = _number(figure["median"])
+    if len(runs) == 1:
+        return median
+    return f"{median} ({_number(min(runs))} to {_number(max(runs))})"
 
 
 def _number(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+    if value >= 100:
+        return f"{value:.0f}"
+    return f"{value:.3g}"

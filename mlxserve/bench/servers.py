@@ -8,8 +8,6 @@ from pathlib import Path
 
 from mlxserve.bench.process import free_port, launch
 
-PEERS = ("mlx_lm", "mlx_vlm")
-
 
 @dataclass
 class ServerProcess:
@@ -20,20 +18,18 @@ class ServerProcess:
     variables: dict[str, str]
     port: int = field(default_factory=free_port)
     grpc_port: int | None = None
-    _pid: int | None = None
+    pid: int | None = None
     _running: contextlib.ExitStack = field(default_factory=contextlib.ExitStack)
 
     @property
     def url(self) -> str:
         return f"http://127.0.0.1:{self.port}"
 
-    def process(self) -> int | None:
-        return self._pid
-
     def start(self) -> None:
         command = [*self.command, "--host", "127.0.0.1", "--port", str(self.port)]
-        command += [f"--grpc-port={self.grpc_port}"] if self.grpc_port else []
-        self._pid = self._running.enter_context(launch(command, self.port, self.variables))
+        if self.grpc_port:
+            command.append(f"--grpc-port={self.grpc_port}")
+        self.pid = self._running.enter_context(launch(command, self.port, self.variables))
 
     def stop(self) -> None:
         self._running.close()

@@ -28,7 +28,6 @@ _TRAINING_SETTINGS = (
     "log_level",
 )
 _ADDRESS_SETTINGS = ("host", "port", "api_key")
-CHAT_WORKLOADS = "prompt,streams,copy,pause"
 
 
 class _Parser(Parser):
@@ -372,8 +371,7 @@ def _add_bench_arguments(bench: Parser) -> None:
     bench.add_argument(
         "--workloads",
         metavar="NAME,NAME",
-        help="also: prose, schema, repeat, coding, one-copies, sampled, start, unequal, "
-        f"long[:TOKENS], burst, turns, grammar, grpc (default: {CHAT_WORKLOADS}; or embed)",
+        help="what to measure; an unknown name lists them all (default: the usual ones)",
     )
     bench.add_argument("--peers", action="store_true", help="race mlx_lm.server and mlx_vlm.server")
     bench.add_argument(

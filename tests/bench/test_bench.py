@@ -6,9 +6,10 @@ import random
 
 import pytest
 
-from mlxserve.bench import concurrent
 from mlxserve.bench.client import Timing
-from mlxserve.bench.contexts import overlapping_rate
+from mlxserve.bench.trial import Contestant, Trial
+from mlxserve.bench.workloads import concurrent, front
+from mlxserve.bench.workloads.contexts import overlapping_rate
 from mlxserve.cli.arguments import build_parser
 from mlxserve.cli.commands import bench
 from mlxserve.settings.sources import Config
@@ -149,6 +150,29 @@ def test_a_burst_and_agents_turns(server, monkeypatch, capsys):
     assert figures["turns, mean reply"]["median"] == 24
 
 
+def test_the_front_under_excess_and_over_many_requests(models, monkeypatch, capsys):
+    monkeypatch.setattr(front, "_LARGE_BYTES", 1000)
+    monkeypatch.setattr(front, "_ABANDONED_PROMPTS", 2)
+    monkeypatch.setattr(front, "_REQUESTS_IN_A_RUN", 6)
+    flags = ["--workloads", "front,endurance", "--prompt-tokens", "20", "--repeats", "1", "--json"]
+    config = Config({"model": str(models / "llama")})
+    bench.main(build_parser().parse_args(["bench", *flags]), config)
+    assert {
+        "slowest /health, 1.5 million messages",
+        "a short reply, after 2 abandoned prompts",
+        "workers' memory after 6 requests",
+    } < set(json.loads(capsys.readouterr().out)["figures"])
+
+
+def test_perplexity_shows_what_a_quantized_cache_changes(models):
+    flags = "--workloads", "perplexity", "--against=--kv-bits=4", "--json"
+    report = json.loads(mlxserve("bench", "-m", models / "llama", *SMALL, *flags).stdout)
+    exact = report["figures"]["perplexity"]["runs"]
+    quantized = report["peers"]["mlxserve --kv-bits=4"]["figures"]["perplexity"]["runs"]
+    assert exact[0] == pytest.approx(exact[1], rel=1e-4)
+    assert quantized[0] != pytest.approx(exact[0], rel=1e-4)
+
+
 def test_burst_and_turns_send_every_server_the_same_prompts_and_none_twice():
     class Recorder:
         def __init__(self, seed):
@@ -163,9 +187,9 @@ def test_burst_and_turns_send_every_server_the_same_prompts_and_none_twice():
 
     first, second = Recorder(1), Recorder(2)
     for client in (first, second):
-        workloads = concurrent.ConcurrentWorkloads(client, random.Random(0), lambda *figure: None)
-        for workload in [workloads.burst, workloads.turns] * 2:
-            asyncio.run(workload())
+        trial = Trial(Contestant("any", client), None, random.Random(0))
+        for workload in [concurrent.burst, concurrent.turns] * 2:
+            asyncio.run(workload(trial))
     assert first.prompts != second.prompts and set(first.prompts) == set(second.prompts)
     assert len(set(first.prompts)) == 2 * (64 + 4 * 4)
     assert max(map(len, first.prompts)) == 8

@@ -12,6 +12,7 @@ from typing import Any
 
 from mlxserve.bench.client import Client
 from mlxserve.bench.prompts import words
+from mlxserve.bench.trial import Trial
 
 Json = dict[str, Any]
 
@@ -160,7 +161,18 @@ class _Codex(_Agent):
 AGENTS: dict[str, type[_ClaudeCode | _Codex]] = {"Claude Code": _ClaudeCode, "Codex": _Codex}
 
 
-async def run_conversations(
+async def cache_hits(trial: Trial) -> None:
+    """Measure the share of each agent's prompts that comes from the prefix cache."""
+    plan = AGENT_PLANS[trial.plan.agents]
+    for name in AGENTS:
+        usages = await _run_conversations(name, trial.client, plan, trial.rng)
+        prompts = [usage.prompt_tokens for usage in usages]
+        share = sum(usage.cached_tokens for usage in usages) / sum(prompts)
+        trial.record(f"{name}, cached", "%", 100 * share)
+        trial.record(f"{name}, longest prompt", "tokens", max(prompts))
+
+
+async def _run_conversations(
     name: str, client: Client, plan: AgentPlan, rng: random.Random
 ) -> list[PromptUsage]:
     """Interleave the conversations, and return the usage of every turn but their first."""

@@ -4,15 +4,12 @@ Replies end where the model ends them. Text forced past its end repeats itself, 
 """
 
 import asyncio
-import itertools
-import random
 import statistics
-from collections import defaultdict
-from collections.abc import Callable
 
-from mlxserve.bench.client import Client, Timing, tokens_per_second
-from mlxserve.bench.contexts import overlapping_rate
+from mlxserve.bench.client import Timing, tokens_per_second
 from mlxserve.bench.prompts import rename
+from mlxserve.bench.trial import Trial
+from mlxserve.bench.workloads.contexts import overlapping_rate
 
 # Of other kinds and wording than the prompts that `train-drafter` makes, or holds out.
 _PROSE = (
@@ -51,69 +48,78 @@ _RECORD = {
 }
 
 
-class DraftWorkloads:
-    """Each run takes the next prompts of a list, so all servers get the same ones."""
+async def copy(trial: Trial) -> None:
+    """Measure decoding when the reply repeats the prompt."""
+    reply = await _copy(trial, rename(trial.rng))
+    trial.record("copying code", "tokens/s", reply.decode_rate)
 
-    def __init__(
-        self, client: Client, reply_tokens: int, record: Callable[[str, str, float], None]
-    ) -> None:
-        self._client, self._reply_tokens, self._record = client, reply_tokens, record
-        self._prose: dict[str, itertools.cycle[str]] = defaultdict(lambda: itertools.cycle(_PROSE))
-        self._people = itertools.cycle(_PEOPLE)
 
-    async def copy(self, rng: random.Random) -> None:
-        """Measure decoding when the reply repeats the prompt."""
-        reply = await self._client.chat(rename(rng), self._reply_tokens * 3 // 2, ignore_eos=False)
-        self._record("copying code", "tokens/s", reply.decode_rate)
+async def prose(trial: Trial) -> None:
+    """Measure replies with little to copy, which only a trained drafter can guess."""
+    questions = trial.take(_PROSE, trial.streams)
+    replies = await asyncio.gather(*(_ask(trial, question) for question in questions))
+    if trial.streams == 1:
+        _record_stream(trial, "prose", replies[0])
+    else:
+        trial.record(f"prose, {trial.streams} streams", "tokens/s", tokens_per_second(replies))
 
-    async def prose(self, streams: int, temperature: float) -> None:
-        """Measure replies with little to copy, which only a trained drafter can guess."""
-        name = "prose" + f", {streams} streams" * (streams > 1)
-        name += f", temperature {temperature}" * bool(temperature)
-        asked = (
-            self._client.chat(text, self._reply_tokens, ignore_eos=False, temperature=temperature)
-            for text in itertools.islice(self._prose[name], streams)
-        )
-        first, *others = replies = await asyncio.gather(*asked)
-        self._record(name, "tokens/s", tokens_per_second(replies) if others else first.decode_rate)
-        if not others:
-            self._record_tokens_a_pass(name, first)
 
-    async def repeat(self) -> None:
-        """Measure a reply that another conversation has had."""
-        question = next(self._prose["repeat"])
-        await self._client.chat(question, self._reply_tokens, ignore_eos=False)
-        reply = await self._client.chat(question, self._reply_tokens, ignore_eos=False)
-        self._record("a repeated reply", "tokens/s", reply.decode_rate)
-        self._record_tokens_a_pass("a repeated reply", reply)
+async def sampled_prose(trial: Trial) -> None:
+    """Measure the same for a single stream at a chat's usual temperature."""
+    if trial.streams == 1:
+        (question,) = trial.take(_PROSE)
+        _record_stream(trial, "prose, temperature 0.7", await _ask(trial, question, 0.7))
 
-    async def one_copies(self, rng: random.Random) -> None:
-        """Measure four streams, of which one copies and three write prose."""
-        code = rename(rng)
-        # So that all four start together.
-        await self._client.chat(code, 1)
-        asked = [self._client.chat(code, self._reply_tokens * 3 // 2, ignore_eos=False)]
-        for question in itertools.islice(self._prose["one copies"], 3):
-            asked.append(self._client.chat(question, self._reply_tokens, ignore_eos=False))
-        replies = await asyncio.gather(*asked)
-        name = "4 streams, one copying"
-        self._record(name, "tokens/s", tokens_per_second(replies))
-        if rate := overlapping_rate(replies, 1):
-            self._record(f"{name}, while all decode", "tokens/s", rate)
-        others = statistics.mean(reply.decode_rate for reply in replies[1:])
-        self._record(f"{name}, each of the others", "tokens/s", others)
 
-    async def schema(self) -> None:
-        """Measure a reply whose keys the grammar forces."""
-        schema = {"type": "json_schema", "json_schema": {"name": "person", "schema": _RECORD}}
-        question = f"Invent a {next(self._people)}, and describe them in JSON."
-        reply = await self._client.chat(
-            question, self._reply_tokens, ignore_eos=False, response_format=schema
-        )
-        self._record("a schema of seven keys", "tokens/s", reply.decode_rate)
+async def repeat(trial: Trial) -> None:
+    """Measure a reply that another conversation has had."""
+    (question,) = trial.take(_PROSE)
+    await _ask(trial, question)
+    _record_stream(trial, "a repeated reply", await _ask(trial, question))
 
-    def _record_tokens_a_pass(self, name: str, reply: Timing) -> None:
-        if reply.accepted_tokens is not None:
-            num_tokens = reply.completion_tokens - 1
-            num_passes = max(num_tokens - reply.accepted_tokens, 1)
-            self._record(f"{name}, a pass", "tokens", num_tokens / num_passes)
+
+async def one_copies(trial: Trial) -> None:
+    """Measure four streams, of which one copies and three write prose."""
+    code = rename(trial.rng)
+    # So that all four start together.
+    await trial.client.chat(code, 1)
+    others = [_ask(trial, question) for question in trial.take(_PROSE, 3)]
+    replies = await asyncio.gather(_copy(trial, code), *others)
+    name = "4 streams, one copying"
+    trial.record(name, "tokens/s", tokens_per_second(replies))
+    rate = overlapping_rate(replies, 1)
+    if rate:
+        trial.record(f"{name}, while all decode", "tokens/s", rate)
+    others_rate = statistics.mean(reply.decode_rate for reply in replies[1:])
+    trial.record(f"{name}, each of the others", "tokens/s", others_rate)
+
+
+async def schema(trial: Trial) -> None:
+    """Measure a reply whose keys the grammar forces."""
+    (person,) = trial.take(_PEOPLE)
+    named_schema = {"name": "person", "schema": _RECORD}
+    reply = await trial.client.chat(
+        f"Invent a {person}, and describe them in JSON.",
+        trial.plan.reply_tokens,
+        ignore_eos=False,
+        response_format={"type": "json_schema", "json_schema": named_schema},
+    )
+    trial.record("a schema of seven keys", "tokens/s", reply.decode_rate)
+
+
+async def _ask(trial: Trial, question: str, temperature: float = 0) -> Timing:
+    max_tokens = trial.plan.reply_tokens
+    return await trial.client.chat(question, max_tokens, ignore_eos=False, temperature=temperature)
+
+
+async def _copy(trial: Trial, code: str) -> Timing:
+    return await trial.client.chat(code, trial.plan.reply_tokens * 3 // 2, ignore_eos=False)
+
+
+def _record_stream(trial: Trial, name: str, reply: Timing) -> None:
+    """Record a stream's speed, and its tokens a pass if the server counts its drafts."""
+    trial.record(name, "tokens/s", reply.decode_rate)
+    if reply.accepted_tokens is not None:
+        num_tokens = reply.completion_tokens - 1
+        num_passes = max(num_tokens - reply.accepted_tokens, 1)
+        trial.record(f"{name}, a pass", "tokens", num_tokens / num_passes)
