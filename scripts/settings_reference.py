@@ -4,23 +4,27 @@ import re
 import sys
 from pathlib import Path
 
-from mlxserve.settings.declared import OPTIONS, flag_name, help_for
+from mlxserve.settings.declared import OPTIONS, describe_default, flag_name
+from mlxserve.settings.options import Edit
+from mlxserve.settings.types import SWITCH
 
 PAGE = Path(__file__).parent.parent / "docs" / "settings.md"
 TABLE = re.compile(r"(<!-- generated: (server|model) -->\n).*?(<!-- end -->)", re.DOTALL)
-HEADER = "| Flag | Default | Meaning |\n|---|---|---|\n"
+HEADER = "| Flag | Default | Meaning | An edit needs |\n|---|---|---|---|\n"
+EDITS = {Edit.NOTHING: "", Edit.RELOAD: "reload", Edit.RESTART: "restart"}
 
 
 def row(name):
-    """One setting's table row, from its help text."""
+    """One setting's table row."""
     option = OPTIONS[name]
-    meaning, _, default = help_for(name).partition(" (default")
-    default = re.sub(r"^, or 0: (.*)", r"\1, or 0", default[:-1]).removeprefix(": ")
-    flag = " ".join(filter(None, [flag_name(name), option.metavar]))
-    flags = ", ".join(f"`{spelling}`" for spelling in (option.short, flag) if spelling)
-    return (
-        f"| {flags} | {default or 'none' if option.metavar else default or 'off'} | {meaning} |\n"
-    )
+    if option.type is SWITCH:
+        flags, unset = f"`{flag_name(name)}`", "off"
+    else:
+        flags, unset = f"`{flag_name(name)} {option.type.placeholder}`", "none"
+    if option.short_flag:
+        flags = f"`{option.short_flag}`, {flags}"
+    cells = flags, describe_default(name) or unset, option.help, EDITS[option.edit]
+    return f"| {' | '.join(cells)} |\n"
 
 
 def table(found):

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from mlxserve import __version__
-from mlxserve.settings.declared import OPTIONS, flag_name, help_for
-from mlxserve.settings.options import integer, positive_duration
+from mlxserve.settings.declared import OPTIONS, describe_default, flag_name
 from mlxserve.settings.sources import DEFAULT_FILE
+from mlxserve.settings.types import COUNT, POSITIVE_DURATION, SWITCH
 
 Parser = argparse.ArgumentParser
 
@@ -401,8 +401,8 @@ def _parsed(parse: Callable[[str], Any], text: str) -> Any:
         raise argparse.ArgumentTypeError(f"{error}, not {text!r}") from None
 
 
-_count = functools.partial(_parsed, integer(1))
-_duration = functools.partial(_parsed, positive_duration)
+_count = functools.partial(_parsed, COUNT.parse)
+_duration = functools.partial(_parsed, POSITIVE_DURATION.parse)
 
 
 def _counts(text: str) -> list[int]:
@@ -417,10 +417,12 @@ def _add_settings(parser: Parser, names: Iterable[str]) -> None:
     group.add_argument("--config", metavar="FILE", help=f"the settings file ({DEFAULT_FILE})")
     for name in names:
         option = OPTIONS[name]
-        flags = [*filter(None, [option.short]), flag_name(name)]
-        text = help_for(name).replace("%", "%%")
-        if option.metavar is None:
+        flags = [*filter(None, [option.short_flag]), flag_name(name)]
+        text = option.help.replace("%", "%%")
+        if describe_default(name):
+            text += f" (default: {describe_default(name)})"
+        if option.type is SWITCH:
             group.add_argument(*flags, action=argparse.BooleanOptionalAction, help=text)
         else:
             action = "append" if option.repeatable else "store"
-            group.add_argument(*flags, action=action, metavar=option.metavar, help=text)
+            group.add_argument(*flags, action=action, metavar=option.type.placeholder, help=text)

@@ -16,9 +16,8 @@ from mlxserve.media.allowlist import Allowlist
 from mlxserve.protocol.errors import ServeError
 from mlxserve.router.residency.resident import Resident
 from mlxserve.router.router import Router
-from mlxserve.settings.changes import NEEDS_RESTART, changed
+from mlxserve.settings.changes import changed, is_fixed_at_start, without_loosening
 from mlxserve.settings.declared import OPTIONS, Settings
-from mlxserve.settings.loosening import without_loosening
 from mlxserve.settings.sources import (
     BYTE_ORDER_MARK,
     Config,
@@ -26,6 +25,7 @@ from mlxserve.settings.sources import (
     parse_file,
     read_file,
 )
+from mlxserve.settings.types import FILE
 
 log = logging.getLogger(__name__)
 
@@ -130,7 +130,7 @@ class LiveSettings:
             )
         new, held = without_loosening(old, parse_file(text, path, old.given), self._held)
         waiting = [
-            name for name in changed(old.settings(), new.settings()) if name in NEEDS_RESTART
+            name for name in changed(old.settings(), new.settings()) if is_fixed_at_start(name)
         ]
         kept = {name: getattr(old.settings(), name) for name in waiting}
         new = replace(new, file=new.file | kept)
@@ -183,7 +183,7 @@ def _edits(old: Config, new: Config) -> Iterator[tuple[str, str]]:
     for section in old.sections | new.sections:
         tables.append((section, old.sections.get(section, {}), new.sections.get(section, {})))
     for section, before, after in tables:
-        names = (name for name in before | after if name not in NEEDS_RESTART)
+        names = (name for name in before | after if not is_fixed_at_start(name))
         yield from ((section, name) for name in names if before.get(name) != after.get(name))
 
 
@@ -204,7 +204,7 @@ def _check_file(name: str, value: str | None) -> None:
     """Refuse a new file that would fail its model, before a working one is stopped for it."""
     if value and name == "chat_template":
         read_chat_template(value)
-    elif value and OPTIONS[name].metavar == "FILE" and not Path(value).is_file():
+    elif value and OPTIONS[name].type is FILE and not Path(value).is_file():
         raise ServeError(f"`{name}`: there is no file {value}")
 
 

@@ -1,71 +1,14 @@
-"""What an edit of each setting costs a running server: nothing, a model's reload, or a restart."""
+"""Compares the settings before and after an edit of the file: what it costs, and what it risks."""
+
+from dataclasses import replace
+from typing import Any
 
 from mlxserve.protocol.capabilities import TaskName
 from mlxserve.settings.declared import OPTIONS, Settings
+from mlxserve.settings.options import Edit
+from mlxserve.settings.sources import Config
 
-# The server's sockets, its stores or its choice of models are built from these at the start.
-NEEDS_RESTART = (
-    "model",
-    "host",
-    "port",
-    "grpc_port",
-    "client_timeout",
-    "response_store_size",
-    "video_transcriber",
-)
-# A model's settings that the front applies to each request. Its worker holds the others.
-_APPLIED_BY_FRONT = {
-    "pin",
-    "preload",
-    "idle_timeout",
-    "temperature",
-    "top_p",
-    "top_k",
-    "min_p",
-    "repetition_penalty",
-    "presence_penalty",
-    "frequency_penalty",
-    "max_tokens",
-    "system_prompt",
-    "thinking",
-    "reasoning_effort",
-    "chat_template_kwargs",
-    "image_max_pixels",
-    "fps",
-    "video_max_frames",
-    "video_mode",
-    "pdf_max_pages",
-}
-# The server's settings that a worker holds too.
-_GIVEN_TO_WORKERS = {"memory_limit", "cache_dir", "disk_cache_size"}
-_ENCODERS: tuple[TaskName, ...] = ("embedding", "rerank")
-# The tasks that a setting bears on, for those that do not bear on all.
-_TASKS: dict[str, tuple[TaskName, ...]] = {
-    **dict.fromkeys(_APPLIED_BY_FRONT - {"pin", "preload", "idle_timeout"}, ("chat",)),
-    "context_length": ("chat", *_ENCODERS),
-    "pooling": _ENCODERS,
-    "truncate_inputs": _ENCODERS,
-    "max_batch": ("chat",),
-    "prefix_cache_size": ("chat",),
-    "speculation": ("chat",),
-    "draft_model": ("chat",),
-    "kv_bits": ("chat",),
-    "sharding": ("chat",),
-    "chat_template": ("chat",),
-    "tool_format": ("chat",),
-    "cache_dir": ("chat",),
-    "disk_cache_size": ("chat",),
-}
-
-
-def bears_on(name: str, task: TaskName) -> bool:
-    """Whether a setting makes any difference to a model of this task."""
-    return task in _TASKS.get(name, (task,))
-
-
-def is_held_by_worker(name: str) -> bool:
-    """Whether a worker reads this setting once, as it starts."""
-    return name in _GIVEN_TO_WORKERS or (OPTIONS[name].per_model and name not in _APPLIED_BY_FRONT)
+_TRUST = "trust_remote_code"
 
 
 def changed(old: Settings, new: Settings) -> list[str]:
@@ -73,6 +16,62 @@ def changed(old: Settings, new: Settings) -> list[str]:
     return [name for name in OPTIONS if getattr(old, name) != getattr(new, name)]
 
 
+def is_fixed_at_start(name: str) -> bool:
+    """Whether an edit of this setting has to wait for a restart."""
+    return OPTIONS[name].edit is Edit.RESTART
+
+
 def needs_reload(old: Settings, new: Settings, task: TaskName) -> bool:
     """Whether a worker that was started with the old settings cannot serve with the new."""
-    return any(is_held_by_worker(name) and bears_on(name, task) for name in changed(old, new))
+    options = [OPTIONS[name] for name in changed(old, new)]
+    return any(option.edit is Edit.RELOAD and task in option.tasks for option in options)
+
+
+def without_loosening(old: Config, new: Config, held: list[str]) -> tuple[Config, list[str]]:
+    """Undo whatever in an edit would open the server up without saying so.
+
+    A line can be lost by accident: to a failed save, a stray keystroke or a template's unset
+    variable. Most settings are strictest when they are absent, and these are the exceptions.
+
+    Returns the edited config, and the names of the settings that keep their old value. `held` is
+    those names from the edit before, whose cause may still be in the file.
+    """
+    kept: dict[str, Any] = {}
+    # With no folder, the default ones are served, and they may hold other models.
+    for name in ("api_key", "models_dir"):
+        if old.file.get(name) and not new.file.get(name):
+            kept[name] = old.file[name]
+    # Prompts would be written where they were not wanted.
+    if "cache_dir" in old.file and "cache_dir" not in new.file:
+        kept["cache_dir"] = old.file["cache_dir"]
+    if old.file.get("disk_cache_size") == 0 and "disk_cache_size" not in new.file:
+        kept["disk_cache_size"] = 0
+    # The lines of a section that has lost its heading belong to whatever is above them.
+    removed = old.sections.keys() - new.sections.keys()
+    may_have_moved = _TRUST in held or any(old.sections[section].get(_TRUST) for section in removed)
+    if may_have_moved and new.file.get(_TRUST) and not old.file.get(_TRUST):
+        kept[_TRUST] = False
+
+    sections = dict(new.sections)
+    trusts_all = (new.file | kept).get(_TRUST, False)
+    distrusted = _sections_to_distrust(old, new, trusts_all, may_have_moved)
+    for section in distrusted:
+        sections[section] = sections.get(section, {}) | {_TRUST: False}
+    names = set(kept)
+    if distrusted:
+        names.add(_TRUST)
+    return replace(new, file=new.file | kept, sections=sections), sorted(names - new.given.keys())
+
+
+def _sections_to_distrust(
+    old: Config, new: Config, trusts_all: bool, may_have_moved: bool
+) -> list[str]:
+    """The sections that have lost their exception to trust, or got another section's trust."""
+    found = []
+    for section, before in old.sections.items():
+        trust = new.sections.get(section, {}).get(_TRUST)
+        lost_exception = trusts_all and before.get(_TRUST) is False and trust is None
+        got_anothers = may_have_moved and trust and not before.get(_TRUST)
+        if lost_exception or got_anothers:
+            found.append(section)
+    return found

@@ -1,131 +1,75 @@
-"""How a setting is declared, and the parsers for its values."""
+"""What the declaration of a setting says, besides its name and its default."""
 
-import contextlib
-import json
-from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any, Literal, get_args
 
-from mlxserve.settings.units import parse_duration
+from mlxserve.protocol.capabilities import TaskName
+from mlxserve.settings.types import ValueType
 
-# The highest frame rate that a setting or a request may ask for.
-MAX_FPS = 120
-# How hard a model reasons, from the least.
+# How hard a model reasons, from least to most.
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 EFFORTS: tuple[Effort, ...] = get_args(Effort)
 
 
+class Edit(Enum):
+    """What it takes for a running server to apply an edit of a setting."""
+
+    # The front reads the setting for each request.
+    NOTHING = auto()
+    # A worker reads it once, so the model is loaded again.
+    RELOAD = auto()
+    # The server's sockets, its stores or its choice of models are built from it.
+    RESTART = auto()
+
+
+class Affects(Enum):
+    """What a setting changes for a request.
+
+    It decides whether a running server can stand in for a command's own copy of a model.
+    """
+
+    # The server's value must be the command's.
+    ANSWERS = auto()
+    # For these two, it must be only if the command was given the setting.
+    SPEED = auto()
+    ACCEPTED_MEDIA = auto()
+    # The server's value does not matter to a command.
+    SERVER = auto()
+
+
 @dataclass(frozen=True)
 class Option:
-    """A setting's metadata: its help text, its parser, and where it applies."""
+    """The declaration of one setting."""
 
     help: str
-    parse: Callable[[str], Any]
-    metavar: str | None
-    short: str | None = None
+    type: ValueType
+    # Whether a model's section of the settings file may have it.
+    per_model: bool
+    edit: Edit = Edit.NOTHING
+    affects: Affects = Affects.SERVER
+    # The tasks of the models to which it makes a difference.
+    tasks: tuple[TaskName, ...] = get_args(TaskName)
+    # The default in words, where its value does not say it all.
+    default_help: str | None = None
+    short_flag: str | None = None
     repeatable: bool = False
-    per_model: bool = False
+    # Whether it is a flag only of `serve`, and not of every command that loads a model.
     server_only: bool = False
+    # Whether it can suit only one model, and so never a whole folder of them.
+    for_one_model: bool = False
+    # Whether a LoRA adapter takes it from the section of its base model.
+    inherited: bool = True
 
 
-def setting(default: Any, *args: Any, **kwargs: Any) -> Any:
-    """Declare a field of Settings. The arguments after `default` are Option's."""
-    return field(default=default, metadata={"option": Option(*args, **kwargs)})
+def server_setting(default: Any, help: str, type: ValueType, **more: Any) -> Any:
+    """Declare a field of Settings that holds for a whole server. `more` is for its Option."""
+    return field(default=default, metadata={"option": Option(help, type, False, **more)})
 
 
-def integer(low: int, high: int | None = None) -> Callable[[str], int]:
-    """Make a parser for a whole number in a range."""
-
-    def parse(text: str) -> int:
-        if text.strip().isdecimal() and low <= int(text) and (high is None or int(text) <= high):
-            return int(text)
-        raise ValueError(
-            f"expected a whole number from {low} " + (f"to {high}" if high else "upwards")
-        )
-
-    return parse
-
-
-@dataclass(frozen=True)
-class Choice:
-    """A parser for one of a few words, in any case. A form can list them."""
-
-    choices: tuple[str, ...]
-
-    def __call__(self, text: str) -> str:
-        if text.lower() not in self.choices:
-            raise ValueError(f"expected one of {', '.join(self.choices)}")
-        return text.lower()
-
-
-def one_of(*choices: str) -> Choice:
-    return Choice(choices)
-
-
-def number(low: float, high: float) -> Callable[[str], float]:
-    """Make a parser for a real number in a range."""
-
-    def parse(text: str) -> float:
-        with contextlib.suppress(ValueError):
-            if low <= float(text) <= high:
-                return float(text)
-        raise ValueError(f"expected a number from {low:g} to {high:g}")
-
-    return parse
-
-
-def positive_duration(text: str) -> float:
-    if not (seconds := parse_duration(text)):
-        raise ValueError("expected more than no time")
-    return seconds
-
-
-def frame_rate(text: str) -> float:
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) <= MAX_FPS:
-            return float(text)
-    raise ValueError(f"expected a number above 0, up to {MAX_FPS}")
-
-
-def backlog(text: str) -> float:
-    """Parse `audio_backlog`, which must exceed a speech model's 30-second window."""
-    if (seconds := parse_duration(text)) < 31:
-        raise ValueError("expected more than one window, so 31 s or more")
-    return seconds
-
-
-def bits(text: str) -> int | None:
-    """Parse `kv_bits`, where 0 turns quantization off."""
-    return int(one_of("8", "4", "0")(text)) or None
-
-
-def alias_rule(text: str) -> tuple[str, str]:
-    """Parse PATTERN=MODEL."""
-    pattern, _, model = (part.strip() for part in text.partition("="))
-    if not pattern or not model:
-        raise ValueError("expected PATTERN=MODEL, such as claude-*=Qwen3-4B")
-    return pattern, model
-
-
-def json_object(text: str) -> dict[str, Any]:
-    with contextlib.suppress(ValueError):
-        if isinstance(value := json.loads(text), dict):
-            return value
-    raise ValueError('expected a JSON object, such as {"name": true}')
-
-
-def switch(text: str) -> bool:
-    """Parse a boolean."""
-    on, off = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
-    return one_of(*on, *off)(text) in on
-
-
-def limit(default: int, meaning: str) -> Any:
-    """Declare a server-wide limit on a count."""
-    return setting(default, meaning, integer(1), "N", server_only=True)
-
-
-def sampling_default(meaning: str, parse: Callable[[str], float]) -> Any:
-    """Declare a model's default for a sampling parameter."""
-    text = f"{meaning}, for a request that sets none (default: the checkpoint's)"
-    return setting(None, text, parse, "N", per_model=True)
+def model_setting(
+    default: Any, help: str, type: ValueType, *, edit: Edit, affects: Affects, **more: Any
+) -> Any:
+    """Declare a field of Settings that each model may have a value of its own for."""
+    option = Option(help, type, True, edit, affects, **more)
+    return field(default=default, metadata={"option": option})

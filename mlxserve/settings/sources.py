@@ -13,6 +13,7 @@ from typing import Any
 
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import OPTIONS, Settings, flag_name, variable_name
+from mlxserve.settings.types import JSON_OBJECT, SECRET
 
 DEFAULT_FILE = "~/.config/mlxserve/config.toml"
 _Names = tuple[str, ...]
@@ -106,7 +107,7 @@ class Config:
     def settings(self, model_names: Iterable[str] = (), base_names: Iterable[str] = ()) -> Settings:
         """The server's settings or, given a model's names, that model's.
 
-        An adapter inherits its base model's section, apart from `pin` and `preload`.
+        An adapter inherits its base model's section, which `base_names` finds.
         """
         # Taken first, so that a scan's thread cannot cache an old value after an `update`.
         merged = self._merged
@@ -130,7 +131,7 @@ class Config:
         values = dict(self.file)
         for name in base_names:
             section = self._section(name)
-            values |= {key: section[key] for key in section.keys() - {"pin", "preload"}}
+            values |= {key: value for key, value in section.items() if OPTIONS[key].inherited}
         for name in model_names:
             values |= self._section(name)
         return Settings(**values | self.given)
@@ -139,20 +140,29 @@ class Config:
 def load_config(flags: Mapping[str, Any], environ: Mapping[str, str]) -> Config:
     """Parse and validate every source. An error names the flag, variable or key at fault."""
     given = {}
-    for name, option in OPTIONS.items():
+    for name in OPTIONS:
+        variable = variable_name(name)
         if flags.get(name) is not None:
             given[name] = parse_value(name, flags[name], flag_name(name))
-        elif text := environ.get(variable_name(name)):
-            # Folders are separated as in PATH. Other lists use commas, since URLs hold colons.
-            items = text.split(os.pathsep) if option.metavar == "DIR" else re.split(r", *", text)
-            value = items if option.repeatable else text
-            given[name] = parse_value(name, value, variable_name(name))
+        elif environ.get(variable):
+            given[name] = parse_value(name, _split_variable(name, environ[variable]), variable)
 
     named = flags.get("config") or environ.get(variable_name("config"))
     path = Path(named or DEFAULT_FILE).expanduser()
     if not named and not path.exists():
         return Config(given, path=path)
     return parse_file(read_file(path), path, given)
+
+
+def _split_variable(name: str, text: str) -> str | list[str]:
+    """The items in a repeatable setting's variable, or else its text."""
+    option = OPTIONS[name]
+    if not option.repeatable:
+        return text
+    # Folders are separated as in PATH. Other lists use commas, since URLs hold colons.
+    if option.type.is_path:
+        return text.split(os.pathsep)
+    return re.split(r", *", text)
 
 
 def read_file(path: Path) -> str:
@@ -188,10 +198,10 @@ def parse_file(text: str, path: Path, given: dict[str, Any]) -> Config:
 
 def check_one_model_settings(settings: Settings) -> None:
     """Refuse a setting that is given to a whole folder of models, and can suit only one."""
-    for name in ("hostfile", "adapter"):
-        if getattr(settings, name) and not settings.model:
+    for name, option in OPTIONS.items():
+        if option.for_one_model and getattr(settings, name) and not settings.model:
             raise ServeError(
-                f"--{name} is for one model: add -m, or set it in that model's section"
+                f"{flag_name(name)} is for one model: add -m, or set it in that model's section"
             )
 
 
@@ -206,7 +216,7 @@ def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
             return tuple(anchored(item) for item in value)
         return str(folder / Path(value).expanduser())
 
-    paths = (name for name in values if OPTIONS[name].metavar in ("DIR", "FILE"))
+    paths = (name for name in values if OPTIONS[name].type.is_path)
     return values | {name: anchored(values[name]) for name in paths}
 
 
@@ -237,20 +247,23 @@ def _parse_table(table: dict[str, Any], where: str, per_model: bool) -> dict[str
 def parse_value(name: str, value: Any, where: str) -> Any:
     """Parse one setting's value. `where` names its source in errors."""
     option = OPTIONS[name]
-    if option.metavar == "JSON" and isinstance(value, dict):
+    if option.type is JSON_OBJECT and isinstance(value, dict):
         # A TOML table. Its dates have no JSON type, and become text.
         value = json.dumps(value, default=str)
-    items = value if option.repeatable and isinstance(value, list) else [value]
+    items = [value]
     if option.repeatable:
+        if isinstance(value, list):
+            items = value
         # `$UNSET:/models` leaves an empty item, which would mean the current folder.
         items = [item for item in items if item != ""]
     try:
         if any(isinstance(item, list | dict) for item in items):
             raise ValueError("expected a single value")
-        parsed = tuple(option.parse(str(item)) for item in items)
+        parsed = tuple(option.type.parse(str(item)) for item in items)
     except ValueError as error:
-        shown = "" if name == "api_key" else f", not {value!r}"
-        raise ServeError(f"{where}: {error}{shown}") from None
+        if option.type is SECRET:
+            raise ServeError(f"{where}: {error}") from None
+        raise ServeError(f"{where}: {error}, not {value!r}") from None
     if name == "adapter":
         _check_adapter_names(parsed, where)
     return parsed if option.repeatable else parsed[0]
@@ -264,5 +277,6 @@ def _check_adapter_names(folders: tuple[str, ...], where: str) -> None:
     names = Counter(Path(folder).name.casefold() for folder in set(folders))
     if "latest" in names:
         raise ServeError(f"{where}: MODEL:latest means MODEL, so rename the folder `latest`")
-    if twice := [name for name, count in names.items() if count > 1]:
-        raise ServeError(f"{where}: two folders are named {twice[0]!r}: rename one, or link to it")
+    for name, count in names.items():
+        if count > 1:
+            raise ServeError(f"{where}: two folders are named {name!r}: rename one, or link to it")

@@ -29,11 +29,15 @@ def parse_duration(text: str) -> float:
 def format_size(size: int) -> str:
     if size >= 2**30:
         return f"{size / 2**30:.1f} GB"
-    return f"{size / 2**20:.0f} MB" if size >= 2**20 else f"{size / 2**10:.0f} KB"
+    if size >= 2**20:
+        return f"{size / 2**20:.0f} MB"
+    return f"{size / 2**10:.0f} KB"
 
 
 def format_duration(seconds: float) -> str:
     """Format in the largest unit that gives a whole number above 1, or else in seconds."""
-    fitting = (unit for unit in "hm" if seconds > _SECONDS[unit] and not seconds % _SECONDS[unit])
-    unit = next(fitting, "s")
-    return f"{seconds / _SECONDS[unit]:g}{unit}"
+    for unit in ("h", "m"):
+        count = seconds / _SECONDS[unit]
+        if count > 1 and count.is_integer():
+            return f"{count:g}{unit}"
+    return f"{seconds:g}s"

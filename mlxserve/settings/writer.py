@@ -33,7 +33,7 @@ def write_model_settings(path: Path, names: list[str], changes: Mapping[str, Any
     text = read_file(path) if path.exists() else ""
     expected = parse_file(text, path, {})
     sections = [name for name in map(str.casefold, names) if name in expected.sections]
-    # The last section of a model's is the one that wins.
+    # Of a model's sections, the last one wins.
     target = sections[-1] if sections else names[0].casefold()
     for name, value in changes.items():
         if value is None:
@@ -53,7 +53,9 @@ def write_model_settings(path: Path, names: list[str], changes: Mapping[str, Any
 
 
 def _edited(text: str, names: list[str], changes: Mapping[str, Any]) -> str:
-    mark = BYTE_ORDER_MARK * text.startswith(BYTE_ORDER_MARK)
+    """The file's text with the changes, and with its byte order mark and line endings kept."""
+    mark = BYTE_ORDER_MARK if text.startswith(BYTE_ORDER_MARK) else ""
+    newline = "\r\n" if "\r\n" in text else "\n"
     document = tomlkit.parse(text.removeprefix(mark).replace("\r\n", "\n"))
     values = {name: value for name, value in changes.items() if value is not None}
     if values and not _sections(document, names):
@@ -63,7 +65,7 @@ def _edited(text: str, names: list[str], changes: Mapping[str, Any]) -> str:
     for name in changes.keys() - values.keys():
         for section in _sections(document, names):
             _remove(section, name)
-    return mark + document.as_string().replace("\n", "\r\n" if "\r\n" in text else "\n")
+    return mark + document.as_string().replace("\n", newline)
 
 
 def _sections(document: TOMLDocument, names: list[str]) -> list[Any]:
@@ -74,12 +76,15 @@ def _sections(document: TOMLDocument, names: list[str]) -> list[Any]:
 
 
 def _with_section(document: TOMLDocument, name: str) -> TOMLDocument:
-    if isinstance(models := document.get("models"), InlineTable):
+    models = document.get("models")
+    if isinstance(models, InlineTable):
         models[name] = tomlkit.inline_table()
         return document
     # As text, since tomlkit would put it beside dotted `models` keys, above the server's settings.
     above = document.as_string().rstrip("\n")
-    return tomlkit.parse(f"{above}\n\n" * bool(above) + f"[models.{_quoted(name)}]\n")
+    if above:
+        above += "\n\n"
+    return tomlkit.parse(f"{above}[models.{_quoted(name)}]\n")
 
 
 def _key(section: Mapping[str, Any], name: str) -> str | None:
@@ -87,8 +92,14 @@ def _key(section: Mapping[str, Any], name: str) -> str | None:
     return next((key for key in section if setting_name(key) == name), None)
 
 
+def _lines(section: Any) -> list[Any]:
+    """tomlkit's own list of a section's (key, item) pairs, comments too. An inline one has none."""
+    return section.value.body if isinstance(section, Table) else []
+
+
 def _set(section: Any, name: str, item: Item) -> None:
-    if key := _key(section, name):
+    key = _key(section, name)
+    if key:
         section[key] = item
     else:
         with _closing_comments_aside(section):
@@ -98,7 +109,7 @@ def _set(section: Any, name: str, item: Item) -> None:
 @contextlib.contextmanager
 def _closing_comments_aside(section: Any) -> Iterator[None]:
     """Keep the comments at a section's end below what is added. They describe the next section."""
-    body = section.value.body if isinstance(section, Table) else []
+    body = _lines(section)
     closing = []
     while body and isinstance(body[-1][1], Comment | Whitespace):
         closing.append(body.pop())
@@ -108,10 +119,11 @@ def _closing_comments_aside(section: Any) -> Iterator[None]:
 
 def _remove(section: Any, name: str) -> None:
     """Remove a setting. A comment at the end of its line stays."""
-    if (key := _key(section, name)) is None:
+    key = _key(section, name)
+    if key is None:
         return
-    body = section.value.body if isinstance(section, Table) else []
-    lines = [(index, item.trivia) for index, (own, item) in enumerate(body) if own == key]
+    body = _lines(section)
+    lines = [(index, item.trivia) for index, (found, item) in enumerate(body) if found == key]
     del section[key]
     for index, trivia in lines:
         if trivia.comment:
@@ -128,7 +140,7 @@ def _item(name: str, value: Any) -> Item:
             table.update(parsed)
             return table
         value = json.dumps(parsed, ensure_ascii=False)
-    elif isinstance(parsed, int | float) and OPTIONS[name].metavar not in ("SIZE", "TIME"):
+    elif isinstance(parsed, int | float) and not OPTIONS[name].type.has_unit:
         return tomlkit.item(parsed)
     return tomlkit.value(_quoted(str(value)))
 

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from mlxserve.settings.loosening import without_loosening
+from mlxserve.settings.changes import without_loosening
 from mlxserve.settings.sources import parse_file
 
 TRUST, DISTRUST = "trust_remote_code = true\n", "trust_remote_code = false\n"

@@ -8,6 +8,7 @@ from mlxserve.cli.arguments import build_parser
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import OPTIONS, Settings, flag_name, variable_name
 from mlxserve.settings.sources import load_config
+from mlxserve.settings.types import SWITCH
 
 # A value for each setting as it is written, and as it is parsed.
 EXAMPLES = {
@@ -98,7 +99,7 @@ def test_each_setting_is_a_flag_a_variable_and_a_key(configured, name):
     text, value = EXAMPLES[name]
     flags = (
         [flag_name(name), text]
-        if OPTIONS[name].metavar
+        if OPTIONS[name].type is not SWITCH
         else [flag_name(name if value else f"no_{name}")]
     )
     expected = Settings(**{name: value})

@@ -8,8 +8,8 @@ import pytest
 
 import mlxserve
 from mlxserve.protocol.errors import ServeError
-from mlxserve.settings.changes import NEEDS_RESTART, is_held_by_worker
 from mlxserve.settings.declared import OPTIONS
+from mlxserve.settings.options import Edit
 from mlxserve.settings.writer import write_model_settings
 
 FILE = """\
@@ -115,7 +115,8 @@ def test_a_setting_that_a_worker_reads_reloads_its_model():
     folders = "worker", "engine", "chat", "models"
     sources = [file for folder in folders for file in (package / folder).rglob("*.py")]
     read = {name for file in sources for name in re.findall(r"settings\.(\w+)", file.read_text())}
-    read &= OPTIONS.keys() - NEEDS_RESTART
+    read &= {name for name, option in OPTIONS.items() if option.edit is not Edit.RESTART}
     assert "kv_bits" in read
     # These two only bound a sharded model's start, and choose what a worker logs.
-    assert {name for name in read if not is_held_by_worker(name)} <= {"stall_timeout", "log_level"}
+    never_reloaded = {name for name in read if OPTIONS[name].edit is not Edit.RELOAD}
+    assert never_reloaded <= {"stall_timeout", "log_level"}

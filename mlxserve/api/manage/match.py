@@ -10,31 +10,13 @@ from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.router.router import Router
-from mlxserve.settings.declared import OPTIONS
+from mlxserve.settings.declared import OPTIONS, names_affecting
+from mlxserve.settings.options import Affects
 from mlxserve.settings.sources import Config
 
+_ALWAYS = names_affecting(Affects.ANSWERS)
 # These change no answer, so they have to agree only if the command was given them.
-_IF_GIVEN = frozenset(
-    {
-        "max_batch",
-        "prefix_cache_size",
-        "speculation",
-        "draft_model",
-        "wired_limit",
-        "hostfile",
-        "sharding",
-        "video_dir_allowlist",
-        "allow_private_urls",
-    }
-)
-_PER_MODEL = {name for name, option in OPTIONS.items() if option.per_model}
-# The settings that can change an answer.
-ANSWER_SETTINGS = {*_PER_MODEL, "video_transcriber"} - {
-    *_IF_GIVEN,
-    "pin",
-    "preload",
-    "idle_timeout",
-}
+_IF_GIVEN = names_affecting(Affects.SPEED, Affects.ACCEPTED_MEDIA)
 
 
 class MatchBody(msgspec.Struct):
@@ -46,7 +28,8 @@ class MatchBody(msgspec.Struct):
 
     @classmethod
     def of(cls, entry: Entry, config: Config) -> "MatchBody":
-        names = ANSWER_SETTINGS | _IF_GIVEN.intersection(config.given)
+        names = _ALWAYS | _IF_GIVEN.intersection(config.given)
+        names = {name for name in names if entry.task in OPTIONS[name].tasks}
         return cls(*_folders(entry), _values(entry, config, names))
 
 
@@ -63,7 +46,7 @@ async def match(router: Router, call: HttpCall) -> Response:
     for entry in (await router.registry.rescan()).entries:
         if _folders(entry) == (body.path, body.adapter):
             # Any other name counts as different, so that no secret can be tested by guessing.
-            own = _values(entry, router.config, ANSWER_SETTINGS | _IF_GIVEN)
+            own = _values(entry, router.config, _ALWAYS | _IF_GIVEN)
             differs = [name for name, value in body.settings.items() if own.get(name, ...) != value]
             max_batch = entry.settings(router.config).max_batch
             return json_response(Match(entry.id, sorted(differs), max_batch))
@@ -78,7 +61,7 @@ def _values(entry: Entry, config: Config, names: set[str]) -> dict[str, Any]:
     """A model's settings as JSON, with paths that mean the same from any working directory."""
     settings = entry.settings(config)
     values = {name: getattr(settings, name) for name in names}
-    paths = {name for name in names if OPTIONS[name].metavar in ("DIR", "FILE")}
+    paths = {name for name in names if OPTIONS[name].type.is_path}
     return values | {name: _resolved(values[name]) for name in paths}
 
 

@@ -1,6 +1,5 @@
 """The owner's routes for the settings file: its state, and each model's section."""
 
-import json
 from typing import Any
 
 import msgspec
@@ -12,11 +11,10 @@ from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol.errors import Fault, ServeError, field_error
 from mlxserve.router.live_settings import LiveSettings
 from mlxserve.router.router import Router
-from mlxserve.settings.changes import bears_on, is_held_by_worker
 from mlxserve.settings.declared import OPTIONS, flag_name
-from mlxserve.settings.options import Choice
+from mlxserve.settings.options import Edit
 from mlxserve.settings.sources import parse_value, setting_name
-from mlxserve.settings.units import format_duration, format_size
+from mlxserve.settings.types import MODEL
 
 # What a route may write. The rest could run code, reach a file or open the server to others, so
 # a stolen token must not be enough. A MODEL may be a path.
@@ -24,7 +22,8 @@ WRITABLE = [
     name
     for name, option in OPTIONS.items()
     if option.per_model
-    and option.metavar not in ("DIR", "FILE", "MODEL")
+    and not option.type.is_path
+    and option.type is not MODEL
     and name != "trust_remote_code"
 ]
 
@@ -99,19 +98,18 @@ def _describe(router: Router, entry: Entry) -> Response:
     inherited = config.settings(base_names=entry.base_names)
     for name in WRITABLE:
         option = OPTIONS[name]
-        if bears_on(name, entry.task) or name in section:
-            choices = option.parse.choices if isinstance(option.parse, Choice) else None
+        if entry.task in option.tasks or name in section:
             fields.append(
                 {
                     "name": name,
                     "help": option.help,
-                    "kind": option.metavar or "SWITCH",
-                    "choices": choices,
+                    "kind": option.type.placeholder,
+                    "choices": option.type.choices,
                     # In a section, None is what `kv_bits = 0` is parsed as.
                     "value": (_typed(name, section[name]) or "0") if name in section else None,
                     "inherited": _typed(name, getattr(inherited, name)),
                     "fixed": name in config.given,
-                    "reloads": is_held_by_worker(name),
+                    "reloads": option.edit is Edit.RELOAD,
                 }
             )
     return json_response({"model": entry.id, "file": str(config.path), "settings": fields})
@@ -119,11 +117,9 @@ def _describe(router: Router, entry: Entry) -> Response:
 
 def _typed(name: str, value: Any) -> str | None:
     """A setting's value as one would type it."""
-    if value is None or isinstance(value, str):
-        return value
-    match OPTIONS[name].metavar:
-        case "SIZE" if value:
-            return format_size(value)
-        case "TIME" if value:
-            return format_duration(value)
-    return json.dumps(value, ensure_ascii=False).removesuffix(".0")
+    if value is None:
+        return None
+    value_type = OPTIONS[name].type
+    if value_type.has_unit and value == 0:
+        return "0"
+    return value_type.format(value)

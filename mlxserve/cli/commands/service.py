@@ -18,6 +18,7 @@ from mlxserve.hub.catalog.resolve import with_draft_folders
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import OPTIONS, Settings, variable_name
 from mlxserve.settings.sources import Config, load_config
+from mlxserve.settings.types import FILE, FOLDER, MODEL
 
 # -P keeps files in the home folder from shadowing modules.
 _SERVE = ["-P", "-m", "mlxserve", "serve"]
@@ -129,7 +130,7 @@ def _variables(arguments: argparse.Namespace) -> dict[str, str]:
             variables[name] = value
     for name in ("config", *OPTIONS):
         if text := os.environ.get(variable_name(name)):
-            is_list = name in OPTIONS and OPTIONS[name].metavar == "DIR"
+            is_list = name in OPTIONS and OPTIONS[name].type is FOLDER
             items = text.split(os.pathsep) if is_list else [text]
             variables[variable_name(name)] = os.pathsep.join(
                 _anchored(name, item) for item in items
@@ -141,8 +142,8 @@ def _variables(arguments: argparse.Namespace) -> dict[str, str]:
 
 def _anchored(name: str, value: str) -> str:
     """Make a setting's value absolute if it is a path, since the service starts elsewhere."""
-    kind = OPTIONS[name].metavar if name in OPTIONS else "FILE"
-    is_path = kind in ("DIR", "FILE") or (kind == "MODEL" and Path(value).expanduser().is_dir())
+    kind = OPTIONS[name].type if name in OPTIONS else FILE
+    is_path = kind.is_path or (kind is MODEL and Path(value).expanduser().is_dir())
     return _absolute(value) if value and is_path else value
 
 

@@ -12,7 +12,7 @@ from mlxserve.protocol.parts import Kind, Part, Source
 from mlxserve.protocol.request import Message, ToolCall
 from mlxserve.router.tasks.earlier_media import left_out
 from mlxserve.settings.declared import MAX_FRAMES
-from mlxserve.settings.options import MAX_FPS
+from mlxserve.settings.types import MAX_FPS
 
 Seconds = Annotated[float, Meta(ge=0)]
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import msgspec
 
-from mlxserve.api.manage.match import ANSWER_SETTINGS
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.checkpoint import contents
-from mlxserve.settings.declared import Settings, flag_name
+from mlxserve.settings.declared import Settings, flag_name, names_affecting
+from mlxserve.settings.options import Affects
 from mlxserve.settings.sources import Config
 
 # A digest for the files, and one for each setting that is not at its default, by its flag.
@@ -33,7 +33,7 @@ def provenance(entry: Entry, config: Config) -> Provenance:
     found = {FILES: _digest("".join(files).encode())}
     settings = entry.settings(config)
     # An adapter is among the files, and trust changes no answer that is given.
-    for name in sorted(ANSWER_SETTINGS - {"adapter", "trust_remote_code"}):
+    for name in sorted(names_affecting(Affects.ANSWERS) - {"adapter", "trust_remote_code"}):
         value = getattr(settings, name)
         if value == getattr(Settings, name):
             continue
