@@ -56,13 +56,13 @@ def library(entry: Entry) -> Callable[[bool], Timing]:
     import mlx.core as mx
     from mlx_audio.tts.utils import load_model
 
-    model = load_model(entry.path, model_type=entry.family, model_name_parts=[""])
+    model = load_model(entry.path, model_type=entry.checkpoint.family, model_name_parts=[""])
     if mx.default_device() == mx.cpu:
         # Qwen3-TTS's codec is compiled, which hides it from a cast. It is stored in float32.
         getattr(model, "talker", model).set_dtype(mx.float32)
     voice = read_voices(entry.path).default
     options = {} if voice == DEFAULT_VOICE else {"voice": voice}
-    if entry.family == "qwen3_tts":
+    if entry.checkpoint.family == "qwen3_tts":
         # A tiny one speaks until its limit, which the server applies to each of the ten sentences.
         options["max_tokens"] = 10 * (model.generate_config or {}).get("max_new_tokens", 2048)
 

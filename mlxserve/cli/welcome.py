@@ -30,7 +30,7 @@ def welcome(entries: list[Entry], host: str, port: int, has_key: bool) -> str:
         lines += [f"  {entry.id} ({_purpose(entry)})" for entry in entries[:_MAX_LISTED]]
     if others := len(entries[_MAX_LISTED:]):
         lines.append(f"  and {others} more, which `mlxserve list` shows")
-    sound = [entry for entry in entries if not (entry.fault or entry.unsupported)]
+    sound = [entry for entry in entries if not entry.checkpoint.why_unloadable]
     if usable := [entry for entry in sound if entry.task in _EXAMPLES]:
         lines += [
             "Open that address in a browser, or try:",
@@ -43,7 +43,7 @@ def welcome(entries: list[Entry], host: str, port: int, has_key: bool) -> str:
 
 def _purpose(entry: Entry) -> str:
     """What a model is for: a chat model's inputs, or another model's task."""
-    if entry.fault or entry.unsupported:
+    if entry.checkpoint.why_unloadable:
         return "cannot run: `mlxserve list` says why"
     return (
         ", ".join(modalities(entry.task, entry.unsupported_inputs))
@@ -55,7 +55,7 @@ def _purpose(entry: Entry) -> str:
 def _curl(entries: list[Entry], address: str, has_key: bool) -> str:
     """An example request for the smallest model of the preferred task, which loads soonest."""
     tasks = list(_EXAMPLES)
-    entry = min(entries, key=lambda model: (tasks.index(model.task), model.stored_bytes))
+    entry = min(entries, key=lambda model: (tasks.index(model.task), model.checkpoint.stored_bytes))
     path, body = _EXAMPLES[entry.task]
     if body:
         content = ["-d", json.dumps({"model": entry.id} | body)]

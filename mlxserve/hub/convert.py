@@ -14,7 +14,6 @@ import msgspec
 
 from mlxserve.hub.catalog.catalog import converted_folder
 from mlxserve.hub.catalog.entry import Entry
-from mlxserve.hub.checkpoint.files import read_json
 from mlxserve.hub.checkpoint.inspect import inspect_checkpoint, is_checkpoint
 from mlxserve.hub.names import HUB_PREFIX, short_name
 from mlxserve.protocol.errors import Fault, ServeError
@@ -36,24 +35,24 @@ class Conversion(msgspec.Struct):
 def require_convertible(entry: Entry) -> None:
     """Refuse a model that the converters cannot quantize."""
     entry.require_runnable()
-    if entry.fault:
-        raise ServeError(entry.fault, Fault.BROKEN_CHECKPOINT)
+    checkpoint = entry.checkpoint
+    if checkpoint.fault:
+        raise ServeError(checkpoint.fault, Fault.BROKEN_CHECKPOINT)
     if entry.task != "chat":
         raise ServeError(
             f"convert takes text and vision models, and {entry.id}'s task is {entry.task}"
         )
-    if read_json(entry.path / "config.json").get("quantization"):
+    if checkpoint.config.get("quantization"):
         raise ServeError(
-            f"{entry.id} is already quantized ({entry.precision}): convert its original"
+            f"{entry.id} is already quantized ({checkpoint.precision}): convert its original"
         )
 
 
 def default_output(entry: Entry, bits: int, settings: Settings) -> Path:
     """A place for the result that `list` and `serve` look in."""
     name = f"{short_name(entry.id).replace('/', '-')}-{bits}bit"
-    for folder in [Path(folder).expanduser() for folder in settings.models_dir] or [
-        converted_folder()
-    ]:
+    served = [Path(folder).expanduser() for folder in settings.models_dir]
+    for folder in served or [converted_folder()]:
         # A models folder may itself be one model, and then nothing inside it is listed.
         if not folder.name.startswith(HUB_PREFIX) and not is_checkpoint(list(folder.glob("[!.]*"))):
             return folder / name
@@ -87,8 +86,9 @@ def staged(output: Path) -> Iterator[Path]:
         shutil.rmtree(destination, ignore_errors=True)
         try:
             yield destination
-            if fault := inspect_checkpoint(destination, task="chat").fault:
-                raise ServeError(f"the converter's result was not kept: {fault.message}")
+            fault = inspect_checkpoint(destination, task="chat").fault
+            if fault:
+                raise ServeError(f"the converter's result was not kept: {fault}")
             require_absent(output)
             destination.rename(output)
         finally:

@@ -5,9 +5,10 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.files import broken
 from mlxserve.models.arrays import arrays_in
-from mlxserve.models.checkpoint import Checkpoint, loadable
+from mlxserve.models.checkpoint import loadable
 from mlxserve.models.patches import patch
 from mlxserve.protocol.errors import describe, without_paths
 

@@ -14,9 +14,10 @@ import numpy as np
 from cachetools import LRUCache
 from PIL import Image
 
+from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.detect import placeholder
 from mlxserve.hub.checkpoint.model_config import media_config
-from mlxserve.models.checkpoint import Checkpoint, loadable
+from mlxserve.models.checkpoint import loadable
 from mlxserve.models.placement import EncoderInputs, Inputs, MediaLayout, key_for
 from mlxserve.protocol.errors import field_error, plain_cause
 from mlxserve.protocol.parts import Clip, Media, Picture, Sound, VisionSpec, digests, kind_of

@@ -6,17 +6,11 @@ import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.utils import dequantize_model, load_model
 
-from mlxserve.hub.checkpoint.libraries import mlx_lm_builds
+from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.quantization import why_unreadable
-from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.interface import Row
 from mlxserve.models.loading import Alter, build_lazily, load_weights, trusts_padding
 from mlxserve.protocol.errors import Fault, ServeError
-
-
-def has_family(checkpoint: Checkpoint) -> bool:
-    """Whether mlx-lm can build this checkpoint's architecture."""
-    return mlx_lm_builds(checkpoint.config)
 
 
 def build(checkpoint: Checkpoint, trusted: bool) -> Any:

@@ -61,7 +61,6 @@ class Tokenizer:
         self.size = len(self._inner)
         self.end_token: int | None = self._inner.eos_token_id
         self.start_token: int | None = self._inner.bos_token_id
-        self.max_length: int = self._inner.model_max_length
         # How a checkpoint may describe its own replies, for transformers' parser.
         self.response_template: dict[str, Any] | None = getattr(
             self._inner, "response_template", None

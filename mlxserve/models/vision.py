@@ -10,11 +10,11 @@ import numpy as np
 from cachetools import LRUCache
 from mlx_vlm.models.cache import make_prompt_cache
 from mlx_vlm.quant_utils import dequantize_model
-from mlx_vlm.utils import get_model_and_args, load_model
+from mlx_vlm.utils import load_model
 
+from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.models import seams
 from mlxserve.models.arrays import arrays_in, bytes_in
-from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.interface import Row
 from mlxserve.models.loading import load_weights, trusts_padding
 from mlxserve.models.placement import Placement
@@ -33,18 +33,6 @@ _UNDERSTOOD = {
     # Some hand back the padding mask that they were given.
     "attention_mask",
 }
-
-
-def has_family(checkpoint: Checkpoint) -> bool:
-    """Whether mlx-vlm has this architecture as a model that generates text."""
-    if "model_file" in checkpoint.config:
-        return True
-    try:
-        architecture, _ = get_model_and_args(checkpoint.config)
-    except ValueError:
-        return False
-    # It also has encoders, detectors and image generators.
-    return hasattr(getattr(architecture, "Model", None), "get_input_embeddings")
 
 
 @dataclass(frozen=True)

@@ -68,9 +68,10 @@ def _build_and_verify(family, folder):
     if reason := why_unsupported("chat", family.name, {}, None):
         return Outcome("refused", note=reason)
     build(family, folder)
-    verdict = inspect_checkpoint(folder)
-    if refusal := verdict.unsupported or verdict.refusal(trust_remote_code=False):
-        return Outcome("refused", note=str(refusal))
+    checkpoint = inspect_checkpoint(folder)
+    refusal = checkpoint.why_unloadable or checkpoint.why_untrusted(trust_remote_code=False)
+    if refusal:
+        return Outcome("refused", note=refusal)
     _run_in_library(family, folder)
     try:
         report = verifier.verify(str(folder), Settings(dtype="float32"), Device(mx), brief=True)

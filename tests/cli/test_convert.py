@@ -46,7 +46,7 @@ def test_a_vision_model_keeps_its_tower_and_takes_no_stray_folder(user, models, 
     result = user("convert", source, "--group-size", 32, "--output", output)
     assert result.returncode == 0, result.stderr
     (entry,) = scan([output.parent]).entries
-    assert (entry.precision, entry.fault, list(entry.unsupported_inputs)) == (
+    assert (entry.checkpoint.precision, entry.checkpoint.fault, list(entry.unsupported_inputs)) == (
         "4bit",
         None,
         ["audio"],

@@ -32,7 +32,7 @@ def test_the_three_layouts_side_by_side(tmp_path):
     model(tmp_path / "studio" / "My Model 日本")
     snapshot(tmp_path, "abc")
     assert ids(tmp_path) == ["flat", "org/name", "studio/My Model 日本"]
-    assert {entry.context_length for entry in scan([tmp_path]).entries} == {77}
+    assert {entry.checkpoint.context_length for entry in scan([tmp_path]).entries} == {77}
 
 
 def test_refs_main_beats_a_newer_snapshot_and_links_are_not_followed_into_blobs(tmp_path):
@@ -161,7 +161,7 @@ def test_a_second_scan_reads_only_what_has_changed(tmp_path):
 
     sys.addaudithook(note)
     first = rescan()
-    assert read and first["copying"].fault
+    assert read and first["copying"].checkpoint.fault
     assert rescan() == first and read == []
 
     write(tmp_path / "org" / "added")
@@ -170,7 +170,10 @@ def test_a_second_scan_reads_only_what_has_changed(tmp_path):
     (newer.parents[1] / "refs" / "main").write_text("new")
     second = rescan()
     assert first.keys() ^ second.keys() == {"org/added", "org/3"}
-    assert (second["copying"].fault, second["org/name"].family) == (None, "gpt2")
+    assert (second["copying"].checkpoint.fault, second["org/name"].checkpoint.family) == (
+        None,
+        "gpt2",
+    )
     assert not [path for path in read if "/org/7" in path]
 
     (tmp_path / "org" / "7" / "config.json").write_text('{"model_type": "gemma"}')

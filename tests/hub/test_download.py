@@ -108,7 +108,10 @@ def test_the_verdict_and_the_size_come_before_anything_is_written(hub, tmp_path)
     with pytest.raises(ServeError, match="cancelled"):
         download("org/name", Settings(memory_limit=1), cancel_at_the_verdict)
     (judged,) = seen
-    assert (judged.entry.stored_bytes, judged.problem.kind) == (len(WEIGHTS), "too_large")
+    assert (judged.entry.checkpoint.stored_bytes, judged.problem.kind) == (
+        len(WEIGHTS),
+        "too_large",
+    )
     assert list(judged.entry.unsupported_inputs) == ["audio"]
     assert judged.download_bytes == sum(map(len, files.values()))
     assert list(tmp_path.iterdir()) == []
@@ -132,7 +135,10 @@ def test_an_mtp_head_is_fetched_and_counted_beforehand(hub, file, config):
     hub.repositories["org/name"], seen = MODEL | config_of("qwen3_5", **config) | {file: head}, []
     entry = download("org/name", Settings(), seen.append)
     (judged,) = (event for event in seen if isinstance(event, events.PullJudged))
-    assert (judged.entry.drafter.name, judged.entry.weight_bytes) == (MTP, len(WEIGHTS + head))
+    assert (judged.entry.drafter.name, judged.entry.memory(Settings()).weight_bytes) == (
+        MTP,
+        len(WEIGHTS + head),
+    )
     assert list(find_drafters(entry.path, Settings())[0].tensors()) == [entry.path / file]
 
 
@@ -243,7 +249,10 @@ def test_a_pull_brings_what_the_loader_opens_and_no_other_weights(hub, changes, 
     entry = download("org/name", Settings(), seen.append)
     assert pulled(entry) == files.keys() - set(unused)
     (judged,) = (event for event in seen if isinstance(event, events.PullJudged))
-    assert (entry.fault, entry.stored_bytes) == (None, judged.entry.stored_bytes)
+    assert (entry.checkpoint.fault, entry.checkpoint.stored_bytes) == (
+        None,
+        judged.entry.checkpoint.stored_bytes,
+    )
     assert len(hub.sent) == len(set(hub.sent))
 
 
@@ -252,11 +261,14 @@ def test_a_conversion_of_whisper_gets_the_tokenizer_of_its_vocabulary(hub):
     hub.repositories["org/turbo"] = {"config.json": config, "weights.safetensors": WEIGHTS}
     with pytest.raises(ServeError, match=r"tokenizer\.json: is missing"):
         download("org/turbo", Settings(), ignore)
-    assert download("org/turbo", Settings(), ignore, force=True).fault
+    assert download("org/turbo", Settings(), ignore, force=True).checkpoint.fault
 
     hub.repositories["openai/whisper-large-v3"] = MODEL | {"tokenizer.json": b'{"v": 3}'}
     entry = download("org/turbo", Settings(), ignore)
-    assert (entry.fault, (entry.path / "tokenizer.json").read_bytes()) == (None, b'{"v": 3}')
+    assert (entry.checkpoint.fault, (entry.path / "tokenizer.json").read_bytes()) == (
+        None,
+        b'{"v": 3}',
+    )
     assert pulled(entry) == {
         *hub.repositories["org/turbo"],
         "tokenizer.json",

@@ -10,6 +10,7 @@ import pytest
 from mlx_lm.models import cache as library
 
 from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.footprint import (
     CACHE_GROWTH,
     LONE_OVERHEAD,
@@ -146,9 +147,13 @@ def real_sizes(name):
 def listed_context(name, memory, **settings):
     """The context that the catalog gives a model, were it trained for any length."""
     shape = SHAPES[name]
-    entry = Entry(
-        name, Path(), stored_bytes=shape.weight_bytes, cache_shape=cache_shape(shape.config)
+    checkpoint = Checkpoint(
+        Path(),
+        context_length=2**40,
+        stored_bytes=shape.weight_bytes,
+        cache_shape=cache_shape(shape.config),
     )
+    entry = Entry(name, checkpoint)
     return entry.usable_context(Settings(**settings), memory)
 
 

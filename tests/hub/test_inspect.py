@@ -172,4 +172,4 @@ def test_the_catalog_and_the_worker_agree_on_a_family_that_is_inferred(tmp_path)
     with zipfile.ZipFile(tmp_path / "weights.npz", "w") as archive:
         archive.writestr("w.npy", b"1234")
     (entry,) = scan([tmp_path]).entries
-    assert entry.family == inspect(tmp_path, False).config["model_type"] == "whisper"
+    assert entry.checkpoint.family == inspect(tmp_path, False).config["model_type"] == "whisper"

@@ -65,7 +65,7 @@ def listed(tmp_path, monkeypatch):
 def test_the_drafter_is_part_of_the_verdict(listed, name, settings, drafter, problem):
     entry, found = listed(name, **settings)
     assert (entry.drafter and entry.drafter.name, found and found.kind) == (drafter, problem)
-    assert entry.memory_bytes == (PAIRED if drafter else ALONE)
+    assert entry.memory(Settings()).load_bytes == (PAIRED if drafter else ALONE)
 
 
 def test_a_drafters_cache_shortens_the_usable_context(listed, tmp_path):
@@ -85,7 +85,7 @@ def test_a_head_is_listed_as_soon_as_it_is_trained(listed, tmp_path):
     folder = trained_folder(entry.path, Config({"cache_dir": str(tmp_path)}).settings())
     write(folder, files(model_type="llama", **{TRAINED_KEY: {}}))
     entry, _ = listed("plain")
-    assert (entry.drafter.name, entry.memory_bytes) == ("trained head", PAIRED)
+    assert (entry.drafter.name, entry.memory(Settings()).load_bytes) == ("trained head", PAIRED)
 
 
 def test_the_server_ps_and_show_give_its_acceptance(models, tmp_path):

@@ -117,8 +117,8 @@ def test_a_scheme_is_unsupported_unless_its_library_reads_it(models, tmp_path, s
     config, convert, running = SCHEMES[scheme]
     folder = quantized(models / name, tmp_path / name, config, convert)
     entry = Entry.at(name, folder)
-    assert entry.fault is None
-    assert (entry.unsupported is None) == (name in running)
+    assert entry.checkpoint.fault is None
+    assert (entry.checkpoint.unsupported is None) == (name in running)
     assert library_is_right(models / name, folder, name) == (name in running)
 
 

@@ -78,8 +78,8 @@ def with_strays(source, target):
 def test_the_index_decides(models, tmp_path, name):
     folder = with_strays(models / name, tmp_path / name)
     entry = Entry.at(name, folder)
-    assert entry.fault is None
-    assert entry.stored_bytes == sum((folder / shard).stat().st_size for shard in SHARDS)
+    assert entry.checkpoint.fault is None
+    assert entry.checkpoint.stored_bytes == sum((folder / shard).stat().st_size for shard in SHARDS)
     assert_same_weights(name, folder, models / name)
 
 
@@ -94,7 +94,9 @@ def test_convert_reads_what_the_index_names(models, tmp_path):
 def test_two_sets_are_never_mixed_or_chosen_by_chance(models, tmp_path, lost):
     folder = with_strays(models / "llama", tmp_path / "model")
     (folder / lost).unlink()
-    assert ("two sets" if lost == INDEX else f"{lost}: is missing") in Entry.at("m", folder).fault
+    assert ("two sets" if lost == INDEX else f"{lost}: is missing") in Entry.at(
+        "m", folder
+    ).checkpoint.fault
 
 
 def test_an_index_may_name_files_that_no_library_looks_for(models, tmp_path):
@@ -111,7 +113,7 @@ def test_a_vision_tower_in_a_file_apart(models, tmp_path, indexed):
     assert_same_weights("qwen3-vl", folder, models / "qwen3-vl")
     shutil.rmtree(folder / "optiq")
     entry = Entry.at("m", folder)
-    assert entry.fault is None and "no vision tower" in entry.lost_inputs["image"]
+    assert entry.checkpoint.fault is None and "no vision tower" in entry.lost_inputs["image"]
 
 
 def test_voxtral_realtime_loads_the_set_that_mlx_audio_can_map(models, tmp_path):
@@ -120,7 +122,7 @@ def test_voxtral_realtime_loads_the_set_that_mlx_audio_can_map(models, tmp_path)
     mx.save_safetensors(str(folder / "model"), {"audio_tower.norm.weight": mx.ones(4)})
     assert_same_weights("voxtral", folder, models / "voxtral")
     (folder / "consolidated.safetensors").unlink()
-    assert "pull the model again" in Entry.at("m", folder).fault
+    assert "pull the model again" in Entry.at("m", folder).checkpoint.fault
 
 
 def test_the_disk_cache_follows_weights_in_a_subfolder(models, tmp_path):

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.footprint import PROCESS_BYTES
 from mlxserve.protocol import wire
 from mlxserve.protocol.errors import Fault, ServeError
@@ -25,7 +26,7 @@ from mlxserve.settings.sources import Config
 MB = 2**20
 LIMIT = 2000 * MB
 WEIGHTS = {"a": 100 * MB, "b": 400 * MB, "c": 900 * MB, "pinned": 10 * MB, "huge": 3000 * MB}
-ENTRIES = {name: Entry(name, Path(name)) for name in WEIGHTS}
+ENTRIES = {name: Entry(name, Checkpoint(Path(name))) for name in WEIGHTS}
 NAMES = st.sampled_from(sorted(WEIGHTS))
 
 

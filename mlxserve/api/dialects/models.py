@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
-from dataclasses import asdict
 from typing import Any
 
 import msgspec
@@ -166,22 +165,14 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
     """Describe one model for the list."""
     entry = status.entry
     settings = entry.settings(router.config)
-    problem = entry.problem(settings, router.residency.memory_limit)
-    content: dict[str, Any] = {
-        "id": entry.id,
+    inputs = _inputs(entry, status.opened)
+    content: dict[str, Any] = entry.facts(settings, router.residency.memory_limit) | {
         "object": "model",
-        "created": entry.created,
         "owned_by": "mlxserve",
-        "aliases": entry.aliases,
-        "task": entry.task,
-        "size_bytes": entry.stored_bytes,
-        "memory_bytes": entry.memory_bytes,
-        "problem": problem and asdict(problem),
-        "drafter": _drafter(status),
-        "precision": entry.precision,
         "context_length": context_length(router, status),
+        "input_modalities": inputs,
         "architecture": {
-            "input_modalities": _inputs(entry, status.opened),
+            "input_modalities": inputs,
             "output_modalities": [_OUTPUTS.get(entry.task, "text")],
         },
         "status": {"value": status.state} | _failure(status),
@@ -193,6 +184,7 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
             "sampling": _sampling(status.opened, settings),
         }
     if status.loaded and status.stats:
+        content["drafter"] = _drafter_in_use(status.loaded.drafter, status.stats)
         content["worker"] |= {name: getattr(status.stats, name) for name in _STATS} | {
             "expires_in": status.expires_in,
             "device": status.loaded.device,
@@ -215,13 +207,8 @@ def _sampling(opened: wire.Opened, settings: Settings) -> dict[str, Any]:
     return checkpoint | sampling_defaults(settings)
 
 
-def _drafter(status: Status) -> dict[str, Any] | None:
-    """The drafter in use and its acceptance rate, or else the one that loading would use."""
-    if status.loaded and status.stats:
-        name, stats = status.loaded.drafter, status.stats
-    else:
-        paired = status.entry.drafter
-        name, stats = paired.name if paired else None, wire.Stats()
+def _drafter_in_use(name: str | None, stats: wire.Stats) -> dict[str, Any] | None:
+    """A loaded model's drafter, and its acceptance rate."""
     if name is None:
         return None
     acceptance = stats.accepted_tokens / stats.drafted_tokens if stats.drafted_tokens else None

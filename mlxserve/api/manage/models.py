@@ -1,7 +1,6 @@
 """The routes that pull and delete models, as the page uses them."""
 
 import asyncio
-from dataclasses import asdict
 from typing import Any
 
 import msgspec
@@ -13,7 +12,6 @@ from mlxserve.hub.catalog.suggestions import suggestions
 from mlxserve.hub.download.pull_events import DrafterOffered, DrafterSkipped
 from mlxserve.hub.names import require_hub_id
 from mlxserve.hub.remove import disk_usage
-from mlxserve.protocol.capabilities import modalities
 from mlxserve.router.library import Library, Pull
 from mlxserve.router.router import Router
 
@@ -64,22 +62,17 @@ async def preview(router: Router, call: HttpCall) -> Response:
     library, body = library_for(router, call), await call.decoded(NameBody)
     verdict, drafter = await library.judge(body.hub_id)
     entry, limit = verdict.entry, router.residency.memory_limit
-    problem = entry.problem(entry.settings(router.config), limit)
-    return json_response(
-        {
-            "model": verdict.name,
-            "task": entry.task,
-            "precision": entry.precision,
-            "input_modalities": modalities(entry.task, entry.unsupported_inputs),
-            "context_length": entry.context_length,
-            "size_bytes": entry.stored_bytes,
-            "download_bytes": verdict.download_bytes,
-            "memory_bytes": entry.memory_bytes,
-            "memory_limit_bytes": limit,
-            "problem": problem and asdict(problem) | {"fatal": problem.is_fatal},
-            "drafter": drafter and _drafter(drafter),
-        }
-    )
+    settings = entry.settings(router.config)
+    content: dict[str, Any] = entry.facts(settings, limit) | {
+        "model": verdict.name,
+        "download_bytes": verdict.download_bytes,
+        "memory_limit_bytes": limit,
+        "drafter": _drafter(drafter) if drafter else None,
+    }
+    problem = entry.problem(settings, limit)
+    if problem:
+        content["problem"]["fatal"] = problem.is_fatal
+    return json_response(content)
 
 
 def _drafter(verdict: DrafterOffered | DrafterSkipped) -> dict[str, Any]:

@@ -14,9 +14,9 @@ from mlxserve.chat.prompt.clips import expand_media
 from mlxserve.chat.prompt.escape import MARK, ControlTokenEscaper
 from mlxserve.chat.prompt.infill import infill_tokens
 from mlxserve.chat.prompt.placing import MediaPlacer
-from mlxserve.hub.checkpoint.detect import unsupported_inputs
-from mlxserve.hub.checkpoint.model_config import text_setting, trained_context
-from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.hub.checkpoint.description import Checkpoint
+from mlxserve.hub.checkpoint.memory import usable_context
+from mlxserve.hub.checkpoint.model_config import text_setting
 from mlxserve.models.placement import Placement
 from mlxserve.models.processor import Processor
 from mlxserve.models.tokenizer import LONGEST_TOKEN, Tokenizer, check_tokens
@@ -29,10 +29,6 @@ from mlxserve.system.input_queue import yield_point
 
 log = logging.getLogger(__name__)
 
-# For a checkpoint that states no context anywhere, as recurrent ones may not.
-_FALLBACK_CONTEXT = 32768
-# Tokenizers with no limit of their own report an enormous one.
-_PLAUSIBLE_CONTEXT = 2**24
 # Up to this many characters are counted for /tokenize, however short the context.
 _ALWAYS_TOKENIZED = 2**21
 # Up to this many are tokenized even if the prompt is too long, for an exact count in the error.
@@ -70,19 +66,17 @@ class PromptBuilder:
         self._vocab_size = text_setting(checkpoint.config, "vocab_size") or tokenizer.size
         own_end = set() if tokenizer.end_token is None else {tokenizer.end_token}
         self._end_tokens = checkpoint.end_tokens | own_end
-        stated = trained_context(checkpoint.config)
-        if stated is None and tokenizer.max_length <= _PLAUSIBLE_CONTEXT:
-            stated = tokenizer.max_length
-        limits = [limit for limit in (stated, settings.context_length) if limit]
-        wanted = min(limits, default=_FALLBACK_CONTEXT)
-        self.context_length = min(wanted, fitting_context or wanted)
-        self._length_advice = "" if wanted == stated else " or raise --context-length"
+        wanted = usable_context(checkpoint, settings)
+        self.context_length = usable_context(checkpoint, settings, fitting_context)
+        self._length_advice = ""
+        if wanted != checkpoint.context_length:
+            self._length_advice = " or raise --context-length"
         if self.context_length < wanted:
             self._length_advice = " or raise --memory-limit"
         self.capabilities = TemplateCapabilities(tokenizer, settings.tool_format, self._end_tokens)
         self._template = ChatTemplate(self.capabilities)
         self.processor: Processor | None = None
-        self.unsupported_inputs = unsupported_inputs(checkpoint.folder, checkpoint.config)
+        self.unsupported_inputs = dict(checkpoint.unsupported_inputs)
         if settings.hostfile:
             self.unsupported_inputs |= dict.fromkeys(
                 ("image", "audio"), "it is sharded, and so takes only text"

@@ -33,7 +33,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     settings, bits = entry.settings(config), arguments.bits
     output = (output or default_output(entry, bits, settings)).absolute()
     with staged(output) as destination:
-        note(f"Quantizing {entry.id} ({format_size(entry.stored_bytes)}) to {bits} bits")
+        note(f"Quantizing {entry.id} ({format_size(entry.checkpoint.stored_bytes)}) to {bits} bits")
         job = Conversion(
             str(entry.path),
             str(destination),
@@ -45,5 +45,5 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
             list(run_job("convert", job, settings, None))
         except ServeError as error:
             raise ServeError(f"cannot convert {entry.id}: {error.message}") from None
-    size = format_size(Entry.at(output.name, output).stored_bytes)
+    size = format_size(Entry.at(output.name, output).checkpoint.stored_bytes)
     print(one_line(f"Wrote {output} ({size})"))

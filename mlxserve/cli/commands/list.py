@@ -2,7 +2,6 @@
 
 import argparse
 import time
-from dataclasses import asdict
 from typing import Any
 
 from mlxserve.cli.terminal import note, one_line, print_json, print_table
@@ -14,7 +13,6 @@ from mlxserve.settings.sources import Config
 from mlxserve.settings.units import format_size
 
 _HEADINGS = ("NAME", "TASK", "SIZE", "QUANTIZATION", "INPUT", "CONTEXT", "MODIFIED", "PROBLEM")
-_UNTRIED = {"acceptance": None, "looks_broken": False}
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
@@ -43,23 +41,9 @@ def problem_of(entry: Entry, config: Config) -> Problem | None:
 
 
 def facts(entry: Entry, config: Config) -> dict[str, Any]:
-    """A model's JSON for `list` and `show`. Fields that GET /models also has keep its names."""
-    problem = problem_of(entry, config)
-    return {
-        "id": entry.id,
-        "aliases": entry.aliases,
-        "path": str(entry.path),
-        "task": entry.task,
-        "family": entry.family or None,
-        "size_bytes": entry.stored_bytes,
-        "precision": entry.precision,
-        "input_modalities": modalities(entry.task, entry.unsupported_inputs),
-        "context_length": entry.context_length,
-        "created": entry.created,
-        "memory_bytes": entry.memory_bytes,
-        "drafter": entry.drafter and {"name": entry.drafter.name} | _UNTRIED,
-        "problem": problem and asdict(problem),
-    }
+    """A model's JSON for `list` and `show`."""
+    settings = entry.settings(config)
+    return entry.facts(settings, settings.memory_bytes) | {"path": str(entry.path)}
 
 
 def describe_drafter(drafter: dict[str, Any] | None) -> str | None:
@@ -78,10 +62,12 @@ def _row(entry: Entry, config: Config) -> list[object]:
     return [
         entry.id,
         entry.task,
-        "broken" if problem and problem.kind == "broken" else format_size(entry.stored_bytes),
-        entry.precision,
+        "broken"
+        if problem and problem.kind == "broken"
+        else format_size(entry.checkpoint.stored_bytes),
+        entry.checkpoint.precision,
         ",".join(modalities(entry.task, entry.unsupported_inputs)),
-        entry.context_length,
+        entry.checkpoint.context_length,
         time.strftime("%Y-%m-%d", time.localtime(entry.created)),
         problem and problem.message,
     ]

@@ -43,11 +43,13 @@ def pull(
         display.hide_bar()
 
 
-def _summary(entry: Entry) -> str:
+def _summary(entry: Entry, memory_bytes: int) -> str:
     """What a model is, what it takes, and the memory that it needs."""
-    kind = ", ".join(filter(None, [entry.task, entry.family, entry.precision]))
+    kind = ", ".join(
+        filter(None, [entry.task, entry.checkpoint.family, entry.checkpoint.precision])
+    )
     inputs = ", ".join(modalities(entry.task, entry.unsupported_inputs))
-    return f"{kind}; takes {inputs}; needs about {format_size(entry.memory_bytes)} of memory"
+    return f"{kind}; takes {inputs}; needs about {format_size(memory_bytes)} of memory"
 
 
 class _PullDisplay:
@@ -83,7 +85,7 @@ class _PullDisplay:
                 self.hide_bar()
                 note(f"Warning: the model comes without the drafter that speeds it up: {reason}")
             case events.PullJudged(name, entry, problem) if name != self._drafter:
-                self._summaries[name] = f" ({_summary(entry)})"
+                self._summaries[name] = f" ({_summary(entry, event.memory_bytes)})"
                 if problem:
                     note(f"Warning: {name} will not run as things are: {problem.message}")
                 for kind, reason in entry.lost_inputs.items():

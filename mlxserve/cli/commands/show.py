@@ -16,7 +16,7 @@ from mlxserve.settings.units import format_size
 def main(arguments: argparse.Namespace, config: Config) -> None:
     entry = scan_known(config).require(arguments.name)
     settings = entry.settings(config)
-    needed, limit = entry.memory_bytes, settings.memory_bytes
+    needed, limit = entry.memory(settings).load_bytes, settings.memory_bytes
     usable = entry.usable_context(settings, limit) if needed <= limit else None
     about = facts(entry, config)
     if entry.drafter:
@@ -30,11 +30,11 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         ("folder", entry.path),
         ("task", entry.task),
         ("family", about["family"]),
-        ("size", format_size(entry.stored_bytes)),
-        ("quantization", entry.precision),
+        ("size", format_size(entry.checkpoint.stored_bytes)),
+        ("quantization", entry.checkpoint.precision),
         ("input", ", ".join(about["input_modalities"])),
         ("drafter", describe_drafter(about["drafter"])),
-        ("context", entry.context_length),
+        ("context", entry.checkpoint.context_length),
         ("usable context", usable),
         ("memory", f"about {format_size(needed)}, {fit} {format_size(limit)}"),
     ]

@@ -7,6 +7,7 @@ from mlxserve.cli.remote import ServerClient, in_memory
 from mlxserve.cli.terminal import one_line
 from mlxserve.hub.catalog.catalog import Catalog
 from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.sources import Config
 
@@ -19,7 +20,10 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     loaded = [model["id"] for model in in_memory(models)]
     # Names are looked up here, since a server of one model answers to any name, even a typo.
     catalog = Catalog(
-        [Entry(model["id"], Path(), model["aliases"], task=model["task"]) for model in models]
+        [
+            Entry(model["id"], Checkpoint(Path(), task=model["task"]), model["aliases"])
+            for model in models
+        ]
     )
     names = [catalog.require(name).id for name in arguments.names] or loaded
     for name in dict.fromkeys(names):

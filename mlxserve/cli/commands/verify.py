@@ -91,8 +91,8 @@ def _describe(entry: Entry, settings: Settings) -> dict[str, Any]:
     chosen = {name: value for name, value in values.items() if value != getattr(Settings, name)}
     return {
         "model": entry.id,
-        "family": entry.family,
-        "precision": entry.precision,
+        "family": entry.checkpoint.family,
+        "precision": entry.checkpoint.precision,
         "settings": chosen | ({"adapter": settings.adapter[0]} if settings.adapter else {}),
         "system": f"{system} on {platform.machine()}",
         "memory_bytes": psutil.virtual_memory().total,

@@ -1,6 +1,5 @@
 """What every rank does to become part of a group, the first as much as the others."""
 
-import hashlib
 import os
 import signal
 import socket
@@ -12,7 +11,7 @@ import mlx.core as mx
 from mlxserve import __version__
 from mlxserve.engine.distributed import messages
 from mlxserve.engine.distributed.split import divide
-from mlxserve.engine.kv_cache.disk.identity import samples
+from mlxserve.hub.checkpoint.fingerprint import fingerprint
 from mlxserve.hub.checkpoint.weights import weight_files
 from mlxserve.models.checkpoint import inspect
 from mlxserve.models.text import TextModel
@@ -29,11 +28,9 @@ def introduce(folder: Path, ips: list[str]) -> messages.Introduced:
         raise ServeError(
             f"{folder} does not exist: copy the model there, or set the host's `model`"
         )
-    digest = hashlib.sha256()
-    for file in (folder / "config.json", *weight_files(folder)):
-        digest.update(samples(file))
+    digest = fingerprint([folder / "config.json", *weight_files(folder)])
     versions = f"mlxserve {__version__}, mlx {version('mlx')} and mlx-lm {version('mlx-lm')}"
-    return messages.Introduced(versions, digest.hexdigest(), list(map(_free_address, ips)))
+    return messages.Introduced(versions, digest, list(map(_free_address, ips)))
 
 
 def _free_address(ip: str) -> str:

@@ -4,10 +4,10 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 from mlxserve.engine.distributed.hosts import Hosts, read_hosts
+from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.model_config import text_setting
 from mlxserve.models import text
 from mlxserve.models.arrays import bytes_in
-from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.protocol.errors import Fault, ServeError, describe
 from mlxserve.settings.declared import Settings
 
@@ -51,7 +51,7 @@ def plan(checkpoint: Checkpoint, settings: Settings) -> Split:
     modes: list[Mode] = ["tensor", "pipeline"]
     for mode in (mode for mode in modes if settings.sharding in ("auto", mode)):
         try:
-            if not text.has_family(checkpoint):
+            if not checkpoint.is_in_mlx_lm:
                 raise ValueError("mlx-lm does not have its family")
             module = text.build(checkpoint, settings.trust_remote_code)
             whole = bytes_in(module.parameters())

@@ -7,6 +7,7 @@ from mlxserve.hub.catalog.repository import Repository, hub_cache
 from mlxserve.hub.checkpoint import drafters, heads
 from mlxserve.hub.checkpoint.contents import stamp
 from mlxserve.hub.checkpoint.drafters import DrafterFiles
+from mlxserve.hub.checkpoint.fingerprint import trained_head_key
 from mlxserve.hub.names import HUB_PREFIX, MAIN
 from mlxserve.hub.published import Published, drafters_for
 from mlxserve.settings.declared import Settings
@@ -28,7 +29,10 @@ def find_drafters(target: Path, settings: Settings) -> list[DrafterFiles]:
             found.append(DrafterFiles(kind, folder))
     if has_own_head:
         found.append(DrafterFiles(drafters.MTP, target, embedded=True))
-    elif (trained := drafters.trained_heads(settings)) and drafters.fingerprint(target) in trained:
+        return found
+    # The key is read from the weights, which most users are spared: they have trained no head.
+    trained = drafters.trained_heads(settings)
+    if trained and trained_head_key(target) in trained:
         found.append(DrafterFiles(drafters.TRAINED, drafters.trained_folder(target, settings)))
     return found
 

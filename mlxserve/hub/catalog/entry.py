@@ -4,17 +4,18 @@ import contextlib
 import functools
 import os
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 from mlxserve.hub.catalog.origin import Origin
-from mlxserve.hub.catalog.pairing import DrafterFinder, PairedDrafter
+from mlxserve.hub.catalog.pairing import DrafterFinder, PairedDrafter, choose_drafter
 from mlxserve.hub.checkpoint import contents
+from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.detect import text_only
-from mlxserve.hub.checkpoint.footprint import CacheShape, fitting_context, footprint
-from mlxserve.hub.checkpoint.inspect import Verdict, check_weights, inspect_checkpoint, needs_trust
-from mlxserve.protocol.capabilities import WITH_ADAPTER, TaskName, UnsupportedInputs
+from mlxserve.hub.checkpoint.inspect import check_weights, inspect_checkpoint
+from mlxserve.hub.checkpoint.memory import MemoryEstimate, estimate_memory, usable_context
+from mlxserve.protocol.capabilities import WITH_ADAPTER, TaskName, UnsupportedInputs, modalities
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.settings.declared import Settings
 from mlxserve.settings.sources import Config
@@ -33,62 +34,48 @@ class Problem:
 
     @property
     def is_fatal(self) -> bool:
-        """Whether it lies in the checkpoint, so that no limit, trust or drafter would lift it."""
+        """Whether the checkpoint itself is the cause, so that no setting would help."""
         return self.kind in ("unsupported", "broken")
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A model's names, its folder, and what its files say about it."""
+    """A checkpoint under its names, with the drafter and the adapter that it is served with."""
 
     id: str
-    # Links to the folder are resolved. Its files are not, since in a Hub cache they link to blobs.
-    path: Path
+    checkpoint: Checkpoint
     aliases: list[str] = field(default_factory=list)
     created: int = 0
-    context_length: int | None = None
-    # Stands for the state of its files when they were judged, to notice that they have changed.
+    # The `contents.stamp` of its files when they were inspected, to notice that they have changed.
     stamp: int = 0
-    # What its id was found through. Without one, the id means `path` for good.
+    # The link or revision that its id was found through. Without one, the id always means `path`.
     origin: Origin | None = None
-    task: TaskName = "chat"
-    family: str = ""
-    precision: str | None = None
-    stored_bytes: int = 0
-    cache_shape: CacheShape = field(default_factory=CacheShape)
-    unsupported_inputs: UnsupportedInputs = field(default_factory=text_only)
-    # The next three are the verdict's. `problem` puts them together.
-    unsupported: str | None = None
-    fault: str | None = None
-    remote_code_file: Path | None = None
     # Set by `configured`, since it depends on the settings.
     drafter: PairedDrafter | None = None
-    # A LoRA adapter's folder, applied to the weights at `path`.
+    # A LoRA adapter's folder, and the size of its weights.
     adapter: Path | None = None
+    adapter_bytes: int = 0
     # For an adapter, the names of the model that it adapts.
     base_names: list[str] = field(default_factory=list)
 
     @classmethod
     def at(cls, name: str, folder: Path, task: TaskName | None = None) -> "Entry":
         """The entry for a folder. A broken checkpoint is listed too, so a request can say why."""
-        return _judged(name, folder.resolve(), task, int(folder.stat().st_mtime), _states(folder))
+        created = int(folder.stat().st_mtime)
+        return _inspected(name, folder.resolve(), task, created, _states(folder))
 
-    @classmethod
-    def of(cls, name: str, verdict: Verdict) -> "Entry":
-        return cls(
-            name,
-            verdict.folder,
-            context_length=verdict.context_length,
-            task=verdict.task,
-            family=verdict.family,
-            precision=verdict.precision,
-            stored_bytes=verdict.stored_bytes,
-            cache_shape=verdict.cache_shape,
-            unsupported_inputs=verdict.unsupported_inputs,
-            unsupported=verdict.unsupported,
-            fault=verdict.fault.message if verdict.fault else None,
-            remote_code_file=verdict.remote_code_file,
-        )
+    @property
+    def path(self) -> Path:
+        """Its resolved folder. The files in it may still be links, as in a Hub cache."""
+        return self.checkpoint.folder
+
+    @property
+    def task(self) -> TaskName:
+        return self.checkpoint.task
+
+    @property
+    def context_length(self) -> int | None:
+        return self.checkpoint.context_length
 
     @property
     def names(self) -> list[str]:
@@ -100,47 +87,38 @@ class Entry:
         return self.path, self.adapter
 
     @property
-    def weight_bytes(self) -> int:
-        """The size of its weights and its drafter's."""
-        return self.stored_bytes + (self.drafter.added_bytes if self.drafter else 0)
-
-    @property
-    def memory_bytes(self) -> int:
-        """The memory that loading it needs."""
-        return footprint(self.weight_bytes)
+    def unsupported_inputs(self) -> UnsupportedInputs:
+        return WITH_ADAPTER if self.adapter else self.checkpoint.unsupported_inputs
 
     @property
     def lost_inputs(self) -> UnsupportedInputs:
         """The inputs that a chat model's config describes and it cannot take, each with why."""
-        lost = self.unsupported_inputs.items() - text_only().items()
-        return dict(sorted(lost)) if self.task == "chat" else {}
+        if self.task != "chat":
+            return {}
+        return dict(sorted(self.unsupported_inputs.items() - text_only().items()))
 
     def path_now(self) -> Path:
         """The folder that its id leads to now."""
-        return (self.origin and self.origin.checkpoint()) or self.path
+        if self.origin is None:
+            return self.path
+        return self.origin.checkpoint() or self.path
 
     def stamp_now(self) -> int:
         """The stamp that its files have now."""
         return _stamp(self.path, self.adapter)
 
     def latest(self, task: TaskName | None) -> "Entry":
-        """This model under the same names, judged from what its id leads to now.
+        """This model under the same names, from the files that its id leads to now.
 
         It has no drafter until it is `configured`. One whose folder has gone is returned as it is.
         """
         try:
-            judged = Entry.at(self.id, self.path_now(), task)
-            stamp = _stamp(judged.path, self.adapter)
+            found = Entry.at(self.id, self.path_now(), task)
+            stamp = _stamp(found.path, self.adapter)
         except OSError:
             return self
         return replace(
-            judged,
-            aliases=self.aliases,
-            stamp=stamp,
-            origin=self.origin,
-            unsupported_inputs=WITH_ADAPTER if self.adapter else judged.unsupported_inputs,
-            adapter=self.adapter,
-            base_names=self.base_names,
+            self, checkpoint=found.checkpoint, created=found.created, stamp=stamp, drafter=None
         )
 
     def why_unloadable(self) -> str | None:
@@ -152,58 +130,93 @@ class Entry:
                 return error.message
             except OSError as error:
                 return f"its adapter cannot be read ({error.strerror})"
-        return self.unsupported or self.fault
+        return self.checkpoint.why_unloadable
 
     def settings(self, config: Config) -> Settings:
         """This model's settings, in which `adapter` holds only this entry's own adapter."""
-        own = (str(self.adapter),) if self.adapter else ()
+        own_adapter = (str(self.adapter),) if self.adapter else ()
         settings = config.settings(self.names, self.base_names)
-        return settings if settings.adapter == own else replace(settings, adapter=own)
+        if settings.adapter == own_adapter:
+            return settings
+        return replace(settings, adapter=own_adapter)
 
     def configured(self, config: Config, finder: DrafterFinder | None = None) -> "Entry":
         """This model, with the task and the drafter that its settings give it."""
-        entry, settings = self, config.settings(self.names)
-        if (task := stated_task(settings)) and task != self.task:
+        entry = self
+        settings = config.settings(self.names)
+        task = stated_task(settings)
+        if task and task != self.task:
             # If its folder has just gone, a request will say so.
             with contextlib.suppress(OSError):
-                entry = replace(
-                    Entry.at(self.id, self.path, task), aliases=self.aliases, origin=self.origin
-                )
-        if entry.task != "chat" or entry.unsupported or entry.fault:
+                found = Entry.at(self.id, self.path, task)
+                entry = replace(found, aliases=self.aliases, origin=self.origin)
+        if entry.task != "chat" or entry.checkpoint.why_unloadable:
             return entry
-        drafters = (finder or DrafterFinder()).find(entry.path, entry.stamp, settings)
-        return entry.with_drafter(drafters, settings)
+        alone = estimate_memory(entry.checkpoint, settings)
+        candidates = (finder or DrafterFinder()).find(entry.checkpoint, settings, alone.float32)
+        drafter = choose_drafter(candidates, alone, settings)
+        return entry if drafter is entry.drafter else replace(entry, drafter=drafter)
 
-    def with_drafter(self, drafters: Iterable[PairedDrafter], settings: Settings) -> "Entry":
-        """This model with the first of these drafters that was named or fits, as in the worker."""
-        for drafter in drafters:
-            paired = replace(self, drafter=drafter)
-            if settings.draft_model or paired.memory_bytes <= settings.memory_bytes:
-                return paired
-        return replace(self, drafter=None) if self.drafter else self
+    def memory(self, settings: Settings) -> MemoryEstimate:
+        """The memory that it takes with its drafter and its adapter."""
+        memory = estimate_memory(self.checkpoint, settings).plus(self.adapter_bytes)
+        return self.drafter.added_to(memory) if self.drafter else memory
+
+    def usable_context(self, settings: Settings, memory_limit: int) -> int | None:
+        """The context length that a worker would give it, or None if it reads no text."""
+        if self.task not in ("chat", "embedding", "rerank") or self.checkpoint.why_unloadable:
+            return self.checkpoint.context_length
+        if settings.hostfile:
+            # Only a worker knows how much of a sharded model is on this machine.
+            return usable_context(self.checkpoint, settings)
+        fitting = self.memory(settings).fitting_context(memory_limit)
+        return usable_context(self.checkpoint, settings, fitting)
 
     def problem(self, settings: Settings, memory_limit: int) -> Problem | None:
         """The first reason that it would not run with these settings, or None if there is none."""
-        if self.unsupported:
-            return Problem("unsupported", self.unsupported)
-        if self.fault:
-            return Problem("broken", self.fault)
-        if self.remote_code_file and not settings.trust_remote_code:
-            return Problem("untrusted", needs_trust(self.remote_code_file))
+        if self.checkpoint.unsupported:
+            return Problem("unsupported", self.checkpoint.unsupported)
+        if self.checkpoint.fault:
+            return Problem("broken", self.checkpoint.fault)
+        untrusted = self.checkpoint.why_untrusted(settings.trust_remote_code)
+        if untrusted:
+            return Problem("untrusted", untrusted)
         if self.drafter and self.drafter.refusal:
             return Problem("wrong_drafter", self.drafter.refusal)
-        if self.memory_bytes > memory_limit and not settings.hostfile:
+        needed = self.memory(settings).load_bytes
+        if needed > memory_limit and not settings.hostfile:
             return Problem(
                 "too_large",
-                f"it needs about {format_size(self.memory_bytes)} of memory, and models may use "
+                f"it needs about {format_size(needed)} of memory, and models may use "
                 f"{format_size(memory_limit)} here (--memory-limit)",
             )
         return None
 
+    def facts(self, settings: Settings, memory_limit: int) -> dict[str, Any]:
+        """Its description in JSON, which `list`, `show` and the routes each add their own to."""
+        problem = self.problem(settings, memory_limit)
+        drafter = None
+        if self.drafter:
+            drafter = {"name": self.drafter.name, "acceptance": None, "looks_broken": False}
+        return {
+            "id": self.id,
+            "aliases": self.aliases,
+            "created": self.created,
+            "task": self.task,
+            "family": self.checkpoint.family or None,
+            "precision": self.checkpoint.precision,
+            "input_modalities": modalities(self.task, self.unsupported_inputs),
+            "context_length": self.checkpoint.context_length,
+            "size_bytes": self.checkpoint.stored_bytes,
+            "memory_bytes": self.memory(settings).load_bytes,
+            "drafter": drafter,
+            "problem": asdict(problem) if problem else None,
+        }
+
     def require_runnable(self) -> None:
         """Raise if no worker could serve it. A worker finds the other problems itself."""
-        if self.unsupported:
-            cause = f"cannot run: {self.unsupported}"
+        if self.checkpoint.unsupported:
+            cause = f"cannot run: {self.checkpoint.unsupported}"
         elif self.task == "drafter":
             cause = (
                 "is a drafter, which answers nothing alone: give it to its model as --draft-model"
@@ -212,32 +225,22 @@ class Entry:
             return
         raise ServeError(f"{self.id} {cause}", Fault.UNSUPPORTED, "model")
 
-    def usable_context(self, settings: Settings, memory: int) -> int | None:
-        """Estimate the context length within `memory`, for a model that no worker has opened."""
-        shapes = [self.cache_shape]
-        if self.drafter:
-            shapes.append(self.drafter.cache_shape)
-        token_bytes = sum(shape.token_bytes(2, settings.kv_bits) for shape in shapes)
-        fixed_bytes = sum(shape.fixed_bytes(2) for shape in shapes)
-        fitting = fitting_context(memory, self.weight_bytes, token_bytes, fixed_bytes)
-        limits = (self.context_length, settings.context_length, not settings.hostfile and fitting)
-        return min(filter(None, limits), default=None)
-
     def adapted(self, folder: Path) -> "Entry":
         """The entry for this model with an adapter, named MODEL:FOLDER.
 
         A broken adapter is listed too, so that a request for it can name the fault.
         """
-        stamp = 0
+        stamp = adapter_bytes = 0
         with contextlib.suppress(OSError):
             stamp = hash((self.stamp, contents.stamp(folder)))
+            adapter_bytes = (folder / contents.ADAPTER_FILE).stat().st_size
         return replace(
             self,
             id=f"{self.id}:{folder.name}",
             aliases=[f"{alias}:{folder.name}" for alias in self.aliases],
             stamp=stamp,
-            unsupported_inputs=WITH_ADAPTER,
             adapter=folder,
+            adapter_bytes=adapter_bytes,
             base_names=self.names,
         )
 
@@ -248,13 +251,12 @@ def stated_task(settings: Settings) -> TaskName | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def _judged(
+def _inspected(
     name: str, folder: Path, task: TaskName | None, created: int, files: _FileStates
 ) -> Entry:
-    """Judge a folder once for each state of its files."""
+    """Inspect a folder once for each state of its files, which is only part of the cache's key."""
     stamp = contents.stamp(folder)
-    entry = Entry.of(name, inspect_checkpoint(folder, name, task))
-    return replace(entry, created=created, stamp=stamp)
+    return Entry(name, inspect_checkpoint(folder, name, task), created=created, stamp=stamp)
 
 
 def _states(folder: Path) -> _FileStates:

@@ -1,38 +1,108 @@
-"""Says which drafter a model would be served with, cheaply enough for every listing."""
+"""Pairs a model with its drafter. The listings and the worker both decide that here."""
 
-import contextlib
 import functools
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mlxserve.hub.catalog.drafter_choice import find_drafters, published_state
+from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.drafter_memory import added_bytes, drafter_cache_shape
-from mlxserve.hub.checkpoint.drafters import DrafterFiles, check_fit, trained_heads
+from mlxserve.hub.checkpoint.drafters import DRAFT_MODEL, DrafterFiles, trained_heads, why_unfit
 from mlxserve.hub.checkpoint.files import read_json
 from mlxserve.hub.checkpoint.footprint import CacheShape
-from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.hub.checkpoint.inspect import inspect_checkpoint
+from mlxserve.hub.checkpoint.memory import MemoryEstimate
+from mlxserve.protocol.errors import describe
 from mlxserve.settings.declared import Settings
 
-# Those that `find_drafters` reads. Settings as a whole cannot be a cache's key.
-_CHOOSING_SETTINGS = ("speculation", "draft_model", "hostfile", "cache_dir")
+# The settings that `candidate_drafters` reads. Settings as a whole cannot be a cache's key.
+_PAIRING_SETTINGS = ("speculation", "draft_model", "hostfile", "cache_dir", "trust_remote_code")
+
+# Is told why a drafter was passed over.
+Warn = Callable[[str], None]
 
 
 @dataclass(frozen=True)
 class PairedDrafter:
-    """A model's drafter, as listings describe it."""
+    """A drafter, and what it adds to one model's memory."""
 
-    name: str
-    # The memory that its weights add to the size of its target's files.
+    files: DrafterFiles
+    # The memory that its weights add to the estimate for its target's files.
     added_bytes: int
     cache_shape: CacheShape = field(default_factory=CacheShape)
-    # Why a worker would refuse the pair, if --draft-model names one that does not fit.
+    # Why the pair cannot run, if --draft-model names a drafter that does not suit the model.
     refusal: str | None = None
+
+    @property
+    def name(self) -> str:
+        return self.files.name
+
+    def added_to(self, memory: MemoryEstimate) -> MemoryEstimate:
+        """The estimate for it and its target together."""
+        return memory.plus(self.added_bytes, self.cache_shape)
+
+
+def _stay_silent(cause: str) -> None:
+    """A listing warns of nothing. The worker finds the same faults, and logs them."""
+
+
+def choose_drafter(
+    candidates: Iterable[PairedDrafter],
+    memory: MemoryEstimate,
+    settings: Settings,
+    warn: Warn = _stay_silent,
+) -> PairedDrafter | None:
+    """The drafter that was named, or else the first that fits beside a model of this size."""
+    for drafter in candidates:
+        if settings.draft_model or drafter.added_to(memory).load_bytes <= settings.memory_bytes:
+            return drafter
+        warn(f"it and the {drafter.name} do not fit in --memory-limit")
+    return None
+
+
+def candidate_drafters(
+    target: Checkpoint, settings: Settings, float32: bool, warn: Warn = _stay_silent
+) -> Iterator[PairedDrafter]:
+    """A model's drafters, with the best first. A broken one is left out, and fails nothing."""
+    # A drafter's files may hold anything, so any error is caught.
+    try:
+        found = find_drafters(target.folder, settings)
+    except Exception as error:
+        warn(describe(error))
+        return
+    for files in found:
+        try:
+            refusal = _refusal(files, target, settings)
+            size = added_bytes(files, target.config, float32)
+            drafter = PairedDrafter(files, size, drafter_cache_shape(files), refusal)
+        except Exception as error:
+            warn(describe(error))
+            continue
+        if refusal and not settings.draft_model:
+            warn(refusal)
+            continue
+        yield drafter
+
+
+def _refusal(files: DrafterFiles, target: Checkpoint, settings: Settings) -> str | None:
+    """Why a drafter cannot run with this target, if it cannot. Raises if its files are broken."""
+    if files.kind != DRAFT_MODEL:
+        problem = why_unfit(files.kind, read_json(files.folder / "config.json"), target.config)
+        return problem and f"--draft-model {files.folder} {problem}"
+    model = inspect_checkpoint(files.folder)
+    untrusted = model.why_untrusted(settings.trust_remote_code)
+    if untrusted:
+        return untrusted
+    model.require_readable(settings.trust_remote_code)
+    if not model.is_in_mlx_lm:
+        return f"--draft-model {files.folder} is no text model that mlx-lm has"
+    return None
 
 
 class DrafterFinder:
-    """Finds the drafters for one listing. What all models share is read from the disk once.
+    """A cache of `candidate_drafters`, for one listing. What all models share is read once.
 
     `locate` turns --draft-model into a folder, if it may still be a name.
     """
@@ -41,46 +111,30 @@ class DrafterFinder:
         self._locate = functools.cache(locate)
         self._trained_heads: dict[str, frozenset[str]] = {}
 
-    def find(self, target: Path, stamp: int, settings: Settings) -> tuple[PairedDrafter, ...]:
-        """A checkpoint's drafters, with the best first.
-
-        Files are read again only if `stamp` or a drafter changes.
-        """
-        choice = {name: getattr(settings, name) for name in _CHOOSING_SETTINGS}
+    def find(self, target: Checkpoint, settings: Settings, float32: bool) -> list[PairedDrafter]:
+        """A checkpoint's drafters. Files are read again only if it or a drafter has changed."""
+        values = {name: getattr(settings, name) for name in _PAIRING_SETTINGS}
+        drafters_state: object
         try:
             if settings.draft_model:
-                folder = choice["draft_model"] = self._locate(settings.draft_model)
-                state: object = Path(folder).stat().st_mtime_ns
+                folder = values["draft_model"] = self._locate(settings.draft_model)
+                drafters_state = Path(folder).stat().st_mtime_ns
             else:
-                if settings.cache_dir not in self._trained_heads:
-                    self._trained_heads[settings.cache_dir] = trained_heads(settings)
-                state = self._trained_heads[settings.cache_dir], published_state(target)
-            return _pairs(target, tuple(choice.items()), (stamp, state))
+                drafters_state = self._heads_in(settings), published_state(target.folder)
         except Exception:
             # The worker finds the same fault, and warns of it.
-            return ()
+            return []
+        return _cached_candidates(target, tuple(values.items()), float32, drafters_state)
+
+    def _heads_in(self, settings: Settings) -> frozenset[str]:
+        if settings.cache_dir not in self._trained_heads:
+            self._trained_heads[settings.cache_dir] = trained_heads(settings)
+        return self._trained_heads[settings.cache_dir]
 
 
 @functools.lru_cache(maxsize=4096)
-def _pairs(
-    target: Path, choice: tuple[tuple[str, Any], ...], state: object
-) -> tuple[PairedDrafter, ...]:
-    settings, config = Settings(**dict(choice)), read_json(target / "config.json")
-    pairs = []
-    for files in find_drafters(target, settings):
-        # Its files may hold anything. The worker warns of a broken drafter, and does without.
-        with contextlib.suppress(Exception):
-            pairs.append(_pair(files, config, is_named=bool(settings.draft_model)))
-    return tuple(pairs)
-
-
-def _pair(files: DrafterFiles, target: dict[str, Any], is_named: bool) -> PairedDrafter:
-    """Describe a drafter. Raises if a worker would pass over it."""
-    paired = PairedDrafter(files.name, added_bytes(files, target), drafter_cache_shape(files))
-    try:
-        check_fit(files, target)
-    except ServeError as error:
-        if not is_named or error.fault is Fault.BROKEN_CHECKPOINT:
-            raise
-        return replace(paired, refusal=error.message)
-    return paired
+def _cached_candidates(
+    target: Checkpoint, values: tuple[tuple[str, Any], ...], float32: bool, drafters_state: object
+) -> list[PairedDrafter]:
+    """`drafters_state` is only part of the cache's key."""
+    return list(candidate_drafters(target, Settings(**dict(values)), float32))

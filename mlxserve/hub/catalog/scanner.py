@@ -91,7 +91,7 @@ def _visit(root: Path, folder: Path) -> _Visit:
             status = location.checkpoint.stat()
             entry = replace(Entry.at(location.name, location.checkpoint), origin=location.origin)
             found.append((location, ((status.st_dev, status.st_ino), entry)))
-            if entry.fault:
+            if entry.checkpoint.fault:
                 # It may be a copy that is under way, whose files grow in place.
                 paths += [*location.checkpoint.glob("*"), *location.checkpoint.glob("[!.]*/*")]
     watched = {path: _state(path) for path in paths}

@@ -86,6 +86,19 @@ ENCODERS = ("bert", "modernbert", "mpnet", "xlm-roberta")
 EMBEDDERS = (*ENCODERS, "gemma3_text", "qwen3", "qwen3_vl")
 # In a model's name. "Embedded" is an ordinary word.
 _EMBEDS = re.compile(r"embed(ding|der|(?![a-z]))")
+# A tokenizer with no limit of its own states an enormous one.
+_PLAUSIBLE_CONTEXT = 2**24
+
+
+def family_of(config: dict[str, Any]) -> str:
+    """A checkpoint's `model_type`, which some speech models and drafters leave to be inferred."""
+    family = (
+        speech_family(config)
+        or tts_family(config)
+        or config.get("model_type")
+        or config.get("speculators_model_type")
+    )
+    return family if isinstance(family, str) else ""
 
 
 def task_of(name: str, folder: Path, config: dict[str, Any]) -> TaskName:
@@ -213,14 +226,21 @@ def generation_defaults(folder: Path, config: dict[str, Any]) -> tuple[Sampling,
     return sampling, frozenset(token for token in tokens if isinstance(token, int))
 
 
-def input_length(folder: Path, config: dict[str, Any]) -> int | None:
-    """The longest input that the model was trained on.
-
-    For an embedding model, that is often less than it has positions for.
-    """
+def input_length(folder: Path, config: dict[str, Any], task: TaskName) -> int | None:
+    """The longest input that the model was trained on, if its files say."""
     positions = trained_context(config)
+    if task in ("speech", "tts", "drafter"):
+        return positions
     if positions and config.get("model_type") in ("mpnet", "xlm-roberta"):
         # Their position ids start after the padding token's id, which is 1.
         positions -= 2
-    stated = read_json(folder / "sentence_bert_config.json", required=False)
-    return min(filter(None, (positions, text_setting(stated, "max_seq_length"))), default=None)
+    limits = [positions]
+    if task != "chat":
+        # An embedding model is often trained on fewer tokens than it has positions for.
+        stated = read_json(folder / "sentence_bert_config.json", required=False)
+        limits.append(text_setting(stated, "max_seq_length"))
+    if any(limits):
+        return min(filter(None, limits))
+    tokenizer = read_json(folder / "tokenizer_config.json", required=False)
+    length = text_setting(tokenizer, "model_max_length")
+    return length if length and length <= _PLAUSIBLE_CONTEXT else None

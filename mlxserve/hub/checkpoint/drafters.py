@@ -1,16 +1,15 @@
 """Tells the kinds of drafter apart by their files, and checks one against its model's shape."""
 
-import hashlib
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from mlxserve.hub.checkpoint import heads
 from mlxserve.hub.checkpoint.files import read_header, read_json
+from mlxserve.hub.checkpoint.fingerprint import trained_head_key
 from mlxserve.hub.checkpoint.model_config import text_setting
-from mlxserve.hub.checkpoint.weights import find_weights, named_like_weights
-from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.hub.checkpoint.weights import find_weights
+from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import Settings
 
 DRAFT_MODEL, MTP, GEMMA_ASSISTANT = "draft model", "MTP head", "Gemma assistant"
@@ -42,7 +41,6 @@ _FAMILY_OF_ARCHITECTURE = {
     "Qwen3DSparkModel": "dspark",
 }
 _OTHER_ENDINGS = ("_mtp", "_assistant", "dflash", "dspark")
-_SAMPLE_BYTES = 2**16
 
 
 @dataclass(frozen=True)
@@ -117,11 +115,11 @@ def layers_read(config: dict[str, Any]) -> list[int]:
 
 def trained_folder(target: Path, settings: Settings) -> Path:
     """Where the server looks for a head that was trained for this model."""
-    return _trained_root(settings) / fingerprint(target)
+    return _trained_root(settings) / trained_head_key(target)
 
 
 def trained_heads(settings: Settings) -> frozenset[str]:
-    """The fingerprints of the models that have a trained head."""
+    """The `trained_head_key` of each model that has a trained head."""
     return frozenset(file.parent.name for file in _trained_root(settings).glob("*/config.json"))
 
 
@@ -129,28 +127,8 @@ def _trained_root(settings: Settings) -> Path:
     return Path(settings.cache_dir).expanduser().absolute() / "drafters"
 
 
-def fingerprint(target: Path) -> str:
-    """Stands for a checkpoint's weights, wherever it is moved to. Only samples are read."""
-    digest = hashlib.sha256()
-    # By name and not by the index, so that a model keeps its head if a vision tower is added.
-    names = named_like_weights(file.name for file in target.glob("*") if file.exists())
-    for file in [target / name for name in names] or find_weights(target):
-        with file.open("rb") as stream:
-            size = os.fstat(stream.fileno()).st_size
-            for eighth in range(8):
-                digest.update(os.pread(stream.fileno(), _SAMPLE_BYTES, size * eighth // 8))
-    return digest.hexdigest()[:16]
-
-
-def check_fit(drafter: DrafterFiles, target: dict[str, Any]) -> None:
-    """Refuse a trained drafter that cannot run here, or on a target with this config."""
-    problem = why_unfit(drafter.kind, read_json(drafter.folder / "config.json"), target)
-    if problem:
-        raise ServeError(f"--draft-model {drafter.folder} {problem}", Fault.UNSUPPORTED, "model")
-
-
 def why_unfit(kind: str, config: dict[str, Any], target: dict[str, Any]) -> str | None:
-    """What keeps a drafter from a target, given their configs. It reads on from a name."""
+    """What keeps a drafter from a target, given their configs. The text follows its name."""
     if kind not in SUPPORTED:
         return f"is a kind of drafter that mlxserve does not run ({kind})"
     own = _target_shape(kind, config)

@@ -1,71 +1,33 @@
-"""Judges a checkpoint from its files: what it is, and what would stop it from loading.
+"""Reads a checkpoint's description from its files, with whatever would stop it from loading.
 
-The catalog, the commands, a pull and the worker all ask here, and so all give the same verdict.
+The catalog, the commands, a pull and the worker all ask here, and so they always agree.
 """
 
+import math
 import os
 import zipfile
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from mlxserve.hub.checkpoint import detect, files, voices, weights
+from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.drafters import drafter_kind
 from mlxserve.hub.checkpoint.files import broken, read_json
-from mlxserve.hub.checkpoint.footprint import CacheShape, cache_shape
-from mlxserve.hub.checkpoint.libraries import mlx_lm_builds
+from mlxserve.hub.checkpoint.footprint import cache_shape
 from mlxserve.hub.checkpoint.model_config import precision, text_setting
 from mlxserve.hub.checkpoint.quantization import Loader, why_unreadable
 from mlxserve.hub.checkpoint.support import DIFFUSION, why_unsupported
 from mlxserve.hub.names import HUB_PREFIX, USE_MLX, gguf_refusal
-from mlxserve.protocol.capabilities import TaskName, UnsupportedInputs
+from mlxserve.protocol.capabilities import TaskName
 from mlxserve.protocol.errors import Fault, ServeError
-from mlxserve.protocol.request import Sampling
 
 # What a diffusers pipeline has in the place of config.json.
 _PIPELINE_INDEX = "model_index.json"
 _WHISPER_MULTILINGUAL_VOCABULARY = 51865
 _WHISPER_TOKENIZERS = ("tokenizer.json", "vocab.json")
-
-
-@dataclass
-class Verdict:
-    """What a checkpoint's files say about it. A fault leaves the facts that were read before it."""
-
-    folder: Path
-    config: dict[str, Any] = field(default_factory=dict)
-    task: TaskName = "chat"
-    # Its `model_type`, which for some speech checkpoints is inferred.
-    family: str = ""
-    drafter_kind: str | None = None
-    precision: str | None = None
-    context_length: int | None = None
-    unsupported_inputs: UnsupportedInputs = field(default_factory=detect.text_only)
-    cache_shape: CacheShape = field(default_factory=CacheShape)
-    stored_bytes: int = 0
-    sampling: Sampling = field(default_factory=Sampling)
-    end_tokens: frozenset[int] = frozenset()
-    # The file that asks to run the checkpoint's own Python code, if it cannot load without.
-    remote_code_file: Path | None = None
-    # Why its family cannot do its task here, however sound its files are.
-    unsupported: str | None = None
-    # The first file found to be missing or damaged.
-    fault: ServeError | None = None
-
-    def refusal(self, trust_remote_code: bool) -> ServeError | None:
-        """Why a worker with this setting would not open its files, or None if it would."""
-        if self.remote_code_file and not trust_remote_code:
-            return ServeError(needs_trust(self.remote_code_file), Fault.UNSUPPORTED)
-        return self.fault
-
-
-def needs_trust(file: Path) -> str:
-    """The message for a checkpoint that cannot load without its own code."""
-    return (
-        f"{files.shown(file)} asks to run the checkpoint's own Python code; "
-        "allow that with --trust-remote-code"
-    )
+# The bits of each type that quantized parameters are packed into.
+_PACKED_TYPES = {"U32": 32, "I32": 32, "U8": 8}
 
 
 def inspect_checkpoint(
@@ -73,101 +35,133 @@ def inspect_checkpoint(
     name: str = "",
     task: TaskName | None = None,
     remote_sizes: Mapping[str, int] | None = None,
-) -> Verdict:
-    """Judge the checkpoint in a folder. A fault is returned in the verdict, never raised.
+) -> Checkpoint:
+    """Describe the checkpoint in a folder. A fault is part of the result, and is never raised.
 
     It reads only configs and headers, so it takes milliseconds whatever the model's size. `name`
     is sometimes the only clue to the task, and `task` overrides the guess. Before a download,
     `remote_sizes` lists the repository's files, and the folder holds only its configs.
     """
-    verdict = Verdict(folder)
+    checkpoint = Checkpoint(folder)
     if (folder / _PIPELINE_INDEX).exists() and not (folder / "config.json").exists():
-        verdict.unsupported = DIFFUSION
-        return verdict
+        checkpoint.unsupported = DIFFUSION
+        return checkpoint
     try:
-        _read_config(verdict, name, task)
-        _check_config(verdict)
-        verdict.unsupported = why_unsupported(
-            verdict.task, verdict.family, verdict.config, verdict.drafter_kind
+        _read_config(checkpoint, name, task)
+        _check_config(checkpoint)
+        config = checkpoint.config
+        checkpoint.unsupported = why_unsupported(
+            checkpoint.task, checkpoint.family, config, checkpoint.drafter_kind
         )
-        verdict.remote_code_file = detect.remote_code_file(folder, verdict.config)
-        verdict.sampling, verdict.end_tokens = detect.generation_defaults(folder, verdict.config)
+        checkpoint.remote_code_file = detect.remote_code_file(folder, config)
+        checkpoint.sampling, checkpoint.end_tokens = detect.generation_defaults(folder, config)
         if remote_sizes is None:
-            _check_contents(verdict)
+            _check_contents(checkpoint)
         else:
-            names = weights.Listing.of_names(remote_sizes, folder).complete_weights(folder)
-            names += files.matching(remote_sizes, f"{weights.CODEC}/*.safetensors")
-            verdict.stored_bytes = sum(remote_sizes[name] for name in names)
-        if not verdict.unsupported:
-            verdict.unsupported = why_unreadable(folder, verdict.config, _loader(verdict))
-        _require_vocabulary(verdict)
-        _require_normalisation(verdict)
+            _measure_download(checkpoint, remote_sizes)
+        if not checkpoint.unsupported:
+            checkpoint.unsupported = why_unreadable(folder, config, _loader(checkpoint))
+        _require_vocabulary(checkpoint)
+        _require_normalisation(checkpoint)
     except ServeError as error:
-        verdict.fault = error
+        checkpoint.fault = error.message
     except OSError as error:
-        verdict.fault = broken(Path(error.filename or folder), f"cannot be read ({error.strerror})")
-    return verdict
+        file = Path(error.filename or folder)
+        checkpoint.fault = broken(file, f"cannot be read ({error.strerror})").message
+    return checkpoint
 
 
-def _read_config(verdict: Verdict, name: str, task: TaskName | None) -> None:
-    folder = verdict.folder
-    config = verdict.config = read_json(folder / "config.json")
-    verdict.drafter_kind = drafter_kind(folder)
-    verdict.task = task or (
-        "drafter" if verdict.drafter_kind else detect.task_of(name, folder, config)
-    )
-    verdict.context_length = detect.input_length(folder, config)
-    family = detect.speech_family(config) or voices.tts_family(config)
-    family = family or config.get("model_type") or config.get("speculators_model_type")
-    verdict.family = family if isinstance(family, str) else ""
-    verdict.precision = precision(config)
-    verdict.unsupported_inputs = detect.unsupported_inputs(folder, config)
-    if verdict.family not in detect.ENCODERS:
-        verdict.cache_shape = cache_shape(config)
+def _read_config(checkpoint: Checkpoint, name: str, task: TaskName | None) -> None:
+    folder = checkpoint.folder
+    config = checkpoint.config = read_json(folder / "config.json")
+    checkpoint.drafter_kind = drafter_kind(folder)
+    if task:
+        checkpoint.task = task
+    elif checkpoint.drafter_kind:
+        checkpoint.task = "drafter"
+    else:
+        checkpoint.task = detect.task_of(name, folder, config)
+    checkpoint.family = detect.family_of(config)
+    checkpoint.context_length = detect.input_length(folder, config, checkpoint.task)
+    checkpoint.precision = precision(config)
+    checkpoint.unsupported_inputs = detect.unsupported_inputs(folder, config)
+    if checkpoint.family not in detect.ENCODERS:
+        checkpoint.cache_shape = cache_shape(config)
+    config["model_type"] = checkpoint.family
 
 
-def _loader(verdict: Verdict) -> Loader:
+def _loader(checkpoint: Checkpoint) -> Loader:
     """The library whose loader a worker gives this checkpoint to."""
-    if verdict.task in ("speech", "tts"):
+    task, family = checkpoint.task, checkpoint.family
+    if task in ("speech", "tts"):
         return "mlx_audio"
-    if verdict.task == "drafter":
+    if task == "drafter":
         return "mlx_vlm"
-    if verdict.task != "chat":
-        is_decoder = verdict.family == "qwen3_vl" or (verdict.task, verdict.family) == (
-            "rerank",
-            "qwen3",
-        )
+    if task in ("embedding", "rerank"):
+        is_decoder = family == "qwen3_vl" or (task == "rerank" and family == "qwen3")
         return "mlx_lm" if is_decoder else "mlx"
-    takes_media = {"image", "audio"} - verdict.unsupported_inputs.keys()
-    if takes_media or not mlx_lm_builds(verdict.config | {"model_type": verdict.family}):
+    takes_media = {"image", "audio"} - checkpoint.unsupported_inputs.keys()
+    if takes_media or not checkpoint.is_in_mlx_lm:
         return "mlx_vlm"
     return "mlx_lm"
 
 
-def _check_config(verdict: Verdict) -> None:
-    file = verdict.folder / "config.json"
-    if not verdict.family:
+def _check_config(checkpoint: Checkpoint) -> None:
+    file = checkpoint.folder / "config.json"
+    if not checkpoint.family:
         raise broken(file, "has no `model_type`")
     for key in ("quantization", "text_config"):
-        if not isinstance(verdict.config.get(key) or {}, dict):
+        if not isinstance(checkpoint.config.get(key) or {}, dict):
             raise broken(file, f"`{key}` is not a JSON object")
-    if verdict.task == "tts":
-        voices.read_voices(verdict.folder)
-    if verdict.family == "qwen3_tts":
-        weights.weight_files(verdict.folder / weights.CODEC)
+    if checkpoint.task == "tts":
+        voices.read_voices(checkpoint.folder)
+    if checkpoint.family == "qwen3_tts":
+        weights.weight_files(checkpoint.folder / weights.CODEC)
 
 
-def _check_contents(verdict: Verdict) -> None:
+def _measure_download(checkpoint: Checkpoint, remote_sizes: Mapping[str, int]) -> None:
+    folder = checkpoint.folder
+    names = weights.Listing.of_names(remote_sizes, folder).complete_weights(folder)
+    names += files.matching(remote_sizes, f"{weights.CODEC}/*.safetensors")
+    checkpoint.stored_bytes = sum(remote_sizes[name] for name in names)
+    # Only the weights' headers would give a better figure.
+    checkpoint.float32_bytes = checkpoint.stored_bytes
+
+
+def _check_contents(checkpoint: Checkpoint) -> None:
     """Measure the weights, and check that they and the tokenizer are whole."""
-    weight_files = weights.weight_files(verdict.folder)
-    verdict.stored_bytes = sum(file.stat().st_size for file in weight_files)
+    weight_files = weights.weight_files(checkpoint.folder)
+    checkpoint.stored_bytes = sum(file.stat().st_size for file in weight_files)
     for file in weight_files:
         check_weights(file)
-    weights.require_distinct_tensors(verdict.folder)
-    if verdict.family == "voxtral_realtime":
+        checkpoint.float32_bytes += 4 * _count_parameters(file, checkpoint.config)
+    weights.require_distinct_tensors(checkpoint.folder)
+    if checkpoint.family == "voxtral_realtime":
         _require_mistral_names(weight_files[0])
-    if (tokenizer := verdict.folder / "tokenizer.json").exists() and not _ends_an_object(tokenizer):
+    tokenizer = checkpoint.folder / "tokenizer.json"
+    if tokenizer.exists() and not _ends_an_object(tokenizer):
+        # Parsing it raises the error that says what is wrong.
         read_json(tokenizer)
+
+
+def _count_parameters(file: Path, config: dict[str, Any]) -> int:
+    """Estimate the parameters in a weight file, unpacking those that are quantized."""
+    quantization = config.get("quantization") or {}
+    bits = text_setting(quantization, "bits") or 4
+    if file.suffix == ".npz":
+        bits_per_parameter = bits if quantization else 16
+        return file.stat().st_size * 8 // bits_per_parameter
+    count = 0
+    try:
+        for tensor in files.read_header(file)[0].values():
+            num_elements = math.prod(map(int, tensor["shape"]))
+            if tensor["dtype"] in _PACKED_TYPES:
+                count += num_elements * _PACKED_TYPES[tensor["dtype"]] // bits
+            else:
+                count += num_elements
+    except (ValueError, LookupError, TypeError):
+        raise broken(file, "is truncated or damaged") from None
+    return count
 
 
 def _ends_an_object(file: Path) -> bool:
@@ -182,7 +176,8 @@ def check_weights(file: Path) -> None:
     with file.open("rb") as stream:
         if stream.read(8) == b"version ":
             raise broken(file, "is only a Git LFS pointer, which `git lfs pull` would fill")
-    if not (zipfile.is_zipfile(file) if file.suffix == ".npz" else _has_all_tensors(file)):
+    is_whole = zipfile.is_zipfile(file) if file.suffix == ".npz" else _has_all_tensors(file)
+    if not is_whole:
         raise broken(file, "is truncated or damaged")
 
 
@@ -205,31 +200,38 @@ def _require_mistral_names(file: Path) -> None:
         )
 
 
-def _require_normalisation(verdict: Verdict) -> None:
-    """Without it SenseVoice would run all the same, and transcribe badly."""
-    file = verdict.folder / "am.mvn"
-    if verdict.family == "sensevoice" and not (file.exists() or verdict.config.get("cmvn_means")):
+def _require_normalisation(checkpoint: Checkpoint) -> None:
+    """SenseVoice would run without the statistics that normalise its input, but badly."""
+    file = checkpoint.folder / "am.mvn"
+    if checkpoint.family == "sensevoice" and not (
+        file.exists() or checkpoint.config.get("cmvn_means")
+    ):
         raise broken(file, "is missing: pull the model again")
 
 
-def _require_vocabulary(verdict: Verdict) -> None:
-    folder, file = verdict.folder, verdict.folder / "tokenizer.json"
-    if verdict.family == "whisper":
-        if source := tokenizer_source(verdict.config, os.listdir(folder)):  # noqa: PTH208
+def _require_vocabulary(checkpoint: Checkpoint) -> None:
+    folder, file = checkpoint.folder, checkpoint.folder / "tokenizer.json"
+    if checkpoint.family == "whisper":
+        source = tokenizer_source(checkpoint.config, os.listdir(folder))  # noqa: PTH208
+        if source:
             raise broken(
                 file,
                 "is missing, as in many conversions: pull the model again, or copy it and "
                 f"tokenizer_config.json from {source}",
             )
-    elif not _may_lack_vocabulary(verdict) and not files.has_vocabulary(folder):
+    elif not _may_lack_vocabulary(checkpoint) and not files.has_vocabulary(folder):
         raise broken(file, "is missing")
 
 
-def _may_lack_vocabulary(verdict: Verdict) -> bool:
-    """Whether its vocabulary may be in its config, in a form of its own, or its target's."""
-    if verdict.task == "speech":
-        return verdict.family != "voxtral_realtime"
-    return verdict.task == "drafter" or verdict.family == "kokoro" or bool(verdict.remote_code_file)
+def _may_lack_vocabulary(checkpoint: Checkpoint) -> bool:
+    """Whether it needs no tokenizer's file: its vocabulary is elsewhere, or is its target's."""
+    if checkpoint.task == "speech":
+        return checkpoint.family != "voxtral_realtime"
+    return (
+        checkpoint.task == "drafter"
+        or checkpoint.family == "kokoro"
+        or bool(checkpoint.remote_code_file)
+    )
 
 
 def tokenizer_source(config: dict[str, Any], names: Collection[str]) -> str | None:
@@ -269,7 +271,8 @@ def looks_downloaded(folder: Path) -> bool:
         config = read_json(folder / "config.json")
     except ServeError:
         return False
-    if family := voices.tts_family(config):
+    family = voices.tts_family(config)
+    if family:
         # Kokoro has no tokenizer, and Pocket TTS may have no config for its own.
         return family == "kokoro" or files.has_vocabulary(folder)
     # Parakeet's vocabulary is in its config, and MLX's conversions of Whisper often have none.

@@ -16,7 +16,9 @@ _PROMPT_APART = ("paligemma", "unlimited-ocr", "unlimited_ocr")
 _ENCODER_DECODERS = ("florence2", "nemotron_parse", "nemotron_parse_v3_5")
 _DETECTORS = ("falcon_perception", "rfdetr", "rt_detr_v2", "sam3", "sam3_1", "sam3d_body")
 _SCORERS = ("clef", "colidefics3", "colqwen2_5", "d1", "d1_lfm3_vl", "minicpm_ocr_jev")
-_NOT_FOR_CHAT = (*_ENCODER_DECODERS, *_DETECTORS, *_SCORERS)
+_ENCODERS = ("lfm2_encoder", "llama_nemotron_vl_embedding")
+_IMAGE_GENERATORS = ("mage_flow", "qwen_image")
+_NOT_FOR_CHAT = (*_ENCODER_DECODERS, *_DETECTORS, *_SCORERS, *_ENCODERS, *_IMAGE_GENERATORS)
 
 
 def why_unsupported(
@@ -24,10 +26,9 @@ def why_unsupported(
 ) -> str | None:
     """Why a worker could not run this family for this task, or None if it may."""
     if task == "drafter":
-        runs = drafter_kind in drafters.SUPPORTED
-        return (
-            None if runs else f"it is a kind of drafter that mlxserve does not run ({drafter_kind})"
-        )
+        if drafter_kind in drafters.SUPPORTED:
+            return None
+        return f"it is a kind of drafter that mlxserve does not run ({drafter_kind})"
     if config.get("model_file"):
         # It brings its own architecture.
         return None

@@ -17,7 +17,7 @@ from mlxserve.hub.catalog.origin import Origin
 from mlxserve.hub.catalog.repository import Repository, hub_cache
 from mlxserve.hub.download import pull_events as events
 from mlxserve.hub.download.manifest import Manifest, fetch_manifest
-from mlxserve.hub.download.preview import outline_of, preview
+from mlxserve.hub.download.preview import lists_mtp_head, preview
 from mlxserve.hub.download.transfer import RemoteFile, fetch_all, received_bytes, size_of
 from mlxserve.hub.names import command
 from mlxserve.protocol.errors import Fault, ServeError, plain_cause
@@ -102,7 +102,9 @@ def _judge(
             raise ServeError(f"{name}: {file.name} is over 50 GB, and so needs Xet: {remedy}")
     entry = preview(manifest, scratch, settings, lambda _: observe(events.PullChecking(name)))
     problem = entry.problem(settings, settings.memory_bytes)
-    return events.PullJudged(name, entry, problem, needed, outline_of(manifest, scratch))
+    memory_bytes = entry.memory(settings).load_bytes
+    has_head = lists_mtp_head(manifest, scratch)
+    return events.PullJudged(name, entry, problem, needed, memory_bytes, has_head)
 
 
 def _pull(manifest: Manifest, scratch: Repository, observe: events.PullObserver) -> Entry:

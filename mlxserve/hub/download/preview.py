@@ -4,21 +4,21 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from mlxserve.hub.catalog.entry import Entry, stated_task
-from mlxserve.hub.catalog.pairing import PairedDrafter
+from mlxserve.hub.catalog.pairing import PairedDrafter, choose_drafter
 from mlxserve.hub.catalog.repository import Repository
 from mlxserve.hub.checkpoint import heads
-from mlxserve.hub.checkpoint.drafters import MTP, drafter_kind
-from mlxserve.hub.checkpoint.files import VOCABULARIES, matching, read_json
+from mlxserve.hub.checkpoint.drafters import MTP, DrafterFiles
+from mlxserve.hub.checkpoint.files import VOCABULARIES, matching
 from mlxserve.hub.checkpoint.inspect import inspect_checkpoint
+from mlxserve.hub.checkpoint.memory import estimate_memory
 from mlxserve.hub.checkpoint.weights import Listing
 from mlxserve.hub.download.manifest import Manifest, link_copies
-from mlxserve.hub.download.pull_events import Outline
 from mlxserve.hub.download.transfer import RemoteFile
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import Settings
 
 
-def is_config(file: RemoteFile) -> bool:
+def _is_config(file: RemoteFile) -> bool:
     """Whether the verdict may read this file. Of the others it asks only whether they exist."""
     return file.name.endswith(".json") and not matching([file.name], *VOCABULARIES, "*.index.json")
 
@@ -30,30 +30,31 @@ def preview(
     on_progress: Callable[[int], None],
 ) -> Entry:
     """The entry that a pull would give. The configs that are missing are fetched into `scratch`."""
-    cached, outline = manifest.cached, scratch.snapshot(manifest.commit)
-    configs = list(filter(is_config, manifest.files))
+    cached, folder = manifest.cached, scratch.snapshot(manifest.commit)
+    configs = list(filter(_is_config, manifest.files))
     link_copies(configs, manifest.commit, cached, scratch, on_progress)
     for file in manifest.files:
-        path = outline / file.name
+        path = folder / file.name
         if file.name not in manifest.weights and not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
     sizes = {file.name: file.size for file in manifest.files}
-    verdict = inspect_checkpoint(outline, manifest.repository, stated_task(settings), sizes)
-    entry = Entry.of(manifest.name, verdict)
-    head = Listing.of_names(sizes, outline).head
-    if settings.speculation and head and not entry.fault and heads.family(verdict.config):
+    checkpoint = inspect_checkpoint(folder, manifest.repository, stated_task(settings), sizes)
+    checkpoint = replace(checkpoint, folder=cached.snapshot(manifest.commit))
+    head = Listing.of_names(sizes, folder).head
+    drafter = None
+    if settings.speculation and head and not checkpoint.fault and heads.family(checkpoint.config):
         added_bytes = 0 if head in manifest.weights else sizes[head]
-        entry = entry.with_drafter([PairedDrafter(MTP, added_bytes)], settings)
-    return replace(entry, path=cached.snapshot(manifest.commit))
+        own_head = PairedDrafter(DrafterFiles(MTP, checkpoint.folder, embedded=True), added_bytes)
+        drafter = choose_drafter([own_head], estimate_memory(checkpoint, settings), settings)
+    return Entry(manifest.name, checkpoint, drafter=drafter)
 
 
-def outline_of(manifest: Manifest, scratch: Repository) -> Outline:
-    """What pairs it with a drafter or a model, once `preview` has fetched its configs."""
-    folder, names = scratch.snapshot(manifest.commit), [file.name for file in manifest.files]
+def lists_mtp_head(manifest: Manifest, scratch: Repository) -> bool:
+    """Whether its file names or its index show an MTP head, once `preview` has run."""
+    names = [file.name for file in manifest.files]
     try:
-        config = read_json(folder / "config.json")
-        return Outline(config, drafter_kind(folder), heads.lists_mtp_head(folder, names))
+        return heads.lists_mtp_head(scratch.snapshot(manifest.commit), names)
     except ServeError:
         # The verdict names the fault, if it matters.
-        return Outline({})
+        return False

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from mlxserve.hub.catalog.entry import Entry, Problem
 from mlxserve.protocol.errors import ServeError
@@ -10,15 +9,6 @@ from mlxserve.protocol.errors import ServeError
 
 class PullCancelledError(ServeError):
     """An observer raises this to stop a download."""
-
-
-@dataclass(frozen=True)
-class Outline:
-    """What is known of a checkpoint before its weights are here, to pair it with another."""
-
-    config: dict[str, Any]
-    drafter_kind: str | None = None
-    lists_mtp_head: bool = False
 
 
 @dataclass(frozen=True)
@@ -40,7 +30,10 @@ class PullJudged(PullEvent):
     entry: Entry
     problem: Problem | None
     download_bytes: int
-    outline: Outline
+    # The memory that loading it will need.
+    memory_bytes: int
+    # Whether its file names or its index show an MTP head.
+    lists_mtp_head: bool
 
 
 @dataclass(frozen=True)

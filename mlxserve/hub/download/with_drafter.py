@@ -10,8 +10,8 @@ from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.catalog.repository import Repository, hub_cache
 from mlxserve.hub.checkpoint.drafter_memory import estimated_bytes
 from mlxserve.hub.checkpoint.drafters import why_unfit
-from mlxserve.hub.checkpoint.footprint import footprint
 from mlxserve.hub.checkpoint.heads import has_mtp_head
+from mlxserve.hub.checkpoint.memory import estimate_memory
 from mlxserve.hub.download import pull_events as events
 from mlxserve.hub.download.download import download, judge
 from mlxserve.hub.published import drafters_for
@@ -80,7 +80,7 @@ def _judge_drafters(
     """The first of a model's drafters that can be had and fits, or else why the best does not."""
     if model.problem or model.entry.task != "chat":
         return None
-    has_own_head = model.outline.lists_mtp_head or _holds_head(model.entry)
+    has_own_head = model.lists_mtp_head or _holds_head(model.entry)
     names = [published.repository for published in worth_having(model.name, has_own_head)]
     # One that is here, or partly here, is kept up to date in the place of fetching another.
     names.sort(key=lambda name: not Repository.named(name, cache).folder.exists())
@@ -104,26 +104,27 @@ def _judge_drafter(
 ) -> events.DrafterOffered:
     """Judge one drafter from its config. Raises if it is of no use to this model here."""
     drafter = judge(name, _drafter_settings(settings), cache, observe)
-    kind, config = drafter.outline.drafter_kind, drafter.outline.config
+    target, checkpoint = model.entry.checkpoint, drafter.entry.checkpoint
+    kind = checkpoint.drafter_kind
     if drafter.problem and drafter.problem.kind != "too_large":
         raise ServeError(f"{name} cannot run: {drafter.problem.message}")
     if kind is None:
         raise ServeError(f"{name} is not a drafter")
     try:
-        misfit = why_unfit(kind, config, model.outline.config)
+        misfit = why_unfit(kind, checkpoint.config, target.config)
     except (TypeError, ValueError, AttributeError):
         misfit = "has a config.json that cannot be understood"
     if misfit:
         raise ServeError(f"{name} {misfit}")
-    added_bytes = estimated_bytes(drafter.entry.stored_bytes, config, model.outline.config)
-    together = footprint(model.entry.stored_bytes + added_bytes)
+    added_bytes = estimated_bytes(checkpoint.stored_bytes, checkpoint.config, target.config)
+    together = estimate_memory(target, settings).plus(added_bytes).load_bytes
     if together > settings.memory_bytes:
         raise ServeError(
             f"with {name} it would need about {format_size(together)} of memory, and models may "
             f"use {format_size(settings.memory_bytes)} here (--memory-limit)"
         )
     return events.DrafterOffered(
-        drafter.name, kind, drafter.entry.stored_bytes, drafter.download_bytes, together
+        drafter.name, kind, checkpoint.stored_bytes, drafter.download_bytes, together
     )
 
 

@@ -57,7 +57,7 @@ class OpenedFiles:
             return FilesState(
                 entry.stamp_now(),
                 self._drafter_stamp(),
-                is_deleted=bool(entry.stored_bytes) and not find_weights(entry.path),
+                is_deleted=bool(entry.checkpoint.stored_bytes) and not find_weights(entry.path),
             )
         except OSError:
             return FilesState(None)

@@ -259,7 +259,7 @@ class Residency:
             resident.set_read_ahead(
                 resident.state is not State.LOADED
                 and resident.entry.key in self._expected
-                and footprint(resident.entry.stored_bytes) <= self.memory_limit
+                and footprint(resident.entry.checkpoint.stored_bytes) <= self.memory_limit
                 and self._budgets.pressure is Pressure.NONE
             )
 

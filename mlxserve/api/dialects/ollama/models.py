@@ -15,7 +15,6 @@ from mlxserve.api.dialects.models import ModelBody, context_length
 from mlxserve.api.dialects.ollama.replies import timestamp
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.hub.catalog.entry import Entry
-from mlxserve.hub.checkpoint.files import read_json
 from mlxserve.hub.checkpoint.model_config import text_setting
 from mlxserve.hub.checkpoint.templates import can_chat, own_chat_template, read_chat_template
 from mlxserve.router.residency.status import Status
@@ -55,6 +54,7 @@ async def show(router: Router, call: HttpCall) -> Response:
     entry = await router.registry.find(body.model or body.name)
     template_file = entry.settings(router.config).chat_template
     template, chats, hidden_size = await asyncio.to_thread(_read_details, entry, template_file)
+    family = entry.checkpoint.family
     capabilities = {
         "completion": entry.task == "chat",
         # A template that knows no tools gets them described in its system prompt.
@@ -70,10 +70,10 @@ async def show(router: Router, call: HttpCall) -> Response:
             "details": _details(entry),
             "capabilities": [name for name, has in capabilities.items() if has],
             "model_info": {
-                "general.architecture": entry.family,
+                "general.architecture": family,
                 "general.basename": entry.id,
-                f"{entry.family}.context_length": context_length(router, router.status.of(entry)),
-                f"{entry.family}.embedding_length": hidden_size,
+                f"{family}.context_length": context_length(router, router.status.of(entry)),
+                f"{family}.embedding_length": hidden_size,
             },
         }
     )
@@ -87,11 +87,11 @@ def _is_usable(entry: Entry) -> bool:
 def _model(entry: Entry) -> Json:
     name = entry.id if ":" in entry.id else f"{entry.id}:latest"
     # Clients only tell models apart by it, and hashing the weights would take minutes.
-    digest = hashlib.sha256(repr((entry.id, entry.created, entry.stored_bytes)).encode())
+    digest = hashlib.sha256(repr((entry.id, entry.created, entry.checkpoint.stored_bytes)).encode())
     return {
         "name": name,
         "model": name,
-        "size": entry.stored_bytes,
+        "size": entry.checkpoint.stored_bytes,
         "digest": digest.hexdigest(),
         "details": _details(entry),
     }
@@ -101,10 +101,10 @@ def _details(entry: Entry) -> Json:
     return {
         "parent_model": next(iter(entry.base_names), ""),
         "format": "safetensors",
-        "family": entry.family,
-        "families": [entry.family],
+        "family": entry.checkpoint.family,
+        "families": [entry.checkpoint.family],
         "parameter_size": "",
-        "quantization_level": entry.precision or "",
+        "quantization_level": entry.checkpoint.precision or "",
     }
 
 
@@ -122,7 +122,7 @@ def _running(router: Router, status: Status) -> Json:
 
 def _read_details(entry: Entry, template_file: str | None) -> tuple[str, bool, int | None]:
     """A model's chat template, whether it takes chat messages, and its hidden size."""
-    hidden_size = text_setting(read_json(entry.path / "config.json"), "hidden_size")
+    hidden_size = text_setting(entry.checkpoint.config, "hidden_size")
     if template_file:
         return read_chat_template(template_file), True, hidden_size
     return own_chat_template(entry.path), can_chat(entry.path), hidden_size

@@ -83,7 +83,7 @@ class DiscoveryService:
             model_id=entry.id,
             served_model_name=entry.id,
             served_model_aliases=entry.aliases,
-            max_context_length=opened.context_length or entry.context_length,
+            max_context_length=opened.context_length or entry.checkpoint.context_length,
             supports_text_input=True,
             supports_token_ids_input=opened.takes_token_ids,
             generation=pb.GenerationCapabilities(

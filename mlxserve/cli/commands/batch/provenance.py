@@ -4,13 +4,13 @@ Each result records it, so that a batch is never finished by another model than 
 """
 
 import hashlib
-import os
 from pathlib import Path
 
 import msgspec
 
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.checkpoint import contents
+from mlxserve.hub.checkpoint.fingerprint import fingerprint
 from mlxserve.settings.declared import Settings, flag_name, names_affecting
 from mlxserve.settings.options import Affects
 from mlxserve.settings.sources import Config
@@ -19,18 +19,14 @@ from mlxserve.settings.sources import Config
 Provenance = dict[str, str]
 
 FILES = "files"
-# Hashing whole weights would take longer than loading them. This many samples meet every large
-# tensor, so they tell a model from a fine-tuning of a few of its layers.
-_NUM_SAMPLES, _SAMPLE_BYTES = 4096, 256
-_MAX_WHOLE_BYTES = 2**25
 
 
 def provenance(entry: Entry, config: Config) -> Provenance:
     """It depends on what the files hold, so it is the same for a copy of them."""
     files = []
     for folder in filter(None, entry.key):
-        files += [_digest(_samples(folder / name)) for name in contents.file_states(folder)]
-    found = {FILES: _digest("".join(files).encode())}
+        files += [folder / name for name in contents.file_states(folder)]
+    found = {FILES: fingerprint(files)}
     settings = entry.settings(config)
     # An adapter is among the files, and trust changes no answer that is given.
     for name in sorted(names_affecting(Affects.ANSWERS) - {"adapter", "trust_remote_code"}):
@@ -53,15 +49,6 @@ def difference(earlier: Provenance, now: Provenance) -> str | None:
 def stamps(entry: Entry) -> list[int]:
     """A quick check, within one run, that the model's files are still the same."""
     return [contents.stamp(folder) for folder in entry.key if folder]
-
-
-def _samples(path: Path) -> bytes:
-    size = path.stat().st_size
-    if size <= _MAX_WHOLE_BYTES:
-        return path.read_bytes()
-    with path.open("rb") as file:
-        places = range(0, size, size // _NUM_SAMPLES)
-        return b"".join(os.pread(file.fileno(), _SAMPLE_BYTES, place) for place in places)
 
 
 def _digest(content: bytes) -> str:

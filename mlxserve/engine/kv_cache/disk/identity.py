@@ -10,7 +10,6 @@ import hashlib
 import inspect
 import itertools
 import logging
-import os
 from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
@@ -22,7 +21,7 @@ from mlxserve.engine.kv_cache.buffers import Arrays, sliced
 from mlxserve.engine.kv_cache.cache import Snapshot, Span
 from mlxserve.engine.kv_cache.disk.convert import from_raw
 from mlxserve.engine.kv_cache.disk.store import DiskStore, SpanLayout
-from mlxserve.hub.checkpoint.weights import find_weights, named_like_weights
+from mlxserve.hub.checkpoint.fingerprint import disk_cache_key
 from mlxserve.models.arrays import agree
 from mlxserve.system.disk_cache import FORMAT, LABEL, DiskCacheFolder
 
@@ -33,8 +32,6 @@ _LIBRARIES = ("mlx", "mlx-lm", "mlx-vlm", "transformers")
 # held still, its folders keep their names. These are the libraries that it was released with.
 _FIRST_RELEASE = "0.1.0"
 _FIRST_LIBRARIES = ["0.32.5", "0.32.2", "0.8.6", "5.27.1"]
-# Hashing whole weights would take longer than loading them.
-_SAMPLE_BYTES = 2**16
 # The tokens that are computed again to check a folder.
 _MIN_CHECKED, _MAX_CHECKED = 4, 32
 
@@ -51,7 +48,7 @@ def open_store(
 
     `compute` gives the cache of a few tokens, and `source` is the model's `source_digest`.
     """
-    files = _fingerprint(checkpoints)
+    files = disk_cache_key(checkpoints)
     name = _name(files, details, list(map(version, _LIBRARIES)))
     # An empty file of this name says that a folder is this model's, and right for these libraries.
     model = _name(files, details, [])
@@ -79,30 +76,6 @@ def source_digest(module: Any) -> str:
             file = Path(inspect.getfile(kind))
             files |= {file, *file.parent.glob("config.py")}
     return hashlib.sha256(b"".join(file.read_bytes() for file in sorted(files))).hexdigest()[:16]
-
-
-def samples(file: Path) -> bytes:
-    """Some bytes from a file's start, middle and end."""
-    size = file.stat().st_size
-    places = 0, size // 2, max(size - _SAMPLE_BYTES, 0)
-    with file.open("rb") as stream:
-        return b"".join(os.pread(stream.fileno(), _SAMPLE_BYTES, place) for place in places)
-
-
-def _fingerprint(checkpoints: list[Path]) -> bytes:
-    """Stands for every file of these folders: weights, adapters, and a processor's settings."""
-    parts = []
-    for folder in checkpoints:
-        files = sorted(path for path in folder.glob("[!.]*") if path.is_file())
-        weights = find_weights(folder)
-        # Where the index picks the weights, the same files can make more than one model.
-        if [file.name for file in weights] != named_like_weights(file.name for file in files):
-            files += weights
-        for file in files:
-            status = file.stat()
-            parts += [os.fsencode(f"{file.name}/{status.st_size}/{status.st_mtime_ns}/")]
-            parts += [samples(file)]
-    return b"".join(parts)
 
 
 def _name(files: bytes, details: tuple[object, ...], libraries: list[str]) -> str:

@@ -12,6 +12,7 @@ import numpy as np
 from mlxserve.engine.runner import ModelRunner
 from mlxserve.engine.spec_decode.loading import load_drafter
 from mlxserve.hub.checkpoint import drafters
+from mlxserve.hub.checkpoint.fingerprint import trained_head_key
 from mlxserve.hub.checkpoint.footprint import footprint
 from mlxserve.models.embeddings import Embeddings
 from mlxserve.protocol import wire
@@ -64,7 +65,7 @@ class _Training:
                 prepare(task, TrainingPrompt(text, {}), ANSWER_TOKENS)
             except ServeError as error:
                 raise ServeError(f"--prompts, line {line}: {error.message}") from None
-        _require_memory(footprint(task.inputs.weight_bytes), limit)
+        _require_memory(task.inputs.memory.load_bytes, limit)
         task.load()
         device.settle(limit, settings.wired_limit)
         self._runner = runner = task.engine.runner
@@ -72,7 +73,7 @@ class _Training:
             raise ServeError(f"this model cannot use a drafter: {reason}", Fault.UNSUPPORTED)
         self._target = Embeddings(runner.model.language_model, runner.traits.vocabulary)
         self._mlp_width = self._fitting_mlp_width(limit)
-        self._work = Workspace(Path(command.output), drafters.fingerprint(Path(command.path)))
+        self._work = Workspace(Path(command.output), trained_head_key(Path(command.path)))
         self._state = self._work.state
 
     def run(self) -> TrainingReport:
@@ -102,7 +103,7 @@ class _Training:
 
     def _fitting_mlp_width(self, limit: int) -> int:
         """The usual width, or a smaller one whose training fits beside the model."""
-        weights, width = self._task.inputs.weight_bytes, self._target.width
+        weights, width = self._task.inputs.memory.weight_bytes, self._target.width
 
         def needed() -> int:
             return footprint(weights) + _SHARD_BYTES + head.training_bytes(self._target, width)

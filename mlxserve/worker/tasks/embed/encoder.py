@@ -9,10 +9,10 @@ from mlx_lm.utils import dequantize_model
 from mlx_vlm.models import pooling as pools
 
 from mlxserve.engine.prefill_budget import MAX_TOKENS, bounded
+from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.detect import ENCODERS
 from mlxserve.models import seams
 from mlxserve.models.arrays import arrays_in
-from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.loading import load_weights
 from mlxserve.worker.tasks.embed.gelu import use_polynomial_gelu
 from mlxserve.worker.tasks.embed.loaders import loader_for

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from mlxserve.hub.checkpoint.detect import ENCODERS, input_length
+from mlxserve.hub.checkpoint.detect import ENCODERS
 from mlxserve.hub.checkpoint.files import broken
-from mlxserve.hub.checkpoint.footprint import CacheShape, cache_shape, fitting_context
+from mlxserve.hub.checkpoint.memory import estimate_memory, usable_context
 from mlxserve.hub.checkpoint.model_config import text_setting
 from mlxserve.models.checkpoint import inspect
 from mlxserve.models.tokenizer import Tokenizer, check_tokens
@@ -31,23 +31,15 @@ class EmbedInputProcessor:
 
     def __init__(self, path: str, settings: Settings, task: TaskName, on_cpu: bool) -> None:
         self._settings = settings
-        self._checkpoint = checkpoint = inspect(Path(path), settings.trust_remote_code)
+        self._checkpoint = checkpoint = inspect(Path(path), settings.trust_remote_code, task)
         self._recipe = read_recipe(checkpoint, task, settings.pooling)
-        self._float32 = checkpoint.wants_float32(settings, on_cpu)
-        self._weight_bytes = checkpoint.weight_bytes(self._float32)
+        self._memory = estimate_memory(checkpoint, settings, on_cpu)
         self._tokenizer = Tokenizer(checkpoint.folder, settings.trust_remote_code)
         self._hidden_size, self._vocab_size = map(self._config_size, ("hidden_size", "vocab_size"))
-        family = checkpoint.config["model_type"]
+        family = checkpoint.family
         causal = family not in ENCODERS
-        shape = cache_shape(checkpoint.config) if causal else CacheShape()
-        itemsize = 4 if self._float32 else 2
-        token_bytes, fixed_bytes = shape.token_bytes(itemsize), shape.fixed_bytes(itemsize)
-        limits = (
-            input_length(checkpoint.folder, checkpoint.config) or self._tokenizer.max_length,
-            fitting_context(settings.memory_bytes, self._weight_bytes, token_bytes, fixed_bytes),
-            settings.context_length,
-        )
-        self._max_length = min(filter(None, limits))
+        fitting = self._memory.fitting_context(settings.memory_bytes)
+        self._max_length = usable_context(checkpoint, settings, fitting)
         self._yes_no_tokens = self._find_yes_no_tokens() if causal and task == "rerank" else None
         self._row_builder = RowBuilder(
             self._tokenizer,
@@ -58,11 +50,13 @@ class EmbedInputProcessor:
         )
 
     def describe(self) -> wire.Opened:
-        return wire.Opened(self._weight_bytes, self._max_length, None, Sampling())
+        return wire.Opened(self._memory.weight_bytes, self._max_length, None, Sampling())
 
     def load(self) -> Encoder:
         trusted, pooling = self._settings.trust_remote_code, self._recipe.pooling
-        return Encoder(self._checkpoint, self._float32, trusted, pooling, self._yes_no_tokens)
+        return Encoder(
+            self._checkpoint, self._memory.float32, trusted, pooling, self._yes_no_tokens
+        )
 
     def prepare(self, request: EncodeRequest) -> EmbedJob:
         if (request.dimensions or 0) > self._hidden_size:

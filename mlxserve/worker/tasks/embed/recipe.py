@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
+from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.detect import EMBEDDERS, ENCODERS
 from mlxserve.hub.checkpoint.files import broken, read_json
-from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.protocol.capabilities import TaskName
 from mlxserve.protocol.errors import Fault, ServeError
 

@@ -2,19 +2,19 @@
 
 import functools
 import logging
-from dataclasses import dataclass
+from pathlib import Path
 
 from mlxserve.engine.runner import ModelRunner
 from mlxserve.engine.spec_decode.draft_model import DraftModelProposer
 from mlxserve.engine.spec_decode.drafter import Drafter
 from mlxserve.engine.spec_decode.quantizing import quantize_drafter
-from mlxserve.hub.catalog.drafter_choice import find_drafters
-from mlxserve.hub.checkpoint import drafters
-from mlxserve.hub.checkpoint.drafter_memory import added_bytes, drafter_cache_shape, load_bits
-from mlxserve.hub.checkpoint.drafters import DrafterFiles, check_fit
-from mlxserve.hub.checkpoint.footprint import CacheShape, footprint
+from mlxserve.hub.catalog.pairing import PairedDrafter, candidate_drafters, choose_drafter
+from mlxserve.hub.checkpoint.description import Checkpoint
+from mlxserve.hub.checkpoint.drafter_memory import load_bits
+from mlxserve.hub.checkpoint.drafters import DRAFT_MODEL, DrafterFiles
+from mlxserve.hub.checkpoint.memory import MemoryEstimate
 from mlxserve.models import text
-from mlxserve.models.checkpoint import Checkpoint, inspect
+from mlxserve.models.checkpoint import inspect
 from mlxserve.models.tokenizer import Tokenizer
 from mlxserve.protocol.errors import Fault, ServeError, describe
 from mlxserve.settings.declared import Settings
@@ -24,66 +24,48 @@ log = logging.getLogger(__name__)
 _VOCABULARY_PROBE = "The quick brown fox, 2048 times:\n    return naïve(日本)"
 
 
-@dataclass(frozen=True)
-class DrafterCheckpoint:
-    """A drafter that fits its target, and the memory that it adds."""
-
-    files: DrafterFiles
-    weight_bytes: int
-    cache_shape: CacheShape
-    # What it is quantized to as it loads, if it is.
-    bits: int | None
-    # Set if it is a whole model.
-    model: Checkpoint | None
-
-
-def open_drafter(target: Checkpoint, settings: Settings, float32: bool) -> DrafterCheckpoint | None:
-    """The drafter to serve a model with. One that was named and does not fit is refused."""
-    named = bool(settings.draft_model and settings.speculation)
-    if named and settings.hostfile:
+def open_drafter(
+    target: Checkpoint, memory: MemoryEstimate, settings: Settings
+) -> PairedDrafter | None:
+    """The drafter to serve a model with. One that was named and does not suit it is refused."""
+    if settings.draft_model and settings.speculation and settings.hostfile:
         raise ServeError("--draft-model cannot be used with --hostfile", Fault.UNSUPPORTED, "model")
-    try:
-        candidates = find_drafters(target.folder, settings)
-    except Exception as error:
-        _warn(describe(error))
+    candidates = candidate_drafters(target, settings, memory.float32, _warn)
+    drafter = choose_drafter(candidates, memory, settings, _warn)
+    if drafter is None:
         return None
-    for files in candidates:
+    refusal = drafter.refusal
+    if not refusal and drafter.files.kind == DRAFT_MODEL:
         try:
-            drafter = _open(files, target, settings, float32)
+            refusal = _why_other_vocabulary(drafter.files.folder, target.folder, settings)
         except Exception as error:
-            is_refusal = (
-                isinstance(error, ServeError) and error.fault is not Fault.BROKEN_CHECKPOINT
-            )
-            if named and is_refusal:
-                raise
             _warn(describe(error))
-            continue
-        together = footprint(target.weight_bytes(float32) + drafter.weight_bytes)
-        if named or together <= settings.memory_bytes:
-            return drafter
-        _warn(f"it and the {files.name} do not fit in --memory-limit")
-    return None
+            return None
+    if refusal:
+        raise ServeError(refusal, Fault.UNSUPPORTED, "model")
+    return drafter
 
 
-def _open(
-    files: DrafterFiles, target: Checkpoint, settings: Settings, float32: bool
-) -> DrafterCheckpoint:
-    model = None
-    if files.kind == drafters.DRAFT_MODEL:
-        model = _open_model(files, target, settings)
-    else:
-        check_fit(files, target.config)
-    return DrafterCheckpoint(
-        files=files,
-        weight_bytes=added_bytes(files, target.config, float32),
-        cache_shape=drafter_cache_shape(files),
-        bits=load_bits(files, target.config, float32),
-        model=model,
+def _why_other_vocabulary(draft_model: Path, target: Path, settings: Settings) -> str | None:
+    """The one check of a pair that a listing cannot make, since it needs their tokenizers."""
+    draft_tokens, target_tokens = (
+        Tokenizer(folder, settings.trust_remote_code).encode(_VOCABULARY_PROBE)
+        for folder in (draft_model, target)
+    )
+    if draft_tokens == target_tokens:
+        return None
+    return (
+        f"--draft-model {draft_model} has another vocabulary than this model, so its drafts "
+        "would all be wrong"
     )
 
 
 def attach_drafter(
-    runner: ModelRunner, drafter: DrafterCheckpoint, settings: Settings, float32: bool
+    runner: ModelRunner,
+    drafter: PairedDrafter,
+    target: Checkpoint,
+    settings: Settings,
+    float32: bool,
 ) -> None:
     """Load a drafter's weights, and have the runner use it."""
     if not runner.traits.draft_widths:
@@ -92,7 +74,8 @@ def attach_drafter(
         message = "--draft-model cannot be used: this model's cache cannot be rewound"
         raise ServeError(message, Fault.UNSUPPORTED, "model")
     try:
-        runner.attach(_load(runner, drafter, settings, float32))
+        bits = load_bits(drafter.files, target.config, float32)
+        runner.attach(_load(runner, drafter.files, settings, float32, bits))
     except Exception as error:
         if isinstance(error, ServeError) and error.fault is Fault.UNSUPPORTED:
             raise
@@ -101,33 +84,18 @@ def attach_drafter(
 
 
 def _load(
-    runner: ModelRunner, drafter: DrafterCheckpoint, settings: Settings, float32: bool
+    runner: ModelRunner, files: DrafterFiles, settings: Settings, float32: bool, bits: int | None
 ) -> Drafter:
-    if drafter.model:
-        quantize = functools.partial(quantize_drafter, bits=drafter.bits)
-        model = text.TextModel(drafter.model, float32, settings.trust_remote_code, quantize)
+    if files.kind == DRAFT_MODEL:
+        trusted = settings.trust_remote_code
+        quantize = functools.partial(quantize_drafter, bits=bits)
+        model = text.TextModel(inspect(files.folder, trusted), float32, trusted, quantize)
         return DraftModelProposer(ModelRunner(model, settings.kv_bits), runner.traits.vocabulary)
     # mlx-vlm takes seconds to import, which a model with no such drafter is spared.
     from mlxserve.engine.spec_decode.loading import load_drafter
 
-    return load_drafter(drafter.files, runner.model, runner.traits, float32, drafter.bits)
+    return load_drafter(files, runner.model, runner.traits, float32, bits)
 
 
 def _warn(cause: str) -> None:
     log.warning("The model runs without its drafter: %s", cause)
-
-
-def _open_model(files: DrafterFiles, target: Checkpoint, settings: Settings) -> Checkpoint:
-    trusted = settings.trust_remote_code
-    model = inspect(files.folder, trusted)
-    if not text.has_family(model):
-        problem = "is no text model that mlx-lm has"
-    elif _probe(model, trusted) != _probe(target, trusted):
-        problem = "has another vocabulary than this model, so its drafts would all be wrong"
-    else:
-        return model
-    raise ServeError(f"--draft-model {files.folder} {problem}", Fault.UNSUPPORTED, "model")
-
-
-def _probe(model: Checkpoint, trusted: bool) -> list[int]:
-    return Tokenizer(model.folder, trusted).encode(_VOCABULARY_PROBE)

@@ -7,9 +7,10 @@ from mlxserve.chat.prompt.builder import PromptBuilder
 from mlxserve.chat.prompt.escape import MARK
 from mlxserve.engine.distributed.split import plan
 from mlxserve.engine.sampling.grammar.matcher import GrammarCompiler
-from mlxserve.hub.checkpoint.footprint import cache_shape, fitting_context
-from mlxserve.models import text
-from mlxserve.models.checkpoint import Checkpoint, inspect
+from mlxserve.hub.checkpoint.description import Checkpoint
+from mlxserve.hub.checkpoint.files import shown
+from mlxserve.hub.checkpoint.memory import estimate_memory
+from mlxserve.models.checkpoint import inspect
 from mlxserve.models.lora import Lora, inspect_lora
 from mlxserve.protocol import wire
 from mlxserve.protocol.errors import Fault, ServeError
@@ -22,32 +23,12 @@ from mlxserve.worker.tasks.generate.generation_config import read_generation_con
 from mlxserve.worker.tasks.generate.output_processor import OutputProcessor
 
 
-def _needs_mlx_vlm(checkpoint: Checkpoint, has_processor: bool) -> bool:
-    """Whether mlx-vlm loads this checkpoint, and not mlx-lm.
-
-    A family that neither has is refused here, before it can evict a model.
-    """
-    if not has_processor and text.has_family(checkpoint):
-        return False
-    # mlx-vlm takes seconds to import, which a text model is spared.
-    from mlxserve.models import vision
-
-    if vision.has_family(checkpoint):
-        return True
-    raise ServeError(
-        f"{checkpoint.folder / 'config.json'}: `model_type` is "
-        f"{checkpoint.config['model_type']!r}, which is no chat model that mlx-lm or mlx-vlm has",
-        Fault.UNSUPPORTED,
-        "model",
-    )
-
-
 def _inspect_lora(checkpoint: Checkpoint, settings: Settings) -> Lora | None:
     if not settings.adapter:
         return None
     if settings.hostfile:
         raise ServeError("--adapter cannot be used with --hostfile", Fault.UNSUPPORTED, "model")
-    if not text.has_family(checkpoint):
+    if not checkpoint.is_in_mlx_lm:
         message = f"--adapter needs a model that mlx-lm has, and {checkpoint.folder} is none"
         raise ServeError(message, Fault.UNSUPPORTED, "model")
     return inspect_lora(Path(settings.adapter[0]))
@@ -58,39 +39,33 @@ class InputProcessor:
 
     def __init__(self, path: str, settings: Settings, on_cpu: bool) -> None:
         self.settings = settings
-        self.checkpoint = checkpoint = inspect(Path(path), settings.trust_remote_code)
+        self.checkpoint = checkpoint = inspect(Path(path), settings.trust_remote_code, "chat")
+        if checkpoint.unsupported:
+            file = shown(checkpoint.folder / "config.json")
+            message = f"{file}: this model cannot run, since {checkpoint.unsupported}"
+            raise ServeError(message, Fault.UNSUPPORTED, "model")
         self.lora = _inspect_lora(checkpoint, settings)
         self.split = plan(checkpoint, settings) if settings.hostfile else None
-        if self.split:
-            checkpoint = checkpoint.part(self.split.weight_share)
-        self.float32 = checkpoint.wants_float32(settings, on_cpu)
-        self.drafter = drafter = open_drafter(self.checkpoint, settings, self.float32)
-        self.weight_bytes = checkpoint.weight_bytes(self.float32)
-        self.weight_bytes += sum(part.weight_bytes for part in (self.lora, drafter) if part)
-        shapes = [cache_shape(checkpoint.config)]
-        if drafter:
-            shapes.append(drafter.cache_shape)
-        itemsize = 4 if self.float32 else 2
-        share = self.split.cache_share if self.split else 1
-        # The KV cache that one token takes.
-        self.token_bytes = share * sum(
-            shape.token_bytes(itemsize, settings.kv_bits) for shape in shapes
-        )
-        fixed_bytes = share * sum(shape.fixed_bytes(itemsize) for shape in shapes)
-        fitting = fitting_context(
-            settings.memory_bytes, self.weight_bytes, self.token_bytes, fixed_bytes
-        )
+        shares = (self.split.weight_share, self.split.cache_share) if self.split else (1, 1)
+        self.memory = estimate_memory(checkpoint, settings, on_cpu, *shares)
+        self.float32 = self.memory.float32
+        self.drafter = open_drafter(checkpoint, self.memory, settings)
+        if self.drafter:
+            self.memory = self.drafter.added_to(self.memory)
+        if self.lora:
+            self.memory = self.memory.plus(self.lora.weight_bytes)
+        fitting = self.memory.fitting_context(settings.memory_bytes)
         self._builder = PromptBuilder(checkpoint, settings, fitting)
         self._sampling = checkpoint.sampling
         self._generation_config = read_generation_config(checkpoint.folder)
         self._grammars = GrammarCompiler(self._builder.tokenizer, self._builder.capabilities)
         self.tokenizer = self._builder.tokenizer
         self.processor = self._builder.processor
-        self.needs_mlx_vlm = _needs_mlx_vlm(checkpoint, self.processor is not None)
+        self.needs_mlx_vlm = self.processor is not None or not checkpoint.is_in_mlx_lm
 
     def describe(self) -> wire.Opened:
         return wire.Opened(
-            weight_bytes=self.weight_bytes,
+            weight_bytes=self.memory.weight_bytes,
             context_length=self._builder.context_length,
             chat_template=self._builder.tokenizer.template,
             sampling=self._sampling,

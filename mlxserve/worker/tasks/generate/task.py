@@ -13,6 +13,7 @@ from mlxserve.engine.kv_cache.disk.store import DiskStore, SpanLayout
 from mlxserve.engine.limits import Limits
 from mlxserve.engine.runner import ModelRunner
 from mlxserve.engine.sequence import Sequence
+from mlxserve.hub.checkpoint.drafters import DRAFT_MODEL
 from mlxserve.hub.checkpoint.footprint import PROCESS_BYTES
 from mlxserve.models.interface import Model
 from mlxserve.models.text import TextModel
@@ -73,15 +74,17 @@ class GenerateTask(Task[OutputProcessor]):
             sharding=group.mode if group else None,
             ranks=group.ranks if group else [],
             fast_paths=traits.fast_paths(settings.kv_bits),
-            drafter=inputs.drafter.files.name if inputs.drafter and self._runner.drafter else None,
+            drafter=inputs.drafter.name if inputs.drafter and self._runner.drafter else None,
         )
 
     def start_engine(self, speculation: bool = True) -> None:
         """Start an engine on the loaded weights. An earlier one must have been closed."""
         inputs, settings, runner = self.inputs, self.inputs.settings, self._runner
-        kv_cache_bytes = max(settings.memory_bytes - inputs.weight_bytes - PROCESS_BYTES, 0)
+        kv_cache_bytes = max(settings.memory_bytes - inputs.memory.weight_bytes - PROCESS_BYTES, 0)
         prefix_bytes = _prefix_bytes(settings)
-        limits = Limits.of(runner.traits, settings.max_batch, prefix_bytes, inputs.token_bytes)
+        limits = Limits.of(
+            runner.traits, settings.max_batch, prefix_bytes, inputs.memory.token_bytes
+        )
         disk = _open_disk_cache(inputs, self._device, runner) if prefix_bytes else None
         speculation &= settings.speculation
         self.engine = Engine(runner, limits, kv_cache_bytes, speculation, disk)
@@ -159,7 +162,7 @@ def _load_runner(
         return LeaderRunner(group, settings.kv_bits)
     runner = ModelRunner(_load_model(inputs, feature_bytes), settings.kv_bits)
     if inputs.drafter:
-        attach_drafter(runner, inputs.drafter, settings, inputs.float32)
+        attach_drafter(runner, inputs.drafter, inputs.checkpoint, settings, inputs.float32)
     return runner
 
 
@@ -184,7 +187,9 @@ def _open_disk_cache(
         return None
     # A draft model has snapshots too, and so entries of its own. With any other drafter or none, a
     # model has the same entries: a long prompt is not computed again because a head has come.
-    draft_model = inputs.drafter.model if inputs.drafter and runner.drafter else None
+    draft_model = None
+    if inputs.drafter and runner.drafter and inputs.drafter.files.kind == DRAFT_MODEL:
+        draft_model = inputs.drafter.files
     folders = [part.folder for part in (inputs.checkpoint, draft_model, inputs.lora) if part]
     layout = SpanLayout() if draft_model else span_layout(*runner.span_layout())
     details = inputs.float32, inputs.needs_mlx_vlm, settings.kv_bits, device.name

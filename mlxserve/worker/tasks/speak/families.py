@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 import mlx.core as mx
 from cachetools import LRUCache
 
+from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.files import broken, has_vocabulary
 from mlxserve.hub.checkpoint.voices import DEFAULT_VOICE
-from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.synthesis import SynthesisRequest
 from mlxserve.worker.tasks.speak.model import TtsModel

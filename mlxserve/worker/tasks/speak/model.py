@@ -13,9 +13,9 @@ from mlx_audio.tts.utils import load_model
 from mlx_lm.utils import dequantize_model
 from msgspec.structs import replace
 
+from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.voices import read_voices
 from mlxserve.models.arrays import arrays_in, dtype_name
-from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.models.loading import load_weights
 from mlxserve.protocol.errors import Fault, ServeError, unsupported_by_model
 from mlxserve.protocol.synthesis import AudioChunk, SynthesisRequest

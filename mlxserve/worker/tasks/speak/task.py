@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Generator, Mapping
 from pathlib import Path
 
+from mlxserve.hub.checkpoint.memory import estimate_memory
 from mlxserve.models.checkpoint import inspect
 from mlxserve.protocol import wire
 from mlxserve.protocol.link import Link
@@ -25,15 +26,14 @@ class SpeakTask(Task[SynthesisRequest]):
         settings = command.settings
         checkpoint = inspect(Path(command.path), settings.trust_remote_code)
         self._device = device
-        self._float32 = checkpoint.wants_float32(settings, device.is_cpu)
-        self._weight_bytes = checkpoint.weight_bytes(self._float32)
-        adapter = ADAPTERS.get(checkpoint.config["model_type"], TtsModel)
+        self._memory = estimate_memory(checkpoint, settings, device.is_cpu)
+        adapter = ADAPTERS.get(checkpoint.family, TtsModel)
         self._model = adapter(checkpoint, settings.trust_remote_code)
         self._sentences: dict[int, Generator[AudioChunk, None, None]] = {}
         self._spoken_seconds = 0.0
 
     def describe(self) -> wire.Opened:
-        return wire.Opened(self._weight_bytes, None, None, Sampling(), takes_token_ids=False)
+        return wire.Opened(self._memory.weight_bytes, None, None, Sampling(), takes_token_ids=False)
 
     def prepare(
         self, command: wire.Prepare, attachments: Mapping[bytes, bytes]
@@ -43,7 +43,7 @@ class SpeakTask(Task[SynthesisRequest]):
         return self._model.validate(command.request), 0
 
     def load(self, link: Link) -> wire.Loaded:
-        self._model.load(self._float32)
+        self._model.load(self._memory.float32)
         return wire.Loaded(self._device.name, self._model.dtype, "it speaks a sentence at a time")
 
     def add(self, channel: int, request: SynthesisRequest, outbox: Outbox) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from mlx_audio.stt.models.whisper.tokenizer import LANGUAGES, TO_LANGUAGE_CODE
 from msgspec.structs import replace
 
+from mlxserve.hub.checkpoint.memory import estimate_memory
 from mlxserve.models.checkpoint import inspect
 from mlxserve.protocol import wire
 from mlxserve.protocol.errors import field_error, unsupported_by_model
@@ -25,14 +26,13 @@ class TranscribeInputProcessor:
 
     def __init__(self, path: str, settings: Settings, on_cpu: bool) -> None:
         checkpoint = inspect(Path(path), settings.trust_remote_code)
-        self._float32 = checkpoint.wants_float32(settings, on_cpu)
-        self._weight_bytes = checkpoint.weight_bytes(self._float32)
-        adapter = _ADAPTERS.get(checkpoint.config["model_type"], GenericSpeechModel)
+        self._memory = estimate_memory(checkpoint, settings, on_cpu)
+        adapter = _ADAPTERS.get(checkpoint.family, GenericSpeechModel)
         self._model = adapter(checkpoint, settings.trust_remote_code)
 
     def describe(self) -> wire.Opened:
         return wire.Opened(
-            weight_bytes=self._weight_bytes,
+            weight_bytes=self._memory.weight_bytes,
             context_length=self._model.context_length,
             chat_template=None,
             sampling=Sampling(temperature=0),
@@ -41,7 +41,7 @@ class TranscribeInputProcessor:
         )
 
     def load(self) -> SpeechModel:
-        self._model.load(self._float32)
+        self._model.load(self._memory.float32)
         return self._model
 
     def query(self, command: wire.Command) -> wire.Answer:

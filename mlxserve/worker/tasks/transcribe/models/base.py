@@ -11,7 +11,7 @@ from mlx_audio.stt.models.whisper.tokenizer import LANGUAGES
 from mlx_audio.stt.utils import load_model
 from mlx_lm.utils import dequantize_model
 
-from mlxserve.models.checkpoint import Checkpoint
+from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.models.loading import load_weights
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.notices import Notice

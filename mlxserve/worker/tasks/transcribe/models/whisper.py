@@ -15,9 +15,9 @@ from mlx_audio.utils import apply_quantization
 from msgspec.structs import replace
 from transformers import AutoTokenizer
 
+from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.files import read_json
 from mlxserve.hub.checkpoint.weights import weight_files
-from mlxserve.models.checkpoint import Checkpoint
 from mlxserve.protocol.notices import Notice
 from mlxserve.protocol.transcription import RATE, Segment, TranscriptionOptions, Word
 from mlxserve.worker.tasks.transcribe.commits import Resumable, Samples
