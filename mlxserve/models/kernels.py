@@ -96,3 +96,7 @@ def _ask_mlx(shape: AttentionShape, num_queries: int, num_keys: int, mask: MaskK
     window = max(num_keys // 2, 1) if mask == "window" else -1
     output = seams.attention(queries, keys, values, scale=1, mask=given, window_size=window)
     return "ScaledDotProductAttention" in primitives(output)
+
+
+# For when MLX's function comes to be called in another way.
+forget_answers = _ask_mlx.cache_clear

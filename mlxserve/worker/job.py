@@ -6,11 +6,12 @@ a crash of the GPU's driver still leaves one, and last its result or a `wire.Fai
 
 import gc
 import os
+import queue
 import socket
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 
@@ -25,34 +26,43 @@ T = TypeVar("T")
 class Job(Generic[T]):
     """The work for one type of command. It is given a function that reports its progress."""
 
-    command: type[T]
+    # A type, or a union of tagged structs.
+    command: Any
     work: Callable[[T, Device, Callable[[object], None]], object]
     # Removes what is half-written, if the process that asked for it is killed.
     abandon: Callable[[T], None] = lambda _: None
+    # Whether it goes on to answer further commands, until its socket is closed.
+    repeats: bool = False
 
     def serve(self, connection: socket.socket, device: Device) -> None:
         gc.freeze()
         gc.enable()
-        command = msgspec.json.decode(connection.makefile("rb").readline(), type=self.command)
-        threading.Thread(target=self._end_with, args=[connection, command], daemon=True).start()
+        commands: queue.SimpleQueue[T] = queue.SimpleQueue()
+        threading.Thread(target=self._read, args=[connection, commands], daemon=True).start()
 
         def send(message: object) -> None:
             connection.sendall(msgspec.json.encode(message) + b"\n")
 
         device.wake()
         try:
-            send(self.work(command, device, send))
+            send(self.work(commands.get(), device, send))
+            while self.repeats:
+                send(self.work(commands.get(), device, send))
         except Exception as error:
             send(failure(error))
         finally:
             device.rest()
             device.release()
 
-    def _end_with(self, connection: socket.socket, command: T) -> None:
-        """End this process when the one that started it has gone, leaving no scratch files."""
+    def _read(self, connection: socket.socket, commands: queue.SimpleQueue[T]) -> None:
+        """Read commands. End this process when their sender has gone, leaving no scratch files."""
+        command = None
         try:
-            connection.recv(1)
+            for line in connection.makefile("rb"):
+                command = msgspec.json.decode(line, type=self.command)
+                commands.put(command)
         finally:
-            self.abandon(command)
+            if command is not None:
+                self.abandon(command)
             remove_scratch_folders(os.getpid())
             os._exit(1)

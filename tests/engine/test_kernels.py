@@ -12,13 +12,8 @@ from mlxserve.engine.sampling import sampler
 from mlxserve.models.arrays import primitives
 from tests.support import reference
 from tests.support.engine import Rig, tokens
+from tests.support.graphs import kernels
 
-# These share their input's buffer on Metal, and launch no kernel. The reshapes among them do copy
-# an input whose strides don't allow a view, which a graph does not show.
-VIEWS = {
-    *("AsStrided", "Broadcast", "Copy", "Depends", "ExpandDims", "Flatten", "Reshape", "Slice"),
-    *("Split", "Squeeze", "StopGradient", "Transpose", "Unflatten", "View"),
-}
 WARM_UP = 6
 MAX_TOKENS = 20
 PROMPT_LENGTHS = {"alone": [40], "batched": [40, 37, 44, 35]}
@@ -45,10 +40,6 @@ def operations(step):
     with mock.patch.multiple(mx, eval=counting(mx.eval), async_eval=counting(mx.async_eval)):
         step()
     return counts
-
-
-def kernels(counts):
-    return sum(count for name, count in counts.items() if name not in VIEWS)
 
 
 def our_step(folder, prompts, temperature, top_p):

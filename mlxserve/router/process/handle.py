@@ -8,7 +8,7 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
 from mlxserve.protocol import wire
@@ -70,8 +70,8 @@ class WorkerHandle:
     Creating one never suspends, so the router can do it between a look-up and its lease.
     """
 
-    def __init__(self, log_level: str) -> None:
-        self._process, self._socket = spawn(log_level)
+    def __init__(self, log_level: str, environment: Mapping[str, str] = {}) -> None:
+        self._process, self._socket = spawn(log_level, environment)
         self.pid = self._process.pid
         self.name = "a spare worker"
         self.stats = wire.Stats()

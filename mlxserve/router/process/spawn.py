@@ -1,9 +1,11 @@
 """Starts worker processes. It imports little, so that a command can start its first one at once."""
 
 import contextlib
+import os
 import socket
 import subprocess
 import sys
+from collections.abc import Mapping
 
 Spawned = tuple[subprocess.Popen[bytes], socket.socket]
 
@@ -21,13 +23,19 @@ def end_unused() -> None:
         _started_early.pop()[0].kill()
 
 
-def spawn(log_level: str) -> Spawned:
+def spawn(log_level: str, environment: Mapping[str, str] = {}) -> Spawned:
     """Return a worker process and the front's end of its socket."""
-    return _started_early.pop() if _started_early else start_process("", log_level)
+    if _started_early and not environment:
+        return _started_early.pop()
+    end_unused()
+    return start_process("", log_level, environment)
 
 
-def start_process(role: str, log_level: str) -> Spawned:
-    """Start `mlxserve.worker`, as a worker or in another role, with a socket to it."""
+def start_process(role: str, log_level: str, environment: Mapping[str, str] = {}) -> Spawned:
+    """Start `mlxserve.worker`, as a worker or in another role, with a socket to it.
+
+    It gets these variables too, but for those that the owner has set.
+    """
     ours, theirs = socket.socketpair()
     address = f"{role}={theirs.fileno()}" if role else str(theirs.fileno())
     with theirs, contextlib.ExitStack() as on_failure:
@@ -36,6 +44,7 @@ def start_process(role: str, log_level: str) -> Spawned:
             # -P keeps files in the current folder from shadowing modules.
             [sys.executable, "-P", "-m", "mlxserve.worker", address, log_level],
             pass_fds=[theirs.fileno()],
+            env={**environment, **os.environ},
             stdin=subprocess.DEVNULL,
             # Standard output belongs to the answer, and Ctrl-C to the front.
             stdout=sys.__stderr__,
