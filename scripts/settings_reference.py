@@ -21,8 +21,8 @@ def row(name):
         flags, unset = f"`{flag_name(name)}`", "off"
     else:
         flags, unset = f"`{flag_name(name)} {option.type.placeholder}`", "none"
-    if option.short_flag:
-        flags = f"`{option.short_flag}`, {flags}"
+    if name == "model":
+        flags = f"`-m`, {flags}"
     cells = flags, describe_default(name) or unset, option.help, EDITS[option.edit]
     return f"| {' | '.join(cells)} |\n"
 

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from mlxserve.api.app import ROUTES
-from mlxserve.cli.arguments import parse
+from mlxserve.cli.parser import parse
 from mlxserve.engine.distributed.hosts import read_hosts
 from mlxserve.settings.sources import load_config
 from tests.support import encoders

@@ -1,13 +1,13 @@
-"""The entry point. It imports a command's module only to run it, so that --help is quick."""
+"""The entry point: parse the command line, read the settings, and run the command."""
 
 import contextlib
-import importlib
 import logging
 import os
 import sys
 from typing import NoReturn
 
-from mlxserve.cli.arguments import parse
+from mlxserve.cli.commands import import_command
+from mlxserve.cli.parser import parse
 from mlxserve.cli.terminal import note
 from mlxserve.protocol.errors import ServeError, describe
 from mlxserve.router.process import spawn
@@ -21,10 +21,7 @@ def main() -> NoReturn:
         config = load_config(vars(arguments), os.environ)
         logging.basicConfig(format="%(message)s")
         logging.getLogger("mlxserve").setLevel(config.settings().log_level.upper())
-        if arguments.command in ("serve", "run", "transcribe", "speak", "launch"):
-            spawn.start_early(config.settings().log_level)
-        module = arguments.command.replace("-", "_")
-        importlib.import_module(f"mlxserve.cli.commands.{module}").main(arguments, config)
+        import_command(arguments.command).main(arguments, config)
         sys.stdout.flush()
     except KeyboardInterrupt as interrupt:
         _fail(str(interrupt) or "interrupted", 130)

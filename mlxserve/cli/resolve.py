@@ -1,30 +1,112 @@
-"""Resolves the flags that name a model, downloading it with a progress bar if need be."""
+"""Finds the model that a command means, and downloads it with a progress bar if need be."""
 
 import dataclasses
+import os
+from pathlib import Path
 
+from mlxserve.cli.terminal import note
+from mlxserve.hub.catalog.catalog import scan_known, scan_served
 from mlxserve.hub.catalog.entry import Entry
-from mlxserve.hub.catalog.resolve import resolve, with_draft_folders
-from mlxserve.media.loader import MediaLoader
+from mlxserve.hub.catalog.resolve import resolve
+from mlxserve.hub.catalog.sections import resolve_sections_beside
+from mlxserve.hub.names import hub_id
+from mlxserve.protocol.capabilities import TaskName
 from mlxserve.protocol.errors import ServeError
-from mlxserve.router.router import Router
 from mlxserve.settings.declared import Settings
 from mlxserve.settings.sources import Config
+
+_KINDS: dict[TaskName | None, str] = {
+    None: "model",
+    "chat": "chat model",
+    "speech": "speech model",
+    "tts": "text-to-speech model",
+    "embedding": "embedding model",
+    "rerank": "reranker",
+}
+_MAX_LISTED = 8
+
+
+def with_model(config: Config, name: str) -> Config:
+    """A copy of the config, as if -m had named this model."""
+    return dataclasses.replace(config, given=config.given | {"model": name})
+
+
+def split_model(words: list[str], config: Config, task: TaskName) -> tuple[Config, list[str]]:
+    """Take the model off the front of a command's files or text, if it is there.
+
+    The first word is the model if it names one on disk or is a Hugging Face id. Where the settings
+    have a model, every word is input.
+    """
+    if words and not config.settings().model and names_a_model(words[0], config, task):
+        return with_model(config, words[0]), words[1:]
+    return config, words
+
+
+def names_a_model(word: str, config: Config, task: TaskName) -> bool:
+    """Whether a word of the command line is a model's name, and not a file or text."""
+    # Unlike pathlib, these never raise, however long a prompt is.
+    path = os.path.expanduser(word)  # noqa: PTH111
+    if os.path.exists(path):  # noqa: PTH110
+        return Path(path).is_dir()
+    catalog = scan_known(config)
+    if catalog.find(word):
+        return True
+    of_task = [entry for entry in catalog.entries if entry.task == task]
+    if dataclasses.replace(catalog, entries=of_task).guess(word):
+        return True
+    # A missing file in a folder that exists is a typo, and must not start a download.
+    return hub_id(word) is not None and not Path(word).parent.is_dir()
+
+
+def model_name(config: Config, task: TaskName | None) -> str:
+    """The name that the command was given, or else that of the only model on disk for this task."""
+    named = config.settings().model
+    if named:
+        return named
+    names = [
+        entry.id
+        for entry in scan_served(config).entries
+        if task in (None, entry.task) and not (entry.fault or entry.unsupported)
+    ]
+    if not names:
+        raise ServeError(
+            "name a model with -m: a folder, a name in --models-dir or a Hugging Face id. "
+            f"`mlxserve list` shows no {_KINDS[task]} that can run"
+        )
+    if len(names) > 1:
+        listed = ", ".join(names[:_MAX_LISTED])
+        if len(names) > _MAX_LISTED:
+            listed += f" or {len(names) - _MAX_LISTED} more that `mlxserve list` shows"
+        raise ServeError(f"name a model with -m, since there are several: {listed}")
+    note(f"Using {names[0]}, the only {_KINDS[task]} here")
+    return names[0]
+
+
+def choose_model(config: Config, task: TaskName) -> Entry:
+    """The model that `model_name` gives."""
+    return resolve(model_name(config, task), config.settings(), pull_model)
+
+
+def find_on_disk(name: str, config: Config) -> Entry:
+    """The model that a name or a folder means. Nothing is downloaded."""
+    catalog = scan_known(config)
+    if catalog.find(name) or not Path(name).expanduser().is_dir():
+        return catalog.require(name)
+    entry = resolve(name, config.settings(), pull_model)
+    resolve_sections_beside(entry, config)
+    return entry.configured(config)
 
 
 def resolve_model(settings: Settings) -> Entry:
     """The model that -m names."""
-    name = settings.model
-    if not name:
-        raise ServeError(
-            "name a model with -m: a folder, a name in --models-dir or a Hugging Face id"
-        )
-    return resolve(name, settings, pull_model)
+    assert settings.model
+    return resolve(settings.model, settings, pull_model)
 
 
 def pull_model(name: str, settings: Settings) -> Entry:
     """Download a model, with a progress bar."""
     # Imported late, since huggingface_hub is slow to import and most runs download nothing.
-    from mlxserve.cli.commands.pull import pull
+    from mlxserve.cli.download import pull
 
     return pull(name, settings)
 
@@ -33,23 +115,7 @@ def resolve_transcriber(settings: Settings) -> Entry | None:
     """The speech model that --video-transcriber names, if any."""
     if not settings.video_transcriber:
         return None
-    entry = resolve_model(dataclasses.replace(settings, model=settings.video_transcriber))
+    entry = resolve(settings.video_transcriber, settings, pull_model)
     if entry.task != "speech":
         raise ServeError(f"--video-transcriber: {entry.id} is not a speech model")
     return entry
-
-
-def own_router(config: Config) -> tuple[Router, Entry]:
-    """Make a router for a command that runs its model without a server.
-
-    It may read any file or URL, since they come from the user's own command line.
-    """
-    settings = dataclasses.replace(config.settings(), allow_private_urls=True)
-    entry = resolve_model(settings)
-    loader = MediaLoader(settings, allowlist=None)
-    router = Router(
-        with_draft_folders(config, pull_model), loader, entry, resolve_transcriber(settings)
-    )
-    assert router.only
-    router.only.require_runnable()
-    return router, router.only

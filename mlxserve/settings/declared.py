@@ -83,7 +83,6 @@ class Settings:
         "a model's folder, its name in a models folder, or a Hugging Face id",
         MODEL,
         edit=Edit.RESTART,
-        short_flag="-m",
     )
     models_dir: tuple[str, ...] = server_setting(
         (),

@@ -52,7 +52,6 @@ class Option:
     tasks: tuple[TaskName, ...] = get_args(TaskName)
     # The default in words, where its value does not say it all.
     default_help: str | None = None
-    short_flag: str | None = None
     repeatable: bool = False
     # Whether it is a flag only of `serve`, and not of every command that loads a model.
     server_only: bool = False

@@ -10,8 +10,8 @@ from mlxserve.bench.client import Timing
 from mlxserve.bench.trial import Contestant, Trial
 from mlxserve.bench.workloads import concurrent, front
 from mlxserve.bench.workloads.contexts import overlapping_rate
-from mlxserve.cli.arguments import build_parser
 from mlxserve.cli.commands import bench
+from mlxserve.cli.parser import build_parser
 from mlxserve.settings.sources import Config
 from tests.support.server import mlxserve
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from mlxserve.cli.arguments import build_parser
+from mlxserve.cli.parser import build_parser
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import OPTIONS, Settings, flag_name, variable_name
 from mlxserve.settings.sources import load_config

@@ -8,19 +8,21 @@ import argparse
 
 
 def command_line(parser, command=()):
-    """Every command, flag, positional argument and choice, as a set of tuples."""
-    facts, position = {(*command, "exists")}, 0
+    """Every command, flag and choice, and how many positional arguments fit, as a set of tuples."""
+    facts, counts = {(*command, "exists")}, {0}
     for action in parser._actions:
         if isinstance(action, argparse._SubParsersAction):
             for name, subparser in action.choices.items():
                 facts |= command_line(subparser, (*command, name))
-            continue
-        position += not action.option_strings
-        for name in action.option_strings or [f"argument {position}"]:
+        elif not action.option_strings:
+            own = {"?": [0, 1], "*": [0, 1, 2], "+": [1, 2]}.get(action.nargs, [1])
+            counts = {count + more for count in counts for more in own}
+            facts |= {(*command, "choice", choice) for choice in action.choices or ()}
+        for name in action.option_strings:
             usage = f"{type(action).__name__}, nargs={action.nargs}, required={action.required}"
             facts.add((*command, name, usage, f"default={action.default!r}"))
             facts |= {(*command, name, "choice", choice) for choice in action.choices or ()}
-    return facts
+    return facts | {(*command, "positional arguments", count) for count in counts}
 
 
 def grpc_contract(file):
@@ -45,11 +47,11 @@ def grpc_contract(file):
 def _print_the_release():
     """These imports are the releases' modules, and stay as they are when today's move."""
     from mlxserve.api.openengine.openengine_pb2 import DESCRIPTOR
+    from mlxserve.cli.arguments import build_parser
     from mlxserve.core.settings import OPTIONS, Settings, flag_name, variable_name
     from tests.core.test_config import EXAMPLES
 
     from mlxserve.api.app import ROUTES
-    from mlxserve.cli.arguments import build_parser
 
     settings = {}
     for name, option in OPTIONS.items():

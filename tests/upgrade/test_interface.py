@@ -10,7 +10,7 @@ from google.protobuf.json_format import MessageToDict
 from prometheus_client.parser import text_string_to_metric_families
 
 from mlxserve.api.dialects.openengine.openengine_pb2 import DESCRIPTOR
-from mlxserve.cli.arguments import build_parser, parse
+from mlxserve.cli.parser import build_parser, parse
 from mlxserve.settings.sources import load_config
 from tests.support import checkpoints, declarations, families, tts
 from tests.support.dialects import RUN

@@ -5,6 +5,7 @@ import contextlib
 import time
 from pathlib import Path
 
+from mlxserve.cli import flags
 from mlxserve.settings.declared import Settings
 from mlxserve.settings.sources import Config
 from mlxserve.settings.units import format_size
@@ -14,6 +15,11 @@ from mlxserve.system.disk_cache import DiskCacheFolder
 def history_file(settings: Settings) -> Path:
     """The file of lines typed in chats. It holds prompts too, so `cache clear` removes it."""
     return Path(settings.cache_dir).expanduser() / "chat-history"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("action", choices=("info", "clear"))
+    flags.add_settings(parser, ("cache_dir", "disk_cache_size"))
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:

@@ -1,11 +1,10 @@
 """`mlxserve completion`: print a shell's completion script, which also offers model names."""
 
 import argparse
-from collections.abc import Iterator
 
 import shtab
 
-from mlxserve.cli.arguments import build_parser
+from mlxserve.cli.parser import build_parser
 from mlxserve.settings.sources import Config
 
 _NAMES = "mlxserve list --quiet 2>/dev/null"
@@ -31,19 +30,27 @@ _mlxserve_models() {{
 }
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("shell", choices=("bash", "zsh", "fish"))
+
+
 def main(arguments: argparse.Namespace, config: Config) -> None:
     parser = build_parser()
-    kinds = {"MODEL": _MODELS, "FILE": shtab.FILE, "DIR": shtab.DIRECTORY}
-    for action in _actions(parser):
-        if action.metavar in kinds:
-            vars(action)["complete"] = kinds[str(action.metavar)]
+    _add_completers(parser)
     print(shtab.complete(parser, arguments.shell, preamble=_PREAMBLES.get(arguments.shell, "")))
 
 
-def _actions(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:
-    """Every argument of a parser and of its subcommands."""
+def _add_completers(parser: argparse.ArgumentParser) -> None:
+    """Tell shtab what to offer for each argument of a parser and of its subcommands."""
+    completers = {"MODEL": _MODELS, "FILE": shtab.FILE, "DIR": shtab.DIRECTORY}
+    positionals = [action for action in parser._actions if not action.option_strings]
+    takes_files = any(action.metavar == "FILE" for action in positionals)
     for action in parser._actions:
-        yield action
-        if isinstance(action.choices, dict):
+        if takes_files and action in positionals:
+            # The model before the files can be left out.
+            vars(action)["complete"] = shtab.FILE
+        elif action.metavar in completers:
+            vars(action)["complete"] = completers[str(action.metavar)]
+        elif isinstance(action.choices, dict):
             for command in action.choices.values():
-                yield from _actions(command)
+                _add_completers(command)

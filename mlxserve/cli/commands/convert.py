@@ -4,8 +4,9 @@ import argparse
 import dataclasses
 from pathlib import Path
 
+from mlxserve.cli import flags
 from mlxserve.cli.job import run_job
-from mlxserve.cli.resolve import resolve_model
+from mlxserve.cli.resolve import model_name, resolve_model
 from mlxserve.cli.terminal import note, one_line
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.convert import (
@@ -20,12 +21,35 @@ from mlxserve.settings.sources import Config
 from mlxserve.settings.units import format_size
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser)
+    parser.add_argument(
+        "--bits",
+        type=int,
+        choices=(2, 3, 4, 5, 6, 8),
+        default=4,
+        help="the bits for each weight (default: 4)",
+    )
+    parser.add_argument(
+        "--group-size",
+        type=int,
+        choices=(32, 64, 128),
+        default=64,
+        help="how many weights share a scale (default: 64)",
+    )
+    parser.add_argument(
+        "-o", "--output", metavar="DIR", help="a new folder (default: where `list` finds it)"
+    )
+    flags.add_settings(parser, ("models_dir", "task", "trust_remote_code", "log_level"))
+
+
 def main(arguments: argparse.Namespace, config: Config) -> None:
     output = Path(arguments.output).expanduser() if arguments.output else None
     if output:
         # Before a download that may take an hour.
         require_absent(output)
-    named = dataclasses.replace(config.settings([arguments.name]), model=arguments.name)
+    name = model_name(config, "chat")
+    named = dataclasses.replace(config.settings([name]), model=name)
     # Its copy has a name of its own, and would not be paired with a published drafter.
     named = dataclasses.replace(named, speculation=False)
     entry = resolve_model(named).configured(config)

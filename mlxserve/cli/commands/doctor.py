@@ -17,6 +17,7 @@ from typing import Literal
 import psutil
 
 from mlxserve import __version__
+from mlxserve.cli import flags
 from mlxserve.cli.terminal import print_json, print_table
 from mlxserve.hub.catalog.catalog import Catalog, scan_known, unreadable_because
 from mlxserve.hub.catalog.drafter_use import missing_drafter
@@ -50,6 +51,11 @@ class Finding:
     check: str
     detail: str
     advice: str | None = None
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_json(parser)
+    flags.add_settings(parser, flags.CATALOG)
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:

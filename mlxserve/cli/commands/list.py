@@ -4,6 +4,7 @@ import argparse
 import time
 from typing import Any
 
+from mlxserve.cli import flags
 from mlxserve.cli.terminal import note, one_line, print_json, print_table
 from mlxserve.hub.catalog.catalog import scan_served
 from mlxserve.hub.catalog.entry import Entry, Problem
@@ -13,6 +14,14 @@ from mlxserve.settings.sources import Config
 from mlxserve.settings.units import format_size
 
 _HEADINGS = ("NAME", "TASK", "SIZE", "QUANTIZATION", "INPUT", "CONTEXT", "MODIFIED", "PROBLEM")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("filter", nargs="?", metavar="TEXT", help="only names that contain this")
+    output = parser.add_mutually_exclusive_group()
+    output.add_argument("-q", "--quiet", action="store_true", help="print only the names")
+    flags.add_json(output)
+    flags.add_settings(parser, flags.CATALOG)
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:

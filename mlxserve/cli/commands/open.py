@@ -4,12 +4,20 @@ import argparse
 import socket
 import webbrowser
 
+from mlxserve.cli import flags
 from mlxserve.cli.address import reachable_url
 from mlxserve.cli.remote import ServerClient
 from mlxserve.cli.terminal import note
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.sources import Config
 from mlxserve.system.owner import ensure_token, owner_link
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    printed = parser.add_mutually_exclusive_group()
+    printed.add_argument("--link", action="store_true", help="only print the link")
+    printed.add_argument("--token", action="store_true", help="only print the owner's token")
+    flags.add_settings(parser, flags.ADDRESS)
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:

@@ -3,6 +3,7 @@
 import argparse
 from typing import Any
 
+from mlxserve.cli import flags
 from mlxserve.cli.commands.list import describe_drafter
 from mlxserve.cli.remote import ServerClient, in_memory
 from mlxserve.cli.terminal import print_json, print_table
@@ -11,6 +12,11 @@ from mlxserve.settings.units import format_size
 
 _HEADINGS = ("NAME", "STATE", "MEMORY", "DEVICE", "CONTEXT", "DRAFTER", "REQUESTS", "UNLOADS")
 _MEMORY_FIELDS = ("weight_bytes", "sequence_bytes", "prefix_cache_bytes")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_json(parser)
+    flags.add_settings(parser, flags.ADDRESS)
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:

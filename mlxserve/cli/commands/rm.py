@@ -3,6 +3,7 @@
 import argparse
 import sys
 
+from mlxserve.cli import flags
 from mlxserve.cli.terminal import note, one_line
 from mlxserve.hub.catalog.catalog import scan_known
 from mlxserve.hub.remove import Removal, disk_usage, plan_removal, remove, require_unneeded
@@ -12,7 +13,29 @@ from mlxserve.settings.sources import Config
 from mlxserve.settings.units import format_size
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_models(parser, "a name that `list` shows")
+    parser.add_argument("-y", "--yes", action="store_true", help="do not ask first")
+    which = parser.add_mutually_exclusive_group()
+    which.add_argument(
+        "--unfinished",
+        action="store_true",
+        default=None,
+        help="discard only an unfinished download or update, and keep the model",
+    )
+    which.add_argument(
+        "--finished",
+        action="store_false",
+        default=None,
+        dest="unfinished",
+        help="delete the model, where a download in another folder has its name too",
+    )
+    flags.add_settings(parser, ["models_dir"])
+
+
 def main(arguments: argparse.Namespace, config: Config) -> None:
+    if not arguments.names:
+        raise ServeError("name the models to delete, as `mlxserve list` shows them")
     catalog = scan_known(config)
     planned = (plan_removal(catalog, name, arguments.unfinished) for name in arguments.names)
     removals = list(dict.fromkeys(planned))

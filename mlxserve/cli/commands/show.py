@@ -4,17 +4,24 @@ import argparse
 import contextlib
 from typing import Any
 
+from mlxserve.cli import flags
 from mlxserve.cli.commands.list import describe_drafter, facts
+from mlxserve.cli.resolve import find_on_disk, model_name
 from mlxserve.cli.terminal import print_json, print_table
-from mlxserve.hub.catalog.catalog import scan_known
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import Settings
 from mlxserve.settings.sources import Config
 from mlxserve.settings.units import format_size
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser)
+    flags.add_json(parser)
+    flags.add_settings(parser, (*flags.CATALOG, "draft_model"))
+
+
 def main(arguments: argparse.Namespace, config: Config) -> None:
-    entry = scan_known(config).require(arguments.name)
+    entry = find_on_disk(model_name(config, None), config)
     settings = entry.settings(config)
     needed, limit = entry.memory(settings).load_bytes, settings.memory_bytes
     usable = entry.usable_context(settings, limit) if needed <= limit else None

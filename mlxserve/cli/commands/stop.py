@@ -3,6 +3,7 @@
 import argparse
 from pathlib import Path
 
+from mlxserve.cli import flags
 from mlxserve.cli.remote import ServerClient, in_memory
 from mlxserve.cli.terminal import one_line
 from mlxserve.hub.catalog.catalog import Catalog
@@ -10,6 +11,12 @@ from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.sources import Config
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_models(parser, "a name that `ps` shows")
+    parser.add_argument("--all", action="store_true", help="unload every model")
+    flags.add_settings(parser, flags.ADDRESS)
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:

@@ -7,11 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from rich import progress
-from rich.console import Console
 
+from mlxserve.cli import flags
 from mlxserve.cli.job import run_job
-from mlxserve.cli.resolve import own_router
 from mlxserve.cli.terminal import note, print_json, print_table
 from mlxserve.hub.catalog.drafter_choice import find_drafters
 from mlxserve.hub.checkpoint.drafters import TRAINED, trained_folder
@@ -19,16 +17,50 @@ from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.training import WORK_FOLDER, Progress, Train, TrainingReport
 from mlxserve.settings.declared import Settings
 from mlxserve.settings.sources import Config
+from mlxserve.settings.types import POSITIVE_DURATION
 
 # A smaller gain is within the noise of one measurement.
 _REAL_GAIN = 1.05
 # Where there is no terminal for a bar, progress takes this many lines.
 _LINES = 20
+_SETTINGS = (
+    "models_dir",
+    "cache_dir",
+    "memory_limit",
+    "wired_limit",
+    "dtype",
+    "kv_bits",
+    "trust_remote_code",
+    "log_level",
+)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser)
+    parser.add_argument(
+        "--time",
+        type=flags.parsed_as(POSITIVE_DURATION),
+        default="45m",
+        metavar="DURATION",
+        help="how long to train (default: 45m)",
+    )
+    parser.add_argument(
+        "--output",
+        metavar="DIR",
+        help="a new folder for the head (default: where the server looks)",
+    )
+    parser.add_argument(
+        "--prompts", metavar="FILE", help="your own prompts too: one on each line, or JSON Lines"
+    )
+    flags.add_json(parser)
+    flags.add_settings(parser, _SETTINGS)
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
+    from mlxserve.cli.local_server import own_router
+
     prompts = _read_prompts(Path(arguments.prompts).expanduser()) if arguments.prompts else {}
-    router, entry = own_router(config)
+    router, entry = own_router(config, "chat")
     if entry.task != "chat":
         raise ServeError(
             f"only a chat model takes a drafter, and {entry.id}'s task is {entry.task}"
@@ -92,6 +124,9 @@ class _Line(msgspec.Struct):
 
 
 def _train(command: Train) -> TrainingReport:
+    from rich import progress
+    from rich.console import Console
+
     columns = progress.BarColumn(), progress.TaskProgressColumn(), "{task.description}"
     on_terminal, last_line, report = sys.stderr.isatty(), None, None
     console = Console(stderr=True)

@@ -13,8 +13,8 @@ import msgspec
 import psutil
 
 from mlxserve import __version__
+from mlxserve.cli import flags
 from mlxserve.cli.job import run_job
-from mlxserve.cli.resolve import own_router
 from mlxserve.cli.terminal import note, print_json, print_table
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol import wire
@@ -41,8 +41,16 @@ _SETTINGS = (
 )
 
 
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_model(parser)
+    flags.add_json(parser)
+    flags.add_settings(parser, ("models_dir", *_SETTINGS), hidden=flags.LOCAL)
+
+
 def main(arguments: argparse.Namespace, config: Config) -> None:
-    router, entry = own_router(config)
+    from mlxserve.cli.local_server import own_router
+
+    router, entry = own_router(config, "chat")
     if entry.task != "chat":
         raise ServeError(f"verify checks only chat models, and {entry.id}'s task is {entry.task}")
     settings = entry.settings(router.config)
@@ -124,7 +132,7 @@ def _redacted(value: Any, names: dict[str, str]) -> Any:
 
 
 def _print(report: dict[str, Any]) -> None:
-    flags = [
+    typed = [
         flag_name(f"no_{name}") if value is False else f"{flag_name(name)} {value}"
         for name, value in report["settings"].items()
     ]
@@ -135,7 +143,7 @@ def _print(report: dict[str, Any]) -> None:
     print_table(
         [
             ("model", f"{report['model']} ({kind})"),
-            ("settings", " ".join(flags) or "the defaults"),
+            ("settings", " ".join(typed) or "the defaults"),
             ("chip", f"{report['device']} ({'GPU' if report['on_gpu'] else 'CPU'})"),
             ("memory", memory),
             ("system", report["system"]),

@@ -21,8 +21,8 @@ from mlxserve.api.server import traffic
 from mlxserve.cli.commands.batch.provenance import provenance, stamps
 from mlxserve.cli.commands.batch.requests import BadLine, BatchRequest, CustomId, read_requests
 from mlxserve.cli.commands.batch.results import Expected, Result, ResultsFile, open_results
-from mlxserve.cli.commands.serve import check_settings, router_for
-from mlxserve.cli.resolve import resolve_model
+from mlxserve.cli.local_server import check_settings, router_for
+from mlxserve.cli.resolve import resolve_model, with_model
 from mlxserve.cli.served import ServedModel, error_in, find_served
 from mlxserve.cli.terminal import note
 from mlxserve.hub.catalog.catalog import scan_known
@@ -44,7 +44,12 @@ _Group = tuple[Router, list[BatchRequest]]
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
-    requests, bad = read_requests(arguments.file)
+    *names, file = arguments.words
+    if len(names) > 1 or (names and arguments.model):
+        raise ServeError("a batch is one file, and is run on one model at the most")
+    if names:
+        config = with_model(config, names[0])
+    requests, bad = read_requests(file)
     groups = _by_model(requests, bad, config)
     expected = {}
     for router, members in groups:
@@ -52,7 +57,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         answered_with = provenance(entry, router.config)
         for request in members:
             expected[request.custom_id] = Expected(request.result_id(entry.id), answered_with)
-    output = arguments.output or _default_output(arguments.file)
+    output = arguments.output or _default_output(file)
     # The progress bar stands in for the access log.
     logging.getLogger(traffic.__name__).setLevel(logging.WARNING)
     with open_results(output, expected) as results:

@@ -1,4 +1,4 @@
-"""`mlxserve transcribe`: turn recordings, or live audio on standard input, into text."""
+"""Transcribes each recording, or standard input, and prints or writes the result."""
 
 import argparse
 import asyncio
@@ -14,7 +14,8 @@ from rich.progress import Progress as Bar
 
 from mlxserve.api.dialects.openai.audio import AudioBody, audio_source
 from mlxserve.api.dialects.openai.transcripts import TranscriptBuilder
-from mlxserve.cli.resolve import own_router
+from mlxserve.cli.local_server import own_router
+from mlxserve.cli.resolve import split_model
 from mlxserve.cli.terminal import note
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol.errors import ServeError
@@ -45,16 +46,18 @@ _SUFFIXES = {"text": "txt", "verbose_json": "json"}
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
+    *first, last = arguments.words
+    config, files = split_model(first, config, "speech")
+    arguments.files = [*files, last]
     fields = {
         "language": arguments.language,
         "languages": arguments.languages.split(",") if arguments.languages else [],
         "keywords": arguments.keyword or [],
         "track": arguments.track,
         "prompt": arguments.prompt,
-        # Only the flag: a temperature in the settings file is meant for chat models.
-        "temperature": arguments.temperature if arguments.temp is None else arguments.temp,
+        "temperature": arguments.temp,
         "response_format": arguments.format,
-        "timestamp_granularities": ["word"] * arguments.words,
+        "timestamp_granularities": ["word"] * arguments.time_words,
     }
     live = "-" in arguments.files
     if live and (arguments.files[1:] or arguments.format != "text" or arguments.output_dir):
@@ -62,7 +65,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     try:
         options = replace(AudioBody.of(fields).options(arguments.translate), live=live)
         targets = _targets(arguments)
-        asyncio.run(_run(*own_router(config), options, targets, arguments))
+        asyncio.run(_run(*own_router(config, "speech"), options, targets, arguments))
     except ServeError as error:
         raise ServeError(error.naming(_FLAGS.get(error.field or ""))) from error
 

@@ -1,4 +1,4 @@
-"""`mlxserve speak`: turn text into speech, and play it or write it to a file."""
+"""Speaks the text, into a file or through the default output device."""
 
 import argparse
 import asyncio
@@ -13,8 +13,9 @@ import msgspec
 
 from mlxserve.api.dialects.openai.synthesis import SpeechBody
 from mlxserve.api.server.decoding import decode
-from mlxserve.cli.player import Player
-from mlxserve.cli.resolve import own_router, resolve_model
+from mlxserve.cli.commands.speak.player import Player
+from mlxserve.cli.local_server import own_router
+from mlxserve.cli.resolve import choose_model, split_model
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.checkpoint.voices import read_voices
 from mlxserve.media.encoder import AudioEncoder
@@ -32,8 +33,9 @@ _SUFFIXES[".ogg"] = "opus"
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
+    config, arguments.words = split_model(arguments.words, config, "tts")
     if arguments.list_voices:
-        entry = resolve_model(config.settings())
+        entry = choose_model(config, "tts")
         require(entry, "tts")
         print(*read_voices(entry.path).names, sep="\n")
         return
@@ -42,7 +44,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         fields = {name: getattr(arguments, name) for name in _FLAGS} | {"input": _text(arguments)}
         body = decode(msgspec.json.encode(fields), SpeechBody)
         with _opened(arguments.output) if arguments.output else _played() as file:
-            asyncio.run(_run(*own_router(config), body, AudioEncoder(file, audio_format)))
+            asyncio.run(_run(*own_router(config, "tts"), body, AudioEncoder(file, audio_format)))
     except ServeError as error:
         named = f"--{error.field}" if error.field in _FLAGS else "the text"
         raise ServeError(error.naming(named if error.field else None)) from error

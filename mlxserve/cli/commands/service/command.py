@@ -1,4 +1,4 @@
-"""`mlxserve service`: manage a server that starts at login, and restarts if it exits."""
+"""Installs, controls and describes the launchd agent."""
 
 import argparse
 import contextlib
@@ -10,8 +10,9 @@ from typing import Any
 
 import mlxserve
 from mlxserve.cli.address import reachable_url
-from mlxserve.cli.arguments import build_parser, typed_flags
-from mlxserve.cli.launchd import LaunchAgent, is_guarded
+from mlxserve.cli.commands.service.launchd import LaunchAgent, is_guarded
+from mlxserve.cli.flags import typed_flags
+from mlxserve.cli.parser import build_parser
 from mlxserve.cli.terminal import note, one_line, print_json, print_table
 from mlxserve.hub.catalog.catalog import default_folders
 from mlxserve.hub.catalog.resolve import with_draft_folders
@@ -69,12 +70,12 @@ def _install(agent: LaunchAgent, arguments: argparse.Namespace, config: Config) 
     """Check the settings, write the job and start it."""
     from mlxserve.api.server.ports import listen
     from mlxserve.cli import resolve
-    from mlxserve.cli.commands import serve
+    from mlxserve.cli.local_server import check_settings
 
     settings = config.settings()
     # Fail here, in front of the user, on what would fail at every start. Download here too.
     _require_readable_program()
-    serve.check_settings(settings)
+    check_settings(settings)
     if not _holds_port(agent, settings.port):
         listen(settings.host, settings.port).close()
     folders = [Path(folder).expanduser() for folder in settings.models_dir] or default_folders()
@@ -183,5 +184,5 @@ def _status(agent: LaunchAgent, as_json: bool) -> None:
 
 def _settings_of(command: list[str], variables: dict[str, str]) -> Settings:
     """The settings with which the installed job runs."""
-    flags, _ = build_parser().parse_known_args(["serve", *command[1 + len(_SERVE) :]])
+    flags, _ = build_parser(only=["serve"]).parse_known_args(["serve", *command[1 + len(_SERVE) :]])
     return load_config(vars(flags), variables).settings()

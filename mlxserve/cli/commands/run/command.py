@@ -1,4 +1,4 @@
-"""`mlxserve run`: answer one prompt or start a chat."""
+"""Builds a conversation from the flags and standard input, and answers it or starts a chat."""
 
 import argparse
 import asyncio
@@ -13,7 +13,8 @@ from mlxserve.cli.answer import Answer, aside, usage_summary
 from mlxserve.cli.backend import Backend
 from mlxserve.cli.chat.files import attachment, mentioned, piped_attachment
 from mlxserve.cli.conversation import Conversation, user_message
-from mlxserve.cli.resolve import own_router
+from mlxserve.cli.local_server import own_router
+from mlxserve.cli.resolve import names_a_model, with_model
 from mlxserve.cli.served import find_served
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol.errors import ServeError
@@ -24,6 +25,7 @@ _FLAGS = {"temperature": "--temp", "max_tokens": "--max-tokens", "seed": "--seed
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
+    config = _take_words(arguments, config)
     conversation = Conversation.from_arguments(arguments)
     try:
         if arguments.prompt is None and sys.stdin and sys.stdin.isatty():
@@ -36,7 +38,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
             # So that a bad flag is refused before any download.
             conversation.request()
             use = _answer
-        router, entry = own_router(config)
+        router, entry = own_router(config, "chat")
         _attach_mentioned(conversation, arguments, entry)
 
         async def run() -> None:
@@ -47,6 +49,23 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         asyncio.run(run())
     except ServeError as error:
         raise ServeError(conversation.explain(error, _FLAGS)) from error
+
+
+def _take_words(arguments: argparse.Namespace, config: Config) -> Config:
+    """Read `run MODEL PROMPT` as `run -m MODEL -p PROMPT`.
+
+    A single word is always a model, so that a mistyped name is not sent as a prompt.
+    """
+    words = arguments.words
+    if words and arguments.model is None:
+        is_sentence = len(words[0].split()) > 1
+        if not is_sentence or arguments.prompt or names_a_model(words[0], config, "chat"):
+            config, words = with_model(config, words[0]), words[1:]
+    if words:
+        if arguments.prompt is not None:
+            raise ServeError(f"unrecognized arguments: {' '.join(words)}. -p gives the prompt")
+        arguments.prompt = " ".join(words)
+    return config
 
 
 async def _chat(

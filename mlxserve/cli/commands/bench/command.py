@@ -1,4 +1,4 @@
-"""`mlxserve bench`: measure our server, its peers, or a server that is already running."""
+"""Starts the servers to measure, runs the workloads on each in turn, and prints the report."""
 
 import argparse
 import asyncio
@@ -15,9 +15,9 @@ from mlxserve.bench.process import free_port
 from mlxserve.bench.race import race
 from mlxserve.bench.trial import LONG_TOKENS, BenchPlan, Contestant
 from mlxserve.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
-from mlxserve.cli.arguments import typed_flags
-from mlxserve.cli.commands.serve import require_grpc
-from mlxserve.cli.resolve import resolve_model
+from mlxserve.cli.flags import typed_flags
+from mlxserve.cli.local_server import require_grpc
+from mlxserve.cli.resolve import choose_model
 from mlxserve.cli.terminal import one_line, print_json, print_table
 from mlxserve.hub.catalog.drafter_choice import find_drafters
 from mlxserve.hub.catalog.entry import Entry
@@ -39,7 +39,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
             contestants = [Contestant(arguments.url, client, given_pid=arguments.pid)]
         else:
             # Resolved here rather than in the server, so that a download shows its progress.
-            entry = resolve_model(settings)
+            entry = choose_model(config, WORKLOADS[plan.workloads[0]].task)
             title = entry.id
             plan = _plan(arguments, entry.task)
             require(entry, WORKLOADS[plan.workloads[0]].task)

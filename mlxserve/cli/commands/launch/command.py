@@ -1,4 +1,4 @@
-"""`mlxserve launch`: run a coding agent, with a server that lasts as long as it does.
+"""Starts a server, and runs the agent against it until the agent exits.
 
 The agent is configured through its environment and arguments, so none of its files changes.
 """
@@ -18,8 +18,8 @@ from collections.abc import Iterator
 from mlxserve.api.server.ports import listen
 from mlxserve.api.server.server import HTTPServer
 from mlxserve.cli.address import url
-from mlxserve.cli.commands.serve import router_for
-from mlxserve.cli.resolve import resolve_model
+from mlxserve.cli.local_server import router_for
+from mlxserve.cli.resolve import choose_model
 from mlxserve.protocol.errors import ServeError
 from mlxserve.router.router import Router
 from mlxserve.router.tasks.gate import require
@@ -38,10 +38,11 @@ _CLAUDE_MODELS = (
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
-    agent, settings = arguments.agent, config.settings()
-    if (program := shutil.which(agent)) is None:
+    agent = arguments.agent
+    program = shutil.which(agent)
+    if program is None:
         raise ServeError(f"`{agent}` is not on the PATH: `npm install -g {_PACKAGES[agent]}`")
-    entry = resolve_model(settings)
+    entry = choose_model(config, "chat")
     require(entry, "chat")
     router = router_for(config, entry)
     with listen("127.0.0.1", 0) as listener:
