@@ -66,7 +66,8 @@ def model_name(config: Config, task: TaskName | None) -> str:
     names = [
         entry.id
         for entry in scan_served(config).entries
-        if task in (None, entry.task) and not (entry.fault or entry.unsupported)
+        if task in (None, entry.task)
+        and not (entry.checkpoint.fault or entry.checkpoint.unsupported)
     ]
     if not names:
         raise ServeError(

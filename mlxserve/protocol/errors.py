@@ -2,9 +2,8 @@
 
 import signal
 from collections.abc import Mapping
+from dataclasses import dataclass
 from enum import StrEnum
-
-from msgspec import Struct
 
 _WRAPPERS = 8
 
@@ -29,7 +28,9 @@ class Fault(StrEnum):
     INTERNAL = "internal_error"
 
 
-class Wording(Struct, frozen=True):
+# Not a msgspec Struct, since `mlxserve --help` imports this module and must stay quick.
+@dataclass(frozen=True)
+class Wording:
     """A message in parts, so that a command or the page can call its subject by another name.
 
     Where the API says `` `input` is empty``, `mlxserve speak` says "the text is empty".
