@@ -1,6 +1,6 @@
 """How a family marks its reasoning and its tool calls. The parser and the grammar share these.
 
-The formats here are described by hand. Others are derived from a chat template, in `detect/`.
+The common formats are written out here. Others are derived from a chat template, in `detect/`.
 
 A format has lenient patterns for parsing, which accept what models really write. It also has one
 canonical spelling, for grammars and for templates that cannot write a call.
@@ -40,11 +40,11 @@ class ReasoningFormat:
 
     opener: str
     closer: str
-    # Harmony's replies are a series of messages. This is written between the closer and the next,
+    # Where a reply is a series of messages, as Harmony's is: what is written between two of them.
     separator: str = ""
-    # this before the answer,
+    # The header of the answer's message.
     answer: str = ""
-    # and these patterns match the headers that are dropped.
+    # Patterns for the messages' headers, which are dropped.
     headers: tuple[str, ...] = ()
     # A reply with no reasoning starts with the closer alone.
     lone_closer: bool = False
@@ -172,11 +172,18 @@ class Format:
     def marker(self) -> str:
         """What marks a call's start: the opener's first tag, or its words. It may be empty."""
         found = TAG.search(self.opener)
-        return found[0] if found else self.opener if self.opener[:1].isalpha() else ""
+        if found:
+            return found[0]
+        if self.opener[:1].isalpha():
+            return self.opener
+        return ""
 
     @property
     def example_markup(self) -> tuple[str, str] | None:
-        """How a call starts and ends where a string with no escapes quotes it, if one can."""
+        """How a call starts and ends when another call's argument quotes it as an example.
+
+        None if the format escapes its strings, so that an example cannot be taken for markup.
+        """
         if self.pairs is None or self.pairs.escapes:
             return None
         lead, _, rest = (self.opener + self.name_template).rpartition(NAME)
@@ -193,14 +200,15 @@ class Format:
         """Write (name, arguments) calls in the canonical spelling."""
         written = []
         for number, (name, arguments) in enumerate(calls):
-            lead = (self.separator or "\n" + self.opener) if number else self.opener
-            written += [
-                _filled(lead + self.name_template, name, number),
-                self.pairs.write(arguments.items())
-                if self.pairs
-                else json.dumps(arguments, ensure_ascii=False),
-                _filled(self.closer, name, number),
-            ]
+            lead = self.opener
+            if number > 0:
+                lead = self.separator or "\n" + self.opener
+            written.append(_filled(lead + self.name_template, name, number))
+            if self.pairs:
+                written.append(self.pairs.write(arguments.items()))
+            else:
+                written.append(json.dumps(arguments, ensure_ascii=False))
+            written.append(_filled(self.closer, name, number))
         return "".join(written) + self.terminator
 
 

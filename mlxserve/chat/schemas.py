@@ -44,7 +44,9 @@ def transformed(
     def inner(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(inner, value))
-        return transformed(value, change) if isinstance(value, dict) else value
+        if isinstance(value, dict):
+            return transformed(value, change)
+        return value
 
     copy = dict(schema)
     for keyword, value in schema.items():
@@ -73,7 +75,9 @@ def types(schema: Any, root: dict[str, Any]) -> set[str]:
     named = {
         name for alternative in _alternatives(schema, root) for name in _declared_types(alternative)
     }
-    return named | {"integer"} if "number" in named else named
+    if "number" in named:
+        named.add("integer")
+    return named
 
 
 def resolved(schema: Any, root: dict[str, Any]) -> Any:
@@ -84,12 +88,10 @@ def resolved(schema: Any, root: dict[str, Any]) -> Any:
 
 def container(schema: Any, root: dict[str, Any]) -> dict[str, Any]:
     """The alternative of a schema that describes an object's or an array's members, if any."""
-    described = (
-        alternative
-        for alternative in _alternatives(schema, root)
-        if alternative.keys() & {"properties", "items"}
-    )
-    return next(described, {})
+    for alternative in _alternatives(schema, root):
+        if alternative.keys() & {"properties", "items"}:
+            return alternative
+    return {}
 
 
 class RawText(NamedTuple):
@@ -109,19 +111,23 @@ def raw_text(schema: Any, root: dict[str, Any], strict: bool) -> RawText | None:
     unchecked = sorted(keywords - {"type", "enum", "const"})
     if allowed - {"null"} != {"string"} or (strict and unchecked):
         return None
-    listed = [
-        _values(alternative)
-        for alternative in alternatives
-        if "string" in _declared_types(alternative)
-    ]
-    nullable = any(
-        "null" in _declared_types(alternative) and None in (_values(alternative) or [None])
-        for alternative in alternatives
-    )
-    if any(values is None for values in listed):
-        return RawText(None, nullable, unchecked)
-    choices = [value for values in listed for value in values or [] if isinstance(value, str)]
-    return RawText(choices, nullable, unchecked) if choices else None
+    nullable = any(map(_allows_null, alternatives))
+    choices = []
+    for alternative in alternatives:
+        if "string" not in _declared_types(alternative):
+            continue
+        values = _values(alternative)
+        if values is None:
+            return RawText(None, nullable, unchecked)
+        choices += [value for value in values if isinstance(value, str)]
+    if not choices:
+        return None
+    return RawText(choices, nullable, unchecked)
+
+
+def _allows_null(alternative: dict[str, Any]) -> bool:
+    values = _values(alternative)
+    return "null" in _declared_types(alternative) and (not values or None in values)
 
 
 def _alternatives(schema: Any, root: dict[str, Any], depth: int = 0) -> list[dict[str, Any]]:
@@ -134,8 +140,10 @@ def _alternatives(schema: Any, root: dict[str, Any], depth: int = 0) -> list[dic
         for step in str(schema["$ref"]).split("/")[1:]:
             target = target.get(step) if isinstance(target, dict) else None
         return _alternatives(target, root, depth + 1)
-    options = schema[min(keywords)] if keywords in ({"anyOf"}, {"oneOf"}, {"allOf"}) else None
-    if not isinstance(options, list) or ("allOf" in keywords and len(options) > 1):
+    if keywords not in ({"anyOf"}, {"oneOf"}, {"allOf"}):
+        return [schema]
+    options = schema[keywords.pop()]
+    if not isinstance(options, list) or ("allOf" in schema and len(options) > 1):
         return [schema]
     return [
         alternative for option in options for alternative in _alternatives(option, root, depth + 1)
@@ -143,13 +151,19 @@ def _alternatives(schema: Any, root: dict[str, Any], depth: int = 0) -> list[dic
 
 
 def _declared_types(alternative: dict[str, Any]) -> set[str]:
-    if stated := alternative.get("type"):
-        return {str(name).lower() for name in (stated if isinstance(stated, list) else [stated])}
-    return set(map(type_of, _values(alternative) or []))
+    stated = alternative.get("type")
+    if not stated:
+        return set(map(type_of, _values(alternative) or []))
+    if isinstance(stated, list):
+        return {str(name).lower() for name in stated}
+    return {str(stated).lower()}
 
 
 def _values(alternative: dict[str, Any]) -> list[Any] | None:
-    listed = [alternative["const"]] if "const" in alternative else alternative.get("enum")
+    """The values that `const` or `enum` lists, if there is either."""
+    if "const" in alternative:
+        return [alternative["const"]]
+    listed = alternative.get("enum")
     return listed if isinstance(listed, list) else None
 
 

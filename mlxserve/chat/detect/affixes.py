@@ -21,5 +21,9 @@ def shared_end(first: str, second: str) -> str:
 
 
 def _shared(first: list[str], second: list[str]) -> list[str]:
-    pairs = list(zip(first, second, strict=False))
-    return first[: next((at for at, (one, other) in enumerate(pairs) if one != other), len(pairs))]
+    shared = []
+    for one, other in zip(first, second, strict=False):
+        if one != other:
+            break
+        shared.append(one)
+    return shared

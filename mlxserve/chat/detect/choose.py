@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from itertools import chain
 
 from mlxserve.chat import schemas
 from mlxserve.chat.detect.derive import derive
@@ -26,12 +25,14 @@ _TOOLS = Tools([Tool("", name, "", _SCHEMA) for name in (FIRST, SECOND)])
 def written_format(replies: TemplateReplies, tokenizer: Tokenizer) -> Format | None:
     """The format of the calls that a template writes, or None if none reads them back.
 
-    One described by hand comes first, since it also knows the mistakes that its models make.
+    Those in `FORMATS` come first, since they also accept the mistakes that their models make.
     """
-    samples: list[tuple[Sequence[Call], str]] = [(_CALLS[:1], replies.calls(_CALLS[:1]))]
-    if not samples[0][1]:
+    single = replies.calls(_CALLS[:1])
+    if not single:
         return None
-    if SECOND in (parallel := replies.calls(_CALLS)):
+    samples = [(_CALLS[:1], single)]
+    parallel = replies.calls(_CALLS)
+    if SECOND in parallel:
         samples.append((_CALLS, parallel))
 
     def candidates() -> Iterator[Format | None]:
@@ -52,10 +53,12 @@ def mentioned_format(prompt: str, tokenizer: Tokenizer) -> Format | None:
     """
     for formats in (FORMATS.values(), library_formats(tokenizer.response_template)):
         marked = [format for format in formats if format.marker]
-        in_prompt = (format for format in marked if format.marker in prompt)
-        in_vocabulary = (format for format in marked if tokenizer.find(format.marker) is not None)
-        if found := next(chain(in_prompt, in_vocabulary), None):
-            return found
+        for format in marked:
+            if format.marker in prompt:
+                return format
+        for format in marked:
+            if tokenizer.find(format.marker) is not None:
+                return format
     return None
 
 

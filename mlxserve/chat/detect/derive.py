@@ -55,6 +55,9 @@ def derive(replies: TemplateReplies) -> Format | None:
         between = before_second.removeprefix(opener + FIRST + rest.removesuffix(ending))
         closer = shared_start(between, ending).rstrip()
         separator = between.removeprefix(closer)
+        if opener.strip() and separator.strip() == opener.strip():
+            # Each call has its own opener, with nothing else between them.
+            separator = ""
     spelling = Format(
         head="",
         tails=(),
@@ -62,37 +65,41 @@ def derive(replies: TemplateReplies) -> Format | None:
         name_template=NAME + after_name.replace(FIRST, NAME),
         closer=closer.replace(FIRST, NAME),
         pairs=pairs,
-        separator="" if separator.strip() == opener.strip() != "" else separator,
+        separator=separator,
         terminator=ending.removeprefix(closer),
         single=not parallel,
     )
     return with_patterns(spelling, replies.thinking, replies.answer)
 
 
-def _derive_pairs(replies: TemplateReplies, one: str) -> tuple[str, KeyValueSyntax, str] | None:
+def _derive_pairs(
+    replies: TemplateReplies, with_one_pair: str
+) -> tuple[str, KeyValueSyntax, str] | None:
     """From what follows the name in a call with one argument, the syntax of key-value pairs.
 
     It is returned between the text that comes before the pairs and the text that comes after.
     """
-    none, two = (
-        _written(replies, (FIRST, arguments)).partition(FIRST)[2]
-        for arguments in ({}, {KEY: VALUE, _SECOND_KEY: VALUE})
-    )
-    to_key, _, rest = one.partition(KEY)
+    with_no_pair = _after_name(replies, {})
+    with_two_pairs = _after_name(replies, {KEY: VALUE, _SECOND_KEY: VALUE})
+    to_key, _, rest = with_one_pair.partition(KEY)
     to_value, has_value, from_value = rest.partition(VALUE)
-    if not has_value or not none or _SECOND_KEY not in two:
+    if not has_value or not with_no_pair or _SECOND_KEY not in with_two_pairs:
         return None
-    after_name = shared_start(none, to_key)
-    ending = none.removeprefix(after_name).lstrip()
+    after_name = shared_start(with_no_pair, to_key)
+    ending = with_no_pair.removeprefix(after_name).lstrip()
     before_key = to_key.removeprefix(after_name)
     after = from_value.removesuffix(ending)
-    if KEY + ">" in after and after_name.endswith(prefix := after.partition(KEY + ">")[2]):
+    _, closes_with_key, prefix = after.partition(KEY + ">")
+    if closes_with_key and after_name.endswith(prefix):
         # Every tag has this prefix, so it belongs to the one that follows it.
         after_name, after = after_name.removesuffix(prefix), after.removesuffix(prefix)
         before_key, ending = prefix + before_key, prefix + ending
-    between = two.partition(VALUE)[2].partition(_SECOND_KEY)[0]
+    between = with_two_pairs.partition(VALUE)[2].partition(_SECOND_KEY)[0]
     separator = between.removesuffix(before_key).removeprefix(after)
+    if not separator.strip():
+        separator = ""
 
+    # What comes before a string and not before a number is a quote, or the label of its type.
     to_number = _to_value(replies, _NUMERAL).partition(str(_NUMERAL))[0]
     quote = to_value.removeprefix(to_number) if to_value.startswith(to_number) else ""
     kinds: tuple[tuple[str, str], ...] = ()
@@ -104,7 +111,7 @@ def _derive_pairs(replies: TemplateReplies, one: str) -> tuple[str, KeyValueSynt
         before=before_key + NAME + to_value,
         after=_loose_end(after.replace(KEY, NAME)),
         quote=quote,
-        separator=separator if separator.strip() else "",
+        separator=separator,
         in_alphabetical_order=_is_sorted(replies),
         kinds=kinds,
         cdata="<![CDATA[" in _to_value(replies, "<&\n"),
@@ -139,6 +146,11 @@ def _is_sorted(replies: TemplateReplies) -> bool:
     return text.find(KEY) < text.find(_SECOND_KEY)
 
 
+def _after_name(replies: TemplateReplies, arguments: dict[str, Any]) -> str:
+    """What follows the tool's name in a call with these arguments."""
+    return _written(replies, (FIRST, arguments)).partition(FIRST)[2]
+
+
 def _to_value(replies: TemplateReplies, value: Any) -> str:
     """What follows the key in a call whose one argument has this value."""
     return _written(replies, (FIRST, {KEY: value})).partition(KEY)[2]
@@ -147,7 +159,9 @@ def _to_value(replies: TemplateReplies, value: Any) -> str:
 def _loose_end(text: str) -> str:
     """Make the line breaks after a tag optional. Their number often depends on what follows."""
     stripped = text.rstrip("\n")
-    return stripped + OPTIONAL_NEWLINE if stripped and stripped != text else text
+    if not stripped or stripped == text:
+        return text
+    return stripped + OPTIONAL_NEWLINE
 
 
 def _written(replies: TemplateReplies, *calls: Call) -> str:

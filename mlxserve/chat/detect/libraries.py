@@ -24,8 +24,10 @@ def library_formats(response_template: dict[str, Any] | None) -> Iterator[Format
 
     A library is imported only when its turn comes.
     """
-    if response_template and (own := _checkpoint_format(response_template)):
-        yield own
+    if response_template:
+        described = _checkpoint_format(response_template)
+        if described:
+            yield described
     for package in _PACKAGES:
         for found in pkgutil.iter_modules(importlib.import_module(package).__path__):
             parser = importlib.import_module(f"{package}.{found.name}")
@@ -53,7 +55,8 @@ def _checkpoint_format(template: dict[str, Any]) -> Format | None:
 
 def _delimiters(field: dict[str, Any], side: str) -> list[str]:
     """A field's literal delimiter on one side, or the tags in its pattern."""
-    if literal := field.get(side):
+    literal = field.get(side)
+    if literal:
         return [literal if isinstance(literal, str) else literal[0]]
     pattern = re.sub(r"\(\?P<\w+>", "(", field[f"{side}_pattern"])
     return TAG.findall(re.sub(r"\\(\W)", r"\1", pattern))

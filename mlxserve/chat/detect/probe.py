@@ -48,7 +48,9 @@ class TemplateProbe:
     def no_tools(self) -> list[Json] | None:
         """The value of `tools` when there are none. A template made for tools may need a list."""
         question = [{"role": "user", "content": ASKED}]
-        return [] if not self._render(question, None) and self._render(question, []) else None
+        if not self._render(question, None) and self._render(question, []):
+            return []
+        return None
 
     @cached_property
     def needs_content_parts(self) -> bool:
@@ -56,11 +58,9 @@ class TemplateProbe:
 
         Given a string, such a template loops over its characters and writes none of them.
         """
-        plain, listed = (
-            ASKED in self.render([{"role": "user", "content": content}])
-            for content in (ASKED, [text_part(ASKED)])
-        )
-        return listed and not plain
+        with_string = self.render([{"role": "user", "content": ASKED}])
+        with_parts = self.render([{"role": "user", "content": [text_part(ASKED)]}])
+        return ASKED in with_parts and ASKED not in with_string
 
     @cached_property
     def wants_argument_text(self) -> bool:
@@ -83,27 +83,24 @@ class TemplateProbe:
     @cached_property
     def reasoning_key(self) -> str:
         """The message key that it reads earlier reasoning from."""
-
-        def shown(key: str) -> bool:
-            return REASONED in self.render(self.exchange(extra={key: REASONED}), TOOLS)
-
-        return next(
-            filter(shown, ("reasoning_content", "thinking", "reasoning")), "reasoning_content"
-        )
+        for key in ("reasoning_content", "thinking", "reasoning"):
+            if REASONED in self.render(self.exchange(extra={key: REASONED}), TOOLS):
+                return key
+        return "reasoning_content"
 
     def message(self, role: str, text: str) -> Json:
-        return {"role": role, "content": [text_part(text)] if self.needs_content_parts else text}
+        if self.needs_content_parts:
+            return {"role": role, "content": [text_part(text)]}
+        return {"role": role, "content": text}
 
     def exchange(self, calls: Sequence[Call] = (CALL,), extra: Json | None = None) -> list[Json]:
         """A question, a message with these calls and `extra` keys, and the calls' results."""
-        identified = [
-            (
-                id_with_name(name, number) if self.wants_name_in_id else f"{ID_STEM}{number}",
-                name,
-                self._arguments(arguments),
-            )
-            for number, (name, arguments) in enumerate(calls)
-        ]
+        identified = []
+        for number, (name, arguments) in enumerate(calls):
+            call_id = f"{ID_STEM}{number}"
+            if self.wants_name_in_id:
+                call_id = id_with_name(name, number)
+            identified.append((call_id, name, self._arguments(arguments)))
         question, calling, *results = self._exchange(identified)
         return [question, calling | (extra or {}), *results]
 
@@ -113,13 +110,17 @@ class TemplateProbe:
 
     def _render(self, messages: list[Json], tools: list[Json] | None, **options: Any) -> str:
         apply = self.tokenizer.apply_template
+        if apply is None:
+            return ""
         try:
-            return apply(messages, tools=tools, tokenize=False, **options) if apply else ""
+            return apply(messages, tools=tools, tokenize=False, **options)
         except Exception:
             return ""
 
     def _arguments(self, arguments: Json) -> Json | str:
-        return json.dumps(arguments, ensure_ascii=False) if self.wants_argument_text else arguments
+        if self.wants_argument_text:
+            return json.dumps(arguments, ensure_ascii=False)
+        return arguments
 
     def _exchange(self, calls: list[tuple[str, str, Json | str]]) -> list[Json]:
         results = [

@@ -47,27 +47,30 @@ class TemplateReplies:
         if tags is None or tags.headers:
             return tags
         opener, separator = "".join(self._answer_openers[:1]), ""
-        between = self._reasoned.partition(REASONED)[2].partition(ANSWERED)[0]
+        between = self._reasoned_turn.partition(REASONED)[2].partition(ANSWERED)[0]
         if opener and tags.closer in between:
             # The reply may be a series of messages, as Harmony's is.
             separator = between.partition(tags.closer)[2].removesuffix(opener).strip()
-        headers = (tags.closer, *(separator + opener for opener in self._answer_openers))
-        is_free = tags.opener not in self._prompt and tags.closer not in self._prompt
+        headers = []
+        if separator:
+            headers = [tags.closer, *(separator + opener for opener in self._answer_openers)]
+        in_prompt = tags.opener in self._generation_prompt or tags.closer in self._generation_prompt
         return replace(
             tags,
             answer=opener,
             separator=separator,
-            headers=tuple(map(escape, headers)) if separator else (),
-            lone_closer=is_free and self._plain.lstrip().startswith(tags.closer),
+            headers=tuple(map(escape, headers)),
+            lone_closer=not in_prompt and self._plain_turn.lstrip().startswith(tags.closer),
         )
 
     @cached_property
     def answer(self) -> AnswerFormat:
         closer = self._answer_ending[0].strip()
-        after_text = shared_start(closer, self._spoken_call.partition(ANSWERED)[2].lstrip())
+        after_text = shared_start(closer, self._text_and_call_turn.partition(ANSWERED)[2].lstrip())
         closers = [text for text in (closer, after_text) if self._leading_marker(text)]
-        spelled_out = not any(map(self._is_token, self._answer_ends))
-        end = self._answer_ends[0] if self._answer_ends and spelled_out else ""
+        end = ""
+        if self._answer_ends and not any(map(self._is_token, self._answer_ends)):
+            end = self._answer_ends[0]
         return AnswerFormat(self._answer_openers, tuple(dict.fromkeys(closers)), end)
 
     @cached_property
@@ -88,57 +91,83 @@ class TemplateReplies:
         for opener, closer in product(self._answer_openers, self.answer.closers):
             # An empty answer may come first.
             text = text.removeprefix(opener + closer + separator)
-        if (start := text.find(calls[0][0])) < 0:
+        first_name, _ = calls[0]
+        start = text.find(first_name)
+        if start < 0:
             return ""
-        ends = (text.find(end, start) for end in (*self._answer_ends, *self._listed_ends) if end)
-        if places := [place for place in ends if place >= 0]:
-            return text[: min(places)].rstrip()
-        ending = self._plain.partition(ANSWERED)[2]
-        if (shared := shared_end(text, ending)).strip() or not self._leading_marker(ending.strip()):
-            return text.removesuffix(shared).rstrip()
+        return self._without_turn_end(text, start).rstrip()
+
+    def _without_turn_end(self, text: str, start: int) -> str:
+        """Cut a turn of calls before the marker that ends it, which comes after `start`."""
+        markers = [end for end in (*self._answer_ends, *self._listed_ends) if end]
+        places = [text.find(marker, start) for marker in markers if marker in text[start:]]
+        if places:
+            return text[: min(places)]
+        answer_ending = self._plain_turn.partition(ANSWERED)[2]
+        shared = shared_end(text, answer_ending)
+        if shared.strip() or not self._leading_marker(answer_ending.strip()):
+            return text.removesuffix(shared)
         # Calls end their turn with a token of their own.
         *rest, last = atoms(text.rstrip())
-        return ("".join(rest) if TAG.fullmatch(last) else text).rstrip()
+        if TAG.fullmatch(last):
+            return "".join(rest)
+        return text
 
     @cached_property
     def _reasoning_tags(self) -> ReasoningFormat | None:
         """The tags that it writes around reasoning, or else those in its source or vocabulary."""
-        source = self._tokenizer.template_source
-        known = [tags for marker, tags in THINKING.items() if marker in source]
-        if derived := self._derived_tags():
-            written = (tags for tags in THINKING.values() if tags.closer in self._reasoned)
-            whole = self._prompt + self._reasoned
-            return next((tags for tags in written if tags.opener in whole), derived)
-        in_vocabulary = (tags for marker, tags in THINKING.items() if self._is_token(marker))
-        return known[0] if known else next(in_vocabulary, None)
+        derived = self._derived_tags()
+        if derived:
+            # Where the tags are a known family's, its description says more.
+            for tags in THINKING.values():
+                if (
+                    tags.closer in self._reasoned_turn
+                    and tags.opener in self._generation_prompt + self._reasoned_turn
+                ):
+                    return tags
+            return derived
+        for marker, tags in THINKING.items():
+            if marker in self._tokenizer.template_source:
+                return tags
+        for marker, tags in THINKING.items():
+            if self._is_token(marker):
+                return tags
+        return None
 
     def _derived_tags(self) -> ReasoningFormat | None:
-        opener, _, rest = self._reasoned.partition(REASONED)
+        opener, _, rest = self._reasoned_turn.partition(REASONED)
         between, answered, _ = rest.partition(ANSWERED)
-        if not answered or not (closer := self._leading_marker(between.lstrip())):
+        closer = self._leading_marker(between.lstrip())
+        if not answered or not closer:
             return None
         plain = self._after_question([self._question, self._answer]).partition(ANSWERED)[0]
         if not opener.strip():
             # The generation prompt has opened the reasoning.
-            shared = shared_start(self._prompt, self._reasoned_after_question)
-            unshared = self._prompt.removeprefix(shared).strip()
+            shared = shared_start(self._generation_prompt, self._reasoned_after_question)
+            unshared = self._generation_prompt.removeprefix(shared).strip()
             last_tag = "".join(TAG.findall(shared)[-1:])
             opener = unshared if unshared and closer not in unshared else last_tag
         opener = opener.strip("\n")
         opens_every_turn = opener in plain and closer not in plain
-        return None if opens_every_turn or not opener else ReasoningFormat(opener, closer)
+        if opens_every_turn or not opener:
+            return None
+        return ReasoningFormat(opener, closer)
 
     @cached_property
     def _answer_openers(self) -> tuple[str, ...]:
         """What comes before an answer, and before text beside a call if that differs."""
-        turns = map(self._without_reasoning, (self._plain, self._spoken_call))
-        before = [turn.partition(ANSWERED)[0] if ANSWERED in turn else "" for turn in turns]
-        return tuple(dict.fromkeys(filter(str.strip, before))) if before[0].strip() else ()
+        opener = _before(ANSWERED, self._without_reasoning(self._plain_turn))
+        if not opener.strip():
+            return ()
+        beside_call = _before(ANSWERED, self._without_reasoning(self._text_and_call_turn))
+        if beside_call.strip() and beside_call != opener:
+            return opener, beside_call
+        return (opener,)
 
     @cached_property
     def _answer_ending(self) -> tuple[str, str]:
         """What follows the last answer of a conversation: its closer, and the end of the turn."""
-        ending = self._plain.partition(ANSWERED)[2]
+        ending = self._plain_turn.partition(ANSWERED)[2]
         if not self._leading_marker(ending.lstrip()):
             return "", ""
         position = 0
@@ -162,21 +191,30 @@ class TemplateReplies:
 
     @cached_property
     def _inner_markup(self) -> str:
-        reasoned = self._reasoned.rpartition(ANSWERED)[0] if REASONED in self._reasoned else ""
+        """All the markup that it writes in the middle of a reply, joined."""
+        markup = ""
+        if REASONED in self._reasoned_turn:
+            markup += self._reasoned_turn.rpartition(ANSWERED)[0]
         tags = self._reasoning_tags
-        described = tags.opener + tags.closer + tags.separator + tags.answer if tags else ""
-        calling = self._turn(self._probe.exchange()[1]).rpartition(VALUE)[0]
-        after_text = self._spoken_call.partition(ANSWERED)[2]
-        header = shared_start(self._prompt, self._after_question(self._probe.exchange()[:2]))
-        if header in after_text:
-            # The template gives the text and the call a turn each.
-            after_text = ""
-        return reasoned + described + calling + after_text
+        if tags:
+            markup += tags.opener + tags.closer + tags.separator + tags.answer
+        markup += self._turn(self._probe.exchange()[1]).rpartition(VALUE)[0]
+        after_text = self._text_and_call_turn.partition(ANSWERED)[2]
+        header = shared_start(
+            self._generation_prompt, self._after_question(self._probe.exchange()[:2])
+        )
+        # With a header there, the template gives the text and the call a turn each.
+        if header not in after_text:
+            markup += after_text
+        return markup
 
     def _leading_marker(self, text: str) -> str:
         """The added token or the tag that this text starts with, if any."""
+        token = self._tokenizer.leading_added_token(text).strip()
+        if token:
+            return token
         tag = TAG.match(text)
-        return self._tokenizer.leading_added_token(text).strip() or (tag[0] if tag else "")
+        return tag[0] if tag else ""
 
     def _is_token(self, text: str) -> bool:
         return self._tokenizer.find(text) is not None
@@ -190,11 +228,11 @@ class TemplateReplies:
         return turn.lstrip("\n")
 
     @cached_property
-    def _plain(self) -> str:
+    def _plain_turn(self) -> str:
         return self._turn(self._answer)
 
     @cached_property
-    def _reasoned(self) -> str:
+    def _reasoned_turn(self) -> str:
         return self._turn(self._answer | {self._probe.reasoning_key: REASONED})
 
     @cached_property
@@ -203,29 +241,30 @@ class TemplateReplies:
         return self._after_question([self._question, answer])
 
     @cached_property
-    def _spoken_call(self) -> str:
+    def _text_and_call_turn(self) -> str:
         """A turn with text and a call, up to the tool's name."""
         turn = self._turn(self._probe.exchange(extra=self._answer)[1])
-        return turn.partition(FIRST)[0] if FIRST in turn else ""
+        return _before(FIRST, turn)
 
     @cached_property
-    def _prompt(self) -> str:
+    def _generation_prompt(self) -> str:
         return self._after_question([self._question], add_generation_prompt=True)
 
     def _turn(self, message: Json) -> str:
         """The rendering of this reply, from where the model would begin to generate it."""
         text = self._after_question([self._question, message])
-        start = shared_start(self._prompt, text)
-        if start != self._prompt:
-            # The prompt goes its own way, with the start of reasoning or with instructions.
+        start = shared_start(self._generation_prompt, text)
+        if start != self._generation_prompt:
+            # The generation prompt adds something: the start of reasoning, or instructions.
             other = self._after_question([self._question, self._probe.message("assistant", RESULT)])
             header = "".join(other.partition(RESULT)[0].rpartition(self._prompt_end)[:2])
-            start = max(start, header if text.startswith(header) else "", key=len)
+            if text.startswith(header) and len(header) > len(start):
+                start = header
         return text.removeprefix(start)
 
     @property
     def _prompt_end(self) -> str:
-        return "".join(atoms(self._prompt.rstrip())[-1:]) or RESULT
+        return "".join(atoms(self._generation_prompt.rstrip())[-1:]) or RESULT
 
     def _after_question(self, messages: list[Json], **options: bool) -> str:
         text = self._probe.render(messages, self._tools, enable_thinking=True, **options)
@@ -234,3 +273,9 @@ class TemplateReplies:
     @cached_property
     def _tools(self) -> list[Json] | None:
         return TOOLS if self._probe.render([self._question], TOOLS) else None
+
+
+def _before(word: str, text: str) -> str:
+    """The text before this word, or nothing if the word is not in it."""
+    before, found, _ = text.partition(word)
+    return before if found else ""

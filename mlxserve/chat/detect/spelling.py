@@ -31,35 +31,58 @@ _CLOSING_PIECE = re.compile(r"<[^<>]*>|\w+|\S")
 
 def with_patterns(format: Format, thinking: ReasoningFormat | None, answer: AnswerFormat) -> Format:
     """Complete a format that has only its spelling, given the markup of the rest of a reply."""
-    pairs, start = format.pairs, format.opener + format.name_template
-    if pairs is None:
-        arguments = r"\s*(?P<next>\{)"
-    elif start.rstrip(OPTIONAL_NEWLINE).endswith(NAME):
-        # Only what comes next shows that the name is whole.
-        arguments = rf"\s*(?P<next>{_next_pair_or_closer(pairs, format)})"
-    else:
-        arguments = ""
-    # In a series of messages, a call that follows other text starts one of its own.
-    new_message = (thinking.separator if thinking else "") if format.opener else format.separator
-    lead = rf"({escape(new_message)}\s*)?" if new_message else ""
-    later = _pattern(format.separator + format.name_template)
-    if (inner := format.name_template.rfind("<", 0, format.name_template.rfind(NAME))) > 0:
-        # Where the name is written twice, a later call may have only the inner tag.
-        later = f"({later}|{_pattern(format.name_template[inner:])})"
+    start = format.opener + format.name_template
     tags = TAG.findall(start)
-    reserved = _reserved(format.opener, answer) if format.marker else "".join(tags[-1:])
+    reserved = "".join(tags[-1:])
+    if format.marker:
+        reserved = _reserved(format.opener, answer)
+    pairs = None
+    if format.pairs:
+        pairs = _pairs_with_patterns(format.pairs, format)
     return replace(
         format,
-        head=lead + _pattern(start) + arguments,
-        next_head=rf"\s*{later}{arguments}" if format.separator else "",
+        head=_new_message(format, thinking) + _pattern(start) + _arguments_start(format),
+        next_head=_next_head(format),
         tails=_tails(format.closer),
         last_tails=_tails(format.terminator),
-        pairs=pairs and _pairs_with_patterns(pairs, format),
+        pairs=pairs,
         reserved=(reserved,) if reserved else (),
         bare=not (tags or format.marker),
         fallback=_json_fallback(format),
         parse_fallback=lambda body, _: json.loads(body, strict=False),
     )
+
+
+def _new_message(format: Format, thinking: ReasoningFormat | None) -> str:
+    """The pattern of the optional header before a call, where a reply is a series of messages."""
+    header = ""
+    if not format.opener:
+        header = format.separator
+    elif thinking:
+        header = thinking.separator
+    return rf"({escape(header)}\s*)?" if header else ""
+
+
+def _arguments_start(format: Format) -> str:
+    """The pattern that looks ahead from a call's head to its arguments."""
+    if format.pairs is None:
+        return r"\s*(?P<next>\{)"
+    if (format.opener + format.name_template).rstrip(OPTIONAL_NEWLINE).endswith(NAME):
+        # Only what comes next shows that the name is whole.
+        return rf"\s*(?P<next>{_next_pair_or_closer(format.pairs, format)})"
+    return ""
+
+
+def _next_head(format: Format) -> str:
+    """The pattern of a later call's head, if that differs from the first's."""
+    if not format.separator:
+        return ""
+    head = _pattern(format.separator + format.name_template)
+    inner_tag = format.name_template.rfind("<", 0, format.name_template.rfind(NAME))
+    if inner_tag > 0:
+        # Where the name is written twice, a later call may have only the inner tag.
+        head = f"({head}|{_pattern(format.name_template[inner_tag:])})"
+    return rf"\s*{head}{_arguments_start(format)}"
 
 
 def _reserved(opener: str, answer: AnswerFormat) -> str:
@@ -75,7 +98,8 @@ def _pairs_with_patterns(pairs: KeyValueSyntax, format: Format) -> KeyValueSynta
     if pairs.quote:
         return replace(pairs, opening=opening)
     # White space next to a value is layout only if the template writes it.
-    if (space := pairs.before[-1]).isspace():
+    space = pairs.before[-1]
+    if space.isspace():
         opening += rf"({space}|(?P<next>[^{space}]))"
     closing = _pattern(pairs.after)
     if pairs.after[:1].isspace():

@@ -39,16 +39,26 @@ def read_literal(
     Whatever mistakes the model makes, what is emitted is valid JSON.
     """
     yield from scanner.run(r"\s")
-    if bracket := (yield from scanner.take(r"[{\[(]")):
+    bracket = yield from scanner.take(r"[{\[(]")
+    if bracket:
         if depth < _MAX_DEPTH:
             yield from _read_container(scanner, emit, bracket[0], examples, raw_quote, depth + 1)
         else:
             emit("null")
-    elif quote := (yield from scanner.take(_quotes(raw_quote))):
+        return
+    quote = yield from scanner.take(_quotes(raw_quote))
+    if quote:
         yield from _read_string(scanner, emit, quote[0], examples)
-    else:
-        word = (yield from scanner.run(r'[^,{}\[\])<"\n]')).strip()
-        emit(word if _NUMBER.fullmatch(word) else _KEYWORDS.get(word.lower()) or _json(word))
+        return
+    word = yield from scanner.run(r'[^,{}\[\])<"\n]')
+    emit(_word_as_json(word.strip()))
+
+
+def _word_as_json(word: str) -> str:
+    """An unquoted word as a number or a keyword, or else as a string."""
+    if _NUMBER.fullmatch(word):
+        return word
+    return _KEYWORDS.get(word.lower()) or _json(word)
 
 
 def _quotes(raw_quote: str) -> str:
@@ -63,24 +73,36 @@ def _read_container(
     raw_quote: str,
     depth: int,
 ) -> Waiting[None]:
-    emit("{" if bracket == "{" else "[")
-    separator, quotes = "", _quotes(raw_quote)
+    is_object = bracket == "{"
+    opener, closer = "{}" if is_object else "[]"
+    quotes = _quotes(raw_quote)
+    emit(opener)
+    separator = ""
     while True:
         yield from scanner.run(r"[\s,]")
-        # Markup here means that the model left the bracket open.
-        if (yield from scanner.take(r"[}\])]")) or not (yield from scanner.peek(f"[^<]|{quotes}")):
+        if (yield from scanner.take(r"[}\])]")):
+            break
+        if not (yield from scanner.peek(f"[^<]|{quotes}")):
+            # Markup here means that the model left the bracket open.
             break
         emit(separator)
         separator = ", "
-        if bracket == "{":
-            if quote := (yield from scanner.take(quotes)):
-                yield from _read_string(scanner, emit, quote[0], None)
-            else:
-                emit(_json((yield from scanner.run(r'[^:,{}\[\]<"]')).strip()))
-            yield from scanner.run(r"[\s:]")
-            emit(": ")
+        if is_object:
+            yield from _read_key(scanner, emit, quotes)
         yield from read_literal(scanner, emit, examples, raw_quote, depth)
-    emit("}" if bracket == "{" else "]")
+    emit(closer)
+
+
+def _read_key(scanner: Scanner, emit: Emit, quotes: str) -> Waiting[None]:
+    """Read an object's key, with or without quotes, and its colon."""
+    quote = yield from scanner.take(quotes)
+    if quote:
+        yield from _read_string(scanner, emit, quote[0], None)
+    else:
+        key = yield from scanner.run(r'[^:,{}\[\]<"]')
+        emit(_json(key.strip()))
+    yield from scanner.run(r"[\s:]")
+    emit(": ")
 
 
 def _read_string(
@@ -88,8 +110,9 @@ def _read_string(
 ) -> Waiting[None]:
     patterns = [escape(quote)]
     if quote in "\"'":
-        tripled = yield from scanner.take(quote * 2)
-        patterns = [quote * (3 if tripled else 1), _ESCAPE]
+        is_tripled = yield from scanner.take(quote * 2)
+        closer = quote * 3 if is_tripled else quote
+        patterns = [closer, _ESCAPE]
         # An example's own quotes are escaped here.
         examples = None
     emit('"')
@@ -99,6 +122,7 @@ def _read_string(
         match = yield from scanner.take(pattern)
         if match is None or pattern != _ESCAPE:
             break
+        # JSON has no escape for a single quote.
         emit("'" if match[1] == "'" else match[0])
     emit('"')
 
@@ -115,7 +139,10 @@ class PairReader:
         pairs = format.pairs
         assert pairs
         self._examples = Examples.of(format, guided)
-        self._scanner, self._emit, self._pairs, self._guided = scanner, emit, pairs, guided
+        self._scanner = scanner
+        self._emit = emit
+        self._pairs = pairs
+        self._guided = guided
         self._root = schemas.arguments(tool.parameters) if tool else {}
         self._strict = bool(tool and tool.strict)
         self._unclosed = []
@@ -128,62 +155,85 @@ class PairReader:
 
     def _read_members(self, schema: dict[str, Any], is_array: bool, depth: int) -> Waiting[None]:
         scanner, emit, pairs = self._scanner, self._emit, self._pairs
-        emit("[" if is_array else "{")
+        opener, closer = "[]" if is_array else "{}"
+        emit(opener)
         separator = ""
         while opening := (yield from scanner.take(pairs.opening)):
-            key = opening["key"].strip()
-            emit(separator + ("" if is_array else f"{_json(key)}: "))
+            emit(separator)
             separator = ", "
+            if is_array:
+                member = schema.get("items")
+            else:
+                key = opening["key"].strip()
+                emit(f"{_json(key)}: ")
+                member = schemas.properties(schema).get(key)
             if pairs.quote:
                 yield from read_literal(scanner, emit, self._examples, pairs.quote)
             else:
-                member = schema.get("items") if is_array else schemas.properties(schema).get(key)
                 yield from self._read_unquoted(opening, member, depth)
-        emit("]" if is_array else "}")
+        emit(closer)
 
     def _read_unquoted(self, opening: Match, schema: Any, depth: int) -> Waiting[None]:
         """Read a value, and what closes it."""
         scanner, emit, pairs = self._scanner, self._emit, self._pairs
         closing = pairs.closing.replace(NAME, escape(opening["key"]))
-        ends, starts = [closing, *self._unclosed], "\n<" + pairs.after.lstrip()[:1]
         allowed = self._allowed_types(opening, schema)
-        is_text = allowed - {"null"} == {"string"}
-        may_nest = pairs.item_key and not is_text and depth < _MAX_DEPTH
-        if may_nest and (first := (yield from scanner.peek(pairs.opening))):
-            is_array = first["key"] == pairs.item_key and allowed - {"null"} != {"object"}
+        may_nest = pairs.item_key and not _is_only(allowed, "string") and depth < _MAX_DEPTH
+        nested_pair = None
+        if may_nest:
+            nested_pair = yield from scanner.peek(pairs.opening)
+        if nested_pair:
+            is_array = nested_pair["key"] == pairs.item_key and not _is_only(allowed, "object")
             nested = schemas.container(schema, self._root)
             yield from self._read_members(nested, is_array, depth + 1)
         elif may_nest and allowed & {"array", "object"} and (yield from scanner.peek(closing)):
             emit("[]" if "array" in allowed else "{}")
         elif self._guided and not schemas.raw_text(schema, self._root, self._strict):
+            # The grammar has the model write this value as JSON.
             yield from read_literal(scanner, emit, None)
             yield from scanner.run(r"\s")
         elif "null" in allowed and (yield from scanner.take(f"(null|None){closing}")):
             emit("null")
             return
         else:
-            if pairs.cdata and (yield from scanner.take(r"<!\[CDATA\[")):
-                closing = rf"\]\]>{closing}"
-                ends, starts, is_text = [closing, *ends], starts + "]", True
-            if is_text:
-                emit('"')
-                end = yield from read_raw_text(
-                    scanner, _escaping(emit), starts, ends, self._examples
-                )
-                emit('"')
-            else:
-                pieces: list[str] = []
-                end = yield from read_raw_text(scanner, pieces.append, starts, ends, self._examples)
-                emit(_json(_coerce("".join(pieces), allowed)))
-            closing = end or closing
+            closing = yield from self._read_raw_value(closing, allowed)
         yield from scanner.take(closing)
+
+    def _read_raw_value(self, closing: str, allowed: set[str]) -> Waiting[str]:
+        """Read a value that is plain text. Returns the pattern that ends it."""
+        scanner, emit, pairs = self._scanner, self._emit, self._pairs
+        ends = [closing, *self._unclosed]
+        starts = "\n<" + pairs.after.lstrip()[:1]
+        is_string = _is_only(allowed, "string")
+        if pairs.cdata and (yield from scanner.take(r"<!\[CDATA\[")):
+            closing = rf"\]\]>{closing}"
+            ends.insert(0, closing)
+            starts += "]"
+            is_string = True
+        if is_string:
+            emit('"')
+            end = yield from read_raw_text(scanner, _escaping(emit), starts, ends, self._examples)
+            emit('"')
+        else:
+            # Its type is known only once it is whole, so it is not streamed.
+            pieces: list[str] = []
+            end = yield from read_raw_text(scanner, pieces.append, starts, ends, self._examples)
+            emit(_json(_coerce("".join(pieces), allowed)))
+        return end or closing
 
     def _allowed_types(self, opening: Match, schema: Any) -> set[str]:
         """The types that the schema allows, narrowed by the value's label if it has one."""
         allowed = schemas.types(schema, self._root)
         label = None if self._guided else opening.groupdict().get("kind")
         labelled = {kind for kind, spelled in self._pairs.kinds if spelled == label}
-        return allowed & labelled or allowed or labelled
+        if not allowed:
+            return labelled
+        return (allowed & labelled) or allowed
+
+
+def _is_only(allowed: set[str], kind: str) -> bool:
+    """Whether this is the one type that is allowed, apart from null."""
+    return allowed - {"null"} == {kind}
 
 
 def _coerce(text: str, allowed: set[str]) -> Any:
@@ -198,7 +248,9 @@ def _coerce(text: str, allowed: set[str]) -> Any:
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             return text
     kind = schemas.type_of(value)
-    return text if kind == "string" or ("string" in allowed and kind not in allowed) else value
+    if kind == "string" or ("string" in allowed and kind not in allowed):
+        return text
+    return value
 
 
 def _escaping(emit: Emit) -> Emit:

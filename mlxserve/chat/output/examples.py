@@ -43,12 +43,12 @@ def read_raw_text(
     if found != examples.start:
         return found
     # Only the string's own end shows that the examples were whole, so the text waits for it.
-    held: list[str] = []
+    pending: list[str] = []
     while found == examples.start:
-        yield from scanner.until("<", [examples.end], held.append)
-        found = yield from scanner.until(starts, [*ends, examples.start], held.append)
+        yield from scanner.until("<", [examples.end], pending.append)
+        found = yield from scanner.until(starts, [*ends, examples.start], pending.append)
     if found:
-        emit("".join(held))
+        emit("".join(pending))
         return found
-    scanner.text = "".join(held)
+    scanner.text = "".join(pending)
     return (yield from scanner.until(starts, ends, emit))

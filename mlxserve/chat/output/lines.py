@@ -7,7 +7,8 @@ class LineLimits:
     """Ends a text before a line that is indented too little, or after a late line break."""
 
     def __init__(self, min_indent: int, seconds: float | None) -> None:
-        self._min_indent, self._seconds = min_indent, seconds
+        self._min_indent = min_indent
+        self._seconds = seconds
         self._began: float | None = None
         # The indentation so far, or None after other text. The first line is the prompt's.
         self._indent: int | None = None
@@ -22,7 +23,8 @@ class LineLimits:
         is_late = self._seconds is not None and now - self._began > self._seconds
         for at, character in enumerate(text):
             if character == "\n":
-                self._indent, self.reached = 0, is_late
+                self._indent = 0
+                self.reached = is_late
                 if is_late:
                     return text[: at + 1]
             elif self._indent is not None and character in " \t":

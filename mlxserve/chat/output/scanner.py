@@ -25,7 +25,8 @@ class TruncatedError(Exception):
 @functools.lru_cache(maxsize=256)
 def compiled(pattern: str, ended: bool = False) -> regex.Pattern[str]:
     """Compile a pattern, in which END matches only once the reply has ended."""
-    return regex.compile(pattern.replace(END, r"\Z" if ended else "(?!)"), regex.DOTALL)
+    end = r"\Z" if ended else "(?!)"
+    return regex.compile(pattern.replace(END, end), regex.DOTALL)
 
 
 class Scanner:
@@ -49,8 +50,9 @@ class Scanner:
 
     def take(self, pattern: str) -> Waiting[Match | None]:
         """Match at the start, and consume the match."""
-        if match := (yield from self.peek(pattern)):
-            self.text = self.text[match.start("next") if _has_next(match) else match.end() :]
+        match = yield from self.peek(pattern)
+        if match:
+            self.text = self.text[_consumed_length(match) :]
         return match
 
     def drop(self, pattern: str) -> Waiting[None]:
@@ -73,14 +75,15 @@ class Scanner:
         candidates = compiled(f"[{regex.escape(starts)}]")
         while True:
             found = candidates.search(self.text) if patterns else None
-            self.emit_prefix(found.start() if found else len(self.text), emit)
             if not found:
+                self.emit_prefix(len(self.text), emit)
                 if self.truncated:
                     raise TruncatedError
                 if self.ended:
                     return ""
                 yield
                 continue
+            self.emit_prefix(found.start(), emit)
             for pattern in patterns:
                 if (yield from self.peek(pattern)):
                     return pattern
@@ -95,5 +98,8 @@ class Scanner:
         return compiled(pattern, self.ended and not self.truncated).match(self.text, partial=True)
 
 
-def _has_next(match: Match) -> bool:
-    return match.groupdict().get("next") is not None
+def _consumed_length(match: Match) -> int:
+    """A match is consumed up to its group `next`, if it has one."""
+    if match.groupdict().get("next") is not None:
+        return match.start("next")
+    return match.end()

@@ -12,7 +12,8 @@ class Utf8Decoder:
 
     def feed(self, piece: bytes, final: bool = False) -> str:
         if self._drop_space and piece:
-            piece, self._drop_space = piece.removeprefix(b" "), False
+            piece = piece.removeprefix(b" ")
+            self._drop_space = False
         return self._decoder.decode(piece, final)
 
 
@@ -22,24 +23,30 @@ class StopChecker:
     def __init__(self, stops: list[str], keeps_stop: bool = False) -> None:
         self._keeps_stop = keeps_stop
         self._stops = stops
-        self._held = ""
+        self._pending = ""
         self.found: str | None = None
 
     def feed(self, text: str, final: bool = False) -> str:
         """Return the text that is now safe to send. It sets `found` at a stop string."""
-        text, self._held = self._held + text, ""
+        text, self._pending = self._pending + text, ""
         # The match that ends first wins, so that how the text was split makes no difference.
-        matches = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        matches = []
+        for stop in self._stops:
+            start = text.find(stop)
+            if start >= 0:
+                matches.append((start + len(stop), start))
         if matches:
             end, start = min(matches)
             self.found = text[start:end]
             return text[: end if self._keeps_stop else start]
         safe = len(text) if final else self._first_possible_stop(text)
-        self._held = text[safe:]
+        self._pending = text[safe:]
         return text[:safe]
 
     def _first_possible_stop(self, text: str) -> int:
-        for start in range(len(text) if self._stops else 0):
+        if not self._stops:
+            return len(text)
+        for start in range(len(text)):
             if any(stop.startswith(text[start:]) for stop in self._stops):
                 return start
         return len(text)

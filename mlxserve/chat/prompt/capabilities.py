@@ -132,7 +132,9 @@ class TemplateCapabilities(TemplateProbe):
             self.render([self.message("user", ASKED)], add_generation_prompt=True, thinking=value)
             for value in (True, False)
         )
-        return "thinking" if on and off and on != off else "enable_thinking"
+        if on and off and on != off:
+            return "thinking"
+        return "enable_thinking"
 
     @cached_property
     def efforts(self) -> dict[Effort, str]:
@@ -143,11 +145,14 @@ class TemplateCapabilities(TemplateProbe):
         if self._has_literal("no_think"):
             words["none"] = "no_think"
         named = {level: word for level, word in words.items() if self._has_literal(word)}
-        return named if len(named) > 1 else {"low": "low", "medium": "medium", "high": "high"}
+        if len(named) > 1:
+            return named
+        # It names no levels to choose from, so it gets the usual three.
+        return {"low": "low", "medium": "medium", "high": "high"}
 
     @cached_property
     def format(self) -> Format:
-        """The tool-call format. A model whose own is unknown is told to use Hermes's."""
+        """The tool-call format. If the model's is unknown, it is told to use Hermes's."""
         return self._configured_format or self._native_format or FORMATS["hermes"]
 
     @cached_property
@@ -168,7 +173,9 @@ class TemplateCapabilities(TemplateProbe):
     def _native_format(self) -> Format | None:
         if self.replies.calls([CALL]):
             return written_format(self.replies, self.tokenizer)
-        return mentioned_format(self._listing, self.tokenizer) if LISTED in self._listing else None
+        if LISTED in self._listing:
+            return mentioned_format(self._listing, self.tokenizer)
+        return None
 
     @cached_property
     def _listing(self) -> str:

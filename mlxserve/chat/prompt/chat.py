@@ -58,7 +58,7 @@ class ChatTemplate:
             raise field_error("chat_template_kwargs", f"cannot set `{reserved[0]}`")
         capabilities = self.capabilities
         tools = [tool for tool in prompt.tools.offered if not tool.deferred]
-        finished = prompt.messages[: -1 if prompt.continues else None]
+        finished = prompt.messages[:-1] if prompt.continues else prompt.messages
         if prompt.tools.missing:
             finished = rewrite.with_instruction(finished, "\n".join(prompt.tools.missing))
         fitted = rewrite.fit(finished, tools, capabilities)
@@ -80,27 +80,29 @@ class ChatTemplate:
                 field="messages",
             ) from error
         if prompt.continues:
-            fitted.append(prompt.messages[-1])
-            text += self._before_prefilled_answer(text, fitted[-1]) + flatten(
-                fitted[-1].parts, markers
-            )
-        return text, [
-            part for message in fitted for part in message.parts if isinstance(part, Media)
-        ]
+            begun = prompt.messages[-1]
+            fitted.append(begun)
+            text += self._before_prefilled_answer(text, begun) + flatten(begun.parts, markers)
+        media = [part for message in fitted for part in message.parts if isinstance(part, Media)]
+        return text, media
 
     def markup(self, prompt: ChatPrompt, text: str) -> Markup:
         """The markup to expect in the reply to this rendered prompt."""
-        thinking, end = self.capabilities.thinking, text[-200:].rstrip()
-        closers = (thinking.closer, thinking.answer or thinking.closer) if thinking else ()
-        over = prompt.continues or end.endswith(closers)
+        thinking = self.capabilities.thinking
+        thinking_over = prompt.continues
+        thinking_open = False
+        if thinking and not prompt.continues:
+            end = text[-200:].rstrip()
+            thinking_over = end.endswith((thinking.closer, thinking.answer or thinking.closer))
+            thinking_open = not thinking_over and end.endswith(thinking.opener.strip())
         tools = prompt.tools
         if tools.choice == "required" and not self.capabilities.knows_tools:
             # A model that never learnt to call does not know when to stop, and repeats itself.
             tools = replace(tools, parallel=False)
         return Markup(
             thinking=thinking,
-            thinking_open=bool(thinking and end.endswith(thinking.opener.strip())) and not over,
-            thinking_over=over,
+            thinking_open=thinking_open,
+            thinking_over=thinking_over,
             answer=self.capabilities.replies.answer,
             format=self.capabilities.format if prompt.tools.offered else None,
             tools=tools,
@@ -129,8 +131,9 @@ class ChatTemplate:
         is_open = text.rstrip().endswith(thinking.opener)
         if not is_open and not message.reasoning:
             return thinking.answer
-        closed_reasoning = (message.reasoning or "") + thinking.closer + thinking.separator
-        return thinking.opener * (not is_open) + closed_reasoning + (thinking.answer or "\n\n")
+        rest = (message.reasoning or "") + thinking.closer + thinking.separator
+        rest += thinking.answer or "\n\n"
+        return rest if is_open else thinking.opener + rest
 
     def _message(self, message: Message, markers: Mapping[str, str]) -> dict[str, Any]:
         capabilities, role = self.capabilities, message.role
@@ -169,10 +172,10 @@ class ChatTemplate:
             return [text_part(text)] if self.capabilities.needs_content_parts else text
         items = []
         for kind, group in itertools.groupby(message.parts, kind_of):
-            run = list(group)
-            items += (
-                [text_part(flatten(run, {}))] if kind == "text" else [{"type": kind}] * len(run)
-            )
+            if kind == "text":
+                items.append(text_part(flatten(list(group), {})))
+            else:
+                items += [{"type": kind} for _ in group]
         return items
 
 

@@ -44,8 +44,10 @@ class ControlTokenEscaper:
         parts: list[Part] = []
         # Joined first, or a token that is split between two parts would come together again.
         for is_text, run in groupby(message.parts, lambda part: isinstance(part, str)):
-            items = list(run)
-            parts += [self._value("".join(map(str, items)))] if is_text else items
+            if is_text:
+                parts.append(self._value("".join(map(str, run))))
+            else:
+                parts += run
         fields = ("name", "reasoning", "call_id")
         texts = {field: self._value(getattr(message, field)) for field in fields}
         return replace(message, parts=parts, calls=list(map(self._call, message.calls)), **texts)
@@ -64,8 +66,13 @@ class ControlTokenEscaper:
             return {self._value(key): self._value(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(self._value, value))
-        return self._starts.sub(self._insert_mark, value) if isinstance(value, str) else value
+        if isinstance(value, str):
+            return self._starts.sub(self._insert_mark, value)
+        return value
 
     def _insert_mark(self, found: re.Match[str]) -> str:
         text, at = found.string, found.start()
-        return found[0] + MARK * text.startswith(self._by_start[text[at : at + 2]], at)
+        controls = self._by_start[text[at : at + 2]]
+        if text.startswith(controls, at):
+            return found[0] + MARK
+        return found[0]

@@ -1,5 +1,6 @@
 """Fill-in-the-middle (FIM) prompts for code models."""
 
+from collections.abc import Iterable
 from typing import Final
 
 from mlxserve.models.tokenizer import LONGEST_TOKEN, Tokenizer
@@ -41,7 +42,7 @@ def infill_tokens(
     """Return the FIM prompt, and the extra tokens that end the reply."""
     for layout in _FORMATS:
         names = [part for part in layout if isinstance(part, str)]
-        markers = {name: token for name in names if (token := tokenizer.find(name)) is not None}
+        markers = _find_tokens(names, tokenizer)
         if len(markers) == len(names):
             break
     else:
@@ -51,18 +52,26 @@ def infill_tokens(
             "needs a model that can fill in the middle, and this has no tokens for it",
             Fault.UNSUPPORTED,
         )
-    start = [
-        token
-        for token in tokenizer.encode("", add_special=True)[:1]
-        if token == tokenizer.start_token
-    ]
-    texts, tokens = (prompt.text, prompt.suffix or ""), []
+    start = tokenizer.encode("", add_special=True)[:1]
+    if start != [tokenizer.start_token]:
+        start = []
+    texts = {PREFIX: prompt.text, SUFFIX: prompt.suffix or ""}
+    tokens = []
     for part in layout:
-        tokens += [markers[part]] if isinstance(part, str) else tokenizer.encode(texts[part])
+        if isinstance(part, str):
+            tokens.append(markers[part])
+        else:
+            tokens += tokenizer.encode(texts[part])
     room = context_length - min(_REPLY_TOKENS, context_length // 4) - len(start) - len(tokens)
     tokens = start + _other_files(prompt.files or [], tokenizer, room) + tokens
-    endings = {token for name in _END_TOKENS if (token := tokenizer.find(name)) is not None}
-    return tokens, endings | set(markers.values())
+    endings = _find_tokens(_END_TOKENS, tokenizer) | markers
+    return tokens, set(endings.values())
+
+
+def _find_tokens(names: Iterable[str], tokenizer: Tokenizer) -> dict[str, int]:
+    """The token of each of these names that is in the vocabulary."""
+    found = {name: tokenizer.find(name) for name in names}
+    return {name: token for name, token in found.items() if token is not None}
 
 
 def _other_files(files: list[tuple[str, str]], tokenizer: Tokenizer, room: int) -> list[int]:
@@ -71,25 +80,34 @@ def _other_files(files: list[tuple[str, str]], tokenizer: Tokenizer, room: int) 
     def plain(text: str) -> list[int]:
         return tokenizer.encode_plain(text, special=False)[0]
 
-    def marker(names: tuple[str, ...]) -> list[int]:
-        return [token for name in names if (token := tokenizer.find(name)) is not None][:1]
+    def first_marker(names: tuple[str, ...]) -> list[int]:
+        return list(_find_tokens(names, tokenizer).values())[:1]
 
-    repository, separator = marker(_REPOSITORY_MARKERS), marker(_FILE_MARKERS)
-    head = repository and repository + plain("project\n")
-    # The file being edited comes last. Editors do not send its name.
-    tail = separator and separator + plain("file\n")
+    repository, separator = first_marker(_REPOSITORY_MARKERS), first_marker(_FILE_MARKERS)
+    head: list[int] = []
+    tail: list[int] = []
+    if repository:
+        head = repository + plain("project\n")
+    if separator:
+        # The file being edited comes last. Editors do not send its name.
+        tail = separator + plain("file\n")
     room -= len(head) + len(tail)
     kept: list[int] = []
     num_left_out = len(files)
     for name, text in reversed(files):
         if len(name) + len(text) > room * LONGEST_TOKEN:
             break
-        title = f"{name or 'file'}\n" if separator else f"\n\n--- {name or 'snippet'} ---\n\n"
+        title = f"{name or 'file'}\n"
+        if not separator:
+            title = f"\n\n--- {name or 'snippet'} ---\n\n"
         tokens = separator + plain(title + text)
         if len(tokens) > room:
             break
-        kept, room = tokens + kept, room - len(tokens)
+        kept = tokens + kept
+        room -= len(tokens)
         num_left_out -= 1
     if num_left_out:
         notify(f"left out the first {num_left_out} extra files: the context is full", "input_extra")
-    return head + kept + tail if kept else []
+    if not kept:
+        return []
+    return head + kept + tail

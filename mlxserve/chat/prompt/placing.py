@@ -25,7 +25,9 @@ class MediaPlacer:
     def __init__(
         self, processor: Processor, tokenizer: Tokenizer, pixels: Mapping[bytes, bytes]
     ) -> None:
-        self._processor, self._tokenizer, self._pixels = processor, tokenizer, pixels
+        self._processor = processor
+        self._tokenizer = tokenizer
+        self._pixels = pixels
         self._described: list[tuple[Media, MediaLayout, EncoderInputs]] = []
 
     def in_text(self, text: str, media: list[Media]) -> Placed:
@@ -43,32 +45,37 @@ class MediaPlacer:
     def in_tokens(self, tokens: list[int], media: list[Part], markers: Mapping[str, str]) -> Placed:
         """Expand the markers in a caller's tokens. Only tokens that touch a marker change."""
         pieces = list(map(self._tokenizer.piece, tokens))
-        text, edges = b"".join(pieces), [0, *itertools.accumulate(map(len, pieces))]
+        text = b"".join(pieces)
+        # Where each token starts in the text, and where the last one ends.
+        edges = [0, *itertools.accumulate(map(len, pieces))]
         # SmolVLM's marker for a clip is plain text, which a prompt with no clip may well hold.
         has_clip = any(isinstance(item, Clip) for item in media)
         wanted = [marker for kind, marker in markers.items() if kind != "video" or has_clip]
         pattern = re.compile("|".join(map(re.escape, wanted)).encode())
         _check_markers([marker.decode() for marker in pattern.findall(text)], media, markers)
 
-        spans: list[list[int]] = []
+        # The runs of tokens to encode again: those of each marker, and any white space beside it.
+        spans: list[tuple[int, int]] = []
         for found in pattern.finditer(text):
             first = bisect.bisect(edges, found.start()) - 1
             last = bisect.bisect_left(edges, found.end())
-            first -= first > 0 and pieces[first - 1].isspace()
-            last += last < len(pieces) and pieces[last].isspace()
+            if first > 0 and pieces[first - 1].isspace():
+                first -= 1
+            if last < len(pieces) and pieces[last].isspace():
+                last += 1
             if spans and first <= spans[-1][1]:
-                first = spans.pop()[0]
-            spans.append([first, last])
+                first, _ = spans.pop()
+            spans.append((first, last))
 
         written = (self._expand_part(item).encode() for item in media)
-        placed, done = [], 0
+        placed, num_copied = [], 0
         for first, last in spans:
             stretch = pattern.sub(lambda _: next(written), text[edges[first] : edges[last]])
             expanded = self._tokenizer.encode_within(stretch.decode(errors="replace"))
-            placed += tokens[done:first] + expanded
-            done = last
+            placed += tokens[num_copied:first] + expanded
+            num_copied = last
         problem = "`prompt` ends with a placeholder, or has one that is expanded or incomplete"
-        return self._locate(placed + tokens[done:], ServeError(problem, field="prompt"))
+        return self._locate(placed + tokens[num_copied:], ServeError(problem, field="prompt"))
 
     def _expand_part(self, item: Part) -> str:
         parts = expand_media(
@@ -89,11 +96,11 @@ class MediaPlacer:
         found = [index for index, token in enumerate(tokens) if token in processor.placeholders]
         if len(found) != sum(len(layout.slots) for _, layout, _ in self._described):
             raise mismatch
-        placements, taken = [], 0
+        placements, num_placed = [], 0
         for item, layout, source in self._described:
-            start = found[taken]
-            taken += len(layout.slots)
-            end = found[taken - 1] + 1
+            start = found[num_placed]
+            num_placed += len(layout.slots)
+            end = found[num_placed - 1] + 1
             # The prompt's last token is decoded, and a decode step takes no media.
             if end - start != layout.length or end == len(tokens):
                 raise mismatch

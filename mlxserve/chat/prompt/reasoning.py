@@ -15,13 +15,15 @@ def template_options(reasoning: Reasoning, capabilities: TemplateCapabilities) -
     enabled = _is_enabled(reasoning)
     if enabled is None:
         return {}
-    options: dict[str, Any] = dict.fromkeys(
-        ("enable_thinking", capabilities.reasoning_switch), enabled
-    )
-    levels = [level for level in capabilities.efforts if not enabled or level != "none"]
-    wanted = reasoning.effort if enabled else "none"
-    if wanted is None and "none" in capabilities.efforts:
-        wanted = "high"
+    options: dict[str, Any] = {"enable_thinking": enabled, capabilities.reasoning_switch: enabled}
+    levels = list(capabilities.efforts)
+    wanted = reasoning.effort
+    if not enabled:
+        wanted = "none"
+    elif "none" in levels:
+        levels.remove("none")
+        # Such a template may not reason at all unless it is given a level.
+        wanted = wanted or "high"
     if wanted and levels:
         rank = _LEVELS.index(wanted)
         nearest = min(reversed(levels), key=lambda level: abs(_LEVELS.index(level) - rank))
@@ -43,4 +45,6 @@ def _is_enabled(reasoning: Reasoning) -> bool | None:
     """Whether the request wants reasoning, or None if it does not say."""
     if reasoning.enabled is False or reasoning.effort == "none" or reasoning.budget == 0:
         return False
-    return True if reasoning.enabled or reasoning.effort or reasoning.budget else None
+    if reasoning.enabled or reasoning.effort or reasoning.budget:
+        return True
+    return None

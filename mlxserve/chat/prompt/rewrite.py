@@ -36,22 +36,14 @@ def fit(
                 messages = _split_parallel_calls(messages)
     if messages and not any(map(_is_question, messages)) and capabilities.needs_user:
         # An agent's compaction can leave none.
-        first = len(list(itertools.takewhile(lambda message: message.role in _SYSTEM, messages)))
-        messages = [*messages[:first], Message("user", [""]), *messages[first:]]
+        system = list(itertools.takewhile(_is_system, messages))
+        messages = [*system, Message("user", [""]), *messages[len(system) :]]
     fitted: list[Message] = []
     for message in messages:
         if message.role == "assistant":
-            if not (any(message.parts) or message.calls or capabilities.takes_empty_assistant):
-                continue
-            if (
-                all(earlier.role in _SYSTEM for earlier in fitted)
-                and not capabilities.takes_assistant_first
-            ):
-                fitted.append(Message("user", [""]))
-            if message.calls and any(message.parts) and not capabilities.writes_text_with_calls:
-                _append(fitted, replace(message, calls=[]), capabilities)
-                message = Message("assistant", [""], calls=message.calls)
-        _append(fitted, message, capabilities)
+            _append_reply(fitted, message, capabilities)
+        else:
+            _append(fitted, message, capabilities)
     return fitted
 
 
@@ -76,16 +68,8 @@ def simplified(tool: Tool) -> Tool:
     """
 
     def simple(schema: dict[str, Any]) -> dict[str, Any]:
-        allowed = schemas.types(schema, tool.parameters)
         if not isinstance(schema.get("type"), str):
-            stated = schema.get("type")
-            names = list(map(str, stated)) if isinstance(stated, list) else sorted(allowed)
-            names = [name for name in names if name != "null"]
-            schema["type"] = names[0] if names else "string"
-            if stated and len(names) > 1:
-                schema.setdefault("anyOf", [{"type": name} for name in names])
-            if "null" in allowed:
-                schema["nullable"] = True
+            _give_one_type(schema, tool.parameters)
         if schema.keys() & {"enum", "oneOf"} and not isinstance(schema.get("default", ""), str):
             schema["default"] = json.dumps(schema["default"])
         if schema["type"] == "array" and not isinstance(schema.get("items"), dict):
@@ -103,6 +87,19 @@ def simplified(tool: Tool) -> Tool:
     return replace(tool, parameters=schemas.transformed(parameters, simple))
 
 
+def _give_one_type(schema: dict[str, Any], root: dict[str, Any]) -> None:
+    """Set `type` to a single name, and keep the other types as `anyOf` and `nullable`."""
+    allowed = schemas.types(schema, root)
+    stated = schema.get("type")
+    names = list(map(str, stated)) if isinstance(stated, list) else sorted(allowed)
+    names = [name for name in names if name != "null"]
+    schema["type"] = names[0] if names else "string"
+    if stated and len(names) > 1:
+        schema.setdefault("anyOf", [{"type": name} for name in names])
+    if "null" in allowed:
+        schema["nullable"] = True
+
+
 def arguments_of(call: ToolCall) -> dict[str, Any]:
     """A call's arguments as a dict.
 
@@ -110,20 +107,45 @@ def arguments_of(call: ToolCall) -> dict[str, Any]:
     """
     try:
         value = json.loads(call.arguments.strip() or "{}", strict=False)
+        # Raises on a lone surrogate, which could not be tokenized.
         json.dumps(value, ensure_ascii=False).encode()
     except (ValueError, RecursionError):
         value = call.arguments
-    return value if isinstance(value, dict) else {} if value is None else {"arguments": value}
+    if isinstance(value, dict):
+        return value
+    if value is None:
+        return {}
+    return {"arguments": value}
+
+
+def _is_system(message: Message) -> bool:
+    return message.role in _SYSTEM
+
+
+def _append_reply(
+    fitted: list[Message], reply: Message, capabilities: TemplateCapabilities
+) -> None:
+    """Add an assistant's message, as none, one or two that the template accepts."""
+    has_text = any(reply.parts)
+    if not has_text and not reply.calls and not capabilities.takes_empty_assistant:
+        return
+    if all(map(_is_system, fitted)) and not capabilities.takes_assistant_first:
+        fitted.append(Message("user", [""]))
+    if has_text and reply.calls and not capabilities.writes_text_with_calls:
+        _append(fitted, replace(reply, calls=[]), capabilities)
+        reply = Message("assistant", [""], calls=reply.calls)
+    _append(fitted, reply, capabilities)
 
 
 def _append(fitted: list[Message], message: Message, capabilities: TemplateCapabilities) -> None:
     """Add a message, or merge it into the last one if the template forbids that order of roles."""
-    last = fitted[-1] if fitted else None
     role = message.role
-    if last is None:
-        demoted = role in _SYSTEM and not capabilities.takes_system
-        fitted.append(replace(message, role="user") if demoted else message)
+    if not fitted:
+        if role in _SYSTEM and not capabilities.takes_system:
+            message = replace(message, role="user")
+        fitted.append(message)
         return
+    last = fitted[-1]
     if role in _SYSTEM and not capabilities.takes_later_system:
         # It joins what it follows. As a turn of its own, it would have the template drop the
         # reasoning of the tool calls before it.
@@ -143,7 +165,9 @@ def _append(fitted: list[Message], message: Message, capabilities: TemplateCapab
 
 
 def _join_parts(first: list[Part], second: list[Part], gap: str = "\n\n") -> list[Part]:
-    return [*first, *[gap] * (any(first) and any(second)), *second]
+    if any(first) and any(second):
+        return [*first, gap, *second]
+    return [*first, *second]
 
 
 def _match_results(messages: list[Message]) -> list[Message]:
@@ -153,7 +177,8 @@ def _match_results(messages: list[Message]) -> list[Message]:
     insert_at = 0
     for message in messages:
         if message.role == "assistant":
-            names, insert_at = {call.id: call.name for call in message.calls}, len(matched) + 1
+            names = {call.id: call.name for call in message.calls}
+            insert_at = len(matched) + 1
         if message.role != "tool":
             matched.append(message)
         elif names:
@@ -181,20 +206,24 @@ def _with_template_ids(
         return hashlib.sha256((call_id or "").encode()).hexdigest()[:9]
 
     def renamed(call: ToolCall) -> ToolCall:
-        named = capabilities.wants_name_in_id
-        ids[call.id] = id_with_name(call.name, next(numbers)) if named else short(call.id)
+        if capabilities.wants_name_in_id:
+            ids[call.id] = id_with_name(call.name, next(numbers))
+        else:
+            ids[call.id] = short(call.id)
         return replace(call, id=ids[call.id])
 
-    return [
-        replace(message, call_id=ids.get(message.call_id) or short(message.call_id))
-        if message.role == "tool"
-        else replace(message, calls=list(map(renamed, message.calls)))
-        for message in messages
-    ]
+    rewritten = []
+    for message in messages:
+        if message.role == "tool":
+            call_id = ids.get(message.call_id) or short(message.call_id)
+            rewritten.append(replace(message, call_id=call_id))
+        else:
+            rewritten.append(replace(message, calls=[renamed(call) for call in message.calls]))
+    return rewritten
 
 
 def _is_question(message: Message) -> bool:
-    """Whether this is a user's message, and not a tool's result in the guise of one."""
+    """Whether this is a user's message, and not a tool's result that is written as one."""
     start = message.parts[0] if message.parts else ""
     is_result = isinstance(start, str) and start.lstrip().startswith("<tool_response>")
     return message.role == "user" and not is_result
@@ -212,12 +241,10 @@ def _describe_tools(
         json.dumps(definition(tool)["function"], ensure_ascii=False) for tool in tools
     )
     example = capabilities.format.write([("tool_name", {"parameter_name": "value"})])
-    result = "" if capabilities.writes_calls else "Its result will follow in <tool_response> tags. "
-    text = (
-        f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}\n"
-        f"{result}If no tool is needed, just answer."
-    )
-    return with_instruction(messages, text)
+    text = f"You can call these tools:\n{listed}\n\nTo call one, write:\n{example}\n"
+    if not capabilities.writes_calls:
+        text += "Its result will follow in <tool_response> tags. "
+    return with_instruction(messages, text + "If no tool is needed, just answer.")
 
 
 def _calls_as_text(messages: list[Message], capabilities: TemplateCapabilities) -> list[Message]:
@@ -245,6 +272,7 @@ def _split_parallel_calls(messages: list[Message]) -> list[Message]:
     """Give each call its own message, just before its result."""
     split: list[Message] = []
     waiting: list[ToolCall] = []
+    # The message that the next call goes in. The first keeps the original's text and reasoning.
     carrier = Message("assistant", [""])
 
     def emit_call(call: ToolCall) -> None:
