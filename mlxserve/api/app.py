@@ -1,6 +1,8 @@
 """The table of routes, and the ASGI application that serves them."""
 
 import contextlib
+import functools
+from typing import Any
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -27,14 +29,29 @@ from mlxserve.api.manage import health, match, rights
 from mlxserve.api.manage import models as manage_models
 from mlxserve.api.manage import settings as manage_settings
 from mlxserve.api.markdown import routes as markdown
+from mlxserve.api.openapi import describe_routes
 from mlxserve.api.server import page
 from mlxserve.api.server.access import AccessControl
-from mlxserve.api.server.http import Endpoint, ErrorShape, Handler, error_body, error_response
+from mlxserve.api.server.handlers import Handler
+from mlxserve.api.server.http import (
+    Endpoint,
+    ErrorShape,
+    HttpCall,
+    error_body,
+    error_response,
+    json_response,
+)
 from mlxserve.api.server.traffic import AccessLog, Traffic
 from mlxserve.protocol.errors import ServeError
 from mlxserve.router.library import Library
 from mlxserve.router.live_settings import LiveSettings
 from mlxserve.router.router import Router
+
+
+async def openapi(router: Router, call: HttpCall) -> Response:
+    """This description of the routes."""
+    return json_response(_description())
+
 
 ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/v1/chat/completions", openai.chat_completions),
@@ -89,6 +106,7 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/access", rights.access),
     ("GET", "/health", health.health),
     ("GET", "/metrics", health.metrics),
+    ("GET", "/openapi.json", openapi),
     ("GET", "/props", models.props),
     ("POST", "/tokenize", tokens.tokenize),
     ("POST", "/detokenize", tokens.detokenize),
@@ -131,6 +149,11 @@ def create_app(router: Router, traffic: Traffic, live_settings: LiveSettings) ->
     app.state.markdown = markdown.Renderer()
     app.state.responses = ResponseStore(router.settings.response_store_size)
     return AccessLog(AccessControl(app, router.config, _refusal), router.metrics)
+
+
+@functools.cache
+def _description() -> dict[str, Any]:
+    return describe_routes(ROUTES, _error_shape)
 
 
 def _refusal(error: ServeError, path: str) -> Response:

@@ -19,8 +19,9 @@ def modalities(task: TaskName, unsupported: UnsupportedInputs) -> list[str]:
     """The kinds of input that a model accepts, as GET /models lists them."""
     if task != "chat":
         return ["audio" if task == "speech" else "text"]
-    return [
-        "text",
-        *["image", "video"] * ("image" not in unsupported),
-        *["audio"] * ("audio" not in unsupported),
-    ]
+    kinds = ["text"]
+    if "image" not in unsupported:
+        kinds += ["image", "video"]
+    if "audio" not in unsupported:
+        kinds.append("audio")
+    return kinds

@@ -84,6 +84,10 @@ class Finished(Struct, frozen=True, tag=True):
     stop: str | None = None
     # The token that ended it, if one did: a requested stop token or an end token.
     token: int | None = None
+    # This choice's own counts. `Done` has the totals.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    completion_tokens: int = 0
 
 
 class Done(Struct, frozen=True, tag=True):

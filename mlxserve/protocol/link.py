@@ -21,7 +21,9 @@ class Link:
     def commands(self) -> Iterator[tuple[int, wire.Command, int]]:
         """Yield (channel, command, size in bytes) until the front closes its end or dies."""
         with self._socket.makefile("rb") as stream, contextlib.suppress(ConnectionError):
-            yield from ((*wire.decode_command(frame), len(frame)) for frame in frames(stream))
+            for frame in frames(stream):
+                channel, command = wire.decode_command(frame)
+                yield channel, command, len(frame)
 
     def send(self, answers: list[tuple[int, wire.Answer]], stats: wire.Stats | None = None) -> None:
         data = wire.frame(wire.Report(answers, stats))
@@ -32,9 +34,13 @@ class Link:
 
 def frames(stream: IO[bytes]) -> Iterator[bytes]:
     """Yield each length-prefixed payload, until the stream ends."""
-    while len(header := stream.read(wire.HEADER_BYTES)) == wire.HEADER_BYTES:
+    while True:
+        header = stream.read(wire.HEADER_BYTES)
+        if len(header) < wire.HEADER_BYTES:
+            return
         size = int.from_bytes(header)
-        if len(payload := stream.read(size)) < size:
+        payload = stream.read(size)
+        if len(payload) < size:
             return
         yield payload
 

@@ -64,8 +64,9 @@ class Tools(Struct, frozen=True):
     @property
     def allowed(self) -> list[Tool]:
         """The tools that may be called in this reply."""
-        usable = [] if self.choice == "none" else self.offered
-        return [tool for tool in usable if not self.only or tool.name in self.only]
+        if self.choice == "none":
+            return []
+        return [tool for tool in self.offered if not self.only or tool.name in self.only]
 
 
 class Reasoning(Struct, frozen=True):
@@ -205,14 +206,21 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
         remaining = iter(decoded)
 
         def replaced(parts: list[Part]) -> list[Part]:
-            runs = (next(remaining) if isinstance(part, Source) else [part] for part in parts)
-            return [_for_client(part, self.client) for run in runs for part in run]
+            new_parts: list[Part] = []
+            for part in parts:
+                if isinstance(part, Source):
+                    new_parts += next(remaining)
+                else:
+                    new_parts.append(part)
+            return [_for_client(part, self.client) for part in new_parts]
 
         def in_prompt(prompt: Prompt) -> Prompt:
             if isinstance(prompt, ChatPrompt):
                 messages = [replace(turn, parts=replaced(turn.parts)) for turn in prompt.messages]
                 return replace(prompt, messages=messages)
-            return replace(prompt, media=prompt.media and replaced(prompt.media))
+            if prompt.media is None:
+                return prompt
+            return replace(prompt, media=replaced(prompt.media))
 
         return replace(self, prompts=list(map(in_prompt, self.prompts)))
 

@@ -91,7 +91,10 @@ class DiskCacheFolder:
         files, now = self.files(), time.time()
         held = sum(file.size for file in files)
         limit = self.limit(held)
-        room = max(wanted if wanted <= limit else 0, int(limit * _RECOUNT_SHARE))
+        room = int(limit * _RECOUNT_SHARE)
+        # Nothing is evicted for an entry that could never fit.
+        if wanted <= limit:
+            room = max(room, wanted)
         for file in files:
             stale = now - file.used > LIFETIME_SECONDS or is_abandoned(file.path)
             # A server whose cache is off leaves the others' entries alone.

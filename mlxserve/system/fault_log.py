@@ -62,10 +62,15 @@ def log_fault(error: BaseException, activity: str) -> None:
         log.error("%s failed", activity, exc_info=error)
     elif _is_news((type(error), *frames[-1:])):
         summary = describe(error) if _FROM_MLX.match(str(error)) else type(error).__name__
-        lines = ["Traceback (most recent call last):\n", *traceback.format_tb(error.__traceback__)]
-        log.error("%s failed\n%s%s", activity, "".join(lines) if frames else "", summary)
+        stack = "".join(traceback.format_tb(error.__traceback__))
+        if stack:
+            stack = f"Traceback (most recent call last):\n{stack}"
+        log.error("%s failed\n%s%s", activity, stack, summary)
 
 
 def _is_news(key: Hashable) -> bool:
-    before, _last_seen[key] = _last_seen.get(key), time.monotonic()
-    return before is None or _last_seen[key] - before > _QUIET_SECONDS
+    """Record an error, and return whether it has not been seen for a while."""
+    now = time.monotonic()
+    before = _last_seen.get(key)
+    _last_seen[key] = now
+    return before is None or now - before > _QUIET_SECONDS

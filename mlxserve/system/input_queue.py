@@ -69,7 +69,10 @@ class InputQueue:
         with self._changed:
             for job in (*self._running, *self._waiting):
                 if job.channel == channel:
-                    job.command, job.attachments, job.size, job.due = wire.Cancel(), {}, 0, 0.0
+                    job.command = wire.Cancel()
+                    job.attachments = {}
+                    job.size = 0
+                    job.due = 0.0
 
     def run(self) -> None:
         """Be the input thread."""
@@ -84,10 +87,13 @@ class InputQueue:
 
     def yield_point(self) -> None:
         self._running[-1].check()
+        if len(self._running) > 1:
+            # This job is itself passing another.
+            return
         # Only those that wait now may pass, so that a flood of them cannot stop this one.
         with self._changed:
             small = [job for job in self._waiting if job.size <= _SMALL_BYTES]
-        for job in small if len(self._running) == 1 else ():
+        for job in small:
             self._run(job)
 
     @property
@@ -120,7 +126,8 @@ def yielding(call: Callable[[], T]) -> T:
 
     For a large command it runs on another thread, while this one stays at a `yield_point`.
     """
-    if not ((queue := _queue.get()) and queue.has_large_job):
+    queue = _queue.get()
+    if queue is None or not queue.has_large_job:
         return call()
     future = _LONG_CALLS.submit(call)
     try:

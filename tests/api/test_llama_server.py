@@ -55,6 +55,12 @@ def test_a_completion_whole_and_streamed(server, options, content, kind, word):
         assert reply["tokens_predicted"] == reply["timings"]["predicted_n"]
 
 
+def test_each_choice_counts_its_own_tokens(server):
+    replies = post(server, "/completion", prompt=[[1], [1, 2, 3]], ignore_eos=True, **GREEDY)
+    counts = [(reply["tokens_evaluated"], reply["tokens_predicted"]) for reply in replies]
+    assert counts == [(1, 8), (3, 8)]
+
+
 def test_several_prompts_with_tokens_and_probabilities(server):
     options = GREEDY | {"n_probs": 2, "logit_bias": [[65, 100], [66, False]]}
     replies = post(server, "/completion", prompt=["one", list(b"two")], **options)

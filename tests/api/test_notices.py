@@ -18,6 +18,16 @@ NOTICES = [{"message": "left out content of the type 'hologram'", "param": None}
 NO_SOUND = "left out the sound of a clip"
 
 
+def test_an_error_has_its_message_in_parts_from_the_front_and_from_a_worker(server):
+    for body, field in (
+        ({"input": []}, "input"),
+        ({"input": "a", "dimensions": 999}, "dimensions"),
+    ):
+        error = server.http.post("/v1/embeddings", json=body | {"model": "bert"}).json()["error"]
+        lead, subject, cause = (error["wording"][name] for name in ("lead", "subject", "cause"))
+        assert (subject, lead + subject + cause) == (f"`{field}`", error["message"])
+
+
 @pytest.mark.parametrize("stream", [False, True])
 def test_the_official_clients_get_them_in_the_reply_or_its_first_event(server, stream):
     common = {"model": "llama", "stream": stream}

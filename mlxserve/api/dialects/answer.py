@@ -28,7 +28,7 @@ class Writer(ABC):
     last_frame = b""
     # Whether the status and headers are sent once the engine has the request, with no chunk yet.
     opens_at_start = False
-    # If so, nobody will ask for the whole reply, and log-probabilities need not be kept for it.
+    # Nobody asks for the whole reply of a stream, so its log-probabilities need not be kept.
     is_streamed = False
 
     def frame(self, chunk: Json) -> bytes:
@@ -55,8 +55,11 @@ async def answer(events: AsyncGenerator[Event, None], writer: Writer, stream: bo
     """
     if stream:
         writer.is_streamed = True
-        frames, kind = _frames(events, writer), writer.media_type
-        return sse.EventStream(frames, lambda error: writer.frame(writer.failure(error)), kind)
+
+        def failure_frame(error: ServeError) -> bytes:
+            return writer.frame(writer.failure(error))
+
+        return sse.EventStream(_frames(events, writer), failure_frame, writer.media_type)
     await collect(events, writer)
     return json_response(writer.whole())
 
@@ -82,8 +85,9 @@ def parsed_arguments(arguments: str) -> Json:
 
 def page_ends(page: list[Json], has_more: bool) -> Json:
     """Return the fields with which a client asks for a list's next page."""
-    first, last = (page[0]["id"], page[-1]["id"]) if page else (None, None)
-    return {"first_id": first, "last_id": last, "has_more": has_more}
+    if not page:
+        return {"first_id": None, "last_id": None, "has_more": has_more}
+    return {"first_id": page[0]["id"], "last_id": page[-1]["id"], "has_more": has_more}
 
 
 async def _frames(
@@ -91,20 +95,27 @@ async def _frames(
 ) -> AsyncGenerator[bytes, None]:
     """Encode the events, with a keep-alive whenever nothing has been sent for a while.
 
-    Events alone do not show that: a writer may keep many back, as Ollama's does a tool call.
+    Events can arrive while nothing is sent: Ollama's writer holds a tool call until it is whole.
     """
-    is_first, last_sent = True, 0.0
+    has_sent_chunk = False
+    last_sent = None
     async with contextlib.aclosing(events):
         async for event in events:
             # The count starts at the first event, so that a load that soon fails gets its status.
-            last_sent = last_sent or time.monotonic()
-            chunks = [] if isinstance(event, Heartbeat) else writer.take(event)
+            if last_sent is None:
+                last_sent = time.monotonic()
+            chunks = []
+            if not isinstance(event, Heartbeat):
+                chunks = writer.take(event)
             if not chunks and time.monotonic() - last_sent >= KEEP_ALIVE_SECONDS:
                 chunks = writer.take(Heartbeat())
             if chunks:
+                if not has_sent_chunk:
+                    chunks[0] = chunks[0] | notices_field()
+                has_sent_chunk = True
                 last_sent = time.monotonic()
-            if chunks and is_first:
-                chunks[0], is_first = chunks[0] | notices_field(), False
-            if chunks or (writer.opens_at_start and isinstance(event, Started)):
                 yield b"".join(map(writer.frame, chunks))
+            elif writer.opens_at_start and isinstance(event, Started):
+                # An empty frame sends the status and the headers.
+                yield b""
     yield writer.last_frame

@@ -3,10 +3,10 @@
 import contextlib
 import json
 import re
-from typing import Any, get_args
+from typing import Any, TypeGuard, get_args
 
 import msgspec
-from msgspec import Raw
+from msgspec import Raw, UnsetType
 from msgspec.structs import replace
 
 from mlxserve.media.data_uri import holds_pdf
@@ -14,6 +14,9 @@ from mlxserve.protocol.errors import field_error
 from mlxserve.protocol.parts import Part, Source
 from mlxserve.protocol.request import Role, Tool
 from mlxserve.router.tasks.earlier_media import left_out
+
+# An optional field that may hold media. It is left as a view of the body, so that it is not copied.
+Undecoded = Raw | UnsetType
 
 # The type that stands in for a block, a part or an item that a dialect does not read.
 LEFT_OUT = "left_out"
@@ -58,16 +61,21 @@ class History(msgspec.Struct, frozen=True):
             return None
         with contextlib.suppress(msgspec.DecodeError, UnicodeError, RecursionError):
             body = msgspec.json.decode(without_half_pairs(content))
-            if sum(self._replace(body.get(name), read) for name, read in self.lists.items()):
+            counts = [self._replace(body.get(name), known) for name, known in self.lists.items()]
+            if any(counts):
                 return msgspec.json.encode(body)
         return None
 
-    def _replace(self, blocks: Any, read: frozenset[str] | None) -> int:
+    def _replace(self, blocks: Any, known: frozenset[str] | None) -> int:
         """Replace the unknown blocks of a list, at any depth, and return how many there were."""
+        if not isinstance(blocks, list):
+            return 0
         count = 0
-        for index, block in enumerate(blocks if isinstance(blocks, list) else []):
-            kind = block.get("type") if isinstance(block, dict) else None
-            if read and isinstance(kind, str) and kind not in read:
+        for index, block in enumerate(blocks):
+            if not isinstance(block, dict):
+                continue
+            kind = block.get("type")
+            if known and isinstance(kind, str) and kind not in known:
                 blocks[index] = {"type": LEFT_OUT, "text": self._note(kind, block)}
                 count += 1
             else:
@@ -77,7 +85,9 @@ class History(msgspec.Struct, frozen=True):
     def _note(self, kind: str, block: dict[str, Any]) -> str:
         text = left_out(f"content of the type {kind[:60]!r}")
         has_content = any(value for key, value in block.items() if key not in _BOOKKEEPING)
-        return text if has_content and kind not in self.silent else ""
+        if not has_content or kind in self.silent:
+            return ""
+        return text
 
 
 def _nested(block: Any) -> list[Any]:
@@ -96,15 +106,16 @@ def role(given: str, where: str, allowed: tuple[Role, ...] = _ROLES) -> Role:
     raise field_error(f"{where}.role", cause)
 
 
-def is_string(value: Raw) -> bool:
+def is_string(value: Undecoded) -> TypeGuard[Raw]:
     """Whether a field that was left undecoded is there, and is a string."""
-    return bytes(memoryview(value)[:1]) == b'"'
+    return isinstance(value, Raw) and bytes(memoryview(value)[:1]) == b'"'
 
 
 def by_content(source: Source) -> Source:
-    """Make a document of a PDF that was sent as a picture, which is all that some clients can."""
-    is_pdf = source.kind == "image" and holds_pdf(source.location)
-    return replace(source, kind="document") if is_pdf else source
+    """Treat a PDF that was sent as an image as a document. Some clients can send only images."""
+    if source.kind == "image" and holds_pdf(source.location):
+        return replace(source, kind="document")
+    return source
 
 
 def uploaded_file(name: str | None) -> Part:

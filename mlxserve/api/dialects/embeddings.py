@@ -7,7 +7,7 @@ from typing import Literal
 from starlette.responses import Response
 
 from mlxserve.api.dialects.models import ModelBody
-from mlxserve.api.dialects.options import Count, Limit, Texts, required, texts_or_tokens
+from mlxserve.api.dialects.options import Count, Limit, Texts, positive, required, texts_or_tokens
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.protocol.encoding import EncodeRequest, EncodeResult
 from mlxserve.router.router import Router
@@ -21,10 +21,12 @@ class EncodeBody(ModelBody, kw_only=True):
     truncate_prompt_tokens: Limit | None = None
 
     def truncates(self) -> bool | None:
-        return bool(self.truncate_prompt_tokens) or self.truncate
+        if self.truncate_prompt_tokens:
+            return True
+        return self.truncate
 
     def max_tokens(self) -> int | None:
-        return max(self.truncate_prompt_tokens or 0, 0) or None
+        return positive(self.truncate_prompt_tokens)
 
 
 class EmbeddingsBody(EncodeBody, kw_only=True):
@@ -37,9 +39,12 @@ class EmbeddingsBody(EncodeBody, kw_only=True):
     prompt_name: str | None = None
 
     def request(self) -> EncodeRequest:
-        where = "input" if self.input is not None or self.content is None else "content"
-        if (inputs := getattr(self, where)) is None:
-            raise required(where)
+        if self.input is not None:
+            where, inputs = "input", self.input
+        elif self.content is not None:
+            where, inputs = "content", self.content
+        else:
+            raise required("input")
         return EncodeRequest(
             inputs=texts_or_tokens(inputs, where),
             where=where,
@@ -59,18 +64,18 @@ def usage(encoded: EncodeResult) -> dict[str, int]:
     return {"prompt_tokens": encoded.tokens, "total_tokens": encoded.tokens}
 
 
-async def embeddings(router: Router, call: HttpCall) -> Response:
-    return await _in_openai_shape(router, call, await call.decoded(EmbeddingsBody))
+async def embeddings(router: Router, call: HttpCall, body: EmbeddingsBody) -> Response:
+    """Embed texts, in OpenAI's format."""
+    return await _in_openai_shape(router, call, body)
 
 
-async def unversioned_embeddings(router: Router, call: HttpCall) -> Response:
-    """/embeddings. llama-server's clients send `content`, and OpenAI's come here without /v1."""
-    body = await call.decoded(EmbeddingsBody)
+async def unversioned_embeddings(router: Router, call: HttpCall, body: EmbeddingsBody) -> Response:
+    """Embed texts: in llama-server's format for `content`, and in OpenAI's for `input`."""
     if body.content is None:
         return await _in_openai_shape(router, call, body)
-    rows = (await _encode(router, call, body))[1].rows
+    _, encoded = await _encode(router, call, body)
     return json_response(
-        [{"index": index, "embedding": [floats(row)]} for index, row in enumerate(rows)]
+        [{"index": index, "embedding": [floats(row)]} for index, row in enumerate(encoded.rows)]
     )
 
 

@@ -3,9 +3,10 @@
 from typing import Annotated
 
 from msgspec import Meta
+from msgspec.structs import replace
 
 from mlxserve.api.dialects.openai.unsupported import UnsupportedFields
-from mlxserve.api.dialects.options import Limit, Probability, TokenId
+from mlxserve.api.dialects.options import Limit, Probability, TokenId, positive
 from mlxserve.api.server.decoding import decode
 from mlxserve.protocol.errors import ServeError, field_error
 from mlxserve.protocol.logits import DRY_BREAKERS, Dry, LogitsOptions
@@ -43,51 +44,55 @@ class LogitsFields(UnsupportedFields, kw_only=True):
     bad_words: Annotated[list[_Word], Meta(max_length=1000)] | None = None
 
     def logits_options(self) -> LogitsOptions:
-        usual = LogitsOptions()
-        threshold = usual.xtc_threshold if self.xtc_threshold is None else self.xtc_threshold
+        default = LogitsOptions()
+        threshold = default.xtc_threshold if self.xtc_threshold is None else self.xtc_threshold
         return LogitsOptions(
             repetition_window=self._window(self.repetition_context_size),
             presence_window=self._window(self.presence_context_size),
             frequency_window=self._window(self.frequency_context_size),
             dry=self._dry(),
-            typical_p=usual.typical_p if self.typical_p is None else self.typical_p,
+            typical_p=default.typical_p if self.typical_p is None else self.typical_p,
             xtc_probability=self.xtc_probability or 0.0,
             xtc_threshold=min(max(threshold, 0.0), 1.0),
             allowed_tokens=tuple(self.allowed_token_ids or ()),
             bad_words=tuple(self.bad_words or ()),
         )
 
-    def _window(self, own: int | None) -> int | None:
-        if own is not None:
-            return own if own > 0 else None
-        return None if self.repeat_last_n == -1 else self.repeat_last_n
+    def _window(self, context_size: int | None) -> int | None:
+        """A penalty's window: mlx-lm's field for it, or else `repeat_last_n`. None is all."""
+        if context_size is not None:
+            return positive(context_size)
+        if self.repeat_last_n == -1:
+            return None
+        return self.repeat_last_n
 
     def _dry(self) -> Dry | None:
-        multiplier, window = self.dry_multiplier or 0, self.dry_penalty_last_n
-        if multiplier < _MIN_MULTIPLIER or window == 0:
+        multiplier = self.dry_multiplier or 0
+        if multiplier < _MIN_MULTIPLIER or self.dry_penalty_last_n == 0:
             return None
-        usual = Dry(multiplier)
-        base, length = self.dry_base or 0, self.dry_allowed_length
-        if length is not None and not 0 <= length <= _MAX_ALLOWED_LENGTH:
-            cause = f"must be from 0 to {_MAX_ALLOWED_LENGTH}"
-            raise field_error("dry_allowed_length", cause)
-        return Dry(
-            multiplier,
-            # As in llama-server, a base that would shrink the penalty means the usual one.
-            base=min(base, 100.0) if base >= 1 else usual.base,
-            allowed_length=usual.allowed_length if length is None else max(length, 1),
-            window=min(window, 2**31) if window and window > 0 else None,
-            breakers=self._breakers(),
-        )
+        dry = Dry(multiplier, breakers=self._breakers())
+        # As in llama-server, a base that would shrink the penalty means the default one.
+        if self.dry_base is not None and self.dry_base >= 1:
+            dry = replace(dry, base=min(self.dry_base, 100.0))
+        if self.dry_allowed_length is not None:
+            if not 0 <= self.dry_allowed_length <= _MAX_ALLOWED_LENGTH:
+                raise field_error("dry_allowed_length", f"must be from 0 to {_MAX_ALLOWED_LENGTH}")
+            dry = replace(dry, allowed_length=max(self.dry_allowed_length, 1))
+        if window := positive(self.dry_penalty_last_n):
+            dry = replace(dry, window=min(window, 2**31))
+        return dry
 
     def _breakers(self) -> tuple[str, ...]:
-        given, field = self.dry_sequence_breakers, "dry_sequence_breakers"
+        field = "dry_sequence_breakers"
+        given = self.dry_sequence_breakers
+        if given is None:
+            return DRY_BREAKERS
         if isinstance(given, str):
             try:
                 given = decode(given.encode(), list[str])
             except ServeError:
                 raise field_error(field, "must be a list of strings") from None
-        breakers = DRY_BREAKERS if given is None else tuple(sorted(set(given)))
+        breakers = tuple(sorted(set(given)))
         if len(breakers) > _MAX_BREAKERS or any(len(breaker) > 100 for breaker in breakers):
             cause = f"takes up to {_MAX_BREAKERS} strings, of up to 100 characters"
             raise field_error(field, cause)

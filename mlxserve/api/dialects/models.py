@@ -9,6 +9,7 @@ from starlette.responses import Response
 
 from mlxserve import __version__
 from mlxserve.api.dialects.anthropic.models import ModelsQuery, is_anthropic, model_info, model_page
+from mlxserve.api.dialects.options import ModelQuery
 from mlxserve.api.manage.settings import WRITABLE
 from mlxserve.api.server import sse
 from mlxserve.api.server.http import HttpCall, json_response
@@ -45,7 +46,11 @@ class ModelBody(msgspec.Struct, kw_only=True):
 
 
 async def list_models(router: Router, call: HttpCall) -> Response:
-    """GET /models and /v1/models. Many clients take the first model, or offer them all for chat."""
+    """List the models.
+
+    /v1/models leaves out published drafters, since many clients take the first model, or offer
+    them all for chat. With an `anthropic-version` header, it has Anthropic's fields and paging.
+    """
     catalog = await router.registry.rescan()
     entries = [entry for entry in catalog.entries if not is_published_drafter(entry.id)]
     if not call.url.path.endswith("/v1/models"):
@@ -56,28 +61,33 @@ async def list_models(router: Router, call: HttpCall) -> Response:
 
 
 async def get_model(router: Router, call: HttpCall) -> Response:
+    """Describe one model."""
     entry = await router.registry.find(call.path_params["name"])
     model = _model(router, router.status.of(entry))
     return json_response(model_info(model) if is_anthropic(call) else model)
 
 
-async def load(router: Router, call: HttpCall) -> Response:
-    """POST /models/load. It honours an idle timeout, and names any field that it cannot honour."""
-    entry = await router.registry.find((await call.decoded(ModelBody)).model)
-    body = await call.decoded(dict[str, Any])
+async def load(router: Router, call: HttpCall, body: ModelBody) -> Response:
+    """Load a model.
+
+    The body may also set `idle_timeout`. Any other field that is not in force is listed in the
+    reply as `ignored`.
+    """
+    entry = await router.registry.find(body.model)
+    fields = await call.decoded(dict[str, Any])
     await router.workers.load(entry)
     ignored = [
         key
-        for key, value in body.items()
+        for key, value in fields.items()
         if key != "model" and value is not None and not _honour(router, entry, key, value)
     ]
+    if not ignored:
+        return json_response({"success": True})
     warning = (
         f"ignored {', '.join(ignored)}: a model's settings come from its section of the settings "
         "file, which the owner can change with POST /models/settings"
     )
-    return json_response(
-        {"success": True} | ({"ignored": ignored, "warning": warning} if ignored else {})
-    )
+    return json_response({"success": True, "ignored": ignored, "warning": warning})
 
 
 def _honour(router: Router, entry: Entry, key: str, value: Any) -> bool:
@@ -96,13 +106,14 @@ def _honour(router: Router, entry: Entry, key: str, value: Any) -> bool:
     return bool(parsed == getattr(entry.settings(router.config), name))
 
 
-async def unload(router: Router, call: HttpCall) -> Response:
-    await router.residency.unload(await router.registry.find((await call.decoded(ModelBody)).model))
+async def unload(router: Router, call: HttpCall, body: ModelBody) -> Response:
+    """Unload a model, once its requests have ended."""
+    await router.residency.unload(await router.registry.find(body.model))
     return json_response({"success": True})
 
 
 async def watch(router: Router, call: HttpCall) -> sse.EventStream:
-    """GET /models/sse: stream each change of a model's state."""
+    """Stream each change of a model's state."""
 
     async def frames() -> AsyncGenerator[bytes, None]:
         with router.status.watch() as changes:
@@ -122,8 +133,8 @@ async def watch(router: Router, call: HttpCall) -> sse.EventStream:
     return sse.EventStream(frames())
 
 
-async def props(router: Router, call: HttpCall) -> Response:
-    """GET /props: the server's properties, and a model's if one is named or it is the only one."""
+async def props(router: Router, call: HttpCall, query: ModelQuery) -> Response:
+    """Get the server's properties, and those of the model that is named or is the only one."""
     budget = router.media.budget
     content: dict[str, Any] = {
         "role": "server" if router.only else "router",
@@ -136,9 +147,8 @@ async def props(router: Router, call: HttpCall) -> Response:
             "waiting": budget.waiting,
         },
     }
-    name = call.query_params.get("model")
-    if name or router.only:
-        entry = await router.registry.find(name)
+    if query.model or router.only:
+        entry = await router.registry.find(query.model)
         opened = await router.workers.describe(entry)
         inputs, settings = _inputs(entry, opened), entry.settings(router.config)
         content |= {
@@ -225,7 +235,7 @@ def context_length(router: Router, status: Status) -> int | None:
 
 
 def _inputs(entry: Entry, opened: wire.Opened | None) -> list[str]:
-    """Return the input modalities. The worker's word wins: it may find a processor broken."""
+    """Return the input modalities. A worker knows better, since it may find a processor broken."""
     return modalities(entry.task, opened.unsupported_inputs if opened else entry.unsupported_inputs)
 
 

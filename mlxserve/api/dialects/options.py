@@ -5,7 +5,7 @@ import re
 from collections.abc import Sized
 from typing import Annotated, Any, Literal
 
-from msgspec import Meta
+from msgspec import Meta, Struct
 
 from mlxserve.protocol.errors import Fault, ServeError, field_error
 from mlxserve.protocol.parts import Part, Source
@@ -30,6 +30,12 @@ Schema = dict[str, Any]
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
+class ModelQuery(Struct):
+    """A query string that may name a model."""
+
+    model: str | None = None
+
+
 def unsupported(field: str, detail: str = "") -> ServeError:
     """Build the error for a field that we cannot honour."""
     return field_error(field, f"is not supported{detail}", Fault.UNSUPPORTED)
@@ -50,9 +56,25 @@ def given(**values: float | None) -> dict[str, int | float]:
     return {name: value for name, value in values.items() if value is not None}
 
 
+def positive(limit: int | None) -> int | None:
+    """Return a limit, or None if it is 0 or less, which is how some clients say "no limit"."""
+    if limit is None or limit <= 0:
+        return None
+    return limit
+
+
+def num_alternatives(logprobs: bool | None, top_logprobs: int | None) -> int | None:
+    """Translate `logprobs` and `top_logprobs` to the Request's `logprobs`."""
+    if not logprobs:
+        return None
+    return top_logprobs or 0
+
+
 def stop_strings(stop: str | list[str] | None) -> list[str]:
     """Normalise one stop string or several to a list, leaving out empty ones."""
-    return list(filter(None, [stop] if isinstance(stop, str) else stop or []))
+    if isinstance(stop, str):
+        stop = [stop]
+    return [string for string in stop or [] if string]
 
 
 def texts_or_tokens(value: Texts, field: str) -> list[str | list[int]]:
@@ -61,10 +83,10 @@ def texts_or_tokens(value: Texts, field: str) -> list[str | list[int]]:
     if not items:
         raise field_error(field, "is empty")
     ids = [item for item in items if isinstance(item, int)]
-    several = [item for item in items if not isinstance(item, int)]
-    if ids and several:
+    inputs = [item for item in items if not isinstance(item, int)]
+    if ids and inputs:
         raise field_error(field, "mixes token ids with whole texts")
-    return several or [ids]
+    return inputs or [ids]
 
 
 def tool(
@@ -76,7 +98,8 @@ def tool(
     deferred: bool = False,
 ) -> Tool:
     """Validate a tool's definition. `where` is the path of its schema in the body."""
-    if not _TOOL_NAME.fullmatch(name := name or ""):
+    name = name or ""
+    if not _TOOL_NAME.fullmatch(name):
         field = where.rpartition(".")[0] + ".name"
         cause = f"must be 1 to 128 letters, digits or `_.:/-`, not {name[:200]!r}"
         raise field_error(field, cause)
@@ -90,8 +113,9 @@ def tool_call(
     call_id: str | None, name: str | None, arguments: str | dict[str, Any] | None
 ) -> ToolCall:
     """Translate an earlier call that a client sends back, with arguments as text or an object."""
-    text = json.dumps(arguments) if isinstance(arguments, dict) else arguments or ""
-    return ToolCall(call_id or "", name or "", text)
+    if isinstance(arguments, dict):
+        arguments = json.dumps(arguments)
+    return ToolCall(call_id or "", name or "", arguments or "")
 
 
 def vendors_tool(where: str, name: str) -> str:
@@ -103,14 +127,15 @@ def tools(
     offered: list[Tool], choice: Choice, only: list[str], parallel: bool | None, missing: list[str]
 ) -> Tools:
     """Validate the tools and the choice among them. `only` limits the choice to those names."""
-    names = {candidate.name: candidate for candidate in offered}
-    if duplicates := [
-        candidate.name for candidate in offered if names[candidate.name] is not candidate
-    ]:
-        raise field_error("tools", f"has two named {duplicates[0]!r}")
-    if unknown := [name for name in only if name not in names]:
-        cause = f"names {unknown[0][:200]!r}, which is not among the `tools`"
-        raise field_error("tool_choice", cause)
+    names: set[str] = set()
+    for candidate in offered:
+        if candidate.name in names:
+            raise field_error("tools", f"has two named {candidate.name!r}")
+        names.add(candidate.name)
+    for name in only:
+        if name not in names:
+            cause = f"names {name[:200]!r}, which is not among the `tools`"
+            raise field_error("tool_choice", cause)
     if choice == "required" and not offered:
         cause = "requires a call, but `tools` has none that a model can call"
         raise field_error("tool_choice", cause)
@@ -139,6 +164,7 @@ def paragraphs(parts: list[Part]) -> list[Part]:
     for part in filter(None, parts):
         # A document becomes text, which ends with a blank line of its own.
         is_text = isinstance(part, str) or (isinstance(part, Source) and part.kind == "document")
-        follows_text = is_text and spaced and isinstance(spaced[-1], str)
-        spaced += ["\n\n", part] if follows_text else [part]
+        if is_text and spaced and isinstance(spaced[-1], str):
+            spaced.append("\n\n")
+        spaced.append(part)
     return spaced

@@ -68,22 +68,23 @@ class CohereRerankBody(RerankBody, kw_only=True):
         )
 
 
-async def rerank(router: Router, call: HttpCall) -> Response:
-    body = await call.decoded(RerankBody)
+async def rerank(router: Router, call: HttpCall, body: RerankBody) -> Response:
+    """Rank documents: in Jina's format for `documents`, and in TEI's for `texts`."""
     reply = await _rank(router, call, body)
     if body.documents is not None or body.texts is None:
         return json_response(reply)
-    return json_response(
-        [
-            {"index": result["index"], "score": result["relevance_score"]}
-            | ({"text": body.texts[result["index"]]} if body.return_text else {})
-            for result in reply["results"]
-        ]
-    )
+    ranked = []
+    for result in reply["results"]:
+        entry = {"index": result["index"], "score": result["relevance_score"]}
+        if body.return_text:
+            entry["text"] = body.texts[result["index"]]
+        ranked.append(entry)
+    return json_response(ranked)
 
 
-async def cohere_rerank(router: Router, call: HttpCall) -> Response:
-    reply = await _rank(router, call, await call.decoded(CohereRerankBody))
+async def cohere_rerank(router: Router, call: HttpCall, body: CohereRerankBody) -> Response:
+    """Rank documents, in Cohere's format."""
+    reply = await _rank(router, call, body)
     tokens = {"input_tokens": reply["usage"]["prompt_tokens"]}
     meta = {"api_version": {"version": "2"}, "tokens": tokens}
     return json_response({"id": new_id(""), "results": reply["results"], "meta": meta})
@@ -96,9 +97,10 @@ async def _rank(router: Router, call: HttpCall, body: RerankBody) -> dict[str, A
     encoded = await router.embedding.encode(entry, request)
     scores = [floats(row)[0] for row in encoded.rows]
     best = sorted(range(len(scores)), key=lambda index: -scores[index])[: body.top_n]
-    results = [
-        {"index": index, "relevance_score": scores[index]}
-        | ({"document": {"text": request.inputs[index]}} if body.return_documents else {})
-        for index in best
-    ]
+    results = []
+    for index in best:
+        result: dict[str, Any] = {"index": index, "relevance_score": scores[index]}
+        if body.return_documents:
+            result["document"] = {"text": request.inputs[index]}
+        results.append(result)
     return {"object": "list", "model": entry.id, "results": results, "usage": usage(encoded)}

@@ -29,8 +29,8 @@ class DetokenizeBody(ModelBody, kw_only=True):
     tokens: list[TokenId]
 
 
-async def tokenize(router: Router, call: HttpCall) -> Response:
-    body = await call.decoded(TokenizeBody)
+async def tokenize(router: Router, call: HttpCall, body: TokenizeBody) -> Response:
+    """Turn text into token ids."""
     if not body.parse_special:
         raise unsupported("parse_special", " as false")
     command = wire.Tokenize(body.content, body.add_special)
@@ -43,24 +43,24 @@ async def tokenize(router: Router, call: HttpCall) -> Response:
     )
 
 
-async def detokenize(router: Router, call: HttpCall) -> Response:
-    body = await call.decoded(DetokenizeBody)
+async def detokenize(router: Router, call: HttpCall, body: DetokenizeBody) -> Response:
+    """Turn token ids into text."""
     answer = await router.workers.ask(
         await _text_model(router, body), wire.Detokenize(body.tokens), wire.TextResult
     )
     return json_response({"content": answer.text})
 
 
-async def apply_template(router: Router, call: HttpCall) -> Response:
-    body = await call.decoded(ChatBody)
+async def apply_template(router: Router, call: HttpCall, body: ChatBody) -> Response:
+    """Render a chat with the model's template."""
     entry = await router.registry.find(body.model)
     return json_response(
         {"prompt": await router.generation.render(entry, await call.run(body.request))}
     )
 
 
-async def input_tokens(router: Router, call: HttpCall) -> Response:
-    body = await call.decoded(ChatBody)
+async def input_tokens(router: Router, call: HttpCall, body: ChatBody) -> Response:
+    """Count the tokens of a chat's prompt."""
     entry = await router.registry.find(body.model)
     count = await router.generation.count_tokens(entry, await call.run(body.request))
     return json_response({"input_tokens": count})

@@ -10,6 +10,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from starlette.responses import Response
 
+from mlxserve.api.dialects.options import ModelQuery
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.api.server.traffic import Traffic
 from mlxserve.hub.catalog.entry import Entry
@@ -22,13 +23,19 @@ from mlxserve.router.residency.residency import SHUTTING_DOWN
 from mlxserve.router.router import Router
 
 
-async def health(router: Router, call: HttpCall) -> Response:
-    """GET /health. With `?probe=1` it also runs the models."""
+class HealthQuery(ModelQuery):
+    """The query of GET /health."""
+
+    probe: str = "0"
+
+
+async def health(router: Router, call: HttpCall, query: HealthQuery) -> Response:
+    """Check the server's health. With `probe=1` it also runs the models."""
     if problem := unhealthy_reason(router, call.app.state.traffic):
         raise ServeError(problem, Fault.UNAVAILABLE)
     probed: list[Entry] = []
-    if call.query_params.get("probe", "0").lower() not in ("0", "false"):
-        probed = await models_to_check(router, call.query_params.get("model"))
+    if query.probe.lower() not in ("0", "false"):
+        probed = await models_to_check(router, query.model)
     for entry in probed:
         await probe(router, entry)
     names = [entry.id for entry in probed]
@@ -45,10 +52,10 @@ def unhealthy_reason(router: Router, traffic: Traffic) -> str | None:
         return SHUTTING_DOWN
     if stopped := router.loops.stopped:
         return f"a background task has stopped ({stopped[0]}): restart the server"
-    stalled = [
-        resident.entry.id for resident in router.residency.residents if resident.worker.stall_reason
-    ]
-    return f"{stalled[0]} has made no progress, and is being ended" if stalled else None
+    for resident in router.residency.residents:
+        if resident.worker.stall_reason:
+            return f"{resident.entry.id} has made no progress, and is being ended"
+    return None
 
 
 async def models_to_check(router: Router, name: str | None, exact: bool = False) -> list[Entry]:
@@ -84,7 +91,7 @@ async def _exhaust(events: AsyncGenerator[object, None]) -> None:
 
 
 async def metrics(router: Router, call: HttpCall) -> Response:
-    """GET /metrics, in Prometheus's text format."""
+    """Get the metrics, in Prometheus's text format."""
     gauges = CollectorRegistry()
     gauges.register(_GaugeCollector(router, call.app.state.traffic))
     text = generate_latest(router.metrics.registry) + generate_latest(gauges)

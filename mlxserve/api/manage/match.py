@@ -41,8 +41,8 @@ class Match(msgspec.Struct):
     max_batch: int
 
 
-async def match(router: Router, call: HttpCall) -> Response:
-    body = await call.decoded(MatchBody)
+async def match(router: Router, call: HttpCall, body: MatchBody) -> Response:
+    """Say whether this server can stand in for a command's own copy of a model."""
     for entry in (await router.registry.rescan()).entries:
         if _folders(entry) == (body.path, body.adapter):
             # Any other name counts as different, so that no secret can be tested by guessing.

@@ -7,6 +7,7 @@ import msgspec
 from starlette.responses import Response
 
 from mlxserve.api.manage.rights import require_manager
+from mlxserve.api.server.handlers import guarded_by
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.hub.catalog.suggestions import suggestions
 from mlxserve.hub.download.pull_events import DrafterOffered, DrafterSkipped
@@ -51,15 +52,16 @@ def library_for(router: Router, call: HttpCall) -> Library:
 
 
 async def suggest(router: Router, call: HttpCall) -> Response:
-    """GET /models/suggestions: models that fit this machine's memory, and are not here yet."""
+    """Suggest models that fit this machine's memory, and are not here yet."""
     catalog = await router.registry.rescan()
     fitting = suggestions(router.residency.memory_limit)
     return json_response({"data": [model for model in fitting if not catalog.find(model.id)]})
 
 
-async def preview(router: Router, call: HttpCall) -> Response:
-    """POST /models/preview: a model's verdict and size, before it is pulled."""
-    library, body = library_for(router, call), await call.decoded(NameBody)
+@guarded_by(require_manager)
+async def preview(router: Router, call: HttpCall, body: NameBody) -> Response:
+    """Say whether a model would run, and its size, before it is pulled."""
+    library = library_for(router, call)
     verdict, drafter = await library.judge(body.hub_id)
     entry, limit = verdict.entry, router.residency.memory_limit
     settings = entry.settings(router.config)
@@ -89,28 +91,31 @@ def _drafter(verdict: DrafterOffered | DrafterSkipped) -> dict[str, Any]:
     }
 
 
-async def pull(router: Router, call: HttpCall) -> Response:
-    """POST /models/pull: begin or resume a pull, which goes on after the reply."""
-    library, body = library_for(router, call), await call.decoded(PullBody)
+@guarded_by(require_manager)
+async def pull(router: Router, call: HttpCall, body: PullBody) -> Response:
+    """Begin or resume a pull, which goes on after the reply."""
+    library = library_for(router, call)
     started = await library.start(body.hub_id, body.drafter)
     started.is_detached = True
     return json_response(_progress(started), 202)
 
 
 async def pulls(router: Router, call: HttpCall) -> Response:
-    """GET /models/pulls: each pull's progress."""
+    """Get each pull's progress."""
     return json_response({"data": list(map(_progress, await library_for(router, call).pulls()))})
 
 
-async def cancel(router: Router, call: HttpCall) -> Response:
-    """POST /models/pull/cancel: stop a pull, so that it can be resumed."""
-    await library_for(router, call).cancel((await call.decoded(NameBody)).hub_id)
+@guarded_by(require_manager)
+async def cancel(router: Router, call: HttpCall, body: NameBody) -> Response:
+    """Stop a pull, so that it can be resumed."""
+    await library_for(router, call).cancel(body.hub_id)
     return json_response({"success": True})
 
 
-async def delete(router: Router, call: HttpCall) -> Response:
-    """POST /models/delete: delete a model or, with `dry_run`, say what would be deleted."""
-    library, body = library_for(router, call), await call.decoded(DeleteBody)
+@guarded_by(require_manager)
+async def delete(router: Router, call: HttpCall, body: DeleteBody) -> Response:
+    """Delete a model or, with `dry_run`, say what would be deleted."""
+    library = library_for(router, call)
     removal = await library.plan(body.model, body.unfinished, body.folder)
     drafters = await library.drafter_effects(removal)
     content = {

@@ -11,7 +11,7 @@ UNLOCK = "send the owner's token (`mlxserve open --token`) as the key"
 
 
 async def access(router: Router, call: HttpCall) -> Response:
-    """GET /access: what this client may do."""
+    """Say what this client may do."""
     return json_response(
         {
             "owner": is_owner(call.scope),
@@ -35,6 +35,6 @@ def require_manager(router: Router, call: HttpCall) -> None:
         raise ServeError(message, Fault.UNSUPPORTED)
 
 
-def require_owner(call: HttpCall) -> None:
+def require_owner(router: Router, call: HttpCall) -> None:
     if not is_owner(call.scope):
         raise ServeError(f"only the owner may see or change settings: {UNLOCK}", Fault.FORBIDDEN)

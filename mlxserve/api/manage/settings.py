@@ -5,7 +5,9 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
+from mlxserve.api.dialects.options import ModelQuery
 from mlxserve.api.manage.rights import require_owner
+from mlxserve.api.server.handlers import guarded_by
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol.errors import Fault, ServeError, field_error
@@ -35,9 +37,9 @@ class SettingsBody(msgspec.Struct, forbid_unknown_fields=True):
     model: str | None = None
 
 
+@guarded_by(require_owner)
 async def file_state(router: Router, call: HttpCall) -> Response:
-    """GET /settings: why the file was not applied, and what in it waits or has no effect."""
-    require_owner(call)
+    """Say why the settings file was not applied, and what in it waits or has no effect."""
     live: LiveSettings = call.app.state.live_settings
     return json_response(
         {
@@ -49,16 +51,15 @@ async def file_state(router: Router, call: HttpCall) -> Response:
     )
 
 
-async def read(router: Router, call: HttpCall) -> Response:
-    """GET /models/settings: the settings of a model that a route can change."""
-    require_owner(call)
-    return _describe(router, await router.registry.find(call.query_params.get("model"), exact=True))
+@guarded_by(require_owner)
+async def read(router: Router, call: HttpCall, query: ModelQuery) -> Response:
+    """List the settings of a model that a route can change."""
+    return _describe(router, await router.registry.find(query.model, exact=True))
 
 
-async def write(router: Router, call: HttpCall) -> Response:
-    """POST /models/settings: write to a model's section of the file, and apply it."""
-    require_owner(call)
-    body = await call.decoded(SettingsBody)
+@guarded_by(require_owner)
+async def write(router: Router, call: HttpCall, body: SettingsBody) -> Response:
+    """Write to a model's section of the settings file, and apply it."""
     changes = {_writable(router, key): value for key, value in body.settings.items()}
     entry = await router.registry.find(body.model, exact=True)
     _check_context_length(entry, changes.get("context_length"))
@@ -91,7 +92,8 @@ def _check_context_length(entry: Entry, value: Any) -> None:
 
 
 def _describe(router: Router, entry: Entry) -> Response:
-    config, fields = router.config, []
+    config = router.config
+    fields = []
     section: dict[str, Any] = {}
     for name in config.section_names(entry.names):
         section |= config.sections.get(name.casefold(), {})
@@ -99,14 +101,17 @@ def _describe(router: Router, entry: Entry) -> Response:
     for name in WRITABLE:
         option = OPTIONS[name]
         if entry.task in option.tasks or name in section:
+            value = None
+            if name in section:
+                # In a section, None is what `kv_bits = 0` is parsed as.
+                value = _typed(name, section[name]) or "0"
             fields.append(
                 {
                     "name": name,
                     "help": option.help,
                     "kind": option.type.placeholder,
                     "choices": option.type.choices,
-                    # In a section, None is what `kv_bits = 0` is parsed as.
-                    "value": (_typed(name, section[name]) or "0") if name in section else None,
+                    "value": value,
                     "inherited": _typed(name, getattr(inherited, name)),
                     "fixed": name in config.given,
                     "reloads": option.edit is Edit.RELOAD,

@@ -55,9 +55,10 @@ class Renderer:
         return reply.strip()
 
 
-async def render(router: Router, call: HttpCall) -> Response:
+async def render(router: Router, call: HttpCall, body: MarkdownBody) -> Response:
+    """Render Markdown as a tree of elements, for the web page."""
     renderer: Renderer = call.app.state.markdown
-    text = (await call.decoded(MarkdownBody)).text
+    text = body.text
     if reply := await renderer.render(text):
         return Response(reply, media_type="application/json")
     return json_response({"blocks": [{"line": 0, "node": ["p", {"class": "plain"}, text]}]})

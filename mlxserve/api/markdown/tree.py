@@ -54,7 +54,10 @@ def _is_only_markers(block: SyntaxTreeNode) -> bool:
 def _children(parent: SyntaxTreeNode) -> list[Any]:
     nodes = []
     for child in parent.children:
-        nodes += _children(child) if child.type == "inline" else [_node(child)]
+        if child.type == "inline":
+            nodes += _children(child)
+        else:
+            nodes.append(_node(child))
     return [node for node in nodes if node]
 
 

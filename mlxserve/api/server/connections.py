@@ -31,7 +31,9 @@ def protocols(seconds: float) -> dict[str, Any]:
                 self._deadline.cancel()
 
         def _expect_reading(self, before: float) -> None:
-            if 0 < (left := self.transport.get_write_buffer_size()) < before:
+            """Abort unless fewer bytes wait to be sent than `before`, at the last check."""
+            left = self.transport.get_write_buffer_size()
+            if 0 < left < before:
                 loop = asyncio.get_running_loop()
                 self._deadline = loop.call_later(seconds, self._expect_reading, left)
             elif left:

@@ -24,20 +24,29 @@ async def count_values(body: bytes | bytearray, limit: int) -> int:
 
     The decoder holds the GIL throughout, so only a limit can keep it from stalling the server.
     """
-    count, in_string, escape = 0, False, b""
+    count = 0
+    in_string = False
+    # A backslash at the end of one slice escapes the first byte of the next.
+    escape = b""
     for start in range(0, len(body), _SLICE_BYTES):
         if start:
             await asyncio.sleep(0)
         piece = escape + body[start : start + _SLICE_BYTES]
         if b"\\" in piece:
             piece = piece.replace(b"\\\\", b"").replace(b'\\"', b"")
-        escape = b"\\" * piece.endswith(b"\\")
+        escape = b"\\" if piece.endswith(b"\\") else b""
+        # Between the quotes that are left, runs are inside and outside strings by turns.
         runs = piece.split(b'"')
-        outside, quotes = b"".join(runs[in_string::2]), len(runs) - 1
-        strings = (quotes + (not in_string)) // 2
+        if in_string:
+            # Its string was counted with the last slice.
+            runs = runs[1:]
+        if not runs:
+            continue
+        outside = b"".join(runs[::2])
+        num_strings = len(runs) // 2
+        in_string = len(runs) % 2 == 0
         count += outside.count(b",")
-        count += _COMPOUND * (strings + outside.count(b"[") + outside.count(b"{"))
-        in_string ^= quotes % 2 == 1
+        count += _COMPOUND * (num_strings + outside.count(b"[") + outside.count(b"{"))
         if count > limit:
             raise ServeError(
                 f"the body has over {limit} values (--max-json-values): "
@@ -53,17 +62,18 @@ def decode(
     max_depth: int = Settings.max_json_depth,
 ) -> T:
     """Parse and validate JSON as `shape`, or raise a `ServeError` that names the field."""
-    text = memoryview(body)[len(BOM_UTF8) if body.startswith(BOM_UTF8) else 0 :]
+    text = memoryview(body)
+    if body.startswith(BOM_UTF8):
+        text = text[len(BOM_UTF8) :]
     try:
         decoded = msgspec.json.decode(text, type=shape, strict=strict)
     except RecursionError:
         raise _too_deep(max_depth) from None
     except msgspec.ValidationError as error:
-        if strict and re.match(r"Expected `int.*got `float`", str(error)):
+        field, cause = _field_and_cause(error)
+        if strict and re.match(r"Expected `int.*got `float`", cause):
             # Languages with one type of number write 40 as 40.0.
             return decode(body, shape, False, max_depth)
-        cause, _, path = str(error).partition(" - at `")
-        field = path.rpartition("$")[2].strip(".`")
         history: History | None = getattr(shape, "history", None)
         if history and (readable := history.without_unknown(text, field)):
             return decode(readable, shape, strict, max_depth)
@@ -71,11 +81,18 @@ def decode(
             raise ServeError(cause) from None
         raise field_error(field, f": {cause}") from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        if (mended := without_half_pairs(body)) != body:
-            return decode(mended, shape, strict, max_depth)
+        repaired = without_half_pairs(body)
+        if repaired != body:
+            return decode(repaired, shape, strict, max_depth)
         raise ServeError(Wording("the body", f" is not valid JSON in UTF-8: {error}")) from None
     _check_depth(decoded, max_depth)
     return decoded
+
+
+def _field_and_cause(error: msgspec.ValidationError) -> tuple[str, str]:
+    """Split msgspec's error, which has only its text: "Expected `int` - at `$.n`"."""
+    cause, _, path = str(error).partition(" - at `")
+    return path.rpartition("$")[2].strip(".`"), cause
 
 
 def _check_depth(value: Any, limit: int) -> None:

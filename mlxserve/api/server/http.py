@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import contextvars
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mlxserve.api.server.decoding import count_values, decode
+from mlxserve.api.server.handlers import Declared, Handler
 from mlxserve.api.server.traffic import Traffic
 from mlxserve.protocol.errors import Fault, ServeError, drop_tracebacks
 from mlxserve.protocol.notices import notices_field, notices_header
@@ -57,7 +58,6 @@ class HttpCall(HttpRequest):
         return decode(msgspec.json.encode(dict(self.query_params)), shape, strict=False)
 
 
-Handler = Callable[[Router, HttpCall], Awaitable[ASGIApp]]
 ErrorShape = Callable[[ServeError], dict[str, Any]]
 
 STATUS = {
@@ -93,6 +93,7 @@ class Endpoint:
     ) -> None:
         self._router = router
         self._handler = handler
+        self._declared = Declared.by(handler)
         self._traffic = traffic
         self._shape = shape
 
@@ -101,10 +102,7 @@ class Endpoint:
         request.settings = self._router.settings
         try:
             with contextlib.ExitStack() as held, contextlib.suppress(ClientDisconnect):
-                # A server that is full can still be watched, unload a model and draw answers.
-                if (
-                    request.method == "POST" and scope["path"] not in _ALWAYS_ADMITTED
-                ) or "probe" in request.query_params:
+                if _counts_against_limit(request):
                     held.enter_context(self._traffic.request())
                 await self._read(request, held)
                 await self._answer_until_disconnect(request, send)
@@ -113,7 +111,8 @@ class Endpoint:
 
     async def _read(self, request: HttpCall, held: contextlib.ExitStack) -> None:
         """Read the body within the size and time limits. Its bytes count until `held` closes."""
-        settings, size = self._router.settings, 0
+        settings = self._router.settings
+        size = 0
         stated = int(request.headers.get("content-length") or 0)
         request.content = bytearray()
         held.callback(lambda: self._traffic.release(size))
@@ -138,9 +137,20 @@ class Endpoint:
             disconnect.add_done_callback(lambda _: answering.cancel())
             answering.add_done_callback(lambda _: disconnect.cancel())
 
+    async def _call_handler(self, request: HttpCall) -> ASGIApp:
+        declared = self._declared
+        if declared.guard:
+            declared.guard(self._router, request)
+        arguments = {}
+        if declared.query:
+            arguments["query"] = request.query(declared.query)
+        if declared.body:
+            arguments["body"] = await request.decoded(declared.body)
+        return await self._handler(self._router, request, **arguments)
+
     async def _answer(self, request: HttpCall, send: Send) -> None:
         try:
-            response = await self._handler(self._router, request)
+            response = await self._call_handler(request)
             # A stream raises only before its status has been sent.
             await response(request.scope, request.receive, send)
             return
@@ -151,6 +161,13 @@ class Endpoint:
             failure = reported(error, request.url.path)
             drop_tracebacks(error)
         await error_response(failure, shape=self._shape)(request.scope, request.receive, send)
+
+
+def _counts_against_limit(request: HttpCall) -> bool:
+    """Whether --max-requests applies. A full server can still be watched, and unload a model."""
+    if "probe" in request.query_params:
+        return True
+    return request.method == "POST" and request.scope["path"] not in _ALWAYS_ADMITTED
 
 
 def _check_size(size: int, settings: Settings) -> None:

@@ -27,7 +27,10 @@ class ApiKey:
 def offered_keys(headers: Mapping[str, str], others: Iterable[str] = ()) -> list[str]:
     """Whatever a request may mean as its key."""
     scheme, _, bearer = headers.get("authorization", "").partition(" ")
-    return [bearer.strip() * (scheme.lower() == "bearer"), headers.get("x-api-key", ""), *others]
+    keys = [headers.get("x-api-key", ""), *others]
+    if scheme.lower() == "bearer":
+        keys.append(bearer.strip())
+    return keys
 
 
 def _digest(key: bytes) -> bytes:

@@ -90,19 +90,20 @@ async def serve(
     """Serve until a signal arrives or the supervisor fails. `on_ready` is `supervise`'s."""
     server = HTTPServer(router)
     host = listener.getsockname()[0]
-    if (grpc_port := router.settings.grpc_port) is not None:
+    grpc_port = router.settings.grpc_port
+    if grpc_port is not None:
         from mlxserve.api.dialects.openengine.server import serving
 
         grpc = serving(router, server.traffic, host, grpc_port)
-        log.info(
-            "OpenEngine over gRPC is on %s", await server.side_servers.enter_async_context(grpc)
-        )
+        address = await server.side_servers.enter_async_context(grpc)
+        log.info("OpenEngine over gRPC is on %s", address)
     supervising = asyncio.create_task(supervise(router, on_ready))
     router.loops.start("pruning the disk cache", lambda: prune_disk_cache(router.settings))
     router.loops.start("watching the settings file", server.live_settings.poll)
 
     def stop_if_failed(task: asyncio.Task[None]) -> None:
-        server.should_exit |= not task.cancelled() and task.exception() is not None
+        if not task.cancelled() and task.exception() is not None:
+            server.should_exit = True
 
     supervising.add_done_callback(stop_if_failed)
     try:

@@ -29,7 +29,7 @@ class EventStream:
     """A streamed response whose status is not sent until its first frame.
 
     An error before that is raised, so it gets a real status. A later one is sent as the last frame.
-    With no `failure` to encode it, the connection is cut, so that the body cannot pass for whole.
+    With no `failure` to encode it, the connection is cut, so that the body does not look complete.
     """
 
     def __init__(
@@ -43,7 +43,8 @@ class EventStream:
         self._failure = failure
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        opened, last = False, b""
+        opened = False
+        last = b""
         try:
             async with contextlib.aclosing(self._frames) as frames:
                 async for frame in frames:

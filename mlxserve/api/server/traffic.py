@@ -104,7 +104,9 @@ class AccessLog:
         self._metrics = metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        line, status, answered = RequestLog(self._metrics), 0, False
+        line = RequestLog(self._metrics)
+        status = 0
+        answered = False
 
         async def send_and_record(message: Message) -> None:
             nonlocal status, answered
@@ -121,7 +123,9 @@ class AccessLog:
         try:
             await self._app(scope, receive, send_and_record)
         finally:
-            status, method = status if answered else CLIENT_LEFT, scope.get("method", "SOCKET")
+            if not answered:
+                status = CLIENT_LEFT
+            method = scope.get("method", "SOCKET")
             # Clients and monitors poll these, and the page has a streaming answer rendered often.
             frequent = method in ("GET", "HEAD", "OPTIONS") or scope["path"] == "/ui/markdown"
             routine = frequent and status not in (401, 403)

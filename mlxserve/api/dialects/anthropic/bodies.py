@@ -21,7 +21,15 @@ from mlxserve.api.dialects.options import (
     Temperature,
     unsupported,
 )
-from mlxserve.protocol.request import ChatPrompt, Effort, Reasoning, Request, Tool, Tools
+from mlxserve.protocol.request import (
+    ChatPrompt,
+    Constraint,
+    Effort,
+    Reasoning,
+    Request,
+    Tool,
+    Tools,
+)
 
 _CHOICES: dict[str, Choice] = {
     "auto": "auto",
@@ -91,26 +99,11 @@ class MessagesBody(Struct, kw_only=True):
         options.require_messages(self.messages)
         if self.mcp_servers:
             raise unsupported("mcp_servers")
-        config, translator = (
-            self.output_config or OutputConfig(),
-            MessageTranslator(self._offered()),
-        )
+        translator = MessageTranslator(self._offered())
         messages = translator.system(self.system) + translator.conversation(self.messages)
         tools = self._tools(translator.tools)
         continues = messages[-1].role == "assistant" and not messages[-1].calls
-
-        constraint = None
-        if format := config.format or self.output_format:
-            where = "output_config.format" if config.format else "output_format"
-            constraint = options.json_format(
-                where, format.type, format.schema, "schema", format.strict
-            )
-        # As at Anthropic, reasoning is off by default: clients take the first block for text.
-        reasoning = Reasoning(enabled=False)
-        if self.thinking and self.thinking.type != "disabled":
-            reasoning = Reasoning(True, config.effort, self.thinking.budget_tokens)
-        elif not self.thinking and has_reasoning_default:
-            reasoning = Reasoning()
+        reasoning = self._reasoning(has_reasoning_default)
         return Request(
             prompts=[ChatPrompt(messages, {}, tools, reasoning, continues)],
             sampling=options.given(
@@ -118,10 +111,28 @@ class MessagesBody(Struct, kw_only=True):
             ),
             max_tokens=self.max_tokens,
             stop=options.stop_strings(self.stop_sequences),
-            constraint=constraint,
+            constraint=self._constraint(),
             cache_salt=self.cache_salt,
             reads_cache=self.cache_prompt is not False,
         )
+
+    def _constraint(self) -> Constraint | None:
+        if self.output_config and self.output_config.format:
+            where, format = "output_config.format", self.output_config.format
+        elif self.output_format:
+            where, format = "output_format", self.output_format
+        else:
+            return None
+        return options.json_format(where, format.type, format.schema, "schema", format.strict)
+
+    def _reasoning(self, has_default: bool) -> Reasoning:
+        if self.thinking is None and has_default:
+            return Reasoning()
+        # As at Anthropic, reasoning is off by default: clients expect the first block to be text.
+        if self.thinking is None or self.thinking.type == "disabled":
+            return Reasoning(enabled=False)
+        config = self.output_config or OutputConfig()
+        return Reasoning(True, config.effort, self.thinking.budget_tokens)
 
     def _offered(self) -> list[Tool]:
         defers = not self._has_hosted_search()

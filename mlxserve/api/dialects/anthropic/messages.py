@@ -3,12 +3,13 @@
 import json
 from typing import Any, Literal, get_args
 
-from msgspec import Raw, Struct
+from msgspec import UNSET, Struct
 
 from mlxserve.api.dialects import options
 from mlxserve.api.dialects.content import (
     SUMMARY_HEADING,
     History,
+    Undecoded,
     added_tool,
     by_content,
     is_string,
@@ -74,16 +75,17 @@ class ClientTool(Struct):
         """Translate the tool. One of Anthropic's own has no schema, and gives an empty list."""
         if self.type not in (None, "custom"):
             return []
-        definition = self.name, self.description, self.input_schema, self.strict
-        return [options.tool(f"{where}.input_schema", *definition, deferred)]
+        field = f"{where}.input_schema"
+        schema = self.input_schema
+        return [options.tool(field, self.name, self.description, schema, self.strict, deferred)]
 
 
 class BlockSource(Struct):
     """Where an image's or a document's content is."""
 
     type: str
-    data: Raw = Raw()
-    url: Raw = Raw()
+    data: Undecoded = UNSET
+    url: Undecoded = UNSET
     content: "str | list[Block] | None" = None
 
 
@@ -137,10 +139,11 @@ class MessageTranslator:
 
     def conversation(self, turns: list[AnthropicMessage]) -> list[Message]:
         """Translate the messages. A compaction block's summary replaces all that came before it."""
-        users = [number for number, turn in enumerate(turns) if turn.role.lower() == "user"]
+        user_turns = [number for number, turn in enumerate(turns) if turn.role.lower() == "user"]
+        last_user_turn = max(user_turns, default=0)
         messages: list[Message] = []
         for number, turn in enumerate(turns):
-            if turn.clear_at == "next_user_message" and users and number < users[-1]:
+            if turn.clear_at == "next_user_message" and number < last_user_turn:
                 continue
             where = f"messages[{number}]"
             speaker = role(turn.role, where, ("user", "assistant", "system"))
@@ -170,7 +173,8 @@ class MessageTranslator:
         for place, block in blocks.items():
             if block.type == "tool_result":
                 result = paragraphs(self._parts(block.content, f"{place}.content"))
-                result[:0] = ["Error: "] if block.is_error else []
+                if block.is_error:
+                    result.insert(0, "Error: ")
                 results.append(Message("tool", result, call_id=block.tool_use_id))
             elif block.type == "tool_use" and speaker == "assistant":
                 calls.append(ToolCall(block.id, block.name, json.dumps(block.input)))
@@ -190,9 +194,9 @@ class MessageTranslator:
                 for index, block in enumerate(content)
                 for part in self._part(block, f"{where}[{index}]")
             ]
-        return [
-            json.dumps(content, ensure_ascii=False) if isinstance(content, dict) else content or ""
-        ]
+        if isinstance(content, dict):
+            return [json.dumps(content, ensure_ascii=False)]
+        return [content or ""]
 
     def _part(self, block: Block, where: str) -> list[Part]:
         source = block.source
@@ -210,8 +214,10 @@ class MessageTranslator:
                 return [*named, *self._parts(block.content, f"{where}.content")]
             case "tool_reference" | "tool_addition":
                 return [self._added_tool(block.tool or ToolReference(block.tool_name), where)]
+            case "tool_removal" if block.tool and block.tool.name:
+                return [removed_tool(block.tool.name)]
             case "tool_removal":
-                return [removed_tool(block.tool.name) if block.tool and block.tool.name else ""]
+                return [""]
             case "browser_state":
                 state = {"tabs": block.tabs, "changes": block.state_changes or []}
                 return [f"Browser state: {json.dumps(state, ensure_ascii=False)}"]
@@ -222,17 +228,17 @@ class MessageTranslator:
 
     def _source(self, kind: Kind, title: str | None, source: BlockSource, where: str) -> list[Part]:
         match source.type:
-            case "base64" | "text" if not is_string(source.data):
-                raise required(f"{where}.source.data")
-            case "url" if not is_string(source.url):
-                raise required(f"{where}.source.url")
-            case "base64":
+            case "base64" if is_string(source.data):
                 data = memoryview(source.data)
                 return [by_content(Source(where, data, kind, is_base64=True, name=title))]
-            case "url":
+            case "url" if is_string(source.url):
                 return [by_content(Source(where, memoryview(source.url), kind, name=title))]
-            case "text":
+            case "text" if is_string(source.data):
                 return [title or "", decode(bytes(source.data), str)]
+            case "base64" | "text":
+                raise required(f"{where}.source.data")
+            case "url":
+                raise required(f"{where}.source.url")
             case "content":
                 return [title or "", *self._parts(source.content, f"{where}.source.content")]
             case "file":
@@ -245,5 +251,7 @@ class MessageTranslator:
             name = reference.definition.name
             defined = reference.definition.neutral(f"{where}.tool.definition", deferred=True)
             self.tools = with_tools(self.tools, defined)
-        tool = next((tool for tool in self.tools if tool.name == name), None)
-        return added_tool(tool) if tool else f"There is no tool named {name}."
+        for tool in self.tools:
+            if tool.name == name:
+                return added_tool(tool)
+        return f"There is no tool named {name}."

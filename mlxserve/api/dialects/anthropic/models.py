@@ -40,8 +40,12 @@ def model_page(models: list[Json], query: ModelsQuery) -> Json:
     for name, cursor in ("after_id", query.after_id), ("before_id", query.before_id):
         if cursor and cursor not in ids:
             raise field_error(name, f": no model is {cursor[:200]!r}", Fault.MODEL_NOT_FOUND)
-    start = ids.index(query.after_id) + 1 if query.after_id else 0
-    rest = models[start : ids.index(query.before_id) if query.before_id else None]
+    start, end = 0, len(models)
+    if query.after_id:
+        start = ids.index(query.after_id) + 1
+    if query.before_id:
+        end = ids.index(query.before_id)
+    rest = models[start:end]
     limit = query.limit or len(rest)
     page = rest[-limit:] if query.before_id else rest[:limit]
     return {"data": list(map(model_info, page))} | page_ends(page, len(rest) > len(page))

@@ -47,7 +47,9 @@ class MessageWriter(Writer):
     def take(self, event: Event) -> list[Json]:
         chunks = []
         if not self._usage:
-            self._usage = _usage(event.prompt_tokens if isinstance(event, Started) else 0, 0, 0)
+            # The first event is a Heartbeat if the model is still loading.
+            prompt_tokens = event.prompt_tokens if isinstance(event, Started) else 0
+            self._usage = _usage(prompt_tokens, cached=0, output=0)
             chunks.append({"type": "message_start", "message": self.whole()})
         return chunks + self._translate(event)
 
@@ -69,11 +71,10 @@ class MessageWriter(Writer):
             case CallDelta(_, text):
                 return [self._delta("input_json_delta", "partial_json", text)]
             case Finished(_, reason, stop):
-                why = "stop_sequence" if stop and reason == "stop" else _REASONS[reason]
-                self._ending = {
-                    "stop_reason": why,
-                    "stop_sequence": stop if reason == "stop" else None,
-                }
+                if reason == "stop" and stop:
+                    self._ending = {"stop_reason": "stop_sequence", "stop_sequence": stop}
+                else:
+                    self._ending = {"stop_reason": _REASONS[reason], "stop_sequence": None}
                 return self._close()
             case Done():
                 self._usage = _usage(
@@ -87,7 +88,9 @@ class MessageWriter(Writer):
     def _extend(self, empty: Json, text: str) -> list[Json]:
         """Add text to the open block, first opening `empty` if that is of another type."""
         kind = empty["type"]
-        chunks = [] if self._open and self._open["type"] == kind else self._begin(empty)
+        chunks = []
+        if self._open is None or self._open["type"] != kind:
+            chunks = self._begin(empty)
         return [*chunks, self._delta(f"{kind}_delta", kind, text)]
 
     def _begin(self, block: Json) -> list[Json]:
@@ -103,7 +106,9 @@ class MessageWriter(Writer):
         """Finish the open block, if there is one."""
         if self._open is None:
             return []
-        text, kind, chunks = "".join(self._pieces), self._open["type"], []
+        text = "".join(self._pieces)
+        kind = self._open["type"]
+        chunks = []
         content: Json = {"input": parsed_arguments(text)} if kind == "tool_use" else {kind: text}
         if kind == "thinking":
             content["signature"] = _SIGNATURE

@@ -12,15 +12,16 @@ from mlxserve.router.router import Router
 from mlxserve.router.tasks.defaults import decides_reasoning
 
 
-async def messages(router: Router, call: HttpCall) -> ASGIApp:
-    body = await call.decoded(MessagesBody)
+async def messages(router: Router, call: HttpCall, body: MessagesBody) -> ASGIApp:
+    """Create a message, in Anthropic's format."""
     entry, request = await _translate(router, call, body)
     events = router.generation.generate(entry, request)
     return await answer(events, MessageWriter(entry.id), bool(body.stream))
 
 
-async def count_tokens(router: Router, call: HttpCall) -> ASGIApp:
-    entry, request = await _translate(router, call, await call.decoded(MessagesBody))
+async def count_tokens(router: Router, call: HttpCall, body: MessagesBody) -> ASGIApp:
+    """Count the tokens of a message's prompt."""
+    entry, request = await _translate(router, call, body)
     return json_response({"input_tokens": await router.generation.count_tokens(entry, request)})
 
 

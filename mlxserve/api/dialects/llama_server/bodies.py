@@ -11,6 +11,7 @@ from mlxserve.api.dialects.options import (
     Limit,
     Texts,
     TopLogprobs,
+    positive,
     texts_or_tokens,
     unsupported,
 )
@@ -51,11 +52,12 @@ class LlamaBody(OpenAIBody, kw_only=True):
             field = "echo" if self.echo else "prompt_logprobs"
             raise unsupported(field, " here: use /v1/completions")
         body = replace(self, n=self.n_cmpl or self.n, **self._sampler_overrides())
+        milliseconds = positive(self.t_max_predict_ms)
         return replace(
-            body._request(self._prompts(), self.n_probs or None),
+            body.request_for(self._prompts(), self.n_probs or None),
             lists_tokens=bool(self.return_tokens or self.stream),
             min_indent=self.n_indent or 0,
-            line_seconds=max(self.t_max_predict_ms or 0, 0) / 1000 or None,
+            line_seconds=milliseconds / 1000 if milliseconds else None,
         )
 
     def _sampler_overrides(self) -> dict[str, Any]:
@@ -64,10 +66,14 @@ class LlamaBody(OpenAIBody, kw_only=True):
             return {}
         names = (name.replace("-", "_") for name in self.samplers)
         listed = {_OTHER_NAMES.get(name, name) for name in names}
-        off = [values for name, values in _OFF.items() if name not in listed]
-        overrides = {field: value for values in off for field, value in values.items()}
+        overrides = {}
+        for name, values in _OFF.items():
+            if name not in listed:
+                overrides.update(values)
         # llama-server's `infill` sampler keeps only tokens of 20% and more, so it is nearly greedy.
-        return overrides | {"temperature": 0} if "infill" in listed else overrides
+        if "infill" in listed:
+            overrides["temperature"] = 0
+        return overrides
 
     def _prompts(self) -> list[Prompt]:
         raise NotImplementedError

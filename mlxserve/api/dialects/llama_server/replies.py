@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+from msgspec.structs import replace
+
 from mlxserve.api.dialects.answer import Json, Writer
 from mlxserve.api.dialects.openai.logprobs import logprob_json
 from mlxserve.api.dialects.openai.replies import timings
@@ -15,20 +17,24 @@ class LlamaWriter(Writer):
 
     def __init__(self, model: str, fields: list[str] | None) -> None:
         """`fields` limits a whole reply, and a stream's last chunk, to these paths."""
-        self._model, self._fields = model, fields
+        self._model = model
+        self._fields = fields
         self._deltas: dict[int, list[Delta]] = defaultdict(list)
+        self._finished: list[Finished] = []
         self._endings: dict[int, Json] = {}
 
     def take(self, event: Event) -> list[Json]:
         match event:
             case Delta():
-                self._deltas[event.choice] += [] if self.is_streamed else [event]
+                if not self.is_streamed:
+                    self._deltas[event.choice].append(event)
                 return [_content(event.choice, [event])]
             case Finished():
-                self._endings[event.choice] = _ending(event)
+                self._finished.append(event)
             case Done():
-                for ending in self._endings.values():
-                    ending |= self._totals(event)
+                for finished in self._finished:
+                    usage = self._usage(finished, event)
+                    self._endings[finished.choice] = _ending(finished) | usage
                 return [self._reply(index, []) for index in sorted(self._endings)]
             case Heartbeat():
                 return [_content(0, [])]
@@ -41,7 +47,14 @@ class LlamaWriter(Writer):
         replies = [self._reply(index, self._deltas[index]) for index in sorted(self._endings)]
         return replies if len(replies) > 1 else replies[0]
 
-    def _totals(self, done: Done) -> Json:
+    def _usage(self, finished: Finished, totals: Done) -> Json:
+        """A choice's own counts of tokens. The choices ran together, so they share their times."""
+        done = replace(
+            totals,
+            prompt_tokens=finished.prompt_tokens,
+            cached_tokens=finished.cached_tokens,
+            completion_tokens=finished.completion_tokens,
+        )
         return {
             "model": self._model,
             "tokens_predicted": done.completion_tokens,
@@ -62,21 +75,29 @@ class LlamaWriter(Writer):
 def _content(index: int, deltas: list[Delta]) -> Json:
     logprobs = [logprob for delta in deltas for logprob in delta.logprobs]
     scored = [_probabilities(logprob) for logprob in logprobs if logprob.value is not None]
-    return {
+    content = {
         "index": index,
         "content": "".join(delta.text for delta in deltas),
         "tokens": [logprob.token for logprob in logprobs],
         "stop": False,
-    } | ({"completion_probabilities": scored} if scored else {})
+    }
+    if scored:
+        content["completion_probabilities"] = scored
+    return content
 
 
 def _probabilities(logprob: Logprob) -> Json:
-    own, *others = (
+    sampled, *alternatives = (
         {"id": entry.token} | logprob_json(entry) for entry in (logprob, *logprob.alternatives)
     )
-    return own | {"top_logprobs": others}
+    return sampled | {"top_logprobs": alternatives}
 
 
 def _ending(finished: Finished) -> Json:
-    kind = "limit" if finished.reason == "length" else "word" if finished.stop else "eos"
+    if finished.reason == "length":
+        kind = "limit"
+    elif finished.stop:
+        kind = "word"
+    else:
+        kind = "eos"
     return {"stop": True, "stop_type": kind, "stopping_word": finished.stop or ""}

@@ -9,12 +9,14 @@ from mlxserve.api.server.http import HttpCall
 from mlxserve.router.router import Router
 
 
-async def completion(router: Router, call: HttpCall) -> ASGIApp:
-    return await _complete(router, call, await call.decoded(LlamaCompletionBody))
+async def completion(router: Router, call: HttpCall, body: LlamaCompletionBody) -> ASGIApp:
+    """Continue a text, in llama-server's format."""
+    return await _complete(router, call, body)
 
 
-async def infill(router: Router, call: HttpCall) -> ASGIApp:
-    return await _complete(router, call, await call.decoded(InfillBody))
+async def infill(router: Router, call: HttpCall, body: InfillBody) -> ASGIApp:
+    """Fill in the text between a prefix and a suffix."""
+    return await _complete(router, call, body)
 
 
 async def _complete(router: Router, call: HttpCall, body: LlamaBody) -> ASGIApp:

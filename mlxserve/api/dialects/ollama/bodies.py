@@ -22,6 +22,8 @@ from mlxserve.api.dialects.options import (
     Temperature,
     TopLogprobs,
     given,
+    num_alternatives,
+    positive,
     stop_strings,
     unsupported,
 )
@@ -43,6 +45,14 @@ from mlxserve.settings.units import parse_duration
 _DURATION_PART = re.compile(r"[\d.]+[^\d.]*")
 # A longer keep-alive means for ever, since its expiry could not be written as a date.
 _FOREVER_SECONDS = 10**9
+
+
+def _parse_go_duration(text: str) -> float:
+    parts = _DURATION_PART.findall(text[:100])
+    if not parts or "".join(parts) != text.removeprefix("-"):
+        raise ValueError("expected a duration such as 30, 30s or 5m")
+    seconds = sum(map(parse_duration, parts))
+    return -seconds if text.startswith("-") else seconds
 
 
 class OllamaOptions(LogitsFields, kw_only=True):
@@ -82,12 +92,8 @@ class OllamaBody(ModelBody, kw_only=True):
         """Parse `keep_alive`. None means for ever."""
         seconds = self.keep_alive or 0.0
         if isinstance(seconds, str):
-            text = seconds.strip()
-            parts = _DURATION_PART.findall(text[:100])
             try:
-                if "".join(parts) != text.removeprefix("-") or not parts:
-                    raise ValueError("expected a duration such as 30, 30s or 5m")
-                seconds = sum(map(parse_duration, parts)) * (-1 if text[0] == "-" else 1)
+                seconds = _parse_go_duration(seconds.strip())
             except ValueError as error:
                 raise field_error("keep_alive", f": {error}") from None
         return seconds if 0 <= seconds < _FOREVER_SECONDS else None
@@ -109,7 +115,8 @@ class OllamaGenerationBody(OllamaBody, kw_only=True):
 
     def request(self) -> Request | None:
         """Translate the body. None means no prompt, which asks only to load or unload the model."""
-        if (prompt := self._prompt()) is None:
+        prompt = self._prompt()
+        if prompt is None:
             return None
         options = self.options or OllamaOptions()
         schema = {"type": "object"} if self.format == "json" else self.format
@@ -118,9 +125,9 @@ class OllamaGenerationBody(OllamaBody, kw_only=True):
             sampling=options.sampling(),
             logits_options=options.logits_options(),
             seed=None if options.seed == -1 else options.seed,
-            max_tokens=max(options.num_predict or 0, 0) or None,
+            max_tokens=positive(options.num_predict),
             stop=stop_strings(options.stop),
-            logprobs=self.top_logprobs or 0 if self.logprobs else None,
+            logprobs=num_alternatives(self.logprobs, self.top_logprobs),
             constraint=Constraint("format", "json", schema) if schema else None,
         )
 
@@ -145,7 +152,8 @@ class OllamaChatBody(OllamaGenerationBody, kw_only=True):
         messages = neutral_messages(self.messages)
         last = messages[-1]
         # Some clients end with the empty message that they are about to fill.
-        if last.role == "assistant" and not (any(last.parts) or last.calls) and messages[1:]:
+        is_empty = not any(last.parts) and not last.calls
+        if last.role == "assistant" and is_empty and len(messages) > 1:
             messages.pop()
         continues = messages[-1].role == "assistant" and not messages[-1].calls
         # Ollama has only functions, and its Go client sends an empty type if given none.
@@ -174,11 +182,12 @@ class OllamaGenerateBody(OllamaGenerationBody, kw_only=True):
             return None
         text, images = self.prompt or "", image_sources(self.images, "images")
         if not (self.raw or bare or self.suffix):
-            system = [Message("system", [self.system])] if self.system else []
-            earlier = from_context(self.context or [])
-            # A new system prompt takes the place of the old one.
-            earlier = [message for message in earlier if not system or message.role != "system"]
-            messages = [*system, *earlier, Message("user", [*images, text])]
+            messages = from_context(self.context or [])
+            if self.system:
+                # A new system prompt takes the place of the old one.
+                turns = [message for message in messages if message.role != "system"]
+                messages = [Message("system", [self.system]), *turns]
+            messages.append(Message("user", [*images, text]))
             return ChatPrompt(messages, reasoning=self._reasoning())
         for field in ("system", "images", "context"):
             if getattr(self, field):

@@ -42,4 +42,7 @@ def from_context(context: list[int]) -> list[Message]:
     ]
     if _NO_PICTURE.encode() in data:
         notify("left out an earlier turn's images, which `context` cannot hold", "context")
-    return messages[1:] if messages and messages[0].role == "assistant" else messages
+    if messages and messages[0].role == "assistant":
+        # Its question was cut off.
+        return messages[1:]
+    return messages

@@ -15,6 +15,7 @@ from mlxserve.api.dialects.ollama.replies import error_body
 from mlxserve.api.manage.models import library_for
 from mlxserve.api.manage.rights import manages_models
 from mlxserve.api.server import sse
+from mlxserve.api.server.handlers import guarded_by
 from mlxserve.api.server.http import HttpCall
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.names import hub_id, require_hub_id, spellings
@@ -33,12 +34,12 @@ class PullBody(ShowBody, kw_only=True):
     stream: bool | None = None
 
 
-async def pull(router: Router, call: HttpCall) -> ASGIApp:
-    """POST /api/pull. It succeeds for a model that is served, even if it cannot be updated.
+async def pull(router: Router, call: HttpCall, body: PullBody) -> ASGIApp:
+    """Download a model, and stream the progress.
 
-    Many programs pull their model at every start, and stop if that fails.
+    It succeeds for a model that is served, even if that cannot be updated, since many programs
+    pull their model at every start, and stop if that fails.
     """
-    body = await call.decoded(PullBody)
     name = spellings(body.model or body.name or "")[-1]
     served: Entry | None = None
     try:
@@ -61,12 +62,16 @@ async def pull(router: Router, call: HttpCall) -> ASGIApp:
     return Response(_line(_SUCCESS), media_type="application/json")
 
 
-async def delete(router: Router, call: HttpCall) -> Response:
-    """DELETE /api/delete."""
+def _require_manager(router: Router, call: HttpCall) -> None:
     if not manages_models(router, call):
         message = f"a request cannot remove a model, {_UNLOCK}: use `mlxserve rm`"
         raise ServeError(message, Fault.UNSUPPORTED)
-    library, body = library_for(router, call), await call.decoded(ShowBody)
+
+
+@guarded_by(_require_manager)
+async def delete(router: Router, call: HttpCall, body: ShowBody) -> Response:
+    """Delete a model."""
+    library = library_for(router, call)
     name = body.model or body.name or ""
     await library.delete(await library.plan(name, unfinished=False))
     return Response()
@@ -90,7 +95,8 @@ async def _follow(library: Library, name: str, is_served: bool) -> AsyncGenerato
             yield _line(_progress(pull))
     finally:
         pull.followers -= 1
-        pull.is_cancelled |= not pull.followers and not pull.is_detached
+        if not pull.followers and not pull.is_detached:
+            pull.is_cancelled = True
     if pull.error and not (is_served and pull.state == "failed"):
         raise ServeError(pull.error.message, pull.error.fault)
     if pull.error:
@@ -100,9 +106,9 @@ async def _follow(library: Library, name: str, is_served: bool) -> AsyncGenerato
 
 def _progress(pull: Pull) -> Json:
     if not pull.total_bytes:
-        return {
-            "status": "waiting for another pull" if pull.state == "waiting" else "pulling manifest"
-        }
+        if pull.state == "waiting":
+            return {"status": "waiting for another pull"}
+        return {"status": "pulling manifest"}
     # Clients draw a bar for each digest, so one stands for the whole download.
     digest = hashlib.sha256(pull.name.encode()).hexdigest()
     return {

@@ -1,6 +1,5 @@
 """Translates neutral events to Ollama's replies, whole or as lines of JSON."""
 
-import contextlib
 import time
 from abc import abstractmethod
 from datetime import UTC, datetime
@@ -45,14 +44,16 @@ class OllamaWriter(Writer):
     media_type = b"application/x-ndjson"
 
     def __init__(self, model: str, request: Request | None) -> None:
-        self._model, self._request = model, request
+        self._model = model
+        self._request = request
         self._began = time.perf_counter()
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._logprobs: list[Logprob] = []
         self._calls: list[Json] = []
-        # The name and the pieces of arguments of a call, which is sent only when it is whole.
-        self._call: list[str] = []
+        # The call in progress, which is sent only when it is whole.
+        self._call_name = ""
+        self._call_arguments: list[str] = []
         self._ending: Json = {"done": True}
 
     def frame(self, chunk: Json) -> bytes:
@@ -64,16 +65,18 @@ class OllamaWriter(Writer):
                 self._ending["load_duration"] = nanoseconds(time.perf_counter() - self._began)
             case Delta(_, text, logprobs):
                 self._text.append(text)
-                self._logprobs += [] if self.is_streamed else logprobs
+                if not self.is_streamed:
+                    self._logprobs += logprobs
                 return [self._chunk(text, logprobs=logprobs)]
             case ReasoningDelta(_, text):
                 self._reasoning.append(text)
                 return [self._chunk(thinking=text)]
             case CallStarted(_, name):
-                chunks, self._call = self._close_call(), [name]
+                chunks = self._close_call()
+                self._call_name = name
                 return chunks
             case CallDelta(_, text):
-                self._call.append(text)
+                self._call_arguments.append(text)
             case Finished(_, reason):
                 self._ending["done_reason"] = "length" if reason == "length" else "stop"
                 return self._close_call()
@@ -104,14 +107,17 @@ class OllamaWriter(Writer):
         return self._chunk() | {"done": True, "done_reason": reason}
 
     def _close_call(self) -> list[Json]:
-        pieces, self._call = self._call, []
-        # A call whose arguments were cut off is dropped, or the client would run it.
-        with contextlib.suppress(msgspec.DecodeError):
-            arguments = msgspec.json.decode("".join(pieces[1:]), type=Json)
-            function = {"index": len(self._calls), "name": pieces[0], "arguments": arguments}
-            self._calls.append({"id": new_id("call_"), "function": function})
-            return [self._chunk(calls=self._calls[-1:])]
-        return []
+        text = "".join(self._call_arguments)
+        self._call_arguments = []
+        try:
+            arguments = msgspec.json.decode(text, type=Json)
+        except msgspec.DecodeError:
+            # There is no call, or it was cut off. It is dropped, or the client would run it.
+            return []
+        function = {"index": len(self._calls), "name": self._call_name, "arguments": arguments}
+        call = {"id": new_id("call_"), "function": function}
+        self._calls.append(call)
+        return [self._chunk(calls=[call])]
 
     def _chunk(
         self,
@@ -120,11 +126,16 @@ class OllamaWriter(Writer):
         calls: list[Json] | None = None,
         logprobs: list[Logprob] | None = None,
     ) -> Json:
-        others: Json = {"thinking": thinking, "tool_calls": calls}
-        content = self._content(text, {key: value for key, value in others.items() if value})
-        scores = {"logprobs": logprobs_json(logprobs)} if logprobs else {}
-        head = {"model": self._model, "created_at": timestamp(time.time())}
-        return head | content | scores | {"done": False}
+        others: Json = {}
+        if thinking:
+            others["thinking"] = thinking
+        if calls:
+            others["tool_calls"] = calls
+        chunk: Json = {"model": self._model, "created_at": timestamp(time.time())}
+        chunk |= self._content(text, others)
+        if logprobs:
+            chunk["logprobs"] = logprobs_json(logprobs)
+        return chunk | {"done": False}
 
     @abstractmethod
     def _content(self, text: str, others: Json) -> Json: ...

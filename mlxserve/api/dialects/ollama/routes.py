@@ -24,20 +24,19 @@ from mlxserve.protocol.request import Request
 from mlxserve.router.router import Router
 
 
-async def chat(router: Router, call: HttpCall) -> ASGIApp:
-    return await _generate(
-        router, call, await call.decoded(bodies.OllamaChatBody), OllamaChatWriter
-    )
+async def chat(router: Router, call: HttpCall, body: bodies.OllamaChatBody) -> ASGIApp:
+    """Complete a chat, in Ollama's format."""
+    return await _generate(router, call, body, OllamaChatWriter)
 
 
-async def generate(router: Router, call: HttpCall) -> ASGIApp:
-    return await _generate(
-        router, call, await call.decoded(bodies.OllamaGenerateBody), OllamaGenerateWriter
-    )
+async def generate(router: Router, call: HttpCall, body: bodies.OllamaGenerateBody) -> ASGIApp:
+    """Answer a prompt, in Ollama's format."""
+    return await _generate(router, call, body, OllamaGenerateWriter)
 
 
-async def embed(router: Router, call: HttpCall) -> Response:
-    began, body = time.perf_counter(), await call.decoded(bodies.OllamaEmbedBody)
+async def embed(router: Router, call: HttpCall, body: bodies.OllamaEmbedBody) -> Response:
+    """Embed texts, in Ollama's format."""
+    began = time.perf_counter()
     entry, encoded = await _encode(router, call, body)
     return json_response(
         {
@@ -49,8 +48,9 @@ async def embed(router: Router, call: HttpCall) -> Response:
     )
 
 
-async def embeddings(router: Router, call: HttpCall) -> Response:
-    _, encoded = await _encode(router, call, await call.decoded(bodies.OllamaEmbeddingsBody))
+async def embeddings(router: Router, call: HttpCall, body: bodies.OllamaEmbeddingsBody) -> Response:
+    """Embed one text, in Ollama's older format."""
+    _, encoded = await _encode(router, call, body)
     return json_response({"embedding": floats(b"".join(encoded.rows))})
 
 
@@ -82,7 +82,8 @@ async def _encode(
     router: Router, call: HttpCall, body: bodies.OllamaEmbedBody | bodies.OllamaEmbeddingsBody
 ) -> tuple[Entry, EncodeResult]:
     entry = await router.registry.find_for("embedding", body.model)
-    if (request := await call.run(body.request)) is None:
+    request = await call.run(body.request)
+    if request is None:
         await _load_or_unload(router, entry, body)
         return entry, EncodeResult([], 0)
     with _kept_alive(router, entry, body):

@@ -92,16 +92,17 @@ def audio_source(file: str | io.BytesIO, track: int | None) -> Source:
 
 
 async def transcriptions(router: Router, call: HttpCall) -> ASGIApp:
+    """Transcribe a recording."""
     return await _answer(router, call, translate=False)
 
 
 async def translations(router: Router, call: HttpCall) -> ASGIApp:
+    """Translate a recording into English text."""
     return await _answer(router, call, translate=True)
 
 
-async def subtitles(router: Router, call: HttpCall) -> Response:
-    """POST /v1/audio/subtitles: subtitles of a transcript that the client holds. No model runs."""
-    body = await call.decoded(SubtitlesBody)
+async def subtitles(router: Router, call: HttpCall, body: SubtitlesBody) -> Response:
+    """Make subtitles of a transcript that the client holds. No model runs."""
     for index, segment in enumerate(body.segments):
         spans = [(segment.start, segment.end), *((word.start, word.end) for word in segment.words)]
         if not all(0 <= time <= _MAX_SECONDS for span in spans for time in span):

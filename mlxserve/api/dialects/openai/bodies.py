@@ -30,6 +30,7 @@ from mlxserve.api.dialects.options import (
     TokenId,
     TopLogprobs,
     given,
+    num_alternatives,
     require_messages,
     stop_strings,
     texts_or_tokens,
@@ -50,6 +51,7 @@ from mlxserve.protocol.request import (
 )
 
 _Bias = Annotated[float, Meta(ge=-100, le=100)]
+_BAN = -100.0
 # Past the end of any prompt, so that its tokens are listed and none is scored.
 _NO_POSITION = 2**31
 
@@ -103,7 +105,8 @@ class OpenAIBody(LogitsFields, kw_only=True):
         with_usage = bool(self.stream_options and self.stream_options.include_usage)
         return ReplyOptions(with_usage, bool(self.echo), self.prompt_logprobs)
 
-    def _request(self, prompts: list[Prompt], logprobs: int | None) -> Request:
+    def request_for(self, prompts: list[Prompt], logprobs: int | None) -> Request:
+        """Make the request for these prompts, with the options that all such bodies share."""
         refuse_unsupported(self)
         sampling = {name: getattr(self, name) for name in Sampling.__struct_fields__}
         sampling["repetition_penalty"] = self.repetition_penalty or self.repeat_penalty
@@ -135,37 +138,52 @@ class OpenAIBody(LogitsFields, kw_only=True):
     def _logit_bias(self) -> dict[int, float]:
         listed = self.logit_bias or {}
         pairs = listed.items() if isinstance(listed, dict) else listed
-        return {_token_id(str(key)): -100.0 if by is False else float(by) for key, by in pairs}
+        biases = {}
+        for key, bias in pairs:
+            biases[_token_id(str(key))] = _BAN if bias is False else float(bias)
+        return biases
 
     def _prompt_scoring(self, logprobs: int | None) -> PromptScoring | None:
         if self.prompt_logprobs is not None and self.stream:
             raise unsupported("prompt_logprobs", " in a stream")
-        counts = (self.prompt_logprobs, logprobs if self.echo else None)
-        if wanted := [count for count in counts if count is not None]:
-            return PromptScoring(max(wanted))
-        return PromptScoring(start=_NO_POSITION) if self.echo else None
+        if not self.echo:
+            return None if self.prompt_logprobs is None else PromptScoring(self.prompt_logprobs)
+        if self.prompt_logprobs is None and logprobs is None:
+            return PromptScoring(start=_NO_POSITION)
+        return PromptScoring(max(self.prompt_logprobs or 0, logprobs or 0))
 
     def _constraint(self) -> Constraint | None:
         """Return the structured output that is asked for, in whichever server's field."""
+        found = []
+        if self.response_format and (constraint := self.response_format.neutral()):
+            found.append(constraint)
+        if self.structured_outputs:
+            found += self.structured_outputs.neutral("structured_outputs.")
         guided = StructuredOutputs(
-            self.guided_json, None, self.guided_regex, self.guided_choice, self.guided_grammar
+            json=self.guided_json,
+            regex=self.guided_regex,
+            choice=self.guided_choice,
+            grammar=self.guided_grammar,
         )
-        found = [
-            self.response_format.neutral() if self.response_format else None,
-            *(self.structured_outputs or StructuredOutputs()).neutral("structured_outputs."),
-            *guided.neutral("guided_"),
-            Constraint("json_schema", "json", self.json_schema) if self.json_schema else None,
-            Constraint("grammar", "grammar", self.grammar) if self.grammar else None,
-        ]
-        return only_one([constraint for constraint in found if constraint])
+        found += guided.neutral("guided_")
+        if self.json_schema:
+            found.append(Constraint("json_schema", "json", self.json_schema))
+        if self.grammar:
+            found.append(Constraint("grammar", "grammar", self.grammar))
+        return only_one(found)
 
     def _token_limit(self) -> int | None:
         """Return the limit on new tokens, under whichever of its three names."""
-        names = ("n_predict", "max_completion_tokens")
-        name = next((key for key in names if getattr(self, key) is not None), "max_tokens")
-        limit: int | None = getattr(self, name)
+        if self.n_predict is not None:
+            name, limit = "n_predict", self.n_predict
+        elif self.max_completion_tokens is not None:
+            name, limit = "max_completion_tokens", self.max_completion_tokens
+        elif self.max_tokens is not None:
+            name, limit = "max_tokens", self.max_tokens
+        else:
+            return None
         scores_prompt = self.echo or self.prompt_logprobs is not None
-        # Elsewhere a client may mean no limit by 0, and would get an empty reply in silence.
+        # Some clients mean "no limit" by 0. An error tells them more than an empty reply would.
         if limit == 0 and name != "n_predict" and not scores_prompt:
             raise field_error(name, "must be at least 1")
         return None if limit == -1 else limit
@@ -210,17 +228,23 @@ class ChatBody(OpenAIBody, kw_only=True):
         if self.add_generation_prompt is False and not continues:
             variables = {"add_generation_prompt": False} | variables
         tools = neutral_tools(self.tools, self.tool_choice, self.parallel_tool_calls)
-        budgets = (self.thinking_budget, self.thinking_token_budget)
-        budget = next((budget for budget in budgets if budget not in (None, -1)), None)
-        reasoning = Reasoning(self.enable_thinking, self.reasoning_effort, budget)
+        reasoning = Reasoning(self.enable_thinking, self.reasoning_effort, self._thinking_budget())
         return ChatPrompt(messages, variables, tools, reasoning, continues)
+
+    def _thinking_budget(self) -> int | None:
+        for budget in (self.thinking_budget, self.thinking_token_budget):
+            if budget not in (None, -1):
+                return budget
+        return None
 
     def request(self) -> Request:
         if self.echo:
             raise unsupported("echo", " here: use /v1/completions, or `prompt_logprobs`")
         if self.top_logprobs and not self.logprobs:
             raise field_error("top_logprobs", "needs `logprobs` to be true")
-        return self._request([self._prompt()], self.top_logprobs or 0 if self.logprobs else None)
+        return self.request_for(
+            [self._prompt()], num_alternatives(self.logprobs, self.top_logprobs)
+        )
 
 
 class CompletionBody(OpenAIBody, kw_only=True):
@@ -236,7 +260,7 @@ class CompletionBody(OpenAIBody, kw_only=True):
             raise unsupported("tools", " here: use /v1/chat/completions")
         if self.echo and self.suffix:
             raise unsupported("echo", " with `suffix`")
-        return self._request(self._prompts(), self.logprobs)
+        return self.request_for(self._prompts(), self.logprobs)
 
     def _prompts(self) -> list[Prompt]:
         items = texts_or_tokens(self.prompt, "prompt")

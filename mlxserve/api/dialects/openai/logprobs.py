@@ -22,7 +22,7 @@ def completion_logprobs(logprobs: list[Logprob], alternatives: int, start: int) 
     offsets = []
     for logprob in logprobs:
         offsets.append(max(start, 0))
-        start += characters([logprob])
+        start += count_characters([logprob])
     return {
         "tokens": list(map(_token, logprobs)),
         "token_logprobs": [logprob.value for logprob in logprobs],
@@ -46,14 +46,17 @@ def prompt_logprobs_json(logprobs: list[Logprob], alternatives: int) -> list[Jso
     ]
 
 
-def characters(logprobs: list[Logprob]) -> int:
+def count_characters(logprobs: list[Logprob]) -> int:
     """Count the characters that begin in these tokens."""
     # Every byte of UTF-8 starts a character, except those of the form 10xxxxxx.
-    return sum(byte >> 6 != 0b10 for logprob in logprobs for byte in logprob.piece)
+    return len([byte for logprob in logprobs for byte in logprob.piece if byte >> 6 != 0b10])
 
 
 def _candidates(logprob: Logprob, alternatives: int) -> list[Logprob]:
-    return [] if logprob.value is None else [*logprob.alternatives[:alternatives], logprob]
+    """A token's top alternatives and the token itself, or nothing if it was not scored."""
+    if logprob.value is None:
+        return []
+    return [*logprob.alternatives[:alternatives], logprob]
 
 
 def _token(logprob: Logprob) -> str:

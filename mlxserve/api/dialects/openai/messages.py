@@ -3,9 +3,16 @@
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
-from msgspec import Meta, Raw, Struct
+from msgspec import UNSET, Meta, Raw, Struct
 
-from mlxserve.api.dialects.content import History, by_content, is_string, role, uploaded_file
+from mlxserve.api.dialects.content import (
+    History,
+    Undecoded,
+    by_content,
+    is_string,
+    role,
+    uploaded_file,
+)
 from mlxserve.api.dialects.options import required, tool_call
 from mlxserve.protocol.errors import field_error
 from mlxserve.protocol.parts import Kind, Part, Source
@@ -44,7 +51,7 @@ class InputAudio(MediaOptions, kw_only=True):
 class File(Struct):
     """The value of `file`: a PDF or a text file, as a data URI or in base64."""
 
-    file_data: Raw = Raw()
+    file_data: Undecoded = UNSET
     file_id: str | None = None
     filename: str | None = None
 
@@ -100,6 +107,7 @@ class ContentPart(MediaOptions, kw_only=True):
     document_name: str | None = None
 
     def neutral(self, where: str) -> Part:
+        # Text is in `text`. Every other part has its value in a field that is named as its type.
         field = self.type if self.type in ("refusal", "file", *_KINDS) else "text"
         value: MediaUrl | InputAudio | File | str | None = getattr(self, field)
         if value is None:
@@ -113,7 +121,9 @@ class ContentPart(MediaOptions, kw_only=True):
         return by_content(self._source(where, value))
 
     def _source(self, where: str, media: MediaUrl | InputAudio) -> Source:
-        start, end = media.start or self.start or 0.0, self.end if media.end is None else media.end
+        """Make the media's source. Options beside its URL override those on the part."""
+        start = media.start or self.start or 0.0
+        end = self.end if media.end is None else media.end
         if end is not None and end <= start:
             raise field_error(where, ": `end` must be after `start`")
         return Source(
@@ -160,7 +170,8 @@ class ChatCall(Struct):
             return [tool_call(self.id, self.function.name, self.function.arguments)]
         if self.custom:
             return [tool_call(self.id, self.custom.name, {"input": self.custom.input})]
-        if (kind := self.type or "function") in ("function", "custom"):
+        kind = self.type or "function"
+        if kind in ("function", "custom"):
             raise required(f"{where}.{kind}")
         left_out(f"a call of the type {kind[:60]!r}")
         return []
@@ -194,15 +205,22 @@ class ChatMessage(Struct):
         speaker = "tool" if self.role.lower() == "function" else role(self.role, where)
         if self.content is None and speaker not in ("assistant", "tool"):
             raise required(f"{where}.content")
-        parts: list[Part]
+        reasoning = self.reasoning_content or self.reasoning
+        parts = self._parts(where)
+        calls = self._calls(where) if speaker == "assistant" else []
+        return Message(speaker, parts, self.name, reasoning, calls, self.tool_call_id)
+
+    def _parts(self, where: str) -> list[Part]:
         if isinstance(self.content, list):
-            parts = [
+            return [
                 part.neutral(f"{where}.content[{index}]") for index, part in enumerate(self.content)
             ]
-        else:
-            text = self.content or self.refusal
-            parts = [text or (left_out("a spoken answer") if self.audio else "")]
-        legacy = [ChatCall(function=self.function_call)] if self.function_call else []
-        calls = neutral_calls(self.tool_calls or legacy, where) if speaker == "assistant" else []
-        reasoning = self.reasoning_content or self.reasoning
-        return Message(speaker, parts, self.name, reasoning, calls, self.tool_call_id)
+        text = self.content or self.refusal or ""
+        if self.audio and not text:
+            return [left_out("a spoken answer")]
+        return [text]
+
+    def _calls(self, where: str) -> list[ToolCall]:
+        if self.function_call and not self.tool_calls:
+            return neutral_calls([ChatCall(function=self.function_call)], where)
+        return neutral_calls(self.tool_calls, where)

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 from mlxserve.api.dialects.answer import Json, Writer, new_id
 from mlxserve.api.dialects.openai.logprobs import (
-    characters,
     completion_logprobs,
+    count_characters,
     logprobs_json,
     prompt_logprobs_json,
 )
@@ -46,13 +46,25 @@ _PLAIN = ReplyOptions()
 
 
 @dataclass
+class _Call:
+    """A tool call, with the pieces of its arguments so far."""
+
+    id: str
+    name: str
+    arguments: list[str] = field(default_factory=list)
+
+    def json(self) -> Json:
+        function = {"name": self.name, "arguments": "".join(self.arguments)}
+        return {"id": self.id, "type": "function", "function": function}
+
+
+@dataclass
 class _ChoiceContent:
     """What one choice has produced so far."""
 
     text: list[str] = field(default_factory=list)
     reasoning: list[str] = field(default_factory=list)
-    # Each call's id and name, and the pieces of its arguments.
-    calls: list[tuple[str, str, list[str]]] = field(default_factory=list)
+    calls: list[_Call] = field(default_factory=list)
     logprobs: list[Logprob] = field(default_factory=list)
     reason: FinishReason | None = None
     prompt_logprobs: list[Json | None] | None = None
@@ -71,18 +83,20 @@ class OpenAIWriter(Writer):
 
     def __init__(self, model: str, request: Request, options: ReplyOptions = _PLAIN) -> None:
         self._head = {"id": new_id(self.id_prefix), "created": int(time.time()), "model": model}
-        self._request, self._options = request, options
+        self._request = request
+        self._options = options
         self._choices = [_ChoiceContent() for _ in range(len(request.prompts) * request.n)]
-        self._open = set(range(len(self._choices)))
+        self._unfinished = set(range(len(self._choices)))
         self._role_sent: set[int] = set()
+        # By choice: the characters whose log-probabilities have been written.
         self._characters: Counter[int] = Counter()
-        self._last: Json = {}
+        self._finish_chunk: Json = {}
         self._totals: Json = {}
 
     def take(self, event: Event) -> list[Json]:
         match event:
             case Started():
-                # Benchmarks take the first choice in a stream for the end of prefill.
+                # Benchmarks time prefill by the first chunk with a choice, so none is sent yet.
                 return []
             case Heartbeat():
                 return [self._heartbeat()]
@@ -91,46 +105,59 @@ class OpenAIWriter(Writer):
             case Done():
                 self._totals = _totals(event)
                 if not self._options.with_usage:
-                    return [self._last | {"timings": self._totals["timings"]}]
-                return [self._last, self._envelope([]) | self._totals]
-        # The role goes alone: the official client counts twice a first chunk's log-probabilities.
-        opening = [] if event.choice in self._role_sent else [self._chunk(event.choice, {})]
-        return opening + self._take_output(event)
+                    return [self._finish_chunk | {"timings": self._totals["timings"]}]
+                return [self._finish_chunk, self._envelope([]) | self._totals]
+        chunks = []
+        if event.choice not in self._role_sent:
+            # The role has a chunk of its own, since OpenAI's client counts the log-probabilities
+            # of a first chunk twice.
+            chunks.append(self._chunk(event.choice, {}))
+        return chunks + self._take_output(event)
 
     def _take_output(self, event: Output | Finished) -> list[Json]:
+        index = event.choice
+        choice = self._choices[index]
         match event:
-            case Delta(index, text, logprobs):
-                self._choices[index].text.append(text)
-                self._choices[index].logprobs += [] if self.is_streamed else logprobs
+            case Delta(text=text, logprobs=logprobs):
+                choice.text.append(text)
+                if not self.is_streamed:
+                    choice.logprobs += logprobs
                 return [self._chunk(index, {"content": text} if text else {}, logprobs)]
-            case ReasoningDelta(index, text):
-                self._choices[index].reasoning.append(text)
+            case ReasoningDelta(text=text):
+                choice.reasoning.append(text)
                 return [self._chunk(index, {"reasoning_content": text})]
-            case CallStarted(index, name):
-                calls = self._choices[index].calls
-                calls.append((new_id("call_"), name, []))
-                return [self._call_chunk(index, _call(*calls[-1]))]
-            case CallDelta(index, text):
-                self._choices[index].calls[-1][2].append(text)
+            case CallStarted(name=name):
+                call = _Call(new_id("call_"), name)
+                choice.calls.append(call)
+                return [self._call_chunk(index, call.json())]
+            case CallDelta(text=text):
+                choice.calls[-1].arguments.append(text)
                 return [self._call_chunk(index, {"function": {"arguments": text}})]
-            case Finished(index, reason):
-                # The last one waits for Done, to carry the timings as llama-server's does.
-                self._open.remove(index)
-                self._choices[index].reason = reason
-                self._last = self._chunk(index, {}, reason=reason)
-                return [self._last] if self._open else []
+            case Finished(reason=reason):
+                choice.reason = reason
+                self._unfinished.remove(index)
+                self._finish_chunk = self._chunk(index, {}, reason=reason)
+                if self._unfinished:
+                    return [self._finish_chunk]
+                # The last choice's waits for Done, to carry the timings as llama-server's does.
+                return []
 
     def _take_prompt(self, event: PromptScored) -> list[Json]:
         """Record a prompt's scores for each of its choices, and echo it if that is asked for."""
-        prompt, count, chunks = self._request.prompts[event.prompt], self._request.n, []
-        spelled = b"".join(logprob.piece for logprob in event.tokens).decode(errors="replace")
-        text = prompt.text if isinstance(prompt, TextPrompt) else spelled
-        for index in range(event.prompt * count, (event.prompt + 1) * count):
+        prompt = self._request.prompts[event.prompt]
+        if isinstance(prompt, TextPrompt):
+            text = prompt.text
+        else:
+            text = b"".join(logprob.piece for logprob in event.tokens).decode(errors="replace")
+        alternatives = self._options.prompt_alternatives
+        first_choice = event.prompt * self._request.n
+        chunks = []
+        for index in range(first_choice, first_choice + self._request.n):
             choice = self._choices[index]
-            if (alternatives := self._options.prompt_alternatives) is not None:
+            if alternatives is not None:
                 choice.prompt_logprobs = prompt_logprobs_json(event.tokens, alternatives)
             if self._options.echo:
-                choice.first_offset = len(text) - characters(event.tokens)
+                choice.first_offset = len(text) - count_characters(event.tokens)
                 chunks += self.take(Delta(index, text, event.tokens))
         return chunks
 
@@ -142,7 +169,7 @@ class OpenAIWriter(Writer):
         """
         if self._options.with_usage and not self._role_sent:
             return self._envelope([])
-        return self._chunk(min(self._open, default=0), {})
+        return self._chunk(min(self._unfinished, default=0), {})
 
     def failure(self, error: ServeError) -> Json:
         return error_body(error)
@@ -174,23 +201,29 @@ class OpenAIWriter(Writer):
 
     def _envelope(self, choices: list[Json]) -> Json:
         chunk = self._head | {"object": self.chunk_object, "choices": choices}
-        return chunk | {"usage": None} if self._options.with_usage else chunk
+        if self._options.with_usage:
+            chunk["usage"] = None
+        return chunk
 
     def _choice(
         self, index: int, content: Json, logprobs: list[Logprob] | None, reason: FinishReason | None
     ) -> Json:
-        wanted = self._request.logprobs is not None and logprobs is not None
-        shown = self._logprobs(index, logprobs or []) if wanted else None
+        shown = None
+        if self._request.logprobs is not None and logprobs is not None:
+            shown = self._logprobs(index, logprobs)
         return {"index": index, **content, "logprobs": shown, "finish_reason": reason}
 
     @abstractmethod
-    def _whole_content(self, choice: _ChoiceContent) -> Json: ...
+    def _whole_content(self, choice: _ChoiceContent) -> Json:
+        """The fields that hold a choice's content in a whole reply."""
 
     @abstractmethod
-    def _chunk_content(self, delta: Json) -> Json: ...
+    def _chunk_content(self, delta: Json) -> Json:
+        """The fields that hold it in a chunk, given the delta that a chat would send."""
 
     @abstractmethod
-    def _logprobs(self, index: int, logprobs: list[Logprob]) -> Json: ...
+    def _logprobs(self, index: int, logprobs: list[Logprob]) -> Json:
+        """The `logprobs` field for a choice's next tokens."""
 
 
 class ChatCompletionWriter(OpenAIWriter):
@@ -211,7 +244,7 @@ class ChatCompletionWriter(OpenAIWriter):
         if choice.calls:
             message |= {
                 "content": text or None,
-                "tool_calls": [_call(*call) for call in choice.calls],
+                "tool_calls": [call.json() for call in choice.calls],
             }
         return {"message": message}
 
@@ -236,17 +269,12 @@ class TextCompletionWriter(OpenAIWriter):
 
     def _logprobs(self, index: int, logprobs: list[Logprob]) -> Json:
         start = self._choices[index].first_offset + self._characters[index]
-        self._characters[index] += characters(logprobs)
+        self._characters[index] += count_characters(logprobs)
         return completion_logprobs(logprobs, self._request.logprobs or 0, start)
 
 
 def _prompt_logprobs(choice: _ChoiceContent) -> Json:
     return {"prompt_logprobs": choice.prompt_logprobs} if choice.prompt_logprobs else {}
-
-
-def _call(call_id: str, name: str, arguments: list[str]) -> Json:
-    function = {"name": name, "arguments": "".join(arguments)}
-    return {"id": call_id, "type": "function", "function": function}
 
 
 def _totals(done: Done) -> Json:

@@ -13,12 +13,13 @@ from mlxserve.api.server.http import HttpCall
 from mlxserve.router.router import Router
 
 
-async def chat_completions(router: Router, call: HttpCall) -> ASGIApp:
-    return await _complete(router, call, await call.decoded(ChatBody), ChatCompletionWriter)
+async def chat_completions(router: Router, call: HttpCall, body: ChatBody) -> ASGIApp:
+    """Complete a chat, in OpenAI's format."""
+    return await _complete(router, call, body, ChatCompletionWriter)
 
 
-async def completions(router: Router, call: HttpCall) -> ASGIApp:
-    body = await call.decoded(CompletionBody)
+async def completions(router: Router, call: HttpCall, body: CompletionBody) -> ASGIApp:
+    """Continue a text, in OpenAI's format."""
     return await _complete(router, call, body, TextCompletionWriter)
 
 
@@ -27,7 +28,7 @@ async def _complete(
 ) -> ASGIApp:
     request = await call.run(body.request)
     entry = await router.registry.find(body.model)
-    # First, since this checks `n` against its limit, and the writer builds that many choices.
+    # This checks `n` against its limit, so it comes before the writer builds that many choices.
     events = router.generation.generate(entry, request)
     writer = writer_type(entry.id, request, body.reply_options())
     return await answer(events, writer, bool(body.stream))

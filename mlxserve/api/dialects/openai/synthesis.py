@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
+from mlxserve.api.dialects.options import ModelQuery
 from mlxserve.api.server import sse
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.hub.catalog.entry import Entry
@@ -66,9 +67,10 @@ class SpeechBody(Struct, kw_only=True):
         )
 
 
-async def speech(router: Router, call: HttpCall) -> ASGIApp:
-    body = await call.decoded(SpeechBody)
-    if (length := len(body.input)) > MAX_INPUT_CHARACTERS:
+async def speech(router: Router, call: HttpCall, body: SpeechBody) -> ASGIApp:
+    """Turn text into speech."""
+    length = len(body.input)
+    if length > MAX_INPUT_CHARACTERS:
         cause = f"has {length} characters, and the limit is {MAX_INPUT_CHARACTERS}"
         raise field_error("input", f"{cause}: send it in parts")
     entry = await router.registry.find_for("tts", body.model)
@@ -79,11 +81,11 @@ async def speech(router: Router, call: HttpCall) -> ASGIApp:
     return sse.EventStream(stream.encoded(), None, _MEDIA_TYPES[audio_format])
 
 
-async def voices(router: Router, call: HttpCall) -> Response:
-    """GET /v1/audio/voices: the voices of `?model=`, or else of every model that speaks."""
+async def voices(router: Router, call: HttpCall, query: ModelQuery) -> Response:
+    """List the voices of a model, or of every model that speaks."""
     listed: list[dict[str, Any]] = []
-    if name := call.query_params.get("model"):
-        entry = await router.registry.find_for("tts", name)
+    if query.model:
+        entry = await router.registry.find_for("tts", query.model)
         require(entry, "tts")
         listed = await asyncio.to_thread(_describe_voices, entry)
     else:

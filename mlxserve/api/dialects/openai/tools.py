@@ -27,20 +27,17 @@ class ChatTool(Struct):
     type: str = "function"
     function: FunctionDefinition | None = None
 
-    def neutral(self, where: str) -> list[Tool]:
-        """Translate the tool. A hosted one, such as a web search, gives an empty list."""
+    def neutral(self, where: str) -> Tool:
+        """Translate a tool that the client runs."""
         if self.type == "custom":
             raise unsupported(f"{where}.type", " as 'custom' here: use /v1/responses")
-        if self.type != "function":
-            return []
-        if (function := self.function) is None:
+        function = self.function
+        if function is None:
             raise required(f"{where}.function")
         field = f"{where}.function.parameters"
-        return [
-            options.tool(
-                field, function.name, function.description, function.parameters, function.strict
-            )
-        ]
+        return options.tool(
+            field, function.name, function.description, function.parameters, function.strict
+        )
 
 
 class AllowedTools(Struct):
@@ -60,23 +57,19 @@ def neutral_tools(
     listed: list[ChatTool] | None, choice: Choice | ChatToolChoice | None, parallel: bool | None
 ) -> Tools:
     """Translate `tools`, `tool_choice` and `parallel_tool_calls`."""
-    offered = [
-        tool
-        for index, given in enumerate(listed or [])
-        for tool in given.neutral(f"tools[{index}]")
-    ]
-    missing = [
-        options.vendors_tool(f"tools[{index}]", given.type)
-        for index, given in enumerate(listed or [])
-        if given.type != "function"
-    ]
+    offered, missing = [], []
+    for index, given in enumerate(listed or []):
+        where = f"tools[{index}]"
+        if given.type in ("function", "custom"):
+            offered.append(given.neutral(where))
+        else:
+            missing.append(options.vendors_tool(where, given.type))
     if not isinstance(choice, ChatToolChoice):
         return options.tools(offered, choice or "auto", [], parallel, missing)
     if choice.allowed_tools:
         names = [tool.function.name for tool in choice.allowed_tools.tools if tool.function]
-        return options.tools(
-            offered, choice.allowed_tools.mode if names else "none", names, parallel, missing
-        )
+        mode = choice.allowed_tools.mode if names else "none"
+        return options.tools(offered, mode, names, parallel, missing)
     if choice.function is None:
         raise required("tool_choice.function")
     return options.tools(

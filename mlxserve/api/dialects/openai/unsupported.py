@@ -3,7 +3,7 @@
 Any field that is not known at all is taken for a hint, and ignored.
 """
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 
@@ -31,6 +31,16 @@ _NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
 }
 _HINTS = {"functions": ": use `tools`", "function_call": ": use `tool_choice`"}
 
+
+def _field(name: str) -> tuple[str, Any, None]:
+    """An option's field. It decodes as anything, and /openapi.json lists its harmless values."""
+    meta = msgspec.Meta(
+        description=f"`{name}` is not supported, so any other value is refused.",
+        extra_json_schema={"enum": [None, *_NO_OP_VALUES[name]]},
+    )
+    return name, Annotated[Any, meta], None
+
+
 if TYPE_CHECKING:
 
     class UnsupportedFields(msgspec.Struct):
@@ -39,7 +49,7 @@ if TYPE_CHECKING:
 else:
     # A base of the bodies, so that one pass over a large body reads these too.
     UnsupportedFields = msgspec.defstruct(
-        "UnsupportedFields", [(name, Any, None) for name in _NO_OP_VALUES], kw_only=True
+        "UnsupportedFields", [_field(name) for name in _NO_OP_VALUES], kw_only=True
     )
 
 

@@ -59,14 +59,17 @@ class DiscoveryService:
     def _parallelism(self) -> pb.ParallelismInfo:
         """Describe the sharding, which is known only for the one model of -m, once it is loaded."""
         info = pb.ParallelismInfo(data_parallel_size=1, data_parallel_rank=0)
-        if loaded := self._router.only and self._router.status.of(self._router.only).loaded:
+        only = self._router.only
+        loaded = self._router.status.of(only).loaded if only else None
+        if loaded:
             info.tensor_parallel_size = len(loaded.ranks) if loaded.sharding == "tensor" else 1
             info.pipeline_parallel_size = len(loaded.ranks) if loaded.sharding == "pipeline" else 1
         return info
 
     async def model_info(self, body: pb.GetModelInfoRequest, context: Context) -> pb.ModelInfo:
         entry = await self._router.registry.find(body.model, exact=True)
-        if chat := entry.task != "speech":
+        chat = entry.task != "speech"
+        if chat:
             require(entry, "chat")
         opened = await self._router.workers.describe(entry)
         media = [
@@ -74,11 +77,12 @@ class DiscoveryService:
             for modality in modalities(entry.task, opened.unsupported_inputs)
             if modality != "text"
         ]
-        logprobs = pb.LogprobCapabilities(
-            supported=chat,
-            candidate_selection_modes=[pb.CANDIDATE_TOKEN_SELECTION_MODE_TOP_N] * chat,
-            max_top_n=MAX_TOP_LOGPROBS * chat,
-        )
+        logprobs = pb.LogprobCapabilities(supported=chat, max_top_n=0)
+        guided = pb.GuidedDecodingCapabilities(supported=chat)
+        if chat:
+            logprobs.candidate_selection_modes.append(pb.CANDIDATE_TOKEN_SELECTION_MODE_TOP_N)
+            logprobs.max_top_n = MAX_TOP_LOGPROBS
+            guided.modes.extend(_GUIDED_MODES)
         return pb.ModelInfo(
             model_id=entry.id,
             served_model_name=entry.id,
@@ -89,9 +93,7 @@ class DiscoveryService:
             generation=pb.GenerationCapabilities(
                 prompt_logprobs=logprobs,
                 output_logprobs=logprobs,
-                guided_decoding=pb.GuidedDecodingCapabilities(
-                    supported=chat, modes=_GUIDED_MODES * chat
-                ),
+                guided_decoding=guided,
                 max_num_sequences=self._router.settings.max_choices if chat else 1,
                 supports_priority=chat,
                 supports_stop_in_output=True,
@@ -117,7 +119,7 @@ class DiscoveryService:
             running_requests=running,
             queued_requests=queued,
             active_kv_sessions=0,
-            ranks=[rank] * body.include_per_rank,
+            ranks=[rank] if body.include_per_rank else [],
             attributes=_struct(
                 sequence_bytes=sum(worker.sequence_bytes for worker in stats),
                 prefix_cache_bytes=sum(worker.prefix_cache_bytes for worker in stats),

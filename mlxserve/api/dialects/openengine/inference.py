@@ -45,14 +45,16 @@ class InferenceService:
 
     async def generate(self, body: pb.GenerateRequest, context: Context) -> None:
         priority = parse_priority(context.invocation_metadata() or ())
-        if not 0 < len(name := body.request_id) <= _LONGEST_ID:
+        name = body.request_id
+        if not 0 < len(name) <= _LONGEST_ID:
             raise ServeError(f"`request_id` must have 1 to {_LONGEST_ID} characters")
         if name in self._active:
             raise StatusError(StatusCode.ALREADY_EXISTS, f"the request {name!r} is in progress")
         request = neutral(body, priority, self._router.settings.max_json_depth)
         buffer, wakeup = ResponseBuffer(body, request), asyncio.Event()
         with self._traffic.request():
-            self._traffic.hold(size := body.ByteSize())
+            size = body.ByteSize()
+            self._traffic.hold(size)
             consumer = asyncio.create_task(
                 _consume(self._events(body.model, request), buffer, wakeup)
             )
@@ -77,7 +79,10 @@ class InferenceService:
                 names = [body.request_id]
             case _:
                 raise ServeError(f"no request {body.request_id[:200]!r}", Fault.NOT_FOUND)
-        count = sum(_cancel_once(self._active[name]) for name in names if name in self._active)
+        count = 0
+        for name in names:
+            if name in self._active and _cancel_once(self._active[name]):
+                count += 1
         status = pb.ABORT_STATUS_ABORTED if count else pb.ABORT_STATUS_ALREADY_FINISHED
         return pb.AbortResponse(status=status, message=f"{count} request(s) aborted")
 
@@ -113,7 +118,8 @@ class InferenceService:
         await context.send_initial_metadata(tuple(notices_header().items()))
         while True:
             wakeup.clear()
-            if ended := consumer.done():
+            ended = consumer.done()
+            if ended:
                 _conclude(consumer, buffer)
             for response in buffer.collect():
                 await self._write(response, consumer, buffer, context)
@@ -166,8 +172,9 @@ def _cancel_once(consumer: asyncio.Task[None]) -> bool:
     A second cancellation would cut short the wait for a media decoder's thread.
     """
     if consumer.done():
-        # If it failed while the client was leaving, nobody is left to tell.
-        _ = consumer.cancelled() or consumer.exception()
+        if not consumer.cancelled():
+            # Mark any failure as seen: the client is leaving, so nobody is left to tell.
+            consumer.exception()
         return False
     return bool(consumer.cancelling()) or consumer.cancel()
 

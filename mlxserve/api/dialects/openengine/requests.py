@@ -16,7 +16,14 @@ from mlxserve.api.dialects.options import MAX_TOP_LOGPROBS, Schema, required, un
 from mlxserve.api.server.decoding import decode
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.parts import Kind, Part, Source
-from mlxserve.protocol.request import Constraint, PromptScoring, Request, TextPrompt, TokenPrompt
+from mlxserve.protocol.request import (
+    Constraint,
+    Prompt,
+    PromptScoring,
+    Request,
+    TextPrompt,
+    TokenPrompt,
+)
 
 _KINDS: dict[int, Kind] = {
     pb.MODALITY_IMAGE: "image",
@@ -33,9 +40,13 @@ _NUMBERS = {
 def parse_priority(metadata: Iterable[tuple[str, Any]]) -> int:
     """Validate all of a call's OpenEngine metadata, and return its priority."""
     seen: dict[str, str] = {}
-    for key, value in (pair for pair in metadata if pair[0].startswith("openengine-")):
-        if key in seen or not value:
-            raise ServeError(f"the metadata key `{key}` is {'repeated' if value else 'empty'}")
+    for key, value in metadata:
+        if not key.startswith("openengine-"):
+            continue
+        if not value:
+            raise ServeError(f"the metadata key `{key}` is empty")
+        if key in seen:
+            raise ServeError(f"the metadata key `{key}` is repeated")
         allowed = _NUMBERS.get(key)
         if allowed and not (re.fullmatch(r"-?[0-9]{1,10}", value) and int(value) in allowed):
             limits = f"from {allowed[0]} to {allowed[-1]}"
@@ -51,18 +62,16 @@ def neutral(body: pb.GenerateRequest, priority: int, max_depth: int) -> Request:
     if body.kv.HasField("session"):
         raise unsupported("kv.session", ": this engine's role is aggregated")
     media: list[Part] = [_source(item, f"media[{index}]") for index, item in enumerate(body.media)]
-    has_ids = body.HasField("token_ids")
+    prompt: Prompt = TextPrompt(body.prompt, media=media)
+    if body.HasField("token_ids"):
+        prompt = TokenPrompt(list(body.token_ids.ids), media)
     stopping, response = body.stopping, body.response
     if not all(condition.WhichOneof("condition") for condition in stopping.conditions):
         raise ServeError("`stopping.conditions` has one with neither text nor a token")
     scoring = PromptScoring(_top_n(response, "prompt_candidates"), response.prompt_logprob_start)
     return replace(
         _options(body),
-        prompts=[
-            TokenPrompt(list(body.token_ids.ids), media)
-            if has_ids
-            else TextPrompt(body.prompt, media=media)
-        ],
+        prompts=[prompt],
         stop=[condition.stop_text for condition in stopping.conditions if condition.stop_text],
         stop_tokens=[
             condition.stop_token_id
@@ -84,8 +93,9 @@ def _options(body: pb.GenerateRequest) -> Request:
     """Translate the options that a text completion has too, through the same validation."""
     fields = [*body.sampling.ListFields(), *body.stopping.ListFields()]
     given = {field.name: value for field, value in fields if isinstance(value, int | float)}
-    if not_finite := [name for name, value in given.items() if not math.isfinite(value)]:
-        raise ServeError(f"`{not_finite[0]}` is not a finite number")
+    for name, value in given.items():
+        if not math.isfinite(value):
+            raise ServeError(f"`{name}` is not a finite number")
     count = given.pop("num_sequences", 1)
     if not count:
         raise ServeError("`sampling.num_sequences` must be at least 1")
@@ -95,7 +105,8 @@ def _options(body: pb.GenerateRequest) -> Request:
 
 def _top_n(options: pb.ResponseOptions, name: str) -> int:
     selection: pb.CandidateTokenSelection = getattr(options, name)
-    if (mode := selection.WhichOneof("selection")) not in (None, "top_n"):
+    mode = selection.WhichOneof("selection")
+    if mode not in (None, "top_n"):
         raise unsupported(f"response.{name}.{mode}", ": only `top_n` is")
     if selection.top_n > MAX_TOP_LOGPROBS:
         raise ServeError(f"`response.{name}.top_n` is over {MAX_TOP_LOGPROBS}")
@@ -105,7 +116,8 @@ def _top_n(options: pb.ResponseOptions, name: str) -> int:
 def _source(item: pb.MediaItem, where: str) -> Source:
     if item.modality not in _KINDS:
         raise ServeError(f"`{where}.modality` must be image, video or audio")
-    if (field := item.WhichOneof("source")) is None:
+    field = item.WhichOneof("source")
+    if field is None:
         raise required(f"{where}.source")
     value = getattr(item, field)
     if field == "data_uri" and value[:5].lower() != "data:":

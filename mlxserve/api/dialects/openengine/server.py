@@ -40,6 +40,12 @@ _OPTIONS = [
     ("grpc.keepalive_permit_without_calls", 1),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
 ]
+# By whether the client streams, and whether the server does.
+_HANDLER_MAKERS: dict[tuple[bool, bool], Any] = {
+    (False, False): grpc.unary_unary_rpc_method_handler,
+    (False, True): grpc.unary_stream_rpc_method_handler,
+    (True, True): grpc.stream_stream_rpc_method_handler,
+}
 # A status travels in a header, and clients refuse large ones.
 _LONGEST_DETAILS = 600
 _WATCH_SECONDS = 0.5
@@ -70,10 +76,8 @@ class _Services:
 
     def __init__(self, router: Router, traffic: Traffic) -> None:
         self._router = router
-        inference, self._discovery = (
-            InferenceService(router, traffic),
-            DiscoveryService(router, traffic),
-        )
+        inference = InferenceService(router, traffic)
+        self._discovery = DiscoveryService(router, traffic)
         self._services: list[Any] = [
             *pb.DESCRIPTOR.services_by_name.values(),
             *health_pb2.DESCRIPTOR.services_by_name.values(),
@@ -107,11 +111,7 @@ class _Services:
             if rpc.name not in self._methods:
                 continue
             method, request = self._methods[rpc.name], GetMessageClass(rpc.input_type)
-            kinds = (
-                "stream" if streams else "unary"
-                for streams in (rpc.client_streaming, rpc.server_streaming)
-            )
-            make = getattr(grpc, f"{'_'.join(kinds)}_rpc_method_handler")
+            make = _HANDLER_MAKERS[rpc.client_streaming, rpc.server_streaming]
             path = f"/{service.full_name}/{rpc.name}"
             handlers[rpc.name] = make(
                 self._guarded(method, path, is_public=service.name == "Health"),
@@ -159,11 +159,11 @@ class _Services:
         CLIENT.set(identify(settings, peer, headers))
 
     def _health_status(self, service: str) -> health_pb2.HealthCheckResponse:
-        known = health_pb2.HealthCheckResponse
+        reply = health_pb2.HealthCheckResponse
         if service not in ("", "inference", "liveness", *self._service_names):
-            return known(status=known.SERVICE_UNKNOWN)
+            return reply(status=reply.SERVICE_UNKNOWN)
         serving = service == "liveness" or self._discovery.serving
-        return known(status=known.SERVING if serving else known.NOT_SERVING)
+        return reply(status=reply.SERVING if serving else reply.NOT_SERVING)
 
     async def _check(self, body: Any, context: Context) -> health_pb2.HealthCheckResponse:
         state = self._health_status(body.service)
@@ -174,8 +174,10 @@ class _Services:
     async def _watch(self, body: Any, context: Context) -> None:
         last = None
         while True:
-            if (state := self._health_status(body.service)) != last:
-                await context.write(last := state)
+            state = self._health_status(body.service)
+            if state != last:
+                await context.write(state)
+                last = state
             await asyncio.sleep(_WATCH_SECONDS)
 
     async def _reflect(self, bodies: Any, context: Context) -> None:

@@ -33,7 +33,9 @@ async def transcribe(
     events = router.speech.transcribe(
         entry, _audio_source(entry, request), _transcription_options(request)
     )
-    finished, count, began = Finished(0, "stop", token=opened.end_token), 0, time.perf_counter()
+    finished = Finished(0, "stop", token=opened.end_token)
+    count = 0
+    began = time.perf_counter()
     async with contextlib.aclosing(events):
         async for event in events:
             if isinstance(event, Sound):
@@ -61,14 +63,16 @@ def _find_stop(
         if count + index == request.max_tokens:
             return tokens[:index], Finished(0, "length")
         if token in request.stop_tokens:
-            return tokens[: index + request.keeps_stop], Finished(0, "stop", token=token)
+            end = index + 1 if request.keeps_stop else index
+            return tokens[:end], Finished(0, "stop", token=token)
     return None
 
 
 def _audio_source(entry: Entry, request: Request) -> Source:
     sources = request.parts(Source)
-    if other := next((source for source in sources if source.kind != "audio"), None):
-        raise ServeError(f"`{other.where}`: {entry.id} takes only audio", Fault.UNSUPPORTED)
+    for source in sources:
+        if source.kind != "audio":
+            raise ServeError(f"`{source.where}`: {entry.id} takes only audio", Fault.UNSUPPORTED)
     if len(sources) != 1:
         raise ServeError(f"`media` has {len(sources)} items, and {entry.id} takes one recording")
     return sources[0]
@@ -95,11 +99,13 @@ def _transcription_options(request: Request) -> TranscriptionOptions:
 def _refuse_options(request: Request) -> None:
     """Raise for any option of generation that a speech model cannot honour."""
     # Routers send these with every request, and cutoffs do not affect greedy decoding.
-    harmless = ["temperature", *([] if request.sampling.get("temperature") else _CUTOFFS)]
+    harmless = ["temperature"]
+    if not request.sampling.get("temperature"):
+        harmless += _CUTOFFS
+    for name, value in request.sampling.items():
+        if name not in harmless and value not in (getattr(Sampling(), name), -1):
+            raise unsupported(f"sampling.{name}", " by a speech model")
     asked = {
-        f"sampling.{name}": name not in harmless and value not in (getattr(Sampling(), name), -1)
-        for name, value in request.sampling.items()
-    } | {
         "sampling.num_sequences": request.n > 1,
         "stopping.min_tokens": request.min_tokens,
         "stopping.ignore_eos": request.ignore_eos,
@@ -108,5 +114,6 @@ def _refuse_options(request: Request) -> None:
         "response.return_prompt_logprobs": request.prompt_scoring,
         "guided": request.constraint,
     }
-    if field := next((name for name, wanted in asked.items() if wanted), None):
-        raise unsupported(field, " by a speech model")
+    for field, is_asked in asked.items():
+        if is_asked:
+            raise unsupported(field, " by a speech model")

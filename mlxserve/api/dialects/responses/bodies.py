@@ -66,18 +66,22 @@ class ResponsesBody(Struct, kw_only=True):
 
     @property
     def items(self) -> list[InputItem]:
-        return (
-            [InputItem(role="user", content=self.input)]
-            if isinstance(self.input, str)
-            else self.input or []
-        )
+        if isinstance(self.input, str):
+            return [InputItem(role="user", content=self.input)]
+        return self.input or []
 
     def translated(self, items: list[InputItem]) -> Conversation:
         """Translate the whole conversation, as the store has resolved it. It ends with `input`."""
-        given = self.text or TextOptions(), self.reasoning or ReasoningOptions()
-        conversation = Conversation(Toolset.of(self.tools or []), *given)
-        for number, item in enumerate(items, len(self.items) - len(items)):
-            conversation.add(item, "previous_response_id" if number < 0 else f"input[{number}]")
+        conversation = Conversation(
+            Toolset.of(self.tools or []),
+            self.text or TextOptions(),
+            self.reasoning or ReasoningOptions(),
+        )
+        num_earlier = len(items) - len(self.items)
+        for item in items[:num_earlier]:
+            conversation.add(item, "previous_response_id")
+        for index, item in enumerate(items[num_earlier:]):
+            conversation.add(item, f"input[{index}]")
         return conversation
 
     def request(self, conversation: Conversation) -> Request:
@@ -87,7 +91,8 @@ class ResponsesBody(Struct, kw_only=True):
         system = [Message("system", [self.instructions])] if self.instructions else []
         if not conversation.messages and not system:
             raise field_error("input", "is empty: it needs at least one item")
-        tools, reasoning = self._tools(conversation), Reasoning(effort=conversation.effort)
+        tools = self._tools(conversation)
+        reasoning = Reasoning(effort=conversation.effort)
         template_kwargs = self.chat_template_kwargs or {}
         format = conversation.format or TextFormat()
         with_logprobs = self.top_logprobs or "message.output_text.logprobs" in (self.include or [])
@@ -99,7 +104,7 @@ class ResponsesBody(Struct, kw_only=True):
             cache_salt=self.cache_salt,
             reads_cache=self.cache_prompt is not False,
             max_tokens=self.max_output_tokens,
-            logprobs=self.top_logprobs or 0 if with_logprobs else None,
+            logprobs=options.num_alternatives(bool(with_logprobs), self.top_logprobs),
             constraint=options.json_format(
                 "text.format", format.type or "text", format.schema, "schema", format.strict
             ),
@@ -118,7 +123,9 @@ class ResponsesBody(Struct, kw_only=True):
             "metadata": self.metadata or {},
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "tool_choice": msgspec.to_builtins(self.tool_choice or "auto"),
-            "tools": msgspec.to_builtins([tool for tool in self.tools or [] if tool.is_clients]),
+            "tools": msgspec.to_builtins(
+                [tool for tool in self.tools or [] if tool.is_run_by_client]
+            ),
             "text": {"format": {"type": "text"}} | msgspec.to_builtins(self.text or TextOptions()),
             "reasoning": msgspec.to_builtins(self.reasoning or ReasoningOptions()),
             "truncation": self.truncation or "disabled",
@@ -126,16 +133,24 @@ class ResponsesBody(Struct, kw_only=True):
         }
 
     def _tools(self, conversation: Conversation) -> Tools:
-        toolset, choice, parallel = conversation.tools, self.tool_choice, self.parallel_tool_calls
+        toolset = conversation.tools
+        choice = self.tool_choice
+        parallel = self.parallel_tool_calls
+        mode: Choice
         only: list[str] = []
         if not isinstance(choice, ResponseToolChoice):
             mode = choice or "auto"
             if conversation.withdrawn:
                 only = [name for name in toolset.calls if name not in conversation.withdrawn]
-                mode = mode if only else "none"
+                if not only:
+                    mode = "none"
         elif choice.type == "allowed_tools":
+            mode = choice.mode or "auto"
             only = [name for tool in choice.tools or [] for name in toolset.names(tool)]
-            mode = choice.mode or "auto" if only else "none"
+            if not only:
+                mode = "none"
         else:
-            mode, only, parallel = "required", toolset.names(choice) or [choice.type], False
+            mode = "required"
+            only = toolset.names(choice) or [choice.type]
+            parallel = False
         return options.tools(toolset.offered, mode, only, parallel, toolset.missing)

@@ -56,8 +56,9 @@ class CompactionWriter(ResponseWriter):
     _summary = ""
 
     def _translate(self, event: Event) -> list[Json]:
+        if isinstance(event, Delta):
+            self._summary += event.text
         if isinstance(event, Output):
-            self._summary += event.text if isinstance(event, Delta) else ""
             return []
         if not isinstance(event, Finished):
             return super()._translate(event)

@@ -26,7 +26,7 @@ _SUMMARY_PREFIX = "mlxserve:"
 
 
 def sealed(summary: str) -> str:
-    """Return a compaction item's `encrypted_content`. It needs no store, so it outlives us."""
+    """Return a compaction item's `encrypted_content`. It is still valid after a restart."""
     return _SUMMARY_PREFIX + base64.b64encode(summary.encode()).decode()
 
 
@@ -72,12 +72,12 @@ class Conversation:
                 self._remark(self._add_tools(item.tools, where, deferred=begun))
             case "configuration_update":
                 self._configure(item, where)
-            case "current_time_reminder":
-                self._remark(f"The time is now {item.current_time}." if item.current_time else "")
+            case "current_time_reminder" if item.current_time:
+                self._remark(f"The time is now {item.current_time}.")
             case "compaction":
                 self.messages.append(Message("user", [_summary(item.encrypted_content or "")]))
-            case "left_out":
-                self._remark(item.text if isinstance(item.text, str) else "")
+            case "left_out" if isinstance(item.text, str):
+                self._remark(item.text)
 
     def _message(self, item: InputItem, where: str) -> None:
         if item.role is None:
@@ -101,20 +101,28 @@ class Conversation:
 
     def _remark(self, text: str) -> None:
         """Tell the model something, ahead of an assistant's turn that later items may continue."""
-        if text:
-            position = len(self.messages) - self._is_turn_open(unless_has_text=True)
-            self.messages.insert(position, Message("developer", [text]))
+        if not text:
+            return
+        remark = Message("developer", [text])
+        if self._is_turn_open(unless_has_text=True):
+            self.messages.insert(-1, remark)
+        else:
+            self.messages.append(remark)
 
     def _is_turn_open(self, unless_has_text: bool) -> bool:
         """Whether the last message is an assistant's turn that the next item would continue."""
-        if not self.messages or (last := self.messages[-1]).role != "assistant":
+        if not self.messages or self.messages[-1].role != "assistant":
             return False
-        return bool(last.calls) or not (unless_has_text and last.parts)
+        turn = self.messages[-1]
+        if turn.calls or not unless_has_text:
+            return True
+        return not turn.parts
 
     def _pop_assistant_turn(self, unless_has_text: bool) -> Message:
         """Remove and return the assistant's turn that the next item continues, or a new one."""
-        is_open = self._is_turn_open(unless_has_text)
-        return self.messages.pop() if is_open else Message("assistant", [])
+        if self._is_turn_open(unless_has_text):
+            return self.messages.pop()
+        return Message("assistant", [])
 
     def _add_tools(
         self, tools: list[ResponseTool] | ToolUpdate | None, where: str, deferred: bool
@@ -142,12 +150,15 @@ class Conversation:
             self._update_tools(item.tools, where)
 
     def _update_tools(self, update: ToolUpdate, where: str) -> None:
-        before, entries = set(self.withdrawn), update.replace or update.add or []
+        before = set(self.withdrawn)
+        entries = update.replace or update.add or []
         if update.replace is not None:
             self.withdrawn |= self.tools.calls.keys()
-        self.withdrawn.update(*map(self.tools.names, update.remove or []))
-        references = (entry.reference for entry in entries if entry.reference)
-        self.withdrawn.difference_update(*map(self.tools.names, references))
+        for removed in update.remove or []:
+            self.withdrawn.update(self.tools.names(removed))
+        for entry in entries:
+            if entry.reference:
+                self.withdrawn.difference_update(self.tools.names(entry.reference))
         definitions = [entry.definition for entry in entries if entry.definition]
         texts = [self._add_tools(definitions, where, deferred=True)]
         texts += map(removed_tool, sorted(self.withdrawn - before))

@@ -3,10 +3,17 @@
 from typing import Any, Literal, get_args
 
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import UNSET, Raw, Struct
 
 from mlxserve.api.dialects.answer import Json
-from mlxserve.api.dialects.content import LEFT_OUT, History, by_content, is_string, uploaded_file
+from mlxserve.api.dialects.content import (
+    LEFT_OUT,
+    History,
+    Undecoded,
+    by_content,
+    is_string,
+    uploaded_file,
+)
 from mlxserve.api.dialects.options import Schema, required
 from mlxserve.api.dialects.responses.tools import ResponseTool
 from mlxserve.protocol.parts import Part, Source
@@ -117,9 +124,6 @@ class InlineAudio(Struct):
     format: str | None = None
 
 
-_ABSENT = Raw()
-
-
 class ItemContent(Struct, omit_defaults=True):
     """A part of an item's content."""
 
@@ -127,34 +131,44 @@ class ItemContent(Struct, omit_defaults=True):
     text: str | None = None
     refusal: str | None = None
     detail: str | None = None
-    image_url: Raw = _ABSENT
-    audio_url: Raw = _ABSENT
+    image_url: Undecoded = UNSET
+    audio_url: Undecoded = UNSET
     input_audio: InlineAudio | None = None
-    file_data: Raw = _ABSENT
-    file_url: Raw = _ABSENT
+    file_data: Undecoded = UNSET
+    file_url: Undecoded = UNSET
     file_id: str | None = None
     filename: str | None = None
 
     def neutral(self, where: str) -> Part:
-        low = self.detail == "low"
         match self.type:
             case "input_image" if is_string(self.image_url):
-                return by_content(Source(where, memoryview(self.image_url), low_detail=low))
+                location = memoryview(self.image_url)
+                return by_content(Source(where, location, low_detail=self.detail == "low"))
             case "input_audio" if is_string(self.audio_url):
                 return Source(where, memoryview(self.audio_url), "audio")
             case "input_audio" if self.input_audio:
                 return Source(where, memoryview(self.input_audio.data), "audio", is_base64=True)
-            case "input_file" if (inline := is_string(self.file_data)) or is_string(self.file_url):
-                location = memoryview(self.file_data if inline else self.file_url)
-                return Source(
-                    where, location, "document", inline, low_detail=low, name=self.filename
-                )
+            case "input_file" if is_string(self.file_data):
+                return self._document(where, self.file_data, is_base64=True)
+            case "input_file" if is_string(self.file_url):
+                return self._document(where, self.file_url, is_base64=False)
             case "input_image" | "input_audio" | "input_file" if self.file_id:
                 return uploaded_file(self.filename)
         field = _FIELDS.get(self.type, "text")
-        if not isinstance(text := getattr(self, field), str):
+        text = getattr(self, field)
+        if not isinstance(text, str):
             raise required(f"{where}.{field}")
         return text
+
+    def _document(self, where: str, location: Raw, is_base64: bool) -> Source:
+        return Source(
+            where,
+            memoryview(location),
+            "document",
+            is_base64,
+            low_detail=self.detail == "low",
+            name=self.filename,
+        )
 
     def listed(self, role: str | None) -> Json:
         """Return the part as `input_items` lists it, with the fields that a client may omit."""
@@ -203,7 +217,11 @@ class InputItem(Struct, omit_defaults=True):
     @property
     def kind(self) -> ItemType:
         """The type, which a message and a reference may omit."""
-        return self.type or ("item_reference" if self.id and not self.role else "message")
+        if self.type:
+            return self.type
+        if self.id and not self.role:
+            return "item_reference"
+        return "message"
 
     def listed(self) -> Json:
         """Return the item as `input_items` lists it, with the fields that a client may omit."""

@@ -38,8 +38,10 @@ class ResponseWriter(Writer):
         self._custom: CustomInput | None = None
 
     def take(self, event: Event) -> list[Json]:
-        chunks = [] if self._created else [self._stream.progress("created")]
-        self._created = True
+        chunks = []
+        if not self._created:
+            chunks.append(self._stream.progress("created"))
+            self._created = True
         return chunks + self._translate(event)
 
     def failure(self, error: ServeError) -> Json:
@@ -67,7 +69,8 @@ class ResponseWriter(Writer):
                 self._custom = CustomInput() if call["type"] == "custom_tool_call" else None
                 return chunks
             case CallDelta(_, text):
-                text = self._custom.feed(text) if self._custom else text
+                if self._custom:
+                    text = self._custom.feed(text)
                 return stream.extend(text) if text else []
             case Finished(_, "length"):
                 details = {"reason": "max_output_tokens"}
@@ -85,13 +88,16 @@ class ResponseWriter(Writer):
 
     def _ensure_open(self, item: Json) -> list[Json]:
         """Open this item, unless the open one is of its type already."""
-        is_open = self._stream.open_type == item["type"]
-        return [] if is_open else self._close() + self._stream.begin(item)
+        if self._stream.open_type == item["type"]:
+            return []
+        return self._close() + self._stream.begin(item)
 
     def _close(self, status: str = "completed") -> list[Json]:
-        rest = self._custom.rest() if self._custom else ""
+        chunks = []
+        if self._custom and (rest := self._custom.rest()):
+            chunks = self._stream.extend(rest)
         self._custom = None
-        return (self._stream.extend(rest) if rest else []) + self._stream.close(status)
+        return chunks + self._stream.close(status)
 
 
 def _usage(done: Done) -> Json:

@@ -38,8 +38,9 @@ class ItemsQuery(Struct):
     order: Literal["asc", "desc"] = "desc"
 
 
-async def create(router: Router, call: HttpCall) -> ASGIApp:
-    body, store = await call.decoded(ResponsesBody), _store(call)
+async def create(router: Router, call: HttpCall, body: ResponsesBody) -> ASGIApp:
+    """Create a response, in OpenAI's format."""
+    store = _store(call)
     items = store.conversation(body)
     compacts = bool(body.items) and items[-1].kind == "compaction_trigger"
     entry, request, tools = await _translate(router, call, body, items, compacts)
@@ -49,12 +50,13 @@ async def create(router: Router, call: HttpCall) -> ASGIApp:
             # What follows a compaction goes on from its summary alone.
             store.add([] if compacts else items, response)
 
-    writer = (CompactionWriter if compacts else ResponseWriter)(entry.id, body.echo(), tools, keep)
+    writer_type = CompactionWriter if compacts else ResponseWriter
+    writer = writer_type(entry.id, body.echo(), tools, keep)
     return await answer(router.generation.generate(entry, request), writer, bool(body.stream))
 
 
-async def compact(router: Router, call: HttpCall) -> ASGIApp:
-    body = await call.decoded(ResponsesBody)
+async def compact(router: Router, call: HttpCall, body: ResponsesBody) -> ASGIApp:
+    """Have the model summarise a conversation."""
     items = _store(call).conversation(body)
     entry, request, tools = await _translate(router, call, body, items, compacts=True)
     writer = CompactionWriter(entry.id, {}, tools, lambda _: None)
@@ -67,38 +69,45 @@ async def compact(router: Router, call: HttpCall) -> ASGIApp:
     )
 
 
-async def input_tokens(router: Router, call: HttpCall) -> ASGIApp:
-    body = await call.decoded(ResponsesBody)
+async def input_tokens(router: Router, call: HttpCall, body: ResponsesBody) -> ASGIApp:
+    """Count the tokens of a response's prompt."""
     entry, request, _ = await _translate(router, call, body, _store(call).conversation(body))
     count = await router.generation.count_tokens(entry, request)
     return json_response({"object": "response.input_tokens", "input_tokens": count})
 
 
-async def retrieve(router: Router, call: HttpCall) -> ASGIApp:
-    query = call.query(RetrievalQuery)
+async def retrieve(router: Router, call: HttpCall, query: RetrievalQuery) -> ASGIApp:
+    """Get a stored response, whole or as a stream."""
     response = _store(call).response(call.path_params["id"])
     if not query.stream:
         return json_response(response)
 
     async def frames() -> AsyncGenerator[bytes, None]:
-        yield b"".join(map(sse.typed, replay(response)[max(query.starting_after + 1, 0) :]))
+        first = max(query.starting_after + 1, 0)
+        yield b"".join(map(sse.typed, replay(response)[first:]))
 
     return sse.EventStream(frames())
 
 
-async def input_items(router: Router, call: HttpCall) -> ASGIApp:
-    query = call.query(ItemsQuery)
-    items = _store(call).input_items(call.path_params["id"])[:: 1 if query.order == "asc" else -1]
+async def input_items(router: Router, call: HttpCall, query: ItemsQuery) -> ASGIApp:
+    """List the items that a stored response answered."""
+    items = _store(call).input_items(call.path_params["id"])
+    if query.order == "desc":
+        items.reverse()
     ids = [item.id for item in items]
     if query.after and query.after not in ids:
         raise field_error("after", f": no item is {query.after[:200]!r}", Fault.NOT_FOUND)
-    rest = items[ids.index(query.after) + 1 if query.after else 0 :]
+    rest = items
+    if query.after:
+        rest = items[ids.index(query.after) + 1 :]
     page = [item.listed() for item in rest[: query.limit]]
     return json_response({"object": "list", "data": page} | page_ends(page, len(rest) > len(page)))
 
 
 async def delete(router: Router, call: HttpCall) -> ASGIApp:
-    _store(call).delete(name := call.path_params["id"])
+    """Delete a stored response."""
+    name = call.path_params["id"]
+    _store(call).delete(name)
     return json_response({"id": name, "object": "response", "deleted": True})
 
 

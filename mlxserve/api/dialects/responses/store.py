@@ -117,8 +117,8 @@ class ResponseStore:
     def _evict(self, spared: str) -> None:
         """Drop the oldest responses of whoever holds the most, until the rest fit."""
         clients = self._clients
-        while sum(own.size for own in clients.values()) > self._capacity:
-            oldest = {client: next(iter(own.responses)) for client, own in clients.items()}
+        while sum(held.size for held in clients.values()) > self._capacity:
+            oldest = {client: next(iter(held.responses)) for client, held in clients.items()}
             candidates = [client for client, name in oldest.items() if name != spared]
             largest = max(candidates, key=lambda client: clients[client].size)
             self._remove(largest, oldest[largest])
@@ -137,13 +137,15 @@ class ResponseStore:
         A client goes on sending a reference after a restart, so one that is gone is left out.
         """
         owner = "resp_" + name.partition("_")[2].partition("_")[0]
-        for item in self._output(owner) if self._use(owner) else []:
-            if item.id == name:
-                return item
+        if self._use(owner):
+            for item in self._output(owner):
+                if item.id == name:
+                    return item
         return InputItem("left_out", text=left_out("an earlier item", "it is no longer stored"))
 
     def _find(self, name: str, field: str) -> _StoredResponse:
-        if (stored := self._use(name)) is None:
+        stored = self._use(name)
+        if stored is None:
             raise field_error(
                 field,
                 f": {name[:200]!r} is not stored. It was sent with `store` false or from "
@@ -155,8 +157,8 @@ class ResponseStore:
 
     def _use(self, name: str) -> _StoredResponse | None:
         """Return this client's response of that name, which now counts as its latest."""
-        own = self._clients.get(CLIENT.get())
-        if own is None or name not in own.responses:
+        held = self._clients.get(CLIENT.get())
+        if held is None or name not in held.responses:
             return None
-        own.responses.move_to_end(name)
-        return own.responses[name]
+        held.responses.move_to_end(name)
+        return held.responses[name]

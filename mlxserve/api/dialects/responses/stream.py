@@ -1,20 +1,30 @@
 """A response as it grows, and the numbered events that tell a client of each change."""
 
 import itertools
+from typing import NamedTuple
 
 import msgspec
 
 from mlxserve.api.dialects.answer import Json, parsed_arguments
 
-# For each type of item: its id's prefix, the name of its text in events, and the key of that text.
-# The last two types have no events for their text, which arrives when the item is done.
+
+class _Kind(NamedTuple):
+    """How a type of item is written."""
+
+    id_prefix: str
+    # What events call its text. With None there are none, and the text comes with the whole item.
+    event_name: str | None
+    # The key of its text. "text" is inside a content part, and the others are on the item itself.
+    key: str
+
+
 _KINDS = {
-    "message": ("msg", "output_text", "text"),
-    "reasoning": ("rs", "reasoning_text", "text"),
-    "function_call": ("fc", "function_call_arguments", "arguments"),
-    "custom_tool_call": ("ctc", "custom_tool_call_input", "input"),
-    "tool_search_call": ("tsc", None, "arguments"),
-    "compaction": ("cmp", None, "encrypted_content"),
+    "message": _Kind("msg", "output_text", "text"),
+    "reasoning": _Kind("rs", "reasoning_text", "text"),
+    "function_call": _Kind("fc", "function_call_arguments", "arguments"),
+    "custom_tool_call": _Kind("ctc", "custom_tool_call_input", "input"),
+    "tool_search_call": _Kind("tsc", None, "arguments"),
+    "compaction": _Kind("cmp", None, "encrypted_content"),
 }
 
 
@@ -41,10 +51,10 @@ class ResponseStream:
 
     def begin(self, fields: Json) -> list[Json]:
         """Open an item that has these fields, and as yet no text."""
-        prefix, _, key = _KINDS[kind := fields["type"]]
+        prefix, _, key = _KINDS[fields["type"]]
         # The store finds an item by the response's id, which is part of its own.
         item_id = self.response["id"].replace("resp", prefix) + f"_{len(self._items)}"
-        empty: Json = {"content": []} if key == "text" else {key: _value(kind, "")}
+        empty: Json = {"content": []} if key == "text" else {key: _value(fields["type"], "")}
         self._open = fields | {"id": item_id, "status": "in_progress"} | empty
         added = self._event("output_item.added", output_index=len(self._items), item=self._open)
         if key != "text":
@@ -55,24 +65,34 @@ class ResponseStream:
         """Add to the open item's text. Only a message has `logprobs`."""
         self._pieces.append(text)
         self._logprobs += logprobs or []
-        if (name := _KINDS[self._open["type"]][1]) is None:
+        name = _KINDS[self._open["type"]].event_name
+        if name is None:
             return []
-        scores = {} if logprobs is None else {"logprobs": logprobs}
-        return [self._text_event(f"{name}.delta", delta=text) | scores]
+        event = self._text_event(f"{name}.delta", delta=text)
+        if logprobs is not None:
+            event["logprobs"] = logprobs
+        return [event]
 
     def close(self, status: str = "completed") -> list[Json]:
         """Finish the open item, if there is one."""
         if not self._open:
             return []
-        text, (_, name, key) = "".join(self._pieces), _KINDS[kind := self._open["type"]]
-        chunks = [self._text_event(f"{name}.done", **{key: text})] if name else []
+        text = "".join(self._pieces)
+        item_type = self._open["type"]
+        _, name, key = _KINDS[item_type]
+        chunks = []
+        if name:
+            done = self._text_event(f"{name}.done", **{key: text})
+            if item_type == "message":
+                done["logprobs"] = self._logprobs
+            elif key != "text":
+                done["name"] = self._open["name"]
+            chunks.append(done)
         if key == "text":
-            chunks[-1] |= {"logprobs": self._logprobs} if kind == "message" else {}
             chunks.append(self._text_event("content_part.done", part=self._part(text)))
             item = self._open | {"content": [self._part(text)], "status": status}
         else:
-            chunks = [chunk | {"name": self._open["name"]} for chunk in chunks]
-            item = self._open | {key: _value(kind, text), "status": status}
+            item = self._open | {key: _value(item_type, text), "status": status}
         chunks.append(self._event("output_item.done", output_index=len(self._items), item=item))
         self._items.append(item)
         self._open, self._pieces, self._logprobs = {}, [], []
@@ -86,10 +106,9 @@ class ResponseStream:
 
     def _text_event(self, name: str, **fields: object) -> Json:
         place = {"item_id": self._open["id"], "output_index": len(self._items)}
-        return (
-            self._event(name, **place, **{"content_index": 0} if "content" in self._open else {})
-            | fields
-        )
+        if "content" in self._open:
+            place["content_index"] = 0
+        return self._event(name, **place) | fields
 
     def _event(self, name: str, /, **fields: object) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._numbers)} | fields
@@ -101,11 +120,12 @@ def replay(response: Json) -> list[Json]:
     stream = ResponseStream(response | unfinished | {"completed_at": None})
     events = [stream.progress("created"), stream.progress("in_progress")]
     for item in response["output"]:
-        key = _KINDS[item["type"]][2]
+        key = _KINDS[item["type"]].key
         holder = item["content"][0] if key == "text" else item
         text = holder[key]
         events += stream.begin(item)
-        text = text if isinstance(text, str) else msgspec.json.encode(text).decode()
+        if not isinstance(text, str):
+            text = msgspec.json.encode(text).decode()
         events += stream.extend(text, holder.get("logprobs"))
         events += stream.close(item["status"])
     stream.response = response

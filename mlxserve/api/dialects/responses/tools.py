@@ -53,7 +53,7 @@ class ResponseTool(Struct, omit_defaults=True):
             self.description = self.description or ""
 
     @property
-    def is_clients(self) -> bool:
+    def is_run_by_client(self) -> bool:
         """Whether the client runs it. Others, such as `web_search`, are OpenAI's."""
         is_search = self.type == SEARCH and self.execution == "client"
         return is_search or self.type in ("function", "custom", "namespace")
@@ -63,7 +63,9 @@ class ResponseTool(Struct, omit_defaults=True):
         name = SEARCH if self.type == SEARCH else function_name(namespace, self.name)
         description = "\n\n".join(filter(None, [preface, self.description]))
         if self.type != "custom":
-            schema = self.parameters or (_SEARCH_PARAMETERS if self.type == SEARCH else None)
+            schema = self.parameters
+            if self.type == SEARCH and not schema:
+                schema = _SEARCH_PARAMETERS
             where = f"{where}.parameters"
             return options.tool(where, name, description, schema, self.strict, deferred)
         # A custom tool is a function whose one parameter is its text.
@@ -92,7 +94,7 @@ class Toolset:
     @classmethod
     def of(cls, tools: list[ResponseTool]) -> "Toolset":
         """Translate a request's `tools`. A tool stays deferred only if a search can find it."""
-        can_search = any(tool.type == SEARCH and tool.is_clients for tool in tools)
+        can_search = any(tool.type == SEARCH and tool.is_run_by_client for tool in tools)
         toolset = cls()
         toolset.offered = toolset._translate(tools, "tools", None if can_search else False)
         return toolset
@@ -113,7 +115,9 @@ class Toolset:
         name = function_name(reference.namespace, reference.name)
         # `tool_choice` has no field for a namespace.
         inside = [key for key, call in self.calls.items() if call.get("name") == name]
-        return inside if inside and name not in self.calls else [name] if name else []
+        if inside and name not in self.calls:
+            return inside
+        return [name] if name else []
 
     def _translate(
         self,
@@ -128,9 +132,11 @@ class Toolset:
             place = f"{where}[{number}]"
             if tool.type == "namespace":
                 functions += self._translate(tool.tools or [], f"{place}.tools", deferred, tool)
-            elif tool.is_clients:
+            elif tool.is_run_by_client:
                 # A namespace's description can be long, so only its first tool has it.
-                preface = namespace.description or "" if namespace and not functions else ""
+                preface = ""
+                if namespace and not functions:
+                    preface = namespace.description or ""
                 is_deferred = bool(tool.defer_loading) if deferred is None else deferred
                 owner = namespace.name if namespace else None
                 functions.append(tool.neutral(place, owner, preface, is_deferred))
@@ -146,4 +152,7 @@ def _call_fields(tool: ResponseTool, namespace: str | None) -> dict[str, Any]:
     if tool.type == SEARCH:
         return {"type": "tool_search_call", "execution": "client"}
     kind = "custom_tool_call" if tool.type == "custom" else "function_call"
-    return {"type": kind, "name": tool.name} | ({"namespace": namespace} if namespace else {})
+    fields = {"type": kind, "name": tool.name}
+    if namespace:
+        fields["namespace"] = namespace
+    return fields

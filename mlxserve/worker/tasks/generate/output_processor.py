@@ -207,6 +207,12 @@ class OutputProcessor:
     def _finish(self, sequence: Sequence, finished: Finished) -> list[Event]:
         sequence.finished = True
         self._unfinished -= 1
+        finished = msgspec.structs.replace(
+            finished,
+            prompt_tokens=sequence.prompt_length,
+            cached_tokens=sequence.cached,
+            completion_tokens=self._choices[sequence].completion_tokens,
+        )
         return [finished, self._done()] if self.complete else [finished]
 
     def _logprob(self, token: int, score: Score | None) -> Logprob:
