@@ -12,7 +12,7 @@ import mlx.core as mx
 
 from mlxserve.engine.forward import call_model
 from mlxserve.engine.kv_cache.buffers import sliced
-from mlxserve.engine.kv_cache.cache import GroupSource, KVCache, UnknownCacheError
+from mlxserve.engine.kv_cache.cache import CacheRow, GroupSource, KVCache, UnknownCacheError
 from mlxserve.engine.kv_cache.feed import Feed
 from mlxserve.engine.spec_decode.costs import WIDTHS
 from mlxserve.engine.traits import Traits
@@ -33,9 +33,6 @@ _CHUNK, _CONTEXT = 64, 16_384
 _ACTIVATIONS = 24
 # For a family that computes attention without MLX's function.
 _ASSUMED_SCORE_BYTES = AttentionShape(32, 32, 0, 0, mx.bfloat16).score_bytes
-
-# A cache, and one of its rows.
-_Row = tuple[KVCache, int]
 
 
 class Probe:
@@ -117,7 +114,7 @@ class Probe:
             logits_read_cache=num_layers_read >= cache.written_layers,
         )
 
-    def _try_groups(self, rows: list[_Row]) -> None:
+    def _try_groups(self, rows: list[CacheRow]) -> None:
         """With handles, the library must do nothing but attend, as it does without them."""
         try:
             self._pass(self._batch([rows[:1], rows], self._kv_bits), 1, handles=True)
@@ -125,18 +122,19 @@ class Probe:
             raise ValueError("its attention computes on the cached keys or the mask") from error
         exact = self._rows(None) if self._kv_bits else rows
         # Two queries are never split into several calls, and unequal rows always get an array mask.
-        ours, own = (self._pass(self._batch([exact]), 2, handles) for handles in (True, False))
-        if primitives(ours) != primitives(own):
+        with_handles = self._pass(self._batch([exact]), 2, handles=True)
+        without_handles = self._pass(self._batch([exact]), 2)
+        if primitives(with_handles) != primitives(without_handles):
             raise ValueError("its attention does more with the keys or the mask")
 
-    def _try_mixers(self, rows: list[_Row]) -> list[MixerTrial]:
+    def _try_mixers(self, rows: list[CacheRow]) -> list[MixerTrial]:
         """Run the recurrent layers by segment. Only one mixer of each class is evaluated for it."""
         cache = self._batch([rows], self._kv_bits)
         with watch_mixers(self._model.language_model) as watched:
             self._pass(cache, 2)
         written = {id(array) for mixer in watched for array in mixer.state}
-        held = [array for layer in cache.recurrent.layers for array in layer.cache]
-        if not all(id(array) in written for array in held):
+        state_arrays = [array for layer in cache.recurrent.layers for array in layer.cache]
+        if not all(id(array) in written for array in state_arrays):
             raise ValueError("its recurrent layers cannot be replayed on their own")
         one_of_each = {type(one.mixer.module): one for one in watched}
         trials = [MixerTrial(one) for one in one_of_each.values()]
@@ -167,7 +165,7 @@ class Probe:
             return False
         return any(call.keys is calls[-1].keys for call in calls[:-1])
 
-    def _rows(self, kv_bits: int | None) -> list[_Row]:
+    def _rows(self, kv_bits: int | None) -> list[CacheRow]:
         """Two rows of unequal length."""
         caches = [KVCache(self._model.make_cache(), kv_bits) for _ in range(2)]
         for length, cache in enumerate(caches, start=1):
@@ -175,9 +173,9 @@ class Probe:
             # Only their shapes matter, and the graphs behind them would slow `primitives`.
             for array in cache.attention_arrays():
                 array[:] = mx.array(0, array.dtype)
-        return [(cache, 0) for cache in caches]
+        return [CacheRow(cache, 0) for cache in caches]
 
-    def _batch(self, groups: list[list[_Row]], kv_bits: int | None = None) -> KVCache:
+    def _batch(self, groups: list[list[CacheRow]], kv_bits: int | None = None) -> KVCache:
         cache = KVCache(self._model.make_cache(), kv_bits)
         cache.gather([GroupSource(rows) for rows in groups])
         return cache

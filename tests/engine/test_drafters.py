@@ -39,7 +39,7 @@ def test_logits_are_the_librarys_in_a_batch_of_unequal_acceptance(pair, name, mo
     # So that the longest row is a group of its own.
     monkeypatch.setattr(limits, "GROUP_SLACK", 0)
     # Moved rows keep all of their window here. Its oldest key matters only when it is this short.
-    monkeypatch.setattr(Layout, "needed", lambda layout, row: layout.held[row])
+    monkeypatch.setattr(Layout, "num_visible", lambda layout, row: layout.lengths[row])
     target, files = pair(name)
     answers = {row.prompt_length: reply(row) for row in crowd(Rig(target))}
     rig = Rig(target, widths=WIDTHS, draft=files)

@@ -103,7 +103,7 @@ def build_pass(runner, context, num_tokens, chip=metal.M4):
     cache.reserve(context + num_tokens)
     cache.advance([context])
     for size in cache.windows:
-        cache.locate(0, size)[0].layout.held = [min(context, size - 1)]
+        cache.locate(0, size)[0].layout.lengths = [min(context, size - 1)]
     inputs = PassInput([0], [num_tokens], [], BASE_SCORE_BYTES)
     with metal.rules_of(chip), metal.attention_calls() as calls:
         runner.execute(inputs, mx.zeros(num_tokens, mx.uint32), {})

@@ -45,16 +45,19 @@ class AttentionLayers:
     """The layers that share a window, and their groups of rows, in the batch's order."""
 
     def __init__(self, window: int | None, bits: int | None = None) -> None:
-        self.window, self.bits = window, bits
+        self.window = window
+        self.bits = bits
+        # Keys and values are one array each, or three if they are quantized.
+        self.arrays_per_layer = 6 if bits else 2
         self.groups = [KVBuffers(window)]
         # It has no blocks between passes.
         self.current = NO_PASS
 
     def add_layer(self) -> "BatchKVCache":
         arrays = self.groups[0].arrays
-        first, count = len(arrays), 6 if self.bits else 2
-        arrays += [None] * count
-        return BatchKVCache(self, range(first, first + count))
+        first = len(arrays)
+        arrays += [None] * self.arrays_per_layer
+        return BatchKVCache(self, range(first, len(arrays)))
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,9 +85,10 @@ class BatchKVCache:
 
     def __init__(self, layers: AttentionLayers, indexes: range) -> None:
         self._layers = layers
-        # Of its own among a group's arrays: the keys' first, then the values'.
+        # This layer's places among a group's arrays: the keys' first, then the values'.
         self._indexes = indexes
-        self._widths = (0, 0)
+        # The head dimensions of its keys and its values, before any padding for quantization.
+        self._head_dims = (0, 0)
 
     @property
     def offset(self) -> int | mx.array:
@@ -116,7 +120,7 @@ class BatchKVCache:
         return current.blocks[0].layout.library_mask(return_array, window_size)
 
     def update_and_fetch(self, keys: mx.array, values: mx.array) -> tuple[Any, Any]:
-        self._widths = keys.shape[-1], values.shape[-1]
+        self._head_dims = keys.shape[-1], values.shape[-1]
         current, bits = self._layers.current, self._layers.bits
         if not (bits or current.gives_handles):
             # The usual case, which runs in every layer of every step, skips the loops below.
@@ -137,7 +141,7 @@ class BatchKVCache:
 
     def read(self, width: int) -> tuple[Any, Any]:
         """The keys and values, for a pass that writes none. `width` is that of a head."""
-        self._widths = width, width
+        self._head_dims = width, width
         return self.keys_and_values()
 
     def keys_and_values(self) -> tuple[Any, Any]:
@@ -147,7 +151,7 @@ class BatchKVCache:
             stored.append([layout.visible(buffers.arrays[index]) for index in self._indexes])
         if current.gives_handles:
             return _Handle(self, stored, is_keys=True), _Handle(self, stored, is_keys=False)
-        return self._widened(stored[0])
+        return self._dequantized(stored[0])
 
     def attend(
         self,
@@ -163,22 +167,22 @@ class BatchKVCache:
         for (_, layout), arrays, mask in zip(current.blocks, stored, masks, strict=True):
             part = _take(layout.block, queries)
             if bits and layout.block.width <= MAX_DRAFT_QUERIES:
-                keys, values, width = arrays[:3], arrays[3:], self._widths[1]
+                keys, values, width = arrays[:3], arrays[3:], self._head_dims[1]
                 output = quantized_attention(part, keys, values, bits, width, scale, mask, sinks)
             else:
-                # A prefill widens a quantized cache a layer at a time, for the fused kernel.
-                wide_keys, wide_values = self._widened(arrays)
+                # A prefill dequantizes the cache a layer at a time, for the fused kernel.
+                full_keys, full_values = self._dequantized(arrays)
                 output = tiled_attention(
-                    part, wide_keys, wide_values, scale, mask, sinks, current.max_score_bytes
+                    part, full_keys, full_values, scale, mask, sinks, current.max_score_bytes
                 )
             outputs.append(output)
         return _join(outputs, queries)
 
-    def _widened(self, arrays: list[mx.array]) -> tuple[mx.array, mx.array]:
+    def _dequantized(self, arrays: list[mx.array]) -> tuple[mx.array, mx.array]:
         bits = self._layers.bits
         if not bits:
             return arrays[0], arrays[1]
-        key_width, value_width = self._widths
+        key_width, value_width = self._head_dims
         return dequantize(arrays[:3], bits, key_width), dequantize(arrays[3:], bits, value_width)
 
 

@@ -29,42 +29,50 @@ class KVBuffers:
 
     def reserve(self, count: int) -> None:
         """Make room for this many more tokens in each row."""
-        if max(self.layout.held) + count > self.layout.capacity:
-            self._reallocate(self._own_rows(), count)
+        if max(self.layout.lengths) + count > self.layout.capacity:
+            self._reallocate(self._current_rows(), count)
 
     def shrink(self, count: int) -> None:
         """Keep little more than a window, and room for this many more tokens."""
         window = self.layout.window
         if window and self.layout.capacity > capacity_for(window + count, window) + CACHE_GROWTH:
-            self._reallocate(self._own_rows(), count)
+            self._reallocate(self._current_rows(), count)
 
     def advance(self, counts: list[int]) -> None:
         """Count tokens as written. Negative counts take rejected draft tokens back."""
-        self.layout.held = [sum(pair) for pair in zip(self.layout.held, counts, strict=True)]
+        pairs = zip(self.layout.lengths, counts, strict=True)
+        self.layout.lengths = [length + count for length, count in pairs]
 
     def gather(self, rows: Sequence[tuple[Self, int]]) -> None:
-        """Become these rows. If the buffers suit them, only those that change places are copied."""
+        """Hold exactly these rows, each given as its old buffers and its row among those.
+
+        If the buffers are about the right size, only the rows that change places are copied.
+        """
         layout = self.layout
         moving = {row: origin for row, origin in enumerate(rows) if origin != (self, row)}
-        if not moving and len(rows) == len(layout.held):
+        if not moving and len(rows) == len(layout.lengths):
             return
-        longest = max(source.layout.needed(row) for source, row in rows)
-        suits = layout.rows / 2 < len(rows) <= layout.rows
-        if not suits or not longest < layout.capacity <= 2 * (longest + CACHE_GROWTH):
+        longest = max(source.layout.num_visible(row) for source, row in rows)
+        rows_fit = layout.num_rows / 2 < len(rows) <= layout.num_rows
+        slots_fit = longest < layout.capacity <= 2 * (longest + CACHE_GROWTH)
+        if not (rows_fit and slots_fit):
             self._reallocate(rows, 1)
             return
         copies = {row: source.snapshot(old_row) for row, (source, old_row) in moving.items()}
         # A buffer is written in place only once nothing else is still reading it.
         mx.eval(list(copies.values()))
-        layout.held = [
-            source.layout.needed(old_row) if row in moving else layout.held[row]
-            for row, (source, old_row) in enumerate(rows)
-        ]
+        lengths = []
+        for row, (source, old_row) in enumerate(rows):
+            if row in moving:
+                lengths.append(source.layout.num_visible(old_row))
+            else:
+                lengths.append(layout.lengths[row])
+        layout.lengths = lengths
         for row, arrays in copies.items():
             for buffer, array in zip(self.arrays, arrays, strict=True):
                 if buffer is not None and array is not None:
                     buffer[row : row + 1, :, : array.shape[2]] = array
-                    # The row before may have left NaN, which no mask hides.
+                    # The row that was here may have left NaN, which no mask hides.
                     buffer[row : row + 1, :, array.shape[2] :] = 0
 
     def row(self, row: int) -> Arrays:
@@ -76,41 +84,53 @@ class KVBuffers:
 
         It can go back only within the last pass: older tokens may have left the window.
         """
-        end = self.layout.held[row] - back
-        start = 0 if self.layout.window is None else max(end - self.layout.window + 1, 0)
+        end = self.layout.lengths[row] - back
+        start = 0
+        if self.layout.window is not None:
+            start = max(end - self.layout.window + 1, 0)
         return copied(sliced(self.row(row), start, end))
 
     def install(self, arrays: Arrays, length: int) -> None:
-        """Become one row of this many tokens, in these very arrays."""
-        self.arrays, self.layout.held, self.layout.rows = arrays, [length], 1
+        """Hold one row of this many tokens, in these arrays. They are not copied."""
+        self.arrays = arrays
+        self.layout.lengths = [length]
+        self.layout.num_rows = 1
         self.layout.capacity = next((a.shape[2] for a in arrays if a is not None), length)
 
-    def _own_rows(self) -> list[tuple[Self, int]]:
-        return [(self, row) for row in range(len(self.layout.held))]
+    def _current_rows(self) -> list[tuple[Self, int]]:
+        return [(self, row) for row in range(len(self.layout.lengths))]
 
     @changes_caches()
     def _reallocate(self, rows: Sequence[tuple[Self, int]], room: int) -> None:
-        held = [source.layout.needed(row) for source, row in rows]
-        ends = [source.layout.held[row] for source, row in rows]
-        capacity = capacity_for(max(held) + room, self.layout.window)
-        count = len(rows) + len(rows) // 4
-        own = any(source is self for source, _ in rows)
+        """Copy these rows into new buffers, with room for this many more tokens in each."""
+        lengths = [source.layout.num_visible(row) for source, row in rows]
+        ends = [source.layout.lengths[row] for source, row in rows]
+        capacity = capacity_for(max(lengths) + room, self.layout.window)
+        num_rows = len(rows) + len(rows) // 4
 
         def build(index: int, old: mx.array) -> mx.array:
-            new = mx.zeros((count, old.shape[1], capacity, old.shape[3]), old.dtype)
-            for place, ((source, row), length, end) in enumerate(
-                zip(rows, held, ends, strict=True)
-            ):
+            new = mx.zeros((num_rows, old.shape[1], capacity, old.shape[3]), old.dtype)
+            for place, (source, row) in enumerate(rows):
+                length, end = lengths[place], ends[place]
                 origin = old if source is self else source.arrays[index]
                 assert origin is not None
                 new[place : place + 1, :, :length] = origin[row : row + 1, :, end - length : end]
             return new
 
-        olds = self.arrays if own else list(rows[0][0].arrays)
-        # A window that only drops its old tokens stays lazy, and moves when the pass reaches it.
-        is_lazy = self.layout.window and list(rows) == self._own_rows()
-        self.arrays = convert_in_turn(olds, build, 0 if is_lazy else max(held))
-        self.layout.held, self.layout.rows, self.layout.capacity = held, count, capacity
+        if any(source is self for source, _ in rows):
+            # This list is emptied as the copy proceeds, which frees the old buffers.
+            old_arrays = self.arrays
+        else:
+            first_source, _ = rows[0]
+            old_arrays = list(first_source.arrays)
+        num_tokens = max(lengths)
+        if self.layout.window and list(rows) == self._current_rows():
+            # A window that only drops its old tokens stays lazy, and moves when a pass reaches it.
+            num_tokens = 0
+        self.arrays = convert_in_turn(old_arrays, build, num_tokens)
+        self.layout.lengths = lengths
+        self.layout.num_rows = num_rows
+        self.layout.capacity = capacity
 
 
 def sliced(arrays: Arrays, start: int, end: int) -> Arrays:

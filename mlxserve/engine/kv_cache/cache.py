@@ -28,12 +28,19 @@ class UnknownCacheError(Exception):
     """A model asks for a kind of cache that cannot be batched."""
 
 
+class CacheRow(NamedTuple):
+    """One row of a cache."""
+
+    cache: "KVCache"
+    row: int
+
+
 class GroupSource(NamedTuple):
     """Where the rows of a new group come from."""
 
-    rows: list[tuple["KVCache", int]]
+    rows: list[CacheRow]
     # A row whose group's buffers are free to be taken over, if there is one.
-    host: tuple["KVCache", int] | None = None
+    host: CacheRow | None = None
 
 
 class KVCache:
@@ -82,10 +89,10 @@ class KVCache:
     @property
     def written_layers(self) -> int:
         """How many attention layers hold keys and values of their own."""
-        kinds = self.attention.values()
-        return sum(
-            len(arrays_in(kind.groups[0].arrays)) // (6 if kind.bits else 2) for kind in kinds
-        )
+        count = 0
+        for layers in self.attention.values():
+            count += len(arrays_in(layers.groups[0].arrays)) // layers.arrays_per_layer
+        return count
 
     def last_layer(self, sliding: bool) -> BatchKVCache:
         """The last layer with a sliding window, or with full attention."""
@@ -94,16 +101,18 @@ class KVCache:
 
     def advance(self, counts: list[int]) -> None:
         """Count tokens as written, by row. Negative counts rewind all but recurrent state."""
-        self.lengths = [sum(pair) for pair in zip(self.lengths, counts, strict=True)]
+        self.lengths = [length + count for length, count in zip(self.lengths, counts, strict=True)]
         for layers in self.attention.values():
             remaining = iter(counts)
             for group in layers.groups:
-                group.advance(list(itertools.islice(remaining, len(group.layout.held))))
+                group.advance(list(itertools.islice(remaining, len(group.layout.lengths))))
 
     def reserve(self, count: int, windows: bool = False) -> None:
         """Make room for the tokens of several passes, so that those passes move nothing."""
         for layers in self.attention.values():
-            for group in layers.groups if windows or not layers.window else ():
+            if layers.window and not windows:
+                continue
+            for group in layers.groups:
                 group.reserve(count)
 
     def shrink_windows(self, count: int) -> None:
@@ -117,7 +126,7 @@ class KVCache:
         arrays = self.other_arrays()
         for layers in self.attention.values():
             (group,) = layers.groups
-            end = group.layout.held[0]
+            end = group.layout.lengths[0]
             arrays += arrays_in(sliced(group.arrays, end - count, end))
         return arrays
 
@@ -138,11 +147,15 @@ class KVCache:
         self.recurrent.restore(join_rows([source.recurrent.row(row) for source, row in rows]))
         for window, layers in self.attention.items():
             # Rows are looked up first, since a host's rows change as it gathers.
-            origins = [[source.locate(row, window) for source, row in own] for own, _ in groups]
-            layers.groups = [
-                host[0].locate(host[1], window)[0] if host else KVBuffers(window)
-                for _, host in groups
-            ]
+            origins = []
+            layers.groups = []
+            for group in groups:
+                origins.append([source.locate(row, window) for source, row in group.rows])
+                if group.host:
+                    buffers, _ = group.host.cache.locate(group.host.row, window)
+                else:
+                    buffers = KVBuffers(window)
+                layers.groups.append(buffers)
             # New buffers go first: they may take a row out of a host's.
             for index in sorted(range(len(groups)), key=lambda at: groups[at].host is not None):
                 layers.groups[index].gather(origins[index])
@@ -150,36 +163,40 @@ class KVCache:
     def locate(self, row: int, window: int | None = None) -> tuple[KVBuffers, int]:
         """A row's group of buffers, and its row among those."""
         for group in self.attention[window].groups:
-            if row < len(group.layout.held):
+            if row < len(group.layout.lengths):
                 return group, row
-            row -= len(group.layout.held)
+            row -= len(group.layout.lengths)
         raise IndexError(row)
 
     def snapshot(self, row: int, back: int = 0) -> Snapshot:
         """A row's windows as they were `back` tokens ago, and its recurrent state as it is."""
         if not self._batched:
             return copy.deepcopy(self.layers)
-        located = (self.locate(row, size) for size in self.windows)
-        windows = [array for group, own in located for array in group.snapshot(own, back)]
+        windows = []
+        for size in self.windows:
+            buffers, row_in_group = self.locate(row, size)
+            windows += buffers.snapshot(row_in_group, back)
         return windows + self.recurrent.snapshot(row)
 
     def restore(self, length: int, buffers: Span, snapshot: Snapshot) -> tuple[Span, Snapshot]:
-        """Become one row of this many tokens, from the front of these lists. Gives what is left.
+        """Hold one row of this many tokens, whose arrays are at the front of these lists.
 
-        The buffers are not copied: they are this cache's from now on.
+        Returns the rest of both lists, which is a drafter's. The buffers are not copied: they are
+        this cache's from now on.
         """
         self.lengths = [length]
         if not self._batched:
             self.layers = copy.deepcopy(snapshot)
             return [], []
-        full = self.locate(0)[0]
-        own, buffers = buffers[: len(full.arrays)], buffers[len(full.arrays) :]
-        full.install(own, length)
+        full_attention, _ = self.locate(0)
+        num_span_arrays = len(full_attention.arrays)
+        full_attention.install(buffers[:num_span_arrays], length)
         for size in self.windows:
-            window = self.locate(0, size)[0]
-            own, snapshot = snapshot[: len(window.arrays)], snapshot[len(window.arrays) :]
+            window, _ = self.locate(0, size)
+            count = len(window.arrays)
             # With no slot to spare, they are copied before the first write.
-            window.install(own, min(length, size - 1))
+            window.install(snapshot[:count], min(length, size - 1))
+            snapshot = snapshot[count:]
         count = len(self.recurrent.state())
         self.recurrent.restore(snapshot[:count])
-        return buffers, snapshot[count:]
+        return buffers[num_span_arrays:], snapshot[count:]

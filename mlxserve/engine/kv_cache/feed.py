@@ -52,15 +52,15 @@ def attention_pass(
     feeds: list[Feed], offset: int | mx.array, handles: bool = True
 ) -> Iterator[None]:
     """Surrounds a pass that appends to these caches. Without `handles`, it has only one block."""
-    lead = feeds[0].cache
-    for window, layers in lead.attention.items():
+    first_cache = feeds[0].cache
+    for window, layers in first_cache.attention.items():
         blocks = _stored_blocks(feeds, window)
-        layers.current = AttentionPass(blocks, offset, handles, lead.max_score_bytes)
+        layers.current = AttentionPass(blocks, offset, handles, first_cache.max_score_bytes)
     try:
         with seams.attention_replaced(attend) if handles else contextlib.nullcontext():
             yield
     finally:
-        for layers in lead.attention.values():
+        for layers in first_cache.attention.values():
             layers.current = NO_PASS
     for feed in feeds:
         feed.cache.advance(feed.num_tokens)
@@ -78,6 +78,7 @@ def recurrent_pass(feeds: list[Feed], mixers: list[Mixer]) -> Iterator[Segmented
     with segmented.running():
         yield segmented
     for feed in feeds:
+        # Cuts divide one row's tokens, so its state is the last segment's. Other segments are rows.
         ends = feed.segments[-1:] if feed.cuts else feed.segments
         feed.cache.recurrent.restore(join_rows([segment.after for segment in ends]))
 
@@ -89,7 +90,7 @@ def _stored_blocks(feeds: list[Feed], window: int | None) -> list[StoredBlock]:
     for feed in feeds:
         remaining = iter(feed.num_tokens)
         for buffers in feed.cache.attention[window].groups:
-            num_tokens = list(itertools.islice(remaining, len(buffers.layout.held)))
+            num_tokens = list(itertools.islice(remaining, len(buffers.layout.lengths)))
             buffers.reserve(max(num_tokens))
             for block in split_into_blocks(num_tokens, first_token):
                 layout = BlockLayout(buffers.layout, block, feed.bidirectional)

@@ -26,23 +26,23 @@ class Layout:
     """The rows of one group of KV buffers. All layers with the same window share it.
 
     Buffers are [rows, heads, slots, width]. Each row starts at slot 0 and is in time order; the
-    slots after its end hold junk, which the mask hides. Lengths are Python integers, so no counter
-    lives in the lazy graph.
+    slots after its end hold stale data, which the mask hides. Lengths are Python integers, so no
+    counter lives in the lazy graph.
     """
 
     def __init__(self, window: int | None) -> None:
         self.window = window
         # How many slots each row in use has filled.
-        self.held = [0]
+        self.lengths = [0]
         # The size of the buffers, spare rows and slots included.
-        self.rows = 1
+        self.num_rows = 1
         self.capacity = 0
 
-    def needed(self, row: int) -> int:
+    def num_visible(self, row: int) -> int:
         """How many of a row's last tokens the next one can see."""
         if self.window is None:
-            return self.held[row]
-        return min(self.held[row], self.window - 1)
+            return self.lengths[row]
+        return min(self.lengths[row], self.window - 1)
 
 
 class BlockLayout:
@@ -52,20 +52,24 @@ class BlockLayout:
         self.block = block
         self._layout = layout
         self._bidirectional = bidirectional
-        self._held = layout.held[block.rows]
-        shortest, longest = min(self._held), max(self._held)
+        self._lengths = layout.lengths[block.rows]
+        shortest, longest = min(self._lengths), max(self._lengths)
         self._is_aligned = shortest == longest
         # The slots that some query can see.
-        self._first = max(0, shortest - layout.window + 1) if layout.window else 0
+        self._first = 0
+        if layout.window:
+            self._first = max(0, shortest - layout.window + 1)
         self._end = longest + block.width
         self._indexes: dict[int, tuple[mx.array, ...]] = {}
-        self._arrays: dict[int | None, mx.array] = {}
+        self._mask_arrays: dict[int | None, mx.array] = {}
 
     def write(self, buffer: mx.array | None, new: mx.array) -> mx.array:
         """Append the block's keys or values, in place."""
         _, heads, count, width = new.shape
         if buffer is None:
-            buffer = mx.zeros((self._layout.rows, heads, self._layout.capacity, width), new.dtype)
+            buffer = mx.zeros(
+                (self._layout.num_rows, heads, self._layout.capacity, width), new.dtype
+            )
         if self._is_aligned:
             buffer[self.block.rows, :, self._end - count : self._end] = new
             return buffer
@@ -101,8 +105,8 @@ class BlockLayout:
         return self._mask_array(mask.window)
 
     def _mask_array(self, window: int | None) -> mx.array:
-        if window in self._arrays:
-            return self._arrays[window]
+        if window in self._mask_arrays:
+            return self._mask_arrays[window]
         queries = self._slots()[..., None]
         if self._is_aligned:
             queries = queries[0, 0]
@@ -113,12 +117,12 @@ class BlockLayout:
         array = keys <= mx.array(last_seen)
         if window is not None:
             array &= keys > mx.array(queries - window)
-        self._arrays[window] = array
+        self._mask_arrays[window] = array
         return array
 
     def _slots(self) -> NDArray[np.int32]:
         """[rows, 1, tokens]: the slot that each of the block's tokens goes to."""
-        return np.add.outer(self._held, np.arange(self.block.width)).astype(np.int32)[:, None]
+        return np.add.outer(self._lengths, np.arange(self.block.width)).astype(np.int32)[:, None]
 
 
 @functools.lru_cache(maxsize=128)

@@ -7,10 +7,11 @@ import itertools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import mlx.core as mx
 
-from mlxserve.engine.kv_cache.cache import GroupSource, KVCache, Snapshot, Span
+from mlxserve.engine.kv_cache.cache import CacheRow, GroupSource, KVCache, Snapshot, Span
 from mlxserve.engine.kv_cache.damage import changes_caches
 from mlxserve.engine.kv_cache.prefix import PrefixCache, SpanHolder
 
@@ -29,11 +30,22 @@ class Batch:
 
     def span(self, row: int) -> Span:
         """Views of a row's full-attention buffers."""
-        located = (cache.locate(row) for cache in self.caches)
-        return [array for buffers, own in located for array in buffers.row(own)]
+        span = []
+        for cache in self.caches:
+            buffers, row_in_group = cache.locate(row)
+            span += buffers.row(row_in_group)
+        return span
 
     def snapshot(self, row: int, back: int = 0) -> Snapshot:
         return [part for cache in self.caches for part in cache.snapshot(row, back)]
+
+
+class _GroupPlan(NamedTuple):
+    """A new group's sequences, in the order of its rows."""
+
+    ids: list[int]
+    # One of them, whose old group's buffers it takes over. None if it gets new buffers.
+    host: int | None
 
 
 class KVCacheManager:
@@ -48,10 +60,9 @@ class KVCacheManager:
     @changes_caches()
     def allocate(self, id: int, cached: list[int]) -> None:
         """Give a sequence a batch of its own, starting with these keys from the prefix cache."""
-        self.batches[id] = batch = Batch([[id]], self._new_caches())
-        self._holders[id] = SpanHolder(
-            lambda: self.batches[id].span(self.batches[id].ids.index(id))
-        )
+        batch = Batch([[id]], self._new_caches())
+        self.batches[id] = batch
+        self._holders[id] = SpanHolder(lambda: self._span_of(id))
         if cached:
             buffers, snapshot = self.prefixes.take(cached, self._holders[id])
             for cache in batch.caches:
@@ -62,7 +73,7 @@ class KVCacheManager:
 
     def length(self, id: int) -> int:
         """How many tokens a sequence's cache holds."""
-        cache, row = self._place(id, 0)
+        cache, row = self._row_of(id, 0)
         return cache.lengths[row]
 
     @changes_caches()
@@ -76,15 +87,22 @@ class KVCacheManager:
         """End a sequence, and hand what it has computed of these keys to the prefix cache."""
         batch = self.batches[id]
         row = batch.ids.index(id)
-        wants_snapshot = keys and self.prefixes.needs_snapshots
-        self.publish(id, keys, {len(keys): batch.snapshot(row)} if wants_snapshot else {})
+        snapshots = {}
+        if keys and self.prefixes.needs_snapshots:
+            snapshots[len(keys)] = batch.snapshot(row)
+        self.publish(id, keys, snapshots)
         groups = [cache.locate(row)[0] for cache in batch.caches]
-        own = all(group.layout.rows == 1 for group in groups)
-        buffers = [array for group in groups for array in group.arrays] if own else batch.span(row)
-        for group in groups if own else ():
-            group.arrays = []
+        is_sole_row = all(group.layout.num_rows == 1 for group in groups)
+        if is_sole_row:
+            # No other row uses these buffers, so the prefix cache can have them without a copy.
+            buffers = []
+            for group in groups:
+                buffers += group.arrays
+                group.arrays = []
+        else:
+            buffers = batch.span(row)
         del self.batches[id]
-        self.prefixes.adopt(self._holders.pop(id), buffers, own)
+        self.prefixes.adopt(self._holders.pop(id), buffers, is_sole_row)
 
     def discard(self, id: int) -> None:
         """End a sequence that has failed. It may have published, so every prefix goes too."""
@@ -104,39 +122,44 @@ class KVCacheManager:
         if self.is_arranged(groups):
             return self.batches[groups[0][0]]
         lone = {group[0] for group in groups if len(group) == 1}
-        seated = [self._seated(group, lone if len(group) > 1 else set()) for group in groups]
-        batch = Batch([order for order, _ in seated], self._new_caches())
+        plans = [self._plan_group(group, lone) for group in groups]
+        batch = Batch([plan.ids for plan in plans], self._new_caches())
         for index, cache in enumerate(batch.caches):
-            places = {id: self._place(id, index) for id in batch.ids}
-            sources = [
-                GroupSource([places[id] for id in order], None if host is None else places[host])
-                for order, host in seated
-            ]
+            sources = []
+            for plan in plans:
+                rows = [self._row_of(id, index) for id in plan.ids]
+                host = None if plan.host is None else self._row_of(plan.host, index)
+                sources.append(GroupSource(rows, host))
             cache.gather(sources)
         self.batches.update(dict.fromkeys(batch.ids, batch))
         return batch
 
-    def _place(self, id: int, index: int) -> tuple[KVCache, int]:
+    def _row_of(self, id: int, cache_index: int) -> CacheRow:
         batch = self.batches[id]
-        return batch.caches[index], batch.ids.index(id)
+        return CacheRow(batch.caches[cache_index], batch.ids.index(id))
 
-    def _seated(self, members: list[int], lone: set[int]) -> tuple[list[int], int | None]:
-        """A new group's rows in order, and one of them whose old group's buffers it takes over.
+    def _span_of(self, id: int) -> Span:
+        batch = self.batches[id]
+        return batch.span(batch.ids.index(id))
 
-        That is the largest old group whose rows are all among these, gone, or about to be copied
-        into `lone` buffers. Its rows stay put.
+    def _plan_group(self, members: list[int], lone: set[int]) -> _GroupPlan:
+        """Order a new group's rows so that as few as possible move.
+
+        It takes over the buffers of the largest old group that no other new group needs: each of
+        that one's rows is among `members`, has left, or is about to be copied into buffers of its
+        own, as those in `lone` are.
         """
-        old = Counter(
-            (self.batches[id], tuple(group))
-            for id in members
-            for group in self.batches[id].groups
-            if id in group
-        )
-        for (batch, group), _ in old.most_common():
-            present = [id for id in group if self.batches.get(id) is batch and id not in lone]
+        copied_out = lone if len(members) > 1 else set()
+        old_groups: Counter[tuple[Batch, tuple[int, ...]]] = Counter()
+        for id in members:
+            batch = self.batches[id]
+            old_groups.update((batch, tuple(group)) for group in batch.groups if id in group)
+        for (batch, group), _ in old_groups.most_common():
+            present = [id for id in group if self.batches.get(id) is batch and id not in copied_out]
             if set(present) <= set(members):
-                staying = [id if id in present else None for id in group[: len(members)]]
-                others = (id for id in members if id not in staying)
-                order = [next(others) if id is None else id for id in staying]
-                return order + list(others), present[0]
-        return members, None
+                # Rows that are present keep their places, and the other members fill the gaps.
+                places = [id if id in present else None for id in group[: len(members)]]
+                others = (id for id in members if id not in places)
+                order = [next(others) if id is None else id for id in places]
+                return _GroupPlan(order + list(others), host=present[0])
+        return _GroupPlan(members, host=None)

@@ -13,6 +13,7 @@ Invariants:
 """
 
 import itertools
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -33,8 +34,8 @@ NODE_TOKENS = 1024
 MAX_ARRAYS = 200_000
 # What a Python list takes for each integer in it.
 _TOKEN_BYTES = 40
-# A part of a buffer is small, and may be wasted or held twice, if it is one in this many.
-_SMALL = 8
+# Up to an eighth of a buffer may be wasted or stored twice, where that saves copying the rest.
+_WASTE_DIVISOR = 8
 
 _Part = Literal["span", "snapshot"]
 
@@ -45,7 +46,7 @@ class SpanHolder:
 
     # Views of a running sequence's row, wherever that is at the moment. None once it has finished.
     view: Callable[[], Span] | None
-    # What it left behind, if so, and the share of those bytes that each node's token is charged.
+    # The buffers that a finished sequence left, and what each token of its nodes is charged.
     buffers: Span = field(default_factory=list)
     token_bytes: int = 0
     keys: list[int] = field(default_factory=list)
@@ -66,7 +67,30 @@ class _Node:
 
     @property
     def finished_holder(self) -> SpanHolder | None:
-        return self.span if isinstance(self.span, SpanHolder) and not self.span.view else None
+        """The buffers that its span lies in, if a finished sequence left them."""
+        if isinstance(self.span, SpanHolder) and not self.span.view:
+            return self.span
+        return None
+
+    @property
+    def has_own_arrays(self) -> bool:
+        return isinstance(self.span, list)
+
+
+class _Size(NamedTuple):
+    """What an entry counts against the cache's two bounds."""
+
+    bytes: int = 0
+    num_arrays: int = 0
+
+
+class PrefixMatch(NamedTuple):
+    """How much of a prompt is cached."""
+
+    # The tokens that a sequence could skip. For some models, that is up to the last snapshot.
+    num_usable: int
+    # The tokens that there are spans for.
+    num_matched: int
 
 
 class Evicted(NamedTuple):
@@ -78,6 +102,8 @@ class Evicted(NamedTuple):
 
 
 class PrefixCache:
+    """The KV cache of earlier prompts. Each node's span and snapshot are evicted separately."""
+
     def __init__(self, needs_snapshots: bool) -> None:
         self.needs_snapshots = needs_snapshots
         self.capacity = 0
@@ -85,18 +111,18 @@ class PrefixCache:
         # It is called while the entries can still be read.
         self.before_eviction: Callable[[list[Evicted]], None] | None = None
         self._root = _Node([], 0, [])
-        # Oldest first, each with its bytes and its count of arrays.
-        self._entries: OrderedDict[tuple[_Node, _Part], tuple[int, int]] = OrderedDict()
-        self._arrays = 0
+        # Least recently used first.
+        self._entries: OrderedDict[tuple[_Node, _Part], _Size] = OrderedDict()
+        self._num_arrays = 0
         # The bytes and keys of the sequence that has ended since the last `resize`.
-        self._latest: tuple[int, list[int]] = 0, []
+        self._last_ended_bytes = 0
+        self._last_ended_keys: list[int] = []
 
-    def match(self, keys: list[int]) -> tuple[int, int]:
-        """How many of these tokens a sequence could skip, and how many there are spans for."""
+    def match(self, keys: list[int]) -> PrefixMatch:
         path, matched = self._walk(keys)
         if not self.needs_snapshots:
-            return matched, matched
-        return max(_snapshots(path, matched), default=0), matched
+            return PrefixMatch(matched, matched)
+        return PrefixMatch(max(_snapshots(path, matched), default=0), matched)
 
     def snapshots(self, keys: list[int]) -> dict[int, Snapshot]:
         """The snapshots along these tokens, by position."""
@@ -127,7 +153,8 @@ class PrefixCache:
             source.keys = keys
         for stop in sorted({*snapshots, len(keys)}):
             path = self._path_to(keys[:stop])
-            for start in range(path[-1].end if path else 0, stop, NODE_TOKENS):
+            num_cached = path[-1].end if path else 0
+            for start in range(num_cached, stop, NODE_TOKENS):
                 end = min(start + NODE_TOKENS, stop)
                 span = source if isinstance(source, SpanHolder) else source(start, end)
                 path.append(self._attach(_Node(keys[start:end], end, span), path))
@@ -144,68 +171,93 @@ class PrefixCache:
         path = self._path_to(keys)
         self._touch(path)
         last = path[-1].finished_holder
-        if last and len(last.keys) - len(keys) <= max(len(keys) // _SMALL, CACHE_GROWTH):
-            # The next turn of a conversation. Only the end that it has rewritten is copied, out.
+        if last and len(last.keys) - len(keys) <= max(len(keys) // _WASTE_DIVISOR, CACHE_GROWTH):
+            # The next turn of a conversation takes the last turn's buffers. Nodes past the point
+            # where the two differ are copied out first, since the new turn will write over them.
             buffers = last.buffers
-            self._copy_out([n for n in self._held_by(last) if n.end > len(keys)], list(buffers))
-            moved = [node for node in path if node.span is last or isinstance(node.span, list)]
+            rewritten = [node for node in self._nodes_in(last) if node.end > len(keys)]
+            self._copy_out(rewritten, list(buffers))
+            moved = [node for node in path if node.span is last or node.has_own_arrays]
         else:
-            for other, shared in {n.finished_holder: n.end for n in path}.items():
-                if other and shared > len(other.keys) // _SMALL:
-                    self._copy_out(self._held_by(other), other.buffers)
-            is_long = len(keys) >= LONG_TOKENS
-            moved = [node for node in path if is_long and isinstance(node.span, list)]
-            spans = list(map(_view, path))
-            for node in moved:
-                node.span = holder
-            buffers = _joined(spans, len(keys))
+            buffers, moved = self._fork(path, holder)
         holder.keys = keys
         for node in moved:
             node.span = holder
             self._charge(node, "span")
         return buffers, path[-1].snapshot or []
 
-    def adopt(self, holder: SpanHolder, buffers: Span, own: bool) -> None:
+    def _fork(self, path: list[_Node], holder: SpanHolder) -> tuple[Span, list[_Node]]:
+        """New buffers with a copy of this path's spans, and the nodes that now lie in them."""
+        length = path[-1].end
+        # A finished sequence's buffers can only be freed whole. So they are split into nodes if
+        # much of them would otherwise be stored twice.
+        shared_lengths = {node.finished_holder: node.end for node in path}
+        for other, num_shared in shared_lengths.items():
+            if other and num_shared > len(other.keys) // _WASTE_DIVISOR:
+                self._copy_out(self._nodes_in(other), other.buffers)
+        moved = []
+        if length >= LONG_TOKENS:
+            moved = [node for node in path if node.has_own_arrays]
+        spans = list(map(_view, path))
+        # These nodes let go of their arrays now, so that each is freed as soon as it is copied.
+        for node in moved:
+            node.span = holder
+        return _joined(spans, length), moved
+
+    def adopt(self, holder: SpanHolder, buffers: Span, is_sole_row: bool) -> None:
         """Take over from a sequence that has ended. The list of its row's arrays is emptied.
 
-        If the buffers are its `own`, and nearly all of them is wanted, they are kept as they are.
+        If the buffers have no other row, and nearly all of them is wanted, they are not copied.
         """
-        nodes, holder.view = self._held_by(holder), None
-        wanted = sum(len(node.tokens) for node in nodes)
-        slots = max((array.shape[2] for array in arrays_in(buffers)), default=0)
-        if own and wanted >= LONG_TOKENS and slots <= capacity_for(wanted + wanted // _SMALL):
-            holder.buffers, buffers[:] = list(buffers), []
-            holder.token_bytes = -(-bytes_in(holder.buffers) // wanted)
+        nodes = self._nodes_in(holder)
+        holder.view = None
+        num_tokens = sum(len(node.tokens) for node in nodes)
+        num_slots = max((array.shape[2] for array in arrays_in(buffers)), default=0)
+        is_nearly_full = num_slots <= capacity_for(num_tokens + num_tokens // _WASTE_DIVISOR)
+        if is_sole_row and num_tokens >= LONG_TOKENS and is_nearly_full:
+            holder.buffers = list(buffers)
+            buffers.clear()
+            holder.token_bytes = math.ceil(bytes_in(holder.buffers) / num_tokens)
             for node in nodes:
                 self._charge(node, "span")
         else:
             self._copy_out(nodes, buffers)
-        path = self._walk(holder.keys)[0]
-        self._latest = sum(self._entries[node, "span"][0] for node in path), holder.keys
+        path, _ = self._walk(holder.keys)
+        self._last_ended_bytes = sum(self._entries[node, "span"].bytes for node in path)
+        self._last_ended_keys = holder.keys
 
     @changes_caches()
     def resize(self, capacity: int, spared: Sequence[list[int]] = ()) -> None:
         """Evict down to this many bytes, not counting the prefixes that are about to be taken."""
-        self.capacity, (size, latest), self._latest = capacity, self._latest, (0, [])
+        self.capacity = capacity
+        ended_bytes, ended_keys = self._last_ended_bytes, self._last_ended_keys
+        self._last_ended_bytes, self._last_ended_keys = 0, []
         # Of a sequence that is too long to keep whole, as much of its start is kept as fits.
-        if size > capacity > 0 and not self.needs_snapshots:
-            self.touch(latest[: len(latest) * capacity // size])
+        if ended_bytes > capacity > 0 and not self.needs_snapshots:
+            self.touch(ended_keys[: len(ended_keys) * capacity // ended_bytes])
         for keys in spared:
             self.touch(keys)
-        kept = {node for keys in spared for node in self._walk(keys)[0]}
-        entries = itertools.product(kept, get_args(_Part))
-        size = self.bytes - sum(self._entries.get(entry, (0, 0))[0] for entry in entries)
-        arrays, victims = self._arrays, []
-        for (node, part), (own_size, own_arrays) in self._entries.items():
-            if size <= capacity and arrays <= MAX_ARRAYS:
-                break
-            size, arrays = size - own_size * (node not in kept), arrays - own_arrays
-            snapshot = node.snapshot if part == "snapshot" else None
-            victims.append(Evicted(node.start, node.tokens, snapshot))
+        victims = self._victims({node for keys in spared for node in self._walk(keys)[0]})
         if victims:
             if self.before_eviction:
                 self.before_eviction(victims)
             self.evict(len(victims))
+
+    def _victims(self, spared: set[_Node]) -> list[Evicted]:
+        """The least recently used entries that must go for the rest to fit."""
+        total_bytes, total_arrays = self.bytes, self._num_arrays
+        for entry in itertools.product(spared, get_args(_Part)):
+            total_bytes -= self._entries.get(entry, _Size()).bytes
+        victims = []
+        for (node, part), size in self._entries.items():
+            if total_bytes <= self.capacity and total_arrays <= MAX_ARRAYS:
+                break
+            if node not in spared:
+                total_bytes -= size.bytes
+            total_arrays -= size.num_arrays
+            snapshot = node.snapshot if part == "snapshot" else None
+            victims.append(Evicted(node.start, node.tokens, snapshot))
+        return victims
 
     def clear(self) -> None:
         """Drop everything. It relies on no invariant, for an error may have cut a change short."""
@@ -214,15 +266,15 @@ class PrefixCache:
             node.span, node.snapshot = [], None
         self._root.children.clear()
         self._entries.clear()
-        self.bytes = self._arrays = 0
+        self.bytes = self._num_arrays = 0
 
     def evict(self, count: int) -> None:
         """Drop this many of the least recently used entries."""
         shrunk = set()
-        for (node, part), (size, arrays) in list(itertools.islice(self._entries.items(), count)):
+        for (node, part), size in list(itertools.islice(self._entries.items(), count)):
             del self._entries[node, part]
-            self.bytes -= size
-            self._arrays -= arrays
+            self.bytes -= size.bytes
+            self._num_arrays -= size.num_arrays
             if part == "snapshot":
                 node.snapshot = None
                 continue
@@ -232,10 +284,10 @@ class PrefixCache:
             node.span = []
         # Part of a buffer cannot be freed, so what remains in it moves out.
         for holder in filter(None, shrunk):
-            self._copy_out(self._held_by(holder), holder.buffers)
+            self._copy_out(self._nodes_in(holder), holder.buffers)
 
     def _walk(self, keys: list[int]) -> tuple[list[_Node], int]:
-        """The nodes that match, of which the last may match only in part, and their tokens."""
+        """The nodes that match, the last perhaps only in part, and how many tokens match."""
         path, node, matched = [], self._root, 0
         while matched == node.end < len(keys) and keys[matched] in node.children:
             node = node.children[keys[matched]]
@@ -264,7 +316,7 @@ class PrefixCache:
         self._charge(node, "span")
         return node
 
-    def _held_by(self, holder: SpanHolder) -> list[_Node]:
+    def _nodes_in(self, holder: SpanHolder) -> list[_Node]:
         return [node for node in self._walk(holder.keys)[0] if node.span is holder]
 
     def _copy_out(self, nodes: list[_Node], buffers: Span) -> None:
@@ -279,23 +331,24 @@ class PrefixCache:
             self._charge(node, "span")
 
     def _charge(self, node: _Node, part: _Part) -> None:
-        """Count an entry's bytes and arrays, anew."""
+        """Count an entry's bytes and arrays, in the place of its earlier count."""
         content = node.span if part == "span" else node.snapshot
         arrays = [] if isinstance(content, SpanHolder) else arrays_in(content)
         # Until it is evaluated, a copy keeps its whole source alive.
         mx.async_eval(arrays)
         size = bytes_in(arrays)
         if part == "span":
-            shared = content.token_bytes if isinstance(content, SpanHolder) else 0
-            size += len(node.tokens) * (_TOKEN_BYTES + shared)
-        old_size, old_count = self._entries.get((node, part), (0, 0))
-        self._entries[node, part] = (size, len(arrays))
-        self.bytes += size - old_size
-        self._arrays += len(arrays) - old_count
+            size += len(node.tokens) * _TOKEN_BYTES
+        if isinstance(content, SpanHolder):
+            size += len(node.tokens) * content.token_bytes
+        old = self._entries.get((node, part), _Size())
+        self._entries[node, part] = _Size(size, len(arrays))
+        self.bytes += size - old.bytes
+        self._num_arrays += len(arrays) - old.num_arrays
 
     def _touch(self, path: list[_Node]) -> None:
         for node in reversed(path):
-            # A snapshot where prompts part, as after a system prompt, is as fresh as its users.
+            # A snapshot where prompts branch, as after a system prompt, is used by all of them.
             if node.snapshot is not None and (node is path[-1] or len(node.children) > 1):
                 self._entries.move_to_end((node, "snapshot"))
             self._entries.move_to_end((node, "span"))

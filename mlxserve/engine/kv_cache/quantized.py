@@ -29,7 +29,7 @@ def quantized_attention(
     mask: Mask,
     sinks: mx.array | None,
 ) -> mx.array:
-    """Attention for a few query tokens, which never widens the keys or values."""
+    """Attention for a few query tokens, which never dequantizes the keys or values."""
     rows, heads, count, _ = queries.shape
     _, kv_heads, context, _ = keys[0].shape
     # The heads that share keys become the lines of one matrix, so the keys are read once.
@@ -58,4 +58,6 @@ def _product(left: mx.array, right: Quantized, bits: int, transpose: bool) -> mx
 
 def _padded(array: mx.array) -> mx.array:
     missing = -array.shape[-1] % _GROUP_SIZE
-    return mx.pad(array, [(0, 0)] * 3 + [(0, missing)]) if missing else array
+    if not missing:
+        return array
+    return mx.pad(array, [(0, 0)] * 3 + [(0, missing)])

@@ -28,6 +28,6 @@ def from_raw(arrays: RawArrays) -> Arrays:
     ]
 
 
-def span_layout(own: int, drafter: Arrays) -> SpanLayout:
+def span_layout(num_model_arrays: int, drafter: Arrays) -> SpanLayout:
     """The layout of spans with this many arrays of the model's, and then these of a drafter's."""
-    return SpanLayout(own, to_raw(drafter))
+    return SpanLayout(num_model_arrays, to_raw(drafter))

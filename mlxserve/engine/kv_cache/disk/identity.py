@@ -28,8 +28,8 @@ from mlxserve.system.disk_cache import FORMAT, LABEL, DiskCacheFolder
 log = logging.getLogger(__name__)
 
 _LIBRARIES = ("mlx", "mlx-lm", "mlx-vlm", "transformers")
-# mlxserve 0.1.0 hashed its own version into a folder's name, and labelled none. With the version
-# held still, its folders keep their names. These are the libraries that it was released with.
+# mlxserve 0.1.0 hashed its own version into a folder's name, and labelled none. That version is
+# still hashed, so its folders keep their names. These are the libraries that it was released with.
 _FIRST_RELEASE = "0.1.0"
 _FIRST_LIBRARIES = ["0.32.5", "0.32.2", "0.8.6", "5.27.1"]
 # The tokens that are computed again to check a folder.
@@ -55,7 +55,9 @@ def open_store(
     label = f"{model}.{name}.{source}{LABEL}"
     labelled = sorted(path.parent.name for path in folder.path.glob(f"*/{model}.*{LABEL}"))
     for candidate in dict.fromkeys([name, *labelled, _name(files, details, _FIRST_LIBRARIES)]):
-        store = DiskStore(folder, candidate, label, name if candidate != name else "", layout)
+        # Other libraries may encode a picture differently, so pictures in their folder must miss.
+        media_salt = "" if candidate == name else name
+        store = DiskStore(folder, candidate, label, media_salt, layout)
         if not store.exists:
             continue
         if candidate != name and not _had_source(folder.path / candidate, source):
@@ -68,7 +70,7 @@ def open_store(
 
 
 def source_digest(module: Any) -> str:
-    """Stands for the model libraries' source that a model's layers and its config come from."""
+    """A hash of the model libraries' source that a model's layers and its config come from."""
     kinds = {kind for layer in module.modules() for kind in type(layer).__mro__}
     files = set()
     for kind in kinds:
@@ -97,8 +99,10 @@ def _computes_the_same(
         # A picture's keys and a salted one are negative, and do not tell which tokens they were.
         tokens = list(itertools.takewhile(lambda key: key >= 0, keys[:_MAX_CHECKED]))
         if len(tokens) >= _MIN_CHECKED and any(raw):
-            stored, (span, snapshot) = sliced(from_raw(raw), 0, len(tokens)), compute(tokens)
-            stored, span = stored[: store.layout.own], span[: store.layout.own]
+            num_arrays = store.layout.num_model_arrays
+            stored = sliced(from_raw(raw), 0, len(tokens))[:num_arrays]
+            span, snapshot = compute(tokens)
+            span = span[:num_arrays]
             any_snapshot = store.any_snapshot()
             same = (
                 _kinds(stored) == _kinds(span)

@@ -16,7 +16,7 @@ from mlxserve.engine.kv_cache.disk.store import (
     joined,
     size_of,
 )
-from mlxserve.engine.kv_cache.prefix import PrefixCache
+from mlxserve.engine.kv_cache.prefix import PrefixCache, PrefixMatch
 from mlxserve.engine.sequence import Sequence
 from mlxserve.protocol.errors import describe
 
@@ -42,7 +42,8 @@ class DiskPrefetcher:
     """The sequences that wait for the disk, and the thread that reads it."""
 
     def __init__(self, prefixes: PrefixCache, store: DiskStore | None) -> None:
-        self._prefixes, self._store = prefixes, store
+        self._prefixes = prefixes
+        self._store = store
         self._thread = ThreadPoolExecutor(1, "disk-reader")
         self.waiting: deque[Sequence] = deque()
         # For the first that waits. One at a time, so a start that they share is read only once.
@@ -51,24 +52,26 @@ class DiskPrefetcher:
 
     def add(self, sequence: Sequence) -> bool:
         """Take a sequence if the disk might have more of it than memory. Returns whether it did."""
-        if waits := self._shortfall(sequence) is not None:
-            self.waiting.append(sequence)
-        return waits
+        if self._partial_match(sequence) is None:
+            return False
+        self.waiting.append(sequence)
+        return True
 
     def ready(self, room: int, idle: bool) -> list[Sequence]:
         """The sequences that need wait no longer. Up to `room` bytes of each are now in memory."""
         ready: list[Sequence] = []
         while self.waiting:
             sequence = self.waiting[0]
-            if self._fetch is None and (counts := self._shortfall(sequence)):
-                self._fetch = self.fetch(sequence.keys[: sequence.reusable], *counts)
-                self._deadline = time.monotonic() + _LONGEST_SECONDS
-            if fetch := self._fetch:
+            if self._fetch is None:
+                self._start_fetch(sequence)
+            fetch = self._fetch
+            if fetch:
                 wait([fetch], _IDLE_SECONDS if idle and not ready else 0)
                 if not (fetch.done() or sequence.finished or time.monotonic() > self._deadline):
                     break
                 self._fetch = None
-                if not fetch.cancel() and fetch.done() and (fetched := fetch.result()):
+                was_read = not fetch.cancel() and fetch.done()
+                if was_read and (fetched := fetch.result()):
                     self._try_adopt(sequence.keys, fetched, room)
             ready.append(self.waiting.popleft())
         return ready
@@ -86,6 +89,12 @@ class DiskPrefetcher:
 
         return self._thread.submit(read)
 
+    def _start_fetch(self, sequence: Sequence) -> None:
+        in_memory = self._partial_match(sequence)
+        if in_memory:
+            self._fetch = self.fetch(sequence.keys[: sequence.reusable], *in_memory)
+            self._deadline = time.monotonic() + _LONGEST_SECONDS
+
     def _try_adopt(self, keys: list[int], fetched: _Fetched, room: int) -> None:
         try:
             self._adopt(keys, fetched, room)
@@ -95,50 +104,68 @@ class DiskPrefetcher:
 
     def _adopt(self, keys: list[int], fetched: _Fetched, room: int) -> None:
         length, pieces, snapshot = fetched
-        prefixes, first = self._prefixes, pieces[0][0]
-        size = sum(size_of(arrays) for _, arrays in pieces)
+        prefixes = self._prefixes
+        first = pieces[0].start
+        size = sum(size_of(piece.arrays) for piece in pieces)
         if size > room:
-            length, size = first + (length - first) * max(room, 0) // size, room
+            length = first + (length - first) * max(room, 0) // size
+            size = room
         prefixes.resize(max(prefixes.capacity - size, 0), spared=[keys[:length]])
-        # What it was to be joined to may have been evicted since.
-        if prefixes.match(keys)[1] < first or (snapshot is not None and length < fetched.length):
+        if prefixes.match(keys).num_matched < first:
+            # The tokens before the first piece have been evicted meanwhile.
+            return
+        if snapshot is not None and length < fetched.length:
+            # The snapshot is of no use without all the spans before it.
             return
 
         def span(start: int, end: int) -> Span:
             # Each piece is freed once it is on the device, so that the prompt exists once.
-            while len(pieces) > 1 and pieces[1][0] <= start:
+            while len(pieces) > 1 and pieces[1].start <= start:
                 del pieces[0]
             return from_raw(joined(pieces, start, end))
 
         snapshots = {} if snapshot is None else {length: from_raw(snapshot)}
         prefixes.insert(keys[:length], span, snapshots)
 
-    def _shortfall(self, sequence: Sequence) -> tuple[int, int] | None:
-        """What is in memory, as `match` counts it, if the disk might have enough more."""
+    def _partial_match(self, sequence: Sequence) -> PrefixMatch | None:
+        """What memory has of a prompt, or None if the disk could not add enough to that."""
         if self._store is None or sequence.finished or sequence.prompt_length < MIN_TOKENS:
             return None
         keys = sequence.keys[: sequence.reusable]
-        usable, matched = self._prefixes.match(keys)
-        return (usable, matched) if len(keys) - usable >= _MIN_GAIN else None
+        in_memory = self._prefixes.match(keys)
+        if len(keys) - in_memory.num_usable < _MIN_GAIN:
+            return None
+        return in_memory
 
 
 def _read(
     store: DiskStore, prompt: list[int], usable: int, matched: int, needs_snapshot: bool
 ) -> _Fetched | None:
     keys = store.keys(prompt)
-    links = store.chain(keys)
-    length, snapshot = links[-1].end if links else 0, None
-    if needs_snapshot and length > usable:
-        snapshots = store.snapshots(keys[:length])
-        if (length := max(snapshots, default=0)) > usable:
-            snapshot = store.read_snapshot(snapshots[length])
-            store.touch([snapshots[length]])
-    if length <= usable or (needs_snapshot and snapshot is None):
+    files = store.chain(keys)
+    if not files or files[-1].end <= usable:
         return None
+    length = files[-1].end
+    snapshot = None
+    if needs_snapshot:
+        snapshots = store.snapshots(keys[:length])
+        length = max(snapshots, default=0)
+        if length <= usable:
+            return None
+        snapshot = store.read_snapshot(snapshots[length])
+        store.touch([snapshots[length]])
+        if snapshot is None:
+            return None
     pieces: list[Piece] = []
-    for link in links:
-        if link.end > min(matched, length - 1) and link.start < length:
-            if (piece := store.read_span(link, keys)) is None:
-                return _Fetched(link.start, pieces, None) if pieces and not needs_snapshot else None
+    for file in files:
+        if file.end <= min(matched, length - 1) or file.start >= length:
+            continue
+        piece = store.read_span(file, keys)
+        if piece is not None:
             pieces.append(piece)
+        elif pieces and not needs_snapshot:
+            # This file is damaged or gone, but the tokens before it are still of use.
+            return _Fetched(file.start, pieces, None)
+        else:
+            return None
     return _Fetched(length, pieces, snapshot)

@@ -60,16 +60,21 @@ def read_keys(path: Path) -> bytes:
 def read(path: Path) -> tuple[bytes, RawArrays]:
     """A file's keys and arrays, once its checksum has been checked."""
     with path.open("rb") as file:
-        header, at = _read_header(file, path), file.tell()
+        header = _read_header(file, path)
+        offset = file.tell()
         file.seek(0)
         content = np.fromfile(file, np.uint8)
     if zlib.crc32(content[:-_NUMBER_BYTES].data) != int.from_bytes(content[-_NUMBER_BYTES:].data):
         raise DamagedError("it is cut short or damaged")
     arrays: RawArrays = []
-    for dtype, shape in (entry or ("", []) for entry in header.arrays):
-        size = math.prod(shape) if dtype else 0
-        arrays.append(RawArray(dtype, content[at : at + size].reshape(shape)) if dtype else None)
-        at += size
+    for entry in header.arrays:
+        if entry is None:
+            arrays.append(None)
+            continue
+        dtype, shape = entry
+        size = math.prod(shape)
+        arrays.append(RawArray(dtype, content[offset : offset + size].reshape(shape)))
+        offset += size
     return header.keys, arrays
 
 

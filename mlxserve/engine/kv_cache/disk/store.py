@@ -24,12 +24,17 @@ from mlxserve.system.disk_cache import SNAPSHOT, SOURCE, SPAN, DiskCacheFolder
 log = logging.getLogger(__name__)
 
 Keys = NDArray[np.int64]
-# Arrays for the tokens from this position on.
-Piece = tuple[int, RawArrays]
 
 FILE_TOKENS = 1024
 # A shorter prompt is soon computed again, and is not worth the disk's wear.
 MIN_TOKENS = 128
+
+
+class Piece(NamedTuple):
+    """A span's arrays, for the tokens from `start` on."""
+
+    start: int
+    arrays: RawArrays
 
 
 class SpanFile(NamedTuple):
@@ -44,20 +49,21 @@ class SpanFile(NamedTuple):
 class SpanLayout:
     """The arrays of a span: the model's own, and then those of its drafter."""
 
-    # None takes all as they are stored.
-    own: int | None = None
-    # Zeros, for one token.
+    # With None, spans are taken as they are stored.
+    num_model_arrays: int | None = None
+    # The drafter's arrays for one token, filled with zeros.
     drafter: RawArrays = field(default_factory=list)
 
     def conform(self, arrays: RawArrays, tokens: int) -> RawArrays:
-        """A span that was stored with any drafter or none. A drafter gets zeros for what it lacks.
+        """Adapt a span that was stored with another drafter, or none. This drafter gets zeros.
 
-        That costs it some acceptance, where computing the prompt again would cost minutes.
+        That lowers its acceptance a little, where computing the prompt again would cost minutes.
         """
-        if self.own is None or _kinds(arrays[self.own :]) == _kinds(self.drafter):
+        count = self.num_model_arrays
+        if count is None or _kinds(arrays[count:]) == _kinds(self.drafter):
             return arrays
         zeros = [raw and raw._replace(data=raw.data.repeat(tokens, 2)) for raw in self.drafter]
-        return arrays[: self.own] + zeros
+        return arrays[:count] + zeros
 
 
 class DiskStore:
@@ -72,7 +78,8 @@ class DiskStore:
         layout: SpanLayout | None = None,
     ) -> None:
         """For `label`, see `identity.py`. Another `media_salt` makes all pictures miss."""
-        self._folder, self.name = folder, name
+        self._folder = folder
+        self.name = name
         self.layout = layout or SpanLayout()
         self._identity = name.encode()
         self._path = folder.path / name
@@ -100,14 +107,14 @@ class DiskStore:
 
     def keys(self, keys: list[int]) -> Keys:
         """The prefix cache's keys, as this store's files are named by them."""
-        own = np.array(keys, np.int64)
+        salted = np.array(keys, np.int64)
         # A negative key stands for media, except for a first one that holds a request's salt.
-        own[1:][own[1:] < 0] ^= self._media_salt
-        return own
+        salted[1:][salted[1:] < 0] ^= self._media_salt
+        return salted
 
     def length(self, keys: Keys) -> int:
         """How many of these keys it has spans for."""
-        return max((link.end for link in self.chain(keys)), default=0)
+        return max((file.end for file in self.chain(keys)), default=0)
 
     def first_spans(self) -> Iterator[tuple[list[int], RawArrays]]:
         """The keys and arrays of each span that starts a prompt."""
@@ -117,41 +124,58 @@ class DiskStore:
                 yield np.frombuffer(keys, np.int64).tolist(), arrays
 
     def any_snapshot(self) -> RawArrays | None:
-        return next(filter(None, map(self.read_snapshot, self._path.glob(f"*{SNAPSHOT}"))), None)
+        for path in self._path.glob(f"*{SNAPSHOT}"):
+            snapshot = self.read_snapshot(path)
+            if snapshot:
+                return snapshot
+        return None
 
     def chain(self, keys: Keys) -> list[SpanFile]:
         """The spans that hold the longest start of these keys."""
-        links: list[SpanFile] = []
-        digest, at, hashed = hashlib.sha256(self._identity), 0, 0
-        while at < len(keys):
-            digest.update(keys[hashed : (hashed := at + 1)].data)
-            path, shared = self._path / _file_name(at, digest.hexdigest(), SPAN), 0
+        files: list[SpanFile] = []
+        digest = hashlib.sha256(self._identity)
+        start = num_hashed = 0
+        while start < len(keys):
+            digest.update(keys[num_hashed : start + 1].data)
+            num_hashed = start + 1
+            path = self._path / _file_name(start, digest.hexdigest(), SPAN)
+            num_shared = 0
             with self._missing_if_damaged(path):
-                if not (shared := _shared(record.read_keys(path), keys[at:])):
+                num_shared = _shared(record.read_keys(path), keys[start:])
+                if not num_shared:
+                    # Its name says that its first key matches.
                     raise DamagedError("it is damaged")
-            if not shared:
+            if not num_shared:
                 break
-            links.append(SpanFile(path, at, at := at + shared))
-        return links
+            files.append(SpanFile(path, start, start + num_shared))
+            start += num_shared
+        return files
 
     def snapshots(self, keys: Keys) -> dict[int, Path]:
         """The files of the snapshots along these keys, by position, in order."""
         names = {name for name in _listed(self._path) if name.endswith(SNAPSHOT)}
-        numbers = {int(n) for name in names if (n := name.partition("-")[0]).isdecimal()}
-        digest, hashed, found = hashlib.sha256(self._identity), 0, {}
-        for at in sorted(number for number in numbers if number <= len(keys)):
-            digest.update(keys[hashed : (hashed := at)].data)
-            if (name := _file_name(at, digest.hexdigest(), SNAPSHOT)) in names:
-                found[at] = self._path / name
+        prefixes = {name.partition("-")[0] for name in names}
+        positions = {int(prefix) for prefix in prefixes if prefix.isdecimal()}
+        found = {}
+        digest = hashlib.sha256(self._identity)
+        num_hashed = 0
+        for position in sorted(positions):
+            if position > len(keys):
+                break
+            digest.update(keys[num_hashed:position].data)
+            num_hashed = position
+            name = _file_name(position, digest.hexdigest(), SNAPSHOT)
+            if name in names:
+                found[position] = self._path / name
         return found
 
-    def read_span(self, link: SpanFile, keys: Keys) -> Piece | None:
-        with self._missing_if_damaged(link.path):
-            stored, arrays = record.read(link.path)
+    def read_span(self, file: SpanFile, keys: Keys) -> Piece | None:
+        with self._missing_if_damaged(file.path):
+            stored, arrays = record.read(file.path)
             # Another server may have put a different span under this name since it was found.
-            if _shared(stored, keys[link.start : link.end]) == link.end - link.start:
-                tokens = link.end - link.start
-                return link.start, self.layout.conform(cut(arrays, 0, tokens), tokens)
+            if _shared(stored, keys[file.start : file.end]) == file.end - file.start:
+                tokens = file.end - file.start
+                return Piece(file.start, self.layout.conform(cut(arrays, 0, tokens), tokens))
         return None
 
     def read_snapshot(self, path: Path) -> RawArrays | None:
@@ -217,19 +241,21 @@ def cut(arrays: RawArrays, start: int, end: int) -> RawArrays:
 
 def joined(pieces: list[Piece], start: int, end: int) -> RawArrays:
     """The arrays for these positions, out of pieces that follow one another."""
-    ends = [*(at for at, _ in pieces[1:]), end]
-    parts = [
-        cut(arrays, max(start - at, 0), end - at)
-        for (at, arrays), until in zip(pieces, ends, strict=True)
-        if at < end and until > start
-    ]
+    ends = [*(piece.start for piece in pieces[1:]), end]
+    parts = []
+    for piece, piece_end in zip(pieces, ends, strict=True):
+        if piece.start < end and piece_end > start:
+            parts.append(cut(piece.arrays, max(start - piece.start, 0), end - piece.start))
     if len(parts) == 1:
         return parts[0]
-    return [
-        column[0]
-        and RawArray(column[0].dtype, np.concatenate([raw.data for raw in column], axis=2))
-        for column in zip(*parts, strict=True)
-    ]
+    arrays: RawArrays = []
+    for column in zip(*parts, strict=True):
+        if column[0] is None:
+            arrays.append(None)
+        else:
+            data = np.concatenate([raw.data for raw in column], axis=2)
+            arrays.append(RawArray(column[0].dtype, data))
+    return arrays
 
 
 def _kinds(arrays: RawArrays) -> list[object]:

@@ -43,6 +43,17 @@ class _Save:
     job: Future[int | None] | None = None
 
 
+@dataclass(eq=False)
+class _DeferredSnapshot:
+    """A conversation's last snapshot, which is too near the one before to be worth the disk's wear.
+
+    It is written only when it is evicted, or when the worker stops.
+    """
+
+    keys: Keys
+    snapshot: Snapshot
+
+
 class DiskWriter:
     """The queue of prompts to save, and the thread that writes them."""
 
@@ -53,15 +64,16 @@ class DiskWriter:
         running: Callable[[], list[tuple[list[int], int]]],
     ) -> None:
         """`running` gives the keys and the `next_turn` of each sequence that has not ended."""
-        self._prefixes, self._store, self._running = prefixes, store, running
+        self._prefixes = prefixes
+        self._store = store
+        self._running = running
         prefixes.before_eviction = self._before_eviction
         self._thread = ThreadPoolExecutor(1, "disk-writer")
         self._saves: deque[_Save] = deque()
         self._stalled: Future[int | None] | None = None
-        # Each conversation's last snapshot, if it is too near the one before to be worth the wear.
-        # It is written only when it is evicted, or when the worker stops. The thread's own.
-        self._held_back: list[tuple[Keys, Snapshot]] = []
-        self._complaint = ""
+        # Only the writing thread uses this.
+        self._deferred: list[_DeferredSnapshot] = []
+        self._last_error = ""
 
     @property
     def busy(self) -> bool:
@@ -76,9 +88,13 @@ class DiskWriter:
         """Hand the thread the next file, if it is ready for one."""
         if self._saves and idle:
             wait([self._current_job()], _IDLE_SECONDS)
-        while self._saves and (job := self._current_job()).done():
+        while self._saves:
+            job = self._current_job()
+            if not job.done():
+                return
             save = self._saves[0]
-            start, length = job.result(), self._prefixes.match(save.keys)[1]
+            start = job.result()
+            length = self._prefixes.match(save.keys).num_matched
             if start is None or length < MIN_TOKENS:
                 self._saves.popleft()
             elif start < length:
@@ -90,39 +106,46 @@ class DiskWriter:
 
     def close(self) -> None:
         self._flush(len(self._saves))
-        self._submit(lambda: self._write_held_back(self._held_back[: -_WRITTEN_AT_EXIT - 1 : -1]))
+        self._submit(lambda: self._write_deferred(self._deferred[::-1][:_WRITTEN_AT_EXIT]))
         self._thread.shutdown()
 
     def _current_job(self) -> Future[int | None]:
         """The first save's job. It begins by asking what the saves before it have left to do."""
         save = self._saves[0]
-        save.job = save.job or self._submit(lambda: self._store.length(self._store.keys(save.keys)))
+        if save.job is None:
+            save.job = self._submit(lambda: self._store.length(self._store.keys(save.keys)))
         return save.job
 
     def _before_eviction(self, victims: list[Evicted]) -> None:
-        # A running sequence can give its spans again when it ends, but not its snapshots.
-        ends = {v.start + len(v.tokens) for v in victims if v.snapshot is not None}
-        for keys, next_turn in self._running() if ends else ():
-            if next_turn in ends:
-                self.save(keys[:next_turn], next_turn)
-        firsts = {(victim.start, victim.tokens[0]) for victim in victims}
-        affected = (
-            count
-            for count, save in enumerate(self._saves, start=1)
-            if any(save.keys[start : start + 1] == [key] for start, key in firsts)
-        )
-        self._flush(max(affected, default=0))
-        if going := {id(victim.snapshot) for victim in victims if victim.snapshot is not None}:
-            self._submit(
-                lambda: self._write_held_back(
-                    [own for own in self._held_back if id(own[1]) in going]
-                )
-            )
+        """Write what the disk still needs of the entries that the prefix cache is about to drop."""
+        snapshots = [victim for victim in victims if victim.snapshot is not None]
+        if snapshots:
+            # A running sequence can give its spans again when it ends, but not its snapshots.
+            positions = {victim.start + len(victim.tokens) for victim in snapshots}
+            for keys, next_turn in self._running():
+                if next_turn in positions:
+                    self.save(keys[:next_turn], next_turn)
+
+        first_keys = {(victim.start, victim.tokens[0]) for victim in victims}
+        num_to_flush = 0
+        for count, save in enumerate(self._saves, start=1):
+            if any(save.keys[start : start + 1] == [key] for start, key in first_keys):
+                num_to_flush = count
+        self._flush(num_to_flush)
+
+        evicted_ids = {id(victim.snapshot) for victim in snapshots}
+
+        def write_evicted() -> None:
+            evicted = [entry for entry in self._deferred if id(entry.snapshot) in evicted_ids]
+            self._write_deferred(evicted)
+
+        if evicted_ids:
+            self._submit(write_evicted)
 
     def _flush(self, count: int) -> None:
         """Wait until the first so many saves are on the disk, unless it has stalled."""
-        left = len(self._saves) - count
-        while len(self._saves) > left:
+        num_later = len(self._saves) - count
+        while len(self._saves) > num_later:
             job = self._current_job()
             stalled = self._stalled and not self._stalled.done()
             if wait([job], 0 if stalled else _FLUSH_SECONDS).done:
@@ -134,7 +157,7 @@ class DiskWriter:
     def _write_span(self, keys: list[int], start: int, span: Span) -> Future[int | None]:
         def write() -> int:
             self._store.write_span(self._store.keys(keys), start, to_raw(span))
-            self._complaint = ""
+            self._last_error = ""
             return len(keys)
 
         mx.eval(arrays_in(span))
@@ -154,36 +177,43 @@ class DiskWriter:
 
         One can outweigh thousands of tokens, so one for every turn would wear the disk.
         """
-        self._store.touch([link.path for link in self._store.chain(keys)])
+        self._store.touch([file.path for file in self._store.chain(keys)])
         if not snapshots:
             return
         written = self._store.snapshots(keys)
         self._store.touch(list(written.values())[:1] + list(written.values())[-1:])
         positions = list(written)
-        for at, snapshot in snapshots.items():
-            gap = _SNAPSHOT_SPACING * bytes_in(snapshot) / token_bytes if token_bytes else at / 2
-            if at >= MIN_TOKENS and all(abs(at - other) > gap for other in positions):
-                self._store.write_snapshot(keys[:at], to_raw(snapshot))
-                positions.append(at)
-        self._held_back = [own for own in self._held_back if not _starts_with(keys, own[0])]
-        if (last := max(snapshots)) not in positions:
-            self._held_back.append((keys[:last], snapshots[last]))
+        for position, snapshot in snapshots.items():
+            if token_bytes:
+                gap = _SNAPSHOT_SPACING * bytes_in(snapshot) / token_bytes
+            else:
+                gap = position / 2
+            if position >= MIN_TOKENS and all(abs(position - other) > gap for other in positions):
+                self._store.write_snapshot(keys[:position], to_raw(snapshot))
+                positions.append(position)
+        # This turn's snapshot replaces any that an earlier turn of the conversation deferred.
+        self._deferred = [entry for entry in self._deferred if not _starts_with(keys, entry.keys)]
+        last = max(snapshots)
+        if last not in positions:
+            self._deferred.append(_DeferredSnapshot(keys[:last], snapshots[last]))
 
-    def _write_held_back(self, chosen: list[tuple[Keys, Snapshot]]) -> None:
-        self._held_back = [own for own in self._held_back if id(own) not in map(id, chosen)]
-        for keys, snapshot in chosen:
-            self._store.write_snapshot(keys, to_raw(snapshot))
+    def _write_deferred(self, chosen: list[_DeferredSnapshot]) -> None:
+        self._deferred = [entry for entry in self._deferred if entry not in chosen]
+        for entry in chosen:
+            self._store.write_snapshot(entry.keys, to_raw(entry.snapshot))
 
     def _submit(self, job: Callable[[], int | None]) -> Future[int | None]:
         def run() -> int | None:
             try:
                 return job()
             except Exception as error:
+                cause = describe(error)
+                if isinstance(error, OSError) and error.strerror:
+                    cause = error.strerror
                 # A full disk would otherwise be reported with every request.
-                complaint = error.strerror if isinstance(error, OSError) else None
-                if (complaint := complaint or describe(error)) != self._complaint:
-                    log.warning("The disk cache could not be written: %s", complaint)
-                self._complaint = complaint
+                if cause != self._last_error:
+                    log.warning("The disk cache could not be written: %s", cause)
+                self._last_error = cause
                 return None
 
         return self._thread.submit(run)
