@@ -1,12 +1,14 @@
 """Reads a checkpoint's pooling, normalization and prompts from sentence-transformers' files."""
 
 import logging
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
+from mlxserve.hub.catalog.drafter_choice import hub_name
 from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.detect import EMBEDDERS, ENCODERS
 from mlxserve.hub.checkpoint.files import broken, read_json
@@ -19,6 +21,11 @@ _GEMMA = "gemma3_text"
 _MODULES = ("Transformer", "Pooling", "Normalize")
 _CLASSIFIERS, _JUDGES = ("bert", "modernbert", "xlm-roberta"), ("qwen3", "qwen3_vl")
 _POOLINGS = {"cls": "cls", "mean": "mean", "max": "max", "lasttoken": "last"}
+# The encoders that are trained to be read at their first token. Only their pooling file says so,
+# and conversions to MLX often drop it.
+_POOLED_AT_FIRST_TOKEN = re.compile(
+    r"(?<![a-z])bge(?![a-z])|arctic-embed|mxbai-embed|granite-embedding|gte-modernbert"
+)
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,8 @@ def read_recipe(checkpoint: Checkpoint, task: TaskName, pooling: str) -> Recipe:
     `pooling` is the --pooling setting, which overrides the checkpoint's unless it is auto.
     """
     folder, config = checkpoint.folder, checkpoint.config
-    if (family := config["model_type"]) not in EMBEDDERS:
+    family = config["model_type"]
+    if family not in EMBEDDERS:
         cause = f"`model_type` is {family!r}, and only {', '.join(EMBEDDERS)} can embed or rank"
         raise _unsupported(folder / "config.json", cause)
     both_ways = config.get("is_causal") is False or bool(config.get("use_bidirectional_attention"))
@@ -72,7 +80,7 @@ def read_recipe(checkpoint: Checkpoint, task: TaskName, pooling: str) -> Recipe:
     modules = _read_modules(folder, has_dense=family == _GEMMA)
     if pooling == "auto":
         file = folder / modules.get("Pooling", "1_Pooling") / "config.json"
-        pooling = _read_pooling(file, "mean" if family in ENCODERS or both_ways else "last")
+        pooling = _read_pooling(file) if file.exists() else _usual_pooling(folder, family, file)
     text = read_json(folder / "sentence_bert_config.json", required=False)
     return Recipe(
         pooling,
@@ -87,8 +95,9 @@ def _read_modules(folder: Path, has_dense: bool) -> dict[str, str]:
     """The folder of each sentence-transformers module, by its class name."""
     listed = _read_optional(folder / "modules.json", list[_ModuleEntry]) or []
     modules = {entry.type.rpartition(".")[2]: entry.path for entry in listed}
-    if others := [name for name in modules if name not in _MODULES + ("Dense",) * has_dense]:
-        raise _unsupported(folder / "modules.json", f"its {others[0]} stage is not supported")
+    for name in modules:
+        if name not in _MODULES and not (name == "Dense" and has_dense):
+            raise _unsupported(folder / "modules.json", f"its {name} stage is not supported")
     for entry in listed:
         if entry.type.endswith("Dense"):
             file = folder / entry.path / "config.json"
@@ -97,11 +106,20 @@ def _read_modules(folder: Path, has_dense: bool) -> dict[str, str]:
     return modules
 
 
-def _read_pooling(file: Path, default: str) -> str:
-    if not file.exists():
-        if default == "mean":
-            log.warning("%s is missing: using the mean, unless --pooling names another", file)
-        return default
+def _usual_pooling(folder: Path, family: str, missing_file: Path) -> str:
+    """The pooling of a checkpoint that has no file for it, going by its family and its name."""
+    if family == _GEMMA:
+        return "mean"
+    if family not in ENCODERS:
+        return "last"
+    name = hub_name(folder).rpartition("/")[2].lower()
+    if _POOLED_AT_FIRST_TOKEN.search(name):
+        return "cls"
+    log.warning("%s is missing: using the mean, unless --pooling names another", missing_file)
+    return "mean"
+
+
+def _read_pooling(file: Path) -> str:
     stated = read_json(file)
     flags = (key.removeprefix("pooling_mode_") for key, on in stated.items() if on is True)
     named = [name.removesuffix("_tokens").removesuffix("_token") for name in flags]

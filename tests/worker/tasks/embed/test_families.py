@@ -69,6 +69,25 @@ def test_a_conversion_without_its_files_is_known_by_name_and_read_in_chunks(tmp_
     np.testing.assert_allclose(Driver(folder, pooling="cls").encode(["a"])[0], first, atol=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("place", "is_first_token"),
+    [
+        ("bge-m3-mlx-fp16", True),
+        ("models--mlx-community--snowflake-arctic-embed-l-v2.0-4bit/snapshots/0a1b", True),
+        ("bge/all-MiniLM-L6-v2-4bit", False),
+    ],
+)
+def test_an_encoder_that_lost_its_pooling_file_is_pooled_as_trained(
+    tmp_path, place, is_first_token
+):
+    folder = tmp_path / place
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    rows = hidden(build(folder, "bert"), tokens("a few words"))
+    (folder / "1_Pooling/config.json").unlink()
+    expected = unit(rows[0] if is_first_token else rows.mean(0))
+    np.testing.assert_allclose(Driver(folder).encode(["a few words"])[0], expected, atol=1e-5)
+
+
 def test_the_checkpoints_prompts_are_prepended(tmp_path):
     build(tmp_path / "m", "bert")
     st_config = {"prompts": {"query": "q: ", "passage": "p: "}, "default_prompt_name": "passage"}
