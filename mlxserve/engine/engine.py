@@ -25,7 +25,7 @@ from mlxserve.engine.kv_cache.disk.writer import DiskWriter
 from mlxserve.engine.limits import Limits
 from mlxserve.engine.runner import ModelRunner
 from mlxserve.engine.sampling.step import NOT_A_NUMBER, Sampled
-from mlxserve.engine.scheduler import Scheduler
+from mlxserve.engine.scheduler import MemoryNeed, Scheduler
 from mlxserve.engine.scheduler_output import SchedulerOutput
 from mlxserve.engine.sequence import Sequence
 from mlxserve.engine.snapshots import next_turn
@@ -75,9 +75,10 @@ class Engine:
         self.runner = runner
         self.prefixes = runner.caches.prefixes
         widths = runner.traits.draft_widths if speculation else ()
-        # Replies outlive their requests only where prompts do.
+        # With the prefix cache off, nothing of a request is kept, so its reply is not indexed.
         replies = ReplyIndex() if widths and limits.prefix_bytes else None
-        self.speculator = Speculator(widths, runner.drafter, replies, not limits.packs_chunks)
+        pads_drafts = not limits.packs_chunks
+        self.speculator = Speculator(widths, runner.drafter, replies, pads_drafts)
         self.scheduler = Scheduler(limits, cache_budget, self.speculator, match=self.prefixes.match)
         self.preemptions = 0
         # The passes in which prompts were prefilled beside decoding rows.
@@ -101,7 +102,7 @@ class Engine:
     def waiting(self) -> int:
         return len(self._prefetcher.waiting) + len(self.scheduler.waiting)
 
-    def need(self) -> tuple[int, int, float]:
+    def need(self) -> MemoryNeed:
         """What the scheduler's `need` says, with the sequences that still wait for the disk."""
         return self.scheduler.need(self._prefetcher.waiting)
 
@@ -112,7 +113,7 @@ class Engine:
     def set_cache_budget(self, size: int) -> None:
         """Set the memory for sequences and cached prefixes. A step preempts, if need be."""
         self.scheduler.cache_budget = size
-        self._executor.start([], self.scheduler.spare_bytes())
+        self._executor.trim_caches(self.scheduler.spare_bytes())
 
     def close(self) -> None:
         """Write out what the disk cache still lacks."""
@@ -122,6 +123,7 @@ class Engine:
             self._writer.close()
 
     def step(self) -> StepOutput:
+        """Schedule the next tokens, launch their pass, and read the passes that are due."""
         output = StepOutput()
         were_running = list(self.scheduler.running)
         self._suspects = self._prompts_in_flight()
@@ -132,8 +134,8 @@ class Engine:
             to_read = self._execute(scheduled, output)
             self._read(to_read, output)
             if self._retire() and not self.scheduler.waiting:
-                # There may be no further step to fit what they left into the spare memory.
-                self._executor.start([], self.scheduler.spare_bytes())
+                # What they left in the prefix cache must fit, even if no further step comes.
+                self._executor.trim_caches(self.scheduler.spare_bytes())
         except Exception as error:
             self._recover([*were_running, *self.scheduler.running], error, output)
         return output
@@ -154,7 +156,7 @@ class Engine:
         batches = [plan.batch for plan in plans if plan.batch]
         self._timer.begin_step(batches, overlapped=bool(earlier))
         if scheduled.prefills:
-            self._timer.spoil()
+            self._timer.invalidate()
         for plan in plans:
             began = self._clock()
             built = self._executor.build(plan, scheduled, device_is_idle=not self._in_flight)
@@ -168,6 +170,7 @@ class Engine:
                 self._read(earlier, output, overlapped=True)
             self._in_flight.append(_InFlight(self._executor.launch(built), scheduled.drafts, began))
         if scheduled.drafts is not PLAIN:
+            # The next step depends on which drafts are accepted, so this one cannot stay in flight.
             return self._in_flight
         return earlier
 
@@ -194,24 +197,24 @@ class Engine:
 
     def _read(self, passes: list[_InFlight], output: StepOutput, overlapped: bool = False) -> None:
         """Read those of these passes that are still in flight, and learn what they cost."""
-        passes = [one for one in passes if one in self._in_flight]
-        self._in_flight = [one for one in self._in_flight if one not in passes]
+        passes = [in_flight for in_flight in passes if in_flight in self._in_flight]
+        self._in_flight = [in_flight for in_flight in self._in_flight if in_flight not in passes]
         results = []
-        for one in passes:
-            results.append(self._executor.read(one.launched))
-            if one.launched.plan.chunks:
-                self._record_prefill(one.launched, self._clock() - one.began)
-        rows = [sequence for one in passes for sequence in one.launched.plan.rows]
+        for in_flight in passes:
+            results.append(self._executor.read(in_flight.launched))
+            if in_flight.launched.plan.chunks:
+                self._record_prefill(in_flight.launched, self._clock() - in_flight.began)
+        rows = [sequence for in_flight in passes for sequence in in_flight.launched.plan.rows]
         if rows:
             drafts = passes[-1].drafts
             seconds = self._timer.lap(overlapped or bool(self._in_flight))
             self.speculator.record(rows, drafts, seconds)
             if seconds is not None and drafts is PLAIN:
                 self.scheduler.prefill.record_decode_step(seconds)
-        for one, pass_results in zip(passes, results, strict=True):
+        for in_flight, pass_results in zip(passes, results, strict=True):
             for sampled in pass_results:
                 if sampled[-1].token == NOT_A_NUMBER:
-                    self._handle_nan(sampled[-1].sequence, one.launched, output)
+                    self._handle_nan(sampled[-1].sequence, in_flight.launched, output)
                 elif not sampled[-1].sequence.finished:
                     self._append(sampled, output)
 
@@ -266,10 +269,18 @@ class Engine:
             self._writer.save(keys, next_turn(sequence))
 
     def _sequences_in_flight(self) -> set[Sequence]:
-        return {sequence for one in self._in_flight for sequence in one.launched.plan.sequences}
+        return {
+            sequence
+            for in_flight in self._in_flight
+            for sequence in in_flight.launched.plan.sequences
+        }
 
     def _prompts_in_flight(self) -> list[Sequence]:
-        return [chunk.sequence for one in self._in_flight for chunk in one.launched.plan.chunks]
+        return [
+            chunk.sequence
+            for in_flight in self._in_flight
+            for chunk in in_flight.launched.plan.chunks
+        ]
 
     # The disk cache.
 
@@ -288,10 +299,10 @@ class Engine:
     # Errors.
 
     def _recover(self, sequences: list[Sequence], error: Exception, output: StepOutput) -> None:
-        """Drop the caches of a step that raised. Those that it cannot blame start again.
+        """Drop the caches of a step that raised. Sequences that did not cause it start again.
 
-        With no prompt in the step, all fail. With one, that one does. With several, none does, and
-        each is then prefilled without the others.
+        With no prompt in the step, all sequences fail. With one prompt, it fails. With several,
+        none fails, and each is then prefilled without the others.
         """
         reported(error, "a step")
         self._in_flight = []

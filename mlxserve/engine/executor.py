@@ -15,8 +15,8 @@ from mlxserve.engine.scheduler_output import SchedulerOutput
 from mlxserve.engine.sequence import Sequence
 from mlxserve.models.interface import Row
 
-# Encoded pictures may take one part in this many of the spare memory.
-ENCODER_CACHE_SHARE = 4
+# Encoded pictures may take a quarter of the spare memory.
+ENCODER_CACHE_DIVISOR = 4
 
 
 class Chunk(NamedTuple):
@@ -101,12 +101,16 @@ class Executor:
     def start(self, admitted: list[Sequence], spare_bytes: int) -> None:
         """Give new sequences their cached prefixes, and fit all others into the spare memory."""
         prefixes = [sequence.keys[: sequence.computed] for sequence in admitted]
-        spare_bytes -= self._runner.model.trim_encoder_cache(spare_bytes // ENCODER_CACHE_SHARE)
+        spare_bytes -= self._runner.model.trim_encoder_cache(spare_bytes // ENCODER_CACHE_DIVISOR)
         self._caches.prefixes.resize(spare_bytes, spared=prefixes)
         for sequence, keys in zip(admitted, prefixes, strict=True):
             self._sequences[sequence.id] = sequence
             self._caches.allocate(sequence.id, keys)
         self._caches.prefixes.resize(spare_bytes)
+
+    def trim_caches(self, spare_bytes: int) -> None:
+        """Fit the cached prefixes and encoded pictures into the spare memory."""
+        self.start([], spare_bytes)
 
     def release(self, sequence: Sequence) -> list[int]:
         """Hand a sequence's KV cache to the prefix cache. Returns the keys that it is for."""
@@ -251,16 +255,17 @@ class Executor:
         self, rows: list[Sequence], last_tokens: mx.array, drafts: Drafts
     ) -> tuple[mx.array, list[int]]:
         """Each row's last token and then its drafts, and how many tokens that makes for each."""
-        num_tokens = [1 + len(own) for own in drafts]
+        num_tokens = [1 + len(draft) for draft in drafts]
         width = max(num_tokens, default=1)
         if width == 1:
             return last_tokens, num_tokens
         tokens = []
-        for sequence, own in zip(rows, drafts, strict=True):
-            tokens += [sequence.tokens[-1], *own]
+        for sequence, draft in zip(rows, drafts, strict=True):
+            tokens += [sequence.tokens[-1], *draft]
             if not self._limits.packs_chunks:
-                # This family needs a rectangle. A row's own last token brings it no foreign NaN.
-                tokens += sequence.tokens[-1:] * (width - 1 - len(own))
+                # This family needs a rectangle. A row is padded with its last token, since
+                # another token's embedding might not be finite.
+                tokens += sequence.tokens[-1:] * (width - 1 - len(draft))
         if not self._limits.packs_chunks:
             num_tokens = [width] * len(rows)
         return mx.array(tokens, mx.uint32), num_tokens
@@ -278,6 +283,7 @@ class Executor:
             self._drafter.follow_prefill(batch, following, chunk.is_last)
 
     def _follow_rows(self, plan: Pass, sampled: mx.array, kept: list[int] | None = None) -> None:
+        """Have the drafter take the decoding rows' tokens that were kept, and those sampled."""
         if self._drafter and plan.batch:
             self._drafter.commit(plan.batch, sampled, kept)
             if plan.chunks:

@@ -23,8 +23,11 @@ def call_model(
         feed_rows = _rows(feed)
         # Only prefill reaches a picture's tokens, and each of its feeds has one row.
         first = feed_rows[0]
-        pictures = [item for item in first.media_in_pass() if item.bidirectional]
-        feed.bidirectional = [(own.start - first.start, own.end - first.start) for own in pictures]
+        feed.bidirectional = [
+            (item.start - first.start, item.end - first.start)
+            for item in first.media_in_pass()
+            if item.bidirectional
+        ]
         rows += feed_rows
 
     offset: int | mx.array = max(row.start for row in rows)

@@ -91,7 +91,7 @@ class Limits:
         lone = []
         if self.attends_by_block:
             long = [sequence for sequence in sequences if len(sequence.tokens) > LONE_TOKENS]
-            # By a length that stays put: rows that overtook each other would be copied each time.
+            # Sorted by a fixed length: rows that overtook each other would be copied each time.
             lone = sorted(long, key=lambda sequence: sequence.prefill_length)[-_MAX_LONE_ROWS:]
         others = [sequence for sequence in sequences if sequence not in lone]
         groups: list[Group] = []

@@ -12,9 +12,9 @@ from typing import NamedTuple
 # How long a step with prefill may take. Alone, it is only so long that cancellations and new
 # requests are soon noticed. It is a little over two seconds, because chunks round down to tiles.
 ALONE_SECONDS = 2.2
-# Beside streams, a step may always take the first, a pause that nobody sees. It never takes more
-# than the second, or than so many plain decode steps if those are longer.
+# Beside streams, a step may always take this long, since nobody notices so short a pause.
 SHARED_SECONDS = 0.15
+# It never takes longer than this, or than so many plain decode steps if those take longer.
 MAX_PAUSE_SECONDS = 0.5
 MAX_PAUSE_STEPS = 5
 # Within those bounds, it is long enough that streams add only this share to the prompt's time.
@@ -56,7 +56,8 @@ class PrefillBudget:
     def record(self, tokens: int, seconds: float, context: int = 0) -> None:
         """Learn from a prefill pass, which followed this many cached tokens."""
         latest = _Pass(tokens, max(seconds, 1e-9), context)
-        if other := self._comparable(tokens, context):
+        other = self._comparable(tokens, context)
+        if other:
             short, long = sorted((other, latest))
             if short.seconds < long.seconds:
                 slope = (long.seconds - short.seconds) / (long.tokens - short.tokens)
@@ -71,7 +72,9 @@ class PrefillBudget:
 
     def seconds(self, tokens: int) -> float:
         """The expected time of a pass."""
-        return self._fixed + tokens * self._per_token if self._reference else math.inf
+        if not self._reference:
+            return math.inf
+        return self._fixed + tokens * self._per_token
 
     def shared_seconds(self, shares_pass: bool = True) -> float:
         """The time for a pass with prefill, while streams are waiting for their next token.
@@ -80,14 +83,20 @@ class PrefillBudget:
         """
         if not self._reference:
             return SHARED_SECONDS
-        following = 0.0 if shares_pass else self._decode_step
-        least = _tiled_up((self._fixed + following) / _STREAMS_SHARE / self._per_token)
-        tokens, context = max(least, self.chunk_size(SHARED_SECONDS)), self._reference.context
+        decode_seconds_after = 0.0 if shares_pass else self._decode_step
+        min_tokens = _tiled_up(
+            (self._fixed + decode_seconds_after) / _STREAMS_SHARE / self._per_token
+        )
+        tokens, context = max(min_tokens, self.chunk_size(SHARED_SECONDS)), self._reference.context
         if not self._intercepts and tokens < _TILE and not self._comparable(tokens, context):
             # The fixed time is only a guess until a pass of another size has been seen.
-            least = _tiled_up(tokens * _CONTRAST)
+            min_tokens = _tiled_up(tokens * _CONTRAST)
         pause = max(MAX_PAUSE_SECONDS, MAX_PAUSE_STEPS * self._decode_step)
-        return min(max(self.seconds(least), SHARED_SECONDS), pause - following, ALONE_SECONDS)
+        return min(
+            max(self.seconds(min_tokens), SHARED_SECONDS),
+            pause - decode_seconds_after,
+            ALONE_SECONDS,
+        )
 
     def tokens_for_a_pass(self) -> int:
         """How many tokens take as long as a pass's fixed time."""
@@ -101,8 +110,9 @@ class PrefillBudget:
             return FIRST_TOKENS
         fitted = (seconds - self._fixed) / self._per_token + 1e-6
         # Well beyond the measured size the fit is not trusted: time may grow in proportion.
-        known, took, _ = self._reference
-        return tiled(int(min(fitted, known * max(seconds / took, 2), MAX_TOKENS)))
+        measured = self._reference
+        trusted = measured.tokens * max(seconds / measured.seconds, 2)
+        return tiled(int(min(fitted, trusted, MAX_TOKENS)))
 
     def is_measured_at(self, context: int) -> bool:
         """Whether the cost is known for so long a context. Attention makes a longer one slower."""
@@ -111,7 +121,6 @@ class PrefillBudget:
 
     def _comparable(self, tokens: int, context: int) -> _Pass | None:
         """The pass that differs most in size, if enough, among those after a similar context."""
-
         best, best_contrast = None, _CONTRAST
         for other in self._passes.values():
             short, long = sorted([other, _Pass(tokens, 0.0, context)])
@@ -132,13 +141,13 @@ class PrefillBudget:
 
     @property
     def _fixed(self) -> float:
-        """The fit, held between a decode step and the quickest pass, since times are noisy."""
+        """A pass's fixed time: the noisy fit, kept between a decode step and the quickest pass."""
         fitted = max(statistics.median_low(self._intercepts or [0.0]), self._decode_step)
         return min([fitted, *(seen.seconds for seen in self._passes.values())])
 
     @property
     def _per_token(self) -> float:
-        """At least half of a pass is put down to its tokens, so a wrong fit is never far wrong."""
+        """A token's time. Tokens count for at least half of a pass, which bounds a bad fit."""
         fixed, latest = self._fixed, self._informative[-1]
         alike = (seen for seen in self._informative if 2 * seen.tokens >= latest.tokens)
         # The slowest counts, since a chunk that is too long is a pause that someone sees.

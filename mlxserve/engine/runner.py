@@ -49,7 +49,7 @@ class ModelRunner:
         self.launches_early = mx.default_device() == mx.gpu
         self._kv_bits = kv_bits
         probe = Probe(model, kv_bits)
-        self.traits = self._own_traits = probe.traits()
+        self.traits = self._model_traits = probe.traits()
         self._mixers, self._final_norm = probe.mixers, probe.final_norm
         if kv_bits and self.traits.unbatched_because:
             message = f"--kv-bits cannot be used with this model: {self.traits.unbatched_because}"
@@ -66,7 +66,9 @@ class ModelRunner:
 
         No sequence may be running, and the prefix cache starts anew.
         """
-        self.drafter, self._tapped, self.traits = None, {}, self._own_traits
+        self.drafter = None
+        self._tapped = {}
+        self.traits = self._model_traits
         try:
             if drafter:
                 self._tapped = seams.find_layers(self.model.language_model, drafter.hidden_layers)
@@ -115,10 +117,11 @@ class ModelRunner:
                 cache.max_score_bytes = inputs.max_score_bytes
 
         wanted = _tokens_with_logits(inputs)
-        selects = self._final_norm is not None and 0 < len(wanted) < tokens.size
+        # A hook on the final norm can keep the output head off the tokens that want no logits.
+        narrows_head = self._final_norm is not None and 0 < len(wanted) < tokens.size
         with contextlib.ExitStack() as hooks:
             hidden_states = hooks.enter_context(seams.hidden_states(self._tapped))
-            if selects:
+            if narrows_head:
                 hooks.enter_context(seams.logits_only_at(self._final_norm, wanted))
             if wanted and device_is_idle and self.launches_early:
                 layers = getattr(self.model.language_model, "layers", [])
@@ -127,7 +130,7 @@ class ModelRunner:
         if not wanted:
             # Logits that are dropped while still lazy cost nothing, and nor does the last layer.
             output.logits = mx.zeros((1, 0, self.traits.vocabulary))
-        elif not selects and len(wanted) < tokens.size:
+        elif not narrows_head and len(wanted) < tokens.size:
             output.logits = output.logits.flatten(0, 1)[mx.array([wanted])]
 
         if feeds[0].is_rewindable:
@@ -199,8 +202,10 @@ class ModelRunner:
 
     def span_layout(self) -> tuple[int, Span]:
         """How many of a span's arrays are the model's own, and the drafter's for one token."""
-        num_own = len(self.new_caches()[0].locate(0)[0].arrays)
-        return num_own, self.drafter.empty_slot if self.drafter else []
+        num_model_arrays = len(self.new_caches()[0].locate(0)[0].arrays)
+        if self.drafter is None:
+            return num_model_arrays, []
+        return num_model_arrays, self.drafter.empty_slot
 
     # Passes over any cache. A draft model's runner gets only these calls.
 
@@ -222,13 +227,17 @@ class ModelRunner:
             else:
                 cache.recurrent.restore(self._repeat(output, kept))
                 mx.async_eval(cache.arrays())
-        cache.advance([count - fed for count, fed in zip(kept, feed.num_tokens, strict=True)])
+        cache.advance(
+            [count - num_fed for count, num_fed in zip(kept, feed.num_tokens, strict=True)]
+        )
 
     def _forward(
         self, feeds: list[Feed], tokens: mx.array, hidden_states: dict[int, mx.array]
     ) -> ModelOutput:
         is_plain = is_rectangle(feeds) and feeds[0].num_tokens[0] == 1
-        mixers = [] if is_plain or self.traits.unreplayed_because else self._mixers
+        mixers = []
+        if not is_plain and not self.traits.unreplayed_because:
+            mixers = self._mixers
         initial_state = []
         if feeds[0].is_rewindable and not mixers:
             initial_state = feeds[0].cache.recurrent.state()
@@ -259,7 +268,7 @@ class ModelRunner:
         """What must be evaluated beside a pass's logits, or it would pile up as a lazy graph.
 
         For decoding rows, no more than that: the next step is launched while this one is in flight,
-        and an evaluation in flight holds its arrays, which bars a write in place.
+        and an evaluation in flight holds its arrays, which prevents a write in place.
         """
         arrays = []
         if inputs.decode_ids:

@@ -12,6 +12,7 @@ import bisect
 import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from mlxserve.engine import prefill_budget
 from mlxserve.engine.limits import Limits
@@ -31,11 +32,21 @@ FAIR_TURN = 4
 BURST_STEPS = 4
 # Of a step that has prefill, draft tokens may take this share.
 DRAFT_SHARE = 1 / 16
-# Scoring a prompt takes a logit for each token and each of the vocabulary, so a step scores few.
+# Scoring a prompt takes a whole row of logits for each token, so a step scores few.
 MAX_SCORED_TOKENS = 128
 # A pass that wants no logits skips the model's last layer. For a chunk longer than this, that saves
 # more than a pass for the prompt's last token costs.
 LONG_CHUNK = 512
+
+
+class MemoryNeed(NamedTuple):
+    """What the sequences ask of the front, which shares out the memory."""
+
+    # For the first in the queue alone, and for all that could run together.
+    min_bytes: int
+    max_bytes: int
+    # When that first one arrived.
+    arrived_at: float
 
 
 @dataclass(eq=False)
@@ -90,7 +101,7 @@ class Scheduler:
         output.spare_bytes = self.spare_bytes(memory.bytes_for(output, self.running))
         return output
 
-    # Questions, which change nothing.
+    # Queries, which change nothing.
 
     def can_overlap(self, in_flight: Collection[Sequence]) -> bool:
         """Whether the next step may be built before the last one is read."""
@@ -103,10 +114,10 @@ class Scheduler:
         if not all(sequence.may_share_prefill for sequence in prefills):
             return False
         if not unread:
-            # The vision tower's time would be put down to the chunk in flight.
+            # The vision tower's time would be counted as that of the chunk in flight.
             return not any(item.end > seq.computed for seq in prefills for item in seq.media)
-        # Launching blocks for much of a step. So no token waits for a chunk, and no first token
-        # waits at all.
+        # Launching a pass blocks for much of a step, and the unread tokens would wait that long.
+        # So they never wait for a chunk, and a sequence's first token does not wait at all.
         return not prefills and all(sequence.generated for sequence in unread)
 
     def next_admission(self) -> Sequence | None:
@@ -117,7 +128,9 @@ class Scheduler:
         if first is None:
             return None
         needed = self.limits.bytes_for([*self.running, first], self.limits.headroom)
-        return first if needed <= self.cache_budget else None
+        if needed > self.cache_budget:
+            return None
+        return first
 
     @property
     def held_bytes(self) -> int:
@@ -131,14 +144,14 @@ class Scheduler:
         """What the running sequences, and a step that needs so much, leave for cached prefixes."""
         return min(max(self.free_bytes - working_bytes, 0), self.limits.prefix_bytes)
 
-    def need(self, coming: Collection[Sequence] = ()) -> tuple[int, int, float]:
-        """The memory for the oldest sequence and for all that could run, and when that one came."""
+    def need(self, coming: Collection[Sequence] = ()) -> MemoryNeed:
+        """The memory for the running and waiting sequences, and for these that are yet to come."""
         queue = sorted([*self.running, *self.waiting, *coming], key=lambda seq: seq.precedence)
         if not queue:
-            return 0, 0, 0.0
-        least = self.limits.bytes_for(queue[:1], self.limits.headroom)
-        most = self.limits.bytes_for(queue[: self.limits.max_batch], self.limits.headroom)
-        return least, most, queue[0].arrived_at
+            return MemoryNeed(0, 0, 0.0)
+        min_bytes = self.limits.bytes_for(queue[:1], self.limits.headroom)
+        max_bytes = self.limits.bytes_for(queue[: self.limits.max_batch], self.limits.headroom)
+        return MemoryNeed(min_bytes, max_bytes, queue[0].arrived_at)
 
     # Who runs.
 
@@ -168,11 +181,12 @@ class Scheduler:
         return admitted
 
     def _mark_forks(self) -> None:
-        """A prompt that waits for another's prefill needs a snapshot where the two part."""
+        """A prompt that waits for another's prefill needs a snapshot where the two diverge."""
         if not self.limits.max_snapshots:
             return
         for sequence in self.waiting[: self.limits.max_batch]:
-            if found := self._leader_of(sequence):
+            found = self._leader_of(sequence)
+            if found:
                 leader, num_shared = found
                 leader.snapshot_positions.add(num_shared)
 
@@ -201,18 +215,19 @@ class Scheduler:
     def _schedule_tokens(
         self, output: SchedulerOutput, memory: WorkingMemory, may_draft: bool
     ) -> None:
-        """Give each decoding row its tokens, and the prompts what else the step has time for."""
+        """Give each decoding row its tokens, and prompts as many as the step still has time for."""
         rows = [sequence for sequence in self.running if not sequence.to_prefill]
         prompts = self._prompts_in_turn()
-        max_tokens, max_size = 0, math.inf
+        max_tokens = 0
+        max_decode_tokens = math.inf
         if prompts:
             output.prefill_seconds = self._prefill_seconds(prompts, rows)
             max_tokens = self.prefill.chunk_size(output.prefill_seconds)
         shares_pass = bool(prompts) and self.limits.mixes_steps
         if shares_pass:
             # Beside a chunk a pass is bound by arithmetic, so drafts displace prompt tokens.
-            max_size = len(rows) + max_tokens * DRAFT_SHARE
-        drafts = self.speculator.plan(rows, max_size)
+            max_decode_tokens = len(rows) + max_tokens * DRAFT_SHARE
+        drafts = self.speculator.plan(rows, max_decode_tokens)
         if drafts is not PLAIN and not may_draft:
             # Draft tokens follow the last token, so they have to wait until it is read.
             return
@@ -229,7 +244,7 @@ class Scheduler:
     def _schedule_chunks(
         self, prompts: list[Sequence], max_tokens: int, output: SchedulerOutput
     ) -> None:
-        # However slow the device, a step takes some prompt forwards.
+        # However slow the device, every step makes progress on some prompt.
         num_tokens_left = max(max_tokens, MIN_TOKENS)
         for sequence in prompts:
             num_tokens = self._chunk_size(sequence, num_tokens_left, output)

@@ -1,4 +1,4 @@
-"""A sequence: one prompt and the tokens generated after it, with how far the engine has come."""
+"""A sequence: one prompt and the tokens generated after it, with the engine's progress on it."""
 
 import itertools
 import time
@@ -54,7 +54,7 @@ class Sequence:
     sampling: Sampling = field(default_factory=Sampling)
     logit_bias: dict[int, float] = field(default_factory=dict)
     logits_options: LogitsOptions = field(default_factory=LogitsOptions)
-    # The tokens of what those options give as text.
+    # The texts of those options, tokenized.
     bad_words: list[list[int]] = field(default_factory=list)
     dry_breakers: list[int] = field(default_factory=list)
     seed: int = 0
@@ -62,7 +62,7 @@ class Sequence:
     grammar: TokenConstraint | None = None
     # No draft reaches past one of these, so the KV cache ends where the reply does.
     end_tokens: frozenset[int] = frozenset()
-    # Sequences share a cached prefix only if they have the same.
+    # Sequences share a cached prefix only if they have the same salt.
     salt: str | None = None
     # Positions in the prompt where a message ends.
     boundaries: list[int] = field(default_factory=list)
@@ -73,7 +73,7 @@ class Sequence:
     computed: int = 0
     # How many of those came from the prefix cache.
     cached: int = 0
-    # Of the prompt's tokens, from the first that the request asked for.
+    # The scores of the prompt's tokens, from the first that the request asked for.
     prompt_scores: list[Score] = field(default_factory=list)
     # Where prefill saves the state that cannot be rewound.
     snapshot_positions: set[int] = field(default_factory=set)
@@ -108,8 +108,9 @@ class Sequence:
     @property
     def keys(self) -> list[int]:
         """The tokens as the prefix cache knows them: media by content, and the first one salted."""
-        own = self._prompt_keys
-        return own + self.tokens[self.prompt_length :] if own else self.tokens
+        if not self._prompt_keys:
+            return self.tokens
+        return self._prompt_keys + self.tokens[self.prompt_length :]
 
     @property
     def precedence(self) -> tuple[int, float]:

@@ -17,7 +17,7 @@ def next_turn(sequence: Sequence) -> int:
 def choose_positions(sequence: Sequence, branch: int, limit: int) -> set[int]:
     """The positions that later prompts are likeliest to share, among those still to compute.
 
-    `branch` is where this prompt parts from the ones that came before it.
+    `branch` is where this prompt diverges from the ones that came before it.
     """
     end = sequence.prompt_length - 1
     boundaries = [position for position in sequence.boundaries if position <= end]
@@ -43,7 +43,8 @@ def choose_positions(sequence: Sequence, branch: int, limit: int) -> set[int]:
 
     chosen: list[int] = []
     for position in wanted:
-        if picture := sequence.uncuttable_at(position):
+        picture = sequence.uncuttable_at(position)
+        if picture:
             position = picture.start
         spaced = all(abs(position - other) >= MIN_GAP for other in (sequence.computed, *chosen))
         if sequence.computed < position <= end and (spaced or position in edges):

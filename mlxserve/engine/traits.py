@@ -8,7 +8,7 @@ BASE_SCORE_BYTES = 2**25
 
 @dataclass(frozen=True)
 class Traits:
-    """What the probe found. Each `..._because` is None, or says why that fast path is not used."""
+    """A model's cache sizes and fast paths. A `..._because` says why one is off, or is None."""
 
     dtype: str
     vocabulary: int

@@ -26,7 +26,9 @@ def arrays_in(value: Any) -> list[mx.array]:
         return [array for item in value for array in arrays_in(item)]
     if isinstance(value, dict):
         return arrays_in(list(value.values()))
-    return arrays_in(vars(value)) if hasattr(value, "__dict__") else []
+    if hasattr(value, "__dict__"):
+        return arrays_in(vars(value))
+    return []
 
 
 def bytes_in(value: Any) -> int:
@@ -47,7 +49,8 @@ def convert_in_turn(
         buffer = buffers.pop(0)
         results.append(None if buffer is None else convert(len(results), buffer))
         del buffer
-        if tokens >= LONG_TOKENS and not (buffers and len(results) % stride):
+        ends_turn = len(results) % stride == 0 or not buffers
+        if tokens >= LONG_TOKENS and ends_turn:
             mx.eval(results[-stride:])
     return results
 

@@ -13,18 +13,19 @@ class Embeddings:
     def __init__(self, language_model: Any, vocabulary: int) -> None:
         self.vocabulary = vocabulary
         modules = dict(language_model.named_modules())
-        # In the order of their names' lengths, since Gemma's `embed_tokens_per_layer` fits too.
-        whole = [
+        # The modules with a row for each token. Short names come first, since Gemma's
+        # `embed_tokens_per_layer` is one too.
+        by_token = [
             name
             for name in sorted(modules, key=len)
             if "weight" in modules[name] and modules[name].weight.shape[0] >= vocabulary
         ]
-        tables = [name for name in whole if _is_table(modules[name])]
+        tables = [name for name in by_token if _is_table(modules[name])]
         if not tables:
             raise ValueError("this family's token embeddings cannot be found")
         self._table = modules[tables[0]]
         self._scale = getattr(modules[tables[0].rpartition(".")[0]], "embed_scale", 1)
-        heads = (name for name in whole if name not in tables and ".layers." not in f".{name}")
+        heads = (name for name in by_token if name not in tables and ".layers." not in f".{name}")
         self._head = modules[next(heads, tables[0])]
         sample = self.embed(mx.array([0]))
         self.dtype, self.width = sample.dtype, sample.shape[-1]

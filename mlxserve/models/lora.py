@@ -36,9 +36,10 @@ def inspect_lora(folder: Path) -> Lora:
     if "peft_type" in config:
         message = f"{folder} is a PEFT adapter, and only those of `mlx_lm.lora` can be served"
         raise ServeError(message, Fault.UNSUPPORTED, "model")
-    needed = () if config.get("fine_tune_type") == "full" else ("num_layers", "lora_parameters")
-    if missing := [key for key in needed if key not in config]:
-        raise broken(folder / "adapter_config.json", f"has no `{missing[0]}`")
+    if config.get("fine_tune_type") != "full":
+        for key in ("num_layers", "lora_parameters"):
+            if key not in config:
+                raise broken(folder / "adapter_config.json", f"has no `{key}`")
     try:
         with safe_open(folder / ADAPTER_FILE, framework="numpy"):
             return Lora(folder, (folder / ADAPTER_FILE).stat().st_size)

@@ -48,9 +48,9 @@ def watch_mixers(language_model: Any) -> Iterator[list[WatchedMixer]]:
     def watch(module: Any, call: Callable[..., Any], arguments: Any, options: Any) -> Any:
         calls = []
 
-        def note(child: Any, own_call: Callable[..., Any], given: Any, more: Any) -> Any:
+        def note(child: Any, child_call: Callable[..., Any], given: Any, more: Any) -> Any:
             calls.append((child, given[0]))
-            return own_call(*given, **more)
+            return child_call(*given, **more)
 
         with seams.hooked(filter(callable, module.children().values()), note):
             output = call(*arguments, **options)

@@ -15,7 +15,8 @@ from mlxserve.models import seams
 
 def patch(module: Any) -> None:
     """Apply the correction for this module's family, if it has one."""
-    if correct := _PATCHES.get(type(module).__module__):
+    correct = _PATCHES.get(type(module).__module__)
+    if correct:
         correct(module)
 
 
@@ -68,27 +69,28 @@ def _overlap_deepseek_v4_windows(module: Any) -> None:
 
         def accumulate_windows(self, kv: mx.array, gate: mx.array, offset: int) -> Any:
             *windows, start = super().accumulate_windows(kv, gate, offset)
-            self.repeated_windows = int(bool(windows[0].size and self.last_window))
-            if self.repeated_windows:
+            self.repeated_windows = 0
+            if windows[0].size and self.last_window:
+                self.repeated_windows = 1
                 pairs = zip(self.last_window, windows, strict=True)
                 windows = [mx.concatenate(list(pair), axis=1) for pair in pairs]
                 start -= self.ratio
             if windows[0].size:
-                self.last_window = tuple(own[:, -self.ratio :] for own in windows)
+                self.last_window = tuple(window[:, -self.ratio :] for window in windows)
             return *windows, start
 
         def update_and_fetch(self, px: mx.array) -> Any:
             return super().update_and_fetch(px[:, self.repeated_windows :])
 
     def make_cache() -> list[Any]:
-        layers: list[Any] = own_make_cache()
+        layers: list[Any] = library_make_cache()
         for layer, cache in zip(module.language_model.layers, layers, strict=True):
             if layer.attn.compress_ratio and layer.attn.compressor.overlap:
                 window, *pools = cache.caches
                 cache.caches = (window, *(OverlappingPoolingCache(pool.ratio) for pool in pools))
         return layers
 
-    own_make_cache = module.language_model.make_cache
+    library_make_cache = module.language_model.make_cache
     module.language_model.make_cache = make_cache
 
 

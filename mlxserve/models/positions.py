@@ -40,8 +40,8 @@ def row_positions(row: Row) -> Positions:
     for item in row.media_in_pass():
         inside = (indexes >= item.start) & (indexes < item.end)
         assert item.layout.positions is not None
-        own = item.layout.positions[:, indexes[inside] - item.start]
-        positions[:, inside] = own + item.start + shift
+        in_item = item.layout.positions[:, indexes[inside] - item.start]
+        positions[:, inside] = in_item + item.start + shift
         shift += item.layout.shift
         positions[:, item.end - row.start :] += item.layout.shift
     return positions

@@ -137,7 +137,7 @@ class SegmentedPass:
         projected = [projection(inputs) for projection in mixer.input_projections]
         whole = MixerCall(mixer, call, named, inputs, projected)
         cores: list[mx.array] = []
-        kept: list[mx.array] = []
+        dependencies: list[mx.array] = []
 
         def project_out(_: Any, project: Callable[..., Any], given: Any, __: Any) -> Any:
             """The last segment's call projects all cores, and so returns the whole output."""
@@ -153,14 +153,14 @@ class SegmentedPass:
                     if len(self._segments) > 1:
                         # A view would keep a whole prefill chunk's projections until the replay.
                         part = part.part(mx.contiguous)
-                        kept += [part.inputs, *part.projected]
+                        dependencies += [part.inputs, *part.projected]
                     segment.calls.append(part)
                 self._load_state(whole.cache, segment.before)
                 output = part.run()
                 segment.after[self._slots[id(whole.cache)]] = whole.cache.cache
-                kept += arrays_in(whole.cache.cache)
+                dependencies += arrays_in(whole.cache.cache)
         # MLX would compute these last, and hold every layer's activations until then.
-        tied: mx.array = mx.depends(output, kept)
+        tied: mx.array = mx.depends(output, dependencies)
         return tied
 
     def _load_state(self, cache: Any, state: State) -> None:

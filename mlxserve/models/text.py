@@ -27,7 +27,8 @@ class TextModel:
         self, checkpoint: Checkpoint, float32: bool, trusted: bool, alter: Alter | None = None
     ) -> None:
         # The verdict on a vision model is mlx-vlm's. With an adapter or shards, it comes here.
-        if cause := why_unreadable(checkpoint.folder, checkpoint.config, "mlx_lm"):
+        cause = why_unreadable(checkpoint.folder, checkpoint.config, "mlx_lm")
+        if cause:
             raise ServeError(f"this model cannot run: {cause}", Fault.UNSUPPORTED, "model")
         self.language_model = load_weights(
             checkpoint, float32, trusted, load_module, _dequantize, alter

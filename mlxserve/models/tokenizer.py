@@ -48,7 +48,8 @@ class Tokenizer:
         self.template_file = jinja if jinja.exists() else folder / "tokenizer_config.json"
         # Vision checkpoints keep the template that handles images with their processor's files.
         for name in ("processor_config.json", "chat_template.json"):
-            if template := read_json(folder / name, required=False).get("chat_template"):
+            template = read_json(folder / name, required=False).get("chat_template")
+            if template:
                 self._inner.chat_template, self.template_file = template, folder / name
         if template_file:
             self._inner.chat_template = read_chat_template(template_file)
@@ -75,13 +76,17 @@ class Tokenizer:
     @property
     def template(self) -> str | None:
         template = self._inner.chat_template
-        return template.get("default") if isinstance(template, dict) else template or None
+        if isinstance(template, dict):
+            return template.get("default")
+        return template or None
 
     @property
     def template_source(self) -> str:
         """The text of all its templates. Some checkpoints have another one for tools."""
         template = self._inner.chat_template
-        return "\n".join(template.values()) if isinstance(template, dict) else template or ""
+        if isinstance(template, dict):
+            return "\n".join(template.values())
+        return template or ""
 
     @cached_property
     def apply_template(self) -> Callable[..., str] | None:
@@ -150,7 +155,10 @@ class Tokenizer:
     def find(self, name: str) -> int | None:
         """The id of the token with exactly this name, if the vocabulary has one."""
         token: int | None = self._inner.convert_tokens_to_ids(name)
-        return token if token is not None and self._token_name(token) == name else None
+        # An unknown name gives the id of the unknown token.
+        if token is None or self._token_name(token) != name:
+            return None
+        return token
 
     def leading_added_token(self, text: str) -> str:
         """The longest added token that this text starts with, or "" if there is none."""
@@ -168,7 +176,8 @@ class Tokenizer:
             return b""
         text = self.decode([*self._anchor, token])[self._anchor_length :]
         if "\ufffd" in text:
-            if byte := _BYTE_PIECE.fullmatch(name):
+            byte = _BYTE_PIECE.fullmatch(name)
+            if byte:
                 return bytes.fromhex(byte[1])
             if all(character in _BYTE_OF_CHARACTER for character in name):
                 return bytes(_BYTE_OF_CHARACTER[character] for character in name)

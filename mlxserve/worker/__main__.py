@@ -53,8 +53,10 @@ def main() -> None:
         role, _, number = sys.argv[1].rpartition("=")
         if role in _JOBS:
             _run_job(role, int(number))
+        elif role == "rank":
+            _run_follower(int(number))
         else:
-            {"": _run_worker, "rank": _run_follower}[role](int(number))
+            _run_worker(int(number))
     except Exception as error:
         log.error("%s", describe(error), exc_info=log.isEnabledFor(logging.DEBUG))
         os._exit(1)
@@ -79,7 +81,9 @@ def _scan_transformers_once() -> None:
     from transformers.utils import import_utils
 
     def cached(path: str | Path) -> object:
-        return scan(Path(path).parent if Path(path).name == "__init__.py" else path)
+        if Path(path).name == "__init__.py":
+            path = Path(path).parent
+        return scan(path)
 
     scan: Any = getattr(import_utils, "create_import_structure_from_path", None)
     vars(import_utils)["create_import_structure_from_path"] = cached

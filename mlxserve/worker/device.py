@@ -30,20 +30,28 @@ def load_fast_blas() -> bool:
     """
     if sys.platform != "linux":
         return True
-    spec = importlib.util.find_spec("cv2")
-    site = Path(spec.origin).parents[1] if spec and spec.origin else None
-    bundled = sorted(site.glob("opencv_python*.libs/libopenblas*")) if site else []
     core = None if "OPENBLAS_CORETYPE" in os.environ else _blas_core()
     if core:
         os.environ["OPENBLAS_CORETYPE"] = core
     try:
-        ctypes.CDLL(str(bundled[0]) if bundled else "libopenblas.so.0", mode=ctypes.RTLD_GLOBAL)
+        ctypes.CDLL(_blas_library(), mode=ctypes.RTLD_GLOBAL)
     except OSError:
         return False
     finally:
         if core:
             del os.environ["OPENBLAS_CORETYPE"]  # NumPy's own, newer copy chooses well.
     return True
+
+
+def _blas_library() -> str:
+    """OpenCV's copy of OpenBLAS, or else the system's."""
+    spec = importlib.util.find_spec("cv2")
+    if spec and spec.origin:
+        site = Path(spec.origin).parents[1]
+        bundled = sorted(site.glob("opencv_python*.libs/libopenblas*"))
+        if bundled:
+            return str(bundled[0])
+    return "libopenblas.so.0"
 
 
 def _blas_core() -> str | None:
@@ -57,7 +65,9 @@ def _blas_core() -> str | None:
         return None
     if {"avx512f", "avx512bw", "avx512dq", "avx512vl"} <= flags:
         return "SkylakeX"
-    return "Haswell" if {"avx2", "fma"} <= flags else None
+    if {"avx2", "fma"} <= flags:
+        return "Haswell"
+    return None
 
 
 class Device:

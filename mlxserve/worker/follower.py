@@ -26,7 +26,9 @@ class Follower:
     """Loads its shard, and then repeats rank 0's calls of the model runner."""
 
     def __init__(self, number: int, upstream: BinaryIO, device: Device) -> None:
-        self._rank, self._upstream, self._device = number, upstream, device
+        self._rank = number
+        self._upstream = upstream
+        self._device = device
         self._inbox: queue.SimpleQueue[messages.Command] = queue.SimpleQueue()
         self._sending = threading.Lock()
 

@@ -84,11 +84,12 @@ class Worker:
             threading.Thread(target=self._read_commands, name="commands", daemon=True).start()
             self._serve()
         except Exception as error:
-            if not (resource := exhausted(error)):
+            resource = exhausted(error)
+            if not resource:
                 log_fault(error, "the worker")
                 raise
-            last_words = wire.Failed(f"ran out of {resource}", Fault.UNAVAILABLE, None)
-            self._link.send([(wire.NO_CHANNEL, last_words)])
+            failed = wire.Failed(f"ran out of {resource}", Fault.UNAVAILABLE, None)
+            self._link.send([(wire.NO_CHANNEL, failed)])
         finally:
             self._device.release()
 
@@ -100,11 +101,13 @@ class Worker:
                 task.step(outbox)
                 self._report(task, outbox)
                 self._device.after_step()
-            elif message := next_message(self._inbox, self._device):
-                with self._reporting_errors(message[0]):
-                    self._handle(*message)
-            else:
+                continue
+            message = next_message(self._inbox, self._device)
+            if message is None:
                 break
+            channel, command = message
+            with self._reporting_errors(channel):
+                self._handle(channel, command)
         if task:
             task.close()
 
@@ -122,8 +125,10 @@ class Worker:
         self._settings = settings = dataclasses.replace(command.settings, memory_limit=memory_limit)
         with gc_frozen():
             task_class = _import_task(command.task)
-            flag = "--adapter" if settings.adapter else "--hostfile" if settings.hostfile else None
-            if flag and not task_class.takes_adapter_and_hostfile:
+            if not task_class.takes_adapter_and_hostfile and (
+                settings.adapter or settings.hostfile
+            ):
+                flag = "--adapter" if settings.adapter else "--hostfile"
                 raise ServeError(f"{flag} is only for a chat model", Fault.UNSUPPORTED, "model")
             self._task = task_class(replace(command, settings=settings), self._device)
         return replace(self._task.describe(), working_set=working_set)
@@ -140,7 +145,8 @@ class Worker:
         match command:
             case wire.Start():
                 # It is missing if it was cancelled on its way here. The front still wants a report.
-                if (request := self._prepared.pop(channel, None)) is not None:
+                request = self._prepared.pop(channel, None)
+                if request is not None:
                     task.add(channel, request, outbox)
             case wire.Cancel():
                 task.cancel(channel)

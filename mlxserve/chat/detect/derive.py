@@ -44,12 +44,14 @@ def derive(replies: TemplateReplies) -> Format | None:
     if last.startswith(rest):
         # Some templates forget to end their list of calls when it holds only one.
         rest = last
-    if found := _JSON_ARGUMENTS.search(rest):
+    found = _JSON_ARGUMENTS.search(rest)
+    if found:
         after_name, pairs, ending = rest[: found.start()], None, rest[found.end() :]
-    elif derived := _derive_pairs(replies, rest):
-        after_name, pairs, ending = derived
     else:
-        return None
+        derived = _derive_pairs(replies, rest)
+        if derived is None:
+            return None
+        after_name, pairs, ending = derived
     closer, separator = ending, ""
     if parallel:
         between = before_second.removeprefix(opener + FIRST + rest.removesuffix(ending))
@@ -101,11 +103,12 @@ def _derive_pairs(
 
     # What comes before a string and not before a number is a quote, or the label of its type.
     to_number = _to_value(replies, _NUMERAL).partition(str(_NUMERAL))[0]
-    quote = to_value.removeprefix(to_number) if to_value.startswith(to_number) else ""
+    quote = ""
     kinds: tuple[tuple[str, str], ...] = ()
-    if quote:
+    if to_value.startswith(to_number):
+        quote = to_value.removeprefix(to_number)
         to_value, after = to_number, after.removeprefix(quote)
-    elif to_value != to_number:
+    else:
         to_value, kinds = _derive_labels(replies, to_value, to_number)
     pairs = KeyValueSyntax(
         before=before_key + NAME + to_value,

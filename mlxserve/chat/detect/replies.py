@@ -77,7 +77,8 @@ class TemplateReplies:
     def end_tokens(self) -> frozenset[int]:
         """The tokens with which it ends an answer, or a turn of calls."""
         ends = list(self._answer_ends)
-        if calls := self.calls([CALL]):
+        calls = self.calls([CALL])
+        if calls:
             exchange = self._after_question(self._probe.exchange())
             following = exchange.partition(calls)[2].partition(RESULT)[0]
             ends.append(self._leading_marker(following.lstrip()))
@@ -144,9 +145,9 @@ class TemplateReplies:
         if not opener.strip():
             # The generation prompt has opened the reasoning.
             shared = shared_start(self._generation_prompt, self._reasoned_after_question)
-            unshared = self._generation_prompt.removeprefix(shared).strip()
-            last_tag = "".join(TAG.findall(shared)[-1:])
-            opener = unshared if unshared and closer not in unshared else last_tag
+            opener = self._generation_prompt.removeprefix(shared).strip()
+            if not opener or closer in opener:
+                opener = "".join(TAG.findall(shared)[-1:])
         opener = opener.strip("\n")
         opens_every_turn = opener in plain and closer not in plain
         if opens_every_turn or not opener:
@@ -221,7 +222,8 @@ class TemplateReplies:
 
     def _without_reasoning(self, turn: str) -> str:
         """Remove the empty reasoning that a turn may start with."""
-        if tags := self._reasoning_tags:
+        tags = self._reasoning_tags
+        if tags:
             for tag in (tags.opener, tags.closer):
                 if turn.lstrip().startswith(tag.lstrip()):
                     turn = turn.lstrip().removeprefix(tag.lstrip()).lstrip()

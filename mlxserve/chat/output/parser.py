@@ -280,7 +280,8 @@ class OutputParser:
 
     def _emit(self, kind: type[Delta | ReasoningDelta | CallDelta], text: str) -> None:
         """Queue an event, merged into the previous one if that is of the same kind."""
-        if self._events and isinstance(last := self._events[-1], kind):
+        last = self._events[-1] if self._events else None
+        if isinstance(last, kind):
             self._events[-1] = replace(last, text=last.text + text)
         elif text:
             self._events.append(kind(self._choice, text))

@@ -54,7 +54,8 @@ class ChatTemplate:
                 Fault.UNSUPPORTED,
                 "messages",
             )
-        if reserved := sorted(_RESERVED & prompt.template_options.keys()):
+        reserved = sorted(_RESERVED & prompt.template_options.keys())
+        if reserved:
             raise field_error("chat_template_kwargs", f"cannot set `{reserved[0]}`")
         capabilities = self.capabilities
         tools = [tool for tool in prompt.tools.offered if not tool.deferred]

@@ -34,8 +34,12 @@ class ProcessGroup:
     def __init__(
         self, folder: Path, split: Split, float32: bool, settings: Settings, link: Link
     ) -> None:
-        self._folder, self._float32, self._settings, self._link = folder, float32, settings, link
-        self._hosts, self.mode = split.hosts, split.mode
+        self._folder = folder
+        self._float32 = float32
+        self._settings = settings
+        self._link = link
+        self._hosts = split.hosts
+        self.mode = split.mode
         self._ending = threading.Lock()
         self.ranks: list[wire.Rank] = []
         self._peers = [
@@ -79,20 +83,20 @@ class ProcessGroup:
     def _introduce(self) -> list[list[str]]:
         """Every rank's addresses, once it is sure that all have the same code and weights."""
         try:
-            own = rank.introduce(self._folder, self._hosts.listening(0))
+            local = rank.introduce(self._folder, self._hosts.listening(0))
         except ServeError as error:
             message = f"--hostfile: the first host must be this machine, but {error}"
             raise ServeError(message, Fault.BROKEN_CHECKPOINT) from None
         for number, peer in enumerate(self._peers, start=1):
             folder = peer.host.model or portable(self._folder)
             peer.send(wire.frame(messages.Introduce(folder, self._hosts.listening(number))))
-        addresses = [own.addresses]
+        addresses = [local.addresses]
         for peer in self._peers:
             other = self._receive(peer, messages.Introduced)
-            if other.versions != own.versions:
-                message = f"{peer.name} has {other.versions}, but this machine has {own.versions}"
+            if other.versions != local.versions:
+                message = f"{peer.name} has {other.versions}, but this machine has {local.versions}"
                 raise ServeError(message, Fault.BROKEN_CHECKPOINT)
-            if other.fingerprint != own.fingerprint:
+            if other.fingerprint != local.fingerprint:
                 message = f"{peer.name} has other weights than {self._folder}: copy them again"
                 raise ServeError(message, Fault.BROKEN_CHECKPOINT)
             addresses.append(other.addresses)
@@ -112,9 +116,9 @@ class ProcessGroup:
     def _watch(self) -> None:
         """End the group if a follower falls silent.
 
-        Time is counted in ticks and not by a clock, so that this machine's sleep blames nobody.
+        Time is counted in ticks and not by a clock, so this machine's sleep is not silence.
         """
-        # Sooner than the front would end this process, which could not say who was to blame.
+        # Sooner than the front would end this process, since the front cannot name the rank.
         seconds = self._settings.stall_timeout / 2
         while True:
             time.sleep(messages.HEARTBEAT_SECONDS)

@@ -19,7 +19,7 @@ class Host(Struct):
     ssh: Annotated[str, Meta(pattern=r"^[^-\s]\S*$")]
     ips: list[str] = []
     rdma: list[Any] = []
-    # Our own additions, for a host that keeps them elsewhere than this one does.
+    # Not in MLX's format: the paths of Python and the model, where they differ from this machine's.
     python: str | None = None
     model: str | None = None
 
@@ -45,21 +45,28 @@ class Hosts(Struct):
 
     def listening(self, rank: int) -> list[str]:
         """The addresses at which a rank needs a port. JACCL has only its coordinator's."""
-        return self.hosts[rank].ips if self.is_ring else self.hosts[rank].ips[: rank == 0]
+        if self.is_ring:
+            return self.hosts[rank].ips
+        if rank == 0:
+            return self.hosts[0].ips[:1]
+        return []
 
     def environment(self, addresses: list[list[str]]) -> tuple[dict[str, str], dict[str, str]]:
         """Variables, and the contents of the files that other variables are to name."""
         if self.is_ring:
             return {}, {"MLX_HOSTFILE": json.dumps(addresses)}
         variables = {"MLX_JACCL_COORDINATOR": addresses[0][0]}
-        variables |= {"MLX_JACCL_RING": "1"} if self.backend == "jaccl-ring" else {}
+        if self.backend == "jaccl-ring":
+            variables["MLX_JACCL_RING"] = "1"
         return variables, {"MLX_IBV_DEVICES": json.dumps([host.rdma for host in self.hosts])}
 
 
 def read_hosts(path: str) -> Hosts:
     try:
         content = json.loads(Path(path).expanduser().read_bytes())
-        hosts = msgspec.convert({"hosts": content} if isinstance(content, list) else content, Hosts)
+        if isinstance(content, list):
+            content = {"hosts": content}
+        hosts = msgspec.convert(content, Hosts)
     except OSError as error:
         raise ServeError(f"--hostfile {path} cannot be read ({error.strerror})") from None
     except ValueError as error:
@@ -80,4 +87,6 @@ def python_on(host: Host) -> str:
 def portable(path: Path) -> str:
     """A path from `~` if it can be, since another machine's user may have another home."""
     home = Path.home()
-    return f"~/{path.relative_to(home)}" if path.is_relative_to(home) else str(path)
+    if path.is_relative_to(home):
+        return f"~/{path.relative_to(home)}"
+    return str(path)

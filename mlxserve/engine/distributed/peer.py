@@ -3,7 +3,6 @@
 import contextlib
 import os
 import queue
-import re
 import shlex
 import subprocess
 import sys
@@ -28,7 +27,8 @@ class Peer:
     def __init__(
         self, rank: int, host: Host, variables: dict[str, str], on_end: Callable[[str], None]
     ) -> None:
-        self.host, self.name = host, f"rank {rank} on {host.ssh}"
+        self.host = host
+        self.name = f"rank {rank} on {host.ssh}"
         self.replies: queue.SimpleQueue[messages.Reply] = queue.SimpleQueue()
         # How many of rank 0's ticks it has been silent for, once it has spoken.
         self.silence: int | None = None
@@ -76,15 +76,19 @@ class Peer:
         code = self._process.wait()
         self._stderr_reader.join(1)
         errors = f" ({' '.join(self._last_errors)})" if self._last_errors else ""
-        if self.silence is not None:
-            return ("was cut off" if code == _SSH_FAILED else describe_exit(code)) + errors
+        has_started = self.silence is not None
+        if has_started and code == _SSH_FAILED:
+            return f"was cut off{errors}"
+        if has_started:
+            return describe_exit(code) + errors
         if code == _SSH_FAILED:
             return f"cannot be reached{errors}: `ssh {self.host.ssh}` must work with no password"
         return f"could not start{errors}: install mlxserve there, or set the host's `python`"
 
     def _read_stderr(self, stream: IO[bytes]) -> None:
         for line in stream:
-            if text := line.decode(errors="replace").strip():
+            text = line.decode(errors="replace").strip()
+            if text:
                 self._last_errors.append(text[:300])
 
 
@@ -93,7 +97,10 @@ def _command(rank: int, host: Host, variables: dict[str, str]) -> list[str]:
     arguments = ["-P", "-m", "mlxserve.worker", f"rank={rank}", "error"]
     if host.is_local:
         return [*environment, os.path.expanduser(host.python or sys.executable), *arguments]  # noqa: PTH111
-    # The other side's shell must see the tilde bare, and all else quoted.
-    home, path = re.fullmatch(r"(~/|)(.*)", python_on(host), re.DOTALL).groups()  # type: ignore[union-attr]
-    line = f"exec {shlex.join(environment)} {home}{shlex.quote(path)} {shlex.join(arguments)}"
+    path = python_on(host)
+    python = shlex.quote(path)
+    if path.startswith("~/"):
+        # The other side's shell expands the tilde only if it is not quoted.
+        python = "~/" + shlex.quote(path.removeprefix("~/"))
+    line = f"exec {shlex.join(environment)} {python} {shlex.join(arguments)}"
     return [*_SSH, host.ssh, line]

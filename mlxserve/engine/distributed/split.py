@@ -1,5 +1,6 @@
 """Chooses how a model is divided, and has mlx-lm divide it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -55,7 +56,10 @@ def plan(checkpoint: Checkpoint, settings: Settings) -> Split:
                 raise ValueError("mlx-lm does not have its family")
             module = text.build(checkpoint, settings.trust_remote_code)
             whole = bytes_in(module.parameters())
-            cache_share = (_by_heads if mode == "tensor" else _by_layers)(module, checkpoint, size)
+            if mode == "tensor":
+                cache_share = _by_heads(module, checkpoint, size)
+            else:
+                cache_share = _by_layers(module, checkpoint, size)
             divide(module, mode, _StandIn(size))
             return Split(hosts, mode, bytes_in(module.parameters()) / whole, cache_share)
         except ServeError:
@@ -69,25 +73,32 @@ def plan(checkpoint: Checkpoint, settings: Settings) -> Split:
 def _by_heads(module: Any, checkpoint: Checkpoint, size: int) -> float:
     """A rank's share of the KV cache, if the heads divide evenly.
 
-    mlx-lm would round their counts down unasked, and the model then talks nonsense.
+    mlx-lm would silently round their counts down, and the model's output would be wrong.
     """
     config = checkpoint.config
     if not hasattr(module, "shard"):
         raise ValueError(f"mlx-lm has none for {config['model_type']}")
     # Latent attention keeps one small cache for all heads, which each rank has whole.
     latent = text_setting(config, "kv_lora_rank")
-    keys = text_setting(config, "num_key_value_heads") or size
-    repeats_keys = config["model_type"].startswith("qwen3_5") and size % keys == 0
+    kv_heads = text_setting(config, "num_key_value_heads") or size
+    repeats_keys = config["model_type"].startswith("qwen3_5") and size % kv_heads == 0
     counted = ["num_attention_heads", "linear_num_key_heads", "linear_num_value_heads"]
-    for key in counted + ["num_key_value_heads"] * (not latent and not repeats_keys):
-        if (count := text_setting(config, key)) and count % size:
+    if not latent and not repeats_keys:
+        counted.append("num_key_value_heads")
+    for key in counted:
+        count = text_setting(config, key)
+        if count and count % size:
             raise ValueError(f"its `{key}` of {count} is no multiple of {size}")
-    return 1 if latent else 1 / min(size, keys)
+    if latent:
+        return 1
+    return 1 / min(size, kv_heads)
 
 
 def _by_layers(module: Any, checkpoint: Checkpoint, size: int) -> float:
+    """The largest share of the KV cache that a stage of the pipeline has."""
     if not hasattr(getattr(module, "model", None), "pipeline"):
         raise ValueError(f"mlx-lm has none for {checkpoint.config['model_type']}")
-    if (layers := len(module.layers)) < size:
+    layers = len(module.layers)
+    if layers < size:
         raise ValueError(f"it has only {layers} layers")
-    return -(-layers // size) / layers
+    return math.ceil(layers / size) / layers

@@ -20,7 +20,7 @@ def min_tokens(logits: mx.array, history: History, count: int, ends: mx.array) -
 
 
 def runs(logits: mx.array, history: History, tokens: mx.array, amounts: mx.array) -> mx.array:
-    """Add to each run's last token its amount, wherever the reply ends with its others.
+    """Bias the last token of each run, where the reply ends with the run's earlier tokens.
 
     `tokens` is [runs, tokens], padded on the left with -1.
     """

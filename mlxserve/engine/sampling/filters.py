@@ -18,7 +18,9 @@ def typical(logits: mx.array, history: History, share: float, top_k: int) -> mx.
 
     Top-k comes first, which also spares sorting the whole vocabulary.
     """
-    candidates = largest(logits, top_k)[1] if 0 < top_k < logits.shape[1] else logits
+    candidates = logits
+    if 0 < top_k < logits.shape[1]:
+        _, candidates = largest(logits, top_k)
     probabilities = mx.softmax(candidates, axis=-1)
     # A token's surprise differs from the entropy as much as its logit does from the mean logit.
     mean = mx.where(probabilities > 0, probabilities * candidates, 0).sum(axis=-1, keepdims=True)

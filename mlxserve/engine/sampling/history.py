@@ -31,12 +31,13 @@ class History(NamedTuple):
         """The tokens before each draw, as [draws, count], padded on the left."""
         needed = count + self.draws - 1
         tokens = self.tokens[max(len(self.tokens) - needed, 0) :]
-        if missing := needed - len(tokens):
+        missing = needed - len(tokens)
+        if missing:
             tokens = mx.pad(tokens, (missing, 0), constant_values=self.vocabulary)
         return mx.as_strided(tokens, (self.draws, count), (1, 1))
 
     def span(self, window: int | None) -> int:
-        """How many tokens a window takes in: at least one, and no more than there are."""
+        """How many tokens a window covers: at least one, and no more than there are."""
         return max(min(window or len(self.tokens), len(self.tokens)), 1)
 
     def counts(self, window: int | None) -> mx.array:

@@ -20,7 +20,9 @@ def repetition(
     """
     seen = history.counts(window) > 0
     damped = mx.where(logits > 0, logits / factor, logits * factor)
-    return mx.where(seen if earlier is None else seen | earlier, damped, logits)
+    if earlier is not None:
+        seen = seen | earlier
+    return mx.where(seen, damped, logits)
 
 
 def presence(logits: mx.array, history: History, penalty: float, window: int | None) -> mx.array:

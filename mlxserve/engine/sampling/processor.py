@@ -79,44 +79,54 @@ class LogitsProcessor:
 
 def _prompt_needed(sequence: Sequence) -> int:
     """How many of the prompt's last tokens lie in a window."""
-    options, whole = sequence.logits_options, sequence.prompt_length
-    dry_window = (options.dry.window or whole) if options.dry else 0
-    return min(max(options.repetition_window or 0, dry_window), whole)
+    options = sequence.logits_options
+    window = options.repetition_window or 0
+    if options.dry:
+        window = max(window, options.dry.window or sequence.prompt_length)
+    return min(window, sequence.prompt_length)
 
 
 def _penalties(sequence: Sequence, vocabulary: int) -> Iterator[Stage]:
     sampling, options = sequence.sampling, sequence.logits_options
-    if (factor := sampling.repetition_penalty) != 1 and (window := options.repetition_window) != 0:
-        prompt = sequence.tokens[: sequence.prompt_length]
-        earlier = None if window else _flags(set(prompt), vocabulary)
+    factor, window = sampling.repetition_penalty, options.repetition_window
+    if factor != 1 and window != 0:
+        earlier = None
+        if window is None:
+            earlier = _flags(set(sequence.tokens[: sequence.prompt_length]), vocabulary)
         yield partial(penalties.repetition, factor=factor, window=window, earlier=earlier)
-    if (penalty := sampling.presence_penalty) and options.presence_window != 0:
-        yield partial(penalties.presence, penalty=penalty, window=options.presence_window)
-    if (penalty := sampling.frequency_penalty) and options.frequency_window != 0:
-        yield partial(penalties.frequency, penalty=penalty, window=options.frequency_window)
+    penalty, window = sampling.presence_penalty, options.presence_window
+    if penalty and window != 0:
+        yield partial(penalties.presence, penalty=penalty, window=window)
+    penalty, window = sampling.frequency_penalty, options.frequency_window
+    if penalty and window != 0:
+        yield partial(penalties.frequency, penalty=penalty, window=window)
     if options.dry:
         breakers = _flags([*sequence.dry_breakers, vocabulary], vocabulary + 1)
         yield partial(penalties.dry, options=options.dry, breakers=breakers)
 
 
 def _bans(sequence: Sequence, vocabulary: int) -> Iterator[Stage]:
-    allowed = sequence.logits_options.allowed_tokens
-    bias = {token: by for token, by in sequence.logit_bias.items() if token < vocabulary}
+    options = sequence.logits_options
+    allowed = options.allowed_tokens
+    bias = {token: amount for token, amount in sequence.logit_bias.items() if token < vocabulary}
     if allowed or bias:
-        amounts = -bans.BAN * ~_flags(allowed, vocabulary) if allowed else mx.zeros(vocabulary)
+        amounts = mx.zeros(vocabulary)
+        if allowed:
+            amounts = -bans.BAN * ~_flags(allowed, vocabulary)
         if bias:
             amounts = amounts.at[mx.array(list(bias))].add(mx.array(list(bias.values())))
         yield partial(bans.bias, amounts=amounts)
     ends = [token for token in sequence.end_tokens if token < vocabulary]
     if sequence.min_tokens and ends:
         yield partial(bans.min_tokens, count=sequence.min_tokens, ends=mx.array(ends))
-    options = sequence.logits_options
-    if first := [token for token in options.banned_first if token < vocabulary]:
+    first = [token for token in options.banned_first if token < vocabulary]
+    if first:
         yield partial(bans.min_tokens, count=1, ends=mx.array(first))
     # A set, so that two spellings with the same tokens ban them once.
     runs = {TokenRun(tuple(word), -bans.BAN) for word in sequence.bad_words}
     runs.update(options.biased_runs)
-    if inside := [run for run in runs if run.tokens[-1] < vocabulary]:
+    inside = [run for run in runs if run.tokens[-1] < vocabulary]
+    if inside:
         width = max(2, *(len(run.tokens) for run in inside))
         padded = mx.array([[-1] * (width - len(run.tokens)) + list(run.tokens) for run in inside])
         yield partial(bans.runs, tokens=padded, amounts=mx.array([run.bias for run in inside]))
@@ -139,6 +149,7 @@ def _filters(sequence: Sequence, vocabulary: int) -> Iterator[Stage]:
 def _flags(tokens: Iterable[int], size: int) -> mx.array:
     """A flag for each token id below `size`, which is set for these."""
     flags = mx.zeros(size, mx.bool_)
-    if inside := [token for token in tokens if token < size]:
+    inside = [token for token in tokens if token < size]
+    if inside:
         flags[mx.array(inside)] = True
     return flags

@@ -1,8 +1,8 @@
 """The sampler: draws a token for each row of a batch by its own settings, with no device sync.
 
-A draw is a race: each weight is divided by exponential noise, and the largest wins. The noise is
-keyed by the sequence's seed and the token's position. So a draw depends on no neighbour, on no
-earlier draw and on no draft, and rounding changes it only in a near-tie.
+A draw is an exponential race, which is the Gumbel-max trick: each weight is divided by exponential
+noise, and the largest wins. The noise is keyed by the sequence's seed and the token's position. So
+a draw depends on no other row, earlier draw or draft, and rounding changes it only in a near-tie.
 
 The vocabulary is never sorted. It is laid out as a grid, in which a race among the columns' sums
 and then one within the winner take a few hundred random numbers, and not one for each token.
@@ -65,7 +65,9 @@ def _fused(shapeless: bool = True) -> Callable[[Callable[P, T]], Callable[P, T]]
         compiled: Callable[P, T] = mx.compile(function, shapeless=shapeless)
 
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
-            return (compiled if compiles() else function)(*args, **kwargs)
+            if compiles():
+                return compiled(*args, **kwargs)
+            return function(*args, **kwargs)
 
         return call
 
@@ -88,20 +90,26 @@ def _draw(logits: mx.array, draws: list[Draw], maxima: mx.array | None) -> mx.ar
         maxima = logits.max(axis=-1, keepdims=True)
     scales = _column([math.log2(math.e) / sampling.temperature for sampling in settings])
     weights = _weights(logits, maxima, scales)
-    if missing := -size % _LINES:
+    missing = -size % _LINES
+    if missing:
         weights = mx.pad(weights, [(0, 0), (0, missing)])
     # From here on arrays are [rows, lines, columns], and reductions keep their axes.
     grid = weights.reshape(len(draws), _LINES, -1)
     columns = grid.shape[2]
     sums = grid.sum(axis=1, keepdims=True)
     total = sums.sum(axis=2, keepdims=True)
-    if (floor := _floor(weights, settings)) is not None:
+    floor = _floor(weights, settings)
+    if floor is not None:
         grid = _above(grid, floor[:, :, None] * _JUST_UNDER)
         sums = grid.sum(axis=1, keepdims=True)
 
-    top_ps = [
-        own.top_p if own.top_p < 1 and not _has_top_k(own, size) else math.inf for own in settings
-    ]
+    # With top-k, the floor has applied top-p already. An infinite top-p rejects nothing.
+    top_ps = []
+    for sampling in settings:
+        if sampling.top_p < 1 and not _has_top_k(sampling, size):
+            top_ps.append(sampling.top_p)
+        else:
+            top_ps.append(math.inf)
     first, *later = _noise(draws, _rounds(min(*top_ps, 1)), columns)
     line, column, weight = _race(grid, sums, *first)
     tokens = _token(line, column, columns, size)
@@ -205,7 +213,9 @@ def _has_top_k(sampling: Sampling, size: int) -> bool:
 
 def _floor(weights: mx.array, settings: list[Sampling]) -> mx.array | None:
     """Each row's lowest weight that min-p allows, and top-k with the top-p that follows it."""
-    ranked = [row for row, own in enumerate(settings) if _has_top_k(own, weights.shape[1])]
+    ranked = [
+        row for row, sampling in enumerate(settings) if _has_top_k(sampling, weights.shape[1])
+    ]
     if not ranked and not any(sampling.min_p for sampling in settings):
         return None
     floor = _column([float(sampling.min_p) for sampling in settings])
@@ -237,11 +247,12 @@ def largest(values: mx.array, count: int) -> tuple[mx.array, mx.array]:
     only those maxima and those groups are partitioned.
     """
     rows, size = values.shape
-    groups = -(-size // _GROUP)
+    groups = math.ceil(size / _GROUP)
     if count >= groups:
         indexes = mx.argpartition(-values, count - 1, axis=-1)[:, :count]
         return indexes, mx.take_along_axis(values, indexes, axis=-1)
-    if missing := -size % _GROUP:
+    missing = -size % _GROUP
+    if missing:
         values = mx.pad(values, [(0, 0), (0, missing)], constant_values=-math.inf)
     maxima = values.reshape(rows, _GROUP, groups).max(axis=1)
     best = mx.argpartition(-maxima, count - 1, axis=-1)[:, :count]

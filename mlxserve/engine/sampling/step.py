@@ -45,8 +45,10 @@ class PendingStep:
         logits: mx.array,
         maxima: mx.array,
     ) -> None:
-        self.rows, self.drafts, self.tokens = rows, drafts, tokens
-        self._num_draws = [len(own) + 1 for own in drafts]
+        self.rows = rows
+        self.drafts = drafts
+        self.tokens = tokens
+        self._num_draws = [len(row_drafts) + 1 for row_drafts in drafts]
         # The sequence that each draw is for.
         self._owners = []
         for sequence, count in zip(rows, self._num_draws, strict=True):
@@ -65,7 +67,7 @@ class PendingStep:
         return self.tokens[at : at + 1]
 
     def read(self) -> list[list[Sampled]]:
-        """Each row's accepted draft tokens and the one after them. The step's one wait."""
+        """Each row's accepted draft tokens and the one after them. This waits for the device."""
         tokens = cast(list[int], self.arrays[0].tolist())
         maxima = cast(list[list[float]], self.arrays[1].tolist())
         drawn = [
@@ -161,11 +163,13 @@ class BatchSampler:
             return logits
         parts, start = [], 0
         for row, sequence in enumerate(rows):
-            own = drafts[row]
-            part = logits[start : start + len(own) + 1]
+            row_drafts = drafts[row]
+            part = logits[start : start + len(row_drafts) + 1]
             start += len(part)
             processor = self._processors.get(sequence)
-            parts.append(processor.apply(part, own, sequence.launched) if processor else part)
+            if processor:
+                part = processor.apply(part, row_drafts, sequence.launched)
+            parts.append(part)
         return mx.concatenate(parts)
 
 
@@ -183,13 +187,15 @@ def _masks(sequence: Sequence, drafts: list[int]) -> list[bytes | None]:
     """The grammar mask for each of a row's draws."""
     if sequence.grammar is None:
         return [None] * (len(drafts) + 1)
-    return sequence.grammar.masks_along(drafts) if drafts else [sequence.grammar.mask]
+    if not drafts:
+        return [sequence.grammar.mask]
+    return sequence.grammar.masks_along(drafts)
 
 
 def _accepted(drawn: list[Sampled], drafts: list[int]) -> list[Sampled]:
     """The draws up to the first that is not its draft. Later ones followed a rejected token."""
     for sampled in drawn:
-        # Attention can spread it to the tokens before, so none of them is to be trusted.
+        # Attention can spread a NaN to the row's earlier tokens, so none of them can be trusted.
         if sampled.token == NOT_A_NUMBER:
             return [sampled]
     num_accepted = 0

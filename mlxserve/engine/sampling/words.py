@@ -11,7 +11,8 @@ _MAX_WORD_TOKENS = 64
 def bad_word_tokens(words: tuple[str, ...], tokenizer: Tokenizer) -> list[list[int]]:
     """Each word's tokens, both after a space and without one."""
     spellings = {space + word.lstrip(" ") for word in words for space in ("", " ")} - {"", " "}
-    found = [tokens for text in sorted(spellings) if (tokens := tokenizer.encode_within(text))]
+    encoded = [tokenizer.encode_within(text) for text in sorted(spellings)]
+    found = [tokens for tokens in encoded if tokens]
     if any(len(tokens) > _MAX_WORD_TOKENS for tokens in found):
         cause = f"holds one of more than {_MAX_WORD_TOKENS} tokens"
         raise field_error("bad_words", cause)

@@ -12,21 +12,21 @@ from mlxserve.engine.spec_decode.proposer import Outcome
 _FIRST_GUESS = 0.7
 # Acceptance falls with a token's depth in the draft. The last rate stands for all that are deeper.
 _DEPTHS = 3
-# A few misses in a row are usual, so a sequence starts with this many tries' trust in the model's.
-_TRUST = 12
-# A drafter's confidence is rated in buckets, which part at these.
+# A few misses in a row are usual, so the model's rate counts as this many of a sequence's tries.
+_PRIOR_TRIES = 12
+# A drafter's confidence is rated in buckets, with these bounds.
 _CONFIDENCES = (0.1, 0.2, 0.35, 0.5, 0.7, 0.9)
 # Verifying one more token adds up to a tenth to a step, so a less likely token does not pay.
 _MIN_CHANCE = 0.1
 
 
 class AcceptanceRate:
-    """How often draft tokens were right of late. With little to go on, it is its prior."""
+    """How often recent draft tokens were right. With few tries, it stays near its prior."""
 
     def __init__(self, prior: "AcceptanceRate | float", memory: int, weight: float = 3) -> None:
         """The prior counts as `weight` tries. If it is another rate, that one learns too.
 
-        It counts as it stands now, so that a first sequence does not go on trusting a mere guess.
+        The prior's current value is used, so the first sequence does not keep the initial guess.
         """
         self._prior, self._weight = prior, weight
         self._decay = 1 - 1 / memory
@@ -36,7 +36,8 @@ class AcceptanceRate:
     def record(self, hits: int, tries: int) -> None:
         self._hits = self._hits * self._decay + hits
         self._tries = self._tries * self._decay + tries
-        if isinstance(prior := self._prior, AcceptanceRate):
+        prior = self._prior
+        if isinstance(prior, AcceptanceRate):
             prior.record(hits, tries)
             prior = prior.value
         self.value = (self._hits + prior * self._weight) / (self._tries + self._weight)
@@ -55,8 +56,10 @@ class RatesByDepth:
 
     def observe(self, sequence: Sequence) -> None:
         if sequence not in self._rates:
-            self._rates[sequence] = [AcceptanceRate(prior, 128, _TRUST) for prior in self._shared]
-        # With no news a rate drifts back to its prior, and the drafter gets another try.
+            self._rates[sequence] = [
+                AcceptanceRate(prior, 128, _PRIOR_TRIES) for prior in self._shared
+            ]
+        # With no new tries a rate drifts back to its prior, and the drafter gets another try.
         for rate in self._rates[sequence]:
             rate.record(0, 0)
 
@@ -95,7 +98,8 @@ class RatesByConfidence:
 
     def observe(self, sequence: Sequence, token: int) -> None:
         """Check the draft against a generated token. So a cut that was too early is noticed."""
-        if draft := self._unchecked.get(sequence):
+        draft = self._unchecked.get(sequence)
+        if draft:
             expected, rate = draft.popleft()
             rate.record(token == expected, 1)
             if token != expected:

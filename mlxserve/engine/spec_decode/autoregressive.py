@@ -47,10 +47,10 @@ class AutoregressiveHead(Drafter):
 
     def extend(self, batch: Batch, run: Run) -> None:
         assert run.hidden is not None
-        cache, fed = batch.caches[1], run.tokens.shape[1]
+        cache, num_fed = batch.caches[1], run.tokens.shape[1]
         # Its result is dropped while still lazy, so the last layer computes only keys and values.
         self._pass(cache, run.following, self.state_of(run.hidden))
-        cache.advance([count - fed for count in run.counts])
+        cache.advance([count - num_fed for count in run.counts])
 
     def draft(
         self, batch: Batch, tokens: mx.array, hidden: Any, choose: Choose, count: int

@@ -6,7 +6,7 @@ import mlx.core as mx
 
 
 class Run(NamedTuple):
-    """Tokens that the target has kept. Each row's come first, and junk pads it to the longest."""
+    """Tokens that the target has kept. Each row is padded on the right to the longest."""
 
     tokens: mx.array
     # The token after each.
@@ -46,8 +46,10 @@ class Backlog:
 
     def commit(self, sampled: mx.array, kept: list[int] | None) -> None:
         """Note how many tokens of that pass each row keeps, if not all, and its next token."""
-        fed = self._last_num_tokens
-        for places, num_fed, num_kept in zip(self._kept, fed, kept or fed, strict=True):
+        fed_counts = self._last_num_tokens
+        for places, num_fed, num_kept in zip(
+            self._kept, fed_counts, kept or fed_counts, strict=True
+        ):
             places += range(self._total, self._total + num_kept)
             self._total += num_fed
         self.width = max(map(len, self._kept))
@@ -58,7 +60,7 @@ class Backlog:
         token_places, hidden_places = [], []
         for row, places in enumerate(self._kept):
             padding = self.width - len(places)
-            # The sampled tokens come after all others. A row is padded only with what is its own.
+            # The sampled tokens come after all others. Padding repeats the row's own values.
             token_places.append(places + [self._total + row] * (padding + 1))
             hidden_places.append(places + places[-1:] * padding)
         all_tokens = [tokens.astype(mx.uint32) for tokens in (*self._tokens, self._sampled)]

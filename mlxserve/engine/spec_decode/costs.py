@@ -15,8 +15,8 @@ from typing import NamedTuple
 WIDTHS = (2, 3, 4, 5, 6, 8, 11, 12, 16, 24, 32)
 # In a batch, a pass may also have just this many draft tokens, for one row or a few.
 _FEW_DRAFTS = (1, 2, 4, 8, 16)
-# A size that is not measured yet is hoped to lie on the same stair as the one before it.
-_HOPED_GROWTH = 1.07
+# A size that is not measured yet is assumed to cost little more than the one before it.
+_ASSUMED_GROWTH = 1.07
 _SAMPLES = 5
 # A size is measured afresh after this many steps, since a machine's load changes.
 _EXPIRY_STEPS = 1024
@@ -27,6 +27,13 @@ class _Sample(NamedTuple):
 
     seconds: float
     plain_seconds: float
+
+
+class _Measured(NamedTuple):
+    """The latest samples of one size, and the number of the step that gave the last."""
+
+    step: int
+    samples: list[_Sample]
 
 
 class StepCosts:
@@ -42,8 +49,8 @@ class StepCosts:
             sizes.update(num_rows + count for count in _FEW_DRAFTS if count < num_rows)
         self._sizes = sorted(sizes)
         self._plain: deque[float] = deque(maxlen=_SAMPLES)
-        # By whether a drafter ran, and by size: the step at which it was last measured, and how.
-        self._drafted: dict[tuple[bool, int], tuple[int, list[_Sample]]] = {}
+        # By whether a drafter ran, and by size.
+        self._drafted: dict[tuple[bool, int], _Measured] = {}
         self._steps = 0
 
     def record_plain(self, seconds: float) -> None:
@@ -55,14 +62,14 @@ class StepCosts:
         self._steps += 1
         plain = max(statistics.median_low(self._plain or [seconds]), 1e-9)
         samples = [*self._fresh(with_drafter, size), _Sample(seconds, plain)][-_SAMPLES:]
-        self._drafted[with_drafter, size] = self._steps, samples
+        self._drafted[with_drafter, size] = _Measured(self._steps, samples)
         # A step that took longer than its tokens would in plain steps was held up by something.
         return min(seconds / plain, math.ceil(size / self._num_rows))
 
     def of(self, with_drafter: bool, explore: bool = True) -> dict[int, float]:
         """The cost of each size that is worth trying. None is, until a plain step is measured.
 
-        With `explore`, that includes the hoped cost of some that are not measured yet.
+        With `explore`, that includes the assumed cost of some that are not measured yet.
         """
         if not self._plain:
             return {}
@@ -82,9 +89,9 @@ class StepCosts:
             if size > 2 * largest and last_size > largest:
                 break
             # In a batch, the next size may serve only one of the rows that pay for it.
-            hoped = last_cost * _HOPED_GROWTH ** (1 / self._num_rows)
+            assumed = last_cost * _ASSUMED_GROWTH ** (1 / self._num_rows)
             above = [cost for measured, cost in known.items() if measured > size]
-            costs[size] = known.get(size) or min([hoped, *above])
+            costs[size] = known.get(size) or min([assumed, *above])
             last_size, last_cost = size, costs[size]
         return costs
 
@@ -96,8 +103,10 @@ class StepCosts:
         return max(statistics.median_low(costs), 1)
 
     def _fresh(self, with_drafter: bool, size: int) -> list[_Sample]:
-        when, samples = self._drafted.get((with_drafter, size), (0, []))
-        return samples if self._steps - when < _EXPIRY_STEPS else []
+        measured = self._drafted.get((with_drafter, size))
+        if measured is None or self._steps - measured.step >= _EXPIRY_STEPS:
+            return []
+        return measured.samples
 
 
 class StepTimer:
@@ -109,24 +118,26 @@ class StepTimer:
         self._restart(overlapped=False)
 
     def begin_step(self, batches: Collection[Hashable], overlapped: bool) -> None:
-        """Call once the batches are arranged. Moving rows in mid-flight spoils a measurement."""
+        """Call once the batches are arranged. Moving rows during a step invalidates its time."""
         identities = list(map(hash, batches))
         if not overlapped:
             self._restart(overlapped=False)
         elif batches and identities != self._batches:
-            self._spoilt = True
+            self._is_invalid = True
         self._batches = identities
 
-    def spoil(self) -> None:
+    def invalidate(self) -> None:
         """Call if this step has other work than decoding."""
-        self._spoilt = True
+        self._is_invalid = True
 
     def lap(self, overlapped: bool) -> float | None:
         """Call once a step is read, with whether the next was launched before that."""
-        steady = overlapped == self._overlapped and not self._spoilt
+        steady = overlapped == self._overlapped and not self._is_invalid
         seconds = self._clock() - self._since
         self._restart(overlapped)
         return seconds if steady else None
 
     def _restart(self, overlapped: bool) -> None:
-        self._since, self._overlapped, self._spoilt = self._clock(), overlapped, False
+        self._since = self._clock()
+        self._overlapped = overlapped
+        self._is_invalid = False

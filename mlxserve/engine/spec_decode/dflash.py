@@ -17,7 +17,7 @@ from mlxserve.engine.spec_decode.backlog import Run
 from mlxserve.engine.spec_decode.block_attention import BlockAttention
 from mlxserve.engine.spec_decode.drafter import Choose, Drafter, DraftLogits
 from mlxserve.hub.checkpoint.drafters import layers_read
-from mlxserve.models.embeddings import Embeddings
+from mlxserve.models.embeddings import Embeddings, drafted_ids
 
 # The keys by which a config says whether a block's tokens see only those before them.
 _CAUSALITY_KEYS = ("is_causal", "causal", "dflash_query_causal", "sliding_window_non_causal")
@@ -40,7 +40,7 @@ class DFlashProposer(Drafter):
     embedding_scale = logit_scale = 1.0
 
     def __init__(self, module: Any, target: Embeddings, config: dict[str, Any]) -> None:
-        """`config` is the checkpoint's own, since the library's has lost what was left unsaid."""
+        """`config` is the checkpoint's own, since the library's fills in defaults."""
         super().__init__(target.vocabulary)
         self.module, self._target = module, target
         self.hidden_layers = tuple(layers_read(config) or module.config.target_layer_ids)
@@ -62,12 +62,12 @@ class DFlashProposer(Drafter):
 
     def extend(self, batch: Batch, run: Run) -> None:
         assert run.hidden is not None
-        cache, fed = batch.caches[1], run.tokens.shape[1]
+        cache, num_fed = batch.caches[1], run.tokens.shape[1]
         context = self.module.hidden_norm(self.module.fc(run.hidden.astype(self._dtype)))
-        with attention_pass([Feed.rectangle(cache, fed)], mx.array(cache.lengths)):
+        with attention_pass([Feed.rectangle(cache, num_fed)], mx.array(cache.lengths)):
             for layer, layer_cache in zip(self.module.layers, cache.layers, strict=True):
                 layer.self_attn.write(context, layer_cache)
-        cache.advance([count - fed for count in run.counts])
+        cache.advance([count - num_fed for count in run.counts])
 
     def draft(
         self, batch: Batch, tokens: mx.array, hidden: Any, choose: Choose, count: int
@@ -119,6 +119,35 @@ class DFlashProposer(Drafter):
         if cap:
             logits = mx.tanh(logits / cap) * cap
         return logits
+
+
+class DFlash2Proposer(DFlashProposer):
+    """DFlash2 scores a place's likeliest tokens again, by how well each follows the one before."""
+
+    def __init__(self, module: Any, target: Embeddings, config: dict[str, Any]) -> None:
+        super().__init__(module, target, config)
+        self.embedding_scale = module.config.input_embedding_scale
+        self.logit_scale = module.config.output_multiplier
+
+    def logits_after(self, previous: mx.array, place: Place) -> DraftLogits:
+        selector = self.module.candidate_selector
+        ids = mx.argpartition(place.logits, -selector.top_k, axis=1)[:, -selector.top_k :]
+        query = selector.predecessor_codebook(previous) * selector.hidden_projection(place.state)
+        affinities = (selector.successor_codebook(ids) @ query[:, :, None])[:, :, 0]
+        return DraftLogits(mx.take_along_axis(place.logits, ids, axis=1) + affinities, ids)
+
+
+class DSparkProposer(DFlashProposer):
+    """DSpark adds a bias to a place's logits, from a low-rank table of token pairs."""
+
+    def __init__(self, module: Any, target: Embeddings, config: dict[str, Any]) -> None:
+        super().__init__(module, target, config)
+        self.drafts_at_known_token = module.config.sample_from_anchor
+        self._ids = drafted_ids(module.d2t, target.vocabulary)
+
+    def logits_after(self, previous: mx.array, place: Place) -> DraftLogits:
+        logits = self.module.markov_head.apply_step_logits(place.logits, previous)
+        return DraftLogits(logits, self._ids)
 
 
 def _scaled(array: mx.array, scale: float) -> mx.array:

@@ -42,17 +42,17 @@ class DraftModelProposer(Drafter):
         return self._runner.new_caches()
 
     def traits(self, target: Traits) -> Traits:
-        own = self._runner.traits
+        draft = self._runner.traits
         return replace(
             super().traits(target),
-            ungrouped_because=target.ungrouped_because or own.ungrouped_because,
-            unpacked_because=target.unpacked_because or own.ungrouped_because,
-            needs_snapshots=target.needs_snapshots or own.needs_snapshots,
-            snapshots_in_pass=target.snapshots_in_pass and not own.needs_snapshots,
-            recurrent_bytes=target.recurrent_bytes + own.recurrent_bytes,
-            window=max(target.window, own.window),
-            window_token_bytes=target.window_token_bytes + own.window_token_bytes,
-            score_bytes=max(target.score_bytes, own.score_bytes),
+            ungrouped_because=target.ungrouped_because or draft.ungrouped_because,
+            unpacked_because=target.unpacked_because or draft.ungrouped_because,
+            needs_snapshots=target.needs_snapshots or draft.needs_snapshots,
+            snapshots_in_pass=target.snapshots_in_pass and not draft.needs_snapshots,
+            recurrent_bytes=target.recurrent_bytes + draft.recurrent_bytes,
+            window=max(target.window, draft.window),
+            window_token_bytes=target.window_token_bytes + draft.window_token_bytes,
+            score_bytes=max(target.score_bytes, draft.score_bytes),
         )
 
     def extend(self, batch: Batch, run: Run) -> None:

@@ -3,8 +3,8 @@
 Invariants:
 - A drafter's KV cache, if it has one, is the second of each batch. It has a slot for each of the
   target's tokens, so the prefix cache and the disk store both as one.
-- It may lag. It is owed the target's passes and takes many in one, so it costs next to nothing
-  while it is not drafting. It catches up before any row is moved or released.
+- It may lag. The target's passes wait in a backlog, and it takes many in one, so it costs almost
+  nothing while it is not drafting. It catches up before any row is moved or released.
 """
 
 import itertools
@@ -89,11 +89,15 @@ class Drafter(ABC):
     def try_on(self, batch: Batch, output: ModelOutput, target: Traits) -> Traits:
         """Build a draft after one row's pass, which raises if shapes differ. Gives the traits."""
         self.note(batch, output, output.feeds[0])
-        self._backlogs[batch].commit(token := mx.array([0], mx.uint32), None)
-        hidden, greedy = self._take(batch), [Draw(Sampling(temperature=0), 0, 0)]
+        token = mx.array([0], mx.uint32)
+        self._backlogs[batch].commit(token, None)
+        hidden = self._take(batch)
+        greedy = [Draw(Sampling(temperature=0), 0, 0)]
         self.draft(batch, token[None], hidden, lambda logits, _: self._draw(logits, greedy), 2)
         slot = sliced(Batch(batch.groups, batch.caches[1:]).span(0), 0, 1)
-        self.empty_slot = [own if own is None else mx.zeros(own.shape, own.dtype) for own in slot]
+        self.empty_slot = [
+            None if array is None else mx.zeros(array.shape, array.dtype) for array in slot
+        ]
         return self.traits(target)
 
     # Following the target.
@@ -121,22 +125,25 @@ class Drafter(ABC):
             self.extend(batch, self._backlogs.pop(batch).run())
 
     def catch_up(self, batches: Collection[Batch] | None = None) -> None:
-        """Take the passes that it is owed, of these batches or of all."""
+        """Take the backlogs of these batches, or of all."""
         for batch in list(self._backlogs):
             if batches is None or batch in batches:
                 hidden = self._take(batch)
                 mx.async_eval(hidden, [cache.arrays() for cache in batch.caches[1:]])
 
     def keep_only(self, batches: Collection[Batch]) -> None:
-        """Forget what any other batch is owed: its rows have failed."""
-        self._backlogs = {batch: own for batch, own in self._backlogs.items() if batch in batches}
+        """Drop the backlog of any other batch, whose rows have failed."""
+        self._backlogs = {
+            batch: backlog for batch, backlog in self._backlogs.items() if batch in batches
+        }
 
     def _take(self, batch: Batch) -> mx.array | None:
         run = self._backlogs.pop(batch).run()
         self.extend(batch, run)
-        if (hidden := run.last_hidden()) is not None:
+        hidden = run.last_hidden()
+        if hidden is not None:
             self._latest |= {id: (hidden, row) for row, id in enumerate(batch.ids)}
-            self._latest = {id: own for id, own in self._latest.items() if id in self.batches}
+            self._latest = {id: entry for id, entry in self._latest.items() if id in self.batches}
         return hidden
 
     # The `Proposer`.
@@ -146,8 +153,8 @@ class Drafter(ABC):
         tokens, confidences = self._run(rows, max(counts))
         drafts = []
         for row, (sequence, count) in enumerate(zip(rows, counts, strict=True)):
-            own = tokens[row][:count]
-            drafts.append(self._by_confidence.cut(sequence, own, confidences[row][:count]))
+            draft = tokens[row][:count]
+            drafts.append(self._by_confidence.cut(sequence, draft, confidences[row][:count]))
         return drafts
 
     def chances(self, sequence: Sequence) -> Iterable[float]:

@@ -31,8 +31,8 @@ class Eagle3Proposer(AutoregressiveHead):
         first, *others = self.module.layers
         mask, offsets = cache.layers[0].make_mask(tokens.shape[1]), mx.array(cache.lengths)
         state = first(self.module.embed_tokens(tokens), state, mask, cache.layers[0], offsets)
-        for layer, own in zip(others, cache.layers[1:], strict=True):
-            state = layer(state, mask, own, offsets)
+        for layer, layer_cache in zip(others, cache.layers[1:], strict=True):
+            state = layer(state, mask, layer_cache, offsets)
         return cast(mx.array, state)
 
     def logits(self, state: mx.array) -> DraftLogits:

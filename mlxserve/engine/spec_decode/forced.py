@@ -18,9 +18,10 @@ class ForcedProposer:
         self._shares: dict[Sequence, AcceptanceRate] = {}
 
     def chances(self, sequence: Sequence) -> Iterable[float]:
-        # What an unread token will force is not known. A promise makes the scheduler wait for it.
-        if sequence.launched > sequence.generated and (share := self._shares.get(sequence)):
-            return [1.0] if share.value > _COMMON else []
+        if sequence.launched > sequence.generated and sequence in self._shares:
+            # What an unread token will force is not known yet. Offering one certain draft makes
+            # the scheduler wait until that token is read.
+            return [1.0] if self._shares[sequence].value > _COMMON else []
         return itertools.repeat(1.0, len(_forced(sequence)))
 
     def propose(self, rows: list[Sequence], counts: list[int]) -> list[list[int]]:

@@ -54,7 +54,8 @@ class GemmaAssistantProposer(Drafter):
 
     def _logits(self, state: mx.array) -> DraftLogits:
         module, embedding = self.module, self.module.model.embed_tokens
-        if (clusters := module.masked_embedding) is None:
+        clusters = module.masked_embedding
+        if clusters is None:
             head = embedding.as_linear if module.config.tie_word_embeddings else module.lm_head
             return DraftLogits(head(state[:, 0]))
         # The small models score only the tokens of the likeliest clusters.

@@ -7,10 +7,8 @@ from mlx.utils import tree_flatten
 from mlx_vlm.quant_utils import dequantize_model
 from mlx_vlm.utils import load_model
 
-from mlxserve.engine.spec_decode.dflash import DFlashProposer
-from mlxserve.engine.spec_decode.dflash2 import DFlash2Proposer
+from mlxserve.engine.spec_decode.dflash import DFlash2Proposer, DFlashProposer, DSparkProposer
 from mlxserve.engine.spec_decode.drafter import Drafter
-from mlxserve.engine.spec_decode.dspark import DSparkProposer
 from mlxserve.engine.spec_decode.eagle3 import Eagle3Proposer
 from mlxserve.engine.spec_decode.gemma_assistant import GemmaAssistantProposer
 from mlxserve.engine.spec_decode.glm_mtp import GlmMTPProposer
@@ -50,9 +48,11 @@ def load_drafter(
     """
     target = Embeddings(model.language_model, traits.vocabulary)
     config = read_json(files.folder / "config.json")
-    own = config.get(drafters.TRAINED_KEY)
-    if own and own.get("format") != drafters.TRAINED_FORMAT:
-        raise ValueError(f"its format is {own.get('format')}, which needs a newer mlxserve")
+    trained_here = config.get(drafters.TRAINED_KEY)
+    if trained_here and trained_here.get("format") != drafters.TRAINED_FORMAT:
+        raise ValueError(
+            f"its format is {trained_here.get('format')}, which needs a newer mlxserve"
+        )
     module = _build_module(files, config)
     _read_weights(module, _number_type(files, target), float32, bits)
     if files.kind in _BLOCK_PROPOSERS:
@@ -62,8 +62,8 @@ def load_drafter(
             return GemmaAssistantProposer(module, target)
         case drafters.EAGLE3:
             return Eagle3Proposer(module, target, len(model.language_model.layers))
-    if own:
-        return MTPProposer(module, target, own["candidates"], own["window"])
+    if trained_here:
+        return MTPProposer(module, target, trained_here["candidates"], trained_here["window"])
     return _MTP_PROPOSERS[heads.family(config) or heads.QWEN](module, target)
 
 

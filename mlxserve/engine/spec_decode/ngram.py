@@ -3,6 +3,7 @@
 The first is prompt lookup. The second finds what the model has written in other conversations.
 """
 
+import bisect
 from collections.abc import Iterable, Iterator
 
 from mlxserve.engine.sequence import Sequence
@@ -16,7 +17,7 @@ _TRUSTED = 8
 _REACH = 3
 # Matches are rated in buckets of length, which start at these.
 _BUCKETS = (1, 2, 3, 4, 6, 8, 16)
-_BUCKET_OF = [sum(length >= start for start in _BUCKETS) - 1 for length in range(_BUCKETS[-1] + 1)]
+_BUCKET_OF = [bisect.bisect(_BUCKETS, length) - 1 for length in range(_BUCKETS[-1] + 1)]
 
 # A rate for each bucket, by whether the match is in another reply.
 Rates = dict[bool, list[AcceptanceRate]]
@@ -53,7 +54,7 @@ class NgramProposer:
 
     def observe(self, sequence: Sequence, token: int) -> None:
         if sequence not in self._matchers:
-            # A request that keeps out of the caches keeps out of this one too.
+            # A request that bypasses the caches bypasses this one too.
             replies = self._replies if sequence.reads_cache else None
             earlier = sequence.tokens[:-1]
             self._matchers[sequence] = NgramMatcher(earlier, self._rates, replies, sequence.salt)
@@ -111,7 +112,7 @@ class NgramMatcher:
         return (self._rate(self._length + depth).value for depth in range(count))
 
     def propose(self, count: int) -> list[int]:
-        """The tokens after the match. One that runs into the present repeats itself."""
+        """The tokens after the match. If they reach the sequence's end, they are repeated."""
         if not self._length:
             return []
         rest = (self._other or self._text)[self._position : self._position + count]
@@ -123,7 +124,7 @@ class NgramMatcher:
         return self._rates[bool(self._other)][_BUCKET_OF[min(length, _BUCKETS[-1])]]
 
     def _follow(self, token: int) -> None:
-        """Move the match past a new token, or drop it if it foretold another or has run out."""
+        """Move the match past a new token, or drop it if it predicted another or has ended."""
         source = self._other or self._text
         is_right = source[self._position] == chr(token)
         self._rate(self._length).record(is_right, 1)
@@ -143,7 +144,7 @@ class NgramMatcher:
             self._other, self._position, self._length = None, end, length
 
     def _search_replies(self) -> None:
-        """Take a match in another reply, if it is longer. Its own tokens are the better guide."""
+        """Take a match in another reply, if it is longer. In a tie, its own tokens win."""
         found = NO_MATCH
         if self._replies and self._reply:
             found = self._replies.find(self._reply, self._text)

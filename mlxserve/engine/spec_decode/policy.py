@@ -19,12 +19,13 @@ from mlxserve.engine.spec_decode.ngram import NgramProposer
 from mlxserve.engine.spec_decode.proposer import Outcome, Proposer
 from mlxserve.engine.spec_decode.replies import ReplyIndex
 
-# Drafts must promise this much over plain steps, for the estimates are rough.
+# Drafts must promise this speed-up over plain steps, since the estimates are rough.
 _WORTHWHILE = 1.03
 # Each batch size has costs of its own to measure, and a wide step is expensive in a batch. So a
 # batch tries no new size of pass while drafts have lost it this share of its tokens.
 _EXPLORING_LOSS = 0.01
-_HOPELESS = 0.03
+# A draft token with less than this chance of being kept is not considered.
+_MIN_CHANCE = 0.03
 # Costs are kept apart for contexts up to this long, and then for each fourfold of it.
 _SHORT_CONTEXT = 2048
 
@@ -50,7 +51,8 @@ class DraftPlan:
         """The same width for every row that has room for it."""
         drafts = {}
         for sequence in rows:
-            if count := min(width, sequence.max_step_tokens) - 1:
+            count = min(width, sequence.max_step_tokens) - 1
+            if count:
                 drafts[sequence] = RowDraft(proposer, count)
         return cls(drafts, width * len(rows)) if drafts else PLAIN
 
@@ -91,7 +93,7 @@ class _History:
     drafted: int
     accepted: int
     # Its accepted tokens, less what drafted steps have cost it beyond plain ones.
-    lead: float = 0.0
+    net_gain: float = 0.0
 
 
 class Speculator:
@@ -105,8 +107,10 @@ class Speculator:
         pads_rows: bool = False,
     ) -> None:
         """`pads_rows` is for a model whose passes are rectangles, as wide as their widest row."""
-        self._widths, self._pads_rows = widths, pads_rows
-        self.ngram, self.drafter = NgramProposer(replies), drafter
+        self._widths = widths
+        self._pads_rows = pads_rows
+        self.ngram = NgramProposer(replies)
+        self.drafter = drafter
         # The proposers that cost nothing to run, and then the one that does.
         self._tiers: list[list[Proposer]] = [[ForcedProposer(), self.ngram]]
         if drafter:
@@ -134,14 +138,17 @@ class Speculator:
         if seconds is not None:
             cost = self._costs_for(rows).record(self.drafter in plan.proposers, plan.size, seconds)
         for sequence in rows:
-            if history := self._histories.get(sequence):
-                num_verified = sequence.drafted - history.drafted
-                num_accepted = sequence.accepted - history.accepted
-                history.drafted, history.accepted = sequence.drafted, sequence.accepted
-                history.lead += num_accepted - (cost - 1)
-                if draft := plan.rows.get(sequence):
-                    outcome = Outcome(draft.num_tokens, num_verified, num_accepted)
-                    draft.proposer.record(sequence, outcome)
+            history = self._histories.get(sequence)
+            if history is None:
+                continue
+            num_verified = sequence.drafted - history.drafted
+            num_accepted = sequence.accepted - history.accepted
+            history.drafted, history.accepted = sequence.drafted, sequence.accepted
+            history.net_gain += num_accepted - (cost - 1)
+            draft = plan.rows.get(sequence)
+            if draft:
+                outcome = Outcome(draft.num_tokens, num_verified, num_accepted)
+                draft.proposer.record(sequence, outcome)
 
     def forget(self, sequence: Sequence) -> None:
         self._histories.pop(sequence, None)
@@ -166,7 +173,7 @@ class Speculator:
                 for row, sequence in enumerate(rows):
                     gains = _gains(proposer.chances(sequence), sequence.max_step_tokens)
                     offers[row] = _better_offers(offers[row], gains, proposer)
-            if _mean_gain(offers, [len(own) - 1 for own in offers]) < best_speed:
+            if _mean_gain(offers, [len(row_offers) - 1 for row_offers in offers]) < best_speed:
                 continue
             costs = self._costs_for(rows).of(self.drafter in proposers, self._may_explore(rows))
             sizes = [size for size in costs if size <= max_size]
@@ -183,17 +190,17 @@ class Speculator:
         self, offers: list[_Offers], sizes: list[int]
     ) -> Iterator[tuple[int, list[int]]]:
         """Each row's number of drafts in each size of pass, up to the first that holds them all."""
-        most = [len(own) - 1 for own in offers]
+        max_counts = [len(row_offers) - 1 for row_offers in offers]
         counts = [0] * len(offers)
         rows_by_merit = _rows_by_merit(offers)
         for size in sizes:
             if self._pads_rows:
-                counts = [min(size // len(offers) - 1, count) for count in most]
+                counts = [min(size // len(offers) - 1, count) for count in max_counts]
             else:
                 for row in itertools.islice(rows_by_merit, size - len(offers) - sum(counts)):
                     counts[row] += 1
             yield size, counts
-            if counts == most:
+            if counts == max_counts:
                 return
 
     def _costs_for(self, rows: list[Sequence]) -> StepCosts:
@@ -205,7 +212,7 @@ class Speculator:
         return self._costs[key]
 
     def _may_explore(self, rows: list[Sequence]) -> bool:
-        spare = (self._histories[row].lead + _EXPLORING_LOSS * row.generated for row in rows)
+        spare = (self._histories[row].net_gain + _EXPLORING_LOSS * row.generated for row in rows)
         return len(rows) == 1 or sum(spare) >= 0
 
 
@@ -214,7 +221,7 @@ def _gains(chances: Iterable[float], max_width: int) -> list[float]:
     gains, survival = [1.0], 1.0
     for chance in itertools.islice(chances, min(max_width, WIDTHS[-1]) - 1):
         survival *= chance
-        if survival < _HOPELESS:
+        if survival < _MIN_CHANCE:
             break
         gains.append(gains[-1] + survival)
     return gains
@@ -242,13 +249,15 @@ def _rows_by_merit(offers: list[_Offers]) -> Iterator[int]:
 
 
 def _mean_gain(offers: list[_Offers], counts: list[int]) -> float:
-    logs = [math.log(own[count].gain) for own, count in zip(offers, counts, strict=True)]
+    logs = [
+        math.log(row_offers[count].gain) for row_offers, count in zip(offers, counts, strict=True)
+    ]
     return math.exp(sum(logs) / len(logs))
 
 
 def _plan(rows: list[Sequence], offers: list[_Offers], counts: list[int], size: int) -> DraftPlan:
     drafts = {}
-    for sequence, own, count in zip(rows, offers, counts, strict=True):
+    for sequence, row_offers, count in zip(rows, offers, counts, strict=True):
         if count:
-            drafts[sequence] = RowDraft(own[count].proposer, count)
+            drafts[sequence] = RowDraft(row_offers[count].proposer, count)
     return DraftPlan(drafts, size)

@@ -37,7 +37,7 @@ class Reply:
     """One sequence's generated tokens, as the characters of a string."""
 
     number: int
-    # Stands for its salt. Only a reply with the same can draft from it.
+    # Stands for its salt. Only a reply with the same salt can draft from it.
     scope: int
     text: str = ""
 
@@ -94,9 +94,8 @@ def _slot(scope: int, tokens: str) -> int:
 
 def _common_ending(text: str, other: str, end: int) -> int:
     """How many of a text's last tokens the other has before `end`, up to the longest run."""
+    limit = min(len(text), end, _LENGTHS[0])
     length = 0
-    while (
-        length < min(len(text), end, _LENGTHS[0]) and text[-1 - length] == other[end - 1 - length]
-    ):
+    while length < limit and text[-1 - length] == other[end - 1 - length]:
         length += 1
     return length

@@ -51,7 +51,9 @@ def _library_for(config: dict[str, Any]) -> str:
     family = config["model_type"]
     has_tower = config.get("vision_config") or config.get("audio_config")
     wants_vlm = has_tower or not has_model_type("mlx_lm", family)
-    return "mlx_vlm" if wants_vlm and has_model_type("mlx_vlm", family.lower()) else "mlx_lm"
+    if wants_vlm and has_model_type("mlx_vlm", family.lower()):
+        return "mlx_vlm"
+    return "mlx_lm"
 
 
 def _needed_files(source: Path, trusted: bool) -> dict[str, Path]:

@@ -28,7 +28,9 @@ class _ThinkingBudget:
         self._opener = markup.thinking.opener.encode()
         self._closer = markup.thinking.closer.encode()
         ending = markup.thinking.closer + markup.thinking.separator
-        ending += "" if markup.format else markup.thinking.answer
+        if not markup.format:
+            # With no call to choose instead, the answer's header is forced too.
+            ending += markup.thinking.answer
         self._ending = tokenizer.encode_within(ending)
         self._piece = tokenizer.piece
         self._remaining = tokens
@@ -40,15 +42,13 @@ class _ThinkingBudget:
     @property
     def forced_token(self) -> int | None:
         """The token that must come next, if any."""
-        spent = self._thinking and self._remaining <= 0 and not self.finished
-        # A character that has been begun gets up to three more tokens.
-        if (
-            spent
-            and self._remaining > -3
-            and self._recent.decode(errors="replace")[-1:] == "\ufffd"
-        ):
+        if self.finished or not self._thinking or self._remaining > 0:
             return None
-        return self._ending[self._forced] if spent else None
+        # A character that has been begun gets up to three more tokens.
+        is_mid_character = self._recent.decode(errors="replace").endswith("\ufffd")
+        if is_mid_character and self._remaining > -3:
+            return None
+        return self._ending[self._forced]
 
     def accept(self, token: int) -> None:
         if token == self.forced_token:
@@ -97,8 +97,10 @@ class GrammarMatcher:
             self._matcher.consume_token(token)
         if self._budget:
             self._budget.accept(token)
-            self._budget = None if self._budget.finished else self._budget
-        self.mask, self._forced = self._next_mask(), None
+            if self._budget.finished:
+                self._budget = None
+        self.mask = self._next_mask()
+        self._forced = None
 
     def forced_tokens(self) -> list[int]:
         """The next tokens, as far as the grammar leaves no choice."""
@@ -108,11 +110,12 @@ class GrammarMatcher:
 
     def masks_along(self, drafts: list[int]) -> list[bytes | None]:
         """The mask now, and after each draft token up to the first that the grammar forbids."""
-        masks, ahead = [self.mask], self.copy()
+        masks = [self.mask]
+        ahead = self.copy()
         with contextlib.suppress(ServeError):
             for token in drafts:
                 mask = masks[-1]
-                if mask and not int.from_bytes(mask[token // 8 : token // 8 + 1]) >> token % 8 & 1:
+                if mask and not _allows(mask, token):
                     break
                 ahead.accept(token)
                 masks.append(ahead.mask)
@@ -120,17 +123,17 @@ class GrammarMatcher:
 
     def copy(self) -> Self:
         clone = copy.copy(self)
-        clone._matcher = self._matcher and self._matcher.deep_copy()
+        if self._matcher:
+            clone._matcher = self._matcher.deep_copy()
         clone._budget = copy.copy(self._budget)
         return clone
 
     def _next_mask(self) -> bytes | None:
-        matcher, forced_token = self._matcher, self._budget.forced_token if self._budget else None
+        matcher = self._matcher
+        forced = self._budget.forced_token if self._budget else None
         # A grammar first has the model finish a character that it has begun.
-        if forced_token is not None and (
-            matcher is None or matcher.validate_tokens([forced_token])
-        ):
-            return bytes(forced_token // 8) + bytes([1 << forced_token % 8])
+        if forced is not None and (matcher is None or matcher.validate_tokens([forced])):
+            return _mask_of_only(forced)
         if matcher is None:
             return None
         mask = matcher.compute_bitmask()
@@ -138,6 +141,16 @@ class GrammarMatcher:
             cause = f"cannot be enforced: {cause_of(matcher.get_error())}"
             raise field_error(self._where, cause, Fault.UNSUPPORTED)
         return mask
+
+
+def _allows(mask: bytes, token: int) -> bool:
+    index, bit = divmod(token, 8)
+    return index < len(mask) and bool(mask[index] & (1 << bit))
+
+
+def _mask_of_only(token: int) -> bytes:
+    index, bit = divmod(token, 8)
+    return bytes(index) + bytes([1 << bit])
 
 
 class GrammarCompiler:
@@ -170,9 +183,9 @@ class GrammarCompiler:
 
     def _matcher(self, rules: str, end_tokens: frozenset[int]) -> LLMatcher:
         if end_tokens not in self._vocabularies:
-            markers = self._capabilities.format.write([("", {"": ""})]) + repr(
-                self._capabilities.thinking
-            )
+            # A text in which every marker of this model's calls and reasoning occurs.
+            markers = self._capabilities.format.write([("", {"": ""})])
+            markers += repr(self._capabilities.thinking)
             self._vocabularies[end_tokens] = vocabulary(self._tokenizer, end_tokens, markers)
         if (rules, end_tokens) not in self._compiled:
             tokens, limits = self._vocabularies[end_tokens], parser_limits(rules)

@@ -103,7 +103,8 @@ def _answer_or_call_schema(answer: dict[str, Any], tools: Tools) -> dict[str, An
 
     A bare call starts as JSON does, and llguidance can keep both open only within one schema.
     """
-    parts, options = {"answer": schemas.rebase_refs(answer, "answer")}, [{"$ref": "#/$defs/answer"}]
+    parts = {"answer": schemas.rebase_refs(answer, "answer")}
+    options = [{"$ref": "#/$defs/answer"}]
     for number, tool in enumerate(tools.allowed):
         name = f"tool{number}"
         parts[name] = schemas.rebase_refs(tool.parameters, name)
@@ -126,7 +127,8 @@ class _LarkRules:
         A lazy rule ends at its first match, and wins over any that would go on.
         """
         name = f"r{len(self.lines)}"
-        self.lines.append(f"{name}{'[lazy]' * lazy}: {body}")
+        attribute = "[lazy]" if lazy else ""
+        self.lines.append(f"{name}{attribute}: {body}")
         return name
 
     def one_of(self, texts: list[str]) -> str:
@@ -159,54 +161,82 @@ def _reasoning(rules: _LarkRules, markup: Markup) -> str:
 
 
 def _answer_or_calls(rules: _LarkRules, markup: Markup, constraint: Constraint | None) -> str:
+    """The expression for what follows the reasoning. `@answer` is the constraint's grammar."""
     format, tools, thinking = markup.format, markup.tools, markup.thinking
-    header = _literal(thinking.answer) if thinking and not markup.thinking_over else ""
-    answer = f"{header} @answer"
+    header = ""
+    # Set where a reply is a series of messages, in which an answer and a call are one each.
+    next_message = ""
+    if thinking and not markup.thinking_over:
+        header = _literal(thinking.answer)
+        if header and thinking.separator:
+            next_message = thinking.closer + thinking.separator
     if format is None:
-        return answer
-    # In a series of messages, an answer and a call are each one of their own.
-    next_message = thinking.closer + thinking.separator if thinking and thinking.separator else ""
-    in_series = bool(header and next_message)
+        return f"{header} @answer"
+
     rules.lines.append(f"TEXT: {_ANYTHING} & ~({_call_start(format, tools)} {_ANYTHING})")
-    answer = answer if constraint else f"{header * in_series} TEXT?"
+    if constraint:
+        answer = f"{header} @answer"
+    elif next_message:
+        answer = f"{header} TEXT?"
+    else:
+        answer = "TEXT?"
     if not tools.allowed:
         return answer
 
+    allows_text = tools.choice != "required" and not constraint
+    calls = _calls(rules, format, tools, _before_first_call(format, allows_text, next_message))
+    if next_message and allows_text:
+        headers = " | ".join([header, *map(_literal, markup.answer.openers[1:])])
+        text = rules.add(f"TEXT {_literal(next_message)}", lazy=True)
+        calls = f"(({headers}) {text})? {calls}"
+    if tools.choice == "required":
+        return calls
+    return f"{calls} | {answer}"
+
+
+def _before_first_call(format: Format, allows_text: bool, next_message: str) -> str:
+    """The expression for what may come before the first call, in the same message."""
+    if format.marker and next_message:
+        return ""
+    if allows_text and (format.marker or format.opener.startswith("[")):
+        return "TEXT"
+    return _SPACE
+
+
+def _calls(rules: _LarkRules, format: Format, tools: Tools, before: str) -> str:
+    """The expression for `before`, and then one or more calls."""
     bodies = {tool.name: _arguments(rules, format, tool) for tool in tools.allowed}
     call = rules.add(
         " | ".join(f"{_literal(format.name_template, name)} {bodies[name]}" for name in bodies)
     )
     opener = f"({' | '.join(map(_literal, (format.opener, *format.other_openers)))})"
-    separator = _literal(format.separator) or f"{_SPACE} {opener}"
-    more = f"({separator} {call})*" if tools.parallel and not format.single else ""
-    may_speak = tools.choice != "required" and not constraint
     if format.marker:
-        before = "" if in_series else "TEXT" if may_speak else _SPACE
-        first = f"{rules.add(f'{before} {opener}', lazy=True)} {call}"
+        start = rules.add(f"{before} {opener}", lazy=True)
+        first = f"{start} {call}"
     else:
-        speaks = may_speak and format.opener.startswith("[")
-        starts = {
-            name: _unmarked(rules, format, name, "TEXT" if speaks else _SPACE) for name in bodies
-        }
+        starts = {name: _unmarked(rules, format, name, before) for name in bodies}
         first = rules.add(" | ".join(f"{starts[name]} {bodies[name]}" for name in bodies))
-    calls = f"{first} {more} {_literal(format.terminator)}"
-    if in_series and may_speak:
-        headers = " | ".join([header, *map(_literal, markup.answer.openers[1:])])
-        text = rules.add(f"TEXT {_literal(next_message)}", lazy=True)
-        calls = f"(({headers}) {text})? {calls}"
-    return calls if tools.choice == "required" else f"{calls} | {answer}"
+    later = ""
+    if tools.parallel and not format.single:
+        separator = _literal(format.separator) or f"{_SPACE} {opener}"
+        later = f"({separator} {call})*"
+    return f"{first} {later} {_literal(format.terminator)}"
 
 
 def _unmarked(rules: _LarkRules, format: Format, name: str, before: str) -> str:
     """The start of a call that has no marker. Until its name is whole, it may be an answer."""
     start = (format.opener + format.name_template).rstrip(OPTIONAL_NEWLINE)
-    line_break = OPTIONAL_NEWLINE * format.name_template.endswith(OPTIONAL_NEWLINE)
-    return f"{rules.add(f'{before} {_literal(start, name)}', lazy=True)} {_literal(line_break)}"
+    rule = rules.add(f"{before} {_literal(start, name)}", lazy=True)
+    if format.name_template.endswith(OPTIONAL_NEWLINE):
+        return f"{rule} {_literal(OPTIONAL_NEWLINE)}"
+    return rule
 
 
 def _call_start(format: Format, tools: Tools) -> str:
     """What free text must not start with, because the parser would take it for a call."""
-    marks = [*format.reserved, *([format.opener, *format.other_openers] if format.marker else [])]
+    marks = list(format.reserved)
+    if format.marker:
+        marks += [format.opener, *format.other_openers]
     starts = [f"{_ANYTHING} {_literal(mark)}" for mark in marks]
     if _is_bare_json(format):
         names = " | ".join(_literal(f'"{tool.name}"') for tool in tools.offered)
@@ -235,8 +265,10 @@ class _PairRules:
 
     def __init__(self, rules: _LarkRules, format: Format, tool: Tool) -> None:
         assert format.pairs
-        self._rules, self._pairs = rules, format.pairs
-        self._tool, self._root = tool, tool.parameters
+        self._rules = rules
+        self._pairs = format.pairs
+        self._tool = tool
+        self._root = tool.parameters
         # Any number of whole calls that a string quotes, whose markup does not end it.
         self._examples = ""
         if format.example_markup:
@@ -248,7 +280,8 @@ class _PairRules:
     def members(self, schema: dict[str, Any], path: list[str]) -> str:
         """The expression for the pairs of an object."""
         rules, pairs = self._rules, self._pairs
-        required, others = schemas.required(schema), schema.get("additionalProperties", True)
+        required = schemas.required(schema)
+        others = schema.get("additionalProperties", True)
         listed = list((schemas.properties(schema) or dict.fromkeys(required, others)).items())
         if pairs.in_alphabetical_order:
             listed.sort(key=lambda item: item[0].lower())
@@ -259,15 +292,20 @@ class _PairRules:
             value = f"{self._json(others)} {_literal(pairs.after)}"
             pair = rules.add(f"{opening} /[A-Za-z0-9_.-]+/ {closing} {value}")
             return f"({pair} ({separator} {pair})*)?"
-        # From the last key backwards: all that follows when a pair came before, and when none did.
+        # The rules are built from the last key backwards. Each key gets two for the pairs from it
+        # on: `first` for where no pair came before it, and `later` for where one did.
         later = first = '""'
         for key, value_schema in reversed(listed):
             optional = key not in required
             if optional and not self._is_possible(value_schema):
                 continue
             pair = self._pair(key, value_schema, [*path, f"properties/{key}"])
-            first = rules.add(f"{pair} {later}" + f" | {first}" * optional)
-            later = rules.add(f"({separator} {pair}){'?' * optional} {later}")
+            if optional:
+                first = rules.add(f"{pair} {later} | {first}")
+                later = rules.add(f"({separator} {pair})? {later}")
+            else:
+                first = rules.add(f"{pair} {later}")
+                later = rules.add(f"({separator} {pair}) {later}")
         return first
 
     def _pair(self, key: str, schema: Any, path: list[str]) -> str:
@@ -276,32 +314,50 @@ class _PairRules:
 
     def _value(self, schema: Any, closing: str, path: list[str]) -> str:
         """The expression for one value, and `closing` after it."""
-        pairs, after = self._pairs, _literal(closing)
-        if (raw := schemas.raw_text(schema, self._root, self._tool.strict)) is None:
+        after = _literal(closing)
+        raw = schemas.raw_text(schema, self._root, self._tool.strict)
+        if raw is None:
             return f"({self._structured(schema, path)}) {after}"
         cause = "this model writes the string as plain text"
         unchecked = [Unenforced(name, "/".join(["#", *path]), cause) for name in raw.unchecked]
-        self._rules.enforcement.let_go(self._tool.where, self._tool.strict, unchecked)
-        quote = _literal(pairs.quote)
-        null = f' | ("null" | "None") {after}' * (raw.nullable and bool(quote or raw.choices))
+        self._rules.enforcement.record_unenforced(self._tool.where, self._tool.strict, unchecked)
+        value = self._string(raw.choices, closing)
+        # Without quotes or choices, any text is allowed, and so null is already.
+        if raw.nullable and (self._pairs.quote or raw.choices):
+            value += f' | ("null" | "None") {after}'
+        return value
+
+    def _string(self, choices: list[str] | None, closing: str) -> str:
+        """The expression for any string, or one of `choices`, and `closing` after it."""
+        rules, pairs = self._rules, self._pairs
+        quote, after = _literal(pairs.quote), _literal(closing)
         if pairs.escapes:
-            spellings = [self._json({"type": "string"}), _SINGLE_QUOTED]
-            if raw.choices:
-                plain = [choice for choice in raw.choices if repr(choice) == f"'{choice}'"]
-                spellings = [self._json({"enum": raw.choices})]
-                spellings += [self._rules.one_of(list(map(repr, plain)))] if plain else []
-            return f"({' | '.join(spellings)}) {after}{null}"
-        if raw.choices:
-            return f"{quote} {self._rules.one_of(raw.choices)} {quote} {after}{null}"
-        end = pairs.quote or closing.strip("\n" + OPTIONAL_NEWLINE) or closing
-        rest = closing if pairs.quote else closing.partition(end)[2]
-        return f"{quote} {self._examples} {self._rules.through(end)} {_literal(rest)}{null}"
+            return f"({' | '.join(self._escaped_spellings(choices))}) {after}"
+        if choices:
+            return f"{quote} {rules.one_of(choices)} {quote} {after}"
+        if pairs.quote:
+            return f"{quote} {self._examples} {rules.through(pairs.quote)} {after}"
+        end = closing.strip("\n" + OPTIONAL_NEWLINE) or closing
+        rest = closing.partition(end)[2]
+        return f"{self._examples} {rules.through(end)} {_literal(rest)}"
+
+    def _escaped_spellings(self, choices: list[str] | None) -> list[str]:
+        """The expressions for a Python string: in double quotes, and in single quotes."""
+        if not choices:
+            return [self._json({"type": "string"}), _SINGLE_QUOTED]
+        spellings = [self._json({"enum": choices})]
+        unescaped = [repr(choice) for choice in choices if repr(choice) == f"'{choice}'"]
+        if unescaped:
+            spellings.append(self._rules.one_of(unescaped))
+        return spellings
 
     def _structured(self, schema: Any, path: list[str]) -> str:
         """A value that is no plain string: in the family's spelling if that is exact, or JSON."""
         pairs, target = self._pairs, schemas.resolved(schema, self._root)
         keywords = schemas.constraints(target)
-        kind = target.get("type") if keywords and len(path) <= _MAX_NESTING else None
+        if not keywords or len(path) > _MAX_NESTING:
+            return self._json(schema)
+        kind = target.get("type")
         if kind == "boolean" and keywords == {"type"}:
             # Some templates print them as Python does.
             return '"true" | "false" | "True" | "False"'
@@ -353,7 +409,8 @@ def _constraint_grammar(constraint: Constraint) -> dict[str, Any]:
             (part,) = json.loads(_as_grammar_list(grammar_from(kind, value)))["grammars"]
     except ValueError as error:
         raise unenforceable(constraint.where, str(error)) from None
-    if problem := validation_error(part):
+    problem = validation_error(part)
+    if problem:
         raise unenforceable(constraint.where, problem)
     return part
 
@@ -368,7 +425,9 @@ def _regex_grammar(pattern: str) -> dict[str, Any]:
 
 
 def _as_grammar_list(text: str) -> str:
-    return text if text.startswith("{") else json.dumps({"grammars": [{"lark_grammar": text}]})
+    if text.startswith("{"):
+        return text
+    return json.dumps({"grammars": [{"lark_grammar": text}]})
 
 
 def _literal(text: str, name: str = "") -> str:

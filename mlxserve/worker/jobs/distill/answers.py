@@ -11,7 +11,7 @@ from mlxserve.engine.engine import Engine
 from mlxserve.engine.kv_cache.cache import KVCache
 from mlxserve.engine.kv_cache.manager import Batch
 from mlxserve.engine.sampling.step import Sampled
-from mlxserve.engine.sequence import Sequence
+from mlxserve.engine.sequence import Sequence, shared_length
 from mlxserve.engine.spec_decode.backlog import Run
 from mlxserve.engine.spec_decode.drafter import Choose, Drafter
 from mlxserve.protocol import wire
@@ -78,8 +78,9 @@ class PromptWriter:
         self._decode = task.inputs.tokenizer.decode
         # Two prompts of one token each show what the chat template puts before and after it.
         one, other = (prepare(task, TrainingPrompt(text, {}), 1) for text in "AB")
-        pairs = enumerate(zip(one.tokens, other.tokens, strict=False))
-        at = next((index for index, (first, second) in pairs if first != second), 0)
+        at = shared_length(one.tokens, other.tokens)
+        if at == min(len(one.tokens), len(other.tokens)):
+            at = 0
         # With no template there may be nothing before it, and a sequence needs a token to start.
         self._opening = one.tokens[: max(at, 1)]
         self._end_tokens = one.end_tokens | set(one.tokens[at + 1 : at + 2])
@@ -103,7 +104,8 @@ class PromptWriter:
         if sequence in self._writing:
             self._writing.remove(sequence)
             generated = sequence.tokens[sequence.prompt_length :]
-            if tokens := [token for token in generated if token not in self._end_tokens]:
+            tokens = [token for token in generated if token not in self._end_tokens]
+            if tokens:
                 self.written.append(TrainingPrompt(self._decode(tokens), {}))
 
 
@@ -111,7 +113,9 @@ class Answers:
     """Runs numbered prompts, from `first` on, with the batch kept full."""
 
     def __init__(self, task: GenerateTask, prompts: PromptMaker, first: int) -> None:
-        self._task, self._prompts, self._numbers = task, prompts, itertools.count(first)
+        self._task = task
+        self._prompts = prompts
+        self._numbers = itertools.count(first)
         self._recorder = _Recorder(task.engine.runner.traits.vocabulary)
         task.engine.runner.attach(self._recorder)
         task.start_engine(speculation=False)
@@ -170,10 +174,10 @@ def prepare(task: GenerateTask, prompt: TrainingPrompt, max_tokens: int, **more:
         Tool("tools", name, name.replace("_", " ").capitalize(), _one_string(argument))
         for name, argument in prompt.tools.items()
     ]
-    own: Prompt = TextPrompt(prompt.text)
+    request_prompt: Prompt = TextPrompt(prompt.text)
     if task.describe().chat_template:
-        own = ChatPrompt([Message("user", [prompt.text])], tools=Tools(tools))
-    request = Request(prompts=[own], max_tokens=max_tokens, **more)
+        request_prompt = ChatPrompt([Message("user", [prompt.text])], tools=Tools(tools))
+    request = Request(prompts=[request_prompt], max_tokens=max_tokens, **more)
     return task.prepare(wire.Prepare(request), {})[0].sequences[0]
 
 
@@ -182,12 +186,13 @@ def step(engine: Engine) -> list[Sampled]:
     output, scheduler = engine.step(), engine.scheduler
     for _, error in output.failed:
         raise error
-    if not scheduler.running and scheduler.need()[0] > scheduler.cache_budget:
+    if not scheduler.running and scheduler.need().min_bytes > scheduler.cache_budget:
         raise ServeError("a prompt does not fit in memory: raise --memory-limit")
     for sampled in output.sampled:
         sequence = sampled.sequence
         ended = sampled.token in sequence.end_tokens or sequence.generated >= sequence.max_tokens
-        sequence.finished |= ended
+        if ended:
+            sequence.finished = True
     return output.sampled
 
 

@@ -52,16 +52,16 @@ class Corpus:
 
     def batches(self, rows: int, length: int, seed: int) -> Iterator[Tokens]:
         """Batches of [rows, length] tokens, without end. Only one shard is in memory."""
-        choose = random.Random(seed)
+        rng = random.Random(seed)
         while True:
-            for shard in map(_read, choose.sample(self.shards, len(self.shards))):
+            for shard in map(_read, rng.sample(self.shards, len(self.shards))):
                 size = len(shard.answer)
                 # Rows start somewhere else in each epoch, and the last wraps round.
-                starts = list(range(choose.randrange(min(length, size)), size, length))
-                choose.shuffle(starts)
+                starts = list(range(rng.randrange(min(length, size)), size, length))
+                rng.shuffle(starts)
                 for first in range(0, len(starts), rows):
-                    own = [starts[(first + row) % len(starts)] for row in range(rows)]
-                    places = (mx.array(own)[:, None] + mx.arange(length)) % size
+                    row_starts = [starts[(first + row) % len(starts)] for row in range(rows)]
+                    places = (mx.array(row_starts)[:, None] + mx.arange(length)) % size
                     yield Tokens(*(column[places] for column in shard))
 
     def _count(self, shard: Tokens) -> None:

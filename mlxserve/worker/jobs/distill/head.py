@@ -22,14 +22,14 @@ from mlxserve.models.embeddings import Embeddings
 from mlxserve.worker.jobs.distill.corpus import Tokens
 from mlxserve.worker.jobs.distill.whitening import WhitenedLinear, measure_whitening
 
-# It attends to this many tokens, so a context far longer than its training's is no stranger to it.
+# It attends to this many tokens, so it works in a context far longer than its training's.
 WINDOW = 64
 ROWS, LENGTH = 4, 128
 _HEAD_WIDTH = 64
 _MIN_CANDIDATES = 2048
-# The distribution is taught over the commonest part in this many of the candidates. That shortens a
-# step, and the state's own loss teaches the rest.
-_TAUGHT_PART = 2
+# The distribution is taught over the more frequent half of the candidates. That shortens a step,
+# and the loss on the state teaches the rest.
+_TAUGHT_DIVISOR = 2
 _WHITENING_BATCHES = 32
 _QUANTIZATION: dict[str, Any] = {"bits": 8, "group_size": 64}
 # The learning rate at a hidden size of 1. It falls with the root of the size.
@@ -71,7 +71,7 @@ def candidate_count(target: Embeddings) -> int:
 
 def training_bytes(target: Embeddings, mlp_width: int) -> int:
     """About the memory that training takes, beside the target's weights."""
-    width, taught = target.width, candidate_count(target) // _TAUGHT_PART
+    width, taught = target.width, candidate_count(target) // _TAUGHT_DIVISOR
     parameters = width * (2 * width + 3 * mlp_width + 16 * _HEAD_WIDTH)
     # Each has a gradient and two moments, and an update holds the old beside the new.
     activations = ROWS * LENGTH * (8 * taught + 8 * mlp_width + 32 * width)
@@ -89,13 +89,13 @@ class HeadTrainer:
         batches: Iterator[Tokens],
         checkpoint: dict[str, mx.array] | None = None,
     ) -> None:
-        """The commonest `candidates` come first. Some `batches` are read to size up the inputs.
+        """The most frequent `candidates` come first. Some `batches` are read to scale the inputs.
 
         With a `checkpoint`, which `state` gave, it goes on from there.
         """
         self.module: Any = Model(ModelConfig.from_dict(config))
         self._target = target
-        taught = candidates[: len(candidates) // _TAUGHT_PART]
+        taught = candidates[: len(candidates) // _TAUGHT_DIVISOR]
         self._output_head = target.output_head(mx.array(taught))
         # Metal's fused rotary kernel has no gradient.
         self.module.layers[0].self_attn.rotary_emb.fused_apply = False
@@ -107,9 +107,13 @@ class HeadTrainer:
         # The whitening is measured behind these two, so they must stay as they are.
         self.module.pre_fc_norm_hidden.freeze()
         self.module.pre_fc_norm_embedding.freeze()
-        saved: Any = checkpoint and tree_unflatten(list(checkpoint.items()))
-        samples = map(self._normed_inputs, islice(batches, _WHITENING_BATCHES))
-        whitening = saved["head"]["fc"]["whitening"] if saved else measure_whitening(samples)
+        saved: Any = None
+        if checkpoint:
+            saved = tree_unflatten(list(checkpoint.items()))
+            whitening = saved["head"]["fc"]["whitening"]
+        else:
+            samples = map(self._normed_inputs, islice(batches, _WHITENING_BATCHES))
+            whitening = measure_whitening(samples)
         self.module.fc = WhitenedLinear(self.module.fc, whitening)
         self._optimizer = optim.AdamW(_RATE, [0.9, 0.95], weight_decay=_WEIGHT_DECAY)
         self._optimizer.init(self.module.trainable_parameters())
@@ -143,7 +147,7 @@ class HeadTrainer:
 
     @property
     def parameter_count(self) -> int:
-        """Of those that it trains."""
+        """The number of parameters that it trains."""
         trained: dict[str, mx.array] = dict(tree_flatten(self.module.trainable_parameters()))
         return sum(array.size for array in trained.values())
 
@@ -151,7 +155,7 @@ class HeadTrainer:
         return dict(tree_flatten(self.module.parameters()))
 
     def state(self) -> dict[str, mx.array]:
-        """A checkpoint: all that it takes to go on."""
+        """A checkpoint, from which training can resume."""
         both = {"head": self.module.parameters(), "optimizer": self._optimizer.state}
         return dict(tree_flatten(both))
 
@@ -173,12 +177,16 @@ class HeadTrainer:
 
         inputs += mx.random.uniform(-_NOISE, _NOISE, inputs.shape) * self._scale
         predicted = run_head(self.module, embedded, inputs, positions[None], mask, [None])
-        ours = self._logits(predicted)
-        theirs = mx.stop_gradient(mx.softmax(self._logits(expected), axis=-1))
-        entropy = mx.logsumexp(ours, axis=-1) - (ours * theirs).sum(axis=-1)
+        head_logits = self._logits(predicted)
+        target_probabilities = mx.stop_gradient(mx.softmax(self._logits(expected), axis=-1))
+        cross_entropy = mx.logsumexp(head_logits, axis=-1) - (
+            head_logits * target_probabilities
+        ).sum(axis=-1)
         distance = mx.square((predicted - expected) / self._scale).mean(axis=-1)
-        agrees = ours.argmax(axis=-1) == theirs.argmax(axis=-1)
-        return ((entropy + _STATE_WEIGHT * distance) * weights).sum(), (agrees * weights).sum()
+        agrees = head_logits.argmax(axis=-1) == target_probabilities.argmax(axis=-1)
+        return ((cross_entropy + _STATE_WEIGHT * distance) * weights).sum(), (
+            agrees * weights
+        ).sum()
 
     def _logits(self, states: mx.array) -> mx.array:
         return self._output_head(states.astype(self._target.dtype)).astype(mx.float32)

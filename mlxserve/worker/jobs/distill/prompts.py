@@ -87,29 +87,31 @@ class TrainingPrompt(NamedTuple):
 class PromptMaker:
     """Makes the prompt of any number. The user's own, if there are any, are every other one."""
 
-    def __init__(self, piece: Callable[[int], bytes], vocabulary: int, own: list[str]) -> None:
-        # Tokenizers number their commoner words first.
+    def __init__(
+        self, piece: Callable[[int], bytes], vocabulary: int, user_prompts: list[str]
+    ) -> None:
+        # Tokenizers number their more frequent words first.
         pieces = map(piece, range(min(vocabulary, 30_000)))
         words = [text[1:].decode() for text in pieces if re.fullmatch(rb" [A-Za-z]{5,}", text)]
         self._subjects = _items(_SUBJECTS, ",")
-        self._words, self._own = words or self._subjects, own
+        self._words, self._user_prompts = words or self._subjects, user_prompts
 
     def make(self, number: int) -> TrainingPrompt | None:
         """The prompt of this number, or None if it is the model's to write."""
-        if self._own and number % 2 == 0:
-            return TrainingPrompt(self._own[number // 2 % len(self._own)], {})
-        choose = random.Random(number)
-        a, b = (choose.choice(choose.choice([self._subjects, self._words])) for _ in range(2))
-        (kind,) = choose.choices(list(_SHARES), list(_SHARES.values()))
+        if self._user_prompts and number % 2 == 0:
+            return TrainingPrompt(self._user_prompts[number // 2 % len(self._user_prompts)], {})
+        rng = random.Random(number)
+        a, b = (rng.choice(rng.choice([self._subjects, self._words])) for _ in range(2))
+        (kind,) = rng.choices(list(_SHARES), list(_SHARES.values()))
         if kind == "model":
             return None
         if kind == "tool":
-            names = choose.sample(list(_TOOLS), 2)
+            names = rng.sample(list(_TOOLS), 2)
             tools = {name: _TOOLS[name][0] for name in sorted(names)}
             return TrainingPrompt(_TOOLS[names[0]][1].format(a=a), tools)
         templates = _items({"prose": _PROSE, "code": _CODE, "foreign": _FOREIGN}[kind], "|")
-        language, task = (choose.choice(_items(text, ",")) for text in (_LANGUAGES, _TASKS))
-        text = choose.choice(templates).format(a=a, b=b, language=language, task=task)
+        language, task = (rng.choice(_items(text, ",")) for text in (_LANGUAGES, _TASKS))
+        text = rng.choice(templates).format(a=a, b=b, language=language, task=task)
         return TrainingPrompt(text, {})
 
 

@@ -41,14 +41,18 @@ _SHARD_BYTES = 2**26
 _REPORT_SECONDS = 0.5
 
 
-JOB = Job(Train, lambda command, device, report: _Training(command, device, report).run())
+JOB: Job[Train] = Job(
+    Train, lambda command, device, report: _Training(command, device, report).run()
+)
 
 
 class _Training:
     """Trains a head, or goes on with one, and writes it to the command's output folder."""
 
     def __init__(self, command: Train, device: Device, report: Callable[[Progress], None]) -> None:
-        self._command, self._send, self._reported = command, report, 0.0
+        self._command = command
+        self._send = report
+        self._reported = 0.0
         self._save_seconds = min(_SAVE_SECONDS, command.seconds * _SAVE_SHARE)
         limit = command.settings.memory_for(device.working_set)
         settings = dataclasses.replace(
@@ -69,7 +73,8 @@ class _Training:
         task.load()
         device.settle(limit, settings.wired_limit)
         self._runner = runner = task.engine.runner
-        if reason := runner.traits.fast_paths(None)["speculative_decoding"]:
+        reason = runner.traits.fast_paths(None)["speculative_decoding"]
+        if reason:
             raise ServeError(f"this model cannot use a drafter: {reason}", Fault.UNSUPPORTED)
         self._target = Embeddings(runner.model.language_model, runner.traits.vocabulary)
         self._mlp_width = self._fitting_mlp_width(limit)
@@ -86,7 +91,8 @@ class _Training:
         files = drafters.DrafterFiles(drafters.TRAINED, Path(self._command.output))
         plain, inputs = self._runner, self._task.inputs
         drafting = ModelRunner(plain.model, inputs.settings.kv_bits)
-        drafting.attach(drafter := load_drafter(files, plain.model, plain.traits, inputs.float32))
+        drafter = load_drafter(files, plain.model, plain.traits, inputs.float32)
+        drafting.attach(drafter)
         with_head, without = measure(self._task, [drafting, plain])
         tokens = self._work.corpus.tokens
         self._work.remove()
@@ -124,15 +130,16 @@ class _Training:
         while True:
             unsaved += answers.step()
             self._state.answering_seconds = spent = time.monotonic() - began
-            if over := spent >= self._command.seconds * _ANSWERING_SHARE or not work.has_room:
+            is_over = spent >= self._command.seconds * _ANSWERING_SHARE or not work.has_room
+            if is_over:
                 unsaved += answers.close()
             is_full = sum(answer.hidden.nbytes for answer in unsaved) >= _SHARD_BYTES
-            if unsaved and (over or is_full or spent - saved_at >= self._save_seconds):
+            if unsaved and (is_over or is_full or spent - saved_at >= self._save_seconds):
                 work.corpus.add(unsaved)
                 work.save()
                 unsaved, saved_at = [], spent
             self._report(self._progress("answering"))
-            if over:
+            if is_over:
                 return
 
     def _config(self) -> dict[str, Any]:
@@ -140,16 +147,16 @@ class _Training:
             cause = "give it more --time" if self._work.has_room else "the disk is nearly full"
             raise ServeError(f"the model has answered too little to train on: {cause}")
         counts = self._work.corpus.token_counts(self._target.vocabulary)
-        # Among tokens as common as each other the lower ids win, which tokenizers give to commoner.
-        commonest = np.argsort(-counts, kind="stable")[: head.candidate_count(self._target)]
-        own = {
+        # In a tie the lower id wins, since tokenizers number their more frequent tokens first.
+        most_frequent = np.argsort(-counts, kind="stable")[: head.candidate_count(self._target)]
+        description = {
             "format": drafters.TRAINED_FORMAT,
             "target": self._command.name,
             "target_fingerprint": self._state.target,
             "window": head.WINDOW,
-            "candidates": commonest.tolist(),
+            "candidates": most_frequent.tolist(),
         }
-        return head.head_config(self._target, self._mlp_width) | {drafters.TRAINED_KEY: own}
+        return head.head_config(self._target, self._mlp_width) | {drafters.TRAINED_KEY: description}
 
     def _learn(self, config: dict[str, Any]) -> int:
         """Train for the rest of the time, and write the head. Returns its parameters' count."""
@@ -167,7 +174,8 @@ class _Training:
                 break
             latest = trainer.step(batch, state.training_seconds / seconds)
             agreement = latest if agreement is None else 0.9 * agreement + 0.1 * latest
-            state.steps, state.training_seconds = state.steps + 1, time.monotonic() - began
+            state.steps += 1
+            state.training_seconds = time.monotonic() - began
             if state.training_seconds - saved_at >= self._save_seconds:
                 work.save(trainer.state())
                 saved_at = state.training_seconds

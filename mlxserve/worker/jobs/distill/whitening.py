@@ -48,7 +48,7 @@ def measure_whitening(samples: Iterable[list[mx.array]]) -> list[mx.array]:
         moments += mx.stack([part.T @ part for part in parts])
         count += len(parts[0])
         mx.eval(moments)
-    return [_whitening(own / count) for own in moments]
+    return [_whitening(part_moments / count) for part_moments in moments]
 
 
 def _whitening(moments: mx.array) -> mx.array:

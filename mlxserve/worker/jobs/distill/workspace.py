@@ -59,8 +59,10 @@ class Workspace:
         return shutil.disk_usage(self._folder).free > _SPARE_DISK_BYTES
 
     def checkpoint(self) -> dict[str, mx.array] | None:
-        tensors: Any = mx.load(str(self._checkpoint)) if self._checkpoint.exists() else None
-        return tensors and dict(tensors)
+        if not self._checkpoint.exists():
+            return None
+        tensors: Any = mx.load(str(self._checkpoint))
+        return dict(tensors)
 
     def save(self, checkpoint: dict[str, mx.array] | None = None) -> None:
         if checkpoint:

@@ -35,9 +35,12 @@ class Checks:
     def __init__(
         self, task: GenerateTask, harness: Harness, reference: Reference, prompts: Prompts
     ) -> None:
-        self._task, self._harness = task, harness
-        self._reference, self._prompts = reference, prompts
-        self._settings, self._traits = task.inputs.settings, task.engine.runner.traits
+        self._task = task
+        self._harness = harness
+        self._reference = reference
+        self._prompts = prompts
+        self._settings = task.inputs.settings
+        self._traits = task.engine.runner.traits
         self._alone: dict[tuple[int, ...], Completion] = {}
 
     def in_order(self) -> dict[str, Callable[[], Trial]]:
@@ -71,8 +74,9 @@ class Checks:
         turn = harness.add(prompt, reads_cache=True)
         harness.run(until=lambda: turn.reply)
         # The prefix cache stops counting buffers that a running sequence has taken over.
-        given, cached = before - harness.engine.prefixes.bytes, turn.sequence.cached
-        moved = cached >= LONG_TOKENS and given >= cached * self._traits.token_bytes > 0
+        given_bytes = before - harness.engine.prefixes.bytes
+        cached = turn.sequence.cached
+        moved = cached >= LONG_TOKENS and given_bytes >= cached * self._traits.token_bytes > 0
         harness.run()
         edited = medium[:-TURN_TOKENS] + self._prompts.turn
         others = [harness.complete(prompt, reads_cache=True) for prompt in (medium, edited)]
@@ -95,7 +99,8 @@ class Checks:
 
     def batch(self) -> Trial:
         """Short prompts that join a long one's stream, and leave at different steps."""
-        if reason := self._traits.unbatched_because:
+        reason = self._traits.unbatched_because
+        if reason:
             return Trial(f"it runs one sequence at a time: {reason}")
         if self._settings.max_batch == 1:
             return Trial("--max-batch is 1")
@@ -117,7 +122,8 @@ class Checks:
         """The same batch, with drafts of which each row accepts a different number."""
         if not self._settings.speculation:
             return Trial("--no-speculation is set")
-        if not (widths := self._traits.draft_widths):
+        widths = self._traits.draft_widths
+        if not widths:
             return Trial(self._traits.fast_paths(None)["speculative_decoding"] or "")
         harness, prompts = self._harness, [self._prompts.long, *self._prompts.short]
         known = [self.by_itself(prompt).reply for prompt in prompts]
@@ -134,18 +140,21 @@ class Checks:
         accepted = sum(sequence.accepted for sequence in sequences)
         rejected = sum(sequence.drafted for sequence in sequences) - accepted
         detail = f"{accepted} accepted and {rejected} rejected"
-        if steps := speculator.steps:
+        steps = speculator.steps
+        if steps:
             used = {max(map(step.width_of, sequences)) for step in steps}
-            uneven = sum(len(set(gains)) > 1 for gains in harness.gains)
+            uneven = sum(1 for gains in harness.gains if len(set(gains)) > 1)
             detail += f" at {len(used)} widths up to {max(used)}"
             detail += f"; rows rolled back unequally in {uneven} of {len(steps)} steps"
-        if by_drafter := sum(speculator.drafter in step.proposers for step in steps):
+        by_drafter = sum(1 for step in steps if speculator.drafter in step.proposers)
+        if by_drafter:
             detail += f"; the drafter drafted {by_drafter}"
         return self._trial(detail, completions, took_path=bool(accepted and rejected))
 
     def picture(self) -> Trial:
         """A question about a picture, which joins a text prompt's stream."""
-        if reason := self._task.describe().unsupported_inputs.get("image"):
+        reason = self._task.describe().unsupported_inputs.get("image")
+        if reason:
             return Trial(reason)
         image, harness = picture(), self._harness
         digest = hashlib.sha256(image.tobytes()).digest()
@@ -187,7 +196,8 @@ class Checks:
         """Start the long prompt, and queue the short ones once it is decoding."""
         long = self._harness.add(self._prompts.long, spare_tokens=spare_tokens)
         self._harness.run(until=lambda: long.reply)
-        return [long, *(self._harness.add(own, False, spare_tokens) for own in self._prompts.short)]
+        short = [self._harness.add(prompt, False, spare_tokens) for prompt in self._prompts.short]
+        return [long, *short]
 
     def _next_turn(self) -> list[int]:
         long = self._prompts.long
@@ -195,7 +205,8 @@ class Checks:
 
     def _hits(self, completions: list[Completion], remark: str = "") -> Trial:
         """A trial that took its path if most of some prompt was cached."""
-        counts = [(own.sequence.cached, own.sequence.prompt_length) for own in completions]
+        sequences = [completion.sequence for completion in completions]
+        counts = [(sequence.cached, sequence.prompt_length) for sequence in sequences]
         listed = ", ".join(f"{cached} of {length}" for cached, length in counts)
         # A start token, or a first word, is shared with any prompt.
         took_path = any(2 * cached > length for cached, length in counts)

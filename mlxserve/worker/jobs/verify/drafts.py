@@ -43,8 +43,8 @@ class ScriptedSpeculator(Speculator):
         # Widest and narrowest in turn, so that even a few steps span them.
         pairs = zip(reversed(widths), widths, strict=True)
         self._order = list(dict.fromkeys(width for pair in pairs for width in pair))
-        # Each drafted step's plan, by the draft tokens that were verified before it. A plan that
-        # was put off is so replaced by the next.
+        # Each drafted step's plan, by the draft tokens that were verified before it. So a plan
+        # that was postponed is replaced by the next.
         self._plans: dict[int, DraftPlan] = {}
 
     @property
@@ -58,7 +58,7 @@ class ScriptedSpeculator(Speculator):
         return sum(sequence.drafted for sequence in self._replies)
 
     def plan(self, rows: list[Sequence], max_size: float = math.inf) -> DraftPlan:
-        """Drafts begin once no row is in prefill, lest the first end before the last has joined."""
+        """Drafts wait until no row is in prefill, or the first might end before the last joins."""
         waiting = (row for row in self._replies if row.admitted_at and not row.generated)
         if not rows or any(waiting) or not all(row.generated for row in rows):
             return PLAIN

@@ -102,7 +102,7 @@ class Harness:
         for _, error in output.failed:
             raise error
         scheduler = engine.scheduler
-        if not scheduler.running and scheduler.need()[0] > scheduler.cache_budget:
+        if not scheduler.running and scheduler.need().min_bytes > scheduler.cache_budget:
             raise ServeError("its prompt does not fit in memory: raise --memory-limit")
         self.passes += [
             list(map(len, batch.groups)) for batch in set(engine.runner.caches.batches.values())
@@ -110,10 +110,13 @@ class Harness:
         rows = [sampled.sequence for sampled in output.sampled]
         self.gains.append([rows.count(sequence) for sequence in set(rows)])
         for sampled in output.sampled:
-            if completion := self._running.get(sampled.sequence):
-                assert sampled.score
-                completion.reply.append(sampled.token)
-                completion.scores.append(sampled.score)
-                completion.times.append(now)
-                if len(completion.reply) == self._reply_tokens:
-                    self._running.pop(sampled.sequence).sequence.finished = True
+            completion = self._running.get(sampled.sequence)
+            if completion is None:
+                continue
+            assert sampled.score
+            completion.reply.append(sampled.token)
+            completion.scores.append(sampled.score)
+            completion.times.append(now)
+            if len(completion.reply) == self._reply_tokens:
+                sampled.sequence.finished = True
+                del self._running[sampled.sequence]

@@ -31,6 +31,9 @@ def batch_speeds(harness: Harness, prompts: Prompts) -> list[Speed]:
         return []
     streams = [harness.add(prompts.new(len(prompts.short[0]))) for _ in range(count)]
     harness.run()
-    start, end = max(own.times[0] for own in streams), min(own.times[-1] for own in streams)
-    tokens = sum(start < moment <= end for own in streams for moment in own.times)
-    return [Speed(f"decode of {count} streams", tokens / (end - start))] if tokens else []
+    start = max(stream.times[0] for stream in streams)
+    end = min(stream.times[-1] for stream in streams)
+    tokens = sum(1 for stream in streams for moment in stream.times if start < moment <= end)
+    if not tokens:
+        return []
+    return [Speed(f"decode of {count} streams", tokens / (end - start))]

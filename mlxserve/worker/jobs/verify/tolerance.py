@@ -12,7 +12,7 @@ from mlxserve.worker.jobs.verify.reference import Reference
 
 # In nats, coarsest first. TF32 multiplies with as many bits as float16 has.
 _BY_TYPE = {"bfloat16": 0.15, "float16": 0.03, "tf32": 0.03, "float32": 0.001}
-# A last bit's difference can round a key to its next level, whatever the type.
+# Rounding can change a quantized key, whatever the type.
 _BY_KV_BITS = {8: 0.03, 4: 0.35}
 # Some models amplify rounding, as when it changes the choice of experts. They may be this many
 # times as far from the library as it is from itself, up to a multiple of their type's tolerance.
@@ -43,5 +43,7 @@ def measure_noise(reference: Reference, prompts: Prompts, reply_tokens: int) -> 
 
 def tolerance_for(number_type: str, kv_bits: int | None, noise: float) -> float:
     """The most that a reply's mean difference in log-probability may be."""
-    base = _BY_TYPE[number_type] + (_BY_KV_BITS[kv_bits] if kv_bits else 0)
+    base = _BY_TYPE[number_type]
+    if kv_bits:
+        base += _BY_KV_BITS[kv_bits]
     return min(max(base, _NOISE_FACTOR * noise), _MAX_WIDENING * base)

@@ -47,7 +47,8 @@ def verify(
         settings = dataclasses.replace(settings, memory_limit=memory_limit, cache_dir=scratch)
         task = GenerateTask(wire.Open(path, settings), device)
         opened = task.describe()
-        if (needed := footprint(opened.weight_bytes)) > memory_limit:
+        needed = footprint(opened.weight_bytes)
+        if needed > memory_limit:
             sizes = f"{format_size(needed)}, and --memory-limit is {format_size(memory_limit)}"
             raise ServeError(f"this model needs {sizes}", Fault.TOO_LARGE)
         prompts = Prompts(lambda text: _tokenize(task, text), opened.context_length or 0)
@@ -115,8 +116,8 @@ def _judge(name: str, trial: Trial, tolerance: float) -> CheckResult:
     if not trial.compared:
         return CheckResult(name, "skipped", trial.detail)
     differences = [_differences(*pair) for pair in trial.compared]
-    error = max(float(own.mean()) for own in differences)
-    largest = max(float(own.max()) for own in differences)
+    error = max(float(reply.mean()) for reply in differences)
+    largest = max(float(reply.max()) for reply in differences)
     if error > tolerance:
         return CheckResult(name, "failed", trial.detail, error, largest)
     if not trial.took_path:
@@ -127,12 +128,12 @@ def _judge(name: str, trial: Trial, tolerance: float) -> CheckResult:
 def _differences(completion: Completion, expected: Expected) -> NDArray[np.float64]:
     """[reply token, candidate]: for the engine's likeliest tokens, and then for its choice."""
     rows = []
-    for token, score, own in zip(
+    for token, score, logprobs in zip(
         completion.reply, completion.scores, expected.logprobs, strict=True
     ):
         # A greedy choice must be the library's best too, but for a near-tie.
-        pairs = [(value, own[other]) for other, value in score.alternatives]
-        rows.append([*pairs, (own[token], own.max())])
+        pairs = [(value, logprobs[other]) for other, value in score.alternatives]
+        rows.append([*pairs, (logprobs[token], logprobs.max())])
     values = np.maximum(np.array(rows, np.float64), _LOWEST_LOGPROB)
     if np.isnan(values).any():
         raise FloatingPointError("some log-probabilities are not numbers")
@@ -145,4 +146,6 @@ def _tokenize(task: GenerateTask, text: str) -> list[int]:
     return answer.tokens
 
 
-JOB = Job(wire.Open, lambda asked, device, send: verify(asked.path, asked.settings, device, send))
+JOB: Job[wire.Open] = Job(
+    wire.Open, lambda asked, device, send: verify(asked.path, asked.settings, device, send)
+)

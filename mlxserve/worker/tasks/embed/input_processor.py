@@ -40,7 +40,9 @@ class EmbedInputProcessor:
         causal = family not in ENCODERS
         fitting = self._memory.fitting_context(settings.memory_bytes)
         self._max_length = usable_context(checkpoint, settings, fitting)
-        self._yes_no_tokens = self._find_yes_no_tokens() if causal and task == "rerank" else None
+        self._yes_no_tokens = None
+        if causal and task == "rerank":
+            self._yes_no_tokens = self._find_yes_no_tokens()
         self._row_builder = RowBuilder(
             self._tokenizer,
             self._recipe,
@@ -81,9 +83,10 @@ class EmbedInputProcessor:
         raise unsupported(command)
 
     def _config_size(self, key: str) -> int:
-        if size := text_setting(self._checkpoint.config, key):
-            return size
-        raise broken(self._checkpoint.folder / "config.json", f"has no `{key}`")
+        size = text_setting(self._checkpoint.config, key)
+        if not size:
+            raise broken(self._checkpoint.folder / "config.json", f"has no `{key}`")
+        return size
 
     def _find_yes_no_tokens(self) -> tuple[int, int]:
         yes, no = map(self._tokenizer.find, ("yes", "no"))

@@ -69,7 +69,8 @@ class RowBuilder:
             cause = "is only for a model that reads one, such as Qwen3-Reranker"
             raise field_error("instruction", cause, Fault.UNSUPPORTED)
         items = [(f"{request.where}[{index}]", item) for index, item in enumerate(request.inputs)]
-        if limit := request.max_document_tokens:
+        limit = request.max_document_tokens
+        if limit:
             items = [(where, self._first_tokens(str(item), limit)) for where, item in items]
         query, prompts = request.query, self._recipe.prompts
         if query is None:
@@ -89,7 +90,9 @@ class RowBuilder:
         yield_point()
         text = text[: min(count, self._max_length) * LONGEST_TOKEN]
         tokens, _ = self._tokenizer.encode_plain(text, special=False)
-        return self._tokenizer.decode(tokens[:count]) if len(tokens) > count else text
+        if len(tokens) <= count:
+            return text
+        return self._tokenizer.decode(tokens[:count])
 
     def _prompt(self, name: str | None) -> str:
         """The checkpoint's prompt of this name, or else its default one."""
@@ -106,7 +109,9 @@ class RowBuilder:
         if isinstance(item, str) and self._frame:
             return self._framed_row(request, where, item, prompt)
         if isinstance(item, str):
-            text = (prompt + item).lower() if self._recipe.lower_case else prompt + item
+            text = prompt + item
+            if self._recipe.lower_case:
+                text = text.lower()
             return self._tokenize(request, where, text)
         check_own_tokens(item, self._tokenizer, self._vocab_size, where)
         limit = self._limit(request)
@@ -157,10 +162,14 @@ class RowBuilder:
         row = EncoderInput(tokens, [0] * len(tokens), is_truncated)
         return self._check_length(request, where, row)
 
-    def _tokenize(self, request: EncodeRequest, where: str, *texts: str) -> EncoderInput:
-        first, *second = (self._limit_characters(request, where, text) for text in texts)
+    def _tokenize(
+        self, request: EncodeRequest, where: str, first: str, second: str | None = None
+    ) -> EncoderInput:
+        first = self._limit_characters(request, where, first)
+        if second is not None:
+            second = self._limit_characters(request, where, second)
         limit = self._limit(request) if request.truncate else None
-        encode = functools.partial(self._tokenizer.encode_plain, first, next(iter(second), None))
+        encode = functools.partial(self._tokenizer.encode_plain, first, second)
         tokens, types = encode(limit)
         # The tokenizer does not say whether it cut a row that is full.
         is_truncated = len(tokens) == limit and len(encode(len(tokens) + 1)[0]) > len(tokens)
@@ -189,13 +198,12 @@ class RowBuilder:
 
     def _too_long(self, request: EncodeRequest, where: str, size: str) -> ServeError:
         paired = " with the query" if self._recipe.pooling is None and where != "query" else ""
-        advice = "shorten it, set `truncate`, or serve with --truncate-inputs"
-        if request.truncate:
-            # What is left is never cut: the special tokens, and a Qwen3-Reranker's query.
-            advice = (
-                "shorten the query"
-                if self._frame and paired
-                else "that is too few for its special tokens"
-            )
+        if not request.truncate:
+            advice = "shorten it, set `truncate`, or serve with --truncate-inputs"
+        elif self._frame and paired:
+            # A Qwen3-Reranker's query is never cut.
+            advice = "shorten the query"
+        else:
+            advice = "that is too few for its special tokens"
         cause = f"has {size}{paired}, and the limit is {self._limit(request)} tokens"
         return field_error(where, f"{cause}: {advice}", Fault.CONTEXT_EXCEEDED)

@@ -32,12 +32,14 @@ class EmbedJob:
         request = self._request
         if self._recipe.pooling is None:
             sigmoid = self._recipe.sigmoid if request.sigmoid is None else request.sigmoid
-            values = np.exp(-np.logaddexp(0, -values)) if sigmoid else values
+            if sigmoid:
+                values = np.exp(-np.logaddexp(0, -values))
         elif request.query is not None:
             values = _normalize(values[1:]) @ _normalize(values[:1]).T
         else:
             values = values[:, : request.dimensions]
-            values = _normalize(values) if self._recipe.normalize or request.normalize else values
+            if self._recipe.normalize or request.normalize:
+                values = _normalize(values)
         rows = [row.astype("<f4").tobytes() for row in values]
         return EncodeResult(rows, self.tokens, self._num_truncated)
 

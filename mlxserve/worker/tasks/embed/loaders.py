@@ -43,19 +43,23 @@ class _Qwen3VLText(qwen3_vl.Model):
     """Qwen3-VL without its vision tower. On text alone, its M-RoPE is Qwen3's RoPE."""
 
     def sanitize(self, weights: dict[str, Any]) -> dict[str, Any]:
-        unused = () if "lm_head" in self.language_model else ("language_model.lm_head.",)
-        named = super().sanitize(weights)  # type: ignore[no-untyped-call]
+        named: dict[str, Any] = super().sanitize(weights)  # type: ignore[no-untyped-call]
+        if "lm_head" in self.language_model:
+            return named
+        unused = "language_model.lm_head."
         return {name: weight for name, weight in named.items() if not name.startswith(unused)}
 
 
 def _load_qwen3_vl(ranks: bool, folder: Path, **options: Any) -> Any:
     config = load_config(folder)
-    own = config["text_config"]
+    text_config = config["text_config"]
     # An embedder needs no output head, and its checkpoint may have none.
-    tied = not ranks or own.get("tie_word_embeddings", config.get("tie_word_embeddings", False))
+    tied = not ranks or text_config.get(
+        "tie_word_embeddings", config.get("tie_word_embeddings", False)
+    )
     return text.load_module(
         folder,
-        model_config={"text_config": own | {"tie_word_embeddings": tied}},
+        model_config={"text_config": text_config | {"tie_word_embeddings": tied}},
         get_model_classes=lambda config: (_Qwen3VLText, qwen3_vl.ModelArgs),
         **options,
     ).language_model
@@ -98,13 +102,14 @@ def _gemma_keys(config: dict[str, Any], rope: dict[str, Any]) -> dict[str, Any]:
     keys = {
         "rope_global_base_freq": bases.get("full_attention", config.get("rope_theta")),
         "rope_local_base_freq": bases.get("sliding_attention"),
-        "sliding_window_pattern": "full_attention" in layer_types
-        and layer_types.index("full_attention") + 1,
     }
+    if "full_attention" in layer_types:
+        keys["sliding_window_pattern"] = layer_types.index("full_attention") + 1
     return {key: value for key, value in keys.items() if value}
 
 
 def _activation(config: dict[str, Any], key: str) -> Any:
-    if (name := config.get(key, "gelu")) not in _ACTIVATIONS:
+    name = config.get(key, "gelu")
+    if name not in _ACTIVATIONS:
         raise ValueError(f"`{key}` is {name!r}, which is not supported")
     return _ACTIVATIONS[name]()

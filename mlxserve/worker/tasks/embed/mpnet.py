@@ -56,8 +56,8 @@ class MPNet(Module):
         for stored, weight in weights.items():
             name = stored.removeprefix("mpnet.")
             if not name.startswith(_UNUSED):
-                for own, berts in _BERT_NAMES.items():
-                    name = name.replace(own, berts)
+                for mpnet_name, bert_name in _BERT_NAMES.items():
+                    name = name.replace(mpnet_name, bert_name)
                 renamed[name] = weight
         return renamed
 
@@ -68,5 +68,5 @@ def _buckets(length: int) -> NDArray[np.int32]:
     distances = np.abs(offsets)
     growth = np.log2(np.maximum(distances, _EXACT) / _EXACT) / np.log2(_MAX_DISTANCE / _EXACT)
     shared = np.minimum(_EXACT + (growth * (half - _EXACT)).astype(int), half - 1)
-    buckets = np.where(distances < _EXACT, distances, shared) + half * (offsets > 0)
+    buckets = np.where(distances < _EXACT, distances, shared) + np.where(offsets > 0, half, 0)
     return np.asarray(buckets, np.int32)

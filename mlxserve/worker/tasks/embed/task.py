@@ -84,16 +84,20 @@ class EmbedTask(Task[EmbedJob]):
     def _take_batch(self) -> list[_BatchRow]:
         """Take the longest row of the next request in turn, and any that are nearly as long."""
         first = next(iter(self._jobs))
-        width = len(self._jobs[first].waiting[-1][1].tokens)
+        _, longest = self._jobs[first].waiting[-1]
+        width = len(longest.tokens)
         shortest = width - min(max(width // 8, _MIN_PADDING), MAX_PADDING)
         tokens = min(self._budget.chunk_size(self._budget.shared_seconds()), MAX_PAIRS // width)
         max_rows = max(tokens // width, 1)
         batch: list[_BatchRow] = []
         for channel, job in self._jobs.items():
             while job.waiting and len(batch) < max_rows:
-                if not shortest <= len(job.waiting[-1][1].tokens) <= width:
+                index, row = job.waiting[-1]
+                if not shortest <= len(row.tokens) <= width:
                     break
-                batch.append(_BatchRow(channel, *job.waiting.pop()))
+                job.waiting.pop()
+                batch.append(_BatchRow(channel, index, row))
+        # Its next turn comes after all the others'.
         self._jobs[first] = self._jobs.pop(first)
         return batch
 

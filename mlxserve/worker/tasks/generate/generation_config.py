@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 _Token = Annotated[int, Meta(ge=0)]
 _Tokens = Annotated[tuple[_Token, ...], Meta(min_length=1)]
 
-# Keys that change a reply in transformers and have no counterpart here, with their idle values.
+# Keys that change a reply in transformers and have no counterpart here, with their defaults.
 # `max_length` and `max_new_tokens` are left out on purpose: they would cut replies short.
 _NOT_APPLIED: dict[str, object] = {
     "constraints": None,
@@ -53,7 +53,7 @@ class GenerationConfig(Struct, frozen=True):
     stop_strings: tuple[str, ...] | str = ()
 
     def apply(self, request: Request, temperature: float) -> Request:
-        """The request with these rules. Where it gives a value of its own, that stands."""
+        """The request with these rules. A value that the request gives takes precedence."""
         if self == GenerationConfig():
             return request
         min_tokens = request.min_tokens or self.min_new_tokens
@@ -62,8 +62,10 @@ class GenerationConfig(Struct, frozen=True):
         stop = list(request.stop)
         # A reply that must fit a grammar is never cut short.
         if not request.constraint:
-            own = [self.stop_strings] if isinstance(self.stop_strings, str) else self.stop_strings
-            stop += [text for text in own if text]
+            texts = self.stop_strings
+            if isinstance(texts, str):
+                texts = (texts,)
+            stop += [text for text in texts if text]
         options = self._logits_options(request, temperature)
         return replace(request, min_tokens=min_tokens, stop=stop, logits_options=options)
 

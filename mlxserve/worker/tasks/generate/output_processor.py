@@ -59,12 +59,15 @@ class _ChoiceState:
                 events += [*self._release("", final=True), event]
             if self.stops.found or self.lines.reached:
                 return events
-        return events + self._release("", final=True) if last else events
+        if last:
+            events += self._release("", final=True)
+        return events
 
     def _release(self, text: str, final: bool) -> list[Output]:
-        safe = self.stops.feed(text, final) if self.completion_tokens >= self.min_tokens else text
-        safe = self.lines.feed(safe)
-        return [Delta(self.index, safe)] if safe else []
+        if self.completion_tokens >= self.min_tokens:
+            text = self.stops.feed(text, final)
+        text = self.lines.feed(text)
+        return [Delta(self.index, text)] if text else []
 
 
 class OutputProcessor:
@@ -101,10 +104,13 @@ class OutputProcessor:
             markup = replace(prompt.markup, answer_is_bound=bool(constraint))
             has_grammar = False
             if matcher and matcher.rules:
-                markup, has_grammar = replace(markup, tools=matcher.rules.tools), True
+                markup = replace(markup, tools=matcher.rules.tools)
+                has_grammar = True
             drop_space = prompt.opens_text and tokenizer.adds_leading_space and not constraint
             # With `ignore_eos` an end token adds no text, and the reply goes on.
-            endings = prompt.end_tokens if has_grammar or not request.ignore_eos else frozenset()
+            endings = prompt.end_tokens
+            if request.ignore_eos and not has_grammar:
+                endings = frozenset()
             for number in range(request.n):
                 sequence = Sequence(
                     tokens=list(prompt.tokens),
@@ -122,7 +128,7 @@ class OutputProcessor:
                     dry_breakers=dry_breakers,
                     seed=_choice_seed(request.seed, number),
                     logprobs=request.logprobs,
-                    grammar=matcher and matcher.copy(),
+                    grammar=matcher.copy() if matcher else None,
                     end_tokens=endings.union(request.stop_tokens),
                     salt=request.cache_salt,
                 )
@@ -172,7 +178,7 @@ class OutputProcessor:
         self._unscored[prompt].append(sampled)
         if not sampled.sequence.prompt_scoring:
             return []
-        events = [event for held in self._unscored.pop(prompt) for event in self._process(held)]
+        events = [event for token in self._unscored.pop(prompt) for event in self._process(token)]
         return [self._prompt_scored(sampled.sequence, prompt), *events]
 
     def _process(self, sampled: Sampled) -> list[Event]:
@@ -188,19 +194,25 @@ class OutputProcessor:
         truncated = not ended and choice.completion_tokens >= sequence.max_tokens
         withheld = token in request.stop_tokens and not request.keeps_stop
         piece = b"" if withheld or token in choice.end_tokens else self._tokenizer.piece(token)
-        self._reasoning_tokens += choice.parser.thinking
+        if choice.parser.thinking:
+            self._reasoning_tokens += 1
         events: list[Event] = [*choice.feed(piece, ended or truncated, truncated)]
         if not withheld and (request.lists_tokens or (sampled.score and not ended)):
             logprobs = [self._logprob(token, sampled.score)]
-            last = events.pop() if events and isinstance(events[-1], Delta) else None
-            text = last.text if isinstance(last, Delta) else ""
+            # The token's log-probability goes with its text, if it gave any.
+            text = ""
+            if events and isinstance(events[-1], Delta):
+                text = events[-1].text
+                events.pop()
             events.append(Delta(choice.index, text, logprobs))
 
         stopped = ended or choice.stops.found or choice.parser.satisfied
         if stopped or truncated or choice.lines.reached:
-            reason: FinishReason = "tool_calls" if choice.parser.calls else "stop"
-            cause = choice.stops.found, token if ended else None
-            finished = Finished(choice.index, reason if stopped else "length", *cause)
+            reason: FinishReason = "length"
+            if stopped:
+                reason = "tool_calls" if choice.parser.calls else "stop"
+            end_token = token if ended else None
+            finished = Finished(choice.index, reason, choice.stops.found, end_token)
             events += self._finish(sequence, finished)
         return events
 
@@ -213,7 +225,9 @@ class OutputProcessor:
             cached_tokens=sequence.cached,
             completion_tokens=self._choices[sequence].completion_tokens,
         )
-        return [finished, self._done()] if self.complete else [finished]
+        if self.complete:
+            return [finished, self._done()]
+        return [finished]
 
     def _logprob(self, token: int, score: Score | None) -> Logprob:
         piece = self._tokenizer.piece(token)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from mlxserve.engine.distributed.group import ProcessGroup
 from mlxserve.engine.distributed.leader import LeaderRunner
 from mlxserve.engine.engine import Engine
-from mlxserve.engine.executor import ENCODER_CACHE_SHARE
+from mlxserve.engine.executor import ENCODER_CACHE_DIVISOR
 from mlxserve.engine.kv_cache.disk.convert import span_layout
 from mlxserve.engine.kv_cache.disk.identity import open_store, source_digest
 from mlxserve.engine.kv_cache.disk.store import DiskStore, SpanLayout
@@ -60,11 +60,13 @@ class GenerateTask(Task[OutputProcessor]):
 
     def load(self, link: Link | None = None) -> wire.Loaded:
         """Load the weights and start the engine. Only a sharded model needs the link."""
-        inputs, settings, group = self.inputs, self.inputs.settings, None
-        if split := inputs.split:
+        inputs, settings = self.inputs, self.inputs.settings
+        split = inputs.split
+        group = None
+        if split:
             assert link
             group = ProcessGroup(inputs.checkpoint.folder, split, inputs.float32, settings, link)
-        self._runner = _load_runner(inputs, group, _prefix_bytes(settings) // ENCODER_CACHE_SHARE)
+        self._runner = _load_runner(inputs, group, _prefix_bytes(settings) // ENCODER_CACHE_DIVISOR)
         self.start_engine()
         traits = self._runner.traits
         return wire.Loaded(
@@ -86,7 +88,7 @@ class GenerateTask(Task[OutputProcessor]):
             runner.traits, settings.max_batch, prefix_bytes, inputs.memory.token_bytes
         )
         disk = _open_disk_cache(inputs, self._device, runner) if prefix_bytes else None
-        speculation &= settings.speculation
+        speculation = speculation and settings.speculation
         self.engine = Engine(runner, limits, kv_cache_bytes, speculation, disk)
 
     def add(self, channel: int, request: OutputProcessor, outbox: Outbox) -> None:
@@ -97,7 +99,8 @@ class GenerateTask(Task[OutputProcessor]):
         outbox.put(channel, request.started())
 
     def cancel(self, channel: int) -> None:
-        if request := self._requests.pop(channel, None):
+        request = self._requests.pop(channel, None)
+        if request:
             request.cancel()
             for sequence in request.sequences:
                 del self._channels[sequence]
@@ -110,15 +113,19 @@ class GenerateTask(Task[OutputProcessor]):
         output = self.engine.step()
         self._generated_tokens += len(output.sampled)
         for sequence, error in output.failed:
-            if (channel := self._channels.get(sequence)) is not None:
+            channel = self._channels.get(sequence)
+            if channel is not None:
                 outbox.fail(channel, error)
         for sampled in output.sampled:
-            if (channel := self._channels.get(sampled.sequence)) is not None:
-                request = self._requests[channel]
-                with outbox.guard(channel):
-                    outbox.put(channel, *request.process(sampled))
-                if request.complete:
-                    self.cancel(channel)
+            channel = self._channels.get(sampled.sequence)
+            if channel is None:
+                # The request has ended or been cancelled since this token was launched.
+                continue
+            request = self._requests[channel]
+            with outbox.guard(channel):
+                outbox.put(channel, *request.process(sampled))
+            if request.complete:
+                self.cancel(channel)
         blocked = self.engine.scheduler.waiting and not self.engine.scheduler.running
         if blocked and not outbox.answers:
             time.sleep(_BLOCKED_SECONDS)

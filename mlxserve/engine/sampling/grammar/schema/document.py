@@ -75,7 +75,8 @@ def _named_schemas(place: Place, outer_base: str) -> Iterator[tuple[str, Place]]
         inner = place.items()
     elif isinstance(place.value, dict):
         yield _address(place.value, outer_base).removesuffix("#"), place
-        if isinstance(anchor := place.value.get("$anchor"), str):
+        anchor = place.value.get("$anchor")
+        if isinstance(anchor, str):
             yield f"{place.base}#{anchor}", place
         inner = []
         for keyword, value in place.value.items():
@@ -91,8 +92,12 @@ def _named_schemas(place: Place, outer_base: str) -> Iterator[tuple[str, Place]]
 
 def _address(schema: Any, base: str) -> str:
     """A schema's own address if it has an id, and otherwise the base."""
-    own = schema.get("$id", schema.get("id")) if isinstance(schema, dict) else None
-    return _joined(base, own) if isinstance(own, str) else base
+    if not isinstance(schema, dict):
+        return base
+    identifier = schema.get("$id", schema.get("id"))
+    if not isinstance(identifier, str):
+        return base
+    return _joined(base, identifier)
 
 
 def _joined(base: str, reference: str) -> str:

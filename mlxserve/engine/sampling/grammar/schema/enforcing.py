@@ -42,7 +42,7 @@ class Enforcement:
         mistakes = [keyword for keyword in fitted.unenforced if keyword.is_mistake]
         if mistakes:
             raise _refusal(where, "is invalid", mistakes)
-        self.let_go(where, constraint.strict, fitted.unenforced)
+        self.record_unenforced(where, constraint.strict, fitted.unenforced)
         return replace(constraint, value=fitted.schema)
 
     def tool(self, tool: Tool, as_pairs: bool) -> Tool:
@@ -62,10 +62,10 @@ class Enforcement:
             # A small model would go on inventing parameters.
             schema = {"additionalProperties": False} | schema | {"properties": listed | named}
         fitted = fit(schema)
-        self.let_go(tool.where, tool.strict, fitted.unenforced)
+        self.record_unenforced(tool.where, tool.strict, fitted.unenforced)
         return replace(tool, parameters=fitted.schema | {"type": "object"})
 
-    def let_go(self, where: str, strict: bool, keywords: list[Unenforced]) -> None:
+    def record_unenforced(self, where: str, strict: bool, keywords: list[Unenforced]) -> None:
         """Record that these keywords of a schema are not enforced, or refuse a strict one."""
         if keywords and strict:
             raise _refusal(where, "cannot be enforced in full", keywords)
@@ -76,7 +76,9 @@ class Enforcement:
         if "patternProperties" in names and "additionalProperties" in schema:
             names = [*names, "additionalProperties"]
         cause = "this model writes each argument by itself"
-        self.let_go(tool.where, tool.strict, [Unenforced(name, "#", cause) for name in names])
+        self.record_unenforced(
+            tool.where, tool.strict, [Unenforced(name, "#", cause) for name in names]
+        )
         return {name: value for name, value in schema.items() if name not in names}
 
 

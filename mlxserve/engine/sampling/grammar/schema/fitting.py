@@ -1,4 +1,4 @@
-"""Finds the most of a JSON schema that llguidance can enforce, and names the rest."""
+"""Finds as much of a JSON schema as llguidance can enforce, and names the rest."""
 
 import json
 import math
@@ -89,8 +89,8 @@ class _KeywordSearch:
         shape, branches, limits, relations = (
             [keyword for keyword in spelled if keyword.rank is rank] for rank in Rank
         )
-        if self._try(shape + branches + limits):
-            if self._try(shape):
+        if self._refusal_of(shape + branches + limits):
+            if self._refusal_of(shape):
                 return False
             self._keep(branches)
             self._keep(limits)
@@ -99,11 +99,11 @@ class _KeywordSearch:
         return True
 
     def _keep(self, keywords: list[Keyword]) -> None:
-        """Put in force those of these keywords that can join the ones that are."""
+        """Enforce as many of these keywords as llguidance takes beside those already enforced."""
         if len(keywords) == 1:
             self._keep_one(keywords[0])
             return
-        if not keywords or not self._try(keywords):
+        if not keywords or not self._refusal_of(keywords):
             return
         if self._compiled_keywords > _SEARCH_KEYWORDS:
             for keyword in keywords:
@@ -116,7 +116,7 @@ class _KeywordSearch:
     def _keep_one(self, keyword: Keyword) -> None:
         problem = ""
         for number in range(len(keyword.spellings)):
-            problem = self._try([keyword], number)
+            problem = self._refusal_of([keyword], number)
             if not problem:
                 return
             if number == 0 and self._is_redundant(keyword):
@@ -127,21 +127,23 @@ class _KeywordSearch:
             keyword.cause = TOO_LARGE
 
     def _is_redundant(self, keyword: Keyword) -> bool:
-        """Whether no value could break this keyword anyway. If so, it counts as in force."""
+        """Whether no value could break this keyword anyway. If so, it counts as enforced."""
         if keyword.breach is None or keyword.narrows is None:
             return False
         if _is_impossible(self._error(self._tree.render(keyword.breach))):
             keyword.chosen = keyword.narrows.chosen
         return keyword.chosen is not None
 
-    def _try(self, keywords: list[Keyword], spelling: int = 0) -> str:
-        """Put these keywords in force. If llguidance refuses, take them back, and return why."""
+    def _refusal_of(self, keywords: list[Keyword], spelling: int = 0) -> str:
+        """Enforce these keywords. If llguidance refuses, take them back, and return why."""
         yield_point()
         self._compiled_keywords += len(self._tree.keywords)
         for keyword in keywords:
             keyword.chosen = keyword.spellings[spelling]
         schema = self._tree.render()
-        problem = TOO_LARGE if widest(schema) > self._max_width else self._error(schema)
+        problem = TOO_LARGE
+        if widest(schema) <= self._max_width:
+            problem = self._error(schema)
         if problem:
             for keyword in keywords:
                 keyword.chosen = None

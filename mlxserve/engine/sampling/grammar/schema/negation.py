@@ -63,7 +63,9 @@ class _Negator:
             # Only a value of its own type can fail a keyword.
             kind = CONSTRAINED_TYPE[name]
             failures = self._failures(place, name)
-            ways += [{"type": kind} | way for way in failures] if kind else failures
+            if kind:
+                failures = [{"type": kind} | failure for failure in failures]
+            ways += failures
         return _any_of(ways)
 
     def _failures(self, place: Place, name: str) -> list[Any]:

@@ -76,10 +76,12 @@ def _translate_member(piece: re.Match[str]) -> str:
 def pattern_problem(pattern: str) -> str:
     """Why a pattern in Rust's syntax cannot be enforced, or "" if it can."""
     problem = schema_error({"type": "string", "pattern": pattern})
+    if not problem:
+        return ""
     if problem.startswith("lookarounds"):
         return "it has a word boundary, or an anchor in its middle"
     # A syntax error draws the pattern first, and gives its cause last.
-    return cause_of(problem.rpartition("error: ")[2]) if problem else ""
+    return cause_of(problem.rpartition("error: ")[2])
 
 
 def none_of(texts: Iterable[str]) -> str:
@@ -88,7 +90,7 @@ def none_of(texts: Iterable[str]) -> str:
 
 
 def _other_than(texts: list[str]) -> str:
-    """Such a string ends too early, leaves all the texts here, or leaves one of them later."""
+    """A string is none of these if it ends too early, differs here, or differs further on."""
     options = [] if "" in texts else [""]
     firsts = ""
     for first, group in itertools.groupby(filter(None, texts), lambda text: text[0]):

@@ -1,4 +1,4 @@
-"""Says in llguidance's keywords what those mean that it lacks.
+"""Rewrites the keywords that llguidance lacks in terms of those that it has.
 
 Each function returns an equivalent part of a schema, or None if there is none.
 """
@@ -149,11 +149,15 @@ class Rewriter:
 
 
 def _constraints(schema: Any) -> Schema | None:
+    """A schema's constraining keywords, or None if it is `false` or malformed."""
+    if schema is True:
+        return {}
     if not isinstance(schema, dict):
-        return {} if schema is True else None
+        return None
     found = {name: schema[name] for name in keywords_of(schema)}
-    is_valid = all(FORMS[name].fits(value) for name, value in found.items())
-    return found if is_valid else None
+    if not all(FORMS[name].fits(value) for name, value in found.items()):
+        return None
+    return found
 
 
 def _not_empty(schema: Schema) -> Schema | None:
@@ -173,4 +177,6 @@ def _not_empty(schema: Schema) -> Schema | None:
 def _most_properties(schema: Schema) -> float:
     listed = schema.get("properties")
     is_closed = schema.get("additionalProperties") is False and "patternProperties" not in schema
-    return len(listed) if is_closed and isinstance(listed, dict) else float("inf")
+    if is_closed and isinstance(listed, dict):
+        return len(listed)
+    return float("inf")

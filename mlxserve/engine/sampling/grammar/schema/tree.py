@@ -1,4 +1,4 @@
-"""A client's schema as a tree of keywords in llguidance's terms, each of which can be let go."""
+"""A client's schema as a tree of keywords in llguidance's terms, each of which can be dropped."""
 
 import itertools
 import json
@@ -30,7 +30,7 @@ _NO_GRAMMAR = "a grammar cannot check it here"
 class Rank(IntEnum):
     """The order in which keywords are kept, where llguidance cannot take them all together."""
 
-    # The types and the members of objects and arrays, which are never let go.
+    # The types and the members of objects and arrays, which are never dropped.
     SHAPE = 0
     # What leads to other schemas.
     BRANCH = 1
@@ -49,7 +49,7 @@ class Keyword:
     rank: Rank
     # Equivalent ways to write it, the cheapest first. Their schemas are Nodes.
     spellings: list[Schema]
-    # The one in force, if any.
+    # The one that is enforced, if any.
     chosen: Schema | None = None
     # Why it is not enforced, and whether that is a mistake in the schema.
     cause: str = _NO_GRAMMAR
@@ -67,7 +67,7 @@ class Node:
     keywords: list[Keyword] = field(default_factory=list)
 
     def render(self) -> Schema:
-        """The schema of the keywords that are in force."""
+        """The schema of the keywords that are enforced."""
         narrowed = {keyword.narrows for keyword in self.keywords if keyword.chosen is not None}
         merged: Schema = {}
         clashing = []
@@ -111,9 +111,11 @@ class SchemaTree:
             self._definitions[self._reference_names[place.pointer]] = self._node(place)
 
     def render(self, part: Schema | None = None) -> Schema:
-        """The schema of the keywords that are in force: the whole, or a part with its `$defs`."""
+        """The schema of the keywords that are enforced: the whole, or a part with its `$defs`."""
         schema: Schema = _rendered(part or self._root)
-        return schema | {"$defs": _rendered(self._definitions)} if self._definitions else schema
+        if self._definitions:
+            schema = schema | {"$defs": _rendered(self._definitions)}
+        return schema
 
     def _node(self, place: Place) -> Node | bool:
         if isinstance(place.value, bool):
@@ -134,7 +136,8 @@ class SchemaTree:
             elif name == "required" and isinstance(value, bool):
                 # Draft 3's spelling, on the property itself.
                 cause = "only a list of names beside `properties` is"
-                node.keywords += [_unenforced(name, place.pointer, cause)] if value else []
+                if value:
+                    node.keywords.append(_unenforced(name, place.pointer, cause))
             else:
                 cause = f"it must be {FORMS[name].description}, not {json.dumps(value)[:40]}"
                 node.keywords.append(_mistake(name, place.pointer, cause))
@@ -180,7 +183,8 @@ class SchemaTree:
                 return self._one_of(place)
             case "pattern":
                 pattern = patterns.rust_pattern(value)
-                if problem := self._pattern_problem(pattern):
+                problem = self._pattern_problem(pattern)
+                if problem:
                     return [_unenforced(name, pointer, problem)]
                 return plain(Rank.LIMIT, pattern)
             case "format":
@@ -218,7 +222,8 @@ class SchemaTree:
             name = "patternProperties` and `additionalProperties"
             others = {"additionalProperties": self._node(place.at("additionalProperties"))}
         for pattern in nodes:
-            if problem := self._pattern_problem(pattern):
+            problem = self._pattern_problem(pattern)
+            if problem:
                 return _unenforced(name, place.pointer, problem)
         spellings = [{"patternProperties": nodes} | others]
         schemas = [member.value for member in members.values()]
@@ -257,17 +262,19 @@ class SchemaTree:
         if sum(map(self._rewriter.constrains_only_objects, places)) > 1:
             # Any other value would fit several.
             options = [{"allOf": [{"type": "object"}, option]} for option in options]
-        some = Keyword("oneOf", place.pointer, Rank.BRANCH, [{"anyOf": options}])
+        fits_one = Keyword("oneOf", place.pointer, Rank.BRANCH, [{"anyOf": options}])
         # llguidance takes options that it sees to be disjoint, and looks into a reference only
         # when it has to merge it with something.
         merged = [{"allOf": [{"minLength": 0}, option]} for option in options]
         spellings = [{"oneOf": options}, {"oneOf": merged}, *self._rewritten(place, "oneOf")]
         cause = "a value must fit one of its options, but may fit several"
-        only = Keyword("oneOf", place.pointer, Rank.RELATION, spellings, cause=cause, narrows=some)
+        fits_no_other = Keyword(
+            "oneOf", place.pointer, Rank.RELATION, spellings, cause=cause, narrows=fits_one
+        )
         if len(options) <= _MAX_COMPARED_OPTIONS:
             pairs = [{"allOf": list(pair)} for pair in itertools.combinations(options, 2)]
-            only.breach = {"allOf": [self._nodes[place.pointer], {"anyOf": pairs}]}
-        return [some, only]
+            fits_no_other.breach = {"allOf": [self._nodes[place.pointer], {"anyOf": pairs}]}
+        return [fits_one, fits_no_other]
 
     def _pattern_problem(self, pattern: str) -> str:
         if pattern not in self._pattern_problems:

@@ -19,8 +19,12 @@ def is_schema(value: Any) -> bool:
 
 def type_names(value: Any) -> list[str]:
     """The types that a `type` lists. Gemini's clients write them in capitals."""
-    names = [str(name).lower() for name in (value if isinstance(value, list) else [value])]
-    return list(TYPES) if "any" in names else names
+    if not isinstance(value, list):
+        value = [value]
+    names = [str(name).lower() for name in value]
+    if "any" in names:
+        return list(TYPES)
+    return names
 
 
 def _is_number(value: Any) -> bool:
