@@ -12,11 +12,11 @@ _STATUSES = {
     "batched": "Requests share each forward pass",
     "alone": "One request runs at a time, on the library's own cache. There are no drafts, "
     "`--kv-bits` or disk cache",
-    "refused": "It does not continue a prompt a token at a time, or attends to a prompt in a way "
-    "of its own. `pull` and `list` say so",
-    "untried": "The sweep has no tiny checkpoint that the library runs on a CPU. mlxserve admits "
-    "it: run `mlxserve verify` on the real one",
-    "wrong": "It differs from the library, or fails after it was admitted",
+    "refused": "It does not generate a token at a time, or it attends to its prompt in a way that "
+    "the engine does not support. `pull` and `list` say so",
+    "untried": "The sweep has no tiny checkpoint that the library runs on a CPU. mlxserve still "
+    "loads it, so run `mlxserve verify` on the real one",
+    "wrong": "It differs from the library, or fails although mlxserve loads it",
 }
 _INTRODUCTION = """\
 # Model families
@@ -30,13 +30,15 @@ Encoders are in [Embeddings](embeddings.md).
 
 `uv run python -m scripts.sweep` builds a tiny checkpoint of each family, with random float32
 weights, and runs [`mlxserve verify`](commands.md)'s checks on it, on the CPU, with replies of a
-few tokens and prompts of up to 200. Log-probabilities must match the library's own loop: alone,
-from both caches, in a batch of unequal rows, with drafts, and with a picture. That shows that
-mlxserve runs a family as its library does, and not that the library matches the model's authors.
+few tokens and prompts of up to 200. The log-probabilities must match those of the library's own
+loop: for a request alone, after a hit in the memory and disk caches, in a batch of unequal rows,
+with drafts, and with a picture. That shows that mlxserve runs a family as its library does. It does
+not show that the library matches the code of the model's authors.
 
 A family is named by its module, which is usually its `model_type`. Where both libraries have one,
 mlx-vlm runs a checkpoint that takes pictures, and mlx-lm any other. Where a library's own result
-depends on how a prompt is cut or batched, `models/patches.py` corrects it on both sides.
+depends on how a prompt is chunked or batched, `models/patches.py` corrects the model, for the
+engine and for the loop that it is compared with.
 
 ## Counts
 
@@ -44,8 +46,11 @@ depends on how a prompt is cut or batched, `models/patches.py` corrects it on bo
 |---|---|---|
 {counts}
 
-Of those that ran and have a vision tower, {yes} take pictures, {refused} refuse them, and for
-{untried} the sweep has no tower or processor settings that work.
+Of the families that ran and have a vision tower, {yes} take pictures and {refused} refuse them.
+Pictures are untried for {untried} more, since the sweep has no tiny tower or processor that works.
+
+A note that begins "Prefill has passes of its own" means that the family's prompts do not share a
+forward pass with other requests' decoding. That costs some speed under load, and changes no answer.
 
 ## Families
 
