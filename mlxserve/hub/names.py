@@ -13,14 +13,11 @@ from mlxserve.protocol.errors import ServeError
 HUB_PREFIX = "models--"
 SUGGESTED_MODEL = "mlx-community/Qwen3-4B-4bit"
 USE_MLX = "use an MLX or safetensors copy, such as those at https://huggingface.co/mlx-community"
-# OpenAI's names, which clients send by default. Each means the one model that has its task.
-STOCK_NAMES: dict[str, TaskName] = {
-    "whisper-1": "speech",
-    "gpt-4o-transcribe": "speech",
-    "gpt-4o-mini-transcribe": "speech",
-    "tts-1": "tts",
-    "tts-1-hd": "tts",
-    "gpt-4o-mini-tts": "tts",
+# OpenAI's names, which clients send by default. The first that matches gives a name's task.
+_STOCK_NAMES: dict[str, TaskName] = {
+    r"whisper-\d|gpt-.*\b(transcribe|whisper)\b.*": "speech",
+    r"tts-\d(-.*)?|gpt-.*\btts\b.*": "tts",
+    r"gpt-(realtime\b|[3-9]).*": "chat",
 }
 
 _ID = r"(?P<id>\w[\w.-]*/\w[\w.-]*)"
@@ -38,6 +35,14 @@ def spellings(name: str) -> list[str]:
     """A name as it was typed, and then without the tag and the host that Ollama's clients add."""
     untagged = name.removesuffix(":latest")
     return list(dict.fromkeys([name, untagged, untagged.removeprefix("hf.co/")]))
+
+
+def stock_task(name: str) -> TaskName | None:
+    """The task of a name in OpenAI's style, which means the one model that has that task."""
+    for pattern, task in _STOCK_NAMES.items():
+        if re.fullmatch(pattern, name[:100], re.IGNORECASE):
+            return task
+    return None
 
 
 def aliased(name: str, aliases: Iterable[tuple[str, str]]) -> str:

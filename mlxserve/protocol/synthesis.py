@@ -5,6 +5,8 @@ from typing import Literal
 from msgspec import Struct
 
 AudioFormat = Literal["mp3", "opus", "aac", "flac", "wav", "pcm"]
+# G.711, for telephones, is offered only on a socket.
+Encoding = AudioFormat | Literal["mulaw", "alaw"]
 # Speech is encoded at this rate whatever the model's own, since OpenAI's `pcm` has no header.
 SAMPLE_RATE = 24_000
 # Not every family has tokens, so this much sound counts as one. For most, that is a codec frame.

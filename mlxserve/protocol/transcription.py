@@ -90,4 +90,12 @@ class Progress(Struct, frozen=True, tag=True):
     samples: int
 
 
-SpeechEvent = TranscriptDelta | Completed | Progress
+class Preview(Struct, frozen=True, tag=True):
+    """How the open item would end, if it were committed after this many samples in all."""
+
+    samples: int
+    # The words that follow the item's deltas so far.
+    text: str
+
+
+SpeechEvent = TranscriptDelta | Completed | Progress | Preview

@@ -142,6 +142,10 @@ class AppendAudio(Struct, tag=True):
     pcm: bytes
 
 
+class PreviewAudio(Struct, tag=True):
+    """Transcribe the open item as if it ended here, and answer with a Preview."""
+
+
 class CommitAudio(Struct, tag=True):
     """End the open item, and transcribe the rest of it."""
 
@@ -220,7 +224,7 @@ class Stats(Struct, frozen=True):
         return has_tried and self.accepted_tokens < _BROKEN_ACCEPTANCE * self.drafted_tokens
 
 
-SpeechCommand = ConfigureTranscription | AppendAudio | CommitAudio | ClearAudio
+SpeechCommand = ConfigureTranscription | AppendAudio | PreviewAudio | CommitAudio | ClearAudio
 Command = (
     SpeechCommand
     | CheckTranscription

@@ -157,4 +157,4 @@ def test_a_closed_socket_frees_its_voice_detector(server):
     with connect(server, "voxtral", intent="transcription") as socket:
         socket.append(bytes(3200))
         socket.finish()
-    assert "TurnDetector" not in garbage(server)["classes"]
+    assert "SpeechScorer" not in garbage(server)["classes"]

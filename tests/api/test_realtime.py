@@ -78,7 +78,6 @@ def test_a_bad_event_gets_an_error_and_the_socket_goes_on(server):
         ({"type": "input_audio_buffer.append", "audio": "A" * (20 * 2**20 + 4)}, "over 15 MiB"),
         ({"type": "input_audio_buffer.commit", "final": "yes"}, "`final`"),
         (update(format={"rate": 100}), "rate"),
-        (update(turn_detection={"type": "semantic_vad"}), "semantic_vad"),
         (update(transcription={"language": "klingon"}), "'klingon'"),
         (update(transcription={"prompt": "Hi"}), "`prompt`"),
         (update(transcription={"model": "voxtrol"}), "did you mean voxtral"),

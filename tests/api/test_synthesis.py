@@ -166,7 +166,8 @@ def test_the_models_and_their_voices_are_listed(speaker, folder):
     ]
     everyone = speaker.http.get("/v1/audio/voices").json()["voices"]
     assert {voice["id"] for voice in everyone if voice["default"]} == {"af_heart", "alba", "ryan"}
-    assert say(speaker, voice="nova").content == say(speaker, voice="ryan").content
+    assert say(speaker, voice="alloy").content == say(speaker, voice="ryan").content
+    assert say(speaker, voice="ash").content == say(speaker, voice="vivian").content
     assert speaker.http.get("/health?probe=1&model=qwen3").json()["probed"] == ["qwen3"]
 
 
@@ -174,11 +175,9 @@ def test_the_models_and_their_voices_are_listed(speaker, folder):
     ("change", "field", "cause"),
     [
         ({"input": " \n"}, "input", "is empty"),
-        ({"input": "... 🙂"}, "input", "no words"),
         ({"input": "a" * 50_001}, "input", "the limit is 50000"),
         ({"speed": 5}, "speed", "<= 4"),
         ({"response_format": "midi"}, "response_format", "midi"),
-        ({"instructions": "Whisper."}, "instructions", "does not support"),
         ({"voice": "nobody"}, "voice", "alba, marius"),
         ({"voice": "../embeddings/alba"}, "voice", "alba, marius"),
         ({"voice": "{folder}/pocket [tiny]/embeddings/alba.safetensors"}, "voice", "alba, marius"),
@@ -192,6 +191,15 @@ def test_a_bad_request_is_refused_by_name(speaker, folder, change, field, cause)
     assert response.status_code == 400
     assert response.json()["error"]["param"] == field
     assert cause in response.json()["error"]["message"]
+
+
+def test_what_cannot_be_spoken_is_left_out_with_a_notice(speaker):
+    emoji = say(speaker, "... 🙂", "pocket")
+    assert emoji.content == bytes(RATE // 5)
+    hinted = say(speaker, model="pocket", instructions="Whisper.")
+    assert hinted.content == say(speaker, model="pocket").content
+    for cause in ("`input`: it holds no words", "`instructions`: this model takes none"):
+        eventually(lambda cause=cause: f"left out {cause}" in speaker.log)
 
 
 def test_a_model_that_cannot_speak_says_why(speaker):

@@ -43,6 +43,10 @@ def test_a_name_that_could_mean_several_lists_them(served):
 
     assert "org/twin or other/twin" in refusal("twin")
     assert served.client.models.retrieve("whisper-1").id == "openai/ears"
+    for name in ("gpt-transcribe", "gpt-live-transcribe", "gpt-realtime-whisper"):
+        assert served.client.models.retrieve(name).id == "openai/ears"
+    assert "gpt-5.6 could be " in refusal("gpt-5.6")
+    assert "no model" in refusal("gpt-oss-20b")
     write(served.folder / "second", WHISPER)
     assert "openai/ears or second" in refusal("whisper-1")
 

@@ -14,7 +14,6 @@ from mlxserve.hub.catalog.repository import hub_cache
 from mlxserve.hub.catalog.scanner import Identity, Scanner
 from mlxserve.hub.checkpoint.files import read_json
 from mlxserve.hub.names import (
-    STOCK_NAMES,
     USE_MLX,
     aliased,
     ambiguous,
@@ -22,6 +21,7 @@ from mlxserve.hub.names import (
     hub_id,
     short_name,
     spellings,
+    stock_task,
 )
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.settings.declared import Settings
@@ -81,7 +81,7 @@ class Catalog:
             entry
             for entry in self.entries
             if wanted in map(short_name, map(str.casefold, entry.names))
-        ] or [entry for entry in self.entries if entry.task == STOCK_NAMES.get(wanted)]
+        ] or [entry for entry in self.entries if entry.task == stock_task(wanted)]
         if len(candidates) > 1:
             ids = [entry.id for entry in candidates]
             raise ServeError(ambiguous(name, ids), Fault.MODEL_NOT_FOUND, "model")

@@ -16,10 +16,11 @@ VOICE_FILE = re.compile(r"(?:voices|embeddings)/([\w-]+)\.safetensors|(default)-
 DEFAULT_VOICE = "default"
 # The families' own defaults, in order of preference.
 _PREFERRED = (DEFAULT_VOICE, "af_heart", "alba", "ryan")
-_OPENAI_VOICES = (
-    *("alloy", "ash", "ballad", "cedar", "coral", "echo", "fable"),
-    *("marin", "nova", "onyx", "sage", "shimmer", "verse"),
-)
+# Each with the letter that Kokoro's names have for a voice like it.
+_OPENAI_VOICES = {
+    **dict.fromkeys(("alloy", "coral", "marin", "nova", "sage", "shimmer"), "f"),
+    **dict.fromkeys(("ash", "ballad", "cedar", "echo", "fable", "onyx", "verse"), "m"),
+}
 _MAX_SHOWN = 12
 
 
@@ -52,14 +53,27 @@ class Voices:
         for name in self.names:
             if name.casefold() == wanted:
                 return name
-        if wanted == DEFAULT_VOICE or wanted in _OPENAI_VOICES:
-            # Kokoro has several of OpenAI's names, such as af_alloy and am_onyx.
-            namesakes = (name for name in self.names if re.fullmatch(f"[ab][fm]_{wanted}", name))
-            return next(namesakes, self.default)
+        if wanted == DEFAULT_VOICE:
+            return self.default
+        if wanted in _OPENAI_VOICES:
+            return self._stand_in(wanted)
         shown = ", ".join(self.names[:_MAX_SHOWN])
         if len(self.names) > _MAX_SHOWN:
             shown += ", and more that GET /v1/audio/voices and `mlxserve speak --list-voices` list"
         raise field_error("voice", f"is not one of this model's: {shown}")
+
+    def _stand_in(self, openai_name: str) -> str:
+        """The voice for one of OpenAI's names. They are spread out, so that two agents differ."""
+        # Kokoro has several of them, such as af_alloy and am_onyx.
+        for name in self.names:
+            if re.fullmatch(f"[ab][fm]_{openai_name}", name):
+                return name
+        gender = _OPENAI_VOICES[openai_name]
+        # Its other voices speak other languages, so it lends only those that are English.
+        english = [name for name in self.names if re.match(r"[ab][fm]_", name)]
+        alike = [name for name in english if name[1] == gender] or english or self.names
+        ordered = sorted(alike, key=lambda name: name != self.default)
+        return ordered[sorted(_OPENAI_VOICES).index(openai_name) % len(ordered)]
 
 
 def read_voices(folder: Path) -> Voices:

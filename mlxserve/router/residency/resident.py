@@ -50,6 +50,8 @@ class Resident:
         worker.name = entry.id
         self.state = State.UNLOADED
         self.leases = 0
+        # How many of those are conversations', which need it again at their next turn.
+        self.holds = 0
         # Whether any lease on it has ended.
         self.served = False
         self.crash_recorded = False
@@ -120,6 +122,8 @@ class Resident:
     @property
     def may_give_way(self) -> bool:
         """Whether it may be made to hold new requests back, until it can be evicted."""
+        if self.holds:
+            return False
         return self.idle or (self.state is State.LOADED and not self.pinned and self.turn.is_over)
 
     @property

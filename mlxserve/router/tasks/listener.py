@@ -53,6 +53,11 @@ class Listener:
         self._channel.send(wire.CommitAudio())
         await self._apply_backpressure()
 
+    def preview(self) -> int:
+        """Ask how the current item would end here. Returns the `samples` of that `Preview`."""
+        self._channel.send(wire.PreviewAudio())
+        return self._sent
+
     def clear(self) -> None:
         """Discard the audio that is not yet committed."""
         self._channel.send(wire.ClearAudio())

@@ -21,6 +21,10 @@ _END = regex.compile(
 )
 # Searched backwards, in order of preference.
 _PAUSES = (regex.compile(r"(?r)[,;:]\s|[，、；：—]"), regex.compile(r"(?r)\s"))  # noqa: RUF001
+# The end of a clause: its punctuation, or in English the space before a conjunction.
+_CLAUSE_END = regex.compile(
+    r"[,;:]\s++|[，、；：—]|\s(?=(?:and|but|because|which|while|although|unless)\s)"  # noqa: RUF001
+)
 
 
 def is_speakable(text: str) -> bool:
@@ -38,10 +42,27 @@ def split_sentences(text: str) -> Iterator[str]:
         start = end
 
 
+def finished_length(text: str, is_whole: bool, at_clause: bool) -> int:
+    """How many characters to speak first, of a text that may still grow. With 0, wait for more."""
+    start = text[: MAX_BYTES + 1]
+    length = _first_length(start)
+    if at_clause:
+        clause = _CLAUSE_END.search(start, _characters_in(start, MIN_BYTES))
+        if clause and clause.end() < length:
+            length = clause.end()
+    # Only what comes next can show that a sentence has ended.
+    return length if is_whole or length < len(text) else 0
+
+
+def _characters_in(text: str, num_bytes: int) -> int:
+    return len(text.encode()[:num_bytes].decode(errors="ignore"))
+
+
 def _first_length(text: str) -> int:
     """How many characters of the text to speak first."""
-    least, most = (len(text.encode()[:n].decode(errors="ignore")) for n in (MIN_BYTES, MAX_BYTES))
-    if found := _END.search(text, least, most):
+    least, most = _characters_in(text, MIN_BYTES), _characters_in(text, MAX_BYTES)
+    found = _END.search(text, least, most)
+    if found:
         return found.end()
     if most == len(text):
         return most

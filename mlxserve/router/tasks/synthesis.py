@@ -9,12 +9,15 @@ from msgspec.structs import replace
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol import wire
 from mlxserve.protocol.errors import field_error
-from mlxserve.protocol.synthesis import AudioChunk, SynthesisRequest
+from mlxserve.protocol.notices import Notice, add_notice
+from mlxserve.protocol.synthesis import SAMPLE_RATE, AudioChunk, SynthesisRequest
 from mlxserve.router.metrics import note
 from mlxserve.router.process.retry import retried_stream
 from mlxserve.router.tasks.gate import require
 from mlxserve.router.tasks.sentences import is_speakable, split_sentences
 from mlxserve.router.tasks.workers import WorkerClient
+
+_SILENT_SAMPLES = SAMPLE_RATE // 10
 
 
 class SynthesisClient:
@@ -26,11 +29,14 @@ class SynthesisClient:
     def speak(self, entry: Entry, request: SynthesisRequest) -> AsyncGenerator[AudioChunk, None]:
         """Stream a request's audio. Closing the generator, at any point, cancels the request."""
         require(entry, "tts")
-        if not is_speakable(request.text):
-            problem = "holds no words to speak" if request.text.strip() else "is empty"
-            raise field_error("input", f"{problem}")
+        if not request.text.strip():
+            raise field_error("input", "is empty")
         note(entry.id)
         note(f"{len(request.text)} characters in")
+        if not is_speakable(request.text):
+            # A voice client sends each sentence of an answer, and one may be only an emoji.
+            add_notice(Notice.about("input", "it holds no words to speak", lead="left out "))
+            return _silence()
         return retried_stream(functools.partial(self._speak, entry, request))
 
     async def _speak(
@@ -46,7 +52,9 @@ class SynthesisClient:
             resident, _ = await stack.enter_async_context(self._workers.connect(entry))
             for sentence in split_sentences(request.text):
                 with resident.worker.channel() as channel:
-                    await channel.ask(wire.Prepare(replace(request, text=sentence)), wire.Prepared)
+                    command = wire.Prepare(replace(request, text=sentence))
+                    for notice in (await channel.ask(command, wire.Prepared)).notices:
+                        add_notice(notice)
                     await self._workers.ensure_loaded(resident)
                     channel.send(wire.Start())
                     while True:
@@ -61,3 +69,7 @@ class SynthesisClient:
         if not has_sound:
             # Kokoro skips words that its voice's language cannot spell.
             raise field_error("input", "holds nothing that this voice can say")
+
+
+async def _silence() -> AsyncGenerator[AudioChunk, None]:
+    yield AudioChunk(bytes(2 * _SILENT_SAMPLES), SAMPLE_RATE, tempo=1.0, is_last=True)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol import wire
@@ -54,6 +54,21 @@ class WorkerClient:
             await self._load(entry)
         except FilesChangedError:
             await self._load(entry)
+
+    async def hold(self, entry: Entry) -> None:
+        """Load the model and keep it in memory, until it is unloaded or its worker dies."""
+        with self._lease(entry) as resident:
+            with self.expect_load(entry):
+                await asyncio.shield(resident.opened)
+                await self.ensure_loaded(resident)
+            unloading = asyncio.create_task(resident.draining.wait())
+            ends: list[asyncio.Future[Any]] = [unloading, resident.worker.exited]
+            resident.holds += 1
+            try:
+                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                resident.holds -= 1
+                unloading.cancel()
 
     async def ensure_loaded(self, resident: Resident) -> None:
         """Wait for room and then for the weights. The caller holds a lease."""

@@ -17,7 +17,8 @@ from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.voices import read_voices
 from mlxserve.models.arrays import arrays_in, dtype_name
 from mlxserve.models.loading import load_weights
-from mlxserve.protocol.errors import Fault, ServeError, unsupported_by_model
+from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.notices import Notice, add_notice
 from mlxserve.protocol.synthesis import AudioChunk, SynthesisRequest
 
 # The least sound in a chunk. A cancellation waits for one chunk.
@@ -40,9 +41,11 @@ class TtsModel:
         self._voices = read_voices(checkpoint.folder)
 
     def validate(self, request: SynthesisRequest) -> SynthesisRequest:
-        """Refuse what the model cannot do, and return the request with a listed voice."""
+        """Return the request with a listed voice, and without what the model cannot do."""
         if request.instructions and not self.takes_instructions:
-            raise unsupported_by_model("instructions")
+            # Voice clients send some by default, so they are only a hint.
+            add_notice(Notice.about("instructions", "this model takes none", lead="left out "))
+            request = replace(request, instructions=None)
         return replace(request, voice=self._voices.find(request.voice))
 
     def load(self, float32: bool) -> None:

@@ -23,6 +23,11 @@ class LocalAgreement:
         # The last hypothesis's unsent words.
         self._previous: list[str] = []
 
+    @property
+    def unsent(self) -> str:
+        """The rest of the last hypothesis."""
+        return "".join(self._previous)
+
     def interim(self, text: str) -> str:
         """Return the unsent words that this hypothesis shares with the previous one.
 

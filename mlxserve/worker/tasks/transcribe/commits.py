@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from mlxserve.protocol.transcription import (
     RATE,
     Completed,
+    Preview,
     Progress,
     Segment,
     SpeechEvent,
@@ -60,7 +61,14 @@ class AudioDecoder(Protocol):
     def backlog(self) -> int:
         """How many buffered samples it still needs."""
 
+    @property
+    def unsent(self) -> str:
+        """The words that it has heard in the open item, but is not yet sure enough of to send."""
+
     def feed(self, samples: Samples) -> None: ...
+
+    def catch_up(self) -> None:
+        """Plan passes over all of the open item, which a commit with no more audio can reuse."""
 
     def flush(self) -> int:
         """End the open item, and give the position that it ends at."""
@@ -92,13 +100,23 @@ class CommitQueue:
         self._pass: Resumable[Transcript] | None = None
         self.in_mid_pass = False
         self._last_item_with_text = -1
+        # How many samples had been fed when a preview was asked for.
+        self._preview_at: int | None = None
 
     def append(self, samples: Samples) -> None:
         self._fed += len(samples)
         self.decoder.feed(samples)
 
+    def preview(self) -> None:
+        """Transcribe the open item now, since the speaker has paused and a commit may follow."""
+        if not self._commits and self.decoder.is_interim:
+            self._drop_pass()
+        self.decoder.catch_up()
+        self._preview_at = self._fed
+
     def commit(self) -> None:
         """End the open item."""
+        self._preview_at = None
         # A pass that has not begun is planned afresh, to know of this end.
         if not self._commits and (self.decoder.is_interim or not self.in_mid_pass):
             self._drop_pass()
@@ -107,6 +125,7 @@ class CommitQueue:
 
     def clear(self) -> None:
         """Discard the open item."""
+        self._preview_at = None
         if not self._commits:
             self._drop_pass()
         self.decoder.discard()
@@ -115,21 +134,29 @@ class CommitQueue:
     @property
     def urgent(self) -> bool:
         """Whether a live speaker is waiting for a commit, which preempts other work."""
-        if not self.decoder.options.live or not self._commits:
+        if not self.decoder.options.live:
             return False
+        if not self._commits:
+            return self._preview_at is not None and self.decoder.backlog <= _URGENT_SAMPLES
         return self._commits[0].fed - self._reported <= _URGENT_SAMPLES
 
     def has_work(self) -> bool:
         """Whether `step` has anything to do. It plans the next pass, but runs none of it."""
         if self._pass is None and not self._head_is_decoded():
             self._pass = self.decoder.next_pass(self._commits[0].end if self._commits else None)
+        if self._preview_at is not None:
+            return True
         unreported = self._fed - self.decoder.backlog > self._reported
         return self._pass is not None or self._head_is_decoded() or unreported
 
     def step(self) -> list[SpeechEvent]:
         """Run the current pass to its next pause, and return the events that are due."""
         events: list[SpeechEvent] = []
-        if self.has_work() and self._pass is not None:
+        has_pass = self.has_work() and self._pass is not None
+        if not has_pass and not self._commits and self._preview_at is not None:
+            events.append(Preview(self._preview_at, self.decoder.unsent))
+            self._preview_at = None
+        if self._pass is not None:
             try:
                 self.in_mid_pass = True
                 next(self._pass)

@@ -47,6 +47,8 @@ class _Context:
     fed: int = 0
     taken: int = 0
     flushed: int = 0
+    # Where the last silence that was added ends.
+    padded: int = 0
     frame: int = 0
     stream: ModelStream | None = None
     # Set by a clear: the frames that earlier commits still need.
@@ -73,6 +75,7 @@ class StreamingDecoder:
     """An `AudioDecoder` that steps a streaming model. Its positions are frames."""
 
     is_interim = False
+    unsent = ""
 
     def __init__(self, model: StreamingModel, options: TranscriptionOptions) -> None:
         self._model = model
@@ -100,13 +103,19 @@ class StreamingDecoder:
         context.feed(samples)
         self._samples_fed += len(samples)
 
+    def catch_up(self) -> None:
+        context = self._contexts[-1]
+        if context.fed > context.padded:
+            silence = -context.fed % FRAME + (self._model.delay_frames + _FLUSH_FRAMES) * FRAME
+            # One frame more, for the lookahead. Without it a commit would never complete.
+            context.feed(np.zeros(silence + FRAME, np.float32))
+            context.padded = context.fed
+
     def flush(self) -> int:
         context = self._contexts[-1]
         if context.fed > context.flushed:
-            silence = -context.fed % FRAME + (self._model.delay_frames + _FLUSH_FRAMES) * FRAME
-            self._end = context.first_frame + (context.fed + silence) // FRAME
-            # One frame more, for the lookahead. Without it the commit would never complete.
-            context.feed(np.zeros(silence + FRAME, np.float32))
+            self.catch_up()
+            self._end = context.first_frame + context.fed // FRAME - 1
             context.flushed = context.fed
         return self._end
 

@@ -42,6 +42,8 @@ class TranscribeTask(Task[None]):
                 self._queues[channel] = CommitQueue(decoder)
             case wire.AppendAudio(pcm) if queue:
                 queue.append(np.frombuffer(pcm, "<i2").astype(np.float32) / np.float32(32768))
+            case wire.PreviewAudio() if queue:
+                queue.preview()
             case wire.CommitAudio() if queue:
                 queue.commit()
             case wire.ClearAudio() if queue:

@@ -45,6 +45,15 @@ class WindowResult(NamedTuple):
     language: str | None
 
 
+class _InterimPass(NamedTuple):
+    """An interim pass's result, and the audio and the options that gave it."""
+
+    start: int
+    end: int
+    options: TranscriptionOptions
+    result: WindowResult
+
+
 class LanguagePrior(NamedTuple):
     """The language that a window is expected in, and what its probability is multiplied by."""
 
@@ -75,11 +84,20 @@ class WindowedDecoder:
         self._last_language: str | None = None
         self._chunks: list[Samples] = []
         self._total = self._flushed = self._interim_end = 0
+        self._is_catching_up = False
+        self._last_pass: _InterimPass | None = None
         self._begin_item()
 
     @property
     def backlog(self) -> int:
         return self._total - self.position
+
+    @property
+    def unsent(self) -> str:
+        return self._agreement.unsent
+
+    def catch_up(self) -> None:
+        self._is_catching_up = True
 
     def feed(self, samples: Samples) -> None:
         self._chunks.append(samples)
@@ -101,18 +119,34 @@ class WindowedDecoder:
         if not self.is_interim:
             return self._final_pass(end)
         fresh = self._total - max(self._interim_end, self.position)
-        return self._interim_pass() if self.options.live and fresh >= _INTERIM_INTERVAL else None
+        if self._is_catching_up or (self.options.live and fresh >= _INTERIM_INTERVAL):
+            return self._interim_pass()
+        return None
 
     def _interim_pass(self) -> Resumable[Transcript]:
         """Transcribe the open item so far, and keep its audio for later passes."""
         self._interim_end = self._total
         if not self._skip_silence(self._peek(WINDOW), ends_item=False):
+            self._is_catching_up = False
             return Transcript("", [])
         if resumes := self._after_long_pause(self._peek(WINDOW)):
             return (yield from self._finalize(self._peek(resumes), None))
-        segments, _ = yield from self._recognize(self._peek(WINDOW))
-        return Transcript(
-            self._agreement.interim("".join(segment.text for segment in segments)), []
+        self._is_catching_up = False
+        samples, options = self._peek(WINDOW), self.options
+        result = yield from self._recognize(samples)
+        self._last_pass = _InterimPass(self.position, self.position + len(samples), options, result)
+        hypothesis = "".join(segment.text for segment in result.segments)
+        return Transcript(self._agreement.interim(hypothesis), [])
+
+    def _reuse_last_pass(self, num_samples: int) -> WindowResult | None:
+        """The last interim result, if no audio has come since. Only silence is ever skipped."""
+        last, self._last_pass = self._last_pass, None
+        if last is None or (last.end, last.options) != (self.position + num_samples, self.options):
+            return None
+        offset = (last.start - self.position) / RATE
+        segments = [segment.shifted(offset) for segment in last.result.segments]
+        return WindowResult(
+            _with_monotonic_times(segments, num_samples / RATE), last.result.language
         )
 
     def _final_pass(self, end: int | None) -> Resumable[Transcript]:
@@ -138,7 +172,10 @@ class WindowedDecoder:
 
     def _finalize(self, samples: Samples, end: int | None) -> Resumable[Transcript]:
         """Transcribe the first of the buffered samples, and drop those that the text covers."""
-        segments, language = yield from self._recognize(samples)
+        result = self._reuse_last_pass(len(samples))
+        if result is None:
+            result = yield from self._recognize(samples)
+        segments, language = result
         if self._last_language is None:
             self.languages = []
         if language and language not in self.languages:
@@ -204,6 +241,7 @@ class WindowedDecoder:
 
     def _begin_item(self) -> None:
         self._agreement = LocalAgreement()
+        self._last_pass = None
         self._last_language = None
 
     def _peek(self, count: int) -> Samples:

@@ -1,0 +1,114 @@
+"""Gets a conversation its answers, and keeps its models ready for the next."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncGenerator
+
+from msgspec.structs import replace
+
+from mlxserve.api.dialects.realtime import models
+from mlxserve.api.dialects.realtime.history import Item
+from mlxserve.api.dialects.realtime.items import ItemTracker
+from mlxserve.api.dialects.realtime.prompt import build_request
+from mlxserve.api.dialects.realtime.response import Answer
+from mlxserve.api.dialects.realtime.session import SessionConfig
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.events import Delta, Event, Finished
+from mlxserve.protocol.notices import collect_notices, notify
+from mlxserve.router.metrics import NOTES
+from mlxserve.router.router import Router
+from mlxserve.router.tasks.holding import ModelHold
+from mlxserve.system.fault_log import log_fault
+
+
+class Answerer:
+    """Runs a conversation's chat model, and chooses its voice."""
+
+    def __init__(self, router: Router, heard: ItemTracker) -> None:
+        self._router = router
+        self._heard = heard
+        self._hold = ModelHold(router.workers)
+        self._warming: asyncio.Task[None] | None = None
+        self._to_prefill: tuple[SessionConfig, list[Item]] | None = None
+
+    async def answer(self, session: SessionConfig, items: list[Item]) -> Answer:
+        """Start the answer to these items."""
+        self._to_prefill = None
+        chat, voice_model = await self._hold_models(session)
+        request = await build_request(self._router, chat, session, items)
+        return Answer(self._router.generation.generate(chat, request), voice_model)
+
+    async def read_aloud(self, session: SessionConfig, text: str) -> Answer:
+        """Return an answer that is this text, for which no chat model is needed."""
+
+        async def events() -> AsyncGenerator[Event, None]:
+            yield Delta(0, text)
+            yield Finished(0, "stop")
+
+        return Answer(events(), await models.find_voice_model(self._router, session.audio.output))
+
+    async def find_voice_model(self, session: SessionConfig) -> Entry | None:
+        """The model that is to speak. If audio is wanted and there is none, a notice says why."""
+        if not session.wants_audio:
+            return None
+        try:
+            return await models.find_voice_model(self._router, session.audio.output)
+        except ServeError as error:
+            _notify_of_no_voice(error)
+            return None
+
+    def warm_up(self, session: SessionConfig, items: list[Item]) -> None:
+        """In the background, load the models and put these items in the prefix cache."""
+        self._to_prefill = session, items
+        if self._warming is None or self._warming.done():
+            self._warming = asyncio.create_task(self._prefill_latest())
+
+    async def close(self) -> None:
+        if self._warming:
+            self._warming.cancel()
+            await asyncio.wait([self._warming])
+            self._warming = None
+        await self._hold.release()
+
+    async def _prefill_latest(self) -> None:
+        # The answer repeats whatever is worth reporting, an error too.
+        NOTES.set(None)
+        collect_notices()
+        while self._to_prefill:
+            (session, items), self._to_prefill = self._to_prefill, None
+            try:
+                await self._prefill(session, items)
+            except ServeError:
+                continue
+            except Exception as error:
+                log_fault(error, "prefilling a conversation")
+
+    async def _prefill(self, session: SessionConfig, items: list[Item]) -> None:
+        chat, _ = await self._hold_models(session)
+        request = await build_request(self._router, chat, session, items)
+        events = self._router.generation.generate(chat, replace(request, max_tokens=0))
+        async with contextlib.aclosing(events):
+            async for _event in events:
+                pass
+
+    async def _hold_models(self, session: SessionConfig) -> tuple[Entry, Entry | None]:
+        """Keep the chat model and the voice in memory. The speech model's stream keeps that one."""
+        chat = await models.find_chat_model(self._router, session)
+        together = [chat]
+        if self._heard.entry:
+            together.append(self._heard.entry)
+        models.require_room(self._router, together)
+        voice_model = await self.find_voice_model(session)
+        if voice_model:
+            try:
+                models.require_room(self._router, [*together, voice_model])
+            except ServeError as error:
+                _notify_of_no_voice(error)
+                voice_model = None
+        self._hold.keep([chat, voice_model] if voice_model else [chat])
+        return chat, voice_model
+
+
+def _notify_of_no_voice(error: ServeError) -> None:
+    notify(f"answers are in text: {error.message}", "output_modalities")
