@@ -7,11 +7,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from mlxserve.hub.checkpoint.templates import REASONING_VARIABLES
 from mlxserve.protocol.request import ChatPrompt, Message, Reasoning, Request, Sampling
 from mlxserve.settings.declared import Settings
-
-# The template variables that a request's reasoning options set.
-_REASONING_VARIABLES = frozenset({"enable_thinking", "reasoning_effort"})
 
 
 def with_defaults(request: Request, settings: Settings) -> Request:
@@ -35,7 +33,7 @@ def sampling_defaults(settings: Settings) -> dict[str, int | float]:
 
 def decides_reasoning(settings: Settings) -> bool:
     """Whether the settings say anything of reasoning."""
-    variables = _REASONING_VARIABLES.intersection(settings.chat_template_kwargs or ())
+    variables = REASONING_VARIABLES.intersection(settings.chat_template_kwargs or ())
     return settings.thinking is not None or bool(settings.reasoning_effort or variables)
 
 
@@ -46,11 +44,11 @@ def _chat_with_defaults(prompt: ChatPrompt, settings: Settings) -> ChatPrompt:
         messages = [Message("system", [settings.system_prompt]), *messages]
     variables: dict[str, Any] = settings.chat_template_kwargs or {}
     asked = prompt.reasoning
-    if asked == Reasoning() and _REASONING_VARIABLES.isdisjoint(prompt.template_options):
+    if asked == Reasoning() and REASONING_VARIABLES.isdisjoint(prompt.template_options):
         asked = Reasoning(settings.thinking, settings.reasoning_effort)
     else:
-        # Variables override options, but a default must not override the request.
-        variables = {key: variables[key] for key in variables.keys() - _REASONING_VARIABLES}
+        # The request has chosen. A default variable would override that, so those are dropped.
+        variables = {key: variables[key] for key in variables.keys() - REASONING_VARIABLES}
         if asked.enabled and not asked.effort and settings.reasoning_effort != "none":
             asked = replace(asked, effort=settings.reasoning_effort)
     options = variables | prompt.template_options

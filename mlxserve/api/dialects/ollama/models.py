@@ -5,7 +5,6 @@ Clients call them for every model, so none of them starts a worker.
 
 import asyncio
 import hashlib
-import re
 import time
 
 from starlette.responses import Response
@@ -16,13 +15,17 @@ from mlxserve.api.dialects.ollama.replies import timestamp
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.checkpoint.model_config import text_setting
-from mlxserve.hub.checkpoint.templates import can_chat, own_chat_template, read_chat_template
+from mlxserve.hub.checkpoint.templates import (
+    can_chat,
+    own_chat_template,
+    read_chat_template,
+    thinks,
+)
 from mlxserve.router.residency.status import Status
 from mlxserve.router.router import Router
 
 # The release of Ollama whose API this is. Clients choose their features by it.
 API_VERSION = "0.12.11"
-_THINKS = re.compile(r"enable_thinking|reasoning_effort|<think>|\[THINK\]")
 _NEVER_SECONDS = 100 * 365 * 86400
 
 
@@ -60,7 +63,7 @@ async def show(router: Router, call: HttpCall) -> Response:
         # A template that knows no tools gets them described in its system prompt.
         "tools": entry.task == "chat" and chats,
         "vision": entry.task == "chat" and "image" not in entry.unsupported_inputs,
-        "thinking": entry.task == "chat" and _THINKS.search(template),
+        "thinking": entry.task == "chat" and thinks(template),
         "embedding": entry.task == "embedding",
     }
     return json_response(
