@@ -39,7 +39,7 @@ _DRAFTERS = {
 # Their authors measured these as a third faster than the model's own MTP head.
 _FASTER_THAN_OWN_HEAD = ("incoai/Qwen3.8-27B-DFlash2", "z-lab/Qwen3.8-27B-DFlash2")
 
-# Besides its maker, those who publish a model under its own name only if its weights are the same.
+# Publishers whose copy of a model keeps the original's name only if it has the same weights.
 _CONVERTERS = ("mlx-community", "lmstudio-community", "unsloth", "nvidia", "redhatai")
 # What a conversion adds to a name. Any other word may mean other weights.
 _FORMAT = r"\d+-?bit|b?fp?16|fp8|(mx|nv)fp[48]|q\d|int[48]|mlx|dwq|awq|gptq|optiq|ud|dynamic"

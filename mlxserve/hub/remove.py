@@ -76,7 +76,10 @@ def plan_removal(catalog: Catalog, name: str, unfinished: bool | None = None) ->
         raise ServeError(f"{name} has no unfinished download", Fault.NOT_FOUND, "model")
     locations = catalog.locations_named(name)
     stored = [found for found in locations if found.checkpoint or found not in downloads]
-    if downloads and unfinished is not False and (unfinished or not stored):
+    means_download = unfinished
+    if unfinished is None:
+        means_download = bool(downloads) and not stored
+    if means_download:
         removal = Removal(downloads[0].name_to_resume, downloads[0], is_download=True)
     else:
         location = _only_one(catalog, name, stored)
@@ -176,8 +179,9 @@ def _helpers(config: Config) -> Iterator[tuple[str, str]]:
 
 
 def _is_lost(name: str, removal: Removal, catalog: Catalog) -> bool:
-    """Whether a setting's folder or name finds its model no more after this removal."""
-    if (path := Path(name).expanduser().absolute()).is_dir():
+    """Whether the folder or the name in a setting would lead to no model after this removal."""
+    path = Path(name).expanduser().absolute()
+    if path.is_dir():
         return removal.takes_away(path)
     locations = catalog.locations_named(hub_id(name) or name)
     if not locations:
@@ -197,11 +201,12 @@ def _unfollowed(path: Path) -> Path:
 def _require_removable(location: Location, catalog: Catalog) -> None:
     """Refuse a models folder itself, a folder outside one, or one that holds another model."""
     folder, root = location.folder, location.root
+    nested = None if folder.is_symlink() else _nested_model(location, catalog)
     if folder == root:
         cause = f"{folder} is the models folder itself"
     elif not any(root.samefile(parent) for parent in _with_parents(folder.parent)):
         cause = f"a link leads out of {root}, to {folder.resolve()}"
-    elif not folder.is_symlink() and (nested := _nested_model(location, catalog)):
+    elif nested:
         cause = f"{folder} also holds {nested}"
     else:
         return
@@ -214,11 +219,11 @@ def _with_parents(folder: Path) -> list[Path]:
 
 def _nested_model(location: Location, catalog: Catalog) -> str | None:
     """The name of another model that would be deleted with this one, if there is any."""
-    others = (other for other in catalog.locations if other != location)
-    inside = (
-        other for other in others if location.folder.resolve() in _with_parents(other.folder.parent)
-    )
-    return next((other.name for other in inside), None)
+    folder = location.folder.resolve()
+    for other in catalog.locations:
+        if other != location and folder in _with_parents(other.folder.parent):
+            return other.name
+    return None
 
 
 def _total_size(paths: Iterable[Path]) -> int:
@@ -238,7 +243,10 @@ def _own_bytes(snapshot: Path, repository: Repository, revision: str) -> int:
     files = filter(Path.is_file, snapshot.parent.glob("*/**/*"))
     own, shared = set[Path](), set[Path]()
     for file in files:
-        (own if file.is_relative_to(snapshot) else shared).add(file.resolve())
+        if file.is_relative_to(snapshot):
+            own.add(file.resolve())
+        else:
+            shared.add(file.resolve())
     return sum(file.stat().st_size for file in own - shared)
 
 

@@ -178,4 +178,4 @@ def test_a_second_scan_reads_only_what_has_changed(tmp_path):
 
     (tmp_path / "org" / "7" / "config.json").write_text('{"model_type": "gemma"}')
     scanner.forget(second["org/7"].path)
-    assert rescan()["org/7"].family == "gemma"
+    assert rescan()["org/7"].checkpoint.family == "gemma"

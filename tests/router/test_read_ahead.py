@@ -1,7 +1,6 @@
 """Weights are read into the page cache while a worker starts, if they are going to be needed."""
 
 import contextlib
-import dataclasses
 import os
 import signal
 import sys
@@ -13,6 +12,8 @@ import mlx.core as mx
 import psutil
 import pytest
 
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.router.process.read_ahead import ReadAhead
 from mlxserve.router.residency import resident
 from mlxserve.router.residency.pressure import Pressure
@@ -91,7 +92,7 @@ def test_reading_ends(harness, ending):
 
 
 def test_a_model_that_cannot_fit_is_not_read(harness):
-    entry = dataclasses.replace(ENTRIES["huge"], stored_bytes=LIMIT)
+    entry = Entry("huge", Checkpoint(ENTRIES["huge"].path, stored_bytes=LIMIT))
     with harness.residency.expect_load(entry):
         start_worker(harness, entry)
         assert harness.reading == []

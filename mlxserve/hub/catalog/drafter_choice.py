@@ -56,7 +56,8 @@ def published_on_disk(target: Path) -> dict[Published, Path]:
     found = {}
     for published in drafters_for(hub_name(target)):
         for repository in downloads_of(published, target):
-            if snapshot := repository.snapshots().get(MAIN):
+            snapshot = repository.snapshots().get(MAIN)
+            if snapshot:
                 found[published] = snapshot
                 break
     return found
@@ -72,7 +73,7 @@ def downloads_of(published: Published, target: Path) -> list[Repository]:
     own_cache = [target.parents[2]] if _is_snapshot(target) else []
     found = []
     for cache in dict.fromkeys([*own_cache, hub_cache()]):
-        # The Hub ignores case, and decides that of the folder.
+        # The folder is spelled as the Hub spells the id, which may differ from our table in case.
         wanted = Repository.named(published.repository, cache).folder.name.casefold()
         with contextlib.suppress(OSError):
             found += [

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, cast
 
-from mlxserve.hub.catalog.origin import Origin
+from mlxserve.hub.catalog.location import Origin
 from mlxserve.hub.catalog.pairing import DrafterFinder, PairedDrafter, choose_drafter
 from mlxserve.hub.checkpoint import contents
 from mlxserve.hub.checkpoint.description import Checkpoint

@@ -1,14 +1,35 @@
 """What one folder under a models folder holds: a model, something unservable, or more folders."""
 
+import contextlib
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mlxserve.hub.catalog.origin import Origin
 from mlxserve.hub.catalog.repository import PULLING, Repository
 from mlxserve.hub.checkpoint.inspect import is_checkpoint
 from mlxserve.hub.checkpoint.weights import find_weights
 from mlxserve.hub.names import HUB_PREFIX, MAIN, at_revision
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a model's name refers to: a folder, perhaps a link, or a revision in a Hub cache.
+
+    A pull or a changed link makes it lead to another checkpoint.
+    """
+
+    folder: Path
+    revision: str | None = None
+
+    def checkpoint(self) -> Path | None:
+        """The resolved folder that it leads to now, or None if there is none."""
+        with contextlib.suppress(OSError, RuntimeError):
+            if self.revision is None:
+                return self.folder.resolve(strict=True)
+            snapshot = Repository(self.folder).snapshots().get(self.revision)
+            if snapshot:
+                return snapshot.resolve()
+        return None
 
 
 @dataclass(frozen=True)
@@ -73,13 +94,13 @@ def look_into(root: Path, folder: Path) -> Contents:
     name = "/".join(parents) or folder.resolve().name
     if is_checkpoint(children):
         return Contents([Location(name, root, folder, folder)])
-    has_gguf = any(child.suffix == ".gguf" for child in children)
-    subfolders = filter(Path.is_dir, children if len(parents) < 2 else [])
-    return Contents(
-        [Location(name, root, folder, None, is_gguf=True)] if has_gguf else [],
+    locations, subfolders = [], []
+    if any(child.suffix == ".gguf" for child in children):
+        locations.append(Location(name, root, folder, None, is_gguf=True))
+    if len(parents) < 2:
         # Real folders first, so that a link to a model becomes its alias and not its id.
-        sorted(subfolders, key=Path.is_symlink),
-    )
+        subfolders = sorted(filter(Path.is_dir, children), key=Path.is_symlink)
+    return Contents(locations, subfolders)
 
 
 def _repository_name(folder: Path) -> str:
@@ -92,8 +113,9 @@ def _look_into_repository(root: Path, folder: Path) -> Contents:
     locations = [
         Location(at_revision(name, revision), root, folder, snapshot, revision=revision)
         for revision, snapshot in snapshots.items()
-    ] or [Location(name, root, folder, None, is_gguf=any(folder.glob("snapshots/**/*.gguf")))]
-    patterns = "*", "refs/**/*", "snapshots/*"
-    return Contents(
-        locations, watched=[path for pattern in patterns for path in folder.glob(pattern)]
-    )
+    ]
+    if not locations:
+        is_gguf = any(folder.glob("snapshots/**/*.gguf"))
+        locations.append(Location(name, root, folder, None, is_gguf))
+    watched = [*folder.glob("*"), *folder.glob("refs/**/*"), *folder.glob("snapshots/*")]
+    return Contents(locations, watched=watched)

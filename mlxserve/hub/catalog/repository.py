@@ -24,12 +24,11 @@ _PARTIAL = ".mlxserve.incomplete"
 
 def hub_cache() -> Path:
     """The folder where huggingface_hub keeps its downloads. Asking it would cost a slow import."""
-    home = (
-        os.environ.get("HF_HOME") or f"{os.environ.get('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
-    )
-    folder = (
-        os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
-    )
+    folder = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
+    if not folder:
+        cache_home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+        hf_home = os.environ.get("HF_HOME") or f"{cache_home}/huggingface"
+        folder = f"{hf_home}/hub"
     return Path(os.path.expandvars(Path(folder).expanduser()))
 
 
@@ -66,7 +65,7 @@ class Repository:
         }
 
     def unfinished_revision(self) -> str:
-        """The revision whose pull was interrupted. Other programs leave no word of it."""
+        """The revision whose pull was interrupted. Other programs do not record theirs."""
         with contextlib.suppress(OSError):
             return (self.folder / PULLING).read_text("utf-8", "replace") or MAIN
         return MAIN
@@ -82,7 +81,7 @@ class Repository:
     ) -> None:
         """Link a snapshot to its blobs, given each file's etag, and point `revision` at it."""
         snapshot = self.snapshot(commit)
-        # The weights that make it a checkpoint come last: those at its top, after any below.
+        # The top-level weights are linked last, since a scan takes them as a finished download.
         weights = [name for name in matching(etags, "*.safetensors", "*.npz") if "/" not in name]
         for name in sorted(etags, key=lambda name: name in weights):
             link, blob = snapshot / name, self.blob(etags[name])
@@ -112,10 +111,11 @@ class Repository:
         if not complete:
             return {}
         newest = max(complete.values(), key=lambda snapshot: snapshot.stat().st_mtime)
-        named = self.commits().items()
-        return {MAIN: newest} | {
-            name: complete[commit] for name, commit in named if commit in complete
-        }
+        snapshots = {MAIN: newest}
+        for revision, commit in self.commits().items():
+            if commit in complete:
+                snapshots[revision] = complete[commit]
+        return snapshots
 
 
 def receipt(snapshot: Path) -> Path:
@@ -124,7 +124,7 @@ def receipt(snapshot: Path) -> Path:
 
 
 def code_was_skipped(snapshot: Path) -> bool:
-    """Whether a snapshot's pull left Python files out, for want of --trust-remote-code."""
+    """Whether a snapshot's pull left Python files out, since --trust-remote-code was not set."""
     return receipt(snapshot).is_file() and receipt(snapshot).stat().st_size > 0
 
 

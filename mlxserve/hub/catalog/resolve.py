@@ -37,18 +37,26 @@ def resolve(name: str, settings: Settings, download: Downloader) -> Entry:
     repository = hub_id(name)
     catalog = scan(known_folders(settings))
     entry = catalog.find(repository or name)
-    if entry and not (repository and settings.trust_remote_code and code_was_skipped(entry.path)):
-        return entry
+    if entry:
+        # A model that was pulled without its code is pulled again, once that code is trusted.
+        needs_code = repository and settings.trust_remote_code and code_was_skipped(entry.path)
+        if not needs_code:
+            return entry
     locations = catalog.locations_named(repository or name)
     # An old repository may have no owner in its id, so `hub_id` would not know it.
     unfinished = [location.name for location in locations if location.is_unfinished]
-    if not unfinished and any(location.is_gguf for location in locations):
+    if unfinished:
+        return download(unfinished[0], settings)
+    if any(location.is_gguf for location in locations):
         raise ServeError(gguf_refusal(name))
-    if repository := next(iter(unfinished), repository):
+    if repository:
         return download(repository, settings)
-    if entry := catalog.guess(name):
+    entry = catalog.guess(name)
+    if entry:
         return entry
-    raise ServeError(not_an_id(name)) if ":" in name else catalog.not_found(name)
+    if ":" in name:
+        raise ServeError(not_an_id(name))
+    raise catalog.not_found(name)
 
 
 def with_draft_folders(

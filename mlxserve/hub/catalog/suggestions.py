@@ -63,10 +63,9 @@ def suggestions(memory_limit: int) -> list[Suggestion]:
     """The best model that fits for each purpose. The first is the one to start with."""
     found = []
     for task, purpose, models in _CHOICES:
-        sizes = ((name, int(gigabytes * 2**30)) for name, gigabytes in models.items())
-        found += [
-            Suggestion(name, task, purpose, size)
-            for name, size in sizes
-            if footprint(size) <= memory_limit * _SHARE_OF_MEMORY
-        ][:1]
+        for name, gigabytes in models.items():
+            size = int(gigabytes * 2**30)
+            if footprint(size) <= memory_limit * _SHARE_OF_MEMORY:
+                found.append(Suggestion(name, task, purpose, size))
+                break
     return found

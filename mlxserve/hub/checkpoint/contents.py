@@ -72,7 +72,10 @@ def file_states(folder: Path) -> dict[str, os.stat_result]:
 def stamp(folder: Path) -> int:
     """A number that changes when a file that counts is written, replaced, added or removed.
 
-    It leaves out the time of change, which a backup moves. It is valid only in this process.
+    It ignores a file's ctime, which a backup changes. It is valid only in this process.
     """
-    states = file_states(folder).items()
-    return hash(tuple((name, s.st_ino, s.st_size, s.st_mtime_ns) for name, s in states))
+    states = [
+        (name, status.st_ino, status.st_size, status.st_mtime_ns)
+        for name, status in file_states(folder).items()
+    ]
+    return hash(tuple(states))

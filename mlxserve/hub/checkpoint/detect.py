@@ -41,7 +41,7 @@ _TOWERS = {
 _TOWERLESS_AUDIO = {"gemma4_unified": re.compile(r"(^|\.)embed_audio\.")}
 UNSUPPORTED_MEDIA = "its family takes them in a way that mlxserve does not support"
 # The engine replaces placeholder tokens' embeddings with media features. These families attend to
-# images or place them in another way, or their audio has not been held against mlx-vlm's.
+# images or place them in another way, or their audio has not been compared with mlx-vlm's.
 _UNSUPPORTED_MEDIA_FAMILIES = {
     "image": (
         "cohere_compass",
@@ -112,15 +112,20 @@ def task_of(name: str, folder: Path, config: dict[str, Any]) -> TaskName:
     # A decoder that embeds or ranks has a chat model's config.json, and conversions to MLX often
     # drop the other files that tell them apart. Then only its name does.
     family = config.get("model_type")
-    hint = name.rpartition("/")[2].lower() if family in ("qwen3", "qwen3_vl") else ""
-    if "rerank" in hint:
+    own_name = ""
+    if family in ("qwen3", "qwen3_vl"):
+        own_name = name.rpartition("/")[2].lower()
+    if "rerank" in own_name:
         return "rerank"
-    described = read_json(folder / "config_sentence_transformers.json", required=False)
-    if described.get("model_type") == "CrossEncoder":
+    sentence_config = read_json(folder / "config_sentence_transformers.json", required=False)
+    if sentence_config.get("model_type") == "CrossEncoder":
         return "rerank"
-    marked = described or (folder / "modules.json").exists() or _EMBEDS.search(hint)
+    if sentence_config or (folder / "modules.json").exists() or _EMBEDS.search(own_name):
+        return "embedding"
     is_embeddinggemma = family == "gemma3_text" and config.get("use_bidirectional_attention")
-    return "embedding" if marked or is_embeddinggemma or family in ENCODERS else "chat"
+    if is_embeddinggemma or family in ENCODERS:
+        return "embedding"
+    return "chat"
 
 
 def speech_family(config: dict[str, Any]) -> str | None:
@@ -130,7 +135,9 @@ def speech_family(config: dict[str, Any]) -> str | None:
     # NeMo's checkpoints, and OpenAI's own for Whisper, state no `model_type`.
     if str(config.get("target")).startswith("nemo.collections.asr"):
         return "parakeet"
-    return "whisper" if "n_audio_state" in config else None
+    if "n_audio_state" in config:
+        return "whisper"
+    return None
 
 
 def unsupported_inputs(folder: Path, config: dict[str, Any]) -> UnsupportedInputs:
@@ -141,43 +148,55 @@ def unsupported_inputs(folder: Path, config: dict[str, Any]) -> UnsupportedInput
 
 def placeholder(kind: str, config: dict[str, Any]) -> int | None:
     """The id of the token that stands for an "image" or for "audio" in a prompt."""
-    ids = map(media_config(config).get, _PLACEHOLDER_KEYS[kind])
-    return next((token for token in ids if isinstance(token, int) and token >= 0), None)
+    for key in _PLACEHOLDER_KEYS[kind]:
+        token = media_config(config).get(key)
+        if isinstance(token, int) and token >= 0:
+            return token
+    return None
 
 
 def _why_unsupported(kind: str, folder: Path, config: dict[str, Any]) -> str | None:
     tower = "vision" if kind == "image" else "audio"
     family = config.get("model_type")
     # FastVLM's config.json only names its tower, and Molmo's calls it a ViT.
-    keys = [f"{tower}_config", f"mm_{tower}_tower"] + ["vit_config"] * (kind == "image")
-    if not any(map(media_config(config).get, keys)):
+    keys = [f"{tower}_config", f"mm_{tower}_tower"]
+    if kind == "image":
+        keys.append("vit_config")
+    if not any(media_config(config).get(key) for key in keys):
         return f"its config.json describes no {tower} tower"
-    unnamed = kind == "image" and family in _UNNAMED_PLACEHOLDER_FAMILIES
-    placed = unnamed or placeholder(kind, config) is not None
-    if not placed or family in _UNSUPPORTED_MEDIA_FAMILIES[kind]:
+    processor_names_it = kind == "image" and family in _UNNAMED_PLACEHOLDER_FAMILIES
+    has_placeholder = processor_names_it or placeholder(kind, config) is not None
+    if not has_placeholder or family in _UNSUPPORTED_MEDIA_FAMILIES[kind]:
         return UNSUPPORTED_MEDIA
     try:
-        preprocessor = read_json(folder / "preprocessor_config.json", required=False)
-        processor = read_json(folder / "processor_config.json", required=False)
-        # The last is DeepSeek's, whose processor has no parts.
-        resizing = processor.get("image_processor") or processor.get("candidate_resolutions")
-        if kind == "image" and not (preprocessor or resizing):
-            return "it has no preprocessor_config.json"
-        if kind == "audio" and not (
-            "feature_size" in preprocessor or processor.get("feature_extractor")
-        ):
-            return "its processor_config.json has no `feature_extractor`"
+        missing = _missing_preprocessing(kind, folder)
+        if missing:
+            return missing
         # Before a download there are no weights to contradict the config.
         towers = [
             _towers(file, str(family), file.stat().st_ctime_ns) for file in find_weights(folder)
         ]
-        if towers and not any(kind in held for held in towers):
+        if towers and not any(kind in kinds for kinds in towers):
             return f"its weights hold no {tower} tower"
     except ServeError as error:
         return f"its files cannot be read ({error})"
     except OSError as error:
         return f"its files cannot be read ({error.strerror})"
     return None
+
+
+def _missing_preprocessing(kind: str, folder: Path) -> str | None:
+    """What a checkpoint lacks of the settings that prepare this kind of media, if anything."""
+    preprocessor = read_json(folder / "preprocessor_config.json", required=False)
+    processor = read_json(folder / "processor_config.json", required=False)
+    if kind == "audio":
+        if "feature_size" in preprocessor or processor.get("feature_extractor"):
+            return None
+        return "its processor_config.json has no `feature_extractor`"
+    # The last is DeepSeek's, whose processor has no parts.
+    if preprocessor or processor.get("image_processor") or processor.get("candidate_resolutions"):
+        return None
+    return "it has no preprocessor_config.json"
 
 
 @functools.lru_cache(maxsize=4096)
@@ -220,10 +239,13 @@ def generation_defaults(folder: Path, config: dict[str, Any]) -> tuple[Sampling,
         sampling = msgspec.convert(values, Sampling, strict=False)
     except msgspec.ValidationError as error:
         raise broken(file, str(error)) from None
-    tables = (generation, config, text_config(config))
-    listed = [table.get("eos_token_id") for table in tables]
-    tokens = [token for ids in listed for token in (ids if isinstance(ids, list) else [ids])]
-    return sampling, frozenset(token for token in tokens if isinstance(token, int))
+    end_tokens: set[int] = set()
+    for table in (generation, config, text_config(config)):
+        listed = table.get("eos_token_id")
+        if not isinstance(listed, list):
+            listed = [listed]
+        end_tokens.update(token for token in listed if isinstance(token, int))
+    return sampling, frozenset(end_tokens)
 
 
 def input_length(folder: Path, config: dict[str, Any], task: TaskName) -> int | None:

@@ -24,7 +24,7 @@ _DELICATE_LAYERS = re.compile(
     r"^(model\.)?(fc|pre_projection|post_projection|candidate_selector|markov_head)\."
     r"|(^|\.)(eh_proj|kernel_projection)\."
 )
-# A quantized layer's second tensor: MLX's, FP8's and NVFP4's.
+# How the scales of a quantized layer are named: by MLX, in FP8 and in NVFP4.
 _SCALES = (".scales", "_scale_inv", ".weight_scale")
 _HALF_BYTES = 2
 _ATTENTION_KEYS = (
@@ -43,9 +43,12 @@ def load_bits(files: DrafterFiles, target: dict[str, Any], float32: bool) -> int
     A draft step's time goes into reading weights, so beside a 4-bit model a drafter in half
     precision costs four times its share. One that its publisher has quantized is left alone.
     """
-    bits = None if float32 else _bits_beside(target)
-    if bits and any(name.endswith(_SCALES) for file in files.tensors().values() for name in file):
+    bits = _bits_beside(target)
+    if float32 or bits is None:
         return None
+    for tensors in files.tensors().values():
+        if any(name.endswith(_SCALES) for name in tensors):
+            return None
     return bits
 
 
@@ -84,20 +87,23 @@ def added_bytes(files: DrafterFiles, target: dict[str, Any], float32: bool = Fal
     config = read_json(files.folder / "config.json")
     bits = load_bits(files, target, float32)
     stored_bits = (config.get("quantization") or {}).get("bits", 4)
+    # A head among its target's weights is already in the estimate for those, at its plain size.
     counted_files = find_weights(files.folder) if files.embedded else []
     total = 0
     for file, tensors in files.tensors().items():
         for name, tensor in tensors.items():
-            plain = _float32_bytes(tensor, stored_bits) if float32 else _stored_bytes(tensor)
+            plain_bytes = _float32_bytes(tensor, stored_bits) if float32 else _stored_bytes(tensor)
             if file in counted_files:
-                total -= plain
+                total -= plain_bytes
             if files.kind == drafters.MTP and heads.is_targets_own(name):
                 continue
-            own_bits = bits and layer_bits(heads.bare_name(name, config), tensor["shape"], bits)
-            total += _quantized_bytes(tensor, own_bits) if own_bits else plain
+            tensor_bits = None
+            if bits:
+                tensor_bits = layer_bits(heads.bare_name(name, config), tensor["shape"], bits)
+            total += _quantized_bytes(tensor, tensor_bits) if tensor_bits else plain_bytes
     trained = config.get(drafters.TRAINED_KEY)
     if trained:
-        # Its candidates' rows of the output head are a copy.
+        # It keeps a copy of the output head's rows for the tokens that it may draft.
         itemsize = 4 if float32 else _HALF_BYTES
         total += len(trained["candidates"]) * text_config(config)["hidden_size"] * itemsize
     return total

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from mlxserve.hub.checkpoint import heads
 from mlxserve.hub.checkpoint.files import read_header, read_json
@@ -57,10 +57,10 @@ class DrafterFiles:
         """What listings call it."""
         if self.embedded or self.kind == TRAINED:
             return self.kind
-        # In a Hugging Face cache a model's own folder is named by a hash.
-        cached = self.folder.parent.name == "snapshots"
-        folder = self.folder.parents[1].name.split("--")[-1] if cached else self.folder.name
-        return f"{self.kind} {folder}"
+        if self.folder.parent.name == "snapshots":
+            # In a Hugging Face cache, a model's own folder is named by a hash.
+            return f"{self.kind} {self.folder.parents[1].name.split('--')[-1]}"
+        return f"{self.kind} {self.folder.name}"
 
     def tensors(self) -> dict[Path, dict[str, Any]]:
         """The header entries of its tensors, by file and by name."""
@@ -107,10 +107,9 @@ def layers_read(config: dict[str, Any]) -> list[int]:
     if stated:
         return list(stated)
     # The Speculators layout names the layers whose inputs are read.
-    after = config.get("aux_hidden_state_layer_ids") or config.get(
-        "eagle_aux_hidden_state_layer_ids"
-    )
-    return [max(layer - 1, 0) for layer in after or []]
+    inputs = config.get("aux_hidden_state_layer_ids")
+    inputs = inputs or config.get("eagle_aux_hidden_state_layer_ids") or []
+    return [max(layer - 1, 0) for layer in inputs]
 
 
 def trained_folder(target: Path, settings: Settings) -> Path:
@@ -131,40 +130,49 @@ def why_unfit(kind: str, config: dict[str, Any], target: dict[str, Any]) -> str 
     """What keeps a drafter from a target, given their configs. The text follows its name."""
     if kind not in SUPPORTED:
         return f"is a kind of drafter that mlxserve does not run ({kind})"
-    own = _target_shape(kind, config)
-    if own is None or _fits(own, _shape(target)):
+    if kind == DRAFT_MODEL:
         return None
-    return f"is for a model with {_describe(own)}; this one has {_describe(_shape(target))}"
+    expected, actual = _expected_shape(config), _shape(target)
+    if _fits(expected, actual):
+        return None
+    return f"is for a model with {expected}; this one has {actual}"
 
 
-_Shape = tuple[int | None, int | None, int | None]
+class _Shape(NamedTuple):
+    """The sizes in which a drafter and its model must agree. One that is unknown is None."""
+
+    hidden_size: int | None
+    vocab_size: int | None
+    num_layers: int | None
+
+    def __str__(self) -> str:
+        phrases = "a hidden size of {}", "a vocabulary of {}", "{} layers"
+        known = [phrase.format(size) for phrase, size in zip(phrases, self, strict=True) if size]
+        return ", ".join(known)
 
 
 def _shape(config: dict[str, Any]) -> _Shape:
-    """A model's hidden size, vocabulary and layers."""
-    return (
+    return _Shape(
         text_setting(config, "hidden_size", "n_embd", "hidden_dim", "d_model"),
         text_setting(config, "vocab_size"),
         text_setting(config, "num_hidden_layers", "n_layer", "num_layers"),
     )
 
 
-def _target_shape(kind: str, config: dict[str, Any]) -> _Shape | None:
-    """The shape that a drafter expects. Its layers are the fewest that hold those it reads."""
-    if kind == DRAFT_MODEL:
-        return None
-    hidden, vocabulary, _ = _shape(config.get("transformer_layer_config") or config)
-    hidden = config.get("backbone_hidden_size") or config.get("target_hidden_size") or hidden
-    read = layers_read(config)
-    return hidden, vocabulary, max(read) + 1 if read else None
+def _expected_shape(config: dict[str, Any]) -> _Shape:
+    """The model that a drafter expects. It must have at least the layers that the drafter reads."""
+    own = _shape(config.get("transformer_layer_config") or config)
+    hidden_size = config.get("backbone_hidden_size") or config.get("target_hidden_size")
+    layers = layers_read(config)
+    num_layers = max(layers) + 1 if layers else None
+    return _Shape(hidden_size or own.hidden_size, own.vocab_size, num_layers)
 
 
 def _fits(expected: _Shape, actual: _Shape) -> bool:
-    pairs = zip(expected[:2], actual[:2], strict=True)
-    deep_enough = not (expected[2] and actual[2]) or expected[2] <= actual[2]
-    return deep_enough and all(ours == theirs for ours, theirs in pairs if ours and theirs)
-
-
-def _describe(shape: _Shape) -> str:
-    words = "a hidden size of {}", "a vocabulary of {}", "{} layers"
-    return ", ".join(text.format(size) for text, size in zip(words, shape, strict=True) if size)
+    if expected.hidden_size and actual.hidden_size and expected.hidden_size != actual.hidden_size:
+        return False
+    if expected.vocab_size and actual.vocab_size and expected.vocab_size != actual.vocab_size:
+        return False
+    if expected.num_layers and actual.num_layers:
+        return expected.num_layers <= actual.num_layers
+    return True

@@ -1,5 +1,6 @@
 """Reads a checkpoint's files, without a model library."""
 
+import contextlib
 import json
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
@@ -53,10 +54,10 @@ def read_header(file: Path) -> tuple[dict[str, Any], int]:
     """
     with file.open("rb") as stream:
         size = int.from_bytes(stream.read(8), "little")
-        try:
-            tensors = json.loads(stream.read(size)) if size < _MAX_HEADER_BYTES else None
-        except ValueError:
-            tensors = None
+        tensors = None
+        if size < _MAX_HEADER_BYTES:
+            with contextlib.suppress(ValueError):
+                tensors = json.loads(stream.read(size))
     if not isinstance(tensors, dict):
         raise broken(file, "is truncated or damaged")
     tensors.pop("__metadata__", None)

@@ -1,5 +1,6 @@
-"""Estimates a model's memory use from its files, before anything is loaded."""
+"""The sizes that go into a memory estimate: a model's cache, and the margins around it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,11 +10,12 @@ from mlxserve.hub.checkpoint.model_config import text_config, text_setting
 PROCESS_BYTES = 2**28
 # The KV cache keeps spare rows and token slots, so that it is seldom reallocated.
 CACHE_OVERHEAD = 1.4
-# A row's slots are a multiple of the first, and exceed its tokens by the second as a share.
+# A row's buffer grows by multiples of this many tokens.
 CACHE_GROWTH = 256
+# It has spare slots for this share of its tokens.
 CACHE_SLACK = 1 / 16
-# A row in buffers of its own has no spare rows beside it: only its spare slots, and a sixteenth of
-# it twice while it moves.
+# A row with buffers of its own has no spare rows beside it. It pays only for its spare slots, and
+# for the sixteenth of it that exists twice while it moves.
 LONE_OVERHEAD = 1.15
 _MAX_WORKING_BYTES = 2**30
 _MIN_CONTEXT = 256
@@ -79,7 +81,7 @@ def footprint(weight_bytes: int) -> int:
 def capacity_for(tokens: int, window: int | None = None) -> int:
     """The slots to allocate, with enough to spare that the buffers seldom have to move."""
     slack = int(tokens * CACHE_SLACK) if window is None else CACHE_GROWTH // 2
-    return -(-(tokens + slack) // CACHE_GROWTH) * CACHE_GROWTH
+    return math.ceil((tokens + slack) / CACHE_GROWTH) * CACHE_GROWTH
 
 
 def fitting_context(
@@ -145,7 +147,7 @@ def _count_layers(config: dict[str, Any]) -> _LayerCounts:
     for key in ("layer_types", "layers_block_type", "hybrid_override_pattern"):
         kinds = text.get(key)
         if isinstance(kinds, list | str):
-            return _count_listed(list(kinds[:total] if total else kinds))
+            return _count_listed(list(kinds[: total or None]))
     full_indices = text.get("full_attn_idxs")
     if isinstance(full_indices, list):
         return _LayerCounts(full=len(full_indices), recurrent=max(total - len(full_indices), 0))

@@ -59,10 +59,12 @@ def lists_mtp_head(folder: Path, names: list[str]) -> bool:
 
 def head_tensors(folder: Path) -> dict[Path, dict[str, Any]]:
     """The header entries of the tensors of a checkpoint's head, by file and by name."""
-    prefixes, listing = _prefixes(read_json(folder / "config.json")), Listing.of_folder(folder)
+    prefixes = _prefixes(read_json(folder / "config.json"))
+    listing = Listing.of_folder(folder)
     weights = listing.weights()
+    files = [listing.head] if listing.head else weights
     found = {}
-    for file in [listing.head] if listing.head else weights:
+    for file in files:
         tensors = read_header(folder / file)[0]
         prefixed = {name: tensors[name] for name in tensors if name.startswith(prefixes)}
         if prefixed:

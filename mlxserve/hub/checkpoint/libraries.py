@@ -34,13 +34,18 @@ def vlm_language_model(model_type: str) -> str | None:
     module = _remapping("mlx_vlm").get(model_type, model_type)
     if module not in _modules("mlx_vlm"):
         return None
-    files = (file for root in _folders("mlx_vlm") for file in root.glob(f"models/{module}/*.py"))
-    return module if any(_LANGUAGE_MODEL.search(file.read_bytes()) for file in files) else None
+    for root in _folders("mlx_vlm"):
+        for file in root.glob(f"models/{module}/*.py"):
+            if _LANGUAGE_MODEL.search(file.read_bytes()):
+                return module
+    return None
 
 
 def _folders(library: str) -> list[Path]:
     spec = find_spec(library)
-    return [Path(folder) for folder in (spec and spec.submodule_search_locations) or []]
+    if spec is None or spec.submodule_search_locations is None:
+        return []
+    return [Path(folder) for folder in spec.submodule_search_locations]
 
 
 @functools.cache

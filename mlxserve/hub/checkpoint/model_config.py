@@ -14,8 +14,11 @@ def media_config(config: dict[str, Any]) -> dict[str, Any]:
 
 def text_config(config: dict[str, Any]) -> dict[str, Any]:
     """The language model's config, which a multimodal checkpoint nests."""
-    nested = map(media_config(config).get, _TEXT_CONFIG_KEYS)
-    return next((table for table in nested if table and isinstance(table, dict)), config)
+    for key in _TEXT_CONFIG_KEYS:
+        nested = media_config(config).get(key)
+        if nested and isinstance(nested, dict):
+            return nested
+    return config
 
 
 def text_setting(config: dict[str, Any], *keys: str) -> int | None:
@@ -32,10 +35,14 @@ def precision(config: dict[str, Any]) -> str | None:
     scheme = config.get("quantization") or config.get("quantization_config")
     if isinstance(scheme, dict):
         mode = scheme.get("mode") or scheme.get("quant_method") or "affine"
-        return f"{scheme['bits']}bit" if mode == "affine" and "bits" in scheme else str(mode)
-    tables = config, text_config(config)
-    stated = (table.get("dtype") or table.get("torch_dtype") for table in tables)
-    return next((str(dtype) for dtype in stated if dtype), None)
+        if mode == "affine" and "bits" in scheme:
+            return f"{scheme['bits']}bit"
+        return str(mode)
+    for table in (config, text_config(config)):
+        dtype = table.get("dtype") or table.get("torch_dtype")
+        if dtype:
+            return str(dtype)
+    return None
 
 
 def trained_context(config: dict[str, Any]) -> int | None:

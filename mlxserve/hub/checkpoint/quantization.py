@@ -32,9 +32,8 @@ def why_unreadable(folder: Path, config: dict[str, Any], loader: Loader) -> str 
     if config.get("model_file"):
         # It brings its own architecture, which may read anything.
         return None
-    own = config.get("quantization")
-    if own:
-        return _why_not_mlx(own)
+    if config.get("quantization"):
+        return _why_not_mlx(config["quantization"])
     scheme = _foreign_scheme(folder, config)
     if not scheme:
         if any(dtype.startswith("F8_") for dtype in _stored_types(folder)):
@@ -47,7 +46,7 @@ def why_unreadable(folder: Path, config: dict[str, Any], loader: Loader) -> str 
         return _why_not_mlx(scheme)
     if _reads(loader, scheme, config):
         return None
-    # A copy that was widened again often keeps its original's config.
+    # A dequantized copy often keeps its original's config.
     types = _stored_types(folder)
     is_ignored = loader != "mlx_lm" or method not in _NEVER_IGNORED
     if types and types <= _UNQUANTIZED_TYPES and is_ignored:
@@ -56,11 +55,8 @@ def why_unreadable(folder: Path, config: dict[str, Any], loader: Loader) -> str 
 
 
 def _why_not_mlx(scheme: dict[str, Any]) -> str | None:
-    mode, bits, group_size = (
-        scheme.get("mode", "affine"),
-        scheme.get("bits"),
-        scheme.get("group_size"),
-    )
+    mode = scheme.get("mode", "affine")
+    bits, group_size = scheme.get("bits"), scheme.get("group_size")
     if mode not in _MLX_MODES:
         return f"it is quantized in the mode {mode!r}, which MLX does not have"
     if mode == "affine" and bits is not None and bits not in _AFFINE_BITS:
@@ -149,8 +145,12 @@ def _mlx_vlm_reads(scheme: dict[str, Any], family: str) -> bool:
 def _is_symmetric(scheme: dict[str, Any]) -> bool:
     """Whether compressed-tensors' integers have no zero points, which mlx-vlm does not read."""
     groups = scheme.get("config_groups")
-    for group in groups.values() if isinstance(groups, dict) else ():
-        weights = group.get("weights") if isinstance(group, dict) else None
+    if not isinstance(groups, dict):
+        return True
+    for group in groups.values():
+        if not isinstance(group, dict):
+            continue
+        weights = group.get("weights")
         if isinstance(weights, dict) and weights.get("symmetric") is False:
             return False
     return True

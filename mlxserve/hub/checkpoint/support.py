@@ -10,7 +10,7 @@ from mlxserve.protocol.capabilities import TaskName
 DIFFUSION = "it is a diffusion model, and mlxserve runs only those that write a token at a time"
 # In the `model_type` of a language model that denoises a whole block of tokens. Moondream is none.
 _DIFFUSION_NAME = re.compile(r"diffusion|llada|^dream", re.IGNORECASE)
-# A prompt's tokens attend in one way and a reply's in another, so no chunk or prefix is right.
+# Their prompts attend in another way than their replies, which chunks and cached prefixes break.
 _PROMPT_APART = ("paligemma", "unlimited-ocr", "unlimited_ocr")
 # Modules of mlx-vlm's that name a language model in their source, and cannot continue a prompt.
 _ENCODER_DECODERS = ("florence2", "nemotron_parse", "nemotron_parse_v3_5")

@@ -49,14 +49,14 @@ _PLAIN_PATH = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*\.safetensors")
 
 @dataclass(frozen=True)
 class Listing:
-    """What the rule goes by, for a checkpoint on disk or on the Hub."""
+    """A checkpoint's file names and its index, on disk or on the Hub."""
 
     # Paths within the checkpoint.
     names: frozenset[str]
     # The files that its index names, whether or not they exist.
     indexed: frozenset[str] = frozenset()
     family: str = ""
-    # The file that holds its drafter's head, if it has one for that.
+    # The file that holds its MTP head, if the head has a file of its own.
     head: str | None = None
 
     @classmethod
@@ -79,8 +79,9 @@ class Listing:
 
     @property
     def index_decides(self) -> bool:
-        """Popular repositories ship an index that names files which never existed."""
-        return bool(self.indexed - {MTP_FILE}) and self.indexed - {MTP_FILE} <= self.names
+        """Whether every file that its index names exists, which is often not so on the Hub."""
+        indexed = self.indexed - {MTP_FILE}
+        return bool(indexed) and indexed <= self.names
 
     def weights(self) -> list[str]:
         """The weight files, whether or not the set is complete."""
@@ -123,10 +124,11 @@ class Listing:
 
 
 def named_like_weights(names: Iterable[str]) -> list[str]:
-    """The files that their names alone would make a checkpoint's weights: only the first kind."""
+    """The weights, going by names alone: the files that match the first pattern that any does."""
     top = [name for name in names if "/" not in name and not matching([name], FLOAT32_COPY)]
     for pattern in _PATTERNS:
-        if found := matching(top, pattern):
+        found = matching(top, pattern)
+        if found:
             return sorted(found)
     return []
 
@@ -147,10 +149,10 @@ def require_distinct_tensors(folder: Path) -> None:
     listing = Listing.of_folder(folder)
     if listing.index_decides:
         return
-    holders: dict[str, str] = {}
+    file_of_tensor: dict[str, str] = {}
     for name in matching(listing.weights(), "*.safetensors"):
         for tensor in read_header(folder / name)[0]:
-            first = holders.setdefault(tensor, name)
+            first = file_of_tensor.setdefault(tensor, name)
             # Shards of one set may each hold a tied tensor.
             if first != name and not (_SHARD.fullmatch(first) and _SHARD.fullmatch(name)):
                 raise _two_sets(folder, first, name)
@@ -173,7 +175,8 @@ def _sibling_shards(shard: re.Match[str], present: list[str]) -> list[str]:
 
     # Some publishers count from zero, and then disagree on whether the total is the last number.
     total = int(shard["total"])
-    return [numbered(i) for i in range(1, total if numbered(0) in present else total + 1)]
+    last = total - 1 if numbered(0) in present else total
+    return [numbered(number) for number in range(1, last + 1)]
 
 
 def _config(folder: Path) -> dict[str, Any]:

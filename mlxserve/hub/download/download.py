@@ -13,7 +13,7 @@ from huggingface_hub import constants, errors
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from mlxserve.hub.catalog.entry import Entry
-from mlxserve.hub.catalog.origin import Origin
+from mlxserve.hub.catalog.location import Origin
 from mlxserve.hub.catalog.repository import Repository, hub_cache
 from mlxserve.hub.download import pull_events as events
 from mlxserve.hub.download.manifest import Manifest, fetch_manifest
@@ -96,9 +96,9 @@ def _judge(
     _require_disk_space(name, needed, repository.folder.parent)
     for file in missing:
         if not file.over_http and not file.over_xet:
-            remedy = (
-                "unset HF_HUB_DISABLE_XET" if file.xet_data else f"{constants.ENDPOINT} lacks it"
-            )
+            remedy = f"{constants.ENDPOINT} lacks it"
+            if file.xet_data:
+                remedy = "unset HF_HUB_DISABLE_XET"
             raise ServeError(f"{name}: {file.name} is over 50 GB, and so needs Xet: {remedy}")
     entry = preview(manifest, scratch, settings, lambda _: observe(events.PullChecking(name)))
     problem = entry.problem(settings, settings.memory_bytes)
@@ -113,27 +113,29 @@ def _pull(manifest: Manifest, scratch: Repository, observe: events.PullObserver)
     snapshot = repository.snapshot(manifest.commit)
     repository.folder.mkdir(exist_ok=True)
     with locked(repository.folder, lambda: observe(events.PullWaiting(name))):
-        is_new, lacked = not snapshot.exists(), _missing(manifest, repository)
+        is_new = not snapshot.exists()
+        missing_at_start = _missing(manifest, repository)
         repository.begin(manifest.revision)
-        for file in lacked:
+        # The configs have been fetched already, for the verdict.
+        for file in missing_at_start:
             if scratch.blob(file.etag).exists():
                 # In two steps, since a copy from another disk could be cut short.
                 shutil.copyfile(scratch.blob(file.etag), repository.partial(file.etag))
                 repository.partial(file.etag).replace(repository.blob(file.etag))
         missing = _missing(manifest, repository)
         if missing:
-            total, received = (
-                sum(file.size for file in missing),
-                received_bytes(repository, missing),
-            )
+            total = sum(file.size for file in missing)
+            received = received_bytes(repository, missing)
             observe(events.PullStarted(name, len(missing), total, received))
             fetch_all(repository, missing, lambda count: observe(events.PullProgress(name, count)))
         etags = {file.name: file.etag for file in manifest.files}
         skipped = [file for file in manifest.skipped_code if not (snapshot / file).exists()]
         repository.publish(manifest.revision, manifest.commit, etags, skipped)
-        unnamed = {path.name for path in snapshot.parent.glob("[!.]*")}
-        unnamed -= set(repository.commits().values())
-    observe(events.PullFinished(name, not (lacked or is_new), is_new and bool(unnamed)))
+        commits = {path.name for path in snapshot.parent.glob("[!.]*")}
+        has_old_commits = bool(commits - set(repository.commits().values()))
+    was_up_to_date = not is_new and not missing_at_start
+    kept_older_revision = is_new and has_old_commits
+    observe(events.PullFinished(name, was_up_to_date, kept_older_revision))
     return replace(Entry.at(name, snapshot), origin=Origin(repository.folder, manifest.revision))
 
 
@@ -141,9 +143,11 @@ def _missing(manifest: Manifest, repository: Repository) -> list[RemoteFile]:
     """The files that are not yet on disk at their full size."""
 
     def is_here(file: RemoteFile) -> bool:
-        blob = size_of(repository.blob(file.etag))
-        linked = size_of(repository.snapshot(manifest.commit) / file.name)
-        return file.size == (linked if blob is None else blob)
+        size = size_of(repository.blob(file.etag))
+        if size is None:
+            # In a cache that was copied, the snapshot holds the file itself.
+            size = size_of(repository.snapshot(manifest.commit) / file.name)
+        return size == file.size
 
     # Files with the same content share a blob.
     return list({file.etag: file for file in manifest.files if not is_here(file)}.values())
@@ -151,7 +155,8 @@ def _missing(manifest: Manifest, repository: Repository) -> list[RemoteFile]:
 
 def _require_disk_space(name: str, needed: int, cache: Path) -> None:
     cache.mkdir(parents=True, exist_ok=True)
-    if needed > (free := shutil.disk_usage(cache).free):
+    free = shutil.disk_usage(cache).free
+    if needed > free:
         raise ServeError(
             f"{name} needs {format_size(needed)} of disk space, and {cache} has "
             f"{format_size(free)}: {_MAKE_ROOM}"
@@ -177,7 +182,7 @@ def _explain(error: Exception, name: str) -> str:
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
             return f"the disk has no space left: {_MAKE_ROOM}; then {_RESUME}"
         case OSError(filename=str(file)):
-            return f"{file} cannot be written ({error.strerror}): mend that, or set HF_HOME"
+            return f"{file} cannot be written ({error.strerror}): fix that, or set HF_HOME"
         case ValueError() | errors.FileMetadataError():
             return f"{plain_cause(error)}: check the name, and HF_ENDPOINT if you set it"
     cause = plain_cause(error, 120)

@@ -22,7 +22,7 @@ from mlxserve.protocol.errors import ServeError
 
 # huggingface_hub retries the requests for a file, but not the one for a repository's listing.
 _RETRY_SECONDS = (1, 2, 4)
-_PASSING_ERRORS = (
+_TEMPORARY_ERRORS = (
     HTTPStatus.TOO_MANY_REQUESTS,
     HTTPStatus.INTERNAL_SERVER_ERROR,
     HTTPStatus.BAD_GATEWAY,
@@ -75,13 +75,14 @@ def fetch_manifest(name: str, with_code: bool, cache: Path, scratch: Repository)
     if is_published_drafter(name):
         # Trust in a model does not reach the drafter that comes with it, whose code is never run.
         code = []
-    wanted = [*supporting_files(names), *(code if with_code else []), *listing.tensor_files()]
+    trusted_code, skipped_code = (code, []) if with_code else ([], code)
+    wanted = [*supporting_files(names), *trusted_code, *listing.tensor_files()]
     others = [file for file in dict.fromkeys(wanted) if file not in DECIDING_FILES]
     borrowed = _borrowed_tokenizer(scratch.snapshot(commit), names)
-    own = [file for file in others if file not in {lent.name for lent in borrowed}]
+    borrowed_names = {file.name for file in borrowed}
+    own = [file for file in others if file not in borrowed_names]
     files = [*deciding, *borrowed, *_look_up(name, commit, own)]
-    skipped = [] if with_code else code
-    return Manifest(name, revision or MAIN, commit, files, listing.weights(), skipped, cached)
+    return Manifest(name, revision or MAIN, commit, files, listing.weights(), skipped_code, cached)
 
 
 def link_copies(
@@ -120,7 +121,7 @@ def _model_info(name: str, revision: str) -> ModelInfo:
         try:
             return ask()
         except errors.HfHubHTTPError as error:
-            if error.response.status_code not in _PASSING_ERRORS:
+            if error.response.status_code not in _TEMPORARY_ERRORS:
                 raise
         time.sleep(seconds)
     return ask()

@@ -73,12 +73,13 @@ def size_of(path: Path) -> int | None:
 
 def received_bytes(repository: Repository, files: list[RemoteFile]) -> int:
     """How much of these files is on disk, counting partial ones."""
-
-    def count(file: RemoteFile) -> int:
-        whole = size_of(repository.blob(file.etag)) == file.size
-        return file.size if whole else min(size_of(repository.partial(file.etag)) or 0, file.size)
-
-    return sum(map(count, files))
+    total = 0
+    for file in files:
+        if size_of(repository.blob(file.etag)) == file.size:
+            total += file.size
+        else:
+            total += min(size_of(repository.partial(file.etag)) or 0, file.size)
+    return total
 
 
 def fetch_all(

@@ -82,7 +82,7 @@ def _judge_drafters(
         return None
     has_own_head = model.lists_mtp_head or _holds_head(model.entry)
     names = [published.repository for published in worth_having(model.name, has_own_head)]
-    # One that is here, or partly here, is kept up to date in the place of fetching another.
+    # One that is already here, even in part, comes first, so that no second one is fetched.
     names.sort(key=lambda name: not Repository.named(name, cache).folder.exists())
     failures = []
     for name in names:
@@ -158,7 +158,7 @@ def _bring(
 
 
 def _drafter_settings(settings: Settings) -> Settings:
-    """A model's settings, less those that were not meant for its drafter."""
+    """A model's settings, without those that were not meant for its drafter."""
     return replace(settings, task="auto", trust_remote_code=False)
 
 
