@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import logging
 import threading
 from collections.abc import Callable
@@ -24,9 +25,9 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-# Each has threads and connections of its own, and more would only share the same line.
+# Each pull has its own threads and connections, and more would only share the same bandwidth.
 MAX_PULLS = 4
-# How many that have ended are remembered, for a page that comes back to see how they did.
+# How many ended pulls are remembered, so that the page can show their results later.
 _REMEMBERED = 20
 
 
@@ -105,21 +106,26 @@ class Library:
     async def pulls(self) -> list[Pull]:
         """The pulls of this run, and the unfinished downloads that were on disk before it."""
         locations = (await self._router.registry.rescan()).locations
-        found = {name.casefold(): Pull(name, "paused") for name in await _unfinished(locations)}
+        names = await _unfinished(locations)
+        unfinished = {name.casefold(): Pull(name, "paused") for name in names}
         for pull in self._pulls.values():
             if pull.is_active and pull.drafter:
-                found.pop(pull.drafter.casefold(), None)
-        # A terminal may have finished or removed one that was paused here.
-        names = {location.name.casefold() for location in locations}
-        return [
-            pull
-            for name, pull in (found | self._pulls).items()
-            if name in {"paused": found, "done": names}.get(pull.state, self._pulls)
-        ]
+                unfinished.pop(pull.drafter.casefold(), None)
+        on_disk = {location.name.casefold() for location in locations}
+        listed = []
+        for name, pull in (unfinished | self._pulls).items():
+            # A command may have finished or removed it since.
+            if pull.state == "paused" and name not in unfinished:
+                continue
+            if pull.state == "done" and name not in on_disk:
+                continue
+            listed.append(pull)
+        return listed
 
     async def judge(self, name: str) -> events.Verdicts:
         """The verdicts on a Hub id and on its drafter. Only their configs are fetched."""
-        settings, cache = self._router.config.settings([name]), await self._destination(name)
+        settings = self._router.config.settings([name])
+        cache = await self._destination(name)
 
         def work() -> events.Verdicts:
             from mlxserve.hub.download.with_drafter import judge_with_drafter
@@ -146,7 +152,8 @@ class Library:
 
     async def cancel(self, name: str) -> None:
         """Stop a pull, and keep what has arrived. One that has ended is forgotten instead."""
-        if (pull := self._pulls.get(name.casefold())) is None:
+        pull = self._pulls.get(name.casefold())
+        if pull is None:
             raise ServeError(f"{name} is not being pulled", Fault.NOT_FOUND, "model")
         if pull.task and pull.is_active:
             pull.is_cancelled = True
@@ -166,7 +173,8 @@ class Library:
 
     async def drafter_effects(self, removal: Removal) -> DrafterEffects:
         """What a removal would mean for published drafters, and for the models that use them."""
-        catalog, running = await self._router.registry.rescan(), self._router.config
+        catalog = await self._router.registry.rescan()
+        running = self._router.config
         return await asyncio.to_thread(
             lambda: drafter_effects([removal], catalog, _saved_and_running(running))
         )
@@ -174,10 +182,15 @@ class Library:
     async def delete(self, removal: Removal) -> None:
         """Delete, once the models concerned have finished their requests and unloaded.
 
-        A caller that is cancelled before then has deleted nothing.
+        A caller that is cancelled before then has deleted nothing. New requests for those models
+        wait meanwhile, or one of them would load a model again just before its files go.
         """
-        await self._unload(removal)
-        await asyncio.shield(self._remove(removal))
+        with self._holding_loads(removal):
+            await self._unload(removal)
+            await asyncio.shield(self._remove(removal))
+
+    def _holding_loads(self, removal: Removal) -> contextlib.AbstractContextManager[None]:
+        return self._router.residency.deleting(functools.partial(_goes_with, removal))
 
     async def _plan(self, name: str, unfinished: bool | None, folder: str | None) -> Removal:
         catalog = await self._router.registry.rescan()
@@ -206,7 +219,7 @@ class Library:
         return removal
 
     async def _unload(self, removal: Removal) -> None:
-        """Unload the models that a removal takes away. If that is given up, they stay loaded."""
+        """Unload the models that a removal takes away. After a timeout or a cancel, they stay."""
         residency = self._router.residency
         leaving = [held for held in residency.residents if _goes_with(removal, held.entry)]
         serving = [resident for resident in leaving if not resident.draining.is_set()]
@@ -223,16 +236,18 @@ class Library:
                     resident.draining.clear()
 
     async def _remove(self, planned: Removal) -> None:
-        async with self._deleting:
-            # The disk may have changed while the model finished its requests.
-            folder = str(planned.location.folder)
-            removal = await self._plan(planned.name, planned.is_download, folder)
-            drafters = await self.drafter_effects(removal)
-            for each in (removal, *drafters.removals):
-                await asyncio.to_thread(remove, each, self._router.settings)
-                log.info("%s %s", "Discarded" if each.is_download else "Deleted", each.name)
-                self._pulls.pop(each.name.casefold(), None)
-            await self._router.registry.rescan()
+        # Held here too, since this goes on if the caller leaves.
+        with self._holding_loads(planned):
+            async with self._deleting:
+                # The disk may have changed while the model finished its requests.
+                folder = str(planned.location.folder)
+                removal = await self._plan(planned.name, planned.is_download, folder)
+                drafters = await self.drafter_effects(removal)
+                for each in (removal, *drafters.removals):
+                    await asyncio.to_thread(remove, each, self._router.settings)
+                    log.info("%s %s", "Discarded" if each.is_download else "Deleted", each.name)
+                    self._pulls.pop(each.name.casefold(), None)
+                await self._router.registry.rescan()
 
     async def _run(self, pull: Pull) -> None:
         settings = self._router.config.settings([pull.name])
@@ -274,8 +289,11 @@ class Library:
 
 def _served_cache(models_dir: tuple[str, ...]) -> Path:
     """The Hugging Face cache if it is served, or else the first of the folders that are."""
-    roots, cache = [Path(root).expanduser().resolve() for root in models_dir], hub_cache().resolve()
-    return hub_cache() if not roots or {cache, cache.parent} & set(roots) else roots[0]
+    roots = [Path(root).expanduser().resolve() for root in models_dir]
+    cache = hub_cache().resolve()
+    if not roots or cache in roots or cache.parent in roots:
+        return hub_cache()
+    return roots[0]
 
 
 async def _unfinished(locations: list[Location]) -> list[str]:

@@ -18,7 +18,8 @@ _RATES = (1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
 
 def note(text: str) -> None:
     """Add a remark to the current request's log line, unless it is there already."""
-    if (notes := NOTES.get()) is not None and text not in notes:
+    notes = NOTES.get()
+    if notes is not None and text not in notes:
         notes.append(text)
 
 
@@ -36,8 +37,8 @@ class Metrics:
                 "prompt_tokens": "Tokens of prompts",
                 "cached_tokens": "Tokens of prompts that came from a cache",
                 "completion_tokens": "Tokens generated",
-                "drafted_tokens": "Tokens guessed ahead",
-                "accepted_tokens": "Tokens guessed ahead that stood",
+                "drafted_tokens": "Draft tokens proposed",
+                "accepted_tokens": "Draft tokens accepted",
             }.items()
         }
         self._first_token = self._histogram("time_to_first_token_seconds", _SECONDS)
@@ -47,11 +48,13 @@ class Metrics:
         self, model: str, events: AsyncGenerator[Event, None]
     ) -> AsyncGenerator[Event, None]:
         """Pass a request's events through, recording its latency and its token counts."""
-        began, first = time.perf_counter(), None
+        began = time.perf_counter()
+        has_output = False
         async with contextlib.aclosing(events):
             async for event in events:
-                if first is None and isinstance(event, Output | Finished):
-                    self._first_token.labels(model).observe(first := time.perf_counter() - began)
+                if not has_output and isinstance(event, Output | Finished):
+                    has_output = True
+                    self._first_token.labels(model).observe(time.perf_counter() - began)
                 if isinstance(event, Done):
                     self._record_done(model, event)
                 yield event

@@ -58,17 +58,20 @@ class ModelRegistry:
         return self._catalog
 
     async def find(self, name: str | None, exact: bool = False) -> Entry:
-        """Return the model that a name means. Only the id of one in memory skips a rescan.
+        """Return the model that a name means. The folders are rescanned unless it is in memory.
 
-        With `exact`, not even the only model answers to a name that is not its own.
+        With `exact`, the model of -m does not answer to a name that is not its own.
         """
         known = self._lookup(name) if name else None
-        if self.only and (known or not (name and exact)):
+        may_substitute = not (name and exact)
+        if self.only and (known or may_substitute):
             return await self._find_beside_only(known or self.only)
-        # An alias is a link or a revision of its own, which may have moved alone.
+        # An alias is a link or a revision of its own, which may now lead elsewhere than the id.
         if known and (name == known.id or not known.aliases) and await self._is_current(known):
             return known
         await self.rescan()
+        # A scan misses files that were rewritten in place. So before a name is refused, or a worker
+        # opens its files, they are read again.
         try:
             entry = self._choose(name)
         except ServeError:
@@ -76,7 +79,6 @@ class ModelRegistry:
         else:
             if await self._is_current(entry):
                 return entry
-            # A worker is about to open its files, which may have been rewritten in place.
             self._scanner.forget(entry.path)
         await self.rescan()
         return self._choose(name)
@@ -95,7 +97,7 @@ class ModelRegistry:
         return (await self.rescan()).find(known.id) or known
 
     async def _is_current(self, entry: Entry) -> bool:
-        """Whether the model is in memory, from the files on disk, which `entry` judged too."""
+        """Whether the model is in memory, and both its worker and `entry` match the disk."""
         holder = self._residency.holder_of(entry)
         if holder is None:
             return False

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Coroutine
 from pathlib import Path
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from mlxserve.hub.catalog.entry import stated_task
@@ -14,8 +15,12 @@ from mlxserve.router.residency.resident import Resident, State
 
 log = logging.getLogger(__name__)
 
-# Where a model's name leads, and the state of the files that its worker read.
-_Sighting = tuple[Path, FilesState]
+
+class _OnDisk(NamedTuple):
+    """The folder that a model's name leads to, and the state of the files that its worker read."""
+
+    path: Path
+    files: FilesState
 
 
 class Reloader:
@@ -26,7 +31,7 @@ class Reloader:
         self._load = load
         self._tasks: set[asyncio.Task[None]] = set()
         # What the last poll saw of each worker's files, and the last fault that was logged.
-        self._polled: WeakKeyDictionary[Resident, _Sighting] = WeakKeyDictionary()
+        self._polled: WeakKeyDictionary[Resident, _OnDisk] = WeakKeyDictionary()
         self._logged: WeakKeyDictionary[Resident, str] = WeakKeyDictionary()
 
     def reload(self, resident: Resident, cause: str) -> None:
@@ -46,21 +51,21 @@ class Reloader:
     async def check_files(self, resident: Resident) -> None:
         """Reload a loaded model if its name now leads to other files, and those are whole."""
         if resident.state is State.LOADED and not resident.draining.is_set():
-            await self._follow(resident, await asyncio.to_thread(_look, resident))
+            await self._reload_if_changed(resident, await asyncio.to_thread(_look, resident))
 
     async def poll(self) -> None:
         """Check every worker's files. A change must last two polls, since a copy takes time."""
         for resident in list(self._residency.residents):
-            sighting = await asyncio.to_thread(_look, resident)
-            is_settled = self._polled.get(resident) == sighting
-            self._polled[resident] = sighting
+            on_disk = await asyncio.to_thread(_look, resident)
+            is_settled = self._polled.get(resident) == on_disk
+            self._polled[resident] = on_disk
             if is_settled and resident.state is State.LOADED:
-                await self._follow(resident, sighting)
-            elif is_settled and resident.state is State.UNLOADED and sighting[1].is_deleted:
+                await self._reload_if_changed(resident, on_disk)
+            elif is_settled and resident.state is State.UNLOADED and on_disk.files.is_deleted:
                 self._residency.dismiss(resident, f"{resident.entry.id} was deleted")
 
-    async def _follow(self, resident: Resident, sighting: _Sighting) -> None:
-        path, state = sighting
+    async def _reload_if_changed(self, resident: Resident, on_disk: _OnDisk) -> None:
+        path, state = on_disk
         # A model whose folder has gone, perhaps with its disk, answers until it is unloaded.
         is_unknown = state.is_deleted or state.stamp is None
         if path == resident.entry.path and (is_unknown or state == resident.files.opened):
@@ -93,5 +98,5 @@ class Reloader:
         task.add_done_callback(self._tasks.discard)
 
 
-def _look(resident: Resident) -> _Sighting:
-    return resident.entry.path_now(), resident.files.read_state()
+def _look(resident: Resident) -> _OnDisk:
+    return _OnDisk(resident.entry.path_now(), resident.files.read_state())

@@ -35,22 +35,27 @@ async def supervise(router: Router, on_ready: Callable[[list[Entry]], None]) -> 
     reloads: dict[str, asyncio.Task[None]] = {}
     loaded: set[str] = set()
     router.follow_files()
-    with router.status.watch() as changes, contextlib.ExitStack() as stack:
+    with router.status.watch() as changes:
         await _start(router, on_ready)
-        stack.callback(lambda: [task.cancel() for task in reloads.values()])
         preloading = asyncio.create_task(_preload(router))
-        stack.callback(preloading.cancel)
-        while status := await changes.get():
-            with surviving("supervising the models"):
-                entry, died = status.entry, status.state is State.UNLOADED and status.failure
-                if died:
-                    log.warning("%s", status.failure)
-                else:
-                    log.info("%s: %s", entry.id, status.state)
-                pinned = router.is_only(entry) or entry.settings(router.config).pin
-                if died and pinned and entry.id in loaded:
-                    reloads[entry.id] = asyncio.create_task(_reload(router, entry))
-                (loaded.add if status.state is State.LOADED else loaded.discard)(entry.id)
+        try:
+            while status := await changes.get():
+                with surviving("supervising the models"):
+                    entry = status.entry
+                    if status.state is State.UNLOADED and status.failure:
+                        log.warning("%s", status.failure)
+                        is_pinned = router.is_only(entry) or entry.settings(router.config).pin
+                        if is_pinned and entry.id in loaded:
+                            reloads[entry.id] = asyncio.create_task(_reload(router, entry))
+                    else:
+                        log.info("%s: %s", entry.id, status.state)
+                    if status.state is State.LOADED:
+                        loaded.add(entry.id)
+                    else:
+                        loaded.discard(entry.id)
+        finally:
+            for task in (preloading, *reloads.values()):
+                task.cancel()
 
 
 async def _reload(router: Router, entry: Entry) -> None:

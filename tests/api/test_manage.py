@@ -194,6 +194,29 @@ def test_a_deletion_that_times_out_leaves_the_model_as_it_was(site, owner, edit)
     assert site.worker("llama")["pid"] == pid
 
 
+def test_a_request_that_comes_during_a_deletion_does_not_load_the_model_again(site, owner):
+    shutil.copytree(site.folder / "llama", site.folder / "doomed")
+    body = {"model": "doomed", "messages": HELLO, "max_tokens": 1}
+
+    def is_waiting():
+        return "waiting_for_room 1" in site.http.get("/metrics").text
+
+    def ask_until_refused():
+        while (reply := site.http.post("/v1/chat/completions", json=body)).is_success:
+            pass
+        return reply
+
+    with ThreadPoolExecutor() as pool:
+        with site.endless("doomed"):
+            deletion = pool.submit(owner.post, "/models/delete", json={"model": "doomed"})
+            refusal = pool.submit(ask_until_refused)
+            eventually(is_waiting)
+        assert deletion.result().is_success
+        assert "doomed" not in site.models()
+        assert refusal.result().status_code == 404
+        assert str(site.folder) not in refusal.result().text
+
+
 def test_ollamas_client_pulls_and_deletes(site, owner, edit):
     edit("allow_management = true")
     site.hub.repositories["org/front"] = BIG

@@ -24,7 +24,7 @@ class Failure:
     settings: Settings
 
     def applies_to(self, entry: Entry, settings: Settings) -> bool:
-        """Whether a new worker would be given the same. If not, the model may be repaired."""
+        """Whether a new worker would get the same files and settings, and so fail again."""
         return entry.stamp == self.stamp and not needs_reload(self.settings, settings, entry.task)
 
 
@@ -38,7 +38,8 @@ class CrashBackoff:
 
     def record(self, model: Hashable) -> None:
         self.in_a_row[model] += 1
-        if (excess := self.in_a_row[model] - _CRASHES_BEFORE_BACKOFF) > 0:
+        excess = self.in_a_row[model] - _CRASHES_BEFORE_BACKOFF
+        if excess > 0:
             wait = min(_FIRST_SECONDS * 2 ** min(excess - 1, 16), _MAX_SECONDS)
             self._retry_at[model] = time.monotonic() + wait
 

@@ -31,11 +31,14 @@ class ReadAhead:
     def _read(self) -> None:
         import psutil
 
-        left = int(psutil.virtual_memory().available * _AVAILABLE_SHARE)
+        budget = int(psutil.virtual_memory().available * _AVAILABLE_SHARE)
         block = memoryview(bytearray(_BLOCK_BYTES))
         # The worker reports a file that cannot be read.
         with contextlib.suppress(OSError):
             for file in find_weights(self._folder):
                 with file.open("rb", buffering=0) as stream:
-                    while not self._stopped.is_set() and (count := stream.readinto(block[:left])):
-                        left -= count
+                    while not self._stopped.is_set():
+                        count = stream.readinto(block[:budget])
+                        if not count:
+                            break
+                        budget -= count

@@ -25,18 +25,19 @@ async def retried_stream(start: Callable[[], AsyncGenerator[T, None]]) -> AsyncG
 
     The opening event is not repeated.
     """
-    opened = False
-    for last_try in (False, True):
-        has_output = False
+    has_opened = has_output = False
+    for is_last_try in (False, True):
         try:
             async with contextlib.aclosing(start()) as events:
                 async for event in events:
-                    opening = isinstance(event, Started | Sound)
-                    has_output |= not opening and not isinstance(event, Heartbeat | Progress)
-                    if not (opening and opened):
-                        yield event
-                    opened |= opening
+                    if isinstance(event, Started | Sound):
+                        if has_opened:
+                            continue
+                        has_opened = True
+                    elif not isinstance(event, Heartbeat | Progress):
+                        has_output = True
+                    yield event
             return
         except WorkerLostError:
-            if has_output or last_try:
+            if has_output or is_last_try:
                 raise

@@ -32,47 +32,56 @@ class CacheBudgets:
 
     def tick(self, pressure: Pressure) -> None:
         """Take the system's memory pressure, for the next `share`."""
-        begins = self.pressure is Pressure.NONE and pressure is Pressure.WARNING
-        self._prefix_limits = {
-            holder: holder.worker.stats.prefix_cache_bytes // 2
-            for holder in self._holders()
-            if begins and holder.state is State.LOADED
-        }
+        self._prefix_limits = {}
+        if self.pressure is Pressure.NONE and pressure is Pressure.WARNING:
+            for holder in self._holders():
+                if holder.state is State.LOADED:
+                    self._prefix_limits[holder] = holder.worker.stats.prefix_cache_bytes // 2
         self.pressure = pressure
-        self._critical_ticks = self._critical_ticks + 1 if pressure is Pressure.CRITICAL else 0
-        # Each remedy gets time to show before the next is tried.
-        if self._critical_ticks and not self._critical_ticks % _CRITICAL_TICKS:
+        if pressure is not Pressure.CRITICAL:
+            self._critical_ticks = 0
+            return
+        self._critical_ticks += 1
+        # Each remedy gets time to take effect before the next is tried.
+        if self._critical_ticks % _CRITICAL_TICKS == 0:
             self._evict_one()
 
     def share(self, memory: int) -> None:
         """Fit the models' weights and caches into this many bytes."""
-        while True:
-            holders = self._holders()
-            needs = {
-                holder: MemoryNeed(*holder.worker.stats.need, self._prefix_limits.get(holder))
-                for holder in holders
-                if holder.state is State.LOADED and holder.takes_slot
-            }
-            pool = memory - sum(holder.fixed_bytes for holder in holders)
-            if sum(need.wanted for need in needs.values()) <= pool or not self._evict_one():
-                break
-        oversized = [engine for engine, need in needs.items() if need.least > max(pool, 0)]
-        oversized.sort(key=lambda engine: needs[engine].since)
+        pool, needs = self._pool_and_needs(memory)
+        while sum(need.wanted for need in needs.values()) > pool and self._evict_one():
+            pool, needs = self._pool_and_needs(memory)
+
+        holders = self._holders()
+        oversized = [model for model, need in needs.items() if need.least > max(pool, 0)]
+        oversized.sort(key=lambda model: needs[model].since)
         self.giving_way = _giving_way(holders, oversized)
-        for engine in _held_back(holders, oversized):
-            needs[engine] = needs[engine]._replace(least=0, wanted=0)
+        for model in _held_back(holders, oversized):
+            needs[model] = needs[model]._replace(least=0, wanted=0)
 
         can_evict = any(holder.idle for holder in holders)
-        starved = self._critical_ticks > _CRITICAL_TICKS and not can_evict
-        shares = apportion(0 if starved else pool, list(needs.values()), self.pressure)
-        for engine, share in zip(needs, shares, strict=True):
-            engine.allow(share)
+        if self._critical_ticks > _CRITICAL_TICKS and not can_evict:
+            # The last remedy: preempt every sequence but the oldest.
+            pool = 0
+        shares = apportion(pool, list(needs.values()), self.pressure)
+        for model, share in zip(needs, shares, strict=True):
+            model.allow(share)
 
-        # A sequence may have come or grown since a load was granted its room.
-        over_limit = any(engine.has_cache_memory.is_set() for engine in oversized)
-        if not over_limit and all(engine.within_allowance for engine in needs):
+        # A load that was granted room starts only once the others really keep to their shares.
+        over_limit = any(model.has_cache_memory.is_set() for model in oversized)
+        if not over_limit and all(model.within_allowance for model in needs):
             for holder in holders:
                 holder.others_shrunk.set()
+
+    def _pool_and_needs(self, memory: int) -> tuple[int, dict[Resident, MemoryNeed]]:
+        """The bytes that all weights leave free, and what each loaded chat model needs of them."""
+        holders = self._holders()
+        needs = {
+            holder: MemoryNeed(*holder.worker.stats.need, self._prefix_limits.get(holder))
+            for holder in holders
+            if holder.state is State.LOADED and holder.takes_slot
+        }
+        return memory - sum(holder.fixed_bytes for holder in holders), needs
 
 
 def _giving_way(holders: list[Resident], oversized: list[Resident]) -> list[Resident]:
@@ -90,4 +99,4 @@ def _held_back(holders: list[Resident], oversized: list[Resident]) -> list[Resid
     """
     if all(holder.pinned or holder in oversized for holder in holders):
         return []
-    return [engine for engine in oversized if not engine.worker.stats.running]
+    return [model for model in oversized if not model.worker.stats.running]

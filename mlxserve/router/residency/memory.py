@@ -29,19 +29,22 @@ def apportion(pool: int, needs: Sequence[MemoryNeed], pressure: Pressure) -> lis
     get what is left, or less under memory pressure. The oldest of all gets its memory even beyond
     the pool, so that something always finishes.
     """
-    order = sorted(range(len(needs)), key=lambda index: needs[index].since)
-    shares, left = [0] * len(needs), pool
-    for index in order:
-        if needs[index].least <= left or not any(shares):
+    oldest_first = sorted(range(len(needs)), key=lambda index: needs[index].since)
+    shares = [0] * len(needs)
+    free = pool
+    for index in oldest_first:
+        if needs[index].least <= free or not any(shares):
             shares[index] = needs[index].least
-            left -= shares[index]
-    for index in order:
+            free -= shares[index]
+    for index in oldest_first:
         if shares[index]:
-            more = max(min(needs[index].wanted - shares[index], left), 0)
-            shares[index] += more
-            left -= more
-    spare = int(max(left, 0) * _SPARE_SHARE[pressure]) // max(len(needs), 1)
-    return [
-        share + (spare if need.prefix_limit is None else min(spare, need.prefix_limit))
-        for share, need in zip(shares, needs, strict=True)
-    ]
+            extra = max(min(needs[index].wanted - shares[index], free), 0)
+            shares[index] += extra
+            free -= extra
+    spare_each = int(max(free, 0) * _SPARE_SHARE[pressure]) // max(len(needs), 1)
+    for index, need in enumerate(needs):
+        if need.prefix_limit is None:
+            shares[index] += spare_each
+        else:
+            shares[index] += min(spare_each, need.prefix_limit)
+    return shares

@@ -45,8 +45,9 @@ class OpenedFiles:
     def __init__(self, entry: Entry, settings: Settings) -> None:
         self._entry = entry
         self._settings = settings
-        has_drafter = settings.speculation and entry.task == "chat"
-        self._drafter = Path(settings.draft_model) if has_drafter and settings.draft_model else None
+        self._drafter: Path | None = None
+        if settings.speculation and entry.task == "chat" and settings.draft_model:
+            self._drafter = Path(settings.draft_model)
         # As they were when the worker began to read.
         self.opened: FilesState | None = None
 
@@ -86,7 +87,7 @@ class OpenedFiles:
         return published_state(self._entry.path) if takes_any_drafter(self._settings) else None
 
     def _look(self) -> tuple[FilesState, list[int]]:
-        """Their state, and their times of change, which alone show a swap that was undone."""
+        """Their state, and their ctimes. Only those show a file that was swapped and put back."""
         times = []
         for folder in filter(None, (self._entry.path, self._entry.adapter, self._drafter)):
             with contextlib.suppress(OSError):
@@ -94,7 +95,7 @@ class OpenedFiles:
         return self.read_state(), times
 
     def _hide_paths(self, error: ServeError) -> None:
-        """Leave only their last names in an error, which goes to any client that asked."""
+        """Replace their full paths in an error by their names, since any client may read it."""
         entry, settings = self._entry, self._settings
         names = {str(entry.path): entry.id}
         for path in (entry.adapter, self._drafter, settings.chat_template, settings.hostfile):

@@ -28,7 +28,7 @@ def system_pressure() -> Pressure:
     import psutil
 
     memory = psutil.virtual_memory()
-    short = (
-        level for level, share in _AVAILABLE.items() if memory.available < share * memory.total
-    )
-    return next(short, Pressure.NONE)
+    for pressure, share in _AVAILABLE.items():
+        if memory.available < share * memory.total:
+            return pressure
+    return Pressure.NONE

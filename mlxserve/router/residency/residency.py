@@ -61,6 +61,8 @@ class Residency:
         self.queue: list[Resident] = []
         # A model's key for each request that is going to need its weights.
         self._expected: list[Hashable] = []
+        # For each deletion that is under way, a test of whether it concerns a model.
+        self._deletions: list[Callable[[Entry], bool]] = []
         self._stopping: set[WorkerHandle] = set()
         self._spare: WorkerHandle | None = None
         self._keeps_spare = False
@@ -102,13 +104,19 @@ class Residency:
 
     def failure(self, entry: Entry) -> str | None:
         """Say why the model's last worker ended, and for how long it is backed off."""
-        if (failure := self.failures.get(entry.key)) is None:
+        failure = self.failures.get(entry.key)
+        if failure is None:
             return None
-        reason = failure.reason
-        if wait := math.ceil(self.crashes.seconds_left(entry.key)):
+        wait = math.ceil(self.crashes.seconds_left(entry.key))
+        if wait:
             count = self.crashes.in_a_row[entry.key]
-            return f"{reason}. After {count} crashes in a row, it is not tried again for {wait} s"
-        return reason if failure.applies_to(entry, entry.settings(self._config)) else None
+            return (
+                f"{failure.reason}. After {count} crashes in a row, it is not tried again for "
+                f"{wait} s"
+            )
+        if failure.applies_to(entry, entry.settings(self._config)):
+            return failure.reason
+        return None
 
     async def wait_for_turn(self, entry: Entry) -> None:
         """Wait while the model is giving way to another, for at most --queue-timeout.
@@ -118,7 +126,8 @@ class Residency:
         holder = self.holder_of(entry)
         if holder is None or await self._set_in_time(holder.turn.admits):
             return
-        # A load that it gives way to has timed out by now, but a paused reply has no timeout.
+        # If it gave way to a load, that has timed out by now, and this request may go on. If it
+        # gives way to a long sequence, that has no timeout.
         if holder in self._budgets.giving_way:
             raise refusals.no_cache_memory(holder, self.with_weights(), self._settings)
 
@@ -128,25 +137,7 @@ class Residency:
 
         It is not evicted or unloaded until the block ends.
         """
-        if self._closed:
-            raise ServeError(SHUTTING_DOWN, Fault.UNAVAILABLE)
-        for resident in self.of(entry):
-            if resident.worker.exited.done():
-                self._on_exit(resident)
-        if wait := math.ceil(self.crashes.seconds_left(entry.key)):
-            error = ServeError(self.failure(entry) or "", Fault.UNAVAILABLE)
-            error.retry_seconds = wait
-            raise error
-        for resident in self.of(entry):
-            # The checkpoint changed: an old tokenizer must not be paired with new weights.
-            if (
-                resident.state is State.UNLOADED
-                and not resident.leases
-                and resident.entry.stamp != entry.stamp
-            ):
-                self._unload(resident)
-        usable = (resident for resident in self.of(entry) if not resident.draining.is_set())
-        resident = next(usable, None) or self._start(entry)
+        resident = self._resident_for(entry)
         resident.leases += 1
         try:
             yield resident
@@ -171,6 +162,19 @@ class Residency:
         finally:
             self._expected.remove(entry.key)
             self._update_read_ahead()
+
+    @contextlib.contextmanager
+    def deleting(self, concerns: Callable[[Entry], bool]) -> Iterator[None]:
+        """Keep new requests from loading these models during the block.
+
+        Afterwards they find the files gone, or load as usual if nothing was deleted.
+        """
+        self._deletions.append(concerns)
+        try:
+            yield
+        finally:
+            self._deletions.remove(concerns)
+            self._reconcile()
 
     async def wait_for_room(self, resident: Resident) -> None:
         """Queue until the model's weights may load, for at most --queue-timeout."""
@@ -215,7 +219,8 @@ class Residency:
                 for resident in leaving:
                     await asyncio.shield(resident.worker.exited)
         except TimeoutError:
-            if busy := sum(resident.leases for resident in leaving):
+            busy = sum(resident.leases for resident in leaving)
+            if busy:
                 raise ServeError(
                     f"{entry.id} is still answering {busy} request(s) after --queue-timeout, "
                     "and will unload when they end",
@@ -236,6 +241,29 @@ class Residency:
             self._spare.stop(SHUTTING_DOWN, kill=True)
             self._stopping.add(self._spare)
         await asyncio.gather(*(worker.exited for worker in self._stopping))
+
+    def _resident_for(self, entry: Entry) -> Resident:
+        """The model's resident that takes leases, started if need be. Raises during a backoff."""
+        if self._closed:
+            raise ServeError(SHUTTING_DOWN, Fault.UNAVAILABLE)
+        for resident in self.of(entry):
+            # Its exit may not have been handled yet.
+            if resident.worker.exited.done():
+                self._on_exit(resident)
+        wait = math.ceil(self.crashes.seconds_left(entry.key))
+        if wait:
+            error = ServeError(self.failure(entry) or "", Fault.UNAVAILABLE)
+            error.retry_seconds = wait
+            raise error
+        for resident in self.of(entry):
+            # If the checkpoint has changed, an old tokenizer must not be paired with new weights.
+            is_unused = resident.state is State.UNLOADED and not resident.leases
+            if is_unused and resident.entry.stamp != entry.stamp:
+                self._unload(resident)
+        for resident in self.of(entry):
+            if not resident.draining.is_set():
+                return resident
+        return self._start(entry)
 
     def _start(self, entry: Entry) -> Resident:
         """Give the model a worker: the spare if there is one, or else a new process."""
@@ -264,12 +292,12 @@ class Residency:
             )
 
     def _on_stage_done(self, resident: Resident, task: "asyncio.Task[Any]") -> None:
-        """Handle the end of a worker's opening of its checkpoint, or of its loading."""
+        """Handle the end of a resident's `opened` task, or of its `loaded` task."""
         if task.cancelled():
             return
         error = task.exception()
         if isinstance(error, FilesChangedError | ModelDeletedError):
-            # Neither says anything of the files that a later request will find.
+            # No failure is recorded, since a later request may find other files.
             self.dismiss(resident, error.message)
         elif error:
             self._fail(resident, describe(error))
@@ -319,44 +347,60 @@ class Residency:
         """
         if self._closed:
             return
-        unused = [resident for resident in self.residents if not resident.leases]
-        # Only the latest worker that has just a tokenizer is kept, for a run of /tokenize calls.
-        tokenizer_only = [resident for resident in unused if resident.state is State.UNLOADED]
-        surplus = sorted(tokenizer_only, key=lambda resident: resident.last_used)[:-1]
-        for resident in unused:
-            if resident.draining.is_set() or resident in surplus:
-                self._unload(resident)
+        self._stop_unused()
         giving_way = self._serve_queue()
         self.share_memory()
         giving_way += self._budgets.giving_way
         for resident in self.residents:
             resident.turn.give_way(resident in giving_way)
         self._update_read_ahead()
-        # A spare's imports take the CPU for seconds, so wait until the newest model has answered.
-        newest = self.residents[-1] if self.residents else None
-        settled = newest is None or (newest.served and newest.state is not State.LOADING)
-        if self._keeps_spare and self._spare is None and settled:
-            with surviving("starting a spare worker"):
-                self._spare = WorkerHandle(self._settings.log_level)
+        self._renew_spare()
+
+    def _stop_unused(self) -> None:
+        """Stop the workers that have drained, and those that hold only a tokenizer."""
+        unused = [resident for resident in self.residents if not resident.leases]
+        tokenizer_only = [resident for resident in unused if resident.state is State.UNLOADED]
+        # The latest of those is kept, for a run of /tokenize calls.
+        surplus = sorted(tokenizer_only, key=lambda resident: resident.last_used)[:-1]
+        for resident in unused:
+            if resident.draining.is_set() or resident in surplus:
+                self._unload(resident)
+
+    def _renew_spare(self) -> None:
+        if not self._keeps_spare or self._spare is not None:
+            return
+        if self.residents:
+            # A spare's imports take the CPU for seconds, so the newest model answers first.
+            newest = self.residents[-1]
+            if not newest.served or newest.state is State.LOADING:
+                return
+        with surviving("starting a spare worker"):
+            self._spare = WorkerHandle(self._settings.log_level)
 
     def _serve_queue(self) -> list[Resident]:
-        """Grant room in order of arrival. Return who must give way to the first that finds none."""
-        giving_way: list[Resident] = []
-        # Two queues, since a chat model may wait only for a --models-max slot, which others skip.
-        for takes_slot in (True, False):
-            for resident in (queued for queued in self.queue if queued.takes_slot is takes_slot):
-                if resident.granted.is_set() or self._awaits_own_unload(resident):
-                    continue
-                models_max = self._settings.models_max if takes_slot else None
-                room = self.with_weights(), resident.footprint, self.memory_limit, models_max
-                if (evicted := make_room(*room)) is None:
-                    giving_way += must_give_way(*room)
-                    break
-                for holder in evicted:
-                    self._unload(holder)
-                resident.grant(after=list(self._stopping))
-                self._on_change(resident.entry)
-        return giving_way
+        """Grant room to the models that wait for it. Return those that must give way to the rest.
+
+        Chat models queue apart, since they may wait for a --models-max slot that others don't need.
+        """
+        chat_models = [resident for resident in self.queue if resident.takes_slot]
+        others = [resident for resident in self.queue if not resident.takes_slot]
+        giving_way = self._grant_in_order(chat_models, self._settings.models_max)
+        return giving_way + self._grant_in_order(others, models_max=None)
+
+    def _grant_in_order(self, queue: list[Resident], models_max: int | None) -> list[Resident]:
+        """Grant room until a model finds none. Return the holders that must give way to it."""
+        for resident in queue:
+            if resident.granted.is_set() or self._waits_for_own_model(resident):
+                continue
+            holders, needed = self.with_weights(), resident.footprint
+            evicted = make_room(holders, needed, self.memory_limit, models_max)
+            if evicted is None:
+                return must_give_way(holders, needed, self.memory_limit, models_max)
+            for holder in evicted:
+                self._unload(holder)
+            resident.grant(after=list(self._stopping))
+            self._on_change(resident.entry)
+        return []
 
     def share_memory(self) -> None:
         """Tell each chat model how much memory its KV cache and prefix cache may use."""
@@ -386,9 +430,14 @@ class Residency:
             self._unload(min(idle, key=lambda resident: resident.last_used))
         return bool(idle)
 
-    def _awaits_own_unload(self, resident: Resident) -> bool:
-        """Whether it waits for an older worker of its own model, which blocks no other model."""
-        return any(holder.precedes(resident.entry) for holder in self.with_weights())
+    def _waits_for_own_model(self, resident: Resident) -> bool:
+        """Whether it waits for its model's older worker or deletion, and not for room."""
+        if any(holder.precedes(resident.entry) for holder in self.with_weights()):
+            return True
+        # A deletion itself waits for a draining resident, which must therefore finish.
+        if resident.draining.is_set():
+            return False
+        return any(concerns(resident.entry) for concerns in self._deletions)
 
     def _unload(self, resident: Resident) -> None:
         self._stop(resident, f"{resident.entry.id} was unloaded")

@@ -33,24 +33,16 @@ def make_room(
     Nothing is evicted in vain, and a model that is alone always has room.
     """
     staying = list(holders)
-    idle = sorted(
-        (holder for holder in holders if holder.idle), key=lambda holder: holder.last_used
-    )
     evicted: list[H] = []
     while not _fits(staying, needed, memory, models_max):
-        slots_full = _slots_full(staying, models_max)
-        victim = next(
-            (
-                holder
-                for holder in idle
-                if holder in staying and (holder.takes_slot or not slots_full)
-            ),
-            None,
-        )
-        if victim is None:
+        candidates = [holder for holder in staying if holder.idle]
+        if _slots_full(staying, models_max):
+            candidates = [holder for holder in candidates if holder.takes_slot]
+        if not candidates:
             return None
-        evicted.append(victim)
-        staying.remove(victim)
+        oldest = min(candidates, key=lambda holder: holder.last_used)
+        evicted.append(oldest)
+        staying.remove(oldest)
     return evicted
 
 
@@ -68,10 +60,14 @@ def must_give_way(
         return _fits(staying, needed, memory, models_max)
 
     able = [holder for holder in holders if holder.may_give_way]
-    if enough_alone := [holder for holder in able if fits_without([holder])]:
+    enough_alone = [holder for holder in able if fits_without([holder])]
+    if enough_alone:
         return enough_alone
     able.sort(key=lambda holder: holder.reserved_bytes, reverse=True)
-    return next((able[:count] for count in range(len(able) + 1) if fits_without(able[:count])), [])
+    for count in range(len(able) + 1):
+        if fits_without(able[:count]):
+            return able[:count]
+    return []
 
 
 def _fits(staying: Sequence[Holder], needed: int, memory: int, models_max: int | None) -> bool:

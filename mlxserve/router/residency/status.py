@@ -35,7 +35,8 @@ class StatusMonitor:
     def of(self, entry: Entry) -> Status:
         """Return the model's status now."""
         failure = self._residency.failure(entry)
-        if (resident := self._residency.holder_of(entry)) is None:
+        resident = self._residency.holder_of(entry)
+        if resident is None:
             return Status(entry, State.UNLOADED, failure)
         return Status(
             entry,

@@ -21,7 +21,10 @@ class Turn:
     """One model's hold on its room."""
 
     def __init__(self) -> None:
-        self._loading_since = self._share = self._ends_at = self._lingers_until = 0.0
+        self._loading_since = 0.0
+        self._share_seconds = 0.0
+        self._ends_at = 0.0
+        self._lingers_until = 0.0
         # Clear while the model is giving way.
         self.admits = asyncio.Event()
         self.admits.set()
@@ -40,9 +43,10 @@ class Turn:
 
     def begin(self, queue_timeout: float) -> None:
         """Start the model's share of time, now that it has loaded."""
-        wanted = max(_MIN_SHARE_SECONDS, _SHARE_PER_LOAD * (time.monotonic() - self._loading_since))
-        self._share = min(wanted, queue_timeout * _SHARE_OF_QUEUE_TIMEOUT)
-        self._ends_at = time.monotonic() + self._share
+        load_seconds = time.monotonic() - self._loading_since
+        wanted = max(_MIN_SHARE_SECONDS, _SHARE_PER_LOAD * load_seconds)
+        self._share_seconds = min(wanted, queue_timeout * _SHARE_OF_QUEUE_TIMEOUT)
+        self._ends_at = time.monotonic() + self._share_seconds
 
     def linger(self) -> None:
         self._lingers_until = time.monotonic() + _LINGER_SECONDS
@@ -53,4 +57,4 @@ class Turn:
             self.admits.clear()
         elif not self.admits.is_set():
             self.admits.set()
-            self._ends_at = time.monotonic() + self._share
+            self._ends_at = time.monotonic() + self._share_seconds

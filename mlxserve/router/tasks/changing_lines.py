@@ -56,7 +56,7 @@ def _steady_parts(parts: list[Part]) -> list[Part]:
         text = _CHANGING.sub("", part)
         if text.count(_COUNTER) < part.count(_COUNTER):
             notify("left out the system prompt's token counter, which would defeat the cache")
-        # A block that goes takes along the gap that a dialect put between it and its neighbour.
+        # If a whole block is dropped, so is the blank line that a dialect put beside it.
         if text:
             kept.append(text)
         elif kept[-1:] == ["\n\n"]:

@@ -32,15 +32,15 @@ def admit_media(model: str, request: Request, unsupported_inputs: UnsupportedInp
     another model. An agent's is left out.
     """
 
-    def admitted(part: Part, is_agents: bool = False, is_earlier: bool = False) -> Part:
+    def admitted(part: Part, from_agent: bool = False, is_earlier: bool = False) -> Part:
         if not isinstance(part, Source):
             return part
         is_audio = part.kind == "audio"
         cause = unsupported_inputs.get("audio" if is_audio else "image")
         if cause is None or part.kind == "document":
-            return replace(part, optional=is_agents or is_earlier)
+            return replace(part, optional=from_agent or is_earlier)
         what = "sound" if is_audio else "pictures or video"
-        if is_agents:
+        if from_agent:
             return source_left_out(part, f"this model takes no {what}")
         cause = f": {model} takes no {what}: {cause}"
         raise field_error(part.where, cause, Fault.UNSUPPORTED)
@@ -48,12 +48,15 @@ def admit_media(model: str, request: Request, unsupported_inputs: UnsupportedInp
     def in_prompt(prompt: Prompt) -> Prompt:
         if not isinstance(prompt, ChatPrompt):
             return replace(prompt, media=prompt.media and list(map(admitted, prompt.media)))
-        latest, messages, is_agents = _latest_turn(prompt), [], False
+        latest = _latest_turn(prompt)
+        messages = []
+        follows_tool = False
         for index, message in enumerate(prompt.messages):
             # Agents put a result's media in a user's message after it, where the API wants it.
-            is_agents = message.role == "tool" or (is_agents and message.role != "assistant")
-            flags = is_agents or message.role == "assistant", index < latest
-            parts = [admitted(part, *flags) for part in message.parts]
+            if message.role in ("tool", "assistant"):
+                follows_tool = message.role == "tool"
+            from_agent = follows_tool or message.role == "assistant"
+            parts = [admitted(part, from_agent, index < latest) for part in message.parts]
             messages.append(replace(message, parts=parts))
         return replace(prompt, messages=messages)
 
@@ -64,6 +67,6 @@ def admit_media(model: str, request: Request, unsupported_inputs: UnsupportedInp
 
 def _latest_turn(prompt: ChatPrompt) -> int:
     """The index of the message that is to be answered. Those before it are history."""
-    finished = prompt.messages[: -1 if prompt.continues else None]
+    finished = prompt.messages[:-1] if prompt.continues else prompt.messages
     roles = enumerate(message.role for message in finished)
     return max((index for index, role in roles if role not in ("system", "developer")), default=0)

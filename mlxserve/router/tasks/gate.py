@@ -40,7 +40,8 @@ def check_limits(request: Request, settings: Settings) -> None:
         ("max_stop_strings", "stop", len(request.stop), "stop strings"),
         ("max_schema_size", rules_field, len(msgspec.json.encode(rules)), "bytes of schemas"),
     ):
-        if count > (limit := getattr(settings, name)):
+        limit = getattr(settings, name)
+        if count > limit:
             cause = f": the request has {count} {what}, and {flag_name(name)} is {limit}"
             raise field_error(field, cause)
     if any(len(stop) > _LONGEST_STOP for stop in request.stop):
@@ -51,6 +52,9 @@ def check_encoding(entry: Entry, request: EncodeRequest, settings: Settings) -> 
     """Validate an embedding or rerank request. An embedding model can rank too, by similarity."""
     if request.query is None or entry.task != "rerank":
         require(entry, "embedding")
-    if not 0 < (count := len(request.inputs)) <= settings.max_inputs:
-        problem = f"has {count} items, and --max-inputs is {settings.max_inputs}"
-        raise field_error(request.where, f"{problem if count else 'is empty'}")
+    count = len(request.inputs)
+    if count == 0:
+        raise field_error(request.where, "is empty")
+    if count > settings.max_inputs:
+        cause = f"has {count} items, and --max-inputs is {settings.max_inputs}"
+        raise field_error(request.where, cause)

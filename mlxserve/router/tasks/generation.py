@@ -78,7 +78,7 @@ class GenerationClient:
     async def render(self, entry: Entry, request: Request) -> str:
         """Return the prompt as the chat template writes it."""
         check_limits(request, self._config.settings())
-        async with self._complete(entry, request) as (decoded, _):
+        async with self._with_defaults_and_media(entry, request) as (decoded, _):
             return (await self._workers.ask(entry, wire.Render(decoded), wire.TextResult)).text
 
     async def _generate(self, entry: Entry, request: Request) -> AsyncGenerator[Event, None]:
@@ -92,14 +92,9 @@ class GenerationClient:
                     async for heartbeat in heartbeats:
                         yield heartbeat
             channel.send(wire.Start())
-            event: wire.Answer | None = None
+            event: Event | None = None
             while not isinstance(event, Done):
-                try:
-                    async with asyncio.timeout(HEARTBEAT_SECONDS):
-                        event = await channel.receive()
-                except TimeoutError:
-                    event = Heartbeat()
-                assert isinstance(event, Event)
+                event = await _event_or_heartbeat(channel)
                 if isinstance(event, Started) and not resident.has_cache_memory.is_set():
                     # The event is kept back meanwhile, so that a stream can still get a 503.
                     waiting = self._workers.wait_for_cache_memory(resident)
@@ -123,7 +118,7 @@ class GenerationClient:
         This needs no weights, so a bad request gets its status code and evicts nothing.
         """
         async with (
-            self._complete(entry, request) as (decoded, job),
+            self._with_defaults_and_media(entry, request) as (decoded, job),
             self._workers.connect(entry) as (resident, channel),
         ):
             wanted = {digest for part in decoded.media for digest in digests(part)}
@@ -137,7 +132,7 @@ class GenerationClient:
             yield resident, channel, job, prepared
 
     @contextlib.asynccontextmanager
-    async def _complete(
+    async def _with_defaults_and_media(
         self, entry: Entry, request: Request
     ) -> AsyncIterator[tuple[Request, MediaJob | None]]:
         """Apply the model's defaults to a request, and fetch and decode its media.
@@ -172,6 +167,16 @@ class GenerationClient:
         return [await self._speech.with_transcript(loaded, job)]
 
 
+async def _event_or_heartbeat(channel: Channel) -> Event:
+    try:
+        async with asyncio.timeout(HEARTBEAT_SECONDS):
+            event = await channel.receive()
+    except TimeoutError:
+        return Heartbeat()
+    assert isinstance(event, Event)
+    return event
+
+
 async def _heartbeats(
     wait: Coroutine[None, None, None], resident: Resident
 ) -> AsyncGenerator[Heartbeat, None]:
@@ -179,7 +184,10 @@ async def _heartbeats(
     silent_until = time.monotonic() + SILENT_QUEUE_SECONDS
     waiting = asyncio.create_task(wait)
     try:
-        while not (await asyncio.wait([waiting], timeout=HEARTBEAT_SECONDS))[0]:
+        while True:
+            await asyncio.wait([waiting], timeout=HEARTBEAT_SECONDS)
+            if waiting.done():
+                break
             has_room = resident.others_shrunk.is_set() and resident.has_cache_memory.is_set()
             if has_room or time.monotonic() > silent_until:
                 yield Heartbeat()

@@ -35,17 +35,24 @@ async def truncated(
 
     (prompt,) = request.prompts
     assert isinstance(prompt, ChatPrompt)
-    if await fits(request, reply_tokens) or not (cuts := _cuts(prompt.messages, context // 2)):
+    if await fits(request, reply_tokens):
+        return request
+    cuts = _cuts(prompt.messages, context // 2)
+    if not cuts:
         return request
 
     def cut_at(cut: int) -> Request:
         return replace(request, prompts=[replace(prompt, messages=_kept(prompt.messages, cut))])
 
     room = max(reply_tokens, min(request.max_tokens or context, context // 4))
+    # A binary search for the earliest cut that leaves that room.
     low, high = 0, len(cuts) - 1
     while low < high:
         middle = (low + high) // 2
-        low, high = (low, middle) if await fits(cut_at(cuts[middle]), room) else (middle + 1, high)
+        if await fits(cut_at(cuts[middle]), room):
+            high = middle
+        else:
+            low = middle + 1
     dropped = len(prompt.messages) - len(_kept(prompt.messages, cuts[low]))
     notify(f"left out {dropped} old messages: the context is full")
     return cut_at(cuts[low])
@@ -55,7 +62,7 @@ def _cuts(messages: list[Message], stride: int) -> list[int]:
     """Return the indexes at which the history may start, about `stride` characters apart.
 
     They depend only on earlier messages. So the next turns mostly choose the same one, and find
-    their start in the prefix cache. None parts a tool's result from its call.
+    their start in the prefix cache. No cut separates a tool's result from its call.
     """
     starts = [index for index, message in enumerate(messages) if index and message.role != "tool"]
     offsets = list(itertools.accumulate(map(_size, messages), initial=0))
