@@ -1,126 +1,115 @@
-"""Where `run` gets its answers: from a running server that has the model, or from its own copy."""
+"""Where `run` gets its answers: from a running server that has the model, or from its own."""
 
 import contextlib
-import json
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, Iterator
+from typing import Self
 
-import httpx
 import msgspec
 
+from mlxserve.api.http_client import ApiClient, Json, NoAnswer
 from mlxserve.cli.answer import aside
-from mlxserve.cli.conversation import Conversation, Json
-from mlxserve.cli.served import ServedModel, error_in
+from mlxserve.cli.conversation import Conversation
+from mlxserve.cli.local_server import private_server
+from mlxserve.cli.running_server import ServedModel
 from mlxserve.cli.terminal import note, one_line
 from mlxserve.hub.catalog.entry import Entry
-from mlxserve.protocol.errors import ServeError, describe
-from mlxserve.protocol.events import Delta, Done, Event, Finished, ReasoningDelta
+from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.events import Delta, Done, Event, Finished, ReasoningDelta, Started
 from mlxserve.protocol.notices import Notice, add_notice, collect_notices
 from mlxserve.router.router import Router
 
 
 class Backend:
-    """One model for `run`. The router starts no worker while the server can do the work."""
+    """One model for `run`: on the `served` server while that will do, or else on `router`'s."""
+
+    _client: ApiClient
 
     def __init__(self, router: Router, entry: Entry, served: ServedModel | None) -> None:
         self.router = router
         self.entry = entry
         self._served = served
+        self._stack = contextlib.AsyncExitStack()
 
-    async def aclose(self) -> None:
-        if self._served:
-            await self._served.aclose()
-        await self.router.close()
+    async def __aenter__(self) -> Self:
+        self._stack.push_async_callback(self.router.close)
+        await self._connect()
+        return self
+
+    async def __aexit__(self, *details: object) -> None:
+        await self._stack.aclose()
 
     async def load(self) -> None:
         """Have the weights in memory before the first question is typed."""
         aside(f"Loading {one_line(self.entry.id)}")
-        if self._served:
-            async with self._or_own_copy(Conversation()):
-                await self._served.call("/models/load", {})
-                return
-        await self.router.workers.load(self.entry)
+        await self._post("/models/load", {}, Conversation())
 
     async def check(self, conversation: Conversation) -> None:
         """Raise if the model cannot take this conversation and its media."""
-        if self._served:
-            async with self._or_own_copy(conversation):
-                await self._served.call("/v1/chat/completions/input_tokens", conversation.body())
-                return
-        await self.router.generation.count_tokens(self.entry, conversation.request())
+        await self._post("/v1/chat/completions/input_tokens", conversation.body(), conversation)
 
     async def generate(self, conversation: Conversation) -> AsyncGenerator[Event, None]:
         """Stream an answer's events, and print its notices. Closing the generator cancels it."""
-        notices, num_printed = collect_notices(), 0
-        async with contextlib.aclosing(self._generate(conversation)) as events:
-            async for event in events:
-                for notice in notices[num_printed:]:
-                    note(f"Warning: {conversation.describe(notice)}")
-                num_printed = len(notices)
-                yield event
-
-    async def _generate(self, conversation: Conversation) -> AsyncGenerator[Event, None]:
-        if self._served:
-            async with self._or_own_copy(conversation):
-                async with contextlib.aclosing(_stream(self._served, conversation)) as events:
-                    async for event in events:
-                        yield event
+        path = "/v1/chat/completions" if conversation.raw is None else "/v1/completions"
+        body = conversation.body() | {"stream": True, "stream_options": {"include_usage": True}}
+        collect_notices()
+        while True:
+            try:
+                async with contextlib.aclosing(self._client.stream(path, body)) as chunks:
+                    async for chunk in chunks:
+                        for notice in msgspec.convert(chunk.get("notices", []), list[Notice]):
+                            add_notice(notice)
+                            note(f"Warning: {conversation.describe(notice)}")
+                        for event in _events(chunk):
+                            yield event
                 return
-        own = self.router.generation.generate(self.entry, conversation.request())
-        async with contextlib.aclosing(own):
-            async for event in own:
-                yield event
+            except ServeError as error:
+                await self._fall_back_or_raise(error, conversation)
 
-    @contextlib.asynccontextmanager
-    async def _or_own_copy(self, conversation: Conversation) -> AsyncIterator[None]:
-        """Give up on a server that has stopped, or that may not read an attachment.
-
-        Both show before any text does. The caller then goes on after the block.
-        """
+    async def _post(self, path: str, body: Json, conversation: Conversation) -> None:
         try:
-            yield
-            return
-        except httpx.ConnectError:
-            aside("The server has stopped, so this uses its own copy of the model")
-        except httpx.HTTPError as error:
-            raise ServeError(f"the server's answer broke off ({describe(error)})") from None
+            await self._client.post(path, body)
         except ServeError as error:
-            if not conversation.is_linked(error.field):
-                raise
+            await self._fall_back_or_raise(error, conversation)
+            await self._client.post(path, body)
+
+    async def _connect(self) -> None:
+        served = self._served
+        if served is None:
+            served = await self._stack.enter_async_context(private_server(self.router))
+        self._client = await self._stack.enter_async_context(served.connect())
+
+    async def _fall_back_or_raise(self, error: ServeError, conversation: Conversation) -> None:
+        """Leave a running server that has stopped, or that may not read an attachment.
+
+        Both show before any text does, so the request can be sent again.
+        """
+        if self._served is None:
+            raise error
+        if isinstance(error, NoAnswer) and error.is_absent:
+            aside("The server has stopped, so this uses its own copy of the model")
+        elif conversation.is_linked(error.field):
             aside("The server did not read an attachment, so this uses its own copy of the model")
-        assert self._served
-        await self._served.aclose()
+        else:
+            raise error
         self._served = None
-
-
-async def _stream(served: ServedModel, conversation: Conversation) -> AsyncGenerator[Event, None]:
-    """Stream a completion from the server, and turn its chunks back into events."""
-    path = "/v1/chat/completions" if conversation.raw is None else "/v1/completions"
-    body = conversation.body() | {"stream": True, "stream_options": {"include_usage": True}}
-    async with served.stream(path, body) as response:
-        # Not `aiter_lines`, which also splits at characters that an answer may hold, as U+2028.
-        pending = b""
-        async for received in response.aiter_bytes():
-            *frames, pending = (pending + received).split(b"\n\n")
-            for data in (frame.removeprefix(b"data: ") for frame in frames):
-                if data.startswith(b"{"):
-                    for event in _events(json.loads(data)):
-                        yield event
+        await self._connect()
 
 
 def _events(chunk: Json) -> Iterator[Event]:
-    if "error" in chunk:
-        raise error_in(chunk)
-    for notice in chunk.get("notices", []):
-        add_notice(msgspec.convert(notice, Notice))
+    """Turn a chunk of a streamed completion back into the events that it was made of."""
+    if "frame_times" in chunk:
+        yield Started(prompt_tokens=0, clips=chunk["frame_times"])
     for choice in chunk["choices"]:
         delta = choice.get("delta", {})
-        if reasoning := delta.get("reasoning_content"):
-            yield ReasoningDelta(0, reasoning)
-        if text := delta.get("content") or choice.get("text"):
+        if delta.get("reasoning_content"):
+            yield ReasoningDelta(0, delta["reasoning_content"])
+        text = delta.get("content") or choice.get("text")
+        if text:
             yield Delta(0, text)
         if choice["finish_reason"]:
             yield Finished(0, choice["finish_reason"])
-    if usage := chunk.get("usage"):
+    usage = chunk.get("usage")
+    if usage:
         timings = chunk["timings"]
         yield Done(
             prompt_tokens=usage["prompt_tokens"],

@@ -4,13 +4,13 @@ So a flag or a chat command has the same range and meaning as the API field that
 """
 
 import argparse
-import json
 import re
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
 from mlxserve.api.dialects.openai.bodies import ChatBody, CompletionBody
+from mlxserve.api.http_client import encode_body
 from mlxserve.api.server.decoding import decode
 from mlxserve.cli.schema import response_format
 from mlxserve.protocol.errors import ServeError
@@ -76,8 +76,8 @@ class Conversation:
 
     def request(self) -> Request:
         if self.raw is None:
-            return decode(encoded(self.body()), ChatBody).request()
-        return decode(encoded(self.body()), CompletionBody).request()
+            return decode(encode_body(self.body()), ChatBody).request()
+        return decode(encode_body(self.body()), CompletionBody).request()
 
     def check_options(self) -> None:
         """Raise if the API would refuse these options."""
@@ -115,12 +115,3 @@ class Conversation:
             part: Json = self.all_messages[int(place[1])]["content"][int(place[2])]
             return part
         return None
-
-
-def encoded(body: Json) -> bytes:
-    """Encode a body as JSON in UTF-8.
-
-    Input that was not UTF-8 reaches us as lone surrogates, which JSON may not hold, so they are
-    replaced.
-    """
-    return json.dumps(body, ensure_ascii=False).encode(errors="replace")

@@ -60,6 +60,11 @@ class Config:
         self.file, self.sections, self.resolved = edited.file, edited.sections, edited.resolved
         self._merged = {}
 
+    def override(self, **values: Any) -> None:
+        """Change settings as if their flags had been given."""
+        self.given = self.given | values
+        self._merged = {}
+
     def resolve_sections(self, find: ModelFinder) -> None:
         """Work out which model each section means. Until then, only a model's own names count."""
         sections, resolved = self.sections, ResolvedSections(find)

@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from mlxserve.bench.process import free_port
+from mlxserve.cli.parser import parse
 from tests.support import checkpoints
 from tests.support.hub import assert_fails
 from tests.support.server import Server, mlxserve
@@ -32,6 +33,11 @@ from tests.support.server import Server, mlxserve
         ("run -m llama -p Hi -n 0", "--max-tokens must be at least 1"),
         ("run -m llama -p Hello --context-length 8", "24 tokens > 7"),
         ("transcribe -m whisper a.wav --temperature 1.5", "--temperature: Expected `float` <= 1"),
+        ("verify lama", "did you mean llama"),
+        ("verify", "there are several: "),
+        ("verify llama -m llama", "unrecognized arguments: llama"),
+        ("transcribe llama a.wav", "llama is a chat model"),
+        ("serve --pooling sum", "expected one of auto, mean, cls, max, last"),
         ("bench --streams 1,x", "--streams"),
     ],
 )
@@ -85,3 +91,11 @@ def test_help_imports_no_library():
     assert "argparse" in imported
     assert not imported & {"asyncio", "httpx", "mlx", "msgspec", "numpy", "rich", "uvicorn"}
     assert not imported & {"huggingface_hub", "prompt_toolkit", "shtab"}
+
+
+def test_help_shows_only_what_matters_to_a_command_and_the_rest_still_works(capsys):
+    with pytest.raises(SystemExit):
+        parse(["transcribe", "--help"])
+    shown = capsys.readouterr().out
+    assert "--language" in shown and "--kv-bits" not in shown
+    assert parse(["transcribe", "a.wav", "--kv-bits", "8"]).kv_bits == "8"

@@ -12,7 +12,8 @@ import pytest
 from openai.types.chat import ChatCompletion
 
 from mlxserve.cli.chat.files import mentioned
-from mlxserve.cli.served import find_served
+from mlxserve.cli.local_server import own_router, private_server
+from mlxserve.cli.running_server import find_served
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.settings.sources import Config
 from tests.support.checkpoints import RECITAL
@@ -165,3 +166,29 @@ def test_nothing_is_sent_to_another_program_on_the_port(models):
         config = Config({"port": other.getsockname()[1]})
         assert asyncio.run(find_served(config, Entry.at("llama", models / "llama"))) is None
         assert select.select([other], [], [], 0)[0] == []
+
+
+def test_the_only_model_that_fits_need_not_be_named(models):
+    result = mlxserve("run", "Say a word", "-n", 1, "--models-dir", models / "llama")
+    assert result.returncode == 0
+    assert result.stderr.startswith("Using llama, the only chat model here\n")
+
+
+@pytest.mark.parametrize("flag", ["--temp", "--temperature"])
+def test_a_temperature_is_the_requests_own_under_either_spelling(models, server, flag):
+    result = mlxserve("run", models / "llama", flag, 3, "Hello", "-n", 1, *on(server))
+    assert result.returncode == 0
+    assert result.stderr.startswith("Using the server")
+
+
+def test_only_the_command_can_use_its_own_server(models):
+    """That server reads any file that the user can."""
+
+    async def statuses():
+        router, _ = own_router(Config({"model": str(models / "llama")}), "chat")
+        async with private_server(router) as served, served.connect() as client:
+            with_key = await client.http.get("/v1/models")
+            without = await client.http.get("/v1/models", headers={"authorization": ""})
+        return [with_key.status_code, without.status_code]
+
+    assert asyncio.run(statuses()) == [200, 401]

@@ -1,4 +1,4 @@
-"""Opens the listening socket, on a port that no other program answers on."""
+"""Opens the listening socket, on a port that no other program answers on, and gives its URL."""
 
 import errno
 import socket
@@ -23,6 +23,15 @@ def listen(host: str, port: int) -> socket.socket:
     # Connections inherit this. Without it, a token can wait 40 ms for the last one's ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def url(host: str, port: int) -> str:
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def reachable_url(host: str, port: int) -> str:
+    """The URL for a client on this machine. A wildcard address becomes loopback."""
+    return url(_LOOPBACK_FOR.get(host, host), port)
 
 
 def is_taken(host: str, port: int) -> bool:

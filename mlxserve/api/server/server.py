@@ -7,7 +7,7 @@ import logging
 import signal
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 
 import uvicorn
@@ -82,6 +82,14 @@ class HTTPServer(uvicorn.Server):
         with contextlib.suppress(OSError):
             DiskCacheFolder(self._router.settings).prune()
         await super().shutdown(sockets)
+
+
+class BackgroundServer(HTTPServer):
+    """A server inside another command, which leaves the signals to that command."""
+
+    @contextlib.contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield
 
 
 async def serve(

@@ -5,8 +5,6 @@ import socket
 import webbrowser
 
 from mlxserve.cli import flags
-from mlxserve.cli.address import reachable_url
-from mlxserve.cli.remote import ServerClient
 from mlxserve.cli.terminal import note
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.sources import Config
@@ -21,14 +19,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
+    from mlxserve.cli.running_server import RunningServer
+
     settings = config.settings()
     if arguments.token:
         print(ensure_token())
         return
     # The page at that address will read the token, so it has to be ours.
     _require_local(settings.host)
-    ServerClient(settings).require_ours()
-    url = reachable_url(settings.host, settings.port)
+    server = RunningServer(settings)
+    server.require_ours()
+    url = server.url
     if arguments.link:
         print(owner_link(url))
     elif webbrowser.open(owner_link(url)):

@@ -5,7 +5,6 @@ from typing import Any
 
 from mlxserve.cli import flags
 from mlxserve.cli.commands.list import describe_drafter
-from mlxserve.cli.remote import ServerClient, in_memory
 from mlxserve.cli.terminal import print_json, print_table
 from mlxserve.settings.sources import Config
 from mlxserve.settings.units import format_size
@@ -20,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
-    models = in_memory(ServerClient(config.settings()).models())
+    from mlxserve.cli.running_server import RunningServer, in_memory
+
+    models = in_memory(RunningServer(config.settings()).models())
     if arguments.json:
         print_json(models)
     else:

@@ -54,10 +54,10 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
 def _served_drafter(name: str, settings: Settings) -> dict[str, Any]:
     """The `drafter` field of a running server that has this model loaded, for its acceptance."""
     # Imported late, since httpx is slow to import and most models have no drafter.
-    from mlxserve.cli.remote import ServerClient
+    from mlxserve.cli.running_server import RunningServer
 
     with contextlib.suppress(ServeError):
-        for model in ServerClient(settings).models():
+        for model in RunningServer(settings).models():
             if model["id"] == name and model["status"]["value"] == "loaded":
                 return {"drafter": model.get("drafter")}
     return {}

@@ -4,7 +4,6 @@ import argparse
 from pathlib import Path
 
 from mlxserve.cli import flags
-from mlxserve.cli.remote import ServerClient, in_memory
 from mlxserve.cli.terminal import one_line
 from mlxserve.hub.catalog.catalog import Catalog
 from mlxserve.hub.catalog.entry import Entry
@@ -20,9 +19,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
+    from mlxserve.cli.running_server import RunningServer, in_memory
+
     if bool(arguments.names) == arguments.all:
         raise ServeError("either name the models to unload, or pass --all")
-    server = ServerClient(config.settings())
+    server = RunningServer(config.settings())
     models = server.models()
     loaded = [model["id"] for model in in_memory(models)]
     # Names are looked up here, since a server of one model answers to any name, even a typo.

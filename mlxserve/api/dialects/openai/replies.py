@@ -92,10 +92,13 @@ class OpenAIWriter(Writer):
         self._characters: Counter[int] = Counter()
         self._finish_chunk: Json = {}
         self._totals: Json = {}
+        # For each clip, when its frames were taken. A stream's first choice carries them.
+        self._frame_times: list[list[float]] = []
 
     def take(self, event: Event) -> list[Json]:
         match event:
             case Started():
+                self._frame_times = event.clips
                 # Benchmarks time prefill by the first chunk with a choice, so none is sent yet.
                 return []
             case Heartbeat():
@@ -112,7 +115,11 @@ class OpenAIWriter(Writer):
             # The role has a chunk of its own, since OpenAI's client counts the log-probabilities
             # of a first chunk twice.
             chunks.append(self._chunk(event.choice, {}))
-        return chunks + self._take_output(event)
+        chunks += self._take_output(event)
+        if chunks and self._frame_times:
+            chunks[0]["frame_times"] = self._frame_times
+            self._frame_times = []
+        return chunks
 
     def _take_output(self, event: Output | Finished) -> list[Json]:
         index = event.choice

@@ -1,34 +1,29 @@
-"""Sends a batch's requests to the API's own routes, in a running server or in this process."""
+"""Sends a batch's requests to the API's own routes, on a running server or on one of its own."""
 
 import argparse
 import asyncio
-import contextlib
 import functools
-import logging
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-import httpx
 import msgspec
 from rich import progress
 from rich.console import Console
 
-from mlxserve.api.app import create_app
 from mlxserve.api.dialects.answer import new_id
-from mlxserve.api.server import traffic
+from mlxserve.api.http_client import ApiClient, error_in
 from mlxserve.cli.commands.batch.provenance import provenance, stamps
 from mlxserve.cli.commands.batch.requests import BadLine, BatchRequest, CustomId, read_requests
 from mlxserve.cli.commands.batch.results import Expected, Result, ResultsFile, open_results
-from mlxserve.cli.local_server import check_settings, router_for
+from mlxserve.cli.local_server import check_settings, model_server, router_for
 from mlxserve.cli.resolve import resolve_model, with_model
-from mlxserve.cli.served import ServedModel, error_in, find_served
+from mlxserve.cli.running_server import ServedModel
 from mlxserve.cli.terminal import note
 from mlxserve.hub.catalog.catalog import scan_known
 from mlxserve.hub.catalog.entry import Entry, with_adapters
 from mlxserve.protocol.errors import Fault, ServeError, describe
-from mlxserve.router.live_settings import LiveSettings
 from mlxserve.router.router import Router
 from mlxserve.settings.sources import Config
 
@@ -58,8 +53,6 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         for request in members:
             expected[request.custom_id] = Expected(request.result_id(entry.id), answered_with)
     output = arguments.output or _default_output(file)
-    # The progress bar stands in for the access log.
-    logging.getLogger(traffic.__name__).setLevel(logging.WARNING)
     with open_results(output, expected) as results:
         resumed = sum(own.id in results.done for own in expected.values())
         batch = _Batch(results, expected, total=len(expected) + len(bad), resumed=resumed)
@@ -116,17 +109,6 @@ def _entry(router: Router) -> Entry:
     return router.only
 
 
-def _in_process(router: Router) -> ServedModel:
-    """The router's model behind the API's routes, with no socket."""
-    entry = _entry(router)
-    app = create_app(router, traffic.Traffic(router.config), LiveSettings(router))
-    settings = entry.settings(router.config)
-    transport = httpx.ASGITransport(app)
-    return ServedModel(
-        "http://localhost", settings.api_key, entry.id, settings.max_batch, transport
-    )
-
-
 class _Batch:
     """Keeps a model's batch full, and records each result in the file and on the progress bar."""
 
@@ -152,15 +134,16 @@ class _Batch:
     async def run(self, groups: list[_Group], use_server: bool) -> None:
         first_stamps = [stamps(_entry(router)) for router, _ in groups]
         for (router, requests), first in zip(groups, first_stamps, strict=True):
-            done = self._results.done
-            left = [item for item in requests if self._expected[item.custom_id].id not in done]
             entry = _entry(router)
-            try:
-                if left:
-                    served = await find_served(router.config, entry) if use_server else None
-                    await self._send_all(served or _in_process(router), iter(left), entry, first)
-            finally:
+            unanswered = [request for request in requests if not self._is_done(request)]
+            if unanswered:
+                async with model_server(router, entry, use_server) as served:
+                    await self._send_all(served, iter(unanswered), entry, first)
+            else:
                 await router.close()
+
+    def _is_done(self, request: BatchRequest) -> bool:
+        return self._expected[request.custom_id].id in self._results.done
 
     def fail(self, line: BadLine) -> None:
         self._record(
@@ -172,33 +155,34 @@ class _Batch:
     ) -> None:
         """`first` are the stamps of the model's files when the batch began."""
 
-        async def send_in_turn() -> None:
+        async def send_in_turn(client: ApiClient) -> None:
             for request in requests:
-                result, error = await self._send(model, request)
+                result, error = await self._send(client, request)
                 if stamps(entry) != first:
                     raise ServeError(f"the files of {entry.id} have changed")
                 self._record(request.line, result, error)
 
         try:
-            async with contextlib.aclosing(model), asyncio.TaskGroup() as senders:
+            async with model.connect() as client, asyncio.TaskGroup() as senders:
                 for _ in range(model.max_batch + _QUEUED):
-                    senders.create_task(send_in_turn())
+                    senders.create_task(send_in_turn(client))
         except ExceptionGroup as group:
             error = group.exceptions[0]
             if isinstance(error, BrokenPipeError):
                 raise error from None
-            cause = "no answer from the server, " if isinstance(error, httpx.HTTPError) else ""
-            raise ServeError(f"stopped ({cause}{describe(error)}): {_RESUME}") from error
+            raise ServeError(f"stopped ({describe(error)}): {_RESUME}") from error
 
     async def _send(
-        self, model: ServedModel, request: BatchRequest
+        self, client: ApiClient, request: BatchRequest
     ) -> tuple[Result, ServeError | None]:
         # Stored responses would push a running server's conversations out of its store.
         defaults = {"store": False} if request.url == "/v1/responses" else {}
         body = defaults | request.body | {"stream": False}
-        while (response := await model.post(request.url, body)).status_code == 429:  # noqa: ASYNC110
+        response = await client.post_unchecked(request.url, body)
+        while response.status_code == 429:
             await asyncio.sleep(float(response.headers["retry-after"]))
-        error = None if response.is_success else error_in(response.json())
+            response = await client.post_unchecked(request.url, body)
+        error = None if response.is_success else error_in(response)
         if error and (response.status_code in _FATAL or error.fault is Fault.BROKEN_CHECKPOINT):
             raise error
         reply = {

@@ -5,27 +5,23 @@ The agent is configured through its environment and arguments, so none of its fi
 
 import argparse
 import asyncio
-import contextlib
 import json
 import logging
 import os
 import shutil
 import signal
-import socket
 import sys
-from collections.abc import Iterator
 
-from mlxserve.api.server.ports import listen
-from mlxserve.api.server.server import HTTPServer
-from mlxserve.cli.address import url
-from mlxserve.cli.local_server import router_for
+from mlxserve.cli.local_server import local_server, router_for
 from mlxserve.cli.resolve import choose_model
+from mlxserve.cli.terminal import note
 from mlxserve.protocol.errors import ServeError
 from mlxserve.router.router import Router
 from mlxserve.router.tasks.gate import require
 from mlxserve.settings.sources import Config
 
 _PACKAGES = {"claude": "@anthropic-ai/claude-code", "codex": "@openai/codex"}
+_KEY_VARIABLES = {"claude": "ANTHROPIC_AUTH_TOKEN", "codex": "MLXSERVE_API_KEY"}
 # A first prefill on a large model takes minutes.
 _API_TIMEOUT_MS = 3_600_000
 _CLAUDE_MODELS = (
@@ -45,36 +41,24 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     entry = choose_model(config, "chat")
     require(entry, "chat")
     router = router_for(config, entry)
-    with listen("127.0.0.1", 0) as listener:
-        status = asyncio.run(_launch(listener, router, program, arguments))
+    status = asyncio.run(_launch(router, program, arguments))
+    # As a shell reports a program that a signal ended.
     sys.exit(status if status >= 0 else 128 - status)
 
 
-class _BackgroundServer(HTTPServer):
-    """A server that installs no signal handlers, since signals are for the agent."""
-
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield
-
-
-async def _launch(
-    listener: socket.socket, router: Router, program: str, arguments: argparse.Namespace
-) -> int:
+async def _launch(router: Router, program: str, arguments: argparse.Namespace) -> int:
     """Load the model, run the agent until it exits, and return its exit status."""
-    server, entry = _BackgroundServer(router), router.only
+    entry = router.only
     assert entry
     router.follow_files()
-    serving = asyncio.create_task(server.serve([listener]))
-    try:
-        print(f"Loading {entry.id}", file=sys.stderr)
+    async with local_server(router) as served:
+        note(f"Loading {entry.id}")
         await router.workers.load(entry)
-        context = (await router.workers.describe(entry)).context_length or 0
-        setup = _claude if arguments.agent == "claude" else _codex
-        flags, variables = setup(url(*listener.getsockname()), entry.id, context)
+        context_length = (await router.workers.describe(entry)).context_length or 0
+        configure = _claude if arguments.agent == "claude" else _codex
+        flags, variables = configure(served.url, served.name, context_length)
         # The key goes only in the environment, since other users can list arguments.
-        name = "ANTHROPIC_AUTH_TOKEN" if arguments.agent == "claude" else "MLXSERVE_API_KEY"
-        variables[name] = router.settings.api_key or "unused"
+        variables[_KEY_VARIABLES[arguments.agent]] = served.key or "unused"
         # The terminal is the agent's from here on, and so is Ctrl-C.
         logging.disable()
         loop = asyncio.get_running_loop()
@@ -85,10 +69,6 @@ async def _launch(
         for number in (signal.SIGTERM, signal.SIGHUP):
             loop.add_signal_handler(number, agent.send_signal, number)
         return await agent.wait()
-    finally:
-        server.should_exit = True
-        await serving
-        await router.close()
 
 
 def _claude(address: str, model: str, context: int) -> tuple[list[str], dict[str, str]]:
@@ -119,5 +99,7 @@ def _codex(address: str, model: str, context: int) -> tuple[list[str], dict[str,
         "model_providers.mlxserve.env_key": "MLXSERVE_API_KEY",
         "model_providers.mlxserve.wire_api": "responses",
     }
-    pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in settings.items())
-    return [word for pair in pairs for word in ("-c", pair)], {}
+    flags = []
+    for key, value in settings.items():
+        flags += ["-c", f"{key}={json.dumps(value, ensure_ascii=False)}"]
+    return flags, {}

@@ -15,7 +15,7 @@ from mlxserve.cli.chat.files import attachment, mentioned, piped_attachment
 from mlxserve.cli.conversation import Conversation, user_message
 from mlxserve.cli.local_server import own_router
 from mlxserve.cli.resolve import names_a_model, with_model
-from mlxserve.cli.served import find_served
+from mlxserve.cli.running_server import find_served
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.notices import notices_field
@@ -43,7 +43,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
 
         async def run() -> None:
             served = await find_served(router.config, entry) if arguments.server else None
-            async with contextlib.aclosing(Backend(router, entry, served)) as backend:
+            async with Backend(router, entry, served) as backend:
                 await use(backend, conversation, arguments)
 
         asyncio.run(run())

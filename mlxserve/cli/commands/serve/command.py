@@ -8,9 +8,8 @@ import sys
 import threading
 import webbrowser
 
-from mlxserve.api.server.ports import listen
+from mlxserve.api.server.ports import listen, reachable_url
 from mlxserve.api.server.server import serve
-from mlxserve.cli.address import reachable_url
 from mlxserve.cli.commands.serve.welcome import welcome
 from mlxserve.cli.local_server import check_settings, router_for
 from mlxserve.cli.resolve import resolve_model

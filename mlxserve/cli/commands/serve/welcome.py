@@ -3,7 +3,7 @@
 import json
 import shlex
 
-from mlxserve.cli.address import reachable_url, url
+from mlxserve.api.server.ports import reachable_url, url
 from mlxserve.cli.terminal import one_line
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.names import SUGGESTED_MODEL

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import mlxserve
-from mlxserve.cli.address import reachable_url
+from mlxserve.api.server.ports import reachable_url
 from mlxserve.cli.commands.service.launchd import LaunchAgent, is_guarded
 from mlxserve.cli.flags import typed_flags
 from mlxserve.cli.parser import build_parser

@@ -20,7 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--speed", type=float, metavar="X", help="from 0.25 to 4 (default: 1)")
     parser.add_argument("--instructions", metavar="TEXT", help="how to speak, for Qwen3-TTS")
     parser.add_argument("--seed", type=int, metavar="N", help="makes the sound repeatable")
-    flags.add_settings(parser, ["models_dir"], hidden=flags.LOCAL)
+    flags.add_no_server(parser)
+    flags.add_settings(parser, ("models_dir", "port"), hidden=(*flags.LOCAL, "api_key"))
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:

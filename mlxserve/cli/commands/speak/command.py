@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import base64
 import contextlib
 import os
 import sys
@@ -11,18 +12,20 @@ from typing import IO, cast, get_args
 
 import msgspec
 
-from mlxserve.api.dialects.openai.synthesis import SpeechBody
+from mlxserve.api.dialects.openai.synthesis import MAX_INPUT_CHARACTERS, SpeechBody
+from mlxserve.api.http_client import Json
 from mlxserve.api.server.decoding import decode
 from mlxserve.cli.commands.speak.player import Player
-from mlxserve.cli.local_server import own_router
+from mlxserve.cli.local_server import model_server, own_router
 from mlxserve.cli.resolve import choose_model, split_model
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.checkpoint.voices import read_voices
 from mlxserve.media.encoder import AudioEncoder
 from mlxserve.protocol.errors import ServeError
-from mlxserve.protocol.synthesis import AudioFormat
+from mlxserve.protocol.synthesis import SAMPLE_RATE, AudioChunk, AudioFormat
 from mlxserve.router.router import Router
 from mlxserve.router.tasks.gate import require
+from mlxserve.router.tasks.sentences import split_sentences
 from mlxserve.settings.sources import Config
 from mlxserve.system.files import atomic_write
 
@@ -41,10 +44,14 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         return
     try:
         audio_format = _audio_format(arguments)
-        fields = {name: getattr(arguments, name) for name in _FLAGS} | {"input": _text(arguments)}
-        body = decode(msgspec.json.encode(fields), SpeechBody)
-        with _opened(arguments.output) if arguments.output else _played() as file:
-            asyncio.run(_run(*own_router(config, "tts"), body, AudioEncoder(file, audio_format)))
+        body = {name: getattr(arguments, name) for name in _FLAGS} | {"input": _text(arguments)}
+        # So that a bad flag is refused before any download.
+        decode(msgspec.json.encode(body), SpeechBody)
+        output = _opened(arguments.output) if arguments.output else _played()
+        with output as file:
+            router, entry = own_router(config, "tts")
+            encoder = AudioEncoder(file, audio_format)
+            asyncio.run(_speak(router, entry, arguments.server, body, encoder))
     except ServeError as error:
         named = f"--{error.field}" if error.field in _FLAGS else "the text"
         raise ServeError(error.naming(named if error.field else None)) from error
@@ -66,8 +73,9 @@ def _audio_format(arguments: argparse.Namespace) -> AudioFormat:
         return "pcm"
     if arguments.format or arguments.output == "-":
         return arguments.format or "wav"
-    if audio_format := _SUFFIXES.get(Path(arguments.output).suffix.lower()):
-        return audio_format
+    suffix = Path(arguments.output).suffix.lower()
+    if suffix in _SUFFIXES:
+        return _SUFFIXES[suffix]
     raise ServeError(f"{arguments.output} must end in one of {', '.join(_SUFFIXES)}")
 
 
@@ -98,11 +106,30 @@ def _opened(name: str) -> Iterator[IO[bytes]]:
         yield file
 
 
-async def _run(router: Router, entry: Entry, body: SpeechBody, encoder: AudioEncoder) -> None:
-    try:
-        async with contextlib.aclosing(router.synthesis.speak(entry, body.request())) as chunks:
-            async for chunk in chunks:
-                await asyncio.to_thread(encoder.write, chunk)
+async def _speak(
+    router: Router, entry: Entry, use_server: bool, body: Json, encoder: AudioEncoder
+) -> None:
+    """Get raw samples from a server, and encode them here, so that a file's header is complete."""
+    body = body | {"response_format": "pcm", "stream_format": "sse"}
+    async with model_server(router, entry, use_server) as served, served.connect() as client:
+        for part in in_parts(body["input"]):
+            events = client.stream("/v1/audio/speech", body | {"input": part})
+            async with contextlib.aclosing(events):
+                async for event in events:
+                    if event["type"] == "speech.audio.delta":
+                        samples = base64.b64decode(event["audio"])
+                        chunk = AudioChunk(samples, SAMPLE_RATE, tempo=1, is_last=False)
+                        await asyncio.to_thread(encoder.write, chunk)
         encoder.close()
-    finally:
-        await router.close()
+
+
+def in_parts(text: str) -> list[str]:
+    """Split a text that is too long for one request, between sentences."""
+    if len(text) <= MAX_INPUT_CHARACTERS:
+        return [text]
+    parts = [""]
+    for sentence in split_sentences(text):
+        if len(parts[-1]) + len(sentence) >= MAX_INPUT_CHARACTERS:
+            parts.append("")
+        parts[-1] += sentence + "\n"
+    return parts

@@ -32,7 +32,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--words", dest="time_words", action="store_true", help="time each word, in verbose_json"
     )
-    flags.add_settings(parser, ["models_dir"], hidden=flags.LOCAL)
+    flags.add_no_server(parser)
+    flags.add_settings(parser, ("models_dir", "port"), hidden=(*flags.LOCAL, "api_key"))
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:

@@ -3,33 +3,35 @@
 import argparse
 import asyncio
 import contextlib
+import functools
+import json
 import os
-import sys
-import threading
 from pathlib import Path
 
+import msgspec
 from msgspec.structs import replace
 from rich.console import Console
+from rich.markup import escape
 from rich.progress import Progress as Bar
+from rich.progress import TaskID
 
 from mlxserve.api.dialects.openai.audio import AudioBody, audio_source
 from mlxserve.api.dialects.openai.transcripts import TranscriptBuilder
+from mlxserve.api.http_client import Json, NoAnswer
+from mlxserve.cli.commands.transcribe import live
 from mlxserve.cli.local_server import own_router
 from mlxserve.cli.resolve import split_model
+from mlxserve.cli.running_server import ServedModel, find_served
 from mlxserve.cli.terminal import note
 from mlxserve.hub.catalog.entry import Entry
-from mlxserve.protocol.errors import ServeError
-from mlxserve.protocol.notices import collect_notices, notices
+from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.notices import Notice, collect_notices, notices
 from mlxserve.protocol.transcription import (
     RATE,
-    SAMPLE_BYTES,
-    Completed,
     Progress,
-    TranscriptDelta,
     TranscriptionOptions,
 )
 from mlxserve.router.router import Router
-from mlxserve.router.tasks.listener import Listener
 from mlxserve.settings.sources import Config
 
 _FLAGS = {
@@ -46,32 +48,43 @@ _SUFFIXES = {"text": "txt", "verbose_json": "json"}
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
-    *first, last = arguments.words
-    config, files = split_model(first, config, "speech")
+    *leading, last = arguments.words
+    config, files = split_model(leading, config, "speech")
     arguments.files = [*files, last]
-    fields = {
-        "language": arguments.language,
-        "languages": arguments.languages.split(",") if arguments.languages else [],
-        "keywords": arguments.keyword or [],
-        "track": arguments.track,
-        "prompt": arguments.prompt,
-        "temperature": arguments.temp,
-        "response_format": arguments.format,
-        "timestamp_granularities": ["word"] * arguments.time_words,
-    }
-    live = "-" in arguments.files
-    if live and (arguments.files[1:] or arguments.format != "text" or arguments.output_dir):
+    is_live = "-" in arguments.files
+    if is_live and (len(arguments.files) > 1 or arguments.format != "text" or arguments.output_dir):
         raise ServeError("- is transcribed alone, as text, to standard output")
     try:
-        options = replace(AudioBody.of(fields).options(arguments.translate), live=live)
+        options = replace(AudioBody.of(_form(arguments)).options(arguments.translate), live=is_live)
         targets = _targets(arguments)
-        asyncio.run(_run(*own_router(config, "speech"), options, targets, arguments))
+        router, entry = own_router(config, "speech")
+        if is_live:
+            asyncio.run(_transcribe_live(router, entry, options, arguments.server))
+        else:
+            asyncio.run(_Files(router, entry, options, arguments).transcribe_all(targets))
     except ServeError as error:
         raise ServeError(error.naming(_FLAGS.get(error.field or ""))) from error
 
 
-def _print_notices(name: str) -> None:
-    for notice in notices():
+def _form(arguments: argparse.Namespace) -> Json:
+    """The flags that were given, as the fields of the API's form."""
+    fields = {
+        "language": arguments.language,
+        "keywords": arguments.keyword,
+        "track": arguments.track,
+        "prompt": arguments.prompt,
+        "temperature": arguments.temp,
+        "response_format": arguments.format,
+    }
+    if arguments.languages:
+        fields["languages"] = arguments.languages.split(",")
+    if arguments.time_words:
+        fields["timestamp_granularities"] = ["word"]
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _print_notices(name: str, found: list[Notice]) -> None:
+    for notice in found:
         flag = _FLAGS.get(notice.param or "")
         note(f"Warning: {name}: {notice.naming(flag)}")
 
@@ -95,78 +108,118 @@ def _targets(arguments: argparse.Namespace) -> list[Path | None]:
     return list(paths)
 
 
-async def _run(
-    router: Router,
-    entry: Entry,
-    options: TranscriptionOptions,
-    targets: list[Path | None],
-    arguments: argparse.Namespace,
-) -> None:
-    failures = []
-    try:
-        if options.live:
-            collect_notices()
-            await router.speech.check(entry, options)
-            _print_notices("standard input")
-            async with router.speech.listen(entry, options) as listener:
-                await _from_stdin(listener)
-            return
-        for name, target in zip(arguments.files, targets, strict=True):
-            collect_notices()
-            try:
-                transcript = await _from_file(router, entry, name, arguments.track, options)
-            except ServeError as error:
-                if error.field != "file":
-                    raise
-                # One bad file does not stop the others from being transcribed.
-                failures.append(error.naming(name))
-                continue
-            _print_notices(name)
-            text = transcript.render(arguments.format)
-            if target:
-                await asyncio.to_thread(target.write_text, text, encoding="utf-8")
-            else:
-                print(text, end="", flush=True)
-    finally:
-        await router.close()
-    if failures:
-        raise ServeError("; ".join(failures))
+class _Files:
+    """Transcribes recordings: on a running server while that will do, or else with `router`."""
 
+    def __init__(
+        self,
+        router: Router,
+        entry: Entry,
+        options: TranscriptionOptions,
+        arguments: argparse.Namespace,
+    ) -> None:
+        self._router = router
+        self._entry = entry
+        self._options = options
+        self._arguments = arguments
+        self._served: ServedModel | None = None
 
-async def _from_file(
-    router: Router, entry: Entry, name: str, track: int | None, options: TranscriptionOptions
-) -> TranscriptBuilder:
-    """Transcribe one recording, with a progress bar."""
-    transcript, console = TranscriptBuilder(options), Console(stderr=True)
-    with Bar(console=console, transient=True, disable=not console.is_terminal) as bar:
-        task = bar.add_task(Path(name).name.replace("[", r"\["), total=None)
-        async with contextlib.aclosing(
-            router.speech.transcribe(entry, audio_source(name, track), options)
-        ) as events:
+    async def transcribe_all(self, targets: list[Path | None]) -> None:
+        failures = []
+        try:
+            if self._arguments.server:
+                self._served = await find_served(self._router.config, self._entry)
+            for name, target in zip(self._arguments.files, targets, strict=True):
+                try:
+                    text = await self._transcribe(name)
+                except ServeError as error:
+                    if error.field != "file":
+                        raise
+                    # One bad file does not stop the others from being transcribed.
+                    failures.append(error.naming(name))
+                    continue
+                if target:
+                    await asyncio.to_thread(target.write_text, text, encoding="utf-8")
+                else:
+                    print(text, end="", flush=True)
+        finally:
+            await self._router.close()
+        if failures:
+            raise ServeError("; ".join(failures))
+
+    async def _transcribe(self, name: str) -> str:
+        """One recording's transcript, in the format that was asked for."""
+        console = Console(stderr=True)
+        with Bar(console=console, transient=True, disable=not console.is_terminal) as bar:
+            task = bar.add_task(escape(Path(name).name), total=None)
+            if self._served and _can_send(name, self._router.settings.media_max_size):
+                try:
+                    return await self._on_server(self._served, name)
+                except ServeError as error:
+                    self._fall_back_or_raise(error, name)
+            return await self._on_own_copy(name, bar, task)
+
+    async def _on_server(self, served: ServedModel, name: str) -> str:
+        path = "/v1/audio/translations" if self._options.translate else "/v1/audio/transcriptions"
+        recording = name if _is_url(name) else Path(name)
+        async with served.connect() as client:
+            response = await client.post_form(path, _form(self._arguments), recording)
+        if response.headers["content-type"].startswith("application/json"):
+            found = response.json().get("notices", [])
+        else:
+            found = json.loads(response.headers.get("x-notices", "[]"))
+        _print_notices(name, msgspec.convert(found, list[Notice]))
+        return response.text
+
+    def _fall_back_or_raise(self, error: ServeError, name: str) -> None:
+        """Go on without a server that has stopped, or that may not take this recording."""
+        if isinstance(error, NoAnswer):
+            note("The server did not answer, so this uses its own copy of the model")
+            self._served = None
+        elif error.fault is Fault.TOO_LARGE or (error.field == "file" and _is_url(name)):
+            note(f"The server did not read {name}, so this uses its own copy of the model")
+        else:
+            raise error
+
+    async def _on_own_copy(self, name: str, bar: Bar, task: TaskID) -> str:
+        """Use the router itself, since no route reports a recording's progress."""
+        collect_notices()
+        transcript = TranscriptBuilder(self._options)
+        source = audio_source(name, self._arguments.track)
+        events = self._router.speech.transcribe(self._entry, source, self._options)
+        async with contextlib.aclosing(events):
             async for event in events:
                 transcript.take(event)
-                done = event.samples / RATE if isinstance(event, Progress) else None
-                bar.update(task, total=transcript.duration, completed=done)
-    return transcript
+                bar.update(task, total=transcript.duration)
+                if isinstance(event, Progress):
+                    bar.update(task, completed=event.samples / RATE)
+        _print_notices(name, notices())
+        return transcript.render(self._arguments.format)
 
 
-async def _from_stdin(listener: Listener) -> None:
-    """Transcribe raw PCM from standard input, printing the text as it comes."""
-    loop = asyncio.get_running_loop()
+def _is_url(name: str) -> bool:
+    return name.startswith(("http://", "https://"))
 
-    def pump() -> None:
-        # The loop may be gone before standard input ends, as after Ctrl-C.
-        with contextlib.suppress(RuntimeError, asyncio.CancelledError):
-            data = b""
-            while more := os.read(sys.stdin.fileno(), 2**16):
-                data += more
-                whole = len(data) - len(data) % SAMPLE_BYTES
-                asyncio.run_coroutine_threadsafe(listener.append(data[:whole]), loop).result()
-                data = data[whole:]
-            asyncio.run_coroutine_threadsafe(listener.commit(), loop)
 
-    threading.Thread(target=pump, daemon=True).start()
-    while not isinstance(event := await listener.receive(), Completed):
-        if isinstance(event, TranscriptDelta):
-            print(event.text, end="", flush=True)
-    print()
+def _can_send(name: str, max_bytes: int) -> bool:
+    """Whether a recording is a URL for a server to fetch, or a file that can be uploaded."""
+    if _is_url(name):
+        return True
+    path = Path(name)
+    return os.access(name, os.R_OK) and path.is_file() and path.stat().st_size <= max_bytes
+
+
+async def _transcribe_live(
+    router: Router, entry: Entry, options: TranscriptionOptions, use_server: bool
+) -> None:
+    warn_of = functools.partial(_print_notices, "standard input")
+    try:
+        served = None
+        if use_server and live.fits_a_session(options):
+            served = await find_served(router.config, entry)
+        if served:
+            await live.on_server(served, options, warn_of)
+        else:
+            await live.on_own_copy(router, entry, options, warn_of)
+    finally:
+        await router.close()

@@ -1,0 +1,145 @@
+"""Reaches a server that is already running: to manage it, or to use a model that it has."""
+
+import asyncio
+import contextlib
+import os
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from pathlib import PurePath
+from typing import TypeVar
+
+import msgspec
+import psutil
+
+from mlxserve.api.http_client import ApiClient, ForeignAnswer, Json, NoAnswer
+from mlxserve.api.server.ports import reachable_url
+from mlxserve.cli.terminal import note
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.protocol.errors import Fault, ServeError, describe
+from mlxserve.router.process import spawn
+from mlxserve.settings.declared import Settings, flag_name
+from mlxserve.settings.sources import Config
+
+T = TypeVar("T")
+
+_LIST_SECONDS = 30
+# A server that cannot match a model in this long is no quicker than a copy of one's own.
+_MATCH_SECONDS = 10
+
+
+class RunningServer:
+    """The server at --host and --port. Each failure to reach it becomes advice."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.url = reachable_url(settings.host, settings.port)
+        self._key = settings.api_key
+
+    def models(self) -> list[Json]:
+        """The objects of GET /models."""
+        reply = self._call(lambda client: client.get("/models"), _LIST_SECONDS)
+        with contextlib.suppress(TypeError, KeyError):
+            models: list[Json] = reply["data"]
+            if all(model["owned_by"] == "mlxserve" for model in models):
+                return models
+        raise self._not_ours_error()
+
+    def unload(self, name: str) -> None:
+        # No timeout: the server waits for the model's requests, and has a limit of its own.
+        self._call(lambda client: client.post("/models/unload", {"model": name}), None)
+
+    def require_ours(self) -> None:
+        """Raise unless mlxserve is what answers. Its page is public, so no key is sent."""
+        page = self._call(lambda client: client.get_text("/"), _LIST_SECONDS, sends_key=False)
+        if "<title>mlxserve</title>" not in page:
+            raise self._not_ours_error()
+
+    def _call(
+        self,
+        send: Callable[[ApiClient], Awaitable[T]],
+        timeout: float | None,
+        sends_key: bool = True,
+    ) -> T:
+        async def connect_and_send() -> T:
+            key = self._key if sends_key else None
+            async with ApiClient(self.url, key, timeout=timeout) as client:
+                return await send(client)
+
+        try:
+            return asyncio.run(connect_and_send())
+        except NoAnswer as error:
+            if error.is_absent:
+                raise ServeError(
+                    f"no server is running at {self.url}: start one with `mlxserve serve`, "
+                    "or name yours with --host and --port"
+                ) from None
+            raise ServeError(f"{error.message}: check --host and --port") from None
+        except ForeignAnswer:
+            raise self._not_ours_error() from None
+        except ServeError as error:
+            if error.fault is not Fault.UNAUTHORIZED:
+                raise
+            problem = "refused that key" if self._key else "needs its key"
+            raise ServeError(f"the server at {self.url} {problem}: set MLXSERVE_API_KEY") from None
+
+    def _not_ours_error(self) -> ServeError:
+        return ServeError(f"what answers at {self.url} is not mlxserve: name yours with --port")
+
+
+def in_memory(models: list[Json]) -> list[Json]:
+    """The models that are in any state but unloaded."""
+    return [model for model in models if model["status"]["value"] != "unloaded"]
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """A command's model on a server, under the name that the server has for it."""
+
+    url: str
+    key: str | None
+    name: str
+    max_batch: int
+
+    def connect(self) -> ApiClient:
+        return ApiClient(self.url, self.key, self.name)
+
+
+async def find_served(config: Config, entry: Entry) -> ServedModel | None:
+    """The model on this user's server, if that has the same checkpoint and the same settings."""
+    # Imported late, since it brings in the whole router, which `ps` and `stop` do not need.
+    from mlxserve.api.manage.match import Match, MatchBody
+
+    settings = config.settings()
+    url = _own_listener(settings.port)
+    if url is None:
+        return None
+    try:
+        async with ApiClient(url, settings.api_key, timeout=_MATCH_SECONDS) as client:
+            body = msgspec.to_builtins(MatchBody.of(entry, config))
+            match = msgspec.convert(await client.post("/models/match", body), Match)
+    except ServeError as error:
+        note(f"Not using the server at {url}: {describe(error)}")
+        return None
+    if match.differs:
+        flags = ", ".join(map(flag_name, match.differs))
+        note(f"Not using the server at {url}: its {match.model} differs in {flags}")
+        return None
+    note(f"Using the server at {url}")
+    spawn.end_unused()
+    return ServedModel(url, settings.api_key, match.model, match.max_batch)
+
+
+def _own_listener(port: int) -> str | None:
+    """The URL at which an mlxserve of this user's listens on the port, if one does.
+
+    Nobody asked for a server here, so a prompt must not go to whatever else may hold the port.
+    """
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error):
+            if process.uids().real != os.getuid():
+                continue
+            if not any(PurePath(word).name == "mlxserve" for word in process.cmdline()):
+                continue
+            for connection in process.net_connections("tcp"):
+                if connection.status == psutil.CONN_LISTEN and connection.laddr.port == port:
+                    return reachable_url(connection.laddr.ip, port)
+    return None
