@@ -109,7 +109,7 @@ async def check_voice(router: Router, update: Update) -> None:
 
 def require_room(router: Router, entries: list[Entry]) -> None:
     """Raise unless these models fit in memory together, since each would wait for the others."""
-    needed = sum(entry.memory_bytes for entry in entries)
+    needed = sum(entry.memory(entry.settings(router.config)).load_bytes for entry in entries)
     limit = router.residency.memory_limit
     if len(entries) > 1 and needed > limit:
         names = " and ".join(entry.id for entry in entries)
