@@ -1,1 +1,1 @@
-"""The `mlxserve` command: a file for each subcommand, which parses and prints, and helpers."""
+"""The `mlxserve` command: each subcommand is in `commands/`, and what they share is here."""

@@ -29,9 +29,8 @@ def pull(
 
 def _summary(entry: Entry, memory_bytes: int) -> str:
     """What a model is, what it takes, and the memory that it needs."""
-    kind = ", ".join(
-        filter(None, [entry.task, entry.checkpoint.family, entry.checkpoint.precision])
-    )
+    facts = entry.task, entry.checkpoint.family, entry.checkpoint.precision
+    kind = ", ".join(fact for fact in facts if fact)
     inputs = ", ".join(modalities(entry.task, entry.unsupported_inputs))
     return f"{kind}; takes {inputs}; needs about {format_size(memory_bytes)} of memory"
 

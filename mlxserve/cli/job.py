@@ -13,7 +13,7 @@ from mlxserve.system.scratch import remove_scratch_folders
 
 
 def run_job(role: str, command: object, settings: Settings, kinds: Any) -> Iterator[Any]:
-    """The process's messages, each of one of these kinds. Raises if it fails or dies."""
+    """Start the process, and yield its messages of these `kinds`. Raises if it fails or dies."""
     decode = msgspec.json.Decoder(kinds | wire.Failed).decode
     process, ours = start_process(role, settings.log_level)
     try:
@@ -23,7 +23,8 @@ def run_job(role: str, command: object, settings: Settings, kinds: Any) -> Itera
                 if isinstance(message, wire.Failed):
                     raise ServeError(message.message)
                 yield message
-            if status := process.wait():
+            status = process.wait()
+            if status:
                 raise ServeError(f"the model's process {describe_exit(status)}")
     finally:
         process.kill()

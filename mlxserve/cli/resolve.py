@@ -66,8 +66,7 @@ def model_name(config: Config, task: TaskName | None) -> str:
     names = [
         entry.id
         for entry in scan_served(config).entries
-        if task in (None, entry.task)
-        and not (entry.checkpoint.fault or entry.checkpoint.unsupported)
+        if task in (None, entry.task) and not entry.checkpoint.why_unloadable
     ]
     if not names:
         raise ServeError(

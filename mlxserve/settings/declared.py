@@ -88,7 +88,7 @@ class Settings:
         (),
         "a folder of models; may be repeated",
         FOLDER,
-        default_help="the Hugging Face cache, LM Studio's",
+        default_help="the Hugging Face cache, and LM Studio's and `convert`'s folders",
         repeatable=True,
     )
     alias: tuple[tuple[str, str], ...] = server_setting(
@@ -117,20 +117,20 @@ class Settings:
     )
     allow_management: bool = server_setting(
         False,
-        "let any admitted client pull and delete models, and not only the owner",
+        "let every client, not only the owner, pull and delete models",
         SWITCH,
         server_only=True,
     )
     cors_origin: tuple[str, ...] = server_setting(
         (),
-        "a further origin whose pages may call; may be repeated",
+        "another origin whose pages may call the API; may be repeated",
         text("PATTERN"),
         repeatable=True,
         server_only=True,
     )
     allowed_host: tuple[str, ...] = server_setting(
         (),
-        "a further name that the server goes by; may be repeated",
+        "another host name that clients may use for the server; may be repeated",
         text("PATTERN"),
         repeatable=True,
         server_only=True,
@@ -150,7 +150,7 @@ class Settings:
     )
     memory_limit: int | None = server_setting(
         None,
-        "for all weights, caches and media",
+        "memory for all weights, caches and media",
         SIZE,
         edit=Edit.RELOAD,
         default_help="from what the device recommends",
@@ -160,7 +160,7 @@ class Settings:
     )
     disk_cache_size: int | None = server_setting(
         None,
-        "for cached prompts on disk; 0 for none",
+        "disk space for cached prompts; 0 for none",
         SIZE,
         edit=Edit.RELOAD,
         tasks=_CHAT,
@@ -190,7 +190,9 @@ class Settings:
     )
     max_requests: int = _limit(256, "the most requests in progress; more get a 429")
     max_sockets: int = _limit(64, "the most open WebSockets")
-    max_body_size: int = server_setting(768 * 2**20, "the largest body", SIZE, server_only=True)
+    max_body_size: int = server_setting(
+        768 * 2**20, "the largest request body", SIZE, server_only=True
+    )
     max_json_depth: int = server_setting(
         64, "how deeply JSON may nest", integer(8, 128), server_only=True
     )
@@ -465,7 +467,7 @@ class Settings:
     )
     truncate_inputs: bool = model_setting(
         False,
-        "cut long inputs to embed or rerank, and not refuse them",
+        "cut inputs that are too long to embed or rerank, instead of refusing them",
         SWITCH,
         edit=Edit.RELOAD,
         affects=Affects.ANSWERS,

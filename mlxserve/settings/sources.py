@@ -24,7 +24,7 @@ ModelFinder = Callable[[str, "Config"], list[str]]
 
 @dataclass(frozen=True)
 class ResolvedSections:
-    """What became of the sections that have none of a model's own names."""
+    """Which model each section means, for those that are not headed by a model's own name."""
 
     find: ModelFinder | None = None
     # The id of the model that each short name or alias means, in lower case.
@@ -50,7 +50,7 @@ class Config:
     resolved: ResolvedSections = field(default_factory=ResolvedSections, compare=False)
     # The sections whose `draft_model` could not be found, each with the cause.
     missing_drafters: dict[str, str] = field(default_factory=dict, compare=False)
-    # By the sections that apply, since a listing asks for hundreds of models' settings.
+    # A cache, keyed by the sections that apply, since a listing asks for hundreds of models.
     _merged: dict[tuple[_Names, _Names], Settings] = field(
         default_factory=dict, init=False, repr=False, compare=False
     )
@@ -76,19 +76,19 @@ class Config:
                 continue
             if section not in names:
                 resolved.models[section] = names[0]
-        # A scan's thread may get here after an `update`.
+        # This runs on a scan's thread, and an `update` may have replaced the sections meanwhile.
         if sections is self.sections:
             self.resolved, self._merged = resolved, {}
 
     def section_names(self, model_names: Iterable[str]) -> list[str]:
         """The names that a model's sections may have. A later one overrides an earlier one."""
-        own = list(model_names)
-        folded = [name.casefold() for name in own]
+        own_names = list(model_names)
+        folded = [name.casefold() for name in own_names]
         indirect = [section for section, model in self.resolved.models.items() if model in folded]
-        return [*indirect, *own]
+        return [*indirect, *own_names]
 
     def section_warnings(self) -> list[str]:
-        """What in the sections has no effect."""
+        """A warning for each section, or line of one, that has no effect."""
         warnings = [
             f'[models."{section}"] in the settings file applies to no model: {cause}'
             for section, cause in self.resolved.failures.items()
@@ -116,12 +116,12 @@ class Config:
         """
         # Taken first, so that a scan's thread cannot cache an old value after an `update`.
         merged = self._merged
-        key = self._with_sections(model_names), self._with_sections(base_names)
+        key = self._applicable_sections(model_names), self._applicable_sections(base_names)
         if key not in merged:
             merged[key] = self._merge(*key)
         return merged[key]
 
-    def _with_sections(self, names: Iterable[str]) -> _Names:
+    def _applicable_sections(self, names: Iterable[str]) -> _Names:
         folded = map(str.casefold, self.section_names(names))
         return tuple(name for name in folded if name in self.sections)
 
@@ -236,9 +236,10 @@ def _parse_table(table: dict[str, Any], where: str, per_model: bool) -> dict[str
         name = setting_name(key)
         if name not in OPTIONS:
             hint = ""
+            near = difflib.get_close_matches(name, OPTIONS, n=1)
             if per_model and isinstance(value, dict):
                 hint = "; a model's name that has a dot needs quotes"
-            elif near := difflib.get_close_matches(name, OPTIONS, n=1):
+            elif near:
                 hint = f"; did you mean `{near[0]}`?"
             raise ServeError(f"{where}: unknown setting `{key}`{hint}")
         if per_model and not OPTIONS[name].per_model:

@@ -11,7 +11,7 @@ import psutil
 import pytest
 from openai.types.chat import ChatCompletion
 
-from mlxserve.cli.chat.files import mentioned
+from mlxserve.cli.commands.run.files import mentioned
 from mlxserve.cli.local_server import own_router, private_server
 from mlxserve.cli.running_server import find_served
 from mlxserve.hub.catalog.entry import Entry

@@ -24,15 +24,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
     folder = DiskCacheFolder(config.settings())
-    files = folder.clear() if arguments.action == "clear" else folder.files()
-    held = sum(file.size for file in files)
     if arguments.action == "clear":
+        removed = folder.clear()
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             history_file(config.settings()).unlink()
-        print(f"Removed {len(files)} file(s), {format_size(held)}, from {folder.path}")
+        size = format_size(sum(file.size for file in removed))
+        print(f"Removed {len(removed)} file(s), {size}, from {folder.path}")
         return
+    files = folder.files()
+    used_bytes = sum(file.size for file in files)
     print(f"folder: {folder.path}")
-    print(f"size: {format_size(held)} of {format_size(folder.limit(held))}")
+    print(f"size: {format_size(used_bytes)} of {format_size(folder.limit(used_bytes))}")
     print(f"files: {len(files)}, for {len({file.path.parent for file in files})} model(s)")
     if files:
         print(f"oldest use: {time.strftime('%Y-%m-%d %H:%M', time.localtime(files[0].used))}")

@@ -49,9 +49,8 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         # Before a download that may take an hour.
         require_absent(output)
     name = model_name(config, "chat")
-    named = dataclasses.replace(config.settings([name]), model=name)
-    # Its copy has a name of its own, and would not be paired with a published drafter.
-    named = dataclasses.replace(named, speculation=False)
+    # A download brings no drafter, since the copy has a new name and would not be paired with it.
+    named = dataclasses.replace(config.settings([name]), model=name, speculation=False)
     entry = resolve_model(named).configured(config)
     require_convertible(entry)
     settings, bits = entry.settings(config), arguments.bits

@@ -39,9 +39,13 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         print_table([_HEADINGS, *(_row(entry, config) for entry in entries)])
         if not catalog.entries:
             note(f"No models yet. Try `mlxserve pull {SUGGESTED_MODEL}`")
-        unserved = (location for location in catalog.locations if not location.checkpoint)
-        if count := sum(location.is_gguf or location.is_unfinished for location in unserved):
-            note(f"Not shown: {count} unfinished or in GGUF. `mlxserve doctor` names them")
+        unserved = [
+            location
+            for location in catalog.locations
+            if not location.checkpoint and (location.is_gguf or location.is_unfinished)
+        ]
+        if unserved:
+            note(f"Not shown: {len(unserved)} unfinished or in GGUF. `mlxserve doctor` names them")
 
 
 def problem_of(entry: Entry, config: Config) -> Problem | None:
@@ -59,24 +63,25 @@ def describe_drafter(drafter: dict[str, Any] | None) -> str | None:
     """A model's `drafter` field in words."""
     if drafter is None:
         return None
-    share = drafter["acceptance"]
-    if share is None:
+    acceptance = drafter["acceptance"]
+    if acceptance is None:
         return str(drafter["name"])
     verdict = ", looks broken" if drafter.get("looks_broken") else ""
-    return f"{drafter['name']} ({share:.0%} accepted{verdict})"
+    return f"{drafter['name']} ({acceptance:.0%} accepted{verdict})"
 
 
 def _row(entry: Entry, config: Config) -> list[object]:
     problem = problem_of(entry, config)
+    size = format_size(entry.checkpoint.stored_bytes)
+    if problem and problem.kind == "broken":
+        size = "broken"
     return [
         entry.id,
         entry.task,
-        "broken"
-        if problem and problem.kind == "broken"
-        else format_size(entry.checkpoint.stored_bytes),
+        size,
         entry.checkpoint.precision,
         ",".join(modalities(entry.task, entry.unsupported_inputs)),
         entry.checkpoint.context_length,
         time.strftime("%Y-%m-%d", time.localtime(entry.created)),
-        problem and problem.message,
+        problem.message if problem else None,
     ]

@@ -31,12 +31,25 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
 def _row(model: dict[str, Any]) -> list[object]:
     """One model's row. A model that is still loading has few of the fields."""
     worker = model.get("worker", {})
-    held = sum(worker.get(name, 0) for name in _MEMORY_FIELDS)
+    memory_bytes = sum(worker.get(name, 0) for name in _MEMORY_FIELDS)
     requests = worker.get("running", 0) + worker.get("waiting", 0)
-    state, seconds = model["status"]["value"], worker.get("expires_in")
-    unloads = None if requests or state != "loaded" else "never"
-    if seconds is not None:
-        unloads = f"in {seconds:.0f} s" if seconds < 90 else f"in {seconds / 60:.0f} min"
-    memory = format_size(held) if held else None
-    context, drafter = model["context_length"], describe_drafter(model.get("drafter"))
-    return [model["id"], state, memory, worker.get("device"), context, drafter, requests, unloads]
+    state = model["status"]["value"]
+    return [
+        model["id"],
+        state,
+        format_size(memory_bytes) if memory_bytes else None,
+        worker.get("device"),
+        model["context_length"],
+        describe_drafter(model.get("drafter")),
+        requests,
+        _describe_unload(worker.get("expires_in"), is_idle=state == "loaded" and not requests),
+    ]
+
+
+def _describe_unload(seconds: float | None, is_idle: bool) -> str | None:
+    """When a model will unload. That is not known while it is busy."""
+    if seconds is None:
+        return "never" if is_idle else None
+    if seconds < 90:
+        return f"in {seconds:.0f} s"
+    return f"in {seconds / 60:.0f} min"

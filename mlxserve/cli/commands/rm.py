@@ -66,7 +66,7 @@ def _confirm(removals: list[Removal]) -> None:
     for removal in removals:
         amount = "only the link" if removal.is_link else format_size(disk_usage(removal))
         note(f"{_title(removal)}: {removal.location.folder} ({amount})")
-    question = f"Delete {'these' if removals[1:] else 'it'}? [y/N] "
+    question = f"Delete {'these' if len(removals) > 1 else 'it'}? [y/N] "
     print(question, end="", file=sys.stderr, flush=True)
     if sys.stdin.readline().strip().lower() not in ("y", "yes"):
         raise ServeError("nothing was removed")

@@ -32,6 +32,9 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     if entries:
         steps[f"List your {len(entries)} model(s)"] = "list"
     steps["See every command"] = "--help"
-    print("mlxserve runs language models on this computer." + " You have none yet." * (not entries))
+    greeting = "mlxserve runs language models on this computer."
+    if not entries:
+        greeting += " You have none yet."
+    print(greeting)
     for purpose, words in steps.items():
         print(f"\n{purpose}:\n  mlxserve {one_line(words)}")

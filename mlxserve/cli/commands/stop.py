@@ -37,6 +37,8 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     for name in dict.fromkeys(names):
         if name in loaded:
             server.unload(name)
-        print(one_line(f"Unloaded {name}" if name in loaded else f"{name} was not loaded"))
+            print(one_line(f"Unloaded {name}"))
+        else:
+            print(one_line(f"{name} was not loaded"))
     if not names:
         print("No model was loaded")

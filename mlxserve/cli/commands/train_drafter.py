@@ -86,7 +86,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     if arguments.json:
         print_json({"folder": str(output), **msgspec.structs.asdict(report)})
     else:
-        _print(report, output, found=not (arguments.output or preferred))
+        _print(report, output, server_finds_it=not (arguments.output or preferred))
 
 
 def _read_prompts(file: Path) -> dict[int, str]:
@@ -100,17 +100,20 @@ def _read_prompts(file: Path) -> dict[int, str]:
     if any("\0" in line for line in lines):
         raise ServeError(f"--prompts: {file} is not UTF-8 text: save it as that")
     prompts = {number: line.strip() for number, line in enumerate(lines, 1) if line.strip()}
-    for number in prompts if file.suffix.lower() in (".jsonl", ".ndjson") else ():
-        try:
-            prompts[number] = msgspec.json.decode(prompts[number], type=_Line).text()
-        except (msgspec.DecodeError, ValueError) as error:
-            raise ServeError(f"--prompts, line {number}: {error}") from None
+    if file.suffix.lower() in (".jsonl", ".ndjson"):
+        for number, line in prompts.items():
+            try:
+                prompts[number] = msgspec.json.decode(line, type=_Line).text()
+            except (msgspec.DecodeError, ValueError) as error:
+                raise ServeError(f"--prompts, line {number}: {error}") from None
     if not prompts:
         raise ServeError(f"--prompts: {file} holds no prompt")
     return prompts
 
 
 class _Line(msgspec.Struct):
+    """A line of a prompts file in JSON Lines."""
+
     prompt: str = ""
     messages: list[dict[str, Any]] = []
 
@@ -118,7 +121,8 @@ class _Line(msgspec.Struct):
         asked = (
             message.get("content") for message in self.messages if message.get("role") == "user"
         )
-        if isinstance(text := self.prompt or next(asked, None), str):
+        text = self.prompt or next(asked, None)
+        if isinstance(text, str):
             return text
         raise ValueError("it has no `prompt`, and no user's text in `messages`")
 
@@ -128,7 +132,8 @@ def _train(command: Train) -> TrainingReport:
     from rich.console import Console
 
     columns = progress.BarColumn(), progress.TaskProgressColumn(), "{task.description}"
-    on_terminal, last_line, report = sys.stderr.isatty(), None, None
+    on_terminal = sys.stderr.isatty()
+    last_line, report = None, None
     console = Console(stderr=True)
     try:
         with progress.Progress(
@@ -154,13 +159,13 @@ def _train(command: Train) -> TrainingReport:
 def _describe(now: Progress, seconds: float) -> str:
     if now.stage == "measuring":
         return "measuring the gain on held-out prompts"
-    left = datetime.timedelta(seconds=max(round(seconds - now.seconds), 0))
+    remaining = datetime.timedelta(seconds=max(round(seconds - now.seconds), 0))
     if now.agreement is None:
-        return f"answering prompts: {now.tokens:,} tokens saved, {left} left"
-    return f"training on {now.tokens:,} tokens: {now.agreement:.0%} agreement, {left} left"
+        return f"answering prompts: {now.tokens:,} tokens saved, {remaining} left"
+    return f"training on {now.tokens:,} tokens: {now.agreement:.0%} agreement, {remaining} left"
 
 
-def _print(report: TrainingReport, output: Path, found: bool) -> None:
+def _print(report: TrainingReport, output: Path, server_finds_it: bool) -> None:
     gain = report.speed / report.plain_speed if report.plain_speed else 1.0
     accepted = "too few to be worth drafting"
     if report.drafted:
@@ -180,6 +185,7 @@ def _print(report: TrainingReport, output: Path, found: bool) -> None:
         )
     else:
         print(f"\nThe head makes this model {gain:.2f} times as fast on this machine.")
-    print(
-        "The server finds it when the model next loads." if found else "Use it with --draft-model."
-    )
+    if server_finds_it:
+        print("The server finds it when the model next loads.")
+    else:
+        print("Use it with --draft-model.")

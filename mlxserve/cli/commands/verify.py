@@ -63,7 +63,11 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     report = _describe(entry, settings) | msgspec.to_builtins(verification)
     del report["type"]
     report |= {"passed": not (failed or failure), "stopped_because": failure}
-    (print_json if arguments.json else _print)(_redacted(report, _paths(entry, settings)))
+    report = _redacted(report, _paths(entry, settings))
+    if arguments.json:
+        print_json(report)
+    else:
+        _print(report)
     if failure:
         raise ServeError(f"the checks did not finish: {failure}")
     if failed:
@@ -71,11 +75,12 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
 
 
 def _run(command: wire.Open) -> tuple[Verification | None, str | None]:
-    """Run the checks in a process that may import MLX. Gives the last report, and any failure."""
+    """Run the checks in a process that may import MLX. Returns the last report, and any failure."""
     report = None
     try:
         for message in run_job("verify", command, command.settings, Verification):
-            _show_progress(report, report := message)
+            _show_progress(report, message)
+            report = message
     except ServeError as error:
         return report, error.message
     return report, None
@@ -84,9 +89,10 @@ def _run(command: wire.Open) -> tuple[Verification | None, str | None]:
 def _show_progress(before: Verification | None, now: Verification) -> None:
     if not sys.stderr.isatty():
         return
+    num_shown = len(before.checks) if before else 0
     if before is None:
         note(f"Loaded. Comparing the engine with {now.library}, which may take a few minutes")
-    for check in now.checks[len(before.checks) if before else 0 :]:
+    for check in now.checks[num_shown:]:
         note(f"{check.name}: {check.status}")
 
 
@@ -97,11 +103,14 @@ def _describe(entry: Entry, settings: Settings) -> dict[str, Any]:
     versions = {"mlxserve": __version__, "python": platform.python_version()}
     values = {name: getattr(settings, name) for name in _SETTINGS}
     chosen = {name: value for name, value in values.items() if value != getattr(Settings, name)}
+    if settings.adapter:
+        # Only the first is checked.
+        chosen["adapter"] = settings.adapter[0]
     return {
         "model": entry.id,
         "family": entry.checkpoint.family,
         "precision": entry.checkpoint.precision,
-        "settings": chosen | ({"adapter": settings.adapter[0]} if settings.adapter else {}),
+        "settings": chosen,
         "system": f"{system} on {platform.machine()}",
         "memory_bytes": psutil.virtual_memory().total,
         "versions": versions | {name: metadata.version(name) for name in _LIBRARIES},
@@ -112,10 +121,10 @@ def _paths(entry: Entry, settings: Settings) -> dict[str, str]:
     """The folders that a report might name, each with what is printed in its place."""
     names = {str(entry.path): entry.id}
     for folder in map(Path, filter(None, [settings.draft_model, *settings.adapter])):
-        # In a Hugging Face cache a model's own folder is named by a hash.
-        names[str(folder)] = (
-            folder.parents[1] if folder.parent.name == "snapshots" else folder
-        ).name
+        names[str(folder)] = folder.name
+        if folder.parent.name == "snapshots":
+            # In a Hugging Face cache, a model's own folder is named by a hash.
+            names[str(folder)] = folder.parents[1].name
     names |= {sys.prefix: "<python>", tempfile.gettempdir(): "<tmp>", str(Path.home()): "~"}
     return {path: name for path, name in names.items() if path != os.sep}
 
@@ -137,8 +146,9 @@ def _print(report: dict[str, Any]) -> None:
         for name, value in report["settings"].items()
     ]
     kind = ", ".join(filter(None, [report["family"], report["precision"]]))
-    peak = report["peak_memory_bytes"]
-    memory = format_size(report["memory_bytes"]) + f", {format_size(peak)} at the peak" * bool(peak)
+    memory = format_size(report["memory_bytes"])
+    if report["peak_memory_bytes"]:
+        memory += f", {format_size(report['peak_memory_bytes'])} at the peak"
     noise = f"{report['library']}'s own loop, which differs from itself by {report['noise']:.1e}"
     print_table(
         [
@@ -158,15 +168,17 @@ def _print(report: dict[str, Any]) -> None:
     )
     checks = []
     for check in report["checks"]:
-        numbers = check["error"], report["tolerance"], check["largest"]
-        cells = [None if check["error"] is None else f"{number:.1e}" for number in numbers]
+        cells: list[str | None] = [None, None, None]
+        if check["error"] is not None:
+            numbers = check["error"], report["tolerance"], check["largest"]
+            cells = [f"{number:.1e}" for number in numbers]
         checks.append((check["name"], check["status"], *cells, check["detail"]))
     _print_section(("CHECK", "RESULT", "ERROR", "TOLERANCE", "LARGEST", "DETAIL"), checks)
     speeds = [
         (
             speed["workload"],
             f"{speed['engine']:.1f}",
-            speed["library"] and f"{speed['library']:.1f}",
+            f"{speed['library']:.1f}" if speed["library"] else None,
         )
         for speed in report["speeds"]
     ]

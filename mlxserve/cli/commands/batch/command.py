@@ -27,7 +27,7 @@ from mlxserve.protocol.errors import Fault, ServeError, describe
 from mlxserve.router.router import Router
 from mlxserve.settings.sources import Config
 
-# Requests beyond a full batch, which are tokenized and waiting when a row comes free.
+# This many more than a full batch are sent, so that one is already tokenized when a row is free.
 _QUEUED = 2
 # Every other request would get these statuses too.
 _FATAL = (401, 503)
@@ -54,7 +54,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
             expected[request.custom_id] = Expected(request.result_id(entry.id), answered_with)
     output = arguments.output or _default_output(file)
     with open_results(output, expected) as results:
-        resumed = sum(own.id in results.done for own in expected.values())
+        resumed = len(results.done & {result.id for result in expected.values()})
         batch = _Batch(results, expected, total=len(expected) + len(bad), resumed=resumed)
         try:
             with batch.bar:
@@ -62,10 +62,13 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
                     batch.fail(line)
                 asyncio.run(batch.run(groups, arguments.server))
         except KeyboardInterrupt:
-            raise KeyboardInterrupt("interrupted" + f": {_RESUME}" * (output != "-")) from None
+            if output == "-":
+                raise
+            raise KeyboardInterrupt(f"interrupted: {_RESUME}") from None
     earlier = f" ({resumed} in an earlier run)" if resumed else ""
     summary = f"{batch.succeeded} succeeded{earlier} and {batch.failed} failed"
-    summary += f": see {output}" * (output != "-")
+    if output != "-":
+        summary += f": see {output}"
     if batch.failed:
         raise ServeError(summary)
     note(summary)
@@ -75,7 +78,9 @@ def _default_output(file: str) -> str:
     """Beside the input, or standard output if that is a pipe."""
     path = Path(file)
     is_saved = file != "-" and path.is_file() and path.parts[:2] != ("/", "dev")
-    return str(path.with_name(f"{path.stem}.results.jsonl")) if is_saved else "-"
+    if not is_saved:
+        return "-"
+    return str(path.with_name(f"{path.stem}.results.jsonl"))
 
 
 def _by_model(requests: list[BatchRequest], bad: list[BadLine], config: Config) -> list[_Group]:
@@ -90,7 +95,8 @@ def _by_model(requests: list[BatchRequest], bad: list[BadLine], config: Config) 
     groups: dict[str, _Group] = {}
     for request in requests:
         try:
-            if not isinstance(name := request.body.get("model"), str):
+            name = request.body.get("model")
+            if not isinstance(name, str):
                 raise ServeError("`body.model` must name a model, unless -m does")
             entry = find(name)
         except ServeError as error:
@@ -132,13 +138,13 @@ class _Batch:
         self._task = self.bar.add_task("", total=total, completed=resumed)
 
     async def run(self, groups: list[_Group], use_server: bool) -> None:
-        first_stamps = [stamps(_entry(router)) for router, _ in groups]
-        for (router, requests), first in zip(groups, first_stamps, strict=True):
+        all_stamps = [stamps(_entry(router)) for router, _ in groups]
+        for (router, requests), first_stamps in zip(groups, all_stamps, strict=True):
             entry = _entry(router)
             unanswered = [request for request in requests if not self._is_done(request)]
             if unanswered:
                 async with model_server(router, entry, use_server) as served:
-                    await self._send_all(served, iter(unanswered), entry, first)
+                    await self._send_all(served, iter(unanswered), entry, first_stamps)
             else:
                 await router.close()
 
@@ -151,14 +157,18 @@ class _Batch:
         )
 
     async def _send_all(
-        self, model: ServedModel, requests: Iterator[BatchRequest], entry: Entry, first: list[int]
+        self,
+        model: ServedModel,
+        requests: Iterator[BatchRequest],
+        entry: Entry,
+        first_stamps: list[int],
     ) -> None:
-        """`first` are the stamps of the model's files when the batch began."""
+        """Send the requests, and stop if the model's files no longer have `first_stamps`."""
 
         async def send_in_turn(client: ApiClient) -> None:
             for request in requests:
                 result, error = await self._send(client, request)
-                if stamps(entry) != first:
+                if stamps(entry) != first_stamps:
                     raise ServeError(f"the files of {entry.id} have changed")
                 self._record(request.line, result, error)
 
@@ -175,9 +185,10 @@ class _Batch:
     async def _send(
         self, client: ApiClient, request: BatchRequest
     ) -> tuple[Result, ServeError | None]:
-        # Stored responses would push a running server's conversations out of its store.
-        defaults = {"store": False} if request.url == "/v1/responses" else {}
-        body = defaults | request.body | {"stream": False}
+        body = request.body | {"stream": False}
+        if request.url == "/v1/responses":
+            # Stored responses would push a running server's conversations out of its store.
+            body.setdefault("store", False)
         response = await client.post_unchecked(request.url, body)
         while response.status_code == 429:
             await asyncio.sleep(float(response.headers["retry-after"]))
@@ -190,15 +201,16 @@ class _Batch:
             "request_id": response.headers["x-request-id"],
             "body": msgspec.Raw(response.content),
         }
-        own = self._expected[request.custom_id]
-        return Result(own.id, request.custom_id, reply, None, own.answered_with), error
+        expected = self._expected[request.custom_id]
+        return Result(expected.id, request.custom_id, reply, None, expected.answered_with), error
 
     def _record(self, line: int, result: Result, error: ServeError | None) -> None:
         if error:
             result.error = {"code": error.fault, "message": error.message, "line": line}
+            self.failed += 1
+            if self.failed <= _MAX_SHOWN_ERRORS:
+                note(f"line {line}: {error.message}")
+        else:
+            self.succeeded += 1
         self._results.add(result)
-        self.succeeded += not error
-        self.failed += bool(error)
-        if error and self.failed <= _MAX_SHOWN_ERRORS:
-            note(f"line {line}: {error.message}")
         self.bar.update(self._task, advance=1, description=f"{self.failed} failed")

@@ -22,7 +22,7 @@ FILES = "files"
 
 
 def provenance(entry: Entry, config: Config) -> Provenance:
-    """It depends on what the files hold, so it is the same for a copy of them."""
+    """A model's provenance. It depends on what its files hold, so a copy of them has the same."""
     files = []
     for folder in filter(None, entry.key):
         files += [folder / name for name in contents.file_states(folder)]

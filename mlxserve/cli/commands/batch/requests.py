@@ -24,7 +24,7 @@ CustomId = str | int
 
 
 class _Named(msgspec.Struct):
-    """As much of a line as says whose result an error is."""
+    """A line's id alone, so that an error in the rest of it can name its request."""
 
     custom_id: CustomId
 
@@ -74,8 +74,8 @@ def read_requests(name: str) -> tuple[list[BatchRequest], list[BadLine]]:
         custom_id = None
         try:
             custom_id = decode(line, _Named).custom_id
-            if earlier := requests.get(custom_id):
-                raise ServeError(f"line {earlier.line} has this `custom_id` too")
+            if custom_id in requests:
+                raise ServeError(f"line {requests[custom_id].line} has this `custom_id` too")
             requests[custom_id] = _request(number, decode(line, _Fields))
         except ServeError as error:
             if error.field is None:

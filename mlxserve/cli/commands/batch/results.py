@@ -15,7 +15,7 @@ from mlxserve.cli.terminal import note
 from mlxserve.protocol.errors import ServeError
 from mlxserve.system.files import atomic_write, try_lock
 
-# How each line starts, and so how one that a crash cut short is known.
+# Every line starts with this, which identifies one that a crash cut short.
 _LINE_START = b'{"id":"batch_req_'
 
 
@@ -31,7 +31,7 @@ class Result(msgspec.Struct, omit_defaults=True):
 
 
 class Expected(NamedTuple):
-    """What the result of a request has, if this run or one like it wrote it."""
+    """The id and the provenance that this run gives a request's result."""
 
     id: str
     answered_with: Provenance
@@ -67,7 +67,8 @@ def open_results(name: str, expected: dict[CustomId, Expected]) -> Iterator[Resu
                 _lock(file, name)
                 content = path.read_bytes()
                 kept = _successes(content, name, expected)
-                if (rewritten := b"".join(line + b"\n" for _, line in kept)) != content:
+                rewritten = b"".join(line + b"\n" for _, line in kept)
+                if rewritten != content:
                     file = stack.enter_context(_replaced(path.resolve(), rewritten))
         except OSError as error:
             raise ServeError(f"cannot write {name}: {error.strerror}") from None
@@ -96,8 +97,8 @@ def _successes(
             raise ServeError(f"{problem}: name another output with -o") from None
         if result.error is not None or result.custom_id is None:
             continue
-        if own := expected.get(result.custom_id):
-            _check(result, own, f"line {number} of {name}")
+        if result.custom_id in expected:
+            _check(result, expected[result.custom_id], f"line {number} of {name}")
             if result.answered_with is None:
                 num_unchecked += 1
         kept.append((result.id, line))
@@ -112,7 +113,10 @@ def _check(result: Result, expected: Expected, place: str) -> None:
             f"{place} answers {result.custom_id!r} for another request or model: "
             "delete that line or the file, or name another output with -o"
         )
-    if result.answered_with and (cause := difference(result.answered_with, expected.answered_with)):
+    if not result.answered_with:
+        return
+    cause = difference(result.answered_with, expected.answered_with)
+    if cause:
         raise ServeError(
             f"{place} was answered with {cause}: "
             "run it as it was then, or delete the file, or name another output with -o"

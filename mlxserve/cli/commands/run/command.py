@@ -9,10 +9,10 @@ import sys
 from pathlib import Path
 
 from mlxserve.api.dialects.openai.replies import ChatCompletionWriter, TextCompletionWriter
-from mlxserve.cli.answer import Answer, aside, usage_summary
-from mlxserve.cli.backend import Backend
-from mlxserve.cli.chat.files import attachment, mentioned, piped_attachment
-from mlxserve.cli.conversation import Conversation, user_message
+from mlxserve.cli.commands.run.answer import Answer, aside, usage_summary
+from mlxserve.cli.commands.run.backend import Backend
+from mlxserve.cli.commands.run.conversation import Conversation, user_message
+from mlxserve.cli.commands.run.files import attachment, mentioned, piped_attachment
 from mlxserve.cli.local_server import own_router
 from mlxserve.cli.resolve import names_a_model, with_model
 from mlxserve.cli.running_server import find_served
@@ -71,7 +71,7 @@ def _take_words(arguments: argparse.Namespace, config: Config) -> Config:
 async def _chat(
     backend: Backend, conversation: Conversation, arguments: argparse.Namespace
 ) -> None:
-    from mlxserve.cli.chat.session import chat
+    from mlxserve.cli.commands.run.chat.session import chat
 
     await chat(backend, conversation, arguments.media or [], arguments.history)
 
@@ -84,8 +84,9 @@ def _add_prompt(conversation: Conversation, arguments: argparse.Namespace) -> No
         content = sys.stdin.buffer.read()
     piped_file = piped_attachment(content)
     piped = "" if piped_file else _piped_text(content)
-    text = f"{piped.rstrip(os.linesep)}\n\n{arguments.prompt}" if piped and arguments.prompt else ""
-    text = text or arguments.prompt or piped
+    text = arguments.prompt or piped
+    if piped and arguments.prompt:
+        text = f"{piped.rstrip(os.linesep)}\n\n{arguments.prompt}"
     if not text and not media and not piped_file:
         raise ServeError("give a prompt with -p, or on standard input")
     if arguments.raw:
@@ -116,7 +117,7 @@ def _piped_text(content: bytes) -> str:
 def _attach_mentioned(
     conversation: Conversation, arguments: argparse.Namespace, entry: Entry
 ) -> None:
-    """Attach the files that the typed prompt names. Piped text may be anyone's, and names none."""
+    """Attach the files that the typed prompt names. Untrusted piped text attaches none."""
     if not arguments.prompt or arguments.raw:
         return
     flagged = [location for _, location in arguments.media or []]

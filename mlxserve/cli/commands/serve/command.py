@@ -39,17 +39,19 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         asyncio.run(serve(listener, router_for(config, only), announce))
 
 
-def _offer_page(url: str, opens: bool) -> None:
-    """Print the owner's link on a terminal, since anything else may be a log that others read."""
+def _offer_page(url: str, should_open: bool) -> None:
+    """Print the owner's link, but only on a terminal: others may be able to read a log."""
     try:
         link = owner_link(url)
     except ServeError as error:
-        log.log(logging.WARNING if opens or sys.stderr.isatty() else logging.DEBUG, "%s", error)
+        log.log(
+            logging.WARNING if should_open or sys.stderr.isatty() else logging.DEBUG, "%s", error
+        )
         link = url
     else:
         if sys.stderr.isatty():
             note("To manage models and settings, run `mlxserve open`, or use this private link:")
             note(f"  {link}")
-    if opens:
+    if should_open:
         # Some browsers' commands return only when the browser is closed.
         threading.Thread(target=webbrowser.open, args=[link], daemon=True).start()

@@ -24,14 +24,19 @@ _EXAMPLES: dict[TaskName, tuple[str, dict[str, object]]] = {
 
 
 def welcome(entries: list[Entry], host: str, port: int, has_key: bool) -> str:
-    served = entries[0].id if len(entries) == 1 else f"{len(entries)} models"
-    lines = [f"Serving {served} at {url(host, port)}"]
-    if entries[1:]:
+    if len(entries) == 1:
+        lines = [f"Serving {entries[0].id} at {url(host, port)}"]
+    else:
+        lines = [f"Serving {len(entries)} models at {url(host, port)}"]
         lines += [f"  {entry.id} ({_purpose(entry)})" for entry in entries[:_MAX_LISTED]]
-    if others := len(entries[_MAX_LISTED:]):
-        lines.append(f"  and {others} more, which `mlxserve list` shows")
-    sound = [entry for entry in entries if not entry.checkpoint.why_unloadable]
-    if usable := [entry for entry in sound if entry.task in _EXAMPLES]:
+    if len(entries) > _MAX_LISTED:
+        lines.append(f"  and {len(entries) - _MAX_LISTED} more, which `mlxserve list` shows")
+    usable = [
+        entry
+        for entry in entries
+        if entry.task in _EXAMPLES and not entry.checkpoint.why_unloadable
+    ]
+    if usable:
         lines += [
             "Open that address in a browser, or try:",
             f"  {_curl(usable, reachable_url(host, port), has_key)}",
@@ -45,11 +50,9 @@ def _purpose(entry: Entry) -> str:
     """What a model is for: a chat model's inputs, or another model's task."""
     if entry.checkpoint.why_unloadable:
         return "cannot run: `mlxserve list` says why"
-    return (
-        ", ".join(modalities(entry.task, entry.unsupported_inputs))
-        if entry.task == "chat"
-        else entry.task
-    )
+    if entry.task == "chat":
+        return ", ".join(modalities(entry.task, entry.unsupported_inputs))
+    return entry.task
 
 
 def _curl(entries: list[Entry], address: str, has_key: bool) -> str:
@@ -61,6 +64,10 @@ def _curl(entries: list[Entry], address: str, has_key: bool) -> str:
         content = ["-d", json.dumps({"model": entry.id} | body)]
     else:
         content = ["--form-string", f"model={entry.id}", "-F", "file=@recording.wav"]
-    content += ["-o", "hello.mp3"] * (entry.task == "tts")
-    key = ' -H "Authorization: Bearer $MLXSERVE_API_KEY"' * has_key
-    return shlex.join(["curl", f"{address}/v1/{path}", *content]) + key
+    if entry.task == "tts":
+        content += ["-o", "hello.mp3"]
+    command = shlex.join(["curl", f"{address}/v1/{path}", *content])
+    if has_key:
+        # Not quoted with the rest, since the shell has to expand it.
+        command += ' -H "Authorization: Bearer $MLXSERVE_API_KEY"'
+    return command

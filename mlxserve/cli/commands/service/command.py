@@ -19,12 +19,12 @@ from mlxserve.hub.catalog.resolve import with_draft_folders
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import OPTIONS, Settings, variable_name
 from mlxserve.settings.sources import Config, load_config
-from mlxserve.settings.types import FILE, FOLDER, MODEL
+from mlxserve.settings.types import FILE, FOLDER, MODEL, ValueType
 
 # -P keeps files in the home folder from shadowing modules.
 _SERVE = ["-P", "-m", "mlxserve", "serve"]
 # launchd reads no shell profile. These say where the models, the tokens and the certificates are.
-_PATHS = (
+_PATH_VARIABLES = (
     "HF_HOME",
     "HF_HUB_CACHE",
     "HF_XET_CACHE",
@@ -35,7 +35,7 @@ _PATHS = (
     "SSL_CERT_FILE",
     "SSL_CERT_DIR",
 )
-# And these how the Hugging Face Hub is reached.
+# These say how the Hugging Face Hub is reached.
 _HUB_PREFIXES = ("HF_", "HUGGING_FACE_")
 _PROXIES = ("http_proxy", "https_proxy", "all_proxy", "no_proxy")
 
@@ -62,7 +62,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         case "logs":
             if not agent.log.exists():
                 raise ServeError(f"there is no {agent.log}: run `mlxserve service install`")
-            follow = ["-F"] * arguments.follow
+            follow = ["-F"] if arguments.follow else []
             os.execvp("tail", ["tail", "-n", str(arguments.lines), *follow, str(agent.log)])
 
 
@@ -124,18 +124,19 @@ def _variables(arguments: argparse.Namespace) -> dict[str, str]:
     """The environment variables to copy into the job."""
     variables = {}
     for name, value in os.environ.items():
-        if value and name in _PATHS:
+        if value and name in _PATH_VARIABLES:
             # huggingface_hub expands the variables in these, and the job would not have them.
             variables[name] = _absolute(os.path.expandvars(value))
         elif value and (name.startswith(_HUB_PREFIXES) or name.lower() in _PROXIES):
             variables[name] = value
     for name in ("config", *OPTIONS):
-        if text := os.environ.get(variable_name(name)):
-            is_list = name in OPTIONS and OPTIONS[name].type is FOLDER
-            items = text.split(os.pathsep) if is_list else [text]
-            variables[variable_name(name)] = os.pathsep.join(
-                _anchored(name, item) for item in items
-            )
+        text = os.environ.get(variable_name(name))
+        if not text:
+            continue
+        items = [text]
+        if _type_of(name) is FOLDER:
+            items = text.split(os.pathsep)
+        variables[variable_name(name)] = os.pathsep.join(_anchored(name, item) for item in items)
     if arguments.api_key is not None:
         variables[variable_name("api_key")] = arguments.api_key
     return variables
@@ -143,9 +144,16 @@ def _variables(arguments: argparse.Namespace) -> dict[str, str]:
 
 def _anchored(name: str, value: str) -> str:
     """Make a setting's value absolute if it is a path, since the service starts elsewhere."""
-    kind = OPTIONS[name].type if name in OPTIONS else FILE
-    is_path = kind.is_path or (kind is MODEL and Path(value).expanduser().is_dir())
-    return _absolute(value) if value and is_path else value
+    value_type = _type_of(name)
+    is_model_folder = value_type is MODEL and Path(value).expanduser().is_dir()
+    if value and (value_type.is_path or is_model_folder):
+        return _absolute(value)
+    return value
+
+
+def _type_of(name: str) -> ValueType:
+    """The type of a setting, or of --config."""
+    return FILE if name == "config" else OPTIONS[name].type
 
 
 def _absolute(path: str) -> str:
@@ -155,18 +163,24 @@ def _absolute(path: str) -> str:
 def _status(agent: LaunchAgent, as_json: bool) -> None:
     """Print the job's state, and raise unless it is running."""
     state = agent.state() or {}
-    installed, pid = agent.plist.exists(), state.get("pid", "")
-    command, variables = agent.read() if installed else ([], {})
-    settings = _settings_of(command, variables) if installed else None
+    installed = agent.plist.exists()
     status: dict[str, Any] = {
-        "state": "running" if pid.isdigit() else "stopped" if installed else "not installed",
-        "pid": int(pid) if pid.isdigit() else None,
+        "state": "not installed",
+        "pid": None,
         "last_exit": state.get("last terminating signal") or state.get("last exit code"),
-        "url": reachable_url(settings.host, settings.port) if settings and settings.port else None,
-        "command": shlex.join(command) or None,
+        "url": None,
+        "command": None,
         "plist": str(agent.plist),
         "log": str(agent.log),
     }
+    if installed:
+        command, variables = agent.read()
+        status |= {"state": "stopped", "command": shlex.join(command)}
+        settings = _settings_of(command, variables)
+        if settings.port:
+            status["url"] = reachable_url(settings.host, settings.port)
+    if state.get("pid", "").isdigit():
+        status |= {"state": "running", "pid": int(state["pid"])}
     if as_json:
         print_json(status)
     else:

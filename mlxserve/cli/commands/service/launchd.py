@@ -29,7 +29,7 @@ def is_guarded(path: Path) -> bool:
     Access is granted to each program separately, so the terminal's does not extend to a service.
     """
     # A Mac's file system ignores case, so a path may have been typed in any.
-    real, home = (Path(str(own.resolve()).casefold()) for own in (path, Path.home()))
+    real, home = (Path(str(each.resolve()).casefold()) for each in (path, Path.home()))
     if real.is_relative_to(home):
         return any(real.is_relative_to(home / name.casefold()) for name in _GUARDED_AT_HOME)
     return real.is_relative_to("/volumes")
@@ -106,12 +106,14 @@ class LaunchAgent:
 
     def stop(self) -> None:
         """Unload the job, and wait until it has gone."""
-        if (state := self.state()) is None:
+        state = self.state()
+        if state is None:
             return
         done = _launchctl("bootout", self._target)
         # `bootout` can return while requests still drain, and the label is taken until they end.
-        allowed = state.get("exit timeout", "")
-        deadline = time.monotonic() + _SECONDS_TO_EXIT + (int(allowed) if allowed.isdigit() else 0)
+        deadline = time.monotonic() + _SECONDS_TO_EXIT
+        if state.get("exit timeout", "").isdigit():
+            deadline += int(state["exit timeout"])
         while self.state() is not None:
             if time.monotonic() > deadline:
                 cause = " ".join(done.stderr.split()) or "it is still running"

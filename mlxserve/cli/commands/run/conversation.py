@@ -4,15 +4,16 @@ So a flag or a chat command has the same range and meaning as the API field that
 """
 
 import argparse
+import json
+import os
 import re
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 from mlxserve.api.dialects.openai.bodies import ChatBody, CompletionBody
 from mlxserve.api.http_client import encode_body
 from mlxserve.api.server.decoding import decode
-from mlxserve.cli.schema import response_format
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.notices import Notice
 from mlxserve.protocol.request import Request
@@ -33,14 +34,17 @@ class Attachment:
     @property
     def part(self) -> Json:
         part = {"type": f"{self.kind}_url", f"{self.kind}_url": self.location, "label": self.label}
-        name = PurePath(self.label.removeprefix("--file ")).name
-        return part | {"document_name": name} if self.kind == "document" else part
+        if self.kind == "document":
+            part["document_name"] = PurePath(self.label.removeprefix("--file ")).name
+        return part
 
 
 def user_message(text: str, attachments: list[Attachment]) -> Json:
     """Make a user message, with its attachments before its text."""
+    if not attachments:
+        return {"role": "user", "content": text}
     parts = [attachment.part for attachment in attachments]
-    return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}]}
 
 
 @dataclass
@@ -62,12 +66,14 @@ class Conversation:
             "enable_thinking": arguments.think,
         }
         if arguments.format is not None:
-            options["response_format"] = response_format(arguments.format)
+            options["response_format"] = _response_format(arguments.format)
         return cls(arguments.system, options)
 
     @property
     def all_messages(self) -> list[Json]:
-        return [{"role": "system", "content": self.system}] * bool(self.system) + self.messages
+        if not self.system:
+            return list(self.messages)
+        return [{"role": "system", "content": self.system}, *self.messages]
 
     def body(self) -> Json:
         if self.raw is None:
@@ -111,7 +117,69 @@ class Conversation:
         return kind.endswith("_url") and not str(part[kind]).startswith("data:")
 
     def _part(self, field: str | None) -> Json | None:
-        if place := re.fullmatch(r"messages\[(\d+)\]\.content\[(\d+)\]", field or ""):
-            part: Json = self.all_messages[int(place[1])]["content"][int(place[2])]
-            return part
-        return None
+        """The content part that a field of the body names, if it names one."""
+        place = re.fullmatch(r"messages\[(\d+)\]\.content\[(\d+)\]", field or "")
+        if place is None:
+            return None
+        part: Json = self.all_messages[int(place[1])]["content"][int(place[2])]
+        return part
+
+
+def save_conversation(conversation: Conversation, name: str) -> None:
+    """Write the conversation to a new file. An existing one is never overwritten."""
+    content = json.dumps({"messages": conversation.all_messages}, ensure_ascii=False, indent=2)
+    path = _path(name)
+    try:
+        with path.open("x", encoding="utf-8", errors="replace") as file:
+            file.write(content + "\n")
+    except FileExistsError:
+        raise ServeError(f"{name} exists: choose another name") from None
+    except OSError as error:
+        raise ServeError(f"{name} cannot be written ({error.strerror})") from None
+
+
+def load_conversation(name: str) -> Conversation:
+    """Read a saved conversation, and check that it makes a valid request."""
+    try:
+        messages = json.loads(_path(name).read_bytes())["messages"]
+        # A long conversation is trimmed from its start, and must keep its system prompt.
+        first = messages[0]
+        if first["role"] == "system" and isinstance(first["content"], str):
+            loaded = Conversation(system=first["content"], messages=messages[1:])
+        else:
+            loaded = Conversation(messages=messages)
+        loaded.request()
+    except OSError as error:
+        raise ServeError(f"{name} cannot be read ({error.strerror})") from None
+    except (ValueError, LookupError, TypeError, ServeError):
+        raise ServeError(f"{name} is not a conversation that /save wrote") from None
+    return loaded
+
+
+def _path(name: str) -> Path:
+    """Expand a leading ~. `Path.expanduser` would raise if it named no user."""
+    return Path(os.path.expanduser(name))  # noqa: PTH111
+
+
+def _response_format(value: str) -> dict[str, Any]:
+    """The `response_format` for the word `json`, a schema's file, or a schema itself."""
+    if value.lower() == "json":
+        return {"type": "json_object"}
+    is_inline = value.lstrip().startswith("{")
+    name = "the schema" if is_inline else value
+    try:
+        schema = json.loads(value if is_inline else Path(value).expanduser().read_bytes())
+    except OSError as error:
+        problem = f"takes `json` or a schema's file, and {value} cannot be read ({error.strerror})"
+        raise ServeError(f"--format {problem}") from None
+    except ValueError as error:
+        raise ServeError(f"--format: {name} is not valid JSON: {error}") from None
+    # OpenAI's tools save a schema inside these. As schemas, they would allow any answer.
+    is_strict = False
+    for wrapper in ("response_format", "json_schema", "schema"):
+        if isinstance(schema, dict) and isinstance(schema.get(wrapper), dict):
+            is_strict = schema.get("strict") is True
+            schema = schema[wrapper]
+    if not isinstance(schema, dict):
+        raise ServeError(f'--format: {name} must hold an object, such as {{"type": "array"}}')
+    return {"type": "json_schema", "json_schema": {"schema": schema, "strict": is_strict}}

@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
-from mlxserve.cli.conversation import Attachment
+from mlxserve.cli.commands.run.conversation import Attachment
 from mlxserve.cli.terminal import note
 from mlxserve.media.kinds import kind_of_file
 from mlxserve.protocol.capabilities import UnsupportedInputs
@@ -24,7 +24,8 @@ _URL = re.compile(r"(https?|file)://")
 _MENTION = re.compile(r"""(?<!\w)(?:'([^'\n]+)'|"([^"\n]+)"|`([^`\n]+)`)|((?:\\.|[^ \t\n\\])+)""")
 _OPENING, _CLOSING = "([<\"'`", ".,;:!?)]>\"'`"
 _PATH_STARTS = ("/", "~/", "./", "../")
-# Content decides a file's kind. These are for one that is damaged or missing, so that it is named.
+# A file's content decides its kind. Its suffix counts only if it is damaged or missing, so that
+# the user is told of it.
 _KINDS_BY_SUFFIX = {
     **dict.fromkeys([".png", ".jpg", ".jpeg", ".webp", ".gif", ".heic", ".avif"], "image"),
     **dict.fromkeys([".mp4", ".mov", ".mkv", ".webm"], "video"),
@@ -67,7 +68,9 @@ def dropped(text: str) -> tuple[list[tuple[str, str]], str]:
     media = []
     while text:
         word, rest = first_word(text)
-        kind = _kind_of(word) if word.startswith(("/", "~")) and is_file(word) else None
+        if not word.startswith(("/", "~")) or not is_file(word):
+            break
+        kind = _kind_of(word)
         if kind is None:
             break
         media.append((kind, word))
@@ -124,7 +127,8 @@ def _resolved(path: str) -> str:
 
 def _kind_of(path: str) -> str | None:
     with contextlib.suppress(OSError), Path(path).expanduser().open("rb") as file:
-        if kind := kind_of_file(file):
+        kind = kind_of_file(file)
+        if kind:
             return kind
     return _KINDS_BY_SUFFIX.get(Path(path).suffix.lower())
 

@@ -13,8 +13,8 @@ from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
 from prompt_toolkit.output import create_output
 
-from mlxserve.cli.answer import aside
-from mlxserve.cli.chat.files import KINDS
+from mlxserve.cli.commands.run.answer import aside
+from mlxserve.cli.commands.run.files import KINDS
 
 _FENCE = '"""'
 _FILE_COMMANDS = [f"/{name}" for name in (*KINDS, "save", "load")]
@@ -112,7 +112,9 @@ class _Completer(Completer):
         name, space, rest = document.text_before_cursor.partition(" ")
         if not space and name.startswith("/"):
             return self._names(name)
-        return self._paths.get_completions(Document(rest), event) if name in _FILE_COMMANDS else ()
+        if name in _FILE_COMMANDS:
+            return self._paths.get_completions(Document(rest), event)
+        return ()
 
     def _names(self, start: str) -> Iterator[Completion]:
         for usage, meaning in self._commands.items():

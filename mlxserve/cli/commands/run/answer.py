@@ -19,6 +19,7 @@ class Answer:
         self.reasoning = ""
         self.cut_off = False
         self._on_event = on_event
+        # The stream whose last line has no newline yet.
         self._open_line: TextIO | None = None
 
     async def stream(self, events: AsyncGenerator[Event, None]) -> Done:
@@ -54,8 +55,12 @@ class Answer:
             return
         if self._open_line is not stream:
             self._end_line()
-        shown = escape_controls(text.replace("\r", "")) if stream.isatty() else text
-        print(_dim(shown) if stream is sys.stderr else shown, end="", file=stream, flush=True)
+        shown = text
+        if stream.isatty():
+            shown = escape_controls(text.replace("\r", ""))
+        if stream is sys.stderr:
+            shown = _dim(shown)
+        print(shown, end="", file=stream, flush=True)
         self._open_line = None if text.endswith("\n") else stream
 
     def _end_line(self) -> None:
@@ -81,7 +86,9 @@ def usage_summary(done: Done) -> str:
 
 def _dim(text: str) -> str:
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    return f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() and not plain else text
+    if plain or not sys.stderr.isatty():
+        return text
+    return f"\x1b[2m{text}\x1b[0m"
 
 
 def _describe_frames(times: list[float]) -> str:

@@ -2,10 +2,10 @@
 
 from dataclasses import replace
 
-from mlxserve.cli.answer import Answer, aside, usage_summary
-from mlxserve.cli.backend import Backend
-from mlxserve.cli.chat.files import attachment
-from mlxserve.cli.conversation import Attachment, Conversation, Json, user_message
+from mlxserve.cli.commands.run.answer import Answer, aside, usage_summary
+from mlxserve.cli.commands.run.backend import Backend
+from mlxserve.cli.commands.run.conversation import Attachment, Conversation, Json, user_message
+from mlxserve.cli.commands.run.files import attachment
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.events import Done
 
@@ -37,11 +37,13 @@ class ChatState:
 
     async def send(self, text: str) -> None:
         """Send a user message with the waiting attachments, and print the answer."""
-        await self._answer([*self.conversation.messages, user_message(text, self.attached)], True)
+        messages = [*self.conversation.messages, user_message(text, self.attached)]
+        await self._answer(messages, takes_attached=True)
 
     async def retry(self) -> None:
         """Answer the last question again, replacing its answer."""
-        await self._answer(self.conversation.messages[: self._last_question() + 1], False)
+        messages = self.conversation.messages[: self._last_question() + 1]
+        await self._answer(messages, takes_attached=False)
 
     def undo(self) -> str:
         """Drop the last attachment, or else the last question, and say which was dropped."""
@@ -54,10 +56,13 @@ class ChatState:
 
     def restart(self, messages: list[Json]) -> None:
         """Replace the conversation's messages."""
-        self.conversation.messages, self.attached, self._trimmed = messages, [], 0
+        self.conversation.messages = messages
+        self.attached = []
+        self._trimmed = 0
 
     def _last_question(self) -> int:
-        if not (questions := _questions(self.conversation.messages)):
+        questions = _questions(self.conversation.messages)
+        if not questions:
             raise ServeError("nothing has been asked yet")
         return questions[-1]
 
@@ -71,20 +76,24 @@ class ChatState:
                 try:
                     done = await answer.stream(self._backend.generate(sent))
                 except ServeError as error:
-                    later = _questions(sent.messages)[1:]
-                    if error.fault is not Fault.CONTEXT_EXCEEDED or not later:
+                    later_questions = _questions(sent.messages)[1:]
+                    if error.fault is not Fault.CONTEXT_EXCEEDED or not later_questions:
                         raise ServeError(sent.explain(error, {})) from None
                     # Half at a time, so that the next turns find their start in the prefix cache.
-                    trimmed += later[(len(later) - 1) // 2]
+                    trimmed += later_questions[(len(later_questions) - 1) // 2]
         finally:
             # An interrupted answer is kept, since it is on the screen and may be asked about.
             if done or answer.text:
                 self.conversation.messages = [*messages, _reply(answer)]
-                self.attached = [] if takes_attached else self.attached
+                if takes_attached:
+                    self.attached = []
                 if trimmed > self._trimmed:
                     aside(f"The context is full: the first {trimmed} messages are left out")
                 self._trimmed = trimmed
-        aside(usage_summary(done) + (", and cut off by the token limit" if answer.cut_off else ""))
+        summary = usage_summary(done)
+        if answer.cut_off:
+            summary += ", and cut off by the token limit"
+        aside(summary)
 
 
 def _questions(messages: list[Json]) -> list[int]:
@@ -93,5 +102,7 @@ def _questions(messages: list[Json]) -> list[int]:
 
 
 def _reply(answer: Answer) -> Json:
-    reasoning = {"reasoning_content": answer.reasoning} if answer.reasoning else {}
-    return {"role": "assistant", "content": answer.text} | reasoning
+    message = {"role": "assistant", "content": answer.text}
+    if answer.reasoning:
+        message["reasoning_content"] = answer.reasoning
+    return message

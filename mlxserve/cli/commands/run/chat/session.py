@@ -4,13 +4,13 @@ import asyncio
 import logging
 import signal
 
-from mlxserve.cli.answer import aside
-from mlxserve.cli.backend import Backend
-from mlxserve.cli.chat.commands import COMMANDS, EXIT_COMMANDS, handle_line
-from mlxserve.cli.chat.editor import Editor
-from mlxserve.cli.chat.state import ChatState
 from mlxserve.cli.commands.cache import history_file
-from mlxserve.cli.conversation import Conversation
+from mlxserve.cli.commands.run.answer import aside
+from mlxserve.cli.commands.run.backend import Backend
+from mlxserve.cli.commands.run.chat.commands import COMMANDS, EXIT_COMMANDS, handle_line
+from mlxserve.cli.commands.run.chat.editor import Editor
+from mlxserve.cli.commands.run.chat.state import ChatState
+from mlxserve.cli.commands.run.conversation import Conversation
 from mlxserve.cli.terminal import note
 from mlxserve.protocol.errors import describe
 from mlxserve.router.tasks.gate import require
@@ -41,7 +41,10 @@ async def _converse(state: ChatState, editor: Editor) -> None:
 
     # While a line is being edited, Ctrl-C is a key and not a signal.
     asyncio.get_running_loop().add_signal_handler(signal.SIGINT, interrupt)
-    while (line := await editor.read()) is not None and line.strip().lower() not in EXIT_COMMANDS:
+    while True:
+        line = await editor.read()
+        if line is None or line.strip().lower() in EXIT_COMMANDS:
+            return
         work = asyncio.create_task(handle_line(state, line))
         await asyncio.wait([work])
         try:

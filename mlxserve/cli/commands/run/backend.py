@@ -7,8 +7,8 @@ from typing import Self
 import msgspec
 
 from mlxserve.api.http_client import ApiClient, Json, NoAnswer
-from mlxserve.cli.answer import aside
-from mlxserve.cli.conversation import Conversation
+from mlxserve.cli.commands.run.answer import aside
+from mlxserve.cli.commands.run.conversation import Conversation
 from mlxserve.cli.local_server import private_server
 from mlxserve.cli.running_server import ServedModel
 from mlxserve.cli.terminal import note, one_line

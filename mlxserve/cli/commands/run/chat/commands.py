@@ -5,11 +5,15 @@ import json
 import re
 from dataclasses import replace
 
-from mlxserve.cli.answer import aside
-from mlxserve.cli.chat import files, saved
-from mlxserve.cli.chat.editor import unfenced
-from mlxserve.cli.chat.state import ChatState
-from mlxserve.cli.conversation import Conversation
+from mlxserve.cli.commands.run import files
+from mlxserve.cli.commands.run.answer import aside
+from mlxserve.cli.commands.run.chat.editor import unfenced
+from mlxserve.cli.commands.run.chat.state import ChatState
+from mlxserve.cli.commands.run.conversation import (
+    Conversation,
+    load_conversation,
+    save_conversation,
+)
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.request import Sampling
 
@@ -43,12 +47,17 @@ _KEYWORDS = {"on": True, "true": True, "off": False, "false": False, "default": 
 async def handle_line(state: ChatState, line: str) -> None:
     """Act on one line that the user entered."""
     text = line.strip()
-    if (quoted := unfenced(text)) is not None:
+    quoted = unfenced(text)
+    if quoted is not None:
         await state.send(quoted)
-    elif command := re.fullmatch(r"/([a-zA-Z]+|\?)(?:\s+(.*))?", text, re.DOTALL):
+        return
+    command = re.fullmatch(r"/([a-zA-Z]+|\?)(?:\s+(.*))?", text, re.DOTALL)
+    if command:
         await _command(state, command[1].lower(), command[2] or "")
-    elif (found := files.dropped(text))[0]:
-        await _attach(state, *found)
+        return
+    dropped, rest = files.dropped(text)
+    if dropped:
+        await _attach(state, dropped, rest)
     elif text or state.attached:
         # Pasted code keeps the indent of its first line.
         await _attach_and_send(state, line.rstrip())
@@ -84,21 +93,19 @@ async def _command(state: ChatState, name: str, rest: str) -> None:
         case "save":
             if not conversation.all_messages:
                 raise ServeError("there is nothing to save yet")
-            saved.save(conversation, _file_name(rest))
+            save_conversation(conversation, _file_name(rest))
             aside(f"Saved {_file_name(rest)}")
         case "load":
-            loaded = saved.load(_file_name(rest))
+            loaded = load_conversation(_file_name(rest))
             conversation.system = loaded.system
             state.restart(loaded.messages)
             aside(f"Loaded {len(loaded.messages)} messages")
         case "help" | "?":
-            aside(
-                "\n".join([*(f"{usage:20}{text}" for usage, text in COMMANDS.items()), _KEY_HELP])
-            )
+            lines = [f"{usage:20}{meaning}" for usage, meaning in COMMANDS.items()]
+            aside("\n".join([*lines, _KEY_HELP]))
         case _:
-            near = difflib.get_close_matches(
-                f"/{name}", [usage.split()[0] for usage in COMMANDS], 1
-            )
+            known = [usage.split()[0] for usage in COMMANDS]
+            near = difflib.get_close_matches(f"/{name}", known, n=1)
             advice = f"did you mean {near[0]}?" if near else "/help lists them."
             raise ServeError(f'/{name} is not a command: {advice} To send it, wrap it in """')
 
@@ -119,6 +126,7 @@ async def _attach_and_send(state: ChatState, text: str) -> None:
 
 
 def _file_name(text: str) -> str:
+    """A file's name, which may be quoted, or have bare spaces in it."""
     word, rest = files.first_word(text)
     return text if rest else word
 
@@ -131,8 +139,12 @@ def _set(conversation: Conversation, words: list[str]) -> None:
             aside(f"{name:20}{'default' if value is None else json.dumps(value)}")
         return
     # Ollama's spellings: `/set parameter temperature 0`, `/set think` and `/set nothink`.
-    words = words[words[0] == "parameter" :]
-    words = {"think": ["think", "on"], "nothink": ["think", "off"]}.get(" ".join(words), words)
+    if words[0] == "parameter":
+        words = words[1:]
+    if words == ["think"]:
+        words = ["think", "on"]
+    elif words == ["nothink"]:
+        words = ["think", "off"]
     name = words[0].lower().replace("-", "_") if words else ""
     name = _OPTION_ALIASES.get(name, name)
     if len(words) != 2 or name not in _OPTIONS:
@@ -152,4 +164,6 @@ def _value(word: str) -> object:
         return _KEYWORDS[word.lower()]
     if re.fullmatch(r"-?\d{1,20}", word):
         return int(word)
-    return float(word) if re.fullmatch(r"-?\d{0,20}\.\d+", word) else word
+    if re.fullmatch(r"-?\d{0,20}\.\d+", word):
+        return float(word)
+    return word
