@@ -96,10 +96,11 @@ class Engine:
     @property
     def busy(self) -> bool:
         is_writing = self._writer is not None and self._writer.busy
-        return bool(self.waiting or self.scheduler.running or is_writing)
+        return bool(self.num_waiting or self.scheduler.running or is_writing)
 
     @property
-    def waiting(self) -> int:
+    def num_waiting(self) -> int:
+        """How many sequences wait, for the disk or to be admitted."""
         return len(self._prefetcher.waiting) + len(self.scheduler.waiting)
 
     def need(self) -> MemoryNeed:
@@ -224,7 +225,7 @@ class Engine:
         if launched.plan.rows:
             self.num_mixed_passes += 1
         for chunk in launched.plan.chunks:
-            if not chunk.sequence.generated:
+            if not chunk.sequence.num_generated:
                 chunk.sequence.prefilled_at = self._clock()
 
     def _append(self, sampled: list[Sampled], output: StepOutput) -> None:
@@ -286,11 +287,11 @@ class Engine:
 
     def _poll_disk(self) -> None:
         is_idle = not (self.scheduler.running or self.scheduler.waiting)
-        room = self.scheduler.free_bytes if self.waiting else 0
+        room = self.scheduler.free_bytes if self.num_waiting else 0
         for sequence in self._prefetcher.ready(room, is_idle):
             self.scheduler.add(sequence)
         if self._writer:
-            self._writer.advance(is_idle and not self.waiting)
+            self._writer.advance(is_idle and not self.num_waiting)
 
     def _running_prompts(self) -> list[tuple[list[int], int]]:
         saved = [sequence for sequence in self.scheduler.running if sequence.reads_cache]

@@ -100,7 +100,7 @@ class Executor:
 
     def start(self, admitted: list[Sequence], spare_bytes: int) -> None:
         """Give new sequences their cached prefixes, and fit all others into the spare memory."""
-        prefixes = [sequence.keys[: sequence.computed] for sequence in admitted]
+        prefixes = [sequence.keys[: sequence.num_computed] for sequence in admitted]
         spare_bytes -= self._runner.model.trim_encoder_cache(spare_bytes // ENCODER_CACHE_DIVISOR)
         self._caches.prefixes.resize(spare_bytes, spared=prefixes)
         for sequence, keys in zip(admitted, prefixes, strict=True):
@@ -135,14 +135,14 @@ class Executor:
 
     def encode_media(self, sequence: Sequence, num_tokens: int, seconds: float) -> bool:
         """Work on the pictures and sounds that a chunk needs. False if they were all ready."""
-        row = Row(sequence.computed, num_tokens, sequence.media)
+        row = Row(sequence.num_computed, num_tokens, sequence.media)
         return self._runner.model.encode_media(row, seconds)
 
     def plan_passes(self, scheduled: SchedulerOutput) -> list[Pass]:
         """The step as one pass, or as one for each kind of work if the model cannot mix them."""
         chunks = []
         for sequence in scheduled.prefills:
-            chunks.append(Chunk(sequence, sequence.computed, scheduled.end_of(sequence)))
+            chunks.append(Chunk(sequence, sequence.num_computed, scheduled.end_of(sequence)))
         if not self._limits.attends_by_block:
             decodes = [self._decode_pass([group]) for group in scheduled.decode_groups]
         elif scheduled.decode_groups:
@@ -334,7 +334,7 @@ def _chunk_input(chunk: Chunk) -> ChunkInput:
     elif chunk.is_last:
         num_logits = 1
     snapshots = sequence.snapshots_within(start, end)
-    return ChunkInput(sequence.id, end - start, num_logits, snapshots, sequence.to_prefill)
+    return ChunkInput(sequence.id, end - start, num_logits, snapshots, sequence.num_to_prefill)
 
 
 def _score_prompt(chunk: Chunk, logits: mx.array) -> list[mx.array]:

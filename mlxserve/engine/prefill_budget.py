@@ -121,7 +121,8 @@ class PrefillBudget:
 
     def _comparable(self, tokens: int, context: int) -> _Pass | None:
         """The pass that differs most in size, if enough, among those after a similar context."""
-        best, best_contrast = None, _CONTRAST
+        best = None
+        best_contrast = _CONTRAST
         for other in self._passes.values():
             short, long = sorted([other, _Pass(tokens, 0.0, context)])
             is_alike = abs(short.context - long.context) <= MAX_TOKENS + context // 4

@@ -50,7 +50,8 @@ class ModelRunner:
         self._kv_bits = kv_bits
         probe = Probe(model, kv_bits)
         self.traits = self._model_traits = probe.traits()
-        self._mixers, self._final_norm = probe.mixers, probe.final_norm
+        self._mixers = probe.mixers
+        self._final_norm = probe.final_norm
         if kv_bits and self.traits.unbatched_because:
             message = f"--kv-bits cannot be used with this model: {self.traits.unbatched_because}"
             raise ServeError(message, Fault.UNSUPPORTED, "model")
@@ -74,10 +75,11 @@ class ModelRunner:
                 self._tapped = seams.find_layers(self.model.language_model, drafter.hidden_layers)
                 self.drafter = drafter
                 batch = Batch([[_NO_SEQUENCE]], self.new_caches())
-                output = self.forward(batch.caches[0], mx.array([[0, 0]]))
+                output = self.forward(batch.model_cache, mx.array([[0, 0]]))
                 self.traits = drafter.try_on(batch, output, self.traits)
         except Exception:
-            self.drafter, self._tapped = None, {}
+            self.drafter = None
+            self._tapped = {}
             raise
         self.caches = KVCacheManager(self.new_caches, PrefixCache(self.traits.needs_snapshots))
         if drafter:
@@ -107,7 +109,7 @@ class ModelRunner:
             rows_media = [media.get(id, []) for id in batch.ids]
             has_drafts = max(inputs.num_decode_tokens) > 1
             batches.append(batch)
-            feeds.append(Feed(batch.caches[0], inputs.num_decode_tokens, rows_media, has_drafts))
+            feeds.append(Feed(batch.model_cache, inputs.num_decode_tokens, rows_media, has_drafts))
         for chunk in inputs.chunks:
             batches.append(self.caches.batches[chunk.id])
             feeds.append(self._prefill_feed(chunk, media.get(chunk.id, [])))
@@ -260,9 +262,9 @@ class ModelRunner:
         batch = self.caches.batches[chunk.id]
         for cache in batch.caches:
             cache.reserve(chunk.room)
-        start = batch.caches[0].lengths[0]
+        start = batch.model_cache.lengths[0]
         cuts = [at - start for at in chunk.snapshots if at < start + chunk.num_tokens]
-        return Feed(batch.caches[0], [chunk.num_tokens], [media], cuts=cuts)
+        return Feed(batch.model_cache, [chunk.num_tokens], [media], cuts=cuts)
 
     def _state_to_evaluate(self, inputs: PassInput, output: ModelOutput) -> list[mx.array]:
         """What must be evaluated beside a pass's logits, or it would pile up as a lazy graph.

@@ -66,7 +66,7 @@ class Scheduler:
     _num_prefill_steps: int = 0
 
     def add(self, sequence: Sequence) -> None:
-        sequence.came_in_burst = all(other.generated <= 1 for other in self.running)
+        sequence.came_in_burst = all(other.num_generated <= 1 for other in self.running)
         bisect.insort(self.waiting, sequence, key=lambda other: other.precedence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -74,7 +74,7 @@ class Scheduler:
 
     def requeue(self, sequence: Sequence) -> None:
         """Send a running sequence back to wait. It keeps its tokens, so its text is the same."""
-        sequence.computed = 0
+        sequence.num_computed = 0
         sequence.prefill_length = len(sequence.tokens)
         self.remove(sequence)
         self.add(sequence)
@@ -105,20 +105,20 @@ class Scheduler:
 
     def can_overlap(self, in_flight: Collection[Sequence]) -> bool:
         """Whether the next step may be built before the last one is read."""
-        if self.held_bytes > self.cache_budget or self.next_admission() is not None:
+        if self.sequence_bytes > self.cache_budget or self.next_admission() is not None:
             return False
         if any(sequence.is_done for sequence in self.running):
             return False
-        prefills = [sequence for sequence in self.running if sequence.to_prefill]
+        prefills = [sequence for sequence in self.running if sequence.num_to_prefill]
         unread = [sequence for sequence in in_flight if sequence.has_unread_token]
         if not all(sequence.may_share_prefill for sequence in prefills):
             return False
         if not unread:
             # The vision tower's time would be counted as that of the chunk in flight.
-            return not any(item.end > seq.computed for seq in prefills for item in seq.media)
+            return not any(item.end > seq.num_computed for seq in prefills for item in seq.media)
         # Launching a pass blocks for much of a step, and the unread tokens would wait that long.
         # So they never wait for a chunk, and a sequence's first token does not wait at all.
-        return not prefills and all(sequence.generated for sequence in unread)
+        return not prefills and all(sequence.num_generated for sequence in unread)
 
     def next_admission(self) -> Sequence | None:
         """The sequence that may start next, by priority and then in order of arrival."""
@@ -133,12 +133,13 @@ class Scheduler:
         return first
 
     @property
-    def held_bytes(self) -> int:
+    def sequence_bytes(self) -> int:
+        """The memory that the running sequences take."""
         return self.limits.bytes_for(self.running)
 
     @property
     def free_bytes(self) -> int:
-        return max(self.cache_budget - self.held_bytes, 0)
+        return max(self.cache_budget - self.sequence_bytes, 0)
 
     def spare_bytes(self, working_bytes: int = 0) -> int:
         """What the running sequences, and a step that needs so much, leave for cached prefixes."""
@@ -157,7 +158,7 @@ class Scheduler:
 
     def _preempt(self) -> list[Sequence]:
         preempted = []
-        while self.held_bytes > self.cache_budget:
+        while self.sequence_bytes > self.cache_budget:
             newest = max(self.running, key=lambda sequence: sequence.precedence)
             self.requeue(newest)
             preempted.append(newest)
@@ -171,12 +172,12 @@ class Scheduler:
             self.running.append(sequence)
             admitted.append(sequence)
             sequence.is_shareable = True
-            sequence.computed, num_matched = self.match(sequence.keys[: sequence.reusable])
+            sequence.num_computed, num_matched = self.match(sequence.keys[: sequence.num_reusable])
             if self.limits.max_snapshots:
                 limit = self.limits.max_snapshots
                 sequence.snapshot_positions = choose_positions(sequence, num_matched, limit)
             if sequence.admitted_at is None:
-                sequence.cached = sequence.computed
+                sequence.num_cached = sequence.num_computed
                 sequence.admitted_at = sequence.prefilled_at = now
         return admitted
 
@@ -196,16 +197,16 @@ class Scheduler:
             return None
         for leader in self.running:
             min_gain = MIN_SHARED
-            if self.limits.max_snapshots and leader.computed > leader.cached:
+            if self.limits.max_snapshots and leader.num_computed > leader.num_cached:
                 # Without a snapshot at the fork, all that the leader has computed is lost too.
                 min_gain = 1
-            if leader.to_prefill < min_gain or not leader.is_shareable:
+            if leader.num_to_prefill < min_gain or not leader.is_shareable:
                 continue
-            ahead = slice(leader.computed, leader.computed + min_gain)
+            ahead = slice(leader.num_computed, leader.num_computed + min_gain)
             if leader.tokens[ahead] != sequence.tokens[ahead]:
                 continue
             num_shared = shared_length(sequence.keys, leader.keys)
-            num_shared = min(num_shared, sequence.reusable, leader.prompt_length - 1)
+            num_shared = min(num_shared, sequence.num_reusable, leader.prompt_length - 1)
             if num_shared >= ahead.stop:
                 return leader, num_shared
         return None
@@ -216,7 +217,7 @@ class Scheduler:
         self, output: SchedulerOutput, memory: WorkingMemory, may_draft: bool
     ) -> None:
         """Give each decoding row its tokens, and prompts as many as the step still has time for."""
-        rows = [sequence for sequence in self.running if not sequence.to_prefill]
+        rows = [sequence for sequence in self.running if not sequence.num_to_prefill]
         prompts = self._prompts_in_turn()
         max_tokens = 0
         max_decode_tokens = math.inf
@@ -260,12 +261,12 @@ class Scheduler:
 
     def _prompts_in_turn(self) -> list[Sequence]:
         """The sequences that need prefill. A short prompt goes ahead of a long one."""
-        prompts = [sequence for sequence in self.running if sequence.to_prefill]
+        prompts = [sequence for sequence in self.running if sequence.num_to_prefill]
         if not prompts:
             return []
         self._num_prefill_steps += 1
         if self._num_prefill_steps % FAIR_TURN:
-            prompts.sort(key=lambda sequence: (-sequence.priority, sequence.to_prefill))
+            prompts.sort(key=lambda sequence: (-sequence.priority, sequence.num_to_prefill))
         if not prompts[0].may_share_prefill:
             return prompts[:1]
         return [sequence for sequence in prompts if sequence.may_share_prefill]
@@ -277,15 +278,15 @@ class Scheduler:
         # A burst of prompts goes on at full speed, if the first of them have only just begun to
         # stream and the rest will soon follow.
         if all(prompt.came_in_burst for prompt in prompts):
-            num_steps = BURST_STEPS - max(stream.launched for stream in streams)
-            num_tokens = sum(prompt.to_prefill for prompt in prompts)
+            num_steps = BURST_STEPS - max(stream.num_sampled for stream in streams)
+            num_tokens = sum(prompt.num_to_prefill for prompt in prompts)
             if num_tokens <= num_steps * self.prefill.chunk_size(prefill_budget.ALONE_SECONDS):
                 return prefill_budget.ALONE_SECONDS
         return self.prefill.shared_seconds(self.limits.mixes_steps)
 
     def _chunk_size(self, sequence: Sequence, max_tokens: int, output: SchedulerOutput) -> int:
-        start = sequence.computed
-        size = min(max_tokens, sequence.to_prefill)
+        start = sequence.num_computed
+        size = min(max_tokens, sequence.num_to_prefill)
         if not self.prefill.is_measured_at(start):
             size = min(size, FIRST_TOKENS)
         if sequence.next_to_score:
@@ -299,7 +300,7 @@ class Scheduler:
         if any(item.start < start + size and start < item.end for item in pictures):
             # Such a picture needs a mask, of a byte for each pair of tokens.
             size = bounded(size, start, BASE_SCORE_BYTES)
-        if size == sequence.to_prefill and size > 1 and not self._wants_logits(size, output):
+        if size == sequence.num_to_prefill and size > 1 and not self._wants_logits(size, output):
             size -= 1
         return chunk_end(sequence, start, start + size, self.limits.snapshots_in_pass) - start
 

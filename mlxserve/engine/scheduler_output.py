@@ -13,7 +13,7 @@ class SchedulerOutput:
     """One step, to be carried out in the order of these fields."""
 
     preempted: list[Sequence] = field(default_factory=list)
-    # Each starts with as many tokens from the prefix cache as its `computed` says.
+    # Each starts with as many tokens from the prefix cache as its `num_computed` says.
     admitted: list[Sequence] = field(default_factory=list)
     # What is left for the prefix cache and for encoded pictures.
     spare_bytes: int = 0
@@ -29,4 +29,4 @@ class SchedulerOutput:
 
     def end_of(self, sequence: Sequence) -> int:
         """How many tokens a sequence's cache will hold after this step."""
-        return sequence.computed + self.num_scheduled_tokens[sequence]
+        return sequence.num_computed + self.num_scheduled_tokens[sequence]

@@ -70,9 +70,9 @@ class Sequence:
 
     id: int = field(default_factory=itertools.count().__next__)
     # How many tokens the KV cache holds. This runs ahead with each step that is launched.
-    computed: int = 0
+    num_computed: int = 0
     # How many of those came from the prefix cache.
-    cached: int = 0
+    num_cached: int = 0
     # The scores of the prompt's tokens, from the first that the request asked for.
     prompt_scores: list[Score] = field(default_factory=list)
     # Where prefill saves the state that cannot be rewound.
@@ -126,24 +126,24 @@ class Sequence:
         return position if position < self.prompt_length else None
 
     @property
-    def reusable(self) -> int:
+    def num_reusable(self) -> int:
         """How many of its tokens may come from the prefix cache. The last is always computed."""
         if not self.reads_cache and self.admitted_at is None:
             return 0
         return (self.next_to_score or len(self.tokens)) - 1
 
     @property
-    def to_prefill(self) -> int:
+    def num_to_prefill(self) -> int:
         """How many tokens prefill has left. A last token after a KV cache is simply decoded."""
-        remaining = self.prefill_length - self.computed
-        if remaining <= 1 and self.computed:
+        remaining = self.prefill_length - self.num_computed
+        if remaining <= 1 and self.num_computed:
             return 0
         return remaining
 
     @property
     def has_unread_token(self) -> bool:
         """Whether its latest token has been sampled, and is still on the device."""
-        return self.computed >= len(self.tokens)
+        return self.num_computed >= len(self.tokens)
 
     @property
     def needs_mask(self) -> bool:
@@ -153,20 +153,20 @@ class Sequence:
     @property
     def max_step_tokens(self) -> int:
         """The most tokens that its next decode step may feed it, drafts included."""
-        return self.max_tokens - self.launched if self.may_draft else 1
+        return self.max_tokens - self.num_sampled if self.may_draft else 1
 
     @property
     def is_done(self) -> bool:
         """Whether it needs no further step."""
-        return self.finished or max(self.launched, self.generated) >= self.max_tokens
+        return self.finished or max(self.num_sampled, self.num_generated) >= self.max_tokens
 
     @property
-    def launched(self) -> int:
+    def num_sampled(self) -> int:
         """How many tokens have been sampled, read back or not."""
-        return max(0, self.computed - self.prompt_length + 1)
+        return max(0, self.num_computed - self.prompt_length + 1)
 
     @property
-    def generated(self) -> int:
+    def num_generated(self) -> int:
         """How many tokens have been sampled and read back."""
         return len(self.tokens) - self.prompt_length
 
@@ -181,16 +181,17 @@ class Sequence:
 
     def advance(self, count: int) -> None:
         """Count tokens as computed, and free the encoded media that they have passed."""
-        self.computed += count
-        if self.computed - count < self.prefill_length:
+        self.num_computed += count
+        if self.num_computed - count < self.prefill_length:
             for item in self.media:
-                if item.end <= self.computed:
+                if item.end <= self.num_computed:
                     item.inputs.release()
 
 
 def shared_length(first: list[int], second: list[int]) -> int:
     """The length of the common prefix. Comparing halves keeps the loop over tokens in C."""
-    low, high = 0, min(len(first), len(second))
+    low = 0
+    high = min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2
         if first[low:middle] == second[low:middle]:

@@ -46,8 +46,8 @@ def choose_positions(sequence: Sequence, branch: int, limit: int) -> set[int]:
         picture = sequence.uncuttable_at(position)
         if picture:
             position = picture.start
-        spaced = all(abs(position - other) >= MIN_GAP for other in (sequence.computed, *chosen))
-        if sequence.computed < position <= end and (spaced or position in edges):
+        spaced = all(abs(position - other) >= MIN_GAP for other in (sequence.num_computed, *chosen))
+        if sequence.num_computed < position <= end and (spaced or position in edges):
             chosen.append(position)
     # The end serves an exact repeat.
     return {*chosen[: limit - 1], end}

@@ -46,7 +46,7 @@ class WorkingMemory(NamedTuple):
         room = self._quarter
         has_one = False
         for sequence in step.prefills:
-            positions = sequence.snapshots_within(sequence.computed, step.end_of(sequence))
+            positions = sequence.snapshots_within(sequence.num_computed, step.end_of(sequence))
             # The next turn's is worth the most, and after it the later ones.
             best = next_turn(sequence)
             positions.sort(key=lambda position: (position != best, -position))
@@ -68,12 +68,12 @@ class WorkingMemory(NamedTuple):
             total += 2 * limits.recurrent_bytes * sum(map(len, step.decode_groups))
         for sequence in running:
             # A window's buffers hold the whole of a chunk, until the sequence's next pass.
-            if sequence.to_prefill:
+            if sequence.num_to_prefill:
                 in_windows = max(sequence.last_chunk_size - FREE_WINDOW_TOKENS, 0)
                 total += in_windows * limits.window_token_bytes
         num_pairs = 0
         for sequence in step.prefills:
-            start, end = sequence.computed, step.end_of(sequence)
+            start, end = sequence.num_computed, step.end_of(sequence)
             num_pairs = max(num_pairs, (end - start) * end)
             total += sum(map(limits.snapshot_bytes, sequence.snapshots_within(start, end)))
         score_bytes = min(num_pairs * limits.score_bytes, step.max_score_bytes)

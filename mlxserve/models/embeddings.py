@@ -28,7 +28,8 @@ class Embeddings:
         heads = (name for name in by_token if name not in tables and ".layers." not in f".{name}")
         self._head = modules[next(heads, tables[0])]
         sample = self.embed(mx.array([0]))
-        self.dtype, self.width = sample.dtype, sample.shape[-1]
+        self.dtype = sample.dtype
+        self.width = sample.shape[-1]
 
     def embed(self, tokens: mx.array) -> mx.array:
         embedded: mx.array = self._table(tokens)

@@ -50,7 +50,8 @@ class Tokenizer:
         for name in ("processor_config.json", "chat_template.json"):
             template = read_json(folder / name, required=False).get("chat_template")
             if template:
-                self._inner.chat_template, self.template_file = template, folder / name
+                self._inner.chat_template = template
+                self.template_file = folder / name
         if template_file:
             self._inner.chat_template = read_chat_template(template_file)
             self._inner.init_kwargs.pop("chat_template_type", None)

@@ -16,7 +16,8 @@ from mlxserve.worker.power import SleepInhibitor
 _POOL_SHARE = 1 / 16
 _POOL_MAX_BYTES = 2**30
 # The pool is looked at after this many steps, and emptied if it has grown by this much.
-_POOL_CHECK_STEPS, _POOL_GROWTH_BYTES = 16, 2**24
+_POOL_CHECK_STEPS = 16
+_POOL_GROWTH_BYTES = 2**24
 # MLX counts more against the wired limit than it reports as active: its 1 MiB heap, and each
 # buffer's allocated size, where a small one may round up to a 16 KiB page. A buffer that does not
 # fit is left out whole, and may be the largest. This covers the heap and 4,000 small arrays.

@@ -27,7 +27,8 @@ class SleepInhibitor:
         on_mac = sys.platform == "darwin"
         if on_mac:
             self._iokit = ctypes.CDLL(_FRAMEWORK.format("IOKit"))
-            self._type, self._reason = _cf_string(_ASSERTION_TYPE), _cf_string(_REASON)
+            self._type = _cf_string(_ASSERTION_TYPE)
+            self._reason = _cf_string(_REASON)
 
     def hold(self) -> None:
         if self._iokit is None or self._assertion is not None:

@@ -60,8 +60,8 @@ def test_in_a_changing_batch(models, family):
 def test_after_a_cache_hit(models, family):
     rig = Rig(models / family)
     first, repeated, extended, edited = sequences = after_hits(rig)
-    assert (first.cached, repeated.cached, extended.cached) == (0, 99, 119)
-    assert edited.cached == (67 if rig.traits.needs_snapshots else 70)
+    assert (first.num_cached, repeated.num_cached, extended.num_cached) == (0, 99, 119)
+    assert edited.num_cached == (67 if rig.traits.needs_snapshots else 70)
     assert rig.error(*sequences) < TOLERANCE
 
 
@@ -162,9 +162,9 @@ def test_any_order_of_arrivals_and_cancellations(models, family, arrivals, prefi
             sequences[arrival["cancel"]].finished = True
     rig.drain()
     assert all(
-        sequence.finished or sequence.generated == sequence.max_tokens for sequence in sequences
+        sequence.finished or sequence.num_generated == sequence.max_tokens for sequence in sequences
     )
-    assert rig.error(*(sequence for sequence in sequences if sequence.generated)) < TOLERANCE
+    assert rig.error(*(sequence for sequence in sequences if sequence.num_generated)) < TOLERANCE
     assert rig.engine.prefixes.bytes <= prefix_bytes
 
 

@@ -100,13 +100,13 @@ def test_no_reply_depends_on_what_else_the_engine_does(
     assert rig.engine.preemptions and rig.engine.num_mixed_passes
     assert any(len(set(counts)) > 2 for counts in passes)
     assert any(0 < sequence.accepted < sequence.drafted for sequence in requests)
-    assert any(sequence.cached > 20 for sequence in requests)
-    assert any(sequence.generated < sequence.max_tokens for sequence in requests)
+    assert any(sequence.num_cached > 20 for sequence in requests)
+    assert any(sequence.num_generated < sequence.max_tokens for sequence in requests)
     monkeypatch.undo()
     for sequence, options in requests.items():
-        assert sequence.finished or sequence.generated == sequence.max_tokens
+        assert sequence.finished or sequence.num_generated == sequence.max_tokens
         fresh = Rig(models / family, prefix_bytes=0)
         expected = fresh.run(sequence.tokens[: sequence.prompt_length], **options)
-        assert reply(sequence) == reply(expected)[: sequence.generated]
+        assert reply(sequence) == reply(expected)[: sequence.num_generated]
         for ours, theirs in zip(rig.scored(sequence), fresh.scored(expected), strict=False):
             assert ours[0][1] == pytest.approx(theirs[0][1], abs=TOLERANCE)

@@ -53,7 +53,7 @@ def held(folder):
 def test_a_prompt_outlives_the_worker(models, folder, family):
     first = lifetime(models / family, folder, PROMPT)
     again = lifetime(models / family, folder, PROMPT)
-    assert (first.cached, again.cached) == (0, len(PROMPT) - 1)
+    assert (first.num_cached, again.num_cached) == (0, len(PROMPT) - 1)
     assert reply(again) == reply(first) and again.error() < TOLERANCE
 
 
@@ -62,7 +62,7 @@ def test_a_branch_joins_what_is_in_memory_to_what_is_on_disk(models, folder, fam
     branch = PROMPT[:1100] + tokens(300, 1)
     lifetime(models / family, folder, PROMPT, branch)
     later = lifetime(models / family, folder, PROMPT[:200] + [1] * 20, [*branch, 1, 2])
-    assert later.cached >= len(branch) - 1 and later.error() < TOLERANCE
+    assert later.num_cached >= len(branch) - 1 and later.error() < TOLERANCE
 
 
 @pytest.mark.parametrize("options", [{"kv_bits": 4}, {"draft": "qwen3.5"}, {"half": True}])
@@ -79,15 +79,15 @@ def test_other_kinds_of_cache(models, folder, options):
     rig = start(models / "gemma3", folder, **options)
     again = rig.run(PROMPT[:200])
     rig.engine.close()
-    assert again.cached == 199 and reply(again) == reply(first)
+    assert again.num_cached == 199 and reply(again) == reply(first)
 
 
 def test_another_salt_or_model_misses(models, folder):
     lifetime(models / "llama", folder, PROMPT[:200], salt="a")
-    assert lifetime(models / "llama", folder, PROMPT[:200], salt="a").cached == 199
-    assert lifetime(models / "llama", folder, PROMPT[:200], salt="b").cached == 0
-    assert lifetime(models / "llama", folder, PROMPT[:200]).cached == 0
-    assert lifetime(models / "qwen3", folder, PROMPT[:200], name="other").cached == 0
+    assert lifetime(models / "llama", folder, PROMPT[:200], salt="a").num_cached == 199
+    assert lifetime(models / "llama", folder, PROMPT[:200], salt="b").num_cached == 0
+    assert lifetime(models / "llama", folder, PROMPT[:200]).num_cached == 0
+    assert lifetime(models / "qwen3", folder, PROMPT[:200], name="other").num_cached == 0
 
 
 def test_the_identity_follows_every_file_and_detail(models, folder, tmp_path):
@@ -121,7 +121,7 @@ def test_ten_turns_write_less_than_twice_what_the_last_needs(models, folder, fam
     rig.engine.close()
     traits = rig.traits
     assert sum(written) < 2 * (len(prompt) * traits.token_bytes + traits.snapshot_bytes)
-    assert lifetime(models / family, folder, [*prompt, 1]).cached >= len(prompt) - 15
+    assert lifetime(models / family, folder, [*prompt, 1]).num_cached >= len(prompt) - 15
 
 
 @layer_kinds
@@ -135,7 +135,7 @@ def test_what_memory_evicts_is_written_first(models, folder, family):
     assert rig.engine.prefixes.bytes == 0
     rig.engine.set_cache_budget(2**30)
     again = rig.run(first.tokens)
-    assert again.cached >= len(PROMPT) - 1 and rig.error(again) < TOLERANCE
+    assert again.num_cached >= len(PROMPT) - 1 and rig.error(again) < TOLERANCE
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3.5"])
@@ -147,7 +147,7 @@ def test_a_snapshot_that_was_held_back_is_written_when_it_is_evicted(models, fol
     rig.engine.set_cache_budget(2**30)
     eventually(lambda: list(folder.path.glob(f"*/{len(PROMPT) - 1}-*.state")))
     again = rig.run(PROMPT)
-    assert again.cached == len(PROMPT) - 1 and rig.error(again) < TOLERANCE
+    assert again.num_cached == len(PROMPT) - 1 and rig.error(again) < TOLERANCE
 
 
 def test_a_disk_that_hangs_holds_up_an_eviction_only_once(models, folder, monkeypatch):
@@ -156,7 +156,7 @@ def test_a_disk_that_hangs_holds_up_an_eviction_only_once(models, folder, monkey
     monkeypatch.setattr(record, "write", lambda *arguments: hung.wait())
     rig = start(models / "llama", folder, prefix_bytes=1000)
     try:
-        assert [rig.run(tokens(200, seed)).generated for seed in range(3)] == [5] * 3
+        assert [rig.run(tokens(200, seed)).num_generated for seed in range(3)] == [5] * 3
     finally:
         hung.set()
 
@@ -171,7 +171,7 @@ class TestAfterTheLibrariesAreUpgraded:
         rig = Rig(checkpoint, model=runner.model, disk=store, **options)
         sequence = rig.run(prompt)
         rig.engine.close()
-        return sequence.cached
+        return sequence.num_cached
 
     @pytest.fixture
     def upgrade(self, monkeypatch):
@@ -251,9 +251,9 @@ def test_a_bad_entry_is_a_miss_and_a_log_line(models, folder, caplog, damage, fa
     for path in folder.path.glob(f"*/*{suffix}"):
         path.write_bytes(DAMAGE[damage](path.read_bytes(), other))
     again = lifetime(models / family, folder, PROMPT[:200])
-    assert again.cached == 0 and again.error() < TOLERANCE
+    assert again.num_cached == 0 and again.error() < TOLERANCE
     assert "The disk cache dropped" in caplog.text
-    assert lifetime(models / family, folder, PROMPT[:200]).cached == 199
+    assert lifetime(models / family, folder, PROMPT[:200]).num_cached == 199
 
 
 def test_a_full_disk_is_one_log_line_and_leaves_nothing(models, folder, caplog, monkeypatch):
@@ -261,7 +261,7 @@ def test_a_full_disk_is_one_log_line_and_leaves_nothing(models, folder, caplog, 
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(record.zlib, "crc32", full)
-    assert lifetime(models / "llama", folder, PROMPT[:200], tokens(200, 1)).generated == 5
+    assert lifetime(models / "llama", folder, PROMPT[:200], tokens(200, 1)).num_generated == 5
     assert caplog.text.count("No space left") == 1 and not folder.files()
 
 
@@ -270,7 +270,7 @@ def test_a_slow_disk_holds_up_only_the_prompt_that_it_is_asked_for(models, folde
     rig = start(models / "llama", folder)
     long, short = rig.add(PROMPT), rig.add([1, 2, 3])
     rig.step(10)
-    assert (long.generated, short.generated) == (0, 5)
+    assert (long.num_generated, short.num_generated) == (0, 5)
     long.finished = True
     rig.step(2)
     assert not rig.engine.busy
@@ -279,10 +279,10 @@ def test_a_slow_disk_holds_up_only_the_prompt_that_it_is_asked_for(models, folde
 def test_it_stays_within_its_size_and_keeps_what_was_used_last(models, tmp_path):
     folder = DiskCacheFolder(Settings(cache_dir=str(tmp_path), disk_cache_size=400_000))
     for seed in range(1, 6):
-        assert lifetime(models / "llama", folder, tokens(200, seed), PROMPT[:200]).generated
+        assert lifetime(models / "llama", folder, tokens(200, seed), PROMPT[:200]).num_generated
         assert 0 < held(folder) <= 400_000
-    assert lifetime(models / "llama", folder, PROMPT[:200]).cached == 199
-    assert lifetime(models / "llama", folder, tokens(200, 1)).cached == 0
+    assert lifetime(models / "llama", folder, PROMPT[:200]).num_cached == 199
+    assert lifetime(models / "llama", folder, tokens(200, 1)).num_cached == 0
 
 
 def test_it_is_private_and_expires_and_removes_only_its_own(models, folder):
@@ -327,4 +327,4 @@ def test_a_device_error_while_making_room_loses_no_sequence(models, folder, monk
     monkeypatch.setattr(rig.engine.prefixes, "resize", fail_once)
     missing, stored = rig.add(tokens(200, 1)), rig.add(PROMPT[:200])
     rig.drain()
-    assert missing.generated == stored.generated == 5
+    assert missing.num_generated == stored.num_generated == 5

@@ -62,7 +62,7 @@ def test_a_cached_prefix_serves_the_drafter_too(pair, name, tier, tmp_path, monk
     rounds, passes = record_rounds(rig), count_passes(rig.runner.model, monkeypatch)
     again = rig.run(prompt, 8)
     rig.engine.close()
-    assert again.cached == 149 and max(map(max, passes)) == 3
+    assert again.num_cached == 149 and max(map(max, passes)) == 3
     assert reply(again) == reply(first) and largest_error(name, target, rounds) < 1e-3
 
 
@@ -79,7 +79,7 @@ def test_a_disk_entry_opens_with_any_drafter_or_none(pair, tmp_path):
         rig = start(target, tmp_path, files)
         sequence = rig.run(prompt + tokens(140 * turn, 1), 6)
         rig.engine.close()
-        assert sequence.cached >= 149 + 140 * (turn - 1) if turn else not sequence.cached
+        assert sequence.num_cached >= 149 + 140 * (turn - 1) if turn else not sequence.num_cached
         assert rig.error(sequence) < TOLERANCE
 
 
@@ -91,7 +91,7 @@ def test_with_a_quantized_cache_and_preemption(pair, name):
     rounds = record_rounds(rig)
     sequences = [rig.add(tokens(5 + 19 * row, row), 16, **own) for row, own in enumerate(CROWD)]
     rig.step_until(sequences[-1], 5)
-    rig.engine.set_cache_budget(rig.engine.scheduler.held_bytes - 1)
+    rig.engine.set_cache_budget(rig.engine.scheduler.sequence_bytes - 1)
     while not rig.engine.scheduler.waiting:
         rig.step()
     rig.engine.set_cache_budget(2**30)

@@ -46,9 +46,9 @@ def test_decoding_goes_on_between_the_chunks_of_a_prefill(models, monkeypatch):
     rig.step_until(decoding, 2)
     long = rig.add(tokens(1500, 1))
     progress = set()
-    while long.to_prefill:
+    while long.num_to_prefill:
         rig.step()
-        progress.add((long.computed, decoding.generated))
+        progress.add((long.num_computed, decoding.num_generated))
     assert len({computed for computed, _ in progress}) > 3
     assert len({generated for _, generated in progress}) > 3
 
@@ -82,13 +82,13 @@ def test_a_cancelled_prefill_is_resumed_by_its_retry(models, family, monkeypatch
     monkeypatch.setattr(prefill_budget, "ALONE_SECONDS", 0.002)
     rig = Rig(models / family)
     first = rig.add(tokens(900))
-    while not first.computed:
+    while not first.num_computed:
         rig.step()
     first.finished = True
     rig.step()
     assert not rig.engine.busy
     retry = rig.run(tokens(900))
-    assert 0 < retry.cached == first.computed < 899
+    assert 0 < retry.num_cached == first.num_computed < 899
     assert rig.error(retry) < TOLERANCE
 
 
@@ -99,7 +99,7 @@ def test_a_cancelled_sequence_is_gone_within_a_step(models):
     decoding.finished = queued.finished = True
     rig.step()
     assert not rig.engine.busy
-    assert (decoding.generated, queued.generated) == (3, 0)
+    assert (decoding.num_generated, queued.num_generated) == (3, 0)
 
 
 @layer_kinds
@@ -107,7 +107,7 @@ def test_prompts_that_arrive_together_compute_their_shared_start_once(models, fa
     rig = Rig(models / family)
     sequences = [rig.add(tokens(90) + [row] * 10, seed=row) for row in range(4)]
     rig.drain()
-    assert [sequence.cached for sequence in sequences] == [0, 90, 90, 90]
+    assert [sequence.num_cached for sequence in sequences] == [0, 90, 90, 90]
     assert rig.error(*sequences) < TOLERANCE
 
 
@@ -118,7 +118,7 @@ def test_a_system_prompt_is_shared_and_a_branch_resumes_at_a_message_boundary(mo
     rig.run(system + question + answer + [3] * 20, boundaries=[50, 95, 295])
     other = rig.run(system + [4] * 30, boundaries=[50])
     branch = rig.run(system + question + [5] * 30, boundaries=[50, 95])
-    assert (other.cached, branch.cached) == (50, 95)
+    assert (other.num_cached, branch.num_cached) == (50, 95)
     assert rig.error(other, branch) < TOLERANCE
 
 
@@ -128,7 +128,7 @@ def test_prefill_moves_at_every_turn_however_little_time_it_has(models, monkeypa
     rig.step_until(rig.add(tokens(5), 1000), 2)
     late = rig.add(tokens(40, 1))
     rig.step(10)
-    assert late.generated
+    assert late.num_generated
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -143,7 +143,7 @@ def test_logits_that_are_not_numbers_fail_that_sequence_alone(models, tmp_path, 
     with pytest.raises(FloatingPointError, match="not numbers"):
         rig.drain()
     rig.drain()
-    assert damaged.generated == 0
+    assert damaged.num_generated == 0
     assert reply(sound) == reply(Rig(models / "llama").run(tokens(9), 8, temperature=0))
 
 
@@ -160,7 +160,7 @@ def test_a_row_that_was_not_numbers_does_not_harm_the_next_in_its_place(models, 
     with pytest.raises(FloatingPointError):
         rig.drain()
     newcomer = rig.run(tokens(10, 2), logit_bias=sound)
-    assert others[0].generated == 40 and rig.error(newcomer) < TOLERANCE
+    assert others[0].num_generated == 40 and rig.error(newcomer) < TOLERANCE
 
 
 def test_a_sequence_that_reaches_its_limit_is_not_kept(models):
@@ -174,7 +174,7 @@ def test_a_sequence_that_reaches_its_limit_is_not_kept(models):
 def test_no_prefix_cache_means_no_hits(models):
     rig = Rig(models / "llama", prefix_bytes=0)
     first, second = rig.run(tokens(50)), rig.run(tokens(50))
-    assert (second.cached, rig.engine.prefixes.bytes) == (0, 0)
+    assert (second.num_cached, rig.engine.prefixes.bytes) == (0, 0)
     assert reply(first) == reply(second)
 
 
@@ -187,7 +187,7 @@ def test_nothing_piles_up_behind_the_cache(models, family):
         mx.synchronize()
         graph = io.StringIO()
         arrays = [value for value in gc.get_objects() if isinstance(value, mx.array)]
-        held = [array for batch in rig.batches() for array in batch.caches[0].arrays()]
+        held = [array for batch in rig.batches() for array in batch.model_cache.arrays()]
         mx.export_to_dot(graph, *held, *arrays)
         return graph.getvalue().count("shape=rectangle"), len(arrays) + len(held)
 
@@ -222,7 +222,7 @@ def test_a_row_that_joins_or_leaves_moves_no_other(models):
         rig.step(4)
         mx.synchronize()
         (batch,) = rig.batches()
-        return [np.asarray(array).ctypes.data for array in batch.caches[0].arrays()]
+        return [np.asarray(array).ctypes.data for array in batch.model_cache.arrays()]
 
     rig = Rig(models / "llama")
     sequences = [rig.add(tokens(10 + row, row), 60) for row in range(5)]
@@ -246,7 +246,7 @@ def test_a_quantized_cache_is_close_and_the_same_in_a_batch_with_drafts_and_a_hi
         busy.run(tokens(30))
         together = [busy.add(tokens(30 + 9 * row, row), 12, temperature=0) for row in range(3)]
         busy.drain()
-        assert together[0].cached and list(map(reply, together)) == list(map(reply, alone))
+        assert together[0].num_cached and list(map(reply, together)) == list(map(reply, alone))
     assert 0 < errors[0] < 0.1 and errors[0] < errors[1]
     assert rig.traits.token_bytes < Rig(models / family).traits.token_bytes / 2
 
@@ -284,10 +284,10 @@ def test_a_requests_own_error_costs_no_cached_prefix(models, monkeypatch, family
         patch.setitem(layer, "mlp", broken)
         with pytest.raises(IndexError, match="ours"):
             rig.drain()
-    assert doomed.cached == len(shared) and not rig.batches()
+    assert doomed.num_cached == len(shared) and not rig.batches()
     for prompt in (shared, other):
         later = rig.run([*prompt, 2, 3])
-        assert later.cached == len(prompt) and rig.error(later) < TOLERANCE
+        assert later.num_cached == len(prompt) and rig.error(later) < TOLERANCE
 
 
 class TestADeviceError:
@@ -301,7 +301,7 @@ class TestADeviceError:
             with pytest.raises(RuntimeError, match="METAL"):
                 rig.step(3)
         rig.drain()
-        assert (doomed.finished, doomed.generated, bystander.generated) == (True, 0, 20)
+        assert (doomed.finished, doomed.num_generated, bystander.num_generated) == (True, 0, 20)
         assert rig.error(bystander) < TOLERANCE
 
     def test_that_surfaces_late_fails_the_batch_and_empties_the_cache(self, models, monkeypatch):
@@ -335,7 +335,7 @@ class TestADeviceError:
             assert not rig.batches() and not rig.runner.drafter._backlogs
             if next(calls) <= failing:
                 break
-        assert failing > 5 and [sequence.generated for sequence in sequences] == [2, 2]
+        assert failing > 5 and [sequence.num_generated for sequence in sequences] == [2, 2]
 
     @staticmethod
     def raise_device_error(*arguments):

@@ -53,7 +53,7 @@ def allocated():
 def addresses(rig):
     mx.synchronize()
     (batch,) = rig.batches()
-    return [np.asarray(array).ctypes.data for array in batch.caches[0].locate(0)[0].arrays]
+    return [np.asarray(array).ctypes.data for array in batch.model_cache.locate(0)[0].arrays]
 
 
 def test_a_chat_holds_its_kv_cache_once(all_cache, monkeypatch):
@@ -90,11 +90,11 @@ def test_the_next_turn_takes_the_same_buffers_back(models, family, tmp_path):
     title = rig.run([*first.tokens[:30], *tokens(20, 1)])
     second = rig.add([*first.tokens[:1290], *tokens(40, 2)], 9)
     rig.step_until(second, 2)
-    assert second.cached == 1290 and addresses(rig) == before
+    assert second.num_cached == 1290 and addresses(rig) == before
     rig.drain()
     # The end that the second turn rewrote is still there.
     retry = rig.run(first.tokens[:1300])
-    assert retry.cached == 1299 and rig.error(title, second, retry) < TOLERANCE
+    assert retry.num_cached == 1299 and rig.error(title, second, retry) < TOLERANCE
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3.5"])
@@ -103,7 +103,7 @@ def test_two_running_sequences_fork_and_are_then_stored_once(models, family):
     rig.run(tokens(1200))
     forks = [rig.add([*tokens(1200), *tokens(30, n)], 12, seed=n) for n in (1, 2, 3)]
     rig.drain()
-    assert all(fork.cached >= 1199 for fork in forks) and rig.error(*forks) < TOLERANCE
+    assert all(fork.num_cached >= 1199 for fork in forks) and rig.error(*forks) < TOLERANCE
     snapshots = 20 * rig.traits.snapshot_bytes
     assert rig.engine.prefixes.bytes < 1.5 * 1300 * (rig.traits.token_bytes + 40) + snapshots
 
@@ -122,7 +122,7 @@ def test_a_chat_that_fills_the_memory_is_cached_on_its_next_turn(models, family,
     length = int(context * share) - 40
     first = rig.run(tokens(length), boundaries=[length - 5])
     second = rig.run([*first.tokens[: length - 5], *tokens(20, 1)])
-    assert second.cached >= 0.99 * second.prompt_length
+    assert second.num_cached >= 0.99 * second.prompt_length
     assert rig.engine.prefixes.bytes <= budget
 
 

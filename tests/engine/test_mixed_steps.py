@@ -30,7 +30,7 @@ def start_streams(rig):
         [7] * NUM_DRAFTS.get(row.prompt_length, 0)
     )
     streams = [rig.add(tokens(n, n), 60, seed=n, logit_bias={7: 5}) for n in NUM_DRAFTS]
-    while not all(stream.generated > 1 for stream in streams):
+    while not all(stream.num_generated > 1 for stream in streams):
         rig.step()
     return streams
 
@@ -47,7 +47,7 @@ def test_chunks_decodes_and_unequal_drafts_share_a_pass(models, family, chunks_o
     assert 0 < streams[0].accepted < streams[0].drafted
     # The snapshots from inside those passes are right too.
     forks = [rig.run([*tokens(70, 2)[:cut], 1, 2]) for cut in (20, 50)]
-    assert [fork.cached for fork in forks] == [20, 50]
+    assert [fork.num_cached for fork in forks] == [20, 50]
     assert rig.error(*streams, *prompts, *forks) < TOLERANCE
 
 
@@ -89,7 +89,7 @@ def test_16_short_prompts_that_arrive_together(models, family, shared, monkeypat
     rig = Rig(models / family, max_batch=32)
     passes = count_passes(rig.runner.model, monkeypatch)
     prompts = [rig.add(tokens(shared) + tokens(20 + row, row + 1), 3) for row in range(16)]
-    while not all(prompt.generated for prompt in prompts):
+    while not all(prompt.num_generated for prompt in prompts):
         rig.step()
     assert len(passes) == 2
     rig.drain()
@@ -104,7 +104,7 @@ def test_a_prompt_adds_no_pass_to_a_streams(models, family, chunks_of_40, monkey
     rig.step_until(stream, 2)
     prompt = rig.add(tokens(300, 1), 2)
     rig.drain()
-    assert prompt.generated == 2 and len(passes) == stream.generated == 30
+    assert prompt.num_generated == 2 and len(passes) == stream.num_generated == 30
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen3.5"])
@@ -113,7 +113,7 @@ def test_a_prompt_that_comes_in_mid_prefill_starts_where_the_two_part(models, fa
     rig.add(tokens(600))
     rig.step(2)
     late = rig.run([*tokens(600)[:205], 1, 2])
-    assert late.cached == 205 and rig.error(late) < TOLERANCE
+    assert late.num_cached == 205 and rig.error(late) < TOLERANCE
 
 
 def test_the_output_head_sees_only_the_tokens_that_want_logits(models, chunks_of_40):

@@ -52,7 +52,7 @@ def test_a_chunk_that_holds_it_is_neither_shared_nor_saved(damaged, leaves, monk
     monkeypatch.setattr(PrefillBudget, "chunk_size", lambda self, seconds: 160)
     start, rig = sound(200), with_disk(damaged)
     holder = rig.add([*start, BAD, *sound(400, 1)], boundaries=[128, 190])
-    while leaves and holder.computed <= 200:
+    while leaves and holder.num_computed <= 200:
         rig.step()
     holder.finished = leaves
     assert failures(rig) == ([] if leaves else [holder])
@@ -60,7 +60,7 @@ def test_a_chunk_that_holds_it_is_neither_shared_nor_saved(damaged, leaves, monk
     rig.engine.close()
     restarted = with_disk(damaged)
     again = restarted.run([*start, 5, 6], **AVOID)
-    assert (later.cached, again.cached) == (128, 201)
+    assert (later.num_cached, again.num_cached) == (128, 201)
     assert max(rig.error(later), restarted.error(again)) < TOLERANCE
 
 
@@ -72,7 +72,7 @@ def test_a_last_token_that_is_fed_after_the_reply_has_ended_is_not_shared(damage
     # As when it is an end token, or completes a stop string.
     ended.finished = True
     rig.drain()
-    assert ended.computed == 31 and rig.engine.prefixes.match(ended.tokens)[1] == 30
+    assert ended.num_computed == 31 and rig.engine.prefixes.match(ended.tokens)[1] == 30
 
 
 @pytest.mark.parametrize("packs", [True, False], ids=["packed", "padded"])
@@ -107,5 +107,5 @@ def test_the_request_that_generates_it_loses_only_its_own(damaged, widths):
     holder = rig.add(sound(40), 12, logit_bias={BAD: 100})
     assert failures(rig) == [holder]
     repeats = [rig.run(row.tokens[: row.prompt_length], **AVOID) for row in (earlier, holder)]
-    assert [row.cached for row in repeats] == [59, 39]
-    assert neighbour.generated == 12 and rig.error(neighbour, *repeats) < TOLERANCE
+    assert [row.num_cached for row in repeats] == [59, 39]
+    assert neighbour.num_generated == 12 and rig.error(neighbour, *repeats) < TOLERANCE

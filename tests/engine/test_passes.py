@@ -72,7 +72,7 @@ def small_groups(monkeypatch):
 
 def all_decoding(rig, lengths, max_tokens=400, **options):
     sequences = [rig.add(tokens(n, n), max_tokens, seed=n, **options) for n in lengths]
-    while not all(sequence.generated for sequence in sequences):
+    while not all(sequence.num_generated for sequence in sequences):
         rig.step()
     return sequences
 
@@ -227,7 +227,7 @@ def test_snapshots_do_not_cut_a_short_turn(models, family, monkeypatch):
     assert len(turn.snapshot_positions) >= 6
     for position in turn.snapshot_positions:
         edited = rig.run([*prompt[:position], 255 - prompt[position], 1])
-        assert edited.cached == position and rig.error(edited) < TOLERANCE
+        assert edited.num_cached == position and rig.error(edited) < TOLERANCE
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "gpt-oss", "qwen3.5"])

@@ -137,7 +137,7 @@ def test_a_prompt_that_fills_the_context_is_admitted_and_its_steps_fit(name, gig
     simulation = mac.prefill(length)
     scheduler = simulation.scheduler
     (prompt,) = scheduler.running
-    assert scheduler.held_bytes <= mac.budget
+    assert scheduler.sequence_bytes <= mac.budget
     # Apart from the first two, which measure the device, and the last.
     assert min(simulation.chunk_sizes[2:-1]) >= (16 if name == LATENT else 128)
     for output in simulation.outputs:

@@ -49,7 +49,7 @@ def test_one_that_has_no_memory_asks_for_it():
 def test_a_short_request_is_not_padded_to_a_long_context():
     scheduler, (agent, title, other, chat) = scheduled(50_000, 30, 40_000, 700)
     for sequence in scheduler.running:
-        sequence.computed = sequence.prompt_length - 1
+        sequence.num_computed = sequence.prompt_length - 1
     assert scheduler.schedule(now=0).decode_groups == [[title, chat], [other], [agent]]
     scheduler.limits = replace(scheduler.limits, attends_by_block=False)
     assert scheduler.schedule(now=0).decode_groups == [[title, chat], [other, agent]]
@@ -64,7 +64,7 @@ def test_a_short_prompt_goes_first_but_cannot_starve_a_long_one():
 
 def test_decoding_rows_and_prompts_share_a_steps_tokens():
     scheduler, (stream, short, long) = scheduled(20, 30, 5000)
-    stream.computed = 19
+    stream.num_computed = 19
     scheduler.prefill.chunk_size = lambda seconds: 128
     assert scheduler.schedule(now=0).num_scheduled_tokens == {stream: 1, short: 30, long: 97}
 
@@ -72,7 +72,7 @@ def test_decoding_rows_and_prompts_share_a_steps_tokens():
 def test_a_chunk_ends_at_a_snapshot_only_if_none_can_be_taken_inside_a_pass():
     for in_pass, expected in ((True, 128), (False, 30)):
         scheduler, (sequence,) = scheduled(500, snapshots_in_pass=in_pass)
-        sequence.computed, sequence.snapshot_positions = 40, {40, 70, 300}
+        sequence.num_computed, sequence.snapshot_positions = 40, {40, 70, 300}
         assert scheduler.schedule(now=0).num_scheduled_tokens == {sequence: expected}
 
 
@@ -125,15 +125,15 @@ class Machine(RuleBasedStateMachine):
         output = scheduler.schedule(now=0)
         for preempted in output.preempted:
             assert all(other.arrived_at <= preempted.arrived_at for other in scheduler.running)
-        assert scheduler.held_bytes <= scheduler.cache_budget
+        assert scheduler.sequence_bytes <= scheduler.cache_budget
         counts = output.num_scheduled_tokens
         rows = [row for group in output.decode_groups for row in group]
         assert sorted(map(id, counts)) == sorted(map(id, rows + output.prefills))
         assert sum(counts[sequence] for sequence in output.prefills) <= budget
         for sequence in output.prefills:
-            assert 0 < counts[sequence] <= sequence.to_prefill
+            assert 0 < counts[sequence] <= sequence.num_to_prefill
         for sequence in rows:
-            assert (sequence.computed, counts[sequence]) == (len(sequence.tokens) - 1, 1)
+            assert (sequence.num_computed, counts[sequence]) == (len(sequence.tokens) - 1, 1)
         for sequence, count in counts.items():
             sequence.advance(count)
             if sequence.has_unread_token:
@@ -161,7 +161,8 @@ class Machine(RuleBasedStateMachine):
                 self.step(40)
         assert len(self.retired) == len(self.all)
         assert all(
-            sequence.finished or sequence.generated == sequence.max_tokens for sequence in self.all
+            sequence.finished or sequence.num_generated == sequence.max_tokens
+            for sequence in self.all
         )
 
 

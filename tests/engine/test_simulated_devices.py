@@ -86,7 +86,7 @@ def test_a_prompt_in_passes_of_its_own_beside_a_stream(name, length, stream_prom
 def test_16_short_prompts_that_arrive_together(name):
     simulation = Simulation(DEVICES[name].seconds)
     prompts = [simulation.add([row] * (25 + row)) for row in range(16)]
-    while not all(prompt.generated for prompt in prompts):
+    while not all(prompt.num_generated for prompt in prompts):
         simulation.step()
     assert len(simulation.passes) <= 4
 
@@ -118,11 +118,11 @@ def test_only_attention_that_cannot_be_tiled_bounds_a_chunk(heads, tiles):
     limits = Limits(8, 1000, 1000, score_bytes=score_bytes, attends_by_block=tiles)
     simulation = Simulation(lambda tokens, _: 0.01 + tokens * 1e-4, limits, budget)
     prompt = simulation.add([1] * length)
-    while prompt.to_prefill:
-        start = prompt.computed
+    while prompt.num_to_prefill:
+        start = prompt.num_computed
         simulation.step()
         output = simulation.outputs[-1]
-        scores = score_bytes * (prompt.computed - start) * prompt.computed
+        scores = score_bytes * (prompt.num_computed - start) * prompt.num_computed
         if tiles:
             scores = min(scores, output.max_score_bytes)
         assert scores + output.spare_bytes + length * 1000 <= budget + BASE_SCORE_BYTES

@@ -45,7 +45,7 @@ def propose_partly_right(rig, answers):
         row = (sequence.prompt_length - 9) // 13
         ahead = enumerate(answers[row], start=1)
         wrong = [(token + 1) % 256 if at % (3 + 2 * row) == 0 else token for at, token in ahead]
-        return wrong[sequence.generated :][:count]
+        return wrong[sequence.num_generated :][:count]
 
     rig.speculator.ngram.continuation = propose
 
@@ -62,7 +62,7 @@ def test_drafts_change_no_answer_and_no_log_probability(models, family):
     assert rig.error(*sequences) < TOLERANCE
     # And what was rewound is what the prefix cache keeps.
     later = rig.run([*sequences[0].tokens, 1, 2])
-    assert later.cached >= len(sequences[0].tokens) - 1 and rig.error(later) < TOLERANCE
+    assert later.num_cached >= len(sequences[0].tokens) - 1 and rig.error(later) < TOLERANCE
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ def test_a_draft_model(models, family, draft):
         # A model that drafts for itself is always right, if its own cache is.
         assert sequences[1].drafted
         assert (sequences[1].accepted == sequences[1].drafted) == (family == draft)
-    assert sequences[-1].cached == sequences[-1].prompt_length - 1
+    assert sequences[-1].num_cached == sequences[-1].prompt_length - 1
 
 
 def test_speculation_keeps_the_distribution(models, monkeypatch):
@@ -251,14 +251,14 @@ class TestThePlan:
             for sequence in running:
                 (drafts,) = speculator.ngram.propose([sequence], [plan.width_of(sequence) - 1])
                 for draft in [*drafts, None]:
-                    sequence.tokens.append(token := rows[sequence][sequence.generated])
-                    sequence.computed = len(sequence.tokens) - 1
+                    sequence.tokens.append(token := rows[sequence][sequence.num_generated])
+                    sequence.num_computed = len(sequence.tokens) - 1
                     speculator.observe(sequence, token)
                     if token != draft:
                         break
                     sequence.accepted += 1
                 if sequence.is_done:
-                    speeds[sequence] = sequence.generated / spent
+                    speeds[sequence] = sequence.num_generated / spent
             speculator.record(running, plan, seconds)
         return [speeds[sequence] for sequence in rows]
 
@@ -321,7 +321,7 @@ class TestThePlan:
                     sequence.tokens.append(len(sequence.tokens))
                     speculator.observe(sequence, sequence.tokens[-1])
             speculator.record(rows, plan, seconds)
-        assert all(row.drafted and row.generated / spent > 0.95 for row in rows)
+        assert all(row.drafted and row.num_generated / spent > 0.95 for row in rows)
 
     def test_a_kernel_that_compiles_does_not_keep_a_batch_from_drafting(self):
         compiled = set()

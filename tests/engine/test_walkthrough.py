@@ -43,7 +43,7 @@ def run_the_step(folder, monkeypatch):
 
     def recording_schedule(*arguments):
         step = schedule(*arguments)
-        steps.append((step, [sequence.computed for sequence in (a, b, c)]))
+        steps.append((step, [sequence.num_computed for sequence in (a, b, c)]))
         return step
 
     def recording_execute(*arguments):

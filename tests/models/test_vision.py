@@ -137,7 +137,7 @@ def test_two_clips_of_different_sizes_in_one_batch(models, family, chunk, monkey
     long, short = Film(10, 5, (64, 48), start=60, gap=2.5), Film(20, 2, (32, 80))
     asked = [(long, "What?"), (short, "When?"), (OPENING, short, " then ", long, "Which?")]
     sequences = [rig.ask(*parts, max_tokens=400) for parts in asked]
-    while not all(sequence.generated for sequence in sequences):
+    while not all(sequence.num_generated for sequence in sequences):
         rig.step()
     rig.step(8)
     assert rig.engine._sequences_in_flight() == set(sequences)
@@ -154,7 +154,7 @@ def test_a_new_question_on_seen_pictures_computes_only_its_own_words(models, fam
     calls.update(processed=0, encoded=0)
     second = rig.answer(OPENING, WIDE, TALL, "Name the colours.")
     assert calls == {"processed": 0, "encoded": 0}
-    assert second.cached >= first.media[-1].end
+    assert second.num_cached >= first.media[-1].end
     moved = rig.answer(TALL, WIDE, "And the other way round?")
     assert calls == {"processed": 0, "encoded": 0}
     assert rig.error(second, moved) < TOLERANCE
@@ -167,7 +167,7 @@ def test_another_picture_misses_and_the_text_before_it_still_hits(models, family
     first = rig.answer(OPENING, WIDE, question)
     second = rig.answer(OPENING, noise(7, *WIDE.size), question)
     assert first.tokens[: first.prompt_length] == second.tokens[: second.prompt_length]
-    assert second.cached == second.media[0].start
+    assert second.num_cached == second.media[0].start
     assert rig.error(second) < TOLERANCE
 
 
@@ -177,7 +177,7 @@ def test_with_no_room_for_features_or_shapes(models, family, calls):
     rig.answer(WIDE, "What is it?")
     rig.builder.processor._layouts.clear()
     repeated = rig.answer(WIDE, "What is it?")
-    assert repeated.cached == repeated.prompt_length - 1
+    assert repeated.num_cached == repeated.prompt_length - 1
     calls.update(encoded=0)
     moved = rig.answer(OPENING, WIDE, "What is it?")
     assert calls["encoded"] == 1
@@ -250,10 +250,10 @@ def test_the_engine_goes_on_between_the_layers_of_the_tower(models, family, monk
     asked = rig.ask(noise(82), "What?")
     while asked.media[0].inputs.features is None:
         rig.step()
-    generated = stream.generated
+    generated = stream.num_generated
     while asked.media[0].inputs.features.stages:
         rig.step()
-    assert stream.generated > generated
+    assert stream.num_generated > generated
     rig.step_until(asked, 6)
     stream.finished = True
     rig.drain()
@@ -284,10 +284,10 @@ def test_a_sequence_with_pictures_is_preempted_and_computed_again(models, family
     rig.step_until(sequence, 4)
     rig.engine.set_cache_budget(0)
     rig.step(3)
-    assert (sequence.computed, rig.engine.prefixes.bytes) == (0, 0)
+    assert (sequence.num_computed, rig.engine.prefixes.bytes) == (0, 0)
     rig.engine.set_cache_budget(2**30)
     rig.drain()
-    assert sequence.generated == 9 and rig.error(sequence) < TOLERANCE
+    assert sequence.num_generated == 9 and rig.error(sequence) < TOLERANCE
 
 
 def test_low_detail_reaches_a_processor_that_would_enlarge_the_picture(models, tmp_path):

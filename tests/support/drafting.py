@@ -33,7 +33,7 @@ def record_rounds(rig, answers=None):
             rounds.append((list(sequence.tokens), drafts[row], own))
             if answers:
                 right = min((row + len(rounds)) % 3, count)
-                known = answers[sequence.prompt_length][sequence.generated :]
+                known = answers[sequence.prompt_length][sequence.num_generated :]
                 drafts[row] = known[:right] + drafts[row][right:]
         return drafts, confidences
 

@@ -100,7 +100,7 @@ class Rig:
                 self.sampled[sampled.sequence].append(sampled)
 
     def step_until(self, sequence, generated):
-        while sequence.generated < generated:
+        while sequence.num_generated < generated:
             self.step()
 
     def drain(self):

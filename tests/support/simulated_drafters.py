@@ -115,9 +115,9 @@ def speed_up(device, kind, num_rows=1, num_tokens=1000, seed=0):
     simulation = DraftingSimulation(device, kind, seed)
     rows = [simulation.add(range(16)) for _ in range(num_rows)]
     simulation.run_until(rows[-1], 1)
-    before = sum(row.generated for row in rows)
+    before = sum(row.num_generated for row in rows)
     seconds = simulation.run_until(rows[-1], num_tokens)
-    num_plain_steps = (sum(row.generated for row in rows) - before) / num_rows
+    num_plain_steps = (sum(row.num_generated for row in rows) - before) / num_rows
     return num_plain_steps * device.seconds(num_rows) / seconds
 
 

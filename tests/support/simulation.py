@@ -49,7 +49,7 @@ class Simulation:
 
     def run_until(self, sequence, generated):
         began = self.now
-        while sequence.generated < generated:
+        while sequence.num_generated < generated:
             self.step()
         return self.now - began
 
@@ -75,7 +75,7 @@ class Simulation:
         drafts = self._propose(output.drafts, rows)
         num_tokens = sum(counts[prompt] for prompt in prompts)
         num_tokens += sum(1 + len(drafts[row]) for row in rows)
-        context = max(sequence.computed for sequence in prompts or rows)
+        context = max(sequence.num_computed for sequence in prompts or rows)
         seconds = self.drafting_seconds(output.drafts, rows) + self._seconds(num_tokens, context)
         self.now += seconds
         self.passes.append(num_tokens)
@@ -83,7 +83,7 @@ class Simulation:
         for prompt in prompts:
             self.chunk_sizes.append(counts[prompt])
             prompt.advance(counts[prompt] - 1)
-            if prompt.computed + 1 == prompt.prefill_length:
+            if prompt.num_computed + 1 == prompt.prefill_length:
                 self._sample(prompt, [])
             else:
                 prompt.advance(1)
@@ -92,7 +92,7 @@ class Simulation:
         if rows:
             self._decode(output, drafts, None if prompts else seconds)
         # As in the engine, the step after a pass with no token is decided before that is timed.
-        if rows or any(prompt.generated for prompt in prompts):
+        if rows or any(prompt.num_generated for prompt in prompts):
             self._record_prefill()
 
     def drafting_seconds(self, plan, rows):
@@ -101,7 +101,7 @@ class Simulation:
 
     def next_token(self, row):
         """Every row says its prompt again, so that its n-gram drafts are right."""
-        return row.tokens[row.generated]
+        return row.tokens[row.num_generated]
 
     def _propose(self, plan, rows):
         drafts = {row: [] for row in rows}

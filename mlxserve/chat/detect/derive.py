@@ -46,13 +46,16 @@ def derive(replies: TemplateReplies) -> Format | None:
         rest = last
     found = _JSON_ARGUMENTS.search(rest)
     if found:
-        after_name, pairs, ending = rest[: found.start()], None, rest[found.end() :]
+        after_name = rest[: found.start()]
+        pairs = None
+        ending = rest[found.end() :]
     else:
         derived = _derive_pairs(replies, rest)
         if derived is None:
             return None
         after_name, pairs, ending = derived
-    closer, separator = ending, ""
+    closer = ending
+    separator = ""
     if parallel:
         between = before_second.removeprefix(opener + FIRST + rest.removesuffix(ending))
         closer = shared_start(between, ending).rstrip()

@@ -46,7 +46,8 @@ class TemplateReplies:
         tags = self._reasoning_tags
         if tags is None or tags.headers:
             return tags
-        opener, separator = "".join(self._answer_openers[:1]), ""
+        opener = "".join(self._answer_openers[:1])
+        separator = ""
         between = self._reasoned_turn.partition(REASONED)[2].partition(ANSWERED)[0]
         if opener and tags.closer in between:
             # The reply may be a series of messages, as Harmony's is.

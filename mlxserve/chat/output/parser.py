@@ -81,9 +81,11 @@ class OutputParser:
     def feed(self, text: str, final: bool = False, truncated: bool = False) -> list[Output]:
         """Add text, and return the events that it completes."""
         self._scanner.text += text
-        self._scanner.ended, self._scanner.truncated = final, truncated
+        self._scanner.ended = final
+        self._scanner.truncated = truncated
         next(self._coroutine, None)
-        events, self._events = self._events, []
+        events = self._events
+        self._events = []
         return events
 
     def _read(self) -> Waiting[None]:

@@ -68,7 +68,8 @@ class MediaPlacer:
             spans.append((first, last))
 
         written = (self._expand_part(item).encode() for item in media)
-        placed, num_copied = [], 0
+        placed = []
+        num_copied = 0
         for first, last in spans:
             stretch = pattern.sub(lambda _: next(written), text[edges[first] : edges[last]])
             expanded = self._tokenizer.encode_within(stretch.decode(errors="replace"))
@@ -96,7 +97,8 @@ class MediaPlacer:
         found = [index for index, token in enumerate(tokens) if token in processor.placeholders]
         if len(found) != sum(len(layout.slots) for _, layout, _ in self._described):
             raise mismatch
-        placements, num_placed = [], 0
+        placements = []
+        num_placed = 0
         for item, layout, source in self._described:
             start = found[num_placed]
             num_placed += len(layout.slots)

@@ -48,7 +48,8 @@ def divide(module: Any, mode: Mode, group: Any) -> None:
 def plan(checkpoint: Checkpoint, settings: Settings) -> Split:
     """Choose a mode by trying each on lazy weights, before anything is started or evicted."""
     hosts = read_hosts(settings.hostfile or "")
-    size, reasons = len(hosts.hosts), []
+    size = len(hosts.hosts)
+    reasons = []
     modes: list[Mode] = ["tensor", "pipeline"]
     for mode in (mode for mode in modes if settings.sharding in ("auto", mode)):
         try:

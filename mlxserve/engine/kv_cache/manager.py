@@ -7,6 +7,7 @@ import itertools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -27,6 +28,14 @@ class Batch:
 
     def __post_init__(self) -> None:
         self.ids = list(itertools.chain.from_iterable(self.groups))
+
+    @cached_property
+    def model_cache(self) -> KVCache:
+        return self.caches[0]
+
+    @cached_property
+    def drafter_cache(self) -> KVCache:
+        return self.caches[1]
 
     def span(self, row: int) -> Span:
         """Views of a row's full-attention buffers."""

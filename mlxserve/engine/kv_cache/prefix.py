@@ -231,7 +231,8 @@ class PrefixCache:
         """Evict down to this many bytes, not counting the prefixes that are about to be taken."""
         self.capacity = capacity
         ended_bytes, ended_keys = self._last_ended_bytes, self._last_ended_keys
-        self._last_ended_bytes, self._last_ended_keys = 0, []
+        self._last_ended_bytes = 0
+        self._last_ended_keys = []
         # Of a sequence that is too long to keep whole, as much of its start is kept as fits.
         if ended_bytes > capacity > 0 and not self.needs_snapshots:
             self.touch(ended_keys[: len(ended_keys) * capacity // ended_bytes])
@@ -263,7 +264,8 @@ class PrefixCache:
         """Drop everything. It relies on no invariant, for an error may have cut a change short."""
         # Nodes refer to each other, so their arrays would wait for the garbage collector.
         for node, _ in self._entries:
-            node.span, node.snapshot = [], None
+            node.span = []
+            node.snapshot = None
         self._root.children.clear()
         self._entries.clear()
         self.bytes = self._num_arrays = 0
@@ -288,7 +290,9 @@ class PrefixCache:
 
     def _walk(self, keys: list[int]) -> tuple[list[_Node], int]:
         """The nodes that match, the last perhaps only in part, and how many tokens match."""
-        path, node, matched = [], self._root, 0
+        path = []
+        node = self._root
+        matched = 0
         while matched == node.end < len(keys) and keys[matched] in node.children:
             node = node.children[keys[matched]]
             path.append(node)

@@ -161,21 +161,22 @@ class BatchSampler:
                 self._processors[sequence] = LogitsProcessor(sequence, logits.shape[-1])
         if self._processors.keys().isdisjoint(rows):
             return logits
-        parts, start = [], 0
+        parts = []
+        start = 0
         for row, sequence in enumerate(rows):
             row_drafts = drafts[row]
             part = logits[start : start + len(row_drafts) + 1]
             start += len(part)
             processor = self._processors.get(sequence)
             if processor:
-                part = processor.apply(part, row_drafts, sequence.launched)
+                part = processor.apply(part, row_drafts, sequence.num_sampled)
             parts.append(part)
         return mx.concatenate(parts)
 
 
 def draw_for(sequence: Sequence, ahead: int = 0) -> Draw:
     """The draw of a sequence's next token, or of one further ahead."""
-    return Draw(sequence.sampling, sequence.seed, sequence.launched + ahead)
+    return Draw(sequence.sampling, sequence.seed, sequence.num_sampled + ahead)
 
 
 def before_end(sequence: Sequence, drafts: list[int]) -> list[int]:

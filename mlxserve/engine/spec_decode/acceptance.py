@@ -28,7 +28,8 @@ class AcceptanceRate:
 
         The prior's current value is used, so the first sequence does not keep the initial guess.
         """
-        self._prior, self._weight = prior, weight
+        self._prior = prior
+        self._weight = weight
         self._decay = 1 - 1 / memory
         self._hits = self._tries = 0.0
         self.value: float = prior.value if isinstance(prior, AcceptanceRate) else prior
@@ -80,7 +81,8 @@ class RatesByConfidence:
     """
 
     def __init__(self) -> None:
-        self._greedy, self._sampled = _new_buckets(), _new_buckets()
+        self._greedy = _new_buckets()
+        self._sampled = _new_buckets()
         # Each sequence's last draft, cut or not, with the rate that each token is evidence for.
         self._unchecked: dict[Sequence, deque[tuple[int, AcceptanceRate]]] = {}
 

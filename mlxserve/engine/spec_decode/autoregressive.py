@@ -47,7 +47,7 @@ class AutoregressiveHead(Drafter):
 
     def extend(self, batch: Batch, run: Run) -> None:
         assert run.hidden is not None
-        cache, num_fed = batch.caches[1], run.tokens.shape[1]
+        cache, num_fed = batch.drafter_cache, run.tokens.shape[1]
         # Its result is dropped while still lazy, so the last layer computes only keys and values.
         self._pass(cache, run.following, self.state_of(run.hidden))
         cache.advance([count - num_fed for count in run.counts])
@@ -55,7 +55,9 @@ class AutoregressiveHead(Drafter):
     def draft(
         self, batch: Batch, tokens: mx.array, hidden: Any, choose: Choose, count: int
     ) -> list[mx.array]:
-        cache, state, drafts = batch.caches[1], self.state_of(hidden), [tokens]
+        cache = batch.drafter_cache
+        state = self.state_of(hidden)
+        drafts = [tokens]
         # The last slot is run again, this time for its result.
         cache.advance([-1] * len(tokens))
         for ahead in range(count):

@@ -18,7 +18,8 @@ class BlockAttention(Module):
     def __init__(self, parts: Any, rope: Any, config: Any) -> None:
         """`parts` is the library's attention. `rope` is None in a layer that has no positions."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self.parts, self._rope = parts, rope
+        self.parts = parts
+        self._rope = rope
         self.is_causal: bool = parts.is_causal
         self._window = config.draft_window_size or parts.sliding_window
         # Gemma 4's DSpark is trained with a norm on its values. That has no weights, and mlx-vlm

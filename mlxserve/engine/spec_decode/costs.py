@@ -83,7 +83,8 @@ class StepCosts:
             return known
         largest = max([*known, self._num_rows, 2])
         costs = {}
-        last_size, last_cost = self._num_rows, 1.0
+        last_size = self._num_rows
+        last_cost = 1.0
         for size in self._sizes:
             # A step that is far too wide wastes several plain ones, so sizes are tried upwards.
             if size > 2 * largest and last_size > largest:

@@ -42,7 +42,8 @@ class DFlashProposer(Drafter):
     def __init__(self, module: Any, target: Embeddings, config: dict[str, Any]) -> None:
         """`config` is the checkpoint's own, since the library's fills in defaults."""
         super().__init__(target.vocabulary)
-        self.module, self._target = module, target
+        self.module = module
+        self._target = target
         self.hidden_layers = tuple(layers_read(config) or module.config.target_layer_ids)
         self.max_drafts = module.config.block_size - 1
         self._dtype = module.norm.weight.dtype
@@ -62,7 +63,7 @@ class DFlashProposer(Drafter):
 
     def extend(self, batch: Batch, run: Run) -> None:
         assert run.hidden is not None
-        cache, num_fed = batch.caches[1], run.tokens.shape[1]
+        cache, num_fed = batch.drafter_cache, run.tokens.shape[1]
         context = self.module.hidden_norm(self.module.fc(run.hidden.astype(self._dtype)))
         with attention_pass([Feed.rectangle(cache, num_fed)], mx.array(cache.lengths)):
             for layer, layer_cache in zip(self.module.layers, cache.layers, strict=True):
@@ -75,7 +76,7 @@ class DFlashProposer(Drafter):
         num_masks = count - 1 if self.drafts_at_known_token else count
         mask_token = self.module.config.mask_token_id
         block = mx.pad(tokens, [(0, 0), (0, num_masks)], constant_values=mask_token)
-        states = self._run_block(batch.caches[1], block)[:, -count:]
+        states = self._run_block(batch.drafter_cache, block)[:, -count:]
         logits = self._logits(states)
         drafts = [tokens]
         for ahead in range(count):

@@ -56,7 +56,7 @@ class DraftModelProposer(Drafter):
         )
 
     def extend(self, batch: Batch, run: Run) -> None:
-        cache, ragged = batch.caches[1], len(set(run.counts)) > 1
+        cache, ragged = batch.drafter_cache, len(set(run.counts)) > 1
         output = self._runner.forward(cache, self._known(run.tokens), rewindable=ragged)
         if ragged:
             self._runner.rollback(output, run.counts)
@@ -64,7 +64,8 @@ class DraftModelProposer(Drafter):
     def draft(
         self, batch: Batch, tokens: mx.array, hidden: Any, choose: Choose, count: int
     ) -> list[mx.array]:
-        cache, drafts = batch.caches[1], [tokens]
+        cache = batch.drafter_cache
+        drafts = [tokens]
         cache.reserve(count + 1, windows=True)
         state = cache.recurrent.state()
         for ahead in range(count):

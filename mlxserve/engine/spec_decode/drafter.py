@@ -63,7 +63,8 @@ class Drafter(ABC):
         self._backlogs: dict[Batch, Backlog] = {}
         # By sequence: its batch's hidden states at their last tokens, and its row among those.
         self._latest: dict[int, tuple[mx.array, int]] = {}
-        self._by_depth, self._by_confidence = RatesByDepth(), RatesByConfidence()
+        self._by_depth = RatesByDepth()
+        self._by_confidence = RatesByConfidence()
 
     @abstractmethod
     def new_caches(self, kv_bits: int | None) -> list[KVCache]:
@@ -175,7 +176,8 @@ class Drafter(ABC):
 
     def _run(self, rows: list[Sequence], count: int) -> tuple[list[list[int]], list[list[float]]]:
         """Each row's draft tokens, and the drafter's confidence in each. It waits for them."""
-        batch, hidden = self.batches[rows[0].id], None
+        batch = self.batches[rows[0].id]
+        hidden = None
         if batch in self._backlogs:
             hidden = self._take(batch)
         elif self.hidden_layers:

@@ -18,7 +18,7 @@ class ForcedProposer:
         self._shares: dict[Sequence, AcceptanceRate] = {}
 
     def chances(self, sequence: Sequence) -> Iterable[float]:
-        if sequence.launched > sequence.generated and sequence in self._shares:
+        if sequence.num_sampled > sequence.num_generated and sequence in self._shares:
             # What an unread token will force is not known yet. Offering one certain draft makes
             # the scheduler wait until that token is read.
             return [1.0] if self._shares[sequence].value > _COMMON else []

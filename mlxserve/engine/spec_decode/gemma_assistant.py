@@ -23,7 +23,8 @@ class GemmaAssistantProposer(Drafter):
 
     def __init__(self, module: Any, target: Embeddings) -> None:
         super().__init__(target.vocabulary)
-        self.module, self._target = module, target
+        self.module = module
+        self._target = target
 
     def new_caches(self, kv_bits: int | None) -> list[KVCache]:
         return []
@@ -34,7 +35,9 @@ class GemmaAssistantProposer(Drafter):
     def draft(
         self, batch: Batch, tokens: mx.array, hidden: Any, choose: Choose, count: int
     ) -> list[mx.array]:
-        cache, module, drafts = batch.caches[0], self.module, [tokens]
+        cache = batch.model_cache
+        module = self.module
+        drafts = [tokens]
         # Every draft token is a query at the position of the target's last, which writes nothing.
         cache.advance([-1] * len(tokens))
         offsets = mx.array(cache.lengths)

@@ -27,7 +27,8 @@ class GlmHead(Module):
         super().__init__()  # type: ignore[no-untyped-call]
         config = ModelConfig.from_dict(text_config)
         width, epsilon = config.hidden_size, config.rms_norm_eps
-        self.enorm, self.hnorm = RMSNorm(width, epsilon), RMSNorm(width, epsilon)
+        self.enorm = RMSNorm(width, epsilon)
+        self.hnorm = RMSNorm(width, epsilon)
         self.eh_proj = Linear(2 * width, width, bias=False)
         self.layers = [Glm4MoeLiteDecoderLayer(config, config.num_hidden_layers)]
         self.shared_head_norm = RMSNorm(width, epsilon)

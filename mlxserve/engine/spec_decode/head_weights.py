@@ -44,7 +44,8 @@ class _Reader(MTPSplitter):
     output_model_type = "head"
 
     def __init__(self, files: DrafterFiles, config: dict[str, Any]) -> None:
-        self._tensors, self._config = files.tensors(), config
+        self._tensors = files.tensors()
+        self._config = config
 
     def iter_selected(self, source_path: Path, text_config: Any) -> Iterator[tuple[Path, Any]]:
         return ((file, list(names)) for file, names in self._tensors.items())

@@ -27,7 +27,8 @@ class MTPProposer(AutoregressiveHead):
     ) -> None:
         """A head trained here drafts only common `candidates`, and attends within a `window`."""
         super().__init__(module, target.vocabulary)
-        self.target, self._window = target, window
+        self.target = target
+        self._window = window
         self._ids = mx.array(candidates, mx.uint32) if candidates else None
         self._output_head = target.output_head(self._ids)
 

@@ -131,7 +131,8 @@ class NgramMatcher:
         self._position += 1
         self._length += 1
         if not is_right or self._position == len(source):
-            self._other, self._length = None, 0
+            self._other = None
+            self._length = 0
 
     def _search_own_tokens(self) -> None:
         """Find the longest match of the latest tokens, and of equally long ones the latest."""
@@ -141,7 +142,9 @@ class NgramMatcher:
             if start < 0:
                 return
             end = start + length
-            self._other, self._position, self._length = None, end, length
+            self._other = None
+            self._position = end
+            self._length = length
 
     def _search_replies(self) -> None:
         """Take a match in another reply, if it is longer. In a tie, its own tokens win."""

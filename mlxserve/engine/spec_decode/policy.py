@@ -212,13 +212,16 @@ class Speculator:
         return self._costs[key]
 
     def _may_explore(self, rows: list[Sequence]) -> bool:
-        spare = (self._histories[row].net_gain + _EXPLORING_LOSS * row.generated for row in rows)
+        spare = (
+            self._histories[row].net_gain + _EXPLORING_LOSS * row.num_generated for row in rows
+        )
         return len(rows) == 1 or sum(spare) >= 0
 
 
 def _gains(chances: Iterable[float], max_width: int) -> list[float]:
     """The tokens to expect from 0 drafts, from 1 and so on, for as long as that still grows."""
-    gains, survival = [1.0], 1.0
+    gains = [1.0]
+    survival = 1.0
     for chance in itertools.islice(chances, min(max_width, WIDTHS[-1]) - 1):
         survival *= chance
         if survival < _MIN_CHANCE:

@@ -1,11 +1,13 @@
-"""Incremental UTF-8 decoding and stop strings."""
+"""Incremental UTF-8 decoding, stop strings, and the limits on lines."""
 
 import itertools
+import time
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from mlxserve.chat.output.text import StopChecker, Utf8Decoder
+from mlxserve.chat.output.text import LineLimits, StopChecker, Utf8Decoder
 
 
 def streamed(pieces, stops):
@@ -54,3 +56,19 @@ def test_how_the_bytes_are_split_makes_no_difference(text, stops, cuts):
         if ending := [len(stop) for stop in stops if text[:end].endswith(stop)]:
             expected = text[: end - max(ending)]
     assert "".join(streamed(split(text.encode(), cuts), stops)) == expected
+
+
+@pytest.mark.parametrize("size", [1, 2, 5, 99])
+def test_the_text_ends_before_a_line_that_is_indented_too_little(size):
+    text, limits, kept = "a\n  b\r\n\r\n\t\t c\n d\n  e", LineLimits(2, None), ""
+    while not limits.reached:
+        kept, text = kept + limits.feed(text[:size]), text[size:]
+    assert kept == "a\n  b\r\n\r\n\t\t c\n "
+
+
+def test_the_first_line_break_after_the_time_limit_ends_the_text(monkeypatch):
+    monkeypatch.setattr(time, "monotonic", iter([10, 10.5, 12, 13]).__next__)
+    limits = LineLimits(0, 1.0)
+    fed = [(limits.feed(text), limits.reached) for text in ["a", "\nb", "c", "d\ne"]]
+    monkeypatch.undo()
+    assert fed == [("a", False), ("\nb", False), ("c", False), ("d\n", True)]

@@ -92,7 +92,7 @@ class DiskPrefetcher:
     def _start_fetch(self, sequence: Sequence) -> None:
         in_memory = self._partial_match(sequence)
         if in_memory:
-            self._fetch = self.fetch(sequence.keys[: sequence.reusable], *in_memory)
+            self._fetch = self.fetch(sequence.keys[: sequence.num_reusable], *in_memory)
             self._deadline = time.monotonic() + _LONGEST_SECONDS
 
     def _try_adopt(self, keys: list[int], fetched: _Fetched, room: int) -> None:
@@ -131,7 +131,7 @@ class DiskPrefetcher:
         """What memory has of a prompt, or None if the disk could not add enough to that."""
         if self._store is None or sequence.finished or sequence.prompt_length < MIN_TOKENS:
             return None
-        keys = sequence.keys[: sequence.reusable]
+        keys = sequence.keys[: sequence.num_reusable]
         in_memory = self._prefixes.match(keys)
         if len(keys) - in_memory.num_usable < _MIN_GAIN:
             return None

@@ -26,7 +26,8 @@ class _TokenizerAdapter:
 
     def __init__(self, tokenizer: Tokenizer, ends: list[int], markup: str) -> None:
         self._tokenizer = tokenizer
-        self.eos_token_id, self.bos_token_id = ends[0], None
+        self.eos_token_id = ends[0]
+        self.bos_token_id = None
         self.tokens = [tokenizer.piece(token) for token in range(tokenizer.size)]
         control = {
             token for token in tokenizer.control_tokens if self.tokens[token].decode() not in markup

@@ -190,7 +190,9 @@ def step(engine: Engine) -> list[Sampled]:
         raise ServeError("a prompt does not fit in memory: raise --memory-limit")
     for sampled in output.sampled:
         sequence = sampled.sequence
-        ended = sampled.token in sequence.end_tokens or sequence.generated >= sequence.max_tokens
+        ended = (
+            sampled.token in sequence.end_tokens or sequence.num_generated >= sequence.max_tokens
+        )
         if ended:
             sequence.finished = True
     return output.sampled

@@ -42,13 +42,13 @@ def measure(task: GenerateTask, runners: list[ModelRunner]) -> list[Tally]:
 def _answer(task: GenerateTask, engine: Engine, prompt: TrainingPrompt, tally: Tally) -> None:
     sequence = prepare(task, prompt, _REPLY_TOKENS, sampling={"temperature": 0})
     engine.add(sequence)
-    while not sequence.generated:
+    while not sequence.num_generated:
         step(engine)
     began = time.perf_counter()
     while not sequence.finished:
         step(engine)
     tally.seconds += time.perf_counter() - began
-    tally.tokens += sequence.generated - 1
-    tally.passes += sequence.generated - 1 - sequence.accepted
+    tally.tokens += sequence.num_generated - 1
+    tally.passes += sequence.num_generated - 1 - sequence.accepted
     while engine.busy:
         step(engine)

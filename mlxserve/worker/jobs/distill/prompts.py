@@ -94,7 +94,8 @@ class PromptMaker:
         pieces = map(piece, range(min(vocabulary, 30_000)))
         words = [text[1:].decode() for text in pieces if re.fullmatch(rb" [A-Za-z]{5,}", text)]
         self._subjects = _items(_SUBJECTS, ",")
-        self._words, self._user_prompts = words or self._subjects, user_prompts
+        self._words = words or self._subjects
+        self._user_prompts = user_prompts
 
     def make(self, number: int) -> TrainingPrompt | None:
         """The prompt of this number, or None if it is the model's to write."""

@@ -137,7 +137,8 @@ class _Training:
             if unsaved and (is_over or is_full or spent - saved_at >= self._save_seconds):
                 work.corpus.add(unsaved)
                 work.save()
-                unsaved, saved_at = [], spent
+                unsaved = []
+                saved_at = spent
             self._report(self._progress("answering"))
             if is_over:
                 return

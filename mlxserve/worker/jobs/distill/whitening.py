@@ -22,7 +22,8 @@ class WhitenedLinear(Module):
     def __init__(self, layer: Linear, whitening: list[mx.array]) -> None:
         """`whitening` has a matrix for each part, from `measure_whitening`."""
         super().__init__()  # type: ignore[no-untyped-call]
-        self.weight, self.whitening = layer.weight, whitening
+        self.weight = layer.weight
+        self.whitening = whitening
         self.freeze(keys="whitening")
 
     def __call__(self, inputs: mx.array) -> mx.array:
@@ -43,7 +44,8 @@ class WhitenedLinear(Module):
 
 def measure_whitening(samples: Iterable[list[mx.array]]) -> list[mx.array]:
     """A matrix for each part. A sample is the parts of some inputs, as [inputs, width]."""
-    moments, count = mx.array(0.0), 0
+    moments = mx.array(0.0)
+    count = 0
     for parts in samples:
         moments += mx.stack([part.T @ part for part in parts])
         count += len(parts[0])

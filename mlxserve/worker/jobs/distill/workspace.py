@@ -36,7 +36,8 @@ class Workspace:
     """One process has it at a time. It holds the user's prompts, so only they may read it."""
 
     def __init__(self, output: Path, target: str) -> None:
-        self._output, self._folder = output, output / WORK_FOLDER
+        self._output = output
+        self._folder = output / WORK_FOLDER
         self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._lock = os.open(self._folder, os.O_RDONLY)
         if not try_lock(self._lock):

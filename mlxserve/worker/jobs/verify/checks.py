@@ -75,7 +75,7 @@ class Checks:
         harness.run(until=lambda: turn.reply)
         # The prefix cache stops counting buffers that a running sequence has taken over.
         given_bytes = before - harness.engine.prefixes.bytes
-        cached = turn.sequence.cached
+        cached = turn.sequence.num_cached
         moved = cached >= LONG_TOKENS and given_bytes >= cached * self._traits.token_bytes > 0
         harness.run()
         edited = medium[:-TURN_TOKENS] + self._prompts.turn
@@ -125,7 +125,8 @@ class Checks:
         widths = self._traits.draft_widths
         if not widths:
             return Trial(self._traits.fast_paths(None)["speculative_decoding"] or "")
-        harness, prompts = self._harness, [self._prompts.long, *self._prompts.short]
+        harness = self._harness
+        prompts = [self._prompts.long, *self._prompts.short]
         known = [self.by_itself(prompt).reply for prompt in prompts]
         completions = self._join(spare_tokens=max(widths))
         sequences = [completion.sequence for completion in completions]
@@ -206,7 +207,7 @@ class Checks:
     def _hits(self, completions: list[Completion], remark: str = "") -> Trial:
         """A trial that took its path if most of some prompt was cached."""
         sequences = [completion.sequence for completion in completions]
-        counts = [(sequence.cached, sequence.prompt_length) for sequence in sequences]
+        counts = [(sequence.num_cached, sequence.prompt_length) for sequence in sequences]
         listed = ", ".join(f"{cached} of {length}" for cached, length in counts)
         # A start token, or a first word, is shared with any prompt.
         took_path = any(2 * cached > length for cached, length in counts)

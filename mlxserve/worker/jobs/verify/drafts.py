@@ -19,12 +19,13 @@ class _ScriptedProposer(NgramProposer):
 
     def __init__(self, replies: dict[Sequence, list[int]], vocabulary: int) -> None:
         super().__init__()
-        self._known, self._vocabulary = replies, vocabulary
+        self._known = replies
+        self._vocabulary = vocabulary
         self._random = random.Random(0)
 
     def continuation(self, sequence: Sequence, count: int) -> list[int]:
         right = self._random.randint(0, _MAX_RIGHT)
-        drafts = self._known[sequence][sequence.generated :][: min(right, count)]
+        drafts = self._known[sequence][sequence.num_generated :][: min(right, count)]
         return drafts + self._random.choices(range(self._vocabulary), k=count - len(drafts))
 
 
@@ -39,7 +40,8 @@ class ScriptedSpeculator(Speculator):
         drafter: Proposer | None,
     ) -> None:
         super().__init__(widths, drafter)
-        self._replies, self._scripted = replies, _ScriptedProposer(replies, vocabulary)
+        self._replies = replies
+        self._scripted = _ScriptedProposer(replies, vocabulary)
         # Widest and narrowest in turn, so that even a few steps span them.
         pairs = zip(reversed(widths), widths, strict=True)
         self._order = list(dict.fromkeys(width for pair in pairs for width in pair))
@@ -59,11 +61,11 @@ class ScriptedSpeculator(Speculator):
 
     def plan(self, rows: list[Sequence], max_size: float = math.inf) -> DraftPlan:
         """Drafts wait until no row is in prefill, or the first might end before the last joins."""
-        waiting = (row for row in self._replies if row.admitted_at and not row.generated)
-        if not rows or any(waiting) or not all(row.generated for row in rows):
+        waiting = (row for row in self._replies if row.admitted_at and not row.num_generated)
+        if not rows or any(waiting) or not all(row.num_generated for row in rows):
             return PLAIN
         turn = len(self.steps)
-        room = min(row.max_tokens - row.launched for row in rows)
+        room = min(row.max_tokens - row.num_sampled for row in rows)
         width = min(self._order[turn % len(self._order)], room)
         if width * len(rows) > max_size:
             width = int(max_size) // len(rows)

@@ -36,7 +36,8 @@ class Harness:
     """Stands where the worker's loop does, so that a check decides who joins a batch, and when."""
 
     def __init__(self, task: GenerateTask, reply_tokens: int) -> None:
-        self._task, self._reply_tokens = task, reply_tokens
+        self._task = task
+        self._reply_tokens = reply_tokens
         self._running: dict[Sequence, Completion] = {}
         # Of each step since the last `reset`: how many tokens each row gained, and the sizes of
         # the groups in each forward pass.
@@ -51,7 +52,9 @@ class Harness:
         """End what a failed check left running, and turn drafts off: the clock would pick them."""
         for sequence in self._running:
             sequence.finished = True
-        self._running, self.gains, self.passes = {}, [], []
+        self._running = {}
+        self.gains = []
+        self.passes = []
         self.speculate(Speculator())
 
     def speculate(self, speculator: Speculator) -> None:

@@ -38,7 +38,8 @@ class Prompts:
         if context_length < _MIN_CONTEXT:
             message = f"verify needs a context of {_MIN_CONTEXT} tokens, not {context_length}"
             raise ServeError(message, Fault.UNSUPPORTED)
-        self._encode, self._random = encode, random.Random(0)
+        self._encode = encode
+        self._random = random.Random(0)
         self.short = [self.new(count) for count in _SHORT_TOKENS]
         self.medium = self.new(_MEDIUM_TOKENS)
         self.long = self.new(min(_LONG_TOKENS, context_length - _ROOM_TOKENS))

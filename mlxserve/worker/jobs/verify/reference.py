@@ -38,7 +38,9 @@ class Reference:
     """Scores a given reply, so that a near-tie cannot send the two loops different ways."""
 
     def __init__(self, model: Model, uses_mlx_vlm: bool, kv_bits: int | None) -> None:
-        self._model, self._uses_mlx_vlm, self._kv_bits = model, uses_mlx_vlm, kv_bits
+        self._model = model
+        self._uses_mlx_vlm = uses_mlx_vlm
+        self._kv_bits = kv_bits
         self.library = "mlx-vlm" if uses_mlx_vlm else "mlx-lm"
         self.module = _whole_module(model) if uses_mlx_vlm else model.language_model
         self._known: dict[tuple[tuple[int, ...], tuple[int, ...]], Expected] = {}

@@ -111,7 +111,9 @@ class Encoder:
         if length <= MAX_TOKENS:
             whole: mx.array = trunk(tokens)
             return whole
-        cache, pieces, done = [KVCache() for _ in trunk.layers], [], 0
+        cache = [KVCache() for _ in trunk.layers]
+        pieces = []
+        done = 0
         while done < length:
             count = bounded(MAX_TOKENS, done)
             pieces.append(trunk(tokens[:, done : done + count], cache=cache))

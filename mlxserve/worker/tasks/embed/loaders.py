@@ -74,7 +74,7 @@ def _load_with_full_config(load: Callable[..., Any], folder: Path, **options: An
     # Its ModernBERT has one activation, whichever is named, and refuses to build a head for others.
     module = load(
         folder,
-        config=config | _legacy_keys(config) | {"classifier_activation": "gelu"},
+        config=config | _keys_for_mlx_vlm(config) | {"classifier_activation": "gelu"},
         **options,
     )
     if config["model_type"] == "modernbert":
@@ -85,7 +85,7 @@ def _load_with_full_config(load: Callable[..., Any], folder: Path, **options: An
     return module
 
 
-def _legacy_keys(config: dict[str, Any]) -> dict[str, Any]:
+def _keys_for_mlx_vlm(config: dict[str, Any]) -> dict[str, Any]:
     """The keys that mlx-vlm reads, from where transformers puts them when it saves a model."""
     rope = config.get("rope_parameters") or {}
     if config["model_type"] == "gemma3_text":

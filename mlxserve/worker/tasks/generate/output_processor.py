@@ -8,9 +8,8 @@ from dataclasses import dataclass, replace
 
 import msgspec
 
-from mlxserve.chat.output.lines import LineLimits
 from mlxserve.chat.output.parser import OutputParser
-from mlxserve.chat.output.text import StopChecker, Utf8Decoder
+from mlxserve.chat.output.text import LineLimits, StopChecker, Utf8Decoder
 from mlxserve.chat.prompt.builder import PreparedPrompt, PromptBuilder
 from mlxserve.engine.sampling.grammar.matcher import GrammarCompiler
 from mlxserve.engine.sampling.step import Sampled
@@ -222,7 +221,7 @@ class OutputProcessor:
         finished = msgspec.structs.replace(
             finished,
             prompt_tokens=sequence.prompt_length,
-            cached_tokens=sequence.cached,
+            cached_tokens=sequence.num_cached,
             completion_tokens=self._choices[sequence].completion_tokens,
         )
         if self.complete:
@@ -249,7 +248,7 @@ class OutputProcessor:
         prefilled_at = [sequence.prefilled_at for sequence in firsts]
         return Done(
             prompt_tokens=self.prompt_tokens,
-            cached_tokens=sum(sequence.cached for sequence in firsts),
+            cached_tokens=sum(sequence.num_cached for sequence in firsts),
             completion_tokens=sum(choice.completion_tokens for choice in self._choices.values()),
             prompt_seconds=max(prefilled_at) - began,
             completion_seconds=time.perf_counter() - min(prefilled_at),

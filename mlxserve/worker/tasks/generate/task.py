@@ -134,9 +134,9 @@ class GenerateTask(Task[OutputProcessor]):
         drafter = self._runner.drafter
         return wire.Stats(
             running=len(self.engine.scheduler.running),
-            waiting=self.engine.waiting,
+            waiting=self.engine.num_waiting,
             prefix_cache_bytes=self.engine.prefixes.bytes,
-            sequence_bytes=self.engine.scheduler.held_bytes,
+            sequence_bytes=self.engine.scheduler.sequence_bytes,
             generated_tokens=self._generated_tokens,
             preemptions=self.engine.preemptions,
             drafted_tokens=drafter.drafted if drafter else 0,

@@ -168,7 +168,8 @@ def _not_empty(schema: Schema) -> Schema | None:
     if len(listed) > _MAX_OPTIONAL_PROPERTIES:
         return None
     # Each option names the first property that is there, so only one stays open.
-    keys, options = list(listed), []
+    keys = list(listed)
+    options = []
     for index, key in enumerate(keys):
         options.append({"properties": dict.fromkeys(keys[:index], False), "required": [key]})
     return {"anyOf": [*options, {"properties": dict.fromkeys(keys, False), "minProperties": 1}]}

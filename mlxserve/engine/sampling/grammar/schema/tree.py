@@ -217,7 +217,8 @@ class SchemaTree:
         """It holds `additionalProperties` too, which without it would forbid too much."""
         members = place.at("patternProperties").members()
         nodes = {patterns.rust_pattern(key): self._node(member) for key, member in members.items()}
-        name, others = "patternProperties", {}
+        name = "patternProperties"
+        others = {}
         if "additionalProperties" in place.value:
             name = "patternProperties` and `additionalProperties"
             others = {"additionalProperties": self._node(place.at("additionalProperties"))}
