@@ -9,7 +9,7 @@ from mlxserve.engine import forward
 from mlxserve.engine.kv_cache.attention import BatchKVCache
 from mlxserve.engine.kv_cache.disk import prefetcher
 from mlxserve.engine.kv_cache.layout import Mask
-from mlxserve.engine.kv_cache.prefix import PrefixCache
+from mlxserve.engine.kv_cache.prefix import PrefixCache, PrefixMatch
 from mlxserve.engine.runner import ModelRunner
 
 
@@ -78,7 +78,7 @@ def wrong_picture_position(patch):
 
 def never_cached(patch):
     """No answer is wrong, but no prefix is ever found."""
-    patch(PrefixCache, "match", lambda self, keys: (0, 0))
+    patch(PrefixCache, "match", lambda self, keys: PrefixMatch(0, 0))
 
 
 def _last_zeroed(arrays):
