@@ -12,6 +12,7 @@ import { startHistory } from "./history.js";
 import { showPanel, startPanels, uncover } from "./panels.js";
 import { findMistake, showDefaults, showSettings, startSettings } from "./settings.js";
 import { chats, holdFiles, openStore, remove, save, writeJournal } from "./store.js";
+import { startTalk } from "./talk.js";
 import { drawThread, focusButton, followEnd } from "./thread.js";
 import * as tree from "./tree.js";
 import { drawWelcome } from "./welcome.js";
@@ -20,6 +21,7 @@ const picker = byId("chat-model");
 let chat = tree.newChat();
 let composer;
 let drawHistory;
+let drawTalk;
 let frame = null;
 
 const chosenModel = () => catalog.find(picker.value);
@@ -47,6 +49,7 @@ export async function startChat() {
     onSend: send,
     onStop: stop,
   });
+  drawTalk = startTalk({ current: () => ({ chat, model: chosenModel() }), isReady, onChange: drawSoon, onProblem: composer.complain });
   drawHistory = startHistory({ currentId: () => chat.id, onOpen: uncover, onRename: draw, onDelete: deleteChat });
   await openStore(onNews);
   addEventListener("pagehide", abandonAnswers);
@@ -148,6 +151,7 @@ function draw() {
   const room = model?.context_length;
   say(byId("context"), used && room && `${count(used)} of ${count(room)} tokens`);
   byId("export").disabled = !chat.messages.length;
+  drawTalk();
   drawWelcome(chat, model);
   drawThread(chat, actions);
   drawHistory();

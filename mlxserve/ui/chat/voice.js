@@ -5,18 +5,17 @@ import { catalog } from "../shared/catalog.js";
 import { icon } from "../shared/icons.js";
 import { iconButton, toast } from "../shared/widgets.js";
 import { withCode } from "../shared/words.js";
+import { openPlayer } from "./player.js";
 
-// Of the format `pcm`, which is mono with 16 bits a sample.
-const SAMPLE_RATE = 24_000;
-// Sound starts this late, so that a piece which is slow to come leaves no gap.
-const LEAD_SECONDS = 0.15;
 const BLOCKS = "p, h1, h2, h3, h4, h5, h6, li, tr";
 
 let reading;
 
-/** The id of the text-to-speech model to use, if any is served. A loaded one comes first. */
-export function voiceModel() {
-  const models = (catalog.models ?? []).filter((model) => model.task === "tts");
+export const voiceModel = () => preferredModel("tts");
+
+/** The id of the model to use for a task, if any is served. A loaded one comes first. */
+export function preferredModel(task) {
+  const models = (catalog.models ?? []).filter((model) => model.task === task);
   const loaded = models.find((model) => model.status.value === "loaded");
   return (loaded ?? models.find((model) => !model.status.failed) ?? models[0])?.id;
 }
@@ -62,24 +61,14 @@ function spokenText(body) {
 async function play(input, signal) {
   if (!input) throw new Error("it holds only code.");
   // Made before anything is awaited, since Safari allows sound only during the click.
-  const context = new AudioContext({ sampleRate: SAMPLE_RATE });
+  const player = openPlayer();
   const stopped = new Promise((resolve) => signal.addEventListener("abort", resolve));
   try {
     const json = { model: voiceModel(), input, response_format: "pcm" };
-    let [time, ended] = [0, null];
-    for await (const samples of samplesOf(await request("v1/audio/speech", { json, signal }))) {
-      const buffer = new AudioBuffer({ length: samples.length, sampleRate: SAMPLE_RATE });
-      buffer.copyToChannel(samples, 0);
-      const source = new AudioBufferSourceNode(context, { buffer });
-      source.connect(context.destination);
-      if (time <= context.currentTime) time = context.currentTime + LEAD_SECONDS;
-      source.start(time);
-      time += buffer.duration;
-      ended = new Promise((resolve) => source.addEventListener("ended", resolve));
-    }
-    await Promise.race([ended, stopped]);
+    for await (const samples of samplesOf(await request("v1/audio/speech", { json, signal }))) player.play(samples);
+    await Promise.race([player.ended(), stopped]);
   } finally {
-    context.close();
+    player.close();
   }
 }
 
@@ -95,6 +84,6 @@ async function* samplesOf(response) {
     bytes.set(value, rest.length);
     const whole = new Int16Array(bytes.buffer, 0, bytes.length >> 1);
     rest = bytes.slice(whole.byteLength);
-    if (whole.length) yield Float32Array.from(whole, (sample) => sample / 2 ** 15);
+    if (whole.length) yield whole;
   }
 }

@@ -1,10 +1,9 @@
 // The microphone's sound to /v1/realtime, and its turns of speech back as timed segments.
 
-import { keyProtocols } from "../shared/key.js";
+import { openRealtime, toBase64, TRANSCRIPTION } from "../shared/realtime.js";
 import { openMicrophone } from "./microphone.js";
 
 const NORMAL_CLOSURE = 1000;
-const TRANSCRIPTION = "conversation.item.input_audio_transcription";
 
 /**
  * Resolves when all that was said before `finish` aborted is transcribed. `signal` gives up at once.
@@ -33,7 +32,7 @@ export async function listen(transcription, { signal, finish, onPhase, onSound, 
   const hear = (samples) => {
     seconds += samples.length / microphone.rate;
     onSound(samples, microphone.rate);
-    send({ type: "input_audio_buffer.append", audio: base64(samples) });
+    send({ type: "input_audio_buffer.append", audio: toBase64(samples) });
   };
   const wrapUp = async () => {
     if (finishing) return;
@@ -65,9 +64,7 @@ export async function listen(transcription, { signal, finish, onPhase, onSound, 
   try {
     signal.throwIfAborted();
     onPhase("loading");
-    const address = new URL("v1/realtime?intent=transcription", document.baseURI);
-    address.protocol = address.protocol.replace("http", "ws");
-    socket = new WebSocket(address, keyProtocols());
+    socket = openRealtime({ intent: "transcription" });
     socket.onopen = () => {
       const input = { format: { type: "audio/pcm", rate: microphone.rate }, transcription };
       send({ type: "session.update", session: { type: "transcription", audio: { input } } });
@@ -87,8 +84,4 @@ export async function listen(transcription, { signal, finish, onPhase, onSound, 
     microphone.release();
     socket?.close();
   }
-}
-
-function base64(samples) {
-  return btoa(Array.from(new Uint8Array(samples.buffer), (byte) => String.fromCharCode(byte)).join(""));
 }

@@ -15,7 +15,7 @@ export function whyNoMicrophone() {
 }
 
 /** Starts capturing, and passes the samples to `onSound`. `onEnd` is called if the device goes away. */
-export async function openMicrophone({ onSound, onEnd }) {
+export async function openMicrophone({ onSound, onEnd, isCall = false }) {
   // Made before any wait: Safari starts one only in the course of a click.
   const context = new AudioContext();
   let stream;
@@ -25,8 +25,8 @@ export async function openMicrophone({ onSound, onEnd }) {
   };
   try {
     await context.audioWorklet.addModule(new URL("capture.js", import.meta.url));
-    // These filters are made for calls, and cut into words.
-    const audio = { echoCancellation: false, noiseSuppression: false };
+    // These filters cut into words, but without them a call would hear its own answers.
+    const audio = { echoCancellation: isCall, noiseSuppression: isCall };
     stream = await navigator.mediaDevices.getUserMedia({ audio });
   } catch (error) {
     release();
