@@ -30,9 +30,9 @@ async def build_request(
     messages = to_messages(items)
     if instructions:
         messages.insert(0, Message("system", [instructions]))
-    if not messages:
-        # A client asks for a greeting in this way.
-        messages.append(Message("user", [""]))
+    if all(message.role == "system" for message in messages):
+        # The client wants the model to speak first, which chat models are not trained to do.
+        messages.append(Message("user", ["Hello."]))
     reasoning = Reasoning(effort=session.reasoning.effort)
     if reasoning.effort is None and not decides_reasoning(settings):
         # The user would hear nothing for as long as the model thinks.
