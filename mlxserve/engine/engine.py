@@ -80,6 +80,8 @@ class Engine:
         pads_drafts = not limits.packs_chunks
         self.speculator = Speculator(widths, runner.drafter, replies, pads_drafts)
         self.scheduler = Scheduler(limits, cache_budget, self.speculator, match=self.prefixes.match)
+        if max_chunk_tokens := runner.optimizer.policy.max_chunk_tokens:
+            self.scheduler.prefill.max_tokens = max_chunk_tokens
         self.preemptions = 0
         # The passes in which prompts were prefilled beside decoding rows.
         self.num_mixed_passes = 0

@@ -45,6 +45,8 @@ class PrefillBudget:
     """A model of what a prefill pass costs, and the chunk sizes that follow from it."""
 
     def __init__(self) -> None:
+        # A tuning may set another.
+        self.max_tokens = MAX_TOKENS
         # The latest pass of each size, in powers of two.
         self._passes: dict[int, _Pass] = {}
         # Estimates of the fixed time, each from two passes of different sizes.
@@ -112,7 +114,7 @@ class PrefillBudget:
         # Well beyond the measured size the fit is not trusted: time may grow in proportion.
         measured = self._reference
         trusted = measured.tokens * max(seconds / measured.seconds, 2)
-        return tiled(int(min(fitted, trusted, MAX_TOKENS)))
+        return tiled(int(min(fitted, trusted, self.max_tokens)))
 
     def is_measured_at(self, context: int) -> bool:
         """Whether the cost is known for so long a context. Attention makes a longer one slower."""

@@ -25,9 +25,11 @@ from mlxserve.engine.traits import BASE_SCORE_BYTES
 from mlxserve.models import seams
 from mlxserve.models.arrays import all_finite, arrays_in
 from mlxserve.models.interface import Model
+from mlxserve.models.optimizations.optimizer import Optimizer
 from mlxserve.models.placement import Placement
 from mlxserve.models.recurrence import State, join_rows, rows_of
 from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.tuning import Choices
 
 # Each chunk's scores have a new size, so those in MLX's pool of freed buffers are never used again.
 _MAX_POOLED_SCORE_BYTES = 2**27
@@ -42,8 +44,14 @@ _NO_SEQUENCE = -1
 class ModelRunner:
     """A model, its drafter if it has one, and the KV caches of their sequences."""
 
-    def __init__(self, model: Model, kv_bits: int | None = None) -> None:
+    def __init__(
+        self, model: Model, kv_bits: int | None = None, choices: Choices | None = None
+    ) -> None:
+        """`choices` are those of its optimizations. With None, the model runs unchanged."""
         self.model = model
+        # Before the probe, which must see the model as it will run.
+        self.optimizer = Optimizer(model)
+        self.optimizer.use(choices)
         self.drafter: Drafter | None = None
         # A CPU has only the cores that Python is using too, and gains nothing by starting early.
         self.launches_early = mx.default_device() == mx.gpu
@@ -127,7 +135,8 @@ class ModelRunner:
                 hooks.enter_context(seams.logits_only_at(self._final_norm, wanted))
             if wanted and device_is_idle and self.launches_early:
                 layers = getattr(self.model.language_model, "layers", [])
-                hooks.enter_context(seams.launched_early(layers[:-1:_LAUNCH_LAYERS]))
+                stride = self.optimizer.policy.launch_layers or _LAUNCH_LAYERS
+                hooks.enter_context(seams.launched_early(layers[:-1:stride]))
             output = self._forward(feeds, tokens, hidden_states)
         if not wanted:
             # Logits that are dropped while still lazy cost nothing, and nor does the last layer.

@@ -7,10 +7,10 @@ import mlx.core as mx
 
 from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.files import broken
-from mlxserve.models.arrays import arrays_in
+from mlxserve.models.arrays import all_finite, arrays_in
 from mlxserve.models.checkpoint import loadable
 from mlxserve.models.patches import patch
-from mlxserve.protocol.errors import describe, without_paths
+from mlxserve.protocol.errors import Fault, ServeError, describe, without_paths
 
 # Changes a model in place before its weights are read: shards it, or adds an adapter.
 Alter = Callable[[Any], None]
@@ -66,6 +66,18 @@ def load_weights(
             mx.eval(array)
     mx.eval(module.parameters())
     return module
+
+
+def convert_to_float16(module: Any) -> None:
+    """Replace a loaded model's bfloat16 weights, one at a time. Those in float32 stay."""
+    for layer in module.modules():
+        for name, array in list(layer.items()):
+            if not isinstance(array, mx.array) or array.dtype != mx.bfloat16:
+                continue
+            layer[name] = array.astype(mx.float16)
+            if not all_finite([layer[name]]) and all_finite([array]):
+                message = "this model's weights are too large for --dtype float16"
+                raise ServeError(message, Fault.UNSUPPORTED, "model")
 
 
 def family_of(module: Any) -> str:

@@ -35,6 +35,8 @@ class Verification(Struct, kw_only=True, tag=True):
     number_type: str
     # The engine's fast paths, each with None or the reason that it is not in use.
     fast_paths: dict[str, str | None]
+    # The optimizations that the engine runs with, and the reference without.
+    optimizations: dict[str, str] = {}
     # The library's error against itself, when it takes a prompt in chunks of another size.
     noise: float
     # The most that a check's `error` may be.

@@ -25,6 +25,7 @@ log = logging.getLogger("mlxserve.worker")
 _JOBS = {
     "verify": "mlxserve.worker.jobs.verify.verifier",
     "train": "mlxserve.worker.jobs.distill.training",
+    "tune": "mlxserve.worker.jobs.tune.job",
     "convert": "mlxserve.worker.jobs.convert",
 }
 

@@ -15,13 +15,14 @@ from mlxserve.engine.runner import ModelRunner
 from mlxserve.engine.traits import Traits
 from mlxserve.models.interface import Model
 from mlxserve.models.placement import Placement
+from mlxserve.protocol.tuning import Choices
 
 
 class RankRunner(ModelRunner):
     """The model runner of any one rank."""
 
-    def __init__(self, model: Model, kv_bits: int | None) -> None:
-        super().__init__(model, kv_bits)
+    def __init__(self, model: Model, kv_bits: int | None, choices: Choices | None = None) -> None:
+        super().__init__(model, kv_bits, choices)
         self.launches_early = False
 
     def launch_logits(self, inputs: PassInput, output: ModelOutput) -> None:
@@ -36,8 +37,10 @@ class RankRunner(ModelRunner):
 class LeaderRunner(RankRunner):
     """Rank 0's model runner."""
 
-    def __init__(self, group: ProcessGroup, kv_bits: int | None) -> None:
-        super().__init__(group.load(), kv_bits)
+    def __init__(
+        self, group: ProcessGroup, kv_bits: int | None, choices: Choices | None = None
+    ) -> None:
+        super().__init__(group.load(), kv_bits, choices)
         self._group = group
         self.traits = _combined([self.traits, *group.follower_traits()], group.mode == "pipeline")
         self.caches = _LeaderCaches(self, group)

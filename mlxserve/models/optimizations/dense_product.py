@@ -86,8 +86,6 @@ def _dense_matmul(
     dtype = mx.float32 if mx.default_device() == mx.cpu else result_type
     if biases is not None:
         scales, biases = scales.astype(dtype), biases.astype(dtype)
-    # Nothing else ties a matrix to its turn, and MLX would unpack many layers' ahead.
-    w = mx.depends(w, x)
     matrix = mx.dequantize(w, scales, biases, group_size, bits, mode, dtype=dtype, stream=stream)
     if transpose:
         matrix = matrix.T
