@@ -17,11 +17,12 @@ from mlxserve.api.http_client import ApiClient, error_in
 from mlxserve.cli.commands.batch.provenance import provenance, stamps
 from mlxserve.cli.commands.batch.requests import BadLine, BatchRequest, CustomId, read_requests
 from mlxserve.cli.commands.batch.results import Expected, Result, ResultsFile, open_results
-from mlxserve.cli.local_server import check_settings, model_server, router_for
+from mlxserve.cli.local_server import model_server
 from mlxserve.cli.resolve import resolve_model, with_model
 from mlxserve.cli.running_server import ServedModel
+from mlxserve.cli.server_setup import check_settings, router_for
 from mlxserve.cli.terminal import note
-from mlxserve.hub.catalog.catalog import scan_known
+from mlxserve.hub.catalog.catalog import scan_known, scan_served
 from mlxserve.hub.catalog.entry import Entry, with_adapters
 from mlxserve.protocol.errors import Fault, ServeError, describe
 from mlxserve.router.router import Router
@@ -92,10 +93,12 @@ def _by_model(requests: list[BatchRequest], bad: list[BadLine], config: Config) 
     # As in any request, a name in the file is never a path and starts no download.
     found = scan_known(config)
     find = functools.cache(replace(found, entries=with_adapters(found.entries, config)).require)
+    answering = [entry.id for entry in scan_served(config).entries if entry.task != "drafter"]
+    only_name = answering[0] if len(answering) == 1 else None
     groups: dict[str, _Group] = {}
     for request in requests:
         try:
-            name = request.body.get("model")
+            name = request.body.get("model") or only_name
             if not isinstance(name, str):
                 raise ServeError("`body.model` must name a model, unless -m does")
             entry = find(name)

@@ -16,8 +16,8 @@ from mlxserve.bench.race import race
 from mlxserve.bench.trial import LONG_TOKENS, BenchPlan, Contestant
 from mlxserve.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
 from mlxserve.cli.flags import typed_flags
-from mlxserve.cli.local_server import require_grpc
 from mlxserve.cli.resolve import choose_model
+from mlxserve.cli.server_setup import require_grpc
 from mlxserve.cli.terminal import one_line, print_json, print_table
 from mlxserve.hub.catalog.drafter_choice import find_drafters
 from mlxserve.hub.catalog.entry import Entry

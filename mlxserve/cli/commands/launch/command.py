@@ -12,8 +12,9 @@ import shutil
 import signal
 import sys
 
-from mlxserve.cli.local_server import local_server, router_for
+from mlxserve.cli.local_server import local_server
 from mlxserve.cli.resolve import choose_model
+from mlxserve.cli.server_setup import router_for
 from mlxserve.cli.terminal import note
 from mlxserve.protocol.errors import ServeError
 from mlxserve.router.router import Router

@@ -11,8 +11,8 @@ import webbrowser
 from mlxserve.api.server.ports import listen, reachable_url
 from mlxserve.api.server.server import serve
 from mlxserve.cli.commands.serve.welcome import welcome
-from mlxserve.cli.local_server import check_settings, router_for
 from mlxserve.cli.resolve import resolve_model
+from mlxserve.cli.server_setup import check_settings, router_for
 from mlxserve.cli.terminal import note
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol.errors import ServeError

@@ -70,7 +70,7 @@ def _install(agent: LaunchAgent, arguments: argparse.Namespace, config: Config) 
     """Check the settings, write the job and start it."""
     from mlxserve.api.server.ports import listen
     from mlxserve.cli import resolve
-    from mlxserve.cli.local_server import check_settings
+    from mlxserve.cli.server_setup import check_settings
 
     settings = config.settings()
     # Fail here, in front of the user, on what would fail at every start. Download here too.
