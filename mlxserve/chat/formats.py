@@ -19,6 +19,7 @@ from typing import Any
 from regex import escape
 
 from mlxserve.chat.schemas import type_of
+from mlxserve.hub.checkpoint.templates import REASONING_TAGS
 
 # Placeholders in the strings below: a tool's or parameter's name, and an optional line break.
 NAME, OPTIONAL_NEWLINE = "\x01", "\x02"
@@ -58,23 +59,14 @@ class ReasoningFormat:
 _ASSISTANT = r"(<\|start\|>assistant)?"
 _REST_OF_HEADER = r"([^<]|<\|(channel|constrain)\|>){0,200}<\|message\|>"
 HARMONY_CHANNELS = ReasoningFormat(
-    "<|channel|>analysis<|message|>",
-    "<|end|>",
+    *REASONING_TAGS["<|channel|>"],
     separator="<|start|>assistant",
     answer="<|channel|>final<|message|>",
     headers=(r"<\|end\|>", rf"{_ASSISTANT}<\|channel\|>{_REST_OF_HEADER}"),
 )
 # Keyed by the string that identifies each in a template or a vocabulary.
-THINKING = {
-    "<|channel|>": HARMONY_CHANNELS,
-    "<channel|>": ReasoningFormat("<|channel>thought", "<channel|>"),
-    "[/THINK]": ReasoningFormat("[THINK]", "[/THINK]"),
-    "</seed:think>": ReasoningFormat("<seed:think>", "</seed:think>"),
-    "</longcat_think>": ReasoningFormat("<longcat_think>", "</longcat_think>"),
-    "<|END_THINKING|>": ReasoningFormat("<|START_THINKING|>", "<|END_THINKING|>"),
-    "<|close|>": ReasoningFormat("<|open|>think<|sep|>", "<|close|>think<|sep|>"),
-    "</think>": ReasoningFormat("<think>", "</think>"),
-}
+THINKING = {marker: ReasoningFormat(*tags) for marker, tags in REASONING_TAGS.items()}
+THINKING["<|channel|>"] = HARMONY_CHANNELS
 
 
 @dataclass(frozen=True)

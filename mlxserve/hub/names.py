@@ -80,7 +80,8 @@ def at_revision(repository: str, revision: str) -> str:
 
 def require_hub_id(name: str) -> str:
     """Like `hub_id`, but raises an error with advice if `name` cannot be pulled."""
-    if (repository := hub_id(name)) is None or name.endswith(".gguf"):
+    repository = hub_id(name)
+    if repository is None or name.endswith(".gguf"):
         raise ServeError(not_an_id(name))
     return repository
 

@@ -66,9 +66,12 @@ class LiveSettings:
     async def poll(self) -> None:
         """Wait a moment, and apply the file if it has changed. This is one round of a loop."""
         await asyncio.sleep(_POLL_SECONDS)
-        if path := self._config.path:
-            before, self._polled = self._polled, _stamp(path)
-            if before == self._polled != self._read:
+        path = self._config.path
+        if path:
+            stamp = _stamp(path)
+            is_settled = stamp == self._polled
+            self._polled = stamp
+            if is_settled and stamp != self._read:
                 async with self._lock:
                     await self._apply_file(path)
         # Not only after an edit: a section loses its meaning when its model is deleted.
@@ -78,7 +81,8 @@ class LiveSettings:
         """Write a model's settings to the file, and apply it. None removes a setting."""
         from mlxserve.settings.writer import write_model_settings
 
-        if (path := self._config.path) is None:
+        path = self._config.path
+        if path is None:
             raise ServeError("this server has no settings file")
         async with self._lock:
             names = self._config.section_names(entry.names)
@@ -104,8 +108,11 @@ class LiveSettings:
             log.info("The settings file is mended")
         if needs_restart and needs_restart != self.needs_restart:
             log.warning("Restart the server to apply %s", ", ".join(needs_restart))
-        self.error, self.needs_restart, self._held = None, needs_restart, held
-        if edits := list(_edits(self._config, edited)):
+        self.error = None
+        self.needs_restart = needs_restart
+        self._held = held
+        edits = list(_edits(self._config, edited))
+        if edits:
             _log_edits(edits, edited)
             await self._apply(edited)
         self._config.missing_drafters = edited.missing_drafters
@@ -129,21 +136,23 @@ class LiveSettings:
                 "comment in it"
             )
         new, held = without_loosening(old, parse_file(text, path, old.given), self._held)
-        waiting = [
+        needs_restart = [
             name for name in changed(old.settings(), new.settings()) if is_fixed_at_start(name)
         ]
-        kept = {name: getattr(old.settings(), name) for name in waiting}
+        kept = {name: getattr(old.settings(), name) for name in needs_restart}
         new = replace(new, file=new.file | kept)
         new = with_draft_folders(new, _refuse_download, may_lack=_lost_drafters(old))
         check_one_model_settings(new.settings())
         if old.resolved.find:
             new.resolve_sections(old.resolved.find)
         for section, name in _edits(old, new):
-            _check_file(name, (new.sections.get(section, {}) if section else new.file).get(name))
-        # The one model of -m was judged at the start.
-        if (only := self._router.only) and stated_task(only.settings(new)) not in (None, only.task):
-            waiting.append("task")
-        return new, waiting, held
+            table = new.sections.get(section, {}) if section else new.file
+            _check_file(name, table.get(name))
+        # The task of the model of -m was fixed at the start.
+        only = self._router.only
+        if only and stated_task(only.settings(new)) not in (None, only.task):
+            needs_restart.append("task")
+        return new, needs_restart, held
 
     async def _apply(self, edited: Config) -> None:
         router, old = self._router, replace(self._config)
@@ -156,7 +165,7 @@ class LiveSettings:
                 log.warning("%s", warning)
         router.media.reconfigure(settings, allowlist)
         if settings.models_max != old.settings().models_max:
-            _shed(router.residency.with_weights(), settings.models_max)
+            _drain_surplus(router.residency.with_weights(), settings.models_max)
         for resident in router.residency.residents:
             if resident.reconfigure(resident.entry.settings(self._config)):
                 router.reloader.reload(resident, "its settings have changed")
@@ -173,31 +182,36 @@ def _stamp(path: Path) -> _Stamp:
         status = path.stat()
     except OSError:
         return None
-    is_file = stat.S_ISREG(status.st_mode)
-    return (status.st_ino, status.st_size, status.st_ctime_ns) if is_file else None
+    if not stat.S_ISREG(status.st_mode):
+        return None
+    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def _edits(old: Config, new: Config) -> Iterator[tuple[str, str]]:
-    """Each setting that the file changes, after its section's name, which is empty for the top."""
+    """The section and the name of each setting that changed. The top level's section is empty."""
     tables = [("", old.file, new.file)]
     for section in old.sections | new.sections:
         tables.append((section, old.sections.get(section, {}), new.sections.get(section, {})))
     for section, before, after in tables:
-        names = (name for name in before | after if not is_fixed_at_start(name))
-        yield from ((section, name) for name in names if before.get(name) != after.get(name))
+        for name in before | after:
+            if not is_fixed_at_start(name) and before.get(name) != after.get(name):
+                yield section, name
 
 
 def _log_edits(edits: list[tuple[str, str]], config: Config) -> None:
     """Log the names of the settings that changed. Values stay out, as one may be the key."""
-    given = config.given
-    edits = [(section, name) for section, name in edits if section not in config.resolved.failures]
-    applied = [
-        f"{name} of {section}" if section else name for section, name in edits if name not in given
-    ]
+    applied, overridden = [], set()
+    for section, name in edits:
+        if section in config.resolved.failures:
+            continue
+        if name in config.given:
+            overridden.add(name)
+        else:
+            applied.append(f"{name} of {section}" if section else name)
     if applied:
         log.info("Applied the edit of %s", ", ".join(applied))
-    if overridden := sorted({name for _, name in edits if name in given}):
-        log.warning("A flag or a variable overrides the edit of %s", ", ".join(overridden))
+    if overridden:
+        log.warning("A flag or a variable overrides the edit of %s", ", ".join(sorted(overridden)))
 
 
 def _check_file(name: str, value: str | None) -> None:
@@ -209,7 +223,7 @@ def _check_file(name: str, value: str | None) -> None:
 
 
 def _lost_drafters(config: Config) -> set[str]:
-    """The sections whose drafter is not on disk. That is no fault of the next edit."""
+    """The sections whose drafter is not on disk. They must not make the next edit fail."""
     folders = {section: values.get("draft_model") for section, values in config.sections.items()}
     deleted = {name for name, folder in folders.items() if folder and not Path(folder).exists()}
     return deleted | set(config.missing_drafters)
@@ -219,10 +233,12 @@ def _refuse_download(name: str, settings: Settings) -> NoReturn:
     raise ServeError(f"{name} is not on disk: run {command('pull', name)}, and save the file again")
 
 
-def _shed(holders: list[Resident], models_max: int | None) -> None:
+def _drain_surplus(holders: list[Resident], models_max: int | None) -> None:
     """Drain the least recently used chat models that a lower --models-max has no slot for."""
+    if not models_max:
+        return
     chats = [holder for holder in holders if holder.takes_slot and not holder.draining.is_set()]
     chats.sort(key=lambda holder: (holder.pinned, holder.leases > 0, holder.last_used))
-    for holder in chats[:-models_max] if models_max else ():
+    for holder in chats[:-models_max]:
         if not holder.pinned:
             holder.draining.set()

@@ -5,10 +5,12 @@ import json
 import pytest
 
 from mlxserve.hub.catalog.catalog import scan_served
+from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.checkpoint.drafters import TRAINED_KEY, trained_folder
-from mlxserve.hub.checkpoint.footprint import footprint
+from mlxserve.hub.checkpoint.footprint import PROCESS_BYTES, footprint
 from mlxserve.settings.declared import Settings
 from mlxserve.settings.sources import Config
+from mlxserve.worker.tasks.generate.input_processor import InputProcessor
 from tests.support import drafters
 from tests.support.hub import WEIGHTS, User, changed, write
 from tests.support.server import Server
@@ -68,6 +70,11 @@ def test_the_drafter_is_part_of_the_verdict(listed, name, settings, drafter, pro
     assert entry.memory(Settings()).load_bytes == (PAIRED if drafter else ALONE)
 
 
+def test_a_wrong_drafter_is_named_without_its_path(listed):
+    _, problem = listed("plain", draft_model="wide")
+    assert problem.message.startswith("--draft-model wide is for a model with a hidden size of 16")
+
+
 def test_a_drafters_cache_shortens_the_usable_context(listed, tmp_path):
     layers = {"num_hidden_layers": 2, "num_attention_heads": 1, "max_position_embeddings": 10**9}
     write(tmp_path / "models" / "deep", files(model_type="llama", **layers))
@@ -77,6 +84,18 @@ def test_a_drafters_cache_shortens_the_usable_context(listed, tmp_path):
         for name in ("", "block")
     )
     assert paired == pytest.approx(alone / 2, rel=0.01)
+
+
+@pytest.mark.parametrize("name", ["llama", "llama-4bit"])
+@pytest.mark.parametrize("given", [{}, {"dtype": "float32"}, {"kv_bits": 4}])
+def test_a_listing_and_a_worker_agree(models, name, given):
+    limit = PROCESS_BYTES + 2**24
+    config = Config(given | {"draft_model": str(models / "llama-4bit"), "memory_limit": limit})
+    entry, settings = Entry.at(name, models / name).configured(config), config.settings()
+    worker = InputProcessor(str(entry.path), settings, on_cpu=False)
+    assert entry.drafter is not None and entry.drafter == worker.drafter
+    assert entry.memory(settings) == worker.memory
+    assert entry.usable_context(settings, limit) == worker.describe().context_length
 
 
 def test_a_head_is_listed_as_soon_as_it_is_trained(listed, tmp_path):

@@ -83,11 +83,11 @@ def _writable(router: Router, key: str) -> str:
 
 def _check_context_length(entry: Entry, value: Any) -> None:
     """Refuse a context length over the model's own, which would be saved and have no effect."""
-    if value is None or entry.context_length is None:
+    if value is None or entry.checkpoint.context_length is None:
         return
     wanted = parse_value("context_length", value, "`context_length`")
-    if wanted > entry.context_length:
-        cause = f"{entry.id} takes at most {entry.context_length} tokens, not {wanted}"
+    if wanted > entry.checkpoint.context_length:
+        cause = f"{entry.id} takes at most {entry.checkpoint.context_length} tokens, not {wanted}"
         raise field_error("context_length", f": {cause}")
 
 

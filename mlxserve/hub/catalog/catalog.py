@@ -49,13 +49,14 @@ class Catalog:
         base, _, adapter = section.rpartition(":")
         if base and adapter in config.adapter_names() and not self.find(section):
             return [f"{name}:{adapter}" for name in self.section_model(base, config)]
-        # An alias for every name would also take the section of a model that has been deleted.
+        # A catch-all alias is left out, or it would give a deleted model's section to another.
         aliases = [rule for rule in config.settings().alias if rule[0].strip("*/")]
         return (self.find(section) or self.require(aliased(section, aliases))).names
 
     def _folder_of(self, name: str, settings: Settings) -> str:
         """The folder of the model that a setting names, or else the name. Nothing is pulled."""
-        if (path := Path(name).expanduser()).is_dir():
+        path = Path(name).expanduser()
+        if path.is_dir():
             if (path / "config.json").exists():
                 return str(path)
             return next((str(entry.path) for entry in scan([path]).entries), name)
@@ -67,11 +68,12 @@ class Catalog:
     def find(self, name: str) -> Entry | None:
         """The model with this id or alias. An exact match beats one in another case."""
         for form in spellings(name):
-            exact = (entry for entry in self.entries if form in entry.names)
-            folded = form.casefold()
-            loose = (entry for entry in self.entries if folded in map(str.casefold, entry.names))
-            if entry := next(exact, None) or next(loose, None):
-                return entry
+            for entry in self.entries:
+                if form in entry.names:
+                    return entry
+            for entry in self.entries:
+                if form.casefold() in map(str.casefold, entry.names):
+                    return entry
         return None
 
     def guess(self, name: str) -> Entry | None:
@@ -81,7 +83,9 @@ class Catalog:
             entry
             for entry in self.entries
             if wanted in map(short_name, map(str.casefold, entry.names))
-        ] or [entry for entry in self.entries if entry.task == stock_task(wanted)]
+        ]
+        if not candidates:
+            candidates = [entry for entry in self.entries if entry.task == stock_task(wanted)]
         if len(candidates) > 1:
             ids = [entry.id for entry in candidates]
             raise ServeError(ambiguous(name, ids), Fault.MODEL_NOT_FOUND, "model")
@@ -89,7 +93,8 @@ class Catalog:
 
     def require(self, name: str) -> Entry:
         """The model that `find` or else `guess` gives. Raises `not_found` if neither does."""
-        if (entry := self.find(name) or self.guess(name)) is None:
+        entry = self.find(name) or self.guess(name)
+        if entry is None:
             raise self.not_found(name)
         return entry
 
@@ -106,10 +111,13 @@ class Catalog:
         if any(location.is_gguf for location in self.locations_named(name)):
             return ServeError(gguf_refusal(name), Fault.MODEL_NOT_FOUND, "model")
         ids = [entry.id for entry in self.entries]
-        if near := _near_names(name[:200], ids):
+        near = _near_names(name[:200], ids)
+        if near:
             advice = f"did you mean {', '.join(near)}?"
+        elif len(ids) > 5:
+            advice = f"it has {', '.join(ids[:5])} and more"
         elif ids:
-            advice = f"it has {', '.join(ids[:5])}" + (" and more" if ids[5:] else "")
+            advice = f"it has {', '.join(ids)}"
         else:
             advice = "it is empty"
         message = "; ".join([f"no model {name[:200]!r} in the catalog", *self.warnings, advice])
@@ -198,11 +206,11 @@ def scan(roots: Iterable[str | Path], scanner: Scanner | None = None) -> Catalog
     entries: dict[Identity, Entry] = {}
     locations: dict[str, Location] = {}
     unservable: list[Location] = []
-    for location, model in found:
-        if model is None:
+    for location, identity, entry in found:
+        if identity is None or entry is None:
             unservable.append(location)
             continue
-        (identity, entry), name = model, location.name
+        name = location.name
         if identity not in entries:
             while name in locations:
                 name = f"{location.root.name}/{name}"

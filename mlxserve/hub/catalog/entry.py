@@ -74,10 +74,6 @@ class Entry:
         return self.checkpoint.task
 
     @property
-    def context_length(self) -> int | None:
-        return self.checkpoint.context_length
-
-    @property
     def names(self) -> list[str]:
         return [self.id, *self.aliases]
 

@@ -90,14 +90,14 @@ def _refusal(files: DrafterFiles, target: Checkpoint, settings: Settings) -> str
     """Why a drafter cannot run with this target, if it cannot. Raises if its files are broken."""
     if files.kind != DRAFT_MODEL:
         problem = why_unfit(files.kind, read_json(files.folder / "config.json"), target.config)
-        return problem and f"--draft-model {files.folder} {problem}"
+        return f"--draft-model {files.folder_name} {problem}" if problem else None
     model = inspect_checkpoint(files.folder)
     untrusted = model.why_untrusted(settings.trust_remote_code)
     if untrusted:
         return untrusted
     model.require_readable(settings.trust_remote_code)
     if not model.is_in_mlx_lm:
-        return f"--draft-model {files.folder} is no text model that mlx-lm has"
+        return f"--draft-model {files.folder_name} is no text model that mlx-lm has"
     return None
 
 

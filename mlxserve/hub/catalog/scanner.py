@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.catalog.location import Location, look_into
@@ -16,7 +17,14 @@ _CLOCK_GRAIN_SECONDS = 2
 
 # A folder's device and inode, since links and a file system that ignores case give it many paths.
 Identity = tuple[int, int]
-Found = tuple[Location, tuple[Identity, Entry] | None]
+
+
+class Found(NamedTuple):
+    """A location, and its model if it holds one that can be served."""
+
+    location: Location
+    identity: Identity | None = None
+    entry: Entry | None = None
 
 
 @dataclass(frozen=True)
@@ -25,7 +33,7 @@ class _Visit:
 
     found: list[Found]
     subfolders: list[Path]
-    watched: dict[Path, tuple[int, int, int] | None]
+    watched: dict[Path, "_PathState | None"]
     expires: float
 
     def is_current(self) -> bool:
@@ -33,7 +41,7 @@ class _Visit:
         return time.monotonic() < self.expires and all(unchanged)
 
     def holds(self, checkpoint: Path) -> bool:
-        return any(model and model[1].path == checkpoint for _, model in self.found)
+        return any(found.entry and found.entry.path == checkpoint for found in self.found)
 
 
 class Scanner:
@@ -47,11 +55,11 @@ class Scanner:
 
     def forget(self, checkpoint: Path | None = None) -> None:
         """Have the next walk look at this checkpoint's files, or else at everything."""
-        self._visits = {
-            key: visit
-            for key, visit in self._visits.items()
-            if checkpoint and not visit.holds(checkpoint)
-        }
+        if checkpoint is None:
+            self._visits = {}
+            return
+        visits = self._visits.items()
+        self._visits = {key: visit for key, visit in visits if not visit.holds(checkpoint)}
 
     def walk(self, roots: Iterable[Path]) -> tuple[list[Found], dict[Path, OSError]]:
         """Every location, with its model if it has one, and the folders that cannot be read."""
@@ -61,7 +69,8 @@ class Scanner:
         def search(root: Path, folder: Path) -> Iterator[Found]:
             visit = earlier.get((root, folder))
             try:
-                visit = visit if visit and visit.is_current() else _visit(root, folder)
+                if visit is None or not visit.is_current():
+                    visit = _visit(root, folder)
             except OSError as error:
                 unreadable[folder] = error
                 return
@@ -71,7 +80,7 @@ class Scanner:
                 yield from search(root, subfolder)
 
         found = [item for root in roots for item in search(root, root)]
-        # Unless `forget` was called meanwhile, which this must not undo.
+        # If `forget` was called during the walk, these visits may be out of date.
         if self._visits is earlier:
             self._visits = visits
         return found, unreadable
@@ -84,26 +93,31 @@ def _visit(root: Path, folder: Path) -> _Visit:
     paths = [folder, *contents.watched]
     for location in contents.locations:
         if location.checkpoint is None:
-            found.append((location, None))
+            found.append(Found(location))
             continue
         # It may be removed during the scan.
         with contextlib.suppress(OSError):
             status = location.checkpoint.stat()
             entry = replace(Entry.at(location.name, location.checkpoint), origin=location.origin)
-            found.append((location, ((status.st_dev, status.st_ino), entry)))
+            found.append(Found(location, (status.st_dev, status.st_ino), entry))
             if entry.checkpoint.fault:
                 # It may be a copy that is under way, whose files grow in place.
                 paths += [*location.checkpoint.glob("*"), *location.checkpoint.glob("[!.]*/*")]
     watched = {path: _state(path) for path in paths}
-    is_changing = any(state and state[1] / 1e9 > settled for state in watched.values())
+    is_changing = any(state and state.modified_ns / 1e9 > settled for state in watched.values())
     lifetime = 0 if is_changing else _MAX_AGE_SECONDS
     return _Visit(found, contents.subfolders, watched, time.monotonic() + lifetime)
 
 
-def _state(path: Path) -> tuple[int, int, int] | None:
-    """A path's inode, and its times of modification and of change."""
+class _PathState(NamedTuple):
+    inode: int
+    modified_ns: int
+    changed_ns: int
+
+
+def _state(path: Path) -> _PathState | None:
     try:
         status = path.stat()
     except OSError:
         return None
-    return status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+    return _PathState(status.st_ino, status.st_mtime_ns, status.st_ctime_ns)

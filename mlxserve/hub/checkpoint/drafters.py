@@ -57,10 +57,15 @@ class DrafterFiles:
         """What listings call it."""
         if self.embedded or self.kind == TRAINED:
             return self.kind
+        return f"{self.kind} {self.folder_name}"
+
+    @property
+    def folder_name(self) -> str:
+        """Its folder as messages name it. Any client may read them, so it is no full path."""
         if self.folder.parent.name == "snapshots":
             # In a Hugging Face cache, a model's own folder is named by a hash.
-            return f"{self.kind} {self.folder.parents[1].name.split('--')[-1]}"
-        return f"{self.kind} {self.folder.name}"
+            return self.folder.parents[1].name.split("--")[-1]
+        return self.folder.name
 
     def tensors(self) -> dict[Path, dict[str, Any]]:
         """The header entries of its tensors, by file and by name."""

@@ -31,7 +31,9 @@ def tts_family(config: dict[str, Any]) -> str | None:
     # Kokoro's checkpoints, and some of Pocket TTS's, state no `model_type`.
     if "flow_lm" in config and "mimi" in config:
         return "pocket_tts"
-    return "kokoro" if {"istftnet", "plbert", "vocab"} <= config.keys() else None
+    if {"istftnet", "plbert", "vocab"} <= config.keys():
+        return "kokoro"
+    return None
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,8 @@ def read_voices(folder: Path) -> Voices:
         return Voices(sorted(speakers or [DEFAULT_VOICE]))
     files = (*folder.glob("*.safetensors"), *folder.glob("*/*.safetensors"))
     found = (VOICE_FILE.fullmatch(file.relative_to(folder).as_posix()) for file in files)
-    if names := {match[1] or match[2] for match in found if match}:
+    names = {match[1] or match[2] for match in found if match}
+    if names:
         return Voices(sorted(names))
     missing = folder / ("voices" if family == "kokoro" else "embeddings")
     raise broken(missing, "holds no voice as a .safetensors file: download the model again")

@@ -88,6 +88,7 @@ class WorkerHandle:
         self.crash: wire.Failed | None = None
         # What the worker itself reported as it died.
         self._fatal_error: wire.Failed | None = None
+        # The failure that every channel gets, once it has been stopped or has died.
         self._ending: wire.Failed | None = None
         # Its result says why the process ended.
         self.exited: asyncio.Task[str] = asyncio.create_task(self._read_until_exit())
@@ -177,11 +178,15 @@ class WorkerHandle:
 
     async def _write(self, writer: asyncio.StreamWriter) -> None:
         with contextlib.suppress(ConnectionError):
-            while (data := memoryview(await self._outbox.get())) and not writer.is_closing():
+            while True:
+                data = memoryview(await self._outbox.get())
+                if writer.is_closing():
+                    return
                 # In slices, since the transport would copy a large command whole, on the loop.
                 for start in range(0, len(data), _SLICE_BYTES):
                     writer.write(data[start : start + _SLICE_BYTES])
                     await writer.drain()
+                # A large command must not stay in memory until the next one comes.
                 del data
 
     def _warn_of_drafter(self) -> None:
@@ -209,8 +214,8 @@ class WorkerHandle:
                 self._warn_of_drafter()
         for number, answer in report.answers:
             self._watchdog.receive(number)
-            if channel := self._channels.get(number):
-                channel.inbox.put_nowait(answer)
+            if number in self._channels:
+                self._channels[number].inbox.put_nowait(answer)
             elif number == wire.NO_CHANNEL and isinstance(answer, wire.Failed):
                 self._fatal_error = answer
 

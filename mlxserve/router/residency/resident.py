@@ -1,6 +1,7 @@
 """The front's record of a model that has a worker."""
 
 import asyncio
+import math
 import time
 from enum import StrEnum
 from typing import TypeVar
@@ -39,40 +40,46 @@ class Resident:
     def __init__(
         self, entry: Entry, worker: WorkerHandle, settings: Settings, pinned: bool
     ) -> None:
-        self.settings = settings
-        self._always_pinned = pinned
-        # Whether it is draining only to make way for a worker with new files or settings.
-        self.outdated = False
-        self.idle_timeout = settings.idle_timeout or None
-        self._allowance: int | None = None
         self.entry = entry
+        self.settings = settings
         self.worker = worker
         worker.name = entry.id
+        self.files = OpenedFiles(entry, settings)
         self.state = State.UNLOADED
+        self.crash_recorded = False
+
+        # How it is used.
         self.leases = 0
-        # How many of those are conversations', which need it again at their next turn.
+        # How many of those belong to conversations, which need it again at their next turn.
         self.holds = 0
         # Whether any lease on it has ended.
         self.served = False
-        self.crash_recorded = False
-        # Whether loading was asked for by itself, and so goes on if the caller leaves.
-        self.load_requested = False
-        self.turn = Turn()
         self.last_used = time.monotonic()
-        # Set by an unload: it takes no new leases, and stops when the last one ends.
+        self.idle_timeout = settings.idle_timeout or None
+        self.turn = Turn()
+        self._always_pinned = pinned
+        # Whether a load was asked for with no request, so that it goes on if the caller leaves.
+        self.load_requested = False
+
+        # How it leaves. Once draining, it takes no new leases, and stops when the last one ends.
         self.draining = asyncio.Event()
-        self.files = OpenedFiles(entry, settings)
+        # Whether it drains only to make way for a worker with new files or settings.
+        self.outdated = False
+
+        # The stages of a load, in order. The two events are also set if the worker is stopped.
         self.opened = asyncio.create_task(self._open(settings))
-        # Set once there is room for the weights, or none is needed because the worker has gone.
+        # Set once there is room for the weights.
         self.granted = asyncio.Event()
-        # Set once the other models' caches have given that room back, or the worker has gone.
+        # Set once the other models' caches have given that room back.
         self.others_shrunk = asyncio.Event()
-        # Clear while its allowance is too small for its oldest sequence.
-        self.has_cache_memory = asyncio.Event()
-        self.has_cache_memory.set()
         self.loaded = asyncio.create_task(self._load())
         self._predecessors: list[WorkerHandle] = []
         self._read_ahead: ReadAhead | None = None
+
+        # The memory that its caches may take. The event is set while its oldest sequence fits.
+        self._allowance: int | None = None
+        self.has_cache_memory = asyncio.Event()
+        self.has_cache_memory.set()
 
     @property
     def pinned(self) -> bool:
@@ -139,7 +146,9 @@ class Resident:
         """The seconds until it is unloaded for lack of use, or None for never."""
         if self.pinned or self.idle_timeout is None:
             return None
-        return max(self.idle_timeout - (0 if self.leases else time.monotonic() - self.last_used), 0)
+        if self.leases:
+            return self.idle_timeout
+        return max(self.idle_timeout - (time.monotonic() - self.last_used), 0)
 
     @property
     def within_allowance(self) -> bool:
@@ -155,7 +164,7 @@ class Resident:
 
     def allow(self, size: int) -> None:
         """Send the worker its memory allowance, rounded up, if that has changed."""
-        size = -(-size // _ALLOWANCE_STEP) * _ALLOWANCE_STEP
+        size = math.ceil(size / _ALLOWANCE_STEP) * _ALLOWANCE_STEP
         if size != self._allowance:
             self._allowance = size
             self.worker.send(wire.NO_CHANNEL, wire.SetCacheBudget(size))
@@ -196,4 +205,6 @@ class Resident:
 
 def result_of(task: asyncio.Task[T]) -> T | None:
     """A task's result if it has one yet, or None."""
-    return task.result() if task.done() and not task.cancelled() and not task.exception() else None
+    if not task.done() or task.cancelled() or task.exception():
+        return None
+    return task.result()

@@ -37,7 +37,8 @@ def split_sentences(text: str) -> Iterator[str]:
     start = 0
     while start < len(text):
         end = start + _first_length(text[start : start + MAX_BYTES + 1])
-        if is_speakable(sentence := " ".join(text[start:end].split())):
+        sentence = " ".join(text[start:end].split())
+        if is_speakable(sentence):
             yield sentence
         start = end
 
