@@ -164,7 +164,9 @@ def _error_shape(path: str) -> ErrorShape:
     """Return the error format of the dialect that a path belongs to."""
     if path.startswith("/api/"):
         return ollama_error_body
-    return anthropic_error_body if "/v1/messages" in path else error_body
+    if "/v1/messages" in path:
+        return anthropic_error_body
+    return error_body
 
 
 async def _no_such_route(request: HttpRequest, error: Exception) -> Response:

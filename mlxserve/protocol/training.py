@@ -28,7 +28,7 @@ class Progress(Struct, frozen=True, tag=True):
     stage: Literal["answering", "training", "measuring"]
     seconds: float
     tokens: int
-    # Of late, how often the head's likeliest token was the model's.
+    # In recent steps, how often the head's most likely token was also the model's.
     agreement: float | None = None
 
 

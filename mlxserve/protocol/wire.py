@@ -195,7 +195,7 @@ class Failed(Struct, tag=True):
     wording: Wording | None = None
 
 
-# The engine seldom asks a poor drafter, so the verdict on one cannot wait for many tokens.
+# The engine seldom uses a poor drafter, so it has to be judged from only a few tokens.
 _TRIAL_TOKENS = 50
 _BROKEN_ACCEPTANCE = 0.05
 

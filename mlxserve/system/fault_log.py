@@ -34,7 +34,7 @@ def reported(error: BaseException, activity: str) -> ServeError:
         # It is a library's panic, whose text says nothing to a client.
         cause = "a library failed: see the log"
     elif isinstance(error, OSError) and error.filename:
-        # Where the file lies is none of a client's business.
+        # A client is not shown the file's folder.
         cause = f"{Path(str(error.filename)).name}: {error.strerror}"
     return ServeError(cause, Fault.INTERNAL)
 

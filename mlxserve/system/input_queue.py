@@ -65,7 +65,7 @@ class InputQueue:
             self._changed.notify()
 
     def cancel(self, channel: int) -> None:
-        """Let go of a channel's commands. They are still handled, as the watchdog wants answers."""
+        """Turn a channel's commands into Cancels. Each is still answered, for the watchdog."""
         with self._changed:
             for job in (*self._running, *self._waiting):
                 if job.channel == channel:
@@ -113,7 +113,7 @@ _queue: ContextVar[InputQueue | None] = ContextVar("input_queue", default=None)
 
 
 def yield_point() -> None:
-    """Raise if the command in hand has been cancelled, and else run the small ones that wait.
+    """Raise if the current command has been cancelled, and else run the small ones that wait.
 
     It does nothing on any thread but the input thread.
     """

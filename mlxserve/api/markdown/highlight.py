@@ -31,8 +31,10 @@ _CLASSES = {
 def highlight(code: str, language: str) -> list[Any]:
     """Return the code as strings and spans, which together are exactly its text."""
     lexer = _lexer(language.lower())
+    if lexer is None:
+        return [code] if code else []
     # Some lexers read only lines that have ended.
-    tokens = list(lexer.get_tokens(code.removesuffix("\n") + "\n")) if lexer else []
+    tokens = list(lexer.get_tokens(code.removesuffix("\n") + "\n"))
     if tokens and not code.endswith("\n"):
         tokens[-1] = (tokens[-1][0], tokens[-1][1].removesuffix("\n"))
     if "".join(text for _, text in tokens) != code:

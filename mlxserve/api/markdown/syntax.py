@@ -16,7 +16,7 @@ _INLINE_MATH = re.compile(
       \\\( (?P<parentheses> .{1,2000}? ) \\\)
     | \\\[ (?P<brackets> .{1,2000}? ) \\\]
     | (?<!\$) \$\$ (?P<double> (?:\\.|[^\\$`])+ ) \$\$ (?![\d$])
-    # One dollar hugs its formula at both ends or at neither. A digit beside it makes it a price.
+    # A single $ has a space inside at both ends or at neither. A digit beside it means a price.
     | (?<![\w$]) \$ (?P<hugged> (?!\s) (?:\\.|[^\\$`\n])+ (?<!\s) ) \$ (?![\w${])
     | (?<![\w$]) \$ (?P<ordinal> [a-z] ) \$ (?=th\b)
     | (?<![\w$]) (?<!\d\ ) \$ (?P<spaced> \ (?:\\.|[^\\$`\n])+ \ ) \$ (?![\w$]|\ \d)
@@ -77,7 +77,11 @@ def _display_math(state: StateBlock, start: int, end: int, silent: bool) -> bool
     opener = _DISPLAY_OPENER.match(line(start))
     if not opener or state.is_code_block(start):
         return False
-    closer = rf"\end{opener[1]}" if opener[1] else {"$$": "$$", r"\[": r"\]"}[opener[0]]
+    environment = opener[1]
+    if environment:
+        closer = rf"\end{environment}"
+    else:
+        closer = {"$$": "$$", r"\[": r"\]"}[opener[0]]
     stop = min(end, start + _MAX_DISPLAY_LINES)
     if state.src.find(closer, state.bMarks[start], state.eMarks[stop - 1]) < 0:
         return False
@@ -93,14 +97,16 @@ def _display_math(state: StateBlock, start: int, end: int, silent: bool) -> bool
         return False
     if not silent:
         token = state.push("math", "math", 0)
-        token.content, token.markup = source if opener[1] else tex, source.strip()
-        token.info, token.map = "block", [start, number + 1]
+        token.content = source if environment else tex
+        token.markup = source.strip()
+        token.info = "block"
+        token.map = [start, number + 1]
         state.line = number + 1
     return True
 
 
 def _list(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """Parse a list, unless it would start at a number that is rather a year, as in `1969.`."""
+    """Parse a list, unless it would start at a number that is more likely a year, as in `1969.`."""
     if _YEAR.match(state.src, state.bMarks[start] + state.tShift[start]):
         return False
     return list_block(state, start, end, silent)
@@ -123,7 +129,8 @@ def _emphasis(state: StateInline, silent: bool) -> bool:
     if not emphasis.tokenize(state, silent):
         return False
     marks = state.src[start : state.pos]
-    before, after = state.src[start - 1 : start] or " ", state.src[state.pos : state.pos + 1] or " "
+    before = state.src[start - 1 : start] or " "
+    after = state.src[state.pos : state.pos + 1] or " "
     sides = before + after
     for delimiter in state.delimiters[first:]:
         if marks == "*" and sides.isascii() and sides.isalnum():

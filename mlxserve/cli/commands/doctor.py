@@ -254,8 +254,7 @@ def _finding(problem: Problem, location: Location) -> Finding:
         "wrong_drafter": "Name a drafter that was trained for it, or none",
         "too_large": "Use a smaller or more quantized one, or raise --memory-limit",
     }[problem.kind]
-    # The advice says how to download it again.
-    detail = f"{location.name}: {problem.message.removesuffix(': download the model again')}"
+    detail = f"{location.name}: {problem.message}"
     return Finding("problem" if problem.is_fatal else "warning", "model", detail, advice)
 
 

@@ -37,23 +37,26 @@ class ShowBody(ModelBody, kw_only=True):
 
 
 async def version(router: Router, call: HttpCall) -> Response:
+    """Get the version of Ollama whose API this follows."""
     return json_response({"version": API_VERSION})
 
 
 async def tags(router: Router, call: HttpCall) -> Response:
+    """List the chat and embedding models."""
     usable = filter(_is_usable, (await router.registry.rescan()).entries)
     listed = [_model(entry) | {"modified_at": timestamp(entry.created)} for entry in usable]
     return json_response({"models": listed})
 
 
 async def ps(router: Router, call: HttpCall) -> Response:
+    """List the loaded models."""
     loaded = (resident.entry for resident in router.residency.loaded())
     listed = [_running(router, router.status.of(entry)) for entry in filter(_is_usable, loaded)]
     return json_response({"models": listed})
 
 
-async def show(router: Router, call: HttpCall) -> Response:
-    body = await call.decoded(ShowBody)
+async def show(router: Router, call: HttpCall, body: ShowBody) -> Response:
+    """Describe a model and its capabilities."""
     entry = await router.registry.find(body.model or body.name)
     template_file = entry.settings(router.config).chat_template
     template, chats, hidden_size = await asyncio.to_thread(_read_details, entry, template_file)
@@ -113,12 +116,13 @@ def _details(entry: Entry) -> Json:
 
 def _running(router: Router, status: Status) -> Json:
     size = status.opened.weight_bytes if status.opened else 0
-    size += status.stats.sequence_bytes + status.stats.prefix_cache_bytes if status.stats else 0
-    left = _NEVER_SECONDS if status.expires_in is None else status.expires_in
+    if status.stats:
+        size += status.stats.sequence_bytes + status.stats.prefix_cache_bytes
+    expires_in = _NEVER_SECONDS if status.expires_in is None else status.expires_in
     return _model(status.entry) | {
         "size": size,
         "size_vram": size if status.loaded and status.loaded.on_gpu else 0,
-        "expires_at": timestamp(time.time() + left),
+        "expires_at": timestamp(time.time() + expires_in),
         "context_length": context_length(router, status),
     }
 

@@ -128,7 +128,7 @@ class OpenAIBody(LogitsFields, kw_only=True):
             ignore_eos=bool(self.ignore_eos),
             logprobs=logprobs,
             constraint=self._constraint(),
-            # lm-eval cuts the last token off an echo, so there must be one, if only an end token.
+            # lm-eval drops an echo's last token, so the reply must list one, even an end token.
             lists_tokens=bool(self.echo) and logprobs is not None,
             prompt_scoring=self._prompt_scoring(logprobs),
             cache_salt=self.cache_salt,
@@ -146,11 +146,13 @@ class OpenAIBody(LogitsFields, kw_only=True):
     def _prompt_scoring(self, logprobs: int | None) -> PromptScoring | None:
         if self.prompt_logprobs is not None and self.stream:
             raise unsupported("prompt_logprobs", " in a stream")
-        if not self.echo:
-            return None if self.prompt_logprobs is None else PromptScoring(self.prompt_logprobs)
-        if self.prompt_logprobs is None and logprobs is None:
+        if self.echo and logprobs is not None:
+            return PromptScoring(max(logprobs, self.prompt_logprobs or 0))
+        if self.prompt_logprobs is not None:
+            return PromptScoring(self.prompt_logprobs)
+        if self.echo:
             return PromptScoring(start=_NO_POSITION)
-        return PromptScoring(max(self.prompt_logprobs or 0, logprobs or 0))
+        return None
 
     def _constraint(self) -> Constraint | None:
         """Return the structured output that is asked for, in whichever server's field."""

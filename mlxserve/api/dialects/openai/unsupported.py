@@ -1,6 +1,6 @@
 """Refuses options that would change the answer and that we cannot honour.
 
-Any field that is not known at all is taken for a hint, and ignored.
+A field that is not known at all is ignored.
 """
 
 from typing import TYPE_CHECKING, Annotated, Any
@@ -9,7 +9,7 @@ import msgspec
 
 from mlxserve.api.dialects.options import unsupported
 
-# Each option, with the values that ask for nothing, which clients send as a matter of course.
+# Each option, with the values that turn it off, which many clients always send.
 _NO_OP_VALUES: dict[str, tuple[Any, ...]] = {
     "functions": ([],),
     "function_call": ("none", "auto"),

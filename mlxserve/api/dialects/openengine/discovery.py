@@ -60,10 +60,15 @@ class DiscoveryService:
         """Describe the sharding, which is known only for the one model of -m, once it is loaded."""
         info = pb.ParallelismInfo(data_parallel_size=1, data_parallel_rank=0)
         only = self._router.only
-        loaded = self._router.status.of(only).loaded if only else None
+        if only is None:
+            return info
+        loaded = self._router.status.of(only).loaded
         if loaded:
-            info.tensor_parallel_size = len(loaded.ranks) if loaded.sharding == "tensor" else 1
-            info.pipeline_parallel_size = len(loaded.ranks) if loaded.sharding == "pipeline" else 1
+            info.tensor_parallel_size = info.pipeline_parallel_size = 1
+            if loaded.sharding == "tensor":
+                info.tensor_parallel_size = len(loaded.ranks)
+            elif loaded.sharding == "pipeline":
+                info.pipeline_parallel_size = len(loaded.ranks)
         return info
 
     async def model_info(self, body: pb.GetModelInfoRequest, context: Context) -> pb.ModelInfo:
@@ -163,9 +168,8 @@ class DiscoveryService:
         # With -m it is opened at the start, and its load follows at once.
         opening = self._router.is_only(entry) and self._router.residency.residents
         starting = status.state is State.LOADING or (status.state is State.UNLOADED and opening)
-        return _check(
-            "model", pb.HEALTH_STATE_STARTING if starting else _READY, f"{entry.id}: {status.state}"
-        )
+        state = pb.HEALTH_STATE_STARTING if starting else _READY
+        return _check("model", state, f"{entry.id}: {status.state}")
 
     async def _probe(self, entry: Entry) -> pb.HealthCheck:
         try:

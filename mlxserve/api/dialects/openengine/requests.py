@@ -122,7 +122,11 @@ def _source(item: pb.MediaItem, where: str) -> Source:
     value = getattr(item, field)
     if field == "data_uri" and value[:5].lower() != "data:":
         raise ServeError(f"`{where}.data_uri` must have the form data:TYPE;base64,DATA")
-    location = io.BytesIO(value) if field == "raw_bytes" else memoryview(msgspec.json.encode(value))
+    location: io.BytesIO | memoryview
+    if field == "raw_bytes":
+        location = io.BytesIO(value)
+    else:
+        location = memoryview(msgspec.json.encode(value))
     return Source(where, location, _KINDS[item.modality], uuid=item.uuid or None)
 
 
