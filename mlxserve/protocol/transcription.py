@@ -29,6 +29,12 @@ class TranscriptionOptions(Struct, frozen=True, kw_only=True):
     words_if_supported: bool = False
     # Stream text while an item is still open, and give its commit priority.
     live: bool = False
+    # The samples, in order, at which the speaker changes. No segment spans one. The second list
+    # is for a model that cannot time words, whose segments could not be split later.
+    cuts: list[int] = []
+    cuts_if_no_words: list[int] = []
+    # Finish a file's first window before the others join the batch, for a client that streams.
+    early_text: bool = False
     # A health check: run the model even though the audio holds no speech.
     is_probe: bool = False
 
@@ -54,6 +60,8 @@ class Segment(Struct, frozen=True):
     avg_logprob: float = 0.0
     compression_ratio: float = 0.0
     no_speech_prob: float = 0.0
+    # Who says it. A diarization model answers with segments that have only this and their times.
+    speaker: str | None = None
 
     def shifted(self, seconds: float) -> "Segment":
         """This segment and its words, that much later, to the millisecond."""

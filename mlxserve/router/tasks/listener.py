@@ -83,11 +83,12 @@ class Listener:
         self._commits -= isinstance(event, Completed)
         return event
 
-    async def transcribe(self, pcm: bytes | memoryview) -> AsyncGenerator[SpeechEvent, None]:
-        """Transcribe a whole recording as one item."""
+    async def transcribe(self, *pieces: bytes | memoryview) -> AsyncGenerator[SpeechEvent, None]:
+        """Transcribe a whole recording, or pieces of one laid end to end, as one item."""
 
         async def send() -> None:
-            await self.append(pcm)
+            for pcm in pieces:
+                await self.append(pcm)
             await self.commit()
 
         sending = asyncio.create_task(send())

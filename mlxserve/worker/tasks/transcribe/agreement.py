@@ -53,9 +53,11 @@ class LocalAgreement:
         remembered, so that the next window does not repeat them.
         """
         words, self._previous = _WORD.findall(text), []
-        if is_cut and (beyond := self._sent_beyond(words)):
-            self._sent = beyond
-            return ""
+        if is_cut and self._sent:
+            beyond = self._sent_beyond(words)
+            if beyond:
+                self._sent = beyond
+                return ""
         fresh = words[self._count_sent(words) :]
         self._sent = []
         return "".join(fresh)

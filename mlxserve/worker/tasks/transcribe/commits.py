@@ -6,8 +6,7 @@ commit arrives, and it may run out of audio too early, or never.
 """
 
 from collections import deque
-from collections.abc import Generator
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,14 +21,12 @@ from mlxserve.protocol.transcription import (
     TranscriptDelta,
     TranscriptionOptions,
 )
+from mlxserve.worker.tasks.transcribe.passes import BatchRow, Pass, Resumable
 
 # A commit with more than this left is a recording sent over a socket, and waits its turn.
 _URGENT_SAMPLES = 35 * RATE
 
-T = TypeVar("T")
 Samples = NDArray[np.float32]
-# A pass of the model, which yields wherever something more urgent may take the device.
-Resumable = Generator[None, None, T]
 
 
 class Transcript(NamedTuple):
@@ -76,6 +73,9 @@ class AudioDecoder(Protocol):
     def discard(self) -> None:
         """Forget the open item."""
 
+    def can_look_ahead(self, end: int | None) -> bool:
+        """Whether `next_pass` has another pass, which need not wait for those under way."""
+
     def next_pass(self, end: int | None) -> Resumable[Transcript] | None:
         """The next pass up to a commit's `end`, or else on the open item. None if none is due."""
 
@@ -96,38 +96,40 @@ class CommitQueue:
         self.decoder = decoder
         self._commits: deque[Commit] = deque()
         self._open_item = 0
-        self._fed = self._reported = 0
-        self._pass: Resumable[Transcript] | None = None
-        self.in_mid_pass = False
+        self._num_fed = self._num_reported = 0
+        # In the order of their audio, all of one item. They may end in any order.
+        self._passes: deque[Pass[Transcript]] = deque()
         self._last_item_with_text = -1
         # How many samples had been fed when a preview was asked for.
         self._preview_at: int | None = None
 
     def append(self, samples: Samples) -> None:
-        self._fed += len(samples)
+        self._num_fed += len(samples)
         self.decoder.feed(samples)
 
     def preview(self) -> None:
         """Transcribe the open item now, since the speaker has paused and a commit may follow."""
         if not self._commits and self.decoder.is_interim:
-            self._drop_pass()
+            self._passes.clear()
         self.decoder.catch_up()
-        self._preview_at = self._fed
+        self._preview_at = self._num_fed
 
     def commit(self) -> None:
         """End the open item."""
         self._preview_at = None
         # A pass that has not begun is planned afresh, to know of this end.
-        if not self._commits and (self.decoder.is_interim or not self.in_mid_pass):
-            self._drop_pass()
-        self._commits.append(Commit(self._open_item, self.decoder.flush(), self._fed))
+        if self._passes and not self._commits:
+            is_useless = self.decoder.is_interim or not self._passes[-1].has_begun
+            if is_useless:
+                self._passes.pop()
+        self._commits.append(Commit(self._open_item, self.decoder.flush(), self._num_fed))
         self._open_item += 1
 
     def clear(self) -> None:
         """Discard the open item."""
         self._preview_at = None
         if not self._commits:
-            self._drop_pass()
+            self._passes.clear()
         self.decoder.discard()
         self._open_item += 1
 
@@ -138,50 +140,103 @@ class CommitQueue:
             return False
         if not self._commits:
             return self._preview_at is not None and self.decoder.backlog <= _URGENT_SAMPLES
-        return self._commits[0].fed - self._reported <= _URGENT_SAMPLES
+        return self._commits[0].fed - self._num_reported <= _URGENT_SAMPLES
+
+    @property
+    def rows(self) -> list[BatchRow]:
+        """The rows that it needs the batch to decode."""
+        return [each.awaited_row for each in self._passes if each.awaited_row is not None]
+
+    @property
+    def num_windows(self) -> int:
+        """How many of its passes hold a window's memory."""
+        return sum(1 for each in self._passes if each.has_begun and each.result is None)
+
+    @property
+    def is_about_to_begin(self) -> bool:
+        """Whether its next step begins a pass."""
+        upcoming = self._runnable_pass()
+        return upcoming is not None and not upcoming.has_begun
+
+    @property
+    def in_mid_pass(self) -> bool:
+        """Whether its next step continues a pass."""
+        upcoming = self._runnable_pass()
+        return upcoming is not None and upcoming.has_begun
 
     def has_work(self) -> bool:
+        """Whether it can step, or is waiting for the batch."""
+        return self.can_step() or bool(self._passes)
+
+    def can_step(self) -> bool:
         """Whether `step` has anything to do. It plans the next pass, but runs none of it."""
-        if self._pass is None and not self._head_is_decoded():
-            self._pass = self.decoder.next_pass(self._commits[0].end if self._commits else None)
-        if self._preview_at is not None:
+        if not self._passes:
+            if self._head_is_decoded():
+                return True
+            self._plan_pass()
+        if self._is_preview_due:
             return True
-        unreported = self._fed - self.decoder.backlog > self._reported
-        return self._pass is not None or self._head_is_decoded() or unreported
+        return self._runnable_pass() is not None or self._num_done > self._num_reported
+
+    def can_look_ahead(self) -> bool:
+        return self.decoder.can_look_ahead(self._end)
+
+    def look_ahead(self) -> None:
+        """Add the next window's pass to those that are waiting for the batch."""
+        self._plan_pass()
 
     def step(self) -> list[SpeechEvent]:
-        """Run the current pass to its next pause, and return the events that are due."""
+        """Run a pass to its next pause, and return the events that are due."""
         events: list[SpeechEvent] = []
-        has_pass = self.has_work() and self._pass is not None
-        if not has_pass and not self._commits and self._preview_at is not None:
+        upcoming = self._runnable_pass() if self.can_step() else None
+        if self._is_preview_due:
+            assert self._preview_at is not None
             events.append(Preview(self._preview_at, self.decoder.unsent))
             self._preview_at = None
-        if self._pass is not None:
-            try:
-                self.in_mid_pass = True
-                next(self._pass)
-            except StopIteration as finished:
-                self._drop_pass()
-                events += self._deltas(finished.value)
-        if (done := self._fed - self.decoder.backlog) > self._reported:
-            self._reported = done
-            events.append(Progress(done))
-        while self._pass is None and self._head_is_decoded():
+        if upcoming is not None:
+            upcoming.advance()
+        while self._passes and (transcript := self._passes[0].result) is not None:
+            self._passes.popleft()
+            events += self._deltas(transcript)
+        if self._num_done > self._num_reported:
+            self._num_reported = self._num_done
+            events.append(Progress(self._num_done))
+        while not self._passes and self._head_is_decoded():
             languages = list(self.decoder.languages)
             item = self._commits.popleft().item
             skipped_seconds = self.decoder.num_skipped / RATE
             events.append(Completed(item, next(iter(languages), None), languages, skipped_seconds))
         return events
 
-    def _drop_pass(self) -> None:
-        self._pass, self.in_mid_pass = None, False
+    @property
+    def _end(self) -> int | None:
+        """Where the item that is being transcribed ends, if it has been committed."""
+        return self._commits[0].end if self._commits else None
+
+    @property
+    def _is_preview_due(self) -> bool:
+        return self._preview_at is not None and not self._passes and not self._commits
+
+    @property
+    def _num_done(self) -> int:
+        return self._num_fed - self.decoder.backlog
+
+    def _plan_pass(self) -> None:
+        work = self.decoder.next_pass(self._end)
+        if work is not None:
+            self._passes.append(Pass(work))
+
+    def _runnable_pass(self) -> Pass[Transcript] | None:
+        return next((each for each in self._passes if each.is_runnable), None)
 
     def _head_is_decoded(self) -> bool:
         return bool(self._commits) and self.decoder.position >= self._commits[0].end
 
     def _deltas(self, transcript: Transcript) -> list[TranscriptDelta]:
         item = self._commits[0].item if self._commits else self._open_item
-        text = transcript.text if item == self._last_item_with_text else transcript.text.lstrip()
+        text = transcript.text
+        if item != self._last_item_with_text:
+            text = text.lstrip()
         if not text:
             return []
         self._last_item_with_text = item

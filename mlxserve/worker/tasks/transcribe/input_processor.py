@@ -59,6 +59,8 @@ class TranscribeInputProcessor:
                 raise unsupported_by_model(_API_FIELDS.get(name, name))
         if options.words_if_supported and "words" in self._model.supported_options:
             options = replace(options, words=True)
+        if options.cuts_if_no_words and not options.words:
+            options = replace(options, cuts=options.cuts_if_no_words)
         codes = self._codes("language", [options.language or ""])
         codes += self._codes("languages", options.languages)
         # A model that knows only one language has nothing to detect.

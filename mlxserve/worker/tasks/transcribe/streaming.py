@@ -4,6 +4,7 @@ The model's context carries on from one item into the next. Decoded frames canno
 a clear starts a new context, which begins once the commits of the last one have drained.
 """
 
+import bisect
 import codecs
 from collections import deque
 from dataclasses import dataclass, field
@@ -12,7 +13,8 @@ from typing import Protocol
 import numpy as np
 
 from mlxserve.protocol.transcription import RATE, Segment, TranscriptionOptions
-from mlxserve.worker.tasks.transcribe.commits import Resumable, Samples, Transcript
+from mlxserve.worker.tasks.transcribe.commits import Samples, Transcript
+from mlxserve.worker.tasks.transcribe.passes import Resumable
 
 FRAME = 1280
 # The spectrogram looks this far ahead, so a frame appears only with the start of the next.
@@ -53,6 +55,10 @@ class _Context:
     stream: ModelStream | None = None
     # Set by a clear: the frames that earlier commits still need.
     last_frame: int | None = None
+
+    @property
+    def is_drained(self) -> bool:
+        return self.last_frame is not None and self.frame >= self.last_frame
 
     def feed(self, samples: Samples) -> None:
         self.pieces.append(samples)
@@ -126,56 +132,59 @@ class StreamingDecoder:
             self._contexts.append(_Context(context.first_frame + context.fed // FRAME + 1))
             self._retire_contexts()
 
+    def can_look_ahead(self, end: int | None) -> bool:
+        return False
+
     def next_pass(self, end: int | None) -> Resumable[Transcript] | None:
         context = self._contexts[0]
-        return (
-            self._decode_frame(context, end)
-            if context.fed >= (context.frame + 1) * FRAME + LOOKAHEAD
-            else None
-        )
+        if context.fed < (context.frame + 1) * FRAME + LOOKAHEAD:
+            return None
+        return self._decode_frame(context, end)
 
     def _decode_frame(self, context: _Context, end: int | None) -> Resumable[Transcript]:
         yield from ()
-        context.stream = context.stream or self._model.stream()
+        if context.stream is None:
+            context.stream = self._model.stream()
         piece = context.stream.step(context.take_frame())
-        last = self.position == end
-        text = self._utf8.decode(piece, final=last)
-        transcript = (
-            Transcript(text, [])
-            if self.options.live
-            else self._by_sentence(text, context.frame, last)
-        )
+        is_last = self.position == end
+        text = self._utf8.decode(piece, final=is_last)
         self._retire_contexts()
-        return transcript
+        if self.options.live:
+            return Transcript(text, [])
+        return self._by_sentence(text, context.frame, is_last)
 
-    def _by_sentence(self, text: str, frame: int, last: bool) -> Transcript:
+    def _by_sentence(self, text: str, frame: int, is_last: bool) -> Transcript:
         """Gather a file's text into timed sentences.
 
         The model gives no timestamps, but a word comes out one delay after it was spoken.
         """
-        long = frame - self._sentence_frame > _LONGEST_SEGMENT_FRAMES
-        ended = self._sentence.rstrip().endswith(tuple(".?!。")) or (long and text[:1].isspace())
-        if last:
-            self._sentence, text = self._sentence + text, ""
+        is_long = frame - self._sentence_frame > _LONGEST_SEGMENT_FRAMES
+        has_ended = self._sentence.rstrip().endswith(tuple(".?!。"))
+        has_ended |= self._crosses_cut(self._sentence_frame, frame)
+        if is_last:
+            self._sentence += text
+            text = ""
         transcript = Transcript("", [])
-        if self._sentence and (last or ended):
-            span = self._seconds(self._sentence_frame - 1), self._seconds(frame - 1)
-            transcript, self._sentence = (
-                Transcript(self._sentence, [Segment(*span, self._sentence)]),
-                "",
-            )
+        if self._sentence and (is_last or has_ended or (is_long and text[:1].isspace())):
+            start, end = self._seconds(self._sentence_frame - 1), self._seconds(frame - 1)
+            transcript = Transcript(self._sentence, [Segment(start, end, self._sentence)])
+            self._sentence = ""
         if not self._sentence:
             self._sentence_frame = frame
         self._sentence += text
         return transcript
+
+    def _crosses_cut(self, first_frame: int, last_frame: int) -> bool:
+        """Whether a requested cut lies between the words of these two frames."""
+        first, last = (self._seconds(frame - 1) * RATE for frame in (first_frame, last_frame))
+        cuts = self.options.cuts
+        return bisect.bisect_right(cuts, first) < bisect.bisect_right(cuts, last)
 
     def _seconds(self, frame: int) -> float:
         spoken = frame - self._model.lead_frames - self._model.delay_frames
         return min(max(spoken * FRAME, 0), self._samples_fed) / RATE
 
     def _retire_contexts(self) -> None:
-        while (
-            context := self._contexts[0]
-        ).last_frame is not None and context.frame >= context.last_frame:
+        while self._contexts[0].is_drained:
             self._contexts.popleft()
             self._utf8.reset()

@@ -11,6 +11,12 @@ from mlxserve.worker.device import Device
 from mlxserve.worker.task import Outbox, Task
 from mlxserve.worker.tasks.transcribe.commits import CommitQueue
 from mlxserve.worker.tasks.transcribe.input_processor import TranscribeInputProcessor
+from mlxserve.worker.tasks.transcribe.scheduler import Advance, Decode, LookAhead, schedule
+
+# The windows in the batch may take this share of the memory limit, and at most this many bytes.
+_BATCH_MEMORY_SHARE, _MAX_BATCH_BYTES = 1 / 16, 2**31
+# Eight minutes of audio. Each window's own attention outweighs what more of them would share.
+_MAX_WINDOWS = 16
 
 
 class TranscribeTask(Task[None]):
@@ -19,6 +25,9 @@ class TranscribeTask(Task[None]):
     def __init__(self, command: wire.Open, device: Device) -> None:
         self._inputs = TranscribeInputProcessor(command.path, command.settings, device.is_cpu)
         self._device = device
+        self._batch_bytes = min(
+            int(command.settings.memory_bytes * _BATCH_MEMORY_SHARE), _MAX_BATCH_BYTES
+        )
         # In round-robin order.
         self._queues: dict[int, CommitQueue] = {}
 
@@ -30,7 +39,12 @@ class TranscribeTask(Task[None]):
 
     def load(self, link: Link) -> wire.Loaded:
         self._model = self._inputs.load()
-        return wire.Loaded(self._device.name, self._model.dtype, "speech takes turns, by windows")
+        window_bytes = self._model.window_bytes
+        if window_bytes is None:
+            self._max_windows = _MAX_WINDOWS
+            return wire.Loaded(self._device.name, self._model.dtype, "its requests take turns")
+        self._max_windows = min(max(self._batch_bytes // window_bytes, 1), _MAX_WINDOWS)
+        return wire.Loaded(self._device.name, self._model.dtype, None)
 
     def feed(self, channel: int, command: wire.Command) -> None:
         queue = self._queues.get(channel)
@@ -57,9 +71,20 @@ class TranscribeTask(Task[None]):
         return any(queue.has_work() for queue in self._queues.values())
 
     def step(self, outbox: Outbox) -> None:
-        """Advance one request. A live commit preempts, and others take turns of a whole pass."""
-        ready = [channel for channel, queue in self._queues.items() if queue.has_work()]
-        channel = next((channel for channel in ready if self._queues[channel].urgent), ready[0])
+        ready = {channel: queue for channel, queue in self._queues.items() if queue.has_work()}
+        match schedule(ready, self._max_windows):
+            case Advance(channel):
+                self._advance(channel, outbox)
+            case LookAhead(channel):
+                ready[channel].look_ahead()
+                self._advance(channel, outbox)
+            case Decode(channels):
+                rows = [row for channel in channels for row in ready[channel].rows]
+                with outbox.guard(*channels):
+                    self._model.decode_step(rows)
+
+    def _advance(self, channel: int, outbox: Outbox) -> None:
+        """Step one queue, which keeps its turn until its pass ends or joins the batch."""
         queue = self._queues[channel]
         with outbox.guard(channel):
             outbox.put(channel, *map(_with_language_name, queue.step()))
@@ -69,7 +94,7 @@ class TranscribeTask(Task[None]):
                 self._queues[channel] = self._queues.pop(channel)
 
     def stats(self) -> wire.Stats:
-        return wire.Stats(running=sum(queue.has_work() for queue in self._queues.values()))
+        return wire.Stats(running=sum(1 for queue in self._queues.values() if queue.has_work()))
 
 
 TASK = TranscribeTask

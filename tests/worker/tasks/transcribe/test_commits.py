@@ -18,7 +18,7 @@ from mlxserve.protocol.transcription import (
 )
 from mlxserve.worker.tasks.transcribe.commits import CommitQueue
 from mlxserve.worker.tasks.transcribe.streaming import StreamingDecoder
-from mlxserve.worker.tasks.transcribe.windowed import WindowedDecoder, WindowResult
+from mlxserve.worker.tasks.transcribe.windowed import EncodedWindow, WindowedDecoder
 
 LIVE = TranscriptionOptions(live=True)
 
@@ -34,10 +34,13 @@ def words_in(samples, before=0.0):
 
 
 class FakeRecognizer:
-    def recognize(self, samples, options, prior):
-        yield from range(2)
-        words = words_in(samples)
-        return WindowResult([Segment(at / RATE, at / RATE + 0.5, word) for at, word in words], "en")
+    def encode(self, samples, options, prior):
+        yield
+        return EncodedWindow("en", self.decode(samples))
+
+    def decode(self, samples):
+        yield
+        return [Segment(at / RATE, at / RATE + 0.5, word) for at, word in words_in(samples)]
 
     def first_speech(self, samples):
         return next(iter(np.flatnonzero(samples)), None)
@@ -155,10 +158,8 @@ def test_an_item_that_is_never_committed_gets_text_as_it_goes_in_bounded_memory(
 
 
 def test_a_commit_drops_an_interim_pass_and_costs_one_pass(monkeypatch):
-    passes, recognize = [], FakeRecognizer.recognize
-    monkeypatch.setattr(
-        FakeRecognizer, "recognize", lambda *a: passes.append(len(a[1])) or recognize(*a)
-    )
+    passes, encode = [], FakeRecognizer.encode
+    monkeypatch.setattr(FakeRecognizer, "encode", lambda *a: passes.append(len(a[1])) or encode(*a))
     queue = CommitQueue(DECODERS["windowed"]())
     queue.append(np.concatenate([spoken(0), spoken(1)]))
     queue.step()
@@ -188,13 +189,12 @@ def test_a_files_times_do_not_drift(kind):
 
 
 def test_speech_that_a_pass_left_out_gets_another(monkeypatch):
-    recognize = FakeRecognizer.recognize
+    decode = FakeRecognizer.decode
 
     def lazy(*arguments):
-        segments, language = yield from recognize(*arguments)
-        return WindowResult(segments[:10], language)
+        return (yield from decode(*arguments))[:10]
 
-    monkeypatch.setattr(FakeRecognizer, "recognize", lazy)
+    monkeypatch.setattr(FakeRecognizer, "decode", lazy)
     items = [{"words": 45, "cuts": [], "clear": False}]
     check_the_rules(CommitQueue(DECODERS["windowed"]()), items, [0])
 
@@ -207,13 +207,13 @@ def test_speech_that_a_pass_left_out_gets_another(monkeypatch):
 def test_a_long_pause_ends_a_window_unless_the_language_is_given(
     monkeypatch, live, language, windows
 ):
-    seen, recognize = [], FakeRecognizer.recognize
+    seen, encode = [], FakeRecognizer.encode
 
     def watched(self, samples, options, prior):
         seen.append((len(words_in(samples)), prior))
-        return recognize(self, samples, options, prior)
+        return encode(self, samples, options, prior)
 
-    monkeypatch.setattr(FakeRecognizer, "recognize", watched)
+    monkeypatch.setattr(FakeRecognizer, "encode", watched)
     queue = CommitQueue(DECODERS["windowed"](TranscriptionOptions(language=language, live=live)))
     pause, words = np.zeros(4 * RATE, np.float32), list(map(spoken, range(10)))
     # The first word is too little to tell a language by, and stays with those after it.

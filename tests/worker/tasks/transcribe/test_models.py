@@ -74,9 +74,8 @@ def test_another_family_goes_through_its_own_generate(models):
     reference = load_model(models / "parakeet", strict=True).generate(
         mx.array(audio), dtype=mx.float32
     )
-    segments, _ = run_to_end(
-        loaded(models / "parakeet").recognize(audio, TranscriptionOptions(words=True))
-    )
+    encoding = loaded(models / "parakeet").encode(audio, TranscriptionOptions(words=True))
+    segments = run_to_end(run_to_end(encoding).decoding)
     assert "".join(segment.text for segment in segments).strip() == reference.text != ""
     assert [word.word for segment in segments for word in segment.words] == reference.text.split()
 

@@ -1,7 +1,7 @@
 """The adapter over mlx-audio's speech-to-text models."""
 
 import inspect
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,10 @@ from mlxserve.models.loading import load_weights
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.notices import Notice
 from mlxserve.protocol.transcription import RATE, Segment, TranscriptionOptions, Word
-from mlxserve.worker.tasks.transcribe.commits import AudioDecoder, Resumable, Samples
+from mlxserve.worker.tasks.transcribe.commits import AudioDecoder, Samples
+from mlxserve.worker.tasks.transcribe.passes import Resumable
 from mlxserve.worker.tasks.transcribe.vad import VoiceDetector
-from mlxserve.worker.tasks.transcribe.windowed import LanguagePrior, WindowedDecoder, WindowResult
+from mlxserve.worker.tasks.transcribe.windowed import EncodedWindow, LanguagePrior, WindowedDecoder
 
 # For families whose own default would cut a window's text short.
 _MAX_TOKENS = 1024
@@ -48,6 +49,8 @@ class SpeechModel:
     # Set by a family whose segments come with their tokens.
     context_length: int | None = None
     end_token: int | None = None
+    # Set at loading by a family that batches: the memory of one window in the batch.
+    window_bytes: int | None = None
 
     def __init__(self, checkpoint: Checkpoint, trusted: bool) -> None:
         self._checkpoint = checkpoint
@@ -85,10 +88,14 @@ class SpeechModel:
             if getattr(options, name) and name not in self.supported_options
         ]
 
-    def recognize(
+    def encode(
         self, samples: Samples, options: TranscriptionOptions, prior: LanguagePrior | None = None
-    ) -> Resumable[WindowResult]:
-        """Transcribe one window."""
+    ) -> Resumable[EncodedWindow]:
+        """Begin to transcribe one window."""
+        raise NotImplementedError
+
+    def decode_step(self, rows: Sequence[Any]) -> None:
+        """Decode one more token, in one pass, of rows that its windows have yielded."""
         raise NotImplementedError
 
     def _build(self, folder: Path, float32: bool) -> Any:
@@ -111,14 +118,21 @@ class GenericSpeechModel(SpeechModel):
                 "model",
             )
 
-    def recognize(
+    def encode(
         self, samples: Samples, options: TranscriptionOptions, prior: LanguagePrior | None = None
-    ) -> Resumable[WindowResult]:
+    ) -> Resumable[EncodedWindow]:
+        yield from ()
+        return EncodedWindow(options.language, self._generate(samples, options))
+
+    def _generate(
+        self, samples: Samples, options: TranscriptionOptions
+    ) -> Resumable[list[Segment]]:
         yield from ()
         offered = {"max_tokens": _MAX_TOKENS, "dtype": self._dtype}
         if options.keywords:
             offered["hotwords"] = options.keywords
-        if code := options.language:
+        code = options.language
+        if code:
             name = LANGUAGES[code].title() if self._family == "qwen3_asr" else code
             offered |= dict.fromkeys(_LANGUAGE_OPTIONS.get(self._family, ["language"]), name)
         accepted = inspect.signature(self._module.generate).parameters
@@ -127,16 +141,15 @@ class GenericSpeechModel(SpeechModel):
             **{name: value for name, value in offered.items() if name in accepted},
         )
         if hasattr(result, "sentences"):
-            segments = [_to_segment(sentence, options.words) for sentence in result.sentences]
-        else:
-            segments = [Segment(0, len(samples) / RATE, " " + result.text.strip())]
-        return WindowResult(segments, options.language)
+            return [_to_segment(sentence, options.words) for sentence in result.sentences]
+        return [Segment(0, len(samples) / RATE, " " + result.text.strip())]
 
 
 def _to_segment(sentence: Any, with_words: bool) -> Segment:
     """Convert one of Parakeet's aligned sentences, joining its tokens into words."""
     words: list[Word] = []
-    for token in sentence.tokens if with_words else []:
+    tokens = sentence.tokens if with_words else []
+    for token in tokens:
         if words and not token.text.startswith(" "):
             words[-1] = Word(words[-1].word + token.text, words[-1].start, token.end)
         else:

@@ -1,13 +1,11 @@
 """Whisper, run a layer and a token at a time, since its own `generate` cannot be interrupted."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import mlx.core as mx
-import numpy as np
-from mlx.nn.layers.activations import gelu
 from mlx_audio.stt.models.whisper import audio, timing, whisper
 from mlx_audio.stt.models.whisper.decoding import compression_ratio
 from mlx_audio.stt.models.whisper.tokenizer import LANGUAGES
@@ -20,10 +18,17 @@ from mlxserve.hub.checkpoint.files import read_json
 from mlxserve.hub.checkpoint.weights import weight_files
 from mlxserve.protocol.notices import Notice
 from mlxserve.protocol.transcription import RATE, Segment, TranscriptionOptions, Word
-from mlxserve.worker.tasks.transcribe.commits import Resumable, Samples
+from mlxserve.worker.tasks.transcribe.commits import Samples
 from mlxserve.worker.tasks.transcribe.models.base import SpeechModel
+from mlxserve.worker.tasks.transcribe.models.whisper_batch import WhisperRow, decode_step
+from mlxserve.worker.tasks.transcribe.models.whisper_layers import (
+    WhisperLayers,
+    WindowCache,
+    window_bytes,
+)
 from mlxserve.worker.tasks.transcribe.models.whisper_tokens import TimestampRules, split_segments
-from mlxserve.worker.tasks.transcribe.windowed import LanguagePrior, WindowResult
+from mlxserve.worker.tasks.transcribe.passes import Resumable
+from mlxserve.worker.tasks.transcribe.windowed import EncodedWindow, LanguagePrior
 
 # Text that compresses this well is a loop. Whisper's own 2.4 takes a speaker's refrain for one.
 _MAX_COMPRESSION_RATIO = 4.0
@@ -33,14 +38,6 @@ _MULTILINGUAL_VOCABULARY = 51865
 _CONTROL_TOKENS = 4
 
 
-class _LaunchedStep(NamedTuple):
-    """A decode step's results, which the device may still be computing."""
-
-    token: mx.array
-    logprob: mx.array
-    logits: mx.array
-
-
 class Whisper(SpeechModel):
     """The adapter for Whisper, with its own decoding loop."""
 
@@ -48,9 +45,6 @@ class Whisper(SpeechModel):
         super().__init__(checkpoint, trusted)
         self._dims = whisper.ModelDimensions.from_dict(checkpoint.config)
         self._multilingual = self._dims.n_vocab >= _MULTILINGUAL_VOCABULARY
-        # The newest models have one language more, and one token more.
-        count = self._dims.n_vocab - _MULTILINGUAL_VOCABULARY + 99 if self._multilingual else 1
-        self.languages = list(LANGUAGES)[:count]
         self.supported_options = [
             "words",
             "prompt",
@@ -58,14 +52,23 @@ class Whisper(SpeechModel):
             "language",
             "languages",
             "temperature",
-            *["translate"] * self._multilingual,
         ]
+        self.languages = ["en"]
+        if self._multilingual:
+            self.supported_options.append("translate")
+            # The newest models have one language more, and one token more.
+            self.languages = list(LANGUAGES)[: 99 + self._dims.n_vocab - _MULTILINGUAL_VOCABULARY]
         self._hf_tokenizer = AutoTokenizer.from_pretrained(
             checkpoint.folder, trust_remote_code=False
         )
         self._rules = TimestampRules(self._tokenizer("en", False), self._dims.n_vocab)
         self.context_length, self.end_token = self._dims.n_text_ctx, self._rules.end
         self._max_hint_tokens: int = self._dims.n_text_ctx // 2 - _CONTROL_TOKENS
+
+    def load(self, float32: bool) -> None:
+        super().load(float32)
+        self._layers = WhisperLayers(self._module)
+        self.window_bytes = window_bytes(self._dims, self._dtype)
 
     def _build(self, folder: Path, float32: bool) -> Any:
         """Build and load the model.
@@ -83,43 +86,63 @@ class Whisper(SpeechModel):
         apply_quantization(module, self._checkpoint.config, weights)
         module.load_weights(list(weights.items()), strict=True)
         listed = read_json(folder / "generation_config.json", required=False).get("alignment_heads")
-        if listed := listed if heads is None else heads.tolist():
+        if heads is not None:
+            listed = heads.tolist()
+        if listed:
             module.set_alignment_heads(listed)
         return module
 
     def notices(self, options: TranscriptionOptions) -> list[Notice]:
-        if (count := len(self._hint(options))) <= self._max_hint_tokens:
+        count = len(self._hint(options))
+        if count <= self._max_hint_tokens:
             return []
         field = "prompt" if options.prompt else "keywords"
         cause = f"the hints have {count} tokens, and the model reads {self._max_hint_tokens}"
         return [Notice.about(field, cause, lead="left out the start of ")]
 
-    def recognize(
+    def encode(
         self, samples: Samples, options: TranscriptionOptions, prior: LanguagePrior | None = None
-    ) -> Resumable[WindowResult]:
-        """Transcribe one window, and retry at higher temperatures while the text loops."""
-        features, frames = yield from self._encode(samples)
-        candidates = options.languages or self.languages
-        language = options.language or self._detect_language(features, candidates, prior)
+    ) -> Resumable[EncodedWindow]:
+        features = yield from self._layers.encode(self._spectrogram(samples))
+        cache = self._layers.make_cache(features)
+        language = options.language
+        if not language:
+            language = self._detect_language(cache, options.languages or self.languages, prior)
+        decoding = self._transcribe(features, cache, len(samples), language, options)
+        return EncodedWindow(language, decoding)
+
+    def decode_step(self, rows: Sequence[WhisperRow]) -> None:
+        decode_step(self._layers, self._rules, rows)
+
+    def _transcribe(
+        self,
+        features: mx.array,
+        cache: WindowCache,
+        num_samples: int,
+        language: str,
+        options: TranscriptionOptions,
+    ) -> Resumable[list[Segment]]:
+        """Decode one window, and retry at higher temperatures while the text loops."""
         hint = self._hint(options)[-self._max_hint_tokens :]
         tokenizer = self._tokenizer(language, options.translate)
         fallbacks = [
             fallback for fallback in _FALLBACK_TEMPERATURES if fallback > options.temperature
         ]
         for temperature in (options.temperature, *fallbacks):
-            whole = yield from self._decode(features, tokenizer, hint, temperature)
+            whole = yield from self._decode(cache, tokenizer, hint, temperature)
             if whole.compression_ratio < _MAX_COMPRESSION_RATIO:
                 break
+        cache.release()
         truncated = len(whole.tokens) == self._dims.n_text_ctx // 2
-        spans = split_segments(whole.tokens, tokenizer, len(samples) / RATE, truncated)
+        spans = split_segments(whole.tokens, tokenizer, num_samples / RATE, truncated)
         segments = [
             replace(whole, start=start, end=end, tokens=tokens, text=self.detokenize(tokens))
             for start, end, tokens in spans
         ]
         if options.words and segments:
             yield
-            segments = self._with_words(segments, features, frames, tokenizer)
-        return WindowResult(segments, language)
+            segments = self._with_words(segments, features, _count_frames(num_samples), tokenizer)
+        return segments
 
     def _tokenizer(self, language: str, translate: bool) -> Any:
         task = "translate" if translate else "transcribe"
@@ -132,28 +155,19 @@ class Whisper(SpeechModel):
         text_tokens = [token for token in tokens if token < self._rules.end]
         return str(self._hf_tokenizer.decode(text_tokens, clean_up_tokenization_spaces=False))
 
-    def _encode(self, samples: Samples) -> Resumable[tuple[mx.array, int]]:
-        """Run the encoder. Returns its output, and how many frames hold audio.
-
-        The spectrogram is padded and not the samples, since padded samples are transcribed as
-        "you".
-        """
+    def _spectrogram(self, samples: Samples) -> mx.array:
+        """The encoder's input. It is padded, and not the samples, which would come out as "you"."""
         mel = audio.log_mel_spectrogram(samples, self._dims.n_mels, padding=audio.N_FFT)
-        frames = max(len(samples) // audio.HOP_LENGTH, 2)
-        hidden = audio.pad_or_trim(mel[:frames], audio.N_FRAMES, axis=0)[None].astype(self._dtype)
-        encoder = self._module.encoder
-        hidden = gelu(encoder.conv2(gelu(encoder.conv1(hidden))))
-        hidden += whisper.sinusoids(*hidden.shape[1:]).astype(self._dtype)
-        for block in encoder.blocks:
-            mx.eval(hidden)
-            yield
-            hidden, _, _ = block(hidden)
-        return encoder.ln_post(hidden), frames
+        padded: mx.array = audio.pad_or_trim(
+            mel[: _count_frames(len(samples))], audio.N_FRAMES, axis=0
+        )
+        return padded[None].astype(self._dtype)
 
     def _hint(self, options: TranscriptionOptions) -> list[int]:
         """The prompt and the keywords, which Whisper takes as the text before its window."""
-        keywords = ", ".join(options.keywords) + "." if options.keywords else ""
-        text = f"{(options.prompt or '').strip()} {keywords}".strip()
+        text = (options.prompt or "").strip()
+        if options.keywords:
+            text = f"{text} {', '.join(options.keywords)}.".strip()
         if not text:
             return []
         # Text only: a control token that was typed in the prompt must not act as one.
@@ -163,66 +177,38 @@ class Whisper(SpeechModel):
         return [token for token in tokens if token < self._rules.end]
 
     def _detect_language(
-        self, features: mx.array, candidates: Collection[str], prior: LanguagePrior | None
+        self, cache: WindowCache, candidates: Collection[str], prior: LanguagePrior | None
     ) -> str:
         """Return the likeliest of the candidates."""
         if not self._multilingual:
             return "en"
         tokenizer = self._tokenizer("en", False)
-        logits = self._module.logits(mx.array([[tokenizer.sot]]), features)[0, 0]
+        (hidden,) = self._layers.decode([mx.array([tokenizer.sot])], [cache])
+        logits = self._layers.logits(hidden)[0]
         listed = zip(tokenizer.all_language_codes, tokenizer.all_language_tokens, strict=False)
         tokens: dict[str, int] = {code: token for code, token in listed if code in candidates}
-        probabilities = mx.softmax(logits[mx.array(list(tokens.values()))].astype(mx.float32))
+        probabilities = mx.softmax(logits[mx.array(list(tokens.values()))])
         if prior and prior.code in tokens:
             probabilities[list(tokens).index(prior.code)] *= prior.weight
         return list(tokens)[int(probabilities.argmax())]
 
     def _decode(
-        self, features: mx.array, tokenizer: Any, hint: list[int], temperature: float
+        self, cache: WindowCache, tokenizer: Any, hint: list[int], temperature: float
     ) -> Resumable[Segment]:
         """Decode a window into one segment, with its tokens and scores but no times yet."""
-        limit = self._dims.n_text_ctx // 2
-        prefix = list(tokenizer.sot_sequence)
-        if hint:
-            prefix = [tokenizer.sot_prev, *hint, *prefix]
-        tokens: list[int] = []
-        total, no_speech = 0.0, 0.0
-        steps = self._launch_steps(features, prefix, temperature, limit)
-        pending = next(steps, None)
-        while step := pending:
-            # Launch the next step before reading this one, so that the device works meanwhile.
-            pending = next(steps, None)
-            if not tokens and tokenizer.no_speech is not None:
-                at_start = step.logits[0, prefix.index(tokenizer.sot)].astype(mx.float32)
-                no_speech = float(mx.softmax(at_start)[tokenizer.no_speech])
-            token = int(step.token)
-            total += float(step.logprob)
-            if token == self._rules.end:
-                break
-            tokens.append(token)
-            yield
-        ratio = compression_ratio(self.detokenize(tokens))
+        cache.clear_text()
+        row = WhisperRow(cache, tokenizer, hint, temperature, self._dims.n_text_ctx // 2)
+        yield row
         return Segment(
-            0, 0, "", [], tokens, temperature, total / (len(tokens) + 1), ratio, no_speech
+            start=0,
+            end=0,
+            text="",
+            tokens=row.tokens,
+            temperature=temperature,
+            avg_logprob=row.total_logprob / (len(row.tokens) + 1),
+            compression_ratio=compression_ratio(self.detokenize(row.tokens)),
+            no_speech_prob=float(row.no_speech_prob),
         )
-
-    def _launch_steps(
-        self, features: mx.array, prefix: list[int], temperature: float, limit: int
-    ) -> Iterator[_LaunchedStep]:
-        """Launch one decode step each time that it is advanced, and never wait for the device."""
-        random = np.random.default_rng(0)
-        inputs, cache, state = mx.array([prefix]), None, None
-        for _ in range(limit):
-            logits, cache, _ = self._module.decoder(inputs, features, cache)
-            scores = logprobs = self._rules.logprobs(logits[0, -1].astype(mx.float32), state)
-            if temperature:
-                noise = random.gumbel(size=logprobs.size) * temperature
-                scores = logprobs + mx.array(noise.astype(np.float32))
-            token = mx.argmax(scores)
-            step = _LaunchedStep(token, logprobs[token], logits)
-            mx.async_eval(step.token, step.logprob)
-            yield step
-            inputs, state = token.reshape(1, 1), self._rules.advance(state, token)
 
     def _with_words(
         self, segments: list[Segment], features: mx.array, frames: int, tokenizer: Any
@@ -256,3 +242,8 @@ class Whisper(SpeechModel):
             )
             for segment, times in zip(segments, aligned, strict=True)
         ]
+
+
+def _count_frames(num_samples: int) -> int:
+    """How many frames of the spectrogram hold audio."""
+    return max(num_samples // int(audio.HOP_LENGTH), 2)

@@ -10,12 +10,25 @@ _TIMESTAMPS_PER_SECOND = 50
 
 
 class TimestampState(NamedTuple):
-    """What the rules need to know of the tokens so far, as scalars that may still be lazy."""
+    """What the rules need to know of each row's tokens, in columns that may still be lazy."""
 
     after_text: mx.array
+    # Zero until the first token, which is a timestamp.
     last_timestamp: mx.array
     # Whether an odd number of timestamps has come, so that the last one opened a segment.
     in_segment: mx.array
+
+    @classmethod
+    def initial(cls) -> "TimestampState":
+        """The state of one row that has no tokens."""
+        return cls(mx.array([[False]]), mx.array([[0]], mx.uint32), mx.array([[False]]))
+
+    @classmethod
+    def joined(cls, states: list["TimestampState"]) -> "TimestampState":
+        return cls(*(mx.concatenate(list(column)) for column in zip(*states, strict=True)))
+
+    def row(self, index: int) -> "TimestampState":
+        return TimestampState(*(column[index : index + 1] for column in self))
 
 
 class TimestampRules:
@@ -29,44 +42,42 @@ class TimestampRules:
         self.end: int = tokenizer.eot
         # Some conversions' tokenizers have no names for the times, which follow this token.
         self._first_timestamp: int = tokenizer.no_timestamps + 1
-        self._ids = ids = mx.arange(size)
-        self._is_timestamp = ids >= self._first_timestamp
-        self._is_text = ids < self.end
-        self._suppressed = (ids > self.end) & ~self._is_timestamp
+        self._timestamps = mx.arange(self._first_timestamp, size)
+        others = mx.arange(self._first_timestamp)
+        self._is_text = others < self.end
+        self._suppressed = others > self.end
         self._suppressed[mx.array(list(get_suppress_tokens(tokenizer)))] = True
         # A window begins near its first speech.
-        too_late = ids > self._first_timestamp + _TIMESTAMPS_PER_SECOND
-        self._banned_at_start = ~self._is_timestamp | too_late
+        self._latest_start = self._first_timestamp + _TIMESTAMPS_PER_SECOND
 
-    def logprobs(self, logits: mx.array, state: TimestampState | None) -> mx.array:
-        """The next token's log-probabilities. `state` is None for a window's first token."""
-        banned = self._banned_at_start if state is None else self._banned(state)
-        scores = mx.where(banned | self._suppressed, -mx.inf, logits)
-        # The likelihood of a time is spread over many tokens, which compete as one.
-        split = self._first_timestamp
-        timestamp_wins = mx.logsumexp(scores[split:]) > scores[:split].max()
-        scores = mx.where(timestamp_wins & ~self._is_timestamp, -mx.inf, scores)
-        return scores - mx.logsumexp(scores)
-
-    def advance(self, state: TimestampState | None, token: mx.array) -> TimestampState:
-        """The state after one more token."""
-        is_text = token < self._first_timestamp
-        if state is None:
-            return TimestampState(is_text, token, ~is_text)
-        last_timestamp = mx.where(is_text, state.last_timestamp, token)
-        return TimestampState(is_text, last_timestamp, state.in_segment ^ ~is_text)
-
-    def _banned(self, state: TimestampState) -> mx.array:
-        """The tokens that cannot come next.
+    def logprobs(self, logits: mx.array, state: TimestampState) -> mx.array:
+        """Each row's log-probabilities for its next token.
 
         A segment ends later than it starts, and has text between. The next one starts with a
         timestamp that is no earlier.
         """
+        at_start = state.last_timestamp == 0
         after_start = state.in_segment & ~state.after_text
         after_end = ~state.in_segment & ~state.after_text
-        earliest = mx.where(after_start, self._ids.size, state.last_timestamp + state.after_text)
-        too_early = self._is_timestamp & (self._ids < earliest)
-        return mx.logical_or(too_early, self._is_text & after_end)
+
+        too_early = self._timestamps < state.last_timestamp + state.after_text
+        too_late = at_start & (self._timestamps > self._latest_start)
+        times = logits[:, self._first_timestamp :]
+        times = mx.where(after_start | too_early | too_late, -mx.inf, times)
+        others = logits[:, : self._first_timestamp]
+        others = mx.where(self._suppressed | (self._is_text & after_end), -mx.inf, others)
+
+        # The likelihood of a time is spread over many tokens, which compete as one.
+        time_wins = mx.logsumexp(times, -1, keepdims=True) > others.max(-1, keepdims=True)
+        others = mx.where(at_start | time_wins, -mx.inf, others)
+        scores = mx.concatenate([others, times], -1)
+        return scores - mx.logsumexp(scores, -1, keepdims=True)
+
+    def advance(self, state: TimestampState, tokens: mx.array) -> TimestampState:
+        """The state after one more column of tokens."""
+        is_text = tokens < self._first_timestamp
+        last_timestamp = mx.where(is_text, state.last_timestamp, tokens)
+        return TimestampState(is_text, last_timestamp, state.in_segment ^ ~is_text)
 
 
 def split_segments(
