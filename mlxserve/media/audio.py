@@ -4,15 +4,14 @@ import contextlib
 import hashlib
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import av
 import numpy as np
 from av.container import InputContainer
 from numpy.typing import NDArray
 
-from mlxserve.media.channels import ChannelMixer
+from mlxserve.media.channels import ChannelMixer, split_channels
 from mlxserve.media.container import open_container
 from mlxserve.media.endings import EndingCheck
 from mlxserve.media.pool import CancelToken
@@ -53,40 +52,78 @@ class Resampler:
     def convert(self, frame: av.AudioFrame) -> bytes:
         frame = self._mixer.mix(frame)
         source = frame.format.name, frame.layout.name, frame.sample_rate
-        rest = self.flush() if source != self._source else b""
-        self._inner, self._source = self._inner or av.AudioResampler("s16", "mono", RATE), source
+        rest = b""
+        if self._inner is None or source != self._source:
+            rest = self.flush()
+            self._inner, self._source = av.AudioResampler("s16", "mono", RATE), source
         frame.pts = None
         return rest + _joined(self._inner.resample(frame))
 
     def flush(self) -> bytes:
+        if self._inner is None:
+            return b""
         inner, self._inner = self._inner, None
-        return _joined(inner.resample(None)) if inner else b""
+        return _joined(inner.resample(None))
 
 
 def _joined(frames: list[av.AudioFrame]) -> bytes:
     return b"".join(frame.to_ndarray().tobytes() for frame in frames)
 
 
-@dataclass
+class _Piece(NamedTuple):
+    """Samples, the buffer that they belong in, and the index there. Buffer 0 is the mix."""
+
+    buffer: int
+    first: int
+    samples: NDArray[np.int16]
+
+
+class _Output:
+    """Resamples a track's mix, or one of its channels, into a buffer."""
+
+    def __init__(self, buffer: int) -> None:
+        self._buffer = buffer
+        self._resampler = Resampler()
+        # The index of its next sample.
+        self.cursor = 0
+
+    def convert(self, frame: av.AudioFrame) -> _Piece:
+        return self._place(self._resampler.convert(frame))
+
+    def flush(self) -> _Piece:
+        return self._place(self._resampler.flush())
+
+    def _place(self, pcm: bytes) -> _Piece:
+        piece = _Piece(self._buffer, self.cursor, np.frombuffer(pcm, "<i2"))
+        self.cursor += len(piece.samples)
+        return piece
+
+
 class _Track:
-    """One track's place in the mix."""
+    """One track's place in the mix, and in the buffers of its channels if those are kept."""
 
-    resampler: Resampler = field(default_factory=Resampler)
-    # The time at which its next frame is due, and the index of its next sample.
-    clock: float | None = None
-    cursor: int = 0
+    def __init__(self, channel_buffers: range) -> None:
+        self._mix = _Output(0)
+        self._channels = [_Output(buffer) for buffer in channel_buffers]
+        self.outputs = [self._mix, *self._channels]
+        # The time at which its next frame is due.
+        self.clock: float | None = None
 
-    def place(self, pcm: bytes) -> tuple[int, NDArray[np.int16]]:
-        """Return the index at which these samples belong, with them, and move past them."""
-        samples, first = np.frombuffer(pcm, "<i2"), self.cursor
-        self.cursor += len(samples)
-        return first, samples
+    def convert(self, frame: av.AudioFrame) -> Iterator[_Piece]:
+        yield self._mix.convert(frame)
+        if not self._channels:
+            return
+        # A broadcast can change its number of channels at any frame.
+        parts = split_channels(frame)
+        for index, output in enumerate(self._channels):
+            yield output.convert(parts[index % len(parts)])
 
 
 class AudioReader:
     """Mixes a file's tracks into a buffer whose size the caller sets, having reserved the memory.
 
-    `notices` says what could not be heard.
+    A source that is `by_channel` also gets a buffer for each channel of each track. `notices` says
+    what could not be heard.
     """
 
     def __init__(self, file: BinaryIO, source: Source) -> None:
@@ -104,7 +141,16 @@ class AudioReader:
         stated = (container.duration or 0) / av.time_base
         # Only an estimate: an MP3's comes from its first frames, and a browser's WebM has none.
         self.estimate = math.ceil(max(min(stated, end or stated) - start, 0) * RATE)
-        self.samples = np.zeros(0, "<i2")
+        self._tracks: dict[int, _Track] = {}
+        channel_counts = [max(stream.channels, 1) for stream in self._streams]
+        keeps_channels = source.by_channel and sum(channel_counts) > 1
+        self.num_buffers = 1
+        for stream, count in zip(self._streams, channel_counts, strict=True):
+            first = self.num_buffers
+            if keeps_channels:
+                self.num_buffers += count
+            self._tracks[stream.index] = _Track(range(first, self.num_buffers))
+        self._buffers = [np.zeros(0, "<i2") for _ in range(self.num_buffers)]
         self.count = 0
         self._origin = (container.start_time or 0) / av.time_base
         # The time of the first sample, on the source's clock.
@@ -113,48 +159,59 @@ class AudioReader:
             # The first packet in the file need not be of the track that starts first.
             self.begins = max(min(map(_start_seconds, self._streams)) - self._origin, start)
         self._pieces = self._decode(start, math.inf if end is None else end)
-        self._piece = 0, np.zeros(0, "<i2")
+        self._piece = _Piece(0, 0, np.zeros(0, "<i2"))
+
+    @property
+    def channels(self) -> list[NDArray[np.int16]]:
+        """Each channel's samples, if they are kept."""
+        return self._buffers[1:]
 
     def close(self) -> None:
         self._stack.close()
 
     def fill(self, capacity: int, token: CancelToken) -> bool:
-        """Grow the buffer to `capacity` samples and decode into it.
+        """Grow each buffer to `capacity` samples, and decode into them.
 
         Return whether the audio ended.
         """
-        self.samples.resize(capacity, refcheck=False)
+        self._resize(capacity)
         while True:
-            first, samples = self._piece
+            buffer, first, samples = self._piece
             if len(samples):
                 last = first + len(samples)
                 if last > capacity:
                     return False
-                # An average cannot clip, and a speech model amplifies what is quiet.
-                self.samples[first:last] += (samples / len(self._streams)).astype("<i2")
+                if buffer == 0:
+                    # An average cannot clip, and a speech model amplifies what is quiet.
+                    samples = (samples / len(self._streams)).astype("<i2")
+                self._buffers[buffer][first:last] += samples
                 self.count = max(self.count, last)
             token.check()
-            if (piece := next(self._pieces, None)) is None:
+            piece = next(self._pieces, None)
+            if piece is None:
                 return True
             self._piece = piece
 
     def finish(self) -> tuple[memoryview, bytes]:
-        """Return the samples and their digest.
+        """Return the mix's samples and their digest.
 
-        The buffer is shrunk, as a slice would free nothing.
+        The buffers are shrunk, as a slice would free nothing.
         """
-        self.samples.resize(self.count, refcheck=False)
-        pcm = self.samples.view(np.uint8).data
+        self._resize(self.count)
+        pcm = self._buffers[0].view(np.uint8).data
         return pcm, hashlib.sha256(pcm).digest()
 
-    def _decode(self, start: float, end: float) -> Iterator[tuple[int, NDArray[np.int16]]]:
-        """Yield pieces of each track between two times, each with the index that it belongs at."""
+    def _resize(self, size: int) -> None:
+        for buffer in self._buffers:
+            buffer.resize(size, refcheck=False)
+
+    def _decode(self, start: float, end: float) -> Iterator[_Piece]:
+        """Yield pieces of each track between two times."""
         if start:
             self._container.seek(round((start + self._origin) * av.time_base))
-        tracks = {stream.index: _Track() for stream in self._streams}
-        unfinished = set(tracks)
+        unfinished = set(self._tracks)
         for index, frame in self._frames():
-            track = tracks[index]
+            track = self._tracks[index]
             time = start if frame.time is None else frame.time - self._origin
             if time >= end:
                 unfinished.discard(index)
@@ -165,11 +222,13 @@ class AudioReader:
                     self.begins = max(time, 0)
                 if track.clock is None or time - track.clock > _GAP_SECONDS:
                     track.clock = max(time, self.begins)
-                    track.cursor = round((track.clock - self.begins) * RATE)
+                    for output in track.outputs:
+                        output.cursor = round((track.clock - self.begins) * RATE)
                 track.clock += frame.samples / frame.sample_rate
-                yield track.place(track.resampler.convert(frame))
-        for track in tracks.values():
-            yield track.place(track.resampler.flush())
+                yield from track.convert(frame)
+        for track in self._tracks.values():
+            for output in track.outputs:
+                yield output.flush()
 
     def _frames(self) -> Iterator[tuple[int, av.AudioFrame]]:
         """Yield the heard tracks' frames with their streams' indexes, and note what is missing."""

@@ -1,4 +1,4 @@
-"""Mixes a track's channels into one, without losing any of them."""
+"""Mixes a track's channels into one without losing any of them, or takes them apart."""
 
 import av
 import numpy as np
@@ -31,10 +31,7 @@ class ChannelMixer:
         self._covariance *= np.exp(-frame.samples / frame.sample_rate / _MEMORY_SECONDS)
         self._covariance += channels @ channels.T
         self._update_signs()
-        mean = (self._signs / count) @ channels
-        mono = av.AudioFrame.from_ndarray(mean[None], format="flt", layout="mono")
-        mono.sample_rate = frame.sample_rate
-        return mono
+        return _mono((self._signs / count) @ channels, frame.sample_rate)
 
     def _update_signs(self) -> None:
         powers = self._covariance.diagonal()
@@ -42,7 +39,20 @@ class ChannelMixer:
         is_inverted = self._covariance[loudest] < _INVERTED * np.sqrt(powers * powers[loudest])
         signs = np.where(is_inverted, -1, 1).astype(np.float32)
         # The mix keeps its own sign when another channel becomes the loudest, or it would click.
-        self._signs = -signs if self._signs @ self._covariance @ signs < 0 else signs
+        if self._signs @ self._covariance @ signs < 0:
+            signs = -signs
+        self._signs = signs
+
+
+def split_channels(frame: av.AudioFrame) -> list[av.AudioFrame]:
+    return [_mono(samples, frame.sample_rate) for samples in _channels(frame)]
+
+
+def _mono(samples: NDArray[np.float32], rate: int) -> av.AudioFrame:
+    plane = np.ascontiguousarray(samples[None])
+    frame = av.AudioFrame.from_ndarray(plane, format="flt", layout="mono")
+    frame.sample_rate = rate
+    return frame
 
 
 def _channels(frame: av.AudioFrame) -> NDArray[np.float32]:
@@ -54,4 +64,6 @@ def _channels(frame: av.AudioFrame) -> NDArray[np.float32]:
     if values.dtype.kind == "f":
         return np.nan_to_num(samples, copy=False, posinf=1, neginf=-1)
     samples /= 2 ** (frame.format.bits - 1)
-    return samples - 1 if values.dtype.kind == "u" else samples
+    if values.dtype.kind == "u":
+        samples -= 1
+    return samples

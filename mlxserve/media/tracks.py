@@ -56,9 +56,13 @@ def choose_tracks(tracks: list[av.AudioStream], wanted: int | None) -> TrackChoi
 
 def _language(track: av.AudioStream) -> str | None:
     tag = (track.language or "und").lower()
-    return None if tag == "und" else tag[:12]
+    if tag == "und":
+        return None
+    return tag[:12]
 
 
 def _name(number: int, track: av.AudioStream) -> str:
     language = _language(track)
-    return f"track {number} ({language})" if language else f"track {number}"
+    if language is None:
+        return f"track {number}"
+    return f"track {number} ({language})"

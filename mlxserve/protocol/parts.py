@@ -35,6 +35,8 @@ class Source(Struct, frozen=True, tag=True):
     end: float | None = None
     # The only audio track to hear, counted from 1.
     track: int | None = None
+    # Also look for a speaker in each of its channels and tracks.
+    by_channel: bool = False
     # A document's file name or title.
     name: str | None = None
     # It is part of a conversation's history, so if it cannot be read it is left out.
@@ -65,6 +67,21 @@ class Picture(Struct, frozen=True, tag=True):
     uuid: str | None = None
 
 
+class ChannelTurn(Struct, frozen=True):
+    """One person's turn, in a recording that has a channel for each. Its positions are samples."""
+
+    # A hash of that channel's samples.
+    digest: bytes
+    # The channel's place, not counting those that only copy or mix the others.
+    speaker: int
+    # The audio to transcribe, which takes in the quiet around the turn.
+    first: int
+    last: int
+    # Where the person is heard.
+    heard_first: int
+    heard_last: int
+
+
 class Sound(Struct, frozen=True, tag=True):
     """A range of samples from decoded audio."""
 
@@ -76,6 +93,8 @@ class Sound(Struct, frozen=True, tag=True):
     uuid: str | None = None
     # When it begins in its source, in seconds.
     begins: float = 0.0
+    # In order, if its source was `by_channel` and has a channel for each speaker.
+    turns: list[ChannelTurn] = []
 
 
 class Clip(Struct, frozen=True, tag=True):
