@@ -48,8 +48,8 @@ def split_channels(frame: av.AudioFrame) -> list[av.AudioFrame]:
     return [_mono(samples, frame.sample_rate) for samples in _channels(frame)]
 
 
-def _mono(samples: NDArray[np.float32], rate: int) -> av.AudioFrame:
-    plane = np.ascontiguousarray(samples[None])
+def _mono(samples: NDArray[np.floating], rate: int) -> av.AudioFrame:
+    plane = np.ascontiguousarray(samples[None], np.float32)
     frame = av.AudioFrame.from_ndarray(plane, format="flt", layout="mono")
     frame.sample_rate = rate
     return frame

@@ -94,6 +94,8 @@ class WindowedDecoder:
         self._unfinished: list[int] = []
         self._flushed = self._interim_end = 0
         self._is_catching_up = False
+        self._last_language: str | None = None
+        self._last_pass: _InterimPass | None = None
         self._begin_item()
 
     @property
@@ -301,8 +303,8 @@ class WindowedDecoder:
 
     def _begin_item(self) -> None:
         self._agreement = LocalAgreement()
-        self._last_language: str | None = None
-        self._last_pass: _InterimPass | None = None
+        self._last_language = None
+        self._last_pass = None
         self._has_finished_window = False
 
     def _available(self, end: int | None) -> int:

@@ -140,7 +140,7 @@ class Whisper(SpeechModel):
             for start, end, tokens in spans
         ]
         if options.words and segments:
-            yield
+            yield None
             segments = self._with_words(segments, features, _count_frames(num_samples), tokenizer)
         return segments
 
