@@ -9,11 +9,12 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import httpx
 
 from mlxserve.protocol.errors import Fault, ServeError, describe
+from mlxserve.protocol.synthesis import SAMPLE_RATE
 
 _READY_TRIES = 6000
 _STREAMED = {
@@ -49,6 +50,14 @@ class Timing:
     def decode_rate(self) -> float:
         """Tokens a second, after the first."""
         return (self.completion_tokens - 1) / max(self.last_at - self.first_at, 1e-9)
+
+
+class SpeechTiming(NamedTuple):
+    """How long synthesis took to its first sound and to its last, and how much sound it made."""
+
+    first_sound_seconds: float
+    seconds: float
+    sound_seconds: float
 
 
 def elapsed_seconds(replies: Sequence[Timing]) -> float:
@@ -113,6 +122,29 @@ class Client:
         await self.post(
             "/v1/embeddings", {"input": texts, "encoding_format": "base64", "truncate": True}
         )
+
+    async def transcribe(self, recording: bytes) -> str:
+        files = {"file": ("recording.wav", recording)}
+        with self._connection_errors():
+            response = await self.http.post(
+                "/v1/audio/transcriptions", data=self.named, files=files
+            )
+        await _check(response)
+        return str(response.json()["text"])
+
+    async def speak(self, text: str) -> SpeechTiming:
+        body = self.named | {"input": text, "voice": "alloy", "response_format": "pcm", "seed": 0}
+        arrivals, num_bytes = [], 0
+        sent_at = time.perf_counter()
+        with self._connection_errors():
+            async with self.http.stream("POST", "/v1/audio/speech", json=body) as response:
+                await _check(response)
+                async for piece in response.aiter_bytes():
+                    arrivals.append(time.perf_counter() - sent_at)
+                    num_bytes += len(piece)
+        if not num_bytes:
+            raise ServeError("the server sent no sound, so it cannot be timed")
+        return SpeechTiming(arrivals[0], arrivals[-1], num_bytes / 2 / SAMPLE_RATE)
 
     async def _timed(self, path: str, body: dict[str, Any], arrivals: list[float]) -> Timing:
         body = _STREAMED | self.named | body

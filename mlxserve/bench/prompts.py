@@ -8,6 +8,20 @@ _WORDS = (
     "mountain paper doctor engine summer train music light water field house road horse city ship"
 )
 
+# For speech, in or out.
+SENTENCES = [
+    "The harbour was quiet before dawn.",
+    "A single boat crossed the bay.",
+    "Its engine echoed off the cliffs.",
+    "Two gulls followed it out to sea.",
+    "The baker opened her shutters.",
+    "Warm air spilled into the street.",
+    "A child ran past with a kite.",
+    "The church clock struck six.",
+    "Somebody laughed on the pier.",
+    "Then the whole town woke up.",
+]
+
 
 def words(rng: random.Random, count: int) -> str:
     """Return random words, of about one token each."""

@@ -16,6 +16,8 @@ from mlxserve.bench.workloads import (
     prefill,
     starts,
     streams,
+    synthesis,
+    transcription,
 )
 from mlxserve.protocol.capabilities import TaskName
 
@@ -63,10 +65,18 @@ WORKLOADS = {
     "front": Workload([front.responsiveness], can_race=False),
     "endurance": Workload([front.endurance], needs_own_server=True, can_race=False),
     "embed": Workload([embeddings.sentences], task="embedding", can_race=False),
+    "transcribe": Workload([transcription.long_recording], task="speech", can_race=False),
+    "transcribe-short": Workload([transcription.short_recordings], task="speech", can_race=False),
+    "speak": Workload([synthesis.ten_sentences], task="tts", can_race=False),
+    "speak-library": Workload(
+        [synthesis.in_the_library], task="tts", needs_own_server=True, can_race=False
+    ),
 }
 
 # What runs if the user names none, for each kind of model.
 DEFAULT_WORKLOADS: dict[TaskName, str] = {
     "chat": "prompt,streams,copy,pause",
     "embedding": "embed",
+    "speech": "transcribe",
+    "tts": "speak",
 }
