@@ -31,6 +31,9 @@ def load_fast_blas() -> bool:
     """
     if sys.platform != "linux":
         return True
+    # After a product, OpenBLAS's threads spin for 2^28 cycles, which is about 0.1 s. A model that
+    # streams small products never lets them sleep, and they take a core from Python and MLX.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
     core = None if "OPENBLAS_CORETYPE" in os.environ else _blas_core()
     if core:
         os.environ["OPENBLAS_CORETYPE"] = core
