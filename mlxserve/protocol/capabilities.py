@@ -6,9 +6,9 @@ from typing import Literal
 # A supported kind has no key.
 UnsupportedInputs = dict[str, str]
 
-# "speech" is speech to text, and "tts" is text to speech.
+# "speech" is speech to text, and "tts" is text to speech. "diarization" says who spoke when.
 # A drafter serves no request: it only proposes tokens for another model.
-TaskName = Literal["chat", "speech", "tts", "embedding", "rerank", "drafter"]
+TaskName = Literal["chat", "speech", "tts", "diarization", "embedding", "rerank", "drafter"]
 
 WITH_ADAPTER: UnsupportedInputs = dict.fromkeys(
     ("image", "audio"), "with an adapter it takes only text"
@@ -17,8 +17,10 @@ WITH_ADAPTER: UnsupportedInputs = dict.fromkeys(
 
 def modalities(task: TaskName, unsupported: UnsupportedInputs) -> list[str]:
     """The kinds of input that a model accepts, as GET /models lists them."""
+    if task in ("speech", "diarization"):
+        return ["audio"]
     if task != "chat":
-        return ["audio" if task == "speech" else "text"]
+        return ["text"]
     kinds = ["text"]
     if "image" not in unsupported:
         kinds += ["image", "video"]

@@ -8,7 +8,7 @@ from mlxserve.hub.catalog.entry import Entry, stated_task, with_adapters
 from mlxserve.hub.catalog.scanner import Scanner
 from mlxserve.hub.names import aliased
 from mlxserve.protocol.capabilities import TaskName
-from mlxserve.protocol.errors import ServeError, field_error
+from mlxserve.protocol.errors import Fault, ServeError, field_error
 from mlxserve.router.background import surviving
 from mlxserve.router.reloads import Reloader
 from mlxserve.router.residency.residency import Residency
@@ -90,6 +90,26 @@ class ModelRegistry:
             if len(able) == 1:
                 return able[0]
         return await self.find(name)
+
+    async def find_diarizer(self, name: str | None) -> Entry | None:
+        """Return the diarization model that is named, or else the first that can run, if any.
+
+        It only helps a speech model, so a server of one model looks in the models folders too.
+        """
+        if self.only:
+            catalog = await asyncio.to_thread(self._scan)
+        else:
+            catalog = await self.rescan()
+        able = [entry for entry in catalog.entries if entry.task == "diarization"]
+        if not name:
+            able.sort(key=lambda entry: (bool(entry.checkpoint.why_unloadable), entry.id))
+            return next(iter(able), None)
+        named = catalog.find(name) or catalog.find(self._resolve_alias(name))
+        if named is None or named.task != "diarization":
+            listed = ", ".join(entry.id for entry in able) or "none"
+            cause = f"names {name[:200]!r}, and the diarization models here are: {listed}"
+            raise field_error("diarization_model", cause, Fault.MODEL_NOT_FOUND)
+        return named
 
     async def _find_beside_only(self, known: Entry) -> Entry:
         if not self.follows_files or await self._is_current(known):

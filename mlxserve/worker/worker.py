@@ -38,6 +38,7 @@ _FOLDERS: dict[TaskName, str] = {
     "rerank": "embed",
     "speech": "transcribe",
     "tts": "speak",
+    "diarization": "diarize",
 }
 # A spare worker imports this task while it waits to be given a model.
 _LIKELIEST_TASK: TaskName = "chat"

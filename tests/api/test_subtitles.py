@@ -37,7 +37,7 @@ def test_cues_break_at_punctuation_and_start_with_their_first_word():
 
 def test_no_cue_spans_a_long_pause_and_a_short_one_stays_to_be_read():
     cues = make_cues([timed("And the winner is Ann.", [0, 0.5, 1, 1.5, 5], 0.5)])
-    assert list(cues) == [(0, 2, ["And the winner is"]), (5, 6, ["Ann."])]
+    assert list(cues) == [(0, 2, ["And the winner is"], ""), (5, 6, ["Ann."], "")]
 
 
 def test_text_with_no_word_times_shares_its_segment():

@@ -320,7 +320,7 @@ def test_live_transcription_from_the_microphone(user):
     done = [event["transcript"].strip() for event in events if event["type"].endswith(".completed")]
     transcripts = [text for text in done if text]
     expect(page.locator("#segments p")).to_have_text(transcripts)
-    assert user.copied(user.button("Copy the text")) == "\n".join(transcripts)
+    assert user.copied(user.button("Copy the text")).split() == " ".join(transcripts).split()
     start = next(event["audio_start_ms"] for event in events if "audio_start_ms" in event)
     seconds, ms = divmod(start, 1000)
     assert user.saved("Save as SRT")[1].startswith(f"1\n00:00:{seconds:02},{ms:03} --> ")

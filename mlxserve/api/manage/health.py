@@ -68,9 +68,10 @@ async def models_to_check(router: Router, name: str | None, exact: bool = False)
 async def probe(router: Router, entry: Entry) -> None:
     """Run the smallest request that exercises the model itself, and raise if it fails."""
     try:
-        if entry.task == "speech":
+        if entry.task in ("speech", "diarization"):
             tone = [round(3000 * math.sin(sample / 10)) for sample in range(RATE // 4)]
-            async with router.speech.listen(entry, TranscriptionOptions(is_probe=True)) as listener:
+            options = TranscriptionOptions(is_probe=True)
+            async with router.speech.listen(entry, options, entry.task) as listener:
                 await _exhaust(listener.transcribe(struct.pack(f"<{len(tone)}h", *tone)))
         elif entry.task == "tts":
             await _exhaust(router.synthesis.speak(entry, SynthesisRequest(text="Hi.")))

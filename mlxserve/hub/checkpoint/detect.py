@@ -81,6 +81,8 @@ _SPEECH_FAMILIES = (
     "voxtral_realtime",
     "whisper",
 )
+# mlx-audio's families that say who spoke when.
+DIARIZERS = ("nemotron_diarization", "sortformer")
 # Encoder-only families, which have no KV cache.
 ENCODERS = ("bert", "modernbert", "mpnet", "xlm-roberta")
 EMBEDDERS = (*ENCODERS, "gemma3_text", "qwen3", "qwen3_vl")
@@ -102,11 +104,13 @@ def family_of(config: dict[str, Any]) -> str:
 
 
 def task_of(name: str, folder: Path, config: dict[str, Any]) -> TaskName:
-    """Infer whether a checkpoint chats, transcribes, speaks, embeds or reranks."""
+    """Infer whether a checkpoint chats, transcribes, speaks, diarizes, embeds or reranks."""
     if speech_family(config):
         return "speech"
     if tts_family(config):
         return "tts"
+    if config.get("model_type") in DIARIZERS:
+        return "diarization"
     if "ForSequenceClassification" in str(config.get("architectures")):
         return "rerank"
     # A decoder that embeds or ranks has a chat model's config.json, and conversions to MLX often
@@ -251,7 +255,7 @@ def generation_defaults(folder: Path, config: dict[str, Any]) -> tuple[Sampling,
 def input_length(folder: Path, config: dict[str, Any], task: TaskName) -> int | None:
     """The longest input that the model was trained on, if its files say."""
     positions = trained_context(config)
-    if task in ("speech", "tts", "drafter"):
+    if task in ("speech", "tts", "diarization", "drafter"):
         return positions
     if positions and config.get("model_type") in ("mpnet", "xlm-roberta"):
         # Their position ids start after the padding token's id, which is 1.

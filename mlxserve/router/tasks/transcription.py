@@ -11,6 +11,7 @@ from mlxserve.hub.catalog.entry import Entry
 from mlxserve.media.job import MediaJob
 from mlxserve.media.loader import MediaLoader
 from mlxserve.protocol import wire
+from mlxserve.protocol.capabilities import TaskName
 from mlxserve.protocol.client import CLIENT
 from mlxserve.protocol.notices import add_notice, notify
 from mlxserve.protocol.parts import Clip, Media, Sound, Source
@@ -59,9 +60,11 @@ class SpeechClient:
             add_notice(notice)
 
     @contextlib.asynccontextmanager
-    async def listen(self, entry: Entry, options: TranscriptionOptions) -> AsyncIterator[Listener]:
-        """Open an audio stream to a speech model, which stays in memory until the block ends."""
-        require(entry, "speech")
+    async def listen(
+        self, entry: Entry, options: TranscriptionOptions, task: TaskName = "speech"
+    ) -> AsyncIterator[Listener]:
+        """Open an audio stream to a model, which stays in memory until the block ends."""
+        require(entry, task)
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(self._workers.expect_load(entry))
             resident, channel = await stack.enter_async_context(self._workers.connect(entry))
@@ -85,6 +88,26 @@ class SpeechClient:
         """Transcribe a file. Yields the decoded `Sound` once the model has loaded, then events."""
         note(entry.id)
         return retried_stream(lambda: self._transcribe(entry, source, options))
+
+    async def hear(
+        self,
+        entry: Entry,
+        options: TranscriptionOptions,
+        sound: Sound,
+        pieces: list[bytes | memoryview],
+    ) -> AsyncGenerator[Sound | SpeechEvent, None]:
+        """Transcribe these pieces of a decoded sound as one item, with `transcribe`'s events."""
+        async with (
+            self.listen(entry, options) as listener,
+            contextlib.aclosing(listener.transcribe(*pieces)) as events,
+        ):
+            yield sound
+            async for event in events:
+                if isinstance(event, Completed) and event.skipped_seconds >= _NOTABLE_SECONDS:
+                    skipped = f"left out {event.skipped_seconds:.0f} s of sound"
+                    cause = "no speech was detected in it, as in music and some singing"
+                    notify(f"{skipped}: {cause}", sound.where)
+                yield event
 
     async def with_transcript(self, part: Media, job: MediaJob) -> Media:
         """Replace a video's audio track with its transcript, if there is a transcriber.
@@ -114,14 +137,7 @@ class SpeechClient:
             await self.check(entry, options)
             (sound,) = await self._media.load(job, [source], self._config.settings())
             assert isinstance(sound, Sound)
-            async with (
-                self.listen(entry, options) as listener,
-                contextlib.aclosing(listener.transcribe(job.content[sound.digest])) as events,
-            ):
-                yield sound
+            events = self.hear(entry, options, sound, [job.content[sound.digest]])
+            async with contextlib.aclosing(events):
                 async for event in events:
-                    if isinstance(event, Completed) and event.skipped_seconds >= _NOTABLE_SECONDS:
-                        skipped = f"left out {event.skipped_seconds:.0f} s of sound"
-                        cause = "no speech was detected in it, as in music and some singing"
-                        notify(f"{skipped}: {cause}", source.where)
                     yield event

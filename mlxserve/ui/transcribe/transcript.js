@@ -1,14 +1,16 @@
-// The transcript on the screen: its `name` and `segments`, and the list of those that are kept.
+// The transcript on the screen: its `name`, its `segments` and the `names` that the user has given to
+// their speakers, and the list of those that are kept.
 
 import { request } from "../shared/api.js";
-import { byId, fill, html, setText, whenChanged } from "../shared/dom.js";
+import { byId, fill, html, isComposing, say, setText, whenChanged } from "../shared/dom.js";
 import { clock } from "../shared/format.js";
 import { icon } from "../shared/icons.js";
 import { thisTab } from "../shared/memory.js";
 import { ONCE } from "../shared/once.js";
 import { copyButton, iconButton, saveFile, toast } from "../shared/widgets.js";
 import { explain, withCode } from "../shared/words.js";
-import { loadRecording, openStore, remove, transcripts } from "./store.js";
+import { asText, paragraphStarts } from "./paragraphs.js";
+import { loadRecording, openStore, remove, save as keep, transcripts } from "./store.js";
 
 const FORMATS = ["txt", "srt", "vtt"];
 const NEAR_END_PX = 80;
@@ -17,8 +19,9 @@ const [list, player, picker, view] = ["segments", "player", "transcripts", "tran
 let shown = null;
 let busy = false;
 
-const spoken = () => shown.segments.filter(({ text }) => text.trim());
-const asText = (segments) => segments.map(({ text }) => text.trim()).join("\n");
+const nameOf = (speaker) => shown.names?.[speaker] ?? speaker;
+const spoken = () =>
+  shown.segments.filter(({ text }) => text.trim()).map((segment) => ({ ...segment, speaker: nameOf(segment.speaker) }));
 const newestFirst = () => [...transcripts.values()].sort((a, b) => b.created - a.created);
 
 /** Sets up the transcript's card. `onTranscribe(transcript, recording)` is asked to finish an unfinished one. */
@@ -114,14 +117,20 @@ function draw() {
   byId("unfinished").hidden = busy || !shown.unfinished;
   list.dataset.empty = busy ? "Words appear here as you speak." : shown.unfinished ? "" : "No speech was heard.";
   const segments = shown.segments.filter(({ text, open }) => text.trim() || open);
-  segments.forEach(({ start, end, text, open }, index) => {
+  const starts = paragraphStarts(segments);
+  segments.forEach(({ start, end, text, open, speaker }, index) => {
     const row = list.children[index] ?? list.appendChild(newRow());
     row.dataset.start = start;
+    row.classList.toggle("paragraph", starts[index]);
     row.classList.toggle("open", Boolean(open && busy));
     row.classList.toggle("cut", Boolean(open && !busy));
     row.classList.toggle("playing", !player.paused && start <= player.currentTime && player.currentTime < end);
     setText(row.firstChild, clock(start));
-    setText(row.lastChild, text.trim());
+    setText(row.querySelector("p"), text.trim());
+    const label = row.querySelector("button.speaker");
+    label.value = speaker ?? "";
+    const isRenaming = Boolean(row.querySelector("input"));
+    say(label, !isRenaming && speaker !== segments[index - 1]?.speaker && nameOf(speaker));
   });
   while (list.children.length > segments.length) list.lastChild.remove();
 }
@@ -134,6 +143,30 @@ function newRow() {
   };
   const playable = { class: "time quiet", title: "Play from here", onclick };
   const time = player.hasAttribute("src") ? html("button", playable) : html("span", { class: "time" });
-  const row = html("li", {}, time, html("p", { dir: "auto" }));
+  const label = html("button", { class: "speaker quiet", dir: "auto", title: "Rename this speaker", onclick: () => rename(label) });
+  const row = html("li", {}, time, html("div", { class: "said" }, label, html("p", { dir: "auto" })));
   return row;
+}
+
+/** Puts a field in the place of a speaker's name. An empty one brings back the server's label. */
+function rename(label) {
+  const [transcript, speaker, before] = [shown, label.value, label.textContent];
+  const onblur = () => {
+    input.removeEventListener("blur", onblur);
+    transcript.names = { ...transcript.names, [speaker]: input.value.trim() || speaker };
+    keep(transcript);
+    input.remove();
+    draw();
+  };
+  const onkeydown = (event) => {
+    if (isComposing(event) || !["Enter", "Escape"].includes(event.key)) return;
+    event.preventDefault();
+    if (event.key === "Escape") input.value = before;
+    onblur();
+    label.focus();
+  };
+  const input = html("input", { value: before, maxlength: 64, "aria-label": "Name of the speaker", onblur, onkeydown });
+  label.after(input);
+  label.hidden = true;
+  input.select();
 }

@@ -36,6 +36,8 @@ export async function startTranscribe() {
     byId(id).value = lasting.get(id, "");
     byId(id).addEventListener("input", () => lasting.set(id, byId(id).value));
   }
+  byId("diarize").checked = lasting.get("diarize", false);
+  byId("diarize").addEventListener("change", () => lasting.set("diarize", byId("diarize").checked));
   picker.addEventListener("change", () => lasting.set("speechModel", picker.value));
   onSingleClick(byId("record"), () => run("Waiting for the microphone…", record));
   onSingleClick(byId("finish"), () => job.finish.abort());
@@ -108,10 +110,11 @@ async function upload(file, earlier, signal) {
   const form = new FormData();
   const fields = { ...options(), response_format: "verbose_json", include: "words", file };
   if (byId("track").value && !earlier) fields.track = byId("track").value;
+  if (byId("diarize").checked) fields.diarize = true;
   for (const [name, value] of Object.entries(fields)) form.append(name, value);
   const route = byId("translate").checked ? "translations" : "transcriptions";
   const reply = await requestJson(`v1/audio/${route}`, { form, signal });
-  const segments = reply.segments.map(({ start, end, text, words }) => ({ start, end, text, words }));
+  const segments = reply.segments.map(({ start, end, text, words, speaker }) => ({ start, end, text, words, speaker }));
   const leftOut = noticeLines(reply.notices ?? []);
   const transcript = { ...(earlier ?? newTranscript(file.name)), segments, leftOut, unfinished: false };
   files.set(transcript.id, file);

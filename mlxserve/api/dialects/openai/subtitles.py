@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 import regex
 
 from mlxserve.protocol.transcription import Segment
+from mlxserve.router.tasks.attribution import ENDS_SENTENCE
 
 SubtitleFormat = Literal["srt", "vtt"]
 
@@ -26,6 +27,8 @@ _MIN_CUE_SECONDS = 0.2
 _PAUSE_SECONDS = 1.5
 # Slow speech. Text with no word times is not stretched beyond it, over a silence that follows.
 _SECONDS_PER_COLUMN = 0.2
+# The most of a line that a speaker's name takes from the text. A longer name overhangs.
+_MAX_LABEL_WIDTH = LINE_WIDTH // 2
 # How far from the middle a break may move to follow punctuation, as a share of the whole width.
 _SENTENCE_BONUS, _CLAUSE_BONUS = 0.3, 0.2
 
@@ -41,7 +44,6 @@ _UNIT = regex.compile(
     """,  # noqa: RUF001
     regex.VERBOSE,
 )
-_ENDS_SENTENCE = regex.compile(r"(?r)[\p{Sentence_Terminal}…][\p{Pe}\p{Pf}\"' ]*$")
 _ENDS_CLAUSE = regex.compile(r"(?r)[\p{Terminal_Punctuation}—][\p{Pe}\p{Pf}\"' ]*$")
 
 
@@ -51,6 +53,8 @@ class Cue(NamedTuple):
     start: float
     end: float
     lines: list[str]
+    # Who says it, if that is known. The first line then begins with the name.
+    speaker: str = ""
 
 
 class _Unit(NamedTuple):
@@ -63,29 +67,52 @@ class _Unit(NamedTuple):
 
 def render_subtitles(segments: Iterable[Segment], format: SubtitleFormat) -> str:
     """Return the text of a subtitle file."""
-    is_vtt = format == "vtt"
-    blocks = ["WEBVTT"] if is_vtt else []
+    blocks = []
+    if format == "vtt":
+        blocks.append("WEBVTT")
     for number, cue in enumerate(make_cues(segments), start=1):
-        start, end = (_timestamp(time, "." if is_vtt else ",") for time in (cue.start, cue.end))
-        text = "\n".join(cue.lines)
-        # An arrow would start another cue, and WebVTT reads `<` and `&` as markup.
-        if is_vtt:
-            blocks.append(f"{start} --> {end}\n{html.escape(text, quote=False)}")
+        if format == "vtt":
+            blocks.append(_vtt_block(cue))
         else:
-            blocks.append(f"{number}\n{start} --> {end}\n{text.replace('-->', '→')}")
+            blocks.append(_srt_block(number, cue))
     return "".join(f"{block}\n\n" for block in blocks)
 
 
+def _vtt_block(cue: Cue) -> str:
+    # WebVTT reads `<` and `&` as markup.
+    text = html.escape("\n".join(cue.lines), quote=False)
+    if cue.speaker:
+        # Players show no voice tag, so the name is in the text too.
+        text = f"<v {html.escape(cue.speaker, quote=False)}>{text}"
+    return f"{_timestamp(cue.start, '.')} --> {_timestamp(cue.end, '.')}\n{text}"
+
+
+def _srt_block(number: int, cue: Cue) -> str:
+    # An arrow would start another cue.
+    text = "\n".join(cue.lines).replace("-->", "→")
+    return f"{number}\n{_timestamp(cue.start, ',')} --> {_timestamp(cue.end, ',')}\n{text}"
+
+
 def make_cues(segments: Iterable[Segment]) -> Iterator[Cue]:
-    """Yield cues in order. None overlaps the next, or spans two segments."""
-    cues = [cue for segment in segments for phrase in _phrases(segment) for cue in _split(phrase)]
-    clock = 0.0
+    """Yield cues in order. None spans two segments, and only different speakers' overlap."""
+    cues: list[Cue] = []
+    for segment in segments:
+        speaker = " ".join((segment.speaker or "").split())
+        for phrase in _phrases(segment):
+            cues += _split(phrase, speaker)
+    if any(cue.speaker for cue in cues):
+        cues.sort(key=lambda cue: cue.start)
+    # By speaker, when their last cue ends.
+    clocks: dict[str, float] = {}
     for cue, following in itertools.zip_longest(cues, cues[1:]):
-        start = max(cue.start, clock)
-        end = max(cue.end, start + _READING_SECONDS)
-        end = min(end, start + MAX_CUE_SECONDS, following.start if following else end)
-        clock = max(end, start + _MIN_CUE_SECONDS)
-        yield Cue(start, clock, cue.lines)
+        start = max(cue.start, clocks.get(cue.speaker, 0.0))
+        end = min(max(cue.end, start + _READING_SECONDS), start + MAX_CUE_SECONDS)
+        if following is not None and following.speaker == cue.speaker:
+            end = min(end, following.start)
+        elif following is not None:
+            end = min(end, max(following.start, cue.end))
+        clocks[cue.speaker] = max(end, start + _MIN_CUE_SECONDS)
+        yield Cue(start, clocks[cue.speaker], cue.lines, cue.speaker)
 
 
 def _phrases(segment: Segment) -> list[list[_Unit]]:
@@ -94,7 +121,8 @@ def _phrases(segment: Segment) -> list[list[_Unit]]:
     times = _time_characters(text, segment)
     phrases: list[list[_Unit]] = []
     for match in _UNIT.finditer(text):
-        first, last = match.start(), match.end() - 1 - match[0].endswith(" ")
+        first = match.start()
+        last = first + len(match[0].removesuffix(" ")) - 1
         unit = _Unit(match[0], times[first][0], times[last][1])
         if not phrases or unit.start - phrases[-1][-1].end > _PAUSE_SECONDS:
             phrases.append([])
@@ -125,28 +153,31 @@ def _time_characters(text: str, segment: Segment) -> list[tuple[float, float]]:
     return times
 
 
-def _split(units: list[_Unit]) -> Iterator[Cue]:
+def _split(units: list[_Unit], speaker: str) -> Iterator[Cue]:
     """Halve a phrase until each part fits one cue."""
     start, end = units[0].start, units[-1].end
-    lines = _wrap(units)
+    label = f"{speaker}: " if speaker else ""
+    lines = _wrap(units, indent=min(_width(label), _MAX_LABEL_WIDTH))
     if len(units) == 1 or (lines and end - start <= MAX_CUE_SECONDS):
-        yield Cue(start, end, lines or [_join(units)])
+        first, *rest = lines or [_join(units)]
+        yield Cue(start, end, [label + first, *rest], speaker)
     else:
         index = _ranked_breaks(units)[0]
-        yield from _split(units[:index])
-        yield from _split(units[index:])
+        yield from _split(units[:index], speaker)
+        yield from _split(units[index:], speaker)
 
 
-def _wrap(units: list[_Unit]) -> list[str] | None:
+def _wrap(units: list[_Unit], indent: int) -> list[str] | None:
     """Lay units out on one line or two, or return None if they need more."""
-    width = _width(whole := _join(units))
+    whole = _join(units)
+    width = indent + _width(whole)
     if width <= LINE_WIDTH:
         return [whole]
     if width <= 2 * LINE_WIDTH + 1:
         for index in _ranked_breaks(units):
-            lines = [_join(units[:index]), _join(units[index:])]
-            if max(map(_width, lines)) <= LINE_WIDTH:
-                return lines
+            first, second = _join(units[:index]), _join(units[index:])
+            if max(indent + _width(first), _width(second)) <= LINE_WIDTH:
+                return [first, second]
     return None
 
 
@@ -157,9 +188,11 @@ def _ranked_breaks(units: list[_Unit]) -> list[int]:
     def cost(index: int) -> float:
         imbalance = abs(widths[index - 1] / max(widths[-1], 1) - 0.5)
         before = units[index - 1].text
-        if _ENDS_SENTENCE.match(before):
+        if ENDS_SENTENCE.match(before):
             return imbalance - _SENTENCE_BONUS
-        return imbalance - _CLAUSE_BONUS if _ENDS_CLAUSE.match(before) else imbalance
+        if _ENDS_CLAUSE.match(before):
+            return imbalance - _CLAUSE_BONUS
+        return imbalance
 
     return sorted(range(1, len(units)), key=cost)
 

@@ -15,7 +15,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         help="a file or URL; - is raw 16 kHz PCM on standard input",
     )
-    formats = ("text", "json", "verbose_json", "srt", "vtt")
+    formats = ("text", "json", "verbose_json", "diarized_json", "srt", "vtt")
     parser.add_argument("--format", choices=formats, default="text", help="(default: text)")
     parser.add_argument("-o", "--output-dir", metavar="DIR", help="write a file for each, here")
     parser.add_argument("--language", metavar="CODE", help="(default: detect it)")
@@ -31,6 +31,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--translate", action="store_true", help="translate into English")
     parser.add_argument(
         "--words", dest="time_words", action="store_true", help="time each word, in verbose_json"
+    )
+    parser.add_argument("--diarize", action="store_true", help="say who spoke")
+    parser.add_argument(
+        "--speaker",
+        action="append",
+        metavar="NAME",
+        help="say who spoke, with this name for the next channel or voice; repeatable",
+    )
+    parser.add_argument(
+        "--diarization-model", metavar="MODEL", help="say who spoke, by this model if by any"
     )
     flags.add_no_server(parser)
     flags.add_settings(parser, ("models_dir", "port"), hidden=(*flags.LOCAL, "api_key"))

@@ -15,8 +15,7 @@ from rich.markup import escape
 from rich.progress import Progress as Bar
 from rich.progress import TaskID
 
-from mlxserve.api.dialects.openai.audio import AudioBody, audio_source
-from mlxserve.api.dialects.openai.transcripts import TranscriptBuilder
+from mlxserve.api.dialects.openai.audio import AudioBody
 from mlxserve.api.http_client import Json, NoAnswer
 from mlxserve.cli.commands.transcribe import live
 from mlxserve.cli.local_server import own_router
@@ -43,8 +42,10 @@ _FLAGS = {
     "prompt": "--prompt",
     "timestamp_granularities": "--words",
     "translation": "--translate",
+    "known_speaker_names": "--speaker",
+    "diarization_model": "--diarization-model",
 }
-_SUFFIXES = {"text": "txt", "verbose_json": "json"}
+_SUFFIXES = {"text": "txt", "verbose_json": "json", "diarized_json": "json"}
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
@@ -55,7 +56,10 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     if is_live and (len(arguments.files) > 1 or arguments.format != "text" or arguments.output_dir):
         raise ServeError("- is transcribed alone, as text, to standard output")
     try:
-        options = replace(AudioBody.of(_form(arguments)).options(arguments.translate), live=is_live)
+        body = AudioBody.of(_form(arguments))
+        if is_live and body.wants_speakers:
+            raise ServeError("- is transcribed as it comes, and only a file can have speakers")
+        options = replace(body.options(arguments.translate), live=is_live)
         targets = _targets(arguments)
         router, entry = own_router(config, "speech")
         if is_live:
@@ -75,7 +79,13 @@ def _form(arguments: argparse.Namespace) -> Json:
         "prompt": arguments.prompt,
         "temperature": arguments.temp,
         "response_format": arguments.format,
+        "known_speaker_names": arguments.speaker,
+        "diarization_model": arguments.diarization_model,
     }
+    if arguments.diarize or arguments.speaker or arguments.diarization_model:
+        fields["diarize"] = True
+    if arguments.format == "text" and "-" not in arguments.files:
+        fields["paragraphs"] = True
     if arguments.languages:
         fields["languages"] = arguments.languages.split(",")
     if arguments.time_words:
@@ -184,9 +194,9 @@ class _Files:
     async def _on_own_copy(self, name: str, bar: Bar, task: TaskID) -> str:
         """Use the router itself, since no route reports a recording's progress."""
         collect_notices()
-        transcript = TranscriptBuilder(self._options)
-        source = audio_source(name, self._arguments.track)
-        events = self._router.speech.transcribe(self._entry, source, self._options)
+        body = AudioBody.of(_form(self._arguments))
+        transcript = body.builder(self._options)
+        events = body.transcribe(self._router, self._entry, name, self._options)
         async with contextlib.aclosing(events):
             async for event in events:
                 transcript.take(event)
@@ -194,7 +204,7 @@ class _Files:
                 if isinstance(event, Progress):
                     bar.update(task, completed=event.samples / RATE)
         _print_notices(name, notices())
-        return transcript.render(self._arguments.format)
+        return transcript.render()
 
 
 def _is_url(name: str) -> bool:
