@@ -30,9 +30,12 @@ class Listener:
     ) -> None:
         self._channel = channel
         self._max_backlog = backlog_seconds * RATE
-        self._sent = self._done = self._commits = 0
+        self._samples_sent = 0
+        self._samples_done = 0
+        self._open_commits = 0
         self._progressed = asyncio.Event()
-        self._failed = self._leaving = False
+        self._failed = False
+        self._leaving = False
         self.configure(options)
 
     def configure(self, options: TranscriptionOptions) -> None:
@@ -44,19 +47,19 @@ class Listener:
         for start in range(0, len(pcm), _SLICE_BYTES):
             await self._apply_backpressure()
             piece = bytes(pcm[start : start + _SLICE_BYTES])
-            self._sent += len(piece) // SAMPLE_BYTES
+            self._samples_sent += len(piece) // SAMPLE_BYTES
             self._channel.send(wire.AppendAudio(piece))
 
     async def commit(self) -> None:
         """End the current item, whose transcript then ends with `Completed`."""
-        self._commits += 1
+        self._open_commits += 1
         self._channel.send(wire.CommitAudio())
         await self._apply_backpressure()
 
     def preview(self) -> int:
         """Ask how the current item would end here. Returns the `samples` of that `Preview`."""
         self._channel.send(wire.PreviewAudio())
-        return self._sent
+        return self._samples_sent
 
     def clear(self) -> None:
         """Discard the audio that is not yet committed."""
@@ -65,11 +68,12 @@ class Listener:
     def leave(self) -> None:
         """Make `receive` raise, once the committed items are complete."""
         self._leaving = True
-        self._channel.inbox.put_nowait(Progress(self._done))
+        # This wakes a `receive` that is waiting.
+        self._channel.inbox.put_nowait(Progress(self._samples_done))
 
     async def receive(self) -> SpeechEvent:
         try:
-            if self._leaving and not self._commits:
+            if self._leaving and not self._open_commits:
                 raise ServeError("the model was unloaded", Fault.UNAVAILABLE)
             event = await self._channel.receive()
         except ServeError:
@@ -79,8 +83,9 @@ class Listener:
             self._progressed.set()
         assert isinstance(event, SpeechEvent)
         if isinstance(event, Progress):
-            self._done = max(self._done, event.samples)
-        self._commits -= isinstance(event, Completed)
+            self._samples_done = max(self._samples_done, event.samples)
+        elif isinstance(event, Completed):
+            self._open_commits -= 1
         return event
 
     async def transcribe(self, *pieces: bytes | memoryview) -> AsyncGenerator[SpeechEvent, None]:
@@ -93,15 +98,18 @@ class Listener:
 
         sending = asyncio.create_task(send())
         try:
-            while not isinstance(event := await self.receive(), Completed):
+            while True:
+                event = await self.receive()
                 yield event
-            yield event
+                if isinstance(event, Completed):
+                    return
         finally:
             sending.cancel()
 
     async def _apply_backpressure(self) -> None:
         while not self._failed and (
-            self._sent - self._done > self._max_backlog or self._commits > _MAX_COMMITS
+            self._samples_sent - self._samples_done > self._max_backlog
+            or self._open_commits > _MAX_COMMITS
         ):
             self._progressed.clear()
             await self._progressed.wait()
