@@ -10,6 +10,8 @@ from mlxserve.protocol.errors import ServeError
 # A commentary, or a description of the picture, talks over a copy of the main track.
 _VOICE_OVER = Disposition.comment | Disposition.visual_impaired
 
+_TRACK_OPTION = "with --track, or with `track` in a request"
+
 
 class TrackChoice(NamedTuple):
     """The tracks that are mixed, and a notice for each reason that others are left out."""
@@ -50,7 +52,7 @@ def choose_tracks(tracks: list[av.AudioStream], wanted: int | None) -> TrackChoi
         notices.append(f"left out audio {', '.join(undecodable)}: there is no decoder")
     if alternatives:
         cause = f"{names[heard[0].index]} was heard instead. Choose another by its number"
-        notices.append(f"left out audio {', '.join(alternatives)}: {cause}, with `track`")
+        notices.append(f"left out audio {', '.join(alternatives)}: {cause}, {_TRACK_OPTION}")
     return TrackChoice(heard, notices)
 
 
