@@ -90,7 +90,7 @@ def test_the_command_names_each_tracks_speaker(listener, folder, call, tmp_path)
 
 
 def test_a_model_labels_the_same_words_and_is_managed_like_any_other(listener):
-    file = recording(spoken(SENTENCE))
+    file = recording(spoken(SENTENCE), channels=(1, 1))
     reply = transcribe(listener, file)
     assert isinstance(reply, openai.types.audio.TranscriptionDiarized)
     assert plain(" ".join(each.text for each in reply.segments)) == plain(SENTENCE)

@@ -215,3 +215,11 @@ def test_weights_that_arrive_damaged_are_not_kept(hub, user):
     assert result.returncode == 1 and "model.safetensors arrived damaged" in result.stderr
     assert not [name for name in blobs(user) if etag("model.safetensors", WEIGHTS) in name]
     assert scan([user.cache]).entries == []
+
+
+def test_a_diarization_model_needs_no_tokenizer(hub, user):
+    files = {"config.json": b'{"model_type": "sortformer"}', "model.safetensors": WEIGHTS}
+    hub.repositories["org/Name"] = files | {"model.nemo": b"for another library"}
+    assert user("pull", "org/Name").returncode == 0
+    assert files_of(user) == files
+    assert "diarization" in user("list").stdout

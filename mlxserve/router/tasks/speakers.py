@@ -49,7 +49,7 @@ class SpeakerOptions:
     # Each name has a sample of its voice, or else they go to the speakers in order.
     names: list[str]
     references: list[Source]
-    # The diarization model's name, or None for any that is on disk.
+    # The diarization model to use. With none, channels come first, and then any model on disk.
     model: str | None
 
 
@@ -91,7 +91,7 @@ class SpeakerClient:
             await self._speech.check(entry, options)
             if wanted.model:
                 await self._find_model(wanted.model)
-            sources = [replace(source, by_channel=True), *wanted.references]
+            sources = [replace(source, by_channel=not wanted.model), *wanted.references]
             loaded = await self._media.load(job, sources, self._config.settings())
             sound, *samples = (part for part in loaded if isinstance(part, Sound))
             references = dict(zip(wanted.names, samples, strict=False))

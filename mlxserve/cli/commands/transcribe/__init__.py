@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="say who spoke, with this name for the next channel or voice; repeatable",
     )
     parser.add_argument(
-        "--diarization-model", metavar="MODEL", help="say who spoke, by this model if by any"
+        "--diarization-model", metavar="MODEL", help="say who spoke by this model, not by channel"
     )
     flags.add_no_server(parser)
     flags.add_settings(parser, ("models_dir", "port"), hidden=(*flags.LOCAL, "api_key"))

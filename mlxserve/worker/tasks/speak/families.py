@@ -36,9 +36,12 @@ class Qwen3Tts(TtsModel):
     def _arguments(self, request: SynthesisRequest) -> dict[str, Any]:
         frames = self._MIN_FRAMES + self._FRAMES_PER_CHARACTER * len(request.text)
         configured = (self._module.generate_config or {}).get("max_new_tokens")
+        instructions = request.instructions or None
+        if instructions is None and self._is_design:
+            instructions = self._PLAIN_VOICE
         return {
             "voice": None if request.voice == DEFAULT_VOICE else request.voice,
-            "instruct": request.instructions or (self._PLAIN_VOICE if self._is_design else None),
+            "instruct": instructions,
             "max_tokens": min(frames, configured or frames),
             "stream": True,
             "streaming_interval": self._STREAMING_SECONDS,
@@ -71,7 +74,8 @@ class PocketTts(TtsModel):
         self._voice_caches: LRUCache[str | None, list[Any]] = LRUCache(self._CACHED_VOICES)
 
     def _generate(self, request: SynthesisRequest) -> Generator[mx.array, None, None]:
-        if layers := self._voice_caches.get(request.voice):
+        layers = self._voice_caches.get(request.voice)
+        if layers:
             # The prefill draws once, and a seed must give the same sound without it.
             mx.random.normal()
         else:
@@ -105,7 +109,8 @@ class Kokoro(TtsModel):
     def validate(self, request: SynthesisRequest) -> SynthesisRequest:
         request = super().validate(request)
         needed = (("misaki", "misaki"), *self._PACKAGES.get(_language(request), self._ESPEAK))
-        if missing := [name for module, name in needed if not importlib.util.find_spec(module)]:
+        missing = [name for module, name in needed if not importlib.util.find_spec(module)]
+        if missing:
             message = f"Kokoro's voice {request.voice} needs these installed beside mlxserve: "
             raise ServeError(message + ", ".join(missing), Fault.UNSUPPORTED, "model")
         return request
@@ -117,7 +122,9 @@ class Kokoro(TtsModel):
 def _language(request: SynthesisRequest) -> str:
     """Kokoro's code for the voice's language. A voice that is not named as af_heart is English."""
     named = re.match(r"([abefhijpz])[fm]_", request.voice or "")
-    return named[1] if named else "a"
+    if named is None:
+        return "a"
+    return named[1]
 
 
 # By `model_type`. Any other family needs no arguments.

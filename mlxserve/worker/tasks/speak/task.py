@@ -50,7 +50,8 @@ class SpeakTask(Task[SynthesisRequest]):
         self._sentences[channel] = self._model.speak(request)
 
     def cancel(self, channel: int) -> None:
-        if chunks := self._sentences.pop(channel, None):
+        chunks = self._sentences.pop(channel, None)
+        if chunks is not None:
             chunks.close()
 
     @property
@@ -61,7 +62,8 @@ class SpeakTask(Task[SynthesisRequest]):
         channel, chunks = next(iter(self._sentences.items()))
         # Some families print their progress.
         with outbox.guard(channel), contextlib.redirect_stdout(None):
-            outbox.put(channel, chunk := next(chunks))
+            chunk = next(chunks)
+            outbox.put(channel, chunk)
             self._spoken_seconds += len(chunk.pcm) / 2 / chunk.sample_rate
             if chunk.is_last:
                 del self._sentences[channel]
