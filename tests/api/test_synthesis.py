@@ -198,8 +198,8 @@ def test_what_cannot_be_spoken_is_left_out_with_a_notice(speaker):
     assert emoji.content == bytes(RATE // 5)
     hinted = say(speaker, model="pocket", instructions="Whisper.")
     assert hinted.content == say(speaker, model="pocket").content
-    for cause in ("`input`: it holds no words", "`instructions`: this model takes none"):
-        eventually(lambda cause=cause: f"left out {cause}" in speaker.log)
+    assert "it holds no words" in emoji.response.headers["x-notices"]
+    assert "`instructions`: this model takes none" in hinted.response.headers["x-notices"]
 
 
 def test_a_model_that_cannot_speak_says_why(speaker):

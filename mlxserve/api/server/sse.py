@@ -9,6 +9,7 @@ from starlette.types import Receive, Scope, Send
 
 from mlxserve.api.server.http import error_body, mid_stream_error
 from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.notices import notices_header
 
 MEDIA_TYPE = b"text/event-stream; charset=utf-8"
 _HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
@@ -38,7 +39,7 @@ class EventStream:
         failure: Callable[[ServeError], bytes] | None = lambda error: data(error_body(error)),
         media_type: bytes = MEDIA_TYPE,
     ) -> None:
-        self._headers = [(b"content-type", media_type), *_HEADERS]
+        self._media_type = media_type
         self._frames = frames
         self._failure = failure
 
@@ -49,9 +50,7 @@ class EventStream:
             async with contextlib.aclosing(self._frames) as frames:
                 async for frame in frames:
                     if not opened:
-                        await send(
-                            {"type": "http.response.start", "status": 200, "headers": self._headers}
-                        )
+                        await send(self._start())
                         opened = True
                     await send({"type": "http.response.body", "body": frame, "more_body": True})
         except Exception as error:
@@ -62,3 +61,10 @@ class EventStream:
                 return
             last = self._failure(failure)
         await send({"type": "http.response.body", "body": last})
+
+    def _start(self) -> dict[str, Any]:
+        headers = [(b"content-type", self._media_type), *_HEADERS]
+        # Other streams have their notices in their first event.
+        if self._media_type.startswith(b"audio/"):
+            headers += [(name.encode(), text.encode()) for name, text in notices_header().items()]
+        return {"type": "http.response.start", "status": 200, "headers": headers}

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import io
 from collections.abc import AsyncGenerator
 from typing import Annotated, Any, Literal
 
@@ -10,16 +9,17 @@ from msgspec import Meta, Struct
 from starlette.responses import Response
 from starlette.types import ASGIApp
 
+from mlxserve.api.dialects.audio_stream import AudioStream
 from mlxserve.api.dialects.options import ModelQuery
 from mlxserve.api.server import sse
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.checkpoint.voices import read_voices
 from mlxserve.protocol.errors import ServeError, field_error
+from mlxserve.protocol.notices import notices_field
 from mlxserve.protocol.synthesis import (
     SAMPLE_RATE,
     TOKEN_SECONDS,
-    AudioChunk,
     AudioFormat,
     SynthesisRequest,
 )
@@ -75,7 +75,7 @@ async def speech(router: Router, call: HttpCall, body: SpeechBody) -> ASGIApp:
         raise field_error("input", f"{cause}: send it in parts")
     entry = await router.registry.find_for("tts", body.model)
     audio_format = body.response_format or "mp3"
-    stream = _AudioStream(router.synthesis.speak(entry, body.request()), audio_format)
+    stream = AudioStream(router.synthesis.speak(entry, body.request()), audio_format)
     if body.stream_format == "sse":
         return sse.EventStream(_events(stream, length))
     return sse.EventStream(stream.encoded(), None, _MEDIA_TYPES[audio_format])
@@ -105,50 +105,15 @@ def _describe_voices(entry: Entry) -> list[dict[str, Any]]:
     ]
 
 
-class _Pipe(io.BytesIO):
-    """A buffer that cannot seek, so that an encoder never returns to what has been sent."""
-
-    def seekable(self) -> bool:
-        return False
-
-    def take(self) -> bytes:
-        content = self.getvalue()
-        self.seek(0)
-        self.truncate()
-        return content
-
-
-class _AudioStream:
-    """A request's chunks, encoded as they come."""
-
-    def __init__(self, chunks: AsyncGenerator[AudioChunk, None], audio_format: AudioFormat) -> None:
-        self._chunks = chunks
-        self._format = audio_format
-        self.samples = 0
-
-    async def encoded(self) -> AsyncGenerator[bytes, None]:
-        """Yield the file's bytes. None come before the first sound, so an error gets its status."""
-        # Imported late, since PyAV is slow to import and most servers never need it.
-        from mlxserve.media.encoder import AudioEncoder
-
-        pipe = _Pipe()
-        encoder = AudioEncoder(pipe, self._format)
-        async with contextlib.aclosing(self._chunks) as chunks:
-            async for chunk in chunks:
-                await asyncio.to_thread(encoder.write, chunk)
-                if content := pipe.take():
-                    yield content
-        encoder.close()
-        self.samples = encoder.samples_out
-        yield pipe.take()
-
-
-async def _events(stream: _AudioStream, characters: int) -> AsyncGenerator[bytes, None]:
+async def _events(stream: AudioStream, characters: int) -> AsyncGenerator[bytes, None]:
+    is_first = True
     async with contextlib.aclosing(stream.encoded()) as encoded:
         async for content in encoded:
             if content:
                 # msgspec writes bytes as base64.
-                yield sse.data({"type": "speech.audio.delta", "audio": content})
+                event = {"type": "speech.audio.delta", "audio": content}
+                yield sse.data(event | notices_field() if is_first else event)
+                is_first = False
     frames = round(stream.samples / SAMPLE_RATE / TOKEN_SECONDS)
     usage = {
         "input_tokens": characters,

@@ -18,10 +18,12 @@ from mlxserve.api.server.decoding import decode
 from mlxserve.cli.commands.speak.player import Player
 from mlxserve.cli.local_server import model_server, own_router
 from mlxserve.cli.resolve import choose_model, split_model
+from mlxserve.cli.terminal import note
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.checkpoint.voices import read_voices
 from mlxserve.media.encoder import AudioEncoder
 from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.notices import Notice
 from mlxserve.protocol.synthesis import SAMPLE_RATE, AudioChunk, AudioFormat
 from mlxserve.router.router import Router
 from mlxserve.router.tasks.gate import require
@@ -116,11 +118,18 @@ async def _speak(
             events = client.stream("/v1/audio/speech", body | {"input": part})
             async with contextlib.aclosing(events):
                 async for event in events:
+                    _print_notices(event)
                     if event["type"] == "speech.audio.delta":
                         samples = base64.b64decode(event["audio"])
                         chunk = AudioChunk(samples, SAMPLE_RATE, tempo=1, is_last=False)
                         await asyncio.to_thread(encoder.write, chunk)
         encoder.close()
+
+
+def _print_notices(event: Json) -> None:
+    for notice in msgspec.convert(event.get("notices", []), list[Notice]):
+        name = f"--{notice.param}" if notice.param in _FLAGS else "the text"
+        note(f"Warning: {notice.naming(name)}")
 
 
 def in_parts(text: str) -> list[str]:
