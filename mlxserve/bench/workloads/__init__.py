@@ -17,6 +17,7 @@ from mlxserve.bench.workloads import (
     starts,
     streams,
     synthesis,
+    talk,
     transcription,
 )
 from mlxserve.protocol.capabilities import TaskName
@@ -39,6 +40,8 @@ class Workload:
     needs_own_server: bool = False
     # Whether --peers and --against can run it too.
     can_race: bool = True
+    # Whether the server must offer all the models on disk, and not only the one that is named.
+    needs_catalog: bool = False
 
 
 WORKLOADS = {
@@ -64,6 +67,7 @@ WORKLOADS = {
     "perplexity": Workload([perplexity.perplexity]),
     "front": Workload([front.responsiveness], can_race=False),
     "endurance": Workload([front.endurance], needs_own_server=True, can_race=False),
+    "talk": Workload([talk.first_sound], can_race=False, needs_catalog=True),
     "embed": Workload([embeddings.sentences], task="embedding", can_race=False),
     "transcribe": Workload([transcription.long_recording], task="speech", can_race=False),
     "transcribe-short": Workload([transcription.short_recordings], task="speech", can_race=False),

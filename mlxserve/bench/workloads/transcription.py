@@ -3,14 +3,12 @@
 import asyncio
 import io
 import random
-import shutil
-import subprocess
 import time
 import wave
 
+from mlxserve.bench.espeak import spoken
 from mlxserve.bench.prompts import SENTENCES
 from mlxserve.bench.trial import Trial
-from mlxserve.protocol.errors import ServeError
 
 _LONG_SECONDS, _SHORT_SECONDS = 240, 10
 _SHORT_RECORDINGS = 8
@@ -48,18 +46,14 @@ async def _warm_up(trial: Trial) -> None:
 
 def _recording(seconds: int, seed: int) -> bytes:
     """A WAV file of this length, in which the sentences come in an order that the seed decides."""
-    program = shutil.which("espeak-ng")
-    if program is None:
-        raise ServeError("this workload makes its speech with espeak-ng: install it first")
     rng = random.Random(seed)
     sentences: list[str] = []
     # Each sentence lasts over two seconds.
     while len(sentences) < seconds / 2:
         sentences += rng.sample(SENTENCES, len(SENTENCES))
-    command = [program, "-v", "en-us", "-s", "150", "--stdout", " ".join(sentences)]
-    spoken = subprocess.run(command, capture_output=True, check=True).stdout
+    speech = spoken(" ".join(sentences))
     file = io.BytesIO()
-    with wave.open(io.BytesIO(spoken)) as source, wave.open(file, "wb") as target:
+    with wave.open(io.BytesIO(speech)) as source, wave.open(file, "wb") as target:
         target.setparams(source.getparams()._replace(nframes=0))
         target.writeframes(source.readframes(seconds * source.getframerate()))
     return file.getvalue()
