@@ -84,11 +84,14 @@ class ApiClient:
         with self._connection_errors():
             return await self.http.post(path, **self._json_content(body))
 
-    async def post_form(self, path: str, fields: Json, file: Path | str) -> httpx.Response:
-        """Send a multipart form, whose `file` is a path to upload or a URL for the server."""
+    async def post_form(self, path: str, fields: Json, file: Path | bytes | str) -> httpx.Response:
+        """Send a multipart form, whose `file` is a path or a WAV to upload, or else a URL."""
         data = self._named(fields)
         if isinstance(file, str):
             return await self._checked("POST", path, data=data, files={"file": (None, file)})
+        if isinstance(file, bytes):
+            files = {"file": ("recording.wav", file)}
+            return await self._checked("POST", path, data=data, files=files)
         with file.open("rb") as upload:
             return await self._checked("POST", path, data=data, files={"file": upload})
 
@@ -110,16 +113,22 @@ class ApiClient:
 
     async def stream(self, path: str, body: Json) -> AsyncGenerator[Json, None]:
         """Send a JSON body, and yield the JSON of each server-sent event of the reply."""
+        async with self.open_stream(path, body) as response:
+            async for payload in _event_payloads(response.aiter_bytes()):
+                event = json.loads(payload)
+                if event.get("error"):
+                    raise _error(event["error"], Fault.INTERNAL)
+                yield event
+
+    @contextlib.asynccontextmanager
+    async def open_stream(self, path: str, body: Json) -> AsyncIterator[httpx.Response]:
+        """Send a JSON body, and give the response before its content is read."""
         with self._connection_errors():
             async with self.http.stream("POST", path, **self._json_content(body)) as response:
                 if not response.is_success:
                     await response.aread()
                     raise error_in(response)
-                async for payload in _event_payloads(response.aiter_bytes()):
-                    event = json.loads(payload)
-                    if event.get("error"):
-                        raise _error(event["error"], Fault.INTERNAL)
-                    yield event
+                yield response
 
     async def _checked(self, method: str, path: str, **content: Any) -> httpx.Response:
         with self._connection_errors():

@@ -2,20 +2,21 @@
 
 import asyncio
 import contextlib
-import json
 import os
 import sys
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import httpx
 
-from mlxserve.protocol.errors import Fault, ServeError, describe
+from mlxserve.api.http_client import ApiClient, NoAnswer
+from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.synthesis import SAMPLE_RATE
 
+_TIMEOUT_SECONDS = 1800
 _READY_TRIES = 6000
 _STREAMED = {
     "temperature": 0,
@@ -70,18 +71,12 @@ def tokens_per_second(replies: Sequence[Timing]) -> float:
     return sum(reply.completion_tokens for reply in replies) / elapsed_seconds(replies)
 
 
-class Client:
+class Client(ApiClient):
     """A client of any OpenAI-compatible server, which times streamed replies."""
 
     def __init__(self, url: str, model: str | None) -> None:
         key = os.environ.get("MLXSERVE_BENCH_API_KEY")
-        self.http = httpx.AsyncClient(
-            base_url=url.rstrip("/").removesuffix("/v1"),
-            headers={"authorization": f"Bearer {key}"} if key else {},
-            timeout=httpx.Timeout(1800, connect=10),
-            limits=httpx.Limits(max_connections=None),
-            trust_env=False,
-        )
+        super().__init__(url.rstrip("/").removesuffix("/v1"), key, model, _TIMEOUT_SECONDS)
         self.named = {"model": model} if model else {}
         self._salted: dict[str, str] = {}
 
@@ -124,51 +119,33 @@ class Client:
         )
 
     async def transcribe(self, recording: bytes) -> str:
-        files = {"file": ("recording.wav", recording)}
-        with self._connection_errors():
-            response = await self.http.post(
-                "/v1/audio/transcriptions", data=self.named, files=files
-            )
-        await _check(response)
+        response = await self.post_form("/v1/audio/transcriptions", {}, recording)
         return str(response.json()["text"])
 
     async def speak(self, text: str) -> SpeechTiming:
-        body = self.named | {"input": text, "voice": "alloy", "response_format": "pcm", "seed": 0}
+        body = {"input": text, "voice": "alloy", "response_format": "pcm", "seed": 0}
         arrivals, num_bytes = [], 0
         sent_at = time.perf_counter()
-        with self._connection_errors():
-            async with self.http.stream("POST", "/v1/audio/speech", json=body) as response:
-                await _check(response)
-                async for piece in response.aiter_bytes():
-                    arrivals.append(time.perf_counter() - sent_at)
-                    num_bytes += len(piece)
+        async with self.open_stream("/v1/audio/speech", body) as response:
+            async for piece in response.aiter_bytes():
+                arrivals.append(time.perf_counter() - sent_at)
+                num_bytes += len(piece)
         if not num_bytes:
             raise ServeError("the server sent no sound, so it cannot be timed")
         return SpeechTiming(arrivals[0], arrivals[-1], num_bytes / 2 / SAMPLE_RATE)
 
     async def _timed(self, path: str, body: dict[str, Any], arrivals: list[float]) -> Timing:
-        body = _STREAMED | self.named | body
+        body = _STREAMED | body
         sent_at = time.perf_counter()
-        with self._connection_errors():
-            # A server with a short backlog resets some of many connections that come at once.
-            with contextlib.suppress(httpx.ReadError):
-                return await self._stream(path, body, arrivals, sent_at)
-            print(f"{self.http.base_url} reset a connection; trying again", file=sys.stderr)
-            arrivals.clear()
-            return await self._stream(path, body, arrivals, sent_at)
-
-    async def post(self, path: str, body: dict[str, Any]) -> Any:
-        with self._connection_errors():
-            response = await self.http.post(path, json=self.named | body)
-        await _check(response)
-        return response.json()
-
-    @contextlib.contextmanager
-    def _connection_errors(self) -> Iterator[None]:
         try:
-            yield
-        except httpx.HTTPError as error:
-            raise ServeError(f"no answer from {self.http.base_url} ({describe(error)})") from error
+            return await self._time_stream(path, body, arrivals, sent_at)
+        except NoAnswer as error:
+            # A server with a short backlog resets some of many connections that come at once.
+            if not isinstance(error.__cause__, httpx.ReadError):
+                raise
+        print(f"{self.url} reset a connection; trying again", file=sys.stderr)
+        arrivals.clear()
+        return await self._time_stream(path, body, arrivals, sent_at)
 
     async def until_ready(self) -> None:
         """Wait until a request succeeds. Some servers answer 503 while they load."""
@@ -188,37 +165,31 @@ class Client:
         On a Mac, resident memory can leave out the GPU's buffers.
         """
         try:
-            models = (await self.http.get("/v1/models")).json()["data"]
+            models = (await self.get("/v1/models"))["data"]
             return max(
                 int(model["worker"]["peak_memory_bytes"]) for model in models if "worker" in model
             )
-        except (httpx.HTTPError, KeyError, TypeError, ValueError):
+        except (ServeError, KeyError, TypeError, ValueError):
             return None
 
     async def context_length(self) -> int | None:
         """Return the model's context length, if the server lists it as mlxserve or vLLM does."""
-        name = self.named.get("model")
         try:
-            models = (await self.http.get("/v1/models")).json()["data"]
-            named = [model for model in models if name in (model["id"], *model.get("aliases", ()))]
+            models = (await self.get("/v1/models"))["data"]
+            named = [
+                model for model in models if self.model in (model["id"], *model.get("aliases", ()))
+            ]
             (model,) = named or models
             return int(model.get("context_length") or model["max_model_len"])
-        except (httpx.HTTPError, KeyError, TypeError, ValueError):
+        except (ServeError, KeyError, TypeError, ValueError):
             return None
 
-    async def _stream(
+    async def _time_stream(
         self, path: str, body: dict[str, object], arrivals: list[float], sent_at: float
     ) -> Timing:
         usage, text, accepted = None, "", None
-        async with self.http.stream("POST", path, json=body) as response:
-            await _check(response)
-            async for line in response.aiter_lines():
-                payload = line.removeprefix("data:").strip()
-                if not line.startswith("data:") or payload == "[DONE]":
-                    continue
-                chunk = json.loads(payload)
-                if chunk.get("error"):
-                    raise ServeError(f"the server failed in mid-stream: {chunk['error']}")
+        async with contextlib.aclosing(self.stream(path, body)) as chunks:
+            async for chunk in chunks:
                 usage = chunk.get("usage") or usage
                 accepted = (chunk.get("timings") or {}).get("draft_n_accepted", accepted)
                 for choice in chunk.get("choices") or []:
@@ -233,10 +204,3 @@ class Client:
         counts = usage["prompt_tokens"], usage["completion_tokens"]
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens")
         return Timing(sent_at, arrivals[0], arrivals[-1], *counts, cached, text, arrivals, accepted)
-
-
-async def _check(response: httpx.Response) -> None:
-    if response.is_error:
-        text = (await response.aread()).decode(errors="replace")[:400]
-        fault = Fault.UNAVAILABLE if response.status_code == 503 else Fault.INVALID
-        raise ServeError(f"the server answered {response.status_code}: {text}", fault)

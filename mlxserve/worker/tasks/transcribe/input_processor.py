@@ -79,11 +79,12 @@ class TranscribeInputProcessor:
             if asked in ("", "auto"):
                 continue
             code = TO_LANGUAGE_CODE.get(asked) or asked.replace("_", "-").partition("-")[0]
-            if code not in (self._model.languages or LANGUAGES):
+            known = self._model.languages or LANGUAGES
+            if code not in known:
                 raise field_error(
                     field,
                     f"names {language[:60]!r}, which this model does not know: "
-                    "give a code such as en, or leave it out",
+                    f"leave it out, or give one of {', '.join(sorted(known))}",
                 )
             codes.append(code)
         return codes
