@@ -3,14 +3,13 @@
 import os
 import platform
 import statistics
-import subprocess
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import psutil
 
 from mlxserve.bench.trial import Contestant
+from mlxserve.system.machine import chip
 
 _LESS_IS_BETTER = ("s", "ms", "MB", "ppl")
 
@@ -32,18 +31,9 @@ def summarise(contestant: Contestant) -> dict[str, Any]:
 def machine() -> str:
     """Describe the hardware, the system and MLX's version in one line."""
     return (
-        f"{_processor()}, {os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GB, "
+        f"{chip()}, {os.cpu_count()} cores, {psutil.virtual_memory().total / 2**30:.0f} GB, "
         f"{platform.system()} {platform.mac_ver()[0] or platform.machine()}, mlx {version('mlx')}"
     )
-
-
-def _processor() -> str:
-    if platform.system() == "Darwin":
-        command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
-        return subprocess.run(command, capture_output=True, text=True, check=False).stdout.strip()
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
 
 
 def table(results: dict[str, dict[str, Any]]) -> list[list[str]]:
@@ -57,7 +47,7 @@ def table(results: dict[str, dict[str, Any]]) -> list[list[str]]:
     for name, figure in summaries[0]["figures"].items():
         figures = [summary["figures"].get(name) for summary in summaries]
         row = [f"{name} ({figure['unit']})", *map(_cell, figures)]
-        if has_peers and all(figures) and figure["unit"] != "tokens":
+        if has_peers and all(figures) and figure["unit"] not in ("tokens", "% of replies"):
             row.append(_lead(figures))
         rows.append(row)
     for key, label in (("prompt_tokens", "long prompt"), ("reply_tokens", "mean reply")):

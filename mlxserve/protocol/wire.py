@@ -20,6 +20,7 @@ from mlxserve.protocol.parts import VisionSpec
 from mlxserve.protocol.request import Request, Sampling
 from mlxserve.protocol.synthesis import AudioChunk, SynthesisRequest
 from mlxserve.protocol.transcription import SpeechEvent, TranscriptionOptions
+from mlxserve.protocol.tuning import Tuning
 from mlxserve.settings.declared import Settings
 
 HEADER_BYTES = 4
@@ -33,6 +34,8 @@ class Open(Struct, tag=True):
     path: str
     settings: Settings
     task: TaskName = "chat"
+    # What `mlxserve tune` has found for it on this machine.
+    tuning: Tuning | None = None
 
 
 class Opened(Struct, tag=True):
@@ -78,6 +81,8 @@ class Loaded(Struct, tag=True):
     fast_paths: dict[str, str | None] = {}
     # The drafter in use for speculative decoding.
     drafter: str | None = None
+    # The optimizations in use, each with what it does.
+    optimizations: dict[str, str] = {}
 
 
 class SetCacheBudget(Struct, tag=True):

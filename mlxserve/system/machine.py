@@ -1,9 +1,13 @@
-"""This machine's own names and addresses. They change with the network, so none is kept long."""
+"""This machine's chip, names and addresses. The last two change with the network."""
 
+import functools
 import ipaddress
+import platform
 import shutil
 import socket
 import subprocess
+import sys
+from pathlib import Path
 
 import psutil
 from cachetools.func import ttl_cache
@@ -12,6 +16,18 @@ Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 
 _ADDRESS_SECONDS = 5
 _NAME_SECONDS = 60
+
+
+@functools.cache
+def chip() -> str:
+    """The processor's name, such as "Apple M4 Max"."""
+    if sys.platform == "darwin":
+        command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        name = subprocess.run(command, capture_output=True, text=True, check=False).stdout
+    else:
+        _, _, rest = Path("/proc/cpuinfo").read_text().partition("model name")
+        name = rest.partition("\n")[0].partition(":")[2]
+    return name.strip() or platform.machine()
 
 
 def parse_address(text: str) -> Address | None:

@@ -1,20 +1,15 @@
 """Counts the operations in one decode step's lazy graph, beside those of mlx-lm's own loops."""
 
-from collections import Counter
-from unittest import mock
-
 import mlx.core as mx
 import pytest
 from mlx_lm.generate import BatchGenerator, generate_step
 from mlx_lm.sample_utils import make_sampler
 
 from mlxserve.engine.sampling import sampler
-from mlxserve.models.arrays import primitives
 from tests.support import reference
 from tests.support.engine import Rig, tokens
-from tests.support.graphs import kernels
+from tests.support.graphs import kernels, operations
 
-WARM_UP = 6
 MAX_TOKENS = 20
 PROMPT_LENGTHS = {"alone": [40], "batched": [40, 37, 44, 35]}
 
@@ -22,24 +17,6 @@ pytestmark = [
     pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3.5"]),
     pytest.mark.parametrize("rows", PROMPT_LENGTHS),
 ]
-
-
-def operations(step):
-    """All that one call of `step` gives MLX to evaluate, once the prompts have been computed."""
-    counts = Counter()
-
-    def counting(evaluate):
-        def counted(*arrays):
-            counts.update(primitives(arrays))
-            evaluate(*arrays)
-
-        return counted
-
-    for _ in range(WARM_UP):
-        step()
-    with mock.patch.multiple(mx, eval=counting(mx.eval), async_eval=counting(mx.async_eval)):
-        step()
-    return counts
 
 
 def our_step(folder, prompts, temperature, top_p):

@@ -6,6 +6,7 @@ from unittest import mock
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
+from mlx_lm.generate import generate_step
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_vlm.models import switch_layers
 
@@ -22,8 +23,8 @@ from mlxserve.models.optimizations.optimization import ON, PassPolicy
 from mlxserve.models.optimizations.optimizer import Optimizer
 from mlxserve.models.text import TextModel
 from tests.support import checkpoints, shapes
-from tests.support.engine import tokens
-from tests.support.graphs import kernels
+from tests.support.engine import Rig, tokens
+from tests.support.graphs import kernels, operations
 from tests.support.planted import SkippedMLP
 
 EXPERTS = {
@@ -150,6 +151,17 @@ def cost_of_a_pass(model, width):
         output = module(mx.zeros((1, width), mx.int32), cache=model.make_cache())
     weights = module.parameters()
     return sum(sizes), kernels(primitives(output, weights) - primitives(weights))
+
+
+def test_the_engines_step_for_a_mixture_of_experts_has_fewer_kernels_than_mlx_lms():
+    model = tiny(EXPERTS)
+    theirs = operations(generate_step(mx.array(tokens(40)), model.language_model).__next__)
+    rig = Rig(None, model=model)
+    rig.runner.optimizer.use({})
+    rig.add(tokens(40), 20, temperature=0).logprobs = None
+    ours = operations(rig.step)
+    assert (ours["GatherQMM"], theirs["GatherQMM"]) == (4, 6)
+    assert kernels(ours) <= kernels(theirs) - 4
 
 
 def test_an_adapters_layers_are_left_apart_and_keep_their_effect():

@@ -5,7 +5,6 @@ import dataclasses
 from pathlib import Path
 
 from mlxserve.cli import flags
-from mlxserve.cli.job import run_job
 from mlxserve.cli.resolve import model_name, resolve_model
 from mlxserve.cli.terminal import note, one_line
 from mlxserve.hub.catalog.entry import Entry
@@ -17,6 +16,7 @@ from mlxserve.hub.convert import (
     staged,
 )
 from mlxserve.protocol.errors import ServeError
+from mlxserve.router.process.job import run_job
 from mlxserve.settings.sources import Config
 from mlxserve.settings.units import format_size
 

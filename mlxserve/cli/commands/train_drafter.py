@@ -9,12 +9,12 @@ from typing import Any
 import msgspec
 
 from mlxserve.cli import flags
-from mlxserve.cli.job import run_job
 from mlxserve.cli.terminal import note, print_json, print_table
 from mlxserve.hub.catalog.drafter_choice import find_drafters
 from mlxserve.hub.checkpoint.drafters import TRAINED, trained_folder
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.training import WORK_FOLDER, Progress, Train, TrainingReport
+from mlxserve.router.process.job import run_job
 from mlxserve.settings.declared import Settings
 from mlxserve.settings.sources import Config
 from mlxserve.settings.types import POSITIVE_DURATION

@@ -16,9 +16,9 @@ from mlxserve.models.optimizations.optimization import (
     decoder_layers,
     from_tokens,
     input_width,
+    model_workloads,
     noise,
     replaced,
-    thresholds,
 )
 from mlxserve.protocol.tuning import Workload
 
@@ -29,6 +29,7 @@ class DenseProduct(Optimization):
     """The choice is the fewest tokens that get dense products."""
 
     name = "dense_product"
+    goes_by_steps = True
 
     @functools.cached_property
     def _linears(self) -> list[Any]:
@@ -43,7 +44,11 @@ class DenseProduct(Optimization):
         return "its weights are not quantized"
 
     def candidates(self, workloads: list[Workload]) -> dict[int, list[Workload]]:
-        return thresholds(workloads)
+        # The thresholds are the workloads' own sizes, so that none is below what was measured.
+        steps: dict[int, list[Workload]] = {}
+        for workload in reversed(model_workloads(workloads)):
+            steps.setdefault(workload.pass_tokens, []).append(workload)
+        return steps
 
     def describe(self, choice: int) -> str:
         return f"dense products {from_tokens(choice)}"

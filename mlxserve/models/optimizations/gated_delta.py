@@ -14,9 +14,9 @@ from mlxserve.models.optimizations.optimization import (
     Optimization,
     build_pass,
     from_tokens,
+    model_workloads,
     noise,
     replaced,
-    thresholds,
 )
 from mlxserve.protocol.tuning import Workload
 
@@ -63,7 +63,8 @@ class GatedDeltaKernel(Optimization):
         return None
 
     def candidates(self, workloads: list[Workload]) -> dict[int, list[Workload]]:
-        return thresholds(workloads)
+        prefills = [work for work in workloads if work.kind in ("short_prefill", "long_prefill")]
+        return {prefills[0].pass_tokens: prefills, 1: model_workloads(workloads)}
 
     def describe(self, choice: int) -> str:
         return f"MLX's gated delta kernel {from_tokens(choice)}"

@@ -38,6 +38,8 @@ class Optimization(Protocol):
     name: ClassVar[str]
     # Only one that cannot lose is on by default.
     default: ClassVar[int] = OFF
+    # Whether each candidate goes further than the one before, and is tried only if that one won.
+    goes_by_steps: ClassVar[bool] = False
 
     model: Model
     policy: PassPolicy
@@ -86,20 +88,8 @@ def model_workloads(workloads: list[Workload]) -> list[Workload]:
     return [workload for workload in workloads if workload.kind != "long_attention"]
 
 
-def thresholds(workloads: list[Workload]) -> dict[int, list[Workload]]:
-    """Candidates for a choice that means "in passes of at least this many tokens".
-
-    They are the workloads' own sizes, so that nothing is used at a size below those measured.
-    """
-    whole = model_workloads(workloads)
-    candidates = {}
-    for size in sorted({workload.pass_tokens for workload in whole}):
-        candidates[size] = [workload for workload in whole if workload.pass_tokens >= size]
-    return candidates
-
-
 def from_tokens(threshold: int) -> str:
-    """Such a choice in words."""
+    """A choice that is a threshold, in words."""
     if threshold == 1:
         return "in every pass"
     return f"in passes of {threshold:,} tokens or more"

@@ -9,6 +9,7 @@ from typing import TypeVar
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.checkpoint.footprint import PROCESS_BYTES, footprint
 from mlxserve.protocol import wire
+from mlxserve.protocol.tuning import Tuning
 from mlxserve.router.background import surviving
 from mlxserve.router.process.handle import WorkerHandle, cache_bytes
 from mlxserve.router.process.read_ahead import ReadAhead
@@ -38,7 +39,12 @@ class Resident:
     """A model and its worker, from the opening of the checkpoint until the worker is stopped."""
 
     def __init__(
-        self, entry: Entry, worker: WorkerHandle, settings: Settings, pinned: bool
+        self,
+        entry: Entry,
+        worker: WorkerHandle,
+        settings: Settings,
+        pinned: bool,
+        tuning: Tuning | None = None,
     ) -> None:
         self.entry = entry
         self.settings = settings
@@ -57,6 +63,7 @@ class Resident:
         self.last_used = time.monotonic()
         self.idle_timeout = settings.idle_timeout or None
         self.turn = Turn()
+        self._tuning = tuning
         self._always_pinned = pinned
         # Whether a load was asked for with no request, so that it goes on if the caller leaves.
         self.load_requested = False
@@ -190,7 +197,7 @@ class Resident:
         self.granted.set()
 
     async def _open(self, settings: Settings) -> wire.Opened:
-        command = wire.Open(str(self.entry.path), settings, self.entry.task)
+        command = wire.Open(str(self.entry.path), settings, self.entry.task, self._tuning)
         async with self.files.reading():
             return await self.worker.ask(command, wire.Opened)
 
