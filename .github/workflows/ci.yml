@@ -42,3 +42,11 @@ jobs:
           verify -m "$RUNNER_TEMP/SmolLM2-4bit" --kv-bits 8
           verify -m HuggingFaceTB/SmolVLM2-256M-Video-Instruct
           exit "$status"
+      - name: Tune a model, and verify it as tuned
+        if: ${{ !cancelled() && runner.os == 'macOS' }}
+        shell: bash
+        run: |
+          model="$RUNNER_TEMP/SmolLM2-4bit"
+          .venv/bin/mlxserve tune -m "$model" | tee "$RUNNER_TEMP/tuning.txt"
+          { echo '```'; cat "$RUNNER_TEMP/tuning.txt"; echo '```'; } >> "$GITHUB_STEP_SUMMARY"
+          .venv/bin/mlxserve verify -m "$model"

@@ -28,6 +28,7 @@ from mlxserve.api.dialects.responses.store import ResponseStore
 from mlxserve.api.manage import health, match, rights
 from mlxserve.api.manage import models as manage_models
 from mlxserve.api.manage import settings as manage_settings
+from mlxserve.api.manage import tuning as manage_tuning
 from mlxserve.api.markdown import routes as markdown
 from mlxserve.api.openapi import describe_routes
 from mlxserve.api.server import page
@@ -46,6 +47,7 @@ from mlxserve.protocol.errors import ServeError
 from mlxserve.router.library import Library
 from mlxserve.router.live_settings import LiveSettings
 from mlxserve.router.router import Router
+from mlxserve.router.tuning.background import BackgroundTuner
 
 
 async def openapi(router: Router, call: HttpCall) -> Response:
@@ -100,6 +102,9 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/models/pull/cancel", manage_models.cancel),
     ("GET", "/models/pulls", manage_models.pulls),
     ("POST", "/models/delete", manage_models.delete),
+    ("POST", "/models/tune", manage_tuning.start),
+    ("POST", "/models/tune/cancel", manage_tuning.cancel),
+    ("GET", "/models/tuning", manage_tuning.status),
     ("GET", "/models/settings", manage_settings.read),
     ("POST", "/models/settings", manage_settings.write),
     ("GET", "/settings", manage_settings.file_state),
@@ -146,6 +151,7 @@ def create_app(router: Router, traffic: Traffic, live_settings: LiveSettings) ->
     app.state.traffic = traffic
     app.state.live_settings = live_settings
     app.state.library = Library(router)
+    app.state.tuner = BackgroundTuner(router.residency)
     app.state.markdown = markdown.Renderer()
     app.state.responses = ResponseStore(router.settings.response_store_size)
     return AccessLog(AccessControl(app, router.config, _refusal), router.metrics)

@@ -4,15 +4,24 @@ from typing import Literal
 
 from msgspec import Struct
 
+from mlxserve.settings.declared import Settings
+
 # By an optimization's name: a number whose meaning is its own, such as a threshold or a size.
 # One that is left out is at its default.
 Choices = dict[str, int]
 OFF = 0
+# About how long a tuning measures.
+DEFAULT_SECONDS = 120
 
 COMMAND_BUFFERS = "command_buffers"
 BUFFER_VARIABLES = ("MLX_MAX_MB_PER_BUFFER", "MLX_MAX_OPS_PER_BUFFER")
 
 WorkloadKind = Literal["decode", "drafts", "short_prefill", "long_prefill", "long_attention"]
+
+
+def default_choices(settings: Settings) -> Choices | None:
+    """The choices of a model that has no tuning. None is for no optimization at all."""
+    return {}
 
 
 def environment_for(choices: Choices) -> dict[str, str]:
@@ -50,6 +59,8 @@ class Candidate(Struct, frozen=True):
     choice: int
     description: str
     workloads: list[Workload]
+    # Whether it is tried against the candidate before it, and only if that one has won.
+    is_step: bool = False
 
 
 class MakePlan(Struct, tag=True):
@@ -144,6 +155,12 @@ class Tuning(Struct, kw_only=True):
     trials: list[Trial] = []
     skipped: dict[str, str] = {}
     float16: Float16 | None = None
+
+    @property
+    def summary(self) -> str:
+        """What is in use, in a line."""
+        parts = [f"{name} ({description})" for name, description in self.in_use.items()]
+        return ", ".join(parts) or "no optimization"
 
 
 class Progress(Struct, frozen=True):

@@ -18,6 +18,7 @@ from mlxserve.engine.distributed.leader import RankRunner
 from mlxserve.protocol import wire
 from mlxserve.protocol.errors import describe
 from mlxserve.protocol.link import frames
+from mlxserve.protocol.tuning import default_choices
 from mlxserve.worker.device import Device
 from mlxserve.worker.lifecycle import gc_frozen, next_message
 
@@ -52,7 +53,7 @@ class Follower:
             case messages.Join(settings=settings):
                 with gc_frozen():
                     model = rank.join(self._folder, self._rank, command)
-                    self._runner = RankRunner(model, settings.kv_bits)
+                    self._runner = RankRunner(model, settings.kv_bits, default_choices(settings))
                 self._device.settle(settings.memory_bytes, settings.wired_limit)
                 memory = mx.get_active_memory()
                 self._send(messages.Joined(os.getpid(), memory, self._runner.traits))

@@ -205,6 +205,7 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
                 name: {"in_use": reason is None, "reason": reason}
                 for name, reason in status.loaded.fast_paths.items()
             },
+            "optimizations": status.loaded.optimizations,
             "sharding": status.loaded.sharding,
             "ranks": status.loaded.ranks,
         }

@@ -26,6 +26,7 @@ SUMMARIES = {
     "service": "Keep a server running in the background, on macOS.",
     "doctor": "Check this computer and its models, and say what to fix.",
     "verify": "Check that the engine computes what the model's library does.",
+    "tune": "Find the fastest way to run a model on this machine.",
     "train-drafter": "Train a small head that speeds a model up.",
     "cache": "Show or empty the prompts that are cached on disk.",
     "bench": "Measure a server as its clients see it.",

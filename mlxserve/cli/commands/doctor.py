@@ -24,6 +24,7 @@ from mlxserve.hub.catalog.drafter_use import missing_drafter
 from mlxserve.hub.catalog.entry import Problem
 from mlxserve.hub.catalog.location import Location
 from mlxserve.hub.catalog.repository import hub_cache
+from mlxserve.hub.catalog.tunings import UnusableTuningError, read_tuning
 from mlxserve.hub.names import SUGGESTED_MODEL, USE_MLX, command, hub_id
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import Settings
@@ -71,6 +72,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         *_disks(settings),
         *_folders(catalog),
         *_models(catalog, config, limit),
+        *_tunings(catalog, config, limit),
         *_sections(config),
     ]
     if arguments.json:
@@ -236,6 +238,26 @@ def _lacking_drafter(location: Location, drafter: str) -> Finding:
     name = hub_id(location.name) if is_in_cache else None
     detail = f"{location.name} would be faster with its drafter, {drafter}"
     return Finding("warning", "model", detail, f"Fetch it with {command('pull', name or drafter)}")
+
+
+def _tunings(catalog: Catalog, config: Config, limit: int) -> Iterator[Finding]:
+    """Report tunings that are of no use, and suggest one for the chat models that have none."""
+    untuned = []
+    for entry in catalog.entries:
+        settings = entry.settings(config)
+        can_be_tuned = entry.task == "chat" and not settings.hostfile
+        if not can_be_tuned or entry.problem(settings, limit):
+            continue
+        try:
+            if read_tuning(entry, settings) is None:
+                untuned.append(entry.id)
+        except UnusableTuningError as error:
+            detail = f"the tuning of {entry.id} is ignored: {error}"
+            yield Finding("warning", "tuning", detail, f"Renew it: {command('tune', entry.id)}")
+    if untuned:
+        detail = f"{len(untuned)} chat model(s) have not been tuned for this machine"
+        advice = f"A few minutes may make one faster: {command('tune', untuned[0])}"
+        yield Finding("ok", "tuning", detail, advice)
 
 
 def _sections(config: Config) -> Iterator[Finding]:

@@ -8,6 +8,8 @@ from mlxserve.cli import flags
 from mlxserve.cli.commands.list import describe_drafter, facts
 from mlxserve.cli.resolve import find_on_disk, model_name
 from mlxserve.cli.terminal import print_json, print_table
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.catalog.tunings import UnusableTuningError, read_tuning
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import Settings
 from mlxserve.settings.sources import Config
@@ -17,7 +19,7 @@ from mlxserve.settings.units import format_size
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     flags.add_json(parser)
-    flags.add_settings(parser, (*flags.CATALOG, "draft_model"))
+    flags.add_settings(parser, (*flags.CATALOG, "draft_model", "dtype"))
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
@@ -28,6 +30,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     about = facts(entry, config)
     if entry.drafter:
         about |= _served_drafter(entry.id, settings)
+    about["optimizations"] = _optimizations(entry, settings)
     if arguments.json:
         print_json(about | {"memory_limit_bytes": limit, "usable_context_length": usable})
         return
@@ -45,10 +48,27 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         ("usable context", usable),
         ("memory", f"about {format_size(needed)}, {fit} {format_size(limit)}"),
     ]
+    if about["optimizations"]:
+        rows.append(("optimizations", about["optimizations"]["summary"]))
     rows += [(f"no {kind}", reason) for kind, reason in entry.lost_inputs.items()]
     if about["problem"]:
         rows.append(("problem", about["problem"]["message"]))
     print_table(rows)
+
+
+def _optimizations(entry: Entry, settings: Settings) -> dict[str, Any] | None:
+    """What a chat model would run with. Only a tuning, or a worker, knows which defaults apply."""
+    if entry.task != "chat":
+        return None
+    advice = "`mlxserve tune` may find more"
+    try:
+        tuning = None if settings.hostfile else read_tuning(entry, settings)
+    except UnusableTuningError as error:
+        tuning, advice = None, f"Its tuning is ignored: {error}"
+    if tuning is None:
+        summary = f"the defaults: one product for any gate and up projections. {advice}"
+        return {"tuned": False, "in_use": None, "summary": summary}
+    return {"tuned": True, "in_use": tuning.in_use, "summary": f"as tuned: {tuning.summary}"}
 
 
 def _served_drafter(name: str, settings: Settings) -> dict[str, Any]:

@@ -14,12 +14,14 @@ import psutil
 
 from mlxserve import __version__
 from mlxserve.cli import flags
-from mlxserve.cli.job import run_job
 from mlxserve.cli.terminal import note, print_json, print_table
 from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.catalog.tunings import tuning_for
 from mlxserve.protocol import wire
 from mlxserve.protocol.errors import ServeError, without_paths
+from mlxserve.protocol.tuning import environment_for
 from mlxserve.protocol.verification import Verification
+from mlxserve.router.process.job import run_job
 from mlxserve.settings.declared import Settings, flag_name
 from mlxserve.settings.sources import Config
 from mlxserve.settings.units import format_size
@@ -56,7 +58,9 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     settings = entry.settings(router.config)
     if settings.hostfile:
         raise ServeError("verify cannot check a model that is sharded by --hostfile")
-    verification, failure = _run(wire.Open(str(entry.path), settings))
+    verification, failure = _run(
+        wire.Open(str(entry.path), settings, tuning=tuning_for(entry, settings))
+    )
     if verification is None:
         raise ServeError(failure or "the checks gave no report")
     failed = [check.name for check in verification.checks if check.status == "failed"]
@@ -77,8 +81,9 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
 def _run(command: wire.Open) -> tuple[Verification | None, str | None]:
     """Run the checks in a process that may import MLX. Returns the last report, and any failure."""
     report = None
+    environment = environment_for(command.tuning.choices if command.tuning else {})
     try:
-        for message in run_job("verify", command, command.settings, Verification):
+        for message in run_job("verify", command, command.settings, Verification, environment):
             _show_progress(report, message)
             report = message
     except ServeError as error:
@@ -166,6 +171,7 @@ def _print(report: dict[str, Any]) -> None:
     _print_section(
         ("FAST PATH", "IN USE"), [(name, f"no: {why}" if why else "yes") for name, why in paths]
     )
+    _print_section(("OPTIMIZATION", "IN USE"), list(report["optimizations"].items()))
     checks = []
     for check in report["checks"]:
         cells: list[str | None] = [None, None, None]

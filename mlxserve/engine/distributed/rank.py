@@ -14,6 +14,7 @@ from mlxserve.engine.distributed.split import divide
 from mlxserve.hub.checkpoint.fingerprint import fingerprint
 from mlxserve.hub.checkpoint.weights import weight_files
 from mlxserve.models.checkpoint import inspect
+from mlxserve.models.loading import convert_to_float16
 from mlxserve.models.text import TextModel
 from mlxserve.protocol.errors import ServeError
 from mlxserve.system.scratch import scratch_folder
@@ -56,6 +57,9 @@ def join(folder: Path, rank: int, command: messages.Join) -> TextModel:
             signal.alarm(0)
     trusted = command.settings.trust_remote_code
     checkpoint = inspect(folder, trusted)
-    return TextModel(
+    model = TextModel(
         checkpoint, command.float32, trusted, lambda module: divide(module, command.mode, group)
     )
+    if command.settings.dtype == "float16":
+        convert_to_float16(model.language_model)
+    return model

@@ -13,8 +13,10 @@ from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
 from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.catalog.tunings import tuning_for
 from mlxserve.hub.checkpoint.footprint import footprint
 from mlxserve.protocol.errors import Fault, ServeError, describe
+from mlxserve.protocol.tuning import environment_for
 from mlxserve.router.background import BackgroundLoops, surviving
 from mlxserve.router.process.crashes import CrashBackoff, Failure
 from mlxserve.router.process.handle import WorkerHandle
@@ -50,6 +52,8 @@ class Residency:
         self._is_only = is_only
         self._config = config
         self._on_change = on_change
+        # Called before a model is given a worker.
+        self.on_worker_start: Callable[[Entry], None] = lambda _: None
         self.residents: list[Resident] = []
         # Why each model's last worker ended, until the model next loads.
         self.failures: dict[Hashable, Failure] = {}
@@ -268,10 +272,16 @@ class Residency:
     def _start(self, entry: Entry) -> Resident:
         """Give the model a worker: the spare if there is one, or else a new process."""
         settings = entry.settings(self._config)
-        worker, self._spare = self._spare, None
-        if worker is None or worker.exited.done():
-            worker = WorkerHandle(self._settings.log_level)
-        resident = Resident(entry, worker, settings, pinned=self._is_only(entry))
+        self.on_worker_start(entry)
+        tuning = tuning_for(entry, settings)
+        if tuning and environment_for(tuning.choices):
+            # MLX has read its environment by the time that a spare is ready.
+            worker = WorkerHandle(self._settings.log_level, environment_for(tuning.choices))
+        elif self._spare and not self._spare.exited.done():
+            worker, self._spare = self._spare, None
+        else:
+            worker, self._spare = WorkerHandle(self._settings.log_level), None
+        resident = Resident(entry, worker, settings, self._is_only(entry), tuning)
         worker.on_memory_change = self.share_memory
         self._loops.start("watching the workers", self._next_tick)
         self.residents.append(resident)

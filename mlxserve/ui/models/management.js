@@ -9,6 +9,8 @@ export const management = {
   pulls: [],
   /** The state of the settings file, for the owner. */
   file: null,
+  /** The tuning that is running or the last one, for the owner. */
+  tuning: null,
 
   /** Asks the server again. If that fails, so does the list of models, and that is reported. */
   async refresh() {
@@ -19,9 +21,10 @@ export const management = {
 };
 
 async function read() {
-  const [pulls, file] = await Promise.all([
+  const [pulls, file, { tuning }] = await Promise.all([
     catalog.access.manages_models ? requestJson("models/pulls") : { data: [] },
     catalog.access.owner ? requestJson("settings") : null,
+    catalog.access.owner ? requestJson("models/tuning") : { tuning: null },
   ]);
-  return { pulls: pulls.data, file };
+  return { pulls: pulls.data, file, tuning };
 }

@@ -12,6 +12,7 @@ import { openTranscribe } from "../transcribe/view.js";
 import { offerDeletion } from "./delete.js";
 import { memoryOf, sum } from "./samples.js";
 import { offerSettings } from "./settings.js";
+import { createTuningPanel, offerTuning } from "./tuning.js";
 
 export const USES = { chat: ["Chat", openNewChat], speech: ["Transcribe", openTranscribe] };
 
@@ -30,6 +31,8 @@ export function createRow({ id, task }) {
   const toggle = html("button", { class: "toggle", onclick: change });
   const [useName, use] = USES[task] ?? [];
   const useButton = use && html("button", { onclick: () => use(id) }, useName);
+  const tune = iconButton("gauge", "Tune for this machine", () => offer(offerTuning));
+  const tuning = createTuningPanel(id);
   const configure = iconButton("sliders", "Model settings", () => offer(offerSettings));
   const remove = iconButton("trash", "Delete", () => offer(offerDeletion), ONCE);
   const node = html(
@@ -42,7 +45,8 @@ export function createRow({ id, task }) {
       html("div", { class: "row wrap muted small" }, tags, facts),
       usage,
     ),
-    html("div", { class: "row" }, state, useButton, toggle, configure, remove),
+    html("div", { class: "row" }, state, useButton, toggle, tune, configure, remove),
+    tuning.node,
     problem,
   );
 
@@ -74,6 +78,8 @@ export function createRow({ id, task }) {
     const isOffline = model.status.value === "offline";
     toggle.hidden = isOffline;
     configure.hidden = isOffline || !catalog.access.owner;
+    tune.hidden = configure.hidden || task !== "chat" || Boolean(model.problem);
+    tuning.update();
     remove.hidden = isOffline || !catalog.access.manages_models;
     showState(state, model);
     const label = verb() === "load" ? "Load" : "Unload";

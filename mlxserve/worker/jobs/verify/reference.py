@@ -1,7 +1,8 @@
 """The reference: the model library's own loop, on one sequence and on its own KV cache.
 
-It runs on the module that the engine has loaded, so the weights exist once. Only `generate_step` is
-called: the libraries' loops around it raise the wired limit.
+It runs on the module that the engine has loaded, so the weights exist once, but with its
+optimizations suspended. Only `generate_step` is called: the libraries' loops around it raise the
+wired limit.
 """
 
 import time
@@ -16,6 +17,7 @@ from mlx_lm.generate import generate_step
 from numpy.typing import NDArray
 from PIL import Image
 
+from mlxserve.engine.runner import ModelRunner
 from mlxserve.models.checkpoint import loadable
 from mlxserve.models.interface import Model
 
@@ -37,7 +39,8 @@ class Expected:
 class Reference:
     """Scores a given reply, so that a near-tie cannot send the two loops different ways."""
 
-    def __init__(self, model: Model, uses_mlx_vlm: bool, kv_bits: int | None) -> None:
+    def __init__(self, runner: ModelRunner, uses_mlx_vlm: bool, kv_bits: int | None) -> None:
+        model, self._optimizer = runner.model, runner.optimizer
         self._model = model
         self._uses_mlx_vlm = uses_mlx_vlm
         self._kv_bits = kv_bits
@@ -54,12 +57,13 @@ class Reference:
 
     def compute(self, inputs: dict[str, Any], reply: list[int], chunk: int | None) -> Expected:
         """Run the loop on a processor's inputs, with prefill in chunks of this many tokens."""
-        rows, times = [], [time.perf_counter()]
-        for _, logprobs in self._steps(dict(inputs), reply, chunk):
-            mx.eval(logprobs)
-            rows.append(logprobs)
-            times.append(time.perf_counter())
-        mx.synchronize()
+        with self._optimizer.suspended():
+            rows, times = [], [time.perf_counter()]
+            for _, logprobs in self._steps(dict(inputs), reply, chunk):
+                mx.eval(logprobs)
+                rows.append(logprobs)
+                times.append(time.perf_counter())
+            mx.synchronize()
         return Expected(np.stack(rows), times[1] - times[0], times[-1] - times[1])
 
     def _steps(

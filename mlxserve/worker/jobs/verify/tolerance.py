@@ -1,6 +1,7 @@
 """How far the engine may be from the reference. docs/commands.md has the measurements."""
 
 import os
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -22,9 +23,9 @@ _MAX_WIDENING = 4
 _NOISE_CHUNK = 5
 
 
-def number_type(reference: Reference, logits_type: str, on_gpu: bool) -> str:
+def number_type(module: Any, logits_type: str, on_gpu: bool) -> str:
     """The coarsest type that the model computes in. Logits can be wider than the layers."""
-    present = {logits_type, *map(dtype_name, arrays_in(reference.module.parameters()))}
+    present = {logits_type, *map(dtype_name, arrays_in(module.parameters()))}
     if on_gpu and os.environ.get("MLX_ENABLE_TF32") != "0":
         present.add("tf32")
     return next(name for name in _BY_TYPE if name in present)

@@ -4,12 +4,14 @@ import dataclasses
 import logging
 from collections.abc import Callable
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from mlxserve.hub.checkpoint.footprint import footprint
 from mlxserve.protocol import wire
 from mlxserve.protocol.errors import Fault, ServeError, describe
+from mlxserve.protocol.tuning import Tuning
 from mlxserve.protocol.verification import CheckResult, Verification
 from mlxserve.settings.declared import Settings
 from mlxserve.settings.units import format_size
@@ -36,6 +38,7 @@ def verify(
     device: Device,
     progress: Callable[[Verification], None] = lambda _: None,
     brief: bool = False,
+    tuning: Tuning | None = None,
 ) -> Verification:
     """Verify the chat model in a folder. `progress` gets the report so far, after each stage.
 
@@ -43,21 +46,28 @@ def verify(
     With `brief`, replies are shorter and no speed is measured.
     """
     with scratch_folder() as scratch:
-        memory_limit = settings.memory_for(device.working_set)
-        settings = dataclasses.replace(settings, memory_limit=memory_limit, cache_dir=scratch)
-        task = GenerateTask(wire.Open(path, settings), device)
-        opened = task.describe()
-        needed = footprint(opened.weight_bytes)
-        if needed > memory_limit:
-            sizes = f"{format_size(needed)}, and --memory-limit is {format_size(memory_limit)}"
-            raise ServeError(f"this model needs {sizes}", Fault.TOO_LARGE)
-        prompts = Prompts(lambda text: _tokenize(task, text), opened.context_length or 0)
-        loaded = task.load()
-        device.settle(memory_limit, settings.wired_limit)
+        settings = dataclasses.replace(settings, cache_dir=scratch)
+        task, loaded, prompts = load_model(wire.Open(path, settings, tuning=tuning), device)
         try:
             return _run(task, loaded, prompts, device, progress, brief)
         finally:
             task.close()
+
+
+def load_model(command: wire.Open, device: Device) -> tuple[GenerateTask, wire.Loaded, Prompts]:
+    """Load a chat model as a worker does, and write prompts for it."""
+    memory_limit = command.settings.memory_for(device.working_set)
+    settings = dataclasses.replace(command.settings, memory_limit=memory_limit)
+    task = GenerateTask(msgspec.structs.replace(command, settings=settings), device)
+    opened = task.describe()
+    needed = footprint(opened.weight_bytes)
+    if needed > memory_limit:
+        sizes = f"{format_size(needed)}, and --memory-limit is {format_size(memory_limit)}"
+        raise ServeError(f"this model needs {sizes}", Fault.TOO_LARGE)
+    prompts = Prompts(lambda text: _tokenize(task, text), opened.context_length or 0)
+    loaded = task.load()
+    device.settle(memory_limit, settings.wired_limit)
+    return task, loaded, prompts
 
 
 def _run(
@@ -68,8 +78,8 @@ def _run(
     progress: Callable[[Verification], None],
     brief: bool,
 ) -> Verification:
-    model, kv_bits = task.engine.runner.model, task.inputs.settings.kv_bits
-    reference = Reference(model, task.inputs.needs_mlx_vlm, kv_bits)
+    kv_bits = task.inputs.settings.kv_bits
+    reference = Reference(task.engine.runner, task.inputs.needs_mlx_vlm, kv_bits)
     reply_tokens = BRIEF_REPLY_TOKENS if brief else REPLY_TOKENS
     harness = Harness(task, reply_tokens)
     try:
@@ -77,13 +87,14 @@ def _run(
     except Exception as error:
         message = f"{reference.library}'s own loop fails on this model ({describe(error)})"
         raise ServeError(message, Fault.UNSUPPORTED) from error
-    computes_in = number_type(reference, loaded.dtype, not device.is_cpu)
+    computes_in = number_type(reference.module, loaded.dtype, not device.is_cpu)
     report = Verification(
         device=loaded.device,
         on_gpu=not device.is_cpu,
         library=reference.library,
         number_type=computes_in,
         fast_paths=loaded.fast_paths,
+        optimizations=loaded.optimizations,
         noise=noise,
         tolerance=tolerance_for(computes_in, kv_bits, noise),
     )
@@ -146,6 +157,8 @@ def _tokenize(task: GenerateTask, text: str) -> list[int]:
     return answer.tokens
 
 
-JOB: Job[wire.Open] = Job(
-    wire.Open, lambda asked, device, send: verify(asked.path, asked.settings, device, send)
-)
+def _work(command: wire.Open, device: Device, send: Callable[[object], None]) -> Verification:
+    return verify(command.path, command.settings, device, send, tuning=command.tuning)
+
+
+JOB = Job(wire.Open, _work)

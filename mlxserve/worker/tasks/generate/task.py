@@ -16,10 +16,12 @@ from mlxserve.engine.sequence import Sequence
 from mlxserve.hub.checkpoint.drafters import DRAFT_MODEL
 from mlxserve.hub.checkpoint.footprint import PROCESS_BYTES
 from mlxserve.models.interface import Model
+from mlxserve.models.loading import convert_to_float16
 from mlxserve.models.text import TextModel
 from mlxserve.protocol import wire
 from mlxserve.protocol.link import Link
 from mlxserve.protocol.request import Request
+from mlxserve.protocol.tuning import Choices, default_choices
 from mlxserve.settings.declared import Settings
 from mlxserve.system.disk_cache import DiskCacheFolder
 from mlxserve.worker.device import Device
@@ -39,6 +41,10 @@ class GenerateTask(Task[OutputProcessor]):
 
     def __init__(self, command: wire.Open, device: Device) -> None:
         self.inputs = InputProcessor(command.path, command.settings, device.is_cpu)
+        self._choices = default_choices(command.settings)
+        if command.tuning:
+            self._choices = command.tuning.choices
+            self.inputs.memory = self.inputs.memory.plus(command.tuning.extra_bytes)
         self._device = device
         self._requests: dict[int, OutputProcessor] = {}
         self._channels: dict[Sequence, int] = {}
@@ -66,7 +72,9 @@ class GenerateTask(Task[OutputProcessor]):
         if split:
             assert link
             group = ProcessGroup(inputs.checkpoint.folder, split, inputs.float32, settings, link)
-        self._runner = _load_runner(inputs, group, _prefix_bytes(settings) // ENCODER_CACHE_DIVISOR)
+        self._runner = _load_runner(
+            inputs, self._choices, group, _prefix_bytes(settings) // ENCODER_CACHE_DIVISOR
+        )
         self.start_engine()
         traits = self._runner.traits
         return wire.Loaded(
@@ -75,6 +83,7 @@ class GenerateTask(Task[OutputProcessor]):
             traits.unbatched_because,
             sharding=group.mode if group else None,
             ranks=group.ranks if group else [],
+            optimizations=self._runner.optimizer.in_use,
             fast_paths=traits.fast_paths(settings.kv_bits),
             drafter=inputs.drafter.name if inputs.drafter and self._runner.drafter else None,
         )
@@ -162,12 +171,16 @@ def _prefix_bytes(settings: Settings) -> int:
 
 
 def _load_runner(
-    inputs: InputProcessor, group: ProcessGroup | None, feature_bytes: int
+    inputs: InputProcessor, choices: Choices | None, group: ProcessGroup | None, feature_bytes: int
 ) -> ModelRunner:
     settings = inputs.settings
     if group:
-        return LeaderRunner(group, settings.kv_bits)
-    runner = ModelRunner(_load_model(inputs, feature_bytes), settings.kv_bits)
+        return LeaderRunner(group, settings.kv_bits, choices)
+    model = _load_model(inputs, feature_bytes)
+    if settings.dtype == "float16":
+        # With a vision tower in another type, its features would widen every product to float32.
+        convert_to_float16(getattr(model, "module", model.language_model))
+    runner = ModelRunner(model, settings.kv_bits, choices)
     if inputs.drafter:
         attach_drafter(runner, inputs.drafter, inputs.checkpoint, settings, inputs.float32)
     return runner
@@ -199,7 +212,8 @@ def _open_disk_cache(
         draft_model = inputs.drafter.files
     folders = [part.folder for part in (inputs.checkpoint, draft_model, inputs.lora) if part]
     layout = SpanLayout() if draft_model else span_layout(*runner.span_layout())
-    details = inputs.float32, inputs.needs_mlx_vlm, settings.kv_bits, device.name
+    number_type = "float16" if settings.dtype == "float16" else inputs.float32
+    details = number_type, inputs.needs_mlx_vlm, settings.kv_bits, device.name
     source = source_digest(runner.model.language_model)
     cache = DiskCacheFolder(settings)
     store = open_store(cache, folders, details, runner.compute_cache, layout, source)
