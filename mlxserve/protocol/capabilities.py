@@ -7,8 +7,9 @@ from typing import Literal
 UnsupportedInputs = dict[str, str]
 
 # "speech" is speech to text, and "tts" is text to speech. "diarization" says who spoke when.
+# "turn" says whether a speaker who has paused is finished.
 # A drafter serves no request: it only proposes tokens for another model.
-TaskName = Literal["chat", "speech", "tts", "diarization", "embedding", "rerank", "drafter"]
+TaskName = Literal["chat", "speech", "tts", "diarization", "turn", "embedding", "rerank", "drafter"]
 
 WITH_ADAPTER: UnsupportedInputs = dict.fromkeys(
     ("image", "audio"), "with an adapter it takes only text"
@@ -17,7 +18,7 @@ WITH_ADAPTER: UnsupportedInputs = dict.fromkeys(
 
 def modalities(task: TaskName, unsupported: UnsupportedInputs) -> list[str]:
     """The kinds of input that a model accepts, as GET /models lists them."""
-    if task in ("speech", "diarization"):
+    if task in ("speech", "diarization", "turn"):
         return ["audio"]
     if task != "chat":
         return ["text"]

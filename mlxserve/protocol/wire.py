@@ -13,6 +13,7 @@ from msgspec import Struct
 
 from mlxserve.protocol.capabilities import TaskName, UnsupportedInputs
 from mlxserve.protocol.encoding import EncodeRequest, EncodeResult
+from mlxserve.protocol.end_of_turn import TurnRequest, TurnVerdict
 from mlxserve.protocol.errors import Fault, Wording
 from mlxserve.protocol.events import Event
 from mlxserve.protocol.notices import Notice
@@ -111,7 +112,7 @@ class Accepted(Struct, tag=True):
 class Prepare(Struct, tag=True):
     """Validate and tokenize a request, and hold it until Start or Cancel."""
 
-    request: Request | EncodeRequest | SynthesisRequest
+    request: Request | EncodeRequest | SynthesisRequest | TurnRequest
 
 
 class Prepared(Struct, tag=True):
@@ -256,6 +257,7 @@ Answer = (
     | SpeechEvent
     | EncodeResult
     | AudioChunk
+    | TurnVerdict
 )
 
 

@@ -39,6 +39,7 @@ _FOLDERS: dict[TaskName, str] = {
     "speech": "transcribe",
     "tts": "speak",
     "diarization": "diarize",
+    "turn": "end_of_turn",
 }
 # A spare worker imports this task while it waits to be given a model.
 _LIKELIEST_TASK: TaskName = "chat"

@@ -25,7 +25,13 @@ from mlxserve.settings.declared import Settings
 from mlxserve.settings.sources import parse_value, setting_name
 
 _KEEP_ALIVE_SECONDS = 15
-_OUTPUTS = {"embedding": "embedding", "rerank": "score", "tts": "audio", "diarization": "speakers"}
+_OUTPUTS = {
+    "embedding": "embedding",
+    "rerank": "score",
+    "tts": "audio",
+    "diarization": "speakers",
+    "turn": "score",
+}
 _STATS = (
     "running",
     "waiting",

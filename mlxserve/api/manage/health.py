@@ -21,6 +21,7 @@ from mlxserve.protocol.synthesis import SynthesisRequest
 from mlxserve.protocol.transcription import RATE, TranscriptionOptions
 from mlxserve.router.residency.residency import SHUTTING_DOWN
 from mlxserve.router.router import Router
+from mlxserve.router.tasks.end_of_turn import judge_turn
 
 
 class HealthQuery(ModelQuery):
@@ -73,6 +74,8 @@ async def probe(router: Router, entry: Entry) -> None:
             options = TranscriptionOptions(is_probe=True)
             async with router.speech.listen(entry, options, entry.task) as listener:
                 await _exhaust(listener.transcribe(struct.pack(f"<{len(tone)}h", *tone)))
+        elif entry.task == "turn":
+            await judge_turn(router.workers, entry, bytes(RATE))
         elif entry.task == "tts":
             await _exhaust(router.synthesis.speak(entry, SynthesisRequest(text="Hi.")))
         elif entry.task == "chat":

@@ -51,9 +51,9 @@ class _Question:
 
     def __init__(self, text: str) -> None:
         with wave.open(io.BytesIO(spoken(text))) as source:
-            self.rate = source.getframerate()
+            self.rate: int = source.getframerate()
             samples = np.frombuffer(source.readframes(source.getnframes()), "<i2")
-        self.pcm = samples[: np.flatnonzero(np.abs(samples) > _FLOOR)[-1]].tobytes()
+        self.pcm: bytes = samples[: np.flatnonzero(np.abs(samples) > _FLOOR)[-1]].tobytes()
 
     def with_silence(self) -> bytes:
         """A WAV file of what a client has recorded by the end of the turn."""

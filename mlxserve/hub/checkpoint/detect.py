@@ -83,6 +83,8 @@ _SPEECH_FAMILIES = (
 )
 # mlx-audio's families that say who spoke when.
 DIARIZERS = ("nemotron_diarization", "sortformer")
+# mlx-audio's one family of turn model.
+TURN_FAMILY = "smart_turn"
 # Encoder-only families, which have no KV cache.
 ENCODERS = ("bert", "modernbert", "mpnet", "xlm-roberta")
 EMBEDDERS = (*ENCODERS, "gemma3_text", "qwen3", "qwen3_vl")
@@ -104,13 +106,15 @@ def family_of(config: dict[str, Any]) -> str:
 
 
 def task_of(name: str, folder: Path, config: dict[str, Any]) -> TaskName:
-    """Infer whether a checkpoint chats, transcribes, speaks, diarizes, embeds or reranks."""
+    """Infer what a checkpoint is for: to chat, transcribe, speak, embed and so on."""
     if speech_family(config):
         return "speech"
     if tts_family(config):
         return "tts"
     if config.get("model_type") in DIARIZERS:
         return "diarization"
+    if config.get("model_type") == TURN_FAMILY:
+        return "turn"
     if "ForSequenceClassification" in str(config.get("architectures")):
         return "rerank"
     # A decoder that embeds or ranks has a chat model's config.json, and conversions to MLX often
@@ -255,7 +259,7 @@ def generation_defaults(folder: Path, config: dict[str, Any]) -> tuple[Sampling,
 def input_length(folder: Path, config: dict[str, Any], task: TaskName) -> int | None:
     """The longest input that the model was trained on, if its files say."""
     positions = trained_context(config)
-    if task in ("speech", "tts", "diarization", "drafter"):
+    if task in ("speech", "tts", "diarization", "turn", "drafter"):
         return positions
     if positions and config.get("model_type") in ("mpnet", "xlm-roberta"):
         # Their position ids start after the padding token's id, which is 1.

@@ -93,7 +93,7 @@ def _read_config(checkpoint: Checkpoint, name: str, task: TaskName | None) -> No
 def _loader(checkpoint: Checkpoint) -> Loader:
     """The library whose loader a worker gives this checkpoint to."""
     task, family = checkpoint.task, checkpoint.family
-    if task in ("speech", "tts", "diarization"):
+    if task in ("speech", "tts", "diarization", "turn"):
         return "mlx_audio"
     if task == "drafter":
         return "mlx_vlm"
@@ -228,7 +228,7 @@ def _may_lack_vocabulary(checkpoint: Checkpoint) -> bool:
     if checkpoint.task == "speech":
         return checkpoint.family != "voxtral_realtime"
     return (
-        checkpoint.task in ("drafter", "diarization")
+        checkpoint.task in ("drafter", "diarization", "turn")
         or checkpoint.family == "kokoro"
         or bool(checkpoint.remote_code_file)
     )

@@ -45,6 +45,8 @@ def why_unsupported(
         return f"{named}, and only {', '.join(detect.EMBEDDERS)} can embed or rank"
     if task == "speech" and _generates(family, config):
         return f"{named}, which is no speech model"
+    if task == "turn" and family != detect.TURN_FAMILY:
+        return f"{named}, and only {detect.TURN_FAMILY} can tell the end of a turn"
     if task == "diarization" and family not in detect.DIARIZERS:
         return f"{named}, and only {' and '.join(detect.DIARIZERS)} can tell speakers apart"
     if task == "tts" and not voices.tts_family(config):

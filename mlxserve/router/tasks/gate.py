@@ -15,6 +15,7 @@ _LONGEST_STOP = 1000
 _ROUTES = {
     "speech": "a speech model: use /v1/audio/transcriptions, or `mlxserve transcribe`",
     "tts": "a text-to-speech model: use /v1/audio/speech, or `mlxserve speak`",
+    "turn": "a turn model: /v1/realtime uses it by itself, for semantic_vad",
     "diarization": "a diarization model: name a speech model, and ask for the format diarized_json",
     "chat": "a chat model: use /v1/chat/completions, or `mlxserve run`",
     "embedding": "an embedding model: use /v1/embeddings",

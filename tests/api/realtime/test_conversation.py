@@ -5,6 +5,7 @@ import io
 import json
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -38,7 +39,7 @@ def studio(tmp_path_factory):
     folder = tmp_path_factory.mktemp("studio")
     families.build(folder / "scripted", "qwen3", f"<think>\nA secret.\n</think>\n\n{ANSWER}")
     tts.build_qwen3(folder / "voice")
-    flags = "--models-dir", folder, "--models-max", 1, "--queue-timeout", 20
+    flags = "--models-dir", folder, "--models-max", 1
     with Server(*flags) as server:
         server.folder = folder
         yield server
@@ -204,6 +205,7 @@ def test_speaking_over_an_answer_stops_it_and_keeps_what_was_heard(real):
 
 
 def test_a_worker_that_dies_fails_one_response_and_a_client_that_leaves_frees_all(real):
+    pool = ThreadPoolExecutor()
     with converse(real, "smollm", instructions="Tell long stories.", temperature=0) as talker:
         talker.write(STORY)
         talker.link.response.create(response={"output_modalities": ["text"]})
@@ -220,14 +222,19 @@ def test_a_worker_that_dies_fails_one_response_and_a_client_that_leaves_frees_al
         assert talker.until("response.done")["response"]["status"] == "cancelled"
         # An unload does not wait for the conversation to end.
         assert real.http.post("/models/unload", json={"model": "voice"}).is_success
+
+        # There is room for one chat model, and the conversation keeps it between its turns.
+        pid, rival = real.worker("smollm")["pid"], pool.submit(real.chat, "scripted")
+        eventually(lambda: "mlxserve_waiting_for_room 1" in real.http.get("/metrics").text)
         talker.write(STORY)
         talker.link.response.create(response={"output_modalities": ["text"]})
         talker.until("output_text.delta")
-    eventually(lambda: real.worker("smollm")["running"] == 0)
+        assert (real.worker("smollm")["pid"], rival.done()) == (pid, False)
+    assert rival.result().choices
+    pool.shutdown()
     eventually(lambda: "SOCKET /v1/realtime, a response failed with" in real.log)
     assert " failed RESPONSE /v1/realtime" in real.log
-    # There is room for only one chat model, so this needs the conversation's to be let go.
-    assert real.chat("scripted").choices
+    assert " cancelled RESPONSE /v1/realtime" in real.log
 
 
 def test_semantic_vad_ends_a_finished_turn_in_a_transcription_session(real):

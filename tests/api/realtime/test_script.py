@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from mlxserve.api.dialects.realtime.endings import sounds_finished
 from mlxserve.api.dialects.realtime.history import SpokenPassage
 from mlxserve.api.dialects.realtime.script import Script, without_markup
-from mlxserve.api.dialects.realtime.turns import sounds_finished
 
 ANSWER = """# Plan
 

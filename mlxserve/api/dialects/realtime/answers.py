@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncGenerator
+import functools
+from collections.abc import AsyncGenerator, Awaitable, Callable
 
 from msgspec.structs import replace
 
@@ -13,6 +14,7 @@ from mlxserve.api.dialects.realtime.prompt import build_request
 from mlxserve.api.dialects.realtime.response import Answer
 from mlxserve.api.dialects.realtime.session import SessionConfig
 from mlxserve.hub.catalog.entry import Entry
+from mlxserve.protocol.capabilities import TaskName
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.events import Delta, Event, Finished
 from mlxserve.protocol.notices import collect_notices, notify
@@ -29,6 +31,8 @@ class Answerer:
         self._router = router
         self._heard = heard
         self._hold = ModelHold(router.workers)
+        # The ids of the last models that were found, and the settings that named them.
+        self._chosen: dict[TaskName, tuple[object, str]] = {}
         self._warming: asyncio.Task[None] | None = None
         self._to_prefill: tuple[SessionConfig, list[Item]] | None = None
 
@@ -52,8 +56,10 @@ class Answerer:
         """The model that is to speak. If audio is wanted and there is none, a notice says why."""
         if not session.wants_audio:
             return None
+        output = session.audio.output
+        find = functools.partial(models.find_voice_model, self._router, output)
         try:
-            return await models.find_voice_model(self._router, session.audio.output)
+            return await self._same_as_before("tts", (output.model, output.voice), find)
         except ServeError as error:
             _notify_of_no_voice(error)
             return None
@@ -92,9 +98,24 @@ class Answerer:
             async for _event in events:
                 pass
 
+    async def _same_as_before(
+        self, task: TaskName, named_by: object, find: Callable[[], Awaitable[Entry]]
+    ) -> Entry:
+        """Find a model once, and afterwards by its id.
+
+        That needs no scan of the folders, and a pull cannot make "the only one" ambiguous.
+        """
+        if task in self._chosen and self._chosen[task][0] == named_by:
+            with contextlib.suppress(ServeError):
+                return await self._router.registry.find(self._chosen[task][1])
+        entry = await find()
+        self._chosen[task] = named_by, entry.id
+        return entry
+
     async def _hold_models(self, session: SessionConfig) -> tuple[Entry, Entry | None]:
         """Keep the chat model and the voice in memory. The speech model's stream keeps that one."""
-        chat = await models.find_chat_model(self._router, session)
+        find = functools.partial(models.find_chat_model, self._router, session)
+        chat = await self._same_as_before("chat", session.model, find)
         together = [chat]
         if self._heard.entry:
             together.append(self._heard.entry)

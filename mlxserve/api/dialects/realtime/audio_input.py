@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from mlxserve.api.dialects.content import is_string
 from mlxserve.api.dialects.realtime import turns
+from mlxserve.api.dialects.realtime.endings import EndingJudge
 from mlxserve.api.dialects.realtime.events import EventSender
 from mlxserve.api.dialects.realtime.items import ItemTracker
 from mlxserve.api.dialects.realtime.models import find_speech_model
@@ -50,6 +51,7 @@ class AudioInput:
         self._events = events
         self._session = session
         self.items = ItemTracker(router, events)
+        self._judge = EndingJudge(router, events, self.items)
         self._decoder: LiveAudioDecoder | None = None
         self._scorer: SpeechScorer | None = None
         self._elapsed_bytes = 0
@@ -126,20 +128,27 @@ class AudioInput:
         self._decoder = None
         self.items.clear()
 
+    async def close(self) -> None:
+        await self._judge.close()
+        await self.items.close()
+
     async def _handle(self, event: turns.TurnEvent) -> None:
         match event:
             case bytes():
                 # The worker may have gone meanwhile, and no item would report this audio lost.
                 await self._ensure_connected()
+                self._judge.hear(event)
                 await self.items.append(event)
             case turns.SpeechStarted(ms):
                 await self._send_boundary("speech_started", audio_start_ms=ms)
                 await self.items.observer.on_speech_started()
+                if self._turns and self._turns.is_semantic:
+                    await self._judge.begin_turn()
             case turns.Paused():
                 self.items.start_preview()
             case turns.MayHaveStopped():
                 assert self._turns
-                if turns.sounds_finished(await self.items.preview()):
+                if await self._judge.is_finished():
                     await self._handle(self._turns.stop())
             case turns.SpeechStopped(ms):
                 await self._send_boundary("speech_stopped", audio_end_ms=ms)

@@ -69,7 +69,7 @@ class RealtimeConnection:
             reading.cancel()
             await asyncio.wait([handling, reading])
             await self._end_conversation()
-            await self._audio.items.close()
+            await self._audio.close()
             # An error's traceback may refer to this object, whose voice detector holds megabytes.
             del self._audio
 

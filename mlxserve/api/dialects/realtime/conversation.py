@@ -81,7 +81,7 @@ class Conversation(TurnObserver):
             await asyncio.wait(self._responses.values())
 
     def on_audio(self) -> None:
-        """Audio has come. The first of each turn sets the models loading and prefilling."""
+        """Audio has come. The first since a commit by the client sets the models prefilling."""
         if not self._has_warmed_up:
             self._has_warmed_up = True
             self._prefill("")
@@ -96,7 +96,9 @@ class Conversation(TurnObserver):
         self._prefill("")
 
     def on_preview(self, transcript: str) -> None:
-        self._prefill(transcript)
+        # If the turn has ended meanwhile, its answer is about to start.
+        if self._audio.is_speaking:
+            self._prefill(transcript)
 
     def on_committed(self, item_id: str, by_detector: bool) -> str | None:
         item = Item("message", item_id, "in_progress", "user", [Content("input_audio")])
@@ -113,7 +115,7 @@ class Conversation(TurnObserver):
             item.content[0].text, item.status = transcript, "completed"
         detection = self.session.audio.input.turn_detection
         if item_id in self._detected_turns and detection and detection.create_response:
-            self._owes_answer |= bool(transcript.strip())
+            self._owes_answer = self._owes_answer or bool(transcript.strip())
         self._detected_turns.discard(item_id)
         self._answer_if_owed()
 
@@ -228,7 +230,9 @@ class Conversation(TurnObserver):
         # A client asks for a response right after its commit, before there is a transcript.
         await self._audio.items.drain()
         await self._trim_history()
-        return await self.answerer.answer(session, items[-self._router.settings.max_messages :])
+        # One message is the instructions.
+        limit = max(self._router.settings.max_messages - 1, 1)
+        return await self.answerer.answer(session, items[-limit:])
 
     def _start(
         self,

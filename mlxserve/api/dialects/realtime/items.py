@@ -64,7 +64,7 @@ class TurnObserver:
         return previous
 
     def on_transcribed(self, item_id: str, transcript: str) -> None:
-        """An item's transcript is complete. If it failed, this is as far as it got."""
+        """An item's transcript is complete. It is empty if the item failed."""
 
 
 class ItemTracker:
@@ -221,7 +221,7 @@ class ItemTracker:
         for item in lost:
             details = self._events.describe_failure(error, "a transcription")
             await self._send_transcription("failed", item, error=details)
-            self.observer.on_transcribed(item.id, "".join(item.pieces))
+            self.observer.on_transcribed(item.id, "")
         self._drained.set()
 
     async def _send_transcription(self, stage: str, item: AudioItem, **fields: Any) -> None:

@@ -3,9 +3,11 @@
 import re
 
 from mlxserve.api.dialects import options
+from mlxserve.api.dialects.openai.synthesis import MAX_INPUT_CHARACTERS
 from mlxserve.api.dialects.realtime.history import Item, to_messages
 from mlxserve.api.dialects.realtime.session import SessionConfig
 from mlxserve.hub.catalog.entry import Entry
+from mlxserve.protocol.errors import field_error
 from mlxserve.protocol.request import ChatPrompt, Message, Reasoning, Request
 from mlxserve.router.router import Router
 from mlxserve.router.tasks.defaults import decides_reasoning
@@ -60,4 +62,7 @@ def text_to_read(instructions: str | None, items: list[Item]) -> str | None:
     content = items[0].content
     if not content or any(part.type != "input_text" for part in content):
         return None
-    return "\n".join(part.text for part in content)
+    text = "\n".join(part.text for part in content)
+    if len(text) > MAX_INPUT_CHARACTERS:
+        raise field_error("response.input", f"is over {MAX_INPUT_CHARACTERS} characters")
+    return text

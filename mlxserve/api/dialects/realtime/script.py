@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import regex
 
-from mlxserve.router.tasks.sentences import finished_length
+from mlxserve.router.tasks.sentences import MAX_BYTES, finished_length
 
 _FENCE = regex.compile(r"^[ \t]*(?:```|~~~)", regex.MULTILINE)
 # A heading, a quotation or an item of a list.
@@ -61,7 +61,7 @@ class Script:
     def _take_all(self, is_last: bool) -> list[Passage]:
         passages = []
         while self._pending:
-            fence = _FENCE.search(self._pending)
+            fence = _FENCE.search(self._pending, 0, 2 * MAX_BYTES)
             is_fence = fence is not None and fence.start() == 0
             if is_fence or self._in_code:
                 passage = self._take_line_of_code(is_fence, is_last)

@@ -4,7 +4,6 @@ It counts samples and reads no clock, so audio that is sent faster than it was s
 turns.
 """
 
-import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -31,18 +30,6 @@ _SEMANTIC_WAITS: dict[Eagerness, _Waits] = {
     "auto": _Waits(400, 2000),
     "low": _Waits(800, 4000),
 }
-# Speech models close almost any fragment with a full stop, so the last word counts too.
-_UNFINISHED = re.compile(
-    r"(?:[,;:\-—、，…]|\.\.\."  # noqa: RUF001
-    r"|\b(?:and|but|or|because|if|than|the|an|my|your|our|their|to|of|with|for|from|about"
-    r"|u+[hm]+|e+rm*|hm+)\.?|\b(?-i:a)\.?)$",
-    re.IGNORECASE,
-)
-
-
-def sounds_finished(transcript: str) -> bool:
-    """Whether a transcript ends as a turn does, and not with a comma, a filler or a conjunction."""
-    return not _UNFINISHED.search(transcript.strip()[-40:])
 
 
 @dataclass(frozen=True)
@@ -84,10 +71,10 @@ class TurnTracker:
     ) -> None:
         self._threshold = config.threshold
         self._prefix_bytes = config.prefix_padding_ms * _BYTES_PER_MS
-        self._is_semantic = config.type == "semantic_vad"
-        self._reports_pauses = reports_pauses or self._is_semantic
+        self.is_semantic = config.type == "semantic_vad"
+        self._reports_pauses = reports_pauses or self.is_semantic
         self._waits = _Waits(config.silence_duration_ms, config.silence_duration_ms)
-        if self._is_semantic:
+        if self.is_semantic:
             self._waits = _SEMANTIC_WAITS[config.eagerness]
         self._elapsed_bytes = elapsed_bytes
         self.speaking = speaking
@@ -136,6 +123,6 @@ class TurnTracker:
             events.append(self.stop())
         elif self._reports_pauses and before < _PAUSE_MS <= self._quiet_ms:
             events.append(Paused())
-        elif self._is_semantic and before < self._waits.finished <= self._quiet_ms:
+        elif self.is_semantic and before < self._waits.finished <= self._quiet_ms:
             events.append(MayHaveStopped())
         return events

@@ -1,0 +1,1 @@
+"""End-of-turn detection: whether a speaker who has paused is finished."""
