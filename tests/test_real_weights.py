@@ -115,3 +115,10 @@ def test_a_flower(ask_smolvlm):
     frames = [drawings.flower(step / 10) for step in range(6, 11)]
     opening = video(clip(frames, codec="libx264"), max_frames=2)
     assert "flower" in ask_smolvlm(opening, "What is in this video?")
+
+
+def test_a_brief_event_in_a_long_clip_that_even_frames_miss(ask_smolvlm):
+    wall = Image.new("RGB", drawings.cat().size, "lightgrey")
+    frames = [drawings.cat() if 301 <= second < 305 else wall for second in range(600)]
+    long = clip(frames, 1, "libx264")
+    assert "cat" in ask_smolvlm(video(long), "What animal appears in this video?")

@@ -3,11 +3,13 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from mlxserve.bench.client import Client
 from mlxserve.bench.servers import ServerProcess
 
 LONG_TOKENS = 16_000
+VIDEO_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -22,6 +24,8 @@ class BenchPlan:
     pictures: int = 1
     agents: str = "short"
     long_tokens: int = LONG_TOKENS
+    video_seconds: int = VIDEO_SECONDS
+    clips_folder: Path | None = None
 
 
 @dataclass

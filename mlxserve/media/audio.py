@@ -15,7 +15,6 @@ from mlxserve.media.channels import ChannelMixer, split_channels
 from mlxserve.media.container import open_container
 from mlxserve.media.endings import EndingCheck
 from mlxserve.media.pool import CancelToken
-from mlxserve.media.sound import NoDecoder
 from mlxserve.media.tracks import choose_tracks
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.parts import Source
@@ -132,7 +131,7 @@ class AudioReader:
             choice = choose_tracks(list(container.streams.audio), source.track)
             self._streams, self.notices = choice
             if container.streams.audio and not self._streams:
-                raise NoDecoder("its audio codec has no decoder")
+                raise ServeError("its audio codec has no decoder")
             if not self._streams:
                 raise ServeError("it has no sound")
             self._ending = EndingCheck(container, self._streams[0], file)

@@ -3,12 +3,14 @@
 A request learns what it needs in stages, so it may wait for more while it holds some. The oldest
 waiter is served first. If everyone who holds memory is waiting, the youngest of them must give
 back all it has and start again. So the oldest always gets through, and nothing deadlocks.
+What no request holds may hold the cache, which gives way at once.
 """
 
 import asyncio
 import itertools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 
+from mlxserve.media.cache import MediaCache
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import Settings
 from mlxserve.settings.units import format_size
@@ -31,6 +33,7 @@ class MediaBudget:
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
+        self.cache = MediaCache()
         self.on_change: Callable[[], None] = lambda: None
         self._tickets = itertools.count()
         self._held: dict[int, int] = {}
@@ -46,6 +49,10 @@ class MediaBudget:
 
     def held_by(self, ticket: int) -> int:
         return self._held.get(ticket, 0)
+
+    def keep(self, key: Hashable, value: object, size: int) -> None:
+        """Cache a value of `size` bytes, if there is room for it."""
+        self.cache.put(key, value, size, self.limit - self.reserved)
 
     def enter(self) -> int:
         """Return a new request's ticket, which is its place in the order. It holds nothing yet."""
@@ -78,9 +85,12 @@ class MediaBudget:
         self.on_change()
 
     def _grant_waiters(self) -> None:
-        while waiters := sorted(
-            ticket for ticket, (_, wait) in self._waiting.items() if not wait.done()
-        ):
+        while True:
+            waiters = sorted(
+                ticket for ticket, (_, wait) in self._waiting.items() if not wait.done()
+            )
+            if not waiters:
+                return
             oldest = waiters[0]
             size, granted = self._waiting[oldest]
             if self.reserved + size > self.limit:
@@ -90,4 +100,5 @@ class MediaBudget:
             del self._waiting[oldest]
             if size:
                 self._held[oldest] = self._held.get(oldest, 0) + size
+            self.cache.trim(self.limit - self.reserved)
             granted.set_result(None)

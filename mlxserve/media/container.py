@@ -43,10 +43,10 @@ class VideoTrack:
         timestamp = round(seconds / self.stream.time_base) + (self.stream.start_time or 0)
         self.container.seek(timestamp, stream=self.stream)
 
-    def key_frames(self) -> list[float]:
-        """Return the times of the key frames that the demuxer knows of so far."""
-        entries = self.stream.index_entries
-        return [self.seconds(entry.timestamp) for entry in entries if entry.is_keyframe]
+    @property
+    def has_display_times(self) -> bool:
+        """False for AVI, which stores only the order in which frames are decoded."""
+        return self.container.format.name != "avi"
 
 
 @contextlib.contextmanager
@@ -130,10 +130,10 @@ def measure_duration(track: VideoTrack, token: CancelToken) -> float:
             track.seek(stated)
 
     # Matroska states only the longest track's duration, which may be the audio's.
-    others = (
-        [] if stream.duration else [other for other in container.streams if other.type != "video"]
-    )
-    end = longest = 0.0
+    others = []
+    if not stream.duration:
+        others = [other for other in container.streams if other.type != "video"]
+    end = longest = last_frame = 0.0
     for packet in container.demux(stream, *others):
         token.check()
         if packet.is_corrupt:
@@ -144,7 +144,12 @@ def measure_duration(track: VideoTrack, token: CancelToken) -> float:
         until = timestamp + (packet.duration or 0)
         if packet.stream is stream:
             end = max(end, track.seconds(until))
+            if track.has_display_times and not packet.is_discard:
+                last_frame = max(last_frame, track.seconds(timestamp))
         longest = max(longest, end, float(until * packet.time_base) + track.seconds(0))
     if stated and longest < stated - min(1.0, stated / 5):
         raise ServeError(f"it is truncated: it states {stated:.1f} s, and its data ends sooner")
-    return min(end, stated) if stated and stream.duration else end
+    # With a variable frame rate, an MP4 may state a length that its last frames are past.
+    if stated and stream.duration and last_frame < stated:
+        return min(end, stated)
+    return end

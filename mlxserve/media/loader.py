@@ -2,87 +2,56 @@
 
 import asyncio
 import contextlib
+import copy
 import functools
 import io
-import math
-from collections.abc import Iterator
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from mlxserve.media import document
 from mlxserve.media.allowlist import Allowlist
 from mlxserve.media.budget import BudgetPreempted, MediaBudget
+from mlxserve.media.cache import fingerprint
 from mlxserve.media.document import DocumentPlan
+from mlxserve.media.item import Item, Loaded, fit, needed_bytes
 from mlxserve.media.job import MediaJob
+from mlxserve.media.narration import FindTranscriber, speech_in
 from mlxserve.media.pdf.process import within_budget
 from mlxserve.media.pixels import Bounds, Pixels
 from mlxserve.media.pool import CancelToken, MediaPool
-from mlxserve.media.sound import NoDecoder, load_sound
+from mlxserve.media.sound import load_sound
 from mlxserve.media.sources import Opener, SourceOpener
-from mlxserve.protocol.errors import (
-    ServeError,
-    Wording,
-    drop_tracebacks,
-    plain_cause,
-)
+from mlxserve.media.timeline import Sampling
+from mlxserve.media.video_plan import DecodedVideo, VideoPlan, sampling_for
+from mlxserve.protocol.errors import ServeError, drop_tracebacks
 from mlxserve.protocol.notices import notify
-from mlxserve.protocol.parts import Clip, Media, Part, Picture, Source, VisionSpec
+from mlxserve.protocol.parts import Clip, Picture, Source, VisionSpec
 from mlxserve.settings.declared import Settings
 
-# The decoders are imported on the pool, when first needed: they would slow every launch.
 if TYPE_CHECKING:
-    from mlxserve.media.image import ImagePlan
-    from mlxserve.media.video import VideoPlan
-
-    Plan = DocumentPlan | ImagePlan | VideoPlan
+    from mlxserve.media.item import Plan
 
 LOW_DETAIL_EDGE = 512
-# A kept pixel is three bytes here and in the worker, and three floats once it is processed.
-_KEPT_BYTES = 15
 _CONCURRENT_SOURCES = 8
-# Documents' figures may fill the context this far. The rest is for the conversation.
-_DOCUMENTS_SHARE = 0.75
 
-# What a source becomes. A document is several parts, and an optional source may be its error.
-Loaded = Media | list[Part] | ServeError
+# A picture, a clip, or a document's pictures by page.
+_Decoded = Pixels | DecodedVideo | dict[int, Pixels]
 
 
-@dataclass
-class _Item:
-    """One source on its way through the stages. One that has a result skips the rest of them."""
+@dataclass(frozen=True)
+class Audience:
+    """The model that a request's media is for."""
 
-    source: Source
-    opener: Opener | None = None
-    plan: "Plan | None" = None
-    result: Loaded | None = None
+    # None for a model that takes no pictures.
+    vision_spec: VisionSpec | None = None
+    context_length: int | None = None
+    find_transcriber: FindTranscriber | None = None
 
-    @property
-    def kept_bytes(self) -> int:
-        text_bytes: int = getattr(self.plan, "text_bytes", 0)
-        return self.plan.kept_pixels * _KEPT_BYTES + text_bytes if self.plan else 0
 
-    def leave_out(self, cause: ServeError) -> None:
-        self.opener, self.plan, self.result = None, None, cause
-
-    @contextlib.contextmanager
-    def handling_errors(self) -> Iterator[None]:
-        """Raise any failure as a `ServeError` that names the part, or leave an optional one out."""
-        try:
-            yield
-        except BudgetPreempted:
-            raise
-        except Exception as error:
-            # Decoders raise all kinds of things at a damaged file.
-            if isinstance(error, ServeError):
-                cause = error
-            else:
-                cause = ServeError(f"it is truncated or damaged ({plain_cause(error)})")
-            if not self.source.optional:
-                wording = Wording(self.source.subject, f": {cause}")
-                raise ServeError(wording, cause.fault, self.source.where) from None
-            self.leave_out(cause)
+_NO_MODEL = Audience()
 
 
 class MediaLoader:
@@ -114,55 +83,50 @@ class MediaLoader:
         job: MediaJob,
         sources: list[Source],
         settings: Settings,
-        vision_spec: VisionSpec | None = None,
-        context_length: int | None = None,
+        audience: Audience = _NO_MODEL,
     ) -> list[Loaded]:
-        """Decode the sources into `job`, starting again whenever the budget preempts it.
-
-        `vision_spec` is None for a model that takes no pictures.
-        """
+        """Decode the sources into `job`, starting again whenever the budget preempts it."""
         while True:
             with contextlib.suppress(BudgetPreempted):
-                items = list(map(_Item, sources))
-                return await self._load(job, items, vision_spec, context_length, settings)
+                return await self._load(job, list(map(Item, sources)), settings, audience)
             job.close()
             await asyncio.sleep(0)
 
     async def _load(
-        self,
-        job: MediaJob,
-        items: list[_Item],
-        vision_spec: VisionSpec | None,
-        context_length: int | None,
-        settings: Settings,
+        self, job: MediaJob, items: list[Item], settings: Settings, audience: Audience
     ) -> list[Loaded]:
         await self._open(job, items)
+        downloads = job.held
         # Headers come first, so a request that cannot fit, or has a bad part, decodes nothing.
         for item in items:
             if item.opener:
                 with item.handling_errors():
-                    arguments = item.source, item.opener, vision_spec, settings, job.token
-                    planning = functools.partial(_plan, *arguments)
-                    item.plan = await within_budget(job, self._pool_for(item.source), planning)
-        _drop_figures(items, self.budget.limit - job.held, context_length)
-        _shed(items, self.budget.limit - job.held)
-        await job.reserve(_needed_bytes(items))
-        kept, before_audio = sum(item.kept_bytes for item in items), job.held
+                    await self._plan(job, item, settings, audience.vision_spec)
+        fit(items, self.budget.limit - job.held, audience.context_length)
+        await job.reserve(needed_bytes(items))
 
-        native = bool(vision_spec and vision_spec.native_video) and settings.video_mode == "auto"
+        before_audio = job.held
         for item in items:
             if item.opener:
                 with item.handling_errors():
-                    item.result = await self._decode(job, item, item.opener, native, settings)
-        job.shrink_to(kept + job.held - before_audio)
+                    item.result = await self._decode(job, item, settings, audience)
+        kept = sum(item.kept_bytes for item in items) + job.held - before_audio
+
+        job.shrink_to(kept + downloads)
+        for item in items:
+            if audience.find_transcriber and _wants_speech(item, settings):
+                assert isinstance(item.result, Clip)
+                speech = await speech_in(item, job, self._pool, audience.find_transcriber, settings)
+                item.result = replace(item.result, speech=speech)
+        job.shrink_to(kept)
         return [item.result for item in items if item.result is not None]
 
-    async def _open(self, job: MediaJob, items: list[_Item]) -> None:
+    async def _open(self, job: MediaJob, items: list[Item]) -> None:
         """Open or download the sources concurrently. One that fails cancels the others."""
         # Not the job's token, which must outlive an attempt that has to start again.
         token, slots = CancelToken(), asyncio.Semaphore(_CONCURRENT_SOURCES)
 
-        async def open_one(item: _Item) -> None:
+        async def open_one(item: Item) -> None:
             try:
                 async with slots:
                     with item.handling_errors():
@@ -179,112 +143,160 @@ class MediaLoader:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
+    async def _plan(
+        self, job: MediaJob, item: Item, settings: Settings, spec: VisionSpec | None
+    ) -> None:
+        """Read a source's header, or a document's text.
+
+        The file is opened even if it is cached, so the allowlist always applies.
+        """
+        source, opener = item.source, item.opener
+        assert opener
+        item.fingerprint = await self._fingerprint(job, item)
+        if source.kind == "audio":
+            return
+        bounds = _bounds(source, spec, settings) if spec else None
+        sampling = sampling_for(source, spec or VisionSpec(), settings)
+        limits = settings.pdf_max_pages, settings.media_max_size
+        key = item.fingerprint, source.kind, bounds, sampling, limits
+        plan = self.budget.cache.get(key)
+        if plan is None:
+            planning = functools.partial(
+                _read_header, source, opener, bounds, sampling, settings, job.token
+            )
+            plan = await within_budget(job, self._pool_for(source), planning)
+            if isinstance(plan, DocumentPlan):
+                self.budget.keep(key, plan, plan.text_bytes)
+            elif isinstance(plan, VideoPlan):
+                self.budget.keep(key, plan, 0)
+        # Fitting this request may take pictures from a document's pages.
+        item.plan = copy.deepcopy(plan)
+
     async def _decode(
-        self, job: MediaJob, item: _Item, opener: Opener, native: bool, settings: Settings
+        self, job: MediaJob, item: Item, settings: Settings, audience: Audience
     ) -> Loaded:
-        source = item.source
-        if item.plan is None:
-            if (sound := await load_sound(job, self._pool, source, opener, settings)) is None:
+        source, opener, plan = item.source, item.opener, item.plan
+        assert opener
+        if plan is None:
+            sound = await load_sound(job, self._pool, source, opener, settings)
+            if sound is None:
                 raise ServeError("it has no sound")
             return sound
-        decoding = functools.partial(_decode, source, opener, item.plan, native, job)
-        part = await within_budget(job, self._pool_for(source), decoding, item.plan.working_bytes)
-        for notice in item.plan.notices(source.label):
+        decoded = await self._pixels(job, item, opener, plan)
+        for notice in plan.notices(source.label):
             notify(notice, source.where)
-        if not isinstance(part, Clip) or not getattr(item.plan, "has_sound", False):
-            return part
-        cause = "the model gets only its frames, unless --video-transcriber is set"
-        if settings.video_transcriber:
-            try:
-                sound = await load_sound(job, self._pool, source, opener, settings)
-                return replace(part, sound=sound)
-            except NoDecoder as error:
-                cause = error.message
-        notify(f"left out the sound of {source.label}: {cause}", source.where)
-        return part
+
+        def picture(pixels: Pixels, low_detail: bool = source.low_detail) -> Picture:
+            job.content[pixels.digest] = pixels.rgb
+            return Picture(
+                source.where, pixels.width, pixels.height, pixels.digest, low_detail, source.uuid
+            )
+
+        if isinstance(decoded, Pixels):
+            return picture(decoded)
+        if isinstance(decoded, dict):
+            assert isinstance(plan, DocumentPlan)
+            shown = {index: picture(pixels) for index, pixels in decoded.items()}
+            return document.lay_out(source.name, plan.pages, shown)
+        assert isinstance(plan, VideoPlan)
+        for notice in decoded.notices(source.label):
+            notify(notice, source.where)
+        return Clip(
+            source.where,
+            # Low detail keeps a model that cuts pictures into tiles from doing so to every frame.
+            frames=[picture(frame, low_detail=True) for frame in decoded.frames.values()],
+            times=list(decoded.frames),
+            duration=plan.duration,
+            native=_goes_as_video(decoded, audience.vision_spec, settings),
+            uuid=source.uuid,
+            scene_times=decoded.scene_times,
+            num_scenes=decoded.num_scenes,
+        )
+
+    async def _pixels(self, job: MediaJob, item: Item, opener: Opener, plan: "Plan") -> _Decoded:
+        """Decode by a plan, unless that is cached. Pictures are quick, and are not kept."""
+        key: Hashable = item.fingerprint, plan
+        if isinstance(plan, DocumentPlan):
+            key = item.fingerprint, tuple(page.picture for page in plan.pages)
+        decoded: _Decoded | None = self.budget.cache.get(key)
+        if decoded is not None:
+            return decoded
+        decoding = functools.partial(_decode_pixels, opener, plan, job.token)
+        pool = self._pool_for(item.source)
+        decoded = await within_budget(job, pool, decoding, plan.working_bytes)
+        if not isinstance(decoded, Pixels):
+            pictures = decoded if isinstance(decoded, dict) else decoded.frames
+            self.budget.keep(key, decoded, sum(len(pixels.rgb) for pixels in pictures.values()))
+        return decoded
+
+    async def _fingerprint(self, job: MediaJob, item: Item) -> Hashable:
+        def read() -> Hashable:
+            assert item.opener
+            with item.opener() as file:
+                if not file.seek(0, io.SEEK_END):
+                    raise ServeError("it is empty")
+                # Sound that is sent by itself is not cached.
+                return None if item.source.kind == "audio" else fingerprint(file, job.token)
+
+        return await self._pool.run(job.token, read)
 
     def _pool_for(self, source: Source) -> MediaPool:
         return self._document_pool if source.kind == "document" else self._pool
 
 
-def _needed_bytes(items: list[_Item]) -> int:
-    """The memory that decoding takes: all that is kept, and one decoder at a time."""
-    working = (item.plan.working_bytes for item in items if item.plan)
-    return sum(item.kept_bytes for item in items) + max(working, default=0)
+def _bounds(source: Source, spec: VisionSpec, settings: Settings) -> Bounds:
+    pixels = min(settings.image_max_pixels, spec.max_pixels or settings.image_max_pixels)
+    edge = spec.max_edge
+    if source.low_detail:
+        edge = min(edge or LOW_DETAIL_EDGE, LOW_DETAIL_EDGE)
+    return Bounds(pixels, edge)
 
 
-def _shed(items: list[_Item], room: int) -> None:
-    """Leave out optional sources, the largest first, while the request could never fit."""
-    optional = [item for item in items if item.source.optional and item.plan]
-    for item in sorted(optional, key=lambda item: -_needed_bytes([item])):
-        if _needed_bytes(items) <= room:
-            return
-        item.leave_out(ServeError("it does not fit in --media-memory"))
+def _goes_as_video(decoded: DecodedVideo, spec: VisionSpec | None, settings: Settings) -> bool:
+    """Whether a clip goes in the model's own video format, rather than as pictures."""
+    if spec is None or not spec.native_video or settings.video_mode != "auto":
+        return False
+    # A format without timestamps would pass uneven frames off as even ones.
+    return not (spec.untimed_video and decoded.scene_times)
 
 
-def _drop_figures(items: list[_Item], room: int, context_length: int | None) -> None:
-    """Show pages as their text alone, those with the least to see first, until the rest fit."""
-    plans = [item.plan for item in items if isinstance(item.plan, DocumentPlan)]
-    pages = [page for plan in plans for page in reversed(plan.pages) if page.text and page.picture]
-    max_tokens = _DOCUMENTS_SHARE * (context_length or math.inf)
-    for page in sorted(pages, key=lambda page: page.figure_area):
-        if sum(plan.estimated_tokens for plan in plans) > max_tokens:
-            page.drop_picture("the context has no room for them")
-        elif _needed_bytes(items) > room:
-            page.drop_picture("they do not fit in --media-memory")
-        else:
-            return
+def _wants_speech(item: Item, settings: Settings) -> bool:
+    if not isinstance(item.plan, VideoPlan) or not item.plan.has_sound:
+        return False
+    if item.source.sound is None:
+        return settings.video_sound == "auto"
+    return item.source.sound
 
 
-def _plan(
+# These two run on the pool, where the decoders are first imported: they would slow every launch.
+
+
+def _read_header(
     source: Source,
     opener: Opener,
-    vision_spec: VisionSpec | None,
+    bounds: Bounds | None,
+    sampling: Sampling,
     settings: Settings,
     token: CancelToken,
     allowance: int,
-) -> "Plan | None":
-    """Plan a source's decoding. Audio has no plan: its length is known only once it is decoded."""
-    spec = vision_spec or VisionSpec()
-    pixels = min(settings.image_max_pixels, spec.max_pixels or settings.image_max_pixels)
-    edges = filter(None, [spec.max_edge, source.low_detail and LOW_DETAIL_EDGE])
-    bounds = Bounds(pixels, min(edges, default=None))
+) -> "Plan":
     with opener() as file:
-        if not file.seek(0, io.SEEK_END):
-            raise ServeError("it is empty")
-        if source.kind == "audio":
-            return None
         if source.kind == "document":
-            return document.plan(file, bounds if vision_spec else None, settings, allowance, token)
+            return document.plan(file, bounds, settings, allowance, token)
         from mlxserve.media import image, video
 
+        assert bounds
         if source.kind == "image" and (image_plan := image.plan(file, bounds)):
             return image_plan
-        fps, max_frames = source.fps or settings.fps, source.max_frames or settings.video_max_frames
-        return video.plan(file, source, fps, max_frames, bounds, token)
+        return video.plan(file, sampling, bounds, token)
 
 
-def _decode(
-    source: Source, opener: Opener, plan: Any, native: bool, job: MediaJob, allowance: int
-) -> Picture | Clip | list[Part]:
-    """Decode an image, a video or a document by its plan, and put the pixels in the job."""
-
-    def picture(pixels: Pixels, low_detail: bool = source.low_detail) -> Picture:
-        job.content[pixels.digest] = pixels.rgb
-        return Picture(
-            source.where, pixels.width, pixels.height, pixels.digest, low_detail, source.uuid
-        )
-
+def _decode_pixels(opener: Opener, plan: "Plan", token: CancelToken, allowance: int) -> _Decoded:
     with opener() as file:
         if isinstance(plan, DocumentPlan):
-            rendered = document.decode(file, plan, allowance, job.token)
-            shown = {index: picture(pixels) for index, pixels in rendered.items()}
-            return document.lay_out(source.name, plan.pages, shown)
+            return document.decode(file, plan, allowance, token)
         from mlxserve.media import image, video
 
-        if isinstance(plan, image.ImagePlan):
-            return picture(image.decode(file, plan, job.token))
-        frames = video.decode(file, plan, job.token)
-    # Low detail keeps a model that cuts pictures into tiles from doing so to every frame.
-    pictures = [picture(frame, low_detail=True) for frame in frames.values()]
-    return Clip(source.where, pictures, list(frames), plan.duration, native, source.uuid)
+        if isinstance(plan, VideoPlan):
+            return video.decode(file, plan, token)
+        return image.decode(file, plan, token)

@@ -17,10 +17,6 @@ if TYPE_CHECKING:
     from mlxserve.media.speakers import Separation
 
 
-class NoDecoder(ServeError):
-    """A file has audio tracks, and none of them can be decoded."""
-
-
 async def load_sound(
     job: MediaJob, pool: MediaPool, source: Source, opener: Opener, settings: Settings
 ) -> Sound | None:

@@ -46,7 +46,9 @@ class EncoderInputs:
     features: Any = None
 
     def get(self) -> Inputs:
-        return self.processed or self.process()
+        if self.processed is None:
+            self.processed = self.process()
+        return self.processed
 
     def release(self) -> None:
         self.processed = self.features = None

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import io
 import re
 import statistics
@@ -12,6 +13,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 from cachetools import LRUCache
+from msgspec.structs import replace
 from PIL import Image
 
 from mlxserve.hub.checkpoint.description import Checkpoint
@@ -88,7 +90,9 @@ class Processor:
         """How large an image the front should send, and whether video is native."""
         native = self.smolvlm_video or "video" in self.markers
         image_processor = getattr(self._inner, "image_processor", None)
-        return VisionSpec(*_largest_picture(image_processor), native_video=native)
+        untimed = "video" in self.markers and not self.writes_timestamps
+        max_pixels, max_edge = _largest_picture(image_processor)
+        return VisionSpec(max_pixels, max_edge, native_video=native, untimed_video=untimed)
 
     def detect_markers(self, kind: str, template_markers: Mapping[str, str]) -> None:
         """Find the marker for "image" or "audio", by trying each candidate on a sample."""
@@ -115,6 +119,25 @@ class Processor:
             raise field_error(item.where, cause) from error
         layout = self._layouts[key] = self._layout(key, inputs)
         return layout, source
+
+    def placeholder_text(self, item: Media) -> str:
+        """What a part's marker expands to. Only its size matters, so a blank one is processed."""
+        content: dict[bytes, bytes] = {}
+
+        def blank(picture: Picture) -> Picture:
+            digest = b"%dx%d" % (picture.width, picture.height)
+            content[digest] = _zeros(3 * picture.width * picture.height)
+            return replace(picture, digest=digest)
+
+        if isinstance(item, Sound):
+            item = replace(item, digest=b"", first=0, last=item.last - item.first)
+            content[b""] = _zeros(2 * item.last)
+        elif isinstance(item, Clip):
+            item = replace(item, frames=list(map(blank, item.frames)))
+        else:
+            item = blank(item)
+        layout, _ = self.describe(item, content)
+        return layout.text
 
     def expansion(self, layout: MediaLayout, index: int) -> str:
         """The text that takes the place of a marker, for the item at this index in its prompt."""
@@ -248,6 +271,11 @@ def _content_key(item: Media) -> int:
     """The key that stands for this content in the prefix cache."""
     options = [getattr(item, name, None) for name in ("times", "low_detail", "first", "last")]
     return key_for(repr((item.uuid, options, digests(item))))
+
+
+@functools.lru_cache(maxsize=1)
+def _zeros(size: int) -> bytes:
+    return bytes(size)
 
 
 def _cache_size(layout: MediaLayout) -> int:

@@ -17,7 +17,7 @@ from mlxserve.models import seams
 from mlxserve.models.arrays import arrays_in, bytes_in
 from mlxserve.models.interface import Row
 from mlxserve.models.loading import load_weights, trusts_padding
-from mlxserve.models.placement import Placement
+from mlxserve.models.placement import Inputs, Placement
 from mlxserve.models.positions import Positions, arrangement, row_positions
 from mlxserve.models.processor import Processor, convert
 from mlxserve.protocol.errors import Fault, ServeError
@@ -33,6 +33,12 @@ _UNDERSTOOD = {
     # Some hand back the padding mask that they were given.
     "attention_mask",
 }
+# These families' processors give each picture arrays of its own, so several can be stacked.
+# Qwen's video format already takes all of a clip's frames in one pass.
+_STACKING_FAMILIES = {"smolvlm", "idefics3", "gemma3"}
+# On a GPU, small pictures share a pass of the tower up to this many pixels, as four of SmolVLM's
+# frames do. That saves launching and awaiting each layer for each. A CPU would gain nothing.
+_SHARED_PASS_PIXELS = 2**20
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,10 @@ class VisionModel:
         self._placeholders = list(processor.placeholders) if processor else []
         self._features: LRUCache[int, Features] = LRUCache(feature_bytes, bytes_in)
         self._tower_layers = _tower_layers(self.module)
+        self.shared_pass_pixels = 0
+        if mx.default_device() == mx.gpu:
+            self.shared_pass_pixels = _SHARED_PASS_PIXELS
+        self._can_stack = checkpoint.config["model_type"] in _STACKING_FAMILIES
         self._arrange = arrangement(self.module)
         self.supplies_positions = self._arrange is not None
         self.can_batch = trusts_padding(self.module)
@@ -79,15 +89,16 @@ class VisionModel:
         deadline = time.perf_counter() + seconds
         has_worked = False
         for item in row.media_in_pass():
-            features = self._features_of(item)
-            if not features.stages:
-                continue
-            has_worked = True
+            features = self._features_of(item, row.media)
+            if features.stages:
+                has_worked = True
             while features.stages:
                 mx.eval(features.stages.popleft())
                 if features.stages and time.perf_counter() > deadline:
                     return True
-            if bytes_in(features) <= self._features.maxsize:
+            if item.layout.key not in self._features and (
+                bytes_in(features) <= self._features.maxsize
+            ):
                 self._features[item.layout.key] = features
         return has_worked
 
@@ -104,21 +115,22 @@ class VisionModel:
 
     def _embed(self, tokens: mx.array, rows: list[Row]) -> dict[str, Any]:
         """The model's arguments that put features in the place of some tokens, if any."""
-        slots, parts = [], []
+        slots: list[int] = []
+        # For each item, its rows of the embeddings and of each deepstack layer.
+        parts = []
         first_token = 0
         for row in rows:
             for item in row.media_in_pass():
                 places = item.layout.slots + item.start - row.start
                 first, last = np.searchsorted(places, [0, row.num_tokens]).tolist()
                 slots += (first_token + places[first:last]).tolist()
-                features = self._features_of(item)
-                parts.append(
-                    [own[first:last] for own in (features.embeddings, *features.deepstack)]
-                )
+                features = self._features_of(item, row.media)
+                layers = [features.embeddings, *features.deepstack]
+                parts.append([layer[first:last] for layer in layers])
             first_token += row.num_tokens
         if not slots:
             return {}
-        pictures, *deepstack = (mx.concatenate(list(own)) for own in zip(*parts, strict=True))
+        pictures, *deepstack = (mx.concatenate(list(layer)) for layer in zip(*parts, strict=True))
         text = self.module.get_input_embeddings(tokens.reshape(1, -1), None)
         text.inputs_embeds[0, mx.array(slots)] = pictures
         options = {"inputs_embeds": text.inputs_embeds.reshape(*tokens.shape, -1)}
@@ -139,60 +151,112 @@ class VisionModel:
     def _positions(self, row: Row) -> Positions:
         for item in row.media:
             if item.layout.positions is None and item.start < row.start + row.num_tokens:
-                self._features_of(item)
+                self._features_of(item, row.media)
         return row_positions(row)
 
-    def _features_of(self, item: Placement) -> Features:
-        """An item's features, which may still be lazy. Its layout has its positions afterwards."""
+    def _features_of(self, item: Placement, media: list[Placement]) -> Features:
+        """An item's features, which may still be lazy. Its layout has its positions afterwards.
+
+        `media` is all of its prompt's, some of which may be encoded along with it.
+        """
         has_positions = item.layout.positions is not None or not self.supplies_positions
         if item.inputs.features is None and has_positions:
             item.inputs.features = self._features.get(item.layout.key)
         if item.inputs.features is None:
-            item.inputs.features = self._build_features(item)
-        features: Features = item.inputs.features
-        return features
+            later = [other for other in media if other.start > item.start]
+            group = [item, *self._companions(item, later)]
+            for member, features in zip(group, self._build_features(group), strict=True):
+                member.inputs.features = features
+                # Equal frames are encoded once, however small the cache is.
+                for other in later:
+                    if other.layout is member.layout:
+                        other.inputs.features = features
+        result: Features = item.inputs.features
+        return result
 
-    def _build_features(self, item: Placement) -> Features:
-        """Build the encoder's graph, and evaluate none of it."""
-        layout, source = item.layout, item.inputs
-        inputs = convert(source.get(), np.ndarray, mx.array)
+    def _companions(self, item: Placement, later: list[Placement]) -> list[Placement]:
+        """The next pictures of the same shape that are still to be encoded, if they fit a pass."""
+        if not self._can_stack or not self.shared_pass_pixels:
+            return []
+        pixels = item.inputs.get()["pixel_values"]
+        room = self.shared_pass_pixels // (pixels.size // 3) - 1
+        companions: dict[int, Placement] = {}
+        for other in later:
+            key = other.layout.key
+            if key == item.layout.key or key in self._features or other.inputs.features is not None:
+                continue
+            if len(companions) >= room or other.inputs.get()["pixel_values"].shape != pixels.shape:
+                break
+            companions.setdefault(key, other)
+        return list(companions.values())
+
+    def _build_features(self, items: list[Placement]) -> list[Features]:
+        """Build the graph of one pass of the encoder, and evaluate none of it."""
+        each = [item.inputs.get() for item in items]
+        inputs = convert(_stacked(each), np.ndarray, mx.array)
         tokens, pixels = inputs.pop("input_ids"), inputs.pop("pixel_values", None)
         mask = inputs.pop("attention_mask", None)
         stages: deque[list[mx.array]] = deque()
         with seams.observed(self._tower_layers, lambda _, state: stages.append(arrays_in(state))):
             output = self.module.get_input_embeddings(tokens, pixels, mask=mask, **inputs)
-        extra = {
-            name for name, value in output.to_dict().items() if value is not None
-        } - _UNDERSTOOD
-        ids = np.array(tokens[0])
+        returned = {name for name, value in output.to_dict().items() if value is not None}
         # A negative id stands for all the rows that the model inserts there.
-        inserted = layout.length - 1 if ids.min() < 0 else 0
-        if extra or output.inputs_embeds.shape[1] != len(ids) + inserted:
+        num_inserted = items[0].layout.length - 1 if each[0]["input_ids"].min() < 0 else 0
+        is_longer = output.inputs_embeds.shape[1] != tokens.shape[1] + num_inserted
+        if is_longer or not returned <= _UNDERSTOOD:
             raise ServeError("this family takes pictures in a way of its own", Fault.UNSUPPORTED)
-        slots = layout.slots + np.argmax(np.isin(ids, self._placeholders) | (ids < 0))
-        deepstack = output.deepstack_visual_embeds
-        if isinstance(deepstack, mx.array) and deepstack.ndim == 4:
-            deepstack = deepstack[0, mx.array(slots)].swapaxes(0, 1)
-        embeddings = output.inputs_embeds[0, mx.array(slots)]
-        features = Features(embeddings, [] if deepstack is None else list(deepstack), stages)
+
         # The features stand for the last layer, since some families do not use that one.
         if stages:
             stages.pop()
-        stages.append([embeddings, *features.deepstack])
-        if self.supplies_positions:
-            positions = output.position_ids
-            grids = inputs.get("image_grid_thw"), inputs.get("video_grid_thw")
-            if positions is None and any(grid is not None for grid in grids):
-                # GLM-4V keeps them on the model, and does not return them.
-                positions, _ = self.language_model.get_rope_index(tokens, *grids, mask)
-            elif positions is None:
-                # MiniCPM counts a picture's tokens as it does text.
-                positions = mx.arange(len(ids))
-            positions = mx.broadcast_to(positions, (3, *tokens.shape))
-            own = np.array(positions[:, 0, slots[0].item() : slots[-1].item() + 1])
-            layout.positions = (own - slots[0]).astype(np.int32)
-            layout.shift = int(layout.positions.max()) + 1 - layout.length
-        return features
+        stages.append([])
+        all_features = []
+        first_token = 0
+        for item, item_inputs in zip(items, each, strict=True):
+            ids = item_inputs["input_ids"][0]
+            first_slot = np.argmax(np.isin(ids, self._placeholders) | (ids < 0))
+            slots = item.layout.slots + first_token + first_slot
+            first_token += len(ids)
+            deepstack = output.deepstack_visual_embeds
+            if isinstance(deepstack, mx.array) and deepstack.ndim == 4:
+                deepstack = deepstack[0, mx.array(slots)].swapaxes(0, 1)
+            embeddings = output.inputs_embeds[0, mx.array(slots)]
+            features = Features(embeddings, [] if deepstack is None else list(deepstack), stages)
+            stages[-1] += [embeddings, *features.deepstack]
+            all_features.append(features)
+            if self.supplies_positions:
+                positions = self._encoder_positions(output.position_ids, tokens, mask, inputs)
+                own = np.array(positions[:, 0, slots[0].item() : slots[-1].item() + 1])
+                item.layout.positions = (own - slots[0]).astype(np.int32)
+                item.layout.shift = int(item.layout.positions.max()) + 1 - item.layout.length
+        return all_features
+
+    def _encoder_positions(
+        self, returned: mx.array | None, tokens: mx.array, mask: mx.array | None, inputs: Inputs
+    ) -> mx.array:
+        """The M-RoPE positions [3, 1, length] of an item that is a prompt by itself."""
+        grids = inputs.get("image_grid_thw"), inputs.get("video_grid_thw")
+        if returned is not None:
+            positions = returned
+        elif any(grid is not None for grid in grids):
+            # GLM-4V keeps them on the model, and does not return them.
+            positions, _ = self.language_model.get_rope_index(tokens, *grids, mask)
+        else:
+            # MiniCPM counts a picture's tokens as it does text.
+            positions = mx.arange(tokens.shape[1])
+        return mx.broadcast_to(positions, (3, *tokens.shape))
+
+
+def _stacked(each: list[Inputs]) -> Inputs:
+    """Join pictures' inputs into those of one prompt that holds them all."""
+    if len(each) == 1:
+        return dict(each[0])
+    stacked = {}
+    for name in each[0]:
+        # Pixels are listed by picture, and everything else by token.
+        axis = 0 if name.startswith("pixel") else 1
+        stacked[name] = np.concatenate([inputs[name] for inputs in each], axis)
+    return stacked
 
 
 def _tower_layers(module: Any) -> list[Any]:

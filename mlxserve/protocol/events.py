@@ -32,8 +32,8 @@ class Started(Struct, frozen=True, tag=True):
     """The model is loaded and its engine has the request."""
 
     prompt_tokens: int
-    # For each clip, the times of the frames that the model sees.
-    clips: list[list[float]] = []
+    # The times of the frames that the model sees, by each clip's field in the request.
+    clips: dict[str, list[float]] = {}
 
 
 class PromptScored(Struct, frozen=True, tag=True):

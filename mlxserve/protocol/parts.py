@@ -31,6 +31,9 @@ class Source(Struct, frozen=True, tag=True):
     low_detail: bool = False
     fps: float | None = None
     max_frames: int | None = None
+    sampling: Literal["scenes", "even"] | None = None
+    # Whether a clip's speech is transcribed. None leaves that to the settings.
+    sound: bool | None = None
     start: float = 0.0
     end: float | None = None
     # The only audio track to hear, counted from 1.
@@ -98,7 +101,7 @@ class Sound(Struct, frozen=True, tag=True):
 
 
 class Clip(Struct, frozen=True, tag=True):
-    """A decoded video: its sampled frames, and optionally its sound track."""
+    """A decoded video: its chosen frames, and what is said in it."""
 
     where: str
     frames: list[Picture]
@@ -108,8 +111,10 @@ class Clip(Struct, frozen=True, tag=True):
     # Whether the model takes it as video, rather than as separate images.
     native: bool
     uuid: str | None = None
-    # The sound track, if it is to be transcribed, and later its transcript.
-    sound: Sound | None = None
+    # The times of the frames that each stand for a distinct scene, the most important first.
+    scene_times: list[float] = []
+    # How many distinct scenes it has, if they were looked for.
+    num_scenes: int | None = None
     speech: list[Segment] = []
 
 
@@ -128,6 +133,8 @@ class VisionSpec(Struct, frozen=True):
     max_pixels: int | None = None
     max_edge: int | None = None
     native_video: bool = False
+    # Its video format has no timestamps, and so takes only evenly spaced frames.
+    untimed_video: bool = False
 
 
 def kind_of(part: Part) -> str:

@@ -13,6 +13,7 @@ from mlxserve.router.residency.residency import Residency
 from mlxserve.router.residency.status import StatusMonitor
 from mlxserve.router.tasks.embedding import EmbeddingClient
 from mlxserve.router.tasks.generation import GenerationClient
+from mlxserve.router.tasks.narration import Narrator
 from mlxserve.router.tasks.synthesis import SynthesisClient
 from mlxserve.router.tasks.transcription import SpeechClient
 from mlxserve.router.tasks.workers import WorkerClient
@@ -47,7 +48,7 @@ class Router:
             self.loops,
             on_change=lambda entry: self.status.publish(entry),
             on_crash=lambda entry: self.metrics.restarts.labels(entry.id).inc(),
-            media_bytes=lambda: media.budget.reserved,
+            media_bytes=lambda: media.budget.reserved + media.budget.cache.size,
             is_only=self.is_only,
         )
         media.budget.on_change = self.residency.share_memory
@@ -55,8 +56,9 @@ class Router:
         self.reloader = Reloader(self.residency, self._load)
         self.registry: ModelRegistry = ModelRegistry(config, self.residency, self.reloader, only)
         self.workers = WorkerClient(self.residency)
-        self.speech = SpeechClient(config, self.workers, media, transcriber)
-        self.generation = GenerationClient(config, self.workers, media, self.speech, self.metrics)
+        self.speech = SpeechClient(config, self.workers, media)
+        narrator = Narrator(config, self.speech, transcriber)
+        self.generation = GenerationClient(config, self.workers, media, narrator, self.metrics)
         self.embedding = EmbeddingClient(config, self.workers, self.metrics)
         self.synthesis = SynthesisClient(self.workers)
 

@@ -265,7 +265,7 @@ class Settings:
     )
     video_transcriber: str | None = server_setting(
         None,
-        "a speech model, whose transcript of a clip follows its frames",
+        "the speech model that transcribes clips (default: one that is on disk)",
         MODEL,
         edit=Edit.RESTART,
         affects=Affects.ANSWERS,
@@ -496,17 +496,33 @@ class Settings:
         affects=Affects.ANSWERS,
         tasks=_CHAT,
     )
-    fps: float = model_setting(
-        2.0,
-        "frames sampled from each second of a clip",
+    video_sampling: str = model_setting(
+        "auto",
+        "scenes: a frame for each scene; even: evenly spaced; auto: scenes, if the model can",
+        one_of("auto", "scenes", "even"),
+        edit=Edit.NOTHING,
+        affects=Affects.ANSWERS,
+        tasks=_CHAT,
+    )
+    video_sound: str = model_setting(
+        "auto",
+        "auto: put a clip's speech between its frames; off: leave its sound out",
+        one_of("auto", "off"),
+        edit=Edit.NOTHING,
+        affects=Affects.ANSWERS,
+        tasks=_CHAT,
+    )
+    fps: float | None = model_setting(
+        None,
+        "take this many even frames from each second of a clip (default: go by scenes)",
         FRAME_RATE,
         edit=Edit.NOTHING,
         affects=Affects.ANSWERS,
         tasks=_CHAT,
     )
-    video_max_frames: int = model_setting(
-        16,
-        "a clip's frames are thinned evenly to this many",
+    video_max_frames: int | None = model_setting(
+        None,
+        f"the most frames of a clip (default: 16, or {MAX_FRAMES} at a given rate)",
         integer(1, MAX_FRAMES),
         edit=Edit.NOTHING,
         affects=Affects.ANSWERS,

@@ -89,8 +89,8 @@ def test_every_dialect_counts_two_clips_alike(models, tmp_path, mode):
     run = mlxserve(
         "run", "-m", models / "qwen3-vl", *clips, "-p", "Why?", "-n", 1, "--json", *flags
     )
-    assert "clip 1: 4 frames, 3.17 s apart" in run.stderr
-    assert "clip 2: 4 frames, 1.17 s apart" in run.stderr
+    assert "clip 1: 4 frames, at 0:00.0, 0:03.0, 0:06.5, 0:09.5" in run.stderr
+    assert "clip 2: 4 frames, at 0:00.0, 0:01.0, 0:02.5, 0:03.5" in run.stderr
     counts = [json.loads(run.stdout)["usage"]["prompt_tokens"]]
 
     messages = asking(video(files[0].as_uri()), video(SHORT_VIDEO), "Why?")
@@ -201,9 +201,9 @@ def test_a_typed_marker_never_takes_a_pictures_place(server):
         )
 
 
-def test_frames_past_the_context_get_both_counts_and_the_remedy(models):
+def test_media_that_cannot_be_thinned_to_the_context_gets_both_counts_and_the_remedy(models):
     with Server("--models-dir", models, "--context-length", 100) as server:
-        error = refusal(server, asking(video(VIDEO)), "gemma3-vl")
+        error = refusal(server, asking(video(VIDEO), *[picture(CAT)] * 16), "gemma3-vl")
     assert re.search(r"\d+ tokens.* is 100 tokens.*`max_frames`", error["message"])
 
 

@@ -10,7 +10,7 @@ from tests.support import media
 from tests.support.documents import encoded
 from tests.support.fleet import Fleet, item
 from tests.support.media import asking, clip, noise, video, with_sound
-from tests.support.server import HELLO, mlxserve
+from tests.support.server import HELLO, Server, mlxserve
 from tests.support.speech import chirps, connect, recording, with_tracks
 
 UNKNOWN = [{"role": "user", "content": [{"type": "hologram", "depth": 3}]}]
@@ -81,11 +81,13 @@ def test_a_clip_whose_sound_is_not_heard(server, models, tmp_path):
     images = [noise(0), noise(1)]
     assert not hasattr(server.chat("qwen3-vl", asking(video(clip(images)))), "notices")
     (tmp_path / "a.mp4").write_bytes(talk := clip(images, setup=with_sound(1)))
-    (notice,) = server.chat("qwen3-vl", asking("Look", video(talk))).notices
+    # No speech model is in these folders.
+    with Server("-m", models / "qwen3-vl", HF_HOME=tmp_path) as deaf:
+        (notice,) = deaf.chat("qwen3-vl", asking("Look", video(talk))).notices
     assert notice["message"].startswith(NO_SOUND) and notice["param"] == "messages[0].content[1]"
 
     flags = "--video", tmp_path / "a.mp4", "-n", 1, "--json"
-    ran = mlxserve("run", models / "qwen3-vl", "Why?", *flags)
+    ran = mlxserve("run", models / "qwen3-vl", "Why?", *flags, HF_HOME=tmp_path)
     assert f"Warning: --video {tmp_path / 'a.mp4'}: {NO_SOUND}" in ran.stderr
     assert json.loads(ran.stdout)["notices"][0]["message"] == notice["message"]
 

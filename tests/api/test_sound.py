@@ -116,10 +116,10 @@ def test_a_clips_speech_follows_its_frames_and_every_dialect_agrees(models, tmp_
         prompt = rendered(server, messages)
         counted = server.http.post("/v1/chat/completions/input_tokens", json={"messages": messages})
         served = server.chat("any", messages)
-        assert "What is said" not in rendered(server, asking(video(clip([noise(0)]))))
+        assert "Speech" not in rendered(server, asking(video(clip([noise(0)]))))
         assert server.http.get("/props").json()["media"]["reserved_bytes"] == 0
-    assert "<boi>\nWhat is said in this video:\n[0.0 to 2." in prompt
-    assert "\nWho?" in prompt
+    assert "<boi><boi><boi>\nSpeech:\n[0.0 to 2." in prompt
+    assert "\n<boi>Who?" in prompt
     printed = json.loads(run.stdout)["usage"]["prompt_tokens"]
     assert printed == counted.json()["input_tokens"] == served.usage.prompt_tokens
 

@@ -7,7 +7,7 @@ import io
 import pypdfium2
 import pytest
 
-from mlxserve.media.loader import MediaLoader
+from mlxserve.media.loader import Audience, MediaLoader
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.notices import Notice, collect_notices
 from mlxserve.protocol.parts import Picture, Source, VisionSpec
@@ -31,7 +31,7 @@ def load(*sources, vision=None, context_length=None, **settings):
             stack.push_async_callback(loader.close)
             job = loader.job()
             loaded = await loader.load(
-                job, list(sources), Settings(**settings), vision, context_length
+                job, list(sources), Settings(**settings), Audience(vision, context_length)
             )
             return loaded, job.content, job.held
 

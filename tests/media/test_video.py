@@ -13,9 +13,8 @@ from PIL import Image
 from mlxserve.media import video
 from mlxserve.media.pixels import Bounds
 from mlxserve.media.pool import Cancelled, CancelToken
-from mlxserve.media.timeline import sample_times
+from mlxserve.media.timeline import Sampling, sample_times
 from mlxserve.protocol.errors import ServeError
-from mlxserve.protocol.parts import Source
 from tests.support.media import BLUE, RED, WHITE, clip, encoded, noise, with_sound
 
 
@@ -27,10 +26,10 @@ def ramp(count):
 def frames(content, fps=2, max_frames=16, token=None, **span):
     """Return a video's sampled frames, by time."""
     file = io.BytesIO(content)
-    plan = video.plan(file, Source("", b"", **span), fps, max_frames, Bounds(2**22), CancelToken())
+    plan = video.plan(file, Sampling(False, max_frames, fps, **span), Bounds(2**22), CancelToken())
     return {
         round(time, 2): Image.frombytes("RGB", (pixels.width, pixels.height), pixels.rgb)
-        for time, pixels in video.decode(file, plan, token or CancelToken()).items()
+        for time, pixels in video.decode(file, plan, token or CancelToken()).frames.items()
     }
 
 
@@ -68,6 +67,8 @@ class CountingToken(CancelToken):
         ("webm", "libvpx-vp9", {"live": "1"}),
         ("mpegts", "libx264", {}),
         ("avi", "libvpx-vp9", {}),
+        ("avi", "libx264", {}),
+        ("mpegts", "libx265", {}),
     ],
 )
 def test_each_container_and_codec_gives_the_frames_of_the_right_times(format, codec, muxer):
@@ -110,7 +111,8 @@ def test_frames_are_scaled_as_they_come_and_shrink_when_there_are_many():
     file = io.BytesIO(content)
 
     def size(max_frames):
-        return video.plan(file, Source("", b""), 2, max_frames, Bounds(2**22), CancelToken()).size
+        plan = video.plan(file, Sampling(False, max_frames), Bounds(2**22), CancelToken())
+        return plan.frame_size(plan.max_frames)
 
     assert (size(16), size(256)) == ((965, 543), (482, 271))
     assert frames(content)[0].getpixel((0, 0)) == pytest.approx(RED, abs=4)
@@ -131,16 +133,17 @@ def test_a_track_with_no_decoder_is_skipped():
 
 def test_it_seeks_and_never_decodes_a_frame_twice():
     long = [noise(0, 16, 16)] * 3000
+    # Listing the packets takes a check for each, and decodes none.
     token = CountingToken()
     assert len(frames(clip(long, 10, "libx264"), token=token)) == 16
-    assert token.checks < 300
+    assert token.checks - len(long) < 300
 
     def one_key_frame(_, stream):
         stream.codec_context.options = {"g": "9999"}
 
     token = CountingToken()
     assert len(frames(clip(long, 10, "libx264", setup=one_key_frame), token=token)) == 16
-    assert token.checks <= 3001
+    assert token.checks - len(long) <= 3001
 
 
 def test_cancellation_stops_between_frames():

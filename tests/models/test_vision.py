@@ -1,6 +1,7 @@
 """The engine against mlx-vlm's own loop, with pictures and clips."""
 
 import functools
+import re
 
 import mlx.core as mx
 import numpy as np
@@ -325,3 +326,28 @@ class TestTheComparisonCanFail:
         )
         rig = VisionRig(models / family)
         assert rig.error(rig.answer(WIDE, "What is it?")) > 10 * TOLERANCE
+
+
+def test_small_pictures_share_a_pass_of_the_tower_and_equal_ones_are_encoded_once(models, calls):
+    pictures = [noise(seed) for seed in (0, 1, 0, 2, 3, 1, 4)]
+    rig = VisionRig(models / "gemma3-vl", feature_bytes=0)
+    assert rig.error(rig.answer(*pictures, "Which?")) < TOLERANCE
+    assert calls["encoded"] == 5
+
+    rig = VisionRig(models / "gemma3-vl", feature_bytes=0)
+    size = rig.model.module.config.vision_config.image_size
+    rig.model.shared_pass_pixels = 4 * size**2
+    assert rig.error(rig.answer(*pictures, "Which?")) < TOLERANCE
+    assert calls["encoded"] == 5 + 2
+
+
+def test_qwen_is_told_each_scenes_own_time(models):
+    made = Pixels.of(WIDE)
+    frame = Picture("", made.width, made.height, made.digest, low_detail=True)
+    times = [0.0, 61.5, 65.5]
+    scenes = Clip("", [frame] * 3, times, 99, native=True, scene_times=times, num_scenes=3)
+    prompt_builder = builder(models / "qwen3-vl")
+    prompt = ChatPrompt([Message("user", [scenes, "When?"])])
+    tokens = prompt_builder.prepare(prompt, {made.digest: made.rgb}).tokens
+    text = prompt_builder.tokenizer.decode(tokens)
+    assert re.findall(r"<([\d.]+) seconds>", text) == ["0.0", "61.5", "65.5"]

@@ -68,6 +68,8 @@ EXAMPLES = {
     "image_max_pixels": ("2000000", 2_000_000),
     "fps": ("0.5", 0.5),
     "video_max_frames": ("4", 4),
+    "video_sampling": ("even", "even"),
+    "video_sound": ("off", "off"),
     "video_mode": ("frames", "frames"),
     "audio_max_duration": ("4h", 14400),
     "audio_backlog": ("1m", 60),

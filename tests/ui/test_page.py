@@ -6,6 +6,8 @@ import re
 from pathlib import Path
 
 import httpx
+import pytest
+from PIL import Image
 from playwright.sync_api import expect
 
 import mlxserve
@@ -122,6 +124,44 @@ def test_a_picture_a_clip_and_a_sound(user, site):
         assert base64.b64decode(part[f"{kind}_url"]["url"].partition(",")[2]) == content
     direct = site.http.post("/v1/chat/completions", json=user.asked[-1] | {"stream": False}).json()
     expect(answer).to_contain_text(f"of {direct['usage']['prompt_tokens']} prompt tokens")
+
+
+def test_the_frames_that_the_model_saw_and_a_time_in_the_answer_play_the_clip(user, site):
+    colours = [media.RED] * 122 + [media.BLUE] * 8 + [media.WHITE] * 60
+    slides = [Image.new("RGB", (64, 36), colour) for colour in colours]
+    page = user.open("chat", "gemma4-vl")
+    page.set_viewport_size({"width": 360, "height": 700})
+    user.set({"Token limit": "2"})
+    user.hand_over("drop", "talk.webm", "video/webm", media.clip(slides, 2, "libvpx-vp9", "webm"))
+
+    def with_a_time(route):
+        events = route.fetch().text()
+        said = '"content":"At 1:20, not `0:30` or 9:15 am. "'
+        route.fulfill(
+            body=events.replace('"content":""', said, 1), content_type="text/event-stream"
+        )
+
+    page.route("**/v1/chat/completions", with_a_time)
+    answer = user.ask("What happens?")
+    expect(answer.locator(".frames button")).to_have_text(["0:00", "1:01", "1:05"])
+    expect(answer.locator("canvas").last).to_have_attribute("width", "256")
+    pixel = "canvas => [...canvas.getContext('2d').getImageData(9, 9, 1, 1).data]"
+    assert answer.locator("canvas").nth(1).evaluate(pixel) == pytest.approx(
+        [0, 0, 255, 255], abs=20
+    )
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+    expect(answer.locator(".moment")).to_have_text(["1:20"])
+    plays_from = """([{ paused, played }, seconds]) => !paused && [...Array(played.length).keys()]
+        .some((index) => Math.abs(played.start(index) - seconds) < 0.1)"""
+    player = answer.locator("video").element_handle()
+    answer.locator(".moment").click()
+    eventually(lambda: page.evaluate(plays_from, [player, 80]))
+    answer.get_by_label("Play from 1:01").click()
+    eventually(lambda: page.evaluate(plays_from, [player, 61.5]))
+
+    # The same frames are not shown twice.
+    expect(user.ask("And then?").locator(".strip")).to_have_count(0)
 
 
 def test_a_pdf_reaches_a_model_that_takes_only_text(user, site):

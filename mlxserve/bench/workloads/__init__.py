@@ -19,6 +19,7 @@ from mlxserve.bench.workloads import (
     synthesis,
     talk,
     transcription,
+    video,
 )
 from mlxserve.protocol.capabilities import TaskName
 
@@ -63,6 +64,7 @@ WORKLOADS = {
     "burst": Workload([concurrent.burst], is_repetitive=True),
     "turns": Workload([concurrent.turns]),
     "pictures": Workload([prefill.pictures]),
+    "video": Workload([video.long_clips], needs_own_server=True, can_race=False),
     "agents": Workload([agents.cache_hits]),
     "perplexity": Workload([perplexity.perplexity]),
     "front": Workload([front.responsiveness], can_race=False),

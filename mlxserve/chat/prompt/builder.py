@@ -134,7 +134,7 @@ class PromptBuilder:
         match prompt:
             case ChatPrompt():
                 text, media_parts = self.render(prompt)
-                self._check_fits(text.replace(MARK, ""), "messages")
+                self.check_fits(text.replace(MARK, ""), "messages")
                 if media_parts and self.processor:
                     placer = MediaPlacer(self.processor, self.tokenizer, attachments)
                     tokens, media = placer.in_text(text, media_parts)
@@ -147,7 +147,7 @@ class PromptBuilder:
                 tokens, endings = infill_tokens(prompt, self.tokenizer, self.context_length)
                 end_tokens |= endings
             case TextPrompt(text):
-                self._check_fits(text, "prompt")
+                self.check_fits(text, "prompt")
                 tokens = self._encode_raw(text)
             case TokenPrompt():
                 tokens = prompt.tokens
@@ -168,7 +168,7 @@ class PromptBuilder:
         if len(text) > max(self.context_length * LONGEST_TOKEN, _ALWAYS_TOKENIZED):
             raise self._too_long(len(text) // LONGEST_TOKEN, field, self._length_advice)
 
-    def _check_fits(self, text: str, field: str) -> None:
+    def check_fits(self, text: str, field: str) -> None:
         """Refuse a long prompt as soon as its first slices fill the context.
 
         One that fits, going by those slices, is left to be tokenized whole.

@@ -6,8 +6,9 @@ import time
 from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
 
 from mlxserve.hub.catalog.entry import Entry
+from mlxserve.media.item import Loaded
 from mlxserve.media.job import MediaJob
-from mlxserve.media.loader import Loaded, MediaLoader
+from mlxserve.media.loader import Audience, MediaLoader
 from mlxserve.protocol import wire
 from mlxserve.protocol.client import CLIENT
 from mlxserve.protocol.errors import ServeError
@@ -23,7 +24,7 @@ from mlxserve.router.tasks.changing_lines import without_changing_lines
 from mlxserve.router.tasks.defaults import with_defaults
 from mlxserve.router.tasks.earlier_media import admit_media, source_left_out
 from mlxserve.router.tasks.gate import check_limits, require
-from mlxserve.router.tasks.transcription import SpeechClient
+from mlxserve.router.tasks.narration import Narrator
 from mlxserve.router.tasks.workers import WorkerClient
 from mlxserve.settings.sources import Config
 
@@ -42,13 +43,13 @@ class GenerationClient:
         config: Config,
         workers: WorkerClient,
         media: MediaLoader,
-        speech: SpeechClient,
+        narrator: Narrator,
         metrics: Metrics,
     ) -> None:
         self._config = config
         self._workers = workers
         self._media = media
-        self._speech = speech
+        self._narrator = narrator
         self._metrics = metrics
 
     def generate(self, entry: Entry, request: Request) -> AsyncGenerator[Event, None]:
@@ -152,19 +153,18 @@ class GenerationClient:
         sources = request.parts(Source)
         with contextlib.closing(self._media.job()) as job:
             vision_spec = None if "image" in opened.unsupported_inputs else opened.vision_spec
-            loaded = await self._media.load(
-                job, sources, settings, vision_spec, opened.context_length
-            )
-            pairs = zip(sources, loaded, strict=True)
-            yield request.with_media([await self._as_parts(*pair, job) for pair in pairs]), job
+            audience = Audience(vision_spec, opened.context_length, self._narrator.transcriber)
+            loaded = await self._media.load(job, sources, settings, audience)
+            yield request.with_media(map(_as_parts, sources, loaded)), job
 
-    async def _as_parts(self, source: Source, loaded: Loaded, job: MediaJob) -> list[Part]:
-        """Return what stands for a source in the prompt."""
-        if isinstance(loaded, ServeError):
-            return [source_left_out(source, loaded.message)]
-        if isinstance(loaded, list):
-            return loaded
-        return [await self._speech.with_transcript(loaded, job)]
+
+def _as_parts(source: Source, loaded: Loaded) -> list[Part]:
+    """Return what stands for a source in the prompt."""
+    if isinstance(loaded, ServeError):
+        return [source_left_out(source, loaded.message)]
+    if isinstance(loaded, list):
+        return loaded
+    return [loaded]
 
 
 async def _event_or_heartbeat(channel: Channel) -> Event:

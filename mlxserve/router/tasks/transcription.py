@@ -1,25 +1,18 @@
-"""Runs transcription on a speech model's worker: of live audio, a file, or a video's track."""
+"""Runs transcription on a speech model's worker: of live audio, or of a file."""
 
 import asyncio
 import contextlib
 from collections.abc import AsyncGenerator, AsyncIterator
 
-from cachetools import LRUCache
-from msgspec.structs import replace
-
 from mlxserve.hub.catalog.entry import Entry
-from mlxserve.media.job import MediaJob
 from mlxserve.media.loader import MediaLoader
 from mlxserve.protocol import wire
 from mlxserve.protocol.capabilities import TaskName
-from mlxserve.protocol.client import CLIENT
 from mlxserve.protocol.notices import add_notice, notify
-from mlxserve.protocol.parts import Clip, Media, Sound, Source
+from mlxserve.protocol.parts import Sound, Source
 from mlxserve.protocol.transcription import (
     Completed,
-    Segment,
     SpeechEvent,
-    TranscriptDelta,
     TranscriptionOptions,
 )
 from mlxserve.router.metrics import note
@@ -29,28 +22,22 @@ from mlxserve.router.tasks.listener import Listener
 from mlxserve.router.tasks.workers import WorkerClient
 from mlxserve.settings.sources import Config
 
-_CACHED_TRANSCRIPTS = 64
 # Less sound without speech than this is a cough or a door.
 _NOTABLE_SECONDS = 3
 
 
 class SpeechClient:
-    """The front's side of the transcription task. `transcriber` is the model for video tracks."""
+    """The front's side of the transcription task."""
 
     def __init__(
         self,
         config: Config,
         workers: WorkerClient,
         media: MediaLoader,
-        transcriber: Entry | None,
     ) -> None:
         self._config = config
         self._workers = workers
         self._media = media
-        self._transcriber = transcriber
-        # By client, and the digest of the sound.
-        self._transcripts: LRUCache[tuple[str, bytes], list[Segment]]
-        self._transcripts = LRUCache(_CACHED_TRANSCRIPTS)
 
     async def check(self, entry: Entry, options: TranscriptionOptions) -> None:
         """Raise unless this is a speech model that accepts these options. No weights are loaded."""
@@ -108,27 +95,6 @@ class SpeechClient:
                     cause = "no speech was detected in it, as in music and some singing"
                     notify(f"{skipped}: {cause}", sound.where)
                 yield event
-
-    async def with_transcript(self, part: Media, job: MediaJob) -> Media:
-        """Replace a video's audio track with its transcript, if there is a transcriber.
-
-        Transcripts are cached, since a chat sends the same video again with every turn.
-        """
-        if not isinstance(part, Clip) or part.sound is None or self._transcriber is None:
-            return part
-        sound = part.sound
-        key = CLIENT.get(), sound.digest
-        if (segments := self._transcripts.get(key)) is None:
-            segments = []
-            # A pull may have brought it a newer revision.
-            transcriber = await asyncio.to_thread(self._transcriber.latest, "speech")
-            async with self.listen(transcriber, TranscriptionOptions()) as listener:
-                async for event in listener.transcribe(job.content[sound.digest]):
-                    if isinstance(event, TranscriptDelta):
-                        segments += event.segments
-            self._transcripts[key] = segments
-        shifted = [segment.shifted(sound.begins) for segment in segments]
-        return replace(part, sound=None, speech=shifted)
 
     async def _transcribe(
         self, entry: Entry, source: Source, options: TranscriptionOptions

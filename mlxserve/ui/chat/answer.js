@@ -43,6 +43,7 @@ export async function answer(chat, onChange) {
     const take = taker(message);
     for await (const chunk of events(response)) {
       if (chunk.notices) message.leftOut = noticeLines(chunk.notices, (field) => fileAt(field, line, chat.settings));
+      if (chunk.frame_times) message.clips = clipsSeen(chunk.frame_times, line, chat.settings);
       take(chunk);
       onChange();
     }
@@ -71,6 +72,18 @@ function sentMessages(line, { system }) {
 function fileAt(field, line, settings) {
   const [, message, part] = /^messages\[(\d+)\]\.content\[(\d+)\]/.exec(field) ?? [];
   return sentMessages(line, settings)[message]?.files?.[part];
+}
+
+/** Each clip with the times of its frames, which `isNew` unless an earlier answer saw the same ones. */
+function clipsSeen(timesByField, line, settings) {
+  const earlier = line.slice(0, -1).flatMap(({ clips = [] }) => clips);
+  return Object.entries(timesByField).flatMap(([field, times]) => {
+    const file = fileAt(field, line, settings);
+    // An animated picture has frames too, and no player.
+    if (file?.kind !== "video") return [];
+    const isNew = !earlier.some((clip) => clip.id === file.id && String(clip.times) === String(times));
+    return [{ id: file.id, name: file.name, times, isNew }];
+  });
 }
 
 async function bodyFor(line, settings) {

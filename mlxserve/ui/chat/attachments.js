@@ -99,7 +99,7 @@ export async function asPart({ id, kind, name }, model) {
 
 const addresses = new Map();
 
-function addressOf(id) {
+export function addressOf(id) {
   if (!addresses.has(id)) addresses.set(id, loadBlob(id).then((blob) => blob && URL.createObjectURL(blob)));
   return addresses.get(id);
 }

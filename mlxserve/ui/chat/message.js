@@ -9,6 +9,7 @@ import { copyButton, iconButton } from "../shared/widgets.js";
 import { explain } from "../shared/words.js";
 import { preview } from "./attachments.js";
 import { isJson, sourceOf } from "./export.js";
+import { framesView, withTimeButtons } from "./frames.js";
 import { readAloudButton, voiceModel } from "./voice.js";
 
 const ENDINGS = { stopped: "Stopped", length: "Cut off at the token limit", unknown: "Unfinished" };
@@ -103,17 +104,20 @@ function reply(first, actions) {
   // Folded reasoning, which can be very long, is not drawn.
   const drawThoughts = () => reasoning.open && showThoughts(message.reasoning, reasoning.matches(".live"));
   const reasoning = html("details", { class: "reasoning", ontoggle: drawThoughts }, summary, thoughts);
-  const body = html("div", { class: "markdown answer" });
+  const frames = framesView();
+  // A time in the answer is taken to be of the latest clip.
+  const onclick = ({ target }) => target.matches(".moment") && frames.play(message.clips.at(-1), Number(target.dataset.seconds));
+  const body = html("div", { class: "markdown answer", onclick });
   const waiting = html("p", { class: "waiting" });
   const leftOut = html("p", { class: "note", role: "status" });
   const problem = html("p", { class: "problem", role: "alert" });
   const footer = html("footer", { class: "row wrap" });
   const attributes = { class: "message assistant", "aria-label": "Answer", "data-id": message.id };
   const heading = html("header", {}, message.model);
-  const node = html("article", attributes, heading, reasoning, body, waiting, leftOut, problem, footer);
+  const node = html("article", attributes, heading, reasoning, body, waiting, frames.node, leftOut, problem, footer);
 
   const readAloud = readAloudButton(body);
-  const drawBody = markdownIn(body);
+  const drawBody = markdownIn(body, (tree) => (message.clips?.length ? withTimeButtons(tree) : tree));
   const drawFooter = whenChanged((versions, busy, live, isLast, canSpeak) => {
     if (live) return fill(footer);
     const ending = message.error ? null : ENDINGS[message.finish ?? "unknown"];
@@ -147,6 +151,7 @@ function reply(first, actions) {
     drawBody(sourceOf(message), live);
     const loaded = catalog.find(message.model)?.status.value === "loaded";
     say(waiting, thinking && !message.reasoning && (loaded ? "Reading the prompt…" : "Loading the model…"));
+    frames.update(message.clips ?? []);
     explain(leftOut, message.leftOut);
     explain(problem, message.error);
     drawFooter(versions, busy, live, isLast, Boolean(voiceModel()), message.finish, message.error, message.usage);

@@ -10,8 +10,11 @@ const RETRY_MS = 3000;
 
 const sleep = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 
-/** Returns the function that shows a text in this container, and is told whether it is still `growing`. */
-export function markdownIn(container) {
+/**
+ * Returns the function that shows a text in this container, and is told whether it is still `growing`.
+ * `decorate` may change each block's tree before it is drawn.
+ */
+export function markdownIn(container, decorate = (tree) => tree) {
   let wanted = { text: "", growing: false };
   // The last text that was parsed, and its blocks.
   let parsed = { ...wanted, blocks: [] };
@@ -23,7 +26,7 @@ export function markdownIn(container) {
   function draw() {
     const blocks = wanted.text.startsWith(parsed.text) ? parsed.blocks : [];
     const rest = wanted.text.slice(blocks.length ? parsed.text.length : 0);
-    const trees = blocks.map(({ node }) => node);
+    const trees = blocks.map(({ node }) => decorate(node));
     const fence = rest && blocks.length && openFence(wanted.text);
     if (fence && fence.starts <= parsed.text.length) {
       // Code need not wait for its colours, which take longer the longer it gets.

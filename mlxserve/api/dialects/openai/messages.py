@@ -1,6 +1,6 @@
 """OpenAI's chat messages and their parts."""
 
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 import msgspec
 from msgspec import UNSET, Meta, Raw, Struct
@@ -14,6 +14,7 @@ from mlxserve.api.dialects.content import (
     uploaded_file,
 )
 from mlxserve.api.dialects.options import required, tool_call
+from mlxserve.protocol.clock import CLOCK_FORMS, parse_clock
 from mlxserve.protocol.errors import field_error
 from mlxserve.protocol.parts import Kind, Part, Source
 from mlxserve.protocol.request import Message, ToolCall
@@ -21,6 +22,7 @@ from mlxserve.router.tasks.earlier_media import left_out
 from mlxserve.settings.declared import MAX_FRAMES
 from mlxserve.settings.types import MAX_FPS
 
+T = TypeVar("T")
 Seconds = Annotated[float, Meta(ge=0)]
 
 
@@ -30,8 +32,10 @@ class MediaOptions(Struct, kw_only=True):
     detail: Literal["auto", "low", "high", "original"] | None = None
     fps: Annotated[float, Meta(gt=0, le=MAX_FPS)] | None = None
     max_frames: Annotated[int, Meta(ge=1, le=MAX_FRAMES)] | None = None
-    start: Seconds | None = None
-    end: Seconds | None = None
+    sampling: Literal["scenes", "even"] | None = None
+    sound: bool | None = None
+    start: Seconds | str | None = None
+    end: Seconds | str | None = None
     track: Annotated[int, Meta(ge=1)] | None = None
     uuid: str | None = None
 
@@ -122,8 +126,11 @@ class ContentPart(MediaOptions, kw_only=True):
 
     def _source(self, where: str, media: MediaUrl | InputAudio) -> Source:
         """Make the media's source. Options beside its URL override those on the part."""
-        start = media.start or self.start or 0.0
-        end = self.end if media.end is None else media.end
+        start = _seconds(where, "start", _first_given(media.start, self.start)) or 0.0
+        end = _seconds(where, "end", _first_given(media.end, self.end))
+        fps, sampling = media.fps or self.fps, media.sampling or self.sampling
+        if fps and sampling == "scenes":
+            raise field_error(where, ': `fps` asks for even frames, and `sampling` is "scenes"')
         if end is not None and end <= start:
             raise field_error(where, ": `end` must be after `start`")
         return Source(
@@ -133,13 +140,28 @@ class ContentPart(MediaOptions, kw_only=True):
             is_base64=isinstance(media, InputAudio),
             uuid=media.uuid or self.uuid,
             low_detail=(media.detail or self.detail) == "low",
-            fps=media.fps or self.fps,
+            fps=fps,
+            sampling=sampling,
+            sound=_first_given(media.sound, self.sound),
             max_frames=media.max_frames or self.max_frames,
             start=start,
             end=end,
             track=media.track or self.track,
             name=self.document_name,
         )
+
+
+def _first_given(first: T | None, second: T | None) -> T | None:
+    return second if first is None else first
+
+
+def _seconds(where: str, name: str, time: float | str | None) -> float | None:
+    if not isinstance(time, str):
+        return time
+    seconds = parse_clock(time)
+    if seconds is None:
+        raise field_error(where, f": `{name}` must be {CLOCK_FORMS}, and is {time[:40]!r}")
+    return seconds
 
 
 class CalledFunction(Struct):

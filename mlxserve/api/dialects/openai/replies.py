@@ -93,7 +93,8 @@ class OpenAIWriter(Writer):
         self._finish_chunk: Json = {}
         self._totals: Json = {}
         # For each clip, when its frames were taken. A stream's first choice carries them.
-        self._frame_times: list[list[float]] = []
+        self._frame_times: dict[str, list[float]] = {}
+        self._has_output = False
 
     def take(self, event: Event) -> list[Json]:
         match event:
@@ -110,15 +111,16 @@ class OpenAIWriter(Writer):
                 if not self._options.with_usage:
                     return [self._finish_chunk | {"timings": self._totals["timings"]}]
                 return [self._finish_chunk, self._envelope([]) | self._totals]
+        is_first = not self._has_output
+        self._has_output = True
         chunks = []
         if event.choice not in self._role_sent:
             # The role has a chunk of its own, since OpenAI's client counts the log-probabilities
             # of a first chunk twice.
             chunks.append(self._chunk(event.choice, {}))
         chunks += self._take_output(event)
-        if chunks and self._frame_times:
-            chunks[0]["frame_times"] = self._frame_times
-            self._frame_times = []
+        if chunks and is_first:
+            chunks[0] |= self._clips_field()
         return chunks
 
     def _take_output(self, event: Output | Finished) -> list[Json]:
@@ -187,7 +189,11 @@ class OpenAIWriter(Writer):
             self._choice(index, self._whole_content(choice), choice.logprobs, choice.reason)
             for index, choice in enumerate(self._choices)
         ]
-        return self._head | {"object": self.whole_object, "choices": listed} | self._totals
+        reply = self._head | {"object": self.whole_object, "choices": listed}
+        return reply | self._totals | self._clips_field()
+
+    def _clips_field(self) -> Json:
+        return {"frame_times": self._frame_times} if self._frame_times else {}
 
     def _call_chunk(self, index: int, call: Json) -> Json:
         number = len(self._choices[index].calls) - 1

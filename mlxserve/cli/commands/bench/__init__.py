@@ -1,6 +1,7 @@
 """`mlxserve bench`: measure our server, its peers, or a server that is already running."""
 
 import argparse
+from pathlib import Path
 
 from mlxserve.cli import flags
 from mlxserve.settings.sources import Config
@@ -38,6 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--workloads",
         metavar="NAME,NAME",
         help="what to measure; an unknown name lists them all (default: the usual ones)",
+    )
+    parser.add_argument(
+        "--clips", type=Path, metavar="DIR", help="keep the clips that `video` makes here"
     )
     parser.add_argument(
         "--peers", action="store_true", help="race mlx_lm.server and mlx_vlm.server"

@@ -13,7 +13,7 @@ from mlxserve.bench import report, servers
 from mlxserve.bench.client import Client
 from mlxserve.bench.process import free_port
 from mlxserve.bench.race import race
-from mlxserve.bench.trial import LONG_TOKENS, BenchPlan, Contestant
+from mlxserve.bench.trial import LONG_TOKENS, VIDEO_SECONDS, BenchPlan, Contestant
 from mlxserve.bench.workloads import DEFAULT_WORKLOADS, WORKLOADS
 from mlxserve.cli.flags import typed_flags
 from mlxserve.cli.resolve import choose_model
@@ -62,11 +62,12 @@ def _plan(arguments: argparse.Namespace, task: TaskName) -> BenchPlan:
     """Turn the flags into the workloads to run on a model of this kind."""
     listed = arguments.workloads or DEFAULT_WORKLOADS.get(task, DEFAULT_WORKLOADS["chat"])
     names = []
-    long_tokens = LONG_TOKENS
+    sizes = {"long": LONG_TOKENS, "video": VIDEO_SECONDS}
     for name in listed.split(","):
-        sized = re.fullmatch(r"long:([1-9][0-9]*)", name)
+        sized = re.fullmatch(r"(long|video):([1-9][0-9]*)", name)
         if sized:
-            name, long_tokens = "long", int(sized[1])
+            name = sized[1]
+            sizes[name] = int(sized[2])
         if name not in WORKLOADS:
             raise ServeError(f"--workloads: {name!r} is none of {', '.join(WORKLOADS)}")
         names.append(name)
@@ -83,7 +84,9 @@ def _plan(arguments: argparse.Namespace, task: TaskName) -> BenchPlan:
         repeats=arguments.repeats,
         pictures=arguments.pictures or 1,
         agents=arguments.agents or "short",
-        long_tokens=long_tokens,
+        long_tokens=sizes["long"],
+        video_seconds=sizes["video"],
+        clips_folder=arguments.clips,
     )
 
 

@@ -4,6 +4,7 @@ import argparse
 import functools
 
 from mlxserve.cli import flags
+from mlxserve.protocol.clock import CLOCK_FORMS, parse_clock
 from mlxserve.router.process import spawn
 from mlxserve.settings.sources import Config
 
@@ -12,6 +13,8 @@ _SHOWN_SETTINGS = (
     "adapter",
     "context_length",
     "reasoning_effort",
+    "fps",
+    "video_max_frames",
     "kv_bits",
     "draft_model",
     "trust_remote_code",
@@ -39,6 +42,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=functools.partial(_tagged, "document"),
         metavar="FILE",
         help="the same, for a PDF or a text file",
+    )
+    for name, where in (("start", "from"), ("end", "up to")):
+        parser.add_argument(
+            f"--{name}",
+            type=_time,
+            metavar="TIME",
+            help=f"take each --video and --audio {where} here, in seconds or as 10:05",
+        )
+    parser.add_argument(
+        "--sound",
+        action=argparse.BooleanOptionalAction,
+        help="whether a clip's speech is transcribed (default: if a speech model is on disk)",
     )
     parser.add_argument("--system", metavar="TEXT", help="a system prompt")
     parser.add_argument(
@@ -76,6 +91,13 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     from mlxserve.cli.commands.run import command
 
     command.main(arguments, config)
+
+
+def _time(text: str) -> float:
+    seconds = parse_clock(text)
+    if seconds is None:
+        raise argparse.ArgumentTypeError(f"expected {CLOCK_FORMS}")
+    return seconds
 
 
 def _tagged(kind: str, location: str) -> tuple[str, str]:

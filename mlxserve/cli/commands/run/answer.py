@@ -1,13 +1,18 @@
 """Prints a streamed answer, for `run` and its chat."""
 
 import contextlib
+import itertools
 import os
 import sys
 from collections.abc import AsyncGenerator, Callable
 from typing import TextIO
 
 from mlxserve.cli.terminal import escape_controls
+from mlxserve.protocol.clock import format_clock
 from mlxserve.protocol.events import Delta, Done, Event, Finished, ReasoningDelta, Started
+
+# Even frames are summed up if there are more than this many.
+_LISTED_FRAMES = 16
 
 
 class Answer:
@@ -38,7 +43,7 @@ class Answer:
             self._on_event(event)
         match event:
             case Started(clips=clips):
-                for number, times in enumerate(clips, start=1):
+                for number, times in enumerate(clips.values(), start=1):
                     aside(f"clip {number}: {_describe_frames(times)}")
             case ReasoningDelta(_, text):
                 self.reasoning += text
@@ -92,8 +97,11 @@ def _dim(text: str) -> str:
 
 
 def _describe_frames(times: list[float]) -> str:
-    """Say how many frames were sampled from a clip, and at what times."""
+    """Say which frames of a clip the model was shown."""
     if len(times) == 1:
-        return f"1 frame, at {times[0]:.1f} s"
-    apart = (times[-1] - times[0]) / (len(times) - 1)
-    return f"{len(times)} frames, {apart:.2f} s apart, from {times[0]:.1f} to {times[-1]:.1f} s"
+        return f"1 frame, at {format_clock(times[0], 1)}"
+    gaps = [later - earlier for earlier, later in itertools.pairwise(times)]
+    if len(times) > _LISTED_FRAMES and max(gaps) <= 2 * min(gaps):
+        span = f"from {format_clock(times[0], 1)} to {format_clock(times[-1], 1)}"
+        return f"{len(times)} frames, {sum(gaps) / len(gaps):.2f} s apart, {span}"
+    return f"{len(times)} frames, at {', '.join(format_clock(time, 1) for time in times)}"

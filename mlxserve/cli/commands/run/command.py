@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import contextlib
+import dataclasses
 import json
 import os
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 from mlxserve.api.dialects.openai.replies import ChatCompletionWriter, TextCompletionWriter
 from mlxserve.cli.commands.run.answer import Answer, aside, usage_summary
 from mlxserve.cli.commands.run.backend import Backend
-from mlxserve.cli.commands.run.conversation import Conversation, user_message
+from mlxserve.cli.commands.run.conversation import Attachment, Conversation, Json, user_message
 from mlxserve.cli.commands.run.files import attachment, mentioned, piped_attachment
 from mlxserve.cli.local_server import own_router
 from mlxserve.cli.resolve import names_a_model, with_model
@@ -40,6 +41,10 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
             use = _answer
         router, entry = own_router(config, "chat")
         _attach_mentioned(conversation, arguments, entry)
+        if conversation.messages and isinstance(conversation.messages[-1]["content"], list):
+            _check_span(arguments, conversation.messages[-1]["content"])
+        else:
+            _check_span(arguments, [{"type": f"{kind}_url"} for kind, _ in arguments.media or []])
 
         async def run() -> None:
             served = await find_served(router.config, entry) if arguments.server else None
@@ -73,7 +78,7 @@ async def _chat(
 ) -> None:
     from mlxserve.cli.commands.run.chat.session import chat
 
-    await chat(backend, conversation, arguments.media or [], arguments.history)
+    await chat(backend, conversation, _flagged(arguments), arguments.history)
 
 
 def _add_prompt(conversation: Conversation, arguments: argparse.Namespace) -> None:
@@ -94,14 +99,38 @@ def _add_prompt(conversation: Conversation, arguments: argparse.Namespace) -> No
             raise ServeError("--system, --think and media need the template, which --raw turns off")
         conversation.raw = text
         return
-    attached = [
-        attachment(kind, where, f"--{'file' if kind == 'document' else kind} {where[:200]}")
-        for kind, where in media
-    ]
+    attached = _flagged(arguments)
     if piped_file:
-        attached.append(piped_file)
+        attached.append(_with_options(piped_file, arguments))
         aside(f"Attached {piped_file.label}")
     conversation.messages.append(user_message(text, attached))
+
+
+def _flagged(arguments: argparse.Namespace) -> list[Attachment]:
+    """The attachments that the media flags name."""
+    attached = []
+    for kind, where in arguments.media or []:
+        flag = "--file" if kind == "document" else f"--{kind}"
+        attached.append(_with_options(attachment(kind, where, f"{flag} {where[:200]}"), arguments))
+    return attached
+
+
+def _with_options(item: Attachment, arguments: argparse.Namespace) -> Attachment:
+    if item.kind not in ("video", "audio"):
+        return item
+    options = {"start": arguments.start, "end": arguments.end, "sound": arguments.sound}
+    given = {name: value for name, value in options.items() if value is not None}
+    return dataclasses.replace(item, options=given)
+
+
+def _check_span(arguments: argparse.Namespace, parts: list[Json]) -> None:
+    """Refuse --start or --end if there is nothing for them to apply to."""
+    if arguments.start is None and arguments.end is None:
+        return
+    if arguments.end is not None and arguments.end <= (arguments.start or 0):
+        raise ServeError("--end must be after --start")
+    if not any(part["type"] in ("video_url", "audio_url") for part in parts):
+        raise ServeError("--start and --end need a --video or an --audio")
 
 
 def _piped_text(content: bytes) -> str:
@@ -125,7 +154,7 @@ def _attach_mentioned(
     for kind, path in mentioned(arguments.prompt, entry.unsupported_inputs, flagged):
         if isinstance(message["content"], str):
             message["content"] = [{"type": "text", "text": message["content"]}]
-        message["content"].insert(-1, attachment(kind, path).part)
+        message["content"].insert(-1, _with_options(attachment(kind, path), arguments).part)
         aside(f"Attached {path}")
 
 

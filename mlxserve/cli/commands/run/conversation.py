@@ -30,10 +30,13 @@ class Attachment:
     location: str
     # What an error calls it.
     label: str
+    # Further fields of its content part, such as `start`.
+    options: Json = field(default_factory=dict)
 
     @property
     def part(self) -> Json:
         part = {"type": f"{self.kind}_url", f"{self.kind}_url": self.location, "label": self.label}
+        part |= self.options
         if self.kind == "document":
             part["document_name"] = PurePath(self.label.removeprefix("--file ")).name
         return part

@@ -3,8 +3,11 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from mlxserve.chat.prompt.builder import PromptBuilder
 from mlxserve.chat.prompt.escape import MARK
+from mlxserve.chat.prompt.thinning import thin_clips
 from mlxserve.engine.distributed.split import plan
 from mlxserve.engine.sampling.grammar.matcher import GrammarCompiler
 from mlxserve.hub.checkpoint.description import Checkpoint
@@ -76,6 +79,8 @@ class InputProcessor:
 
     def prepare(self, request: Request, attachments: Mapping[bytes, bytes]) -> OutputProcessor:
         """Tokenize a request's prompts, compile its grammar, and make its sequences."""
+        thinned = [thin_clips(prompt, self._builder) for prompt in request.prompts]
+        request = replace(request, prompts=thinned)
         prompts = [self._builder.prepare(prompt, attachments) for prompt in request.prompts]
         temperature = request.sampling.get("temperature", self._sampling.temperature)
         request = self._generation_config.apply(request, temperature)
@@ -86,7 +91,10 @@ class InputProcessor:
         tokenizer = self._builder.tokenizer
         match command:
             case wire.Render(Request(prompts=[ChatPrompt() as prompt])):
-                return wire.TextResult(self._builder.render(prompt)[0].replace(MARK, ""))
+                thinned = thin_clips(prompt, self._builder)
+                assert isinstance(thinned, ChatPrompt)
+                text, _ = self._builder.render(thinned)
+                return wire.TextResult(text.replace(MARK, ""))
             case wire.Tokenize(content, add_special):
                 self._builder.check_size(content, "content")
                 tokens = tokenizer.encode(content, add_special)

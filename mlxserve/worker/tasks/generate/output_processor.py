@@ -162,7 +162,9 @@ class OutputProcessor:
         return not self._unfinished
 
     def started(self) -> Started:
-        return Started(self.prompt_tokens, [clip.times for clip in self._request.parts(Clip)])
+        return Started(
+            self.prompt_tokens, {clip.where: clip.times for clip in self._request.parts(Clip)}
+        )
 
     def cancel(self) -> None:
         for sequence in self.sequences:

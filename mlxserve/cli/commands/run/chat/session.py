@@ -10,20 +10,20 @@ from mlxserve.cli.commands.run.backend import Backend
 from mlxserve.cli.commands.run.chat.commands import COMMANDS, EXIT_COMMANDS, handle_line
 from mlxserve.cli.commands.run.chat.editor import Editor
 from mlxserve.cli.commands.run.chat.state import ChatState
-from mlxserve.cli.commands.run.conversation import Conversation
+from mlxserve.cli.commands.run.conversation import Attachment, Conversation
 from mlxserve.cli.terminal import note
 from mlxserve.protocol.errors import describe
 from mlxserve.router.tasks.gate import require
 
 
 async def chat(
-    backend: Backend, conversation: Conversation, media: list[tuple[str, str]], remember: bool
+    backend: Backend, conversation: Conversation, attached: list[Attachment], remember: bool
 ) -> None:
     """Load the model, and chat until the user leaves."""
     require(backend.entry, "chat")
     state = ChatState(backend, conversation)
-    for kind, location in media:
-        await state.attach(kind, location)
+    for item in attached:
+        await state.add(item)
     await backend.load()
     editor = Editor(COMMANDS, history_file(backend.router.settings) if remember else None)
     aside("Send a message. /help lists the commands, and Ctrl-D leaves")

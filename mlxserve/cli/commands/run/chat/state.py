@@ -22,11 +22,13 @@ class ChatState:
         self._trimmed = 0
 
     async def attach(self, kind: str, location: str) -> None:
+        await self.add(attachment(kind, location))
+
+    async def add(self, item: Attachment) -> None:
         """Attach a file to the next message.
 
         It is decoded now, so that a bad file is refused before a question is typed about it.
         """
-        item = attachment(kind, location)
         trial = Conversation(messages=[user_message("", [item])])
         try:
             await self._backend.check(trial)
