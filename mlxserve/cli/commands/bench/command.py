@@ -19,6 +19,7 @@ from mlxserve.cli.flags import typed_flags
 from mlxserve.cli.resolve import choose_model
 from mlxserve.cli.server_setup import require_grpc
 from mlxserve.cli.terminal import one_line, print_json, print_table
+from mlxserve.hub.catalog.catalog import known_folders
 from mlxserve.hub.catalog.drafter_choice import find_drafters
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.checkpoint.drafters import TRAINED
@@ -130,6 +131,11 @@ def _start_servers(
         flags.append("--dtype=checkpoint")
         if sys.platform != "darwin":
             weights = servers.for_a_cpu(peers[0], weights, scratch / "float32")
+
+    if any(WORKLOADS[name].needs_catalog for name in plan.workloads):
+        folders = [f"--models-dir={folder}" for folder in known_folders(config.settings())]
+        own = stack.enter_context(servers.ours([*flags, *folders], scratch))
+        return [Contestant(own.name, Client(own.url, entry.id), own)]
 
     own = servers.ours([*flags, f"--model={weights}"], scratch)
     if "grpc" in plan.workloads:
