@@ -108,9 +108,10 @@ class Processor:
         Content that was seen before is not processed now, since its features are likely cached.
         """
         key = _content_key(item)
-        own = {digest: content[digest] for digest in digests(item)}
-        source = EncoderInputs(lambda: self._process(item, own), sum(map(len, own.values())))
-        if layout := self._layouts.get(key):
+        pixels = {digest: content[digest] for digest in digests(item)}
+        source = EncoderInputs(lambda: self._process(item, pixels), sum(map(len, pixels.values())))
+        layout = self._layouts.get(key)
+        if layout:
             return layout, source
         try:
             inputs = source.processed = source.process()
@@ -172,8 +173,9 @@ class Processor:
         slots = np.flatnonzero(np.isin(tokens, list(self.placeholders)))
         if not len(slots) or tokens.min() < 0:
             raise ValueError("it gave the picture no placeholder tokens")
-        own = tokens[1:] if tokens[0] == tokenizer.bos_token_id else tokens
-        text = tokenizer.decode(own.tolist(), clean_up_tokenization_spaces=False)
+        if tokens[0] == tokenizer.bos_token_id:
+            tokens = tokens[1:]
+        text = tokenizer.decode(tokens.tolist(), clean_up_tokenization_spaces=False)
         return MediaLayout(key, text, slots - slots[0])
 
     def _stand_in(self) -> int:
@@ -288,7 +290,8 @@ def _low_detail_copy(processor: Any) -> Any:
     low = copy.copy(processor)
     low.image_processor = copy.copy(processor.image_processor)
     for name, value in _LOW_DETAIL.items():
-        if current := getattr(low.image_processor, name, None):
+        current = getattr(low.image_processor, name, None)
+        if current:
             setattr(low.image_processor, name, min(current, value))
     return low
 
@@ -298,7 +301,8 @@ def _largest_picture(image_processor: Any) -> tuple[int | None, int | None]:
 
     Qwen's `longest_edge` is a count of pixels too.
     """
-    if pixels := getattr(image_processor, "max_pixels", None):
+    pixels = getattr(image_processor, "max_pixels", None)
+    if pixels:
         return int(pixels), None
     size: Any = getattr(image_processor, "size", None)
     return None, size.get("longest_edge") if hasattr(size, "get") else None

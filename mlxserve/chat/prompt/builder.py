@@ -64,8 +64,9 @@ class PromptBuilder:
             checkpoint.folder, settings.trust_remote_code, settings.chat_template
         )
         self._vocab_size = text_setting(checkpoint.config, "vocab_size") or tokenizer.size
-        own_end = set() if tokenizer.end_token is None else {tokenizer.end_token}
-        self._end_tokens = checkpoint.end_tokens | own_end
+        self._end_tokens = checkpoint.end_tokens
+        if tokenizer.end_token is not None:
+            self._end_tokens |= {tokenizer.end_token}
         wanted = usable_context(checkpoint, settings)
         self.context_length = usable_context(checkpoint, settings, fitting_context)
         self._length_advice = ""
@@ -83,7 +84,8 @@ class PromptBuilder:
             )
         if settings.adapter:
             self.unsupported_inputs |= WITH_ADAPTER
-        if kinds := {"image", "audio"} - self.unsupported_inputs.keys():
+        kinds = {"image", "audio"} - self.unsupported_inputs.keys()
+        if kinds:
             self._open_processor(checkpoint, settings.trust_remote_code, kinds)
         controls = tokenizer.control_strings
         if self.processor:
@@ -107,9 +109,13 @@ class PromptBuilder:
     @property
     def markers(self) -> dict[str, str]:
         """The marker for each kind of media, in a prompt that a caller has templated."""
-        own = self.processor.markers if self.processor else {}
-        video = own.get("video") or self.capabilities.part_markers.get("video") or own.get("image")
-        return own | {"video": video} if video and "image" in own else own
+        if self.processor is None:
+            return {}
+        markers = self.processor.markers
+        if "image" not in markers or "video" in markers:
+            return markers
+        # A video is shown as pictures.
+        return markers | {"video": self.capabilities.part_markers.get("video") or markers["image"]}
 
     def render(self, prompt: ChatPrompt) -> tuple[str, list[Media]]:
         """Apply the chat template. Returns the escaped text, and its media parts in order."""
@@ -180,7 +186,8 @@ class PromptBuilder:
         for end in range(_SLICE_CHARACTERS, len(text), _SLICE_CHARACTERS):
             yield_point()
             count += len(self.tokenizer.encode(text[end - _SLICE_CHARACTERS : end]))
-            if (estimate := count * len(text) // end) < self.context_length:
+            estimate = count * len(text) // end
+            if estimate < self.context_length:
                 return
             if count - end // _SLICE_CHARACTERS * _TOKENS_PER_CUT >= self.context_length:
                 raise self._too_long(estimate, field, self._length_advice)
@@ -213,7 +220,8 @@ class PromptBuilder:
             raise field_error(field, "comes to no tokens at all")
         if len(tokens) >= self.context_length:
             advice = self._length_advice
-            if taken := sum(placement.end - placement.start for placement in media):
+            taken = sum(placement.end - placement.start for placement in media)
+            if taken:
                 advice += f". Media takes {taken} of them: lower `max_frames`, or use low `detail`"
             raise self._too_long(len(tokens), field, advice)
         self.check_tokens(tokens, field)
