@@ -38,6 +38,7 @@ async def race(contestants: list[Contestant], plan: BenchPlan) -> None:
             order.reverse()
 
         for contestant, watch in zip(contestants, watches, strict=True):
+            _record_agreement(contestant, contestants[0])
             _record_memory(contestant, "peak memory", watch.peak)
             _record_memory(contestant, "peak MLX memory", await contestant.client.mlx_peak_memory())
 
@@ -68,6 +69,14 @@ async def _warm_up(contestant: Contestant, plan: BenchPlan) -> None:
     await contestant.client.until_ready()
     rng = random.Random(0)
     await asyncio.gather(*(contestant.client.chat(story(rng), 8) for _ in range(2)))
+
+
+def _record_agreement(contestant: Contestant, first: Contestant) -> None:
+    pairs = zip(contestant.replies, first.replies, strict=True)
+    matches = [own.strip() == other.strip() for own, other in pairs]
+    if matches:
+        share = 100 * matches.count(True) / len(matches)
+        contestant.figures["the same words as the first server"] = Figure("% of replies", [share])
 
 
 def _record_memory(contestant: Contestant, name: str, size: int | None) -> None:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlxserve.bench.process import free_port, launch
+from mlxserve.hub.catalog.tunings import copy_tunings
+from mlxserve.settings.declared import Settings
 
 
 @dataclass
@@ -42,8 +44,9 @@ class ServerProcess:
         self._running.__exit__(*details)  # type: ignore[arg-type]
 
 
-def ours(flags: list[str], scratch: Path) -> ServerProcess:
-    """Return an mlxserve server with these flags, and its cache in `scratch`."""
+def ours(flags: list[str], scratch: Path, settings: Settings) -> ServerProcess:
+    """Return an mlxserve server with these flags and the owner's tunings, caching in `scratch`."""
+    copy_tunings(settings, scratch / "mlxserve")
     command = [sys.executable, "-P", "-m", "mlxserve", "serve", "--api-key=", *flags]
     return ServerProcess("mlxserve", command, {"MLXSERVE_CACHE_DIR": str(scratch / "mlxserve")})
 

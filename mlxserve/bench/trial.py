@@ -52,6 +52,8 @@ class Contestant:
     # The lengths as the server counted them: not every server honours `ignore_eos`.
     prompt_tokens: list[int] = field(default_factory=list)
     reply_tokens: list[int] = field(default_factory=list)
+    # The texts of the replies that rivals should agree on.
+    replies: list[str] = field(default_factory=list)
 
     def pid(self) -> int | None:
         if self.server:

@@ -21,7 +21,7 @@ WorkloadKind = Literal["decode", "drafts", "short_prefill", "long_prefill", "lon
 
 def default_choices(settings: Settings) -> Choices | None:
     """The choices of a model that has no tuning. None is for no optimization at all."""
-    return {}
+    return {} if settings.optimizations else None
 
 
 def environment_for(choices: Choices) -> dict[str, str]:

@@ -475,10 +475,19 @@ class Settings:
     )
     dtype: str = model_setting(
         "auto",
-        "checkpoint, float32, or auto: float32 on a CPU if it fits, else the checkpoint's",
-        one_of("auto", "checkpoint", "float32", placeholder="TYPE"),
+        "checkpoint, float32, float16 (for a chat model in bfloat16, on an M1 or M2), or auto: "
+        "float32 on a CPU if it fits, else the checkpoint's",
+        one_of("auto", "checkpoint", "float32", "float16", placeholder="TYPE"),
         edit=Edit.RELOAD,
         affects=Affects.ANSWERS,
+    )
+    optimizations: bool = model_setting(
+        True,
+        "use the default optimizations, and those that `mlxserve tune` has chosen",
+        SWITCH,
+        edit=Edit.RELOAD,
+        affects=Affects.SPEED,
+        tasks=_CHAT,
     )
     wired_limit: int | None = model_setting(
         None,

@@ -44,11 +44,12 @@ def test_it_starts_a_server_and_reports_every_figure(models):
 
 
 def test_a_race_against_other_flags(models):
-    flags = "--workloads", "prose,schema", "--streams", "1,2", "--against=--no-speculation"
+    flags = "--workloads", "prose,schema,reply", "--streams", "1,2", "--against=--no-speculation"
     result = mlxserve("bench", "-m", models / "llama", *SMALL, *flags, "--json")
     report = json.loads(result.stdout)
     plain = report["peers"]["mlxserve --no-speculation"]["figures"]
     assert list(plain) == list(report["figures"])
+    assert plain["the same words as the first server"]["median"] == 100
     assert {"prose", "prose, 2 streams", "prose, temperature 0.7"} < set(plain)
     assert plain["prose, a pass"]["runs"] == [1, 1] and plain["a schema of seven keys"]["median"]
 

@@ -57,7 +57,7 @@ class Device:
         candidates = {name: [] for name in CANDIDATES}
         for name, own in CANDIDATES.items():
             for choice, changed in own.items():
-                is_step = name in ("dense", "buffers")
+                is_step = name == "dense"
                 candidates[name].append(Candidate(choice, f"{name} {choice}", changed, is_step))
         return Plan(self.dtype, WORKLOADS, candidates, {}, spare_bytes=2 * GB)
 

@@ -21,6 +21,7 @@ EXAMPLES = {
     "cache_dir": ("/cache", "/cache"),
     "disk_cache_size": ("1GB", 2**30),
     "speculation": ("false", False),
+    "optimizations": ("false", False),
     "draft_model": ("small", "small"),
     "adapter": ("/tuned", ("/tuned",)),
     "task": ("Embedding", "embedding"),

@@ -49,9 +49,11 @@ def test_the_owner_tunes_a_model_and_a_button_or_a_request_stops_that(visit, sit
     expect(panel).to_contain_text("stopped, since a request needed small")
     assert not list(site.store.iterdir())
 
+    briefly = {"model": "small", "seconds": 0.1}
+    user.page.route("**/models/tune", lambda route: route.continue_(post_data=briefly))
     begin(user)
     expect(user.page.locator(".model .state")).to_have_text("Not loaded")
-    expect(panel.get_by_role("row")).to_have_count(5, timeout=240_000)
+    expect(panel.get_by_role("row")).to_have_count(5)
     expect(panel).to_contain_text("decoding")
     assert len(list(site.store.iterdir())) == 1
     user.button("Dismiss").click()

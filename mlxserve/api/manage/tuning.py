@@ -1,5 +1,8 @@
 """The routes with which the owner tunes a model from the page."""
 
+from typing import Annotated
+
+import msgspec
 from starlette.responses import Response
 
 from mlxserve.api.manage.models import NameBody
@@ -7,15 +10,23 @@ from mlxserve.api.manage.rights import UNLOCK
 from mlxserve.api.server.access import is_owner
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.tuning import DEFAULT_SECONDS
 from mlxserve.router.router import Router
 from mlxserve.router.tuning.background import BackgroundTuner
+
+
+class TuneBody(NameBody):
+    """The body of POST /models/tune."""
+
+    seconds: Annotated[float, msgspec.Meta(gt=0, le=86_400)] = DEFAULT_SECONDS
 
 
 async def start(router: Router, call: HttpCall) -> Response:
     """POST /models/tune: begin a tuning, which goes on after the reply."""
     tuner = _tuner_for(call)
-    entry = await router.registry.find((await call.decoded(NameBody)).model)
-    tuner.start(entry, entry.settings(router.config))
+    body = await call.decoded(TuneBody)
+    entry = await router.registry.find(body.model)
+    tuner.start(entry, entry.settings(router.config), body.seconds)
     return json_response({"tuning": tuner.status}, 202)
 
 

@@ -49,6 +49,7 @@ WORKLOADS = {
     "prompt": Workload([prefill.long_prompt]),
     "streams": Workload([streams.greedy], by_streams=True, is_repetitive=True),
     "copy": Workload([drafts.copy], is_repetitive=True),
+    "reply": Workload([prefill.whole_reply], is_repetitive=True),
     "pause": Workload([prefill.pause]),
     "one-copies": Workload([drafts.one_copies], is_repetitive=True),
     "repeat": Workload([drafts.repeat], is_repetitive=True),

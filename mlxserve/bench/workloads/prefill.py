@@ -8,7 +8,7 @@ import random
 
 from PIL import Image
 
-from mlxserve.bench.prompts import story, words
+from mlxserve.bench.prompts import SENTENCES, story, words
 from mlxserve.bench.trial import Trial
 
 
@@ -21,6 +21,18 @@ async def long_prompt(trial: Trial) -> None:
     trial.record("prefill", "tokens/s", cold.prompt_tokens / cold.first_token_seconds)
     trial.record("first token, cold", "s", cold.first_token_seconds)
     trial.record("first token, cached", "s", cached.first_token_seconds)
+
+
+async def whole_reply(trial: Trial) -> None:
+    """Measure a greedy reply to a new prompt, and keep its text to compare with the rivals'."""
+    # Prose, since after random words many tokens are nearly tied. A sentence has about 7 tokens.
+    sentences = trial.rng.choices(SENTENCES, k=max(trial.plan.prompt_tokens // 7, 1))
+    question = f"{' '.join(sentences)}\n\nWhat kind of place is this?"
+    reply = await trial.client.chat(question, trial.plan.reply_tokens)
+    trial.contestant.prompt_tokens.append(reply.prompt_tokens)
+    trial.contestant.replies.append(reply.text)
+    trial.record("a reply's first token", "s", reply.first_token_seconds)
+    trial.record("a reply's decoding", "tokens/s", reply.decode_rate)
 
 
 async def pause(trial: Trial) -> None:

@@ -245,7 +245,7 @@ def _tunings(catalog: Catalog, config: Config, limit: int) -> Iterator[Finding]:
     untuned = []
     for entry in catalog.entries:
         settings = entry.settings(config)
-        can_be_tuned = entry.task == "chat" and not settings.hostfile
+        can_be_tuned = entry.task == "chat" and settings.optimizations and not settings.hostfile
         if not can_be_tuned or entry.problem(settings, limit):
             continue
         try:

@@ -19,7 +19,7 @@ from mlxserve.settings.units import format_size
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_model(parser)
     flags.add_json(parser)
-    flags.add_settings(parser, (*flags.CATALOG, "draft_model", "dtype"))
+    flags.add_settings(parser, (*flags.CATALOG, "draft_model", "dtype", "optimizations"))
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
@@ -60,6 +60,8 @@ def _optimizations(entry: Entry, settings: Settings) -> dict[str, Any] | None:
     """What a chat model would run with. Only a tuning, or a worker, knows which defaults apply."""
     if entry.task != "chat":
         return None
+    if not settings.optimizations:
+        return {"tuned": False, "in_use": {}, "summary": "none, since they are turned off"}
     advice = "`mlxserve tune` may find more"
     try:
         tuning = None if settings.hostfile else read_tuning(entry, settings)

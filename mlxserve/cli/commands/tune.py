@@ -55,7 +55,9 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     _print_result(tuning)
     if tuning.float16:
         _print_float16(tuning.float16)
-    if tuning.choices:
+    if tuning.choices and not settings.optimizations:
+        print("\nIt is stored, but is not used while `optimizations` is off.")
+    elif tuning.choices:
         print("\nThe server uses this from the next time that it loads the model.")
 
 

@@ -34,6 +34,7 @@ _SETTINGS = (
     "draft_model",
     "adapter",
     "speculation",
+    "optimizations",
     "max_batch",
     "context_length",
     "memory_limit",

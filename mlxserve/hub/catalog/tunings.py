@@ -45,7 +45,7 @@ class UnusableTuningError(Exception):
 
 def tuning_for(entry: Entry, settings: Settings) -> Tuning | None:
     """The tuning to run a model with. One that cannot be used costs a line in the log."""
-    if settings.hostfile or entry.task != "chat":
+    if not settings.optimizations or settings.hostfile or entry.task != "chat":
         return None
     try:
         return read_tuning(entry, settings)

@@ -22,7 +22,6 @@ class CommandBuffers(Optimization):
     """The choice is a buffer's size in megabytes."""
 
     name = COMMAND_BUFFERS
-    goes_by_steps = True
 
     def why_not(self) -> str | None:
         return None if mx.default_device() == mx.gpu else "only Metal has command buffers"

@@ -7,7 +7,7 @@ from typing import Literal
 
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol.errors import Fault, ServeError, describe
-from mlxserve.protocol.tuning import DEFAULT_SECONDS, Progress, Tuning
+from mlxserve.protocol.tuning import Progress, Tuning
 from mlxserve.router.residency.residency import Residency
 from mlxserve.router.tuning.bench import StoppedError
 from mlxserve.router.tuning.run import TuningRun
@@ -41,7 +41,7 @@ class BackgroundTuner:
         self._task: asyncio.Task[None] | None = None
         residency.on_worker_start = lambda entry: self._stop(f"a request needed {entry.id}")
 
-    def start(self, entry: Entry, settings: Settings) -> None:
+    def start(self, entry: Entry, settings: Settings, seconds: float) -> None:
         if self.status and self.status.state == "running":
             raise ServeError(f"{self.status.model} is being tuned already", Fault.BUSY)
         for resident in self._residency.residents:
@@ -54,7 +54,7 @@ class BackgroundTuner:
         for resident in residents:
             self._residency.dismiss(resident, f"{resident.entry.id} was unloaded")
         exits = [resident.worker.exited for resident in residents]
-        self._task = asyncio.create_task(self._tune(self._run, self.status, exits))
+        self._task = asyncio.create_task(self._tune(self._run, self.status, seconds, exits))
 
     async def cancel(self) -> None:
         """Stop the tuning if it is running, and forget it."""
@@ -71,14 +71,14 @@ class BackgroundTuner:
             self._run.stop()
 
     async def _tune(
-        self, run: TuningRun, status: TuningStatus, exits: list[asyncio.Task[str]]
+        self, run: TuningRun, status: TuningStatus, seconds: float, exits: list[asyncio.Task[str]]
     ) -> None:
         def report(progress: Progress) -> None:
             status.progress = progress
 
         try:
             await asyncio.gather(*exits)
-            status.result, _ = await asyncio.to_thread(run.run, DEFAULT_SECONDS, report)
+            status.result, _ = await asyncio.to_thread(run.run, seconds, report)
             status.state, status.error = "done", None
         except StoppedError:
             status.state = "stopped"

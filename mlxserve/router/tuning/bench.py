@@ -46,7 +46,7 @@ class ProcessBench:
 
     def __init__(self, folder: Path, settings: Settings) -> None:
         self._folder = folder
-        self._settings = settings
+        self._settings = dataclasses.replace(settings, optimizations=True)
         self._process: JobProcess | None = None
         # What the process was started with.
         self._fixed: tuple[dict[str, str], bool] | None = None

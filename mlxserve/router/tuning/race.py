@@ -75,9 +75,11 @@ class Outcome(NamedTuple):
         return "faster" in verdicts and "slower" not in verdicts and self.score > 0
 
     @property
-    def wins_by_far(self) -> bool:
-        """Whether it wins by so much more than the noise that luck is out of the question."""
-        return self.wins and any(math.log(g.after / g.before) > 1.5 * g.noise for g in self.gains)
+    def is_close(self) -> bool:
+        """Whether luck could have decided it: by a narrow gain, or by a narrow loss beside one."""
+        faster = [gain for gain in self.gains if gain.verdict == "faster"]
+        slower = [gain for gain in self.gains if gain.verdict == "slower"]
+        return bool(faster) and not any(map(_is_beyond_luck, slower or faster))
 
 
 @dataclass
@@ -191,6 +193,10 @@ class Referee:
             gains.append(Gain(workload.label, before, before * math.exp(mean), margin, verdict))
             extra_bytes = max(extra_bytes, _peak(own) - _peak(others))
         return Outcome(gains, extra_bytes, None)
+
+
+def _is_beyond_luck(gain: Gain) -> bool:
+    return abs(math.log(gain.after / gain.before)) > 1.5 * gain.noise
 
 
 def _speed(sample: Sample) -> float:

@@ -1,7 +1,7 @@
 """Chooses a model's optimizations, one at a time, on top of those that have won so far.
 
 A candidate is kept if its results are right, it is faster at something by more than the noise and
-slower at nothing, and it fits in memory. A narrow winner must win a second race too. All that were
+slower at nothing, and it fits in memory. A second race settles one that was close. All that were
 kept then race the defaults, which gives figures that no luck has selected.
 """
 
@@ -111,9 +111,9 @@ class Search:
         self, entrants: list[Entrant], outcomes: list[Outcome], seconds: float
     ) -> Outcome | None:
         """The winner's outcome. If it has to race again, that replaces its first in the list."""
-        eligible = [index for index, one in enumerate(outcomes) if not self._objection(one)]
-        for index in sorted(eligible, key=lambda index: -outcomes[index].score):
-            if not outcomes[index].wins_by_far:
+        finishers = [index for index, outcome in enumerate(outcomes) if not outcome.fault]
+        for index in sorted(finishers, key=lambda index: -outcomes[index].score):
+            if outcomes[index].is_close:
                 again = Entrant(entrants[index].setup, entrants[index].workloads)
                 present = Setup(self._choices)
                 (outcomes[index],) = self._referee.race(present, [again], seconds, REPEATED)
@@ -146,6 +146,10 @@ class Search:
         if self._choices:
             tuned = Entrant(Setup(self._choices), workloads)
             (outcome,) = self._referee.race(_DEFAULTS, [tuned], self._race_seconds, REPEATED)
+            if not outcome.wins and not outcome.fault:
+                # Each has won by itself, so this may be luck too.
+                tuned = Entrant(Setup(self._choices), workloads)
+                (outcome,) = self._referee.race(_DEFAULTS, [tuned], self._race_seconds, REPEATED)
             self._extra_bytes = 0
             objection = self._objection(outcome)
             if not objection:

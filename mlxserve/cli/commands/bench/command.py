@@ -120,7 +120,8 @@ def _start_servers(
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     weights = entry.path
     flags = typed_flags(arguments, "model")
-    drafters = find_drafters(entry.path, entry.settings(config))
+    settings = entry.settings(config)
+    drafters = find_drafters(entry.path, settings)
     if drafters and drafters[0].kind == TRAINED:
         # These servers have a cache folder of their own, in which they would not find it.
         flags.append(f"--draft-model={drafters[0].folder}")
@@ -129,21 +130,21 @@ def _start_servers(
     if arguments.peers:
         peers = ["mlx_vlm"] if "pictures" in plan.workloads else ["mlx_lm", "mlx_vlm"]
         flags.append("--dtype=checkpoint")
-        if sys.platform != "darwin":
+        if sys.platform != "darwin" and settings.dtype != "checkpoint":
             weights = servers.for_a_cpu(peers[0], weights, scratch / "float32")
 
     if any(WORKLOADS[name].needs_catalog for name in plan.workloads):
         folders = [f"--models-dir={folder}" for folder in known_folders(config.settings())]
-        own = stack.enter_context(servers.ours([*flags, *folders], scratch))
+        own = stack.enter_context(servers.ours([*flags, *folders], scratch, settings))
         return [Contestant(own.name, Client(own.url, entry.id), own)]
 
-    own = servers.ours([*flags, f"--model={weights}"], scratch)
+    own = servers.ours([*flags, f"--model={weights}"], scratch, settings)
     if "grpc" in plan.workloads:
         own.grpc_port = free_port()
     processes = [own]
     if arguments.against:
         changed = [*flags, f"--model={weights}", *shlex.split(arguments.against)]
-        rival = servers.ours(changed, scratch / "against")
+        rival = servers.ours(changed, scratch / "against", settings)
         rival.name += f" {arguments.against}"
         processes.append(rival)
     processes += [servers.peer(peer, weights, scratch) for peer in peers]
@@ -152,5 +153,5 @@ def _start_servers(
     for process in processes:
         stack.enter_context(process)
         contestants.append(Contestant(process.name, Client(process.url, str(weights)), process))
-    contestants[0].router = servers.ours([*flags, f"--models-dir={weights}"], scratch)
+    contestants[0].router = servers.ours([*flags, f"--models-dir={weights}"], scratch, settings)
     return contestants

@@ -1,5 +1,6 @@
 """Opens a generation checkpoint, and turns requests into sequences. None of it needs weights."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -19,11 +20,15 @@ from mlxserve.protocol import wire
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.parts import VisionSpec
 from mlxserve.protocol.request import ChatPrompt, Request
+from mlxserve.protocol.tuning import Tuning, default_choices
 from mlxserve.settings.declared import Settings
+from mlxserve.settings.units import format_size
 from mlxserve.worker.task import unsupported
 from mlxserve.worker.tasks.generate.drafting import open_drafter
 from mlxserve.worker.tasks.generate.generation_config import read_generation_config
 from mlxserve.worker.tasks.generate.output_processor import OutputProcessor
+
+log = logging.getLogger(__name__)
 
 
 def _inspect_lora(checkpoint: Checkpoint, settings: Settings) -> Lora | None:
@@ -40,7 +45,9 @@ def _inspect_lora(checkpoint: Checkpoint, settings: Settings) -> Lora | None:
 class InputProcessor:
     """Validates and tokenizes requests for one checkpoint, and estimates the memory it needs."""
 
-    def __init__(self, path: str, settings: Settings, on_cpu: bool) -> None:
+    def __init__(
+        self, path: str, settings: Settings, on_cpu: bool, tuning: Tuning | None = None
+    ) -> None:
         self.settings = settings
         self.checkpoint = checkpoint = inspect(Path(path), settings.trust_remote_code, "chat")
         if checkpoint.unsupported:
@@ -57,6 +64,9 @@ class InputProcessor:
             self.memory = self.drafter.added_to(self.memory)
         if self.lora:
             self.memory = self.memory.plus(self.lora.weight_bytes)
+        self.choices = default_choices(settings)
+        if tuning and self.choices is not None:
+            self._take_tuning(tuning)
         fitting = self.memory.fitting_context(settings.memory_bytes)
         self._builder = PromptBuilder(checkpoint, settings, fitting)
         self._sampling = checkpoint.sampling
@@ -65,6 +75,15 @@ class InputProcessor:
         self.tokenizer = self._builder.tokenizer
         self.processor = self._builder.processor
         self.needs_mlx_vlm = self.processor is not None or not checkpoint.is_in_mlx_lm
+
+    def _take_tuning(self, tuning: Tuning) -> None:
+        """Set aside the memory that a tuning's choices add, as if it were weights."""
+        tuned = self.memory.plus(tuning.extra_bytes)
+        if tuning.extra_bytes and tuned.load_bytes > self.settings.memory_bytes:
+            size = format_size(tuning.extra_bytes)
+            log.warning("The model's tuning is ignored: --memory-limit lacks the %s it needs", size)
+        else:
+            self.memory, self.choices = tuned, tuning.choices
 
     def describe(self) -> wire.Opened:
         return wire.Opened(

@@ -21,7 +21,6 @@ from mlxserve.models.text import TextModel
 from mlxserve.protocol import wire
 from mlxserve.protocol.link import Link
 from mlxserve.protocol.request import Request
-from mlxserve.protocol.tuning import Choices, default_choices
 from mlxserve.settings.declared import Settings
 from mlxserve.system.disk_cache import DiskCacheFolder
 from mlxserve.worker.device import Device
@@ -40,11 +39,7 @@ class GenerateTask(Task[OutputProcessor]):
     takes_adapter_and_hostfile = True
 
     def __init__(self, command: wire.Open, device: Device) -> None:
-        self.inputs = InputProcessor(command.path, command.settings, device.is_cpu)
-        self._choices = default_choices(command.settings)
-        if command.tuning:
-            self._choices = command.tuning.choices
-            self.inputs.memory = self.inputs.memory.plus(command.tuning.extra_bytes)
+        self.inputs = InputProcessor(command.path, command.settings, device.is_cpu, command.tuning)
         self._device = device
         self._requests: dict[int, OutputProcessor] = {}
         self._channels: dict[Sequence, int] = {}
@@ -72,9 +67,7 @@ class GenerateTask(Task[OutputProcessor]):
         if split:
             assert link
             group = ProcessGroup(inputs.checkpoint.folder, split, inputs.float32, settings, link)
-        self._runner = _load_runner(
-            inputs, self._choices, group, _prefix_bytes(settings) // ENCODER_CACHE_DIVISOR
-        )
+        self._runner = _load_runner(inputs, group, _prefix_bytes(settings) // ENCODER_CACHE_DIVISOR)
         self.start_engine()
         traits = self._runner.traits
         return wire.Loaded(
@@ -171,16 +164,16 @@ def _prefix_bytes(settings: Settings) -> int:
 
 
 def _load_runner(
-    inputs: InputProcessor, choices: Choices | None, group: ProcessGroup | None, feature_bytes: int
+    inputs: InputProcessor, group: ProcessGroup | None, feature_bytes: int
 ) -> ModelRunner:
     settings = inputs.settings
     if group:
-        return LeaderRunner(group, settings.kv_bits, choices)
+        return LeaderRunner(group, settings.kv_bits, inputs.choices)
     model = _load_model(inputs, feature_bytes)
     if settings.dtype == "float16":
         # With a vision tower in another type, its features would widen every product to float32.
         convert_to_float16(getattr(model, "module", model.language_model))
-    runner = ModelRunner(model, settings.kv_bits, choices)
+    runner = ModelRunner(model, settings.kv_bits, inputs.choices)
     if inputs.drafter:
         attach_drafter(runner, inputs.drafter, inputs.checkpoint, settings, inputs.float32)
     return runner
