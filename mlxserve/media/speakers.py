@@ -6,6 +6,7 @@ sound is what the others cannot account for. That leaves none to a mix of the ot
 """
 
 import hashlib
+import itertools
 from typing import NamedTuple
 
 import numpy as np
@@ -31,6 +32,8 @@ _LOUD_DB = _ACTIVE_DB = 10
 _SEPARATION_DB = 20
 # A channel's own sound is this much louder than the bleed that is expected in it.
 _MARGIN_DB = 6
+# A frame is a codec's crosstalk if it is this much weaker than another channel's, and this alike.
+_CROSSTALK_DB, _CROSSTALK_CORRELATION = 15, 0.5
 # How far a call's echo, or a room's, may lag its source.
 _ECHO_FRAMES = 2
 # Kept on each side of a channel's own sound, for the quiet ends of words.
@@ -64,14 +67,11 @@ def separate(channels: list[Pcm], token: CancelToken) -> Separation:
         token.check()
         if not any(_is_same_sound(level, levels[other]) for other in distinct):
             distinct.append(channel)
-    own = _own_sound({channel: levels[channel] for channel in distinct})
-    people = [
-        channel for channel in distinct if _has_speech(channels[channel], own[channel], token)
-    ]
+    own = _speakers_sound(channels, {channel: levels[channel] for channel in distinct}, token)
+    people = list(own)
     if len(people) < 2:
         return separation
 
-    own = _own_sound({channel: levels[channel] for channel in people})
     anyone = _widened(np.any(list(own.values()), axis=0), _PADDING_FRAMES)
     # A silent channel keeps its place, so that each seat has the same name in every recording.
     seats = [channel for channel in distinct if channel in people or _is_silent(levels[channel])]
@@ -90,6 +90,29 @@ def separate(channels: list[Pcm], token: CancelToken) -> Separation:
                 separation.turns.append(ChannelTurn(digest, seats.index(channel), *samples))
     separation.turns.sort(key=lambda turn: turn.heard_first)
     return separation
+
+
+def _speakers_sound(
+    channels: list[Pcm], levels: dict[int, Levels], token: CancelToken
+) -> dict[int, Mask]:
+    """For each channel that has a speaker of its own, the frames in which it is heard."""
+
+    def with_speech(own: dict[int, Mask]) -> dict[int, Mask]:
+        return {
+            channel: mask
+            for channel, mask in own.items()
+            if _has_speech(channels[channel], mask, token)
+        }
+
+    people = with_speech(_own_sound(levels))
+    # Once more, now that no mix of the others is among them.
+    own = _own_sound({channel: levels[channel] for channel in people})
+    for channel, other in itertools.permutations(people, 2):
+        is_weaker = levels[channel] < levels[other] - _CROSSTALK_DB
+        for frame in np.flatnonzero(own[channel] & is_weaker):
+            token.check()
+            own[channel][frame] = not _is_alike(channels[channel], channels[other], frame)
+    return with_speech({channel: _without_clicks(mask) for channel, mask in own.items()})
 
 
 def _levels(pcm: Pcm, token: CancelToken) -> Levels:
@@ -143,9 +166,22 @@ def _own_sound(levels: dict[int, Levels]) -> dict[int, Mask]:
         mask = _is_active(level)
         for other in lingering.keys() - {channel}:
             mask &= level > lingering[other] + _bleed_db(levels[other], level) + _MARGIN_DB
-        # A single frame is a click, or the two channels' codecs disagreeing.
-        own[channel] = _widened(mask & np.roll(mask, 1), 1) & mask
+        own[channel] = _without_clicks(mask)
     return own
+
+
+def _is_alike(one: Pcm, other: Pcm, frame: int) -> bool:
+    """Whether two channels hold the same waveform in a frame, as no two voices do."""
+    span = slice(frame * _FRAME, (frame + 1) * _FRAME)
+    first, second = one[span].astype(np.float64), other[span].astype(np.float64)
+    scale = np.sqrt((first @ first) * (second @ second))
+    return bool(abs(first @ second) > _CROSSTALK_CORRELATION * scale)
+
+
+def _without_clicks(mask: Mask) -> Mask:
+    """Drop each lone frame, which is a click, or two channels' codecs disagreeing."""
+    kept: Mask = mask & (np.roll(mask, 1) | np.roll(mask, -1))
+    return kept
 
 
 def _has_speech(pcm: Pcm, own: Mask, token: CancelToken) -> bool:
