@@ -109,7 +109,7 @@ def _speakers_sound(
     own = _own_sound({channel: levels[channel] for channel in people})
     for channel, other in itertools.permutations(people, 2):
         is_weaker = levels[channel] < levels[other] - _CROSSTALK_DB
-        for frame in np.flatnonzero(own[channel] & is_weaker):
+        for frame in np.flatnonzero(own[channel] & is_weaker).tolist():
             token.check()
             own[channel][frame] = not _is_alike(channels[channel], channels[other], frame)
     return with_speech({channel: _without_clicks(mask) for channel, mask in own.items()})

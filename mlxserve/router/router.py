@@ -14,6 +14,7 @@ from mlxserve.router.residency.status import StatusMonitor
 from mlxserve.router.tasks.embedding import EmbeddingClient
 from mlxserve.router.tasks.generation import GenerationClient
 from mlxserve.router.tasks.narration import Narrator
+from mlxserve.router.tasks.speakers import SpeakerClient
 from mlxserve.router.tasks.synthesis import SynthesisClient
 from mlxserve.router.tasks.transcription import SpeechClient
 from mlxserve.router.tasks.workers import WorkerClient
@@ -58,6 +59,7 @@ class Router:
         self.workers = WorkerClient(self.residency)
         self.speech = SpeechClient(config, self.workers, media)
         narrator = Narrator(config, self.speech, transcriber)
+        self.speakers = SpeakerClient(config, media, self.speech, self.registry)
         self.generation = GenerationClient(config, self.workers, media, narrator, self.metrics)
         self.embedding = EmbeddingClient(config, self.workers, self.metrics)
         self.synthesis = SynthesisClient(self.workers)

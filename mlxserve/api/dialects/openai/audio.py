@@ -25,7 +25,7 @@ from mlxserve.protocol.notices import notices_header
 from mlxserve.protocol.parts import Sound, Source
 from mlxserve.protocol.transcription import Segment, SpeechEvent, TranscriptionOptions
 from mlxserve.router.router import Router
-from mlxserve.router.tasks.speakers import SpeakerClient, SpeakerOptions
+from mlxserve.router.tasks.speakers import SpeakerOptions
 
 _LISTS = (
     "timestamp_granularities",
@@ -125,8 +125,7 @@ class AudioBody(Struct, kw_only=True):
             for index, url in enumerate(self.known_speaker_references)
         ]
         speakers = SpeakerOptions(self._names(), references, self.diarization_model)
-        client = SpeakerClient(router.config, router.media, router.speech, router.registry)
-        return client.transcribe(entry, source, options, speakers)
+        return router.speakers.transcribe(entry, source, options, speakers)
 
     def _names(self) -> list[str]:
         # A line break in a name would begin a paragraph, or end a cue.
