@@ -57,7 +57,8 @@ class GatedDeltaKernel(Optimization):
         if not self._first_call:
             return "it has no gated delta layers"
         # Where MLX has no kernel, it builds the recurrence from ordinary operations.
-        operations = primitives(mx.fast.gated_delta_update(*self._first_call[1]))
+        q, k, v, decay, beta, state = self._first_call[1]
+        operations = primitives(mx.fast.gated_delta_update(q, k, v, decay, beta, state))
         if not any("GatedDelta" in name for name in operations):
             return "MLX has no gated delta kernel for its heads on this device"
         return None

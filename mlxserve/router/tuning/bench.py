@@ -58,7 +58,8 @@ class ProcessBench:
     def plan(self) -> Plan:
         plan = self._ask(Setup({}), MakePlan(), Plan)
         own = [name for name in BUFFER_VARIABLES if name in os.environ]
-        if own and plan.candidates.pop(COMMAND_BUFFERS, None):
+        if own and COMMAND_BUFFERS in plan.candidates:
+            del plan.candidates[COMMAND_BUFFERS]
             return replace(plan, skipped=plan.skipped | {COMMAND_BUFFERS: f"{own[0]} is set"})
         return plan
 
