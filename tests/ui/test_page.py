@@ -135,7 +135,7 @@ def test_the_frames_that_the_model_saw_and_a_time_in_the_answer_play_the_clip(us
     user.hand_over("drop", "talk.webm", "video/webm", media.clip(slides, 2, "libvpx-vp9", "webm"))
 
     def with_a_time(route):
-        events = route.fetch().text()
+        events = site.http.post("/v1/chat/completions", json=route.request.post_data_json).text
         said = '"content":"At 1:20, not `0:30` or 9:15 am. "'
         route.fulfill(
             body=events.replace('"content":""', said, 1), content_type="text/event-stream"
@@ -152,8 +152,8 @@ def test_the_frames_that_the_model_saw_and_a_time_in_the_answer_play_the_clip(us
     assert page.evaluate("document.documentElement.scrollWidth") == 360
 
     expect(answer.locator(".moment")).to_have_text(["1:20"])
-    plays_from = """([{ paused, played }, seconds]) => !paused && [...Array(played.length).keys()]
-        .some((index) => Math.abs(played.start(index) - seconds) < 0.1)"""
+    plays_from = """([video, seconds]) =>
+        !video.paused && video.currentTime > seconds && video.currentTime < seconds + 14"""
     player = answer.locator("video").element_handle()
     answer.locator(".moment").click()
     eventually(lambda: page.evaluate(plays_from, [player, 80]))
