@@ -78,7 +78,7 @@ def test_an_optimization_that_is_fast_and_wrong_is_rejected_before_it_is_timed(r
 
 
 def test_a_server_finds_it_for_a_fine_tune_too_and_gives_the_same_words(stored, models, tmp_path):
-    for name in ("fine-tune", "plain", "stale"):
+    for name in ("fine-tune", "plain", "buffered", "stale"):
         checkpoints.copy(models / "llama-4bit", tmp_path / "models" / name, _name_or_path=name)
     settings = tmp_path / "config.toml"
     settings.write_text("[models.plain]\noptimizations = false\n")
@@ -93,6 +93,10 @@ def test_a_server_finds_it_for_a_fine_tune_too_and_gives_the_same_words(stored, 
         words, in_use = served("fine-tune")
         assert in_use == {"dense_product": DENSE, "fused_mlp": "one product for gate and up"}
         assert served("plain") == (words, {})
+        checkpoints.write_json(stored, tuning={"choices": {"command_buffers": 400}, "in_use": {}})
+        assert served("buffered")[0] == words
+        workers = psutil.Process(server.process.pid).children()
+        assert [one.environ().get("MLX_MAX_MB_PER_BUFFER") for one in workers].count("400") == 1
         checkpoints.write_json(stored, mlx="0.1.0")
         assert served("stale") == (words, {"fused_mlp": "one product for gate and up"})
         assert server.log.count("The tuning of stale is ignored: it is for MLX 0.1.0") == 1

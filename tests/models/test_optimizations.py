@@ -10,12 +10,15 @@ from mlx_lm.generate import generate_step
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_vlm.models import switch_layers
 
+from mlxserve.engine import prefill_budget
 from mlxserve.engine.kv_cache.layout import Mask
 from mlxserve.engine.kv_cache.tiles import tiled_attention
+from mlxserve.engine.runner import ModelRunner
 from mlxserve.models import seams
 from mlxserve.models.arrays import agree, bytes_in, primitives
 from mlxserve.models.kernels import forget_answers
 from mlxserve.models.optimizations import optimizer as registry
+from mlxserve.models.optimizations.early_launch import EarlyLaunch
 from mlxserve.models.optimizations.forced_attention import ForcedAttention, random_inputs
 from mlxserve.models.optimizations.gate_up import FusedExperts, FusedMLP
 from mlxserve.models.optimizations.gated_delta import GatedDeltaKernel
@@ -23,7 +26,7 @@ from mlxserve.models.optimizations.optimization import ON, PassPolicy
 from mlxserve.models.optimizations.optimizer import Optimizer
 from mlxserve.models.text import TextModel
 from tests.support import checkpoints, shapes
-from tests.support.engine import Rig, tokens
+from tests.support.engine import Rig, count_passes, tokens
 from tests.support.graphs import kernels, operations
 from tests.support.planted import SkippedMLP
 
@@ -270,6 +273,22 @@ def test_forced_attention_takes_a_chunk_whole_where_the_engine_would_tile_it(mon
     tiles = calls_for_a_chunk()
     assert len(tiles) > 1
     assert not any(is_forced for _, is_forced in tiles)
+
+
+def test_the_engine_takes_its_chunks_and_its_launches_from_the_choices(monkeypatch):
+    model = tiny(CONFIGS["llama"] | {"num_hidden_layers": 6}, mode=None)
+    monkeypatch.setattr(EarlyLaunch, "why_not", lambda _: None)
+    monkeypatch.setattr(prefill_budget, "ALONE_SECONDS", 1e6)
+    launches = mock.Mock(wraps=seams.launched_early)
+    monkeypatch.setattr(seams, "launched_early", launches)
+    runner = ModelRunner(model, choices={"chunk_size": 512, "early_launch": 1})
+    runner.launches_early = True
+    monkeypatch.setattr("tests.support.engine.ModelRunner", lambda *_: runner)
+    rig, passes = Rig(None, model=model), count_passes(model, monkeypatch)
+    rig.run(tokens(20))
+    rig.run(tokens(1400, seed=1))
+    assert max(map(sum, passes)) == 512
+    assert len(launches.call_args.args[0]) == 5
 
 
 def test_a_wrong_optimization_is_not_used_even_if_a_tuning_asks_for_it(monkeypatch, caplog):

@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlxserve.engine.kv_cache.layout import Mask
 from mlxserve.engine.kv_cache.tiles import tiled_attention
-from mlxserve.engine.prefill_budget import ALONE_SECONDS, MAX_TOKENS, PrefillBudget
+from mlxserve.engine.prefill_budget import ALONE_SECONDS, MAX_TOKENS, MIN_TOKENS, PrefillBudget
 from mlxserve.engine.sequence import Sequence
 from mlxserve.engine.spec_decode.ngram import NgramProposer
 from mlxserve.engine.spec_decode.policy import PLAIN, DraftPlan, Speculator
@@ -82,8 +82,9 @@ class Workloads:
         if width := max((width for width in widths if width <= _DRAFT_WIDTH), default=0):
             workloads.append(Workload("drafts", max(steps // 2, 2) * width, width))
         workloads.append(Workload("short_prefill", short, short))
-        # It takes at most two chunks' time, so a chunk has half of it, or as much as any may have.
-        workloads.append(Workload("long_prefill", long, min(long // 2, MAX_TOKENS)))
+        # A threshold above the scheduler's own chunk would be reached only by luck.
+        chunk = _fitting(speed * ALONE_SECONDS, (MIN_TOKENS, min(long // 2, MAX_TOKENS)))
+        workloads.append(Workload("long_prefill", long, chunk))
         if self._shapes:
             workloads.append(_LONG_ATTENTION)
         return workloads
