@@ -17,7 +17,7 @@ from mlxserve.api.app import ROUTES
 from mlxserve.cli.parser import parse
 from mlxserve.engine.distributed.hosts import read_hosts
 from mlxserve.settings.sources import load_config
-from tests.support import encoders
+from tests.support import diarization, encoders, tts
 from tests.support.media import clip, encoded, noise, with_sound
 from tests.support.server import Server, environment, mlxserve
 from tests.support.speech import chirps, recording
@@ -66,9 +66,12 @@ def workdir(models, tmp_path_factory):
     for name, tiny in STAND_INS.items():
         shutil.copytree(models / tiny, workdir / "models" / name)
     encoders.build(workdir / "models/cross-encoder/ms-marco-MiniLM-L6-v2", "bert", ranks=True)
+    diarization.build(workdir / "models/sortformer")
+    tts.build_pocket(workdir / "models/mlx-community/pocket-tts")
     movie = clip([noise(0), noise(1)], setup=with_sound(1))
     files = {"talk.mp4": movie, "walk.mov": movie, "a.m4a": recording(chirps(1), "mp4", "aac")}
     files |= {"a.png": encoded(noise(0)), "cat.heic": encoded(noise(0), "HEIF")}
+    files["call.wav"] = recording(chirps(3))
     for name, content in files.items():
         (workdir / name).write_bytes(content)
     return workdir
@@ -118,7 +121,8 @@ def curl(words):
     return json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
 
 
-def test_the_python_examples(served, capsys):
+def test_the_python_examples(served, workdir, capsys, monkeypatch):
+    monkeypatch.chdir(workdir)
     names = {"client": served.client, "base64_pcm": base64.b64encode(chirps(1)).decode()}
     assert len(blocks("python")) >= 4
     for block in blocks("python"):
