@@ -28,7 +28,7 @@ async def whole_reply(trial: Trial) -> None:
     # Prose, since after random words many tokens are nearly tied. A sentence has about 7 tokens.
     sentences = trial.rng.choices(SENTENCES, k=max(trial.plan.prompt_tokens // 7, 1))
     question = f"{' '.join(sentences)}\n\nWhat kind of place is this?"
-    reply = await trial.client.chat(question, trial.plan.reply_tokens)
+    reply = await trial.client.chat(question, trial.plan.reply_tokens, ignore_eos=False)
     trial.contestant.prompt_tokens.append(reply.prompt_tokens)
     trial.contestant.replies.append(reply.text)
     trial.record("a reply's first token", "s", reply.first_token_seconds)
