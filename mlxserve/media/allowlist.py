@@ -47,10 +47,10 @@ class Allowlist:
                         return self._descend(folder, real.relative_to(folder).parts)
         except (OSError, ValueError):
             pass
-        raise ServeError(
-            f"a local file must be a regular file, named by its full path, inside {_SETTING}"
-            + ("" if self._roots else ", which is empty")
-        )
+        rule = f"a local file must be a regular file, named by its full path, inside {_SETTING}"
+        if not self._roots:
+            rule += ", which is empty"
+        raise ServeError(rule)
 
     def _descend(self, root: Path, names: tuple[str, ...]) -> BinaryIO:
         """Open a path one name at a time, following no symlink, so that a swap cannot escape."""

@@ -60,7 +60,8 @@ def _unescaped(text: memoryview) -> Iterator[bytes]:
     start = 0
     while start < len(text):
         piece = bytes(text[start : start + SLICE_BYTES])
-        if start + len(piece) < len(text) and (cut := piece.find(b"\\", -_LONGEST_ESCAPE)) > 0:
+        cut = piece.find(b"\\", -_LONGEST_ESCAPE)
+        if cut > 0 and start + len(piece) < len(text):
             piece = piece[:cut]
         start += len(piece)
         yield msgspec.json.decode(b'"%b"' % piece).encode() if b"\\" in piece else piece

@@ -150,9 +150,9 @@ def decode(
 
 def lay_out(name: str | None, pages: list[Page], pictures: dict[int, Picture]) -> list[Part]:
     """Lay out a document for the model, with its name and the number of each page."""
-    parts: list[Part] = [
-        f"<file name={json.dumps(name, ensure_ascii=False)}>\n" if name else "<file>\n"
-    ]
+    parts: list[Part] = ["<file>\n"]
+    if name:
+        parts = [f"<file name={json.dumps(name, ensure_ascii=False)}>\n"]
     for index, page in enumerate(pages):
         if len(pages) > 1:
             parts.append(f"[Page {index + 1}]\n")
@@ -187,15 +187,18 @@ def _plain_text(file: BinaryIO, settings: Settings) -> str:
     check_size(file.seek(0, io.SEEK_END), settings)
     file.seek(0)
     with contextlib.suppress(UnicodeDecodeError):
-        if "\0" not in (text := file.read().decode("utf-8-sig")):
+        text = file.read().decode("utf-8-sig")
+        if "\0" not in text:
             return text
     raise ServeError("it is neither a PDF nor text in UTF-8")
 
 
 def _page_list(numbers: list[int]) -> str:
     """Name ascending page numbers, as in "pages 1, 3-5"."""
+    if len(numbers) == 1:
+        return f"page {numbers[0]}"
     runs = []
     for _, pairs in itertools.groupby(enumerate(numbers), lambda pair: pair[1] - pair[0]):
         run = [number for _, number in pairs]
         runs.append(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]))
-    return f"{'pages' if len(numbers) > 1 else 'page'} {', '.join(runs)}"
+    return f"pages {', '.join(runs)}"

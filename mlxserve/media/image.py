@@ -83,7 +83,9 @@ def decode(file: BinaryIO, image_plan: ImagePlan, token: CancelToken) -> Pixels:
         opened.load()
         token.check()
         transpose = _UPRIGHT.get(opened.getexif().get(ExifTags.Base.Orientation, 1))
-        image = _eight_bits(opened) if opened.mode[0] in "IF" else opened
+        image: Image.Image = opened
+        if opened.mode[0] in "IF":
+            image = _eight_bits(opened)
         mode = "RGBA" if image.has_transparency_data else "RGB"
         profile = opened.info.get("icc_profile")
         if image.mode != mode and not (image.mode == "CMYK" and profile):
@@ -94,7 +96,9 @@ def decode(file: BinaryIO, image_plan: ImagePlan, token: CancelToken) -> Pixels:
         image = from_tags(np.asarray(image.convert("RGBA"), np.uint16) * np.uint16(257), tags)
     elif profile:
         image = from_profile(image, profile)
-    return Pixels.of(image if transpose is None else image.transpose(transpose))
+    if transpose is not None:
+        image = image.transpose(transpose)
+    return Pixels.of(image)
 
 
 def is_picture(file: BinaryIO) -> bool:
@@ -127,10 +131,12 @@ def _colour_tags(file: BinaryIO, image: Image.Image) -> ColourTags | None:
     head = file.read(_HEADER_BYTES)
     if image.format == "PNG":
         found = head.partition(b"IDAT")[0].partition(b"\0\0\0\4cICP")[2]
-        return ColourTags(*found[:2]) if len(found) >= 2 else None
+        if len(found) >= 2:
+            return ColourTags(*found[:2])
     if image.format == "AVIF" and "icc_profile" not in image.info:
         found = head.partition(b"colrnclx")[2]
-        return ColourTags(*struct.unpack_from(">HH", found)) if len(found) >= 4 else None
+        if len(found) >= 4:
+            return ColourTags(*struct.unpack_from(">HH", found))
     return None
 
 

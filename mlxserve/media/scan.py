@@ -8,6 +8,7 @@ Work is counted and never timed, so the same file always gives the same frames.
 import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from av.video.reformatter import VideoReformatter
@@ -30,10 +31,14 @@ _WORK_ALLOWED = 8e9
 _ALLOWANCE_SECONDS = 600
 # A step's bytes are compared with those of this many steps around it.
 _BASELINE_STEPS = 81
-# A step is unusual if it is this many standard deviations from them.
-_DEVIATIONS = 3.0
-# Something that moves in a noisy picture shows only in the average of this many steps.
+# A step is unusual if it is this many standard deviations from them, or the second for seconds.
+_DEVIATIONS, _LASTING_DEVIATIONS = 3.0, 1.5
+_MIN_DEVIATION_BYTES = 10
 _SMOOTHED_STEPS = 5
+# A picture is noisy if its usual packet is larger than this. A still one's are nearly empty.
+_NOISY_BYTES = 150
+# The fewest bytes that a new scene takes, as a share of a key frame.
+_SMALLEST_CHANGE = 0.003
 # If this share of a picture changes, the camera moves.
 _WHOLE_PICTURE = 0.35
 
@@ -206,12 +211,19 @@ def _surprise(index: FrameIndex, in_motion: NDArray[np.bool_]) -> Floats:
         if count >= 5:
             excess[phases == phase] -= np.median(excess[phases == phase])
 
-    surprise = np.where(_is_unusual(excess), np.abs(excess), 0)
-    # Without the sudden changes, which would be smeared over the still picture between them.
-    rest = np.where(surprise > 0, 0, excess)
-    window = np.ones(_SMOOTHED_STEPS) / _SMOOTHED_STEPS
-    smoothed = np.convolve(np.pad(rest, _SMOOTHED_STEPS // 2), window, "valid")
-    surprise = np.maximum(surprise, np.where(_is_unusual(smoothed), np.abs(smoothed), 0))
+    sudden = np.where(_is_unusual(excess, _DEVIATIONS), np.abs(excess), 0)
+
+    # Something that moves in a noisy picture adds a little to every packet, which shows best in
+    # the small ones. So this is a geometric mean, and no frame rate or single packet sways it.
+    logs = _smoothed(np.bincount(steps, np.log(index.sizes[predicted]), num_steps))
+    counts = _smoothed(np.bincount(steps, minlength=num_steps))
+    typical = np.exp(logs / np.maximum(counts, 1))
+    noise = _running_median(typical)
+    growth = typical - noise
+    is_lasting = _is_unusual(growth, _LASTING_DEVIATIONS) & (growth > 0) & (noise > _NOISY_BYTES)
+    surprise = np.maximum(sudden, np.where(is_lasting, growth * counts / _SMOOTHED_STEPS, 0))
+    # A cursor takes far less than a change that is large enough to count.
+    surprise[surprise < _SMALLEST_CHANGE * np.median(index.sizes[index.key_frames])] = 0
     # Where all of the picture moves, sizes wander, and only a cut doubles them.
     return np.where(in_motion & (excess < usual), 0, surprise)
 
@@ -220,10 +232,16 @@ def _num_steps(index: FrameIndex) -> int:
     return int((index.end - index.start) / STEP_SECONDS) + 1
 
 
-def _is_unusual(excess: Floats) -> NDArray[np.bool_]:
+def _is_unusual(excess: Floats, num_deviations: float) -> NDArray[np.bool_]:
     # For normal noise, the standard deviation is 1.48 times the median deviation.
     deviation = 1.48 * _running_median(np.abs(excess))
-    return np.abs(excess) > _DEVIATIONS * np.maximum(deviation, 10)
+    return np.abs(excess) > num_deviations * np.maximum(deviation, _MIN_DEVIATION_BYTES)
+
+
+def _smoothed(values: NDArray[Any]) -> Floats:
+    """Each step's sum with its neighbours."""
+    padded = np.pad(values.astype(float), _SMOOTHED_STEPS // 2)
+    return np.convolve(padded, np.ones(_SMOOTHED_STEPS), "valid")
 
 
 def _running_median(values: Floats) -> Floats:

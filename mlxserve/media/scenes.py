@@ -31,6 +31,8 @@ _CUT_RATIO, _CUT_COLOURS = 3.0, 0.1
 _STILL_SECONDS = 0.35
 # The longest gap between two still pictures that is only the way from one to the other.
 _TRANSITION_SECONDS = 2.6
+# A slow dissolve has up to this many thumbnails. More are of something that is being drawn.
+_BLENDED_THUMBNAILS = 6
 # Thumbnails further apart than this do not show whether the picture moved or was replaced.
 _SPARSE_SECONDS = 1.6
 # A scene is compared with this many before it, to see whether it is a return to one of them.
@@ -126,7 +128,7 @@ class _Comparer:
             (changed_cells(first, second) & ~self._clocks).mean() >= _MOVEMENT
             for first, second in itertools.pairwise(thumbnails)
         ]
-        return sum(moves) >= max(len(moves) / 3, 2)
+        return moves.count(True) >= max(len(moves) / 3, 2)
 
 
 def _runs(thumbnails: list[Thumbnail], comparer: _Comparer) -> list[_Run]:
@@ -157,9 +159,13 @@ def _without_transitions(
         if run.is_still or comparer.same(before, after):
             kept.append(run)
             continue
-        is_brief = after.time - before.until <= _TRANSITION_SECONDS and not keeps_brief_motion
+        is_brief = after.time - before.until <= _TRANSITION_SECONDS
+        # The picture before may last have been looked at long ago.
+        is_brief |= after.time - run.thumbnails[0].time <= _TRANSITION_SECONDS / 2
         is_mix = all(is_blend(before, middle, after) for middle in run.thumbnails)
-        if not is_brief and not (is_mix and len(run.thumbnails) <= 6):
+        if is_mix and len(run.thumbnails) <= _BLENDED_THUMBNAILS:
+            continue
+        if keeps_brief_motion or not is_brief:
             kept.append(run)
     return kept + runs[1:][-1:]
 

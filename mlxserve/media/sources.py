@@ -71,7 +71,8 @@ class SourceOpener:
             text = unquote(text.partition(":")[2].removeprefix(f"//{url.netloc}"))
         elif "://" in text:
             raise ServeError(_FORMS)
-        if (allowlist := self._allowlist) is not None:
+        allowlist = self._allowlist
+        if allowlist is not None:
             return lambda: allowlist.open(text)
         return await self._pool.run(token, lambda: _any_file(Path(text).expanduser()))
 
@@ -99,10 +100,8 @@ def _any_file(path: Path) -> Opener:
     try:
         with path.open("rb") as file:
             # Decoders seek, which a pipe cannot.
-            return (
-                (lambda: path.open("rb"))
-                if file.seekable()
-                else _in_memory(io.BytesIO(file.read()))
-            )
+            if not file.seekable():
+                return _in_memory(io.BytesIO(file.read()))
+            return lambda: path.open("rb")
     except OSError as error:
         raise ServeError(f"it cannot be read ({error.strerror})") from None

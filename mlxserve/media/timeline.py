@@ -1,5 +1,6 @@
 """Chooses the times at which a video's frames are taken: evenly, or by its scenes."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -69,7 +70,8 @@ def choose_times(scenes: list["Scene"], max_frames: int, start: float, end: floa
 
     # However many cuts there are elsewhere, long motion keeps half of what even frames give it.
     if len(distinct) > max_frames:
-        samples = _motion_samples(scenes, max_frames // 2, 2 * (end - start) / max_frames)
+        spacing = 2 * (end - start) / max_frames
+        samples = _motion_samples(scenes, scene_times, max_frames // 2, spacing)
         return Choice(scene_times[: max_frames - len(samples)], samples, len(distinct))
 
     samples = []
@@ -77,7 +79,8 @@ def choose_times(scenes: list["Scene"], max_frames: int, start: float, end: floa
     if scenes[-1].picture != distinct[-1].picture and len(distinct) < max_frames:
         samples.append(scenes[-1].time)
     spacing = max(1 / DEFAULT_FPS, (end - start) / max_frames / 4)
-    samples += _motion_samples(scenes, max_frames - len(distinct) - len(samples), spacing)
+    taken = scene_times + samples
+    samples += _motion_samples(scenes, taken, max_frames - len(taken), spacing)
     return Choice(scene_times, sorted(samples), len(distinct))
 
 
@@ -93,20 +96,30 @@ def _by_importance(scenes: list["Scene"], max_frames: int) -> list["Scene"]:
     return ranked
 
 
-def _motion_samples(scenes: list["Scene"], count: int, min_spacing: float) -> list[float]:
-    """Up to `count` more times in the moving scenes, each in the middle of the longest gap."""
-    # The stretches on either side of each scene's own frame, and how many samples each gets.
-    stretches = []
-    for scene in scenes:
-        if scene.is_moving:
-            stretches += [(scene.start, scene.time), (scene.time, scene.end)]
+def _motion_samples(
+    scenes: list["Scene"], taken: list[float], count: int, min_spacing: float
+) -> list[float]:
+    """Up to `count` more times in the moving scenes, spread evenly between those that are taken."""
+    stretches: list[tuple[float, float]] = []
+    for is_moving, group in itertools.groupby(scenes, lambda scene: scene.is_moving):
+        if is_moving:
+            moving = list(group)
+            start, end = moving[0].start, moving[-1].end
+            # Lasting motion is taken to go on until a still picture was seen.
+            if end - start > 2 * min_spacing:
+                start = max((scene.end for scene in scenes if scene.end <= start), default=start)
+                end = min((scene.start for scene in scenes if scene.start >= end), default=end)
+            inside = sorted(time for time in taken if start < time < end)
+            stretches += itertools.pairwise([start, *inside, end])
+    if not stretches:
+        return []
     counts = [0] * len(stretches)
 
     def next_spacing(place: int) -> float:
         first, last = stretches[place]
         return (last - first) / (counts[place] + 2)
 
-    for _ in range(count if stretches else 0):
+    for _ in range(count):
         widest = max(range(len(stretches)), key=next_spacing)
         if next_spacing(widest) < min_spacing:
             break

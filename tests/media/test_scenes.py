@@ -12,7 +12,7 @@ from mlxserve.media.pixels import Bounds
 from mlxserve.media.pool import Cancelled, CancelToken
 from mlxserve.media.timeline import Sampling
 from tests.media.test_video import CountingToken
-from tests.support.footage import ENCODINGS, KINDS, footage
+from tests.support.footage import ENCODINGS, KINDS, SECONDS, footage
 from tests.support.media import clip, noise
 
 footage = functools.cache(footage)
@@ -58,11 +58,14 @@ def test_the_scored_clips(search):
             slide_frames.append(len(times))
         elif kind == "screen":
             screen_frames.append(len(times))
+        elif kind == "motion" and search != "every step":
+            gaps = [later - earlier for earlier, later in itertools.pairwise([0, *times, SECONDS])]
+            # With few thumbnails, motion may be split into shots, and is only roughly even.
+            assert len(times) >= 15 and max(gaps) < 3 * SECONDS / 16, (number, times)
         elif kind == "motion":
             assert times == list(choose(made.content, by_scene=False).frames), number
     print(f"{search}: missed {missed} of {num_events}, {slide_frames=}, {screen_frames=}")
-    # The target is 95%. Key frames and hints alone fall short of it on these clips, with 93%.
-    assert len(missed) <= (0.05 if search == "every step" else 0.1) * num_events, missed
+    assert len(missed) <= 0.05 * num_events, missed
     assert max(slide_frames) <= 6
     # The page, two dialogs and the page again. The clock and the cursor get none.
     assert max(screen_frames) <= 4

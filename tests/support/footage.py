@@ -37,7 +37,7 @@ class Footage:
 def footage(kind, number):
     """The clip of this kind in the encoding that has this number."""
     codec, format, options, is_variable = ENCODINGS[number]
-    rng = np.random.default_rng([7000, KINDS.index(kind), number])
+    rng = np.random.default_rng([9000, KINDS.index(kind), number])
     draw, events = globals()[kind](rng)
     times = np.arange(SECONDS * RATE) / RATE
     if is_variable:
