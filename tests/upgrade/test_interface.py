@@ -21,6 +21,8 @@ from tests.support.release import declared_by
 from tests.support.server import HELLO, eventually
 from tests.support.speech import chirps, connect, recording
 
+# Each has its upgrade step in CHANGELOG.md. Unless these are set, a clip's frames go by its scenes.
+NEW_DEFAULTS = {"fps": None, "video_max_frames": None}
 # Clients branch on these fields, so their values must stay. Of the others, only the type must.
 STABLE = r"type|object|role|code|param|status|value|event|model|name|done|\w*reason"
 STABLE += r"|(prompt|completion|total|input|output)_tokens"
@@ -256,7 +258,7 @@ def test_settings_keep_their_defaults_flags_and_variables(declared):
     assert len(declared["settings"]) > 60
     for name, setting in declared["settings"].items():
         from_variable = settings(**{setting["variable"]: setting["text"]})
-        assert getattr(settings(), name) == setting["default"], name
+        assert getattr(settings(), name) == NEW_DEFAULTS.get(name, setting["default"]), name
         assert getattr(settings(*setting["flags"]), name) == setting["value"], name
         assert getattr(from_variable, name) == setting["value"], name
 
