@@ -136,4 +136,5 @@ def _change(gain: Gain) -> str | None:
     ratio = gain.after / gain.before
     if ratio >= 2:
         return f"{ratio:.1f} times"
-    return f"{ratio - 1:+.0%} ±{gain.noise:.0%}"
+    # The noise is a share of the ratio, and is shown in the same points as the change.
+    return f"{ratio - 1:+.0%} ±{ratio * gain.noise:.0%}"
