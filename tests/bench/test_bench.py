@@ -90,7 +90,7 @@ def test_agents_turns_come_from_the_cache_of_a_recurrent_model(server):
 def test_a_refusal_is_passed_on(server):
     result = mlxserve("bench", "--url", server.url, "-m", "absent")
     assert result.returncode == 1
-    assert "answered 404" in result.stderr
+    assert "no model 'absent'" in result.stderr
 
 
 def test_grpc_beside_http(models):

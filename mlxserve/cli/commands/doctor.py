@@ -81,10 +81,12 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         rows: list[tuple[str, str, str]] = []
         for finding in findings:
             rows.append((finding.status, finding.check, finding.detail))
-            rows += [("", "", finding.advice)] if finding.advice else []
+            if finding.advice:
+                rows.append(("", "", finding.advice))
         print_table(rows)
-    if count := sum(finding.status == "problem" for finding in findings):
-        raise ServeError(f"{count} problem(s) found")
+    problems = [finding for finding in findings if finding.status == "problem"]
+    if problems:
+        raise ServeError(f"{len(problems)} problem(s) found")
 
 
 def _system() -> Iterator[Finding]:
@@ -174,7 +176,7 @@ def _disks(settings: Settings) -> Iterator[Finding]:
         parents = (folder, *folder.absolute().parents)
         nearest = next(parent for parent in parents if os.access(parent, os.F_OK))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            advice = f"Mend its permissions, or choose another folder with {setting}"
+            advice = f"Fix its permissions, or choose another folder with {setting}"
             yield Finding("problem", use, f"{folder} cannot be written", advice)
             continue
         free = shutil.disk_usage(nearest).free
@@ -213,12 +215,15 @@ def _models(catalog: Catalog, config: Config, limit: int) -> Iterator[Finding]:
     """Report models that would not run, lack an input or a drafter, are unfinished or are GGUF."""
     locations = {location.name: location for location in catalog.locations if location.checkpoint}
     for entry in catalog.entries:
-        if problem := entry.problem(entry.settings(config), limit):
+        settings = entry.settings(config)
+        problem = entry.problem(settings, limit)
+        if problem:
             yield _finding(problem, locations[entry.id])
             continue
         for kind, reason in entry.lost_inputs.items():
             yield Finding("warning", "model", f"{entry.id} takes no {kind}: {reason}")
-        if drafter := missing_drafter(entry, entry.settings(config)):
+        drafter = missing_drafter(entry, settings)
+        if drafter:
             yield _lacking_drafter(locations[entry.id], drafter)
     for location in catalog.locations:
         if location.is_unfinished:
@@ -285,6 +290,6 @@ def _repair_advice(location: Location) -> str:
     if location.in_hub:
         return (
             f"Fetch what is lacking with {command('pull', location.name)}; "
-            f"if that does not mend it, {command('rm', location.name)} first"
+            f"if that does not fix it, {command('rm', location.name)} first"
         )
     return f"Download or copy it again, or remove it: {command('rm', location.name)}"
