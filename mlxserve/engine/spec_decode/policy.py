@@ -21,6 +21,9 @@ from mlxserve.engine.spec_decode.replies import ReplyIndex
 
 # Drafts must promise this speed-up over plain steps, since the estimates are rough.
 _WORTHWHILE = 1.03
+# A row with no drafts is sure to lose time, where its neighbours only may gain. So one of them must
+# expect this many tokens from the step. That keeps prose's chance matches out of a batch.
+_WORTH_SLOWING_OTHERS = 2.0
 # Each batch size has costs of its own to measure, and a wide step is expensive in a batch. So a
 # batch tries no new size of pass while drafts have lost it this share of its tokens.
 _EXPLORING_LOSS = 0.01
@@ -179,7 +182,7 @@ class Speculator:
             sizes = [size for size in costs if size <= max_size]
             for size, counts in self._allocations(offers, sizes):
                 speed = _mean_gain(offers, counts) / costs[size]
-                if speed > best_speed:
+                if speed > best_speed and _is_fair(offers, counts):
                     plan = _plan(rows, offers, counts, size)
                     # Without the drafter it would be measured as another kind of step.
                     if not set(proposers).isdisjoint(plan.proposers):
@@ -256,6 +259,14 @@ def _mean_gain(offers: list[_Offers], counts: list[int]) -> float:
         math.log(row_offers[count].gain) for row_offers, count in zip(offers, counts, strict=True)
     ]
     return math.exp(sum(logs) / len(logs))
+
+
+def _is_fair(offers: list[_Offers], counts: list[int]) -> bool:
+    """Whether every row drafts, or else one gains enough for the others to wait for it."""
+    if all(counts):
+        return True
+    gains = [row_offers[count].gain for row_offers, count in zip(offers, counts, strict=True)]
+    return max(gains) >= _WORTH_SLOWING_OTHERS
 
 
 def _plan(rows: list[Sequence], offers: list[_Offers], counts: list[int], size: int) -> DraftPlan:
