@@ -13,8 +13,8 @@ from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.detect import ENCODERS
 from mlxserve.models import seams
 from mlxserve.models.arrays import arrays_in
+from mlxserve.models.gelu import use_polynomial_gelu
 from mlxserve.models.loading import load_weights
-from mlxserve.worker.tasks.embed.gelu import use_polynomial_gelu
 from mlxserve.worker.tasks.embed.loaders import loader_for
 
 # In float16, padding that is a whole local window away from any token gives ModernBERT a NaN.

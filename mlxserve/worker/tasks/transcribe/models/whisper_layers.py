@@ -12,6 +12,7 @@ import mlx.core as mx
 from mlx.nn.layers.activations import gelu
 from mlx_audio.stt.models.whisper.whisper import sinusoids
 
+from mlxserve.models.gelu import polynomial_gelu
 from mlxserve.worker.tasks.transcribe.passes import Resumable
 
 # One layer's keys and values, each [1, heads, positions, head size].
@@ -59,7 +60,7 @@ class WhisperLayers:
     def encode(self, spectrogram: mx.array) -> Resumable[mx.array]:
         """Return a window's features, pausing before each layer."""
         encoder = self._encoder
-        hidden = gelu(encoder.conv2(gelu(encoder.conv1(spectrogram))))
+        hidden = _gelu(encoder.conv2(_gelu(encoder.conv1(spectrogram))))
         hidden += sinusoids(*hidden.shape[1:]).astype(hidden.dtype)
         for block in encoder.blocks:
             mx.eval(hidden)
@@ -149,6 +150,12 @@ def _project_out(attention: Any, attended: list[mx.array]) -> mx.array:
     return projected
 
 
+def _gelu(hidden: mx.array) -> mx.array:
+    is_slow = hidden.dtype == mx.float32 and mx.default_device() == mx.cpu
+    activated: mx.array = polynomial_gelu(hidden) if is_slow else gelu(hidden)
+    return activated
+
+
 def _feed_forward(block: Any, hidden: mx.array) -> mx.array:
-    update: mx.array = block.mlp2(gelu(block.mlp1(block.mlp_ln(hidden))))
+    update: mx.array = block.mlp2(_gelu(block.mlp1(block.mlp_ln(hidden))))
     return hidden + update

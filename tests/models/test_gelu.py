@@ -3,7 +3,7 @@
 import mlx.core as mx
 from mlx import nn
 
-from mlxserve.worker.tasks.embed.gelu import polynomial_gelu, use_polynomial_gelu
+from mlxserve.models.gelu import polynomial_gelu, use_polynomial_gelu
 
 
 def test_it_is_gelu_to_within_rounding():
