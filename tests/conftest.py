@@ -1,8 +1,10 @@
 """Fixtures for the whole suite: tiny checkpoints, shared servers and real weights."""
 
+import gc
 import json
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -32,6 +34,28 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+# These take longest, and so start first. One that came last would leave the other cores idle.
+SLOW_FILES = [
+    "test_real_speech.py",
+    "engine/test_agreement.py",
+    "ui/test_page.py",
+    "test_real_weights.py",
+    "engine/test_distributed.py",
+    "ui/test_keeping.py",
+    "engine/test_trained_pairs.py",
+    "bench/test_bench.py",
+    "upgrade/test_stored_data.py",
+    "test_soak.py",
+    "engine/test_differential.py",
+    "engine/test_kv_memory.py",
+    "cli/test_verify.py",
+    "test_sweep.py",
+    "api/realtime/test_conversation.py",
+    "ui/test_upgrade.py",
+    "upgrade/test_interface.py",
+]
+
+
 def pytest_addoption(parser):
     parser.addoption(
         "--no-downloads", action="store_true", help="skip the tests that download real weights"
@@ -41,12 +65,19 @@ def pytest_addoption(parser):
 # First, so that `-m` can select by the mark.
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Mark every test that reaches `download_weights` through any chain of fixtures."""
+    """Put slow files first, and mark each test whose fixtures reach `download_weights`."""
+    slow_paths = {Path(__file__).parent / name for name in SLOW_FILES}
+    items.sort(key=lambda item: item.path not in slow_paths)
     for item in items:
         if "download_weights" in item.fixturenames:
             item.add_marker("downloads")
             if config.getoption("--no-downloads"):
                 item.add_marker(pytest.mark.skip("downloads real weights (--no-downloads)"))
+
+
+def pytest_collection_finish():
+    # Or every full collection of garbage would walk all of the libraries and tests.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

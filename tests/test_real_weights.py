@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from huggingface_hub.constants import HF_HUB_CACHE
 from PIL import Image
 from transformers import AutoTokenizer
 
@@ -26,7 +27,7 @@ def user(text):
 
 @pytest.fixture(scope="module")
 def smollm_server(smollm):
-    with Server() as server:
+    with Server(HF_HUB_CACHE=HF_HUB_CACHE) as server:
         yield server
 
 
@@ -81,8 +82,9 @@ def test_a_conversation_ends_by_itself_and_its_next_turn_is_cached(smollm_server
 
 
 def test_the_run_command_in_the_default_dtype(smollm):
+    question = "What is the capital of France?"
     flags = "--temp", 0, "--dtype", "auto"
-    result = mlxserve("run", "-m", SMOLLM, "-p", "What is the capital of France?", *flags)
+    result = mlxserve("run", "-m", SMOLLM, "-p", question, *flags, HF_HUB_CACHE=HF_HUB_CACHE)
     assert "Paris" in result.stdout
 
 

@@ -16,7 +16,6 @@ from pathlib import Path
 import anthropic
 import httpx
 import openai
-from huggingface_hub.constants import HF_HOME
 
 COMMAND = str(Path(sys.executable).with_name("mlxserve"))
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -28,15 +27,17 @@ atexit.register(shutil.rmtree, HOME, ignore_errors=True)
 def environment(**changes):
     """The command's variables, which lead to no file of whoever runs the tests.
 
-    The exception is the Hugging Face cache, which holds the real weights.
+    That includes the Hugging Face cache, or a video's sound would go to whichever speech model
+    another test has downloaded.
     """
     kept = {key: value for key, value in os.environ.items() if not key.startswith("MLXSERVE_")}
-    kept.pop("XDG_STATE_HOME", None)
+    for name in ("XDG_STATE_HOME", "HF_HUB_CACHE"):
+        kept.pop(name, None)
     return (
         kept
         | {
             "HOME": str(HOME),
-            "HF_HOME": HF_HOME,
+            "HF_HOME": str(HOME / "huggingface"),
             "MLXSERVE_CONFIG": str(Path(__file__).with_name("settings.toml")),
             "MLXSERVE_DISK_CACHE_SIZE": "0",
             "MLXSERVE_DRAIN_TIMEOUT": "0",
@@ -55,10 +56,12 @@ def mlxserve(*arguments, stdin="", **variables):
 
 def eventually(condition, seconds=60):
     """Poll the condition, and return its first true value. The limit only ends a failed test."""
-    deadline = time.monotonic() + seconds
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
+        waited = time.monotonic() - began
+        assert waited < seconds, "the condition never came true"
+        # Frequent polls of a server would take the core that it needs.
+        time.sleep(min(0.02 + waited / 20, 0.1))
     return value
 
 
