@@ -23,7 +23,10 @@ from mlxserve.settings.types import (
     FRAME_RATE,
     JSON_OBJECT,
     KV_BITS,
+    MAX_FACTOR,
+    MAX_PENALTY,
     MAX_TEMPERATURE,
+    MIN_FACTOR,
     MODEL,
     PORT,
     POSITIVE_DURATION,
@@ -308,9 +311,15 @@ class Settings:
     top_p: float | None = _sampling_default("top-p", number(0, 1))
     top_k: int | None = _sampling_default("top-k", integer(0, 2**31))
     min_p: float | None = _sampling_default("min-p", number(0, 1))
-    repetition_penalty: float | None = _sampling_default("the repetition penalty", number(0.01, 10))
-    presence_penalty: float | None = _sampling_default("the presence penalty", number(-2, 2))
-    frequency_penalty: float | None = _sampling_default("the frequency penalty", number(-2, 2))
+    repetition_penalty: float | None = _sampling_default(
+        "the repetition penalty", number(MIN_FACTOR, MAX_FACTOR)
+    )
+    presence_penalty: float | None = _sampling_default(
+        "the presence penalty", number(-MAX_PENALTY, MAX_PENALTY)
+    )
+    frequency_penalty: float | None = _sampling_default(
+        "the frequency penalty", number(-MAX_PENALTY, MAX_PENALTY)
+    )
     # `run` has flags of its own for the next three.
     max_tokens: int | None = model_setting(
         None,

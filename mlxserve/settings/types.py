@@ -10,7 +10,10 @@ from mlxserve.settings.units import format_duration, format_size, parse_duration
 
 # The highest frame rate and temperature that a setting or a request may ask for.
 MAX_FPS = 120
+# These hold for a request's options too. OpenAI's temperature ends at 2, but other servers' do not.
 MAX_TEMPERATURE = 100
+MAX_PENALTY = 2
+MIN_FACTOR, MAX_FACTOR = 0.01, 10
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from mlxserve.protocol.errors import Fault, ServeError, field_error
 from mlxserve.protocol.parts import Part, Source
 from mlxserve.protocol.request import Constraint, Tool, ToolCall, Tools
 from mlxserve.router.tasks.earlier_media import left_out
+from mlxserve.settings.types import MAX_FACTOR, MAX_PENALTY, MAX_TEMPERATURE, MIN_FACTOR
 
 # llama-server's clients say "no limit" with -1.
 Limit = Annotated[int, Meta(ge=-1, lt=2**31)]
@@ -18,10 +19,9 @@ Count = Annotated[int, Meta(ge=1, lt=2**31)]
 TokenId = Annotated[int, Meta(ge=0, lt=2**31)]
 Texts = str | list[str | TokenId | list[TokenId]]
 Probability = Annotated[float, Meta(ge=0, le=1)]
-# OpenAI's ends at 2, but Ollama, llama-server and vLLM take more.
-Temperature = Annotated[float, Meta(ge=0, le=100)]
-Penalty = Annotated[float, Meta(ge=-2, le=2)]
-Factor = Annotated[float, Meta(ge=0.01, le=10)]
+Temperature = Annotated[float, Meta(ge=0, le=MAX_TEMPERATURE)]
+Penalty = Annotated[float, Meta(ge=-MAX_PENALTY, le=MAX_PENALTY)]
+Factor = Annotated[float, Meta(ge=MIN_FACTOR, le=MAX_FACTOR)]
 MAX_TOP_LOGPROBS = 20
 TopLogprobs = Annotated[int, Meta(ge=0, le=MAX_TOP_LOGPROBS)]
 Choice = Literal["auto", "none", "required"]
