@@ -10,6 +10,11 @@ from mlx.nn.layers.activations import GELU, gelu
 _COEFFICIENTS = (4.30638e-5, 2.765672e-4, 1.520143e-4, 9.2705272e-3, 4.22820123e-2, 7.05230784e-2)
 
 
+def has_slow_gelu(dtype: mx.Dtype) -> bool:
+    """Whether `polynomial_gelu` should take the place of MLX's own, for this type."""
+    return dtype == mx.float32 and mx.default_device() == mx.cpu
+
+
 @functools.partial(mx.compile, shapeless=True)
 def polynomial_gelu(x: mx.array) -> mx.array:
     """Exact GELU, with `erf` computed by a polynomial."""

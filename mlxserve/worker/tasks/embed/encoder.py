@@ -13,7 +13,7 @@ from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.detect import ENCODERS
 from mlxserve.models import seams
 from mlxserve.models.arrays import arrays_in
-from mlxserve.models.gelu import use_polynomial_gelu
+from mlxserve.models.gelu import has_slow_gelu, use_polynomial_gelu
 from mlxserve.models.loading import load_weights
 from mlxserve.worker.tasks.embed.loaders import loader_for
 
@@ -59,7 +59,7 @@ class Encoder:
         dtypes = (array.dtype for array in arrays_in(self._module.parameters()))
         floating = next(dtype for dtype in dtypes if mx.issubdtype(dtype, mx.floating))
         self.dtype = str(floating).rpartition(".")[2]
-        if floating == mx.float32 and mx.default_device() == mx.cpu:
+        if has_slow_gelu(floating):
             use_polynomial_gelu(self._module)
 
     def run(self, rows: list[EncoderInput]) -> mx.array:

@@ -12,7 +12,7 @@ import mlx.core as mx
 from mlx.nn.layers.activations import gelu
 from mlx_audio.stt.models.whisper.whisper import sinusoids
 
-from mlxserve.models.gelu import polynomial_gelu
+from mlxserve.models.gelu import has_slow_gelu, polynomial_gelu
 from mlxserve.worker.tasks.transcribe.passes import Resumable
 
 # One layer's keys and values, each [1, heads, positions, head size].
@@ -151,8 +151,7 @@ def _project_out(attention: Any, attended: list[mx.array]) -> mx.array:
 
 
 def _gelu(hidden: mx.array) -> mx.array:
-    is_slow = hidden.dtype == mx.float32 and mx.default_device() == mx.cpu
-    activated: mx.array = polynomial_gelu(hidden) if is_slow else gelu(hidden)
+    activated: mx.array = polynomial_gelu(hidden) if has_slow_gelu(hidden.dtype) else gelu(hidden)
     return activated
 
 
