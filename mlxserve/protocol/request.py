@@ -140,6 +140,14 @@ class PromptScoring(Struct, frozen=True):
     start: int = 1
 
 
+class AdapterRef(Struct, frozen=True):
+    """Names a LoRA adapter, which the model's worker loads when a request first needs it."""
+
+    folder: str
+    # Changes with its files. The worker reads them again for a stamp that is new to it.
+    stamp: int = 0
+
+
 class Request(Struct, frozen=True, kw_only=True, tag=True):
     """Asks for `n` choices for each prompt. Choice i of prompt p has the index p * n + i."""
 
@@ -168,6 +176,8 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     lists_tokens: bool = False
     prompt_scoring: PromptScoring | None = None
     constraint: Constraint | None = None
+    # The router sets it, from the model's name. No dialect does.
+    adapter: AdapterRef | None = None
     # The router sets it, with `sent_by`. No dialect does.
     client: str = LOCAL
     cache_salt: str | None = None

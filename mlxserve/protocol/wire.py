@@ -222,6 +222,8 @@ class Stats(Struct, frozen=True):
     # The bytes that the oldest sequence needs, the bytes that all need, and the oldest's arrival
     # time on the monotonic clock.
     need: tuple[int, int, float] = (0, 0, 0.0)
+    # The bytes of each LoRA adapter that is loaded, by folder. They come out of the cache budget.
+    adapters: dict[str, int] = {}
 
     @property
     def drafter_looks_broken(self) -> bool:

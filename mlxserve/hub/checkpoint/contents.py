@@ -11,6 +11,7 @@ from mlxserve.hub.checkpoint.voices import VOICE_FILE
 from mlxserve.hub.checkpoint.weights import CODEC, FLOAT32_COPY, Listing
 
 ADAPTER_FILE = "adapters.safetensors"
+PEFT_ADAPTER_FILE = "adapter_model.safetensors"
 # `am.mvn` is how SenseVoice normalises its input.
 _BESIDE_WEIGHTS = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "vocab.*", "am.mvn")
 _UNUSED = (FLOAT32_COPY, "*.fp32.json", "*.bin.index*.json", "trainer_state.json", ".*")
@@ -57,7 +58,7 @@ def file_states(folder: Path) -> dict[str, os.stat_result]:
         names += [f"{subfolder}/{file.name}" for file in (folder / subfolder).glob("*")]
     counted = [
         *Listing.of_folder(folder).tensor_files(),
-        *matching(names, "[!.]*.py", ADAPTER_FILE),
+        *matching(names, "[!.]*.py", ADAPTER_FILE, PEFT_ADAPTER_FILE),
     ]
     for name in supporting_files(names):
         if not name.endswith(".txt") or matching([name], *_VOCABULARY_TEXTS):
