@@ -60,7 +60,13 @@ def without_loosening(old: Config, new: Config, held: list[str]) -> tuple[Config
     names = set(kept)
     if distrusted:
         names.add(_TRUST)
-    return replace(new, file=new.file | kept, sections=sections), sorted(names - new.given.keys())
+    # The keys of a table that is gone are revoked, and requests still need one.
+    keys = new.keys
+    if keys is None and old.keys is not None:
+        keys = ()
+        names.add("keys")
+    edited = replace(new, file=new.file | kept, sections=sections, keys=keys)
+    return edited, sorted(names - new.given.keys())
 
 
 def _sections_to_distrust(

@@ -13,6 +13,7 @@ from typing import Any
 
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import OPTIONS, Settings, flag_name, variable_name
+from mlxserve.settings.keys import Key, parse_keys
 from mlxserve.settings.types import JSON_OBJECT, SECRET
 
 DEFAULT_FILE = "~/.config/mlxserve/config.toml"
@@ -47,6 +48,8 @@ class Config:
     sections: dict[str, dict[str, Any]] = field(default_factory=dict)
     # The settings file, which need not exist if it is the default one.
     path: Path | None = None
+    # The file's [keys], or None without that table. Even an empty one makes requests need a key.
+    keys: tuple[Key, ...] | None = None
     resolved: ResolvedSections = field(default_factory=ResolvedSections, compare=False)
     # The sections whose `draft_model` could not be found, each with the cause.
     missing_drafters: dict[str, str] = field(default_factory=dict, compare=False)
@@ -58,6 +61,7 @@ class Config:
     def update(self, edited: "Config") -> None:
         """Take another Config's file values as this one's."""
         self.file, self.sections, self.resolved = edited.file, edited.sections, edited.resolved
+        self.keys = edited.keys
         self._merged = {}
 
     def override(self, **values: Any) -> None:
@@ -186,6 +190,7 @@ def parse_file(text: str, path: Path, given: dict[str, Any]) -> Config:
         table = tomllib.loads(text.removeprefix(BYTE_ORDER_MARK))
     except tomllib.TOMLDecodeError as error:
         raise ServeError(f"{path} is not valid TOML: {error}") from None
+    keys = parse_keys(table.pop("keys"), str(path)) if "keys" in table else None
     models = table.pop("models", {})
     if not isinstance(models, dict) or not all(
         isinstance(section, dict) for section in models.values()
@@ -198,7 +203,7 @@ def parse_file(text: str, path: Path, given: dict[str, Any]) -> Config:
         )
         for name, section in models.items()
     }
-    return Config(given, file, sections, path)
+    return Config(given, file, sections, path, keys=keys)
 
 
 def check_one_model_settings(settings: Settings) -> None:
@@ -236,7 +241,7 @@ def _parse_table(table: dict[str, Any], where: str, per_model: bool) -> dict[str
         name = setting_name(key)
         if name not in OPTIONS:
             hint = ""
-            near = difflib.get_close_matches(name, OPTIONS, n=1)
+            near = difflib.get_close_matches(name, [*OPTIONS, "keys"], n=1)
             if per_model and isinstance(value, dict):
                 hint = "; a model's name that has a dot needs quotes"
             elif near:
