@@ -141,7 +141,7 @@ class Visitor:
     def keep_transcripts(self, *names):
         """Store transcripts, the newest first, and show them."""
         self.open("transcribe").evaluate(_KEEP_TRANSCRIPTS, names)
-        self.page.reload()
+        reload(self.page)
 
     def copied(self, button):
         button.click()
@@ -152,6 +152,16 @@ class Visitor:
         with self.page.expect_download() as download:
             self.button(button).click()
         return download.value.suggested_filename, Path(download.value.path()).read_text()
+
+
+def reload(page):
+    """Reload from within the page.
+
+    The browser learns of `history.replaceState` a moment late, so its own reload, sent right after
+    a keystroke, may go to the address from before.
+    """
+    with page.expect_event("load"):
+        page.evaluate("setTimeout(() => location.reload())")
 
 
 def babble(seconds):

@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from tests.support import media
 from tests.support.server import Server, eventually
 from tests.support.speech import recording
-from tests.ui.driver import KEY, PHONE, babble
+from tests.ui.driver import KEY, PHONE, babble, reload
 
 STORED = """async ([name, store]) => {
     const done = (request) => new Promise((ok) => (request.onsuccess = () => ok(request.result)));
@@ -35,10 +35,10 @@ def test_two_tabs_that_write_one_chat_lose_nothing(user):
     user.box.fill("drafted here")
     user.hand_over("drop", "a.png", "image/png", media.encoded(media.noise(1)))
     expect(user.button("Remove a.png")).to_be_visible()
-    page.reload()
+    reload(page)
     other.ask("from there")
     expect(other.box).to_have_value("drafted here")
-    page.reload()
+    reload(page)
     expect(page.locator(".bubble")).to_have_text(["first", "from there"])
     user.button("Previous version").click()
     expect(page.locator(".bubble")).to_have_text(["first", "from here"])
@@ -52,7 +52,7 @@ def test_two_tabs_that_write_one_chat_lose_nothing(user):
     expect(other.page.get_by_role("article")).to_have_count(0)
     expect(other.box).to_have_value("still typing")
     eventually(lambda: page.evaluate(STORED, ["mlxserve", "chats"]))
-    page.reload()
+    reload(page)
     expect(page.locator("#chats a")).to_have_text(["Draft: still typing"])
 
 
@@ -64,9 +64,9 @@ def test_two_drafts_of_one_message_are_both_kept(user):
     expect(other.box).to_have_value("Dear")
     user.box.fill("Dear Ann")
     other.box.fill("Dear Bob")
-    other.page.reload()
+    reload(other.page)
     both = re.compile("^(Dear Ann\nDear Bob|Dear Bob\nDear Ann)$")
-    page.reload()
+    reload(page)
     expect(user.box).to_have_value(both)
 
 
@@ -89,7 +89,7 @@ def test_another_tab_follows_an_answer_and_can_stop_it_or_delete_its_chat(user):
     other.page.locator("#chats li.row").hover()
     with page.expect_event("requestfailed"):
         other.button("Delete Take your time").click()
-    page.reload()
+    reload(page)
     expect(page.locator("#chats")).to_have_text("Your chats are kept here, in this browser.")
 
 
@@ -103,7 +103,7 @@ def test_an_edit_and_a_draft_outlast_another_chat_and_a_reload(user):
     user.button("New chat").click()
     expect(editor).to_be_hidden()
     user.box.fill("not sent")
-    page.reload()
+    reload(page)
     expect(user.box).to_have_value("not sent")
     page.get_by_role("link", name="first").click()
     expect(editor).to_have_value("second thoughts")
@@ -146,7 +146,7 @@ def test_deletions_are_undone_in_any_order(user):
     for _ in range(3):
         user.button("Undo").first.press("Enter")
     page.get_by_role("link", name="Q1").click()
-    page.reload()
+    reload(page)
     expect(page.locator(".bubble")).to_have_text(["Q1", "Q2", "Q3"])
     expect(page.locator(".versions")).to_have_count(0)
 
@@ -169,7 +169,7 @@ def test_a_chat_is_sent_with_the_settings_that_it_shows(user):
     page.get_by_role("link", name="first").click()
     expect(page.get_by_role("article")).to_have_count(2)
     user.set({"System prompt": "The first's"})
-    page.reload()
+    reload(page)
     page.get_by_role("link", name="Draft: a draft").click()
     expect(user.box).to_have_value("a draft")
     user.ask("a draft")
@@ -199,9 +199,9 @@ def test_what_the_last_release_left_outside_its_database_is_taken_in(user):
     page = user.open("models")
     for name, value in left.items():
         page.evaluate("([k, v]) => (localStorage[k] = v)", [f"mlxserve.{name}", json.dumps(value)])
-    page.reload()
+    reload(page)
     page.wait_for_function("() => !/mlxserve.(unsaved|transcript)/.test(Object.keys(localStorage))")
-    page.reload()
+    reload(page)
     user.open("chat/c")
     expect(page.locator(".bubble")).to_have_text("Hello")
     expect(user.box).to_have_value("and")
@@ -215,7 +215,7 @@ def test_forgetting_the_key_reaches_every_tab(user):
     user.button("Forget the key").click()
     expect(other.page.get_by_role("dialog")).to_be_visible()
     with other.page.expect_response("**/models") as asked:
-        other.page.reload()
+        reload(other.page)
     assert asked.value.status == 401
     other.page.get_by_label("API key").fill(KEY)
     other.page.keyboard.press("Enter")
@@ -237,7 +237,7 @@ def test_transcripts_of_two_tabs_are_kept_and_undo_brings_back_the_player(user):
     user.button("Undo").click()
     expect(page.locator("#transcript-name")).to_have_text("mine.wav")
     expect(page.locator("#player")).to_be_visible()
-    other.page.reload()
+    reload(other.page)
     expect(other.page.locator("#transcripts option")).to_have_text(["mine.wav", "theirs.wav"])
     expect(other.page.locator("#transcript-name")).to_have_text("theirs.wav")
 
@@ -283,7 +283,7 @@ def test_a_server_that_stops_loses_no_speech_and_no_answer(visit, models, tmp_pa
     with Server(*served, "--port", server.http.base_url.port):
         expect(page.locator(".answer strong")).to_have_count(2)
         page.get_by_role("link", name="Transcribe").click()
-        page.reload()
+        reload(page)
         with page.expect_download() as download:
             user.button("Save the sound").click()
         with wave.open(str(download.value.path())) as sound:

@@ -11,7 +11,7 @@ from tests.support import families
 from tests.support.hub import cached, changed, interrupted
 from tests.support.owner import SETTINGS, files_of, owned_server
 from tests.support.server import eventually
-from tests.ui.driver import PHONE
+from tests.ui.driver import PHONE, reload
 
 
 @pytest.fixture(scope="module")
@@ -136,7 +136,7 @@ def test_a_typed_or_remembered_token_makes_only_its_tab_the_owner(visit, site):
     # As the last release left it.
     page.evaluate("token => localStorage['mlxserve.key'] = token", json.dumps(site.token))
     first = user.another_tab(page.url)
-    first.page.reload()
+    reload(first.page)
     expect(first.page.locator("#finder")).to_be_visible()
     later = user.another_tab(page.url)
     expect(later.page.get_by_label("API key")).to_be_visible()

@@ -14,7 +14,7 @@ import mlxserve
 from tests.support import documents, media
 from tests.support.server import eventually
 from tests.support.speech import chirps, recording, with_tracks
-from tests.ui.driver import ANSWER, CODE, HOSTILE, KEY, PHONE, THOUGHT, babble
+from tests.ui.driver import ANSWER, CODE, HOSTILE, KEY, PHONE, THOUGHT, babble, reload
 
 
 def test_the_files_need_no_key_and_come_under_a_strict_policy(site):
@@ -43,7 +43,7 @@ def test_it_asks_for_the_key_until_it_is_right(visit):
     dialog.get_by_label("API key").fill(KEY)
     page.keyboard.press("Enter")
     expect(page.locator("#chat-model")).to_contain_text("talker")
-    page.reload()
+    reload(page)
     expect(page.locator("#chat-model")).to_contain_text("talker")
     assert "s3" not in page.evaluate("JSON.stringify(localStorage)")
     user.button("Forget the key").click()
@@ -77,7 +77,7 @@ def test_a_chat(user, site):
     ).to_be_visible()
     expect(second.get_by_text(re.compile(r"^[\d.,]+ tokens/s$"))).to_be_visible()
 
-    page.reload()
+    reload(page)
     expect(page.get_by_role("article")).to_have_count(4)
     name, text = user.saved("Save as Markdown")
     assert name.endswith(".md")
@@ -326,7 +326,7 @@ def test_a_long_history_is_searched_by_words_and_passed_in_a_few_keys(user):
             save(chat);
         }
     }""")
-    page.reload()
+    reload(page)
     page.get_by_label("Search chats").fill("x7x  cafe")
     expect(page.locator("#chats a")).to_have_text(["Chat 7"])
     page.get_by_label("Search chats").fill("")
@@ -485,7 +485,7 @@ def test_the_keyboard_reaches_the_views_and_the_theme(visit):
     for key in ("Tab", "Tab", "Enter"):
         page.keyboard.press(key)
     assert background() == "rgb(255, 255, 255)" != dark
-    page.reload()
+    reload(page)
     expect(user.button("Theme: light")).to_be_visible()
     user.button("Theme: light").press("Space")
     assert background() == dark
@@ -541,7 +541,7 @@ def test_what_the_model_did_not_get_is_shown_and_kept(user):
     tracks = with_tracks((chirps(1), "eng", 0), (chirps(1), "ger", 0))
     user.hand_over("drop", "film.mkv", "video/x-matroska", tracks)
     expect(page.locator("#left-out")).to_contain_text("Left out audio track 2 (ger)")
-    page.reload()
+    reload(page)
     expect(page.locator("#left-out")).to_be_visible()
     page.get_by_label("Audio track").fill("1")
     user.hand_over("drop", "again.mkv", "video/x-matroska", tracks)

@@ -51,7 +51,7 @@ def test_a_talk_is_shown_cut_to_what_was_heard_and_kept_as_a_chat(user):
 
     heard = of(received, "item.retrieved")[-1]["item"]["content"][0]["transcript"]
     first_turn = next(text for event in of(received, ".completed") if (text := event["transcript"]))
-    page.reload()
+    reload(page)
     expect(questions.nth(1).locator(".bubble")).to_have_text(first_turn)
     kept = user.saved("Save as Markdown")[1]
     assert heard in kept

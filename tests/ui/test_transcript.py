@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 
 from tests.api.test_paragraphs import SEGMENTS, TEXT
 from tests.support.speech import RATE, SENTENCE, spoken, with_tracks
+from tests.ui.driver import reload
 
 _AS_TEXT = "async (segments) => (await import('./ui/transcribe/paragraphs.js')).asText(segments)"
 
@@ -35,7 +36,7 @@ def test_a_calls_speakers_are_shown_renamed_and_saved(user):
     page.keyboard.type("Nobody")
     page.keyboard.press("Escape")
 
-    page.reload()
+    reload(page)
     expect(labels).to_have_text(["<Ann>", "B", "<Ann>"])
     text = user.copied(user.button("Copy the text"))
     assert [part.partition(": ")[0] for part in text.split("\n\n")] == ["<Ann>", "B", "<Ann>"]

@@ -7,7 +7,7 @@ from playwright.sync_api import expect
 from tests.support.media import encoded, noise
 from tests.support.server import Server
 from tests.support.speech import recording
-from tests.ui.driver import Visitor, babble
+from tests.ui.driver import Visitor, babble, reload
 
 PICTURE = encoded(noise(0))
 
@@ -44,7 +44,7 @@ def test_a_chat_keeps_its_messages_files_and_settings(browser, each_release, mod
             ask(page, "What is this?")
             before = ask(page, "And why?")
             # A reload stores the last answer at once, and shows that the release has it.
-            page.reload()
+            reload(page)
             expect(page.get_by_role("article")).to_have_count(4)
             port = old.http.base_url.port
 
@@ -80,7 +80,7 @@ def test_transcripts_keep_their_names_and_text(browser, each_release, models):
                 expect(user.button("Choose a file")).to_be_enabled()
                 texts[name] = page.locator("#segments p").all_inner_texts()
                 assert any(texts[name])
-            page.reload()
+            reload(page)
             expect(page.locator("#segments p")).to_have_text(texts[name])
             port = old.http.base_url.port
 
