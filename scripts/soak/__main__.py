@@ -3,14 +3,15 @@
 uv run python -m scripts.soak [--requests 2000] [--clients 32] [--faults 20] [--excesses 20]
 
 It starts a server of its own on tiny checkpoints, with too little memory for them all, and signals
-only that server's workers. It exits with 1 unless every request ended in its right answer or a
-well-formed error, and nothing leaked.
+only that server's workers. It exits with 1 unless every client that stayed got its right answer,
+after no errors but well-formed ones, and nothing leaked.
 """
 
 import argparse
 import asyncio
 import contextlib
 import itertools
+import math
 import random
 import signal
 import sys
@@ -28,6 +29,10 @@ from tests.support import checkpoints, drafters, speech, vision
 from tests.support.server import Server, eventually
 
 DISCONNECT_SHARE = 0.2
+# In a shorter run, the front is still warming up, so its memory is reported and not judged.
+REQUESTS_TO_JUDGE_MEMORY = 1000
+# A child process that is starting or ending has a file or two more, or fewer.
+FILES_IN_FLUX = 2
 GAUGES = ("leases", "media_reserved_bytes", "requests_in_progress", "sockets", "waiting_for_room")
 FLAGS = {
     # Two workers fit, with a few megabytes for their caches.
@@ -97,23 +102,29 @@ async def phase(clients, jobs, concurrency, faults, excesses, rng):
         await asyncio.gather(running, poll_models(clients, running))
 
 
-def idle_resources(server):
-    """The idle front process's memory and open files, and any gauges that are not zero."""
+def busy_gauges(server):
+    """The gauges that are not zero."""
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    values = {family.name: family.samples[0].value for family in families if family.samples}
+    return {name: values[f"mlxserve_{name}"] for name in GAUGES if values[f"mlxserve_{name}"]}
 
-    def held():
-        families = text_string_to_metric_families(server.http.get("/metrics").text)
-        values = {family.name: family.samples[0].value for family in families if family.samples}
-        return {name: values[f"mlxserve_{name}"] for name in GAUGES if values[f"mlxserve_{name}"]}
 
-    eventually(lambda: server.http.get("/health").is_success)
-    with contextlib.suppress(AssertionError):
-        eventually(lambda: not held(), 30)
-    front = psutil.Process(server.process.pid)
+def open_files(front):
+    # Each worker has a socket, and how many there are depends on who was killed last.
+    return front.num_fds() - len(front.children())
+
+
+def allocated_bytes(front):
     memory = front.memory_info()
     # Linux tells the libraries' code apart, which it pages in and out as it likes.
-    allocated = memory.rss - getattr(memory, "shared", 0)
-    # Each worker has a socket, and how many there are depends on who was killed last.
-    return allocated, front.num_fds() - len(front.children()), held()
+    return memory.rss - getattr(memory, "shared", 0)
+
+
+def settle(server, front, most_files=math.inf):
+    """Wait until the front is idle, and has closed its files. The caller reports it if not."""
+    eventually(lambda: server.http.get("/health").is_success)
+    with contextlib.suppress(AssertionError):
+        eventually(lambda: not busy_gauges(server) and open_files(front) <= most_files, 30)
 
 
 def run_soak(folders, arguments, scratch):
@@ -128,21 +139,25 @@ def run_soak(folders, arguments, scratch):
         warm_up.sort(key=lambda request: request[2])
         excesses = min(arguments.excesses, len(careless.ACTS))
         asyncio.run(phase(clients, warm_up, arguments.clients, 0, excesses, rng))
-        before = idle_resources(server)
+        front = psutil.Process(server.process.pid)
+        settle(server, front)
+        bytes_before, files_before = allocated_bytes(front), open_files(front)
         clients.outcomes.clear()
         jobs = [random_job(number, rng, DISCONNECT_SHARE) for number in range(arguments.requests)]
         asyncio.run(
             phase(clients, jobs, arguments.clients, arguments.faults, arguments.excesses, rng)
         )
-        after = idle_resources(server)
-    if after[2]:
-        clients.problems.append(f"still held: {after[2]}")
-    for name, first, last in zip(("memory", "open files"), before, after, strict=False):
-        print(f"the front's {name}: {first} warmed up, {last} at the end")
-        if last > 1.1 * first:
-            clients.problems.append(f"its {name} grew by over 10%")
-    if clients.outcomes["right"] < arguments.requests / 2:
-        clients.problems.append("fewer than half of the requests were answered")
+        settle(server, front, files_before + FILES_IN_FLUX)
+        bytes_after, files_after = allocated_bytes(front), open_files(front)
+        still_held = busy_gauges(server)
+    print(f"the front's memory: {bytes_before} warmed up, {bytes_after} at the end")
+    print(f"the front's open files: {files_before} warmed up, {files_after} at the end")
+    if still_held:
+        clients.problems.append(f"still held: {still_held}")
+    if files_after > files_before + FILES_IN_FLUX:
+        clients.problems.append("the front has leaked files")
+    if arguments.requests >= REQUESTS_TO_JUDGE_MEMORY and bytes_after > 1.1 * bytes_before:
+        clients.problems.append("the front's memory grew by over 10%")
     print(dict(clients.outcomes))
     return clients.problems
 

@@ -26,6 +26,7 @@ KINDS = {
 VARIANTS = 3
 # A request that takes longer than this has hung.
 HANG_SECONDS = 240
+RETRY_SECONDS = 1
 EXPECTED_ERRORS = {"internal_error", "unavailable"}
 
 
@@ -71,15 +72,22 @@ class Clients:
     async def attempt(self, number, kind, model, variant, disconnect_after):
         try:
             async with asyncio.timeout(disconnect_after or HANG_SECONDS):
-                await self.check(number, kind, model, variant)
+                await self.insist(number, kind, model, variant)
             self.outcomes["right"] += 1
-        except RefusedError as error:
-            self.outcomes[str(error)] += 1
         except Exception as error:
             if disconnect_after and isinstance(error, TimeoutError):
                 self.outcomes["disconnected"] += 1
             else:
                 self.problems.append(f"request {number} ({kind}, {model}): {error!r}")
+
+    async def insist(self, *request):
+        """Send a request until it is answered, as the official clients retry these errors."""
+        while True:
+            try:
+                return await self.check(*request)
+            except RefusedError as error:
+                self.outcomes[str(error)] += 1
+                await asyncio.sleep(RETRY_SECONDS)
 
     async def check(self, number, kind, model, variant):
         """Send one request, and check its answer.

@@ -5,6 +5,8 @@ import re
 
 from playwright.sync_api import expect
 
+from tests.ui.driver import reload
+
 
 def test_a_talk_is_shown_cut_to_what_was_heard_and_kept_as_a_chat(user):
     sent, received = [], []
