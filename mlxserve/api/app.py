@@ -108,6 +108,7 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/models/settings", manage_settings.read),
     ("POST", "/models/settings", manage_settings.write),
     ("GET", "/settings", manage_settings.file_state),
+    ("POST", "/settings/apply", manage_settings.apply),
     ("GET", "/access", rights.access),
     ("GET", "/health", health.health),
     ("GET", "/metrics", health.metrics),

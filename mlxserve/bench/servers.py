@@ -47,7 +47,8 @@ class ServerProcess:
 def ours(flags: list[str], scratch: Path, settings: Settings) -> ServerProcess:
     """Return an mlxserve server with these flags and the owner's tunings, caching in `scratch`."""
     copy_tunings(settings, scratch / "mlxserve")
-    command = [sys.executable, "-P", "-m", "mlxserve", "serve", "--api-key=", *flags]
+    keyless = ["--api-key=", "--no-named-keys"]
+    command = [sys.executable, "-P", "-m", "mlxserve", "serve", *keyless, *flags]
     return ServerProcess("mlxserve", command, {"MLXSERVE_CACHE_DIR": str(scratch / "mlxserve")})
 
 

@@ -51,6 +51,10 @@ async def local_server(router: Router) -> AsyncIterator[ServedModel]:
 
     entry = router.only
     assert entry
+    # People's keys are for the server that they were given for. This one stays locked without them.
+    if router.config.named_keys() is not None:
+        api_key = router.settings.api_key or secrets.token_urlsafe()
+        router.config.override(named_keys=False, api_key=api_key)
     # The terminal shows the command's own output, and no access log.
     if router.settings.log_level != "debug":
         logging.getLogger("mlxserve.api.server.traffic").setLevel(logging.ERROR)

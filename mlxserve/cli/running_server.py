@@ -5,7 +5,7 @@ import contextlib
 import os
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import TypeVar
 
 import msgspec
@@ -19,6 +19,8 @@ from mlxserve.protocol.errors import Fault, ServeError, describe
 from mlxserve.router.process import spawn
 from mlxserve.settings.declared import Settings, flag_name
 from mlxserve.settings.sources import Config
+from mlxserve.system.machine import is_localhost, is_own_address, parse_address
+from mlxserve.system.owner import read_token
 
 T = TypeVar("T")
 
@@ -32,6 +34,7 @@ class RunningServer:
 
     def __init__(self, settings: Settings) -> None:
         self.url = reachable_url(settings.host, settings.port)
+        self._settings = settings
         self._key = settings.api_key
 
     def models(self) -> list[Json]:
@@ -61,7 +64,16 @@ class RunningServer:
     ) -> T:
         async def connect_and_send() -> T:
             key = self._key if sends_key else None
-            async with ApiClient(self.url, key, timeout=timeout) as client:
+            try:
+                async with ApiClient(self.url, key, timeout=timeout) as client:
+                    return await send(client)
+            except ServeError as error:
+                if key or not _wants_named_key(error) or not _is_this_machine(self._settings.host):
+                    raise
+                own_url = _own_listener(self._settings.port)
+                if own_url is None:
+                    raise
+            async with ApiClient(own_url, read_token(), timeout=timeout) as client:
                 return await send(client)
 
         try:
@@ -112,10 +124,21 @@ async def find_served(config: Config, entry: Entry) -> ServedModel | None:
     url = _own_listener(settings.port)
     if url is None:
         return None
-    try:
-        async with ApiClient(url, settings.api_key, timeout=_MATCH_SECONDS) as client:
+
+    async def ask(key: str | None) -> Match:
+        async with ApiClient(url, key, timeout=_MATCH_SECONDS) as client:
             body = msgspec.to_builtins(MatchBody.of(entry, config))
-            match = msgspec.convert(await client.post("/models/match", body), Match)
+            return msgspec.convert(await client.post("/models/match", body), Match)
+
+    key = settings.api_key
+    try:
+        try:
+            match = await ask(key)
+        except ServeError as error:
+            if key or not _wants_named_key(error):
+                raise
+            key = read_token()
+            match = await ask(key)
     except ServeError as error:
         note(f"Not using the server at {url}: {describe(error)}")
         return None
@@ -125,7 +148,44 @@ async def find_served(config: Config, entry: Entry) -> ServedModel | None:
         return None
     note(f"Using the server at {url}")
     spawn.end_unused()
-    return ServedModel(url, settings.api_key, match.model, match.max_batch)
+    return ServedModel(url, key, match.model, match.max_batch)
+
+
+def apply_settings_now(config: Config) -> bool:
+    """Have this user's server apply the settings file, or raise why it cannot.
+
+    Returns False if no server that reads this file was found at --port.
+    """
+    url = _own_listener(config.settings().port)
+    if url is None or config.path is None:
+        return False
+
+    async def apply() -> Json:
+        async with ApiClient(url, read_token(), timeout=_LIST_SECONDS) as client:
+            state: Json = await client.post("/settings/apply", {})
+            return state
+
+    try:
+        state = asyncio.run(apply())
+    except ServeError:
+        return False
+    if Path(state["file"]).resolve() != config.path.resolve():
+        return False
+    if state["error"]:
+        raise ServeError(state["error"])
+    return True
+
+
+def _wants_named_key(error: ServeError) -> bool:
+    """Whether a server with [keys] has refused. Its owner needs none, and sends the token."""
+    return error.fault is Fault.UNAUTHORIZED and error.field == "keys"
+
+
+def _is_this_machine(host: str) -> bool:
+    address = parse_address(host)
+    if address is None:
+        return is_localhost(host)
+    return address.is_unspecified or is_own_address(address)
 
 
 def _own_listener(port: int) -> str | None:

@@ -10,3 +10,5 @@ LOCAL = ""
 
 # Each listener sets this for the request that it admits. A command's own requests are local.
 CLIENT: ContextVar[str] = ContextVar("client", default=LOCAL)
+# The name of the request's key, if it has one of the settings file's [keys].
+PERSON: ContextVar[str | None] = ContextVar("person", default=None)

@@ -1,6 +1,7 @@
 """Applies edits of the settings file to a running server."""
 
 import asyncio
+import contextlib
 import logging
 import stat
 from collections.abc import Iterator, Mapping
@@ -18,9 +19,11 @@ from mlxserve.router.residency.resident import Resident
 from mlxserve.router.router import Router
 from mlxserve.settings.changes import changed, is_fixed_at_start, without_loosening
 from mlxserve.settings.declared import OPTIONS, Settings
+from mlxserve.settings.keys import Key
 from mlxserve.settings.sources import (
     BYTE_ORDER_MARK,
     Config,
+    check_api_key,
     check_one_model_settings,
     parse_file,
     read_file,
@@ -60,8 +63,14 @@ class LiveSettings:
             f"The edit would loosen `{name}`, so that stays as it was. If you meant it, restart "
             "the server. If not, put it back in the settings file before the next start"
             for name in self._held
+            if name != "keys"
         ]
-        return held + self._config.section_warnings()
+        if "keys" in self._held:
+            held.append(
+                "The file has lost [keys]. Its keys are revoked, and requests still need a key. If "
+                "you meant to do without, restart the server. If not, put it back before then"
+            )
+        return held + self._config.section_warnings() + self._config.key_warnings()
 
     async def poll(self) -> None:
         """Wait a moment, and apply the file if it has changed. This is one round of a loop."""
@@ -76,6 +85,13 @@ class LiveSettings:
                     await self._apply_file(path)
         # Not only after an edit: a section loses its meaning when its model is deleted.
         self._log_warnings()
+
+    async def apply_now(self) -> None:
+        """Apply the file if it has changed, for a caller who knows that it is whole."""
+        path = self._config.path
+        async with self._lock:
+            if path and _stamp(path) != self._read:
+                await self._apply_file(path)
 
     async def write(self, entry: Entry, changes: Mapping[str, Any]) -> None:
         """Write a model's settings to the file, and apply it. None removes a setting."""
@@ -100,6 +116,7 @@ class LiveSettings:
             log.warning(
                 "The edit of the settings was not applied, and the old ones stand: %s", error
             )
+            await self._revoke_removed_keys(path)
             return
         if _stamp(path) != self._read:
             # It is being written again, and may have been read halfway.
@@ -111,11 +128,26 @@ class LiveSettings:
         self.error = None
         self.needs_restart = needs_restart
         self._held = held
+        self._set_keys(edited.keys)
         edits = list(_edits(self._config, edited))
         if edits:
             _log_edits(edits, edited)
             await self._apply(edited)
         self._config.missing_drafters = edited.missing_drafters
+
+    async def _revoke_removed_keys(self, path: Path) -> None:
+        """Revoke the keys that a refused edit removes. No other fault may keep one valid."""
+        with contextlib.suppress(ServeError):
+            edited = parse_file(await asyncio.to_thread(read_file, path), path, {})
+            if self._config.keys and edited.keys is not None:
+                self._set_keys(tuple(key for key in self._config.keys if key in edited.keys))
+
+    def _set_keys(self, keys: tuple[Key, ...] | None) -> None:
+        differing = set(self._config.keys or ()) ^ set(keys or ())
+        if differing:
+            names = sorted({key.name for key in differing})
+            log.info("Applied the edit of the keys of %s", ", ".join(names))
+        self._config.set_keys(keys)
 
     def _log_warnings(self) -> None:
         warnings = self.warnings
@@ -143,6 +175,7 @@ class LiveSettings:
         new = replace(new, file=new.file | kept)
         new = with_draft_folders(new, _refuse_download, may_lack=_lost_drafters(old))
         check_one_model_settings(new.settings())
+        check_api_key(new)
         if old.resolved.find:
             new.resolve_sections(old.resolved.find)
         for section, name in _edits(old, new):

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from prometheus_client import CollectorRegistry, Counter, Histogram, disable_created_metrics
 
 from mlxserve.protocol.events import Done, Event, Finished, Output
+from mlxserve.router.key_metrics import KeyMetrics
 
 # The access log sets a list here for each request, and prints what `note` has added to it.
 NOTES: ContextVar[list[str] | None] = ContextVar("notes", default=None)
@@ -31,6 +32,7 @@ class Metrics:
         self.registry = CollectorRegistry()
         self.requests = self._counter("requests", "Requests answered", "route", "status")
         self.restarts = self._counter("worker_restarts", "Workers that died or stalled", "model")
+        self.by_key = KeyMetrics(self.registry)
         self._tokens = {
             name: self._counter(name, help_text, "model")
             for name, help_text in {
@@ -61,11 +63,13 @@ class Metrics:
 
     def record_encoding(self, model: str, tokens: int) -> None:
         self._tokens["prompt_tokens"].labels(model).inc(tokens)
+        self.by_key.count_tokens(tokens)
         note(f"{tokens} tokens in")
 
     def _record_done(self, model: str, done: Done) -> None:
         for name, counter in self._tokens.items():
             counter.labels(model).inc(getattr(done, name))
+        self.by_key.count_tokens(done.prompt_tokens, done.cached_tokens, done.completion_tokens)
         speed = done.completion_tokens / max(done.completion_seconds, 1e-9)
         self._speed.labels(model).observe(speed)
         note(f"{done.prompt_tokens} tokens in ({done.cached_tokens} cached)")

@@ -118,9 +118,16 @@ class Settings:
     api_key: str | None = server_setting(
         None, "a key that clients must send", SECRET, server_only=True
     )
+    named_keys: bool = server_setting(
+        True,
+        "use the settings file's `[keys]`, if it has that table",
+        SWITCH,
+        edit=Edit.RESTART,
+        server_only=True,
+    )
     allow_management: bool = server_setting(
         False,
-        "let every client, not only the owner, pull and delete models",
+        "let clients without a named key, and not only the owner, pull and delete models",
         SWITCH,
         server_only=True,
     )

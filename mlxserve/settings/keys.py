@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from mlxserve.protocol.errors import ServeError
@@ -20,7 +20,7 @@ class Key:
     name: str
     digest: bytes
     # The file has the secret itself.
-    is_plain: bool
+    is_plain: bool = field(compare=False)
 
 
 def hash_secret(secret: bytes) -> bytes:

@@ -4,6 +4,7 @@ import difflib
 import json
 import os
 import re
+import stat
 import tomllib
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -13,7 +14,7 @@ from typing import Any
 
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import OPTIONS, Settings, flag_name, variable_name
-from mlxserve.settings.keys import Key, parse_keys
+from mlxserve.settings.keys import Key, hash_secret, parse_keys
 from mlxserve.settings.types import JSON_OBJECT, SECRET
 
 DEFAULT_FILE = "~/.config/mlxserve/config.toml"
@@ -53,6 +54,10 @@ class Config:
     resolved: ResolvedSections = field(default_factory=ResolvedSections, compare=False)
     # The sections whose `draft_model` could not be found, each with the cause.
     missing_drafters: dict[str, str] = field(default_factory=dict, compare=False)
+    # Each is called when the keys may have changed.
+    key_watchers: set[Callable[[], None]] = field(
+        default_factory=set, init=False, repr=False, compare=False
+    )
     # A cache, keyed by the sections that apply, since a listing asks for hundreds of models.
     _merged: dict[tuple[_Names, _Names], Settings] = field(
         default_factory=dict, init=False, repr=False, compare=False
@@ -61,8 +66,30 @@ class Config:
     def update(self, edited: "Config") -> None:
         """Take another Config's file values as this one's."""
         self.file, self.sections, self.resolved = edited.file, edited.sections, edited.resolved
-        self.keys = edited.keys
         self._merged = {}
+
+    def set_keys(self, keys: tuple[Key, ...] | None) -> None:
+        self.keys = keys
+        for watcher in list(self.key_watchers):
+            watcher()
+
+    def named_keys(self) -> tuple[Key, ...] | None:
+        """The keys that the server accepts by name, or None if it asks for none."""
+        return self.keys if self.settings().named_keys else None
+
+    def key_warnings(self) -> list[str]:
+        """A warning if other users of this machine can read a secret of [keys], or add one."""
+        if self.keys is None or self.path is None:
+            return []
+        try:
+            mode = self.path.stat().st_mode
+        except OSError:
+            return []
+        if mode & stat.S_IWOTH:
+            return [f"Other users can add a key to {self.path}: `chmod 600` it"]
+        if mode & (stat.S_IRGRP | stat.S_IROTH) and any(key.is_plain for key in self.keys):
+            return [f"Other users can read the secrets of [keys] in {self.path}: `chmod 600` it"]
+        return []
 
     def override(self, **values: Any) -> None:
         """Change settings as if their flags had been given."""
@@ -213,6 +240,14 @@ def check_one_model_settings(settings: Settings) -> None:
             raise ServeError(
                 f"{flag_name(name)} is for one model: add -m, or set it in that model's section"
             )
+
+
+def check_api_key(config: Config) -> None:
+    """Refuse a person's key that is also --api-key, and so would work after it is revoked."""
+    api_key = config.settings().api_key
+    for key in config.named_keys() or ():
+        if api_key and key.digest == hash_secret(api_key.encode()):
+            raise ServeError(f"{config.path}, [keys]: `{key.name}` has the secret of --api-key")
 
 
 def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:

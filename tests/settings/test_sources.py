@@ -29,6 +29,7 @@ EXAMPLES = {
     "truncate_inputs": ("yes", True),
     "kv_bits": ("4", 4),
     "api_key": ("a:b", "a:b"),
+    "named_keys": ("no", False),
     "allow_management": ("yes", True),
     "isolate_clients": ("no", False),
     "cors_origin": ("chrome-extension://*", ("chrome-extension://*",)),

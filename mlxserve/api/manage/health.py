@@ -11,9 +11,11 @@ from prometheus_client.registry import Collector
 from starlette.responses import Response
 
 from mlxserve.api.dialects.options import ModelQuery
+from mlxserve.api.server.access import is_owner
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.api.server.traffic import Traffic
 from mlxserve.hub.catalog.entry import Entry
+from mlxserve.protocol.client import PERSON
 from mlxserve.protocol.encoding import EncodeRequest
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.request import Request, TextPrompt
@@ -22,6 +24,8 @@ from mlxserve.protocol.transcription import RATE, TranscriptionOptions
 from mlxserve.router.residency.residency import SHUTTING_DOWN
 from mlxserve.router.router import Router
 from mlxserve.router.tasks.end_of_turn import judge_turn
+
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class HealthQuery(ModelQuery):
@@ -95,11 +99,15 @@ async def _exhaust(events: AsyncGenerator[object, None]) -> None:
 
 
 async def metrics(router: Router, call: HttpCall) -> Response:
-    """Get the metrics, in Prometheus's text format."""
+    """Get the metrics, in Prometheus's text format. A named key gets only its own lines."""
+    person = PERSON.get()
+    if person and not is_owner(call.scope):
+        # Even the totals would show what the others use.
+        return Response(router.metrics.by_key.text_for(person), media_type=_METRICS_TYPE)
     gauges = CollectorRegistry()
     gauges.register(_GaugeCollector(router, call.app.state.traffic))
     text = generate_latest(router.metrics.registry) + generate_latest(gauges)
-    return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
+    return Response(text, media_type=_METRICS_TYPE)
 
 
 class _GaugeCollector(Collector):

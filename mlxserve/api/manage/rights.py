@@ -1,9 +1,10 @@
-"""Who may manage the server: its owner, and with --allow-management any client, in part."""
+"""Who may manage the server: its owner, and in part, with --allow-management, unnamed clients."""
 
 from starlette.responses import Response
 
 from mlxserve.api.server.access import is_owner
 from mlxserve.api.server.http import HttpCall, json_response
+from mlxserve.protocol.client import PERSON
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.router.router import Router
 
@@ -22,13 +23,17 @@ async def access(router: Router, call: HttpCall) -> Response:
 
 
 def manages_models(router: Router, call: HttpCall) -> bool:
-    return is_owner(call.scope) or router.settings.allow_management
+    if is_owner(call.scope):
+        return True
+    return router.settings.allow_management and PERSON.get() is None
 
 
 def require_manager(router: Router, call: HttpCall) -> None:
     """Raise unless this client may pull and delete models, on a server that could serve them."""
     if not manages_models(router, call):
-        message = f"only the owner may pull or delete models: {UNLOCK}, or set --allow-management"
+        message = f"only the owner may pull or delete models: {UNLOCK}"
+        if PERSON.get() is None:
+            message += ", or set --allow-management"
         raise ServeError(message, Fault.FORBIDDEN)
     if router.only:
         message = f"this server has only {router.only.id}: to manage models, start it without -m"

@@ -52,6 +52,14 @@ async def file_state(router: Router, call: HttpCall) -> Response:
 
 
 @guarded_by(require_owner)
+async def apply(router: Router, call: HttpCall) -> Response:
+    """Apply the settings file now, and answer as GET /settings does."""
+    live: LiveSettings = call.app.state.live_settings
+    await live.apply_now()
+    return await file_state(router, call)
+
+
+@guarded_by(require_owner)
 async def read(router: Router, call: HttpCall, query: ModelQuery) -> Response:
     """List the settings of a model that a route can change."""
     return _describe(router, await router.registry.find(query.model, exact=True))

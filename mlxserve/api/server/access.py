@@ -1,4 +1,4 @@
-"""Access control: checks of the Host and Origin headers, CORS, the API key and the owner's token.
+"""Access control: checks of the Host and Origin headers, CORS, keys and the owner's token.
 
 Listening on loopback is not enough, since any web page can reach a port on this machine, by address
 or by DNS rebinding.
@@ -13,12 +13,12 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mlxserve.api.server import page
-from mlxserve.api.server.client import identify
-from mlxserve.api.server.key import ApiKey, offered_keys
-from mlxserve.protocol.client import CLIENT
+from mlxserve.api.server.client import identify, identify_person
+from mlxserve.api.server.key import authenticate
+from mlxserve.api.server.revocation import Revocable
+from mlxserve.protocol.client import CLIENT, PERSON
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.settings.sources import Config
-from mlxserve.system import owner
 from mlxserve.system.machine import is_localhost, is_own_name, parse_address
 
 _DESKTOP_SCHEMES = ("app", "tauri", "vscode-file", "vscode-webview")
@@ -42,6 +42,9 @@ class AccessControl:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers, app = Headers(scope=scope), self._app
+        key = None
+        # A connection's next request may inherit the context of its last.
+        PERSON.set(None)
         try:
             self._check_host(headers.get("host"))
             site = ""
@@ -57,10 +60,13 @@ class AccessControl:
                 app = _preflight(headers)
             elif not _is_public(scope):
                 others = _subprotocol_keys(scope.get("subprotocols") or [])
-                scope[_IS_OWNER] = _has_owner_token(offered_keys(headers, others))
-                if not is_owner(scope):
-                    ApiKey(self._config.settings().api_key).check(headers, others)
-            CLIENT.set(self._identify(scope, headers, site))
+                scope[_IS_OWNER], key = authenticate(self._config, headers, others)
+            if key:
+                PERSON.set(key.name)
+                CLIENT.set(identify_person(key.name))
+                app = Revocable(app, self._config, key, self._refusal)
+            else:
+                CLIENT.set(self._identify(scope, headers, site))
         except ServeError as error:
             app = self._refusal(error, scope["path"])
         await app(scope, receive, send)
@@ -104,12 +110,6 @@ def _is_other_site(origin: str, host: str) -> bool:
 def is_owner(scope: Scope) -> bool:
     """Whether a request that was admitted came with the owner's token."""
     return bool(scope.get(_IS_OWNER))
-
-
-def _has_owner_token(keys: list[str]) -> bool:
-    """The token's file is read each time, so that deleting it revokes the token at once."""
-    tokens = [key for key in keys if key.startswith(owner.PREFIX)]
-    return bool(tokens) and ApiKey(owner.read_token()).is_offered(tokens)
 
 
 def _is_public(scope: Scope) -> bool:

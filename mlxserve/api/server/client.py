@@ -1,4 +1,4 @@
-"""Tells clients apart, by the machines that a request came through and the site that sent it.
+"""Tells clients apart: by a named key, or else by the machines and the site that a request is from.
 
 Anyone can write a header, so a header is only ever added to the peer's address. Another machine
 can forge one to become a new client, but never to become someone else.
@@ -17,6 +17,11 @@ _ADDRESS_HEADERS = ("x-forwarded-for", "x-real-ip", "cf-connecting-ip")
 _FORWARDED_FOR = re.compile(r'\bfor="?([^";,]+)', re.IGNORECASE)
 
 
+def identify_person(name: str) -> str:
+    """Return the client of a named key. It is the same from any machine, and with a new secret."""
+    return hashlib.sha256(f"key {name.casefold()}".encode()).hexdigest()[:32]
+
+
 def identify(
     settings: Settings,
     peer: str,
@@ -24,7 +29,7 @@ def identify(
     host: str = "",
     site: str = "",
 ) -> str:
-    """Return a request's client.
+    """Return the client of a request that has no named key.
 
     `host` is the name that it called the server by. `site` is the origin of a page that only
     --cors-origin admits.

@@ -12,6 +12,8 @@ from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.notices import notices_header
 
 MEDIA_TYPE = b"text/event-stream; charset=utf-8"
+# Where a request's scope has its stream's `failure`, for whoever ends the stream from outside.
+ENCODE_FAILURE = "mlxserve.encode_failure"
 _HEADERS = [(b"cache-control", b"no-cache"), (b"x-accel-buffering", b"no")]
 
 
@@ -44,6 +46,7 @@ class EventStream:
         self._failure = failure
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[ENCODE_FAILURE] = self._failure
         opened = False
         last = b""
         try:

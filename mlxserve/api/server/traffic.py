@@ -8,6 +8,7 @@ from collections.abc import Iterator
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from mlxserve.protocol.client import PERSON
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.notices import collect_notices
 from mlxserve.router.metrics import NOTES, Metrics
@@ -89,6 +90,9 @@ class RequestLog:
     def write(self, status: int | str, method: str, path: str, route: str, routine: bool) -> None:
         """Count the request and log it. A routine one is logged only at the debug level."""
         self._metrics.requests.labels(route, status).inc()
+        self._metrics.by_key.count_request(status)
+        if person := PERSON.get():
+            self._notes.insert(0, f"key {person}")
         notices = [notice.message for notice in self._notices]
         notes = ", ".join([*notices, *self._notes, f"{time.perf_counter() - self._began:.2f} s"])
         line = f"{self.name} {status} {method} {path[:200]}, {notes}"

@@ -266,7 +266,9 @@ def _tunings(catalog: Catalog, config: Config, limit: int) -> Iterator[Finding]:
 
 
 def _sections(config: Config) -> Iterator[Finding]:
-    """Report what in the settings file's sections has no effect."""
+    """Report what in the settings file's sections has no effect, and keys that others can read."""
+    for warning in config.key_warnings():
+        yield Finding("warning", "settings", warning)
     for warning in config.section_warnings():
         advice = f"Edit {config.path}, with a name that `mlxserve list` shows"
         yield Finding("warning", "settings", warning, advice)

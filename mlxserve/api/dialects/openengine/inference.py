@@ -20,6 +20,7 @@ from mlxserve.api.dialects.openengine.status import StatusError
 from mlxserve.api.dialects.options import required, unsupported
 from mlxserve.api.server.http import mid_stream_error
 from mlxserve.api.server.traffic import Traffic
+from mlxserve.protocol.client import PERSON
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.events import Event
 from mlxserve.protocol.notices import notices_header
@@ -27,6 +28,8 @@ from mlxserve.protocol.request import Request, TokenPrompt
 from mlxserve.router.router import Router
 
 Context = aio.ServicerContext[Any, Any]
+# The name of a request's key, if any, and its id. So no person can abort or detect another's.
+_RequestName = tuple[str | None, str]
 
 _STALL_SECONDS = 30.0
 _REMEMBERED_IDS = 4096
@@ -40,16 +43,17 @@ class InferenceService:
         self._router = router
         self._traffic = traffic
         # The task that consumes each request's events. Cancelling it frees all that it holds.
-        self._active: dict[str, asyncio.Task[None]] = {}
-        self._finished: LRUCache[str, None] = LRUCache(_REMEMBERED_IDS)
+        self._active: dict[_RequestName, asyncio.Task[None]] = {}
+        self._finished: LRUCache[_RequestName, None] = LRUCache(_REMEMBERED_IDS)
 
     async def generate(self, body: pb.GenerateRequest, context: Context) -> None:
         priority = parse_priority(context.invocation_metadata() or ())
-        name = body.request_id
-        if not 0 < len(name) <= _LONGEST_ID:
+        name = PERSON.get(), body.request_id
+        if not 0 < len(body.request_id) <= _LONGEST_ID:
             raise ServeError(f"`request_id` must have 1 to {_LONGEST_ID} characters")
         if name in self._active:
-            raise StatusError(StatusCode.ALREADY_EXISTS, f"the request {name!r} is in progress")
+            message = f"the request {body.request_id!r} is in progress"
+            raise StatusError(StatusCode.ALREADY_EXISTS, message)
         request = neutral(body, priority, self._router.settings.max_json_depth)
         buffer, wakeup = ResponseBuffer(body, request), asyncio.Event()
         with self._traffic.request():
@@ -68,15 +72,17 @@ class InferenceService:
                 _cancel_once(self._active.pop(name))
 
     async def abort(self, body: pb.AbortRequest, context: Context) -> pb.AbortResponse:
+        person = PERSON.get()
+        named = person, body.request_id
         match body.WhichOneof("target"):
             case None:
                 raise required("target")
             case "kv_session":
                 raise ServeError("this engine keeps no KV sessions", Fault.NOT_FOUND)
             case "all_requests":
-                names = list(self._active)
-            case _ if body.request_id in self._active or body.request_id in self._finished:
-                names = [body.request_id]
+                names = [name for name in self._active if person in (None, name[0])]
+            case _ if named in self._active or named in self._finished:
+                names = [named]
             case _:
                 raise ServeError(f"no request {body.request_id[:200]!r}", Fault.NOT_FOUND)
         count = 0

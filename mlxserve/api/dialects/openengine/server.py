@@ -18,13 +18,14 @@ from mlxserve.api.dialects.openengine.discovery import DiscoveryService
 from mlxserve.api.dialects.openengine.inference import Context, InferenceService
 from mlxserve.api.dialects.openengine.status import no_adapters, status_of
 from mlxserve.api.dialects.options import unsupported
-from mlxserve.api.server.client import identify
-from mlxserve.api.server.key import ApiKey
+from mlxserve.api.server.client import identify, identify_person
+from mlxserve.api.server.key import authenticate, until_revoked
 from mlxserve.api.server.ports import is_taken
 from mlxserve.api.server.traffic import RequestLog, Traffic
-from mlxserve.protocol.client import CLIENT
+from mlxserve.protocol.client import CLIENT, PERSON
 from mlxserve.protocol.errors import Fault, ServeError, drop_tracebacks
 from mlxserve.router.router import Router
+from mlxserve.settings.keys import Key
 from mlxserve.system.fault_log import reported
 
 Method = Callable[[Any, Context], Awaitable[Any]]
@@ -126,11 +127,11 @@ class _Services:
         async def call(body: Any, context: Context) -> Any:
             line, status = RequestLog(self._router.metrics), grpc.StatusCode.CANCELLED
             try:
-                if not is_public:
-                    self._admit(context)
+                key = None if is_public else self._admit(context)
                 if isinstance(body, DecodeError):
                     raise ServeError(f"the message cannot be read ({body})")
-                response = await method(body, context)
+                async with until_revoked(self._router.config, key):
+                    response = await method(body, context)
                 status = grpc.StatusCode.OK
                 return response
             except Exception as error:
@@ -148,15 +149,19 @@ class _Services:
 
         return call
 
-    def _admit(self, context: Context) -> None:
-        """Check a call's key, and identify its client."""
-        settings = self._router.settings
+    def _admit(self, context: Context) -> Key | None:
+        """Check a call's key, and identify its client. Returns the key, if it is a named one."""
         metadata = context.invocation_metadata() or ()
         headers = [(name, value) for name, value in metadata if isinstance(value, str)]
-        ApiKey(settings.api_key).check(dict(headers))
+        key = authenticate(self._router.config, dict(headers)).key
+        if key:
+            PERSON.set(key.name)
+            CLIENT.set(identify_person(key.name))
+            return key
         # Such as ipv4:192.0.2.7:50000, or ipv6:%5B::1%5D:50000.
         peer = unquote(context.peer().partition(":")[2])
-        CLIENT.set(identify(settings, peer, headers))
+        CLIENT.set(identify(self._router.settings, peer, headers))
+        return None
 
     def _health_status(self, service: str) -> health_pb2.HealthCheckResponse:
         reply = health_pb2.HealthCheckResponse

@@ -16,7 +16,7 @@ from mlxserve.cli.server_setup import check_settings, router_for
 from mlxserve.cli.terminal import note
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol.errors import ServeError
-from mlxserve.settings.sources import Config
+from mlxserve.settings.sources import Config, check_api_key
 from mlxserve.system.owner import owner_link
 
 log = logging.getLogger(__name__)
@@ -25,15 +25,17 @@ log = logging.getLogger(__name__)
 def main(arguments: argparse.Namespace, config: Config) -> None:
     settings = config.settings()
     check_settings(settings)
+    check_api_key(config)
+    needs_key = bool(settings.api_key) or config.named_keys() is not None
     # Before any download, so that a port in use fails at once.
     with listen(settings.host, settings.port) as listener:
-        if not settings.api_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
+        if not needs_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("Anyone who can reach this machine can use this server: set --api-key")
         only = resolve_model(settings) if settings.model else None
         host, port = listener.getsockname()[:2]
 
         def announce(entries: list[Entry]) -> None:
-            log.info("%s", welcome(entries, host, port, bool(settings.api_key)))
+            log.info("%s", welcome(entries, host, port, needs_key))
             _offer_page(reachable_url(host, port), arguments.open)
 
         asyncio.run(serve(listener, router_for(config, only), announce))
