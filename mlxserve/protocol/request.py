@@ -207,9 +207,7 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
 
     def sent_by(self, client: str) -> "Request":
         """A copy that shares cached prefixes and media only with this client's other requests."""
-        if client == LOCAL:
-            return self
-        return replace(self, client=client, cache_salt=f"{client}/{self.cache_salt or ''}")
+        return replace(self, client=client, cache_salt=_scoped(client, self.cache_salt))
 
     def with_media(self, decoded: Iterable[list[Part]]) -> "Request":
         """A copy in which each Source is replaced by the next parts of `decoded`."""
@@ -235,11 +233,20 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
         return replace(self, prompts=list(map(in_prompt, self.prompts)))
 
 
+def _scoped(client: str, name: str | None) -> str | None:
+    """A name that a client chose, made different from any that another client could choose."""
+    if client == LOCAL and "/" not in (name or ""):
+        return name
+    return f"{client}/{name or ''}"
+
+
 def _for_client(part: Part, client: str) -> Part:
     """Add the client to a decoded part's id, so that no other gets its cached features."""
-    if client == LOCAL or not isinstance(part, Media):
+    if not isinstance(part, Media):
         return part
-    uuid = f"{client}/{part.uuid or ''}"
+    uuid = _scoped(client, part.uuid)
+    if uuid == part.uuid:
+        return part
     if isinstance(part, Clip):
         return replace(part, uuid=uuid, frames=[replace(frame, uuid=uuid) for frame in part.frames])
     return replace(part, uuid=uuid)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import stat
+import tomllib
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +20,7 @@ from mlxserve.router.residency.resident import Resident
 from mlxserve.router.router import Router
 from mlxserve.settings.changes import changed, is_fixed_at_start, without_loosening
 from mlxserve.settings.declared import OPTIONS, Settings
-from mlxserve.settings.keys import Key
+from mlxserve.settings.keys import Key, valid_keys
 from mlxserve.settings.sources import (
     BYTE_ORDER_MARK,
     Config,
@@ -136,11 +137,15 @@ class LiveSettings:
         self._config.missing_drafters = edited.missing_drafters
 
     async def _revoke_removed_keys(self, path: Path) -> None:
-        """Revoke the keys that a refused edit removes. No other fault may keep one valid."""
-        with contextlib.suppress(ServeError):
-            edited = parse_file(await asyncio.to_thread(read_file, path), path, {})
-            if self._config.keys and edited.keys is not None:
-                self._set_keys(tuple(key for key in self._config.keys if key in edited.keys))
+        """Revoke the keys that a refused edit removes, as long as the file is still TOML."""
+        with contextlib.suppress(ServeError, tomllib.TOMLDecodeError):
+            text = await asyncio.to_thread(read_file, path)
+            document = tomllib.loads(text.removeprefix(BYTE_ORDER_MARK))
+            # A file with nothing in it is a save that failed.
+            if self._config.keys and document:
+                table = document.get("keys")
+                kept = valid_keys(table) if isinstance(table, dict) else set()
+                self._set_keys(tuple(key for key in self._config.keys if key in kept))
 
     def _set_keys(self, keys: tuple[Key, ...] | None) -> None:
         differing = set(self._config.keys or ()) ^ set(keys or ())

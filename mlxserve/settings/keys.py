@@ -1,5 +1,6 @@
 """The `[keys]` table of the settings file, which has a key for each person."""
 
+import contextlib
 import hashlib
 import re
 from dataclasses import dataclass, field
@@ -34,12 +35,14 @@ def parse_keys(table: Any, where: str) -> tuple[Key, ...]:
         raise ServeError(f'{where}: `keys` is a table, [keys], of lines such as alice = "SECRET"')
     by_name: dict[str, Key] = {}
     by_digest: dict[bytes, Key] = {}
-    for name, value in table.items():
+    for number, (name, value) in enumerate(table.items(), start=1):
         try:
             check_name(name)
             key = _parse_key(name, value)
         except ServeError as error:
-            raise ServeError(f"{where}, [keys]: {error.message}") from None
+            # A name that is long enough may be a secret, on the wrong side of its line.
+            which = f"entry {number}" if len(name) >= _SHORTEST_SECRET else f"`{name}`"
+            raise ServeError(f"{where}, [keys], {which}: {error.message}") from None
         if name.casefold() in by_name:
             raise ServeError(f"{where}, [keys]: `{name}` is there twice, since case is ignored")
         if key.digest in by_digest:
@@ -49,10 +52,18 @@ def parse_keys(table: Any, where: str) -> tuple[Key, ...]:
     return tuple(by_name.values())
 
 
+def valid_keys(table: dict[str, Any]) -> set[Key]:
+    """The keys that a table holds, whatever is wrong with its other lines."""
+    keys = set()
+    for name, value in table.items():
+        with contextlib.suppress(ServeError):
+            keys.add(_parse_key(name, value))
+    return keys
+
+
 def check_name(name: str) -> None:
     """Refuse a name that would not suit a log line or a metric's label."""
     if not (0 < len(name) <= _LONGEST_NAME and name.isprintable() and name == name.strip()):
-        # It is not quoted, since it may be a secret on the wrong side of its line.
         raise ServeError(f"a name has 1 to {_LONGEST_NAME} characters, with no space at its ends")
     # A setting that is typed at the end of the file would make its value a secret.
     if name.lower().replace("-", "_") in OPTIONS:
@@ -63,21 +74,19 @@ def check_name(name: str) -> None:
 
 def _parse_key(name: str, value: Any) -> Key:
     if isinstance(value, dict):
-        raise ServeError(f"`{name}` is not a secret; a name that has a dot needs quotes")
+        raise ServeError("a name that has a dot needs quotes")
     if not isinstance(value, str):
-        raise ServeError(f"the secret of `{name}` needs quotes")
+        raise ServeError("its secret needs quotes")
     secret = value.strip()
     if secret.lower().startswith(HASH_PREFIX):
         digits = secret[len(HASH_PREFIX) :]
         if not re.fullmatch("[0-9a-fA-F]{64}", digits):
-            raise ServeError(f"the hash of `{name}` needs 64 hex digits after `{HASH_PREFIX}`")
+            raise ServeError(f"its hash needs 64 hex digits after `{HASH_PREFIX}`")
         digest = bytes.fromhex(digits)
         # What a script writes if it hashes a variable that is not set.
         if digest in (hash_secret(b""), hash_secret(b"\n")):
-            raise ServeError(f"the hash of `{name}` is that of an empty secret")
+            raise ServeError("its hash is that of an empty secret")
         return Key(name, digest, is_plain=False)
     if len(secret) < _SHORTEST_SECRET or not secret.isprintable():
-        raise ServeError(
-            f"the secret of `{name}` needs at least {_SHORTEST_SECRET} characters, on one line"
-        )
+        raise ServeError(f"its secret needs at least {_SHORTEST_SECRET} characters, on one line")
     return Key(name, hash_secret(secret.encode()), is_plain=True)

@@ -1,10 +1,11 @@
-"""Writes a model's settings into the settings file, and keeps the rest of it as it was typed."""
+"""Writes settings and keys into the settings file, and keeps the rest of it as it was typed."""
 
 import contextlib
 import errno
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,34 +16,83 @@ from tomlkit.items import Comment, InlineTable, Item, Table, Trivia, Whitespace
 
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import OPTIONS
+from mlxserve.settings.keys import check_name, parse_keys
 from mlxserve.settings.sources import (
     BYTE_ORDER_MARK,
+    Config,
     parse_file,
     parse_value,
     read_file,
     setting_name,
 )
-from mlxserve.system.files import PRIVATE, atomic_write
+from mlxserve.system.files import PRIVATE, atomic_write, locked
 
 
 def write_model_settings(path: Path, names: list[str], changes: Mapping[str, Any]) -> None:
-    """Set these values in the section of the model with these names. None removes a setting.
+    """Set these values in the section of the model with these names. None removes a setting."""
+    with _editing(path) as text:
+        expected = parse_file(text, path, {})
+        sections = [name for name in map(str.casefold, names) if name in expected.sections]
+        # Of a model's sections, the last one wins.
+        target = sections[-1] if sections else names[0].casefold()
+        for name, value in changes.items():
+            if value is None:
+                for section in sections:
+                    expected.sections[section].pop(name, None)
+            else:
+                parsed = parse_value(name, value, f"`{name}`")
+                expected.sections.setdefault(target, {})[name] = parsed
+        _save(path, text, lambda document: _with_settings(document, names, changes), expected)
 
-    The file is written whole or not at all, and only if it reads back as was meant.
+
+def write_key(path: Path, name: str, secret: str | None, exists: bool) -> None:
+    """Set a person's line in [keys], or remove it for None. `exists` says if they must have one.
+
+    The table stays when its last key goes, so that requests still need a key.
     """
-    text = read_file(path) if path.exists() else ""
-    expected = parse_file(text, path, {})
-    sections = [name for name in map(str.casefold, names) if name in expected.sections]
-    # Of a model's sections, the last one wins.
-    target = sections[-1] if sections else names[0].casefold()
-    for name, value in changes.items():
-        if value is None:
-            for section in sections:
-                expected.sections[section].pop(name, None)
+    check_name(name)
+    with _editing(path) as text:
+        config = parse_file(text, path, {})
+        keys = {key.name: key for key in config.keys or ()}
+        found = next((other for other in keys if other.casefold() == name.casefold()), None)
+        if exists and not found:
+            raise ServeError(f"{path} has no key of that name: see `mlxserve keys list`")
+        if found and not exists:
+            raise ServeError(f"{found} has a key already: `mlxserve keys rotate` replaces it")
+        name = found or name
+        if secret is None:
+            del keys[name]
         else:
-            expected.sections.setdefault(target, {})[name] = parse_value(name, value, f"`{name}`")
+            (keys[name],) = parse_keys({name: secret}, str(path))
+        expected = replace(config, keys=tuple(keys.values()))
+        _save(path, text, lambda document: _with_key(document, name, secret), expected)
+
+
+@contextlib.contextmanager
+def _editing(path: Path) -> Iterator[str]:
+    """Yield the file's text, under a lock. An edit that raced another could undo a revocation."""
+    folder = path.resolve().parent
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(folder, if_held=lambda: None))
+        except OSError as error:
+            raise _cannot_write(path, error) from None
+        yield read_file(path) if path.exists() else ""
+
+
+def _save(
+    path: Path, text: str, edit: Callable[[TOMLDocument], TOMLDocument], expected: Config
+) -> None:
+    """Edit the file's text, and keep its byte order mark and line endings.
+
+    The file is written whole or not at all, and only if it reads back as `expected`.
+    """
+    mark = BYTE_ORDER_MARK if text.startswith(BYTE_ORDER_MARK) else ""
+    newline = "\r\n" if "\r\n" in text else "\n"
     try:
-        edited = _edited(text, names, changes)
+        document = edit(tomlkit.parse(text.removeprefix(mark).replace("\r\n", "\n")))
+        edited = mark + document.as_string().replace("\n", newline)
         is_as_meant = parse_file(edited, path, {}) == expected
     except (TOMLKitError, ServeError):
         is_as_meant = False
@@ -52,20 +102,31 @@ def write_model_settings(path: Path, names: list[str], changes: Mapping[str, Any
         _replace(path, edited)
 
 
-def _edited(text: str, names: list[str], changes: Mapping[str, Any]) -> str:
-    """The file's text with the changes, and with its byte order mark and line endings kept."""
-    mark = BYTE_ORDER_MARK if text.startswith(BYTE_ORDER_MARK) else ""
-    newline = "\r\n" if "\r\n" in text else "\n"
-    document = tomlkit.parse(text.removeprefix(mark).replace("\r\n", "\n"))
+def _with_settings(
+    document: TOMLDocument, names: list[str], changes: Mapping[str, Any]
+) -> TOMLDocument:
     values = {name: value for name, value in changes.items() if value is not None}
     if values and not _sections(document, names):
         document = _with_section(document, names[0])
     for name, value in values.items():
-        _set(_sections(document, names)[-1], name, _item(name, value))
+        section = _sections(document, names)[-1]
+        _set(section, _key(section, name) or name, _item(name, value))
     for name in changes.keys() - values.keys():
         for section in _sections(document, names):
-            _remove(section, name)
-    return mark + document.as_string().replace("\n", newline)
+            if key := _key(section, name):
+                _remove(section, key)
+    return document
+
+
+def _with_key(document: TOMLDocument, name: str, secret: str | None) -> TOMLDocument:
+    if secret is None:
+        _remove(document["keys"], name)
+    # Read again, since a table of dotted keys goes with its last line.
+    if "keys" not in tomlkit.parse(document.as_string()):
+        document = _with_heading(document, "keys")
+    if secret is not None:
+        _set(document["keys"], name, tomlkit.item(secret))
+    return document
 
 
 def _sections(document: TOMLDocument, names: list[str]) -> list[Any]:
@@ -80,11 +141,15 @@ def _with_section(document: TOMLDocument, name: str) -> TOMLDocument:
     if isinstance(models, InlineTable):
         models[name] = tomlkit.inline_table()
         return document
-    # As text, since tomlkit would put it beside dotted `models` keys, above the server's settings.
+    return _with_heading(document, f"models.{_quoted(name)}")
+
+
+def _with_heading(document: TOMLDocument, heading: str) -> TOMLDocument:
+    # As text, since tomlkit would put it beside dotted keys, above the server's settings.
     above = document.as_string().rstrip("\n")
     if above:
         above += "\n\n"
-    return tomlkit.parse(f"{above}[models.{_quoted(name)}]\n")
+    return tomlkit.parse(f"{above}[{heading}]\n")
 
 
 def _key(section: Mapping[str, Any], name: str) -> str | None:
@@ -97,13 +162,12 @@ def _lines(section: Any) -> list[Any]:
     return section.value.body if isinstance(section, Table) else []
 
 
-def _set(section: Any, name: str, item: Item) -> None:
-    key = _key(section, name)
-    if key:
+def _set(section: Any, key: str, item: Item) -> None:
+    if key in section:
         section[key] = item
     else:
         with _closing_comments_aside(section):
-            section[name] = item
+            section[key] = item
 
 
 @contextlib.contextmanager
@@ -117,11 +181,8 @@ def _closing_comments_aside(section: Any) -> Iterator[None]:
     body.extend(reversed(closing))
 
 
-def _remove(section: Any, name: str) -> None:
-    """Remove a setting. A comment at the end of its line stays."""
-    key = _key(section, name)
-    if key is None:
-        return
+def _remove(section: Any, key: str) -> None:
+    """Remove a key's line. A comment at the end of it stays."""
     body = _lines(section)
     lines = [(index, item.trivia) for index, (found, item) in enumerate(body) if found == key]
     del section[key]
@@ -156,9 +217,12 @@ def _replace(path: Path, text: str) -> None:
     try:
         if real.exists() and not (real.is_file() and os.access(real, os.W_OK)):
             raise OSError(errno.EACCES, "it is read-only")
-        real.parent.mkdir(parents=True, exist_ok=True)
         # A new file is private, since it may come to hold the API key.
         with atomic_write(real, mode=PRIVATE, keep_mode=True, sync=True) as file:
             file.write(text.encode())
     except OSError as error:
-        raise ServeError(f"cannot write the settings file {path}: {error.strerror}") from None
+        raise _cannot_write(path, error) from None
+
+
+def _cannot_write(path: Path, error: OSError) -> ServeError:
+    return ServeError(f"cannot write the settings file {path}: {error.strerror}")

@@ -10,8 +10,10 @@ from starlette.responses import Response
 from mlxserve import __version__
 from mlxserve.api.dialects.anthropic.models import ModelsQuery, is_anthropic, model_info, model_page
 from mlxserve.api.dialects.options import ModelQuery
+from mlxserve.api.manage.rights import require_unloader, unloads_models
 from mlxserve.api.manage.settings import WRITABLE
 from mlxserve.api.server import sse
+from mlxserve.api.server.handlers import guarded_by
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.published import is_published_drafter
@@ -85,7 +87,7 @@ async def load(router: Router, call: HttpCall, body: ModelBody) -> Response:
     ignored = [
         key
         for key, value in fields.items()
-        if key != "model" and value is not None and not _honour(router, entry, key, value)
+        if key != "model" and value is not None and not _honour(router, call, entry, key, value)
     ]
     if not ignored:
         return json_response({"success": True})
@@ -96,7 +98,7 @@ async def load(router: Router, call: HttpCall, body: ModelBody) -> Response:
     return json_response({"success": True, "ignored": ignored, "warning": warning})
 
 
-def _honour(router: Router, entry: Entry, key: str, value: Any) -> bool:
+def _honour(router: Router, call: HttpCall, entry: Entry, key: str, value: Any) -> bool:
     """Apply a field of /models/load if that changes no setting. Return whether it is in force."""
     # LM Studio calls the idle timeout `ttl`.
     name = "idle_timeout" if key == "ttl" else setting_name(key)
@@ -106,12 +108,13 @@ def _honour(router: Router, entry: Entry, key: str, value: Any) -> bool:
         parsed = parse_value(name, value, key)
     except ServeError:
         return False
-    if name == "idle_timeout":
+    if name == "idle_timeout" and unloads_models(call):
         router.residency.set_idle_timeout(entry, parsed or None)
         return True
     return bool(parsed == getattr(entry.settings(router.config), name))
 
 
+@guarded_by(require_unloader)
 async def unload(router: Router, call: HttpCall, body: ModelBody) -> Response:
     """Unload a model, once its requests have ended."""
     await router.residency.unload(await router.registry.find(body.model))

@@ -17,6 +17,7 @@ async def access(router: Router, call: HttpCall) -> Response:
         {
             "owner": is_owner(call.scope),
             "manages_models": manages_models(router, call) and not router.only,
+            "unloads_models": unloads_models(call),
             "single_model": bool(router.only),
         }
     )
@@ -26,6 +27,16 @@ def manages_models(router: Router, call: HttpCall) -> bool:
     if is_owner(call.scope):
         return True
     return router.settings.allow_management and PERSON.get() is None
+
+
+def unloads_models(call: HttpCall) -> bool:
+    """Whether this client may unload a model, or say when it unloads. Others may be using it."""
+    return PERSON.get() is None or is_owner(call.scope)
+
+
+def require_unloader(router: Router, call: HttpCall) -> None:
+    if not unloads_models(call):
+        raise ServeError(f"a person's key may not unload a model: {UNLOCK}", Fault.FORBIDDEN)
 
 
 def require_manager(router: Router, call: HttpCall) -> None:

@@ -76,7 +76,7 @@ export function createRow({ id, task }) {
     if (model && condition(latest) !== condition(model)) refusal = "";
     model = latest;
     const isOffline = model.status.value === "offline";
-    toggle.hidden = isOffline;
+    toggle.hidden = isOffline || (verb() === "unload" && !catalog.access.unloads_models);
     configure.hidden = isOffline || !catalog.access.owner;
     tune.hidden = configure.hidden || task !== "chat" || Boolean(model.problem);
     tuning.update();

@@ -16,10 +16,12 @@ from mlxserve.api.dialects.ollama.replies import (
     OllamaWriter,
     nanoseconds,
 )
+from mlxserve.api.manage.rights import require_unloader, unloads_models
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol.encoding import EncodeResult
 from mlxserve.protocol.events import Event
+from mlxserve.protocol.notices import notify
 from mlxserve.protocol.request import Request
 from mlxserve.router.router import Router
 
@@ -64,15 +66,17 @@ async def _generate(
     entry = await router.registry.find(body.model)
     writer = writer_type(body.model or entry.id, request)
     if request is None:
-        done = writer.without_answer(await _load_or_unload(router, entry, body))
+        done = writer.without_answer(await _load_or_unload(router, call, entry, body))
         return Response(writer.frame(done), media_type="application/json")
-    return await answer(_events(router, entry, body, request), writer, body.stream is not False)
+    return await answer(
+        _events(router, call, entry, body, request), writer, body.stream is not False
+    )
 
 
 async def _events(
-    router: Router, entry: Entry, body: bodies.OllamaBody, request: Request
+    router: Router, call: HttpCall, entry: Entry, body: bodies.OllamaBody, request: Request
 ) -> AsyncGenerator[Event, None]:
-    with _kept_alive(router, entry, body):
+    with _kept_alive(router, call, entry, body):
         async with contextlib.aclosing(router.generation.generate(entry, request)) as events:
             async for event in events:
                 yield event
@@ -84,28 +88,38 @@ async def _encode(
     entry = await router.registry.find_for("embedding", body.model)
     request = await call.run(body.request)
     if request is None:
-        await _load_or_unload(router, entry, body)
+        await _load_or_unload(router, call, entry, body)
         return entry, EncodeResult([], 0)
-    with _kept_alive(router, entry, body):
+    with _kept_alive(router, call, entry, body):
         return entry, await router.embedding.encode(entry, request)
 
 
-async def _load_or_unload(router: Router, entry: Entry, body: bodies.OllamaBody) -> str:
+async def _load_or_unload(
+    router: Router, call: HttpCall, entry: Entry, body: bodies.OllamaBody
+) -> str:
     """Handle a request with no input, and return its `done_reason`."""
     if body.sets_keep_alive and body.keep_alive_seconds() == 0:
+        require_unloader(router, call)
         await router.residency.unload(entry)
         return "unload"
-    with _kept_alive(router, entry, body):
+    with _kept_alive(router, call, entry, body):
         await router.workers.load(entry)
     return "load"
 
 
 @contextlib.contextmanager
-def _kept_alive(router: Router, entry: Entry, body: bodies.OllamaBody) -> Iterator[None]:
+def _kept_alive(
+    router: Router, call: HttpCall, entry: Entry, body: bodies.OllamaBody
+) -> Iterator[None]:
     """Validate `keep_alive` before the block, and apply it after, when the model has a worker."""
     seconds = body.keep_alive_seconds()
+    applies = body.sets_keep_alive and unloads_models(call)
+    if body.sets_keep_alive and not applies:
+        notify(
+            "ignored `keep_alive`: a person's key may not say when a model unloads", "keep_alive"
+        )
     try:
         yield
     finally:
-        if body.sets_keep_alive:
+        if applies:
             router.residency.set_idle_timeout(entry, seconds)
