@@ -27,6 +27,7 @@ from mlxserve.api.dialects.responses import routes as responses
 from mlxserve.api.dialects.responses.store import ResponseStore
 from mlxserve.api.manage import health, match, rights
 from mlxserve.api.manage import models as manage_models
+from mlxserve.api.manage import requests as manage_requests
 from mlxserve.api.manage import settings as manage_settings
 from mlxserve.api.manage import tuning as manage_tuning
 from mlxserve.api.markdown import routes as markdown
@@ -107,6 +108,8 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/models/tuning", manage_tuning.status),
     ("GET", "/models/settings", manage_settings.read),
     ("POST", "/models/settings", manage_settings.write),
+    ("GET", "/requests", manage_requests.in_progress),
+    ("POST", "/requests/cancel", manage_requests.cancel),
     ("GET", "/settings", manage_settings.file_state),
     ("POST", "/settings/apply", manage_settings.apply),
     ("GET", "/access", rights.access),
@@ -155,7 +158,7 @@ def create_app(router: Router, traffic: Traffic, live_settings: LiveSettings) ->
     app.state.tuner = BackgroundTuner(router.residency)
     app.state.markdown = markdown.Renderer()
     app.state.responses = ResponseStore(router.settings.response_store_size)
-    return AccessLog(AccessControl(app, router.config, _refusal), router.metrics)
+    return AccessLog(AccessControl(app, router.config, _refusal), router)
 
 
 @functools.cache

@@ -20,7 +20,7 @@ from mlxserve.router.process import spawn
 from mlxserve.settings.declared import Settings, flag_name
 from mlxserve.settings.sources import Config
 from mlxserve.system.machine import is_localhost, is_own_address, parse_address
-from mlxserve.system.owner import read_token
+from mlxserve.system.owner import ensure_token, read_token
 
 T = TypeVar("T")
 
@@ -50,11 +50,36 @@ class RunningServer:
         # No timeout: the server waits for the model's requests, and has a limit of its own.
         self._call(lambda client: client.post("/models/unload", {"model": name}), None)
 
+    def requests(self) -> list[Json]:
+        """The requests in progress: all of them if the server is this user's."""
+        listed: list[Json] = self._call_as_owner(lambda client: client.get("/requests"))["data"]
+        return listed
+
+    def cancel(self, request_id: str) -> None:
+        self._call_as_owner(lambda client: client.post("/requests/cancel", {"id": request_id}))
+
     def require_ours(self) -> None:
         """Raise unless mlxserve is what answers. Its page is public, so no key is sent."""
         page = self._call(lambda client: client.get_text("/"), _LIST_SECONDS, sends_key=False)
         if "<title>mlxserve</title>" not in page:
             raise self._not_ours_error()
+
+    def _call_as_owner(self, send: Callable[[ApiClient], Awaitable[T]]) -> T:
+        """Like `_call`, with the owner's token if this user's own process has the port."""
+
+        async def send_with_token(url: str) -> T:
+            async with ApiClient(url, ensure_token(), timeout=_LIST_SECONDS) as client:
+                return await send(client)
+
+        if _is_this_machine(self._settings.host) and (url := _own_listener(self._settings.port)):
+            try:
+                return asyncio.run(send_with_token(url))
+            except ServeError as error:
+                # It may have another home folder, and so another token. `_call` words the rest.
+                is_refused = error.fault is Fault.UNAUTHORIZED
+                if not (is_refused or isinstance(error, NoAnswer | ForeignAnswer)):
+                    raise
+        return self._call(send, _LIST_SECONDS)
 
     def _call(
         self,

@@ -16,6 +16,7 @@ import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from mlxserve.engine.executor import Executor, LaunchedPass
 from mlxserve.engine.kv_cache.damage import spoils_caches
@@ -33,15 +34,34 @@ from mlxserve.engine.spec_decode.costs import StepTimer
 from mlxserve.engine.spec_decode.policy import PLAIN, DraftPlan, Speculator
 from mlxserve.engine.spec_decode.replies import ReplyIndex
 from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.stages import Stage
 from mlxserve.system.fault_log import reported
 
 _NAN = "its logits are not numbers: the weights are damaged, or their type overflows"
 
 
+class Transition(NamedTuple):
+    """A sequence's move to a stage, or its progress in prefill. Decoding makes none."""
+
+    sequence: Sequence
+    stage: Stage
+    at: float
+    # How many tokens of its prompt are known to be cached or computed.
+    processed: int = 0
+
+    @classmethod
+    def after(cls, sequence: Sequence, num_computed: int, at: float) -> "Transition":
+        """Where a sequence is with this many tokens in its cache. The last one may be decoded."""
+        if num_computed and num_computed >= sequence.prefill_length - 1:
+            return cls(sequence, Stage.DECODING, at, sequence.prompt_length)
+        return cls(sequence, Stage.PREFILL, at, min(num_computed, sequence.prompt_length))
+
+
 @dataclass
 class StepOutput:
-    """The tokens that a step has read, and the sequences that failed in it."""
+    """The tokens that a step has read, and the sequences that moved on or failed in it."""
 
+    transitions: list[Transition] = field(default_factory=list)
     sampled: list[Sampled] = field(default_factory=list)
     failed: list[tuple[Sequence, Exception]] = field(default_factory=list)
 
@@ -133,7 +153,12 @@ class Engine:
         try:
             self._poll_disk()
             self._retire()
-            scheduled = self.scheduler.schedule(self._clock(), self._sequences_in_flight())
+            now = self._clock()
+            scheduled = self.scheduler.schedule(now, self._sequences_in_flight())
+            for sequence in scheduled.preempted:
+                output.transitions.append(Transition(sequence, Stage.WAITING, now))
+            for sequence in scheduled.admitted:
+                output.transitions.append(Transition.after(sequence, sequence.num_computed, now))
             to_read = self._execute(scheduled, output)
             self._read(to_read, output)
             if self._retire() and not self.scheduler.waiting:
@@ -184,8 +209,10 @@ class Engine:
             num_tokens = scheduled.num_scheduled_tokens[sequence]
             try:
                 if not has_encoded:
-                    seconds = scheduled.prefill_seconds
+                    began, seconds = self._clock(), scheduled.prefill_seconds
                     has_encoded = self._executor.encode_media(sequence, num_tokens, seconds)
+                    stage = Stage.MEDIA if has_encoded else Stage.PREFILL
+                    output.transitions.append(Transition(sequence, stage, began))
             except Exception as error:
                 if spoils_caches(error):
                     self._suspects = [sequence]
@@ -206,7 +233,7 @@ class Engine:
         for in_flight in passes:
             results.append(self._executor.read(in_flight.launched))
             if in_flight.launched.plan.chunks:
-                self._record_prefill(in_flight.launched, self._clock() - in_flight.began)
+                self._record_prefill(in_flight, output)
         rows = [sequence for in_flight in passes for sequence in in_flight.launched.plan.rows]
         if rows:
             drafts = passes[-1].drafts
@@ -221,14 +248,14 @@ class Engine:
                 elif not sampled[-1].sequence.finished:
                     self._append(sampled, output)
 
-    def _record_prefill(self, launched: LaunchedPass, seconds: float) -> None:
+    def _record_prefill(self, in_flight: _InFlight, output: StepOutput) -> None:
+        launched, now = in_flight.launched, self._clock()
         context = max(chunk.start for chunk in launched.plan.chunks)
-        self.scheduler.prefill.record(launched.num_tokens, seconds, context)
+        self.scheduler.prefill.record(launched.num_tokens, now - in_flight.began, context)
         if launched.plan.rows:
             self.num_mixed_passes += 1
         for chunk in launched.plan.chunks:
-            if not chunk.sequence.num_generated:
-                chunk.sequence.prefilled_at = self._clock()
+            output.transitions.append(Transition.after(chunk.sequence, chunk.end, now))
 
     def _append(self, sampled: list[Sampled], output: StepOutput) -> None:
         """Add one sequence's new tokens to it."""

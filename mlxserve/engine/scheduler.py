@@ -178,7 +178,7 @@ class Scheduler:
                 sequence.snapshot_positions = choose_positions(sequence, num_matched, limit)
             if sequence.admitted_at is None:
                 sequence.num_cached = sequence.num_computed
-                sequence.admitted_at = sequence.prefilled_at = now
+                sequence.admitted_at = now
         return admitted
 
     def _mark_forks(self) -> None:

@@ -92,7 +92,6 @@ class Sequence:
     drafted: int = 0
     accepted: int = 0
     admitted_at: float | None = None
-    prefilled_at: float = 0.0
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)

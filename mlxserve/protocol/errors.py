@@ -23,6 +23,8 @@ class Fault(StrEnum):
     UNAUTHORIZED = "invalid_api_key"
     FORBIDDEN = "forbidden"
     BUSY = "rate_limit_exceeded"
+    # By the server's owner.
+    CANCELLED = "cancelled"
     BROKEN_CHECKPOINT = "broken_checkpoint"
     UNAVAILABLE = "unavailable"
     INTERNAL = "internal_error"

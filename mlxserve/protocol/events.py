@@ -1,13 +1,16 @@
 """The dialect-neutral stream of events that answers a request.
 
 In order: Started, then each choice's Output and its Finished, then Done. PromptScored, if
-requested, comes before the Output of any of its prompt's choices, and a Heartbeat may come at any
-point before Done. Failure is never an event: the stream raises ServeError.
+requested, comes before the Output of any of its prompt's choices. A Heartbeat or a StageChanged may
+come at any point before Done, and a PromptProgress at any point after Started. Failure is never an
+event: the stream raises ServeError.
 """
 
 from typing import Literal
 
 from msgspec import Struct
+
+from mlxserve.protocol.stages import Stage
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 
@@ -26,6 +29,28 @@ class Logprob(Struct, frozen=True):
 
 class Heartbeat(Struct, frozen=True, tag=True):
     """The request is valid and still in progress."""
+
+    # False during a wait that may end in a refusal, which a stream should get as its status.
+    opens_stream: bool = True
+
+
+class StageChanged(Struct, frozen=True, tag=True):
+    """The request has entered a stage."""
+
+    stage: Stage
+    # When it did, by `time.perf_counter`, if that was earlier than now.
+    at: float | None = None
+
+
+class PromptProgress(Struct, frozen=True, tag=True):
+    """How far one prompt's prefill has come. `processed` includes `cached`."""
+
+    # The prompt's first choice.
+    choice: int
+    total: int
+    cached: int
+    processed: int
+    seconds: float
 
 
 class Started(Struct, frozen=True, tag=True):
@@ -93,18 +118,30 @@ class Finished(Struct, frozen=True, tag=True):
 class Done(Struct, frozen=True, tag=True):
     """Usage and timings, totalled over all choices.
 
-    A prompt counts once, and `prompt_tokens` includes `cached_tokens`.
+    A prompt counts once, and `prompt_tokens` includes `cached_tokens`. The router fills in the
+    times, which add up to the whole request's, from its record.
     """
 
     prompt_tokens: int
     cached_tokens: int
     completion_tokens: int
-    prompt_seconds: float
-    completion_seconds: float
+    prompt_seconds: float = 0.0
+    completion_seconds: float = 0.0
     reasoning_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    queue_seconds: float = 0.0
+    load_seconds: float = 0.0
+    media_seconds: float = 0.0
+    # When the worker had the last token, by `time.perf_counter`.
+    ended_at: float = 0.0
+
+    @property
+    def total_seconds(self) -> float:
+        before = self.queue_seconds + self.load_seconds + self.media_seconds
+        return before + self.prompt_seconds + self.completion_seconds
 
 
 Output = Delta | ReasoningDelta | CallStarted | CallDelta
-Event = Heartbeat | Started | PromptScored | Output | Finished | Done
+Progressed = StageChanged | PromptProgress
+Event = Heartbeat | Progressed | Started | PromptScored | Output | Finished | Done

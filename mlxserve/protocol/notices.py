@@ -72,11 +72,12 @@ def notices() -> list[Notice]:
     return list(_NOTICES.get() or [])
 
 
-def notices_field() -> dict[str, Any]:
-    """The `notices` field of a JSON reply, or no field if there are none."""
-    if not notices():
+def notices_field(start: int = 0) -> dict[str, Any]:
+    """The `notices` field of a JSON reply, from this index on, or no field if there are none."""
+    listed = notices()[start:]
+    if not listed:
         return {}
-    return {"notices": msgspec.to_builtins(notices())}
+    return {"notices": msgspec.to_builtins(listed)}
 
 
 def notices_header() -> dict[str, str]:

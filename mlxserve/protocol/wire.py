@@ -215,6 +215,8 @@ class Stats(Struct, frozen=True):
     peak_memory_bytes: int = 0
     sequence_bytes: int = 0
     generated_tokens: int = 0
+    # The same, for each request that is in progress.
+    tokens_by_channel: dict[int, int] = {}
     preemptions: int = 0
     # The drafter's own tokens. Those of prompt lookup and of grammars are not counted.
     drafted_tokens: int = 0

@@ -9,6 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, disable_cre
 
 from mlxserve.protocol.events import Done, Event, Finished, Output
 from mlxserve.router.key_metrics import KeyMetrics
+from mlxserve.router.record import RequestRecord
 
 # The access log sets a list here for each request, and prints what `note` has added to it.
 NOTES: ContextVar[list[str] | None] = ContextVar("notes", default=None)
@@ -45,6 +46,13 @@ class Metrics:
         }
         self._first_token = self._histogram("time_to_first_token_seconds", _SECONDS)
         self._speed = self._histogram("tokens_per_second", _RATES)
+        self._stages = Histogram(
+            "mlxserve_stage_seconds",
+            "Each request's seconds in each stage that it has been in",
+            ["model", "stage"],
+            registry=self.registry,
+            buckets=_SECONDS,
+        )
 
     async def record_generation(
         self, model: str, events: AsyncGenerator[Event, None]
@@ -60,6 +68,10 @@ class Metrics:
                 if isinstance(event, Done):
                     self._record_done(model, event)
                 yield event
+
+    def record_stages(self, record: RequestRecord) -> None:
+        for stage, seconds in record.seconds().items():
+            self._stages.labels(record.model, stage).observe(seconds)
 
     def record_encoding(self, model: str, tokens: int) -> None:
         self._tokens["prompt_tokens"].labels(model).inc(tokens)

@@ -7,6 +7,7 @@ from mlxserve.hub.catalog.sections import resolve_sections_beside
 from mlxserve.media.loader import MediaLoader
 from mlxserve.router.background import BackgroundLoops
 from mlxserve.router.metrics import Metrics
+from mlxserve.router.record import RequestRecord, unrecorded
 from mlxserve.router.registry import ModelRegistry
 from mlxserve.router.reloads import Reloader
 from mlxserve.router.residency.residency import Residency
@@ -40,6 +41,8 @@ class Router:
         self.config = config
         self.media = media
         self.metrics = Metrics()
+        # Of the requests that have not ended, by id, oldest first.
+        self.records: dict[str, RequestRecord] = {}
         self.loops = BackgroundLoops()
         if only:
             resolve_sections_beside(only, config)
@@ -97,4 +100,5 @@ class Router:
             await self.registry.rescan()
 
     async def _load(self, name: str) -> None:
-        await self.workers.load(await self.registry.find(name))
+        with unrecorded():
+            await self.workers.load(await self.registry.find(name))

@@ -25,7 +25,9 @@ class Chat:
 
     def printed(self):
         self.terminal.expect_exact(READING)
-        return re.sub(r"\x1b\[[\d;?]*[a-zA-Z]|\r", "", self.terminal.before)
+        # A slow answer has a line of progress, which is erased.
+        kept = re.sub(r"\r\x1b\[K[^\r\n]*(?=\r\x1b\[K)", "", self.terminal.before)
+        return re.sub(r"\x1b\[[\d;?]*[a-zA-Z]|\r", "", kept)
 
     def enter(self, keys):
         self.terminal.send(keys + "\r")

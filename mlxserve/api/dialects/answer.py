@@ -14,7 +14,7 @@ from mlxserve.api.server import sse
 from mlxserve.api.server.http import json_response
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.events import Event, Heartbeat, Started
-from mlxserve.protocol.notices import notices_field
+from mlxserve.protocol.notices import notices, notices_field
 
 Json = dict[str, Any]
 
@@ -51,7 +51,8 @@ class Writer(ABC):
 async def answer(events: AsyncGenerator[Event, None], writer: Writer, stream: bool) -> ASGIApp:
     """Respond with a stream of the writer's chunks, or with its whole reply.
 
-    The request's notices are in the whole reply, or in the stream's first chunk.
+    The request's notices are in the whole reply, or in the stream's first chunk. If a keep-alive
+    has gone ahead of some, they are in the next.
     """
     if stream:
         writer.is_streamed = True
@@ -97,21 +98,27 @@ async def _frames(
 
     Events can arrive while nothing is sent: Ollama's writer holds a tool call until it is whole.
     """
-    has_sent_chunk = False
+    has_started = has_sent_chunk = has_sent_notices = False
+    num_notices = 0
     last_sent = None
     async with contextlib.aclosing(events):
         async for event in events:
-            # The count starts at the first event, so that a load that soon fails gets its status.
-            if last_sent is None:
-                last_sent = time.monotonic()
             chunks = []
             if not isinstance(event, Heartbeat):
                 chunks = writer.take(event)
+                has_started = has_started or isinstance(event, Started)
+            elif not (event.opens_stream or has_started or has_sent_chunk):
+                continue
+            # The count starts at the first event, so that a load that soon fails gets its status.
+            if last_sent is None:
+                last_sent = time.monotonic()
             if not chunks and time.monotonic() - last_sent >= KEEP_ALIVE_SECONDS:
                 chunks = writer.take(Heartbeat())
             if chunks:
-                if not has_sent_chunk:
-                    chunks[0] = chunks[0] | notices_field()
+                if not has_sent_notices:
+                    chunks[0] = chunks[0] | notices_field(start=num_notices)
+                    # There are no more once the engine has the request.
+                    num_notices, has_sent_notices = len(notices()), has_started
                 has_sent_chunk = True
                 last_sent = time.monotonic()
                 yield b"".join(map(writer.frame, chunks))

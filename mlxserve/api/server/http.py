@@ -19,6 +19,7 @@ from mlxserve.api.server.traffic import Traffic
 from mlxserve.protocol.errors import Fault, ServeError, drop_tracebacks
 from mlxserve.protocol.notices import notices_field, notices_header
 from mlxserve.router.metrics import note
+from mlxserve.router.record import current_record
 from mlxserve.router.router import Router
 from mlxserve.settings.declared import Settings
 from mlxserve.settings.units import format_size
@@ -72,11 +73,13 @@ STATUS = {
     Fault.TOO_SLOW: 408,
     Fault.TOO_LARGE: 413,
     Fault.BUSY: 429,
+    # nginx's for a request that was given up. The official clients would retry a 409 or a 503.
+    Fault.CANCELLED: 499,
     Fault.BROKEN_CHECKPOINT: 500,
     Fault.INTERNAL: 500,
     Fault.UNAVAILABLE: 503,
 }
-_ALWAYS_ADMITTED = ("/models/unload", "/ui/markdown")
+_ALWAYS_ADMITTED = ("/models/unload", "/requests/cancel", "/ui/markdown")
 _HEADERS = {
     # OpenAI's clients otherwise retry any 500, and the file would be just as broken.
     Fault.BROKEN_CHECKPOINT: {"x-should-retry": "false"},
@@ -150,7 +153,8 @@ class Endpoint:
 
     async def _answer(self, request: HttpCall, send: Send) -> None:
         try:
-            response = await self._call_handler(request)
+            async with current_record().cancellable():
+                response = await self._call_handler(request)
             # A stream raises only before its status has been sent.
             await response(request.scope, request.receive, send)
             return
@@ -164,7 +168,7 @@ class Endpoint:
 
 
 def _counts_against_limit(request: HttpCall) -> bool:
-    """Whether --max-requests applies. A full server can still be watched, and unload a model."""
+    """Whether --max-requests applies. A full server can still be watched and relieved."""
     if "probe" in request.query_params:
         return True
     return request.method == "POST" and request.scope["path"] not in _ALWAYS_ADMITTED

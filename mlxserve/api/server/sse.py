@@ -10,6 +10,7 @@ from starlette.types import Receive, Scope, Send
 from mlxserve.api.server.http import error_body, mid_stream_error
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.notices import notices_header
+from mlxserve.router.record import current_record
 
 MEDIA_TYPE = b"text/event-stream; charset=utf-8"
 # Where a request's scope has its stream's `failure`, for whoever ends the stream from outside.
@@ -50,7 +51,7 @@ class EventStream:
         opened = False
         last = b""
         try:
-            async with contextlib.aclosing(self._frames) as frames:
+            async with contextlib.aclosing(self._frames) as frames, current_record().cancellable():
                 async for frame in frames:
                     if not opened:
                         await send(self._start())

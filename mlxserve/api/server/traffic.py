@@ -2,23 +2,27 @@
 
 import contextlib
 import logging
-import secrets
-import time
+import re
 from collections.abc import Iterator
 
+from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from mlxserve.protocol.client import PERSON
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.notices import collect_notices
-from mlxserve.router.metrics import NOTES, Metrics
+from mlxserve.router.metrics import NOTES
+from mlxserve.router.record import RECORD, RequestRecord
 from mlxserve.router.residency.residency import SHUTTING_DOWN
+from mlxserve.router.router import Router
 from mlxserve.settings.sources import Config
 
 log = logging.getLogger(__name__)
 
 # nginx's status for a client that left before its answer.
 CLIENT_LEFT = 499
+# A client's own id is kept only if it is one short word, which cannot pass for more of a log line.
+_GIVEN_ID = re.compile(r"[A-Za-z0-9._:;/+=@#|{}~-]{1,128}")
 
 
 class Traffic:
@@ -74,28 +78,43 @@ class Traffic:
 
 
 class RequestLog:
-    """One request's id and log line.
+    """One request's record and log line.
 
-    The line has no query, header or body, which is where keys, prompts and media are.
+    The line has no query, body or header but x-request-id, since they hold keys, prompts and media.
     """
 
-    def __init__(self, metrics: Metrics) -> None:
-        self.name = f"req_{secrets.token_hex(6)}"
-        self._metrics = metrics
-        self._began = time.perf_counter()
+    def __init__(self, router: Router, path: str, peer: str = "", given_id: str = "") -> None:
+        self.record = RequestRecord(path, peer, given_id if _GIVEN_ID.fullmatch(given_id) else None)
+        RECORD.set(self.record)
+        self._records = router.records
+        self._records[self.record.id] = self.record
+        self._metrics = router.metrics
         self._notes: list[str] = []
         NOTES.set(self._notes)
         self._notices = collect_notices()
 
-    def write(self, status: int | str, method: str, path: str, route: str, routine: bool) -> None:
+    def ids(self) -> list[tuple[str, str]]:
+        """The reply's headers. `request-id` is always the server's own id, which is unique."""
+        record = self.record
+        return [("x-request-id", record.given_id or record.id), ("request-id", record.id)]
+
+    def write(self, status: int | str, method: str, route: str, routine: bool) -> None:
         """Count the request and log it. A routine one is logged only at the debug level."""
+        record = self._records.pop(self.record.id)
         self._metrics.requests.labels(route, status).inc()
         self._metrics.by_key.count_request(status)
+        took = f"{record.age:.2f} s"
+        if record.model:
+            self._metrics.record_stages(record)
+            self._notes.insert(0, record.model)
+            stages = (f"{stage} {seconds:.2f}" for stage, seconds in record.seconds().items())
+            took += f" ({', '.join(stages)})"
         if person := PERSON.get():
             self._notes.insert(0, f"key {person}")
         notices = [notice.message for notice in self._notices]
-        notes = ", ".join([*notices, *self._notes, f"{time.perf_counter() - self._began:.2f} s"])
-        line = f"{self.name} {status} {method} {path[:200]}, {notes}"
+        notes = ", ".join([*notices, *self._notes, took])
+        name = f"{record.id} id={record.given_id}" if record.given_id else record.id
+        line = f"{name} {status} {method} {record.route[:200]}, {notes}"
         level = logging.DEBUG if routine else logging.INFO
         log.log(level, "%s", line if line.isprintable() else repr(line))
 
@@ -103,12 +122,17 @@ class RequestLog:
 class AccessLog:
     """ASGI middleware that gives each request an id, and logs it when it ends."""
 
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, router: Router) -> None:
         self._app = app
-        self._metrics = metrics
+        self._router = router
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        line = RequestLog(self._metrics)
+        peer = scope["client"][0] if scope.get("client") else ""
+        given_id = Headers(scope=scope).get("x-request-id", "")
+        line = RequestLog(self._router, scope["path"], peer, given_id)
+        if scope["type"] == "websocket":
+            # A session does many things at once, so only its responses have stages.
+            RECORD.set(None)
         status = 0
         answered = False
 
@@ -118,7 +142,7 @@ class AccessLog:
                 status, answered = 101, True
             elif "status" in message:
                 status = message["status"]
-                ids = [(header, line.name.encode()) for header in (b"x-request-id", b"request-id")]
+                ids = [(name.encode(), value.encode()) for name, value in line.ids()]
                 message["headers"] = [*message["headers"], *ids]
             elif "body" in message:
                 answered = not message.get("more_body")
@@ -134,4 +158,4 @@ class AccessLog:
             frequent = method in ("GET", "HEAD", "OPTIONS") or scope["path"] == "/ui/markdown"
             routine = frequent and status not in (401, 403)
             route = getattr(scope.get("route"), "path", "")
-            line.write(status, method, scope["path"], route, routine)
+            line.write(status, method, route, routine)

@@ -1,4 +1,4 @@
-"""`mlxserve ps`: list the models that a running server has in memory."""
+"""`mlxserve ps`: list a running server's models in memory, and its requests in progress."""
 
 import argparse
 from typing import Any
@@ -6,10 +6,12 @@ from typing import Any
 from mlxserve.cli import flags
 from mlxserve.cli.commands.list import describe_drafter
 from mlxserve.cli.terminal import print_json, print_table
+from mlxserve.protocol.clock import format_clock
 from mlxserve.settings.sources import Config
 from mlxserve.settings.units import format_size
 
 _HEADINGS = ("NAME", "STATE", "MEMORY", "DEVICE", "CONTEXT", "DRAFTER", "REQUESTS", "UNLOADS")
+_REQUEST_HEADINGS = ("REQUEST", "MODEL", "ROUTE", "CLIENT", "AGE", "STAGE", "PROGRESS")
 _MEMORY_FIELDS = ("weight_bytes", "sequence_bytes", "prefix_cache_bytes")
 
 
@@ -21,11 +23,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace, config: Config) -> None:
     from mlxserve.cli.running_server import RunningServer, in_memory
 
-    models = in_memory(RunningServer(config.settings()).models())
+    server = RunningServer(config.settings())
+    known, requests = server.models(), server.requests()
+    for model in known:
+        model["requests"] = [request for request in requests if request["model"] == model["id"]]
+    models = in_memory(known)
     if arguments.json:
-        print_json(models)
-    else:
-        print_table([_HEADINGS, *map(_row, models)])
+        # A model that is not in memory yet may have requests that wait for it.
+        print_json([model for model in known if model in models or model["requests"]])
+        return
+    print_table([_HEADINGS, *map(_row, models)])
+    if requests:
+        print()
+        print_table([_REQUEST_HEADINGS, *map(_request_row, requests)])
 
 
 def _row(model: dict[str, Any]) -> list[object]:
@@ -44,6 +54,32 @@ def _row(model: dict[str, Any]) -> list[object]:
         requests,
         _describe_unload(worker.get("expires_in"), is_idle=state == "loaded" and not requests),
     ]
+
+
+def _request_row(request: dict[str, Any]) -> list[object]:
+    client = request["client"]
+    if request["client_request_id"]:
+        client += f" ({request['client_request_id']})"
+    return [
+        request["id"],
+        request["model"],
+        request["route"],
+        client,
+        format_clock(request["age_seconds"]),
+        request["stage"],
+        _describe_progress(request),
+    ]
+
+
+def _describe_progress(request: dict[str, Any]) -> str | None:
+    total, processed = request["prompt_tokens"], request["processed_tokens"]
+    if amount := request["progress"]:
+        return f"{amount['done']:,.0f} of {amount['total']:,.0f} {amount['unit']}"
+    if request["stage"] == "decoding" and request["tokens_per_second"]:
+        return f"{request['completion_tokens']:,} tokens at {request['tokens_per_second']}/s"
+    if request["stage"] == "prefill" and processed is not None:
+        return f"{processed:,} of {total:,} prompt tokens"
+    return f"{total:,} prompt tokens" if total else None
 
 
 def _describe_unload(seconds: float | None, is_idle: bool) -> str | None:

@@ -48,6 +48,10 @@ class Channel:
     def send(self, command: wire.Command) -> None:
         self._worker.send(self._number, command)
 
+    def count_output(self) -> int:
+        """How many tokens the worker has generated for it, as last reported."""
+        return self._worker.stats.tokens_by_channel.get(self._number, 0)
+
     async def receive(self) -> wire.Answer:
         """Return the next answer, or raise it if it is a failure."""
         answer = await self.inbox.get()

@@ -4,12 +4,14 @@ import contextlib
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import TypeVar
 
-from mlxserve.protocol.events import Heartbeat, Started
+from mlxserve.protocol.events import Heartbeat, Progressed, Started
 from mlxserve.protocol.parts import Sound
 from mlxserve.protocol.transcription import Progress
 from mlxserve.router.process.handle import WorkerLostError
 
 T = TypeVar("T")
+
+_NO_OUTPUT = Heartbeat | Progressed | Progress
 
 
 async def retried(call: Callable[[], Awaitable[T]]) -> T:
@@ -34,7 +36,7 @@ async def retried_stream(start: Callable[[], AsyncGenerator[T, None]]) -> AsyncG
                         if has_opened:
                             continue
                         has_opened = True
-                    elif not isinstance(event, Heartbeat | Progress):
+                    elif not has_output and not isinstance(event, _NO_OUTPUT):
                         has_output = True
                     yield event
             return

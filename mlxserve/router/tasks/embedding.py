@@ -4,8 +4,10 @@ from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol import wire
 from mlxserve.protocol.encoding import EncodeRequest, EncodeResult
 from mlxserve.protocol.notices import notify
-from mlxserve.router.metrics import Metrics, note
+from mlxserve.protocol.stages import Stage
+from mlxserve.router.metrics import Metrics
 from mlxserve.router.process.retry import retried
+from mlxserve.router.record import current_record
 from mlxserve.router.tasks.gate import check_encoding
 from mlxserve.router.tasks.workers import WorkerClient
 from mlxserve.settings.sources import Config
@@ -23,13 +25,17 @@ class EmbeddingClient:
         """Embed or score the inputs. They are tokenized first, so bad ones evict nothing."""
 
         async def attempt() -> EncodeResult:
+            record.restart()
             async with self._workers.connect(entry) as (resident, channel):
-                await channel.ask(wire.Prepare(request), wire.Prepared)
+                prepared = await channel.ask(wire.Prepare(request), wire.Prepared)
+                record.prompt_tokens = prepared.prompt_tokens
                 await self._workers.ensure_loaded(resident)
+                record.enter(Stage.PREFILL)
                 return await channel.ask(wire.Start(), EncodeResult)
 
         check_encoding(entry, request, self._config.settings())
-        note(entry.id)
+        record = current_record()
+        record.serve(entry.id)
         with self._workers.expect_load(entry):
             encoded = await retried(attempt)
         self._workers.record_success(entry)

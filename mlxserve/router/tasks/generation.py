@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
-import time
-from collections.abc import AsyncGenerator, AsyncIterator, Coroutine
+import functools
+from collections.abc import AsyncGenerator, AsyncIterator
+
+from msgspec.structs import replace
 
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.media.item import Loaded
@@ -12,27 +14,34 @@ from mlxserve.media.loader import Audience, MediaLoader
 from mlxserve.protocol import wire
 from mlxserve.protocol.client import CLIENT
 from mlxserve.protocol.errors import ServeError
-from mlxserve.protocol.events import Done, Event, Finished, Heartbeat, Output, Started
+from mlxserve.protocol.events import (
+    Done,
+    Event,
+    Finished,
+    Heartbeat,
+    Output,
+    Progressed,
+    PromptProgress,
+    StageChanged,
+    Started,
+)
 from mlxserve.protocol.notices import add_notice
 from mlxserve.protocol.parts import Part, Source, digests
 from mlxserve.protocol.request import Request
-from mlxserve.router.metrics import Metrics, note
+from mlxserve.protocol.stages import Stage
+from mlxserve.router.metrics import Metrics
 from mlxserve.router.process.handle import Channel
 from mlxserve.router.process.retry import retried, retried_stream
-from mlxserve.router.residency.resident import Resident, State, result_of
+from mlxserve.router.record import RequestRecord, current_record
+from mlxserve.router.residency.resident import Resident, State
 from mlxserve.router.tasks.changing_lines import without_changing_lines
 from mlxserve.router.tasks.defaults import with_defaults
 from mlxserve.router.tasks.earlier_media import admit_media, source_left_out
 from mlxserve.router.tasks.gate import check_limits, require
+from mlxserve.router.tasks.heartbeats import HEARTBEAT_SECONDS, Pulse, Wait
 from mlxserve.router.tasks.narration import Narrator
 from mlxserve.router.tasks.workers import WorkerClient
 from mlxserve.settings.sources import Config
-
-# A quiet request gives a Heartbeat this often, at which its stream can send a keep-alive.
-HEARTBEAT_SECONDS = 0.5
-# A stream's first event commits it to a 200. A wait for room stays silent for this long, so that
-# with the default --queue-timeout it can still end in a real 503.
-SILENT_QUEUE_SECONDS = 65.0
 
 
 class GenerationClient:
@@ -52,12 +61,18 @@ class GenerationClient:
         self._narrator = narrator
         self._metrics = metrics
 
-    def generate(self, entry: Entry, request: Request) -> AsyncGenerator[Event, None]:
-        """Stream a request's events. Closing the generator, at any point, cancels the request."""
+    def generate(
+        self, entry: Entry, request: Request, reports_progress: bool = False
+    ) -> AsyncGenerator[Event, None]:
+        """Stream a request's events. Closing the generator, at any point, cancels the request.
+
+        StageChanged and PromptProgress are among them only with `reports_progress`.
+        """
         check_limits(request, self._config.settings())
-        note(entry.id)
+        record = current_record()
+        record.serve(entry.id)
         request = request.sent_by(CLIENT.get())
-        events = retried_stream(lambda: self._generate(entry, request))
+        events = retried_stream(lambda: self._generate(entry, request, record, reports_progress))
         return self._metrics.record_generation(entry.id, events)
 
     async def count_tokens(self, entry: Entry, request: Request) -> int:
@@ -69,6 +84,7 @@ class GenerationClient:
 
         check_limits(request, self._config.settings())
         request = request.sent_by(CLIENT.get())
+        current_record().serve(entry.id)
         return await retried(attempt)
 
     async def context_length(self, entry: Entry) -> int:
@@ -79,36 +95,56 @@ class GenerationClient:
     async def render(self, entry: Entry, request: Request) -> str:
         """Return the prompt as the chat template writes it."""
         check_limits(request, self._config.settings())
+        current_record().serve(entry.id)
         async with self._with_defaults_and_media(entry, request) as (decoded, _):
             return (await self._workers.ask(entry, wire.Render(decoded), wire.TextResult)).text
 
-    async def _generate(self, entry: Entry, request: Request) -> AsyncGenerator[Event, None]:
+    async def _generate(
+        self, entry: Entry, request: Request, record: RequestRecord, reports_progress: bool
+    ) -> AsyncGenerator[Event, None]:
+        record.restart()
+        pulse = Pulse(record, reports_progress)
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(self._workers.expect_load(entry))
-            prepared = self._prepare(entry, request)
-            resident, channel, job, _ = await stack.enter_async_context(prepared)
+            preparing = stack.enter_async_context(self._prepare(entry, request))
+            accepting = Wait(preparing, pulse, lambda: record.stage is Stage.MEDIA)
+            async with accepting.heartbeats() as heartbeats:
+                async for heartbeat in heartbeats:
+                    yield heartbeat
+            resident, channel, job, prepared = accepting.result
+            record.prompt_tokens = prepared.prompt_tokens
+            record.count_output = channel.count_output
+
+            has_room = functools.partial(_has_room, resident)
             if resident.state is not State.LOADED:
-                loading = self._workers.ensure_loaded(resident)
-                async with contextlib.aclosing(_heartbeats(loading, resident)) as heartbeats:
+                waiting = Wait(self._workers.ensure_loaded(resident), pulse, has_room)
+                async with waiting.heartbeats() as heartbeats:
                     async for heartbeat in heartbeats:
                         yield heartbeat
             channel.send(wire.Start())
-            event: Event | None = None
-            while not isinstance(event, Done):
-                event = await _event_or_heartbeat(channel)
-                if isinstance(event, Started) and not resident.has_cache_memory.is_set():
-                    # The event is kept back meanwhile, so that a stream can still get a 503.
-                    waiting = self._workers.wait_for_cache_memory(resident)
-                    async with contextlib.aclosing(_heartbeats(waiting, resident)) as heartbeats:
-                        async for heartbeat in heartbeats:
-                            yield heartbeat
-                if job and isinstance(event, Output | Finished):
+            # The engine takes it once its current step is over.
+            while not isinstance(started := await _next_event(channel), Started):
+                yield started
+            if not resident.has_cache_memory.is_set():
+                # `started` is kept back meanwhile, so that a stream can still get a 503.
+                waiting = Wait(self._workers.wait_for_cache_memory(resident), pulse, has_room)
+                async with waiting.heartbeats() as heartbeats:
+                    async for heartbeat in heartbeats:
+                        yield heartbeat
+            yield started
+
+            while not isinstance(event := await _next_event(channel), Done):
+                if isinstance(event, Progressed):
+                    _record_progress(record, event)
+                    if not reports_progress:
+                        continue
+                elif job and isinstance(event, Output | Finished):
                     # Prefill is over, and the worker has let go of the pixels.
                     job.close()
                     job = None
-                if isinstance(event, Done):
-                    self._workers.record_success(entry)
                 yield event
+            self._workers.record_success(entry)
+            yield _with_times(event, record)
 
     @contextlib.asynccontextmanager
     async def _prepare(
@@ -154,7 +190,8 @@ class GenerationClient:
         with contextlib.closing(self._media.job()) as job:
             vision_spec = None if "image" in opened.unsupported_inputs else opened.vision_spec
             audience = Audience(vision_spec, opened.context_length, self._narrator.transcriber)
-            loaded = await self._media.load(job, sources, settings, audience)
+            with current_record().during(Stage.MEDIA):
+                loaded = await self._media.load(job, sources, settings, audience)
             yield request.with_media(map(_as_parts, sources, loaded)), job
 
 
@@ -167,32 +204,39 @@ def _as_parts(source: Source, loaded: Loaded) -> list[Part]:
     return [loaded]
 
 
-async def _event_or_heartbeat(channel: Channel) -> Event:
-    try:
-        async with asyncio.timeout(HEARTBEAT_SECONDS):
-            event = await channel.receive()
-    except TimeoutError:
-        return Heartbeat()
+async def _next_event(channel: Channel) -> Event:
+    """The worker's next event, or a heartbeat if none comes in time."""
+    if channel.inbox.empty():
+        try:
+            async with asyncio.timeout(HEARTBEAT_SECONDS):
+                event = await channel.receive()
+        except TimeoutError:
+            return Heartbeat()
+    else:
+        event = await channel.receive()
     assert isinstance(event, Event)
     return event
 
 
-async def _heartbeats(
-    wait: Coroutine[None, None, None], resident: Resident
-) -> AsyncGenerator[Heartbeat, None]:
-    """Wait for a model's weights or memory, yielding heartbeats that keep the connection open."""
-    silent_until = time.monotonic() + SILENT_QUEUE_SECONDS
-    waiting = asyncio.create_task(wait)
-    try:
-        while True:
-            await asyncio.wait([waiting], timeout=HEARTBEAT_SECONDS)
-            if waiting.done():
-                break
-            has_room = resident.others_shrunk.is_set() and resident.has_cache_memory.is_set()
-            if has_room or time.monotonic() > silent_until:
-                yield Heartbeat()
-        waiting.result()
-    finally:
-        # Retrieve the error of a wait that failed after the caller left, or asyncio logs it.
-        result_of(waiting)
-        waiting.cancel()
+def _has_room(resident: Resident) -> bool:
+    return resident.others_shrunk.is_set() and resident.has_cache_memory.is_set()
+
+
+def _record_progress(record: RequestRecord, event: StageChanged | PromptProgress) -> None:
+    if isinstance(event, StageChanged):
+        record.enter(event.stage, event.at)
+    else:
+        record.processed_tokens[event.choice] = event.processed
+
+
+def _with_times(done: Done, record: RequestRecord) -> Done:
+    record.end(done.ended_at)
+    seconds = record.seconds()
+    return replace(
+        done,
+        queue_seconds=seconds.get(Stage.WAITING, 0.0),
+        load_seconds=seconds.get(Stage.LOADING, 0.0),
+        media_seconds=seconds.get(Stage.MEDIA, 0.0),
+        prompt_seconds=seconds.get(Stage.PREFILL, 0.0),
+        completion_seconds=seconds.get(Stage.DECODING, 0.0),
+    )

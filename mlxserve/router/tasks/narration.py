@@ -9,6 +9,7 @@ from mlxserve.hub.catalog.scanner import Scanner
 from mlxserve.media.narration import Transcriber
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.transcription import Segment, TranscriptDelta, TranscriptionOptions
+from mlxserve.router.record import unrecorded
 from mlxserve.router.tasks.transcription import SpeechClient
 from mlxserve.settings.sources import Config
 
@@ -45,8 +46,10 @@ class Narrator:
 
     async def _transcribe(self, entry: Entry, pcm: bytes | memoryview) -> list[Segment]:
         segments: list[Segment] = []
-        async with self._speech.listen(entry, TranscriptionOptions()) as listener:
-            async for event in listener.transcribe(pcm):
-                if isinstance(event, TranscriptDelta):
-                    segments += event.segments
+        # For the request, all of this is work on its media.
+        with unrecorded():
+            async with self._speech.listen(entry, TranscriptionOptions()) as listener:
+                async for event in listener.transcribe(pcm):
+                    if isinstance(event, TranscriptDelta):
+                        segments += event.segments
         return segments

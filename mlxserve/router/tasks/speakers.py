@@ -14,6 +14,7 @@ from mlxserve.media.loader import MediaLoader
 from mlxserve.protocol.errors import Fault, field_error
 from mlxserve.protocol.notices import Notice, add_notice
 from mlxserve.protocol.parts import Sound, Source
+from mlxserve.protocol.stages import Stage
 from mlxserve.protocol.transcription import (
     RATE,
     SAMPLE_BYTES,
@@ -24,8 +25,8 @@ from mlxserve.protocol.transcription import (
     TranscriptDelta,
     TranscriptionOptions,
 )
-from mlxserve.router.metrics import note
 from mlxserve.router.process.retry import retried, retried_stream
+from mlxserve.router.record import current_record
 from mlxserve.router.registry import ModelRegistry
 from mlxserve.router.tasks.attribution import Timeline, speaker_label
 from mlxserve.router.tasks.channel_turns import TurnStream
@@ -81,18 +82,20 @@ class SpeakerClient:
         self, entry: Entry, source: Source, options: TranscriptionOptions, wanted: SpeakerOptions
     ) -> Events:
         """Like `SpeechClient.transcribe`, but each segment has a speaker. Read no delta's text."""
-        note(entry.id)
+        current_record().serve(entry.id)
         return retried_stream(lambda: self._transcribe(entry, source, options, wanted))
 
     async def _transcribe(
         self, entry: Entry, source: Source, options: TranscriptionOptions, wanted: SpeakerOptions
     ) -> Events:
+        current_record().restart()
         with contextlib.closing(self._media.job()) as job:
             await self._speech.check(entry, options)
             if wanted.model:
                 await self._find_model(wanted.model)
             sources = [replace(source, by_channel=not wanted.model), *wanted.references]
-            loaded = await self._media.load(job, sources, self._config.settings())
+            with current_record().during(Stage.MEDIA):
+                loaded = await self._media.load(job, sources, self._config.settings())
             sound, *samples = (part for part in loaded if isinstance(part, Sound))
             references = dict(zip(wanted.names, samples, strict=False))
             ordered_names = [name for name in wanted.names if name not in references]

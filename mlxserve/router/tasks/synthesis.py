@@ -10,9 +10,11 @@ from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol import wire
 from mlxserve.protocol.errors import field_error
 from mlxserve.protocol.notices import Notice, add_notice
+from mlxserve.protocol.stages import Stage
 from mlxserve.protocol.synthesis import SAMPLE_RATE, AudioChunk, SynthesisRequest
 from mlxserve.router.metrics import note
 from mlxserve.router.process.retry import retried_stream
+from mlxserve.router.record import Amount, current_record
 from mlxserve.router.tasks.gate import require
 from mlxserve.router.tasks.sentences import is_speakable, split_sentences
 from mlxserve.router.tasks.workers import WorkerClient
@@ -31,7 +33,7 @@ class SynthesisClient:
         require(entry, "tts")
         if not request.text.strip():
             raise field_error("input", "is empty")
-        note(entry.id)
+        current_record().serve(entry.id)
         note(f"{len(request.text)} characters in")
         if not is_speakable(request.text):
             # A voice client sends each sentence of an answer, and one may be only an emoji.
@@ -46,7 +48,10 @@ class SynthesisClient:
 
         So a client that reads slowly holds at most a sentence in memory, and delays no other.
         """
+        record = current_record()
+        record.restart()
         has_sound = False
+        num_spoken = 0
         async with contextlib.AsyncExitStack() as stack:
             stack.enter_context(self._workers.expect_load(entry))
             resident, _ = await stack.enter_async_context(self._workers.connect(entry))
@@ -56,6 +61,9 @@ class SynthesisClient:
                     for notice in (await channel.ask(command, wire.Prepared)).notices:
                         add_notice(notice)
                     await self._workers.ensure_loaded(resident)
+                    record.enter(Stage.DECODING)
+                    record.amount = Amount(num_spoken, len(request.text), "characters")
+                    num_spoken += len(sentence)
                     channel.send(wire.Start())
                     while True:
                         chunk = await channel.receive()

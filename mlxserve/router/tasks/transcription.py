@@ -10,13 +10,17 @@ from mlxserve.protocol import wire
 from mlxserve.protocol.capabilities import TaskName
 from mlxserve.protocol.notices import add_notice, notify
 from mlxserve.protocol.parts import Sound, Source
+from mlxserve.protocol.stages import Stage
 from mlxserve.protocol.transcription import (
+    RATE,
+    SAMPLE_BYTES,
     Completed,
+    Progress,
     SpeechEvent,
     TranscriptionOptions,
 )
-from mlxserve.router.metrics import note
 from mlxserve.router.process.retry import retried_stream
+from mlxserve.router.record import Amount, current_record
 from mlxserve.router.tasks.gate import require
 from mlxserve.router.tasks.listener import Listener
 from mlxserve.router.tasks.workers import WorkerClient
@@ -57,6 +61,7 @@ class SpeechClient:
             resident, channel = await stack.enter_async_context(self._workers.connect(entry))
             await channel.ask(wire.CheckTranscription(options), wire.Accepted)
             await self._workers.ensure_loaded(resident)
+            current_record().enter(Stage.DECODING)
             listener = Listener(channel, options, self._config.settings().audio_backlog)
             # A live stream has no end of its own, and would hold up an unload for ever.
             unloading = asyncio.create_task(resident.draining.wait())
@@ -73,7 +78,7 @@ class SpeechClient:
         self, entry: Entry, source: Source, options: TranscriptionOptions
     ) -> AsyncGenerator[Sound | SpeechEvent, None]:
         """Transcribe a file. Yields the decoded `Sound` once the model has loaded, then events."""
-        note(entry.id)
+        current_record().serve(entry.id)
         return retried_stream(lambda: self._transcribe(entry, source, options))
 
     async def hear(
@@ -84,12 +89,17 @@ class SpeechClient:
         pieces: list[bytes | memoryview],
     ) -> AsyncGenerator[Sound | SpeechEvent, None]:
         """Transcribe these pieces of a decoded sound as one item, with `transcribe`'s events."""
+        record = current_record()
+        seconds = round(sum(map(len, pieces)) / SAMPLE_BYTES / RATE, 1)
+        record.amount = Amount(0, seconds, "seconds")
         async with (
             self.listen(entry, options) as listener,
             contextlib.aclosing(listener.transcribe(*pieces)) as events,
         ):
             yield sound
             async for event in events:
+                if isinstance(event, Progress):
+                    record.amount = Amount(round(event.samples / RATE, 1), seconds, "seconds")
                 if isinstance(event, Completed) and event.skipped_seconds >= _NOTABLE_SECONDS:
                     skipped = f"left out {event.skipped_seconds:.0f} s of sound"
                     cause = "no speech was detected in it, as in music and some singing"
@@ -99,9 +109,11 @@ class SpeechClient:
     async def _transcribe(
         self, entry: Entry, source: Source, options: TranscriptionOptions
     ) -> AsyncGenerator[Sound | SpeechEvent, None]:
+        current_record().restart()
         with self._workers.expect_load(entry), contextlib.closing(self._media.job()) as job:
             await self.check(entry, options)
-            (sound,) = await self._media.load(job, [source], self._config.settings())
+            with current_record().during(Stage.MEDIA):
+                (sound,) = await self._media.load(job, [source], self._config.settings())
             assert isinstance(sound, Sound)
             events = self.hear(entry, options, sound, [job.content[sound.digest]])
             async with contextlib.aclosing(events):

@@ -7,8 +7,10 @@ from typing import Any, TypeVar
 
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol import wire
+from mlxserve.protocol.stages import Stage
 from mlxserve.router.process.handle import Channel
 from mlxserve.router.process.retry import retried
+from mlxserve.router.record import current_record, unrecorded
 from mlxserve.router.residency.opened_files import FilesChangedError
 from mlxserve.router.residency.residency import Residency
 from mlxserve.router.residency.resident import Resident, State
@@ -31,7 +33,7 @@ class WorkerClient:
         """Lease the model's worker in its turn, and open a channel once it has its tokenizer."""
         await self._residency.wait_for_turn(entry)
         with self._residency.lease(entry) as resident, resident.worker.channel() as channel:
-            await asyncio.shield(resident.opened)
+            await _as_loading(resident.opened)
             yield resident, channel
 
     async def ask(self, entry: Entry, command: wire.Command, expected: type[T]) -> T:
@@ -46,7 +48,7 @@ class WorkerClient:
     async def describe(self, entry: Entry) -> wire.Opened:
         """Return what the worker reads from the checkpoint, without loading its weights."""
         with self._lease(entry) as resident:
-            return await asyncio.shield(resident.opened)
+            return await _as_loading(resident.opened)
 
     async def load(self, entry: Entry) -> None:
         """Load the model's weights ahead of any request."""
@@ -58,7 +60,7 @@ class WorkerClient:
     async def hold(self, entry: Entry) -> None:
         """Load the model and keep it in memory, until it is unloaded or its worker dies."""
         with self._lease(entry) as resident:
-            with self.expect_load(entry):
+            with unrecorded(), self.expect_load(entry):
                 await asyncio.shield(resident.opened)
                 await self.ensure_loaded(resident)
             unloading = asyncio.create_task(resident.draining.wait())
@@ -73,8 +75,9 @@ class WorkerClient:
     async def ensure_loaded(self, resident: Resident) -> None:
         """Wait for room and then for the weights. The caller holds a lease."""
         if resident.state is not State.LOADED:
-            await self._residency.wait_for_room(resident)
-        await asyncio.shield(resident.loaded)
+            with current_record().during(Stage.WAITING):
+                await self._residency.wait_for_room(resident)
+        await _as_loading(resident.loaded)
 
     async def wait_for_cache_memory(self, resident: Resident) -> None:
         """Wait until the other models leave this one the memory to run a sequence."""
@@ -87,9 +90,17 @@ class WorkerClient:
     async def _load(self, entry: Entry) -> None:
         with self.expect_load(entry), self._lease(entry) as resident:
             resident.load_requested = True
-            await asyncio.shield(resident.opened)
+            await _as_loading(resident.opened)
             await self.ensure_loaded(resident)
 
     def _lease(self, entry: Entry) -> contextlib.AbstractContextManager[Resident]:
         entry.require_runnable()
         return self._residency.lease(entry)
+
+
+async def _as_loading(step: asyncio.Task[T]) -> T:
+    """Wait for a step of a load, which goes on if the request leaves, and record any wait."""
+    if step.done():
+        return step.result()
+    with current_record().during(Stage.LOADING):
+        return await asyncio.shield(step)

@@ -1,6 +1,7 @@
 """Translates neutral events to Anthropic's message, whole or streamed."""
 
 from mlxserve.api.dialects.answer import Json, Writer, new_id, parsed_arguments
+from mlxserve.api.dialects.timings import timings
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.events import (
     CallDelta,
@@ -43,6 +44,7 @@ class MessageWriter(Writer):
         self._pieces: list[str] = []
         self._ending: Json = {"stop_reason": None, "stop_sequence": None}
         self._usage: Json = {}
+        self._timings: Json = {}
 
     def take(self, event: Event) -> list[Json]:
         chunks = []
@@ -57,7 +59,8 @@ class MessageWriter(Writer):
         return error_body(error)
 
     def whole(self) -> Json:
-        return self._head | {"content": list(self._blocks), "usage": self._usage} | self._ending
+        content = {"content": list(self._blocks), "usage": self._usage}
+        return self._head | content | self._ending | self._timings
 
     def _translate(self, event: Event) -> list[Json]:
         match event:
@@ -81,7 +84,8 @@ class MessageWriter(Writer):
                     event.prompt_tokens, event.cached_tokens, event.completion_tokens
                 )
                 ending = {"type": "message_delta", "delta": self._ending, "usage": self._usage}
-                return [ending, {"type": "message_stop"}]
+                self._timings = {"timings": timings(event)}
+                return [ending | self._timings, {"type": "message_stop"}]
             case _:
                 return [{"type": "ping"}]
 

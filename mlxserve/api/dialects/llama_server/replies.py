@@ -6,10 +6,19 @@ from msgspec.structs import replace
 
 from mlxserve.api.dialects.answer import Json, Writer
 from mlxserve.api.dialects.openai.logprobs import logprob_json
-from mlxserve.api.dialects.openai.replies import timings
+from mlxserve.api.dialects.timings import progress_field, timings
 from mlxserve.api.server.http import error_body
 from mlxserve.protocol.errors import ServeError
-from mlxserve.protocol.events import Delta, Done, Event, Finished, Heartbeat, Logprob
+from mlxserve.protocol.events import (
+    Delta,
+    Done,
+    Event,
+    Finished,
+    Heartbeat,
+    Logprob,
+    PromptProgress,
+    StageChanged,
+)
 
 
 class LlamaWriter(Writer):
@@ -38,6 +47,10 @@ class LlamaWriter(Writer):
                 return [self._reply(index, []) for index in sorted(self._endings)]
             case Heartbeat():
                 return [_content(0, [])]
+            case StageChanged():
+                return [_content(0, []) | progress_field(event)]
+            case PromptProgress():
+                return [_content(event.choice, []) | progress_field(event)]
         return []
 
     def failure(self, error: ServeError) -> Json:

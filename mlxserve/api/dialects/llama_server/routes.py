@@ -22,5 +22,5 @@ async def infill(router: Router, call: HttpCall, body: InfillBody) -> ASGIApp:
 async def _complete(router: Router, call: HttpCall, body: LlamaBody) -> ASGIApp:
     request = await call.run(body.request)
     entry = await router.registry.find(body.model)
-    events = router.generation.generate(entry, request)
+    events = router.generation.generate(entry, request, bool(body.return_progress))
     return await answer(events, LlamaWriter(entry.id, body.response_fields), bool(body.stream))

@@ -9,6 +9,7 @@ import msgspec
 from mlxserve.api.dialects.answer import Json, Writer, new_id
 from mlxserve.api.dialects.ollama.context import to_context
 from mlxserve.api.dialects.openai.logprobs import logprobs_json
+from mlxserve.api.dialects.timings import timings
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.events import (
     CallDelta,
@@ -20,7 +21,6 @@ from mlxserve.protocol.events import (
     Heartbeat,
     Logprob,
     ReasoningDelta,
-    Started,
 )
 from mlxserve.protocol.request import ChatPrompt, Message, Request
 
@@ -46,7 +46,6 @@ class OllamaWriter(Writer):
     def __init__(self, model: str, request: Request | None) -> None:
         self._model = model
         self._request = request
-        self._began = time.perf_counter()
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._logprobs: list[Logprob] = []
@@ -61,8 +60,6 @@ class OllamaWriter(Writer):
 
     def take(self, event: Event) -> list[Json]:
         match event:
-            case Started():
-                self._ending["load_duration"] = nanoseconds(time.perf_counter() - self._began)
             case Delta(_, text, logprobs):
                 self._text.append(text)
                 if not self.is_streamed:
@@ -84,11 +81,13 @@ class OllamaWriter(Writer):
                 # A cached prompt's last token is read in the reply's first step.
                 step = event.completion_seconds / max(event.completion_tokens, 1)
                 self._ending |= {
-                    "total_duration": nanoseconds(time.perf_counter() - self._began),
+                    "total_duration": nanoseconds(event.total_seconds),
+                    "load_duration": nanoseconds(event.load_seconds),
                     "prompt_eval_count": event.prompt_tokens,
                     "prompt_eval_duration": nanoseconds(event.prompt_seconds or step),
                     "eval_count": event.completion_tokens,
                     "eval_duration": nanoseconds(event.completion_seconds),
+                    "timings": timings(event),
                 }
                 return [self._chunk() | self._ending]
             case Heartbeat():

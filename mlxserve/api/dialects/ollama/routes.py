@@ -1,7 +1,6 @@
 """Ollama's routes that run a model."""
 
 import contextlib
-import time
 from collections.abc import AsyncGenerator, Iterator
 
 from starlette.responses import Response
@@ -23,6 +22,8 @@ from mlxserve.protocol.encoding import EncodeResult
 from mlxserve.protocol.events import Event
 from mlxserve.protocol.notices import notify
 from mlxserve.protocol.request import Request
+from mlxserve.protocol.stages import Stage
+from mlxserve.router.record import current_record
 from mlxserve.router.router import Router
 
 
@@ -38,13 +39,14 @@ async def generate(router: Router, call: HttpCall, body: bodies.OllamaGenerateBo
 
 async def embed(router: Router, call: HttpCall, body: bodies.OllamaEmbedBody) -> Response:
     """Embed texts, in Ollama's format."""
-    began = time.perf_counter()
     entry, encoded = await _encode(router, call, body)
+    seconds = current_record().seconds()
     return json_response(
         {
             "model": body.model or entry.id,
             "embeddings": list(map(floats, encoded.rows)),
-            "total_duration": nanoseconds(time.perf_counter() - began),
+            "total_duration": nanoseconds(sum(seconds.values())),
+            "load_duration": nanoseconds(seconds.get(Stage.LOADING, 0.0)),
             "prompt_eval_count": encoded.tokens,
         }
     )

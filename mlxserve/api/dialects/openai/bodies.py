@@ -90,6 +90,7 @@ class OpenAIBody(LogitsFields, kw_only=True):
     ignore_eos: bool | None = None
     cache_salt: str | None = None
     cache_prompt: bool | None = None
+    return_progress: bool | None = None
     echo: bool | None = None
     prompt_logprobs: TopLogprobs | None = None
     response_format: ResponseFormat | None = None

@@ -12,6 +12,7 @@ from mlxserve.api.dialects.openai.logprobs import (
     logprobs_json,
     prompt_logprobs_json,
 )
+from mlxserve.api.dialects.timings import progress_field, timings
 from mlxserve.api.server.http import error_body
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.events import (
@@ -25,8 +26,10 @@ from mlxserve.protocol.events import (
     Heartbeat,
     Logprob,
     Output,
+    PromptProgress,
     PromptScored,
     ReasoningDelta,
+    StageChanged,
     Started,
 )
 from mlxserve.protocol.request import Request, TextPrompt
@@ -104,6 +107,10 @@ class OpenAIWriter(Writer):
                 return []
             case Heartbeat():
                 return [self._heartbeat()]
+            case StageChanged():
+                return [self._heartbeat() | progress_field(event)]
+            case PromptProgress():
+                return [self._chunk(event.choice, {}) | progress_field(event)]
             case PromptScored():
                 return self._take_prompt(event)
             case Done():
@@ -301,24 +308,4 @@ def _totals(done: Done) -> Json:
             "completion_tokens_details": {"reasoning_tokens": done.reasoning_tokens},
         },
         "timings": timings(done),
-    }
-
-
-def timings(done: Done) -> Json:
-    """Return llama-server's `timings`."""
-    return {
-        "cache_n": done.cached_tokens,
-        **_timing("prompt", done.prompt_tokens - done.cached_tokens, done.prompt_seconds),
-        **_timing("predicted", done.completion_tokens, done.completion_seconds),
-        "draft_n": done.drafted_tokens,
-        "draft_n_accepted": done.accepted_tokens,
-    }
-
-
-def _timing(phase: str, tokens: int, seconds: float) -> Json:
-    return {
-        f"{phase}_n": tokens,
-        f"{phase}_ms": round(seconds * 1000, 3),
-        f"{phase}_per_token_ms": round(seconds * 1000 / tokens, 3) if tokens else 0.0,
-        f"{phase}_per_second": round(tokens / seconds, 3) if seconds else 0.0,
     }

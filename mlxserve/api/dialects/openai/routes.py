@@ -29,6 +29,6 @@ async def _complete(
     request = await call.run(body.request)
     entry = await router.registry.find(body.model)
     # This checks `n` against its limit, so it comes before the writer builds that many choices.
-    events = router.generation.generate(entry, request)
+    events = router.generation.generate(entry, request, bool(body.return_progress))
     writer = writer_type(entry.id, request, body.reply_options())
     return await answer(events, writer, bool(body.stream))

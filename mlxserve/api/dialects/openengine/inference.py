@@ -25,6 +25,7 @@ from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.events import Event
 from mlxserve.protocol.notices import notices_header
 from mlxserve.protocol.request import Request, TokenPrompt
+from mlxserve.router.record import current_record
 from mlxserve.router.router import Router
 
 Context = aio.ServicerContext[Any, Any]
@@ -65,7 +66,8 @@ class InferenceService:
             consumer.add_done_callback(lambda _: wakeup.set())
             self._active[name] = consumer
             try:
-                await self._send(consumer, buffer, wakeup, context)
+                with current_record().cancelled_by(lambda: _cancel_once(consumer)):
+                    await self._send(consumer, buffer, wakeup, context)
             finally:
                 self._traffic.release(size)
                 self._finished[name] = None

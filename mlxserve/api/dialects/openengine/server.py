@@ -125,9 +125,13 @@ class _Services:
         """Wrap a method with the key check, the mapping of errors to statuses, and the log."""
 
         async def call(body: Any, context: Context) -> Any:
-            line, status = RequestLog(self._router.metrics), grpc.StatusCode.CANCELLED
+            headers = _headers(context)
+            given_id = dict(headers).get("x-request-id", "")
+            line = RequestLog(self._router, path, _peer(context), given_id)
+            status = grpc.StatusCode.CANCELLED
             try:
-                key = None if is_public else self._admit(context)
+                context.set_trailing_metadata(tuple(line.ids()))
+                key = None if is_public else self._admit(context, headers)
                 if isinstance(body, DecodeError):
                     raise ServeError(f"the message cannot be read ({body})")
                 async with until_revoked(self._router.config, key):
@@ -145,22 +149,18 @@ class _Services:
                 await context.abort(status, failure.message[:_LONGEST_DETAILS])
             finally:
                 routine = status is grpc.StatusCode.OK and not path.endswith(("Generate", "Abort"))
-                line.write(status.name, "gRPC", path, path, routine)
+                line.write(status.name, "gRPC", path, routine)
 
         return call
 
-    def _admit(self, context: Context) -> Key | None:
+    def _admit(self, context: Context, headers: list[tuple[str, str]]) -> Key | None:
         """Check a call's key, and identify its client. Returns the key, if it is a named one."""
-        metadata = context.invocation_metadata() or ()
-        headers = [(name, value) for name, value in metadata if isinstance(value, str)]
         key = authenticate(self._router.config, dict(headers)).key
         if key:
             PERSON.set(key.name)
             CLIENT.set(identify_person(key.name))
             return key
-        # Such as ipv4:192.0.2.7:50000, or ipv6:%5B::1%5D:50000.
-        peer = unquote(context.peer().partition(":")[2])
-        CLIENT.set(identify(self._router.settings, peer, headers))
+        CLIENT.set(identify(self._router.settings, _peer(context), headers))
         return None
 
     def _health_status(self, service: str) -> health_pb2.HealthCheckResponse:
@@ -188,6 +188,16 @@ class _Services:
     async def _reflect(self, bodies: Any, context: Context) -> None:
         async for response in self._reflection.ServerReflectionInfo(bodies, context):
             await context.write(response)
+
+
+def _headers(context: Context) -> list[tuple[str, str]]:
+    metadata = context.invocation_metadata() or ()
+    return [(name, value) for name, value in metadata if isinstance(value, str)]
+
+
+def _peer(context: Context) -> str:
+    """The caller's address and port, from ipv4:192.0.2.7:50000 or ipv6:%5B::1%5D:50000."""
+    return unquote(context.peer().partition(":")[2])
 
 
 def _parser(message: Any) -> Callable[[bytes], Any]:

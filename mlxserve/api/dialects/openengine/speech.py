@@ -2,7 +2,6 @@
 
 import contextlib
 import re
-import time
 from collections.abc import AsyncGenerator
 
 from mlxserve.api.dialects.options import unsupported
@@ -35,7 +34,6 @@ async def transcribe(
     )
     finished = Finished(0, "stop", token=opened.end_token)
     count = 0
-    began = time.perf_counter()
     async with contextlib.aclosing(events):
         async for event in events:
             if isinstance(event, Sound):
@@ -52,7 +50,7 @@ async def transcribe(
                 if ending:
                     break
     yield finished
-    yield Done(0, 0, count, 0.0, time.perf_counter() - began)
+    yield Done(0, 0, count)
 
 
 def _find_stop(

@@ -19,6 +19,7 @@ from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.events import Delta, Event, Finished
 from mlxserve.protocol.notices import collect_notices, notify
 from mlxserve.router.metrics import NOTES
+from mlxserve.router.record import RECORD
 from mlxserve.router.router import Router
 from mlxserve.router.tasks.holding import ModelHold
 from mlxserve.system.fault_log import log_fault
@@ -80,6 +81,7 @@ class Answerer:
     async def _prefill_latest(self) -> None:
         # The answer repeats whatever is worth reporting, an error too.
         NOTES.set(None)
+        RECORD.set(None)
         collect_notices()
         while self._to_prefill:
             (session, items), self._to_prefill = self._to_prefill, None

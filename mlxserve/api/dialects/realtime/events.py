@@ -31,6 +31,7 @@ class EventSender:
         # The session's own, since each response has another log line.
         self._notes = NOTES.get()
         self.is_open = True
+        self.peer = socket.client.host if socket.client else ""
 
     async def send(self, kind: str, **fields: Any) -> None:
         event = {"type": kind, "event_id": new_id("event_"), **fields}

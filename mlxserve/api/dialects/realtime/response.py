@@ -28,6 +28,7 @@ from mlxserve.protocol.events import (
 from mlxserve.protocol.notices import notices_field, notify
 from mlxserve.protocol.synthesis import Encoding, SynthesisRequest
 from mlxserve.router.metrics import NOTES
+from mlxserve.router.record import RECORD
 from mlxserve.router.router import Router
 from mlxserve.router.tasks.sentences import is_speakable
 
@@ -77,14 +78,16 @@ class Response:
 
     async def run(self, prepare: Callable[[], Awaitable[Answer]]) -> None:
         """Answer, and report how that ended. Each response has a line of its own in the log."""
-        line = RequestLog(self._router.metrics)
+        line = RequestLog(self._router, ROUTE, self._events.peer)
         status, details = "cancelled", None
         try:
             await self._events.send("response.created", response=self._to_json("in_progress"))
-            status, details = await self._outcome(prepare)
+            # Of OpenAI's two reasons, the other says that the user began to speak.
+            with line.record.cancelled_by(lambda: self.cancel("client_cancelled")):
+                status, details = await self._outcome(prepare)
             await self.output.close_item("completed" if status == "completed" else "incomplete")
         finally:
-            line.write(status, "RESPONSE", ROUTE, ROUTE, routine=False)
+            line.write(status, "RESPONSE", ROUTE, routine=False)
         self.is_over = True
         done = self._to_json(status, details)
         await self._events.send("response.done", response=done, **notices_field())
@@ -124,8 +127,9 @@ class Response:
         self._speaks = answer.voice_model is not None
         pieces: asyncio.Queue[_Piece] = asyncio.Queue()
         reading = asyncio.create_task(self._read(answer.events, pieces))
-        # Or the log line would have a remark for every passage.
+        # Or the log line would have a remark for every passage, and the voice's stages.
         NOTES.set(None)
+        RECORD.set(None)
         try:
             while (piece := await pieces.get()) is not None:
                 await self._write(piece, answer.voice_model)

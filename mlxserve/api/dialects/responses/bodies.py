@@ -60,6 +60,7 @@ class ResponsesBody(Struct, kw_only=True):
     chat_template_kwargs: dict[str, Any] | None = None
     cache_salt: str | None = None
     cache_prompt: bool | None = None
+    return_progress: bool | None = None
     background: bool | None = None
     conversation: Any = None
     prompt: Any = None

@@ -8,6 +8,7 @@ from mlxserve.api.dialects.openai.logprobs import logprobs_json
 from mlxserve.api.dialects.responses.custom import CustomInput
 from mlxserve.api.dialects.responses.stream import ResponseStream
 from mlxserve.api.dialects.responses.tools import Toolset
+from mlxserve.api.dialects.timings import progress_field, timings
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.events import (
     CallDelta,
@@ -16,7 +17,9 @@ from mlxserve.protocol.events import (
     Done,
     Event,
     Finished,
+    PromptProgress,
     ReasoningDelta,
+    StageChanged,
 )
 
 
@@ -80,9 +83,11 @@ class ResponseWriter(Writer):
                 stream.response |= {"status": "completed", "completed_at": int(time.time())}
                 return self._close()
             case Done():
-                stream.response["usage"] = _usage(event)
+                stream.response |= {"usage": _usage(event), "timings": timings(event)}
                 self._on_finished(self.whole())
                 return [stream.progress(stream.response["status"])]
+            case StageChanged() | PromptProgress():
+                return [stream.progress("in_progress") | progress_field(event)]
             case _:
                 return [stream.progress("in_progress")]
 

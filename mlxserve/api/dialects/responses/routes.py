@@ -52,7 +52,8 @@ async def create(router: Router, call: HttpCall, body: ResponsesBody) -> ASGIApp
 
     writer_type = CompactionWriter if compacts else ResponseWriter
     writer = writer_type(entry.id, body.echo(), tools, keep)
-    return await answer(router.generation.generate(entry, request), writer, bool(body.stream))
+    events = router.generation.generate(entry, request, bool(body.return_progress))
+    return await answer(events, writer, bool(body.stream))
 
 
 async def compact(router: Router, call: HttpCall, body: ResponsesBody) -> ASGIApp:

@@ -13,6 +13,7 @@ from mlxserve.protocol.events import Delta, Done, Event, Finished, ReasoningDelt
 
 # Even frames are summed up if there are more than this many.
 _LISTED_FRAMES = 16
+_NOTABLE_SECONDS = 0.5
 
 
 class Answer:
@@ -80,13 +81,22 @@ def aside(text: str) -> None:
 
 
 def usage_summary(done: Done) -> str:
-    """One line with the token counts and the speed."""
+    """One line with the token counts, the speed, and any long wait that came first."""
     cached = f" ({done.cached_tokens} cached)" if done.cached_tokens else ""
-    return (
+    summary = (
         f"{done.prompt_tokens} prompt tokens{cached} in {done.prompt_seconds:.2f} s, "
         f"{done.completion_tokens} generated at "
         f"{done.completion_tokens / done.completion_seconds:.1f} tokens/s"
     )
+    waits = {
+        "waiting": done.queue_seconds,
+        "loading": done.load_seconds,
+        "on attachments": done.media_seconds,
+    }
+    notable = [f"{took:.1f} s {name}" for name, took in waits.items() if took >= _NOTABLE_SECONDS]
+    if notable:
+        summary += f", after {' and '.join(notable)}"
+    return summary
 
 
 def _dim(text: str) -> str:

@@ -9,6 +9,7 @@ import msgspec
 from mlxserve.api.http_client import ApiClient, Json, NoAnswer
 from mlxserve.cli.commands.run.answer import aside
 from mlxserve.cli.commands.run.conversation import Conversation
+from mlxserve.cli.commands.run.progress import ProgressLine
 from mlxserve.cli.local_server import private_server
 from mlxserve.cli.running_server import ServedModel
 from mlxserve.cli.terminal import note, one_line
@@ -54,13 +55,18 @@ class Backend:
         collect_notices()
         while True:
             try:
-                async with contextlib.aclosing(self._client.stream(path, body)) as chunks:
-                    async for chunk in chunks:
-                        for notice in msgspec.convert(chunk.get("notices", []), list[Notice]):
-                            add_notice(notice)
-                            note(f"Warning: {conversation.describe(notice)}")
-                        for event in _events(chunk):
-                            yield event
+                with ProgressLine() as progress:
+                    body["return_progress"] = progress.is_shown
+                    async with contextlib.aclosing(self._client.stream(path, body)) as chunks:
+                        async for chunk in chunks:
+                            progress.take(chunk)
+                            for notice in msgspec.convert(chunk.get("notices", []), list[Notice]):
+                                add_notice(notice)
+                                progress.erase()
+                                note(f"Warning: {conversation.describe(notice)}")
+                            for event in _events(chunk):
+                                progress.close()
+                                yield event
                 return
             except ServeError as error:
                 await self._fall_back_or_raise(error, conversation)
@@ -117,6 +123,9 @@ def _events(chunk: Json) -> Iterator[Event]:
             completion_tokens=usage["completion_tokens"],
             prompt_seconds=timings["prompt_ms"] / 1000,
             completion_seconds=timings["predicted_ms"] / 1000,
+            queue_seconds=timings["queue_ms"] / 1000,
+            load_seconds=timings["load_ms"] / 1000,
+            media_seconds=timings["media_ms"] / 1000,
             reasoning_tokens=usage["completion_tokens_details"]["reasoning_tokens"],
             drafted_tokens=timings["draft_n"],
             accepted_tokens=timings["draft_n_accepted"],

@@ -29,6 +29,7 @@ from mlxserve.protocol.events import (
 from mlxserve.protocol.parts import Clip
 from mlxserve.protocol.request import Request, Sampling
 from mlxserve.system.input_queue import yield_point
+from mlxserve.worker.tasks.generate.progress import ProgressTracker
 
 # JSON has no infinity. OpenAI reports an impossible token as this.
 _LOWEST_LOGPROB = -9999.0
@@ -142,6 +143,7 @@ class OutputProcessor:
                     min_tokens=request.min_tokens,
                 )
         self.sequences = list(self._choices)
+        self.progress = ProgressTracker(self.sequences, request.n)
         self._unfinished = len(self.sequences)
         # For each prompt whose scores are still to be sent, the tokens that wait for them.
         self._unscored: dict[int, list[Sampled]] = {
@@ -228,7 +230,7 @@ class OutputProcessor:
         )
         if self.complete:
             return [finished, self._done()]
-        return [finished]
+        return [finished, *self.progress.review(time.perf_counter())]
 
     def _logprob(self, token: int, score: Score | None) -> Logprob:
         piece = self._tokenizer.piece(token)
@@ -246,14 +248,11 @@ class OutputProcessor:
 
     def _done(self) -> Done:
         firsts = self._first_choices
-        began = min(sequence.admitted_at or 0.0 for sequence in firsts)
-        prefilled_at = [sequence.prefilled_at for sequence in firsts]
         return Done(
             prompt_tokens=self.prompt_tokens,
             cached_tokens=sum(sequence.num_cached for sequence in firsts),
             completion_tokens=sum(choice.completion_tokens for choice in self._choices.values()),
-            prompt_seconds=max(prefilled_at) - began,
-            completion_seconds=time.perf_counter() - min(prefilled_at),
+            ended_at=time.perf_counter(),
             reasoning_tokens=self._reasoning_tokens,
             drafted_tokens=sum(sequence.drafted for sequence in self.sequences),
             accepted_tokens=sum(sequence.accepted for sequence in self.sequences),

@@ -44,6 +44,7 @@ class GenerateTask(Task[OutputProcessor]):
         self._requests: dict[int, OutputProcessor] = {}
         self._channels: dict[Sequence, int] = {}
         self._generated_tokens = 0
+        self._tokens_by_channel: dict[int, int] = {}
 
     def describe(self) -> wire.Opened:
         return self.inputs.describe()
@@ -95,6 +96,7 @@ class GenerateTask(Task[OutputProcessor]):
 
     def add(self, channel: int, request: OutputProcessor, outbox: Outbox) -> None:
         self._requests[channel] = request
+        self._tokens_by_channel[channel] = 0
         for sequence in request.sequences:
             self._channels[sequence] = channel
             self.engine.add(sequence)
@@ -104,6 +106,7 @@ class GenerateTask(Task[OutputProcessor]):
         request = self._requests.pop(channel, None)
         if request:
             request.cancel()
+            del self._tokens_by_channel[channel]
             for sequence in request.sequences:
                 del self._channels[sequence]
 
@@ -118,12 +121,17 @@ class GenerateTask(Task[OutputProcessor]):
             channel = self._channels.get(sequence)
             if channel is not None:
                 outbox.fail(channel, error)
+        for transition in output.transitions:
+            channel = self._channels.get(transition.sequence)
+            if channel is not None:
+                outbox.put(channel, *self._requests[channel].progress.take(transition))
         for sampled in output.sampled:
             channel = self._channels.get(sampled.sequence)
             if channel is None:
                 # The request has ended or been cancelled since this token was launched.
                 continue
             request = self._requests[channel]
+            self._tokens_by_channel[channel] += 1
             with outbox.guard(channel):
                 outbox.put(channel, *request.process(sampled))
             if request.complete:
@@ -140,6 +148,7 @@ class GenerateTask(Task[OutputProcessor]):
             prefix_cache_bytes=self.engine.prefixes.bytes,
             sequence_bytes=self.engine.scheduler.sequence_bytes,
             generated_tokens=self._generated_tokens,
+            tokens_by_channel=self._tokens_by_channel,
             preemptions=self.engine.preemptions,
             drafted_tokens=drafter.drafted if drafter else 0,
             accepted_tokens=drafter.accepted if drafter else 0,
