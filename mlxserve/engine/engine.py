@@ -33,11 +33,16 @@ from mlxserve.engine.snapshots import next_turn
 from mlxserve.engine.spec_decode.costs import StepTimer
 from mlxserve.engine.spec_decode.policy import PLAIN, DraftPlan, Speculator
 from mlxserve.engine.spec_decode.replies import ReplyIndex
+from mlxserve.models.lora.handle import Lora
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.stages import Stage
 from mlxserve.system.fault_log import reported
 
 _NAN = "its logits are not numbers: the weights are damaged, or their type overflows"
+# How long a step may spend on loading an adapter, while streams wait.
+_ADAPTER_SECONDS = 0.05
+# Idle adapters may take half of the free memory. Cached prefixes get what they leave.
+_IDLE_ADAPTER_DIVISOR = 2
 
 
 class Transition(NamedTuple):
@@ -100,6 +105,7 @@ class Engine:
         pads_drafts = not limits.packs_chunks
         self.speculator = Speculator(widths, runner.drafter, replies, pads_drafts)
         self.scheduler = Scheduler(limits, cache_budget, self.speculator, match=self.prefixes.match)
+        self.scheduler.idle_adapter_bytes = runner.adapters.bytes_beside
         if max_chunk_tokens := runner.optimizer.policy.max_chunk_tokens:
             self.scheduler.prefill.max_tokens = max_chunk_tokens
         self.preemptions = 0
@@ -136,7 +142,7 @@ class Engine:
     def set_cache_budget(self, size: int) -> None:
         """Set the memory for sequences and cached prefixes. A step preempts, if need be."""
         self.scheduler.cache_budget = size
-        self._executor.trim_caches(self.scheduler.spare_bytes())
+        self._trim_caches()
 
     def close(self) -> None:
         """Write out what the disk cache still lacks."""
@@ -153,6 +159,7 @@ class Engine:
         try:
             self._poll_disk()
             self._retire()
+            self._load_adapter(output)
             now = self._clock()
             scheduled = self.scheduler.schedule(now, self._sequences_in_flight())
             for sequence in scheduled.preempted:
@@ -163,7 +170,7 @@ class Engine:
             self._read(to_read, output)
             if self._retire() and not self.scheduler.waiting:
                 # What they left in the prefix cache must fit, even if no further step comes.
-                self._executor.trim_caches(self.scheduler.spare_bytes())
+                self._trim_caches()
         except Exception as error:
             self._recover([*were_running, *self.scheduler.running], error, output)
         return output
@@ -175,6 +182,8 @@ class Engine:
         for sequence in scheduled.preempted:
             self.preemptions += 1
             self._release(sequence)
+        if scheduled.admitted:
+            self._drop_idle_adapters()
         self._executor.start(scheduled.admitted, scheduled.spare_bytes)
         self._encode_media(scheduled, output)
         self._suspects += scheduled.prefills
@@ -311,6 +320,45 @@ class Engine:
             for in_flight in self._in_flight
             for chunk in in_flight.launched.plan.chunks
         ]
+
+    # Adapters.
+
+    def _load_adapter(self, output: StepOutput) -> None:
+        """Work on the adapter of the sequence that is next to start, if that is not loaded."""
+        adapters = self.runner.adapters
+        missing = self._next_adapter()
+        if missing and missing.is_loaded:
+            missing = None
+        adapters.begin(missing)
+        self._drop_idle_adapters()
+        if missing is None:
+            return
+        self._trim_caches()
+        self._timer.invalidate()
+        try:
+            adapters.advance(_ADAPTER_SECONDS)
+        except Exception as error:
+            reported(error, "an adapter")
+            for sequence in self.scheduler.waiting:
+                if sequence.adapter is missing:
+                    output.fail(sequence, error)
+            self._retire()
+
+    def _next_adapter(self) -> Lora | None:
+        if not any(sequence.adapter for sequence in self.scheduler.waiting):
+            return None
+        first = self.scheduler.next_in_line()
+        return first.adapter if first else None
+
+    def _drop_idle_adapters(self) -> None:
+        if self.runner.adapters.loaded:
+            in_use = {sequence.adapter for sequence in self.scheduler.running}
+            in_use.add(self._next_adapter())
+            self.runner.adapters.trim(in_use, self.scheduler.free_bytes // _IDLE_ADAPTER_DIVISOR)
+
+    def _trim_caches(self) -> None:
+        self._drop_idle_adapters()
+        self._executor.trim_caches(self.scheduler.spare_bytes())
 
     # The disk cache.
 

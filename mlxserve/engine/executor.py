@@ -135,7 +135,7 @@ class Executor:
 
     def encode_media(self, sequence: Sequence, num_tokens: int, seconds: float) -> bool:
         """Work on the pictures and sounds that a chunk needs. False if they were all ready."""
-        row = Row(sequence.num_computed, num_tokens, sequence.media)
+        row = Row(sequence.num_computed, num_tokens, sequence.media, sequence.adapter)
         return self._runner.model.encode_media(row, seconds)
 
     def plan_passes(self, scheduled: SchedulerOutput) -> list[Pass]:
@@ -177,7 +177,8 @@ class Executor:
             max_score_bytes=scheduled.max_score_bytes,
         )
         media = {sequence.id: sequence.media for sequence in plan.sequences}
-        output = self._runner.execute(inputs, tokens, media, device_is_idle)
+        adapters = {seq.id: seq.adapter for seq in plan.sequences if seq.adapter}
+        output = self._runner.execute(inputs, tokens, media, device_is_idle, adapters)
         return BuiltPass(plan, inputs, output, last_tokens, drafts)
 
     def launch_logits(self, built: BuiltPass) -> None:

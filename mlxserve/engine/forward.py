@@ -7,16 +7,22 @@ import numpy as np
 
 from mlxserve.engine.kv_cache.feed import Feed, attention_pass, recurrent_pass
 from mlxserve.models.interface import Model, Row
+from mlxserve.models.lora.adapted import adapted_pass
 from mlxserve.models.recurrence import Mixer, SegmentedPass
 
 
 def call_model(
-    model: Model, feeds: list[Feed], tokens: mx.array, handles: bool, mixers: list[Mixer]
+    model: Model,
+    feeds: list[Feed],
+    tokens: mx.array,
+    handles: bool,
+    mixers: list[Mixer],
+    head_tokens: list[int] | None = None,
 ) -> tuple[mx.array, SegmentedPass | None]:
     """Append these tokens, which are all rows' in turn, and return their lazy logits.
 
     With `handles`, attention runs by block. With `mixers`, recurrent layers run by segment. A pass
-    that is no rectangle needs both.
+    that is no rectangle needs both. `head_tokens` are those that a hook lets reach the output head.
     """
     rows = []
     for feed in feeds:
@@ -44,7 +50,8 @@ def call_model(
         offset = mx.array(np.concatenate(positions).astype(np.int32))
 
     recurrent = recurrent_pass(feeds, mixers) if mixers else contextlib.nullcontext()
-    with attention_pass(feeds, offset, handles), recurrent as segmented:
+    adapters = adapted_pass(rows, tokens.shape, head_tokens)
+    with adapters, attention_pass(feeds, offset, handles), recurrent as segmented:
         logits = model.forward(tokens, feeds[0].cache.layers, rows)
     return logits, segmented
 
@@ -56,4 +63,5 @@ def is_rectangle(feeds: list[Feed]) -> bool:
 
 def _rows(feed: Feed) -> list[Row]:
     media = feed.media or [[]] * len(feed.num_tokens)
-    return list(map(Row, feed.cache.lengths, feed.num_tokens, media))
+    adapters = feed.adapters or [None] * len(feed.num_tokens)
+    return list(map(Row, feed.cache.lengths, feed.num_tokens, media, adapters))

@@ -11,6 +11,7 @@ from mlxserve.hub.checkpoint.footprint import (
     LONE_OVERHEAD,
     capacity_for,
 )
+from mlxserve.models.lora.handle import total_size
 
 # A group's longest row is at most twice its shortest, plus this many tokens.
 GROUP_SLACK = 1024
@@ -106,6 +107,7 @@ class Limits:
         """The memory that these sequences take together, with this many more tokens each."""
         total = len(sequences) * self.recurrent_bytes
         total += sum(item.inputs.size for sequence in sequences for item in sequence.media)
+        total += total_size(sequence.adapter for sequence in sequences)
         for group in self.groups(sequences):
             longest = len(group[-1].tokens) + more_tokens
             if len(group) == 1:

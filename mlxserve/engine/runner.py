@@ -12,6 +12,7 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxserve.engine.adapters import AdapterCache
 from mlxserve.engine.forward import call_model, is_rectangle
 from mlxserve.engine.kv_cache.buffers import sliced
 from mlxserve.engine.kv_cache.cache import KVCache, Snapshot, Span
@@ -25,6 +26,7 @@ from mlxserve.engine.traits import BASE_SCORE_BYTES
 from mlxserve.models import seams
 from mlxserve.models.arrays import all_finite, arrays_in
 from mlxserve.models.interface import Model
+from mlxserve.models.lora.handle import Lora
 from mlxserve.models.optimizations.optimizer import Optimizer
 from mlxserve.models.placement import Placement
 from mlxserve.models.recurrence import State, join_rows, rows_of
@@ -53,6 +55,7 @@ class ModelRunner:
         self.optimizer = Optimizer(model)
         self.optimizer.use(choices)
         self.drafter: Drafter | None = None
+        self.adapters = AdapterCache(model)
         # A CPU has only the cores that Python is using too, and gains nothing by starting early.
         self.launches_early = mx.default_device() == mx.gpu
         self._kv_bits = kv_bits
@@ -109,8 +112,9 @@ class ModelRunner:
         tokens: mx.array,
         media: Mapping[int, list[Placement]],
         device_is_idle: bool = False,
+        adapters: Mapping[int, Lora] | None = None,
     ) -> ModelOutput:
-        """Build a pass. `media` is by sequence."""
+        """Build a pass. `media` and `adapters` are by sequence."""
         batches, feeds = [], []
         if inputs.decode_ids:
             batch = self.caches.batches[inputs.decode_ids[0]]
@@ -122,6 +126,8 @@ class ModelRunner:
             batches.append(self.caches.batches[chunk.id])
             feeds.append(self._prefill_feed(chunk, media.get(chunk.id, [])))
         for batch, feed in zip(batches, feeds, strict=True):
+            if adapters:
+                feed.adapters = [adapters.get(id) for id in batch.ids]
             for cache in batch.caches:
                 cache.shrink_windows(max(feed.num_tokens))
                 cache.max_score_bytes = inputs.max_score_bytes
@@ -137,7 +143,7 @@ class ModelRunner:
                 layers = getattr(self.model.language_model, "layers", [])
                 stride = self.optimizer.policy.launch_layers or _LAUNCH_LAYERS
                 hooks.enter_context(seams.launched_early(layers[:-1:stride]))
-            output = self._forward(feeds, tokens, hidden_states)
+            output = self._forward(feeds, tokens, hidden_states, wanted if narrows_head else None)
         if not wanted:
             # Logits that are dropped while still lazy cost nothing, and nor does the last layer.
             output.logits = mx.zeros((1, 0, self.traits.vocabulary))
@@ -243,7 +249,11 @@ class ModelRunner:
         )
 
     def _forward(
-        self, feeds: list[Feed], tokens: mx.array, hidden_states: dict[int, mx.array]
+        self,
+        feeds: list[Feed],
+        tokens: mx.array,
+        hidden_states: dict[int, mx.array],
+        head_tokens: list[int] | None = None,
     ) -> ModelOutput:
         is_plain = is_rectangle(feeds) and feeds[0].num_tokens[0] == 1
         mixers = []
@@ -256,7 +266,7 @@ class ModelRunner:
             handles = self._plain_step_needs_handles(feeds[0].cache)
         else:
             handles = not self.traits.ungrouped_because
-        logits, segmented = call_model(self.model, feeds, tokens, handles, mixers)
+        logits, segmented = call_model(self.model, feeds, tokens, handles, mixers, head_tokens)
         return ModelOutput(logits, hidden_states, feeds, tokens, segmented, initial_state)
 
     def _plain_step_needs_handles(self, cache: KVCache) -> bool:
@@ -321,7 +331,7 @@ class ModelRunner:
         cache.recurrent.restore(output.initial_state)
         for start, stop in itertools.pairwise([0, *sorted(set(kept) - {width})]):
             cache.advance([start - width] * num_rows)
-            again = Feed(cache, [stop - start] * num_rows, feed.media)
+            again = Feed(cache, [stop - start] * num_rows, feed.media, adapters=feed.adapters)
             self._forward([again], tokens[:, start:stop].flatten(), {})
             cache.advance([width - stop] * num_rows)
             states[stop] = cache.recurrent.state()

@@ -61,6 +61,8 @@ class Scheduler:
     prefill: PrefillBudget = field(default_factory=PrefillBudget)
     # The prefix cache's `match`.
     match: Callable[[list[int]], tuple[int, int]] = lambda keys: (0, 0)
+    # The memory of the LoRA adapters that none of these sequences uses.
+    idle_adapter_bytes: Callable[[list[Sequence]], int] = lambda running: 0
     waiting: list[Sequence] = field(default_factory=list)
     running: list[Sequence] = field(default_factory=list)
     _num_prefill_steps: int = 0
@@ -121,7 +123,17 @@ class Scheduler:
         return not prefills and all(sequence.num_generated for sequence in unread)
 
     def next_admission(self) -> Sequence | None:
-        """The sequence that may start next, by priority and then in order of arrival."""
+        """The sequence that may start now, if any."""
+        first = self.next_in_line()
+        if first is None or (first.adapter and not first.adapter.is_loaded):
+            return None
+        adapters = {sequence.adapter for sequence in [*self.running, first]}
+        if len(adapters) > 1 and not all(adapter.can_mix for adapter in adapters if adapter):
+            return None
+        return first
+
+    def next_in_line(self) -> Sequence | None:
+        """The first that waits, by priority and then by arrival, if there is room for it."""
         if len(self.running) >= self.limits.max_batch:
             return None
         first = next((seq for seq in self.waiting if not self._leader_of(seq)), None)
@@ -143,7 +155,8 @@ class Scheduler:
 
     def spare_bytes(self, working_bytes: int = 0) -> int:
         """What the running sequences, and a step that needs so much, leave for cached prefixes."""
-        return min(max(self.free_bytes - working_bytes, 0), self.limits.prefix_bytes)
+        taken = working_bytes + self.idle_adapter_bytes(self.running)
+        return min(max(self.free_bytes - taken, 0), self.limits.prefix_bytes)
 
     def need(self, coming: Collection[Sequence] = ()) -> MemoryNeed:
         """The memory for the running and waiting sequences, and for these that are yet to come."""

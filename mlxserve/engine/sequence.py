@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from mlxserve.models.lora.handle import Lora
 from mlxserve.models.placement import Placement, key_for
 from mlxserve.protocol.logits import LogitsOptions
 from mlxserve.protocol.request import PromptScoring, Sampling
@@ -62,8 +63,9 @@ class Sequence:
     grammar: TokenConstraint | None = None
     # No draft reaches past one of these, so the KV cache ends where the reply does.
     end_tokens: frozenset[int] = frozenset()
-    # Sequences share a cached prefix only if they have the same salt.
+    # Sequences share a cached prefix only if they have the same salt, and the same adapter.
     salt: str | None = None
+    adapter: Lora | None = None
     # Positions in the prompt where a message ends.
     boundaries: list[int] = field(default_factory=list)
     media: list[Placement] = field(default_factory=list)
@@ -98,11 +100,14 @@ class Sequence:
         # How many tokens it had when it began to wait: more, if it has been preempted.
         self.prefill_length = len(self.tokens)
         self.arrived_at = time.monotonic()
-        self._prompt_keys = list(self.tokens) if self.media or self.salt else []
+        self._prompt_keys = list(self.tokens) if self.media or self.salt or self.adapter else []
         for item in self.media:
             self._prompt_keys[item.start : item.end] = [item.layout.key] * (item.end - item.start)
         if self.salt:
             self._prompt_keys[0] = key_for(f"{self._prompt_keys[0]}/{self.salt}")
+        if self.adapter:
+            # No salt makes this, since a salt follows a slash.
+            self._prompt_keys[0] = key_for(f"{self._prompt_keys[0]}+{self.adapter.key}")
 
     @property
     def keys(self) -> list[int]:
@@ -110,6 +115,11 @@ class Sequence:
         if not self._prompt_keys:
             return self.tokens
         return self._prompt_keys + self.tokens[self.prompt_length :]
+
+    @property
+    def draft_scope(self) -> str:
+        """Sequences draft from each other's replies only if this is the same."""
+        return repr((self.salt, self.adapter and self.adapter.key))
 
     @property
     def precedence(self) -> tuple[int, float]:

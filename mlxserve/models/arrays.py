@@ -74,6 +74,12 @@ def all_finite(arrays: list[mx.array]) -> mx.array:
     return mx.isfinite(mx.stack(extremes)).all()
 
 
+def activation_type(module: Any) -> mx.Dtype:
+    """The type that a module computes in: the narrowest among its weights."""
+    types = {array.dtype for array in arrays_in(module.parameters())}
+    return next(dtype for dtype in (mx.bfloat16, mx.float16, mx.float32) if dtype in types)
+
+
 def dtype_name(array: mx.array) -> str:
     return str(array.dtype).removeprefix("mlx.core.")
 

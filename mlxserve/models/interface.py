@@ -1,10 +1,13 @@
 """What the model runner needs of an adapter over a model library."""
 
-from typing import Any, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import mlx.core as mx
 
 from mlxserve.models.placement import Placement
+
+if TYPE_CHECKING:
+    from mlxserve.models.lora.handle import Lora
 
 
 class Row(NamedTuple):
@@ -14,6 +17,7 @@ class Row(NamedTuple):
     start: int
     num_tokens: int
     media: list[Placement]
+    adapter: "Lora | None" = None
 
     def media_in_pass(self) -> list[Placement]:
         """The media that its tokens in this pass touch."""

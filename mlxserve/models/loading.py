@@ -12,7 +12,7 @@ from mlxserve.models.checkpoint import loadable
 from mlxserve.models.patches import patch
 from mlxserve.protocol.errors import Fault, ServeError, describe, without_paths
 
-# Changes a model in place before its weights are read: shards it, or adds an adapter.
+# Changes a model in place before its weights are read: shards it, or replaces some of them.
 Alter = Callable[[Any], None]
 
 # These take one position for all rows, which a padded batch makes wrong without raising. Families

@@ -22,6 +22,7 @@ from mlx.nn.layers.convolution import Conv1d
 
 from mlxserve.models import seams
 from mlxserve.models.arrays import arrays_in
+from mlxserve.models.lora import adapted
 from mlxserve.models.packing import Block, join_blocks
 
 # The arrays of some rows' recurrent state, in all layers. None before the first token.
@@ -36,6 +37,11 @@ class Mixer:
     signature: inspect.Signature
     input_projections: list[Any]
     output_projection: Any
+
+    def through(self, stand_in_for: Callable[[Any], Any]) -> "Mixer":
+        """The same mixer, in a pass where other modules take the place of its projections."""
+        inputs = list(map(stand_in_for, self.input_projections))
+        return Mixer(self.module, self.signature, inputs, stand_in_for(self.output_projection))
 
 
 @dataclass
@@ -90,6 +96,9 @@ class SegmentedPass:
 
     def __init__(self, mixers: list[Mixer], caches: list[Any], segments: list[Segment]) -> None:
         """`caches` are the library's objects that the model hands to its mixers."""
+        self._adapted = adapted.current()
+        if self._adapted:
+            mixers = [mixer.through(self._adapted.stand_in_for) for mixer in mixers]
         self._mixers = {id(mixer.module): mixer for mixer in mixers}
         self._caches = caches
         self._segments = segments
@@ -120,12 +129,18 @@ class SegmentedPass:
             lengths = mx.array(num_tokens)
             mask = mx.arange(width) < lengths[:, None]
         before = rows_of(segment.before, rows)
-        for call in segment.calls:
-            self._load_state(call.cache, before)
-            # A copy, since the cache counts it down in place.
-            call.cache.lengths = copy.copy(lengths)
-            call.part(lambda array: array[rows, :width]).run(mask)
-            call.cache.lengths = None
+
+        def cut(array: mx.array) -> mx.array:
+            return array[rows, :width]
+
+        adapters = self._adapted.running() if self._adapted else contextlib.nullcontext()
+        with adapters, self._adapting(lambda array: cut(segment.block.take(array))):
+            for call in segment.calls:
+                self._load_state(call.cache, before)
+                # A copy, since the cache counts it down in place.
+                call.cache.lengths = copy.copy(lengths)
+                call.part(cut).run(mask)
+                call.cache.lengths = None
         return self._read_state()
 
     def _run_mixer(
@@ -156,12 +171,19 @@ class SegmentedPass:
                         dependencies += [part.inputs, *part.projected]
                     segment.calls.append(part)
                 self._load_state(whole.cache, segment.before)
-                output = part.run()
+                with self._adapting(segment.block.take):
+                    output = part.run()
                 segment.after[self._slots[id(whole.cache)]] = whole.cache.cache
                 dependencies += arrays_in(whole.cache.cache)
         # MLX would compute these last, and hold every layer's activations until then.
         tied: mx.array = mx.depends(output, dependencies)
         return tied
+
+    def _adapting(
+        self, cut: Callable[[mx.array], mx.array]
+    ) -> contextlib.AbstractContextManager[None]:
+        """Tell the adapters which tokens a core runs on, since it may hold linear layers too."""
+        return self._adapted.on_part(cut) if self._adapted else contextlib.nullcontext()
 
     def _load_state(self, cache: Any, state: State) -> None:
         # New array objects, since a model may assign into those that it is given.

@@ -26,7 +26,7 @@ class TextModel:
     def __init__(
         self, checkpoint: Checkpoint, float32: bool, trusted: bool, alter: Alter | None = None
     ) -> None:
-        # The verdict on a vision model is mlx-vlm's. With an adapter or shards, it comes here.
+        # The verdict on a vision model is mlx-vlm's. With shards, it comes here.
         cause = why_unreadable(checkpoint.folder, checkpoint.config, "mlx_lm")
         if cause:
             raise ServeError(f"this model cannot run: {cause}", Fault.UNSUPPORTED, "model")

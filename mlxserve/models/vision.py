@@ -16,7 +16,8 @@ from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.models import seams
 from mlxserve.models.arrays import arrays_in, bytes_in
 from mlxserve.models.interface import Row
-from mlxserve.models.loading import load_weights, trusts_padding
+from mlxserve.models.loading import Alter, load_weights, trusts_padding
+from mlxserve.models.lora.adapted import adapted_pass
 from mlxserve.models.placement import Inputs, Placement
 from mlxserve.models.positions import Positions, arrangement, row_positions
 from mlxserve.models.processor import Processor, convert
@@ -40,6 +41,9 @@ _STACKING_FAMILIES = {"smolvlm", "idefics3", "gemma3"}
 # frames do. That saves launching and awaiting each layer for each. A CPU would gain nothing.
 _SHARED_PASS_PIXELS = 2**20
 
+# An item's key, and that of the adapter which changed the encoder, if one did.
+_FeatureKey = tuple[int, str | None]
+
 
 @dataclass(frozen=True)
 class Features:
@@ -62,11 +66,14 @@ class VisionModel:
         trusted: bool,
         processor: Processor | None,
         feature_bytes: int,
+        alter: Alter | None = None,
     ) -> None:
-        self.module = load_weights(checkpoint, float32, trusted, load_model, dequantize_model)
+        self.module = load_weights(
+            checkpoint, float32, trusted, load_model, dequantize_model, alter
+        )
         self.language_model = self.module.language_model
         self._placeholders = list(processor.placeholders) if processor else []
-        self._features: LRUCache[int, Features] = LRUCache(feature_bytes, bytes_in)
+        self._features: LRUCache[_FeatureKey, Features] = LRUCache(feature_bytes, bytes_in)
         self._tower_layers = _tower_layers(self.module)
         self.shared_pass_pixels = 0
         if mx.default_device() == mx.gpu:
@@ -89,17 +96,16 @@ class VisionModel:
         deadline = time.perf_counter() + seconds
         has_worked = False
         for item in row.media_in_pass():
-            features = self._features_of(item, row.media)
+            features = self._features_of(item, row)
             if features.stages:
                 has_worked = True
             while features.stages:
                 mx.eval(features.stages.popleft())
                 if features.stages and time.perf_counter() > deadline:
                     return True
-            if item.layout.key not in self._features and (
-                bytes_in(features) <= self._features.maxsize
-            ):
-                self._features[item.layout.key] = features
+            key = _feature_key(item, row)
+            if key not in self._features and bytes_in(features) <= self._features.maxsize:
+                self._features[key] = features
         return has_worked
 
     def forward(self, tokens: mx.array, cache: list[Any], rows: list[Row]) -> mx.array:
@@ -124,7 +130,7 @@ class VisionModel:
                 places = item.layout.slots + item.start - row.start
                 first, last = np.searchsorted(places, [0, row.num_tokens]).tolist()
                 slots += (first_token + places[first:last]).tolist()
-                features = self._features_of(item, row.media)
+                features = self._features_of(item, row)
                 layers = [features.embeddings, *features.deepstack]
                 parts.append([layer[first:last] for layer in layers])
             first_token += row.num_tokens
@@ -151,21 +157,23 @@ class VisionModel:
     def _positions(self, row: Row) -> Positions:
         for item in row.media:
             if item.layout.positions is None and item.start < row.start + row.num_tokens:
-                self._features_of(item, row.media)
+                self._features_of(item, row)
         return row_positions(row)
 
-    def _features_of(self, item: Placement, media: list[Placement]) -> Features:
+    def _features_of(self, item: Placement, row: Row) -> Features:
         """An item's features, which may still be lazy. Its layout has its positions afterwards.
 
-        `media` is all of its prompt's, some of which may be encoded along with it.
+        Others of its row's may be encoded along with it.
         """
         has_positions = item.layout.positions is not None or not self.supplies_positions
         if item.inputs.features is None and has_positions:
-            item.inputs.features = self._features.get(item.layout.key)
+            item.inputs.features = self._features.get(_feature_key(item, row))
         if item.inputs.features is None:
-            later = [other for other in media if other.start > item.start]
-            group = [item, *self._companions(item, later)]
-            for member, features in zip(group, self._build_features(group), strict=True):
+            later = [other for other in row.media if other.start > item.start]
+            group = [item, *self._companions(item, later, row)]
+            with adapted_pass([row], (1, row.num_tokens)):
+                all_features = self._build_features(group)
+            for member, features in zip(group, all_features, strict=True):
                 member.inputs.features = features
                 # Equal frames are encoded once, however small the cache is.
                 for other in later:
@@ -174,7 +182,7 @@ class VisionModel:
         result: Features = item.inputs.features
         return result
 
-    def _companions(self, item: Placement, later: list[Placement]) -> list[Placement]:
+    def _companions(self, item: Placement, later: list[Placement], row: Row) -> list[Placement]:
         """The next pictures of the same shape that are still to be encoded, if they fit a pass."""
         if not self._can_stack or not self.shared_pass_pixels:
             return []
@@ -183,7 +191,8 @@ class VisionModel:
         companions: dict[int, Placement] = {}
         for other in later:
             key = other.layout.key
-            if key == item.layout.key or key in self._features or other.inputs.features is not None:
+            is_cached = _feature_key(other, row) in self._features
+            if key == item.layout.key or is_cached or other.inputs.features is not None:
                 continue
             if len(companions) >= room or other.inputs.get()["pixel_values"].shape != pixels.shape:
                 break
@@ -245,6 +254,12 @@ class VisionModel:
             # MiniCPM counts a picture's tokens as it does text.
             positions = mx.arange(tokens.shape[1])
         return mx.broadcast_to(positions, (3, *tokens.shape))
+
+
+def _feature_key(item: Placement, row: Row) -> _FeatureKey:
+    if row.adapter and row.adapter.changes_encoders:
+        return item.layout.key, row.adapter.key
+    return item.layout.key, None
 
 
 def _stacked(each: list[Inputs]) -> Inputs:

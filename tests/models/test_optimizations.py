@@ -7,7 +7,6 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 from mlx_lm.generate import generate_step
-from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_vlm.models import switch_layers
 
 from mlxserve.engine import prefill_budget
@@ -165,17 +164,6 @@ def test_the_engines_step_for_a_mixture_of_experts_has_fewer_kernels_than_mlx_lm
     ours = operations(rig.step)
     assert (ours["GatherQMM"], theirs["GatherQMM"]) == (4, 6)
     assert kernels(ours) <= kernels(theirs) - 4
-
-
-def test_an_adapters_layers_are_left_apart_and_keep_their_effect():
-    model = tiny(CONFIGS["llama"])
-    module = model.language_model
-    linear_to_lora_layers(module, 1, {"rank": 2, "scale": 10, "dropout": 0})
-    module.layers[-1].mlp.gate_proj.lora_b += 1
-    expected = logits(model)
-    with optimized(model, {"dense_product": 4, "compiled_blocks": ON}) as optimizer:
-        assert len(optimizer.in_use) == 3
-        assert agree(expected, logits(model))
 
 
 @pytest.mark.parametrize("width", [1, 4, 40])

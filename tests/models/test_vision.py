@@ -20,7 +20,7 @@ from mlxserve.models.vision import VisionModel
 from mlxserve.protocol.parts import Clip, Picture
 from mlxserve.protocol.request import ChatPrompt, Message
 from mlxserve.settings.declared import Settings
-from tests.support import checkpoints, drafters, reference, vision
+from tests.support import adapters, checkpoints, drafters, reference, vision
 from tests.support.engine import Rig, count_passes, reply
 from tests.support.media import noise
 from tests.support.reference import TOLERANCE
@@ -53,8 +53,10 @@ class VisionRig(Rig):
         self.model = VisionModel(inspect(folder, False), True, False, processor, feature_bytes)
         super().__init__(folder, model=self.model, **options)
         self._asked = {}
+        # By adapter, mlx-vlm's model with it.
+        self.adapted = {}
 
-    def ask(self, *parts, max_tokens=6):
+    def ask(self, *parts, max_tokens=6, adapter=None):
         pixels = {}
 
         def picture(image):
@@ -69,7 +71,9 @@ class VisionRig(Rig):
 
         prompt = ChatPrompt([Message("user", list(map(neutral, parts)))])
         made = self.builder.prepare(prompt, pixels)
-        sequence = self.add(made.tokens, max_tokens, boundaries=made.boundaries, media=made.media)
+        sequence = self.add(
+            made.tokens, max_tokens, boundaries=made.boundaries, media=made.media, adapter=adapter
+        )
         self._asked[sequence] = self.builder.render(prompt)[0], parts
         return sequence
 
@@ -85,7 +89,10 @@ class VisionRig(Rig):
         text, parts = self._asked[sequence]
         images = [part for part in parts if not isinstance(part, str | Film)]
         clips = [part.for_mlx_vlm for part in parts if isinstance(part, Film)]
-        prompt, expected = vision.logprobs(self.folder, text, reply(sequence), images, clips)
+        model = self.adapted.get(sequence.adapter)
+        prompt, expected = vision.logprobs(
+            self.folder, text, reply(sequence), images, clips, model=model
+        )
         assert sequence.tokens[: sequence.prompt_length] == prompt
         return reference.difference(expected, self.scored(sequence))
 
@@ -351,3 +358,24 @@ def test_qwen_is_told_each_scenes_own_time(models):
     tokens = prompt_builder.prepare(prompt, {made.digest: made.rgb}).tokens
     text = prompt_builder.tokenizer.decode(tokens)
     assert re.findall(r"<([\d.]+) seconds>", text) == ["0.0", "61.5", "65.5"]
+
+
+@pytest.mark.parametrize(
+    ("family", "tower_layer"),
+    [
+        ("qwen3.5-vl", "vision_tower.blocks.0.attn.qkv"),
+        ("gemma3-vl", "vision_tower.vision_model.encoder.layers.0.self_attn.v_proj"),
+    ],
+)
+def test_rows_with_adapters_answer_as_mlx_vlm_does(models, family, tower_layer, tmp_path, calls):
+    rig = VisionRig(models / family)
+    kinds = [{"legacy": True}, {"use_dora": True}, {"linear_layers": [tower_layer, "o_proj"]}]
+    for seed, options in enumerate(kinds):
+        model = adapters.write_mlx_vlm(rig.folder, tmp_path / str(seed), seed, **options)
+        rig.adapted[adapters.handle(tmp_path / str(seed))] = model
+    sequences = [rig.ask(WIDE, "What is it?", adapter=each) for each in [None, *rig.adapted]]
+    rig.drain()
+    assert rig.error(*sequences) < TOLERANCE
+    assert len({rig.scored(sequence)[0][1] for sequence in sequences}) == 4
+    # Only the adapter that changes the tower has the picture encoded again.
+    assert calls["encoded"] == 2

@@ -67,7 +67,7 @@ def test_an_adapter_has_its_own_name_answers_and_caches(models, tmp_path):
         assert (value, cached > 0) == (near(plain), True)
         assert server.worker("base")["pid"] != server.worker("base:tuned")["pid"]
         for name, words in {
-            "peft": "is a PEFT adapter",
+            "peft": "adapter_model.safetensors: is missing",
             "cut": "adapters.safetensors: is missing",
             "foreign": "does not fit this model",
         }.items():

@@ -75,6 +75,7 @@ class Rig:
         boundaries=(),
         media=(),
         salt=None,
+        adapter=None,
         **sampling,
     ):
         sequence = Sequence(
@@ -87,6 +88,7 @@ class Rig:
             sampling=Sampling(**sampling),
             logprobs=5,
             salt=salt,
+            adapter=adapter,
         )
         self.engine.add(sequence)
         return sequence

@@ -21,10 +21,14 @@ def plain_model(folder, float32=True):
 
 def logprobs(folder, prompt, reply, float32=True):
     """The log-probabilities, as [reply position, vocabulary], when the reply is forced."""
+    return logprobs_of(plain_model(folder, float32), prompt, reply)
+
+
+def logprobs_of(model, prompt, reply):
     forced = iter([*reply, 0])
     steps = generate_step(
         mx.array(prompt),
-        plain_model(folder, float32),
+        model,
         max_tokens=len(reply),
         sampler=lambda _: mx.array([next(forced)]),
     )

@@ -208,9 +208,10 @@ def _reference_model(folder):
     return load_model(folder), load_processor(folder, add_detokenizer=False)
 
 
-def logprobs(folder, text, reply, images=(), clips=(), sounds=()):
+def logprobs(folder, text, reply, images=(), clips=(), sounds=(), model=None):
     """The prompt's tokens, and a forced reply's log-probabilities. A clip is (frames, metadata)."""
-    model, processor = _reference_model(folder)
+    plain_model, processor = _reference_model(folder)
+    model = model or plain_model
     videos = {
         "videos": [frames for frames, _ in clips],
         "video_metadata": [metadata for _, metadata in clips],

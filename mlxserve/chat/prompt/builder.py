@@ -20,7 +20,6 @@ from mlxserve.hub.checkpoint.model_config import text_setting
 from mlxserve.models.placement import Placement
 from mlxserve.models.processor import Processor
 from mlxserve.models.tokenizer import LONGEST_TOKEN, Tokenizer, check_tokens
-from mlxserve.protocol.capabilities import WITH_ADAPTER
 from mlxserve.protocol.errors import Fault, ServeError, describe, field_error
 from mlxserve.protocol.parts import Media
 from mlxserve.protocol.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt
@@ -82,8 +81,6 @@ class PromptBuilder:
             self.unsupported_inputs |= dict.fromkeys(
                 ("image", "audio"), "it is sharded, and so takes only text"
             )
-        if settings.adapter:
-            self.unsupported_inputs |= WITH_ADAPTER
         kinds = {"image", "audio"} - self.unsupported_inputs.keys()
         if kinds:
             self._open_processor(checkpoint, settings.trust_remote_code, kinds)

@@ -14,6 +14,7 @@ from mlxserve.engine.model_io import ModelOutput, PassInput
 from mlxserve.engine.runner import ModelRunner
 from mlxserve.engine.traits import Traits
 from mlxserve.models.interface import Model
+from mlxserve.models.lora.handle import Lora
 from mlxserve.models.placement import Placement
 from mlxserve.protocol.tuning import Choices
 
@@ -52,7 +53,9 @@ class LeaderRunner(RankRunner):
         tokens: mx.array,
         media: Mapping[int, list[Placement]],
         device_is_idle: bool = False,
+        adapters: Mapping[int, Lora] | None = None,
     ) -> ModelOutput:
+        assert not adapters
         self._group.broadcast(messages.Execute(inputs, cast(list[int], tokens.tolist())))
         return super().execute(inputs, tokens, media, device_is_idle)
 

@@ -14,6 +14,7 @@ from mlxserve.engine.kv_cache.attention import NO_PASS, AttentionPass, StoredBlo
 from mlxserve.engine.kv_cache.cache import KVCache
 from mlxserve.engine.kv_cache.layout import Bidirectional, BlockLayout
 from mlxserve.models import seams
+from mlxserve.models.lora.handle import Lora
 from mlxserve.models.packing import Block, split_into_blocks
 from mlxserve.models.placement import Placement
 from mlxserve.models.recurrence import Mixer, Segment, SegmentedPass, State, join_rows, rows_of
@@ -32,6 +33,8 @@ class Feed:
     # For a single row: after how many of its tokens a snapshot is wanted, in ascending order.
     cuts: list[int] = field(default_factory=list)
     bidirectional: Bidirectional = ()
+    # For each of its rows, if any has one.
+    adapters: list[Lora | None] = field(default_factory=list)
     # Its recurrent layers' segments, if the pass runs them by segment.
     segments: list[Segment] = field(default_factory=list)
 

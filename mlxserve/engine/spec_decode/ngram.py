@@ -56,8 +56,8 @@ class NgramProposer:
         if sequence not in self._matchers:
             # A request that bypasses the caches bypasses this one too.
             replies = self._replies if sequence.reads_cache else None
-            earlier = sequence.tokens[:-1]
-            self._matchers[sequence] = NgramMatcher(earlier, self._rates, replies, sequence.salt)
+            earlier, scope = sequence.tokens[:-1], sequence.draft_scope
+            self._matchers[sequence] = NgramMatcher(earlier, self._rates, replies, scope)
         self._matchers[sequence].observe(token)
 
     def record(self, sequence: Sequence, outcome: Outcome) -> None:

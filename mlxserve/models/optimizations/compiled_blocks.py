@@ -14,6 +14,7 @@ import mlx.core as mx
 
 from mlxserve.models import seams
 from mlxserve.models.arrays import arrays_in
+from mlxserve.models.lora import adapted
 from mlxserve.models.optimizations.optimization import (
     ON,
     Optimization,
@@ -59,7 +60,8 @@ class CompiledBlocks(Optimization):
         compiled: dict[int, Callable[..., Any]] = {}
 
         def run(module: Any, call: Callable[..., Any], arguments: Any, options: Any) -> Any:
-            if not _takes_one_array(arguments, options):
+            # A compiled graph would keep the adapters of the pass that it was traced in.
+            if adapted.current() or not _takes_one_array(arguments, options):
                 return call(*arguments, **options)
             if math.prod(arguments[0].shape[:-1]) > _MAX_TOKENS:
                 return call(*arguments)

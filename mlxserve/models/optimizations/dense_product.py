@@ -10,9 +10,9 @@ from typing import Any
 
 import mlx.core as mx
 
+from mlxserve.models.arrays import activation_type
 from mlxserve.models.optimizations.optimization import (
     Optimization,
-    activation_type,
     decoder_layers,
     from_tokens,
     input_width,
@@ -67,7 +67,7 @@ class DenseProduct(Optimization):
 
     def sample(self, choice: int) -> list[mx.array]:
         linear = self._linears[0]
-        inputs = noise((choice, input_width(linear)), activation_type(self.model))
+        inputs = noise((choice, input_width(linear)), activation_type(self.model.language_model))
         names = [name for name in ("weight", "scales", "biases") if name in linear]
         arrays = [linear[name][:_SAMPLE_OUTPUTS] for name in names]
         form = {"group_size": linear.group_size, "bits": linear.bits, "mode": linear.mode}

@@ -15,10 +15,10 @@ from typing import Any
 import mlx.core as mx
 
 from mlxserve.models import seams
+from mlxserve.models.arrays import activation_type
 from mlxserve.models.optimizations.optimization import (
     ON,
     Optimization,
-    activation_type,
     decoder_layers,
     input_width,
     model_workloads,
@@ -100,7 +100,9 @@ class _FusedGateUp(Optimization):
 
     def _project(self, shape: tuple[int, ...], *more: mx.array) -> list[mx.array]:
         mlp = self._mlps[0]
-        inputs = noise((*shape, input_width(mlp.gate_proj)), activation_type(self.model))
+        inputs = noise(
+            (*shape, input_width(mlp.gate_proj)), activation_type(self.model.language_model)
+        )
         return [mlp.gate_proj(inputs, *more), mlp.up_proj(inputs, *more)]
 
 
@@ -160,7 +162,7 @@ def _a_token_a_line(module: Any, call: Callable[..., Any], arguments: Any, optio
 
 
 def _can_join(mlp: Any, class_names: tuple[str, ...]) -> bool:
-    """An adapter's layers and a shard's are of other classes, and so are left as they are."""
+    """A shard's layers are of other classes, and so are left as they are."""
     gate, up = mlp.get("gate_proj"), mlp.get("up_proj")
     if _class_name(gate) not in class_names or _class_name(gate) != _class_name(up):
         return False

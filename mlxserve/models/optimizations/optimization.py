@@ -13,7 +13,6 @@ from typing import Any, ClassVar, Protocol
 
 import mlx.core as mx
 
-from mlxserve.models.arrays import arrays_in
 from mlxserve.models.interface import Model, Row
 from mlxserve.protocol.tuning import OFF, Workload
 
@@ -103,12 +102,6 @@ def decoder_layers(model: Model) -> list[Any]:
 def build_pass(model: Model, num_tokens: int) -> None:
     """Build a pass's lazy graph and drop it, for a hook that wants to see what the model calls."""
     model.forward(mx.zeros((1, num_tokens), mx.int32), model.make_cache(), [Row(0, num_tokens, [])])
-
-
-def activation_type(model: Model) -> mx.Dtype:
-    """The type that the model computes in: the narrowest among its weights."""
-    types = {array.dtype for array in arrays_in(model.language_model.parameters())}
-    return next(dtype for dtype in (mx.bfloat16, mx.float16, mx.float32) if dtype in types)
 
 
 def noise(shape: tuple[int, ...], dtype: mx.Dtype, seed: int = 0) -> mx.array:

@@ -29,8 +29,8 @@ _UNANSWERED = wire.Cancel | wire.ConfigureTranscription | wire.ClearAudio | wire
 
 
 def cache_bytes(stats: wire.Stats) -> int:
-    """The memory that an engine's running sequences and its prefix cache take."""
-    return stats.sequence_bytes + stats.prefix_cache_bytes
+    """The memory that an engine's running sequences, prefix cache and adapters take."""
+    return stats.sequence_bytes + stats.prefix_cache_bytes + sum(stats.adapters.values())
 
 
 class WorkerLostError(ServeError):

@@ -19,7 +19,9 @@ from PIL import Image
 
 from mlxserve.engine.runner import ModelRunner
 from mlxserve.models.checkpoint import loadable
-from mlxserve.models.interface import Model
+from mlxserve.models.interface import Model, Row
+from mlxserve.models.lora.adapted import adapted_pass
+from mlxserve.models.lora.handle import Lora
 
 # Bounds a pass's memory and time, as the engine bounds its own.
 _CHUNK_TOKENS = 512
@@ -39,7 +41,14 @@ class Expected:
 class Reference:
     """Scores a given reply, so that a near-tie cannot send the two loops different ways."""
 
-    def __init__(self, runner: ModelRunner, uses_mlx_vlm: bool, kv_bits: int | None) -> None:
+    def __init__(
+        self,
+        runner: ModelRunner,
+        uses_mlx_vlm: bool,
+        kv_bits: int | None,
+        adapter: Lora | None = None,
+    ) -> None:
+        self._runner, self._adapter = runner, adapter
         model, self._optimizer = runner.model, runner.optimizer
         self._model = model
         self._uses_mlx_vlm = uses_mlx_vlm
@@ -57,7 +66,10 @@ class Reference:
 
     def compute(self, inputs: dict[str, Any], reply: list[int], chunk: int | None) -> Expected:
         """Run the loop on a processor's inputs, with prefill in chunks of this many tokens."""
-        with self._optimizer.suspended():
+        if self._adapter:
+            # The engine drops an idle adapter when memory is short.
+            self._runner.adapters.require(self._adapter)
+        with self._optimizer.suspended(), adapted_pass([Row(0, 1, [], self._adapter)], (1, 1)):
             rows, times = [], [time.perf_counter()]
             for _, logprobs in self._steps(dict(inputs), reply, chunk):
                 mx.eval(logprobs)

@@ -79,7 +79,9 @@ def _run(
     brief: bool,
 ) -> Verification:
     kv_bits = task.inputs.settings.kv_bits
-    reference = Reference(task.engine.runner, task.inputs.needs_mlx_vlm, kv_bits)
+    reference = Reference(
+        task.engine.runner, task.inputs.needs_mlx_vlm, kv_bits, task.inputs.adapters.own
+    )
     reply_tokens = BRIEF_REPLY_TOKENS if brief else REPLY_TOKENS
     harness = Harness(task, reply_tokens)
     try:

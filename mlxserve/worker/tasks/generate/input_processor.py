@@ -11,11 +11,9 @@ from mlxserve.chat.prompt.escape import MARK
 from mlxserve.chat.prompt.thinning import thin_clips
 from mlxserve.engine.distributed.split import plan
 from mlxserve.engine.sampling.grammar.matcher import GrammarCompiler
-from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.files import shown
 from mlxserve.hub.checkpoint.memory import estimate_memory
 from mlxserve.models.checkpoint import inspect
-from mlxserve.models.lora import Lora, inspect_lora
 from mlxserve.protocol import wire
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.parts import VisionSpec
@@ -24,22 +22,12 @@ from mlxserve.protocol.tuning import Tuning, default_choices
 from mlxserve.settings.declared import Settings
 from mlxserve.settings.units import format_size
 from mlxserve.worker.task import unsupported
+from mlxserve.worker.tasks.generate.adapters import AdapterFinder, open_own_adapter
 from mlxserve.worker.tasks.generate.drafting import open_drafter
 from mlxserve.worker.tasks.generate.generation_config import read_generation_config
 from mlxserve.worker.tasks.generate.output_processor import OutputProcessor
 
 log = logging.getLogger(__name__)
-
-
-def _inspect_lora(checkpoint: Checkpoint, settings: Settings) -> Lora | None:
-    if not settings.adapter:
-        return None
-    if settings.hostfile:
-        raise ServeError("--adapter cannot be used with --hostfile", Fault.UNSUPPORTED, "model")
-    if not checkpoint.is_in_mlx_lm:
-        message = f"--adapter needs a model that mlx-lm has, and {checkpoint.folder} is none"
-        raise ServeError(message, Fault.UNSUPPORTED, "model")
-    return inspect_lora(Path(settings.adapter[0]))
 
 
 class InputProcessor:
@@ -54,7 +42,9 @@ class InputProcessor:
             file = shown(checkpoint.folder / "config.json")
             message = f"{file}: this model cannot run, since {checkpoint.unsupported}"
             raise ServeError(message, Fault.UNSUPPORTED, "model")
-        self.lora = _inspect_lora(checkpoint, settings)
+        own_adapter = open_own_adapter(checkpoint, settings)
+        # An adapter that replaces some of the model's weights.
+        self.fine_tune = own_adapter if own_adapter and not own_adapter.shares_weights else None
         self.split = plan(checkpoint, settings) if settings.hostfile else None
         shares = (self.split.weight_share, self.split.cache_share) if self.split else (1, 1)
         self.memory = estimate_memory(checkpoint, settings, on_cpu, *shares)
@@ -62,11 +52,12 @@ class InputProcessor:
         self.drafter = open_drafter(checkpoint, self.memory, settings)
         if self.drafter:
             self.memory = self.drafter.added_to(self.memory)
-        if self.lora:
-            self.memory = self.memory.plus(self.lora.weight_bytes)
+        if self.fine_tune:
+            self.memory = self.memory.plus(self.fine_tune.weight_bytes)
         self.choices = default_choices(settings)
         if tuning and self.choices is not None:
             self._take_tuning(tuning)
+        self.adapters = AdapterFinder(checkpoint, settings, self.memory, own_adapter)
         fitting = self.memory.fitting_context(settings.memory_bytes)
         self._builder = PromptBuilder(checkpoint, settings, fitting)
         self._sampling = checkpoint.sampling
@@ -98,12 +89,15 @@ class InputProcessor:
 
     def prepare(self, request: Request, attachments: Mapping[bytes, bytes]) -> OutputProcessor:
         """Tokenize a request's prompts, compile its grammar, and make its sequences."""
+        adapter = self.adapters.find(request.adapter)
         thinned = [thin_clips(prompt, self._builder) for prompt in request.prompts]
         request = replace(request, prompts=thinned)
         prompts = [self._builder.prepare(prompt, attachments) for prompt in request.prompts]
         temperature = request.sampling.get("temperature", self._sampling.temperature)
         request = self._generation_config.apply(request, temperature)
-        return OutputProcessor(request, prompts, self._builder, self._grammars, self._sampling)
+        return OutputProcessor(
+            request, prompts, self._builder, self._grammars, self._sampling, adapter
+        )
 
     def query(self, command: wire.Command) -> wire.Answer:
         """Answer Render, Tokenize or Detokenize."""

@@ -15,6 +15,7 @@ from mlxserve.engine.sampling.grammar.matcher import GrammarCompiler
 from mlxserve.engine.sampling.step import Sampled
 from mlxserve.engine.sampling.words import bad_word_tokens, breaker_tokens
 from mlxserve.engine.sequence import Score, Sequence
+from mlxserve.models.lora.handle import Lora
 from mlxserve.protocol.events import (
     Delta,
     Done,
@@ -80,6 +81,7 @@ class OutputProcessor:
         builder: PromptBuilder,
         grammars: GrammarCompiler,
         defaults: Sampling,
+        adapter: Lora | None = None,
     ) -> None:
         self._request = request
         self._tokenizer = tokenizer = builder.tokenizer
@@ -131,6 +133,7 @@ class OutputProcessor:
                     grammar=matcher.copy() if matcher else None,
                     end_tokens=endings.union(request.stop_tokens),
                     salt=request.cache_salt,
+                    adapter=adapter,
                 )
                 index = len(self._choices)
                 self._choices[sequence] = _ChoiceState(

@@ -1,6 +1,8 @@
 """Text generation as a task: feeds requests to the engine, and turns its tokens into events."""
 
+import functools
 import time
+from collections import Counter
 from collections.abc import Mapping
 
 from mlxserve.engine.distributed.group import ProcessGroup
@@ -17,6 +19,8 @@ from mlxserve.hub.checkpoint.drafters import DRAFT_MODEL
 from mlxserve.hub.checkpoint.footprint import PROCESS_BYTES
 from mlxserve.models.interface import Model
 from mlxserve.models.loading import convert_to_float16
+from mlxserve.models.lora.handle import total_size
+from mlxserve.models.lora.replacing import replace_weights
 from mlxserve.models.text import TextModel
 from mlxserve.protocol import wire
 from mlxserve.protocol.link import Link
@@ -69,6 +73,9 @@ class GenerateTask(Task[OutputProcessor]):
             assert link
             group = ProcessGroup(inputs.checkpoint.folder, split, inputs.float32, settings, link)
         self._runner = _load_runner(inputs, group, _prefix_bytes(settings) // ENCODER_CACHE_DIVISOR)
+        if inputs.adapters.own:
+            # Now, so that one which does not fit fails the load.
+            self._runner.adapters.require(inputs.adapters.own)
         self.start_engine()
         traits = self._runner.traits
         return wire.Loaded(
@@ -142,17 +149,22 @@ class GenerateTask(Task[OutputProcessor]):
 
     def stats(self) -> wire.Stats:
         drafter = self._runner.drafter
+        adapter_bytes: Counter[str] = Counter()
+        for adapter in self._runner.adapters.loaded:
+            adapter_bytes[str(adapter.files.folder)] += adapter.size
+        in_use = total_size(sequence.adapter for sequence in self.engine.scheduler.running)
         return wire.Stats(
             running=len(self.engine.scheduler.running),
             waiting=self.engine.num_waiting,
             prefix_cache_bytes=self.engine.prefixes.bytes,
-            sequence_bytes=self.engine.scheduler.sequence_bytes,
+            sequence_bytes=self.engine.scheduler.sequence_bytes - in_use,
             generated_tokens=self._generated_tokens,
             tokens_by_channel=self._tokens_by_channel,
             preemptions=self.engine.preemptions,
             drafted_tokens=drafter.drafted if drafter else 0,
             accepted_tokens=drafter.accepted if drafter else 0,
             need=self.engine.need(),
+            adapters=dict(adapter_bytes),
         )
 
     def set_cache_budget(self, size: int) -> None:
@@ -190,13 +202,13 @@ def _load_runner(
 
 def _load_model(inputs: InputProcessor, feature_bytes: int) -> Model:
     checkpoint, trusted = inputs.checkpoint, inputs.settings.trust_remote_code
+    alter = functools.partial(replace_weights, inputs.fine_tune) if inputs.fine_tune else None
     if not inputs.needs_mlx_vlm:
-        apply_lora = inputs.lora.apply if inputs.lora else None
-        return TextModel(checkpoint, inputs.float32, trusted, apply_lora)
+        return TextModel(checkpoint, inputs.float32, trusted, alter)
     # mlx-vlm takes seconds to import, which a text model is spared.
     from mlxserve.models.vision import VisionModel
 
-    return VisionModel(checkpoint, inputs.float32, trusted, inputs.processor, feature_bytes)
+    return VisionModel(checkpoint, inputs.float32, trusted, inputs.processor, feature_bytes, alter)
 
 
 def _open_disk_cache(
@@ -212,7 +224,7 @@ def _open_disk_cache(
     draft_model = None
     if inputs.drafter and runner.drafter and inputs.drafter.files.kind == DRAFT_MODEL:
         draft_model = inputs.drafter.files
-    folders = [part.folder for part in (inputs.checkpoint, draft_model, inputs.lora) if part]
+    folders = [part.folder for part in (inputs.checkpoint, draft_model, inputs.fine_tune) if part]
     layout = SpanLayout() if draft_model else span_layout(*runner.span_layout())
     number_type = "float16" if settings.dtype == "float16" else inputs.float32
     details = number_type, inputs.needs_mlx_vlm, settings.kv_bits, device.name

@@ -1,0 +1,246 @@
+"""A forward pass whose rows have adapters, each its own or none.
+
+For the length of the pass, a stand-in takes the place of each layer that one of them changes. It
+calls the layer, so fused and quantized products run as ever, and adds three kernels: the input
+times all members' A, a mask that leaves each token the ranks of its own adapter, and `addmm` with
+all members' B. Each matrix is read once, however many tokens there are. `gather_mm` by adapter
+would take as many kernels, but would read A and B again for each token of a chunk, and pad every
+rank to the largest. A pass with no adapted row runs none of this.
+
+A stand-in has no weight and is of no library's class, like the libraries' own LoRA layers. So code
+that would bypass a layer for a kernel of its own calls it instead.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.nn.layers.base import Module
+
+from mlxserve.models import seams
+from mlxserve.models.interface import Row
+from mlxserve.models.lora.stack import Joined, Stack
+from mlxserve.models.lora.targets import Kind, Site
+
+# The passes that are being built. An encoder's may be inside the language model's.
+_running: list["AdaptedPass | None"] = []
+
+
+def current() -> "AdaptedPass | None":
+    """The pass that is being built, if any of its rows has an adapter."""
+    return _running[-1] if _running else None
+
+
+def adapted_pass(
+    rows: list[Row], shape: tuple[int, ...], head_tokens: list[int] | None = None
+) -> contextlib.AbstractContextManager[None]:
+    """Surrounds a call of the model on these rows' tokens, which it gets in this shape.
+
+    `head_tokens` are the places of those that reach the output head, if not all do.
+    """
+    if any(row.adapter for row in rows):
+        return AdaptedPass(rows, shape, head_tokens).running()
+    return _innermost(None)
+
+
+@contextlib.contextmanager
+def _innermost(adapted: "AdaptedPass | None") -> Iterator[None]:
+    _running.append(adapted)
+    try:
+        yield
+    finally:
+        _running.pop()
+
+
+class _Lines:
+    """The slot of each line of a layer's input. A single slot stands for any number of lines."""
+
+    def __init__(self, slots: mx.array) -> None:
+        self.slots = slots.flatten()
+        self._masks: dict[int, mx.array] = {}
+
+    def masked(self, ranks: mx.array, joined: Joined) -> mx.array:
+        """Zero the ranks of other adapters. Unlike a product, this hides an overflow in those."""
+        key = id(joined.owners)
+        if key not in self._masks:
+            self._masks[key] = self.slots[:, None] == joined.owners
+        return mx.where(self._masks[key], ranks, 0)
+
+
+class AdaptedPass:
+    """The stand-ins of one pass, and which adapter each of its tokens has."""
+
+    def __init__(
+        self, rows: list[Row], shape: tuple[int, ...], head_tokens: list[int] | None
+    ) -> None:
+        adapters = [row.adapter for row in rows if row.adapter]
+        stack: Stack = adapters[0].stack
+        stack.use(adapters)
+        row_slots = [stack.slots[row.adapter] if row.adapter else 0 for row in rows]
+        used = set(row_slots)
+        self._is_uniform = len(used) == 1
+        self.needs_masks = not self._is_uniform or len(stack.slots) > 1
+        # The sets of tokens that a layer may be given, which are told apart by their number.
+        if self._is_uniform:
+            self._lines = [_Lines(mx.array(row_slots[:1]))]
+        else:
+            slots = np.repeat(np.array(row_slots, np.int32), [row.num_tokens for row in rows])
+            self._token_slots = mx.array(slots.reshape(shape))
+            self._lines = [_Lines(self._token_slots)]
+            if head_tokens:
+                self._lines.append(_Lines(mx.array(slots[head_tokens])))
+        # Of the block of experts that is running: the experts that each token chose, and its
+        # routes in the order of their experts.
+        self._routes = mx.array([])
+        self._route_lines: dict[bool, _Lines] = {}
+
+        by_site: dict[Site, dict[Kind, Joined]] = defaultdict(dict)
+        for target, joined in stack.joined.items():
+            if not used.isdisjoint(joined.slots):
+                by_site[target.site][target.kind] = joined
+        self._stand_ins = {id(site.layer): _StandIn(site, by_site[site]) for site in by_site}
+        self._expert_blocks = [site.parent for site in by_site if "experts" in by_site[site]]
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        sites = [(stand_in.site, stand_in) for stand_in in self._stand_ins.values()]
+        outer = [site.parent[site.key] for site, _ in sites]
+        for site, stand_in in sites:
+            site.parent[site.key] = stand_in
+        try:
+            with _innermost(self), seams.hooked(self._expert_blocks, self._note_routes):
+                yield
+        finally:
+            for (site, _), layer in zip(sites, outer, strict=True):
+                site.parent[site.key] = layer
+
+    def stand_in_for(self, layer: Any) -> Any:
+        """What the model calls in a layer's place, which may be the layer."""
+        return self._stand_ins.get(id(layer), layer)
+
+    @contextlib.contextmanager
+    def on_part(self, cut: Callable[[mx.array], mx.array]) -> Iterator[None]:
+        """Let layers also be given the tokens that `cut` takes from the pass's."""
+        outer = self._lines
+        if not self._is_uniform:
+            self._lines = [_Lines(cut(self._token_slots)), *outer]
+        try:
+            yield
+        finally:
+            self._lines = outer
+
+    def lines(self, count: int) -> _Lines:
+        """The slots of a layer's input, which has this many lines."""
+        for lines in self._lines:
+            if self._is_uniform or lines.slots.size == count:
+                return lines
+        raise ValueError("a layer's input is not a line for each token")
+
+    def route_lines(self, indices: mx.array) -> _Lines:
+        """The same for experts, whose input has a line for each expert that a token chose."""
+        if self._is_uniform:
+            return self._lines[0]
+        if indices.size != self._routes.size:
+            raise ValueError("its experts do not take the routes that their block was given")
+        is_sorted = indices.ndim == 1
+        if is_sorted not in self._route_lines:
+            per_token = self._routes.shape[-1]
+            slots = mx.repeat(self.lines(indices.size // per_token).slots, per_token)
+            if is_sorted:
+                slots = slots[mx.argsort(self._routes.flatten())]
+            self._route_lines[is_sorted] = _Lines(slots)
+        return self._route_lines[is_sorted]
+
+    def _note_routes(
+        self, block: Any, call: Callable[..., Any], arguments: Any, options: Any
+    ) -> Any:
+        self._routes = arguments[1] if len(arguments) > 1 else mx.array([])
+        # Unsorted routes have the same slots in every layer.
+        self._route_lines.pop(True, None)
+        # Except in training, mlx-vlm's block would give its experts one position at a time.
+        was_training, block._training = block.training, True
+        try:
+            return call(*arguments, **options)
+        finally:
+            block._training = was_training
+
+
+class _StandIn(Module):
+    """A layer with its updates."""
+
+    def __init__(self, site: Site, updates: dict[Kind, Joined]) -> None:
+        # Not through `Module`, whose attributes cost more than a pass can spare for each layer.
+        vars(self).update(site=site, updates=updates, _no_grad=set(), _training=False)
+        self["layer"] = site.layer
+
+    def __call__(self, x: mx.array, *arguments: Any, **options: Any) -> Any:
+        y = self.site.layer(x, *arguments, **options)
+        adapted = self._own_pass()
+        if adapted is None:
+            return y
+        if "experts" in self.updates:
+            return _add_experts(adapted, self.updates["experts"], x, y, *arguments, **options)
+        if "lookup" in self.updates:
+            return _add_lookup(adapted, self.updates["lookup"], x, y)
+        if "linear" not in self.updates:
+            return y
+        return _add_product(adapted, self.updates["linear"], x, y)
+
+    def as_linear(self, x: mx.array) -> Any:
+        y = self.site.layer.as_linear(x)
+        adapted = self._own_pass()
+        if adapted is None or "head" not in self.updates:
+            return y
+        return _add_product(adapted, self.updates["head"], x, y)
+
+    def _own_pass(self) -> AdaptedPass | None:
+        """Its pass, unless an encoder's is being built inside that."""
+        adapted = current()
+        if adapted and adapted.stand_in_for(self.site.layer) is self:
+            return adapted
+        return None
+
+
+def _add_product(adapted: AdaptedPass, joined: Joined, x: mx.array, y: mx.array) -> mx.array:
+    # As matrices, since a CPU would run a batch of products one by one.
+    ranks = x.reshape(-1, x.shape[-1]) @ joined.a
+    output = y.reshape(-1, y.shape[-1])
+    lines = adapted.lines(ranks.shape[0])
+    if adapted.needs_masks:
+        ranks = lines.masked(ranks, joined)
+    if joined.gains is not None:
+        output = output * joined.gains[lines.slots]
+    if joined.shifts is not None:
+        output = output + joined.shifts[lines.slots]
+    return mx.addmm(output, ranks, joined.b).astype(y.dtype).reshape(y.shape)
+
+
+def _add_lookup(adapted: AdaptedPass, joined: Joined, tokens: mx.array, y: mx.array) -> mx.array:
+    tokens = tokens.flatten()
+    ranks = joined.a[tokens]
+    output = y.reshape(-1, y.shape[-1])
+    lines = adapted.lines(tokens.size)
+    if adapted.needs_masks:
+        ranks = lines.masked(ranks, joined)
+    if joined.gains is not None:
+        output = output * joined.gains[lines.slots, tokens][:, None]
+    return mx.addmm(output, ranks, joined.b).astype(y.dtype).reshape(y.shape)
+
+
+def _add_experts(
+    adapted: AdaptedPass,
+    joined: Joined,
+    x: mx.array,
+    y: mx.array,
+    indices: mx.array,
+    sorted_indices: bool = False,
+) -> mx.array:
+    ranks = mx.gather_mm(x, joined.a, rhs_indices=indices, sorted_indices=sorted_indices)
+    if adapted.needs_masks:
+        by_route = ranks.reshape(-1, ranks.shape[-1])
+        ranks = adapted.route_lines(indices).masked(by_route, joined).reshape(ranks.shape)
+    update = mx.gather_mm(ranks, joined.b, rhs_indices=indices, sorted_indices=sorted_indices)
+    return y + update.astype(y.dtype)
