@@ -5,11 +5,14 @@ The engine changes each for the length of one forward pass, on the thread that o
 """
 
 import contextlib
+import copy
+import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import mlx.core as mx
+from mlx.nn.layers.base import Module
 
 # MLX's own function, whatever is in its place at the moment.
 attention = mx.fast.scaled_dot_product_attention
@@ -62,6 +65,21 @@ def own_class(module: Any) -> Any:
     if "_hooks" in vars(module):
         return type(module).__base__
     return type(module)
+
+
+def scratch_copy(value: Any) -> Any:
+    """A copy of a module that shares its arrays, for a library's function that would change it."""
+    if isinstance(value, list):
+        return [scratch_copy(item) for item in value]
+    if not isinstance(value, Module):
+        return value
+    module = copy.copy(value)
+    for name, child in value.items():
+        module[name] = scratch_copy(child)
+    for name, attribute in vars(value).items():
+        if dataclasses.is_dataclass(attribute) or isinstance(attribute, set):
+            vars(module)[name] = copy.deepcopy(attribute)
+    return module
 
 
 @functools.cache

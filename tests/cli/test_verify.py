@@ -8,7 +8,7 @@ from pathlib import Path
 import mlx.core as mx
 import pytest
 
-from tests.support import checkpoints
+from tests.support import adapters, checkpoints
 
 ROOT = Path(__file__).parents[2]
 TEXT_CHECKS = {"alone", "memory hit", "disk hit", "batch", "drafts"}
@@ -69,6 +69,12 @@ def test_a_recurrent_model_takes_every_path(verify, models):
     assert "vision tower" in checks_of(done, "skipped")["picture"]["detail"]
     assert report["fast_paths"]["recurrent_replay"] is None
     assert len(report["speeds"]) == 4
+
+
+def test_an_adapter_takes_every_path(verify, models, tmp_path):
+    adapters.write_mlx_lm(models / "llama", tmp_path / "tuned")
+    done = verify(models / "llama", "--adapter", tmp_path / "tuned", "--json", *BRIEF)
+    assert checks_of(done, "passed").keys() == TEXT_CHECKS
 
 
 def test_the_report_names_the_settings_but_no_path(verify, models, tmp_path):

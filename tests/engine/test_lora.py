@@ -1,15 +1,19 @@
 """Rows of different adapters in one pass, each against its library's own loop with that adapter."""
 
+import functools
+
 import mlx.core as mx
 import pytest
 
 from mlxserve.engine.kv_cache.disk.store import DiskStore
+from mlxserve.models import seams
 from mlxserve.models.checkpoint import inspect
 from mlxserve.models.optimizations.optimization import ON
 from mlxserve.models.text import TextModel
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import Settings
 from mlxserve.system.disk_cache import DiskCacheFolder
+from mlxserve.worker.jobs.verify.reference import Reference
 from tests.support import adapters, checkpoints, reference
 from tests.support.engine import Rig, count_passes, reply, text_model, tokens
 from tests.support.graphs import kernels, operations
@@ -136,6 +140,20 @@ def test_a_compiled_block_keeps_no_adapter_and_loses_none(models, tmp_path):
         rig.runner.optimizer.use(None)
 
 
+def test_nor_does_a_method_that_the_library_compiles(models, tmp_path):
+    base = models / "llama"
+    written = write_each(base, tmp_path, {})
+    model = TextModel(inspect(base, False), True, False)
+    mlp = model.language_model.layers[0].mlp
+    # As Ricursive's MLP does.
+    mlp._forward = functools.partial(type(mlp).__call__, mlp)
+    mlp._compiled_forward = mx.compile(mlp._forward)
+    seams.hook(mlp, lambda module, call, arguments, options: module._compiled_forward(*arguments))
+    rig = Rig(base, model=model)
+    for adapter, adapted in written * 2:
+        assert adapters.error(rig, rig.run(tokens(9), 3, adapter=adapter), adapted) < TOLERANCE
+
+
 @pytest.mark.parametrize("family", ["llama-4bit", "tied"])
 def test_dora_and_the_embedding_and_the_head(family, models, tmp_path):
     base = base_of(family, models, tmp_path)
@@ -198,6 +216,17 @@ def test_pefts_update_is_transposed_with_its_weight(models, tmp_path):
     layers = ["h.0.attn.c_attn", "h.1.attn.c_proj"]
     written = peft_and_none(base, tmp_path / "peft", layers, fan_in_fan_out=True)
     assert_each_matches(Rig(base), written)
+
+
+def test_verify_compares_with_the_librarys_layers_if_it_can_load_them(models, folders, tmp_path):
+    base = models / "llama"
+    own = adapters.handle(folders[0]), adapters.load_mlx_lm(base, folders[0])
+    peft, plain = peft_and_none(base, tmp_path / "peft", [Q_PROJ])
+    runner = Rig(base).runner
+    for adapter, model in own, peft, plain:
+        actual = Reference(runner, False, None, adapter).expected(tokens(9), [1, 2]).logprobs
+        assert abs(actual - reference.logprobs_of(model, tokens(9), [1, 2])).max() < TOLERANCE
+    assert runner.adapters.loaded == [peft[0]]
 
 
 class TestCost:

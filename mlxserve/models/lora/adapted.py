@@ -7,13 +7,14 @@ all members' B. Each matrix is read once, however many tokens there are. `gather
 would take as many kernels, but would read A and B again for each token of a chunk, and pad every
 rank to the largest. A pass with no adapted row runs none of this.
 
-A stand-in has no weight and is of no library's class, like the libraries' own LoRA layers. So code
-that would bypass a layer for a kernel of its own calls it instead.
+A stand-in is of no library's class, like the libraries' own LoRA layers. So code that would bypass
+a layer for a kernel of its own calls it instead.
 """
 
 import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
@@ -106,16 +107,22 @@ class AdaptedPass:
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
-        sites = [(stand_in.site, stand_in) for stand_in in self._stand_ins.values()]
-        outer = [site.parent[site.key] for site, _ in sites]
-        for site, stand_in in sites:
-            site.parent[site.key] = stand_in
+        changes: list[tuple[Any, str | int, Any]] = []
+        for stand_in in self._stand_ins.values():
+            site = stand_in.site
+            changes.append((site.parent, site.key, stand_in))
+            if site.compiled_method:
+                compiled, plain = site.compiled_method
+                changes.append((vars(site.parent), compiled, getattr(site.parent, plain)))
+        outer = [holder[key] for holder, key, _ in changes]
+        for holder, key, value in changes:
+            holder[key] = value
         try:
             with _innermost(self), seams.hooked(self._expert_blocks, self._note_routes):
                 yield
         finally:
-            for (site, _), layer in zip(sites, outer, strict=True):
-                site.parent[site.key] = layer
+            for (holder, key, _), value in zip(changes, outer, strict=True):
+                holder[key] = value
 
     def stand_in_for(self, layer: Any) -> Any:
         """What the model calls in a layer's place, which may be the layer."""
@@ -168,13 +175,26 @@ class AdaptedPass:
             block._training = was_training
 
 
+@dataclass(frozen=True)
+class _WeightFacts:
+    """What a model may read of a stand-in's weight. To compute with it would skip the update."""
+
+    dtype: mx.Dtype
+    shape: tuple[int, ...]
+
+
 class _StandIn(Module):
     """A layer with its updates."""
 
     def __init__(self, site: Site, updates: dict[Kind, Joined]) -> None:
         # Not through `Module`, whose attributes cost more than a pass can spare for each layer.
-        vars(self).update(site=site, updates=updates, _no_grad=set(), _training=False)
+        # Except in training, mlx-vlm would give a layer a few tokens one position at a time.
+        vars(self).update(site=site, updates=updates, _no_grad=set(), _training=True)
         self["layer"] = site.layer
+
+    @property
+    def weight(self) -> _WeightFacts:
+        return _WeightFacts(self.site.layer.weight.dtype, self.site.layer.weight.shape)
 
     def __call__(self, x: mx.array, *arguments: Any, **options: Any) -> Any:
         y = self.site.layer(x, *arguments, **options)

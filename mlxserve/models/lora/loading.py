@@ -20,8 +20,9 @@ from mlxserve.protocol.errors import Fault, ServeError, describe
 # How much is read or unpacked at once.
 _TURN_BYTES = 2**23
 _DORA_TURN_BYTES = 2**26
-# Two primes that are no model's number of heads. With this many tokens, experts sort their routes.
-_TRIAL_ROWS, _TRIAL_WIDTH = 3, 23
+# Primes that are no model's number of heads. Some families take other paths for a few tokens, or
+# for over 256, and experts sort the routes of many.
+_TRIAL_ROWS, _TRIAL_WIDTHS = 3, (7, 257)
 _PLAIN_ARRAYS = {"weight", "scales", "biases", "bias"}
 
 
@@ -130,10 +131,11 @@ def _try_out(adapter: Lora, model: Model, updates: Updates) -> bool:
     stack.add(trial, updates)
 
     def build(adapters: list[Lora | None]) -> None:
-        tokens = mx.zeros((len(adapters), _TRIAL_WIDTH), mx.int32)
-        rows = [Row(0, _TRIAL_WIDTH, [], each) for each in adapters]
-        with adapted_pass(rows, tokens.shape):
-            model.forward(tokens, model.make_cache(), rows)
+        for width in _TRIAL_WIDTHS:
+            tokens = mx.zeros((len(adapters), width), mx.int32)
+            rows = [Row(0, width, [], each) for each in adapters]
+            with adapted_pass(rows, tokens.shape):
+                model.forward(tokens, model.make_cache(), rows)
 
     try:
         build([trial, *[None] * (_TRIAL_ROWS - 1)])

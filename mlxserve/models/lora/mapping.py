@@ -6,11 +6,8 @@ that same function.
 """
 
 import contextlib
-import copy
-import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
@@ -18,6 +15,7 @@ from mlx.nn.layers.base import Module
 
 from mlxserve.hub.checkpoint.adapter import Adapter, Update
 from mlxserve.hub.checkpoint.files import broken
+from mlxserve.models import seams
 from mlxserve.models.lora.factors import Factors
 from mlxserve.models.lora.targets import Target, Targets
 from mlxserve.protocol.errors import ServeError
@@ -219,7 +217,8 @@ def _added(parts: list[Factors]) -> Factors:
 
 def sanitized(targets: Targets, weights: Tensors) -> Tensors:
     """What the model's library makes of these few of a checkpoint's tensors, as it loads them."""
-    root = _scratch_copy(targets.root)
+    # `sanitize` may remove a layer, or tie it.
+    root = seams.scratch_copy(targets.root)
     parts = [root]
     if type(root).__module__.startswith("mlx_vlm."):
         parts += [child for child in root.values() if isinstance(child, Module)]
@@ -230,18 +229,3 @@ def sanitized(targets: Targets, weights: Tensors) -> Tensors:
             if hasattr(part, "sanitize"):
                 weights = dict(part.sanitize(dict(weights)))
     return weights
-
-
-def _scratch_copy(value: Any) -> Any:
-    """A copy of a module that shares only its arrays. `sanitize` may remove a layer, or tie it."""
-    if isinstance(value, list):
-        return [_scratch_copy(item) for item in value]
-    if not isinstance(value, Module):
-        return value
-    module = copy.copy(value)
-    for name, child in value.items():
-        module[name] = _scratch_copy(child)
-    for name, attribute in vars(value).items():
-        if dataclasses.is_dataclass(attribute):
-            vars(module)[name] = copy.deepcopy(attribute)
-    return module

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import mlx.core as mx
@@ -26,6 +27,8 @@ _WRAPPERS = {"model", "language_model", "text_model", "transformer", "thinker"}
 _TOKEN_EMBEDDINGS = re.compile(r"(^|\.)(embed_tokens|tok_embeddings|wte|word_embeddings)$")
 _EXPERT = re.compile(r"(?P<block>.+)\.experts\.(?P<number>\d+)\.(?P<projection>\w+)")
 _MIXTRAL_PROJECTIONS = {"w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+# Kimi K3 and Ricursive keep a compiled form of a method that calls layers, under the first name.
+_COMPILED_METHODS = ("_step", "_decode_core"), ("_compiled_forward", "_forward")
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,6 +40,17 @@ class Site:
     parent: Any
     key: str | int
     is_in_decoder: bool
+
+    @cached_property
+    def compiled_method(self) -> tuple[str, str] | None:
+        """The names of a compiled method of its parent's, and of the plain one.
+
+        The compiled graph has the layers that it was traced with, whatever is in their place later.
+        """
+        for names in _COMPILED_METHODS:
+            if all(hasattr(self.parent, name) for name in names):
+                return names
+        return None
 
 
 @dataclass(frozen=True)

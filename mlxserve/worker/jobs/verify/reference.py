@@ -13,11 +13,15 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
+from mlx.utils import tree_flatten
 from mlx_lm.generate import generate_step
+from mlx_lm.tuner.utils import load_adapters
 from numpy.typing import NDArray
 from PIL import Image
 
 from mlxserve.engine.runner import ModelRunner
+from mlxserve.hub.checkpoint.adapter import Adapter
+from mlxserve.models import seams
 from mlxserve.models.checkpoint import loadable
 from mlxserve.models.interface import Model, Row
 from mlxserve.models.lora.adapted import adapted_pass
@@ -48,13 +52,20 @@ class Reference:
         kv_bits: int | None,
         adapter: Lora | None = None,
     ) -> None:
-        self._runner, self._adapter = runner, adapter
+        self._adapters = runner.adapters
         model, self._optimizer = runner.model, runner.optimizer
         self._model = model
         self._uses_mlx_vlm = uses_mlx_vlm
         self._kv_bits = kv_bits
         self.library = "mlx-vlm" if uses_mlx_vlm else "mlx-lm"
         self.module = _whole_module(model) if uses_mlx_vlm else model.language_model
+        # An adapter that the library cannot load, such as PEFT's, runs here as in the engine.
+        self._adapter = adapter
+        if adapter:
+            with self._optimizer.suspended():
+                adapted = _adapted_by_library(self.module, adapter.files, uses_mlx_vlm)
+            if adapted is not None:
+                self.module, self._adapter = adapted, None
         self._known: dict[tuple[tuple[int, ...], tuple[int, ...]], Expected] = {}
 
     def expected(self, prompt: list[int], reply: list[int]) -> Expected:
@@ -68,7 +79,7 @@ class Reference:
         """Run the loop on a processor's inputs, with prefill in chunks of this many tokens."""
         if self._adapter:
             # The engine drops an idle adapter when memory is short.
-            self._runner.adapters.require(self._adapter)
+            self._adapters.require(self._adapter)
         with self._optimizer.suspended(), adapted_pass([Row(0, 1, [], self._adapter)], (1, 1)):
             rows, times = [], [time.perf_counter()]
             for _, logprobs in self._steps(dict(inputs), reply, chunk):
@@ -121,6 +132,28 @@ def _whole_module(model: Model) -> Any:
 
     assert isinstance(model, VisionModel)
     return model.module
+
+
+def _adapted_by_library(module: Any, files: Adapter, uses_mlx_vlm: bool) -> Any:
+    """A module on the same weights with the library's own LoRA layers, if it can load them."""
+    if files.format != "mlx":
+        return None
+    adapted = seams.scratch_copy(module)
+    try:
+        if uses_mlx_vlm:
+            from mlx_vlm.trainer.peft.utils import apply_lora_layers
+
+            apply_lora_layers(adapted, files.folder)
+        else:
+            load_adapters(adapted, str(files.folder))
+    except Exception:
+        # The other library trained it, and names its layers otherwise.
+        return None
+    # mlx-vlm passes over the tensors that it has no place for.
+    parameters = dict(tree_flatten(adapted.parameters()))
+    if any(update.a not in parameters for update in files.updates.values()):
+        return None
+    return adapted.eval()
 
 
 def _quantize_writes(layers: list[Any], bits: int) -> None:
