@@ -98,6 +98,7 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/models/match", match.match),
     ("GET", "/models/sse", models.watch),
     ("GET", "/models/suggestions", manage_models.suggest),
+    ("POST", "/models/search", manage_models.search),
     ("POST", "/models/preview", manage_models.preview),
     ("POST", "/models/pull", manage_models.pull),
     ("POST", "/models/pull/cancel", manage_models.cancel),

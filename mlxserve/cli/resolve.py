@@ -5,11 +5,12 @@ import os
 from pathlib import Path
 
 from mlxserve.cli.terminal import note
-from mlxserve.hub.catalog.catalog import scan_known, scan_served
+from mlxserve.hub.catalog.catalog import Catalog, known_folders, scan, scan_known, scan_served
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.catalog.resolve import resolve
 from mlxserve.hub.catalog.sections import resolve_sections_beside
-from mlxserve.hub.names import hub_id
+from mlxserve.hub.names import ForeignNameError, aliased, hub_id, is_foreign
+from mlxserve.hub.search.on_disk import conversion_on_disk
 from mlxserve.protocol.capabilities import TaskName
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import Settings
@@ -98,9 +99,52 @@ def find_on_disk(name: str, config: Config) -> Entry:
 
 
 def resolve_model(settings: Settings) -> Entry:
-    """The model that -m names."""
-    assert settings.model
-    return resolve(settings.model, settings, pull_model)
+    """The model that -m names. An alias, or a conversion on disk, answers to an Ollama name."""
+    name = settings.model
+    assert name
+    try:
+        return resolve(name, settings, pull_model)
+    except ServeError as error:
+        catalog = scan(known_folders(settings))
+        refusal = _as_foreign(name, error, catalog)
+    target = follow_alias(name, settings)
+    if target != name:
+        return resolve(target, settings, pull_model)
+    entry = conversion_on_disk(name, catalog)
+    if entry is None:
+        raise refusal
+    note(f"Using {entry.id} for {name}")
+    return entry
+
+
+def resolve_or_offer(settings: Settings) -> Entry:
+    """Like `resolve_model`, but it offers to download a conversion of an Ollama or GGUF name."""
+    try:
+        return resolve_model(settings)
+    except ForeignNameError as refusal:
+        # Imported late, like the download.
+        from mlxserve.cli.offers import choose_conversion
+
+        return resolve(choose_conversion(refusal, settings), settings, pull_model)
+
+
+def follow_alias(name: str, settings: Settings) -> str:
+    """The model that --alias gives a name, or else the name. A catch-all is only for requests."""
+    return aliased(name, [rule for rule in settings.alias if rule[0].strip("*/")])
+
+
+def _as_foreign(name: str, error: ServeError, catalog: Catalog) -> ForeignNameError:
+    """The failure to resolve a name, if that may be Ollama's or a GGUF's. Any other is raised."""
+    if isinstance(error, ForeignNameError):
+        return error
+    if any(location.is_gguf for location in catalog.locations_named(name)):
+        return ForeignNameError.for_gguf(name)
+    is_path = name.startswith((".", "/", "~")) or os.path.exists(name)  # noqa: PTH110
+    if is_path or hub_id(name) or catalog.locations_named(name) or catalog.guess(name):
+        raise error
+    if is_foreign(name):
+        return ForeignNameError.for_name(name)
+    return ForeignNameError(name, error.message, f"no model {name!r} is on disk", error.fault)
 
 
 def pull_model(name: str, settings: Settings) -> Entry:

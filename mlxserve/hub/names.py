@@ -4,15 +4,16 @@ import fnmatch
 import re
 import shlex
 from collections.abc import Iterable
-from urllib.parse import quote, unquote
+from urllib.parse import unquote
 
 from mlxserve.protocol.capabilities import TaskName
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import Fault, ServeError
 
 # The repository org/name has the folder models--org--name in the Hugging Face cache.
 HUB_PREFIX = "models--"
 SUGGESTED_MODEL = "mlx-community/Qwen3-4B-4bit"
 USE_MLX = "use an MLX or safetensors copy, such as those at https://huggingface.co/mlx-community"
+_GGUF = "GGUF, which mlxserve does not read"
 # OpenAI's names, which clients send by default. The first that matches gives a name's task.
 _STOCK_NAMES: dict[str, TaskName] = {
     r"whisper-\d|gpt-.*\b(transcribe|whisper)\b.*": "speech",
@@ -21,14 +22,40 @@ _STOCK_NAMES: dict[str, TaskName] = {
 }
 
 _ID = r"(?P<id>\w[\w.-]*/\w[\w.-]*)"
-_URL = re.compile(
-    rf"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/{_ID}"
-    r"(?:/(?:tree|commit)/(?P<revision>[^?#]+?))?/?(?:[?#].*)?"
-)
+_HOST = r"(?:https?://)?(?:www\.)?(?:hf|huggingface)\.co/"
+_URL = re.compile(rf"{_HOST}{_ID}(?:/(?:tree|commit)/(?P<revision>[^?#]+?))?/?(?:[?#].*)?")
+_OLLAMA_HOST = r"(?:https?://)?(?:ollama\.com|registry\.ollama\.ai)/"
 _ID_AT_REVISION = re.compile(rf"{_ID}(?:@(?P<revision>.+))?")
 # A branch, tag or commit. It becomes a path in the cache, so no part may be empty or hidden.
 _REVISION = re.compile(r"\w[\w.+-]*(/\w[\w.+-]*)*")
 MAIN = "main"
+
+
+class ForeignNameError(ServeError):
+    """A name means nothing that can be pulled, but there may be MLX conversions of what it means.
+
+    `cause` is the message without its advice, for whoever has conversions to offer instead.
+    """
+
+    def __init__(self, name: str, message: str, cause: str, fault: Fault = Fault.INVALID) -> None:
+        super().__init__(message, fault)
+        self.name = name
+        self.cause = cause
+
+    @classmethod
+    def for_gguf(cls, name: str) -> "ForeignNameError":
+        return cls(name, gguf_refusal(name), f"{name} is {_GGUF}")
+
+    @classmethod
+    def for_name(cls, name: str) -> "ForeignNameError":
+        if "gguf" in name.lower():
+            return cls.for_gguf(name)
+        return cls(name, not_an_id(name), f"{name!r} is not a Hugging Face id")
+
+    def adding(self, sentence: str) -> ServeError:
+        """A plain error, whose message goes on with why nothing is offered."""
+        stop = "" if self.message.endswith("?") else "."
+        return ServeError(f"{self.message}{stop} {sentence}", self.fault)
 
 
 def spellings(name: str) -> list[str]:
@@ -82,25 +109,33 @@ def require_hub_id(name: str) -> str:
     """Like `hub_id`, but raises an error with advice if `name` cannot be pulled."""
     repository = hub_id(name)
     if repository is None or name.endswith(".gguf"):
-        raise ServeError(not_an_id(name))
+        raise ForeignNameError.for_name(name)
     return repository
 
 
+def without_host(name: str) -> str:
+    """A name without the address of Hugging Face, or of Ollama's library, that may lead it."""
+    return re.sub(rf"^({_HOST}|{_OLLAMA_HOST})", "", name)
+
+
+def is_foreign(name: str) -> bool:
+    """Whether a name has a tag, as Ollama's do, or says that it is GGUF."""
+    return ":" in without_host(name) or "gguf" in name.lower()
+
+
 def not_an_id(name: str) -> str:
-    """The message for a name that is not a repository id, with a link to search the Hub."""
+    """The message for a name that is not a repository id."""
     if "gguf" in name.lower():
         return gguf_refusal(name)
-    # Ollama's names look like llama3.2:3b.
-    search = quote(name.rpartition("/")[2].replace(":", " ").removesuffix(" latest"))
     return (
         f"{name!r} is not a Hugging Face id, such as {SUGGESTED_MODEL}: "
-        f"find one at https://huggingface.co/models?library=mlx&search={search}"
+        "`mlxserve search WORDS` finds one"
     )
 
 
 def gguf_refusal(name: str) -> str:
     """The message for a model in GGUF."""
-    return f"{name} is GGUF, which mlxserve does not read: {USE_MLX}"
+    return f"{name} is {_GGUF}: {USE_MLX}"
 
 
 def command(*words: str) -> str:

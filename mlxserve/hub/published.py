@@ -40,7 +40,7 @@ _DRAFTERS = {
 _FASTER_THAN_OWN_HEAD = ("incoai/Qwen3.8-27B-DFlash2", "z-lab/Qwen3.8-27B-DFlash2")
 
 # Publishers whose copy of a model keeps the original's name only if it has the same weights.
-_CONVERTERS = ("mlx-community", "lmstudio-community", "unsloth", "nvidia", "redhatai")
+CONVERTERS = ("mlx-community", "lmstudio-community", "unsloth", "nvidia", "redhatai")
 # What a conversion adds to a name. Any other word may mean other weights.
 _FORMAT = r"\d+-?bit|b?fp?16|fp8|(mx|nv)fp[48]|q\d|int[48]|mlx|dwq|awq|gptq|optiq|ud|dynamic"
 _CONVERSION = re.compile(rf"(meta-)?(?P<model>.+?)(-({_FORMAT}))*")
@@ -61,7 +61,7 @@ def drafters_for(name: str) -> list[Published]:
         return []
     for original, repositories in _DRAFTERS.items():
         maker, _, model = original.casefold().partition("/")
-        if model == conversion["model"] and publisher in (maker, *_CONVERTERS):
+        if model == conversion["model"] and publisher in (maker, *CONVERTERS):
             return [Published(found, found in _FASTER_THAN_OWN_HEAD) for found in repositories]
     return []
 

@@ -1,10 +1,15 @@
-"""The front's background loops, which survive errors and cannot end unnoticed."""
+"""The front's background work: loops that survive errors and cannot end unnoticed, and threads."""
 
 import asyncio
 import contextlib
+import threading
 from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Future
+from typing import TypeVar
 
 from mlxserve.system.fault_log import log_fault
+
+T = TypeVar("T")
 
 # A loop whose rounds fail at once must not spin.
 _RETRY_SECONDS = 0.1
@@ -49,3 +54,18 @@ async def _repeat(name: str, one_round: Callable[[], Awaitable[None]]) -> None:
         except Exception as error:
             log_fault(error, name)
             await asyncio.sleep(_RETRY_SECONDS)
+
+
+async def in_thread(work: Callable[[], T]) -> T:
+    """Run blocking work on a thread that, unlike asyncio's own, does not hold up the exit."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(outcome)

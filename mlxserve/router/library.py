@@ -4,26 +4,24 @@ import asyncio
 import contextlib
 import functools
 import logging
-import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal, TypeVar
+from typing import Literal
 
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.catalog.location import Location
 from mlxserve.hub.catalog.repository import hub_cache
 from mlxserve.hub.download import pull_events as events
+from mlxserve.hub.names import ForeignNameError
 from mlxserve.hub.remove import Removal, plan_removal, remove, require_unneeded
 from mlxserve.hub.remove_drafters import DrafterEffects, drafter_effects
 from mlxserve.protocol.errors import Fault, ServeError, plain_cause
+from mlxserve.router.background import in_thread
+from mlxserve.router.hub_search import with_offers
 from mlxserve.router.router import Router
 from mlxserve.settings.sources import Config, parse_file, read_file
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 # Each pull has its own threads and connections, and more would only share the same bandwidth.
 MAX_PULLS = 4
@@ -132,7 +130,10 @@ class Library:
 
             return judge_with_drafter(name, settings, cache)
 
-        return await _in_thread(work)
+        try:
+            return await in_thread(work)
+        except ForeignNameError as refusal:
+            raise await with_offers(self._router, refusal) from None
 
     async def start(self, name: str, wants_drafter: bool | None = None) -> Pull:
         """Begin or resume the pull of a Hub id, or return the one that is under way."""
@@ -264,10 +265,13 @@ class Library:
         log.info("Pulling %s", pull.name)
         try:
             cache = await self._destination(pull.name)
-            path = await _in_thread(work)
+            path = await in_thread(work)
             entries = (await self._router.registry.rescan()).entries
         except events.PullCancelledError as error:
             pull.state, pull.error = "paused", error
+        except ForeignNameError as refusal:
+            pull.error = await with_offers(self._router, refusal)
+            pull.state = "failed"
         except Exception as error:
             pull.state = "failed"
             pull.error = error if isinstance(error, ServeError) else ServeError(plain_cause(error))
@@ -315,18 +319,3 @@ def _saved_and_running(running: Config) -> list[Config]:
         with contextlib.suppress(ServeError):
             return [parse_file(read_file(running.path), running.path, {}), running]
     return [running]
-
-
-async def _in_thread(work: Callable[[], T]) -> T:
-    """Run blocking work on a thread that, unlike asyncio's own, does not hold up the exit."""
-    outcome: Future[T] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(outcome)

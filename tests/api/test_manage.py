@@ -60,7 +60,7 @@ def pull_of(owner, name):
 def test_an_ordinary_client_changes_nothing(site):
     site.hub.repositories["org/wanted"] = MODEL
     for headers in {}, {"x-api-key": site.token[:-1]}:
-        for path in "preview", "pull", "pull/cancel", "delete", "settings":
+        for path in "search", "preview", "pull", "pull/cancel", "delete", "settings":
             reply = site.http.post(f"/models/{path}", json={"model": "org/wanted"}, headers=headers)
             assert reply.status_code == 403
         for path in "/models/pulls", "/settings", "/models/settings?model=llama":
@@ -304,3 +304,20 @@ def test_a_model_reloads_only_if_it_must_and_after_its_requests(site, owner, edi
     assert site.settings.read_text().endswith("0  # greedy\npin = true\ncontext_length = 64\n")
     owner.post("/models/delete", json={"model": "llama"}).raise_for_status()
     assert "llama" not in site.models()
+
+
+def test_a_search_and_an_ollama_name_download_nothing(site, owner):
+    site.hub.publish("org/Gemma-3-4B-it-4bit", gigabytes=0.5)
+    site.hub.repositories["org/gemma-3-4b-it-GGUF"] = {"q4.gguf": b""}
+    site.hub.sent.clear()
+    (found,) = owner.post("/models/search", json={"query": "gemma3"}).json()["data"]
+    assert (found["task"], found["size_bytes"], found["fits"]) == ("chat", 2**29, True)
+    for body in {"query": " "}, {"query": "x" * 999}, {"query": "x", "limit": 51}:
+        assert owner.post("/models/search", json=body).status_code == 400
+    with ollama.Client(site.url, headers=site.as_owner) as client:
+        for name in "gemma3:4b-it-q4_K_M", "gemma3", "hf.co/org/gemma-3-4b-it-GGUF":
+            with pytest.raises(ollama.ResponseError, match=found["id"]):
+                client.pull(name)
+            assert found["id"] in owner.post("/models/preview", json={"model": name}).text
+    assert "already here" in owner.post("/models/pull", json={"model": "llama:latest"}).text
+    assert dict(site.hub.sent).keys() == {"config.json"}

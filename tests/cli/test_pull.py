@@ -177,7 +177,7 @@ def test_a_model_too_large_for_memory_is_pulled_with_a_warning(hub, user, tmp_pa
         ("org/adapter", ["LoRA adapter", "base model"]),
         ("org/Name", ["of disk space", "HF_HOME"]),
         ("hf.co/org/Name-GGUF:Q4_K_M", ["GGUF", "mlx-community"]),
-        ("llama3.2:3b", ["not a Hugging Face id", "search=llama3.2%203b"]),
+        ("llama3.2:3b", ["not a Hugging Face id", "lists no MLX conversion"]),
     ],
 )
 def test_what_cannot_be_pulled_gets_one_line_and_leaves_nothing(hub, user, name, causes):

@@ -7,7 +7,7 @@ import json
 import re
 import subprocess
 import threading
-from urllib.parse import unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlencode, urlsplit
 
 import pexpect
 
@@ -140,8 +140,16 @@ class Hub:
         self.xet_url, self.xet_hashes = None, {}
         # By file name: a size to claim, bytes to send instead, and an offset at which to stall.
         self.sizes, self.damaged, self.stalls = {}, {}, {}
+        # By repository: the sizes that its listing claims.
+        self.sizes_in = {}
         # The method and the path's ending of each request that is to get one 429.
         self.throttled = []
+        # The downloads of each repository that is tagged `mlx`, and the most on a page of those.
+        self.tagged, self.page_size = {}, 1000
+        # The path and query of each request.
+        self.asked = []
+        # Given those, it may return a status, headers and content to answer with instead.
+        self.intercept = lambda request: None
         # The file name and starting offset of each download.
         self.sent = []
         # Set to let stalled downloads continue.
@@ -149,6 +157,12 @@ class Hub:
         self._server = http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.hub = self
         self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def publish(self, name, downloads=0, gigabytes=None, files=MODEL):
+        """Add a repository that a search finds, and whose weights claim to be of this size."""
+        self.repositories[name], self.tagged[name] = files, downloads
+        if gigabytes:
+            self.sizes_in[name] = {"model.safetensors": int(gigabytes * 2**30)}
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=[0.01]).start()
@@ -175,6 +189,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             if self.command == method and path.endswith(ending):
                 hub.throttled.remove((method, ending))
                 return self._reply(429, {})
+        hub.asked.append(unquote(self.path))
+        if instead := hub.intercept(unquote(self.path)):
+            return self._reply(*instead)
+        query = parse_qs(urlsplit(self.path).query)
+        if path == "/api/models":
+            return self._list(hub, query)
         found = re.fullmatch(
             r"(?:/api/models)?/([^/]+/[^/]+)(?:/revision/(.+)|/resolve/(\w+)/(.+))?", path
         )
@@ -190,6 +210,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
         if file is None:
             siblings = [{"rfilename": filename} for filename in files]
+            if "blobs" in query:
+                sizes = {filename: len(content) for filename, content in files.items()}
+                sizes |= hub.sizes | hub.sizes_in.get(name, {})
+                siblings = [file | {"size": sizes[file["rfilename"]]} for file in siblings]
             about = {"id": name, "sha": commit_of(files), "siblings": siblings}
             return self._reply(200, {}, json.dumps(about).encode())
         if name in hub.gated and self.headers["Authorization"] != "Bearer granted":
@@ -202,6 +226,25 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             size = hub.sizes.get(file, len(files[file]))
             return self._reply(200, headers | {"Content-Length": size})
         return self._send(hub, file, hub.damaged.get(file, files[file]), headers)
+
+    def _list(self, hub, query):
+        """The pages that `HfApi.list_models` reads. It finds the ids that contain its `search`."""
+        names = hub.tagged if query.get("filter") == ["mlx"] else hub.repositories
+        names = [name for name in names if query["search"][0].lower() in name.lower()]
+        if query.get("sort") == ["downloads"]:
+            names.sort(key=lambda name: -hub.tagged.get(name, 0))
+        start = int(query.get("cursor", [0])[0])
+        end = start + min(int(query.get("limit", [hub.page_size])[0]), hub.page_size)
+        page = []
+        for name in names[start:end]:
+            commit = commit_of(hub.repositories.get(name, {}))
+            facts = {"downloads": hub.tagged.get(name, 0), "sha": commit}
+            page.append({"_id": "0", "id": name} | {key: facts[key] for key in query["expand"]})
+        headers = {}
+        if end < len(names):
+            following = urlencode(query | {"cursor": end}, doseq=True)
+            headers["Link"] = f'<{hub.url}/api/models?{following}>; rel="next"'
+        return self._reply(200, headers, json.dumps(page).encode())
 
     def _send(self, hub, file, content, headers):
         start = int(re.search(r"\d+", self.headers["Range"] or "0")[0])

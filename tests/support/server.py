@@ -38,6 +38,8 @@ def environment(**changes):
         | {
             "HOME": str(HOME),
             "HF_HOME": str(HOME / "huggingface"),
+            # An unknown name is looked up on the Hub, which only a stand-in may be.
+            "HF_HUB_OFFLINE": str(int("HF_ENDPOINT" not in changes)),
             "MLXSERVE_CONFIG": str(Path(__file__).with_name("settings.toml")),
             "MLXSERVE_DISK_CACHE_SIZE": "0",
             "MLXSERVE_DRAIN_TIMEOUT": "0",

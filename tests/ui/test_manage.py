@@ -186,3 +186,33 @@ def test_a_row_follows_a_repair_and_a_change_of_task(visit, site):
     expect(row.locator(".tag").first).to_have_text("embedding")
     expect(row.get_by_role("button", name="Chat")).to_have_count(0)
     shutil.rmtree(folder)
+
+
+def test_a_search_lists_what_fits_and_pulls_it(visit, site):
+    hostile = changed({"config.json": b'{"model_type": "<img src=x>"}'})
+    site.hub.publish("org/Qwen3-8B-odd", 99, files=hostile)
+    site.hub.publish("org/Qwen3-8B-bf16", 98, gigabytes=10**6)
+    site.hub.publish("org/Qwen3-8B-4bit", 97)
+    for number in range(9):
+        site.hub.publish(f"org/Qwen3-{number + 10}B")
+    user = visit(knows_key=False)
+    user.page.goto(f"{site.url}/#owner={site.token}")
+    page = user.open("models")
+    page.evaluate("location.hash = 'models/get'")
+    rows = page.get_by_role("list", name="Search results").get_by_role("listitem")
+    page.get_by_label("Words to search").fill("qwen3")
+    user.button("Search").click()
+    expect(rows).to_have_count(10)
+    expect(rows.nth(0)).to_contain_text("It cannot run: its model_type is '<img src=x>'")
+    expect(rows.nth(0).locator("img, button")).to_have_count(0)
+    expect(rows.nth(1)).to_contain_text("Download anyway")
+    user.button("Show more").click()
+    expect(rows).to_have_count(12)
+
+    page.get_by_label("Words to search").fill("qwen3:8b")
+    user.button("Search").click()
+    expect(rows).to_have_count(2)
+    expect(rows.first).to_contain_text("It fits")
+    user.button("Download: org/Qwen3-8B-4bit").click()
+    expect(page.locator("#pulls")).to_contain_text("Downloaded")
+    site.http.post("/models/delete", json={"model": "org/Qwen3-8B-4bit"}).raise_for_status()

@@ -1,6 +1,7 @@
-"""The routes that pull and delete models, as the page uses them."""
+"""The routes that find, pull and delete models, as the page uses them."""
 
 import asyncio
+from dataclasses import asdict
 from typing import Any
 
 import msgspec
@@ -13,6 +14,8 @@ from mlxserve.hub.catalog.suggestions import suggestions
 from mlxserve.hub.download.pull_events import DrafterOffered, DrafterSkipped
 from mlxserve.hub.names import require_hub_id
 from mlxserve.hub.remove import disk_usage
+from mlxserve.hub.search.found import DEFAULT_LIMIT
+from mlxserve.router.hub_search import id_to_pull, search_hub
 from mlxserve.router.library import Library, Pull
 from mlxserve.router.router import Router
 
@@ -21,10 +24,6 @@ class NameBody(msgspec.Struct, forbid_unknown_fields=True):
     """A body that names a model. Any other field is refused, since none could be honoured."""
 
     model: str
-
-    @property
-    def hub_id(self) -> str:
-        return require_hub_id(self.model.strip())
 
 
 class PullBody(NameBody):
@@ -44,6 +43,14 @@ class DeleteBody(NameBody):
     folder: str | None = None
 
 
+class SearchBody(msgspec.Struct, forbid_unknown_fields=True):
+    """The body of POST /models/search."""
+
+    # Words of a model's id, or an Ollama name or a GGUF repository to find conversions of.
+    query: str
+    limit: int = DEFAULT_LIMIT
+
+
 def library_for(router: Router, call: HttpCall) -> Library:
     """The server's library, for a client that may change it."""
     require_manager(router, call)
@@ -59,10 +66,19 @@ async def suggest(router: Router, call: HttpCall) -> Response:
 
 
 @guarded_by(require_manager)
+async def search(router: Router, call: HttpCall, body: SearchBody) -> Response:
+    """List the Hub's MLX models that match, and whether each fits this machine."""
+    results = await search_hub(router, body.query, body.limit)
+    catalog = await router.registry.rescan()
+    data = [asdict(found) | {"on_disk": bool(catalog.find(found.id))} for found in results.models]
+    return json_response({"data": data, "has_more": results.has_more, "warning": results.warning})
+
+
+@guarded_by(require_manager)
 async def preview(router: Router, call: HttpCall, body: NameBody) -> Response:
     """Say whether a model would run, and its size, before it is pulled."""
     library = library_for(router, call)
-    verdict, drafter = await library.judge(body.hub_id)
+    verdict, drafter = await library.judge(await id_to_pull(router, body.model.strip()))
     entry, limit = verdict.entry, router.residency.memory_limit
     settings = entry.settings(router.config)
     content: dict[str, Any] = entry.facts(settings, limit) | {
@@ -95,7 +111,7 @@ def _drafter(verdict: DrafterOffered | DrafterSkipped) -> dict[str, Any]:
 async def pull(router: Router, call: HttpCall, body: PullBody) -> Response:
     """Begin or resume a pull, which goes on after the reply."""
     library = library_for(router, call)
-    started = await library.start(body.hub_id, body.drafter)
+    started = await library.start(await id_to_pull(router, body.model.strip()), body.drafter)
     started.is_detached = True
     return json_response(_progress(started), 202)
 
@@ -108,7 +124,7 @@ async def pulls(router: Router, call: HttpCall) -> Response:
 @guarded_by(require_manager)
 async def cancel(router: Router, call: HttpCall, body: NameBody) -> Response:
     """Stop a pull, so that it can be resumed."""
-    await library_for(router, call).cancel(body.hub_id)
+    await library_for(router, call).cancel(require_hub_id(body.model.strip()))
     return json_response({"success": True})
 
 

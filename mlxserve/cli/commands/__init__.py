@@ -16,6 +16,7 @@ SUMMARIES = {
     "transcribe": "Turn recordings, or live sound, into text.",
     "speak": "Turn text into speech, and play it or save it.",
     "launch": "Start a coding agent on a local model.",
+    "search": "Find MLX models on Hugging Face, and see whether they fit.",
     "pull": "Download models from Hugging Face, or update them.",
     "convert": "Write a quantized copy of a model.",
     "list": "List the models on disk.",

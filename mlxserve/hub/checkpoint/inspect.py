@@ -18,7 +18,7 @@ from mlxserve.hub.checkpoint.footprint import cache_shape
 from mlxserve.hub.checkpoint.model_config import precision, text_setting
 from mlxserve.hub.checkpoint.quantization import Loader, why_unreadable
 from mlxserve.hub.checkpoint.support import DIFFUSION, why_unsupported
-from mlxserve.hub.names import HUB_PREFIX, USE_MLX, gguf_refusal
+from mlxserve.hub.names import HUB_PREFIX, USE_MLX, ForeignNameError
 from mlxserve.protocol.capabilities import TaskName
 from mlxserve.protocol.errors import Fault, ServeError
 
@@ -293,7 +293,7 @@ def check_listing(repository: str, listing: weights.Listing) -> None:
     if _PIPELINE_INDEX in names:
         raise ServeError(f"{repository} cannot run: {DIFFUSION}", Fault.UNSUPPORTED)
     if files.matching(names, "*.gguf"):
-        raise ServeError(gguf_refusal(repository))
+        raise ForeignNameError.for_gguf(repository)
     if "adapter_config.json" in names:
         raise ServeError(
             f"{repository} is a LoRA adapter, not a model: pull its base model, and fetch the "

@@ -9,25 +9,25 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from huggingface_hub import constants, errors
+from huggingface_hub import constants
 from huggingface_hub.utils.tqdm import disable_progress_bars
 
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.catalog.location import Origin
 from mlxserve.hub.catalog.repository import Repository, hub_cache
 from mlxserve.hub.download import pull_events as events
+from mlxserve.hub.download.asking import explain, quiet_library
 from mlxserve.hub.download.manifest import Manifest, fetch_manifest
 from mlxserve.hub.download.preview import lists_mtp_head, preview
 from mlxserve.hub.download.transfer import RemoteFile, fetch_all, received_bytes, size_of
 from mlxserve.hub.names import command
-from mlxserve.protocol.errors import Fault, ServeError, plain_cause
+from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.settings.declared import Settings
 from mlxserve.settings.units import format_size
 from mlxserve.system.files import locked
 
 _RESUME = "try again to resume"
 _MAKE_ROOM = "free some with `mlxserve rm`, or set HF_HOME to another disk"
-_LOG_IN = "log in with `hf auth login` or set HF_TOKEN"
 
 
 def download(
@@ -69,8 +69,7 @@ def judge(
 @contextlib.contextmanager
 def _prepared(name: str, settings: Settings, cache: Path) -> Iterator[tuple[Manifest, Repository]]:
     """Yield a model's manifest and a scratch repository, and explain any failure in the block."""
-    if settings.log_level != "debug":
-        logging.getLogger("huggingface_hub").setLevel(logging.CRITICAL)
+    quiet_library(settings)
     if not constants.HF_HUB_DISABLE_PROGRESS_BARS:
         disable_progress_bars()
     try:
@@ -165,25 +164,9 @@ def _require_disk_space(name: str, needed: int, cache: Path) -> None:
 
 def _explain(error: Exception, name: str) -> str:
     """Turn a failure into its cause and what to do about it."""
-    name, _, revision = name.partition("@")
     match error:
-        case errors.RevisionNotFoundError():
-            return f"it has no branch, tag or commit {revision!r}: see {constants.ENDPOINT}/{name}"
-        case errors.GatedRepoError():
-            return f"it is gated: ask for access at {constants.ENDPOINT}/{name}, then {_LOG_IN}"
-        case errors.RepositoryNotFoundError():
-            return f"Hugging Face has no such model: check the name or, if it is private, {_LOG_IN}"
-        case errors.OfflineModeIsEnabled():
-            return "HF_HUB_OFFLINE is set: unset it"
-        case errors.HfHubHTTPError() if error.response.status_code in (401, 403):
-            return f"access was refused ({error.response.status_code}): {_LOG_IN}"
-        case errors.HfHubHTTPError():
-            return f"{constants.ENDPOINT} answered {error.response.status_code}: try again later"
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
             return f"the disk has no space left: {_MAKE_ROOM}; then {_RESUME}"
         case OSError(filename=str(file)):
             return f"{file} cannot be written ({error.strerror}): fix that, or set HF_HOME"
-        case ValueError() | errors.FileMetadataError():
-            return f"{plain_cause(error)}: check the name, and HF_ENDPOINT if you set it"
-    cause = plain_cause(error, 120)
-    return f"no answer from {constants.ENDPOINT} ({cause}): check the network, and {_RESUME}"
+    return explain(error, name, _RESUME)

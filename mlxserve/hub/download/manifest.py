@@ -1,10 +1,8 @@
 """Decides what a pull fetches: a revision's commit, and the files that its model needs."""
 
 import re
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from http import HTTPStatus
 from pathlib import Path
 
 from huggingface_hub import HfApi, constants, errors, get_hf_file_metadata, hf_hub_url
@@ -15,20 +13,12 @@ from mlxserve.hub.checkpoint.contents import supporting_files
 from mlxserve.hub.checkpoint.files import matching, read_json
 from mlxserve.hub.checkpoint.inspect import check_listing, tokenizer_source
 from mlxserve.hub.checkpoint.weights import DECIDING_FILES, Listing
+from mlxserve.hub.download.asking import retried
 from mlxserve.hub.download.transfer import RemoteFile, fetch_all, size_of, thread_pool
 from mlxserve.hub.names import MAIN, at_revision
 from mlxserve.hub.published import is_published_drafter
 from mlxserve.protocol.errors import ServeError
 
-# huggingface_hub retries the requests for a file, but not the one for a repository's listing.
-_RETRY_SECONDS = (1, 2, 4)
-_TEMPORARY_ERRORS = (
-    HTTPStatus.TOO_MANY_REQUESTS,
-    HTTPStatus.INTERNAL_SERVER_ERROR,
-    HTTPStatus.BAD_GATEWAY,
-    HTTPStatus.SERVICE_UNAVAILABLE,
-    HTTPStatus.GATEWAY_TIMEOUT,
-)
 _TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json"]
 
 
@@ -113,18 +103,8 @@ def link_copies(
 
 
 def _model_info(name: str, revision: str) -> ModelInfo:
-    def ask() -> ModelInfo:
-        timeout = constants.HF_HUB_ETAG_TIMEOUT
-        return HfApi().model_info(name, revision=revision or None, timeout=timeout)
-
-    for seconds in _RETRY_SECONDS:
-        try:
-            return ask()
-        except errors.HfHubHTTPError as error:
-            if error.response.status_code not in _TEMPORARY_ERRORS:
-                raise
-        time.sleep(seconds)
-    return ask()
+    timeout = constants.HF_HUB_ETAG_TIMEOUT
+    return retried(lambda: HfApi().model_info(name, revision=revision or None, timeout=timeout))
 
 
 def _look_up(repository: str, commit: str, names: list[str]) -> list[RemoteFile]:

@@ -1,20 +1,30 @@
-// Finding a model to download: by its id or address, or among the suggestions. Its verdict comes first.
+// Finding a model to download: by a search, by its id or address, or among the suggestions. Its verdict comes first.
 
 import { request, requestJson } from "../shared/api.js";
 import { catalog } from "../shared/catalog.js";
-import { byId, fill, html } from "../shared/dom.js";
+import { byId, fill, html, setText } from "../shared/dom.js";
 import { count, size } from "../shared/format.js";
+import { announce } from "../shared/widgets.js";
 import { capitalized, explain, joined, withCode } from "../shared/words.js";
+import { createResults } from "./results.js";
+
+// How many results a search lists at first, and then with each "Show more".
+const LIMITS = [10, 25, 50];
 
 let checking;
 
 export function startFinder() {
   byId("finder-form").addEventListener("submit", (event) => {
     event.preventDefault();
-    check(byId("wanted").value);
+    const wanted = byId("wanted").value.trim();
+    if (isOneModel(wanted)) check(wanted);
+    else search(wanted, LIMITS);
   });
   byId("wanted").addEventListener("input", clear);
 }
+
+/** Whether the text is an id or an address. One with Ollama's tag, or of GGUF, has conversions to search for. */
+const isOneModel = (text) => text.includes("/") && !/\s|gguf|:(?!\/\/)/i.test(text);
 
 export async function drawSuggestions() {
   const { data } = await requestJson("models/suggestions").catch(() => ({ data: [] }));
@@ -31,12 +41,15 @@ function createSuggestion({ id, purpose, size_bytes }) {
 function clear() {
   checking?.abort();
   fill(byId("verdict"));
+  fill(byId("results"));
+  setText(byId("find"), isOneModel(byId("wanted").value.trim()) ? "Check" : "Search");
   explain(byId("finder-problem"), "");
 }
 
 function complain(error) {
-  clear();
+  fill(byId("verdict"));
   explain(byId("finder-problem"), error.message);
+  byId("finder-problem").scrollIntoView({ block: "nearest" });
 }
 
 async function check(model) {
@@ -45,6 +58,22 @@ async function check(model) {
   fill(byId("verdict"), html("p", { class: "muted waiting" }, "Checking the model…"));
   try {
     showVerdict(await requestJson("models/preview", { json: { model }, signal }));
+  } catch (error) {
+    if (!signal.aborted) complain(error);
+  }
+}
+
+/** Lists the first of `limits` results. Those on show stay until the longer list has come. */
+async function search(query, [limit, ...later]) {
+  checking?.abort();
+  const { signal } = (checking = new AbortController());
+  explain(byId("finder-problem"), "");
+  fill(byId("verdict"), html("p", { class: "muted waiting" }, "Searching Hugging Face…"));
+  try {
+    const results = await requestJson("models/search", { json: { query, limit }, signal });
+    fill(byId("verdict"));
+    fill(byId("results"), createResults(results, pull, later.length ? () => search(query, later) : null));
+    announce(`Models found: ${results.data.length}`);
   } catch (error) {
     if (!signal.aborted) complain(error);
   }
@@ -105,7 +134,7 @@ async function pull(model, drafter) {
   } catch (error) {
     return complain(error);
   }
-  clear();
   byId("wanted").value = "";
+  clear();
   byId("finder").dispatchEvent(new Event("pulling"));
 }

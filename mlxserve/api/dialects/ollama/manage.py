@@ -18,8 +18,9 @@ from mlxserve.api.server import sse
 from mlxserve.api.server.handlers import guarded_by
 from mlxserve.api.server.http import HttpCall
 from mlxserve.hub.catalog.entry import Entry
-from mlxserve.hub.names import hub_id, require_hub_id, spellings
+from mlxserve.hub.names import hub_id, spellings
 from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.router.hub_search import id_to_pull
 from mlxserve.router.library import Library, Pull
 from mlxserve.router.router import Router
 
@@ -51,7 +52,8 @@ async def pull(router: Router, call: HttpCall, body: PullBody) -> ASGIApp:
             raise ServeError(message, Fault.UNSUPPORTED) from None
     if served and not (manages_models(router, call) and await _is_updatable(router, name)):
         return Response(_line(_SUCCESS), media_type="application/json")
-    lines = _follow(library_for(router, call), require_hub_id(name), is_served=bool(served))
+    library = library_for(router, call)
+    lines = _follow(library, await id_to_pull(router, name), is_served=bool(served))
     if body.stream is not False:
         return sse.EventStream(
             lines, lambda error: _line(error_body(error)), b"application/x-ndjson"
