@@ -25,6 +25,7 @@ SUMMARIES = {
     "ps": "List a server's models in memory, and its requests in progress.",
     "cancel": "End requests that a server has in progress.",
     "stop": "Unload models from a server's memory.",
+    "keys": "Make, list and revoke a key for each person.",
     "service": "Keep a server running in the background, on macOS.",
     "doctor": "Check this computer and its models, and say what to fix.",
     "verify": "Check that the engine computes what the model's library does.",
