@@ -23,6 +23,7 @@ from mlxserve.engine.kv_cache.damage import spoils_caches
 from mlxserve.engine.kv_cache.disk.prefetcher import DiskPrefetcher
 from mlxserve.engine.kv_cache.disk.store import DiskStore
 from mlxserve.engine.kv_cache.disk.writer import DiskWriter
+from mlxserve.engine.kv_cache.near_miss import parting_in_memory
 from mlxserve.engine.limits import Limits
 from mlxserve.engine.runner import ModelRunner
 from mlxserve.engine.sampling.step import NOT_A_NUMBER, Sampled
@@ -137,7 +138,14 @@ class Engine:
 
     def add(self, sequence: Sequence) -> None:
         if not self._prefetcher.add(sequence):
-            self.scheduler.add(sequence)
+            self._enqueue(sequence)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        """Hand a new sequence to the scheduler, once memory has all that is cached of it."""
+        if sequence.seeks_near_miss and not sequence.parts_at:
+            keys = sequence.keys[: sequence.num_reusable]
+            sequence.parts_at = parting_in_memory(self.prefixes, keys)
+        self.scheduler.add(sequence)
 
     def set_cache_budget(self, size: int) -> None:
         """Set the memory for sequences and cached prefixes. A step preempts, if need be."""
@@ -366,7 +374,7 @@ class Engine:
         is_idle = not (self.scheduler.running or self.scheduler.waiting)
         room = self.scheduler.free_bytes if self.num_waiting else 0
         for sequence in self._prefetcher.ready(room, is_idle):
-            self.scheduler.add(sequence)
+            self._enqueue(sequence)
         if self._writer:
             self._writer.advance(is_idle and not self.num_waiting)
 

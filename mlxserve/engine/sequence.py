@@ -51,6 +51,8 @@ class Sequence:
     priority: int = 0
     # If false, it starts from no cached prefix, and is not written to the disk.
     reads_cache: bool = True
+    # Whether memory is searched for a near miss. One choice of a prompt is enough for that.
+    seeks_near_miss: bool = False
     prompt_scoring: PromptScoring | None = None
     sampling: Sampling = field(default_factory=Sampling)
     logit_bias: dict[int, float] = field(default_factory=dict)
@@ -75,6 +77,10 @@ class Sequence:
     num_computed: int = 0
     # How many of those came from the prefix cache.
     num_cached: int = 0
+    # The positions that were read from the disk into the prefix cache, for this sequence.
+    read_from_disk: range = range(0)
+    # Where its prompt parts from a cached one that it nearly matches, or 0.
+    parts_at: int = 0
     # The scores of the prompt's tokens, from the first that the request asked for.
     prompt_scores: list[Score] = field(default_factory=list)
     # Where prefill saves the state that cannot be rewound.
@@ -140,6 +146,12 @@ class Sequence:
         if not self.reads_cache and self.admitted_at is None:
             return 0
         return (self.next_to_score or len(self.tokens)) - 1
+
+    @property
+    def num_from_disk(self) -> int:
+        """How many of its cached tokens came from the disk. Some may have been evicted since."""
+        read = self.read_from_disk
+        return len(range(read.start, min(read.stop, self.num_cached)))
 
     @property
     def num_to_prefill(self) -> int:

@@ -115,6 +115,27 @@ class Finished(Struct, frozen=True, tag=True):
     completion_tokens: int = 0
 
 
+class NearMiss(Struct, frozen=True, omit_defaults=True):
+    """Where a prompt parts from a cached one that it nearly matches. It holds none of the text."""
+
+    # The position of the first token that differs. Like the others, it counts from 0.
+    token: int
+    # In a chat, that token is in a message or in the list of tools.
+    message: int | None = None
+    role: str | None = None
+    in_tools: bool = False
+    # Which prompt it is, in a request that has several.
+    prompt: int = 0
+
+    def __str__(self) -> str:
+        text = f"parts from a cached prompt at token {self.token}"
+        if self.in_tools:
+            return f"{text} in the tools"
+        if self.message is not None:
+            return f"{text} in message {self.message} ({self.role})"
+        return text
+
+
 class Done(Struct, frozen=True, tag=True):
     """Usage and timings, totalled over all choices.
 
@@ -130,11 +151,26 @@ class Done(Struct, frozen=True, tag=True):
     reasoning_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    # Those of `cached_tokens` that were read from the disk. The rest were in memory.
+    disk_cached_tokens: int = 0
+    near_miss: NearMiss | None = None
     queue_seconds: float = 0.0
     load_seconds: float = 0.0
     media_seconds: float = 0.0
     # When the worker had the last token, by `time.perf_counter`.
     ended_at: float = 0.0
+
+    @property
+    def cache_use(self) -> str:
+        """How many tokens were cached and where, in words."""
+        cached, from_disk = self.cached_tokens, self.disk_cached_tokens
+        if not cached:
+            return "0 cached"
+        if not from_disk:
+            return f"{cached} cached in memory"
+        if from_disk == cached:
+            return f"{cached} cached on disk"
+        return f"{cached} cached, {from_disk} of them on disk"
 
     @property
     def total_seconds(self) -> float:

@@ -39,11 +39,15 @@ class Metrics:
             for name, help_text in {
                 "prompt_tokens": "Tokens of prompts",
                 "cached_tokens": "Tokens of prompts that came from a cache",
+                "disk_cached_tokens": "Cached tokens that were read from the disk",
                 "completion_tokens": "Tokens generated",
                 "drafted_tokens": "Draft tokens proposed",
                 "accepted_tokens": "Draft tokens accepted",
             }.items()
         }
+        self._near_misses = self._counter(
+            "near_misses", "Requests whose prompt nearly matched a cached one", "model"
+        )
         self._first_token = self._histogram("time_to_first_token_seconds", _SECONDS)
         self._speed = self._histogram("tokens_per_second", _RATES)
         self._stages = Histogram(
@@ -84,7 +88,10 @@ class Metrics:
         self.by_key.count_tokens(done.prompt_tokens, done.cached_tokens, done.completion_tokens)
         speed = done.completion_tokens / max(done.completion_seconds, 1e-9)
         self._speed.labels(model).observe(speed)
-        note(f"{done.prompt_tokens} tokens in ({done.cached_tokens} cached)")
+        note(f"{done.prompt_tokens} tokens in ({done.cache_use})")
+        if done.near_miss:
+            self._near_misses.labels(model).inc()
+            note(str(done.near_miss))
         note(f"{done.completion_tokens} out at {speed:.1f}/s")
 
     def _counter(self, name: str, help_text: str, *labels: str) -> Counter:

@@ -239,7 +239,7 @@ def test_a_request_has_one_log_line_with_its_figures_but_no_secrets(guarded):
     for _ in range(2):
         name = guarded.http.post(f"/v1/completions?key={KEY}", json=body).headers["x-request-id"]
     line = eventually(lambda: re.search(f"{name}.*", guarded.log))[0]
-    assert "200 POST /v1/completions, llama, 13 tokens in (12 cached), 3 out" in line
+    assert "200 POST /v1/completions, llama, 13 tokens in (12 cached in memory), 3 out" in line
     assert KEY not in guarded.log and "private" not in guarded.log
     after = metric(guarded, "completion_tokens_total"), metric(guarded, "cached_tokens_total")
     assert (after[0] - before[0], after[1] - before[1]) == (6, 12)

@@ -1,21 +1,28 @@
 """llama-server's `timings` and `prompt_progress`, which the other dialects carry too."""
 
+import msgspec
+
 from mlxserve.api.dialects.answer import Json
 from mlxserve.protocol.events import Done, Progressed, StageChanged
 
 
 def timings(done: Done) -> Json:
     """Return the `timings` of a reply. Its five times add up to the whole request's."""
-    return {
+    fields: Json = {
         "queue_ms": round(done.queue_seconds * 1000, 3),
         "load_ms": round(done.load_seconds * 1000, 3),
         "media_ms": round(done.media_seconds * 1000, 3),
         "cache_n": done.cached_tokens,
+        "cache_memory_n": done.cached_tokens - done.disk_cached_tokens,
+        "cache_disk_n": done.disk_cached_tokens,
         **_timing("prompt", done.prompt_tokens - done.cached_tokens, done.prompt_seconds),
         **_timing("predicted", done.completion_tokens, done.completion_seconds),
         "draft_n": done.drafted_tokens,
         "draft_n_accepted": done.accepted_tokens,
     }
+    if done.near_miss:
+        fields["near_miss"] = msgspec.to_builtins(done.near_miss)
+    return fields
 
 
 def progress_field(event: Progressed) -> Json:

@@ -15,7 +15,7 @@ Invariants:
 import itertools
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, get_args
 
@@ -123,6 +123,21 @@ class PrefixCache:
         if not self.needs_snapshots:
             return PrefixMatch(matched, matched)
         return PrefixMatch(max(_snapshots(path, matched), default=0), matched)
+
+    def branches(self, keys: list[int], limit: int) -> Iterator[list[int]]:
+        """What cached prompts have where these keys leave the tree, up to `limit` tokens of each.
+
+        The newest comes first. At least one of the keys must match.
+        """
+        path, matched = self._walk(keys)
+        last = path[-1]
+        firsts = [last] if matched < last.end else reversed(last.children.values())
+        for node in firsts:
+            tokens = node.tokens[matched - node.start :]
+            while node.children and len(tokens) < limit:
+                node = next(reversed(node.children.values()))
+                tokens += node.tokens
+            yield tokens[:limit]
 
     def snapshots(self, keys: list[int]) -> dict[int, Snapshot]:
         """The snapshots along these tokens, by position."""

@@ -82,7 +82,7 @@ def aside(text: str) -> None:
 
 def usage_summary(done: Done) -> str:
     """One line with the token counts, the speed, and any long wait that came first."""
-    cached = f" ({done.cached_tokens} cached)" if done.cached_tokens else ""
+    cached = f" ({done.cache_use})" if done.cached_tokens else ""
     summary = (
         f"{done.prompt_tokens} prompt tokens{cached} in {done.prompt_seconds:.2f} s, "
         f"{done.completion_tokens} generated at "
@@ -96,6 +96,8 @@ def usage_summary(done: Done) -> str:
     notable = [f"{took:.1f} s {name}" for name, took in waits.items() if took >= _NOTABLE_SECONDS]
     if notable:
         summary += f", after {' and '.join(notable)}"
+    if done.near_miss:
+        summary += f". The prompt {done.near_miss}"
     return summary
 
 

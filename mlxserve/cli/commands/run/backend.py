@@ -15,7 +15,7 @@ from mlxserve.cli.running_server import ServedModel
 from mlxserve.cli.terminal import note, one_line
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol.errors import ServeError
-from mlxserve.protocol.events import Delta, Done, Event, Finished, ReasoningDelta, Started
+from mlxserve.protocol.events import Delta, Done, Event, Finished, NearMiss, ReasoningDelta, Started
 from mlxserve.protocol.notices import Notice, add_notice, collect_notices
 from mlxserve.router.router import Router
 
@@ -129,4 +129,6 @@ def _events(chunk: Json) -> Iterator[Event]:
             reasoning_tokens=usage["completion_tokens_details"]["reasoning_tokens"],
             drafted_tokens=timings["draft_n"],
             accepted_tokens=timings["draft_n_accepted"],
+            disk_cached_tokens=timings["cache_disk_n"],
+            near_miss=msgspec.convert(timings.get("near_miss"), NearMiss | None),
         )

@@ -12,10 +12,13 @@ from mlxserve.engine.kv_cache.disk.record import RawArrays
 from mlxserve.engine.kv_cache.disk.store import (
     MIN_TOKENS,
     DiskStore,
+    Keys,
     Piece,
+    SpanFile,
     joined,
     size_of,
 )
+from mlxserve.engine.kv_cache.near_miss import is_near_miss
 from mlxserve.engine.kv_cache.prefix import PrefixCache, PrefixMatch
 from mlxserve.engine.sequence import Sequence
 from mlxserve.protocol.errors import describe
@@ -38,6 +41,13 @@ class _Fetched(NamedTuple):
     snapshot: RawArrays | None
 
 
+class _Answer(NamedTuple):
+    """What was read for a prompt, and the last file that the prompt matches, read or not."""
+
+    fetched: _Fetched | None = None
+    last_file: SpanFile | None = None
+
+
 class DiskPrefetcher:
     """The sequences that wait for the disk, and the thread that reads it."""
 
@@ -47,7 +57,7 @@ class DiskPrefetcher:
         self._thread = ThreadPoolExecutor(1, "disk-reader")
         self.waiting: deque[Sequence] = deque()
         # For the first that waits. One at a time, so a start that they share is read only once.
-        self._fetch: Future[_Fetched | None] | None = None
+        self._fetch: Future[_Answer] | None = None
         self._deadline = 0.0
 
     def add(self, sequence: Sequence) -> bool:
@@ -70,22 +80,27 @@ class DiskPrefetcher:
                 if not (fetch.done() or sequence.finished or time.monotonic() > self._deadline):
                     break
                 self._fetch = None
-                was_read = not fetch.cancel() and fetch.done()
-                if was_read and (fetched := fetch.result()):
-                    self._try_adopt(sequence.keys, fetched, room)
+                if not fetch.cancel() and fetch.done():
+                    self._take(sequence, fetch.result(), room)
             ready.append(self.waiting.popleft())
         return ready
 
-    def fetch(self, keys: list[int], usable: int, matched: int) -> Future[_Fetched | None]:
+    def fetch(self, keys: list[int], usable: int, matched: int) -> Future[_Answer]:
         """Read more of these keys than the `usable` in memory, which has spans for `matched`."""
 
-        def read() -> _Fetched | None:
-            assert self._store
+        def read() -> _Answer:
+            store, needs_snapshot = self._store, self._prefixes.needs_snapshots
+            assert store
             try:
-                return _read(self._store, keys, usable, matched, self._prefixes.needs_snapshots)
+                stored_keys = store.keys(keys)
+                files = store.chain(stored_keys)
+                if not files:
+                    return _Answer()
+                fetched = _read(store, stored_keys, files, usable, matched, needs_snapshot)
+                return _Answer(fetched, files[-1])
             except Exception as error:
                 log.warning("The disk cache could not be read (%s)", describe(error))
-                return None
+                return _Answer()
 
         return self._thread.submit(read)
 
@@ -94,6 +109,22 @@ class DiskPrefetcher:
         if in_memory:
             self._fetch = self.fetch(sequence.keys[: sequence.num_reusable], *in_memory)
             self._deadline = time.monotonic() + _LONGEST_SECONDS
+
+    def _take(self, sequence: Sequence, answer: _Answer, room: int) -> None:
+        """Put what was read into memory, and tell the sequence what the disk had of it."""
+        fetched, file = answer
+        if file is None:
+            return
+        keys = sequence.keys[: sequence.num_reusable]
+        in_memory = self._prefixes.match(keys)
+        num_usable = in_memory.num_usable
+        if fetched:
+            self._try_adopt(keys, fetched, room)
+            num_usable = self._prefixes.match(keys).num_usable
+            sequence.read_from_disk = range(in_memory.num_usable, num_usable)
+        is_closest = file.end >= in_memory.num_matched
+        if is_closest and is_near_miss(keys, num_usable, file.end, file.branch):
+            sequence.parts_at = file.end
 
     def _try_adopt(self, keys: list[int], fetched: _Fetched, room: int) -> None:
         try:
@@ -139,11 +170,14 @@ class DiskPrefetcher:
 
 
 def _read(
-    store: DiskStore, prompt: list[int], usable: int, matched: int, needs_snapshot: bool
+    store: DiskStore,
+    keys: Keys,
+    files: list[SpanFile],
+    usable: int,
+    matched: int,
+    needs_snapshot: bool,
 ) -> _Fetched | None:
-    keys = store.keys(prompt)
-    files = store.chain(keys)
-    if not files or files[-1].end <= usable:
+    if files[-1].end <= usable:
         return None
     length = files[-1].end
     snapshot = None

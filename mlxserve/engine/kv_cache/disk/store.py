@@ -43,6 +43,8 @@ class SpanFile(NamedTuple):
     path: Path
     start: int
     end: int
+    # The file's keys after those, if the prompt parts from it.
+    branch: list[int]
 
 
 @dataclass(frozen=True)
@@ -141,13 +143,15 @@ class DiskStore:
             path = self._path / _file_name(start, digest.hexdigest(), SPAN)
             num_shared = 0
             with self._missing_if_damaged(path):
-                num_shared = _shared(record.read_keys(path), keys[start:])
+                stored = record.read_keys(path)
+                num_shared = _shared(stored, keys[start:])
                 if not num_shared:
                     # Its name says that its first key matches.
                     raise DamagedError("it is damaged")
             if not num_shared:
                 break
-            files.append(SpanFile(path, start, start + num_shared))
+            branch = np.frombuffer(stored, keys.dtype, len(stored) // keys.itemsize)[num_shared:]
+            files.append(SpanFile(path, start, start + num_shared, branch.tolist()))
             start += num_shared
         return files
 

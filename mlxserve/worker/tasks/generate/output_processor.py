@@ -11,6 +11,7 @@ import msgspec
 from mlxserve.chat.output.parser import OutputParser
 from mlxserve.chat.output.text import LineLimits, StopChecker, Utf8Decoder
 from mlxserve.chat.prompt.builder import PreparedPrompt, PromptBuilder
+from mlxserve.chat.prompt.locate import message_at
 from mlxserve.engine.sampling.grammar.matcher import GrammarCompiler
 from mlxserve.engine.sampling.step import Sampled
 from mlxserve.engine.sampling.words import bad_word_tokens, breaker_tokens
@@ -23,12 +24,13 @@ from mlxserve.protocol.events import (
     Finished,
     FinishReason,
     Logprob,
+    NearMiss,
     Output,
     PromptScored,
     Started,
 )
 from mlxserve.protocol.parts import Clip
-from mlxserve.protocol.request import Request, Sampling
+from mlxserve.protocol.request import ChatPrompt, Request, Sampling
 from mlxserve.system.input_queue import yield_point
 from mlxserve.worker.tasks.generate.progress import ProgressTracker
 
@@ -122,6 +124,7 @@ class OutputProcessor:
                     min_tokens=request.min_tokens,
                     priority=request.priority,
                     reads_cache=request.reads_cache,
+                    seeks_near_miss=not number,
                     prompt_scoring=None if number else request.prompt_scoring,
                     sampling=sampling,
                     logit_bias=request.logit_bias,
@@ -259,7 +262,26 @@ class OutputProcessor:
             reasoning_tokens=self._reasoning_tokens,
             drafted_tokens=sum(sequence.drafted for sequence in self.sequences),
             accepted_tokens=sum(sequence.accepted for sequence in self.sequences),
+            disk_cached_tokens=sum(sequence.num_from_disk for sequence in firsts),
+            near_miss=self._near_miss(),
         )
+
+    def _near_miss(self) -> NearMiss | None:
+        """The first prompt's near miss, of those that had one."""
+        for number, sequence in enumerate(self._first_choices):
+            position, prompt = sequence.parts_at, self._request.prompts[number]
+            # While it waited, another request may have cached what it lacked.
+            if not position or position < sequence.num_cached:
+                continue
+            if not isinstance(prompt, ChatPrompt):
+                return NearMiss(position, prompt=number)
+            text = self._tokenizer.decode(sequence.tokens[: sequence.prompt_length])
+            offset = len(self._tokenizer.decode(sequence.tokens[:position]))
+            index = message_at(prompt, text, offset)
+            if index is None:
+                return NearMiss(position, in_tools=True, prompt=number)
+            return NearMiss(position, index, prompt.messages[index].role, prompt=number)
+        return None
 
 
 def _choice_seed(seed: int | None, number: int) -> int:
