@@ -373,9 +373,16 @@ def test_rows_with_adapters_answer_as_mlx_vlm_does(models, family, tower_layer, 
     for seed, options in enumerate(kinds):
         model = adapters.write_mlx_vlm(rig.folder, tmp_path / str(seed), seed, **options)
         rig.adapted[adapters.handle(tmp_path / str(seed))] = model
+
+    def in_transformers(layer):
+        layer = layer.replace("language_model.model", "language_model")
+        return "model." + layer.replace("vision_tower.blocks", "visual.blocks")
+
+    peft = adapters.as_peft(tmp_path / "2", tmp_path / "peft", in_transformers)
+    rig.adapted[adapters.handle(peft)] = model
     sequences = [rig.ask(WIDE, "What is it?", adapter=each) for each in [None, *rig.adapted]]
     rig.drain()
     assert rig.error(*sequences) < TOLERANCE
-    assert len({rig.scored(sequence)[0][1] for sequence in sequences}) == 4
-    # Only the adapter that changes the tower has the picture encoded again.
-    assert calls["encoded"] == 2
+    assert len({rig.scored(sequence)[0][1] for sequence in sequences[:4]}) == 4
+    # Only the two adapters that change the tower have the picture encoded again.
+    assert calls["encoded"] == 3

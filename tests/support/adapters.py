@@ -93,6 +93,15 @@ def write_peft(base, folder, layers, seed=0, ranks=None, alphas=None, whole=(), 
     return merged
 
 
+def as_peft(source, folder, rename):
+    """Write an MLX adapter of rank 4 and scale 2 again as PEFT would, under transformers' names."""
+    tensors = {}
+    for name, tensor in mx.load(str(source / "adapters.safetensors")).items():
+        layer, _, matrix = name.rpartition(".lora_")
+        tensors[f"base_model.model.{rename(layer)}.lora_{matrix.upper()}.weight"] = tensor.T
+    return write(folder, tensors, "adapter_model.safetensors", peft_type="LORA", r=4, lora_alpha=8)
+
+
 def handle(folder):
     """What a sequence is given for the adapter in a folder."""
     files = inspect_adapter(folder)
