@@ -4,7 +4,7 @@ import pytest
 
 from mlxserve.api.dialects.openai.bodies import ChatBody, ChatMessage
 from mlxserve.api.dialects.openai.replies import ChatCompletionWriter, ReplyOptions
-from mlxserve.protocol.events import Delta, Heartbeat, Started
+from mlxserve.protocol.events import Delta, Done, Finished, Heartbeat, Started
 from tests.support import reference
 from tests.support.checkpoints import TOKEN
 from tests.support.server import HELLO
@@ -113,3 +113,11 @@ def test_no_choice_is_streamed_before_the_first_token():
         {"role": "assistant", "content": ""},
         {"content": "A"},
     ]
+
+
+def test_a_reply_with_no_text_has_its_frame_times_after_a_keep_alive():
+    request = ChatBody(messages=[ChatMessage(role="user", content="Hi")]).request()
+    writer = ChatCompletionWriter("model", request)
+    events = [Heartbeat(), Started(5, {"clip": [0.0]}), Finished(0, "stop"), Done(5, 0, 1)]
+    *_, last = (chunk for event in events for chunk in writer.take(event))
+    assert last["frame_times"] == {"clip": [0.0]}

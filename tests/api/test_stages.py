@@ -24,6 +24,7 @@ from mlxserve.api.dialects.openengine import openengine_pb2 as pb
 from tests.support.fleet import Fleet
 from tests.support.hub import User, assert_fails
 from tests.support.media import asking, clip, encoded, noise, picture, video, with_sound
+from tests.support.processes import stopped
 from tests.support.server import HELLO, Server, eventually
 from tests.support.speech import chirps, recording
 from tests.support.web import Site
@@ -84,18 +85,6 @@ def assert_released(server):
 
     eventually(is_idle)
     assert listed(server) == []
-
-
-@contextlib.contextmanager
-def stopped(*pids):
-    for pid in pids:
-        os.kill(pid, signal.SIGSTOP)
-    try:
-        yield
-    finally:
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGCONT)
 
 
 def loaded_pid(server, model=VISION):
@@ -357,3 +346,16 @@ def test_a_cancel_over_grpc_is_an_abort(site):
             cancel(site, listed(site)[0]["id"])
             assert list(decoding)[-1].finished.reason == pb.FINISH_REASON_CANCELLED
     assert_released(site)
+
+
+def test_run_says_what_it_waits_for_and_erases_that(site):
+    model = site.user.home / "models" / VISION
+    pid = loaded_pid(site)
+    with contextlib.ExitStack() as stack:
+        with stopped(pid):
+            words = "run", model, "Hi", "-n", 1, *site.at
+            terminal = stack.enter_context(site.user.terminal(*words))
+            terminal.expect(r"\r\x1b\[KWaiting for the model, \d+ s")
+        terminal.expect("1 generated")
+    *_, after_erasing = terminal.before.split("\r\x1b[K")
+    assert "\x1b[K" in terminal.before and not re.search(r", \d+ s", after_erasing)

@@ -13,6 +13,9 @@ const HEARTBEAT_MS = 2000;
 /** By chat id: the `message` that is being written, and the `controller` that stops it. */
 export const answering = new Map();
 
+/** By the id of a message that this tab is writing: its request's `stage`, and its prefill's `prompt`. */
+export const progress = new Map();
+
 /** The answer that this tab or another is writing in a chat, if any. */
 export function liveAnswer(chat) {
   const isFresh = ({ writtenAt, finish }) => !finish && Date.now() - writtenAt < 5 * HEARTBEAT_MS;
@@ -30,6 +33,8 @@ export async function answer(chat, onChange) {
   const controller = new AbortController();
   answering.set(chat.id, { message, controller });
   Object.assign(message, { finish: null, error: null, refusedFile: null, leftOut: null, usage: null, timings: null });
+  const current = { stage: "waiting", prompt: null };
+  progress.set(message.id, current);
   const beat = () => {
     message.writtenAt = Date.now();
     onChange();
@@ -41,8 +46,14 @@ export async function answer(chat, onChange) {
     message.json = Boolean(json.response_format);
     const response = await request("v1/chat/completions", { json, signal: controller.signal });
     const take = taker(message);
+    const notices = [];
     for await (const chunk of events(response)) {
-      if (chunk.notices) message.leftOut = noticeLines(chunk.notices, (field) => fileAt(field, line, chat.settings));
+      if (chunk.stage) current.stage = chunk.stage;
+      if (chunk.prompt_progress) current.prompt = chunk.prompt_progress;
+      if (chunk.notices) {
+        notices.push(...chunk.notices);
+        message.leftOut = noticeLines(notices, (field) => fileAt(field, line, chat.settings));
+      }
       if (chunk.frame_times) message.clips = clipsSeen(chunk.frame_times, line, chat.settings);
       take(chunk);
       onChange();
@@ -59,6 +70,7 @@ export async function answer(chat, onChange) {
   clearInterval(beating);
   message.writtenAt = null;
   answering.delete(chat.id);
+  progress.delete(message.id);
   onChange();
 }
 
@@ -93,6 +105,7 @@ async function bodyFor(line, settings) {
     model: last.model,
     messages,
     stream: true,
+    return_progress: true,
     stream_options: { include_usage: true },
     ...requestOptions(settings),
     // A schema holds from an answer's start, so it cannot apply to the rest of one.

@@ -1,18 +1,21 @@
 // One message on the screen. Each kind gives its node, and an `update` that follows the data.
 
 import { markdownIn } from "../markdown/render.js";
-import { catalog } from "../shared/catalog.js";
 import { fill, fitHeight, html, isComposing, isSubmit, say, setText, setValue, whenChanged } from "../shared/dom.js";
 import { count, duration, plural, rate } from "../shared/format.js";
 import { ONCE } from "../shared/once.js";
+import { STAGES, tokensRead } from "../shared/stages.js";
 import { copyButton, iconButton } from "../shared/widgets.js";
 import { explain } from "../shared/words.js";
+import { progress } from "./answer.js";
 import { preview } from "./attachments.js";
 import { isJson, sourceOf } from "./export.js";
 import { framesView, withTimeButtons } from "./frames.js";
 import { readAloudButton, voiceModel } from "./voice.js";
 
 const ENDINGS = { stopped: "Stopped", length: "Cut off at the token limit", unknown: "Unfinished" };
+const WAITS = [["queue_ms", "waiting"], ["load_ms", "loading"], ["media_ms", "on attachments"]];
+const NOTABLE_MS = 500;
 
 export const drawMessage = (message, actions) =>
   (message.role === "user" ? question : reply)(message, actions);
@@ -149,14 +152,19 @@ function reply(first, actions) {
     drawThoughts();
     body.classList.toggle("json", isJson(message));
     drawBody(sourceOf(message), live);
-    const loaded = catalog.find(message.model)?.status.value === "loaded";
-    say(waiting, thinking && !message.reasoning && (loaded ? "Reading the prompt…" : "Loading the model…"));
+    say(waiting, thinking && !message.reasoning && waitingFor(progress.get(message.id)));
     frames.update(message.clips ?? []);
     explain(leftOut, message.leftOut);
     explain(problem, message.error);
     drawFooter(versions, busy, live, isLast, Boolean(voiceModel()), message.finish, message.error, message.usage);
   }
   return { node, update };
+}
+
+/** What an answer that has no text yet is waiting for. Only the tab that asked knows. */
+function waitingFor({ stage, prompt } = { stage: "decoding" }) {
+  if (stage === "prefill" && prompt) return `${STAGES.prefill}: ${tokensRead(prompt.processed, prompt.total)}`;
+  return `${STAGES[stage]}…`;
 }
 
 function figures({ usage, timings }) {
@@ -166,5 +174,6 @@ function figures({ usage, timings }) {
     plural(usage.completion_tokens, "token"),
     `${count(usage.prompt_tokens_details.cached_tokens)} of ${count(usage.prompt_tokens)} prompt tokens cached`,
     `read in ${duration(timings.prompt_ms / 1000)}`,
+    ...WAITS.filter(([field]) => timings[field] >= NOTABLE_MS).map(([field, name]) => `${duration(timings[field] / 1000)} ${name}`),
   ];
 }

@@ -1,4 +1,4 @@
-// The state of the server that only a manager may see.
+// The state of the server of which a manager sees more than others do.
 
 import { requestJson } from "../shared/api.js";
 import { catalog } from "../shared/catalog.js";
@@ -7,6 +7,8 @@ let latest = 0;
 
 export const management = {
   pulls: [],
+  /** The reply of /requests. */
+  requests: { data: [], may_cancel: false },
   /** The state of the settings file, for the owner. */
   file: null,
   /** The tuning that is running or the last one, for the owner. */
@@ -21,10 +23,11 @@ export const management = {
 };
 
 async function read() {
-  const [pulls, file, { tuning }] = await Promise.all([
+  const [requests, pulls, file, { tuning }] = await Promise.all([
+    requestJson("requests"),
     catalog.access.manages_models ? requestJson("models/pulls") : { data: [] },
     catalog.access.owner ? requestJson("settings") : null,
     catalog.access.owner ? requestJson("models/tuning") : { tuning: null },
   ]);
-  return { pulls: pulls.data, file, tuning };
+  return { requests, pulls: pulls.data, file, tuning };
 }

@@ -1,4 +1,4 @@
-// The models view: the finder, the downloads, the plots and the list.
+// The models view: the finder, the downloads, the plots, the requests and the list.
 
 import { whyLocked } from "../shared/access.js";
 import { request } from "../shared/api.js";
@@ -11,6 +11,7 @@ import { drawSuggestions, startFinder } from "./finder.js";
 import { management } from "./management.js";
 import { createPlot } from "./plot.js";
 import { drawPulls } from "./pulls.js";
+import { drawRequests, requestsView } from "./requests.js";
 import { createRow } from "./row.js";
 import { Samples, sum } from "./samples.js";
 
@@ -39,6 +40,7 @@ export function startModels() {
   const address = new URL("v1", document.baseURI).href;
   fill(byId("address"), "API", html("code", {}, address), copyButton("Copy the address", () => address));
   fill(byId("plots"), throughput.node, memory.node);
+  byId("plots").after(requestsView);
   byId("filter").addEventListener("input", drawList);
   byId("only-loaded").addEventListener("change", drawList);
   startFinder();
@@ -97,6 +99,8 @@ function drawManagement() {
   byId("get-model").ariaExpanded = String(finds);
   byId("plots").hidden = byId("model-filter").hidden = isEmpty;
   drawPulls(pulls);
+  requestsView.hidden = isEmpty || Boolean(catalog.problem);
+  drawRequests(management.requests.data, management.requests.may_cancel);
   explain(byId("locked"), whyLocked(access));
   // Where there is nothing else to do, it is the point of the page and not a footnote.
   byId("locked").className = isEmpty || wantsFinder ? "note" : "muted small";

@@ -44,7 +44,8 @@ export async function* events(response) {
       const data = line.slice("data:".length).trim();
       if (data === "[DONE]") return;
       const event = JSON.parse(data);
-      if (event.error) throw asError(event.error);
+      // The status that it would have had, if the stream had not begun.
+      if (event.error) throw asError(event.error, event.error.type === "server_error" ? 500 : 400);
       yield event;
     }
   }

@@ -95,9 +95,9 @@ class OpenAIWriter(Writer):
         self._characters: Counter[int] = Counter()
         self._finish_chunk: Json = {}
         self._totals: Json = {}
-        # For each clip, when its frames were taken. A stream's first choice carries them.
+        # For each clip, when its frames were taken. A stream's first output carries them.
         self._frame_times: dict[str, list[float]] = {}
-        self._has_output = False
+        self._has_sent_clips = False
 
     def take(self, event: Event) -> list[Json]:
         match event:
@@ -118,16 +118,17 @@ class OpenAIWriter(Writer):
                 if not self._options.with_usage:
                     return [self._finish_chunk | {"timings": self._totals["timings"]}]
                 return [self._finish_chunk, self._envelope([]) | self._totals]
-        is_first = not self._has_output
-        self._has_output = True
         chunks = []
         if event.choice not in self._role_sent:
             # The role has a chunk of its own, since OpenAI's client counts the log-probabilities
             # of a first chunk twice.
             chunks.append(self._chunk(event.choice, {}))
         chunks += self._take_output(event)
-        if chunks and is_first:
-            chunks[0] |= self._clips_field()
+        if not self._has_sent_clips:
+            self._has_sent_clips = True
+            # A reply with no text, whose role went with a keep-alive, has only its last chunk left.
+            first = chunks[0] if chunks else self._finish_chunk
+            first |= self._clips_field()
         return chunks
 
     def _take_output(self, event: Output | Finished) -> list[Json]:
