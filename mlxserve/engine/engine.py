@@ -337,20 +337,31 @@ class Engine:
         missing = self._next_adapter()
         if missing and missing.is_loaded:
             missing = None
+        if adapters.loading not in (None, missing):
+            self._report_stage(adapters.loading, Stage.WAITING, output)
         adapters.begin(missing)
         self._drop_idle_adapters()
         if missing is None:
             return
         self._trim_caches()
         self._timer.invalidate()
+        self._report_stage(missing, Stage.LOADING, output)
         try:
             adapters.advance(_ADAPTER_SECONDS)
         except Exception as error:
             reported(error, "an adapter")
-            for sequence in self.scheduler.waiting:
-                if sequence.adapter is missing:
-                    output.fail(sequence, error)
+            for sequence in self._waiting_for(missing):
+                output.fail(sequence, error)
             self._retire()
+        if missing.is_loaded:
+            self._report_stage(missing, Stage.WAITING, output)
+
+    def _waiting_for(self, adapter: Lora | None) -> list[Sequence]:
+        return [sequence for sequence in self.scheduler.waiting if sequence.adapter is adapter]
+
+    def _report_stage(self, adapter: Lora | None, stage: Stage, output: StepOutput) -> None:
+        for sequence in self._waiting_for(adapter):
+            output.transitions.append(Transition(sequence, stage, self._clock()))
 
     def _next_adapter(self) -> Lora | None:
         if not any(sequence.adapter for sequence in self.scheduler.waiting):

@@ -10,6 +10,7 @@ from mlxserve.protocol.stages import Stage
 from mlxserve.router import record as record_module
 from mlxserve.router.record import RequestRecord
 from mlxserve.worker.tasks.generate.progress import ProgressTracker
+from tests.support import adapters
 from tests.support.engine import Rig, tokens
 
 
@@ -36,6 +37,16 @@ def test_prefill_reports_each_chunk_and_decoding_reports_nothing(models):
     assert processed == [0, 128, 256, 300]
     while rig.engine.busy:
         assert rig.engine.step().transitions == []
+
+
+def test_an_adapter_is_loaded_for_its_first_request_only(models, tmp_path):
+    adapters.write_mlx_lm(models / "llama", tmp_path)
+    rig, adapter = Rig(models / "llama", prefix_bytes=0), adapters.handle(tmp_path)
+    for loading in [Stage.LOADING, Stage.WAITING], []:
+        tracker = ProgressTracker([rig.add(tokens(20), adapter=adapter)], 1)
+        events = events_of(rig, tracker, lambda: not rig.engine.busy)
+        assert stages(events) == [*loading, Stage.PREFILL, Stage.DECODING]
+        assert isinstance(events[len(loading) + 1], PromptProgress)
 
 
 def test_a_preempted_request_waits_and_its_recompute_is_no_progress(models):

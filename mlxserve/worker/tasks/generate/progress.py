@@ -7,7 +7,7 @@ from mlxserve.protocol.stages import Stage
 
 # A request of several sequences is in the first of these that any of them is in, since a step
 # that mixes them spends most of its time on the earlier one. With none of them, it is waiting.
-_PRECEDENCE = (Stage.MEDIA, Stage.PREFILL, Stage.DECODING)
+_PRECEDENCE = (Stage.MEDIA, Stage.PREFILL, Stage.DECODING, Stage.LOADING)
 
 
 class ProgressTracker:
@@ -38,8 +38,10 @@ class ProgressTracker:
     def _prompt_progress(self, transition: Transition) -> list[Event]:
         sequence, stage, at, processed = transition
         choice = self._unprefilled.get(sequence)
+        if choice is None or stage in (Stage.WAITING, Stage.LOADING):
+            return []
         # What is recomputed after a preemption is no progress.
-        if choice is None or processed <= self._reported.get(sequence, -1):
+        if processed <= self._reported.get(sequence, -1):
             return []
         self._reported[sequence] = processed
         if stage is Stage.DECODING:
