@@ -62,14 +62,19 @@ class AdapterCache:
             return 0
         return total_size({*self.loaded, self.loading} - {seq.adapter for seq in running})
 
-    def trim(self, in_use: Collection[Lora | None], max_idle_bytes: int) -> None:
-        """Drop idle adapters: those whose files have a newer version, and then the stalest."""
+    def trim(
+        self, in_use: Collection[Lora | None], awaited: Collection[Lora | None], max_idle_bytes: int
+    ) -> None:
+        """Drop idle adapters: those that nothing can ask for again, and then the stalest.
+
+        `awaited` are those of the sequences that wait. They go last.
+        """
+        self.loaded.sort(key=lambda adapter: (adapter in in_use, adapter in awaited))
         idle = [adapter for adapter in self.loaded if adapter not in in_use]
-        self.loaded = idle + [adapter for adapter in self.loaded if adapter in in_use]
-        dropped = [adapter for adapter in idle if adapter.is_superseded]
-        kept = [adapter for adapter in idle if adapter not in dropped]
+        kept = [adapter for adapter in idle if adapter in awaited or not adapter.is_superseded]
         while total_size(kept) > max_idle_bytes:
-            dropped.append(kept.pop(0))
+            kept.pop(0)
+        dropped = [adapter for adapter in idle if adapter not in kept]
         if dropped:
             self.loaded = [adapter for adapter in self.loaded if adapter not in dropped]
             self._stack.remove(dropped)

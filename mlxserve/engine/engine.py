@@ -373,7 +373,9 @@ class Engine:
         if self.runner.adapters.loaded:
             in_use = {sequence.adapter for sequence in self.scheduler.running}
             in_use.add(self._next_adapter())
-            self.runner.adapters.trim(in_use, self.scheduler.free_bytes // _IDLE_ADAPTER_DIVISOR)
+            awaited = {seq.adapter for seq in [*self.scheduler.waiting, *self._prefetcher.waiting]}
+            max_idle_bytes = self.scheduler.free_bytes // _IDLE_ADAPTER_DIVISOR
+            self.runner.adapters.trim(in_use, awaited, max_idle_bytes)
 
     def _trim_caches(self) -> None:
         self._drop_idle_adapters()

@@ -2,6 +2,7 @@
 
 import shutil
 
+import mlx.core as mx
 import pytest
 
 from mlxserve.hub.checkpoint.adapter import inspect_adapter
@@ -29,8 +30,10 @@ def finder(base, room=2**30):
 
 def test_its_key_is_its_content_and_a_newer_version_takes_its_place(models, tmp_path):
     base, folder = models / "llama", tmp_path / "tuned"
-    find, rig = finder(base), Rig(base)
-    adapters.write_mlx_lm(base, folder)
+    find, rig = finder(base), Rig(base, max_batch=1)
+    original = adapters.write_mlx_lm(base, folder)
+    # Its weights are read lazily, and its file is about to change.
+    mx.eval(original.parameters())
     first = find(folder)
     rig.run(tokens(9), adapter=first)
     assert find(shutil.copytree(folder, tmp_path / "copy")).key == first.key
@@ -39,11 +42,14 @@ def test_its_key_is_its_content_and_a_newer_version_takes_its_place(models, tmp_
     file.write_bytes(file.read_bytes()[:-100])
     assert find(folder) is first
 
+    rig.add(tokens(9))
+    queued = rig.add(tokens(9, 1), adapter=first)
     retrained = adapters.write_mlx_lm(base, folder, seed=1, rank=5)
     second = find(folder)
     sequence = rig.run(tokens(9), adapter=second)
     assert second.key != first.key and sequence.num_cached == 0
     assert adapters.error(rig, sequence, retrained) < reference.TOLERANCE
+    assert adapters.error(rig, queued, original) < reference.TOLERANCE
     assert rig.runner.adapters.loaded == [second]
 
 
