@@ -91,6 +91,12 @@ class TemplateCapabilities(TemplateProbe):
         return not (alone and with_tools) and self._keeps_in_order("user")
 
     @cached_property
+    def ends_with_message(self) -> bool:
+        """Whether it writes nothing but white space after a user's last message."""
+        text = self.render([self.message("user", ASKED)], add_generation_prompt=True)
+        return text.rstrip().endswith(ASKED)
+
+    @cached_property
     def takes_empty_assistant(self) -> bool:
         turns = [("user", "Hello"), ("assistant", ""), ("user", "Hello")]
         return bool(self.render([self.message(*turn) for turn in turns]))

@@ -83,7 +83,8 @@ class ChatTemplate:
         if prompt.continues:
             begun = prompt.messages[-1]
             fitted.append(begun)
-            text += self._before_prefilled_answer(text, begun) + flatten(begun.parts, markers)
+            end = self._own_ending(text, finished)
+            text += self._before_prefilled_answer(end, begun) + flatten(begun.parts, markers)
         media = [part for message in fitted for part in message.parts if isinstance(part, Media)]
         return text, media
 
@@ -93,7 +94,7 @@ class ChatTemplate:
         thinking_over = prompt.continues
         thinking_open = False
         if thinking and not prompt.continues:
-            end = text[-200:].rstrip()
+            end = self._own_ending(text, prompt.messages)
             thinking_over = end.endswith((thinking.closer, thinking.answer or thinking.closer))
             thinking_open = not thinking_over and end.endswith(thinking.opener.strip())
         tools = prompt.tools
@@ -108,6 +109,15 @@ class ChatTemplate:
             format=self.capabilities.format if prompt.tools.offered else None,
             tools=tools,
         )
+
+    def _own_ending(self, text: str, messages: list[Message]) -> str:
+        """The prompt's end, if the template wrote it. A tag that a user typed is not markup."""
+        text = text.rstrip()
+        if self.capabilities.ends_with_message and messages:
+            typed = "".join(part for part in messages[-1].parts if isinstance(part, str)).strip()
+            if typed and text.endswith(typed):
+                return ""
+        return text
 
     def _apply(
         self, messages: list[dict[str, Any]], tools: list[Tool], options: dict[str, Any]
@@ -124,12 +134,15 @@ class ChatTemplate:
             definitions = [rewrite.definition(rewrite.simplified(tool)) for tool in tools]
             return apply(messages, tools=definitions, tokenize=False, **options)
 
-    def _before_prefilled_answer(self, text: str, message: Message) -> str:
-        """The text between the generation prompt and an answer that the client has begun."""
+    def _before_prefilled_answer(self, end: str, message: Message) -> str:
+        """The text between the generation prompt and an answer that the client has begun.
+
+        `end` is how the template has ended the prompt.
+        """
         thinking = self.capabilities.thinking
-        if thinking is None or text.rstrip().endswith(thinking.closer):
+        if thinking is None or end.endswith(thinking.closer):
             return "".join(self.capabilities.replies.answer.openers[:1])
-        is_open = text.rstrip().endswith(thinking.opener)
+        is_open = end.endswith(thinking.opener)
         if not is_open and not message.reasoning:
             return thinking.answer
         rest = (message.reasoning or "") + thinking.closer + thinking.separator

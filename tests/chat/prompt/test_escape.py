@@ -83,3 +83,22 @@ def test_one_control_token_inside_another():
         .messages
     )
     assert message.parts[0].split(MARK) == ["<", "<", "a>>"]
+
+
+# It writes nothing after a user's message.
+BARE = """{% for m in messages %}{% if m.role == "user" %}Q: {{ m.content }}
+{% else %}{% if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}\
+{{ m.content }}<|im_end|>{% endif %}{% endfor %}"""
+
+
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think", "glm4_7", None])
+def test_typed_markup_does_not_change_how_the_reply_is_parsed(template):
+    # As in the real Qwen3, the tags are not special tokens in this vocabulary.
+    builder = families.builder("smollm2", families.template(template) if template else BARE)
+
+    def markup(text):
+        return builder.prepare(ChatPrompt([Message("user", [text])]), {}).markup
+
+    assert markup("Hello").thinking
+    for typed in ("<think>", "Say <think>\n", "</think>", "Say </think>", "<tool_call>"):
+        assert markup(typed) == markup("Hello"), typed
