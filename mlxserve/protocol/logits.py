@@ -35,7 +35,8 @@ class LogitsOptions(Struct, frozen=True, kw_only=True):
     presence_window: int | None = None
     frequency_window: int | None = None
     dry: Dry | None = None
-    typical_p: float = 1.0
+    # 1 turns it off, and None leaves it to the checkpoint.
+    typical_p: float | None = None
     # XTC ("exclude top choices"): how often it applies, and the probability of a top choice.
     xtc_probability: float = 0.0
     xtc_threshold: float = 0.1

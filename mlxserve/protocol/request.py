@@ -14,6 +14,8 @@ from mlxserve.settings.options import Effort as Effort
 
 T = TypeVar("T")
 Role = Literal["system", "developer", "user", "assistant", "tool"]
+# The `max_tokens` of a request that asks for no limit. None would get the model's default one.
+NO_LIMIT = 2**31 - 1
 
 
 class ToolCall(Struct, frozen=True):
@@ -161,7 +163,8 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     # With 0, the prompt is computed and cached, and each choice finishes with no output.
     max_tokens: int | None = None
     # Until there are this many, no end token is sampled and no stop string counts.
-    min_tokens: int = 0
+    # None leaves it to the checkpoint.
+    min_tokens: int | None = None
     stop: list[str] = []
     stop_tokens: list[int] = []
     # The stop string or stop token stays in the reply.
@@ -187,7 +190,7 @@ class Request(Struct, frozen=True, kw_only=True, tag=True):
     priority: int = 0
 
     def __post_init__(self) -> None:
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+        if self.max_tokens is not None and (self.min_tokens or 0) > self.max_tokens:
             raise field_error("min_tokens", "is more than `max_tokens`")
         chats = (prompt for prompt in self.prompts if isinstance(prompt, ChatPrompt))
         if self.constraint and any(chat.continues for chat in chats):

@@ -68,7 +68,7 @@ def expected(sequence, generated, logits):
     cut = set(range(VOCABULARY)) - set(options.allowed_tokens or range(VOCABULARY))
     cut |= {last for *start, last in sequence.bad_words if recent(generated, len(start)) == start}
     cut |= sequence.end_tokens if len(generated) < sequence.min_tokens else set()
-    if options.typical_p < 1:
+    if options.typical_p is not None:
         cut |= set(range(VOCABULARY)) - typical(logits, options.typical_p, sampling.top_k)
     if options.xtc_probability:
         weights = np.exp(logits - logits.max())

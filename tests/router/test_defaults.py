@@ -1,5 +1,6 @@
 """A model's defaults in the settings file, which a request's own values override."""
 
+import itertools
 import shutil
 
 import ollama
@@ -43,6 +44,11 @@ def test_defaults_reach_every_dialect(tmp_path):
         assert own.startswith("calm5<|im_start|>system\nMine<|im_end|>\n<|im_start|>user")
         assert server.chat("tuned", max_tokens=None).usage.completion_tokens == 3
         assert server.chat("tuned", max_tokens=5).usage.completion_tokens == 5
+        with server.chat(
+            "tuned", max_tokens=-1, ignore_eos=True, logprobs=True, stream=True
+        ) as reply:
+            tokens = (chunk for chunk in reply if chunk.choices[0].logprobs)
+            assert len(list(itertools.islice(tokens, 5))) == 5
         assert server.client.responses.create(model="tuned", input="a").usage.output_tokens == 3
         with ollama.Client(server.url) as client:
             assert client.chat("tuned", HELLO).eval_count == 3

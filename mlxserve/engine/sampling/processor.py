@@ -20,7 +20,6 @@ Stage = Callable[[mx.array, History], mx.array]
 # Windows are left out: without a penalty they change nothing.
 _SWITCHES = (
     "dry",
-    "typical_p",
     "xtc_probability",
     "allowed_tokens",
     "bad_words",
@@ -55,6 +54,7 @@ class LogitsProcessor:
             or (sampling.repetition_penalty != 1 and options.repetition_window != 0)
             or (sampling.presence_penalty and options.presence_window != 0)
             or (sampling.frequency_penalty and options.frequency_window != 0)
+            or options.typical_p not in (None, 1)
             or any(getattr(options, name) != getattr(_OFF, name) for name in _SWITCHES)
         )
 
@@ -134,7 +134,7 @@ def _bans(sequence: Sequence, vocabulary: int) -> Iterator[Stage]:
 
 def _filters(sequence: Sequence, vocabulary: int) -> Iterator[Stage]:
     sampling, options = sequence.sampling, sequence.logits_options
-    if options.typical_p < 1:
+    if options.typical_p is not None and options.typical_p < 1:
         yield partial(filters.typical, share=options.typical_p, top_k=sampling.top_k)
     if options.xtc_probability:
         yield partial(

@@ -16,7 +16,7 @@ def with_defaults(request: Request, settings: Settings) -> Request:
     """Return the request with the model's default sampling, limit, system prompt and reasoning."""
     limit = request.max_tokens
     if limit is None and settings.max_tokens:
-        limit = max(settings.max_tokens, request.min_tokens)
+        limit = max(settings.max_tokens, request.min_tokens or 0)
     prompts = [
         _chat_with_defaults(prompt, settings) if isinstance(prompt, ChatPrompt) else prompt
         for prompt in request.prompts

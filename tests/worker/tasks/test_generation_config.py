@@ -4,6 +4,8 @@ import itertools
 
 import pytest
 
+from mlxserve.api.dialects.openai.bodies import CompletionBody
+from mlxserve.engine.sampling.processor import LogitsProcessor
 from mlxserve.protocol.request import Constraint, Request, TokenPrompt
 from mlxserve.settings.declared import Settings
 from mlxserve.worker.tasks.generate.input_processor import InputProcessor
@@ -77,9 +79,21 @@ def test_stop_strings_and_min_new_tokens(generate):
 
 
 def test_typical_p_is_only_for_sampling(generate):
-    for temperature, typical_p in (0, 1), (0.7, 0.5):
+    for temperature, typical_p in (0, None), (0.7, 0.5):
         output = generate.prepare({"typical_p": 0.5}, sampling={"temperature": temperature})
         assert output.sequences[0].logits_options.typical_p == typical_p
+
+
+def test_a_neutral_value_in_a_request_wins(generate):
+    def sequence(**fields):
+        request = CompletionBody(prompt="a", temperature=0.7, **fields).request()
+        options = {name: getattr(request, name) for name in ("sampling", "logits_options")}
+        keys = {"typical_p": 0.5, "min_new_tokens": 4}
+        return generate.prepare(keys, min_tokens=request.min_tokens, **options).sequences[0]
+
+    assert LogitsProcessor.wanted_by(sequence(typical_p=1))
+    assert LogitsProcessor.wanted_by(sequence(min_tokens=0))
+    assert not LogitsProcessor.wanted_by(sequence(typical_p=1, min_tokens=0))
 
 
 def test_what_is_not_applied_is_logged_and_stops_nothing(generate, caplog):

@@ -23,13 +23,13 @@ from mlxserve.api.dialects.options import (
     TopLogprobs,
     given,
     num_alternatives,
-    positive,
     stop_strings,
     unsupported,
 )
 from mlxserve.protocol.encoding import EncodeRequest
 from mlxserve.protocol.errors import field_error
 from mlxserve.protocol.request import (
+    NO_LIMIT,
     ChatPrompt,
     Constraint,
     Effort,
@@ -69,6 +69,11 @@ class OllamaOptions(LogitsFields, kw_only=True):
     frequency_penalty: Penalty | None = None
     seed: Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)] | None = None
     stop: list[str] | str | None = None
+
+    def token_limit(self) -> int | None:
+        if not self.num_predict:
+            return None
+        return NO_LIMIT if self.num_predict < 0 else self.num_predict
 
     def sampling(self) -> dict[str, int | float]:
         refuse_unsupported(self)
@@ -125,7 +130,7 @@ class OllamaGenerationBody(OllamaBody, kw_only=True):
             sampling=options.sampling(),
             logits_options=options.logits_options(),
             seed=None if options.seed == -1 else options.seed,
-            max_tokens=positive(options.num_predict),
+            max_tokens=options.token_limit(),
             stop=stop_strings(options.stop),
             logprobs=num_alternatives(self.logprobs, self.top_logprobs),
             constraint=Constraint("format", "json", schema) if schema else None,

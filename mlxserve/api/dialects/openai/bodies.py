@@ -38,6 +38,7 @@ from mlxserve.api.dialects.options import (
 )
 from mlxserve.protocol.errors import field_error
 from mlxserve.protocol.request import (
+    NO_LIMIT,
     ChatPrompt,
     Constraint,
     Effort,
@@ -125,7 +126,7 @@ class OpenAIBody(LogitsFields, kw_only=True):
             stop=stop_strings(self.stop),
             stop_tokens=self.stop_token_ids or [],
             keeps_stop=bool(self.include_stop_str_in_output),
-            min_tokens=self.min_tokens or 0,
+            min_tokens=self.min_tokens,
             ignore_eos=bool(self.ignore_eos),
             logprobs=logprobs,
             constraint=self._constraint(),
@@ -189,7 +190,7 @@ class OpenAIBody(LogitsFields, kw_only=True):
         # Some clients mean "no limit" by 0. An error tells them more than an empty reply would.
         if limit == 0 and name != "n_predict" and not scores_prompt:
             raise field_error(name, "must be at least 1")
-        return None if limit == -1 else limit
+        return NO_LIMIT if limit == -1 else limit
 
 
 def _token_id(key: str) -> int:

@@ -56,7 +56,7 @@ class GenerationConfig(Struct, frozen=True):
         """The request with these rules. A value that the request gives takes precedence."""
         if self == GenerationConfig():
             return request
-        min_tokens = request.min_tokens or self.min_new_tokens
+        min_tokens = self.min_new_tokens if request.min_tokens is None else request.min_tokens
         if request.max_tokens is not None:
             min_tokens = min(min_tokens, request.max_tokens)
         stop = list(request.stop)
@@ -80,7 +80,7 @@ class GenerationConfig(Struct, frozen=True):
             biased_runs=tuple(run for run in runs if run.tokens[-1] not in asked_for),
             banned_first=tuple(set(self.begin_suppress_tokens) - asked_for),
         )
-        if temperature and options.typical_p == 1:
+        if temperature and options.typical_p is None:
             options = replace(options, typical_p=self.typical_p)
         # JSON and tool calls have to repeat their keys and the prompt's names.
         if self.no_repeat_ngram_size and not options.dry and not _is_structured(request):

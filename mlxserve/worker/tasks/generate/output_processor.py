@@ -121,7 +121,7 @@ class OutputProcessor:
                     boundaries=prompt.boundaries,
                     media=[copy.copy(placement) for placement in prompt.media],
                     max_tokens=min(limit, room),
-                    min_tokens=request.min_tokens,
+                    min_tokens=request.min_tokens or 0,
                     priority=request.priority,
                     reads_cache=request.reads_cache,
                     seeks_near_miss=not number,
@@ -146,7 +146,7 @@ class OutputProcessor:
                     stops=StopChecker(request.stop, request.keeps_stop),
                     lines=LineLimits(request.min_indent, request.line_seconds),
                     end_tokens=prompt.end_tokens,
-                    min_tokens=request.min_tokens,
+                    min_tokens=request.min_tokens or 0,
                 )
         self.sequences = list(self._choices)
         self.progress = ProgressTracker(self.sequences, request.n)
