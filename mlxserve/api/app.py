@@ -18,6 +18,7 @@ from mlxserve.api.dialects.anthropic.replies import error_body as anthropic_erro
 from mlxserve.api.dialects.llama_server import routes as llama_server
 from mlxserve.api.dialects.ollama import manage as ollama_manage
 from mlxserve.api.dialects.ollama import models as ollama_models
+from mlxserve.api.dialects.ollama import presets as ollama_presets
 from mlxserve.api.dialects.ollama import routes as ollama
 from mlxserve.api.dialects.ollama.replies import error_body as ollama_error_body
 from mlxserve.api.dialects.openai import audio, synthesis
@@ -27,6 +28,7 @@ from mlxserve.api.dialects.responses import routes as responses
 from mlxserve.api.dialects.responses.store import ResponseStore
 from mlxserve.api.manage import health, match, rights
 from mlxserve.api.manage import models as manage_models
+from mlxserve.api.manage import presets as manage_presets
 from mlxserve.api.manage import requests as manage_requests
 from mlxserve.api.manage import settings as manage_settings
 from mlxserve.api.manage import tuning as manage_tuning
@@ -89,6 +91,8 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("GET", "/api/ps", ollama_models.ps),
     ("GET", "/api/version", ollama_models.version),
     ("POST", "/api/pull", ollama_manage.pull),
+    ("POST", "/api/create", ollama_presets.create),
+    ("POST", "/api/copy", ollama_presets.copy),
     ("DELETE", "/api/delete", ollama_manage.delete),
     ("GET", "/v1/models", models.list_models),
     ("GET", "/v1/models/{name:path}", models.get_model),
@@ -111,6 +115,9 @@ ROUTES: list[tuple[str, str, Handler]] = [
     ("POST", "/models/settings", manage_settings.write),
     ("GET", "/requests", manage_requests.in_progress),
     ("POST", "/requests/cancel", manage_requests.cancel),
+    ("GET", "/models/presets", manage_presets.read),
+    ("POST", "/models/presets", manage_presets.write),
+    ("POST", "/models/presets/delete", manage_presets.delete),
     ("GET", "/settings", manage_settings.file_state),
     ("POST", "/settings/apply", manage_settings.apply),
     ("GET", "/access", rights.access),

@@ -11,7 +11,7 @@ from mlxserve.api.server.ports import listen, url
 from mlxserve.cli.resolve import (
     model_name,
     pull_model,
-    resolve_or_offer,
+    resolve_served,
     resolve_transcriber,
     with_model,
 )
@@ -33,7 +33,7 @@ def own_router(config: Config, task: TaskName) -> tuple[Router, Entry]:
     """
     config = with_model(config, model_name(config, task))
     settings = dataclasses.replace(config.settings(), allow_private_urls=True)
-    entry = resolve_or_offer(settings)
+    entry = resolve_served(config)
     loader = MediaLoader(settings, allowlist=None)
     router = Router(
         with_draft_folders(config, pull_model), loader, entry, resolve_transcriber(settings)

@@ -5,15 +5,24 @@ import os
 from pathlib import Path
 
 from mlxserve.cli.terminal import note
-from mlxserve.hub.catalog.catalog import Catalog, known_folders, scan, scan_known, scan_served
+from mlxserve.hub.catalog.catalog import (
+    Catalog,
+    known_folders,
+    scan,
+    scan_known,
+    scan_served,
+    specific_aliases,
+)
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.catalog.resolve import resolve
 from mlxserve.hub.catalog.sections import resolve_sections_beside
+from mlxserve.hub.catalog.variants import with_variants
 from mlxserve.hub.names import ForeignNameError, aliased, hub_id, is_foreign
 from mlxserve.hub.search.on_disk import conversion_on_disk
 from mlxserve.protocol.capabilities import TaskName
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import Settings
+from mlxserve.settings.presets import preset_key
 from mlxserve.settings.sources import Config
 
 _KINDS: dict[TaskName | None, str] = {
@@ -49,8 +58,8 @@ def names_a_model(word: str, config: Config, task: TaskName) -> bool:
     path = os.path.expanduser(word)  # noqa: PTH111
     if os.path.exists(path):  # noqa: PTH110
         return Path(path).is_dir()
-    catalog = scan_known(config)
-    if catalog.find(word):
+    catalog = with_variants(scan_known(config), config)
+    if catalog.find(word) or preset_key(word) in config.presets:
         return True
     of_task = [entry for entry in catalog.entries if entry.task == task]
     if dataclasses.replace(catalog, entries=of_task).guess(word):
@@ -90,7 +99,7 @@ def choose_model(config: Config, task: TaskName) -> Entry:
 
 def find_on_disk(name: str, config: Config) -> Entry:
     """The model that a name or a folder means. Nothing is downloaded."""
-    catalog = scan_known(config)
+    catalog = with_variants(scan_known(config), config)
     if catalog.find(name) or not Path(name).expanduser().is_dir():
         return catalog.require(name)
     entry = resolve(name, config.settings(), pull_model)
@@ -130,7 +139,7 @@ def resolve_or_offer(settings: Settings) -> Entry:
 
 def follow_alias(name: str, settings: Settings) -> str:
     """The model that --alias gives a name, or else the name. A catch-all is only for requests."""
-    return aliased(name, [rule for rule in settings.alias if rule[0].strip("*/")])
+    return aliased(name, specific_aliases(settings.alias))
 
 
 def _as_foreign(name: str, error: ServeError, catalog: Catalog) -> ForeignNameError:
@@ -145,6 +154,30 @@ def _as_foreign(name: str, error: ServeError, catalog: Catalog) -> ForeignNameEr
     if is_foreign(name):
         return ForeignNameError.for_name(name)
     return ForeignNameError(name, error.message, f"no model {name!r} is on disk", error.fault)
+
+
+def resolve_served(config: Config) -> Entry:
+    """Like `resolve_or_offer`, but -m may also name an adapter or a preset."""
+    settings = config.settings()
+    assert settings.model
+    variant = _find_variant(settings.model, config)
+    if variant is None:
+        return resolve_or_offer(settings)
+    if config.given.get("adapter"):
+        raise ServeError(f"--adapter is for a model, and {variant.id} is made from one already")
+    return variant
+
+
+def _find_variant(name: str, config: Config) -> Entry | None:
+    if ":" not in name and not config.presets:
+        return None
+    catalog = with_variants(scan_known(config), config)
+    catalog.refuse_unserved_preset(name)
+    entry = catalog.find(name) or catalog.find(follow_alias(name, config.settings()))
+    # A folder comes before a short name.
+    if entry is None and not Path(name).expanduser().is_dir():
+        entry = catalog.guess(name)
+    return entry if entry and entry.parent else None
 
 
 def pull_model(name: str, settings: Settings) -> Entry:

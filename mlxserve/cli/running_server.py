@@ -123,8 +123,9 @@ class RunningServer:
 
 
 def in_memory(models: list[Json]) -> list[Json]:
-    """The models that are in any state but unloaded."""
-    return [model for model in models if model["status"]["value"] != "unloaded"]
+    """The models in any state but unloaded, without the adapters and presets that they serve."""
+    own = [model for model in models if model.get("served_by") in (None, model["id"])]
+    return [model for model in own if model["status"]["value"] != "unloaded"]
 
 
 @dataclass(frozen=True)

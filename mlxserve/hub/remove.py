@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from mlxserve.hub.catalog.catalog import Catalog
+from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.catalog.location import Location
 from mlxserve.hub.catalog.repository import PULLING, Repository
 from mlxserve.hub.names import MAIN, ambiguous, hub_id, spellings
@@ -93,6 +94,26 @@ def plan_removal(catalog: Catalog, name: str, unfinished: bool | None = None) ->
         removal = Removal(location.name, location, revisions=_other_revisions(location, catalog))
     _require_removable(removal.location, catalog)
     return removal
+
+
+def require_own_files(entry: Entry) -> None:
+    """Refuse to delete an adapter or a preset as a model, since the weights are its base's."""
+    if entry.preset:
+        raise ServeError(f"{entry.id} is a preset, which has no files: delete it as a preset")
+    if entry.adapter:
+        raise ServeError(
+            f"{entry.id} is an adapter: take it out of the settings, or its folder out of the "
+            "models folder"
+        )
+
+
+def preset_notes(removal: Removal, catalog: Catalog) -> list[str]:
+    """Say which presets would be left without their model."""
+    presets = [entry for entry in catalog.entries if entry.preset]
+    names = [entry.id for entry in presets if removal.stops_serving(entry.path)]
+    if not names:
+        return []
+    return [f"These presets stop working until {removal.name} is back: {', '.join(names)}"]
 
 
 def require_unneeded(removal: Removal, catalog: Catalog, config: Config) -> None:

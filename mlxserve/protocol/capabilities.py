@@ -11,10 +11,6 @@ UnsupportedInputs = dict[str, str]
 # A drafter serves no request: it only proposes tokens for another model.
 TaskName = Literal["chat", "speech", "tts", "diarization", "turn", "embedding", "rerank", "drafter"]
 
-WITH_ADAPTER: UnsupportedInputs = dict.fromkeys(
-    ("image", "audio"), "with an adapter it takes only text"
-)
-
 
 def modalities(task: TaskName, unsupported: UnsupportedInputs) -> list[str]:
     """The kinds of input that a model accepts, as GET /models lists them."""

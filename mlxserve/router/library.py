@@ -13,7 +13,7 @@ from mlxserve.hub.catalog.location import Location
 from mlxserve.hub.catalog.repository import hub_cache
 from mlxserve.hub.download import pull_events as events
 from mlxserve.hub.names import ForeignNameError
-from mlxserve.hub.remove import Removal, plan_removal, remove, require_unneeded
+from mlxserve.hub.remove import Removal, plan_removal, remove, require_own_files, require_unneeded
 from mlxserve.hub.remove_drafters import DrafterEffects, drafter_effects
 from mlxserve.protocol.errors import Fault, ServeError, plain_cause
 from mlxserve.router.background import in_thread
@@ -196,8 +196,8 @@ class Library:
     async def _plan(self, name: str, unfinished: bool | None, folder: str | None) -> Removal:
         catalog = await self._router.registry.rescan()
         entry = None if unfinished else catalog.find(name)
-        if entry and entry.adapter:
-            raise ServeError(f"{entry.id} is an adapter: take it out of the settings instead")
+        if entry:
+            require_own_files(entry)
 
         def work() -> Removal:
             removal = plan_removal(catalog, name, unfinished)
@@ -309,8 +309,7 @@ async def _unfinished(locations: list[Location]) -> list[str]:
 
 def _goes_with(removal: Removal, entry: Entry) -> bool:
     """Whether a model in memory loses its files, or the link that it is served by."""
-    served_as = entry.base_names[0] if entry.adapter else entry.id
-    return removal.takes_away(entry.path) or (removal.is_link and served_as == removal.name)
+    return removal.takes_away(entry.path) or (removal.is_link and entry.base.id == removal.name)
 
 
 def _saved_and_running(running: Config) -> list[Config]:

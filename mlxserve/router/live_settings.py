@@ -5,7 +5,7 @@ import contextlib
 import logging
 import stat
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
@@ -71,7 +71,8 @@ class LiveSettings:
                 "The file has lost [keys]. Its keys are revoked, and requests still need a key. If "
                 "you meant to do without, restart the server. If not, put it back before then"
             )
-        return held + self._config.section_warnings() + self._config.key_warnings()
+        presets = self._router.registry.catalog.preset_warnings()
+        return held + self._config.section_warnings() + presets + self._config.key_warnings()
 
     async def poll(self) -> None:
         """Wait a moment, and apply the file if it has changed. This is one round of a loop."""
@@ -98,12 +99,16 @@ class LiveSettings:
         """Write a model's settings to the file, and apply it. None removes a setting."""
         from mlxserve.settings.writer import write_model_settings
 
+        names = self._config.section_names(entry.names)
+        await self.edit(lambda path: write_model_settings(path, names, changes))
+
+    async def edit(self, write: Callable[[Path], None]) -> None:
+        """Change the file with a function of the settings writer, and apply it."""
         path = self._config.path
         if path is None:
             raise ServeError("this server has no settings file")
         async with self._lock:
-            names = self._config.section_names(entry.names)
-            await asyncio.to_thread(write_model_settings, path, names, changes)
+            await asyncio.to_thread(write, path)
             await self._apply_file(path)
         if self.error:
             raise ServeError(f"the settings were saved, but not applied: {self.error}")
@@ -131,7 +136,10 @@ class LiveSettings:
         self._held = held
         self._set_keys(edited.keys)
         edits = list(_edits(self._config, edited))
-        if edits:
+        presets = _edited_presets(self._config, edited)
+        if presets:
+            log.info("Applied the edit of the presets %s", ", ".join(presets))
+        if edits or presets:
             _log_edits(edits, edited)
             await self._apply(edited)
         self._config.missing_drafters = edited.missing_drafters
@@ -167,7 +175,8 @@ class LiveSettings:
         Also returns the settings that need a restart, and those that the edit would loosen.
         """
         old, text = self._config, read_file(path)
-        if (old.file or old.sections) and not text.removeprefix(BYTE_ORDER_MARK).strip():
+        had_settings = old.file or old.sections or old.presets
+        if had_settings and not text.removeprefix(BYTE_ORDER_MARK).strip():
             raise ServeError(
                 f"{path} is empty, as after a save that failed. To remove every setting, leave a "
                 "comment in it"
@@ -207,7 +216,14 @@ class LiveSettings:
         for resident in router.residency.residents:
             if resident.reconfigure(resident.entry.settings(self._config)):
                 router.reloader.reload(resident, "its settings have changed")
-        for entry in (await router.registry.rescan()).entries:
+        entries = (await router.registry.rescan()).entries
+        keys = {entry.key for entry in entries}
+        for resident in router.residency.residents:
+            # A preset has a worker of its own for a full fine-tune, which no name may lead to now.
+            if resident.entry.preset and resident.entry.key not in keys:
+                resident.outdated = False
+                resident.draining.set()
+        for entry in entries:
             preloads = entry.settings(self._config).preload and not entry.settings(old).preload
             # The model of -m is without a worker only if earlier settings would not load.
             if (preloads or router.is_only(entry)) and not router.residency.holder_of(entry):
@@ -234,6 +250,12 @@ def _edits(old: Config, new: Config) -> Iterator[tuple[str, str]]:
         for name in before | after:
             if not is_fixed_at_start(name) and before.get(name) != after.get(name):
                 yield section, name
+
+
+def _edited_presets(old: Config, new: Config) -> list[str]:
+    """The names of the presets that were added, changed or removed."""
+    presets = (old.presets | new.presets).items()
+    return [preset.name for key, preset in presets if old.presets.get(key) != new.presets.get(key)]
 
 
 def _log_edits(edits: list[tuple[str, str]], config: Config) -> None:

@@ -28,7 +28,7 @@ _POLL_SECONDS = 1.0
 class Router:
     """Owns the registry of models, their workers, and a client for each task.
 
-    With `only`, it serves that one model and its adapters, under any name.
+    With `only`, it serves that one model under any name, and its adapters and presets.
     """
 
     def __init__(
@@ -45,8 +45,7 @@ class Router:
         self.records: dict[str, RequestRecord] = {}
         self.loops = BackgroundLoops()
         if only:
-            resolve_sections_beside(only, config)
-            only = only.configured(config)
+            resolve_sections_beside(only.base, config)
         self.residency: Residency = Residency(
             config,
             self.loops,
@@ -78,7 +77,8 @@ class Router:
         return self.registry.only
 
     def is_only(self, entry: Entry) -> bool:
-        return self.only is not None and entry.id == self.only.id
+        """Whether a model has the worker of the one of -m."""
+        return self.only is not None and entry.served_by.id == self.only.served_by.id
 
     def follow_files(self) -> None:
         """From now on, reload a model whose files change."""

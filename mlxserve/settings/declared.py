@@ -32,6 +32,7 @@ from mlxserve.settings.types import (
     POSITIVE_DURATION,
     SECRET,
     SIZE,
+    STOP_STRINGS,
     SWITCH,
     ValueType,
     duration,
@@ -327,6 +328,14 @@ class Settings:
     frequency_penalty: float | None = _sampling_default(
         "the frequency penalty", number(-MAX_PENALTY, MAX_PENALTY)
     )
+    stop: list[str] | None = model_setting(
+        None,
+        "a stop string, or a JSON list of them, for a request that sets none",
+        STOP_STRINGS,
+        edit=Edit.NOTHING,
+        affects=Affects.ANSWERS,
+        tasks=_CHAT,
+    )
     # `run` has flags of its own for the next three.
     max_tokens: int | None = model_setting(
         None,
@@ -418,9 +427,9 @@ class Settings:
     )
     adapter: tuple[str, ...] = model_setting(
         (),
-        "an mlx-lm LoRA adapter's folder, served as MODEL:FOLDER; may be repeated",
+        "a LoRA adapter's folder, served as MODEL:FOLDER; may be repeated",
         FOLDER,
-        edit=Edit.RELOAD,
+        edit=Edit.NOTHING,
         affects=Affects.ANSWERS,
         repeatable=True,
         for_one_model=True,

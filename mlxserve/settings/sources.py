@@ -15,7 +15,8 @@ from typing import Any
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import OPTIONS, Settings, flag_name, variable_name
 from mlxserve.settings.keys import Key, hash_secret, parse_keys
-from mlxserve.settings.types import JSON_OBJECT, SECRET
+from mlxserve.settings.presets import Preset, preset_name, require_preset_setting
+from mlxserve.settings.types import JSON_OBJECT, SECRET, STOP_STRINGS
 
 DEFAULT_FILE = "~/.config/mlxserve/config.toml"
 _Names = tuple[str, ...]
@@ -51,6 +52,8 @@ class Config:
     path: Path | None = None
     # The file's [keys], or None without that table. Even an empty one makes requests need a key.
     keys: tuple[Key, ...] | None = None
+    # The file's [presets.NAME] sections, by `preset_key`.
+    presets: dict[str, Preset] = field(default_factory=dict)
     resolved: ResolvedSections = field(default_factory=ResolvedSections, compare=False)
     # The sections whose `draft_model` could not be found, each with the cause.
     missing_drafters: dict[str, str] = field(default_factory=dict, compare=False)
@@ -66,6 +69,7 @@ class Config:
     def update(self, edited: "Config") -> None:
         """Take another Config's file values as this one's."""
         self.file, self.sections, self.resolved = edited.file, edited.sections, edited.resolved
+        self.presets = edited.presets
         self._merged = {}
 
     def set_keys(self, keys: tuple[Key, ...] | None) -> None:
@@ -152,6 +156,10 @@ class Config:
             merged[key] = self._merge(*key)
         return merged[key]
 
+    def preset_values(self, preset: Preset) -> dict[str, Any]:
+        """What a preset sets for requests, but for what a flag or a variable overrides."""
+        return {name: value for name, value in preset.values.items() if name not in self.given}
+
     def _applicable_sections(self, names: Iterable[str]) -> _Names:
         folded = map(str.casefold, self.section_names(names))
         return tuple(name for name in folded if name in self.sections)
@@ -218,6 +226,7 @@ def parse_file(text: str, path: Path, given: dict[str, Any]) -> Config:
     except tomllib.TOMLDecodeError as error:
         raise ServeError(f"{path} is not valid TOML: {error}") from None
     keys = parse_keys(table.pop("keys"), str(path)) if "keys" in table else None
+    presets = _parse_presets(table.pop("presets", {}), path)
     models = table.pop("models", {})
     if not isinstance(models, dict) or not all(
         isinstance(section, dict) for section in models.values()
@@ -230,7 +239,43 @@ def parse_file(text: str, path: Path, given: dict[str, Any]) -> Config:
         )
         for name, section in models.items()
     }
-    return Config(given, file, sections, path, keys=keys)
+    return Config(given, file, sections, path, keys=keys, presets=presets)
+
+
+def _parse_presets(sections: Any, path: Path) -> dict[str, Preset]:
+    if not isinstance(sections, dict) or not all(isinstance(s, dict) for s in sections.values()):
+        raise ServeError(f"{path}: `presets` holds one section a preset, such as [presets.coder]")
+    presets: dict[str, Preset] = {}
+    for name, section in sections.items():
+        try:
+            preset = parse_preset(name, section, path.parent)
+            if preset.key in presets:
+                raise ServeError(f"that is the same name as {presets[preset.key].name}")
+        except ServeError as error:
+            heading = f"[presets.{json.dumps(name, ensure_ascii=False)}]"
+            raise ServeError(f"{path}, {heading}: {error.message}") from None
+        presets[preset.key] = preset
+    return presets
+
+
+def parse_preset(name: str, section: Mapping[str, Any], folder: Path) -> Preset:
+    """Parse and validate a preset's section. A relative path starts from `folder`."""
+    values = {}
+    for key, value in section.items():
+        setting = setting_name(key)
+        if setting not in OPTIONS and isinstance(value, dict):
+            raise ServeError(f"unknown setting `{key}`; a name that has a dot needs quotes")
+        if setting != "model":
+            require_preset_setting(setting)
+        if setting in values:
+            raise ServeError(f"`{setting}` is set twice")
+        values[setting] = parse_value(setting, value, f"`{key}`")
+    model = values.pop("model", "").strip()
+    if not model:
+        raise ServeError("`model` is required: a name that `mlxserve list` shows", field="model")
+    if len(values.get("adapter", ())) > 1:
+        raise ServeError("a preset has one `adapter` at the most")
+    return Preset(preset_name(name), model, _anchored(values, folder))
 
 
 def check_one_model_settings(settings: Settings) -> None:
@@ -276,7 +321,7 @@ def _parse_table(table: dict[str, Any], where: str, per_model: bool) -> dict[str
         name = setting_name(key)
         if name not in OPTIONS:
             hint = ""
-            near = difflib.get_close_matches(name, [*OPTIONS, "keys"], n=1)
+            near = difflib.get_close_matches(name, [*OPTIONS, "keys", "presets"], n=1)
             if per_model and isinstance(value, dict):
                 hint = "; a model's name that has a dot needs quotes"
             elif near:
@@ -295,6 +340,8 @@ def parse_value(name: str, value: Any, where: str) -> Any:
     option = OPTIONS[name]
     if option.type is JSON_OBJECT and isinstance(value, dict):
         # A TOML table. Its dates have no JSON type, and become text.
+        value = json.dumps(value, default=str)
+    if option.type is STOP_STRINGS and isinstance(value, list):
         value = json.dumps(value, default=str)
     items = [value]
     if option.repeatable:

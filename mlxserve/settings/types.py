@@ -14,6 +14,9 @@ MAX_FPS = 120
 MAX_TEMPERATURE = 100
 MAX_PENALTY = 2
 MIN_FACTOR, MAX_FACTOR = 0.01, 10
+# What might become a stop string is held back, and searched again with each token.
+LONGEST_STOP = 1000
+_MAX_STOP_STRINGS = 64
 
 
 @dataclass(frozen=True)
@@ -114,6 +117,21 @@ def _parse_json_object(typed: str) -> dict[str, Any]:
     raise ValueError('expected a JSON object, such as {"name": true}')
 
 
+def _parse_stop_strings(typed: str) -> list[str]:
+    """A JSON list of strings, or else one string as it is."""
+    try:
+        strings = json.loads(typed)
+    except ValueError:
+        strings = None
+    if not isinstance(strings, list):
+        strings = [typed]
+    if not all(isinstance(string, str) and len(string) <= LONGEST_STOP for string in strings):
+        raise ValueError(f"expected strings of up to {LONGEST_STOP} characters")
+    if len(strings) > _MAX_STOP_STRINGS:
+        raise ValueError(f"expected at most {_MAX_STOP_STRINGS} strings")
+    return [string for string in strings if string]
+
+
 def _parse_alias_rule(typed: str) -> tuple[str, str]:
     pattern, _, model = (part.strip() for part in typed.partition("="))
     if not pattern or not model:
@@ -146,6 +164,7 @@ MODEL = ValueType("MODEL", str)
 # An error never quotes one.
 SECRET = ValueType("KEY", _parse_key)
 JSON_OBJECT = ValueType("JSON", _parse_json_object, _format_json)
+STOP_STRINGS = ValueType("LIST", _parse_stop_strings, _format_json)
 ALIAS_RULE = ValueType("PATTERN=MODEL", _parse_alias_rule)
 FRAME_RATE = ValueType("N", _parse_frame_rate, _format_number)
 KV_BITS = ValueType("BITS", _parse_kv_bits)

@@ -1,31 +1,37 @@
-"""Writes settings and keys into the settings file, and keeps the rest of it as it was typed."""
+"""Writes settings, presets and keys into the settings file, and keeps the rest as it was typed."""
 
 import contextlib
 import errno
 import json
 import os
+import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import tomlkit
 from tomlkit import TOMLDocument
 from tomlkit.exceptions import ConvertError, TOMLKitError
 from tomlkit.items import Comment, InlineTable, Item, Table, Trivia, Whitespace
 
-from mlxserve.protocol.errors import ServeError
+from mlxserve.protocol.errors import Fault, ServeError, field_error
 from mlxserve.settings.declared import OPTIONS
 from mlxserve.settings.keys import check_name, parse_keys
+from mlxserve.settings.presets import preset_key
 from mlxserve.settings.sources import (
     BYTE_ORDER_MARK,
     Config,
     parse_file,
+    parse_preset,
     parse_value,
     read_file,
     setting_name,
 )
 from mlxserve.system.files import PRIVATE, atomic_write, locked
+
+# What becomes of a preset that has the name already: an error, it is edited, or it starts afresh.
+PresetWrite = Literal["create", "edit", "replace"]
 
 
 def write_model_settings(path: Path, names: list[str], changes: Mapping[str, Any]) -> None:
@@ -42,7 +48,12 @@ def write_model_settings(path: Path, names: list[str], changes: Mapping[str, Any
             else:
                 parsed = parse_value(name, value, f"`{name}`")
                 expected.sections.setdefault(target, {})[name] = parsed
-        _save(path, text, lambda document: _with_settings(document, names, changes), expected)
+        _save(
+            path,
+            text,
+            lambda document: _with_settings(document, "models", names, changes),
+            expected,
+        )
 
 
 def write_key(path: Path, name: str, secret: str | None, exists: bool) -> None:
@@ -66,6 +77,46 @@ def write_key(path: Path, name: str, secret: str | None, exists: bool) -> None:
             (keys[name],) = parse_keys({name: secret}, str(path))
         expected = replace(config, keys=tuple(keys.values()))
         _save(path, text, lambda document: _with_key(document, name, secret), expected)
+
+
+def write_preset(path: Path, name: str, changes: Mapping[str, Any], mode: PresetWrite) -> None:
+    """Set these values in a preset's section, `model` among them. None removes a setting."""
+    with _editing(path) as text:
+        expected = parse_file(text, path, {})
+        old = expected.presets.get(preset_key(name))
+        if old and mode == "create":
+            raise field_error("name", f"is taken by the preset {old.name}")
+        if not old and mode == "edit":
+            raise _no_preset(name)
+        values: dict[str, Any] = {}
+        if old:
+            name, values = old.name, old.section()
+        if mode == "replace":
+            changes = dict.fromkeys(values) | dict(changes)
+        section = {
+            key: value for key, value in (values | dict(changes)).items() if value is not None
+        }
+        preset = parse_preset(name, section, path.parent)
+        expected.presets[preset.key] = preset
+        _save(
+            path,
+            text,
+            lambda document: _with_settings(document, "presets", [name], changes),
+            expected,
+        )
+
+
+def delete_preset(path: Path, name: str) -> None:
+    """Remove a preset's section. Its comments stay, since they may be about the next one."""
+    with _editing(path) as text:
+        expected = parse_file(text, path, {})
+        if not expected.presets.pop(preset_key(name), None):
+            raise _no_preset(name)
+        _save(path, text, lambda document: _without_preset(document, name), expected)
+
+
+def _no_preset(name: str) -> ServeError:
+    return ServeError(f"the settings file has no preset {name[:200]!r}", Fault.MODEL_NOT_FOUND)
 
 
 @contextlib.contextmanager
@@ -103,16 +154,17 @@ def _save(
 
 
 def _with_settings(
-    document: TOMLDocument, names: list[str], changes: Mapping[str, Any]
+    document: TOMLDocument, table: str, names: list[str], changes: Mapping[str, Any]
 ) -> TOMLDocument:
+    """The document with the changes made to these names' sections of `models` or `presets`."""
     values = {name: value for name, value in changes.items() if value is not None}
-    if values and not _sections(document, names):
-        document = _with_section(document, names[0])
+    if values and not _sections(document, table, names):
+        document = _with_section(document, table, names[0])
     for name, value in values.items():
-        section = _sections(document, names)[-1]
+        section = _sections(document, table, names)[-1]
         _set(section, _key(section, name) or name, _item(name, value))
     for name in changes.keys() - values.keys():
-        for section in _sections(document, names):
+        for section in _sections(document, table, names):
             if key := _key(section, name):
                 _remove(section, key)
     return document
@@ -129,19 +181,45 @@ def _with_key(document: TOMLDocument, name: str, secret: str | None) -> TOMLDocu
     return document
 
 
-def _sections(document: TOMLDocument, names: list[str]) -> list[Any]:
-    """A model's sections, in the order in which they override one another."""
-    models = document.get("models", {})
-    keys = {key.casefold(): key for key in models}
-    return [models[keys[name]] for name in map(str.casefold, names) if name in keys]
+def _without_preset(document: TOMLDocument, name: str) -> TOMLDocument:
+    (heading,) = _headings(document, "presets", [name])
+    section = document["presets"][heading]
+    for key in list(section):
+        _remove(section, key)
+    # As text, since tomlkit would delete the section's comments with it.
+    lines = document.as_string().split("\n")
+    text = "\n".join(line for line in lines if not _is_heading(line, heading))
+    # A server takes an empty file for a save that failed.
+    document = tomlkit.parse((text.rstrip() or "# The settings of mlxserve.") + "\n")
+    document.get("presets", {}).pop(heading, None)
+    return document
 
 
-def _with_section(document: TOMLDocument, name: str) -> TOMLDocument:
-    models = document.get("models")
-    if isinstance(models, InlineTable):
-        models[name] = tomlkit.inline_table()
+def _is_heading(line: str, preset: str) -> bool:
+    if line.lstrip().startswith("["):
+        with contextlib.suppress(tomllib.TOMLDecodeError):
+            return tomllib.loads(line) == {"presets": {preset: {}}}
+    return False
+
+
+def _headings(document: TOMLDocument, table: str, names: list[str]) -> list[str]:
+    """How the file spells those of these names that have a section."""
+    fold: Callable[[str], str] = preset_key if table == "presets" else str.casefold
+    spelled = {fold(heading): heading for heading in document.get(table, {})}
+    return [spelled[name] for name in map(fold, names) if name in spelled]
+
+
+def _sections(document: TOMLDocument, table: str, names: list[str]) -> list[Any]:
+    """The sections with these names, in the order in which they override one another."""
+    return [document[table][heading] for heading in _headings(document, table, names)]
+
+
+def _with_section(document: TOMLDocument, table: str, name: str) -> TOMLDocument:
+    sections = document.get(table)
+    if isinstance(sections, InlineTable):
+        sections[name] = tomlkit.inline_table()
         return document
-    return _with_heading(document, f"models.{_quoted(name)}")
+    return _with_heading(document, f"{table}.{_quoted(name)}")
 
 
 def _with_heading(document: TOMLDocument, heading: str) -> TOMLDocument:
@@ -201,6 +279,8 @@ def _item(name: str, value: Any) -> Item:
             table.update(parsed)
             return table
         value = json.dumps(parsed, ensure_ascii=False)
+    elif isinstance(parsed, list):
+        return tomlkit.array(f"[{', '.join(map(_quoted, parsed))}]")
     elif isinstance(parsed, int | float) and not OPTIONS[name].type.has_unit:
         return tomlkit.item(parsed)
     return tomlkit.value(_quoted(str(value)))

@@ -135,6 +135,28 @@ def test_ctrl_c_stops_the_answer_and_not_the_program(user, models, tmp_path):
     assert (tmp_path / "new" / "chat-history").stat().st_mode & 0o777 == 0o600
 
 
+def test_the_conversation_goes_on_with_another_model(user, tmp_path):
+    for name in ("first", "second"):
+        families.build(tmp_path / "models" / name, "qwen3", f"I am the {name}.")
+    settings = tmp_path / "config.toml"
+    settings.write_text('models_dir = "models"\n[presets.curt]\nmodel = "first"\nstop = " the"')
+    flags = "--config", settings, "--temp", 0, "--no-history", "--no-server"
+    with user.terminal("run", "first", *flags) as terminal:
+        chat, process = Chat(terminal, tmp_path), psutil.Process(terminal.pid)
+        assert "I am the first." in chat("One")
+        workers = process.children()
+        assert "* first\n  second\n  curt\n" in chat("/model")
+        assert "did you mean second?" in chat("/model secnd")
+        chat("/model curt")
+        assert "I am\n" in chat("Two")
+        assert process.children() == workers
+        assert "Now answering: second" in chat("/model second")
+        assert not any(worker.is_running() for worker in workers)
+        assert "I am the second." in chat("Three")
+        assert chat.questions() == ["One", "Two", "Three"]
+        chat.leave("/bye\r")
+
+
 def test_pictures_clips_and_sound(user, models, tmp_path):
     files = {
         "Tom's shot\u202fPM.png": media.encoded(media.noise(0)),

@@ -50,6 +50,7 @@ EXAMPLES = {
     "thinking": ("off", False),
     "reasoning_effort": ("Low", "low"),
     "chat_template_kwargs": ('{"a": [1, true]}', {"a": [1, True]}),
+    "stop": ('["a, b", "\\n"]', ["a, b", "\n"]),
     "pdf_max_pages": ("9", 9),
     **dict.fromkeys(("temperature", "top_p", "min_p"), ("0.5", 0.5)),
     **{f"{kind}_penalty": ("1.5", 1.5) for kind in ("repetition", "presence", "frequency")},

@@ -119,4 +119,5 @@ def test_a_setting_that_a_worker_reads_reloads_its_model():
     assert "kv_bits" in read
     # These two only bound a sharded model's start, and choose what a worker logs.
     never_reloaded = {name for name in read if OPTIONS[name].edit is not Edit.RELOAD}
-    assert never_reloaded <= {"stall_timeout", "log_level"}
+    # An adapter that needs a worker of its own gets a new one, so no worker holds an old `adapter`.
+    assert never_reloaded <= {"stall_timeout", "log_level", "adapter"}

@@ -36,6 +36,32 @@ def check(user, name):
     return user.page.locator("#verdict")
 
 
+def make_edit_and_delete_a_preset(user, site):
+    page, name = user.page, "<b>poet</b>:v1"
+    body = {"model": name, "messages": [{"role": "user", "content": "?"}]}
+    dialog, row = page.get_by_role("dialog"), page.get_by_role("listitem", name=name)
+    user.button("New preset").click()
+    dialog.get_by_label("Name", exact=True).fill("org/talker")
+    dialog.get_by_label("System prompt").fill("Rhyme.")
+    user.button("Create").click()
+    expect(dialog.get_by_role("alert")).to_contain_text("its name is taken")
+    user.excuse(400)
+    dialog.get_by_label("Name", exact=True).fill(name)
+    user.button("Create").click()
+    expect(row).to_contain_text("preset of org/talker")
+    row.get_by_role("button", name="Edit the preset").click()
+    expect(dialog.get_by_label("System prompt")).to_have_value("Rhyme.")
+    dialog.get_by_label("System prompt").fill("Rhyme less.")
+    user.button("Save").click()
+    expect(dialog).to_have_count(0)
+    assert "Rhyme less." in site.http.post("/apply-template", json=body).json()["prompt"]
+    row.get_by_role("button", name="Delete").click()
+    dialog.get_by_role("button", name="Delete").click()
+    expect(row).to_have_count(0)
+    expect(dialog).to_have_count(0)
+    assert list(site.models()) == ["org/talker"]
+
+
 def test_a_newcomer_gets_a_model_an_answer_and_its_settings_and_deletes_it(visit, site):
     user, link = visit(knows_key=False), f"{site.url}/#owner={site.token}"
     user.page.goto(link)
@@ -78,6 +104,8 @@ def test_a_newcomer_gets_a_model_an_answer_and_its_settings_and_deletes_it(visit
     assert 'Say "hi"\n# twice' in site.http.post("/apply-template", json=body).json()["prompt"]
 
     expect(page.locator("[name=temperature]")).to_have_attribute("placeholder", "0.25")
+
+    make_edit_and_delete_a_preset(user, site)
 
     site.settings.write_text("port = ")
     expect(page.locator("#file-problem")).to_contain_text("the old settings stand")

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -205,6 +206,8 @@ def _model(router: Router, status: Status) -> dict[str, Any]:
     if status.loaded and status.stats:
         content["drafter"] = _drafter_in_use(status.loaded.drafter, status.stats)
         content["worker"] |= {name: getattr(status.stats, name) for name in _STATS} | {
+            "adapters": [Path(folder).name for folder in status.stats.adapters],
+            "adapter_bytes": sum(status.stats.adapters.values()),
             "expires_in": status.expires_in,
             "device": status.loaded.device,
             "dtype": status.loaded.dtype,

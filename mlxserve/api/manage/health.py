@@ -146,4 +146,5 @@ class _GaugeCollector(Collector):
             memory.add_metric([name, "weights"], resident.opened.result().weight_bytes)
             memory.add_metric([name, "sequences"], stats.sequence_bytes)
             memory.add_metric([name, "prefix_cache"], stats.prefix_cache_bytes)
+            memory.add_metric([name, "adapters"], sum(stats.adapters.values()))
         yield from (sequences, memory)

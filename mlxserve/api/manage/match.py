@@ -43,18 +43,22 @@ class Match(msgspec.Struct):
 
 async def match(router: Router, call: HttpCall, body: MatchBody) -> Response:
     """Say whether this server can stand in for a command's own copy of a model."""
+    matches = []
     for entry in (await router.registry.rescan()).entries:
         if _folders(entry) == (body.path, body.adapter):
             # Any other name counts as different, so that no secret can be tested by guessing.
             own = _values(entry, router.config, _ALWAYS | _IF_GIVEN)
             differs = [name for name, value in body.settings.items() if own.get(name, ...) != value]
             max_batch = entry.settings(router.config).max_batch
-            return json_response(Match(entry.id, sorted(differs), max_batch))
-    raise ServeError("it does not serve this model", Fault.MODEL_NOT_FOUND, "path")
+            matches.append(Match(entry.id, sorted(differs), max_batch))
+    if not matches:
+        raise ServeError("it does not serve this model", Fault.MODEL_NOT_FOUND, "path")
+    # A model's presets have the same folders.
+    return json_response(min(matches, key=lambda found: len(found.differs)))
 
 
 def _folders(entry: Entry) -> tuple[str, str | None]:
-    return str(entry.path), _resolved(entry.adapter)
+    return str(entry.path), _resolved(entry.adapter.folder) if entry.adapter else None
 
 
 def _values(entry: Entry, config: Config, names: set[str]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.hub.catalog.suggestions import suggestions
 from mlxserve.hub.download.pull_events import DrafterOffered, DrafterSkipped
 from mlxserve.hub.names import require_hub_id
-from mlxserve.hub.remove import disk_usage
+from mlxserve.hub.remove import disk_usage, preset_notes
 from mlxserve.hub.search.found import DEFAULT_LIMIT
 from mlxserve.router.hub_search import id_to_pull, search_hub
 from mlxserve.router.library import Library, Pull
@@ -142,7 +142,7 @@ async def delete(router: Router, call: HttpCall, body: DeleteBody) -> Response:
         "only_link": removal.is_link,
         "size_bytes": await asyncio.to_thread(sum, map(disk_usage, [removal, *drafters.removals])),
         "drafters": [drafter.name for drafter in drafters.removals],
-        "notes": drafters.notes,
+        "notes": drafters.notes + preset_notes(removal, router.registry.catalog),
         "deleted": not body.dry_run,
     }
     if not body.dry_run:

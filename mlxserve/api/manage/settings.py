@@ -10,12 +10,13 @@ from mlxserve.api.manage.rights import require_owner
 from mlxserve.api.server.handlers import guarded_by
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.hub.catalog.entry import Entry
+from mlxserve.protocol.capabilities import TaskName
 from mlxserve.protocol.errors import Fault, ServeError, field_error
 from mlxserve.router.live_settings import LiveSettings
 from mlxserve.router.router import Router
-from mlxserve.settings.declared import OPTIONS, flag_name
+from mlxserve.settings.declared import OPTIONS, Settings, flag_name
 from mlxserve.settings.options import Edit
-from mlxserve.settings.sources import parse_value, setting_name
+from mlxserve.settings.sources import Config, parse_value, setting_name
 from mlxserve.settings.types import MODEL
 
 # What a route may write. The rest could run code, reach a file or open the server to others, so
@@ -62,21 +63,28 @@ async def apply(router: Router, call: HttpCall) -> Response:
 @guarded_by(require_owner)
 async def read(router: Router, call: HttpCall, query: ModelQuery) -> Response:
     """List the settings of a model that a route can change."""
-    return _describe(router, await router.registry.find(query.model, exact=True))
+    return _describe(router, await _find(router, query.model))
 
 
 @guarded_by(require_owner)
 async def write(router: Router, call: HttpCall, body: SettingsBody) -> Response:
     """Write to a model's section of the settings file, and apply it."""
-    changes = {_writable(router, key): value for key, value in body.settings.items()}
-    entry = await router.registry.find(body.model, exact=True)
+    changes = {writable_name(router, key): value for key, value in body.settings.items()}
+    entry = await _find(router, body.model)
     _check_context_length(entry, changes.get("context_length"))
     live: LiveSettings = call.app.state.live_settings
     await live.write(entry, changes)
     return _describe(router, entry)
 
 
-def _writable(router: Router, key: str) -> str:
+async def _find(router: Router, name: str | None) -> Entry:
+    entry = await router.registry.find(name, exact=True)
+    if entry.preset:
+        raise field_error("model", f": {entry.id} is a preset, so use /models/presets")
+    return entry
+
+
+def writable_name(router: Router, key: str) -> str:
     """The name of the setting that a body's key means, if a route may write it."""
     name = setting_name(key)
     if name not in OPTIONS:
@@ -101,14 +109,22 @@ def _check_context_length(entry: Entry, value: Any) -> None:
 
 def _describe(router: Router, entry: Entry) -> Response:
     config = router.config
-    fields = []
     section: dict[str, Any] = {}
     for name in config.section_names(entry.names):
         section |= config.sections.get(name.casefold(), {})
     inherited = config.settings(base_names=entry.base_names)
-    for name in WRITABLE:
+    fields = form_fields(WRITABLE, entry.task, section, inherited, config)
+    return json_response({"model": entry.id, "file": str(config.path), "settings": fields})
+
+
+def form_fields(
+    names: list[str], task: TaskName, section: dict[str, Any], inherited: Settings, config: Config
+) -> list[dict[str, Any]]:
+    """Describe a section's settings for a form: those that suit the task, or that it has."""
+    fields = []
+    for name in names:
         option = OPTIONS[name]
-        if entry.task in option.tasks or name in section:
+        if task in option.tasks or name in section:
             value = None
             if name in section:
                 # In a section, None is what `kv_bits = 0` is parsed as.
@@ -125,7 +141,7 @@ def _describe(router: Router, entry: Entry) -> Response:
                     "reloads": option.edit is Edit.RELOAD,
                 }
             )
-    return json_response({"model": entry.id, "file": str(config.path), "settings": fields})
+    return fields
 
 
 def _typed(name: str, value: Any) -> str | None:

@@ -31,7 +31,7 @@ def _require_owner(router: Router, call: HttpCall) -> None:
 async def start(router: Router, call: HttpCall, body: TuneBody) -> Response:
     """Begin a tuning, which goes on after the reply."""
     tuner = _tuner(call)
-    entry = await router.registry.find(body.model)
+    entry = (await router.registry.find(body.model)).served_by
     tuner.start(entry, entry.settings(router.config), body.seconds)
     return json_response({"tuning": tuner.status}, 202)
 

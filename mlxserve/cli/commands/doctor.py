@@ -25,6 +25,7 @@ from mlxserve.hub.catalog.entry import Problem
 from mlxserve.hub.catalog.location import Location
 from mlxserve.hub.catalog.repository import hub_cache
 from mlxserve.hub.catalog.tunings import UnusableTuningError, read_tuning
+from mlxserve.hub.catalog.variants import with_variants
 from mlxserve.hub.names import SUGGESTED_MODEL, USE_MLX, command, hub_id
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import Settings
@@ -73,7 +74,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         *_folders(catalog),
         *_models(catalog, config, limit),
         *_tunings(catalog, config, limit),
-        *_sections(config),
+        *_sections(config, catalog),
     ]
     if arguments.json:
         print_json([asdict(finding) for finding in findings])
@@ -265,11 +266,11 @@ def _tunings(catalog: Catalog, config: Config, limit: int) -> Iterator[Finding]:
         yield Finding("ok", "tuning", detail, advice)
 
 
-def _sections(config: Config) -> Iterator[Finding]:
+def _sections(config: Config, catalog: Catalog) -> Iterator[Finding]:
     """Report what in the settings file's sections has no effect, and keys that others can read."""
     for warning in config.key_warnings():
         yield Finding("warning", "settings", warning)
-    for warning in config.section_warnings():
+    for warning in config.section_warnings() + with_variants(catalog, config).preset_warnings():
         advice = f"Edit {config.path}, with a name that `mlxserve list` shows"
         yield Finding("warning", "settings", warning, advice)
 

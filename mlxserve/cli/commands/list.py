@@ -8,6 +8,7 @@ from mlxserve.cli import flags
 from mlxserve.cli.terminal import note, one_line, print_json, print_table
 from mlxserve.hub.catalog.catalog import scan_served
 from mlxserve.hub.catalog.entry import Entry, Problem
+from mlxserve.hub.catalog.variants import with_variants
 from mlxserve.hub.names import SUGGESTED_MODEL
 from mlxserve.protocol.capabilities import modalities
 from mlxserve.settings.sources import Config
@@ -25,10 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def main(arguments: argparse.Namespace, config: Config) -> None:
-    catalog = scan_served(config)
+    catalog = with_variants(scan_served(config), config)
     wanted = (arguments.filter or "").casefold()
     entries = [entry for entry in catalog.entries if wanted in " ".join(entry.names).casefold()]
-    for warning in catalog.warnings:
+    for warning in catalog.warnings + catalog.preset_warnings():
         note(f"Warning: {warning}")
     if arguments.json:
         print_json([facts(entry, config) for entry in entries])
@@ -73,6 +74,10 @@ def describe_drafter(drafter: dict[str, Any] | None) -> str | None:
 def _row(entry: Entry, config: Config) -> list[object]:
     problem = problem_of(entry, config)
     size = format_size(entry.checkpoint.stored_bytes)
+    if entry.preset:
+        size = "preset"
+    elif entry.adapter:
+        size = format_size(entry.adapter.weight_bytes)
     if problem and problem.kind == "broken":
         size = "broken"
     return [

@@ -12,7 +12,7 @@ from mlxserve.settings.units import format_size
 
 _HEADINGS = ("NAME", "STATE", "MEMORY", "DEVICE", "CONTEXT", "DRAFTER", "REQUESTS", "UNLOADS")
 _REQUEST_HEADINGS = ("REQUEST", "MODEL", "ROUTE", "CLIENT", "AGE", "STAGE", "PROGRESS")
-_MEMORY_FIELDS = ("weight_bytes", "sequence_bytes", "prefix_cache_bytes")
+_MEMORY_FIELDS = ("weight_bytes", "sequence_bytes", "prefix_cache_bytes", "adapter_bytes")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -11,7 +11,7 @@ from mlxserve.cli.terminal import print_json, print_table
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.catalog.tunings import UnusableTuningError, read_tuning
 from mlxserve.protocol.errors import ServeError
-from mlxserve.settings.declared import Settings
+from mlxserve.settings.declared import OPTIONS, Settings
 from mlxserve.settings.sources import Config
 from mlxserve.settings.units import format_size
 
@@ -30,6 +30,10 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     about = facts(entry, config)
     if entry.drafter:
         about |= _served_drafter(entry.id, settings)
+    defaults = config.preset_values(entry.preset) if entry.preset else {}
+    defaults.pop("adapter", None)
+    if entry.preset:
+        about["settings"] = defaults
     about["optimizations"] = _optimizations(entry, settings)
     if arguments.json:
         print_json(about | {"memory_limit_bytes": limit, "usable_context_length": usable})
@@ -48,6 +52,11 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         ("usable context", usable),
         ("memory", f"about {format_size(needed)}, {fit} {format_size(limit)}"),
     ]
+    if entry.parent:
+        rows.insert(1, ("preset of" if entry.preset else "adapter of", entry.parent.id))
+    if entry.adapter:
+        rows.append(("adapter", entry.adapter.folder))
+    rows += [(name, OPTIONS[name].type.format(value)) for name, value in defaults.items()]
     if about["optimizations"]:
         rows.append(("optimizations", about["optimizations"]["summary"]))
     rows += [(f"no {kind}", reason) for kind, reason in entry.lost_inputs.items()]

@@ -33,7 +33,8 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
             for model in models
         ]
     )
-    names = [catalog.require(name).id for name in arguments.names] or loaded
+    served_by = {model["id"]: model.get("served_by") or model["id"] for model in models}
+    names = [served_by[catalog.require(name).id] for name in arguments.names] or loaded
     for name in dict.fromkeys(names):
         if name in loaded:
             server.unload(name)

@@ -12,6 +12,7 @@ from mlxserve.hub.catalog.location import Location
 from mlxserve.hub.catalog.pairing import DrafterFinder
 from mlxserve.hub.catalog.repository import hub_cache
 from mlxserve.hub.catalog.scanner import Identity, Scanner
+from mlxserve.hub.checkpoint.adapter import inspect_adapter
 from mlxserve.hub.checkpoint.files import read_json
 from mlxserve.hub.names import (
     USE_MLX,
@@ -25,7 +26,22 @@ from mlxserve.hub.names import (
 )
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.settings.declared import Settings
+from mlxserve.settings.presets import preset_key
 from mlxserve.settings.sources import Config
+
+
+@dataclass(frozen=True)
+class UnservedPreset:
+    """A preset of the settings that has no entry, and why."""
+
+    name: str
+    cause: str
+    # Otherwise it is only for another model than the one of -m.
+    is_mistake: bool = True
+
+    @property
+    def message(self) -> str:
+        return f"the preset {self.name} is not served: {self.cause}"
 
 
 @dataclass(frozen=True)
@@ -37,6 +53,24 @@ class Catalog:
     warnings: list[str] = field(default_factory=list)
     locations: list[Location] = field(default_factory=list)
     unreadable: dict[Path, OSError] = field(default_factory=dict)
+    # By `preset_key`. `variants.py` fills it, and adds the entries of adapters and presets.
+    unserved_presets: dict[str, UnservedPreset] = field(default_factory=dict)
+    # Every adapter's folder in the models folders, whether or not its base is here.
+    adapter_folders: list[Path] = field(default_factory=list)
+
+    @property
+    def models(self) -> list[Entry]:
+        """The entries to choose from when none is named: no adapter or preset changes that."""
+        return [entry for entry in self.entries if not entry.parent]
+
+    def preset_warnings(self) -> list[str]:
+        return [preset.message for preset in self.unserved_presets.values() if preset.is_mistake]
+
+    def refuse_unserved_preset(self, name: str) -> None:
+        """Raise if a name is of a preset that has no entry, so that no model answers for it."""
+        preset = self.unserved_presets.get(preset_key(name))
+        if preset and not self.find(name):
+            raise ServeError(preset.message, Fault.MODEL_NOT_FOUND, "model")
 
     def configured(self, config: Config) -> "Catalog":
         """This catalog, with the task and the drafter that each model's settings give it."""
@@ -47,10 +81,11 @@ class Catalog:
     def section_model(self, section: str, config: Config) -> list[str]:
         """The names of the model that a section of the settings means, as a request's would."""
         base, _, adapter = section.rpartition(":")
-        if base and adapter in config.adapter_names() and not self.find(section):
+        found = {folder.name.casefold() for folder in self.adapter_folders}
+        if base and adapter.casefold() in config.adapter_names() | found and not self.find(section):
             return [f"{name}:{adapter}" for name in self.section_model(base, config)]
         # A catch-all alias is left out, or it would give a deleted model's section to another.
-        aliases = [rule for rule in config.settings().alias if rule[0].strip("*/")]
+        aliases = specific_aliases(config.settings().alias)
         return (self.find(section) or self.require(aliased(section, aliases))).names
 
     def _folder_of(self, name: str, settings: Settings) -> str:
@@ -84,8 +119,11 @@ class Catalog:
             for entry in self.entries
             if wanted in map(short_name, map(str.casefold, entry.names))
         ]
+        # A new preset must not make a model's short name ambiguous.
+        candidates = [entry for entry in candidates if not entry.preset] or candidates
         if not candidates:
-            candidates = [entry for entry in self.entries if entry.task == stock_task(wanted)]
+            task = stock_task(wanted)
+            candidates = [entry for entry in self.models if entry.task == task]
         if len(candidates) > 1:
             ids = [entry.id for entry in candidates]
             raise ServeError(ambiguous(name, ids), Fault.MODEL_NOT_FOUND, "model")
@@ -93,6 +131,7 @@ class Catalog:
 
     def require(self, name: str) -> Entry:
         """The model that `find` or else `guess` gives. Raises `not_found` if neither does."""
+        self.refuse_unserved_preset(name)
         entry = self.find(name) or self.guess(name)
         if entry is None:
             raise self.not_found(name)
@@ -122,6 +161,11 @@ class Catalog:
             advice = "it is empty"
         message = "; ".join([f"no model {name[:200]!r} in the catalog", *self.warnings, advice])
         return ServeError(message, Fault.MODEL_NOT_FOUND, "model")
+
+
+def specific_aliases(aliases: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
+    """The aliases but for any catch-all, which is only for the names that mean nothing else."""
+    return [(pattern, model) for pattern, model in aliases if pattern.strip("*/")]
 
 
 def _near_names(name: str, ids: list[str]) -> list[str]:
@@ -206,7 +250,11 @@ def scan(roots: Iterable[str | Path], scanner: Scanner | None = None) -> Catalog
     entries: dict[Identity, Entry] = {}
     locations: dict[str, Location] = {}
     unservable: list[Location] = []
+    adapter_folders: list[Path] = []
     for location, identity, entry in found:
+        if location.is_adapter:
+            adapter_folders.append(location.folder)
+            continue
         if identity is None or entry is None:
             unservable.append(location)
             continue
@@ -228,12 +276,34 @@ def scan(roots: Iterable[str | Path], scanner: Scanner | None = None) -> Catalog
         f"the models in {root} are GGUF, which mlxserve does not read: {USE_MLX}"
         for root in sorted(only_gguf)
     ]
+    models = sorted(entries.values(), key=lambda entry: entry.id.casefold())
     return Catalog(
-        sorted(entries.values(), key=lambda entry: entry.id.casefold()),
+        _with_found_adapters(models, adapter_folders),
         warnings,
         [*locations.values(), *unservable],
         unreadable,
+        adapter_folders=adapter_folders,
     )
+
+
+def _with_found_adapters(models: list[Entry], folders: list[Path]) -> list[Entry]:
+    """Give each model the adapters whose configs name it, by its name or by its folder."""
+    catalog = Catalog(models)
+    by_path = {str(entry.path): entry for entry in models}
+    found: dict[str, tuple[Path, ...]] = {}
+    for folder in folders:
+        config = inspect_adapter(folder).config
+        # mlx-lm's field, and PEFT's.
+        name = config.get("model") or config.get("base_model_name_or_path")
+        if not isinstance(name, str) or not name.isprintable():
+            continue
+        base = catalog.find(name) or by_path.get(os.path.realpath(folder.parent / name))
+        if base:
+            found[base.id] = (*found.get(base.id, ()), folder)
+    return [
+        replace(entry, found_adapters=found[entry.id]) if entry.id in found else entry
+        for entry in models
+    ]
 
 
 def unreadable_because(folder: Path, error: OSError) -> str:

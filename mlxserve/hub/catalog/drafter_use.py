@@ -46,5 +46,4 @@ def drafter_folders(entry: Entry) -> list[Path]:
 
 def users_of(folder: Path, catalog: Catalog) -> list[Entry]:
     """The models that the repository in this folder was published for."""
-    models = [entry for entry in catalog.entries if not entry.adapter]
-    return [entry for entry in models if folder.resolve() in drafter_folders(entry)]
+    return [entry for entry in catalog.models if folder.resolve() in drafter_folders(entry)]

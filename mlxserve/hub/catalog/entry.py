@@ -1,9 +1,8 @@
-"""A servable model as the catalog lists it: a checkpoint, or a checkpoint with a LoRA adapter."""
+"""A servable model as the catalog lists it: a checkpoint, or an adapter or a preset of one."""
 
 import contextlib
 import functools
 import os
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -11,13 +10,17 @@ from typing import Any, Literal, cast
 from mlxserve.hub.catalog.location import Origin
 from mlxserve.hub.catalog.pairing import DrafterFinder, PairedDrafter, choose_drafter
 from mlxserve.hub.checkpoint import contents
+from mlxserve.hub.checkpoint.adapter import Adapter, inspect_adapter
 from mlxserve.hub.checkpoint.description import Checkpoint
 from mlxserve.hub.checkpoint.detect import text_only
-from mlxserve.hub.checkpoint.inspect import check_weights, inspect_checkpoint
+from mlxserve.hub.checkpoint.inspect import inspect_checkpoint
 from mlxserve.hub.checkpoint.memory import MemoryEstimate, estimate_memory, usable_context
-from mlxserve.protocol.capabilities import WITH_ADAPTER, TaskName, UnsupportedInputs, modalities
+from mlxserve.hub.checkpoint.templates import REASONING_VARIABLES
+from mlxserve.protocol.capabilities import TaskName, UnsupportedInputs, modalities
 from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.settings.changes import needs_reload
 from mlxserve.settings.declared import Settings
+from mlxserve.settings.presets import Preset
 from mlxserve.settings.sources import Config
 from mlxserve.settings.units import format_size
 
@@ -40,7 +43,7 @@ class Problem:
 
 @dataclass(frozen=True)
 class Entry:
-    """A checkpoint under its names, with the drafter and the adapter that it is served with."""
+    """A checkpoint under its names, with the drafter, adapter and preset that it is served with."""
 
     id: str
     checkpoint: Checkpoint
@@ -52,11 +55,14 @@ class Entry:
     origin: Origin | None = None
     # Set by `configured`, since it depends on the settings.
     drafter: PairedDrafter | None = None
-    # A LoRA adapter's folder, and the size of its weights.
-    adapter: Path | None = None
-    adapter_bytes: int = 0
-    # For an adapter, the names of the model that it adapts.
-    base_names: list[str] = field(default_factory=list)
+    # The adapters in the models folders whose configs name it as their base.
+    found_adapters: tuple[Path, ...] = ()
+    adapter: Adapter | None = None
+    preset: Preset | None = None
+    # For an adapter or a preset, the model that it is made from.
+    parent: "Entry | None" = None
+    # Whether its parent's worker answers for it. An adapter that replaces weights needs its own.
+    shares_worker: bool = False
 
     @classmethod
     def at(cls, name: str, folder: Path, task: TaskName | None = None) -> "Entry":
@@ -78,13 +84,39 @@ class Entry:
         return [self.id, *self.aliases]
 
     @property
+    def base(self) -> "Entry":
+        """The model under any adapter and preset."""
+        return self.parent.base if self.parent else self
+
+    @property
+    def base_names(self) -> list[str]:
+        """For an adapter or a preset, the names of the model that it is made from."""
+        return self.parent.names if self.parent else []
+
+    @property
+    def served_by(self) -> "Entry":
+        """The entry whose worker answers this one's requests."""
+        return self.parent.served_by if self.parent and self.shares_worker else self
+
+    @property
     def key(self) -> tuple[Path, Path | None]:
-        """The identity of a served model, whatever name it goes by."""
-        return self.path, self.adapter
+        """The identity of its worker, whatever name a request uses."""
+        adapter = self.served_by.adapter
+        return self.path, adapter.folder if adapter else None
+
+    @property
+    def row_adapter(self) -> Adapter | None:
+        """The adapter that each request has to name, since its worker was opened without it."""
+        return None if self.served_by.adapter else self.adapter
+
+    @property
+    def folders(self) -> list[Path]:
+        """The folders that its answers come from: its checkpoint's, and any adapter's."""
+        return [self.path, self.adapter.folder] if self.adapter else [self.path]
 
     @property
     def unsupported_inputs(self) -> UnsupportedInputs:
-        return WITH_ADAPTER if self.adapter else self.checkpoint.unsupported_inputs
+        return self.checkpoint.unsupported_inputs
 
     @property
     def lost_inputs(self) -> UnsupportedInputs:
@@ -100,8 +132,8 @@ class Entry:
         return self.origin.checkpoint() or self.path
 
     def stamp_now(self) -> int:
-        """The stamp that its files have now."""
-        return _stamp(self.path, self.adapter)
+        """The stamp that its worker's files have now."""
+        return _stamp(*self.key)
 
     def latest(self, task: TaskName | None) -> "Entry":
         """This model under the same names, from the files that its id leads to now.
@@ -110,31 +142,47 @@ class Entry:
         """
         try:
             found = Entry.at(self.id, self.path_now(), task)
-            stamp = _stamp(found.path, self.adapter)
+            stamp = _stamp(found.path, self.key[1])
         except OSError:
             return self
         return replace(
-            self, checkpoint=found.checkpoint, created=found.created, stamp=stamp, drafter=None
+            self,
+            checkpoint=found.checkpoint,
+            created=found.created,
+            stamp=stamp,
+            drafter=None,
+            adapter=inspect_adapter(self.adapter.folder) if self.adapter else None,
         )
 
     def why_unloadable(self) -> str | None:
-        """What in its files or its adapter's weights would stop it from loading, if anything."""
-        if self.adapter:
-            try:
-                check_weights(self.adapter / contents.ADAPTER_FILE)
-            except ServeError as error:
-                return error.message
-            except OSError as error:
-                return f"its adapter cannot be read ({error.strerror})"
-        return self.checkpoint.why_unloadable
+        """What in its files or its adapter's would stop it from loading, if anything."""
+        return self.checkpoint.why_unloadable or self._why_unusable_adapter()
+
+    def _why_unusable_adapter(self) -> str | None:
+        return self.adapter.why_unusable(self.checkpoint) if self.adapter else None
 
     def settings(self, config: Config) -> Settings:
         """This model's settings, in which `adapter` holds only this entry's own adapter."""
-        own_adapter = (str(self.adapter),) if self.adapter else ()
-        settings = config.settings(self.names, self.base_names)
+        if self.preset and self.parent:
+            values = config.preset_values(self.preset) | {"pin": False, "preload": False}
+            settings = _overlaid(self.parent.settings(config), values)
+        else:
+            settings = config.settings(self.names, self.base_names)
+        if not self.parent and self._has_pinned_adapter(settings, config):
+            settings = replace(settings, pin=True)
+        own_adapter = (str(self.adapter.folder),) if self.adapter else ()
         if settings.adapter == own_adapter:
             return settings
         return replace(settings, adapter=own_adapter)
+
+    def _has_pinned_adapter(self, settings: Settings, config: Config) -> bool:
+        """Whether an adapter's section has `pin`, which has to hold for the worker it shares."""
+        folders = [*map(Path, settings.adapter), *self.found_adapters]
+        all_names = map(self._adapter_names, folders)
+        return any(config.settings(names).pin for names in all_names)
+
+    def _adapter_names(self, folder: Path) -> list[str]:
+        return [f"{name}:{folder.name}" for name in self.names]
 
     def configured(self, config: Config, finder: DrafterFinder | None = None) -> "Entry":
         """This model, with the task and the drafter that its settings give it."""
@@ -145,7 +193,7 @@ class Entry:
             # If its folder has just gone, a request will say so.
             with contextlib.suppress(OSError):
                 found = Entry.at(self.id, self.path, task)
-                entry = replace(found, aliases=self.aliases, origin=self.origin)
+                entry = replace(self, checkpoint=found.checkpoint, stamp=found.stamp)
         if entry.task != "chat" or entry.checkpoint.why_unloadable:
             return entry
         alone = estimate_memory(entry.checkpoint, settings)
@@ -155,7 +203,9 @@ class Entry:
 
     def memory(self, settings: Settings) -> MemoryEstimate:
         """The memory that it takes with its drafter and its adapter."""
-        memory = estimate_memory(self.checkpoint, settings).plus(self.adapter_bytes)
+        memory = estimate_memory(self.checkpoint, settings)
+        if self.adapter:
+            memory = memory.plus(self.adapter.weight_bytes)
         return self.drafter.added_to(memory) if self.drafter else memory
 
     def usable_context(self, settings: Settings, memory_limit: int) -> int | None:
@@ -172,8 +222,9 @@ class Entry:
         """The first reason that it would not run with these settings, or None if there is none."""
         if self.checkpoint.unsupported:
             return Problem("unsupported", self.checkpoint.unsupported)
-        if self.checkpoint.fault:
-            return Problem("broken", self.checkpoint.fault)
+        fault = self.checkpoint.fault or self._why_unusable_adapter()
+        if fault:
+            return Problem("broken", fault)
         untrusted = self.checkpoint.why_untrusted(settings.trust_remote_code)
         if untrusted:
             return Problem("untrusted", untrusted)
@@ -207,10 +258,16 @@ class Entry:
             "memory_bytes": self.memory(settings).load_bytes,
             "drafter": drafter,
             "problem": asdict(problem) if problem else None,
+            "preset": self.preset is not None,
+            "adapter": self.adapter.folder.name if self.adapter else None,
+            "parent": self.parent.id if self.parent else None,
+            "served_by": self.served_by.id,
         }
 
     def require_runnable(self) -> None:
         """Raise if no worker could serve it. A worker finds the other problems itself."""
+        if self.row_adapter:
+            self.row_adapter.require_usable(self.checkpoint)
         if self.checkpoint.unsupported:
             cause = f"cannot run: {self.checkpoint.unsupported}"
         elif self.task == "drafter":
@@ -221,23 +278,37 @@ class Entry:
             return
         raise ServeError(f"{self.id} {cause}", Fault.UNSUPPORTED, "model")
 
-    def adapted(self, folder: Path) -> "Entry":
+    def adapted(self, adapter: Adapter, config: Config) -> "Entry":
         """The entry for this model with an adapter, named MODEL:FOLDER.
 
         A broken adapter is listed too, so that a request for it can name the fault.
         """
-        stamp = adapter_bytes = 0
-        with contextlib.suppress(OSError):
-            stamp = hash((self.stamp, contents.stamp(folder)))
-            adapter_bytes = (folder / contents.ADAPTER_FILE).stat().st_size
+        names = self._adapter_names(adapter.folder)
+        # Its section may ask for what a worker reads only once, such as another chat template.
+        own_settings = config.settings(names, self.names)
+        differs = needs_reload(config.settings(self.names), own_settings, self.task)
+        return self._variant(names, adapter, adapter.shares_weights and not differs)
+
+    def with_preset(self, preset: Preset, adapter: Adapter | None) -> "Entry":
+        """The entry for a preset of this model. Its `adapter` takes the place of any other."""
+        if adapter:
+            variant = self.base._variant([preset.name], adapter, adapter.shares_weights)
+        else:
+            variant = self._variant([preset.name], self.adapter, shares_worker=True)
+        return replace(variant, preset=preset)
+
+    def _variant(self, names: list[str], adapter: Adapter | None, shares_worker: bool) -> "Entry":
+        stamp = self.stamp
+        if adapter and not shares_worker:
+            stamp = hash((stamp, adapter.stamp))
         return replace(
             self,
-            id=f"{self.id}:{folder.name}",
-            aliases=[f"{alias}:{folder.name}" for alias in self.aliases],
+            id=names[0],
+            aliases=names[1:],
             stamp=stamp,
-            adapter=folder,
-            adapter_bytes=adapter_bytes,
-            base_names=self.names,
+            adapter=adapter,
+            parent=self,
+            shares_worker=shares_worker,
         )
 
 
@@ -274,15 +345,15 @@ def _stamp(folder: Path, adapter: Path | None) -> int:
     return hash((stamp, contents.stamp(adapter))) if adapter else stamp
 
 
-def with_adapters(entries: Iterable[Entry], config: Config) -> list[Entry]:
-    """List each model, followed by an entry for each adapter in its settings."""
-    listed = []
-    for entry in entries:
-        folders = dict.fromkeys(map(_absolute, config.settings(entry.names).adapter))
-        listed += [entry, *map(entry.adapted, folders)]
-    return listed
-
-
-def _absolute(name: str) -> Path:
-    """Make a path absolute without resolving links, so that a link can rename an adapter."""
-    return Path(os.path.normpath(Path(name).expanduser().absolute()))
+def _overlaid(settings: Settings, values: dict[str, Any]) -> Settings:
+    """A model's settings with a preset's values over them."""
+    own_variables = values.get("chat_template_kwargs", {})
+    variables = settings.chat_template_kwargs or {}
+    # Reasoning can be set in three ways. Whichever the preset uses must beat the model's others.
+    if {"thinking", "reasoning_effort"} & values.keys() or REASONING_VARIABLES & set(own_variables):
+        variables = {key: variables[key] for key in variables.keys() - REASONING_VARIABLES}
+        keeps_effort = values.get("thinking") and settings.reasoning_effort != "none"
+        effort = settings.reasoning_effort if keeps_effort else None
+        values = {"thinking": None, "reasoning_effort": effort} | values
+    merged = variables | own_variables
+    return replace(replace(settings, **values), chat_template_kwargs=merged or None)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from mlxserve.hub.catalog.repository import PULLING, Repository
+from mlxserve.hub.checkpoint.adapter import CONFIG_FILE as ADAPTER_CONFIG
 from mlxserve.hub.checkpoint.inspect import is_checkpoint
 from mlxserve.hub.checkpoint.weights import find_weights
 from mlxserve.hub.names import HUB_PREFIX, MAIN, at_revision
@@ -47,6 +48,8 @@ class Location:
     is_gguf: bool = False
     # In a Hub cache, the branch, tag or commit. The location of `main` stands for the repository.
     revision: str = MAIN
+    # Whether it holds a LoRA adapter and no checkpoint.
+    is_adapter: bool = False
 
     @property
     def in_hub(self) -> bool:
@@ -97,6 +100,8 @@ def look_into(root: Path, folder: Path) -> Contents:
     locations, subfolders = [], []
     if any(child.suffix == ".gguf" for child in children):
         locations.append(Location(name, root, folder, None, is_gguf=True))
+    if folder / ADAPTER_CONFIG in children:
+        locations.append(Location(name, root, folder, None, is_adapter=True))
     if len(parents) < 2:
         # Real folders first, so that a link to a model becomes its alias and not its id.
         subfolders = sorted(filter(Path.is_dir, children), key=Path.is_symlink)

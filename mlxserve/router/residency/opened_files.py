@@ -89,7 +89,7 @@ class OpenedFiles:
     def _look(self) -> tuple[FilesState, list[int]]:
         """Their state, and their ctimes. Only those show a file that was swapped and put back."""
         times = []
-        for folder in filter(None, (self._entry.path, self._entry.adapter, self._drafter)):
+        for folder in filter(None, (*self._entry.folders, self._drafter)):
             with contextlib.suppress(OSError):
                 times += [status.st_ctime_ns for status in file_states(folder).values()]
         return self.read_state(), times
@@ -98,7 +98,7 @@ class OpenedFiles:
         """Replace their full paths in an error by their names, since any client may read it."""
         entry, settings = self._entry, self._settings
         names = {str(entry.path): entry.id}
-        for path in (entry.adapter, self._drafter, settings.chat_template, settings.hostfile):
+        for path in (*entry.folders[1:], self._drafter, settings.chat_template, settings.hostfile):
             if path:
                 names[str(Path(path).expanduser())] = Path(path).name
         error.hide_paths(names)

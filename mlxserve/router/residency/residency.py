@@ -118,7 +118,8 @@ class Residency:
                 f"{failure.reason}. After {count} crashes in a row, it is not tried again for "
                 f"{wait} s"
             )
-        if failure.applies_to(entry, entry.settings(self._config)):
+        model = entry.served_by
+        if failure.applies_to(model, model.settings(self._config)):
             return failure.reason
         return None
 
@@ -139,9 +140,10 @@ class Residency:
     def lease(self, entry: Entry) -> Iterator[Resident]:
         """Yield the model's resident, starting a worker if there is none.
 
-        It is not evicted or unloaded until the block ends.
+        It is not evicted or unloaded until the block ends. An adapter or a preset gets its model's.
         """
-        resident = self._resident_for(entry)
+        resident = self._resident_for(entry.served_by)
+        resident.names_used.add(entry.id)
         resident.leases += 1
         try:
             yield resident
@@ -213,7 +215,7 @@ class Residency:
 
     async def unload(self, entry: Entry) -> None:
         """Stop the model's worker, once the requests that it has begun are finished."""
-        leaving = [resident for resident in self.residents if resident.precedes(entry)]
+        leaving = [resident for resident in self.residents if resident.precedes(entry.served_by)]
         for resident in leaving:
             resident.draining.set()
             resident.outdated = False

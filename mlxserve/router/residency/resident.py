@@ -58,6 +58,8 @@ class Resident:
         self.leases = 0
         # How many of those belong to conversations, which need it again at their next turn.
         self.holds = 0
+        # The ids that it was leased by: its model's, and those of adapters and presets.
+        self.names_used: set[str] = set()
         # Whether any lease on it has ended.
         self.served = False
         self.last_used = time.monotonic()

@@ -1,4 +1,4 @@
-"""Fills in what a request leaves unsaid from the model's settings.
+"""Fills in what a request leaves unsaid from the settings of its model or preset.
 
 The front does this for each request, so that an edit of these settings reloads no model.
 """
@@ -7,13 +7,14 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.checkpoint.templates import REASONING_VARIABLES
 from mlxserve.protocol.request import ChatPrompt, Message, Reasoning, Request, Sampling
 from mlxserve.settings.declared import Settings
 
 
 def with_defaults(request: Request, settings: Settings) -> Request:
-    """Return the request with the model's default sampling, limit, system prompt and reasoning."""
+    """Return the request with the model's default sampling, limits, system prompt and reasoning."""
     limit = request.max_tokens
     if limit is None and settings.max_tokens:
         limit = max(settings.max_tokens, request.min_tokens or 0)
@@ -22,7 +23,16 @@ def with_defaults(request: Request, settings: Settings) -> Request:
         for prompt in request.prompts
     ]
     sampling = sampling_defaults(settings) | request.sampling
-    return replace(request, prompts=prompts, max_tokens=limit, sampling=sampling)
+    stop = request.stop or settings.stop or []
+    return replace(request, prompts=prompts, max_tokens=limit, sampling=sampling, stop=stop)
+
+
+def with_adapter(request: Request, entry: Entry) -> Request:
+    """Return the request with the adapter that the name it was sent to stands for, if any."""
+    adapter = entry.row_adapter
+    if adapter is None:
+        return request
+    return replace(request, adapter=adapter.ref)
 
 
 def sampling_defaults(settings: Settings) -> dict[str, int | float]:

@@ -9,9 +9,8 @@ from mlxserve.protocol.errors import Fault, ServeError, field_error
 from mlxserve.protocol.parts import Source
 from mlxserve.protocol.request import ChatPrompt, Request
 from mlxserve.settings.declared import Settings, flag_name
+from mlxserve.settings.types import LONGEST_STOP
 
-# What might become a stop string is held back, and searched again with each token.
-_LONGEST_STOP = 1000
 _ROUTES = {
     "speech": "a speech model: use /v1/audio/transcriptions, or `mlxserve transcribe`",
     "tts": "a text-to-speech model: use /v1/audio/speech, or `mlxserve speak`",
@@ -46,8 +45,8 @@ def check_limits(request: Request, settings: Settings) -> None:
         if count > limit:
             cause = f": the request has {count} {what}, and {flag_name(name)} is {limit}"
             raise field_error(field, cause)
-    if any(len(stop) > _LONGEST_STOP for stop in request.stop):
-        raise field_error("stop", f": a string has over {_LONGEST_STOP} characters")
+    if any(len(stop) > LONGEST_STOP for stop in request.stop):
+        raise field_error("stop", f": a string has over {LONGEST_STOP} characters")
 
 
 def check_encoding(entry: Entry, request: EncodeRequest, settings: Settings) -> None:

@@ -35,7 +35,7 @@ from mlxserve.router.process.retry import retried, retried_stream
 from mlxserve.router.record import RequestRecord, current_record
 from mlxserve.router.residency.resident import Resident, State
 from mlxserve.router.tasks.changing_lines import without_changing_lines
-from mlxserve.router.tasks.defaults import with_defaults
+from mlxserve.router.tasks.defaults import with_adapter, with_defaults
 from mlxserve.router.tasks.earlier_media import admit_media, source_left_out
 from mlxserve.router.tasks.gate import check_limits, require
 from mlxserve.router.tasks.heartbeats import HEARTBEAT_SECONDS, Pulse, Wait
@@ -179,7 +179,7 @@ class GenerationClient:
         """
         require(entry, "chat")
         settings = entry.settings(self._config)
-        request = without_changing_lines(request)
+        request = with_adapter(without_changing_lines(request), entry)
         request = with_defaults(admit_media(entry.id, request, entry.unsupported_inputs), settings)
         if not request.parts(Source):
             yield request, None

@@ -10,14 +10,15 @@ import { copyButton, iconButton } from "../shared/widgets.js";
 import { explain, joined } from "../shared/words.js";
 import { openTranscribe } from "../transcribe/view.js";
 import { offerDeletion } from "./delete.js";
+import { offerNewPreset, offerPresetDeletion, offerPresetEdit } from "./presets.js";
 import { memoryOf, sum } from "./samples.js";
 import { offerSettings } from "./settings.js";
 import { createTuningPanel, offerTuning } from "./tuning.js";
 
 export const USES = { chat: ["Chat", openNewChat], speech: ["Transcribe", openTranscribe] };
 
-/** A row is for one id and one task. */
-export function createRow({ id, task }) {
+/** A row is for one id and one task, and for a preset or not. */
+export function createRow({ id, task, preset }) {
   let model;
   // The request of ours that is under way, and why the last one failed.
   let pending = null;
@@ -33,8 +34,9 @@ export function createRow({ id, task }) {
   const useButton = use && html("button", { onclick: () => use(id) }, useName);
   const tune = iconButton("gauge", "Tune for this machine", () => offer(offerTuning));
   const tuning = createTuningPanel(id);
-  const configure = iconButton("sliders", "Model settings", () => offer(offerSettings));
-  const remove = iconButton("trash", "Delete", () => offer(offerDeletion), ONCE);
+  const derive = iconButton("plus", "New preset", () => offer(offerNewPreset));
+  const configure = iconButton("sliders", preset ? "Edit the preset" : "Model settings", () => offer(preset ? offerPresetEdit : offerSettings));
+  const remove = iconButton("trash", "Delete", () => offer(preset ? offerPresetDeletion : offerDeletion), ONCE);
   const node = html(
     "li",
     { class: "model", "aria-label": id },
@@ -45,7 +47,7 @@ export function createRow({ id, task }) {
       html("div", { class: "row wrap muted small" }, tags, facts),
       usage,
     ),
-    html("div", { class: "row" }, state, useButton, toggle, tune, configure, remove),
+    html("div", { class: "row" }, state, useButton, toggle, tune, derive, configure, remove),
     tuning.node,
     problem,
   );
@@ -76,11 +78,14 @@ export function createRow({ id, task }) {
     if (model && condition(latest) !== condition(model)) refusal = "";
     model = latest;
     const isOffline = model.status.value === "offline";
-    toggle.hidden = isOffline || (verb() === "unload" && !catalog.access.unloads_models);
+    // Its model's row has the worker's figures and buttons.
+    const isShared = model.served_by !== id;
+    toggle.hidden = isOffline || isShared || (verb() === "unload" && !catalog.access.unloads_models);
     configure.hidden = isOffline || !catalog.access.owner;
-    tune.hidden = configure.hidden || task !== "chat" || Boolean(model.problem);
+    derive.hidden = configure.hidden || task !== "chat";
+    tune.hidden = configure.hidden || isShared || task !== "chat" || Boolean(model.problem);
     tuning.update();
-    remove.hidden = isOffline || !catalog.access.manages_models;
+    remove.hidden = preset ? configure.hidden : isOffline || Boolean(model.adapter) || !catalog.access.manages_models;
     showState(state, model);
     const label = verb() === "load" ? "Load" : "Unload";
     setText(toggle, pending ? { load: "Loading…", unload: "Unloading…" }[pending] : label);
@@ -90,8 +95,9 @@ export function createRow({ id, task }) {
     if (tags.textContent !== names.join("")) fill(tags, names.map((name) => html("span", { class: "tag" }, name)));
     const context = task !== "speech" && model.context_length && `${count(model.context_length)} tokens of context`;
     const needs = model.status.value === "unloaded" && !model.problem && `needs about ${size(model.memory_bytes)} of memory`;
-    setText(facts, joined([size(model.size_bytes), model.precision, context, drafting(model.drafter), needs]));
-    say(usage, model.status.value === "loaded" && model.worker && describe(model));
+    const own = isShared ? [context] : [size(model.size_bytes), model.precision, context, drafting(model.drafter), needs];
+    setText(facts, joined([origin(model), ...own]));
+    say(usage, !isShared && model.status.value === "loaded" && model.worker && describe(model));
     explain(problem, refusal || model.status.error || (model.problem && `It cannot run: ${model.problem.message}`));
     if (useButton) useButton.hidden = isOffline || Boolean(model.problem);
   }
@@ -99,6 +105,13 @@ export function createRow({ id, task }) {
 }
 
 const condition = ({ status, problem }) => JSON.stringify([status, problem]);
+
+function origin({ preset, adapter, parent }) {
+  if (!parent) return null;
+  if (!preset) return `adapter of ${parent}`;
+  const hasOwnAdapter = adapter && !parent.endsWith(`:${adapter}`);
+  return hasOwnAdapter ? `preset of ${parent}, with the adapter ${adapter}` : `preset of ${parent}`;
+}
 
 function drafting(drafter) {
   if (!drafter) return null;
@@ -112,6 +125,7 @@ function describe({ task, worker }) {
   return joined([
     `${size(sum(memory))} in memory`,
     memory[2] && `${size(memory[2])} of it cached prompts`,
+    worker.adapters?.length && `adapters: ${worker.adapters.join(", ")}`,
     worker.running ? `${worker.running} running` : "idle",
     worker.waiting && `${worker.waiting} waiting`,
     worker.expires_in && `unloads in ${duration(worker.expires_in)}`,

@@ -3,7 +3,7 @@
 export const SPAN_SECONDS = 120;
 
 export const memoryOf = (worker = {}) => [
-  worker.weight_bytes ?? 0,
+  (worker.weight_bytes ?? 0) + (worker.adapter_bytes ?? 0),
   worker.sequence_bytes ?? 0,
   worker.prefix_cache_bytes ?? 0,
 ];
@@ -17,7 +17,9 @@ export class Samples {
 
   add(models, time) {
     // A worker that has not loaded its weights holds none of them yet.
-    const workers = models.map(({ worker }) => worker).filter((worker) => worker?.generated_tokens !== undefined);
+    const loaded = models.map(({ worker }) => worker).filter((worker) => worker?.generated_tokens !== undefined);
+    // A model's adapters and presets list its worker too.
+    const workers = [...new Map(loaded.map((worker) => [worker.pid, worker])).values()];
     const previous = this.all.at(-1);
     // By process, since a model that is loaded again counts from zero.
     const gained = workers.map((worker) => Math.max(0, worker.generated_tokens - (this.#totals.get(worker.pid) ?? 0)));

@@ -14,10 +14,7 @@ const LABELS = { kv_bits: "KV cache bits", fps: "Frames per second", pdf_max_pag
 
 export async function offerSettings(model) {
   const { file, settings } = await requestJson(`models/settings?${new URLSearchParams({ model })}`);
-  const fields = settings.map(createField);
-  const common = COMMON.flatMap((wanted) => fields.filter(({ name }) => name === wanted));
-  const others = fields.filter((field) => !common.includes(field));
-  const grid = (some) => html("div", { class: "fields" }, some.map(({ node }) => node));
+  const form = createForm(settings);
   openDialog({
     title: `Settings of ${model}`,
     className: "wide",
@@ -25,23 +22,37 @@ export async function offerSettings(model) {
       "div",
       { class: "scrolls" },
       html("p", { class: "muted small" }, "They apply to every client, and are saved in ", html("code", {}, file), ". An empty field is left as the server has it."),
-      grid(common),
-      html("details", { open: others.some(({ initial }) => initial) }, html("summary", {}, "More settings"), grid(others)),
+      form.nodes,
     ),
     action: "Save",
     async submit() {
-      // Only what was changed is sent, so that an edit made meanwhile in the file stands.
-      const edited = fields.filter(({ control, initial }) => control.value !== initial);
-      if (!edited.length) return;
-      const changes = Object.fromEntries(edited.map(({ name, control }) => [name, control.value.trim() ? control.value : null]));
+      if (!form.edited().length) return;
       const isLoaded = catalog.find(model)?.status.value === "loaded";
-      await request("models/settings", { json: { model, settings: changes } }).catch((error) => {
-        throw new Error(relabelled(error, fields.find(({ name }) => name === error.field)?.label));
-      });
-      toast(isLoaded && edited.some(({ reloads }) => reloads) ? "Saved. The model reloads once its requests end." : "Saved and applied.");
+      await request("models/settings", { json: { model, settings: form.changes() } }).catch(form.rethrow);
+      toast(isLoaded && form.edited().some(({ reloads }) => reloads) ? "Saved. The model reloads once its requests end." : "Saved and applied.");
       catalog.refresh();
     },
   });
+}
+
+/** The fields for the settings that the server has described. */
+export function createForm(settings) {
+  const fields = settings.map(createField);
+  const common = COMMON.flatMap((wanted) => fields.filter(({ name }) => name === wanted));
+  const others = fields.filter((field) => !common.includes(field));
+  const grid = (some) => html("div", { class: "fields" }, some.map(({ node }) => node));
+  const more = html("details", { open: others.some(({ initial }) => initial), hidden: !others.length }, html("summary", {}, "More settings"), grid(others));
+  const edited = () => fields.filter(({ control, initial }) => control.value !== initial);
+  return {
+    nodes: [grid(common), more],
+    edited,
+    // Only what was changed is sent, so that an edit made meanwhile in the file stands.
+    changes: () => Object.fromEntries(edited().map(({ name, control }) => [name, control.value.trim() ? control.value : null])),
+    /** Throws the server's error again, with the field's label for its name. */
+    rethrow(error) {
+      throw new Error(relabelled(error, fields.find(({ name }) => name === error.field)?.label));
+    },
+  };
 }
 
 function createField(setting) {

@@ -119,7 +119,7 @@ function drawPlots() {
   memory.draw(bytes, catalog.problem ? "Offline" : size(sum(last.memory)), memoryLimit ? `of ${size(memoryLimit)}` : "");
 }
 
-const keyOf = ({ id, task }) => `${task} ${id}`;
+const keyOf = ({ id, task, preset }) => `${task} ${preset} ${id}`;
 
 function drawList() {
   const models = catalog.models ?? [];

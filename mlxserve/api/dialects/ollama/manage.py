@@ -13,6 +13,7 @@ from mlxserve.api.dialects.answer import Json
 from mlxserve.api.dialects.ollama.models import ShowBody
 from mlxserve.api.dialects.ollama.replies import error_body
 from mlxserve.api.manage.models import library_for
+from mlxserve.api.manage.presets import editor_for
 from mlxserve.api.manage.rights import manages_models
 from mlxserve.api.server import sse
 from mlxserve.api.server.handlers import guarded_by
@@ -72,10 +73,15 @@ def _require_manager(router: Router, call: HttpCall) -> None:
 
 @guarded_by(_require_manager)
 async def delete(router: Router, call: HttpCall, body: ShowBody) -> Response:
-    """Delete a model."""
-    library = library_for(router, call)
+    """Delete a model or a preset. If both have the name, it is the preset that goes."""
     name = body.model or body.name or ""
-    await library.delete(await library.plan(name, unfinished=False))
+    editor = editor_for(router, call)
+    preset = editor.find(name)
+    if preset:
+        await editor.delete(preset)
+    else:
+        library = library_for(router, call)
+        await library.delete(await library.plan(name, unfinished=False))
     return Response()
 
 

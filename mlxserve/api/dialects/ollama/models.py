@@ -5,6 +5,7 @@ Clients call them for every model, so none of them starts a worker.
 
 import asyncio
 import hashlib
+import json
 import time
 
 from starlette.responses import Response
@@ -23,10 +24,23 @@ from mlxserve.hub.checkpoint.templates import (
 )
 from mlxserve.router.residency.status import Status
 from mlxserve.router.router import Router
+from mlxserve.settings.declared import Settings
 
 # The release of Ollama whose API this is. Clients choose their features by it.
 API_VERSION = "0.12.11"
 _NEVER_SECONDS = 100 * 365 * 86400
+# The setting for each of a Modelfile's parameters that a preset can have.
+PARAMETERS = {
+    "temperature": "temperature",
+    "top_p": "top_p",
+    "top_k": "top_k",
+    "min_p": "min_p",
+    "repeat_penalty": "repetition_penalty",
+    "presence_penalty": "presence_penalty",
+    "frequency_penalty": "frequency_penalty",
+    "num_predict": "max_tokens",
+    "stop": "stop",
+}
 
 
 class ShowBody(ModelBody, kw_only=True):
@@ -49,9 +63,14 @@ async def tags(router: Router, call: HttpCall) -> Response:
 
 
 async def ps(router: Router, call: HttpCall) -> Response:
-    """List the loaded models."""
-    loaded = (resident.entry for resident in router.residency.loaded())
-    listed = [_running(router, router.status.of(entry)) for entry in filter(_is_usable, loaded)]
+    """List the loaded models, and those of their adapters and presets that have been used."""
+    loaded = []
+    for resident in router.residency.loaded():
+        loaded.append(resident.entry)
+        used = resident.names_used - {resident.entry.id}
+        loaded += [entry for entry in router.registry.catalog.entries if entry.id in used]
+    statuses = [router.status.of(entry) for entry in loaded if _is_usable(entry)]
+    listed = [_running(router, status) for status in statuses if status.loaded]
     return json_response({"models": listed})
 
 
@@ -69,8 +88,10 @@ async def show(router: Router, call: HttpCall, body: ShowBody) -> Response:
         "thinking": entry.task == "chat" and thinks(template),
         "embedding": entry.task == "embedding",
     }
+    defaults = _defaults(entry.settings(router.config)) if entry.preset else {}
     return json_response(
-        {
+        defaults
+        | {
             "modified_at": timestamp(entry.created),
             "template": template,
             "details": _details(entry),
@@ -83,6 +104,17 @@ async def show(router: Router, call: HttpCall, body: ShowBody) -> Response:
             },
         }
     )
+
+
+def _defaults(settings: Settings) -> Json:
+    """A preset's `system`, and its `parameters` with a line for each value."""
+    lines = []
+    for name, setting in PARAMETERS.items():
+        value = getattr(settings, setting)
+        for item in value if isinstance(value, list) else [value]:
+            if item is not None:
+                lines.append(f"{name:30} {json.dumps(item, ensure_ascii=False)}")
+    return {"system": settings.system_prompt or "", "parameters": "\n".join(lines)}
 
 
 def _is_usable(entry: Entry) -> bool:
@@ -118,6 +150,7 @@ def _running(router: Router, status: Status) -> Json:
     size = status.opened.weight_bytes if status.opened else 0
     if status.stats:
         size += status.stats.sequence_bytes + status.stats.prefix_cache_bytes
+        size += sum(status.stats.adapters.values())
     expires_in = _NEVER_SECONDS if status.expires_in is None else status.expires_in
     return _model(status.entry) | {
         "size": size,

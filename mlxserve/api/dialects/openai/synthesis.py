@@ -89,7 +89,7 @@ async def voices(router: Router, call: HttpCall, query: ModelQuery) -> Response:
         require(entry, "tts")
         listed = await asyncio.to_thread(_describe_voices, entry)
     else:
-        for entry in (await router.registry.rescan()).entries:
+        for entry in (await router.registry.rescan()).models:
             # One broken checkpoint must not hide the others' voices.
             with contextlib.suppress(ServeError):
                 if entry.task == "tts":

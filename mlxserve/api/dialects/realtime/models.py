@@ -149,7 +149,7 @@ async def _find(router: Router, role: _Role, name: str | None) -> Entry:
 
 async def _able(router: Router, role: _Role) -> list[Entry]:
     catalog = await router.registry.rescan()
-    return [entry for entry in catalog.entries if entry.task == role.task]
+    return [entry for entry in catalog.models if entry.task == role.task]
 
 
 def _with_voice(entries: list[Entry], voice: str) -> list[Entry]:

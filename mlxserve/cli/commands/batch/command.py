@@ -5,7 +5,6 @@ import asyncio
 import functools
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -18,12 +17,13 @@ from mlxserve.cli.commands.batch.provenance import provenance, stamps
 from mlxserve.cli.commands.batch.requests import BadLine, BatchRequest, CustomId, read_requests
 from mlxserve.cli.commands.batch.results import Expected, Result, ResultsFile, open_results
 from mlxserve.cli.local_server import model_server
-from mlxserve.cli.resolve import resolve_model, with_model
+from mlxserve.cli.resolve import resolve_served, with_model
 from mlxserve.cli.running_server import ServedModel
 from mlxserve.cli.server_setup import check_settings, router_for
 from mlxserve.cli.terminal import note
 from mlxserve.hub.catalog.catalog import scan_known, scan_served
-from mlxserve.hub.catalog.entry import Entry, with_adapters
+from mlxserve.hub.catalog.entry import Entry
+from mlxserve.hub.catalog.variants import with_variants
 from mlxserve.protocol.errors import Fault, ServeError, describe
 from mlxserve.router.router import Router
 from mlxserve.settings.sources import Config
@@ -89,10 +89,9 @@ def _by_model(requests: list[BatchRequest], bad: list[BadLine], config: Config) 
     settings = config.settings()
     check_settings(settings)
     if settings.model:
-        return [(router_for(config, resolve_model(settings)), requests)]
+        return [(router_for(config, resolve_served(config)), requests)]
     # As in any request, a name in the file is never a path and starts no download.
-    found = scan_known(config)
-    find = functools.cache(replace(found, entries=with_adapters(found.entries, config)).require)
+    find = functools.cache(with_variants(scan_known(config), config).require)
     answering = [entry.id for entry in scan_served(config).entries if entry.task != "drafter"]
     only_name = answering[0] if len(answering) == 1 else None
     groups: dict[str, _Group] = {}

@@ -24,7 +24,7 @@ FILES = "files"
 def provenance(entry: Entry, config: Config) -> Provenance:
     """A model's provenance. It depends on what its files hold, so a copy of them has the same."""
     files = []
-    for folder in filter(None, entry.key):
+    for folder in entry.folders:
         files += [folder / name for name in contents.file_states(folder)]
     found = {FILES: fingerprint(files)}
     settings = entry.settings(config)
@@ -48,7 +48,7 @@ def difference(earlier: Provenance, now: Provenance) -> str | None:
 
 def stamps(entry: Entry) -> list[int]:
     """A quick check, within one run, that the model's files are still the same."""
-    return [contents.stamp(folder) for folder in entry.key if folder]
+    return [contents.stamp(folder) for folder in entry.folders]
 
 
 def _digest(content: bytes) -> str:

@@ -13,7 +13,7 @@ import signal
 import sys
 
 from mlxserve.cli.local_server import local_server
-from mlxserve.cli.resolve import choose_model
+from mlxserve.cli.resolve import model_name, resolve_served, with_model
 from mlxserve.cli.server_setup import router_for
 from mlxserve.cli.terminal import note
 from mlxserve.protocol.errors import ServeError
@@ -39,7 +39,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     program = shutil.which(agent)
     if program is None:
         raise ServeError(f"`{agent}` is not on the PATH: `npm install -g {_PACKAGES[agent]}`")
-    entry = choose_model(config, "chat")
+    entry = resolve_served(with_model(config, model_name(config, "chat")))
     require(entry, "chat")
     router = router_for(config, entry)
     status = asyncio.run(_launch(router, program, arguments))

@@ -16,7 +16,6 @@ from mlxserve.cli.commands.run.conversation import Attachment, Conversation, Jso
 from mlxserve.cli.commands.run.files import attachment, mentioned, piped_attachment
 from mlxserve.cli.local_server import own_router
 from mlxserve.cli.resolve import names_a_model, with_model
-from mlxserve.cli.running_server import find_served
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.notices import notices_field
@@ -47,8 +46,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
             _check_span(arguments, [{"type": f"{kind}_url"} for kind, _ in arguments.media or []])
 
         async def run() -> None:
-            served = await find_served(router.config, entry) if arguments.server else None
-            async with Backend(router, entry, served) as backend:
+            async with Backend(config, router, entry, arguments.server) as backend:
                 await use(backend, conversation, arguments)
 
         asyncio.run(run())

@@ -11,7 +11,7 @@ import webbrowser
 from mlxserve.api.server.ports import listen, reachable_url
 from mlxserve.api.server.server import serve
 from mlxserve.cli.commands.serve.welcome import welcome
-from mlxserve.cli.resolve import resolve_or_offer
+from mlxserve.cli.resolve import resolve_served
 from mlxserve.cli.server_setup import check_settings, router_for
 from mlxserve.cli.terminal import note
 from mlxserve.hub.catalog.entry import Entry
@@ -31,7 +31,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     with listen(settings.host, settings.port) as listener:
         if not needs_key and not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
             log.warning("Anyone who can reach this machine can use this server: set --api-key")
-        only = resolve_or_offer(settings) if settings.model else None
+        only = resolve_served(config) if settings.model else None
         host, port = listener.getsockname()[:2]
 
         def announce(entries: list[Entry]) -> None:

@@ -80,7 +80,7 @@ def _install(agent: LaunchAgent, arguments: argparse.Namespace, config: Config) 
         listen(settings.host, settings.port).close()
     folders = [Path(folder).expanduser() for folder in settings.models_dir] or default_folders()
     if settings.model:
-        folders = [resolve.resolve_model(settings).path]
+        folders = [resolve.resolve_served(config).path]
     resolve.resolve_transcriber(settings)
     with_draft_folders(config, resolve.pull_model)
 

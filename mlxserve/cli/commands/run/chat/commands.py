@@ -23,6 +23,7 @@ COMMANDS = {
     "/audio FILE [TEXT]": "attach a sound",
     "/file FILE [TEXT]": "attach a PDF or a text file",
     "/system [TEXT]": "set the system prompt, or remove it",
+    "/model [NAME]": "go on with another model or preset, or list them",
     "/set [NAME VALUE]": "set an option, such as temp or think, or show them all",
     "/retry": "answer the last question again",
     "/undo": "take back the last attachment or question",
@@ -81,6 +82,10 @@ async def _command(state: ChatState, name: str, rest: str) -> None:
             quoted = unfenced(rest)
             conversation.system = rest if quoted is None else quoted
             aside("Set the system prompt" if conversation.system else "Removed the system prompt")
+        case "model" if rest:
+            await state.switch_model(_file_name(rest))
+        case "model":
+            aside(state.list_models())
         case "set":
             _set(conversation, rest.split())
         case "retry":

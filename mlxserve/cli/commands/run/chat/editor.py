@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 
 from prompt_toolkit import PromptSession
@@ -23,14 +23,16 @@ _FILE_COMMANDS = [f"/{name}" for name in (*KINDS, "save", "load")]
 class Editor:
     """A multi-line prompt. With no `history` file, lines are remembered only in memory."""
 
-    def __init__(self, commands: Mapping[str, str], history: Path | None) -> None:
+    def __init__(
+        self, commands: Mapping[str, str], models: Callable[[], list[str]], history: Path | None
+    ) -> None:
         self._session: PromptSession[str] = PromptSession(
             ">>> ",
             multiline=True,
             prompt_continuation="... ",
             key_bindings=_keys(),
             history=_history(history),
-            completer=_Completer(commands),
+            completer=_Completer(commands, models),
             complete_while_typing=False,
             reserve_space_for_menu=4,
             enable_open_in_editor=True,
@@ -102,9 +104,10 @@ class _PrivateHistory(FileHistory):
 
 
 class _Completer(Completer):
-    """Completes slash commands, and paths after the commands that take a file."""
+    """Completes slash commands, and the paths and the models that they take."""
 
-    def __init__(self, commands: Mapping[str, str]) -> None:
+    def __init__(self, commands: Mapping[str, str], models: Callable[[], list[str]]) -> None:
+        self._models = models
         self._commands = commands
         self._paths = PathCompleter(expanduser=True)
 
@@ -114,6 +117,9 @@ class _Completer(Completer):
             return self._names(name)
         if name in _FILE_COMMANDS:
             return self._paths.get_completions(Document(rest), event)
+        if name == "/model":
+            models = [model for model in self._models() if rest.casefold() in model.casefold()]
+            return [Completion(model, -len(rest)) for model in models if model.isprintable()]
         return ()
 
     def _names(self, start: str) -> Iterator[Completion]:

@@ -25,7 +25,8 @@ async def chat(
     for item in attached:
         await state.add(item)
     await backend.load()
-    editor = Editor(COMMANDS, history_file(backend.router.settings) if remember else None)
+    history = history_file(backend.router.settings) if remember else None
+    editor = Editor(COMMANDS, backend.model_names, history)
     aside("Send a message. /help lists the commands, and Ctrl-D leaves")
     await _converse(state, editor)
 

@@ -6,20 +6,37 @@ from mlxserve.cli.commands.run.answer import Answer, aside, usage_summary
 from mlxserve.cli.commands.run.backend import Backend
 from mlxserve.cli.commands.run.conversation import Attachment, Conversation, Json, user_message
 from mlxserve.cli.commands.run.files import attachment
+from mlxserve.cli.terminal import one_line
+from mlxserve.protocol.capabilities import UnsupportedInputs
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.events import Done
 
 
 class ChatState:
-    """A conversation with one model, and the attachments that wait for the next message."""
+    """A conversation with a model, and the attachments that wait for the next message."""
 
     def __init__(self, backend: Backend, conversation: Conversation) -> None:
         self._backend = backend
-        self.unsupported_inputs = backend.entry.unsupported_inputs
         self.conversation = conversation
         self.attached: list[Attachment] = []
         # How many of the first messages no longer fit in the context. /save still writes them.
         self._trimmed = 0
+
+    @property
+    def unsupported_inputs(self) -> UnsupportedInputs:
+        return self._backend.entry.unsupported_inputs
+
+    def list_models(self) -> str:
+        """The models to choose from, with a star before the one that answers."""
+        current = self._backend.entry.id
+        names = self._backend.model_names()
+        return "\n".join(f"{'*' if name == current else ' '} {one_line(name)}" for name in names)
+
+    async def switch_model(self, name: str) -> None:
+        """Go on with the conversation on another model, whose context may hold all of it."""
+        await self._backend.switch(name)
+        self._trimmed = 0
+        aside(f"Now answering: {one_line(self._backend.entry.id)}")
 
     async def attach(self, kind: str, location: str) -> None:
         await self.add(attachment(kind, location))

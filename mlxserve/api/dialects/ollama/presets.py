@@ -1,0 +1,115 @@
+"""Ollama's /api/create and /api/copy, which make a preset."""
+
+from typing import Any
+
+import msgspec
+from starlette.responses import Response
+
+from mlxserve.api.dialects.ollama.models import PARAMETERS, ShowBody
+from mlxserve.api.dialects.options import unsupported
+from mlxserve.api.manage.presets import editor_for
+from mlxserve.api.manage.rights import manages_models
+from mlxserve.api.server.handlers import guarded_by
+from mlxserve.api.server.http import HttpCall, json_response
+from mlxserve.protocol.errors import Fault, ServeError, field_error
+from mlxserve.protocol.notices import notify
+from mlxserve.router.router import Router
+from mlxserve.settings.declared import flag_name
+from mlxserve.settings.presets import preset_name
+from mlxserve.settings.sources import parse_value
+
+# How Ollama loads a model. A request's are ignored too.
+_LOADING = {
+    *("num_ctx", "num_keep", "num_batch", "num_gpu", "num_thread", "main_gpu", "numa"),
+    *("use_mmap", "use_mlock", "low_vram", "f16_kv"),
+}
+_REFUSED = {
+    "modelfile": ": send `from`, `system` and `parameters`, as Ollama has since 0.5.5",
+    "files": ": put a checkpoint in the models folder, and name it in `from`",
+    "adapters": ": give the model an adapter in the settings file, and name MODEL:FOLDER in `from`",
+    "quantize": ": use `mlxserve convert`",
+    "template": ": a preset has its model's chat template",
+    "renderer": ": a preset has its model's chat template",
+    "parser": ": a preset has its model's chat template",
+    "messages": ": put the examples in `system`",
+}
+
+
+class CreateBody(ShowBody, kw_only=True):
+    """The body of /api/create."""
+
+    source: str | None = msgspec.field(name="from", default=None)
+    system: str | None = None
+    parameters: dict[str, Any] | None = None
+    # These are refused, unless they are empty.
+    modelfile: Any = None
+    files: Any = None
+    adapters: Any = None
+    quantize: Any = None
+    template: Any = None
+    renderer: Any = None
+    parser: Any = None
+    messages: Any = None
+
+    def settings(self) -> dict[str, Any]:
+        """What it sets, by the names of the settings."""
+        for field, advice in _REFUSED.items():
+            if getattr(self, field):
+                raise unsupported(field, advice)
+        values: dict[str, Any] = {"system_prompt": self.system} if self.system else {}
+        for key, value in (self.parameters or {}).items():
+            field = f"parameters.{key[:100]}"
+            if value is None:
+                continue
+            if key in _LOADING:
+                notify(f"`{field}` is ignored: a preset shares its model's worker", field)
+            elif key not in PARAMETERS:
+                raise unsupported(field, " in a preset: send it with each request")
+            elif key == "num_predict" and value in (-2, -1, 0):
+                values["max_tokens"] = None
+            else:
+                parse_value(PARAMETERS[key], value, f"`{field}`")
+                values[PARAMETERS[key]] = value
+        return values
+
+
+class CopyBody(msgspec.Struct):
+    """The body of /api/copy."""
+
+    source: str
+    destination: str
+
+
+def _require_manager(router: Router, call: HttpCall) -> None:
+    if not manages_models(router, call):
+        raise ServeError(
+            "a request cannot make a preset, unless it has the owner's token or the server has "
+            "--allow-management: add [presets.NAME] to the settings file",
+            Fault.FORBIDDEN,
+        )
+
+
+@guarded_by(_require_manager)
+async def create(router: Router, call: HttpCall, body: CreateBody) -> Response:
+    """Make a preset from a model or another preset. It replaces a preset of that name."""
+    name = preset_name(body.model or body.name or "", "model")
+    settings = body.settings()
+    if not body.source:
+        raise field_error("from", "is required: the model to make a preset of")
+    for setting in sorted(settings.keys() & router.config.given.keys()):
+        notify(f"the server's {flag_name(setting)} overrides the preset's value")
+    source = await router.registry.find(body.source, exact=True)
+    await editor_for(router, call).write(name, source, settings, "replace")
+    # One line is a whole reply and a whole stream alike.
+    return json_response({"status": "success"})
+
+
+@guarded_by(_require_manager)
+async def copy(router: Router, call: HttpCall, body: CopyBody) -> Response:
+    """Give a model or a preset a second name, as a preset. No weights are copied."""
+    name = preset_name(body.destination, "destination")
+    if not body.source:
+        raise field_error("source", "is empty")
+    source = await router.registry.find(body.source, exact=True)
+    await editor_for(router, call).write(name, source, {}, "replace")
+    return Response()
