@@ -66,7 +66,7 @@ async def local_server(router: Router) -> AsyncIterator[ServedModel]:
             address = url(*listener.getsockname())
             yield ServedModel(address, settings.api_key, entry.id, settings.max_batch)
         finally:
-            server.should_exit = True
+            server.stop()
             await serving
             await router.close()
 

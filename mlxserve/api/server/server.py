@@ -81,11 +81,42 @@ class HTTPServer(uvicorn.Server):
         await self.side_servers.aclose()
         with contextlib.suppress(OSError):
             DiskCacheFolder(self._router.settings).prune()
+        await self._close_connections(sockets)
+
+    async def _close_connections(self, sockets: list[socket.socket] | None) -> None:
         await super().shutdown(sockets)
 
 
 class BackgroundServer(HTTPServer):
-    """A server inside another command, which leaves the signals to that command."""
+    """A server inside another command, which leaves the signals to that command.
+
+    It stops at once. Uvicorn looks at `should_exit` every 0.1 s and then sleeps for 0.1 s more,
+    which every such command would wait for.
+    """
+
+    def __init__(self, router: Router) -> None:
+        super().__init__(router)
+        self._stopping = asyncio.Event()
+
+    def stop(self) -> None:
+        self.should_exit = True
+        self._stopping.set()
+
+    async def main_loop(self) -> None:
+        # Uvicorn's loop keeps the Date header current.
+        ticking = asyncio.create_task(super().main_loop())
+        try:
+            await self._stopping.wait()
+        finally:
+            ticking.cancel()
+
+    async def _close_connections(self, sockets: list[socket.socket] | None) -> None:
+        if self.server_state.tasks:
+            # A reply is still being written.
+            await super()._close_connections(sockets)
+            return
+        for connection in list(self.server_state.connections):
+            connection.shutdown()
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
