@@ -1,6 +1,7 @@
 """The entry point: parse the command line, read the settings, and run the command."""
 
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -33,6 +34,8 @@ def main() -> NoReturn:
             logging.getLogger(__name__).debug("the command failed", exc_info=True)
         _fail(describe(error), 1)
     spawn.end_unused()
+    # Or Python would spend its last tenth of a second collecting the modules' own objects.
+    gc.freeze()
     sys.exit(0)
 
 
