@@ -6,17 +6,17 @@ another over HTTP. Both wait out the same silence before they take the question 
 
 import asyncio
 import base64
+import contextlib
 import io
 import json
 import statistics
 import time
 import wave
-from collections.abc import Awaitable, Callable
-from typing import Any
+from collections.abc import Awaitable, Callable, Iterator
 
 import numpy as np
-from websockets.asyncio.client import ClientConnection, connect
 
+from mlxserve.api.http_client import ApiSocket, Json, NoAnswer
 from mlxserve.bench.client import Client
 from mlxserve.bench.conversation import Conversation
 from mlxserve.bench.espeak import spoken
@@ -82,42 +82,33 @@ async def _over_http(trial: Trial, questions: list[_Question]) -> list[float]:
     client, waits = trial.client, []
     conversation = Conversation(client, [{"role": "system", "content": _INSTRUCTIONS}])
     # Or one way would find the other's prompts in the cache, and draft from its answers.
-    async with client.apart():
+    apart = client.apart()
+    async with apart, Client(client.url, "whisper-1") as ear, Client(client.url, "tts-1") as voice:
         for question in questions:
             began = time.perf_counter()
-            heard = await _transcribe(client, question)
+            with _needing("a speech model"):
+                heard = await ear.transcribe(question.with_silence())
             reply = await conversation.say(
-                heard, trial.plan.reply_tokens, ignore_eos=False, reasoning_effort="none"
+                heard.strip(), trial.plan.reply_tokens, ignore_eos=False, reasoning_effort="none"
             )
-            waits.append(_SILENCE_SECONDS + await _first_sound_at(client, reply.text) - began)
+            until_text = _SILENCE_SECONDS + time.perf_counter() - began
+            with _needing("a text-to-speech model"):
+                speech = await voice.speak(reply.text)
+            waits.append(until_text + speech.first_sound_seconds)
     return waits
 
 
-async def _transcribe(client: Client, question: _Question) -> str:
-    files = {"file": ("question.wav", question.with_silence())}
-    form = {"model": "whisper-1", "response_format": "text"}
-    response = await client.http.post("/v1/audio/transcriptions", data=form, files=files)
-    if response.is_error:
-        raise ServeError(f"`talk` needs a speech model: {response.text[:400]}")
-    return response.text.strip()
-
-
-async def _first_sound_at(client: Client, text: str) -> float:
-    body = {"model": "tts-1", "input": text, "response_format": "pcm"}
-    async with client.http.stream("POST", "/v1/audio/speech", json=body) as response:
-        if response.is_error:
-            cause = (await response.aread()).decode(errors="replace")[:400]
-            raise ServeError(f"`talk` needs a text-to-speech model: {cause}")
-        arrivals = [time.perf_counter() async for _ in response.aiter_bytes()]
-    return arrivals[0]
+@contextlib.contextmanager
+def _needing(model: str) -> Iterator[None]:
+    try:
+        yield
+    except NoAnswer:
+        raise
+    except ServeError as error:
+        raise ServeError(f"`talk` needs {model}: {error}") from error
 
 
 async def _realtime(trial: Trial, questions: list[_Question]) -> list[float]:
-    http = trial.client.http
-    model = trial.client.named.get("model", "gpt-realtime")
-    url = http.base_url.join("/v1/realtime").copy_set_param("model", model)
-    url = url.copy_with(scheme=url.scheme.replace("http", "ws"))
-    headers = {name: value for name, value in http.headers.items() if name == "authorization"}
     detection = {"type": "server_vad", "silence_duration_ms": round(1000 * _SILENCE_SECONDS)}
     session = {
         "type": "realtime",
@@ -127,15 +118,16 @@ async def _realtime(trial: Trial, questions: list[_Question]) -> list[float]:
         "reasoning": {"effort": "none"},
         "audio": {"input": {"format": {"rate": questions[0].rate}, "turn_detection": detection}},
     }
-    async with connect(str(url), additional_headers=headers, proxy=None) as socket:
-        await socket.send(json.dumps({"type": "session.update", "session": session}))
+    client = Client(trial.client.url, trial.client.model or "gpt-realtime")
+    async with client, client.socket("/v1/realtime") as socket:
+        await socket.send({"type": "session.update", "session": session})
         updated = await _until(socket, "session.updated")
         if updated["session"].get("output_modalities") != ["audio"]:
             raise ServeError(f"`talk` got no voice: {updated.get('notices')}")
         return [await _take_turn(socket, question) for question in questions]
 
 
-async def _take_turn(socket: ClientConnection, question: _Question) -> float:
+async def _take_turn(socket: ApiSocket, question: _Question) -> float:
     """Speak in real time, with silence after it as from a microphone, and return the wait."""
     began = time.perf_counter()
     speaking = asyncio.create_task(_speak(socket, question, began))
@@ -148,7 +140,7 @@ async def _take_turn(socket: ClientConnection, question: _Question) -> float:
     return wait
 
 
-async def _speak(socket: ClientConnection, question: _Question, began: float) -> None:
+async def _speak(socket: ApiSocket, question: _Question, began: float) -> None:
     size = 2 * round(_CHUNK_SECONDS * question.rate)
     sent = 0
     while True:
@@ -156,13 +148,13 @@ async def _speak(socket: ClientConnection, question: _Question, began: float) ->
         sent += size
         await asyncio.sleep(began + sent / 2 / question.rate - time.perf_counter())
         audio = base64.b64encode(chunk).decode()
-        await socket.send(json.dumps({"type": "input_audio_buffer.append", "audio": audio}))
+        await socket.send({"type": "input_audio_buffer.append", "audio": audio})
 
 
-async def _until(socket: ClientConnection, kind: str) -> dict[str, Any]:
+async def _until(socket: ApiSocket, kind: str) -> Json:
     while True:
-        event: dict[str, Any] = json.loads(await socket.recv())
+        event = await socket.receive()
         if event["type"] == kind:
             return event
-        if "error" in event or event["type"] == "response.done" or event.get("transcript") == "":
+        if event["type"] == "response.done" or event.get("transcript") == "":
             raise ServeError(f"the conversation gave no `{kind}`: {json.dumps(event)[:400]}")
