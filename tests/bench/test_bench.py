@@ -13,6 +13,7 @@ from mlxserve.bench.workloads.contexts import overlapping_rate
 from mlxserve.cli.commands import bench
 from mlxserve.cli.parser import build_parser
 from mlxserve.settings.sources import Config
+from tests.support import adapters
 from tests.support.server import mlxserve
 
 SMALL = ["--prompt-tokens", 20, "--reply-tokens", 16, "--repeats", 2]
@@ -52,6 +53,16 @@ def test_a_race_against_other_flags(models):
     assert plain["the same words as the first server"]["median"] == 100
     assert {"prose", "prose, 2 streams", "prose, temperature 0.7"} < set(plain)
     assert plain["prose, a pass"]["runs"] == [1, 1] and plain["a schema of seven keys"]["median"]
+
+
+def test_adapters_are_compared_with_their_base(models, tmp_path):
+    adapters.write_mlx_lm(models / "llama", tmp_path / "tuned")
+    flags = "--adapter", tmp_path / "tuned", "--workloads", "adapters", "--repeats", 1, "--json"
+    result = mlxserve("bench", "-m", models / "llama", "--reply-tokens", 4, *flags)
+    figures = json.loads(result.stdout)["figures"]
+    assert {"2 streams on the base", "speed with adapters, against the base's"} < set(figures)
+    # A worker of its own would double it.
+    assert 100 < figures["weights with adapters, against the base's"]["median"] < 120
 
 
 def test_a_repeated_reply_is_drafted_and_no_run_is_drafted_from_another(server):

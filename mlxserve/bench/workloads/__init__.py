@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from mlxserve.bench.trial import Trial
 from mlxserve.bench.workloads import (
+    adapters,
     agents,
     coding,
     concurrent,
@@ -67,6 +68,7 @@ WORKLOADS = {
     "pictures": Workload([prefill.pictures]),
     "video": Workload([video.long_clips], needs_own_server=True, can_race=False),
     "agents": Workload([agents.cache_hits]),
+    "adapters": Workload([adapters.across_adapters], can_race=False),
     "perplexity": Workload([perplexity.perplexity]),
     "front": Workload([front.responsiveness], can_race=False),
     "endurance": Workload([front.endurance], needs_own_server=True, can_race=False),
