@@ -153,16 +153,16 @@ def _as_foreign(name: str, error: ServeError, catalog: Catalog) -> ForeignNameEr
         raise error
     if is_foreign(name):
         return ForeignNameError.for_name(name)
-    return ForeignNameError(name, error.message, f"no model {name!r} is on disk", error.fault)
+    return ForeignNameError(name, error.message, f"{name!r} is not on disk", error.fault)
 
 
-def resolve_served(config: Config) -> Entry:
+def resolve_served(config: Config, may_offer: bool = True) -> Entry:
     """Like `resolve_or_offer`, but -m may also name an adapter or a preset."""
     settings = config.settings()
     assert settings.model
     variant = _find_variant(settings.model, config)
     if variant is None:
-        return resolve_or_offer(settings)
+        return resolve_or_offer(settings) if may_offer else resolve_model(settings)
     if config.given.get("adapter"):
         raise ServeError(f"--adapter is for a model, and {variant.id} is made from one already")
     return variant

@@ -1,6 +1,7 @@
 """Searches the Hub for a running server, on threads, and against that server's memory limit."""
 
-from mlxserve.hub.names import ForeignNameError, require_hub_id
+from mlxserve.hub.catalog.catalog import specific_aliases
+from mlxserve.hub.names import ForeignNameError, aliased, require_hub_id
 from mlxserve.hub.search.found import Results, offers_error
 from mlxserve.protocol.errors import ServeError
 from mlxserve.router.background import in_thread
@@ -40,7 +41,9 @@ async def id_to_pull(router: Router, name: str) -> str:
         return require_hub_id(name)
     except ForeignNameError as refusal:
         catalog = await router.registry.rescan()
-        entry = catalog.find(name)
+        catalog.refuse_unserved_preset(name)
+        target = aliased(name, specific_aliases(router.settings.alias))
+        entry = catalog.find(name) or catalog.find(target) or catalog.guess(target)
         if entry:
             raise ServeError(f"{name} is already here, as {entry.id}") from None
         raise await with_offers(router, refusal) from None

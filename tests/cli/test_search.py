@@ -67,8 +67,11 @@ def test_what_is_here_wins_and_the_hub_is_not_searched(hub, user):
     assert not hub.asked
     result = user("pull", "gemma3:4b", MLXSERVE_ALIAS=f"gemma3:4b={BEST}")
     assert f"Pulled {BEST}" in result.stderr
-    # Its weights are no model's, so each ends there.
-    assert f"Using {BEST} for qwen3:8b" in user("convert", "qwen3:8b").stderr
+    settings = user.home / "config.toml"
+    settings.write_text(f'[presets."phi4:14b"]\nmodel = "{BEST}"\n')
+    assert f"{BEST} is up to date" in user("pull", "phi4:14b", "--config", settings).stderr
+    result = user("run", "qwen3:8b", "Hi")
+    assert f"Using {BEST} for qwen3:8b" in result.stderr
     assert not [request for request in hub.asked if "search" in request]
 
 

@@ -8,6 +8,7 @@ from mlxserve.cli.terminal import note
 from mlxserve.hub.catalog.catalog import scan_known, scan_served
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.catalog.repository import hub_cache
+from mlxserve.hub.catalog.variants import with_variants
 from mlxserve.hub.names import SUGGESTED_MODEL, ForeignNameError, require_hub_id
 from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.sources import Config
@@ -51,13 +52,14 @@ def _repository(name: str, config: Config) -> str:
 
     with contextlib.suppress(ForeignNameError):
         return require_hub_id(name)
-    catalog = scan_known(config)
+    catalog = with_variants(scan_known(config), config)
+    catalog.refuse_unserved_preset(name)
     target = follow_alias(name, config.settings())
     entry = catalog.find(name) or catalog.find(target) or catalog.guess(target)
     if entry:
-        if not any(location.in_hub for location in catalog.locations_named(entry.id)):
+        target = entry.base.id
+        if not any(location.in_hub for location in catalog.locations_named(target)):
             raise ServeError(f"{name} is already here, in {entry.path}, which no pull updates")
-        target = entry.id
     try:
         return require_hub_id(target)
     except ForeignNameError as refusal:

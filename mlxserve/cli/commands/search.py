@@ -11,7 +11,7 @@ from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.sources import Config
 from mlxserve.settings.units import format_size
 
-_HEADINGS = ("NAME", "TASK", "SIZE", "QUANTIZATION", "DOWNLOADS", "HERE", "NOTE")
+_HEADINGS = ("NAME", "TASK", "SIZE", "QUANTIZATION", "DOWNLOADS", "VERDICT", "NOTE")
 _FIELDS = {"limit": "--limit", "query": "the search"}
 
 

@@ -80,7 +80,8 @@ def _install(agent: LaunchAgent, arguments: argparse.Namespace, config: Config) 
         listen(settings.host, settings.port).close()
     folders = [Path(folder).expanduser() for folder in settings.models_dir] or default_folders()
     if settings.model:
-        folders = [resolve.resolve_served(config).path]
+        # The job keeps the name as it was typed, and could not ask what it means.
+        folders = [resolve.resolve_served(config, may_offer=False).path]
     resolve.resolve_transcriber(settings)
     with_draft_folders(config, resolve.pull_model)
 
