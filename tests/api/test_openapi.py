@@ -48,7 +48,7 @@ def test_it_is_valid_and_describes_every_route(document):
     for method, path, _ in ROUTES:
         operation = document["paths"][path.replace(":path}", "}")][method.lower()]
         assert operation["summary"], path
-        takes_a_body = method == "POST" and path != "/models/tune/cancel"
+        takes_a_body = method == "POST" and path not in ("/models/tune/cancel", "/settings/apply")
         assert ("requestBody" in operation) or not takes_a_body, path
     parameters = document["paths"]["/v1/responses/{id}/input_items"]["get"]["parameters"]
     assert [parameter["name"] for parameter in parameters] == ["id", "after", "limit", "order"]
