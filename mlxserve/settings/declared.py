@@ -128,7 +128,7 @@ class Settings:
     )
     allow_management: bool = server_setting(
         False,
-        "let clients without a named key, and not only the owner, pull and delete models",
+        "let clients without a named key, and not only the owner, manage models and presets",
         SWITCH,
         server_only=True,
     )

@@ -88,7 +88,7 @@ def test_it_shares_its_models_worker_and_cache_and_every_dialect_lists_it(site):
 
 def test_a_preset_that_cannot_be_served_says_why_and_the_others_go_on(site):
     causes = {
-        "lost": "absent, is none that `mlxserve list` shows",
+        "lost": "absent, is not among those",
         "a": "b, is a preset",
         "b": "a, is a preset",
     }

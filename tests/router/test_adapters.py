@@ -111,7 +111,7 @@ def test_a_fine_tune_or_other_settings_need_a_worker_of_their_own(models, tmp_pa
     file = tmp_path / "config.toml"
     file.write_text(
         '[models.a]\nadapter = ["shared", "apart", "full"]\n[models."a:apart"]\nkv_bits = 8\n'
-        '[models."a:shared"]\npin = true\n[presets.p]\nmodel = "a:full"'
+        '[models."a:shared"]\npin = true\n[presets.p]\nmodel = "a"\nadapter = "full"'
     )
     config = load_config({"config": str(file)}, {})
     entries = with_variants(Catalog([Entry.at("a", models / "llama")]), config).entries

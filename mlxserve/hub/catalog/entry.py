@@ -168,7 +168,7 @@ class Entry:
             settings = _overlaid(self.parent.settings(config), values)
         else:
             settings = config.settings(self.names, self.base_names)
-        if not self.parent and self._has_pinned_adapter(settings, config):
+        if not self.parent and not settings.pin and self._has_pinned_adapter(settings, config):
             settings = replace(settings, pin=True)
         own_adapter = (str(self.adapter.folder),) if self.adapter else ()
         if settings.adapter == own_adapter:
@@ -178,8 +178,8 @@ class Entry:
     def _has_pinned_adapter(self, settings: Settings, config: Config) -> bool:
         """Whether an adapter's section has `pin`, which has to hold for the worker it shares."""
         folders = [*map(Path, settings.adapter), *self.found_adapters]
-        all_names = map(self._adapter_names, folders)
-        return any(config.settings(names).pin for names in all_names)
+        pinned = [folder for folder in folders if config.settings(self._adapter_names(folder)).pin]
+        return any(inspect_adapter(folder.expanduser()).shares_weights for folder in pinned)
 
     def _adapter_names(self, folder: Path) -> list[str]:
         return [f"{name}:{folder.name}" for name in self.names]

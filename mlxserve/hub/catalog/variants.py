@@ -35,6 +35,7 @@ def with_variants(
     # Many presets have one model, and a look-up goes through every entry.
     id_of = functools.cache(lambda name: _model_id(name, models, config))
     by_id = {entry.id: entry for entry in entries}
+    adapters = {(entry.path, entry.adapter.folder): entry for entry in entries if entry.adapter}
     owners = _owners(entries)
     presets, unserved = [], {}
     for key, preset in config.presets.items():
@@ -46,7 +47,7 @@ def with_variants(
             cause = f"its model is {model_id}, which this server does not have"
             unserved[key] = UnservedPreset(preset.name, cause, is_mistake=False)
         else:
-            presets.append(_preset_entry(preset, by_id[model_id], config, read_adapter))
+            presets.append(_preset_entry(preset, by_id[model_id], adapters, read_adapter))
     presets.sort(key=lambda entry: entry.id.casefold())
     entries += presets
     warnings = catalog.warnings + _stray_adapters(catalog, entries)
@@ -132,15 +133,24 @@ def _why_no_model(preset: Preset, model_id: str | None, config: Config) -> str |
         return None
     if preset_key(preset.model) in config.presets:
         return f"its `model`, {preset.model}, is a preset: name a model"
-    return f"its `model`, {preset.model}, is none that `mlxserve list` shows"
+    return f"its `model`, {preset.model}, is not among those that `mlxserve list` shows"
 
 
 def _preset_entry(
-    preset: Preset, model: Entry, config: Config, read_adapter: AdapterReader
+    preset: Preset,
+    model: Entry,
+    adapters: dict[tuple[Path, Path], Entry],
+    read_adapter: AdapterReader,
 ) -> Entry:
-    folders = preset.values.get("adapter")
-    adapter = read_adapter(_absolute(folders[0])) if folders else None
-    return model.with_preset(preset, adapter)
+    """`adapters` has the adapters' own entries, by their model's folder and theirs."""
+    if not preset.values.get("adapter"):
+        return model.with_preset(preset, None)
+    folder = _absolute(preset.values["adapter"][0])
+    listed = adapters.get((model.path, folder))
+    if listed:
+        # Its section applies, such as the chat template that it was trained with.
+        return listed.with_preset(preset, None)
+    return model.with_preset(preset, read_adapter(folder))
 
 
 def _absolute(name: str) -> Path:

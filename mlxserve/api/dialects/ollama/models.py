@@ -66,9 +66,10 @@ async def ps(router: Router, call: HttpCall) -> Response:
     """List the loaded models, and those of their adapters and presets that have been used."""
     loaded = []
     for resident in router.residency.loaded():
-        loaded.append(resident.entry)
-        used = resident.names_used - {resident.entry.id}
-        loaded += [entry for entry in router.registry.catalog.entries if entry.id in used]
+        # A preset comes from the catalog, since it may have been deleted.
+        own = [] if resident.entry.preset else [resident.entry]
+        used = resident.names_used - {entry.id for entry in own}
+        loaded += own + [entry for entry in router.registry.catalog.entries if entry.id in used]
     statuses = [router.status.of(entry) for entry in loaded if _is_usable(entry)]
     listed = [_running(router, status) for status in statuses if status.loaded]
     return json_response({"models": listed})
