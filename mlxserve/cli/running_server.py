@@ -67,13 +67,20 @@ class RunningServer:
     def _call_as_owner(self, send: Callable[[ApiClient], Awaitable[T]]) -> T:
         """Like `_call`, with the owner's token if this user's own process has the port."""
 
-        async def send_with_token(url: str) -> T:
-            async with ApiClient(url, ensure_token(), timeout=_LIST_SECONDS) as client:
+        async def send_with_token(url: str, token: str) -> T:
+            async with ApiClient(url, token, timeout=_LIST_SECONDS) as client:
                 return await send(client)
 
-        if _is_this_machine(self._settings.host) and (url := _own_listener(self._settings.port)):
+        url = token = None
+        if _is_this_machine(self._settings.host):
+            url = _own_listener(self._settings.port)
+        if url:
+            # With nowhere to keep a token, this user still sees their own requests.
+            with contextlib.suppress(ServeError):
+                token = ensure_token()
+        if url and token:
             try:
-                return asyncio.run(send_with_token(url))
+                return asyncio.run(send_with_token(url, token))
             except ServeError as error:
                 # It may have another home folder, and so another token. `_call` words the rest.
                 is_refused = error.fault is Fault.UNAUTHORIZED

@@ -53,7 +53,7 @@ class RequestRecord:
         self.prompt_tokens: int | None = None
         # For each prompt that has begun its prefill, the tokens that are cached or computed.
         self.processed_tokens: dict[int, int] = {}
-        # Counts the tokens generated so far, so that no token has to update this record.
+        # Asked when the request is listed, so that no token has to update this record.
         self.count_output: Callable[[], int] | None = None
         self.amount: Amount | None = None
 
@@ -64,6 +64,15 @@ class RequestRecord:
         """Name the model that is to answer. From now on, the request is listed as in progress."""
         self.model = model
         self.client, self.person = CLIENT.get(), PERSON.get()
+
+    @contextlib.contextmanager
+    def counting_with(self, count_output: Callable[[], int]) -> Iterator[None]:
+        """Set `count_output` for the block. It holds a worker, which the record may outlive."""
+        self.count_output = count_output
+        try:
+            yield
+        finally:
+            self.count_output = None
 
     # Stages.
 

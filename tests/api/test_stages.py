@@ -16,6 +16,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import grpc
+import numpy as np
 import openai
 import psutil
 import pytest
@@ -28,6 +29,7 @@ from tests.support.processes import stopped
 from tests.support.server import HELLO, Server, eventually
 from tests.support.speech import chirps, recording
 from tests.support.web import Site
+from tests.ui.driver import babble
 
 FIELDS = {
     "waiting": "queue_ms",
@@ -359,3 +361,18 @@ def test_run_says_what_it_waits_for_and_erases_that(site):
         terminal.expect("1 generated")
     *_, after_erasing = terminal.before.split("\r\x1b[K")
     assert "\x1b[K" in terminal.before and not re.search(r", \d+ s", after_erasing)
+
+
+def test_a_transcription_is_listed_with_its_seconds_of_sound(site):
+    """So much sound outlasts the few steps that the worker takes before it is stopped."""
+    pid = loaded_pid(site, SPEECH)
+    form = {"data": {"model": SPEECH, "stream": "true"}}
+    form["files"] = {"file": ("a.wav", recording(np.tile(babble(4), 600)))}
+    with site.http.stream("POST", "/v1/audio/transcriptions", **form) as response, stopped(pid):
+        seen = held_in(site, "decoding")
+        assert seen["progress"]["done"] < seen["progress"]["total"] >= 2400
+        assert seen["progress"]["unit"] == "seconds" and seen["stage_seconds"]["media"] > 0
+        cancel(site, seen["id"])
+        *_, last = filter(None, response.iter_lines())
+        assert json.loads(last.removeprefix("data: "))["error"]["code"] == "cancelled"
+    assert_released(site)

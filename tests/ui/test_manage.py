@@ -10,8 +10,20 @@ from playwright.sync_api import expect
 from tests.support import families
 from tests.support.hub import cached, changed, interrupted
 from tests.support.owner import SETTINGS, files_of, owned_server
+from tests.support.processes import stopped
 from tests.support.server import eventually
 from tests.ui.driver import PHONE, reload
+
+# A tiny model's prefill is over too soon to be seen.
+STALL_IN_PREFILL = """() => {
+    const prompt_progress = { total: 9000, processed: 2048 };
+    const chunk = { choices: [], stage: "prefill", prompt_progress };
+    const bytes = new TextEncoder().encode(`data: ${JSON.stringify(chunk)}\\n\\n`);
+    const stream = new ReadableStream({ start: (controller) => controller.enqueue(bytes) });
+    const real = fetch;
+    window.fetch = async (path, options) =>
+        path.endsWith("chat/completions") ? new Response(stream) : real(path, options);
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -244,3 +256,29 @@ def test_a_search_lists_what_fits_and_pulls_it(visit, site):
     user.button("Download: org/Qwen3-8B-4bit").click()
     expect(page.locator("#pulls")).to_contain_text("Downloaded")
     site.http.post("/models/delete", json={"model": "org/Qwen3-8B-4bit"}).raise_for_status()
+
+
+def test_the_owner_sees_a_chats_request_and_cancels_it(visit, site):
+    folder = shutil.copytree(site.user.home / "talker", site.folder / "held")
+    site.http.post("/models/load", json={"model": "held"}).raise_for_status()
+    user = visit(knows_key=False)
+    page = user.open(f"owner={site.token}")
+    page.get_by_role("combobox", name="Model").select_option("held")
+    with stopped(site.worker("held")["pid"]):
+        answer = user.send("A secret")
+        expect(answer).to_contain_text("Waiting for the model")
+        page.get_by_role("link", name="Models").click()
+        page.get_by_text("1 request in progress").click()
+        row = page.get_by_role("list", name="Requests in progress").get_by_role("listitem")
+        expect(row).to_contain_text(re.compile(r"held.*Waiting.*req_.*/v1/chat/completions"))
+        expect(row).not_to_contain_text("secret")
+        row.get_by_role("button", name="Cancel").click()
+        expect(page.get_by_text("No requests in progress")).to_be_visible()
+    page.get_by_role("link", name="Chat").click()
+    expect(answer.get_by_role("alert")).to_contain_text("cancelled")
+    user.excuse(499)
+
+    page.evaluate(STALL_IN_PREFILL)
+    expect(user.send("Again")).to_contain_text("Reading the prompt: 2,048 of 9,000 tokens")
+    site.http.post("/models/unload", json={"model": "held"})
+    shutil.rmtree(folder)

@@ -113,7 +113,7 @@ class GenerationClient:
                     yield heartbeat
             resident, channel, job, prepared = accepting.result
             record.prompt_tokens = prepared.prompt_tokens
-            record.count_output = channel.count_output
+            stack.enter_context(record.counting_with(channel.count_output))
 
             has_room = functools.partial(_has_room, resident)
             if resident.state is not State.LOADED:
