@@ -1,6 +1,7 @@
 """Rows of different adapters in one pass, each against its library's own loop with that adapter."""
 
 import functools
+import itertools
 
 import mlx.core as mx
 import pytest
@@ -116,7 +117,8 @@ def test_adapters_of_any_rank_and_layers_share_passes_with_the_base(
     written = write_each(base, tmp_path, {"rank": 4}, {"rank": 7, "num_layers": 1})
     # A model of its own, since joining its weights is for good.
     model = TextModel(inspect(base, False), False, False)
-    rig = Rig(base, model=model, widths=(1, 3))
+    # The clock decides the size of chunks, and so which rows meet.
+    rig = Rig(base, model=model, widths=(1, 3), clock=itertools.count(step=1e-3).__next__)
     for adapter, _ in written[:-1]:
         rig.runner.adapters.require(adapter)
     passes = count_passes(model, monkeypatch)
@@ -234,6 +236,8 @@ class TestCost:
         for adapter in filter(None, row_adapters):
             rig.runner.adapters.require(adapter)
         rows = [rig.add(tokens(9, n), 99, adapter=each) for n, each in enumerate(row_adapters)]
+        for sequence in rows:
+            rig.step_until(sequence, 1)
         count = kernels(operations(rig.step))
         for sequence in rows:
             sequence.finished = True

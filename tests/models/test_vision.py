@@ -380,7 +380,9 @@ def test_rows_with_adapters_answer_as_mlx_vlm_does(models, family, tower_layer, 
 
     peft = adapters.as_peft(tmp_path / "2", tmp_path / "peft", in_transformers)
     rig.adapted[adapters.handle(peft)] = model
-    sequences = [rig.ask(WIDE, "What is it?", adapter=each) for each in [None, *rig.adapted]]
+    sequences = [rig.ask(WIDE, "What is it?", max_tokens=12)]
+    rig.step_until(sequences[0], 1)
+    sequences += [rig.ask(WIDE, "What is it?", adapter=each) for each in rig.adapted]
     rig.drain()
     assert rig.error(*sequences) < TOLERANCE
     assert len({rig.scored(sequence)[0][1] for sequence in sequences[:4]}) == 4
