@@ -67,7 +67,8 @@ class ModelRegistry:
         return self._catalog
 
     def _held(self) -> list[Entry]:
-        holders = self._residency.with_weights()
+        # Not those that are still loading, which fail if their files have gone.
+        holders = self._residency.loaded()
         return [held.entry for held in holders if not held.outdated and not held.entry.preset]
 
     def _with_gone(self, found: Catalog, held: list[Entry]) -> Catalog:
