@@ -39,6 +39,9 @@ def count_tokens(server, messages, model="qwen3-vl"):
 
 def refusal(server, messages, model="qwen3-vl"):
     response = post(server, "/v1/chat/completions", messages, model, stream=True, max_tokens=1)
+    if response.text.count("data: ") > 1:
+        # On a slow machine, a keep-alive goes first.
+        return json.loads(response.text.rpartition("data: ")[2])["error"]
     assert response.status_code == 400, response.text
     return response.json()["error"]
 

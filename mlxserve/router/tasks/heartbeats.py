@@ -6,10 +6,10 @@ import time
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Generic, TypeVar
 
+from mlxserve.protocol.errors import drop_tracebacks
 from mlxserve.protocol.events import Heartbeat, StageChanged
 from mlxserve.protocol.stages import Stage
 from mlxserve.router.record import RequestRecord
-from mlxserve.router.residency.resident import result_of
 
 T = TypeVar("T")
 
@@ -64,12 +64,18 @@ class Wait(Generic[T]):
                 if task.done():
                     break
                 yield self._pulse.beat(self._is_assured() or time.monotonic() > silent_until)
-            self.result = task.result()
-        finally:
-            # Retrieve the error of a step that fails after the caller left, or asyncio logs it.
-            task.add_done_callback(result_of)
+        except BaseException:
+            task.add_done_callback(_discard)
             if task.cancel():
                 # It may have to wait for a decoder's thread, which uses the request's memory.
                 await asyncio.wait([task])
-            # The task holds its error, whose traceback holds this frame.
-            del task
+            raise
+        self.result = task.result()
+
+
+def _discard(task: asyncio.Task[T]) -> None:
+    """Take the error of a step whose caller has left. Its traceback holds the request's body."""
+    try:
+        task.result()
+    except (Exception, asyncio.CancelledError) as error:
+        drop_tracebacks(error)
