@@ -306,7 +306,7 @@ def test_a_model_reloads_only_if_it_must_and_after_its_requests(site, owner, edi
     assert "llama" not in site.models()
 
 
-def test_a_search_and_an_ollama_name_download_nothing(site, owner):
+def test_a_search_and_an_ollama_name_download_nothing(site, owner, models):
     site.hub.publish("org/Gemma-3-4B-it-4bit", gigabytes=0.5)
     site.hub.repositories["org/gemma-3-4b-it-GGUF"] = {"q4.gguf": b""}
     site.hub.sent.clear()
@@ -319,5 +319,6 @@ def test_a_search_and_an_ollama_name_download_nothing(site, owner):
             with pytest.raises(ollama.ResponseError, match=found["id"]):
                 client.pull(name)
             assert found["id"] in owner.post("/models/preview", json={"model": name}).text
-    assert "already here" in owner.post("/models/pull", json={"model": "llama:latest"}).text
+    shutil.copytree(models / "llama", site.folder / "local")
+    assert "already here" in owner.post("/models/pull", json={"model": "local:latest"}).text
     assert dict(site.hub.sent).keys() == {"config.json"}
