@@ -1,10 +1,11 @@
-"""Soak test: many clients send mixed requests, beside careless ones, while workers are killed.
+"""Soak test: many clients send mixed requests, while workers are killed.
 
 uv run python -m scripts.soak [--requests 2000] [--clients 32] [--faults 20] [--excesses 20]
 
 It starts a server of its own on tiny checkpoints, with too little memory for them all, and signals
-only that server's workers. It exits with 1 unless every client that stayed got its right answer,
-after no errors but well-formed ones, and nothing leaked.
+only that server's workers. Careless clients act meanwhile, and the owner cancels requests and edits
+the settings. It exits with 1 unless every client that stayed got its right answer, after no errors
+but well-formed ones, and nothing leaked.
 """
 
 import argparse
@@ -20,13 +21,24 @@ from pathlib import Path
 
 import httpx
 import psutil
+import tomlkit
 from prometheus_client.parser import text_string_to_metric_families
 
 from mlxserve.system.exhaustion import raise_file_limit
-from scripts.soak import careless
-from scripts.soak.clients import HANG_SECONDS, KINDS, Clients, RefusedError, random_job
-from tests.support import checkpoints, drafters, speech, vision
-from tests.support.server import Server, eventually
+from scripts.soak import careless, owner
+from scripts.soak.clients import (
+    API_KEY,
+    HANG_SECONDS,
+    KINDS,
+    PEOPLE,
+    VARIANTS_OF_LLAMA,
+    Clients,
+    RefusedError,
+    bearer,
+    random_job,
+)
+from tests.support import adapters, checkpoints, drafters, speech, vision
+from tests.support.server import Server, eventually, mlxserve
 
 DISCONNECT_SHARE = 0.2
 # In a shorter run, the front is still warming up, so its memory is reported and not judged.
@@ -65,16 +77,22 @@ async def inject_faults(clients, jobs, count, rng):
             clients.outcomes[fault.name] += 1
 
 
-async def be_careless(clients, jobs, count):
-    acts = itertools.cycle(careless.ACTS)
+async def disturb(clients, jobs, count):
+    """Have the owner and a careless client act by turns."""
+    pairs = zip(itertools.cycle(owner.ACTS), itertools.cycle(careless.ACTS))
     async for _ in at_intervals(jobs, count):
-        act = next(acts)
-        try:
-            with contextlib.suppress(RefusedError):
-                await asyncio.wait_for(act(clients.http), HANG_SECONDS)
-            clients.outcomes["excesses"] += 1
-        except Exception as error:
-            clients.problems.append(f"{act.__name__}: {error!r}")
+        by_owner, by_client = next(pairs)
+        await perform(clients, "acts of the owner", by_owner, clients, clients.server.owner)
+        await perform(clients, "excesses", by_client, clients.http)
+
+
+async def perform(clients, outcome, act, *arguments):
+    try:
+        with contextlib.suppress(RefusedError):
+            await asyncio.wait_for(act(*arguments), HANG_SECONDS)
+        clients.outcomes[outcome] += 1
+    except Exception as error:
+        clients.problems.append(f"{act.__name__}: {error!r}")
 
 
 async def poll_models(clients, running):
@@ -93,20 +111,22 @@ async def poll_models(clients, running):
 async def phase(clients, jobs, concurrency, faults, excesses, rng):
     limits = httpx.Limits(max_connections=None, max_keepalive_connections=0)
     options = {"base_url": clients.server.url, "timeout": None, "trust_env": False}
-    async with httpx.AsyncClient(**options, limits=limits) as clients.http:
+    async with httpx.AsyncClient(**options, headers=bearer(API_KEY), limits=limits) as clients.http:
         running = asyncio.gather(
             inject_faults(clients, jobs, faults, rng),
-            be_careless(clients, jobs, excesses),
+            disturb(clients, jobs, excesses),
             clients.run(jobs, concurrency),
         )
         await asyncio.gather(running, poll_models(clients, running))
 
 
 def busy_gauges(server):
-    """The gauges that are not zero."""
+    """The gauges that are not zero, and any request that is still listed."""
     families = text_string_to_metric_families(server.http.get("/metrics").text)
     values = {family.name: family.samples[0].value for family in families if family.samples}
-    return {name: values[f"mlxserve_{name}"] for name in GAUGES if values[f"mlxserve_{name}"]}
+    held = {name: values[f"mlxserve_{name}"] for name in GAUGES}
+    held["requests"] = server.http.get("/requests").json()["data"]
+    return {name: value for name, value in held.items() if value}
 
 
 def open_files(front):
@@ -127,13 +147,36 @@ def settle(server, front, most_files=math.inf):
         eventually(lambda: not busy_gauges(server) and open_files(front) <= most_files, 30)
 
 
+def write_settings(folders, scratch):
+    """Write two adapters, and a settings file with them, a preset and people's keys."""
+    (base,) = [folder / "llama" for folder in folders if (folder / "llama").exists()]
+    first, second = Path(scratch, "first"), Path(scratch, "second")
+    adapters.write_mlx_lm(base, first, seed=1)
+    adapters.write_mlx_lm(base, second, seed=2, rank=8, kind="dora")
+    pirate = {"model": "llama", "adapter": str(second), "system_prompt": "Talk like a pirate."}
+    settings = {
+        "dtype": "float32",
+        "api_key": API_KEY,
+        "keys": PEOPLE,
+        "models": {"llama": {"adapter": [str(first), str(second)]}},
+        "presets": {"pirate": pirate},
+    }
+    file = Path(scratch, "config.toml")
+    file.write_text(tomlkit.dumps(settings))
+    return file
+
+
 def run_soak(folders, arguments, scratch):
     """Warm the server up, run the soak, and return the problems found."""
     rng = random.Random(arguments.seed)
     flags = [f"--models-dir={folder}" for folder in folders] + [f"--cache-dir={scratch}"]
     flags += [f"--{name}={value}" for name, value in FLAGS.items()]
-    with Server(*flags, open_files=careless.OPEN_FILES, **VARIABLES) as server:
-        clients = Clients(server)
+    settings_file = write_settings(folders, scratch)
+    variables = VARIABLES | {"MLXSERVE_CONFIG": settings_file}
+    with Server(*flags, open_files=careless.OPEN_FILES, **variables) as server:
+        server.owner = bearer(mlxserve("open", "--token").stdout.strip())
+        server.http.headers.update(server.owner)
+        clients = Clients(server, settings_file)
         warm_up = [random_job(number, rng, 0) for number in range(arguments.requests // 8)]
         warm_up += [(1, kind, model, 0, None) for kind in KINDS for model in KINDS[kind][1]]
         warm_up.sort(key=lambda request: request[2])
@@ -152,6 +195,9 @@ def run_soak(folders, arguments, scratch):
         still_held = busy_gauges(server)
     print(f"the front's memory: {bytes_before} warmed up, {bytes_after} at the end")
     print(f"the front's open files: {files_before} warmed up, {files_after} at the end")
+    names = ["llama", *VARIANTS_OF_LLAMA]
+    if len({clients.answers["text", name, 0] for name in names}) < len(names):
+        clients.problems.append("an adapter or a preset made no difference to an answer")
     if still_held:
         clients.problems.append(f"still held: {still_held}")
     if files_after > files_before + FILES_IN_FLUX:
@@ -182,7 +228,8 @@ def main():
         build_drafted(own / "drafted")
         for kind in () if arguments.models_dir else (checkpoints, vision, speech):
             kind.build_all(own)
-        problems = run_soak(filter(None, [own, arguments.models_dir]), arguments, scratch)
+        folders = [folder for folder in (own, arguments.models_dir) if folder]
+        problems = run_soak(folders, arguments, scratch)
     sys.exit("\n".join(problems) or None)
 
 

@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 import json
 
-from scripts.soak.clients import RefusedError
+from scripts.soak.clients import API_KEY, RefusedError, content_of
 
 OPEN_FILES = 512
+_HEADERS = f"host: localhost\r\nauthorization: Bearer {API_KEY}\r\n"
 _UPGRADE = (
-    "GET /v1/realtime?model=voxtral HTTP/1.1\r\nhost: localhost\r\nupgrade: websocket\r\n"
+    f"GET /v1/realtime?model=voxtral HTTP/1.1\r\n{_HEADERS}upgrade: websocket\r\n"
     f"connection: upgrade\r\nsec-websocket-version: 13\r\nsec-websocket-key: {'A' * 22}==\r\n\r\n"
 )
 
@@ -34,9 +35,7 @@ async def send_too_many_values(http):
 async def choose_among_many_labels(http):
     labels = [f"label {number * 7919}" for number in range(20_000)]
     body = {"model": "llama", "prompt": "Which?", "guided_choice": labels, "max_tokens": 99}
-    reply = (await http.post("/v1/completions", json=body)).json()
-    if "error" in reply:
-        raise RefusedError(reply["error"])
+    reply = content_of(await http.post("/v1/completions", json=body))
     assert reply["choices"][0]["text"] in labels, reply
 
 
@@ -65,7 +64,7 @@ ACTS = [
 
 
 def _post(length):
-    return f"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: {length}\r\n\r\n"
+    return f"POST /v1/completions HTTP/1.1\r\n{_HEADERS}content-length: {length}\r\n\r\n"
 
 
 @contextlib.asynccontextmanager

@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import time
 from collections import Counter
 
 import websockets
@@ -11,11 +12,13 @@ from tests.support import documents, media, speech
 
 # "drafted" is recurrent, and has an MTP head.
 CHAT_MODELS = ["llama", "drafted", "qwen3-vl", "gemma4-vl"]
+# Two adapters and a preset with one of them, which all run in the worker of "llama".
+VARIANTS_OF_LLAMA = ["llama:first", "llama:second", "pirate"]
 SPEECH_MODEL = "voxtral"
 # Each kind of request, with its weight and the models that get it.
 KINDS = {
-    "text": (10, CHAT_MODELS),
-    "long": (3, CHAT_MODELS[:2]),
+    "text": (12, CHAT_MODELS + VARIANTS_OF_LLAMA),
+    "long": (3, [*CHAT_MODELS[:2], "llama:first"]),
     "pdf": (2, CHAT_MODELS),
     "picture": (4, CHAT_MODELS[2:]),
     "clip": (2, CHAT_MODELS[2:]),
@@ -27,7 +30,10 @@ VARIANTS = 3
 # A request that takes longer than this has hung.
 HANG_SECONDS = 240
 RETRY_SECONDS = 1
-EXPECTED_ERRORS = {"internal_error", "unavailable"}
+EXPECTED_ERRORS = {"internal_error", "unavailable", "cancelled"}
+API_KEY = "the-key-of-the-whole-server"
+PEOPLE = {name: f"the-secret-key-of-{name}" for name in ("first", "second", "third")}
+STAGE_TIMES = ("queue_ms", "load_ms", "media_ms", "prompt_ms", "predicted_ms")
 
 
 class RefusedError(Exception):
@@ -38,11 +44,21 @@ class RefusedError(Exception):
         super().__init__(error["code"])
 
 
+def bearer(secret):
+    return {"authorization": f"Bearer {secret}"}
+
+
+def content_of(response):
+    if response.is_error:
+        raise RefusedError(response.json()["error"])
+    return response.json()
+
+
 class Clients:
     """Sends requests to one server, and tallies their outcomes and any problems."""
 
-    def __init__(self, server):
-        self.server, self.http = server, None
+    def __init__(self, server, settings_file):
+        self.server, self.settings_file, self.http = server, settings_file, None
         self.outcomes, self.answers, self.problems = Counter(), {}, []
         seeds = range(VARIANTS)
         self.sounds = [speech.chirps(0.4, seed) for seed in seeds]
@@ -114,30 +130,33 @@ class Clients:
     async def chat(self, model, kind, variant, number, **options):
         messages = media.asking(self.parts[kind][variant], "Well?")
         body = {"model": model, "messages": messages, "stream": bool(number % 2)} | options
-        response = await self.http.post("/v1/chat/completions", json=body)
-        if response.is_error:
-            raise RefusedError(response.json()["error"])
-        if not body["stream"]:
-            return response.json()["choices"][0]["message"]["content"]
-        *chunks, last = [line[6:] for line in response.text.split("\n\n") if line[:5] == "data:"]
-        if last != "[DONE]":
-            raise RefusedError(json.loads(last)["error"])
-        return "".join(
-            json.loads(chunk)["choices"][0]["delta"].get("content", "") for chunk in chunks
-        )
+        if body["stream"]:
+            body["return_progress"] = True
+        secret = [API_KEY, *PEOPLE.values()][number // 2 % 4]
+        headers = bearer(secret) | {"x-request-id": f"soak-{number}"}
+        began = time.monotonic()
+        response = await self.http.post("/v1/chat/completions", json=body, headers=headers)
+        waited_ms = 1000 * (time.monotonic() - began)
+        if response.is_error or not body["stream"]:
+            reply = content_of(response)
+            text, timings = reply["choices"][0]["message"]["content"], reply["timings"]
+        else:
+            text, timings = read_stream(response)
+        assert response.headers["x-request-id"] == f"soak-{number}"
+        assert 0 < sum(timings[stage] for stage in STAGE_TIMES) <= waited_ms, timings
+        return text
 
     async def upload(self, samples):
         form = {"data": {"model": SPEECH_MODEL}, "files": {"file": speech.recording(samples)}}
-        response = await self.http.post("/v1/audio/transcriptions", **form)
-        if response.is_error:
-            raise RefusedError(response.json()["error"])
-        return response.json()["text"]
+        return content_of(await self.http.post("/v1/audio/transcriptions", **form))["text"]
 
     async def transcribe_live(self, samples):
         url = f"{self.server.url.replace('http', 'ws')}/v1/realtime?model={SPEECH_MODEL}"
         audio = base64.b64encode(samples.tobytes()).decode()
         try:
-            socket = await websockets.connect(url, proxy=None, open_timeout=None)
+            socket = await websockets.connect(
+                url, proxy=None, open_timeout=None, additional_headers=bearer(API_KEY)
+            )
         except websockets.InvalidStatus as refusal:
             raise RefusedError(json.loads(refusal.response.body)["error"]) from None
         async with socket:
@@ -147,6 +166,16 @@ class Clients:
                 if event["type"].endswith("transcription.completed"):
                     return event["transcript"]
         raise RefusedError(event["error"])
+
+
+def read_stream(response):
+    """The text and the timings of a streamed chat completion."""
+    *lines, last = [line[6:] for line in response.text.split("\n\n") if line[:5] == "data:"]
+    if last != "[DONE]":
+        raise RefusedError(json.loads(last)["error"])
+    chunks = [json.loads(line) for line in lines]
+    text = "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
+    return text, chunks[-1]["timings"]
 
 
 def random_job(number, rng, disconnect_share):
