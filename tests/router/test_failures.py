@@ -129,17 +129,24 @@ def test_workers_end_with_the_front(models, how):
         eventually(lambda: all(map(gone, workers)))
 
 
-def test_sigterm_drains_for_a_bounded_time_and_leaves_nothing(models, tmp_path):
-    with Server("-m", models / "llama", "--drain-timeout", 6, TMPDIR=tmp_path) as server:
+def test_sigterm_lets_requests_finish_and_takes_no_new_ones(models):
+    with Server("-m", models / "llama", "--drain-timeout", 600) as server:
         short = server.chat("any", stream=True, max_tokens=400, ignore_eos=True)
-        with short, server.endless("any") as endless:
-            (worker,) = psutil.Process(server.process.pid).children()
-            (tmp_path / f"mlxserve-worker-{worker.pid}-left").mkdir()
+        with short, server.endless("any"):
             server.process.terminate()
             eventually(lambda: server.http.get("/health").status_code == 503)
             with pytest.raises(openai.InternalServerError, match="shutting down"):
                 server.chat("any")
             assert list(short)[-1].choices[0].finish_reason == "length"
+        server.process.wait()
+
+
+def test_sigterm_drains_for_a_bounded_time_and_leaves_nothing(models, tmp_path):
+    with Server("-m", models / "llama", "--drain-timeout", 1, TMPDIR=tmp_path) as server:
+        with server.endless("any") as endless:
+            (worker,) = psutil.Process(server.process.pid).children()
+            (tmp_path / f"mlxserve-worker-{worker.pid}-left").mkdir()
+            server.process.terminate()
             with pytest.raises(openai.APIError, match="shutting down"):
                 list(endless)
         server.process.wait()
