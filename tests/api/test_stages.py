@@ -172,6 +172,8 @@ def test_a_stream_has_heartbeats_and_later_notices_while_a_clip_is_transcribed(s
         lines = (line[6:] for line in response.iter_lines() if line.startswith("data: {"))
         assert json.loads(next(lines))["choices"][0]["delta"]["content"] == ""
         seen = held_in(site, "media")
+        # Killed before the sound has reached it, the worker would just be replaced.
+        eventually(lambda: "\nmlxserve_leases 1.0" in site.http.get("/metrics").text)
         os.kill(speech_pid, signal.SIGKILL)
         chunks = list(map(json.loads, lines))
     notices = [notice["message"] for chunk in chunks for notice in chunk.get("notices", [])]
@@ -300,8 +302,7 @@ def test_the_official_clients_do_not_retry_a_cancelled_request(site, pool):
         lambda: claude.messages.create(model=VISION, messages=HELLO, max_tokens=4),
         lambda: client.audio.transcriptions.create(model=SPEECH, file=sound),
     ]
-    workers = [child.pid for child in psutil.Process(site.process.pid).children()]
-    with stopped(loaded_pid(site), *workers):
+    with stopped(loaded_pid(site), loaded_pid(site, SPEECH)):
         for call in calls:
             reply = pool.submit(call)
             (request,) = eventually(lambda: listed(site))

@@ -1,5 +1,6 @@
 """The stages that the engine reports, and the record that adds up their times."""
 
+import itertools
 import random
 from types import SimpleNamespace
 
@@ -27,7 +28,8 @@ def stages(events):
 
 
 def test_prefill_reports_each_chunk_and_decoding_reports_nothing(models):
-    rig = Rig(models / "llama")
+    # On a real clock, a slow pass would shorten the next chunk.
+    rig = Rig(models / "llama", clock=itertools.count(step=1e-3).__next__)
     rig.engine.scheduler.prefill.max_tokens = 128
     sequence = rig.add(tokens(300), max_tokens=30)
     tracker = ProgressTracker([sequence], 1)
