@@ -29,6 +29,13 @@ def manages_models(router: Router, call: HttpCall) -> bool:
     return router.settings.allow_management and PERSON.get() is None
 
 
+def how_to_manage() -> str:
+    """What would let this client manage models."""
+    if PERSON.get() is None:
+        return f"{UNLOCK}, or set --allow-management"
+    return UNLOCK
+
+
 def unloads_models(call: HttpCall) -> bool:
     """Whether this client may unload a model, or say when it unloads. Others may be using it."""
     return PERSON.get() is None or is_owner(call.scope)
@@ -42,9 +49,7 @@ def require_unloader(router: Router, call: HttpCall) -> None:
 def require_manager(router: Router, call: HttpCall) -> None:
     """Raise unless this client may pull and delete models, on a server that could serve them."""
     if not manages_models(router, call):
-        message = f"only the owner may pull or delete models: {UNLOCK}"
-        if PERSON.get() is None:
-            message += ", or set --allow-management"
+        message = f"only the owner may pull or delete models: {how_to_manage()}"
         raise ServeError(message, Fault.FORBIDDEN)
     if router.only:
         message = f"this server has only {router.only.id}: to manage models, start it without -m"

@@ -14,7 +14,7 @@ from mlxserve.api.dialects.ollama.models import ShowBody
 from mlxserve.api.dialects.ollama.replies import error_body
 from mlxserve.api.manage.models import library_for
 from mlxserve.api.manage.presets import editor_for
-from mlxserve.api.manage.rights import manages_models
+from mlxserve.api.manage.rights import how_to_manage, manages_models
 from mlxserve.api.server import sse
 from mlxserve.api.server.handlers import guarded_by
 from mlxserve.api.server.http import HttpCall
@@ -27,7 +27,6 @@ from mlxserve.router.router import Router
 
 _PROGRESS_SECONDS = 0.2
 _SUCCESS = {"status": "success"}
-_UNLOCK = "unless it has the owner's token or the server has --allow-management"
 
 
 class PullBody(ShowBody, kw_only=True):
@@ -49,7 +48,7 @@ async def pull(router: Router, call: HttpCall, body: PullBody) -> ASGIApp:
     except ServeError as error:
         if not manages_models(router, call):
             # `ollama run` pulls a name that is not found, and shows only this.
-            message = f"a request cannot fetch a model, {_UNLOCK}, but `mlxserve pull` can: {error}"
+            message = f"to fetch a model, use `mlxserve pull`, or {how_to_manage()}: {error}"
             raise ServeError(message, Fault.UNSUPPORTED) from None
     if served and not (manages_models(router, call) and await _is_updatable(router, name)):
         return Response(_line(_SUCCESS), media_type="application/json")
@@ -67,7 +66,7 @@ async def pull(router: Router, call: HttpCall, body: PullBody) -> ASGIApp:
 
 def _require_manager(router: Router, call: HttpCall) -> None:
     if not manages_models(router, call):
-        message = f"a request cannot remove a model, {_UNLOCK}: use `mlxserve rm`"
+        message = f"to remove a model, use `mlxserve rm`, or {how_to_manage()}"
         raise ServeError(message, Fault.UNSUPPORTED)
 
 

@@ -8,7 +8,7 @@ from starlette.responses import Response
 from mlxserve.api.dialects.ollama.models import PARAMETERS, ShowBody
 from mlxserve.api.dialects.options import unsupported
 from mlxserve.api.manage.presets import editor_for
-from mlxserve.api.manage.rights import manages_models
+from mlxserve.api.manage.rights import how_to_manage, manages_models
 from mlxserve.api.server.handlers import guarded_by
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.protocol.errors import Fault, ServeError, field_error
@@ -82,11 +82,8 @@ class CopyBody(msgspec.Struct):
 
 def _require_manager(router: Router, call: HttpCall) -> None:
     if not manages_models(router, call):
-        raise ServeError(
-            "a request cannot make a preset, unless it has the owner's token or the server has "
-            "--allow-management: add [presets.NAME] to the settings file",
-            Fault.FORBIDDEN,
-        )
+        message = f"to make a preset, add [presets.NAME] to the settings file, or {how_to_manage()}"
+        raise ServeError(message, Fault.FORBIDDEN)
 
 
 @guarded_by(_require_manager)
