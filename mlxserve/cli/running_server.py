@@ -55,8 +55,22 @@ class RunningServer:
         listed: list[Json] = self._call_as_owner(lambda client: client.get("/requests"))["data"]
         return listed
 
-    def cancel(self, request_id: str) -> None:
-        self._call_as_owner(lambda client: client.post("/requests/cancel", {"id": request_id}))
+    def cancel(self, ids: list[str]) -> dict[str, str]:
+        """Cancel these requests. Returns the server's words for each that is not in progress."""
+
+        async def cancel_each(client: ApiClient) -> dict[str, str]:
+            missing = {}
+            for request_id in ids:
+                try:
+                    await client.post("/requests/cancel", {"id": request_id})
+                except ServeError as error:
+                    if error.fault is not Fault.NOT_FOUND:
+                        raise
+                    # One that has just ended must not keep the others running.
+                    missing[request_id] = error.message
+            return missing
+
+        return self._call_as_owner(cancel_each)
 
     def require_ours(self) -> None:
         """Raise unless mlxserve is what answers. Its page is public, so no key is sent."""

@@ -4,7 +4,7 @@ import argparse
 
 from mlxserve.cli import flags
 from mlxserve.cli.terminal import one_line
-from mlxserve.protocol.errors import Fault, ServeError
+from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.sources import Config
 
 
@@ -16,17 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def main(arguments: argparse.Namespace, config: Config) -> None:
     from mlxserve.cli.running_server import RunningServer
 
-    server = RunningServer(config.settings())
-    missing = []
-    for name in dict.fromkeys(arguments.ids):
-        try:
-            server.cancel(name)
-        except ServeError as error:
-            if error.fault is not Fault.NOT_FOUND:
-                raise
-            # One that has just ended must not keep the others running.
-            missing.append(error.message)
-        else:
-            print(one_line(f"Cancelled {name}"))
+    ids = list(dict.fromkeys(arguments.ids))
+    missing = RunningServer(config.settings()).cancel(ids)
+    for request_id in ids:
+        if request_id not in missing:
+            print(one_line(f"Cancelled {request_id}"))
     if missing:
-        raise ServeError("; ".join(missing))
+        raise ServeError("; ".join(missing.values()))
