@@ -117,7 +117,11 @@ def test_the_server_ps_and_show_give_its_acceptance(models, tmp_path):
             "acceptance": None,
             "looks_broken": False,
         }
-        server.complete("llama", "Hello", max_tokens=60)
+        # A draft model as slow as its target is tried only now and then.
+        options = {"max_tokens": 60, "temperature": 0}
+        for turn in range(300):
+            if server.complete("llama", f"Hello {turn}", **options).timings["draft_n_accepted"]:
+                break
         model = server.models()["llama"]
         drafted, accepted = model["worker"]["drafted_tokens"], model["worker"]["accepted_tokens"]
         assert 0 < accepted <= drafted
