@@ -97,6 +97,9 @@ class Device:
         mx.set_cache_limit(min(int(memory_limit * _POOL_SHARE), _POOL_MAX_BYTES))
         mx.synchronize()
         mx.clear_cache()
+        if sys.platform == "linux":
+            # glibc keeps the pages of matrices that were joined, which lie between other weights.
+            ctypes.CDLL(None).malloc_trim(0)
         if not self.is_cpu and mx.metal.is_available():
             if wired_limit is None:
                 wired_limit = mx.get_active_memory() + _WIRED_MARGIN_BYTES
