@@ -54,7 +54,9 @@ class Resampler:
         rest = b""
         if self._inner is None or source != self._source:
             rest = self.flush()
-            self._inner, self._source = av.AudioResampler("s16", "mono", RATE), source
+            # A filter graph is a reference cycle, so its threads would stay until a collection.
+            self._inner = av.AudioResampler("s16", "mono", RATE, threads=1)
+            self._source = source
         frame.pts = None
         return rest + _joined(self._inner.resample(frame))
 

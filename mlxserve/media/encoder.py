@@ -87,6 +87,8 @@ def _build_filters(chunk: AudioChunk, rate: int) -> av.filter.Graph:
     """Filters that change the tempo, keeping the pitch, and resample."""
     tempos = [chunk.tempo] if chunk.tempo >= _SLOWEST_TEMPO else [chunk.tempo**0.5] * 2
     graph = av.filter.Graph()
+    # A graph is a reference cycle, so its threads would stay until a collection.
+    graph.threads = 1
     graph.link_nodes(
         graph.add_abuffer(format="s16", sample_rate=chunk.sample_rate, layout="mono"),
         *(graph.add("atempo", str(tempo)) for tempo in tempos if tempo != 1),

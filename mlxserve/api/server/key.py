@@ -54,8 +54,7 @@ async def until_revoked(config: Config, key: Key | None) -> AsyncIterator[None]:
         return
 
     def cancel_if_revoked() -> None:
-        if key not in (config.named_keys() or ()):
-            config.key_watchers.discard(cancel_if_revoked)
+        if key not in (config.named_keys() or ()) and deadline.when() is None:
             deadline.reschedule(0)
 
     try:

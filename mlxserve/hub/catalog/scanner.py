@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -65,21 +65,21 @@ class Scanner:
         """Every location, with its model if it has one, and the folders that cannot be read."""
         earlier, visits = self._visits, {}
         unreadable: dict[Path, OSError] = {}
-
-        def search(root: Path, folder: Path) -> Iterator[Found]:
+        found: list[Found] = []
+        # Depth first, and in order.
+        pending = [(root, root) for root in roots][::-1]
+        while pending:
+            root, folder = pending.pop()
             visit = earlier.get((root, folder))
             try:
                 if visit is None or not visit.is_current():
                     visit = _visit(root, folder)
             except OSError as error:
                 unreadable[folder] = error
-                return
+                continue
             visits[root, folder] = visit
-            yield from visit.found
-            for subfolder in visit.subfolders:
-                yield from search(root, subfolder)
-
-        found = [item for root in roots for item in search(root, root)]
+            found += visit.found
+            pending += [(root, subfolder) for subfolder in reversed(visit.subfolders)]
         # If `forget` was called during the walk, these visits may be out of date.
         if self._visits is earlier:
             self._visits = visits
