@@ -23,7 +23,7 @@ def resample():
 
 def encode():
     encoder = AudioEncoder(io.BytesIO(), "wav")
-    encoder.write(AudioChunk(pcm=bytes(8820), sample_rate=44100, tempo=1))
+    encoder.write(AudioChunk(pcm=bytes(8820), sample_rate=44100, tempo=1, is_last=True))
     encoder.close()
     return encoder
 
