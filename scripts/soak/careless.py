@@ -49,9 +49,14 @@ async def fall_silent(http):
 
 async def use_up_the_files(http):
     async with contextlib.AsyncExitStack() as stack:
+        readers = []
         for _ in range(OPEN_FILES):
-            last = await stack.enter_async_context(_connection(http, ""))
-        assert b"run out of open files" in await last.read()
+            readers.append(await stack.enter_async_context(_connection(http, "")))
+        # The last may have got a file that another client has just closed.
+        for reader in reversed(readers):
+            if b"run out of open files" in await reader.read():
+                return
+        raise AssertionError("no connection was refused")
 
 
 ACTS = [
