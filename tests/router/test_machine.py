@@ -27,6 +27,10 @@ MB = 2**20
 LIMIT = 2000 * MB
 WEIGHTS = {"a": 100 * MB, "b": 400 * MB, "c": 900 * MB, "pinned": 10 * MB, "huge": 3000 * MB}
 ENTRIES = {name: Entry(name, Checkpoint(Path(name))) for name in WEIGHTS}
+# These take no slot.
+for name, size in (("whisper", 500 * MB), ("large-whisper", 1300 * MB), ("small-whisper", 10 * MB)):
+    WEIGHTS[name] = size
+    ENTRIES[name] = Entry(name, Checkpoint(Path(name), task="transcription"))
 NAMES = st.sampled_from(sorted(WEIGHTS))
 
 
@@ -170,7 +174,8 @@ class ResidencyMachine(RuleBasedStateMachine):
     @invariant()
     def weights_fit_and_no_model_is_in_memory_twice(self):
         names = [worker.name for worker in self.harness.alive() if worker.has_weights]
-        assert len(names) == len(set(names)) <= 3
+        assert len(names) == len(set(names))
+        assert sum(ENTRIES[name].task == "chat" for name in names) <= 3
         assert sum(WEIGHTS[name] + PROCESS_BYTES for name in names) <= LIMIT
 
     @invariant()

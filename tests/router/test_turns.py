@@ -100,6 +100,49 @@ def shared(monkeypatch):
         yield harness
 
 
+@pytest.mark.parametrize(
+    ("busy", "first", "later"), [("c", "large-whisper", "b"), ("large-whisper", "c", "whisper")]
+)
+def test_room_goes_to_the_model_that_asked_first_whatever_its_task(shared, busy, first, later):
+    request = shared.begin(busy)
+    shared.need(shared.residency.residents[0], 600, 600)
+    shared.begin(first)
+    shared.begin(later)
+    assert shared.holders() == [busy]
+    shared.wait(11)
+    shared.end(request)
+    shared.wait(0)
+    assert shared.holders() == [first]
+
+
+def test_a_later_model_does_not_take_what_the_first_of_two_has_given_up(shared):
+    small, large = shared.begin("b"), shared.begin("whisper")
+    shared.begin("large-whisper")
+    shared.begin("a")
+    shared.wait(11)
+    shared.end(small)
+    shared.wait(0)
+    assert shared.holders() == ["b", "whisper"]
+    shared.end(large)
+    shared.wait(0)
+    assert shared.holders() == ["large-whisper"]
+
+
+def test_a_speech_model_passes_a_chat_model_that_waits_only_for_a_slot(slot):
+    slot.end(slot.begin("large-whisper"))
+    slot.begin("a")
+    slot.begin("b")
+    slot.begin("whisper")
+    assert slot.holders() == ["a", "whisper"]
+
+
+def test_a_model_that_fits_in_free_memory_passes_one_of_another_task(shared):
+    shared.begin("whisper")
+    shared.begin("c")
+    shared.begin("small-whisper")
+    assert shared.holders() == ["whisper", "small-whisper"]
+
+
 def test_a_load_gets_its_room_when_a_long_sequence_is_followed_by_a_short_one(shared):
     shared.begin("a")
     (first,) = shared.residency.residents

@@ -390,29 +390,36 @@ class Residency:
             self._spare = WorkerHandle(self._settings.log_level)
 
     def _serve_queue(self) -> list[Resident]:
-        """Grant room to the models that wait for it. Return those that must give way to the rest.
-
-        Chat models queue apart, since they may wait for a --models-max slot that others don't need.
-        """
-        chat_models = [resident for resident in self.queue if resident.takes_slot]
-        others = [resident for resident in self.queue if not resident.takes_slot]
-        giving_way = self._grant_in_order(chat_models, self._settings.models_max)
-        return giving_way + self._grant_in_order(others, models_max=None)
-
-    def _grant_in_order(self, queue: list[Resident], models_max: int | None) -> list[Resident]:
-        """Grant room until a model finds none. Return the holders that must give way to it."""
-        for resident in queue:
+        """Grant room in order of arrival. Return the models that must give way to the rest."""
+        giving_way: list[Resident] = []
+        unserved: list[Resident] = []
+        limit = self.memory_limit
+        for resident in self.queue:
             if resident.granted.is_set() or self._waits_for_own_model(resident):
                 continue
-            holders, needed = self.with_weights(), resident.footprint
-            evicted = make_room(holders, needed, self.memory_limit, models_max)
+            # Only a model of the other kind may pass one that waits: one of them needs no slot.
+            if any(earlier.takes_slot == resident.takes_slot for earlier in unserved):
+                continue
+            holders = self.with_weights()
+            models_max = self._settings.models_max if resident.takes_slot else None
+            evicted = make_room(holders, resident.footprint, limit, models_max)
             if evicted is None:
-                return must_give_way(holders, needed, self.memory_limit, models_max)
-            for holder in evicted:
-                self._unload(holder)
-            resident.grant(after=list(self._stopping))
-            self._on_change(resident.entry)
-        return []
+                giving_way += must_give_way(holders, resident.footprint, limit, models_max)
+                unserved.append(resident)
+            elif evicted and any(self._lacks_memory(earlier) for earlier in unserved):
+                # It would take what a model has given up for the earlier one.
+                unserved.append(resident)
+            else:
+                for holder in evicted:
+                    self._unload(holder)
+                resident.grant(after=list(self._stopping))
+                self._on_change(resident.entry)
+        return giving_way
+
+    def _lacks_memory(self, resident: Resident) -> bool:
+        """Whether it would have no room even if it needed no slot."""
+        holders = self.with_weights()
+        return make_room(holders, resident.footprint, self.memory_limit, models_max=None) is None
 
     def share_memory(self) -> None:
         """Tell each chat model how much memory its KV cache and prefix cache may use."""
