@@ -1,4 +1,4 @@
-"""Which LoRA adapters are in memory. One is loaded when its first sequence is next to start."""
+"""The LoRA adapters that are in memory. `adapter_loader.py` decides which those are."""
 
 import math
 import time

@@ -15,9 +15,9 @@ No sequence leaves while it is in flight, so nothing is shared before it is know
 import contextlib
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass
 
+from mlxserve.engine.adapter_loader import AdapterLoader
 from mlxserve.engine.executor import Executor, LaunchedPass
 from mlxserve.engine.kv_cache.damage import spoils_caches
 from mlxserve.engine.kv_cache.disk.prefetcher import DiskPrefetcher
@@ -34,47 +34,12 @@ from mlxserve.engine.snapshots import next_turn
 from mlxserve.engine.spec_decode.costs import StepTimer
 from mlxserve.engine.spec_decode.policy import PLAIN, DraftPlan, Speculator
 from mlxserve.engine.spec_decode.replies import ReplyIndex
-from mlxserve.models.lora.handle import Lora
+from mlxserve.engine.step_output import StepOutput, Transition
 from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.stages import Stage
 from mlxserve.system.fault_log import reported
 
 _NAN = "its logits are not numbers: the weights are damaged, or their type overflows"
-# How long a step may spend on loading an adapter, while streams wait.
-_ADAPTER_SECONDS = 0.05
-# Idle adapters may take half of the free memory. Cached prefixes get what they leave.
-_IDLE_ADAPTER_DIVISOR = 2
-
-
-class Transition(NamedTuple):
-    """A sequence's move to a stage, or its progress in prefill. Decoding makes none."""
-
-    sequence: Sequence
-    stage: Stage
-    at: float
-    # How many tokens of its prompt are known to be cached or computed.
-    processed: int = 0
-
-    @classmethod
-    def after(cls, sequence: Sequence, num_computed: int, at: float) -> "Transition":
-        """Where a sequence is with this many tokens in its cache. The last one may be decoded."""
-        if num_computed and num_computed >= sequence.prefill_length - 1:
-            return cls(sequence, Stage.DECODING, at, sequence.prompt_length)
-        return cls(sequence, Stage.PREFILL, at, min(num_computed, sequence.prompt_length))
-
-
-@dataclass
-class StepOutput:
-    """The tokens that a step has read, and the sequences that moved on or failed in it."""
-
-    transitions: list[Transition] = field(default_factory=list)
-    sampled: list[Sampled] = field(default_factory=list)
-    failed: list[tuple[Sequence, Exception]] = field(default_factory=list)
-
-    def fail(self, sequence: Sequence, error: Exception) -> None:
-        if not sequence.finished:
-            self.failed.append((sequence, error))
-        sequence.finished = True
 
 
 @dataclass(eq=False)
@@ -115,6 +80,7 @@ class Engine:
         self._clock = clock
         self._executor = Executor(runner, limits)
         self._prefetcher = DiskPrefetcher(self.prefixes, disk)
+        self._adapters = AdapterLoader(runner.adapters, self.scheduler, self._prefetcher, clock)
         self._writer = DiskWriter(self.prefixes, disk, self._running_prompts) if disk else None
         self._timer = StepTimer(clock)
         self._in_flight: list[_InFlight] = []
@@ -137,6 +103,7 @@ class Engine:
         return self.scheduler.need(self._prefetcher.waiting)
 
     def add(self, sequence: Sequence) -> None:
+        self._adapters.note(sequence)
         if not self._prefetcher.add(sequence):
             self._enqueue(sequence)
 
@@ -167,7 +134,10 @@ class Engine:
         try:
             self._poll_disk()
             self._retire()
-            self._load_adapter(output)
+            if self._adapters.choose(output):
+                self._trim_caches()
+                self._timer.invalidate()
+                self._adapters.advance(output)
             now = self._clock()
             scheduled = self.scheduler.schedule(now, self._sequences_in_flight())
             for sequence in scheduled.preempted:
@@ -191,7 +161,7 @@ class Engine:
             self.preemptions += 1
             self._release(sequence)
         if scheduled.admitted:
-            self._drop_idle_adapters()
+            self._adapters.drop_idle()
         self._executor.start(scheduled.admitted, scheduled.spare_bytes)
         self._encode_media(scheduled, output)
         self._suspects += scheduled.prefills
@@ -329,56 +299,8 @@ class Engine:
             for chunk in in_flight.launched.plan.chunks
         ]
 
-    # Adapters.
-
-    def _load_adapter(self, output: StepOutput) -> None:
-        """Work on the adapter of the sequence that is next to start, if that is not loaded."""
-        adapters = self.runner.adapters
-        missing = self._next_adapter()
-        if missing and missing.is_loaded:
-            missing = None
-        if adapters.loading not in (None, missing):
-            self._report_stage(adapters.loading, Stage.WAITING, output)
-        adapters.begin(missing)
-        self._drop_idle_adapters()
-        if missing is None:
-            return
-        self._trim_caches()
-        self._timer.invalidate()
-        self._report_stage(missing, Stage.LOADING, output)
-        try:
-            adapters.advance(_ADAPTER_SECONDS)
-        except Exception as error:
-            reported(error, "an adapter")
-            for sequence in self._waiting_for(missing):
-                output.fail(sequence, error)
-            self._retire()
-        if missing.is_loaded:
-            self._report_stage(missing, Stage.WAITING, output)
-
-    def _waiting_for(self, adapter: Lora | None) -> list[Sequence]:
-        return [sequence for sequence in self.scheduler.waiting if sequence.adapter is adapter]
-
-    def _report_stage(self, adapter: Lora | None, stage: Stage, output: StepOutput) -> None:
-        for sequence in self._waiting_for(adapter):
-            output.transitions.append(Transition(sequence, stage, self._clock()))
-
-    def _next_adapter(self) -> Lora | None:
-        if not any(sequence.adapter for sequence in self.scheduler.waiting):
-            return None
-        first = self.scheduler.next_in_line()
-        return first.adapter if first else None
-
-    def _drop_idle_adapters(self) -> None:
-        if self.runner.adapters.loaded:
-            in_use = {sequence.adapter for sequence in self.scheduler.running}
-            in_use.add(self._next_adapter())
-            awaited = {seq.adapter for seq in [*self.scheduler.waiting, *self._prefetcher.waiting]}
-            max_idle_bytes = self.scheduler.free_bytes // _IDLE_ADAPTER_DIVISOR
-            self.runner.adapters.trim(in_use, awaited, max_idle_bytes)
-
     def _trim_caches(self) -> None:
-        self._drop_idle_adapters()
+        self._adapters.drop_idle()
         self._executor.trim_caches(self.scheduler.spare_bytes())
 
     # The disk cache.

@@ -1,7 +1,7 @@
 """Tells the front of a request's stage and its prefill, from the transitions of its sequences."""
 
-from mlxserve.engine.engine import Transition
 from mlxserve.engine.sequence import Sequence
+from mlxserve.engine.step_output import Transition
 from mlxserve.protocol.events import Event, PromptProgress, StageChanged
 from mlxserve.protocol.stages import Stage
 
