@@ -8,6 +8,7 @@ import sys
 from typing import NoReturn
 
 from mlxserve.cli.commands import import_command
+from mlxserve.cli.encoding import allow_any_text
 from mlxserve.cli.parser import parse
 from mlxserve.cli.terminal import note
 from mlxserve.protocol.errors import ServeError, describe
@@ -17,6 +18,7 @@ from mlxserve.settings.sources import load_config
 
 def main() -> NoReturn:
     """Run a command. Any failure prints one line and exits with a non-zero status."""
+    allow_any_text()
     try:
         arguments = parse(sys.argv[1:])
         config = load_config(vars(arguments), os.environ)

@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 from starlette.responses import Response
 
-from mlxserve.api.manage.rights import UNLOCK, manages_models
+from mlxserve.api.manage.rights import managers_only, manages_models
 from mlxserve.api.server.access import is_owner
 from mlxserve.api.server.handlers import guarded_by
 from mlxserve.api.server.http import HttpCall, json_response
@@ -29,13 +29,7 @@ async def in_progress(router: Router, call: HttpCall) -> Response:
     return json_response({"data": listed, "may_cancel": manages_models(router, call)})
 
 
-def _require_canceller(router: Router, call: HttpCall) -> None:
-    if not manages_models(router, call):
-        message = f"only the owner may cancel a request: {UNLOCK}"
-        raise ServeError(message, Fault.FORBIDDEN)
-
-
-@guarded_by(_require_canceller)
+@guarded_by(managers_only("only the owner may cancel a request:"))
 async def cancel(router: Router, call: HttpCall, body: CancelBody) -> Response:
     """Cancel a request in progress. Its client gets an error that says so."""
     visible = _visible(router, call)

@@ -3,6 +3,7 @@
 from starlette.responses import Response
 
 from mlxserve.api.server.access import is_owner
+from mlxserve.api.server.handlers import Guard
 from mlxserve.api.server.http import HttpCall, json_response
 from mlxserve.protocol.client import PERSON
 from mlxserve.protocol.errors import Fault, ServeError
@@ -29,6 +30,16 @@ def manages_models(router: Router, call: HttpCall) -> bool:
     return router.settings.allow_management and PERSON.get() is None
 
 
+def managers_only(refusal: str, fault: Fault = Fault.FORBIDDEN) -> Guard:
+    """Make a guard that admits only managers. Others get `refusal`, and how to become one."""
+
+    def guard(router: Router, call: HttpCall) -> None:
+        if not manages_models(router, call):
+            raise ServeError(f"{refusal} {how_to_manage()}", fault)
+
+    return guard
+
+
 def how_to_manage() -> str:
     """What would let this client manage models."""
     if PERSON.get() is None:
@@ -48,9 +59,7 @@ def require_unloader(router: Router, call: HttpCall) -> None:
 
 def require_manager(router: Router, call: HttpCall) -> None:
     """Raise unless this client may pull and delete models, on a server that could serve them."""
-    if not manages_models(router, call):
-        message = f"only the owner may pull or delete models: {how_to_manage()}"
-        raise ServeError(message, Fault.FORBIDDEN)
+    managers_only("only the owner may pull or delete models:")(router, call)
     if router.only:
         message = f"this server has only {router.only.id}: to manage models, start it without -m"
         raise ServeError(message, Fault.UNSUPPORTED)

@@ -14,7 +14,7 @@ from mlxserve.api.dialects.ollama.models import ShowBody
 from mlxserve.api.dialects.ollama.replies import error_body
 from mlxserve.api.manage.models import library_for
 from mlxserve.api.manage.presets import editor_for
-from mlxserve.api.manage.rights import how_to_manage, manages_models
+from mlxserve.api.manage.rights import how_to_manage, managers_only, manages_models
 from mlxserve.api.server import sse
 from mlxserve.api.server.handlers import guarded_by
 from mlxserve.api.server.http import HttpCall
@@ -64,13 +64,7 @@ async def pull(router: Router, call: HttpCall, body: PullBody) -> ASGIApp:
     return Response(_line(_SUCCESS), media_type="application/json")
 
 
-def _require_manager(router: Router, call: HttpCall) -> None:
-    if not manages_models(router, call):
-        message = f"to remove a model, use `mlxserve rm`, or {how_to_manage()}"
-        raise ServeError(message, Fault.UNSUPPORTED)
-
-
-@guarded_by(_require_manager)
+@guarded_by(managers_only("to remove a model, use `mlxserve rm`, or", Fault.UNSUPPORTED))
 async def delete(router: Router, call: HttpCall, body: ShowBody) -> Response:
     """Delete a model or a preset. If both have the name, it is the preset that goes."""
     name = body.model or body.name or ""

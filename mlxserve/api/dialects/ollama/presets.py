@@ -8,16 +8,17 @@ from starlette.responses import Response
 from mlxserve.api.dialects.ollama.models import PARAMETERS, ShowBody
 from mlxserve.api.dialects.options import unsupported
 from mlxserve.api.manage.presets import editor_for
-from mlxserve.api.manage.rights import how_to_manage, manages_models
+from mlxserve.api.manage.rights import managers_only
 from mlxserve.api.server.handlers import guarded_by
 from mlxserve.api.server.http import HttpCall, json_response
-from mlxserve.protocol.errors import Fault, ServeError, field_error
+from mlxserve.protocol.errors import field_error
 from mlxserve.protocol.notices import notify
 from mlxserve.router.router import Router
 from mlxserve.settings.declared import flag_name
 from mlxserve.settings.presets import preset_name
 from mlxserve.settings.sources import parse_value
 
+_MANAGERS_ONLY = managers_only("to make a preset, add [presets.NAME] to the settings file, or")
 # How Ollama loads a model. A request's are ignored too.
 _LOADING = {
     *("num_ctx", "num_keep", "num_batch", "num_gpu", "num_thread", "main_gpu", "numa"),
@@ -80,13 +81,7 @@ class CopyBody(msgspec.Struct):
     destination: str
 
 
-def _require_manager(router: Router, call: HttpCall) -> None:
-    if not manages_models(router, call):
-        message = f"to make a preset, add [presets.NAME] to the settings file, or {how_to_manage()}"
-        raise ServeError(message, Fault.FORBIDDEN)
-
-
-@guarded_by(_require_manager)
+@guarded_by(_MANAGERS_ONLY)
 async def create(router: Router, call: HttpCall, body: CreateBody) -> Response:
     """Make a preset from a model or another preset. It replaces a preset of that name."""
     name = preset_name(body.model or body.name or "", "model")
@@ -101,7 +96,7 @@ async def create(router: Router, call: HttpCall, body: CreateBody) -> Response:
     return json_response({"status": "success"})
 
 
-@guarded_by(_require_manager)
+@guarded_by(_MANAGERS_ONLY)
 async def copy(router: Router, call: HttpCall, body: CopyBody) -> Response:
     """Give a model or a preset a second name, as a preset. No weights are copied."""
     name = preset_name(body.destination, "destination")
