@@ -69,3 +69,23 @@ async def in_thread(work: Callable[[], T]) -> T:
 
     threading.Thread(target=run, daemon=True).start()
     return await asyncio.wrap_future(outcome)
+
+
+class LimitedThreads:
+    """Runs work as `in_thread` does, on a few threads at most. The rest waits its turn."""
+
+    def __init__(self, count: int) -> None:
+        self._free = asyncio.Semaphore(count)
+
+    async def run(self, work: Callable[[], T]) -> T:
+        await self._free.acquire()
+        running = asyncio.create_task(in_thread(work))
+        # A thread cannot be stopped, so it counts until it ends, even if its caller has left.
+        running.add_done_callback(self._release)
+        return await asyncio.shield(running)
+
+    def _release(self, ended: asyncio.Task[T]) -> None:
+        self._free.release()
+        if not ended.cancelled():
+            # Or asyncio would log an error that nobody is waiting for.
+            ended.exception()

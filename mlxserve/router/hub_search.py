@@ -4,7 +4,6 @@ from mlxserve.hub.catalog.catalog import specific_aliases
 from mlxserve.hub.names import ForeignNameError, aliased, require_hub_id
 from mlxserve.hub.search.found import Results, offers_error
 from mlxserve.protocol.errors import ServeError
-from mlxserve.router.background import in_thread
 from mlxserve.router.router import Router
 
 
@@ -17,7 +16,7 @@ async def search_hub(router: Router, query: str, limit: int) -> Results:
 
         return search(query, limit, settings, memory_limit)
 
-    return await in_thread(work)
+    return await router.search_threads.run(work)
 
 
 async def with_offers(router: Router, refusal: ForeignNameError) -> ServeError:
@@ -32,7 +31,7 @@ async def with_offers(router: Router, refusal: ForeignNameError) -> ServeError:
         except ServeError as error:
             return error
 
-    return await in_thread(work)
+    return await router.search_threads.run(work)
 
 
 async def id_to_pull(router: Router, name: str) -> str:

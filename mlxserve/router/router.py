@@ -5,7 +5,7 @@ import asyncio
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.catalog.sections import resolve_sections_beside
 from mlxserve.media.loader import MediaLoader
-from mlxserve.router.background import BackgroundLoops
+from mlxserve.router.background import BackgroundLoops, LimitedThreads
 from mlxserve.router.metrics import Metrics
 from mlxserve.router.record import RequestRecord, unrecorded
 from mlxserve.router.registry import ModelRegistry
@@ -23,6 +23,8 @@ from mlxserve.settings.declared import Settings
 from mlxserve.settings.sources import Config
 
 _POLL_SECONDS = 1.0
+# A search makes up to a hundred requests, which count against the Hub's limit for pulls too.
+_MAX_SEARCHES = 2
 
 
 class Router:
@@ -44,6 +46,7 @@ class Router:
         # Of the requests that have not ended, by id, oldest first.
         self.records: dict[str, RequestRecord] = {}
         self.loops = BackgroundLoops()
+        self.search_threads = LimitedThreads(_MAX_SEARCHES)
         if only:
             resolve_sections_beside(only.base, config)
         self.residency: Residency = Residency(

@@ -97,9 +97,11 @@ def test_a_shard_is_resumed_from_where_ctrl_c_stopped_it(hub, user):
 def test_a_pull_that_is_killed_is_no_model_and_can_be_removed(hub, user):
     hub.repositories["org/Name"] |= {"config.json": b'{"model_type": "whisper"}'}
     hub.stalls["tokenizer.json"] = 1
+    user.variables["TMPDIR"] = user.home
     with user.starting("pull", "org/Name"):
         wait_for_all_but("tokenizer.json", hub, user)
         assert_fails(user("rm", "--yes", "org/Name"), "is being pulled")
+    assert not list(user.home.glob("mlxserve-pull-*"))
     assert scan([user.cache]).entries == []
     (finding,) = (found for found in user.json("doctor") if "org/Name" in found["detail"])
     assert "unfinished" in finding["detail"] and "`mlxserve pull org/Name`" in finding["advice"]

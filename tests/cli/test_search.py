@@ -4,6 +4,7 @@ import pexpect
 import pytest
 
 from tests.support.hub import Hub, User, assert_fails, cached, changed, write
+from tests.support.server import eventually
 
 BEST, OTHER = "mlx-community/Qwen3-8B-4bit", "mlx-community/Qwen3-8B-8bit"
 
@@ -79,3 +80,13 @@ def test_offline_a_mistyped_name_still_gets_its_advice(user):
     cached(user.cache, "org/talker")
     result = user("run", "tolker", "Hi", HF_HUB_OFFLINE=1)
     assert_fails(result, "did you mean org/talker? No MLX", "HF_HUB_OFFLINE is set")
+
+
+def test_ctrl_c_leaves_no_scratch_folder(hub, user):
+    hub.stalls["config.json"] = 1
+    hub.tagged = {BEST: 1}
+    with user.terminal("search", "qwen3", TMPDIR=user.home) as terminal:
+        eventually(lambda: not hub.stalls)
+        terminal.sendintr()
+        assert terminal.wait() == 130
+    assert not list(user.home.glob("mlxserve-search-*"))

@@ -161,6 +161,14 @@ def test_one_bad_repository_spoils_no_other(hub):
     assert fine.fits
 
 
+def test_a_refusal_of_one_repository_stops_no_other_check(hub):
+    for number in range(20):
+        hub.publish(f"org/x-{number}", 100 - number)
+    hub.intercept = lambda request: "x-0/resolve" in request and (403, {})
+    refused, *others = find("x", 20).models
+    assert "refused (403)" in refused.unchecked and all(found.fits for found in others)
+
+
 def test_it_reads_only_the_pages_that_it_needs_and_asks_twice_for_each_model(hub):
     for number in range(30):
         hub.publish(f"org/x-{number}-{'odd' if number % 2 else 'even'}", 100 - number)

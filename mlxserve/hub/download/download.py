@@ -121,6 +121,8 @@ def _pull(manifest: Manifest, scratch: Repository, observe: events.PullObserver)
                 # In two steps, since a copy from another disk could be cut short.
                 shutil.copyfile(scratch.blob(file.etag), repository.partial(file.etag))
                 repository.partial(file.etag).replace(repository.blob(file.etag))
+        # Now, since a pull that is killed during its long download can remove nothing.
+        shutil.rmtree(scratch.folder, ignore_errors=True)
         missing = _missing(manifest, repository)
         if missing:
             total = sum(file.size for file in missing)

@@ -36,7 +36,7 @@ class Listed(msgspec.Struct, frozen=True):
 
 class _File(msgspec.Struct):
     rfilename: str
-    size: Annotated[int, msgspec.Meta(ge=0)]
+    size: Annotated[int, msgspec.Meta(ge=0)] | None = None
 
 
 class _Files(msgspec.Struct):
@@ -77,7 +77,7 @@ def file_sizes(listed: Listed) -> dict[str, int]:
     """
     revision = f"/revision/{listed.sha}" if listed.sha else ""
     response = _get(f"{constants.ENDPOINT}/api/models/{listed.id}{revision}", {"blobs": True})
-    return {file.rfilename: file.size for file in _decoded(response, _Files).siblings}
+    return {file.rfilename: file.size or 0 for file in _decoded(response, _Files).siblings}
 
 
 def read_file(listed: Listed, name: str) -> bytes:

@@ -4,6 +4,7 @@ import functools
 import logging
 import tempfile
 from dataclasses import replace
+from http import HTTPStatus
 from pathlib import Path
 
 from huggingface_hub import errors
@@ -26,13 +27,8 @@ log = logging.getLogger(__name__)
 _READ = ("config.json", "config_sentence_transformers.json")
 _MAX_FILE_BYTES = 2**25
 _MAX_LABEL = 40
-# These concern one repository. Any other failure would meet the next request too.
-_OWN_FAILURES = (
-    errors.RepositoryNotFoundError,
-    errors.RevisionNotFoundError,
-    errors.EntryNotFoundError,
-    errors.DisabledRepoError,
-)
+# A refusal with one of these would meet the next request too.
+_GENERAL_REFUSALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.TOO_MANY_REQUESTS)
 
 
 def judge_all(models: list[api.Listed], settings: Settings, memory_limit: int) -> list[Found]:
@@ -48,9 +44,9 @@ def judge_all(models: list[api.Listed], settings: Settings, memory_limit: int) -
             checkpoint = _remembered(listed) if listed.sha else _describe(listed)
         except ServeError as error:
             return replace(found, unchecked=error.message)
-        except _OWN_FAILURES as error:
-            return replace(found, unchecked=explain(error, listed.id))
         except Exception as error:
+            if _concerns_one_repository(error):
+                return replace(found, unchecked=explain(error, listed.id))
             log.debug("%s could not be checked", listed.id, exc_info=True)
             outages.append(explain(error))
             return replace(found, unchecked=outages[0])
@@ -58,6 +54,15 @@ def judge_all(models: list[api.Listed], settings: Settings, memory_limit: int) -
 
     with thread_pool() as pool:
         return list(pool.map(judge, models))
+
+
+def _concerns_one_repository(error: Exception) -> bool:
+    # The Hub answers 401 for one that is gated or gone.
+    if isinstance(error, errors.RepositoryNotFoundError):
+        return True
+    if not isinstance(error, errors.HfHubHTTPError):
+        return False
+    return error.response.is_client_error and error.response.status_code not in _GENERAL_REFUSALS
 
 
 def _with_verdict(
@@ -80,34 +85,42 @@ def _with_verdict(
 
 
 def _describe(listed: api.Listed) -> Checkpoint:
-    """Inspect a repository in a scratch folder, where most of its files are empty stand-ins."""
+    """Fetch the few files of a repository that its verdict depends on, and inspect it."""
     sizes = api.file_sizes(listed)
-    with tempfile.TemporaryDirectory(prefix="mlxserve-search-") as scratch:
-        # Messages name a file by its folder.
-        folder = Path(scratch, listed.id.partition("/")[2])
-        folder.mkdir()
-        try:
-            for name in supporting_files(sizes):
-                _stand_in(folder / name)
-        except (OSError, ValueError) as error:
-            raise ServeError(f"its files cannot be written ({plain_cause(error, 60)})") from None
 
-        def fetch(*names: str) -> None:
-            for name in names:
-                if 0 < sizes.get(name, 0) <= _MAX_FILE_BYTES:
-                    (folder / name).write_bytes(api.read_file(listed, name))
+    def fetch(*names: str) -> dict[str, bytes]:
+        wanted = [name for name in names if 0 < sizes.get(name, 0) <= _MAX_FILE_BYTES]
+        return {name: api.read_file(listed, name) for name in wanted}
 
-        fetch(*_READ)
-        checkpoint = _inspect(listed.id, folder, sizes)
-        if checkpoint.fault and INDEX in sizes:
-            # The index is large, and matters only if the weights' names leave a doubt.
-            fetch(INDEX)
-            checkpoint = _inspect(listed.id, folder, sizes)
+    contents = fetch(*_READ)
+    checkpoint = _inspect_in_scratch(listed.id, sizes, contents)
+    if checkpoint.fault and INDEX in sizes:
+        # The index is large, and matters only if the weights' names leave a doubt.
+        checkpoint = _inspect_in_scratch(listed.id, sizes, contents | fetch(INDEX))
     return checkpoint
 
 
 # A server's page often asks about the same models again.
 _remembered = functools.lru_cache(maxsize=256)(_describe)
+
+
+def _inspect_in_scratch(name: str, sizes: dict[str, int], contents: dict[str, bytes]) -> Checkpoint:
+    """Inspect a repository in a folder where all but these files are empty stand-ins.
+
+    Nothing waits for the network meanwhile, since Ctrl-C would then leave the folder behind.
+    """
+    with tempfile.TemporaryDirectory(prefix="mlxserve-search-") as scratch:
+        # Messages name a file by its folder.
+        folder = Path(scratch, name.partition("/")[2])
+        folder.mkdir()
+        try:
+            for file in supporting_files(sizes):
+                _stand_in(folder / file)
+            for file, content in contents.items():
+                (folder / file).write_bytes(content)
+        except (OSError, ValueError) as error:
+            raise ServeError(f"its files cannot be written ({plain_cause(error, 60)})") from None
+        return _inspect(name, folder, sizes)
 
 
 def _inspect(name: str, folder: Path, sizes: dict[str, int]) -> Checkpoint:
