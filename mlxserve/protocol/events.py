@@ -113,6 +113,7 @@ class Finished(Struct, frozen=True, tag=True):
     prompt_tokens: int = 0
     cached_tokens: int = 0
     completion_tokens: int = 0
+    disk_cached_tokens: int = 0
 
 
 class NearMiss(Struct, frozen=True, omit_defaults=True):

@@ -90,6 +90,18 @@ def test_another_salt_or_model_misses(models, folder):
     assert lifetime(models / "qwen3", folder, PROMPT[:200], name="other").num_cached == 0
 
 
+def test_a_near_miss_at_the_end_of_a_file_is_found_for_its_own_salt_alone(models, folder):
+    def parts_at(salt):
+        rig = start(models / "llama", folder)
+        changed = [*PROMPT[:1020], PROMPT[1020] ^ 1, *PROMPT[1021:]]
+        sequence = rig.run(changed, salt=salt)
+        rig.engine.close()
+        return sequence.parts_at
+
+    lifetime(models / "llama", folder, PROMPT, salt="a")
+    assert (parts_at("b"), parts_at("a")) == (0, 1020)
+
+
 def test_the_identity_follows_every_file_and_detail(models, folder, tmp_path):
     def name(checkpoints, detail):
         return open_store(folder, checkpoints, (detail,), None).name

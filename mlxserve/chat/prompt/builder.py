@@ -21,8 +21,8 @@ from mlxserve.models.placement import Placement
 from mlxserve.models.processor import Processor
 from mlxserve.models.tokenizer import LONGEST_TOKEN, Tokenizer, check_tokens
 from mlxserve.protocol.errors import Fault, ServeError, describe, field_error
-from mlxserve.protocol.parts import Media
-from mlxserve.protocol.request import ChatPrompt, Prompt, TextPrompt, TokenPrompt
+from mlxserve.protocol.parts import Media, Part
+from mlxserve.protocol.request import ChatPrompt, Message, Prompt, TextPrompt, TokenPrompt
 from mlxserve.settings.declared import Settings
 from mlxserve.system.input_queue import yield_point
 
@@ -48,6 +48,8 @@ class PreparedPrompt:
     # Whether the reply opens a text of its own, or continues the prompt's.
     opens_text: bool
     media: list[Placement]
+    # In a chat, the index of the message that has each of those.
+    media_messages: list[int]
     markup: Markup
     thinking_budget: int | None
 
@@ -118,19 +120,29 @@ class PromptBuilder:
         """Apply the chat template. Returns the escaped text, and its media parts in order."""
         if self.processor is None:
             return self._template.render(self._escaper.prompt(prompt), {})
-        smolvlm, writes_timestamps = self.processor.smolvlm_video, self.processor.writes_timestamps
-        messages = [
-            replace(message, parts=expand_media(message.parts, smolvlm, writes_timestamps))
-            for message in prompt.messages
-        ]
+        messages = [replace(message, parts=self._expanded(message)) for message in prompt.messages]
         escaped = self._escaper.prompt(replace(prompt, messages=messages))
         return self._template.render(escaped, self.processor.markers)
+
+    def _expanded(self, message: Message) -> list[Part]:
+        processor = self.processor
+        assert processor
+        return expand_media(message.parts, processor.smolvlm_video, processor.writes_timestamps)
+
+    def _media_messages(self, prompt: ChatPrompt) -> list[int]:
+        return [
+            index
+            for index, message in enumerate(prompt.messages)
+            for part in self._expanded(message)
+            if isinstance(part, Media)
+        ]
 
     def prepare(self, prompt: Prompt, attachments: Mapping[bytes, bytes]) -> PreparedPrompt:
         """Tokenize a prompt, and check that it fits. `attachments` holds media, by digest."""
         yield_point()
         end_tokens = self._end_tokens
         media: list[Placement] = []
+        media_messages: list[int] = []
         markup, budget = Markup(), None
         if isinstance(prompt, TextPrompt):
             self.check_size(prompt.text + (prompt.suffix or ""), "prompt")
@@ -141,6 +153,7 @@ class PromptBuilder:
                 if media_parts and self.processor:
                     placer = MediaPlacer(self.processor, self.tokenizer, attachments)
                     tokens, media = placer.in_text(text, media_parts)
+                    media_messages = self._media_messages(prompt)
                 else:
                     tokens = self.tokenizer.encode_apart(text.split(MARK))
                 markup = self._template.markup(prompt, text)
@@ -161,7 +174,9 @@ class PromptBuilder:
         self._check(tokens, "messages" if isinstance(prompt, ChatPrompt) else "prompt", media)
         opens_text = isinstance(prompt, ChatPrompt) and not prompt.continues
         boundaries = self._message_boundaries(tokens)
-        return PreparedPrompt(tokens, boundaries, end_tokens, opens_text, media, markup, budget)
+        return PreparedPrompt(
+            tokens, boundaries, end_tokens, opens_text, media, media_messages, markup, budget
+        )
 
     def check_size(self, text: str, field: str) -> None:
         """Refuse a text that cannot fit, before it is tokenized.

@@ -7,16 +7,33 @@ import json
 import re
 from typing import NamedTuple
 
+from mlxserve.chat.prompt.builder import PreparedPrompt
+from mlxserve.models.tokenizer import Tokenizer
 from mlxserve.protocol.request import ChatPrompt, Message
 
 # Of a text that the template has rewritten, as by dropping its reasoning, the end is looked for.
 _END_CHARACTERS = 40
 _SPACE = re.compile(r"\s*")
+# A message's text is followed by the end of a line, or by markup.
+_MESSAGE_END = r'(?="?[ \t]*(?:[\r\n<\[]|\Z))'
+# A processor puts at most this many tokens of its own before a picture's placeholders.
+_MEDIA_OPENING_TOKENS = 3
 
 
 class _Span(NamedTuple):
     start: int
     end: int
+
+
+def message_of_token(
+    prompt: ChatPrompt, prepared: PreparedPrompt, tokenizer: Tokenizer, position: int
+) -> int | None:
+    """The index of the message that has this token of the prompt, or None for the list of tools."""
+    for placement, index in zip(prepared.media, prepared.media_messages, strict=False):
+        if placement.start - _MEDIA_OPENING_TOKENS <= position <= placement.end:
+            return index
+    offset = len(tokenizer.decode(prepared.tokens[:position]))
+    return message_at(prompt, tokenizer.decode(prepared.tokens), offset)
 
 
 def message_at(prompt: ChatPrompt, text: str, offset: int) -> int | None:
@@ -47,25 +64,40 @@ def message_at(prompt: ChatPrompt, text: str, offset: int) -> int | None:
 
 def _find_message(message: Message, text: str, cursor: int) -> _Span | None:
     """Where a message's texts are, from the start of the first to the end of the last."""
-    spans = []
-    for part in message.parts:
-        if isinstance(part, str) and (span := _find(part.strip(), text, cursor)):
-            spans.append(span)
-            cursor = span.end
-    return _Span(spans[0].start, spans[-1].end) if spans else None
-
-
-def _find(part: str, text: str, cursor: int) -> _Span | None:
-    if not part:
+    texts = [part.strip() for part in message.parts if isinstance(part, str) and part.strip()]
+    last = _find_last_text(texts[-1], text, cursor) if texts else None
+    if last is None:
         return None
+    start = last.start
+    for part in reversed(texts[:-1]):
+        found = text.rfind(part, cursor, start)
+        if found >= 0:
+            start = found
+    # A token may begin with the space before its word.
+    start = cursor + len(text[cursor:start].rstrip())
+    space = _SPACE.match(text, last.end)
+    assert space
+    return _Span(start, space.end())
+
+
+def _find_last_text(part: str, text: str, cursor: int) -> _Span | None:
     # Some templates write a tool's result as a JSON string.
     for form in (part, json.dumps(part, ensure_ascii=False)[1:-1], part[-_END_CHARACTERS:]):
         start = text.find(form, cursor)
-        if start >= 0:
-            space = _SPACE.match(text, start + len(form))
-            assert space
-            return _Span(start, space.end())
+        if start < 0:
+            continue
+        if len(part) < _END_CHARACTERS:
+            start = _standing_alone(form, text, start)
+        return _Span(start, start + len(form))
     return None
+
+
+def _standing_alone(short: str, text: str, first: int) -> int:
+    """Where a short text ends a message, since the tools or a call may have "hi" or "1" too."""
+    for found in re.compile(re.escape(short) + _MESSAGE_END).finditer(text, first):
+        if not text[found.start() - 1].isalnum():
+            return found.start()
+    return first
 
 
 def _lists_tools(prompt: ChatPrompt, index: int, between: str) -> bool:

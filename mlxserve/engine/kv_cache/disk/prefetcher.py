@@ -6,6 +6,8 @@ from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
+import numpy as np
+
 from mlxserve.engine.kv_cache.cache import Span
 from mlxserve.engine.kv_cache.disk.convert import from_raw
 from mlxserve.engine.kv_cache.disk.record import RawArrays
@@ -97,7 +99,7 @@ class DiskPrefetcher:
                 if not files:
                     return _Answer()
                 fetched = _read(store, stored_keys, files, usable, matched, needs_snapshot)
-                return _Answer(fetched, files[-1])
+                return _Answer(fetched, _with_longer_branch(store, stored_keys, files[-1]))
             except Exception as error:
                 log.warning("The disk cache could not be read (%s)", describe(error))
                 return _Answer()
@@ -167,6 +169,14 @@ class DiskPrefetcher:
         if len(keys) - in_memory.num_usable < _MIN_GAIN:
             return None
         return in_memory
+
+
+def _with_longer_branch(store: DiskStore, keys: Keys, file: SpanFile) -> SpanFile:
+    """Add the next file's keys to a branch that is too short to show a near miss."""
+    if not 0 < len(file.branch) < MIN_TOKENS <= len(keys) - file.end:
+        return file
+    stored = np.concatenate([keys[: file.end], np.array(file.branch, keys.dtype)])
+    return file._replace(branch=file.branch + store.keys_after(stored))
 
 
 def _read(

@@ -7,6 +7,7 @@ and looks up the next by its own hash there. A snapshot is named by the hash of 
 
 import contextlib
 import hashlib
+import itertools
 import logging
 import os
 from collections.abc import Iterator
@@ -28,6 +29,8 @@ Keys = NDArray[np.int64]
 FILE_TOKENS = 1024
 # A shorter prompt is soon computed again, and is not worth the disk's wear.
 MIN_TOKENS = 128
+# To find what follows a span, the keys of at most this many files are read.
+_MAX_CANDIDATES = 64
 
 
 class Piece(NamedTuple):
@@ -154,6 +157,22 @@ class DiskStore:
             files.append(SpanFile(path, start, start + num_shared, branch.tolist()))
             start += num_shared
         return files
+
+    def keys_after(self, keys: Keys) -> list[int]:
+        """The keys of a span that begins where these keys end, if one is found.
+
+        Its name depends on its own first key, so each span that starts at that position is tried.
+        """
+        digest = hashlib.sha256(self._identity + keys.tobytes())
+        for path in itertools.islice(self._path.glob(f"{len(keys)}-*{SPAN}"), _MAX_CANDIDATES):
+            with self._missing_if_damaged(path):
+                stored = record.read_keys(path)
+                named = digest.copy()
+                named.update(stored[: keys.itemsize])
+                if path.name == _file_name(len(keys), named.hexdigest(), SPAN):
+                    following: list[int] = np.frombuffer(stored, keys.dtype).tolist()
+                    return following
+        return []
 
     def snapshots(self, keys: Keys) -> dict[int, Path]:
         """The files of the snapshots along these keys, by position, in order."""

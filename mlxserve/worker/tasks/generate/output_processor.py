@@ -11,7 +11,7 @@ import msgspec
 from mlxserve.chat.output.parser import OutputParser
 from mlxserve.chat.output.text import LineLimits, StopChecker, Utf8Decoder
 from mlxserve.chat.prompt.builder import PreparedPrompt, PromptBuilder
-from mlxserve.chat.prompt.locate import message_at
+from mlxserve.chat.prompt.locate import message_of_token
 from mlxserve.engine.sampling.grammar.matcher import GrammarCompiler
 from mlxserve.engine.sampling.step import Sampled
 from mlxserve.engine.sampling.words import bad_word_tokens, breaker_tokens
@@ -149,6 +149,7 @@ class OutputProcessor:
                     min_tokens=request.min_tokens or 0,
                 )
         self.sequences = list(self._choices)
+        self._prompts = prompts
         self.progress = ProgressTracker(self.sequences, request.n)
         self._unfinished = len(self.sequences)
         # For each prompt whose scores are still to be sent, the tokens that wait for them.
@@ -232,6 +233,7 @@ class OutputProcessor:
             finished,
             prompt_tokens=sequence.prompt_length,
             cached_tokens=sequence.num_cached,
+            disk_cached_tokens=sequence.num_from_disk,
             completion_tokens=self._choices[sequence].completion_tokens,
         )
         if self.complete:
@@ -275,9 +277,7 @@ class OutputProcessor:
                 continue
             if not isinstance(prompt, ChatPrompt):
                 return NearMiss(position, prompt=number)
-            text = self._tokenizer.decode(sequence.tokens[: sequence.prompt_length])
-            offset = len(self._tokenizer.decode(sequence.tokens[:position]))
-            index = message_at(prompt, text, offset)
+            index = message_of_token(prompt, self._prompts[number], self._tokenizer, position)
             if index is None:
                 return NearMiss(position, in_tools=True, prompt=number)
             return NearMiss(position, index, prompt.messages[index].role, prompt=number)
