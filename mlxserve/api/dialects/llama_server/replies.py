@@ -50,7 +50,8 @@ class LlamaWriter(Writer):
             case StageChanged():
                 return [_content(0, []) | progress_field(event)]
             case PromptProgress():
-                return [_content(event.choice, []) | progress_field(event)]
+                counts = {"tokens_predicted": 0, "tokens_evaluated": event.total}
+                return [_content(event.choice, []) | counts | progress_field(event)]
         return []
 
     def failure(self, error: ServeError) -> Json:
@@ -66,6 +67,7 @@ class LlamaWriter(Writer):
             totals,
             prompt_tokens=finished.prompt_tokens,
             cached_tokens=finished.cached_tokens,
+            disk_cached_tokens=finished.disk_cached_tokens,
             completion_tokens=finished.completion_tokens,
         )
         return {

@@ -43,10 +43,15 @@ class ProgressTracker:
         # What is recomputed after a preemption is no progress.
         if processed <= self._reported.get(sequence, -1):
             return []
+        counts = [processed]
+        if sequence not in self._reported and processed > sequence.num_cached:
+            # As in llama-server, the first report is of the cache alone, even if that is all of it.
+            counts.insert(0, sequence.num_cached)
         self._reported[sequence] = processed
         if stage is Stage.DECODING:
             del self._unprefilled[sequence]
         seconds = at - (sequence.admitted_at or at)
         return [
-            PromptProgress(choice, sequence.prompt_length, sequence.num_cached, processed, seconds)
+            PromptProgress(choice, sequence.prompt_length, sequence.num_cached, count, seconds)
+            for count in counts
         ]
