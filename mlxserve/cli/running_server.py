@@ -11,6 +11,7 @@ from typing import TypeVar
 import msgspec
 import psutil
 
+from mlxserve import __version__
 from mlxserve.api.http_client import ApiClient, ForeignAnswer, Json, NoAnswer
 from mlxserve.api.server.ports import reachable_url
 from mlxserve.cli.terminal import note
@@ -98,7 +99,8 @@ class RunningServer:
             except ServeError as error:
                 # It may have another home folder, and so another token. `_call` words the rest.
                 is_refused = error.fault is Fault.UNAUTHORIZED
-                if not (is_refused or isinstance(error, NoAnswer | ForeignAnswer)):
+                is_unanswered = isinstance(error, NoAnswer | ForeignAnswer) or _lacks_route(error)
+                if not (is_refused or is_unanswered):
                     raise
         return self._call(send, _LIST_SECONDS)
 
@@ -134,6 +136,9 @@ class RunningServer:
         except ForeignAnswer:
             raise self._not_ours_error() from None
         except ServeError as error:
+            if _lacks_route(error):
+                self.require_ours()
+                raise _outdated_error(self.url) from None
             if error.fault is not Fault.UNAUTHORIZED:
                 raise
             problem = "refused that key" if self._key else "needs its key"
@@ -214,13 +219,27 @@ def apply_settings_now(config: Config) -> bool:
 
     try:
         state = asyncio.run(apply())
-    except ServeError:
+    except ServeError as error:
+        if _lacks_route(error):
+            raise _outdated_error(url) from None
         return False
     if Path(state["file"]).resolve() != config.path.resolve():
         return False
     if state["error"]:
         raise ServeError(state["error"])
     return True
+
+
+def _lacks_route(error: ServeError) -> bool:
+    return error.message.startswith("no route ")
+
+
+def _outdated_error(url: str) -> ServeError:
+    """The error for a server that was started before an upgrade, and still runs the old code."""
+    return ServeError(
+        f"the server at {url} runs an older mlxserve than this command ({__version__}): restart "
+        "it, with `mlxserve service restart` if it is the service"
+    )
 
 
 def _wants_named_key(error: ServeError) -> bool:
