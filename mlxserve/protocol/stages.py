@@ -12,3 +12,5 @@ class Stage(StrEnum):
     MEDIA = "media"
     PREFILL = "prefill"
     DECODING = "decoding"
+    # A socket, which does many things at once. Each of its responses has stages of its own.
+    LIVE = "live"

@@ -15,6 +15,7 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from contextvars import ContextVar
 from typing import Literal, NamedTuple
 
+from mlxserve.protocol.capabilities import TaskName
 from mlxserve.protocol.client import CLIENT, LOCAL, PERSON
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.stages import Stage
@@ -43,6 +44,8 @@ class RequestRecord:
         self.person: str | None = None
         # None until it is known, and for a request that runs no model.
         self.model: str | None = None
+        # A socket may have one for each task.
+        self.live_models: dict[TaskName, str] = {}
 
         self.arrived_at = time.perf_counter()
         self.stage = Stage.WAITING
@@ -64,6 +67,11 @@ class RequestRecord:
         """Name the model that is to answer. From now on, the request is listed as in progress."""
         self.model = model
         self.client, self.person = CLIENT.get(), PERSON.get()
+
+    def serve_live(self, task: TaskName, model: str) -> None:
+        """Name one of a socket's models. A conversation is listed under its chat model."""
+        self.live_models[task] = model
+        self.serve(self.live_models.get("chat") or self.live_models.get("speech") or model)
 
     @contextlib.contextmanager
     def counting_with(self, count_output: Callable[[], int]) -> Iterator[None]:

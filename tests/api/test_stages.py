@@ -20,6 +20,7 @@ import numpy as np
 import openai
 import psutil
 import pytest
+from websockets.exceptions import ConnectionClosedError
 
 from mlxserve.api.dialects.openengine import openengine_pb2 as pb
 from tests.support.fleet import Fleet
@@ -27,7 +28,8 @@ from tests.support.hub import User, assert_fails
 from tests.support.media import asking, clip, encoded, noise, picture, video, with_sound
 from tests.support.processes import stopped
 from tests.support.server import HELLO, Server, eventually
-from tests.support.speech import chirps, recording
+from tests.support.speech import chirps, connect, recording
+from tests.support.talk import converse
 from tests.support.web import Site
 from tests.ui.driver import babble
 
@@ -231,8 +233,9 @@ def test_return_progress(server, path, field):
     processed, times = ([report[name] for report in reports] for name in ("processed", "time_ms"))
     assert (processed[0], processed[-1]) == (cached, total)
     assert processed == sorted(set(processed)) and times == sorted(times)
-    (hit,), _ = progress(return_progress=True)
-    assert (hit["cache"], hit["processed"]) == (total - 1, total)
+    hits, _ = progress(return_progress=True)
+    counts = [(hit["cache"], hit["processed"]) for hit in hits]
+    assert counts == [(total - 1, total - 1), (total - 1, total)]
     assert progress()[0] == []
 
 
@@ -377,3 +380,75 @@ def test_a_transcription_is_listed_with_its_seconds_of_sound(site):
         *_, last = filter(None, response.iter_lines())
         assert json.loads(last.removeprefix("data: "))["error"]["code"] == "cancelled"
     assert_released(site)
+
+
+def test_a_reply_with_no_timings_has_them_in_a_header(site):
+    site.http.post("/models/unload", json={"model": SPEECH})
+    form = {"data": {"model": SPEECH, "response_format": "srt"}}
+    form["files"] = {"file": ("a.wav", recording(chirps(1)))}
+    began = time.perf_counter()
+    header = site.http.post("/v1/audio/transcriptions", **form).headers["server-timing"]
+    times = dict(entry.split(";dur=") for entry in header.split(", "))
+    assert list(times) == ["waiting", "loading", "media", "decoding"]
+    assert sum(map(float, times.values())) <= 1000 * (time.perf_counter() - began)
+
+
+def assert_socket_is_cancelled(site, socket, name):
+    assert site.user("cancel", name, *site.at).stdout == f"Cancelled {name}\n"
+    assert socket.until("error")["error"]["code"] == "cancelled"
+    with pytest.raises(ConnectionClosedError, match="1008"):
+        socket.next()
+    assert_released(site)
+
+
+def test_live_transcription_is_listed_and_can_be_cancelled(site):
+    with connect(site, SPEECH) as socket:
+        socket.append(chirps(2))
+        socket.commit()
+        socket.until("conversation.item.done")
+        seen = held_in(site, "live")
+        assert (seen["model"], seen["route"]) == (SPEECH, "/v1/realtime")
+        assert seen["progress"]["total"] == pytest.approx(len(chirps(2)) / 16000, abs=0.1)
+        assert listed(site, ALICE) == []
+        assert_socket_is_cancelled(site, socket, seen["id"])
+    eventually(lambda: re.search(rf"{seen['id']} 101 SOCKET .*cancelled.*live", site.log))
+
+
+def test_a_conversation_is_listed_with_all_of_its_models(site):
+    with converse(site, VISION, output_modalities=["text"], max_output_tokens=1) as talker:
+        talker.append(np.zeros(1600, "<i2"))
+        talker.write("Hi")
+        talker.respond()
+        seen = held_in(site, "live")
+        assert (seen["model"], seen["other_models"]) == (VISION, [SPEECH])
+        assert re.search(rf"{VISION}, {SPEECH} +/v1/realtime", site.user("ps", *site.at).stdout)
+        assert_socket_is_cancelled(site, talker, seen["id"])
+
+
+def test_a_near_miss_in_a_picture_or_in_the_tools_beside_one(site):
+    def near_miss(first=1, second=2, version=1):
+        story = "The rest of it stays as it was. " * 12
+        messages = [
+            *asking(picture(encoded(noise(first))), "hi"),
+            {"role": "assistant", "content": "Hello"},
+            *asking(picture(encoded(noise(second))), story),
+        ]
+        tools = [{"type": "function", "function": {"name": "look", "description": f"v{version}"}}]
+        reply = site.chat(VISION, messages, tools=tools, max_tokens=1, cache_salt="pictures")
+        missed = reply.model_extra["timings"].get("near_miss", {})
+        return missed.get("in_tools") or missed.get("message")
+
+    assert near_miss() is None
+    assert near_miss(second=3) == 2
+    assert near_miss(first=4) == 0
+    assert near_miss(version=2) is True
+
+
+def test_a_server_from_before_an_upgrade_is_said_to_be_one(release, tmp_path):
+    user = User(tmp_path, MLXSERVE_CONFIG=tmp_path / "config.toml")
+    (tmp_path / "config.toml").touch()
+    with Server("--models-dir", tmp_path, PYTHONPATH=release, **user.variables) as old:
+        at = "--port", old.http.base_url.port
+        assert_fails(user("ps", *at), "runs an older mlxserve", "service restart")
+        # It knows no named keys, so it would go on asking for none.
+        assert "runs an older mlxserve" in user("keys", "add", "alice", *at).stderr

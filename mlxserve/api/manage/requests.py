@@ -62,6 +62,7 @@ def _describe(record: RequestRecord) -> dict[str, Any]:
         "id": record.id,
         "client_request_id": record.given_id,
         "model": record.model,
+        "other_models": [name for name in record.live_models.values() if name != record.model],
         "route": record.route,
         "client": _client_name(record),
         "age_seconds": round(record.age, 3),

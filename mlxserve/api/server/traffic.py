@@ -93,6 +93,15 @@ class RequestLog:
         NOTES.set(self._notes)
         self._notices = collect_notices()
 
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        """The reply's ids, and the time that the request has spent in each stage so far."""
+        headers = self.ids()
+        if self.record.model:
+            spent = self.record.seconds().items()
+            times = (f"{stage};dur={seconds * 1000:.3f}" for stage, seconds in spent)
+            headers.append(("server-timing", ", ".join(times)))
+        return [(name.encode(), value.encode()) for name, value in headers]
+
     def ids(self) -> list[tuple[str, str]]:
         """The reply's headers. `request-id` is always the server's own id, which is unique."""
         record = self.record
@@ -130,9 +139,6 @@ class AccessLog:
         peer = scope["client"][0] if scope.get("client") else ""
         given_id = Headers(scope=scope).get("x-request-id", "")
         line = RequestLog(self._router, scope["path"], peer, given_id)
-        if scope["type"] == "websocket":
-            # A session does many things at once, so only its responses have stages.
-            RECORD.set(None)
         status = 0
         answered = False
 
@@ -140,10 +146,10 @@ class AccessLog:
             nonlocal status, answered
             if message["type"] == "websocket.accept":
                 status, answered = 101, True
+                message["headers"] = [*message["headers"], *line.headers()]
             elif "status" in message:
                 status = message["status"]
-                ids = [(name.encode(), value.encode()) for name, value in line.ids()]
-                message["headers"] = [*message["headers"], *ids]
+                message["headers"] = [*message["headers"], *line.headers()]
             elif "body" in message:
                 answered = not message.get("more_body")
             await send(message)

@@ -26,7 +26,7 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     server = RunningServer(config.settings())
     known, requests = server.models(), server.requests()
     for model in known:
-        model["requests"] = [request for request in requests if request["model"] == model["id"]]
+        model["requests"] = [request for request in requests if model["id"] in _models(request)]
     models = in_memory(known)
     if arguments.json:
         # A model that is not in memory yet may have requests that wait for it.
@@ -56,13 +56,17 @@ def _row(model: dict[str, Any]) -> list[object]:
     ]
 
 
+def _models(request: dict[str, Any]) -> list[str]:
+    return [request["model"], *request["other_models"]]
+
+
 def _request_row(request: dict[str, Any]) -> list[object]:
     client = request["client"]
     if request["client_request_id"]:
         client += f" ({request['client_request_id']})"
     return [
         request["id"],
-        request["model"],
+        ", ".join(_models(request)),
         request["route"],
         client,
         format_clock(request["age_seconds"]),

@@ -14,6 +14,7 @@ from mlxserve.protocol.transcription import (
     TranscriptionOptions,
 )
 from mlxserve.router.process.handle import Channel
+from mlxserve.router.record import Amount
 
 _SLICE_BYTES = 10 * RATE * SAMPLE_BYTES
 _MAX_COMMITS = 64
@@ -37,6 +38,12 @@ class Listener:
         self._failed = False
         self._leaving = False
         self.configure(options)
+
+    @property
+    def amount(self) -> Amount:
+        """How much of the audio that has been sent the model has heard."""
+        done, sent = self._samples_done / RATE, self._samples_sent / RATE
+        return Amount(round(done, 1), round(sent, 1), "seconds")
 
     def configure(self, options: TranscriptionOptions) -> None:
         """Set the options for the audio that follows."""

@@ -42,7 +42,7 @@ export function drawRequests(requests, mayCancel) {
   setText(summary, `${requests.length ? plural(requests.length, "request") : "No requests"} in progress`);
 }
 
-function createRow({ id, model, route, client, client_request_id: givenId }) {
+function createRow({ id, route, client, client_request_id: givenId }) {
   async function cancel() {
     explain(problem, "");
     try {
@@ -55,15 +55,17 @@ function createRow({ id, model, route, client, client_request_id: givenId }) {
     catalog.refresh();
   }
 
+  const title = html("h3");
   const status = html("p", { class: "small" });
   const bar = html("progress", { "aria-label": `Progress of ${id}` });
   const details = html("p", { class: "muted small" }, joined([id, givenId, route, client]));
   const problem = html("p", { class: "problem", role: "alert", hidden: true });
   const button = html("button", { onclick: cancel, "aria-label": `Cancel ${id}`, ...ONCE }, "Cancel");
-  const about = html("div", { class: "about" }, html("h3", {}, model), status, bar, details);
+  const about = html("div", { class: "about" }, title, status, bar, details);
   const node = html("li", { class: "model", "aria-label": `Request ${id}` }, about, button, problem);
 
   function update(listed, mayCancel) {
+    setText(title, joined([listed.model, ...listed.other_models]));
     setText(status, joined([STAGES[listed.stage], ...progressOf(listed), duration(listed.age_seconds)]));
     const share = shareDone(listed);
     // It keeps its room, so that the rows below it stay where they are.

@@ -19,7 +19,7 @@ from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.events import Delta, Event, Finished
 from mlxserve.protocol.notices import collect_notices, notify
 from mlxserve.router.metrics import NOTES
-from mlxserve.router.record import RECORD
+from mlxserve.router.record import RECORD, RequestRecord
 from mlxserve.router.router import Router
 from mlxserve.router.tasks.holding import ModelHold
 from mlxserve.system.fault_log import log_fault
@@ -28,8 +28,9 @@ from mlxserve.system.fault_log import log_fault
 class Answerer:
     """Runs a conversation's chat model, and chooses its voice."""
 
-    def __init__(self, router: Router, heard: ItemTracker) -> None:
+    def __init__(self, router: Router, heard: ItemTracker, record: RequestRecord) -> None:
         self._router = router
+        self._record = record
         self._heard = heard
         self._hold = ModelHold(router.workers)
         # The ids of the last models that were found, and the settings that named them.
@@ -51,7 +52,9 @@ class Answerer:
             yield Delta(0, text)
             yield Finished(0, "stop")
 
-        return Answer(events(), await models.find_voice_model(self._router, session.audio.output))
+        voice_model = await models.find_voice_model(self._router, session.audio.output)
+        self._record.serve_live(voice_model.task, voice_model.id)
+        return Answer(events(), voice_model)
 
     async def find_voice_model(self, session: SessionConfig) -> Entry | None:
         """The model that is to speak. If audio is wanted and there is none, a notice says why."""
@@ -129,7 +132,10 @@ class Answerer:
             except ServeError as error:
                 _notify_of_no_voice(error)
                 voice_model = None
-        self._hold.keep([chat, voice_model] if voice_model else [chat])
+        held = [chat, voice_model] if voice_model else [chat]
+        self._hold.keep(held)
+        for entry in held:
+            self._record.serve_live(entry.task, entry.id)
         return chat, voice_model
 
 

@@ -7,6 +7,7 @@ import asyncio
 from typing import Any
 
 from msgspec.structs import replace
+from starlette.status import WS_1008_POLICY_VIOLATION
 from starlette.websockets import WebSocket
 
 from mlxserve.api.dialects.answer import new_id
@@ -24,13 +25,15 @@ from mlxserve.api.server.decoding import count_values, decode
 from mlxserve.hub.names import stock_task
 from mlxserve.protocol.errors import Fault, ServeError
 from mlxserve.protocol.notices import collect_notices, notices_field, notify
+from mlxserve.protocol.stages import Stage
+from mlxserve.router.record import current_record, unrecorded
 from mlxserve.router.router import Router
 
 _TRANSCRIPTION = "audio.input.transcription"
 
 
 async def serve_socket(router: Router, socket: WebSocket) -> None:
-    """Accept a socket, and serve it until it closes."""
+    """Accept a socket, and serve it until it closes or is cancelled."""
     # A browser closes a socket unless one of the subprotocols that it offered is chosen.
     offered = socket.scope.get("subprotocols") or [None]
     await socket.accept("realtime" if "realtime" in offered else offered[0])
@@ -41,16 +44,27 @@ async def serve_socket(router: Router, socket: WebSocket) -> None:
         session = SessionConfig.opening("realtime", model, rate, detects_turns=True)
     else:
         session = SessionConfig.opening("transcription", model, rate, detects_turns=False)
-    await RealtimeConnection(router, socket, session).run()
+    record = current_record()
+    record.enter(Stage.LIVE)
+    events = EventSender(socket, record)
+    try:
+        async with record.cancellable():
+            with unrecorded():
+                await RealtimeConnection(router, Inbox(socket), events, session).run()
+    except ServeError as error:
+        await events.send("error", error=events.describe_failure(error, "the session"))
+        await events.close(WS_1008_POLICY_VIOLATION, error.fault)
 
 
 class RealtimeConnection:
     """A session: handles the client's events, and passes on those that are a conversation's."""
 
-    def __init__(self, router: Router, socket: WebSocket, session: SessionConfig) -> None:
+    def __init__(
+        self, router: Router, inbox: Inbox, events: EventSender, session: SessionConfig
+    ) -> None:
         self._router = router
-        self._inbox = Inbox(socket)
-        self._events = EventSender(socket)
+        self._inbox = inbox
+        self._events = events
         self._id = new_id("sess_")
         self._session = session
         self._audio = AudioInput(router, self._events, session)

@@ -36,7 +36,7 @@ class Conversation(TurnObserver):
         self._events = events
         self._audio = audio
         self.session = session
-        self.answerer = Answerer(router, audio.items)
+        self.answerer = Answerer(router, audio.items, events.record)
         self._history = History()
         self._responses: dict[Response, asyncio.Task[None]] = {}
         # The ids of the turns that the detector ended, until they are transcribed.

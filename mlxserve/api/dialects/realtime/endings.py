@@ -48,6 +48,7 @@ class EndingJudge:
             self._model = await self._find_model()
         if self._model:
             self._hold.keep([self._model])
+            self._events.record.serve_live(self._model.task, self._model.id)
 
     def hear(self, pcm: bytes) -> None:
         if self._model:

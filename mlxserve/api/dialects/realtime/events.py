@@ -4,12 +4,14 @@ import contextlib
 from typing import Any
 
 import msgspec
+from starlette.status import WS_1000_NORMAL_CLOSURE
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from mlxserve.api.dialects.answer import new_id
 from mlxserve.api.server.http import error_body
 from mlxserve.protocol.errors import ServeError, drop_tracebacks
 from mlxserve.router.metrics import NOTES
+from mlxserve.router.record import RequestRecord
 from mlxserve.system.fault_log import reported
 
 ROUTE = "/v1/realtime"
@@ -26,12 +28,12 @@ class ProtocolError(ServeError):
 class EventSender:
     """The sending half of a socket. Events for a client that has left are dropped."""
 
-    def __init__(self, socket: WebSocket) -> None:
+    def __init__(self, socket: WebSocket, record: RequestRecord) -> None:
         self._socket = socket
-        # The session's own, since each response has another log line.
+        # The session's own, since each response has another record and log line.
+        self.record = record
         self._notes = NOTES.get()
         self.is_open = True
-        self.peer = socket.client.host if socket.client else ""
 
     async def send(self, kind: str, **fields: Any) -> None:
         event = {"type": kind, "event_id": new_id("event_"), **fields}
@@ -59,7 +61,7 @@ class EventSender:
         if self._notes is not None and text not in self._notes:
             self._notes.append(text)
 
-    async def close(self) -> None:
+    async def close(self, code: int = WS_1000_NORMAL_CLOSURE, reason: str = "") -> None:
         self.is_open = False
         with contextlib.suppress(WebSocketDisconnect, RuntimeError):
-            await self._socket.close(1000)
+            await self._socket.close(code, reason)

@@ -110,6 +110,7 @@ class ItemTracker:
         await self._router.speech.check(entry, options)
         await self.drain()
         await self.close()
+        self._events.record.serve_live(entry.task, entry.id)
         listener = await self._lease.enter_async_context(self._router.speech.listen(entry, options))
         self._listener, self.entry = listener, entry
         self._number = 0
@@ -130,7 +131,9 @@ class ItemTracker:
         if pcm and self._listener:
             self.open.samples += len(pcm) // SAMPLE_BYTES
             self._abandon_preview()
-            await self._listener.append(pcm)
+            listener = self._listener
+            await listener.append(pcm)
+            self._events.record.amount = listener.amount
 
     def start_preview(self) -> None:
         """Have the open item transcribed as if it ended here. More audio abandons that."""
@@ -181,7 +184,9 @@ class ItemTracker:
     async def _relay(self, listener: Listener) -> None:
         try:
             while True:
-                await self._forward(await listener.receive())
+                event = await listener.receive()
+                self._events.record.amount = listener.amount
+                await self._forward(event)
         except ServeError as error:
             await self._fail_items(error)
 

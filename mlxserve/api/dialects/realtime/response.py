@@ -78,7 +78,8 @@ class Response:
 
     async def run(self, prepare: Callable[[], Awaitable[Answer]]) -> None:
         """Answer, and report how that ended. Each response has a line of its own in the log."""
-        line = RequestLog(self._router, ROUTE, self._events.peer)
+        socket = self._events.record
+        line = RequestLog(self._router, ROUTE, socket.peer, socket.given_id or "")
         status, details = "cancelled", None
         try:
             await self._events.send("response.created", response=self._to_json("in_progress"))
