@@ -3,6 +3,8 @@
 from msgspec import Struct
 
 DRY_BREAKERS = ("\n", ":", '"', "*")
+# The window of a request that asks for every token. None would get the model's default one.
+EVERY_TOKEN = 2**31 - 1
 
 
 class Dry(Struct, frozen=True):

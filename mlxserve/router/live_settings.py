@@ -51,7 +51,7 @@ class LiveSettings:
         self.needs_restart: list[str] = []
         # The settings that keep their old value, because the file would loosen them.
         self._held: list[str] = []
-        self._logged_warnings: list[str] = []
+        self._logged_warnings: set[str] = set()
         # None at first, so that an edit made while the server was starting is seen.
         self._polled: _Stamp = None
         self._read: _Stamp = None
@@ -71,8 +71,7 @@ class LiveSettings:
                 "The file has lost [keys]. Its keys are revoked, and requests still need a key. If "
                 "you meant to do without, restart the server. If not, put it back before then"
             )
-        presets = self._router.registry.catalog.preset_warnings()
-        return held + self._config.section_warnings() + presets + self._config.key_warnings()
+        return held + self._config.section_warnings() + self._config.key_warnings()
 
     async def poll(self) -> None:
         """Wait a moment, and apply the file if it has changed. This is one round of a loop."""
@@ -163,11 +162,11 @@ class LiveSettings:
         self._config.set_keys(keys)
 
     def _log_warnings(self) -> None:
-        warnings = self.warnings
+        warnings = self.warnings + self._router.registry.catalog.preset_warnings()
         for warning in warnings:
             if warning not in self._logged_warnings:
                 log.warning("%s", warning)
-        self._logged_warnings = warnings
+        self._logged_warnings = set(warnings)
 
     def _parse(self, path: Path) -> tuple[Config, list[str], list[str]]:
         """Validate the file, and return what can apply now.
@@ -224,10 +223,15 @@ class LiveSettings:
                 resident.outdated = False
                 resident.draining.set()
         for entry in entries:
-            preloads = entry.settings(self._config).preload and not entry.settings(old).preload
+            preloads = _preloads(entry, self._config) and not _preloads(entry, old)
             # The model of -m is without a worker only if earlier settings would not load.
             if (preloads or router.is_only(entry)) and not router.residency.holder_of(entry):
                 router.reloader.load(entry.id)
+
+
+def _preloads(entry: Entry, config: Config) -> bool:
+    # A preset never does, and merging the settings of hundreds would hold up the event loop.
+    return not entry.preset and entry.settings(config).preload
 
 
 def _stamp(path: Path) -> _Stamp:

@@ -37,7 +37,12 @@ class PresetEditor:
         return preset
 
     async def write(
-        self, name: str, source: Entry | None, changes: Mapping[str, Any], mode: "PresetWrite"
+        self,
+        name: str,
+        source: Entry | None,
+        changes: Mapping[str, Any],
+        mode: "PresetWrite",
+        new_name: str | None = None,
     ) -> None:
         """Write a preset of `source`, or with None keep its model. A value of None is removed.
 
@@ -49,15 +54,15 @@ class PresetEditor:
             message = f"a request can give a preset at most {_MAX_BYTES} bytes of settings"
             raise ServeError(message, Fault.TOO_LARGE)
         catalog = await self._router.registry.rescan()
-        collision = name_collision(name, catalog, self._router.config)
+        collision = name_collision(new_name or name, catalog, self._router.config)
         if collision:
-            raise ServeError(f"{name} cannot be a preset: {collision}", field="name")
+            raise ServeError(f"{new_name or name} cannot be a preset: {collision}", field="name")
         values = dict(changes)
         if source and source.preset:
-            values = source.preset.section() | values
+            values = source.preset.typed | values
         elif source:
             values = {"model": source.id} | values
-        await self._live.edit(lambda path: write_preset(path, name, values, mode))
+        await self._live.edit(lambda path: write_preset(path, name, values, mode, new_name))
 
     async def delete(self, preset: Preset) -> None:
         """Take a preset out of the settings file. No other file is touched."""

@@ -26,6 +26,7 @@ from mlxserve.settings.types import (
     MAX_FACTOR,
     MAX_PENALTY,
     MAX_TEMPERATURE,
+    MESSAGES,
     MIN_FACTOR,
     MODEL,
     PORT,
@@ -65,17 +66,17 @@ def _limit(default: int, help: str) -> Any:
     return server_setting(default, help, COUNT, server_only=True)
 
 
-def _sampling_default(what: str, type: ValueType) -> Any:
-    """Declare a model's default for a sampling parameter."""
+def _chat_default(default: Any, help: str, type: ValueType, **more: Any) -> Any:
+    """Declare a chat model's setting that the front applies to each request. A preset has these."""
     return model_setting(
-        None,
-        f"{what}, for a request that sets none",
-        type,
-        edit=Edit.NOTHING,
-        affects=Affects.ANSWERS,
-        tasks=_CHAT,
-        default_help="the checkpoint's",
+        default, help, type, edit=Edit.NOTHING, affects=Affects.ANSWERS, tasks=_CHAT, **more
     )
+
+
+def _sampling_default(what: str, type: ValueType) -> Any:
+    """Declare a model's default for a sampling parameter that a checkpoint may have."""
+    help = f"{what}, for a request that sets none"
+    return _chat_default(None, help, type, default_help="the checkpoint's")
 
 
 @dataclass(frozen=True)
@@ -319,6 +320,7 @@ class Settings:
     top_p: float | None = _sampling_default("top-p", number(0, 1))
     top_k: int | None = _sampling_default("top-k", integer(0, 2**31))
     min_p: float | None = _sampling_default("min-p", number(0, 1))
+    typical_p: float | None = _sampling_default("typical-p", number(0, 1))
     repetition_penalty: float | None = _sampling_default(
         "the repetition penalty", number(MIN_FACTOR, MAX_FACTOR)
     )
@@ -328,59 +330,54 @@ class Settings:
     frequency_penalty: float | None = _sampling_default(
         "the frequency penalty", number(-MAX_PENALTY, MAX_PENALTY)
     )
-    stop: list[str] | None = model_setting(
+    repeat_last_n: int | None = _chat_default(
         None,
-        "a stop string, or a JSON list of them, for a request that sets none",
-        STOP_STRINGS,
-        edit=Edit.NOTHING,
-        affects=Affects.ANSWERS,
-        tasks=_CHAT,
+        "how many of the last tokens the penalties count, for a request that does not say; "
+        "-1 for all",
+        integer(-1, 2**31 - 1),
+        default_help="all",
     )
-    # `run` has flags of its own for the next three.
-    max_tokens: int | None = model_setting(
+    stop: list[str] | None = _chat_default(
+        None, "a stop string, or a JSON list of them, for a request that sets none", STOP_STRINGS
+    )
+    # `run` has flags of its own for the next four.
+    seed: int | None = _chat_default(
+        None,
+        "the seed, for a request that sets none; -1 for a random one",
+        integer(-(2**63), 2**63 - 1),
+        default_help="a random one",
+        server_only=True,
+    )
+    max_tokens: int | None = _chat_default(
         None,
         "the longest reply, for a request that sets no limit",
         integer(1, 2**31 - 1),
-        edit=Edit.NOTHING,
-        affects=Affects.ANSWERS,
-        tasks=_CHAT,
         server_only=True,
     )
-    system_prompt: str | None = model_setting(
+    system_prompt: str | None = _chat_default(
         None,
         "the system prompt, for a chat that starts without one",
         text("TEXT"),
-        edit=Edit.NOTHING,
-        affects=Affects.ANSWERS,
-        tasks=_CHAT,
         server_only=True,
     )
-    thinking: bool | None = model_setting(
+    thinking: bool | None = _chat_default(
         None,
         "whether the model reasons, for a request that does not say",
         SWITCH,
-        edit=Edit.NOTHING,
-        affects=Affects.ANSWERS,
-        tasks=_CHAT,
         default_help="its own choice",
         server_only=True,
     )
-    reasoning_effort: Effort | None = model_setting(
+    example_messages: list[dict[str, str]] | None = _chat_default(
+        None, "messages to put before each chat's own, each with a `role` and `content`", MESSAGES
+    )
+    reasoning_effort: Effort | None = _chat_default(
         None,
         f"{', '.join(EFFORTS)}, for a request that sets none",
         one_of(*EFFORTS, placeholder="LEVEL"),
-        edit=Edit.NOTHING,
-        affects=Affects.ANSWERS,
-        tasks=_CHAT,
         default_help="the template's",
     )
-    chat_template_kwargs: dict[str, Any] | None = model_setting(
-        None,
-        "variables for the chat template, which a request's own override",
-        JSON_OBJECT,
-        edit=Edit.NOTHING,
-        affects=Affects.ANSWERS,
-        tasks=_CHAT,
+    chat_template_kwargs: dict[str, Any] | None = _chat_default(
+        None, "variables for the chat template, which a request's own override", JSON_OBJECT
     )
     context_length: int | None = model_setting(
         None,
@@ -522,62 +519,35 @@ class Settings:
         affects=Affects.SPEED,
         default_help="its weights + 64 MiB",
     )
-    image_max_pixels: int = model_setting(
-        4_000_000,
-        "larger pictures are scaled down to this",
-        integer(1024),
-        edit=Edit.NOTHING,
-        affects=Affects.ANSWERS,
-        tasks=_CHAT,
+    image_max_pixels: int = _chat_default(
+        4_000_000, "larger pictures are scaled down to this", integer(1024)
     )
-    video_sampling: str = model_setting(
+    video_sampling: str = _chat_default(
         "auto",
         "scenes: a frame for each scene; even: evenly spaced; auto: scenes, if the model can",
         one_of("auto", "scenes", "even"),
-        edit=Edit.NOTHING,
-        affects=Affects.ANSWERS,
-        tasks=_CHAT,
     )
-    video_sound: str = model_setting(
+    video_sound: str = _chat_default(
         "auto",
         "auto: put a clip's speech between its frames; off: leave its sound out",
         one_of("auto", "off"),
-        edit=Edit.NOTHING,
-        affects=Affects.ANSWERS,
-        tasks=_CHAT,
     )
-    fps: float | None = model_setting(
+    fps: float | None = _chat_default(
         None,
         "take this many even frames from each second of a clip (default: go by scenes)",
         FRAME_RATE,
-        edit=Edit.NOTHING,
-        affects=Affects.ANSWERS,
-        tasks=_CHAT,
     )
-    video_max_frames: int | None = model_setting(
+    video_max_frames: int | None = _chat_default(
         None,
         f"the most frames of a clip (default: 16, or {MAX_FRAMES} at a given rate)",
         integer(1, MAX_FRAMES),
-        edit=Edit.NOTHING,
-        affects=Affects.ANSWERS,
-        tasks=_CHAT,
     )
-    video_mode: str = model_setting(
+    video_mode: str = _chat_default(
         "auto",
         "frames: show clips as pictures; auto: as video, to a model that takes it",
         one_of("auto", "frames"),
-        edit=Edit.NOTHING,
-        affects=Affects.ANSWERS,
-        tasks=_CHAT,
     )
-    pdf_max_pages: int = model_setting(
-        100,
-        "the most pages in a PDF",
-        COUNT,
-        edit=Edit.NOTHING,
-        affects=Affects.ANSWERS,
-        tasks=_CHAT,
-    )
+    pdf_max_pages: int = _chat_default(100, "the most pages in a PDF", COUNT)
     trust_remote_code: bool = model_setting(
         False,
         "run Python code that comes with a checkpoint",

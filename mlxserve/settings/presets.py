@@ -25,18 +25,12 @@ class Preset:
     model: str
     # Parsed values of PRESET_SETTINGS.
     values: dict[str, Any] = field(default_factory=dict)
+    # Its section as the file has it, so that a copy keeps a path relative.
+    typed: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property
     def key(self) -> str:
         return preset_key(self.name)
-
-    def section(self) -> dict[str, Any]:
-        """Its values as a file would have them."""
-        section = {"model": self.model} | self.values
-        folders = section.pop("adapter", ())
-        if folders:
-            section["adapter"] = folders[0]
-        return section
 
 
 def preset_key(name: str) -> str:

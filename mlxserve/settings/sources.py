@@ -16,7 +16,7 @@ from mlxserve.protocol.errors import ServeError
 from mlxserve.settings.declared import OPTIONS, Settings, flag_name, variable_name
 from mlxserve.settings.keys import Key, hash_secret, parse_keys
 from mlxserve.settings.presets import Preset, preset_name, require_preset_setting
-from mlxserve.settings.types import JSON_OBJECT, SECRET, STOP_STRINGS
+from mlxserve.settings.types import JSON_OBJECT, MESSAGES, SECRET, STOP_STRINGS
 
 DEFAULT_FILE = "~/.config/mlxserve/config.toml"
 _Names = tuple[str, ...]
@@ -275,7 +275,8 @@ def parse_preset(name: str, section: Mapping[str, Any], folder: Path) -> Preset:
         raise ServeError("`model` is required: a name that `mlxserve list` shows", field="model")
     if len(values.get("adapter", ())) > 1:
         raise ServeError("a preset has one `adapter` at the most")
-    return Preset(preset_name(name), model, _anchored(values, folder))
+    typed = {setting_name(key): value for key, value in section.items()}
+    return Preset(preset_name(name), model, _anchored(values, folder), typed)
 
 
 def check_one_model_settings(settings: Settings) -> None:
@@ -341,7 +342,7 @@ def parse_value(name: str, value: Any, where: str) -> Any:
     if option.type is JSON_OBJECT and isinstance(value, dict):
         # A TOML table. Its dates have no JSON type, and become text.
         value = json.dumps(value, default=str)
-    if option.type is STOP_STRINGS and isinstance(value, list):
+    if option.type in (STOP_STRINGS, MESSAGES) and isinstance(value, list):
         value = json.dumps(value, default=str)
     items = [value]
     if option.repeatable:

@@ -46,7 +46,7 @@ def integer(low: int, high: int | None = None, placeholder: str = "N") -> ValueT
     """A whole number in a range."""
 
     def parse(typed: str) -> int:
-        if typed.strip().isdecimal():
+        if typed.strip().removeprefix("-").isdecimal():
             value = int(typed)
             if value >= low and (high is None or value <= high):
                 return value
@@ -132,6 +132,23 @@ def _parse_stop_strings(typed: str) -> list[str]:
     return [string for string in strings if string]
 
 
+def _parse_messages(typed: str) -> list[dict[str, str]]:
+    """A JSON list of the user's and the assistant's messages, with only text."""
+    with contextlib.suppress(ValueError):
+        messages = json.loads(typed)
+        if isinstance(messages, list) and all(map(_is_message, messages)):
+            return messages
+    raise ValueError(
+        "expected a list of messages, each with only a `role` (user or assistant) and its `content`"
+    )
+
+
+def _is_message(message: Any) -> bool:
+    if not isinstance(message, dict) or message.keys() != {"role", "content"}:
+        return False
+    return message["role"] in ("user", "assistant") and isinstance(message["content"], str)
+
+
 def _parse_alias_rule(typed: str) -> tuple[str, str]:
     pattern, _, model = (part.strip() for part in typed.partition("="))
     if not pattern or not model:
@@ -165,6 +182,7 @@ MODEL = ValueType("MODEL", str)
 SECRET = ValueType("KEY", _parse_key)
 JSON_OBJECT = ValueType("JSON", _parse_json_object, _format_json)
 STOP_STRINGS = ValueType("LIST", _parse_stop_strings, _format_json)
+MESSAGES = ValueType("JSON", _parse_messages, _format_json)
 ALIAS_RULE = ValueType("PATTERN=MODEL", _parse_alias_rule)
 FRAME_RATE = ValueType("N", _parse_frame_rate, _format_number)
 KV_BITS = ValueType("BITS", _parse_kv_bits)

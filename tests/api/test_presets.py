@@ -96,7 +96,7 @@ def test_a_preset_that_cannot_be_served_says_why_and_the_others_go_on(site):
     sections = "".join(f'[presets."{name}"]\nmodel = "{to}"\n' for name, to in models.items())
     state = apply(site, f'alias = ["gpt-*=talker", "*=talker"]\n{PIRATE}{sections}')
     assert list(site.models()) == ["org/talker", "pirate:v1"]
-    warnings = "\n".join(state["warnings"])
+    warnings = "\n".join(preset["cause"] for preset in state["unserved_presets"])
     assert "taken by the model org/talker" in warnings
     assert "taken by the alias gpt-*" in warnings
     for name, cause in causes.items():
@@ -136,6 +136,32 @@ def test_ollamas_client_creates_copies_and_deletes_one(site):
     assert list(site.models()) == ["org/talker", "pirate:v1"]
 
 
+def test_a_modelfiles_messages_and_parameters_are_kept(site):
+    examples = [{"role": "user", "content": "Is it?"}, {"role": "assistant", "content": "Aye"}]
+    parameters = {"seed": 42, "repeat_last_n": -1, "typical_p": 0.5}
+    site.ollama.create(
+        "yes",
+        from_="talker",
+        system="Be brief",
+        messages=[{"role": "system", "content": "Be brief"}, *examples],
+        parameters=parameters | {"mirostat": 0, "mirostat_tau": 5, "tfs_z": 1, "num_predict": -1},
+    )
+    expected = {"model": "org/talker", "system_prompt": "Be brief", "example_messages": examples}
+    assert saved(site)["yes"] == expected | parameters
+    assert site.http.post("/api/show", json={"model": "yes"}).json()["messages"] == examples
+    for text, own in ("Be brief", []), ("Mine", [{"role": "system", "content": "Mine"}]):
+        written_out = [{"role": "system", "content": text}, *examples, *HELLO]
+        assert prompt(site, "yes", own + HELLO) == prompt(site, "org/talker", written_out)
+
+
+def test_a_copy_keeps_a_path_relative_and_takes_no_model_from_another_preset(site):
+    apply(site, f'{PIRATE}adapter = "adapters/sea"')
+    # The short name by which the first preset means its model.
+    site.ollama.copy("pirate:v1", "talker")
+    assert saved(site)["talker"] == saved(site)["pirate:v1"]
+    assert list(site.models()) == ["org/talker", "pirate:v1", "talker"]
+
+
 @pytest.mark.parametrize(
     ("body", "status", "words"),
     [
@@ -145,6 +171,7 @@ def test_ollamas_client_creates_copies_and_deletes_one(site):
         ({"model": "../up"}, 400, "cannot start with"),
         ({"model": "a\nb"}, 400, "control character"),
         ({"template": "{{ .System }}"}, 400, "`template` is not supported"),
+        ({"messages": [{"role": "user", "images": ["AA=="]}]}, 400, "have only text"),
         ({"parameters": {"mirostat": 2}}, 400, "`parameters.mirostat` is not supported"),
         ({"parameters": {"adapter": "/"}}, 400, "`parameters.adapter` is not supported"),
         ({"parameters": {"top_p": 2}}, 400, "`parameters.top_p`: expected a number"),
@@ -184,6 +211,7 @@ def test_the_owners_routes_write_no_path_and_delete_no_weights(site):
             ("presets", {"name": "gone", "edit": True}, "has no preset"),
             ("presets", {"name": "a", "model": "talker", "settings": {"adapter": "/"}}, "no route"),
             ("presets", {"name": "a", "model": "talker", "settings": {"pin": True}}, "worker"),
+            ("presets", {"name": "pirate:v1", "edit": True, "new_name": "org/talker"}, "taken"),
             ("settings", {"model": "pirate:v1", "settings": {"top_k": 1}}, "is a preset"),
             ("delete", {"model": "pirate:v1"}, "is a preset"),
             ("presets/delete", {"name": "org/talker"}, "no preset"),

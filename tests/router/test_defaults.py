@@ -3,9 +3,11 @@
 import itertools
 import shutil
 
+import msgspec
 import ollama
 import pytest
 
+from mlxserve.api.dialects.ollama.bodies import OllamaGenerateBody
 from mlxserve.protocol.request import ChatPrompt, Message, Reasoning, Request
 from mlxserve.router.tasks.defaults import with_defaults
 from mlxserve.settings.declared import Settings
@@ -55,6 +57,21 @@ def test_defaults_reach_every_dialect(tmp_path):
         for options, first in ({}, "thinking"), ({"thinking": {"type": "disabled"}}, "text"):
             body = {"model": "tuned", "messages": HELLO, "max_tokens": 2} | options
             assert server.anthropic.messages.create(**body).content[0].type == first
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, (7, 64, 0.5)),
+        ({"seed": 0, "repeat_last_n": 0, "typical_p": 1}, (0, 0, 1)),
+        ({"seed": -1, "repeat_last_n": -1}, (None, None, 0.5)),
+    ],
+)
+def test_a_request_can_override_or_turn_off_a_seed_a_window_and_typical_p(options, expected):
+    body = msgspec.convert({"prompt": "Hi", "options": options}, OllamaGenerateBody)
+    request = with_defaults(body.request(), Settings(seed=7, repeat_last_n=64, typical_p=0.5))
+    logits = request.logits_options
+    assert (request.seed, logits.repetition_window, logits.typical_p) == expected
 
 
 OFF = {"enable_thinking": False}

@@ -3,6 +3,7 @@
 import re
 
 import pytest
+import tomlkit
 
 from mlxserve.hub.catalog.catalog import Catalog
 from mlxserve.hub.catalog.entry import Entry
@@ -30,6 +31,7 @@ def presets(file):
         ('[presets.a]\nmodel = "m"\nport = 1', "is for the whole server"),
         ('[presets.a]\nmodel = "m"\ntrust_remote_code = true', "set it for the model"),
         ('[presets.a]\nmodel = "m"\nadapter = ["x", "y"]', "one `adapter` at the most"),
+        ('[presets.a]\nmodel = "m"\nexample_messages = ["Hi"]', "each with only a `role`"),
         ('[presets.qwen2.5]\nmodel = "m"', "a dot needs quotes"),
         ('[presets.a]\nmodel = "m"\n[presets."A:latest"]\nmodel = "m"', "the same name as a"),
     ],
@@ -77,6 +79,62 @@ def test_any_layout_is_edited_and_keeps_the_rest(file, text):
     delete_preset(file, "A")
     assert list(presets(file)) == ["b", "c.1"]
     assert "# About b" in file.read_text()
+
+
+COMMENTED = """\
+# One
+[presets.a]  # Two
+model = "m"  # Three
+
+[[presets.a.example_messages]]  # Four
+role = "user"
+content = "Hi"  # Five
+
+[presets.a.chat_template_kwargs]
+# Six
+x = 1
+
+# Seven
+[presets.b]
+model = "m"
+
+[keys]
+a = "correct-horse-battery"
+"""
+
+
+@pytest.mark.parametrize(
+    "changes", [{"chat_template_kwargs": {"y": 2}, "example_messages": []}, {"model": "n"}, None]
+)
+def test_no_comment_is_lost(file, changes):
+    file.write_text(COMMENTED)
+    if changes:
+        write_preset(file, "a", changes, "replace" if "model" in changes else "edit")
+    else:
+        delete_preset(file, "a")
+    assert re.findall("#.*", file.read_text()) == re.findall("#.*", COMMENTED)
+    assert "# Seven\n[presets.b]" in file.read_text()
+
+
+def test_a_rename_changes_only_the_name(file):
+    file.write_text(COMMENTED)
+    with pytest.raises(ServeError, match="taken by the preset b"):
+        write_preset(file, "a", {}, "edit", new_name="B")
+    write_preset(file, "a", {}, "edit", new_name="c.1")
+    assert file.read_text() == COMMENTED.replace("presets.a", 'presets."c.1"')
+
+
+def test_a_save_by_an_editor_meanwhile_is_not_overwritten(file, monkeypatch):
+    parse = tomlkit.parse
+
+    def parse_while_an_editor_saves(text):
+        file.write_text("port = 1")
+        return parse(text)
+
+    monkeypatch.setattr(tomlkit, "parse", parse_while_an_editor_saves)
+    with pytest.raises(ServeError, match="try again"):
+        write_preset(file, "a", {"model": "m"}, "create")
+    assert file.read_text() == "port = 1"
 
 
 def test_deleting_the_last_one_leaves_no_empty_file(file):

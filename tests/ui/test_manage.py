@@ -67,11 +67,22 @@ def make_edit_and_delete_a_preset(user, site):
     user.button("Save").click()
     expect(dialog).to_have_count(0)
     assert "Rhyme less." in site.http.post("/apply-template", json=body).json()["prompt"]
-    row.get_by_role("button", name="Delete").click()
-    dialog.get_by_role("button", name="Delete").click()
+    row.get_by_role("button", name="Edit the preset").click()
+    dialog.get_by_label("Name", exact=True).fill("bard")
+    user.button("Save").click()
     expect(row).to_have_count(0)
-    expect(dialog).to_have_count(0)
-    assert list(site.models()) == ["org/talker"]
+    assert list(site.models()) == ["org/talker", "bard"]
+
+    with site.settings.open("a") as file:
+        file.write('[presets."<i>lost"]\nmodel = "absent"\n')
+    lost = page.get_by_role("listitem", name="<i>lost")
+    expect(lost).to_contain_text("absent, is not among")
+    for row in (page.get_by_role("listitem", name="bard"), lost):
+        row.get_by_role("button", name="Delete").click()
+        dialog.get_by_role("button", name="Delete").click()
+        expect(row).to_have_count(0)
+        expect(dialog).to_have_count(0)
+    assert "presets" not in site.settings.read_text()
 
 
 def test_a_newcomer_gets_a_model_an_answer_and_its_settings_and_deletes_it(visit, site):

@@ -9,7 +9,7 @@ from mlxserve.api.dialects.openai.unsupported import UnsupportedFields
 from mlxserve.api.dialects.options import Limit, Probability, TokenId, positive
 from mlxserve.api.server.decoding import decode
 from mlxserve.protocol.errors import ServeError, field_error
-from mlxserve.protocol.logits import DRY_BREAKERS, Dry, LogitsOptions
+from mlxserve.protocol.logits import DRY_BREAKERS, EVERY_TOKEN, Dry, LogitsOptions
 
 _MAX_ALLOWED_LENGTH = 100
 _MAX_BREAKERS = 64
@@ -59,11 +59,11 @@ class LogitsFields(UnsupportedFields, kw_only=True):
         )
 
     def _window(self, context_size: int | None) -> int | None:
-        """A penalty's window: mlx-lm's field for it, or else `repeat_last_n`. None is all."""
+        """A penalty's window: mlx-lm's field for it, or else `repeat_last_n`."""
         if context_size is not None:
-            return positive(context_size)
+            return positive(context_size) or EVERY_TOKEN
         if self.repeat_last_n == -1:
-            return None
+            return EVERY_TOKEN
         return self.repeat_last_n
 
     def _dry(self) -> Dry | None:

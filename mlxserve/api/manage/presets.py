@@ -32,6 +32,8 @@ class PresetBody(PresetNameBody):
     settings: dict[str, Any] = {}
     # Whether to edit a preset that exists. Otherwise its name must be free.
     edit: bool = False
+    # With `edit`, renames it.
+    new_name: str | None = None
 
 
 def editor_for(router: Router, call: HttpCall) -> PresetEditor:
@@ -51,16 +53,22 @@ async def read(router: Router, call: HttpCall, query: ModelQuery) -> Response:
 
 @guarded_by(require_owner)
 async def write(router: Router, call: HttpCall, body: PresetBody) -> Response:
-    """Make or edit a preset in the settings file, and apply it."""
+    """Make, edit or rename a preset in the settings file, and apply it."""
     name = preset_name(body.name)
     changes = {writable_name(router, key): value for key, value in body.settings.items()}
     if not body.model and not body.edit:
         raise field_error("model", "is required for a new preset")
+    new_name = None
+    if body.new_name is not None:
+        if not body.edit:
+            raise field_error("new_name", "needs `edit`")
+        new_name = preset_name(body.new_name, "new_name")
     source = await router.registry.find(body.model, exact=True) if body.model else None
     if body.edit and source and source.preset:
         raise field_error("model", "is a preset: name a model")
-    await editor_for(router, call).write(name, source, changes, "edit" if body.edit else "create")
-    return json_response({"name": name})
+    editor = editor_for(router, call)
+    await editor.write(name, source, changes, "edit" if body.edit else "create", new_name)
+    return json_response({"name": new_name or name})
 
 
 @guarded_by(require_owner)

@@ -48,6 +48,10 @@ async def file_state(router: Router, call: HttpCall) -> Response:
             "error": live.error,
             "needs_restart": live.needs_restart,
             "warnings": live.warnings,
+            "unserved_presets": [
+                {"name": preset.name, "cause": preset.cause}
+                for preset in router.registry.catalog.unserved_presets.values()
+            ],
         }
     )
 
@@ -125,10 +129,10 @@ def form_fields(
     for name in names:
         option = OPTIONS[name]
         if task in option.tasks or name in section:
-            value = None
-            if name in section:
-                # In a section, None is what `kv_bits = 0` is parsed as.
-                value = _typed(name, section[name]) or "0"
+            value = _typed(name, section.get(name))
+            # In a section, None is what `kv_bits = 0` is parsed as.
+            if name in section and value is None:
+                value = "0"
             fields.append(
                 {
                     "name": name,

@@ -119,7 +119,7 @@ def _model_id(name: str, models: Catalog, config: Config) -> str | None:
     entry = models.find(name)
     if entry:
         return entry.id
-    if preset_key(name) in config.presets or config.resolved.find is None:
+    if config.resolved.find is None:
         return None
     with contextlib.suppress(ServeError):
         found = config.resolved.find(name, config)[0]

@@ -3,14 +3,19 @@
 The front does this for each request, so that an edit of these settings reloads no model.
 """
 
-from typing import Any
+import itertools
+from typing import Any, cast
 
 from msgspec.structs import replace
 
 from mlxserve.hub.catalog.entry import Entry
 from mlxserve.hub.checkpoint.templates import REASONING_VARIABLES
-from mlxserve.protocol.request import ChatPrompt, Message, Reasoning, Request, Sampling
+from mlxserve.protocol.logits import EVERY_TOKEN, LogitsOptions
+from mlxserve.protocol.request import ChatPrompt, Message, Reasoning, Request, Role, Sampling
 from mlxserve.settings.declared import Settings
+
+# As llama-server's and Ollama's clients ask for one.
+_RANDOM_SEED = -1
 
 
 def with_defaults(request: Request, settings: Settings) -> Request:
@@ -22,9 +27,16 @@ def with_defaults(request: Request, settings: Settings) -> Request:
         _chat_with_defaults(prompt, settings) if isinstance(prompt, ChatPrompt) else prompt
         for prompt in request.prompts
     ]
-    sampling = sampling_defaults(settings) | request.sampling
-    stop = request.stop or settings.stop or []
-    return replace(request, prompts=prompts, max_tokens=limit, sampling=sampling, stop=stop)
+    seed = settings.seed if request.seed is None else request.seed
+    return replace(
+        request,
+        prompts=prompts,
+        max_tokens=limit,
+        sampling=sampling_defaults(settings) | request.sampling,
+        logits_options=_logits_with_defaults(request.logits_options, settings),
+        seed=None if seed == _RANDOM_SEED else seed,
+        stop=request.stop or settings.stop or [],
+    )
 
 
 def with_adapter(request: Request, entry: Entry) -> Request:
@@ -47,11 +59,37 @@ def decides_reasoning(settings: Settings) -> bool:
     return settings.thinking is not None or bool(settings.reasoning_effort or variables)
 
 
-def _chat_with_defaults(prompt: ChatPrompt, settings: Settings) -> ChatPrompt:
-    messages = prompt.messages
+def _logits_with_defaults(options: LogitsOptions, settings: Settings) -> LogitsOptions:
+    def window(asked: int | None) -> int | None:
+        chosen = settings.repeat_last_n if asked is None else asked
+        # With no window, the engine need not go through the prompt's tokens at each step.
+        return None if chosen in (-1, EVERY_TOKEN) else chosen
+
+    return replace(
+        options,
+        repetition_window=window(options.repetition_window),
+        presence_window=window(options.presence_window),
+        frequency_window=window(options.frequency_window),
+        typical_p=settings.typical_p if options.typical_p is None else options.typical_p,
+    )
+
+
+def _messages_with_defaults(messages: list[Message], settings: Settings) -> list[Message]:
+    """The system prompt, then the examples, and then the chat's own turns."""
     # Only a leading one counts: a later one would change the prompt's start, and miss the cache.
-    if settings.system_prompt and messages[0].role not in ("system", "developer"):
-        messages = [Message("system", [settings.system_prompt]), *messages]
+    system = list(itertools.takewhile(lambda turn: turn.role in ("system", "developer"), messages))
+    turns = messages[len(system) :]
+    if settings.system_prompt and not system:
+        system = [Message("system", [settings.system_prompt])]
+    examples = [
+        Message(cast(Role, example["role"]), [example["content"]])
+        for example in settings.example_messages or ()
+    ]
+    return [*system, *examples, *turns]
+
+
+def _chat_with_defaults(prompt: ChatPrompt, settings: Settings) -> ChatPrompt:
+    messages = _messages_with_defaults(prompt.messages, settings)
     variables: dict[str, Any] = settings.chat_template_kwargs or {}
     asked = prompt.reasoning
     if asked == Reasoning() and REASONING_VARIABLES.isdisjoint(prompt.template_options):

@@ -10,7 +10,7 @@ import { openDialog } from "./dialog.js";
 // These come first, and the others are folded away.
 const COMMON = ["system_prompt", "temperature", "context_length", "max_tokens", "thinking", "idle_timeout", "pin", "preload"];
 const SWITCH = { true: "On", false: "Off" };
-const LABELS = { kv_bits: "KV cache bits", fps: "Frames per second", pdf_max_pages: "PDF max pages" };
+const LABELS = { kv_bits: "KV cache bits", fps: "Frames per second", pdf_max_pages: "PDF max pages", name: "Name", new_name: "Name" };
 
 export async function offerSettings(model) {
   const { file, settings } = await requestJson(`models/settings?${new URLSearchParams({ model })}`);
@@ -50,7 +50,7 @@ export function createForm(settings) {
     changes: () => Object.fromEntries(edited().map(({ name, control }) => [name, control.value.trim() ? control.value : null])),
     /** Throws the server's error again, with the field's label for its name. */
     rethrow(error) {
-      throw new Error(relabelled(error, fields.find(({ name }) => name === error.field)?.label));
+      throw new Error(relabelled(error, fields.find(({ name }) => name === error.field)?.label ?? LABELS[error.field]));
     },
   };
 }

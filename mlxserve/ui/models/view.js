@@ -10,6 +10,7 @@ import { explain } from "../shared/words.js";
 import { drawSuggestions, startFinder } from "./finder.js";
 import { management } from "./management.js";
 import { createPlot } from "./plot.js";
+import { drawUnservedPresets } from "./presets.js";
 import { drawPulls } from "./pulls.js";
 import { drawRequests, requestsView } from "./requests.js";
 import { createRow } from "./row.js";
@@ -99,6 +100,7 @@ function drawManagement() {
   byId("get-model").ariaExpanded = String(finds);
   byId("plots").hidden = byId("model-filter").hidden = isEmpty;
   drawPulls(pulls);
+  drawUnservedPresets(file?.unserved_presets ?? []);
   requestsView.hidden = isEmpty || Boolean(catalog.problem);
   drawRequests(management.requests.data, management.requests.may_cancel);
   explain(byId("locked"), whyLocked(access));

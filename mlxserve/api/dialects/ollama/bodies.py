@@ -129,7 +129,7 @@ class OllamaGenerationBody(OllamaBody, kw_only=True):
             prompts=[prompt],
             sampling=options.sampling(),
             logits_options=options.logits_options(),
-            seed=None if options.seed == -1 else options.seed,
+            seed=options.seed,
             max_tokens=options.token_limit(),
             stop=stop_strings(options.stop),
             logprobs=num_alternatives(self.logprobs, self.top_logprobs),

@@ -35,6 +35,9 @@ PARAMETERS = {
     "top_p": "top_p",
     "top_k": "top_k",
     "min_p": "min_p",
+    "typical_p": "typical_p",
+    "seed": "seed",
+    "repeat_last_n": "repeat_last_n",
     "repeat_penalty": "repetition_penalty",
     "presence_penalty": "presence_penalty",
     "frequency_penalty": "frequency_penalty",
@@ -108,14 +111,18 @@ async def show(router: Router, call: HttpCall, body: ShowBody) -> Response:
 
 
 def _defaults(settings: Settings) -> Json:
-    """A preset's `system`, and its `parameters` with a line for each value."""
+    """A preset's `system` and `messages`, and its `parameters` with a line for each value."""
     lines = []
     for name, setting in PARAMETERS.items():
         value = getattr(settings, setting)
         for item in value if isinstance(value, list) else [value]:
             if item is not None:
                 lines.append(f"{name:30} {json.dumps(item, ensure_ascii=False)}")
-    return {"system": settings.system_prompt or "", "parameters": "\n".join(lines)}
+    return {
+        "system": settings.system_prompt or "",
+        "messages": settings.example_messages or [],
+        "parameters": "\n".join(lines),
+    }
 
 
 def _is_usable(entry: Entry) -> bool:

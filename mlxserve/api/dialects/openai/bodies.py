@@ -120,8 +120,7 @@ class OpenAIBody(LogitsFields, kw_only=True):
             sampling=given(**sampling),
             logit_bias=self._logit_bias(),
             logits_options=self.logits_options(),
-            # To llama-server's clients, -1 means a random seed.
-            seed=None if self.seed == -1 else self.seed,
+            seed=self.seed,
             max_tokens=self._token_limit(),
             stop=stop_strings(self.stop),
             stop_tokens=self.stop_token_ids or [],

@@ -59,14 +59,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--raw", action="store_true", help="continue the text, with no chat template"
     )
-    # These two are the request's own, and not the settings, so a running server's may differ.
+    # These three are the request's own, and not the settings, so a running server's may differ.
     parser.add_argument(
         "-n", "--max-tokens", dest="reply_limit", type=int, metavar="N", help="the longest reply"
     )
     parser.add_argument(
         "--temp", "--temperature", type=float, metavar="T", help="0 is greedy, and 100 the most"
     )
-    parser.add_argument("--seed", type=int, metavar="N", help="makes a sampled reply repeatable")
+    parser.add_argument(
+        "--seed", dest="reply_seed", type=int, metavar="N", help="makes a sampled reply repeatable"
+    )
     parser.add_argument("--json", action="store_true", help="print the completion object")
     parser.add_argument(
         "--format", metavar="json|FILE", help="answer in JSON, or as the JSON schema in FILE says"

@@ -65,7 +65,7 @@ class Conversation:
         options = {
             "temperature": arguments.temp,
             "max_tokens": arguments.reply_limit,
-            "seed": arguments.seed,
+            "seed": arguments.reply_seed,
             "enable_thinking": arguments.think,
         }
         if arguments.format is not None:

@@ -19,7 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--list-voices", action="store_true", help="print the model's voices")
     parser.add_argument("--speed", type=float, metavar="X", help="from 0.25 to 4 (default: 1)")
     parser.add_argument("--instructions", metavar="TEXT", help="how to speak, for Qwen3-TTS")
-    parser.add_argument("--seed", type=int, metavar="N", help="makes the sound repeatable")
+    # Not the `seed` setting, which is for chat models.
+    parser.add_argument(
+        "--seed", dest="sound_seed", type=int, metavar="N", help="makes the sound repeatable"
+    )
     flags.add_no_server(parser)
     flags.add_settings(parser, ("models_dir", "port"), hidden=(*flags.LOCAL, "api_key"))
 

@@ -31,8 +31,8 @@ from mlxserve.router.tasks.sentences import split_sentences
 from mlxserve.settings.sources import Config
 from mlxserve.system.files import atomic_write
 
-# The body's fields that are also flags.
-_FLAGS = ("voice", "speed", "instructions", "seed")
+# The body's fields that are also flags, each with its name among the arguments.
+_FLAGS = {"voice": "voice", "speed": "speed", "instructions": "instructions", "seed": "sound_seed"}
 _SUFFIXES: dict[str, AudioFormat] = {f".{name}": name for name in get_args(AudioFormat)}
 _SUFFIXES[".ogg"] = "opus"
 
@@ -46,7 +46,8 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
         return
     try:
         audio_format = _audio_format(arguments)
-        body = {name: getattr(arguments, name) for name in _FLAGS} | {"input": _text(arguments)}
+        body = {field: getattr(arguments, name) for field, name in _FLAGS.items()}
+        body["input"] = _text(arguments)
         # So that a bad flag is refused before any download.
         decode(msgspec.json.encode(body), SpeechBody)
         output = _opened(arguments.output) if arguments.output else _played()
