@@ -1,6 +1,7 @@
 """Rows of different adapters in one pass, each against its library's own loop with that adapter."""
 
 import functools
+import gc
 import itertools
 
 import mlx.core as mx
@@ -9,6 +10,8 @@ import pytest
 from mlxserve.engine.kv_cache.disk.store import DiskStore
 from mlxserve.models import seams
 from mlxserve.models.checkpoint import inspect
+from mlxserve.models.lora import loading
+from mlxserve.models.lora.targets import Targets
 from mlxserve.models.optimizations.optimization import ON
 from mlxserve.models.text import TextModel
 from mlxserve.protocol.errors import ServeError
@@ -280,6 +283,25 @@ class TestCost:
         rig.engine.set_cache_budget(2**30)
         model = adapters.load_mlx_lm(models / "llama", folders[2])
         assert adapters.error(rig, rig.run(tokens(9), adapter=four[2]), model) < TOLERANCE
+
+    @pytest.mark.parametrize("is_peft", [False, True])
+    def test_a_load_keeps_no_copy_of_the_file(
+        self, is_peft, models, folders, tmp_path, monkeypatch
+    ):
+        """Trainers save float32, so beside a 16-bit model such a copy is twice the adapter."""
+        monkeypatch.setattr(loading, "_TURN_BYTES", 1)
+        model = TextModel(inspect(models / "llama", False), False, False)
+        model.language_model.set_dtype(mx.bfloat16)
+        mx.eval(model.language_model.parameters())
+        folder = adapters.as_peft(folders[0], tmp_path, str) if is_peft else folders[0]
+        adapter = adapters.handle(folder)
+        gc.collect()
+        held = []
+        for _ in loading.load(adapter, model, Targets.of(model)):
+            mx.synchronize()
+            held.append(mx.get_active_memory())
+        # The layer that is being read exists in both types, and here it is a tenth of the adapter.
+        assert adapter.size <= max(held) - held[0] < 1.6 * adapter.size
 
 
 def test_each_adapter_has_its_own_prefixes_in_memory_and_on_disk(models, folders, tmp_path):

@@ -1,5 +1,6 @@
 """Loads an adapter a few layers at a time, so that the engine can go on between them."""
 
+from collections import deque
 from collections.abc import Generator
 
 import mlx.core as mx
@@ -20,9 +21,9 @@ from mlxserve.protocol.errors import Fault, ServeError, describe
 # How much is read or unpacked at once.
 _TURN_BYTES = 2**23
 _DORA_TURN_BYTES = 2**26
-# Primes that are no model's number of heads. Some families take other paths for a few tokens, or
-# for over 256, and experts sort the routes of many.
-_TRIAL_ROWS, _TRIAL_WIDTHS = 3, (7, 257)
+# A decode step, and primes that are no model's number of heads. Some families take other paths for
+# one token, for a few, or for over 256, and experts sort the routes of many.
+_TRIAL_ROWS, _TRIAL_WIDTHS = 3, (1, 7, 257)
 _PLAIN_ARRAYS = {"weight", "scales", "biases", "bias"}
 
 
@@ -31,9 +32,16 @@ def load(adapter: Lora, model: Model, targets: Targets) -> Generator[None, None,
     files = adapter.files
     _require_unchanged(files)
     usual_type = activation_type(model.language_model)
+    # The mapping refers to all of the file's tensors, and would keep each one that has been read
+    # beside its converted copy. So it is finished first, while they are still lazy.
+    pending: deque[tuple[Target, Factors]] = deque()
+    for update in mapped(files, targets):
+        pending.append(update)
+        yield
     updates: Updates = {}
     unread: list[mx.array] = []
-    for target, factors in mapped(files, targets):
+    while pending:
+        target, factors = pending.popleft()
         if factors.gain is not None:
             factors = yield from _with_dora(files, target, factors)
         dtype = target.dtype or usual_type
