@@ -111,6 +111,9 @@ class Adapter:
             return self.fault
         if base.task != "chat":
             return f"{shown(self.file)}: only a model that generates text takes an adapter"
+        if base.config.get("model_type") == "mllama":
+            # It is served without its cross-attention layers, so the others have new numbers.
+            return f"{shown(self.file)}: an mllama model takes no adapter: merge it into the model"
         is_quantized = "quantization" in base.config or "quantization_config" in base.config
         if self.config.get("base_quantization") and not is_quantized:
             return (

@@ -6,6 +6,7 @@ import mlx.core as mx
 import pytest
 
 from mlxserve.hub.checkpoint.adapter import inspect_adapter
+from mlxserve.hub.checkpoint.inspect import inspect_checkpoint
 from mlxserve.hub.checkpoint.memory import estimate_memory
 from mlxserve.models.checkpoint import inspect
 from mlxserve.models.lora.replacing import replace_weights
@@ -14,7 +15,7 @@ from mlxserve.protocol.errors import ServeError
 from mlxserve.protocol.request import AdapterRef
 from mlxserve.settings.declared import Settings
 from mlxserve.worker.tasks.generate.adapters import AdapterFinder
-from tests.support import adapters, reference
+from tests.support import adapters, checkpoints, reference
 from tests.support.engine import Rig, tokens
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
@@ -69,6 +70,14 @@ def test_what_cannot_be_honoured_is_refused_by_name(options, words, models, tmp_
     adapters.write_peft(models / "llama", tmp_path / "peft", [Q_PROJ], **options)
     with pytest.raises(ServeError, match=words):
         finder(models / "llama")(tmp_path / "peft")
+
+
+def test_a_family_that_is_served_with_layers_left_out_takes_none(models, tmp_path):
+    """An update would land on the layer that now has its number."""
+    adapters.write_peft(models / "llama", tmp_path / "peft", [Q_PROJ])
+    base = checkpoints.copy(models / "llama", tmp_path / "base", model_type="mllama")
+    cause = inspect_adapter(tmp_path / "peft").why_unusable(inspect_checkpoint(base))
+    assert "an mllama model takes no adapter" in cause
 
 
 def test_one_that_can_never_fit_is_refused_at_once(models, tmp_path):
