@@ -95,11 +95,7 @@ class Device:
         """
         mx = self._mx
         mx.set_cache_limit(min(int(memory_limit * _POOL_SHARE), _POOL_MAX_BYTES))
-        mx.synchronize()
-        mx.clear_cache()
-        if sys.platform == "linux":
-            # glibc keeps the pages of matrices that were joined, which lie between other weights.
-            ctypes.CDLL(None).malloc_trim(0)
+        self._return_freed_memory()
         if not self.is_cpu and mx.metal.is_available():
             if wired_limit is None:
                 wired_limit = mx.get_active_memory() + _WIRED_MARGIN_BYTES
@@ -131,9 +127,15 @@ class Device:
 
     def rest(self) -> None:
         """Return the pool of freed buffers to the system, and allow it to sleep."""
+        self._return_freed_memory()
+        self._sleep.release()
+
+    def _return_freed_memory(self) -> None:
         self._mx.synchronize()
         self._mx.clear_cache()
-        self._sleep.release()
+        if sys.platform == "linux":
+            # glibc keeps the pages of freed buffers that lie between live ones.
+            ctypes.CDLL(None).malloc_trim(0)
 
     def release(self) -> None:
         """Destroy this thread's streams, which can crash the process if left until it exits."""

@@ -1,10 +1,12 @@
 """The Metal branch, against a stand-in that records what is asked of MLX."""
 
 import socket
+import sys
 import threading
 from unittest import mock
 
 import mlx.core as mx
+import psutil
 import pytest
 
 from mlxserve.engine.engine import Engine
@@ -64,6 +66,18 @@ def test_the_pool_of_freed_buffers_is_capped(limit, pool):
     fake = stand_in()
     Device(fake).settle(limit, None)
     fake.set_cache_limit.assert_called_once_with(pool)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it is about glibc")
+def test_an_idle_worker_keeps_no_pages_of_freed_buffers():
+    # Small enough for glibc's heap, where each live one keeps its neighbours from being returned.
+    buffers = [mx.full((2**14,), number, mx.float32) for number in range(1000)]
+    mx.eval(buffers)
+    process = psutil.Process()
+    before = process.memory_info().rss
+    buffers = buffers[::10]
+    Device(mx).rest()
+    assert before - process.memory_info().rss > 25 * MB
 
 
 @pytest.mark.parametrize("growth", [0, MB // 2])

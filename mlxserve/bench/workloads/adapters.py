@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import statistics
 import uuid
+from collections.abc import Iterable
 
 import psutil
 
@@ -11,6 +12,9 @@ from mlxserve.bench.client import Client, tokens_per_second
 from mlxserve.bench.prompts import story
 from mlxserve.bench.trial import Trial
 from mlxserve.protocol.errors import ServeError
+
+# A worker returns its freed buffers to the system once it has been idle for a second.
+_IDLE_SECONDS = 2.0
 
 
 async def across_adapters(trial: Trial) -> None:
@@ -58,8 +62,15 @@ async def _worker_memory(trial: Trial, clients: list[Client]) -> dict[str, int]:
     memory = {"weights": sum(sizes)}
     # Otherwise the server may be on another machine.
     if trial.contestant.pid():
-        memory["resident memory"] = sum(psutil.Process(pid).memory_info().rss for pid in workers)
+        # This includes the KV buffers that the last requests freed, which grow with their number.
+        memory["resident memory"] = _resident_bytes(workers)
+        await asyncio.sleep(_IDLE_SECONDS)
+        memory["idle resident memory"] = _resident_bytes(workers)
     return memory
+
+
+def _resident_bytes(pids: Iterable[int]) -> int:
+    return sum(psutil.Process(pid).memory_info().rss for pid in pids)
 
 
 async def _compare_speed(trial: Trial, clients: list[Client]) -> None:
