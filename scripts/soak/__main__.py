@@ -30,7 +30,9 @@ from scripts.soak.clients import (
     API_KEY,
     HANG_SECONDS,
     KINDS,
+    NUMBER_FOR_EACH_KEY,
     PEOPLE,
+    VARIANTS,
     VARIANTS_OF_LLAMA,
     Clients,
     RefusedError,
@@ -120,10 +122,14 @@ async def phase(clients, jobs, concurrency, faults, excesses, rng):
         await asyncio.gather(running, poll_models(clients, running))
 
 
+def read_metrics(server):
+    families = text_string_to_metric_families(server.http.get("/metrics").text)
+    return {family.name: family.samples[0].value for family in families if family.samples}
+
+
 def busy_gauges(server):
     """The gauges that are not zero, and any request that is still listed."""
-    families = text_string_to_metric_families(server.http.get("/metrics").text)
-    values = {family.name: family.samples[0].value for family in families if family.samples}
+    values = read_metrics(server)
     held = {name: values[f"mlxserve_{name}"] for name in GAUGES}
     held["requests"] = server.http.get("/requests").json()["data"]
     return {name: value for name, value in held.items() if value}
@@ -166,6 +172,17 @@ def write_settings(folders, scratch):
     return file
 
 
+def warm_up_jobs(count, rng):
+    """Random requests, one of each kind for each model, and all that the media cache will hold."""
+    jobs = [random_job(number, rng, 0) for number in range(count)]
+    jobs += [(1, kind, model, 0, None) for kind in KINDS for model in KINDS[kind][1]]
+    # Each key has a copy of its own in that cache.
+    for kind in ("pdf", "clip"):
+        cases = itertools.product(KINDS[kind][1], range(VARIANTS), NUMBER_FOR_EACH_KEY)
+        jobs += [(number, kind, model, variant, None) for model, variant, number in cases]
+    return sorted(jobs, key=lambda job: job[2])
+
+
 def run_soak(folders, arguments, scratch):
     """Warm the server up, run the soak, and return the problems found."""
     rng = random.Random(arguments.seed)
@@ -177,14 +194,13 @@ def run_soak(folders, arguments, scratch):
         server.owner = bearer(mlxserve("open", "--token").stdout.strip())
         server.http.headers.update(server.owner)
         clients = Clients(server, settings_file)
-        warm_up = [random_job(number, rng, 0) for number in range(arguments.requests // 8)]
-        warm_up += [(1, kind, model, 0, None) for kind in KINDS for model in KINDS[kind][1]]
-        warm_up.sort(key=lambda request: request[2])
+        warm_up = warm_up_jobs(arguments.requests // 8, rng)
         excesses = min(arguments.excesses, len(careless.ACTS))
         asyncio.run(phase(clients, warm_up, arguments.clients, 0, excesses, rng))
         front = psutil.Process(server.process.pid)
         settle(server, front)
         bytes_before, files_before = allocated_bytes(front), open_files(front)
+        cached_before = read_metrics(server)["mlxserve_media_cache_bytes"]
         clients.outcomes.clear()
         jobs = [random_job(number, rng, DISCONNECT_SHARE) for number in range(arguments.requests)]
         asyncio.run(
@@ -192,8 +208,10 @@ def run_soak(folders, arguments, scratch):
         )
         settle(server, front, files_before + FILES_IN_FLUX)
         bytes_after, files_after = allocated_bytes(front), open_files(front)
+        cached_after = read_metrics(server)["mlxserve_media_cache_bytes"]
         still_held = busy_gauges(server)
     print(f"the front's memory: {bytes_before} warmed up, {bytes_after} at the end")
+    print(f"of that, cached media: {cached_before:.0f} warmed up, {cached_after:.0f} at the end")
     print(f"the front's open files: {files_before} warmed up, {files_after} at the end")
     names = ["llama", *VARIANTS_OF_LLAMA]
     if len({clients.answers["text", name, 0] for name in names}) < len(names):

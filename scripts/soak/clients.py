@@ -33,6 +33,8 @@ RETRY_SECONDS = 1
 EXPECTED_ERRORS = {"internal_error", "unavailable", "cancelled"}
 API_KEY = "the-key-of-the-whole-server"
 PEOPLE = {name: f"the-secret-key-of-{name}" for name in ("first", "second", "third")}
+# A request's number decides its key.
+NUMBER_FOR_EACH_KEY = (1, 2, 4, 7)
 STAGE_TIMES = ("queue_ms", "load_ms", "media_ms", "prompt_ms", "predicted_ms")
 
 

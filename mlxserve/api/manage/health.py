@@ -134,6 +134,7 @@ class _GaugeCollector(Collector):
             ),
             ("memory_limit_bytes", "For weights, caches and media", router.residency.memory_limit),
             ("media_reserved_bytes", "Reserved for decoding media", budget.reserved),
+            ("media_cache_bytes", "Decoded media kept for later questions", budget.cache.size),
         ):
             yield GaugeMetricFamily(f"mlxserve_{name}", help_text, value)
 
