@@ -1,6 +1,7 @@
 """PDFs, in every dialect and in `run`."""
 
 import contextlib
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import ollama
@@ -49,6 +50,17 @@ def test_every_dialect_shows_the_same_text(server):
     with ollama.Client(server.url) as client:
         reply = client.generate("llama", images=[REPORT], options={"num_predict": 1})
     assert reply.prompt_eval_count + (reply.get("prompt_eval_cached_count") or 0) >= unnamed
+
+
+def test_the_metrics_count_a_document_once_however_often_it_is_asked_about(server):
+    def cached_after_asking(text):
+        assert prompt(server, "llama", user(file(pdf(text)))).is_success
+        return re.search(
+            r"^mlxserve_media_cache_bytes (\S+)", server.http.get("/metrics").text, re.M
+        )[1]
+
+    first, again, other = (float(cached_after_asking(text)) for text in ("One", "One", "Two"))
+    assert 0 < first == again < other
 
 
 def test_a_scan_reaches_a_model_that_can_see(server):
