@@ -48,19 +48,21 @@ def test_show_says_whether_a_model_fits(user):
 
 
 def test_bash_completes_commands_flags_and_the_names_of_models(user):
-    for name in ("my model", "my$(touch ran)", "other"):
+    for name in ("my model", "my$(touch ran)", "other", "sql:v2"):
         write(user.home / "models" / name)
     script = user("completion", "bash").stdout
-    for line in ("pu", "service re", "list --js", "rm my", "serve -m ot"):
+    for line in ("pu", "service re", "list --js", "rm my", "serve -m ot", "run sql:v"):
+        words = line.replace(":", " : ")
         script += f"""
-            COMP_WORDS=(mlxserve {line}); COMP_CWORD={len(line.split())}
-            _shtab_mlxserve; echo "${{COMPREPLY[*]}}"
+            COMP_LINE="mlxserve {line}"
+            COMP_WORDS=(mlxserve {words}); COMP_CWORD={len(words.split())}
+            _mlxserve_with_colons; echo "${{COMPREPLY[*]}}"
         """
     path = f"{Path(COMMAND).parent}:{os.environ['PATH']}"
     env = environment(**user.variables, PATH=path, MLXSERVE_MODELS_DIR=user.home / "models")
     done = subprocess.run(
         ["bash"], input=script, env=env, cwd=user.home, capture_output=True, text=True
     )
-    expected = ["pull", "restart", "--json", r"my\ model my\$\(touch\ ran\)", "other"]
+    expected = ["pull", "restart", "--json", r"my\ model my\$\(touch\ ran\)", "other", "v2"]
     assert done.stdout.splitlines() == expected
     assert not (user.home / "ran").exists()

@@ -28,6 +28,29 @@ _mlxserve_models() {{
 }}
 """,
 }
+# Bash ends a word at a colon, which the names of adapters and of many presets have. So the pieces
+# are joined for shtab, and what is before the colon is taken off each of its answers.
+_BASH_COLONS = """
+_mlxserve_with_colons() {
+  local words=("${COMP_WORDS[0]}") last=0 word
+  for word in "${COMP_WORDS[@]:1:COMP_CWORD}"; do
+    if [[ $word == : || ( $word && ${words[last]} == *: ) ]] &&
+       [[ $COMP_LINE == *"${words[last]}$word"* ]]; then
+      words[last]+=$word
+    else
+      words[++last]=$word
+    fi
+  done
+  local COMP_WORDS=("${words[@]}") COMP_CWORD=$last
+  _shtab_mlxserve
+  word=${words[last]}
+  if [[ $word == *:* && $COMP_WORDBREAKS == *:* ]]; then
+    word=${word%:*}:
+    COMPREPLY=("${COMPREPLY[@]#"$word"}")
+  fi
+}
+complete -o bashdefault -F _mlxserve_with_colons mlxserve
+"""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,6 +61,8 @@ def main(arguments: argparse.Namespace, config: Config) -> None:
     parser = build_parser()
     _add_completers(parser)
     print(shtab.complete(parser, arguments.shell, preamble=_PREAMBLES.get(arguments.shell, "")))
+    if arguments.shell == "bash":
+        print(_BASH_COLONS)
 
 
 def _add_completers(parser: argparse.ArgumentParser) -> None:

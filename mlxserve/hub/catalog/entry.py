@@ -356,4 +356,4 @@ def _overlaid(settings: Settings, values: dict[str, Any]) -> Settings:
         effort = settings.reasoning_effort if keeps_effort else None
         values = {"thinking": None, "reasoning_effort": effort} | values
     merged = variables | own_variables
-    return replace(replace(settings, **values), chat_template_kwargs=merged or None)
+    return replace(settings, **values | {"chat_template_kwargs": merged or None})
