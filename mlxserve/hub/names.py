@@ -119,8 +119,8 @@ def without_host(name: str) -> str:
 
 
 def is_foreign(name: str) -> bool:
-    """Whether a name has a tag, as Ollama's do, or says that it is GGUF."""
-    return ":" in without_host(name) or "gguf" in name.lower()
+    """Whether a name has Ollama's address or its kind of tag, or says that it is GGUF."""
+    return bool(re.match(_OLLAMA_HOST, name)) or ":" in without_host(name) or "gguf" in name.lower()
 
 
 def not_an_id(name: str) -> str:

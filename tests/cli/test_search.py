@@ -7,13 +7,14 @@ from tests.support.hub import Hub, User, assert_fails, cached, changed, write
 from tests.support.server import eventually
 
 BEST, OTHER = "mlx-community/Qwen3-8B-4bit", "mlx-community/Qwen3-8B-8bit"
+TUNED = changed({"chat_template.jinja": b"{{ messages }}"})
 
 
 @pytest.fixture
 def hub():
     with Hub() as hub:
         hub.publish(OTHER, 2000, gigabytes=8)
-        hub.publish(BEST, 1000, gigabytes=4)
+        hub.publish(BEST, 1000, gigabytes=4, files=TUNED)
         config = b'{"model_type": "odd", "dtype": "\\u001b[2J\\n"}'
         hub.publish("org/Qwen3-8B-mlx", 5, files=changed({"config.json": config}))
         yield hub
@@ -71,6 +72,8 @@ def test_what_is_here_wins_and_the_hub_is_not_searched(hub, user):
     settings = user.home / "config.toml"
     settings.write_text(f'[presets."phi4:14b"]\nmodel = "{BEST}"\n')
     assert f"{BEST} is up to date" in user("pull", "phi4:14b", "--config", settings).stderr
+    # A base model's name may have all of the same terms.
+    cached(user.cache, "org/Qwen3-8B")
     result = user("run", "qwen3:8b", "Hi")
     assert f"Using {BEST} for qwen3:8b" in result.stderr
     assert not [request for request in hub.asked if "search" in request]

@@ -71,6 +71,7 @@ def configured(**config):
         ("llama3.2:3b-text-q4_0", "Llama-3.2-3B-4bit"),
         ("llama3.2-vision:11b", "Llama-3.2-11B-Vision-Instruct-4bit"),
         ("https://ollama.com/library/llama3:8b", "Meta-Llama-3-8B-Instruct-4bit"),
+        ("https://ollama.com/library/phi4", "phi-4-4bit"),
         ("gemma3:4b-it-q4_K_M", "gemma-3-4b-it-4bit"),
         ("gemma3:270m", "gemma-3-270m-it-4bit"),
         ("gemma3n:e4b", "gemma-3n-E4B-it-4bit"),
