@@ -421,7 +421,9 @@ def test_a_conversation_is_listed_with_all_of_its_models(site):
         talker.respond()
         seen = held_in(site, "live")
         assert (seen["model"], seen["other_models"]) == (VISION, [SPEECH])
-        assert re.search(rf"{VISION}, {SPEECH} +/v1/realtime", site.user("ps", *site.at).stdout)
+        table = site.user("ps", *site.at).stdout
+        assert re.search(rf"{VISION}, {SPEECH} +/v1/realtime", table)
+        assert re.search(rf"^{SPEECH} +loaded .* [1-9] +-$", table, re.MULTILINE)
         assert_socket_is_cancelled(site, talker, seen["id"])
 
 

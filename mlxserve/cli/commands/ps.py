@@ -42,8 +42,10 @@ def _row(model: dict[str, Any]) -> list[object]:
     """One model's row. A model that is still loading has few of the fields."""
     worker = model.get("worker", {})
     memory_bytes = sum(worker.get(name, 0) for name in _MEMORY_FIELDS)
-    requests = worker.get("running", 0) + worker.get("waiting", 0)
+    # The worker counts no quiet socket, and the list has only what this user may see.
+    requests = max(worker.get("running", 0) + worker.get("waiting", 0), len(model["requests"]))
     state = model["status"]["value"]
+    is_idle = state == "loaded" and not model["requests"]
     return [
         model["id"],
         state,
@@ -52,7 +54,7 @@ def _row(model: dict[str, Any]) -> list[object]:
         model["context_length"],
         describe_drafter(model.get("drafter")),
         requests,
-        _describe_unload(worker.get("expires_in"), is_idle=state == "loaded" and not requests),
+        _describe_unload(worker.get("expires_in")) if is_idle else None,
     ]
 
 
@@ -86,10 +88,10 @@ def _describe_progress(request: dict[str, Any]) -> str | None:
     return f"{total:,} prompt tokens" if total else None
 
 
-def _describe_unload(seconds: float | None, is_idle: bool) -> str | None:
-    """When a model will unload. That is not known while it is busy."""
+def _describe_unload(seconds: float | None) -> str:
+    """When an idle model will unload."""
     if seconds is None:
-        return "never" if is_idle else None
+        return "never"
     if seconds < 90:
         return f"in {seconds:.0f} s"
     return f"in {seconds / 60:.0f} min"

@@ -167,12 +167,20 @@ function waitingFor({ stage, prompt } = { stage: "decoding" }) {
   return `${STAGES[stage]}…`;
 }
 
+/** Why so little was cached. */
+function nearMiss({ token, role }) {
+  const place = { system: "the system prompt", user: "a question", assistant: "an answer" }[role] ?? "the prompt";
+  return `${place} changed at token ${count(token)}`;
+}
+
 function figures({ usage, timings }) {
   if (!usage) return [];
   return [
     `${rate(timings.predicted_per_second)} tokens/s`,
     plural(usage.completion_tokens, "token"),
     `${count(usage.prompt_tokens_details.cached_tokens)} of ${count(usage.prompt_tokens)} prompt tokens cached`,
+    ...(timings.cache_disk_n ? [`${count(timings.cache_disk_n)} of them on disk`] : []),
+    ...(timings.near_miss ? [nearMiss(timings.near_miss)] : []),
     `read in ${duration(timings.prompt_ms / 1000)}`,
     ...WAITS.filter(([field]) => timings[field] >= NOTABLE_MS).map(([field, name]) => `${duration(timings[field] / 1000)} ${name}`),
   ];

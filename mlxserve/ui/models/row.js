@@ -10,6 +10,7 @@ import { copyButton, iconButton } from "../shared/widgets.js";
 import { explain, joined } from "../shared/words.js";
 import { openTranscribe } from "../transcribe/view.js";
 import { offerDeletion } from "./delete.js";
+import { management } from "./management.js";
 import { offerNewPreset, offerPresetDeletion, offerPresetEdit } from "./presets.js";
 import { memoryOf, sum } from "./samples.js";
 import { offerSettings } from "./settings.js";
@@ -120,15 +121,18 @@ function drafting(drafter) {
   return `drafter: ${drafter.name} (${Math.round(100 * drafter.acceptance)}% accepted${verdict})`;
 }
 
-function describe({ task, worker }) {
+function describe({ id, task, worker }) {
+  // A worker counts no socket that is quiet, though that keeps it in memory.
+  const isLive = management.requests.data.some(({ stage, model, other_models }) => stage === "live" && [model, ...other_models].includes(id));
+  const rest = isLive ? "in a live session" : "idle";
   const memory = memoryOf(worker);
   return joined([
     `${size(sum(memory))} in memory`,
     memory[2] && `${size(memory[2])} of it cached prompts`,
     worker.adapters?.length && `adapters: ${worker.adapters.join(", ")}`,
-    worker.running ? `${worker.running} running` : "idle",
+    worker.running ? `${worker.running} running` : rest,
     worker.waiting && `${worker.waiting} waiting`,
-    worker.expires_in && `unloads in ${duration(worker.expires_in)}`,
+    !isLive && worker.expires_in && `unloads in ${duration(worker.expires_in)}`,
     task === "chat" && worker.unbatched_because && `one request at a time: ${worker.unbatched_because}`,
   ]);
 }
