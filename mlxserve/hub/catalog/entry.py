@@ -355,5 +355,5 @@ def _overlaid(settings: Settings, values: dict[str, Any]) -> Settings:
         keeps_effort = values.get("thinking") and settings.reasoning_effort != "none"
         effort = settings.reasoning_effort if keeps_effort else None
         values = {"thinking": None, "reasoning_effort": effort} | values
-    merged = variables | own_variables
-    return replace(settings, **values | {"chat_template_kwargs": merged or None})
+    values = values | {"chat_template_kwargs": (variables | own_variables) or None}
+    return replace(settings, **values)
