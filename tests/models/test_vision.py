@@ -376,6 +376,7 @@ def test_rows_with_adapters_answer_as_mlx_vlm_does(models, family, tower_layer, 
 
     def in_transformers(layer):
         layer = layer.replace("language_model.model", "language_model")
+        layer = layer.replace("vision_tower.vision_model", "vision_tower")
         return "model." + layer.replace("vision_tower.blocks", "visual.blocks")
 
     peft = adapters.as_peft(tmp_path / "2", tmp_path / "peft", in_transformers)

@@ -144,4 +144,6 @@ def _kind_of(module: Any) -> Kind | None:
 
 
 def _plain(name: str) -> str:
+    # Transformers 5 has no such wrapper in a tower. In other families, it is the tower's own name.
+    name = name.replace("vision_tower.vision_model.", "vision_tower.")
     return ".".join(part for part in name.split(".") if part not in _WRAPPERS)
