@@ -133,6 +133,30 @@ def test_adapters_of_any_rank_and_layers_share_passes_with_the_base(
     assert max(map(len, passes)) == (1 if family == "mamba" else 3)
 
 
+def test_a_few_routes_read_only_their_own_adapters_experts(tmp_path, monkeypatch):
+    # So many experts that the few include routes which the library sorts, as it does from 64 on.
+    config = CONFIGS["mixtral"] | {"num_local_experts": 48, "num_experts_per_tok": 4}
+    base = tmp_path / "base"
+    checkpoints.save(base, config, checkpoints.random_weights(config))
+    # The second leaves out a layer that the others change.
+    written = write_each(base, tmp_path, {}, {"num_layers": 1}, {})
+    rig = Rig(base, clock=itertools.count(step=1e-3).__next__)
+    for adapter, _ in written[:-1]:
+        rig.runner.adapters.require(adapter)
+    assert_each_matches(rig, written)
+
+    shapes, gather_mm = set(), mx.gather_mm
+
+    def recording(x, matrices, **options):
+        shapes.add(matrices.shape)
+        return gather_mm(x, matrices, **options)
+
+    monkeypatch.setattr(mx, "gather_mm", recording)
+    alone = rig.run(tokens(9), adapter=written[2][0])
+    assert {min(shape[1:]) for shape in shapes if shape[0] > 48} == {4}
+    assert adapters.error(rig, alone, written[2][1]) < TOLERANCE
+
+
 def test_a_compiled_block_keeps_no_adapter_and_loses_none(models, tmp_path):
     base = models / "llama"
     written = write_each(base, tmp_path, {})

@@ -5,7 +5,8 @@ calls the layer, so fused and quantized products run as ever, and adds three ker
 times all members' A, a mask that leaves each token the ranks of its own adapter, and `addmm` with
 all members' B. Each matrix is read once, however many tokens there are. `gather_mm` by adapter
 would take as many kernels, but would read A and B again for each token of a chunk, and pad every
-rank to the largest. A pass with no adapted row runs none of this.
+rank to the largest. Experts are gathered anyway, so in a small pass a route takes only its own
+adapter's matrices. A pass with no adapted row runs none of this.
 
 A stand-in is of no library's class, like the libraries' own LoRA layers. So code that would bypass
 a layer for a kernel of its own calls it instead.
@@ -62,6 +63,7 @@ class _Lines:
     def __init__(self, slots: mx.array) -> None:
         self.slots = slots.flatten()
         self._masks: dict[int, mx.array] = {}
+        self._members: dict[int, tuple[mx.array, mx.array]] = {}
 
     def masked(self, ranks: mx.array, joined: Joined) -> mx.array:
         """Zero the ranks of other adapters. Unlike a product, this hides an overflow in those."""
@@ -69,6 +71,14 @@ class _Lines:
         if key not in self._masks:
             self._masks[key] = self.slots[:, None] == joined.owners
         return mx.where(self._masks[key], ranks, 0)
+
+    def members(self, joined: Joined) -> tuple[mx.array, mx.array]:
+        """The place of each line's adapter among those that are joined, and whether it has one."""
+        key = id(joined.owners)
+        if key not in self._members:
+            matches = self.slots[:, None] == mx.array(sorted(joined.slots))
+            self._members[key] = matches.argmax(axis=1), matches.any(axis=1, keepdims=True)
+        return self._members[key]
 
 
 class AdaptedPass:
@@ -97,6 +107,8 @@ class AdaptedPass:
         # routes in the order of their experts.
         self._routes = mx.array([])
         self._route_lines: dict[bool, _Lines] = {}
+        # The last routes that `member_routes` was given, each with its result.
+        self._member_routes: dict[int, tuple[mx.array, mx.array]] = {}
 
         by_site: dict[Site, dict[Kind, Joined]] = defaultdict(dict)
         for target, joined in stack.joined.items():
@@ -160,6 +172,15 @@ class AdaptedPass:
                 slots = slots[mx.argsort(self._routes.flatten())]
             self._route_lines[is_sorted] = _Lines(slots)
         return self._route_lines[is_sorted]
+
+    def member_routes(self, indices: mx.array, joined: Joined) -> mx.array:
+        """Each route's index into `joined.by_member`. A block's projections share these."""
+        key = id(joined.owners)
+        if key not in self._member_routes or self._member_routes[key][0] is not indices:
+            places, _ = self.route_lines(indices).members(joined)
+            routes = indices.flatten() * len(joined.slots) + places
+            self._member_routes[key] = indices, routes.reshape(indices.shape)
+        return self._member_routes[key][1]
 
     def _note_routes(
         self, block: Any, call: Callable[..., Any], arguments: Any, options: Any
@@ -258,9 +279,24 @@ def _add_experts(
     indices: mx.array,
     sorted_indices: bool = False,
 ) -> mx.array:
+    if joined.by_member and indices.size < len(joined.by_member[0]):
+        return y + _own_expert_updates(adapted, joined, x, indices).astype(y.dtype)
     ranks = mx.gather_mm(x, joined.a, rhs_indices=indices, sorted_indices=sorted_indices)
     if adapted.needs_masks:
         by_route = ranks.reshape(-1, ranks.shape[-1])
         ranks = adapted.route_lines(indices).masked(by_route, joined).reshape(ranks.shape)
     update = mx.gather_mm(ranks, joined.b, rhs_indices=indices, sorted_indices=sorted_indices)
     return y + update.astype(y.dtype)
+
+
+def _own_expert_updates(
+    adapted: AdaptedPass, joined: Joined, x: mx.array, indices: mx.array
+) -> mx.array:
+    """The updates of a few routes, which seldom share an expert. Each reads only its adapter's."""
+    assert joined.by_member
+    a, b = joined.by_member
+    routes = adapted.member_routes(indices, joined)
+    ranks = mx.gather_mm(x, a, rhs_indices=routes)
+    _, is_member = adapted.route_lines(indices).members(joined)
+    ranks = mx.where(is_member, ranks.reshape(-1, ranks.shape[-1]), 0).reshape(ranks.shape)
+    return mx.gather_mm(ranks, b, rhs_indices=routes)

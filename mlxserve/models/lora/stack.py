@@ -35,6 +35,9 @@ class Joined:
     # A row for each slot.
     gains: mx.array | None
     shifts: mx.array | None
+    # For the experts of several members of one rank: views of `a` and `b` that have a matrix for
+    # each member of each expert, in that order.
+    by_member: tuple[mx.array, mx.array] | None
 
 
 class Stack:
@@ -120,6 +123,10 @@ def _joined(
         part.a, part.b = a[..., ranks, :], b[..., ranks, :]
     if tuple(owners) not in all_owners:
         all_owners[tuple(owners)] = mx.array(owners)
+    by_member = None
+    rank, *other_ranks = {part.rank for part in parts.values()}
+    if a.ndim == 3 and len(parts) > 1 and not other_ranks:
+        by_member = a.reshape(-1, rank, a.shape[2]).swapaxes(1, 2), b.reshape(-1, rank, b.shape[2])
     gains = {slot: part.gain for slot, part in parts.items() if part.gain is not None}
     shifts = {slot: part.shift for slot, part in parts.items() if part.shift is not None}
     return Joined(
@@ -129,6 +136,7 @@ def _joined(
         frozenset(parts),
         _table(gains, num_members, 1),
         _table(shifts, num_members, 0),
+        by_member,
     )
 
 
