@@ -5,6 +5,8 @@ import time
 from collections.abc import Collection, Generator
 from functools import cached_property
 
+import mlx.core as mx
+
 from mlxserve.engine.sequence import Sequence
 from mlxserve.models.interface import Model
 from mlxserve.models.lora.handle import Lora, total_size
@@ -37,6 +39,8 @@ class AdapterCache:
     def advance(self, seconds: float) -> None:
         """Go on loading for about this long. It raises if the adapter cannot be used."""
         assert self.loading and self._work
+        # Its first evaluation would wait for the pass in flight, which may be longer than all this.
+        mx.synchronize()
         deadline = time.perf_counter() + seconds
         try:
             next(self._work)

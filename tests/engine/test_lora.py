@@ -3,10 +3,13 @@
 import functools
 import gc
 import itertools
+import os
+import shutil
 
 import mlx.core as mx
 import pytest
 
+from mlxserve.engine import adapter_loader
 from mlxserve.engine.kv_cache.disk.store import DiskStore
 from mlxserve.models import seams
 from mlxserve.models.checkpoint import inspect
@@ -101,6 +104,16 @@ def assert_each_matches(rig, written):
         assert adapters.error(rig, sequence, model) < TOLERANCE
         if adapter:
             assert adapters.error(rig, sequence, written[-1][1]) > 10 * TOLERANCE
+
+
+def failures_beside(rig, stream):
+    """Run to the end with one sequence streaming, and return the others' errors."""
+    failures = []
+    while rig.engine.busy:
+        output = rig.engine.step()
+        failures += [error for _, error in output.failed]
+        rig.sampled[stream] += output.sampled
+    return failures
 
 
 @pytest.fixture(scope="module")
@@ -320,7 +333,8 @@ class TestCost:
         folder = adapters.as_peft(folders[0], tmp_path, str) if is_peft else folders[0]
         adapter = adapters.handle(folder)
         gc.collect()
-        held = []
+        mx.synchronize()
+        held = [mx.get_active_memory()]
         for _ in loading.load(adapter, model, Targets.of(model)):
             mx.synchronize()
             held.append(mx.get_active_memory())
@@ -359,6 +373,8 @@ def test_a_reply_is_drafted_only_from_those_of_its_adapter(models, folders):
         (Q_PROJ, mx.ones((48, 4)), "Was it trained on another"),
         ("model.layers.9.self_attn.q_proj", mx.ones((64, 4)), "no linear layer or embedding for"),
         (Q_PROJ, mx.full((64, 4), mx.nan), "not finite"),
+        (Q_PROJ, mx.ones((64, 4), mx.int8), "as I8, not F32"),
+        (Q_PROJ, mx.ones(64), "for no linear layer"),
     ],
 )
 def test_a_bad_adapter_fails_only_its_own_request(layer, a, words, models, tmp_path):
@@ -368,11 +384,24 @@ def test_a_bad_adapter_fails_only_its_own_request(layer, a, words, models, tmp_p
     stream = rig.add(tokens(9), 9)
     rig.step_until(stream, 2)
     rig.add(tokens(9), adapter=adapters.handle(tmp_path))
-    failures = []
-    while rig.engine.busy:
-        output = rig.engine.step()
-        failures += [error for _, error in output.failed]
-        rig.sampled[stream] += output.sampled
-    (error,) = failures
+    (error,) = failures_beside(rig, stream)
     assert isinstance(error, ServeError) and words in error.message
     assert len(reply(stream)) == 9 and rig.error(stream) < TOLERANCE
+
+
+def test_a_file_that_is_rewritten_during_its_load_fails_only_its_own_request(
+    models, folders, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(adapter_loader, "_SLICE_SECONDS", 0)
+    folder = shutil.copytree(folders[0], tmp_path / "tuned")
+    rig = Rig(models / "llama")
+    stream = rig.add(tokens(9), 20)
+    rig.step_until(stream, 2)
+    rig.add(tokens(9), adapter=adapters.handle(folder))
+    rig.step(2)
+    # A read of MLX's own would now fail the stream's pass too, but only now and then.
+    assert "Load" not in operations(rig.step)
+    os.truncate(folder / "adapters.safetensors", 10_001)
+    (error,) = failures_beside(rig, stream)
+    assert "changed while it was being loaded" in error.message
+    assert len(reply(stream)) == 20 and rig.error(stream) < TOLERANCE

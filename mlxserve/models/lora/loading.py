@@ -14,11 +14,12 @@ from mlxserve.models.lora.adapted import adapted_pass
 from mlxserve.models.lora.factors import Factors
 from mlxserve.models.lora.handle import Lora
 from mlxserve.models.lora.mapping import mapped, misfit
+from mlxserve.models.lora.reading import read_updates
 from mlxserve.models.lora.stack import Stack, Updates
 from mlxserve.models.lora.targets import Target, Targets
 from mlxserve.protocol.errors import Fault, ServeError, describe
 
-# How much is read or unpacked at once.
+# How much is rearranged or unpacked at once.
 _TURN_BYTES = 2**23
 _DORA_TURN_BYTES = 2**26
 # A decode step, and primes that are no model's number of heads. Some families take other paths for
@@ -30,16 +31,16 @@ _PLAIN_ARRAYS = {"weight", "scales", "biases", "bias"}
 def load(adapter: Lora, model: Model, targets: Targets) -> Generator[None, None, Updates]:
     """Read an adapter, and check it against the model. It yields wherever it may be paused."""
     files = adapter.files
-    _require_unchanged(files)
     usual_type = activation_type(model.language_model)
-    # The mapping refers to all of the file's tensors, and would keep each one that has been read
-    # beside its converted copy. So it is finished first, while they are still lazy.
+    stored = yield from _read_unchanged(files, usual_type)
     pending: deque[tuple[Target, Factors]] = deque()
-    for update in mapped(files, targets):
+    for update in mapped(files, stored, targets):
         pending.append(update)
         yield
+    # From here on, a stored matrix is freed as soon as its rearranged copy has been made.
+    stored.clear()
     updates: Updates = {}
-    unread: list[mx.array] = []
+    unchecked: list[mx.array] = []
     while pending:
         target, factors = pending.popleft()
         if factors.gain is not None:
@@ -49,18 +50,29 @@ def load(adapter: Lora, model: Model, targets: Targets) -> Generator[None, None,
             # A CPU's `gather_mm` takes no other type.
             dtype = mx.float32
         updates[target] = _converted(factors, dtype)
-        unread += arrays_in(updates[target])
-        if bytes_in(unread) >= _TURN_BYTES:
-            _read_finite(files, unread)
-            unread = []
+        unchecked += arrays_in(updates[target])
+        if bytes_in(unchecked) >= _TURN_BYTES:
+            _require_finite(files, unchecked)
+            unchecked = []
             yield
-    _read_finite(files, unread)
-    _require_unchanged(files)
+    _require_finite(files, unchecked)
     yield
     adapter.can_mix = _try_out(adapter, model, updates)
     adapter.changes_encoders = not all(target.site.is_in_decoder for target in updates)
     adapter.size = bytes_in(list(updates.values()))
     return updates
+
+
+def _read_unchanged(files: Adapter, dtype: mx.Dtype) -> Generator[None, None, dict[str, Factors]]:
+    _require_unchanged(files)
+    try:
+        stored = yield from read_updates(files, dtype)
+    except ServeError:
+        # A file that is being rewritten is not broken.
+        _require_unchanged(files)
+        raise
+    _require_unchanged(files)
+    return stored
 
 
 def _require_unchanged(files: Adapter) -> None:
@@ -78,14 +90,9 @@ def _converted(factors: Factors, dtype: mx.Dtype) -> Factors:
     return Factors(a, b, gain, shift)
 
 
-def _read_finite(files: Adapter, arrays: list[mx.array]) -> None:
+def _require_finite(files: Adapter, arrays: list[mx.array]) -> None:
     """Other rows multiply an adapter's numbers by zero, which would not hide a NaN from them."""
-    try:
-        is_finite = all_finite(arrays).item()
-    except RuntimeError as error:
-        _require_unchanged(files)
-        raise broken(files.file, f"cannot be read ({describe(error, 200)})") from error
-    if not is_finite:
+    if not all_finite(arrays).item():
         raise broken(files.file, "holds numbers that are not finite in the model's type")
 
 
@@ -95,7 +102,7 @@ def _with_dora(files: Adapter, target: Target, factors: Factors) -> Generator[No
     layer = target.site.layer
     if not set(layer) <= _PLAIN_ARRAYS:
         raise misfit(files, f"DoRA cannot unpack the quantized weight of {target.site.name}")
-    by_row, by_column = factors.b, factors.a
+    by_row, by_column = factors.b.astype(mx.float32), factors.a.astype(mx.float32)
     if target.kind == "lookup":
         by_row, by_column = by_column, by_row
     num_rows = max(_DORA_TURN_BYTES // (4 * by_column.shape[1]), 1)

@@ -1,4 +1,4 @@
-"""Reads an adapter's tensors, and finds the layer that each belongs to. Nothing is left out.
+"""Finds the layer that each of an adapter's updates belongs to. Nothing is left out.
 
 mlx-lm and mlx-vlm name their own layers. PEFT names those of transformers, which a library's
 `sanitize` renames, and for some families splits, joins or permutes. So the update is put through
@@ -13,7 +13,7 @@ import mlx.core as mx
 import numpy as np
 from mlx.nn.layers.base import Module
 
-from mlxserve.hub.checkpoint.adapter import Adapter, Update
+from mlxserve.hub.checkpoint.adapter import Adapter
 from mlxserve.hub.checkpoint.files import broken
 from mlxserve.models import seams
 from mlxserve.models.lora.factors import Factors
@@ -27,19 +27,18 @@ def misfit(files: Adapter, cause: str) -> ServeError:
     return broken(files.file, f"does not fit this model: {cause}")
 
 
-def read_tensors(files: Adapter) -> Tensors:
-    """The file's tensors, each of which is read when it is first evaluated."""
-    tensors = mx.load(str(files.file))
-    assert isinstance(tensors, dict)
-    return tensors
-
-
-def mapped(files: Adapter, targets: Targets) -> Iterator[tuple[Target, Factors]]:
-    """Each target that an adapter changes, with its lazy update in float32."""
-    tensors = read_tensors(files)
+def mapped(
+    files: Adapter, stored: dict[str, Factors], targets: Targets
+) -> Iterator[tuple[Target, Factors]]:
+    """Each target that an adapter changes, with its lazy update. `stored` are as they were read."""
+    for name, factors in stored.items():
+        a, b = factors.a, factors.b
+        if a.ndim not in (2, 3) or b.ndim != a.ndim or not a.size:
+            cause = f"its matrix for {name} is of shape {list(a.shape)}, and so for no linear layer"
+            raise misfit(files, cause)
     updates = _peft_updates if files.format == "peft" else _mlx_updates
     names: dict[Target, str] = {}
-    for name, target, factors in updates(files, tensors, targets):
+    for name, target, factors in updates(files, stored, targets):
         if names.setdefault(target, name) != name:
             raise misfit(files, f"{names[target]} and {name} are the same layer")
         _check_shapes(files, name, target, factors)
@@ -68,24 +67,10 @@ def _check_shapes(files: Adapter, name: str, target: Target, factors: Factors) -
             raise misfit(files, f"{name} cannot take a magnitude or bias of {list(vector.shape)}")
 
 
-def _read(files: Adapter, update: Update, tensors: Tensors) -> Factors:
-    """A layer's tensors as they are stored, but with the scale applied."""
-    a, b = (tensors[name].astype(mx.float32) for name in (update.a, update.b))
-    if a.ndim not in (2, 3) or b.ndim != a.ndim or not a.size:
-        raise misfit(files, f"{update.a} is of shape {list(a.shape)}, and so for no linear layer")
-    factors = Factors(a, update.scale * b)
-    if update.magnitude:
-        factors.gain = tensors[update.magnitude].astype(mx.float32)
-    if update.bias:
-        factors.shift = update.scale * tensors[update.bias].astype(mx.float32)
-    return factors
-
-
 def _mlx_updates(
-    files: Adapter, tensors: Tensors, targets: Targets
+    files: Adapter, stored: dict[str, Factors], targets: Targets
 ) -> Iterator[tuple[str, Target, Factors]]:
-    for name, update in files.updates.items():
-        factors = _read(files, update, tensors)
+    for name, factors in stored.items():
         if factors.a.ndim == 3:
             factors.b = factors.b.swapaxes(1, 2)
         else:
@@ -98,12 +83,11 @@ def _mlx_updates(
 
 
 def _peft_updates(
-    files: Adapter, tensors: Tensors, targets: Targets
+    files: Adapter, stored: dict[str, Factors], targets: Targets
 ) -> Iterator[tuple[str, Target, Factors]]:
     dense: dict[str, Factors] = {}
     experts: dict[Target, dict[int, Factors]] = defaultdict(dict)
-    for name, update in files.updates.items():
-        factors = _read(files, update, tensors)
+    for name, factors in stored.items():
         if factors.a.ndim != 2:
             raise misfit(files, f"{name} is a convolution")
         factors.b = factors.b.T

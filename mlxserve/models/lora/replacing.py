@@ -9,13 +9,13 @@ from mlx.utils import tree_flatten
 
 from mlxserve.hub.checkpoint.adapter import Adapter
 from mlxserve.hub.checkpoint.files import broken
-from mlxserve.models.lora.mapping import Tensors, misfit, read_tensors, sanitized
+from mlxserve.models.lora.mapping import Tensors, misfit, sanitized
 from mlxserve.models.lora.targets import Target, Targets
 
 
 def replace_weights(files: Adapter, module: Any) -> None:
     """Change a model before its weights are read. It then serves only this adapter."""
-    stored = read_tensors(files)
+    stored: Any = mx.load(str(files.file))
     tensors = {name: stored[tensor] for name, tensor in files.replacements.items()}
     targets = Targets(module, getattr(module, "language_model", module))
     if files.format == "peft":
