@@ -1,5 +1,6 @@
 """Which adapter a request gets, from the files that it names."""
 
+import os
 import shutil
 
 import mlx.core as mx
@@ -17,6 +18,7 @@ from mlxserve.settings.declared import Settings
 from mlxserve.worker.tasks.generate.adapters import AdapterFinder
 from tests.support import adapters, checkpoints, reference
 from tests.support.engine import Rig, tokens
+from tests.support.server import eventually
 
 Q_PROJ = "model.layers.0.self_attn.q_proj"
 
@@ -52,6 +54,22 @@ def test_its_key_is_its_content_and_a_newer_version_takes_its_place(models, tmp_
     assert adapters.error(rig, sequence, retrained) < reference.TOLERANCE
     assert adapters.error(rig, queued, original) < reference.TOLERANCE
     assert rig.runner.adapters.loaded == [second]
+
+
+def test_new_weights_with_the_old_size_and_mtime_get_a_new_key(models, tmp_path):
+    adapters.write_mlx_lm(models / "llama", tmp_path)
+    find, file = finder(models / "llama"), tmp_path / "adapters.safetensors"
+    first, before = find(tmp_path), file.stat()
+    file.write_bytes(file.read_bytes()[:-4] + bytes(4))
+
+    def restore_mtime():
+        os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
+        # The file system's clock may not have ticked yet.
+        return file.stat().st_ctime_ns != before.st_ctime_ns
+
+    eventually(restore_mtime)
+    second = find(tmp_path)
+    assert second.files.stamp == first.files.stamp and second.key != first.key
 
 
 @pytest.mark.parametrize(

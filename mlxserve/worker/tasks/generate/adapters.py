@@ -51,6 +51,7 @@ class AdapterFinder:
         self._settings = settings
         self._memory = memory
         self._latest: dict[str, Lora] = {}
+        self._versions: dict[str, tuple[int, int]] = {}
         # The stamp of the broken files that were last warned of, by folder.
         self._warned: dict[str, int] = {}
         self.own = self._open(own) if own and own.updates else None
@@ -62,7 +63,8 @@ class AdapterFinder:
         _require_unsharded(self._settings)
         known = self._latest.get(ref.folder)
         files = inspect_adapter(Path(ref.folder))
-        if known and known.files.stamp == files.stamp:
+        version = _version(files)
+        if known and self._versions[ref.folder] == version:
             return known
         if known and known.is_loaded and files.fault:
             # As while a training run saves it.
@@ -78,9 +80,10 @@ class AdapterFinder:
         self._require_room(adapter)
         # A small request may have passed this one on the input thread, and opened it too.
         known = self._latest.get(ref.folder)
-        if known and known.files.stamp == files.stamp:
+        if known and self._versions[ref.folder] == version:
             return known
         self._latest[ref.folder] = adapter
+        self._versions[ref.folder] = version
         if known:
             known.is_superseded = True
         return adapter
@@ -105,6 +108,17 @@ class AdapterFinder:
                 f"model leaves {format_size(room)} (--memory-limit)",
                 Fault.TOO_LARGE,
             )
+
+
+def _version(files: Adapter) -> tuple[int, int]:
+    """Its stamp, and its weights' ctime, which shows a copy that kept their size and their mtime.
+
+    A backup changes that too, but only costs a load: the key is the same, so the prefixes stay.
+    """
+    try:
+        return files.stamp, files.file.stat().st_ctime_ns
+    except OSError:
+        return files.stamp, 0
 
 
 def _content_key(files: Adapter) -> str:
