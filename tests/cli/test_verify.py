@@ -163,3 +163,9 @@ def test_what_cannot_be_verified_is_refused(verify, models, model, flags, messag
     done = verify(models / model, *flags)
     assert (done.returncode, done.stdout) == (1, "")
     assert message in done.stderr
+
+
+def test_a_tokenizer_with_more_tokens_than_its_model_is_refused(verify, models, tmp_path):
+    done = verify(checkpoints.copy(models / "llama", tmp_path / "small", vocab_size=100))
+    assert (done.returncode, done.stdout) == (1, "")
+    assert "this model's ids run from 0 to 99" in done.stderr

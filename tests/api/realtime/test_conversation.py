@@ -232,7 +232,7 @@ def test_a_worker_that_dies_fails_one_response_and_a_client_that_leaves_frees_al
         assert (real.worker("smollm")["pid"], rival.done()) == (pid, False)
     assert rival.result().choices
     pool.shutdown()
-    eventually(lambda: "SOCKET /v1/realtime, a response failed with" in real.log)
+    eventually(lambda: "SOCKET /v1/realtime, smollm, a response failed with" in real.log)
     assert " failed RESPONSE /v1/realtime" in real.log
     assert " cancelled RESPONSE /v1/realtime" in real.log
 

@@ -156,6 +156,7 @@ def _differences(completion: Completion, expected: Expected) -> NDArray[np.float
 def _tokenize(task: GenerateTask, text: str) -> list[int]:
     answer = task.query(wire.Tokenize(text, add_special=True))
     assert isinstance(answer, wire.TokensResult)
+    task.inputs.check_tokens(answer.tokens, "prompt")
     return answer.tokens
 
 

@@ -99,6 +99,10 @@ class InputProcessor:
             request, prompts, self._builder, self._grammars, self._sampling, adapter
         )
 
+    def check_tokens(self, tokens: list[int], field: str) -> None:
+        """Refuse token ids that the model has no embedding for."""
+        self._builder.check_tokens(tokens, field)
+
     def query(self, command: wire.Command) -> wire.Answer:
         """Answer Render, Tokenize or Detokenize."""
         tokenizer = self._builder.tokenizer
@@ -113,6 +117,6 @@ class InputProcessor:
                 tokens = tokenizer.encode(content, add_special)
                 return wire.TokensResult(tokens, [tokenizer.piece(token) for token in tokens])
             case wire.Detokenize(tokens):
-                self._builder.check_tokens(tokens, "tokens")
+                self.check_tokens(tokens, "tokens")
                 return wire.TextResult(tokenizer.decode(tokens))
         raise unsupported(command)
