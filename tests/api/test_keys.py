@@ -284,3 +284,17 @@ def test_a_hit_and_a_near_miss_on_disk(keyed):
     assert (again["cache_memory_n"], again["cache_disk_n"]) == (hit["cache_n"], 0)
     missed = timings(keyed, ALICE, story("miss", day=2))
     assert missed["near_miss"] == {"token": missed["cache_n"], "message": 1, "role": "user"}
+
+
+def test_each_of_several_completions_has_its_own_count_from_the_disk(keyed):
+    def complete(prompt):
+        body = {"model": "llama", "prompt": prompt, "n_predict": 1}
+        return keyed.http.post("/completion", headers=ALICE, json=body).json()
+
+    stored = [*range(40, 120)] * 3
+    complete(stored)
+    eventually(lambda: is_on_disk(keyed, stored[-40:]))
+    keyed.http.post("/models/unload", headers=UNNAMED, json={"model": "llama"}).raise_for_status()
+    replies = complete([stored, [33, 34, 35]])
+    counts = [(one["timings"]["cache_memory_n"], one["timings"]["cache_disk_n"]) for one in replies]
+    assert counts == [(0, len(stored) - 1), (0, 0)]
