@@ -48,8 +48,6 @@ class PreparedPrompt:
     # Whether the reply opens a text of its own, or continues the prompt's.
     opens_text: bool
     media: list[Placement]
-    # In a chat, the index of the message that has each of those.
-    media_messages: list[int]
     markup: Markup
     thinking_budget: int | None
 
@@ -129,7 +127,8 @@ class PromptBuilder:
         assert processor
         return expand_media(message.parts, processor.smolvlm_video, processor.writes_timestamps)
 
-    def _media_messages(self, prompt: ChatPrompt) -> list[int]:
+    def media_messages(self, prompt: ChatPrompt) -> list[int]:
+        """For each placement of a chat that has media, the index of its message."""
         return [
             index
             for index, message in enumerate(prompt.messages)
@@ -142,7 +141,6 @@ class PromptBuilder:
         yield_point()
         end_tokens = self._end_tokens
         media: list[Placement] = []
-        media_messages: list[int] = []
         markup, budget = Markup(), None
         if isinstance(prompt, TextPrompt):
             self.check_size(prompt.text + (prompt.suffix or ""), "prompt")
@@ -153,7 +151,6 @@ class PromptBuilder:
                 if media_parts and self.processor:
                     placer = MediaPlacer(self.processor, self.tokenizer, attachments)
                     tokens, media = placer.in_text(text, media_parts)
-                    media_messages = self._media_messages(prompt)
                 else:
                     tokens = self.tokenizer.encode_apart(text.split(MARK))
                 markup = self._template.markup(prompt, text)
@@ -174,9 +171,7 @@ class PromptBuilder:
         self._check(tokens, "messages" if isinstance(prompt, ChatPrompt) else "prompt", media)
         opens_text = isinstance(prompt, ChatPrompt) and not prompt.continues
         boundaries = self._message_boundaries(tokens)
-        return PreparedPrompt(
-            tokens, boundaries, end_tokens, opens_text, media, media_messages, markup, budget
-        )
+        return PreparedPrompt(tokens, boundaries, end_tokens, opens_text, media, markup, budget)
 
     def check_size(self, text: str, field: str) -> None:
         """Refuse a text that cannot fit, before it is tokenized.

@@ -7,8 +7,7 @@ import json
 import re
 from typing import NamedTuple
 
-from mlxserve.chat.prompt.builder import PreparedPrompt
-from mlxserve.models.tokenizer import Tokenizer
+from mlxserve.chat.prompt.builder import PreparedPrompt, PromptBuilder
 from mlxserve.protocol.request import ChatPrompt, Message
 
 # Of a text that the template has rewritten, as by dropping its reasoning, the end is looked for.
@@ -26,12 +25,14 @@ class _Span(NamedTuple):
 
 
 def message_of_token(
-    prompt: ChatPrompt, prepared: PreparedPrompt, tokenizer: Tokenizer, position: int
+    prompt: ChatPrompt, prepared: PreparedPrompt, builder: PromptBuilder, position: int
 ) -> int | None:
     """The index of the message that has this token of the prompt, or None for the list of tools."""
-    for placement, index in zip(prepared.media, prepared.media_messages, strict=False):
-        if placement.start - _MEDIA_OPENING_TOKENS <= position <= placement.end:
-            return index
+    if prepared.media:
+        for placement, index in zip(prepared.media, builder.media_messages(prompt), strict=False):
+            if placement.start - _MEDIA_OPENING_TOKENS <= position <= placement.end:
+                return index
+    tokenizer = builder.tokenizer
     offset = len(tokenizer.decode(prepared.tokens[:position]))
     return message_at(prompt, tokenizer.decode(prepared.tokens), offset)
 

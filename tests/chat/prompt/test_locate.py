@@ -68,4 +68,4 @@ def test_a_short_message_is_not_mistaken_for_a_word_in_the_tools_or_in_a_call(fa
     prepared = builder.prepare(chat(), {})
     for other, index in [(chat(version=2), None), (chat(path="b"), 1)]:
         position = shared_length(prepared.tokens, builder.prepare(other, {}).tokens)
-        assert message_of_token(chat(), prepared, builder.tokenizer, position) == index
+        assert message_of_token(chat(), prepared, builder, position) == index

@@ -86,6 +86,7 @@ class OutputProcessor:
         adapter: Lora | None = None,
     ) -> None:
         self._request = request
+        self._builder = builder
         self._tokenizer = tokenizer = builder.tokenizer
         self._choices: dict[Sequence, _ChoiceState] = {}
         self._reasoning_tokens = 0
@@ -277,7 +278,7 @@ class OutputProcessor:
                 continue
             if not isinstance(prompt, ChatPrompt):
                 return NearMiss(position, prompt=number)
-            index = message_of_token(prompt, self._prompts[number], self._tokenizer, position)
+            index = message_of_token(prompt, self._prompts[number], self._builder, position)
             if index is None:
                 return NearMiss(position, in_tools=True, prompt=number)
             return NearMiss(position, index, prompt.messages[index].role, prompt=number)
